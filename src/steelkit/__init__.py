@@ -1,0 +1,34 @@
+"""JIT kernels for products, attention, scans and reductions, open to your own operators."""
+
+from steelkit import math
+from steelkit._api.attention import scaled_dot_product_attention
+from steelkit._api.products import addmm, block_masked_mm, matmul
+from steelkit._api.reductions import all, any, logsumexp, max, min, prod, reduce, softmax, sum
+from steelkit._api.runtime import get_num_threads, op, set_num_threads
+from steelkit._api.scans import cummax, cummin, cumprod, cumsum, logcumsumexp, scan
+
+__all__ = [
+    "addmm",
+    "all",
+    "any",
+    "block_masked_mm",
+    "cummax",
+    "cummin",
+    "cumprod",
+    "cumsum",
+    "get_num_threads",
+    "logcumsumexp",
+    "logsumexp",
+    "math",
+    "matmul",
+    "max",
+    "min",
+    "op",
+    "prod",
+    "reduce",
+    "scaled_dot_product_attention",
+    "scan",
+    "set_num_threads",
+    "softmax",
+    "sum",
+]

@@ -1,0 +1,1 @@
+"""The public functions: signatures and docstrings. The work is done in `_ops`."""

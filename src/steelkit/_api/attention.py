@@ -1,0 +1,44 @@
+"""Fused attention."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from steelkit._arrays.library import Array
+from steelkit._ops.attention import attention
+
+
+def scaled_dot_product_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    scale: float | None = None,
+    mask: Array | str | None = None,
+    window_size: int = -1,
+    sinks: Array | None = None,
+    query_offset: int | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    operands: Sequence[Any] = (),
+    return_lse: bool = False,
+    force_fused: bool = False,
+) -> Array:
+    """`softmax(scale * q @ k.T) @ v`, without ever storing the scores.
+
+    q is (B, H, Lq, D), k is (B, Hkv, Lk, D) and v is (B, Hkv, Lk, Dv); H is a multiple of Hkv.
+    Key positions j count from 0, and query positions i from `query_offset`, by default Lk - Lq.
+
+    `mask` is "causal", which keeps `j <= i`, or an array that broadcasts to (B, H, Lq, Lk): True
+    keeps, and floats are added. `window_size=w` also requires `abs(i - j) < w`. `sinks` gives each
+    head one more logit in the denominator. A row that keeps no key gives zeros. With `return_lse`
+    the result is `(out, lse)`, where lse is the log of each row's denominator.
+
+    `score_mod` and `operands` are reserved, and raise NotImplementedError. `force_fused` is
+    accepted for MLX's sake: attention is always fused.
+
+    >>> q = k = np.zeros((1, 1, 2, 4))
+    >>> sk.scaled_dot_product_attention(q, k, [[[[2.0], [4.0]]]], mask="causal").ravel()
+    array([2., 3.])
+    """
+    return attention(
+        q, k, v, scale, mask, window_size, sinks, query_offset, score_mod, operands, return_lse
+    )

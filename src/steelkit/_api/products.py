@@ -1,0 +1,80 @@
+"""Matrix products."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from steelkit._arrays.library import Array
+from steelkit._ops import products
+
+
+def matmul(
+    a: Array,
+    b: Array,
+    /,
+    *,
+    epilogue: Callable[..., Any] | None = None,
+    operands: Sequence[Any] = (),
+    precision: Literal["full", "tf32"] = "full",
+    dtype: Any = None,
+    out: Array | None = None,
+) -> Array:
+    """`a @ b`, with NumPy's rules for batches and vectors, and an optional fused epilogue.
+
+    `epilogue(product, *operands)` maps each element before it is rounded and stored. Operands are
+    Python numbers, or arrays that broadcast to the result. The result has the dtype of `a + b`,
+    unless `dtype` names another. `precision="tf32"` lets a GPU multiply float32 faster and coarser.
+
+    >>> sk.matmul(np.eye(2), [1.0, -2.0], epilogue=lambda x, c: sk.math.relu(x + c), operands=(1,))
+    array([2., 0.])
+    """
+    return products.product("matmul", a, b, epilogue, operands, precision, dtype, out)
+
+
+def addmm(
+    c: Array,
+    a: Array,
+    b: Array,
+    /,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    *,
+    precision: Literal["full", "tf32"] = "full",
+    dtype: Any = None,
+    out: Array | None = None,
+) -> Array:
+    """`alpha * (a @ b) + beta * c`. `c` broadcasts to the product, and is not read if `beta` is 0.
+
+    >>> sk.addmm([10.0, 20.0], np.eye(2), [1.0, 2.0], alpha=2)
+    array([12., 24.])
+    """
+    return products.addmm(c, a, b, alpha, beta, precision, dtype, out)
+
+
+def block_masked_mm(
+    a: Array,
+    b: Array,
+    /,
+    block_size: int = 64,
+    mask_out: Array | None = None,
+    mask_lhs: Array | None = None,
+    mask_rhs: Array | None = None,
+    *,
+    epilogue: Callable[..., Any] | None = None,
+    operands: Sequence[Any] = (),
+    precision: Literal["full", "tf32"] = "full",
+    dtype: Any = None,
+    out: Array | None = None,
+) -> Array:
+    """`matmul` with square blocks of `a`, `b` and the product masked, before the epilogue.
+
+    `block_size` is 32, 64 or 128, and a mask has a value for each block, partial ones included.
+    Bools select and numbers multiply. A block under False or 0 is skipped: it takes no time, and
+    a NaN in it, or in the block it would have met, does not reach the result.
+
+    >>> sk.block_masked_mm(np.ones((1, 96)), np.ones(96), 32, mask_lhs=[[True, False, True]])
+    array([64.])
+    """
+    masks = (mask_out, mask_lhs, mask_rhs)
+    return products.product(
+        "block_masked_mm", a, b, epilogue, operands, precision, dtype, out, block_size, masks
+    )

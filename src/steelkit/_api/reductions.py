@@ -1,0 +1,135 @@
+"""Reductions. `axis` is an axis, a tuple or list of them, or None for all."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from steelkit._arrays.library import Array
+from steelkit._ops import monoids, reductions
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+def sum(
+    a: Array,
+    /,
+    axis: Axes = None,
+    keepdims: bool = False,
+    *,
+    dtype: Any = None,
+    out: Array | None = None,
+) -> Array:
+    """The sum. Floats are added pairwise, and halves in float32. `dtype` casts the input first.
+
+    >>> sk.sum([[1, 2], [3, 4]], axis=0)
+    array([4, 6])
+    """
+    return reductions.built_in("sum", monoids.add, a, axis, keepdims, dtype, out)
+
+
+def prod(
+    a: Array,
+    /,
+    axis: Axes = None,
+    keepdims: bool = False,
+    *,
+    dtype: Any = None,
+    out: Array | None = None,
+) -> Array:
+    """The product. `dtype` casts the input first.
+
+    >>> sk.prod([[1, 2], [3, 4]], axis=0)
+    array([3, 8])
+    """
+    return reductions.built_in("prod", monoids.multiply, a, axis, keepdims, dtype, out)
+
+
+def min(
+    a: Array, /, axis: Axes = None, keepdims: bool = False, *, out: Array | None = None
+) -> Array:
+    """The least element, or NaN if there is one. An empty axis is an error.
+
+    >>> sk.min([[1, 2], [3, 0]], axis=1)
+    array([1, 0])
+    """
+    return reductions.built_in("min", monoids.least, a, axis, keepdims, None, out)
+
+
+def max(
+    a: Array, /, axis: Axes = None, keepdims: bool = False, *, out: Array | None = None
+) -> Array:
+    """The greatest element, or NaN if there is one. An empty axis is an error.
+
+    >>> sk.max([[1, 2], [3, 0]], axis=1)
+    array([2, 3])
+    """
+    return reductions.built_in("max", monoids.greatest, a, axis, keepdims, None, out)
+
+
+def all(
+    a: Array, /, axis: Axes = None, keepdims: bool = False, *, out: Array | None = None
+) -> Array:
+    """Whether every element is nonzero. NaN is.
+
+    >>> sk.all([[1, 2], [3, 0]], axis=1)
+    array([ True, False])
+    """
+    return reductions.built_in("all", monoids.every, a, axis, keepdims, None, out)
+
+
+def any(
+    a: Array, /, axis: Axes = None, keepdims: bool = False, *, out: Array | None = None
+) -> Array:
+    """Whether any element is nonzero. NaN is.
+
+    >>> sk.any([[0, 0], [3, 0]], axis=1)
+    array([False,  True])
+    """
+    return reductions.built_in("any", monoids.some, a, axis, keepdims, None, out)
+
+
+def logsumexp(
+    a: Array, /, axis: Axes = None, keepdims: bool = False, *, out: Array | None = None
+) -> Array:
+    """`log(sum(exp(a)))`, in one pass and without overflow.
+
+    >>> sk.logsumexp([1000.0, -np.inf])
+    array(1000.)
+    """
+    return reductions.built_in("logsumexp", monoids.log_add_exp, a, axis, keepdims, None, out)
+
+
+def softmax(
+    a: Array, /, axis: Axes = None, *, precise: bool = False, out: Array | None = None
+) -> Array:
+    """`exp(a) / sum(exp(a))`, without overflow.
+
+    `precise` is accepted for MLX's sake: the work is always done in float32 or wider.
+
+    >>> sk.softmax([1000.0, 1000.0, -np.inf])
+    array([0.5, 0.5, 0. ])
+    """
+    return reductions.softmax(a, axis, out)
+
+
+def reduce(
+    combine: Callable[..., Any],
+    xs: Any,
+    identity: Any,
+    axis: Axes = None,
+    keepdims: bool = False,
+    *,
+    prologue: Callable[..., Any] | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    dtype: Any = None,
+) -> Any:
+    """Reduce with your own operator, which must be associative and commutative.
+
+    `xs` is an array, or a tuple of arrays that broadcast. `prologue` takes an element of each and
+    gives a carry, a value or a tuple; without one, the elements are the carry. `combine(x, y)`
+    merges two carries, and `identity` is the carry that changes nothing. `epilogue` takes the
+    parts of the final carry and gives what is stored, in `dtype` (one, or a tuple) if that is set.
+
+    >>> sk.reduce(lambda x, y: x + y, [3.0, 4.0], 0, prologue=np.square, epilogue=sk.math.sqrt)
+    array(5.)
+    """
+    return reductions.reduce(combine, xs, identity, axis, keepdims, prologue, epilogue, dtype)

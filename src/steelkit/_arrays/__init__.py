@@ -1,0 +1,1 @@
+"""Users' arrays, reduced to what kernels need: an adapter for each library, and Views."""

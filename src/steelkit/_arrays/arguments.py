@@ -1,0 +1,92 @@
+"""From whatever a user passed to plain arrays of one library on one device."""
+
+import functools
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from steelkit._arrays.library import CPU, Array, Device, Library
+from steelkit._arrays.numpy_arrays import NUMPY
+from steelkit._arrays.view import Operand, Scalar
+from steelkit._dtypes import DType
+
+# NumPy could read these, but the result would be of another kind and their transforms would
+# silently lose track of it.
+_UNSUPPORTED_LIBRARIES = ("cupy", "jax", "jaxlib", "mlx")
+_INT64 = range(-(1 << 63), 1 << 63)
+
+
+def library_of(kind: type) -> Library | None:
+    if issubclass(kind, np.ndarray):
+        return NUMPY
+    if "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor):
+        from steelkit._arrays.torch_arrays import TORCH
+
+        return TORCH
+    return None
+
+
+def signature(argument: Any) -> Hashable:
+    """What a plan may assume about an argument."""
+    return _signer(type(argument))(argument)  # type: ignore[arg-type]
+
+
+@functools.cache
+def _signer(kind: type) -> Callable[[Any], Hashable]:
+    if library := library_of(kind):
+        return library.signature
+    if kind is int:
+        return lambda number: (int, number in _INT64)
+    return type
+
+
+def common_place(arguments: Sequence[Any]) -> tuple[Library, Device]:
+    """The library and device that the arrays among `arguments` share."""
+    places = {}
+    for argument in arguments:
+        if library := library_of(type(argument)):
+            library.check(argument)
+            places[library, library.device(argument)] = argument
+    if len(places) > 1:
+        found = " and ".join(f"a {library.name} array on {device}" for library, device in places)
+        raise ValueError(f"got {found}; all arrays must be of one library and on one device")
+    return next(iter(places), (NUMPY, CPU))
+
+
+def as_array(argument: Any, library: Library, device: Device) -> Array:
+    """A plain array with the argument's values: the argument itself, where it is one."""
+    if library_of(type(argument)) is None:
+        return library.from_numpy(as_array(_read_with_numpy(argument), NUMPY, CPU), device)
+    return argument if library.is_plain(argument) else library.plain_copy(argument)
+
+
+def as_operand(argument: Any, library: Library, device: Device) -> Any:
+    """Like `as_array`, but a Python number stays a number."""
+    if isinstance(argument, float):
+        return float(argument)
+    if type(argument) not in (bool, int):
+        return as_array(argument, library, device)
+    if argument not in _INT64:
+        raise ValueError(f"the scalar {argument} does not fit int64; pass a float or an array")
+    return argument
+
+
+def describe(argument: Any, slot: int, library: Library) -> Operand:
+    """The View or Scalar for what `as_operand` returned."""
+    scalar_dtypes = {bool: DType.bool, int: DType.int64, float: DType.float64}
+    if type(argument) in scalar_dtypes:
+        return Scalar(slot, scalar_dtypes[type(argument)])
+    return library.view(argument, slot)
+
+
+def _read_with_numpy(argument: Any) -> np.ndarray:
+    package = type(argument).__module__.partition(".")[0]
+    if package in _UNSUPPORTED_LIBRARIES:
+        raise TypeError(f"{package} arrays are not supported; pass a NumPy or PyTorch array")
+    array = np.asarray(argument)
+    if array.dtype.kind in "OSU":
+        raise TypeError(f"expected an array of numbers, got {type(argument).__name__}")
+    NUMPY.check(array)
+    return array

@@ -1,0 +1,85 @@
+"""What steelkit needs to know about an array library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from steelkit._arrays.view import Shape, View
+from steelkit._dtypes import DType
+
+Array: TypeAlias = Any
+
+
+class Device(NamedTuple):
+    kind: str  # "cpu" or "cuda"
+    ordinal: int = 0
+
+    def __str__(self) -> str:
+        return self.kind if self.kind == "cpu" else f"{self.kind}:{self.ordinal}"
+
+
+CPU = Device("cpu")
+
+
+class Library(ABC):
+    """The adapter for one library's arrays.
+
+    An array is *plain* when a View describes it fully: memory read through the View gives its
+    values. Byte-swapped arrays and lazily negated tensors are not.
+    """
+
+    name: str
+
+    @abstractmethod
+    def signature(self, array: Array) -> Hashable:
+        """Equal for two arrays only if `check`, `device`, `is_plain` and `view` treat them alike.
+
+        This runs on every call, so it must be quick, and it must not raise.
+        """
+
+    @abstractmethod
+    def check(self, array: Array) -> None:
+        """Raise if steelkit cannot compute with this array."""
+
+    @abstractmethod
+    def device(self, array: Array) -> Device: ...
+
+    @abstractmethod
+    def is_plain(self, array: Array) -> bool: ...
+
+    @abstractmethod
+    def plain_copy(self, array: Array) -> Array: ...
+
+    @abstractmethod
+    def view(self, array: Array, slot: int) -> View:
+        """The layout of a plain array."""
+
+    @abstractmethod
+    def byte_strides(self, array: Array) -> Shape: ...
+
+    @abstractmethod
+    def address(self, array: Array) -> int: ...
+
+    @abstractmethod
+    def from_numpy(self, array: np.ndarray, device: Device) -> Array: ...
+
+    @abstractmethod
+    def allocator(self, shape: Shape, dtype: DType, device: Device) -> Callable[[], Array]:
+        """A function that returns a new, uninitialised, row-major array each time."""
+
+    @abstractmethod
+    def begin_write(self, array: Array) -> None:
+        """Raise if the array is read-only; else tell its library that it is about to change."""
+
+    @abstractmethod
+    def assign(self, target: Array, source: Array) -> None: ...
+
+    @abstractmethod
+    def promote(self, first: DType, second: DType) -> DType:
+        """The dtype of `first + second` in this library, where at least one is a float."""
+
+    @abstractmethod
+    def sum_dtype(self, dtype: DType) -> DType:
+        """The dtype of this library's `sum`, `prod`, `cumsum` and `cumprod`."""

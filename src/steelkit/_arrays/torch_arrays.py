@@ -1,0 +1,115 @@
+"""The adapter for PyTorch. It is imported only once a tensor has been seen."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from steelkit._arrays.library import CPU, Array, Device, Library
+from steelkit._arrays.view import Shape, View
+from steelkit._dtypes import DType, parse_dtype
+
+# From this size NumPy asks the kernel for huge pages. PyTorch never does, and faulting in small
+# pages costs as much as a whole scan.
+_HUGE_PAGE_BYTES = 4 << 20
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.name)  # type: ignore[no-any-return]
+
+
+def _torch_device(device: Device) -> torch.device:
+    return torch.device(str(device))
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is strided memory: not sparse, nested, or a stand-in for other tensors."""
+    return (
+        tensor.layout is torch.strided
+        and not tensor.is_nested
+        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and torch._C._has_storage(tensor)
+    )
+
+
+def _needs_gradient(tensor: torch.Tensor) -> bool:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+
+
+def _reinterpret(array: np.ndarray, dtype: DType) -> torch.Tensor:
+    # Through integers, since torch.from_numpy does not know bfloat16.
+    return torch.from_numpy(array.view(f"i{dtype.itemsize}")).view(torch_dtype(dtype))
+
+
+class TorchLibrary(Library):
+    name = "PyTorch"
+
+    def signature(self, array: Array) -> Hashable:
+        if not _is_dense(array) or _needs_gradient(array):
+            return "refused"
+        misalignment = array.data_ptr() % 16
+        return array.dtype, array.shape, array.stride(), array.device, misalignment, array.is_neg()
+
+    def check(self, array: Array) -> None:
+        if not _is_dense(array):
+            raise TypeError(
+                f"expected a dense tensor with memory of its own, got a {type(array).__name__} "
+                f"of layout {array.layout}; sparse, nested and wrapped tensors are not supported"
+            )
+        if _needs_gradient(array):
+            raise ValueError(
+                f"a tensor of shape {tuple(array.shape)} needs a gradient, which steelkit cannot "
+                "give; call it under torch.no_grad(), or pass tensor.detach()"
+            )
+        if array.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"a tensor is on {array.device}; move it to the CPU or a CUDA device")
+        parse_dtype(array.dtype)
+
+    def device(self, array: Array) -> Device:
+        return Device("cuda", array.device.index) if array.is_cuda else CPU
+
+    def is_plain(self, array: Array) -> bool:
+        return not array.is_neg()
+
+    def plain_copy(self, array: Array) -> Array:
+        return array.resolve_neg()
+
+    def view(self, array: Array, slot: int) -> View:
+        aligned = array.data_ptr() % 16 == 0
+        return View(slot, parse_dtype(array.dtype), tuple(array.shape), array.stride(), aligned)
+
+    def byte_strides(self, array: Array) -> Shape:
+        return tuple(stride * array.itemsize for stride in array.stride())
+
+    def address(self, array: Array) -> int:
+        return array.data_ptr()  # type: ignore[no-any-return]
+
+    def from_numpy(self, array: np.ndarray, device: Device) -> Array:
+        return _reinterpret(array.copy(), parse_dtype(array.dtype)).to(_torch_device(device))
+
+    def allocator(self, shape: Shape, dtype: DType, device: Device) -> Callable[[], Array]:
+        if device == CPU and math.prod(shape) * dtype.itemsize >= _HUGE_PAGE_BYTES:
+            return lambda: _reinterpret(np.empty(shape, dtype.numpy), dtype)
+        options = {"dtype": torch_dtype(dtype), "device": _torch_device(device)}
+        return functools.partial(torch.empty, shape, **options)
+
+    def begin_write(self, array: Array) -> None:
+        # So that autograd notices if it had saved the old values.
+        torch.autograd.graph.increment_version(array)
+
+    def assign(self, target: Array, source: Array) -> None:
+        target.copy_(source)
+
+    def promote(self, first: DType, second: DType) -> DType:
+        return parse_dtype(torch.promote_types(torch_dtype(first), torch_dtype(second)))
+
+    def sum_dtype(self, dtype: DType) -> DType:
+        return dtype if dtype.is_float else DType.int64
+
+
+TORCH = TorchLibrary()

@@ -1,0 +1,6 @@
+"""The expression language of user functions.
+
+`trace` runs a function once on symbols and records a Trace, which has no types. `typing` turns a
+Trace and the dtypes of a call into a Graph of `primitives`, which is what back ends compile and
+`evaluate` interprets.
+"""

@@ -1,0 +1,72 @@
+"""Functions built from primitives, so that no back end has to know them."""
+
+import math
+from typing import Any
+
+from steelkit._expr.trace import Symbol, apply
+
+
+def where(condition: Any, x: Any, y: Any) -> Symbol:
+    return apply("where", condition, x, y)
+
+
+def maximum(x: Any, y: Any) -> Symbol:
+    return apply("maximum", x, y)
+
+
+def minimum(x: Any, y: Any) -> Symbol:
+    return apply("minimum", x, y)
+
+
+def exp(x: Any) -> Symbol:
+    return apply("exp", x)
+
+
+def log(x: Any) -> Symbol:
+    return apply("log", x)
+
+
+def floating(x: Any) -> Symbol:
+    """Floats as they are, and other types as float32."""
+    return apply("floating", x)
+
+
+def clip(x: Any, lowest: Any, highest: Any) -> Any:
+    if lowest is not None:
+        x = maximum(x, lowest)
+    return x if highest is None else minimum(x, highest)
+
+
+def gap_to_larger(x: Any, y: Any) -> Symbol:
+    """`-abs(x - y)`, but 0 rather than NaN for equal infinities."""
+    return where(x == y, 0, -abs(x - y))
+
+
+def logaddexp(x: Any, y: Any) -> Symbol:
+    x, y = (floating(value) if isinstance(value, Symbol) else value for value in (x, y))
+    return maximum(x, y) + apply("log1p", exp(gap_to_larger(x, y)))
+
+
+def sigmoid(x: Symbol) -> Symbol:
+    return 1 / (1 + exp(-floating(x)))
+
+
+def silu(x: Symbol) -> Symbol:
+    return x / (1 + exp(-floating(x)))
+
+
+def gelu(x: Symbol) -> Symbol:
+    # With erfc, since 1 + erf cancels for negative x.
+    return 0.5 * x * apply("erfc", x * -math.sqrt(0.5))
+
+
+def gelu_tanh(x: Symbol) -> Symbol:
+    # (1 + tanh(u)) / 2 is sigmoid(2u): one exponential, and no cancellation.
+    x = floating(x)
+    slope = -2 * math.sqrt(2 / math.pi)
+    return x / (1 + exp(x * (slope + slope * 0.044715 * x * x)))
+
+
+def softplus(x: Symbol) -> Symbol:
+    x = floating(x)
+    return maximum(x, 0) + apply("log1p", exp(-abs(x)))

@@ -1,0 +1,81 @@
+"""A typed function over scalars: the form in which user code reaches a back end."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+from steelkit._dtypes import DType
+
+T = TypeVar("T")
+
+
+class Node(NamedTuple):
+    op: str  # "input", "constant", "cast" or one of primitives.PRIMITIVES
+    dtype: DType
+    arguments: tuple[int, ...] = ()  # positions of earlier nodes
+    value: float = 0  # the number of an input, or the value of a constant
+
+    def __str__(self) -> str:
+        details = " ".join(f"%{argument}" for argument in self.arguments) or repr(self.value)
+        return f"{self.op} {self.dtype} {details}"
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in an order in which they can be computed. Every one contributes to an output."""
+
+    nodes: tuple[Node, ...]
+    outputs: tuple[int, ...]
+
+    @cached_property
+    def text(self) -> str:
+        """The graph as a string, which unlike the nodes tells -0.0 from 0.0 and equates NaNs."""
+        lines = [f"%{position} = {node}" for position, node in enumerate(self.nodes)]
+        return "\n".join([*lines, "return " + " ".join(f"%{output}" for output in self.outputs)])
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Graph) and self.text == other.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __repr__(self) -> str:
+        return f"Graph({self.digest[:8]})"
+
+    @property
+    def output_dtypes(self) -> tuple[DType, ...]:
+        return tuple(self.nodes[output].dtype for output in self.outputs)
+
+    def run(self, inputs: Sequence[T], compute: Callable[[Node, list[T]], T]) -> tuple[T, ...]:
+        """The outputs, where `compute(node, arguments)` gives the value of all but input nodes."""
+        values: list[T] = []
+        for node in self.nodes:
+            if node.op == "input":
+                values.append(inputs[int(node.value)])
+            else:
+                values.append(compute(node, [values[argument] for argument in node.arguments]))
+        return tuple(values[output] for output in self.outputs)
+
+    def given(self, leading: Sequence[float]) -> "Graph":
+        """This graph with its first inputs fixed to constants."""
+
+        def bind(node: Node) -> Node:
+            if node.op != "input":
+                return node
+            if node.value < len(leading):
+                return Node("constant", node.dtype, value=leading[int(node.value)])
+            return node._replace(value=node.value - len(leading))
+
+        return Graph(tuple(map(bind, self.nodes)), self.outputs)
+
+
+def identity_graph(dtypes: Sequence[DType]) -> Graph:
+    """The graph that returns its arguments."""
+    nodes = tuple(Node("input", dtype, value=number) for number, dtype in enumerate(dtypes))
+    return Graph(nodes, tuple(range(len(nodes))))

@@ -1,0 +1,93 @@
+"""The operations that a Graph can hold. Every back end implements each; nothing else reaches it.
+
+Arguments of a primitive all have one dtype, never a half, and so has its result, except as noted.
+Besides these tables a Graph has three special nodes:
+
+- "input": the argument numbered `value`, in its storage dtype;
+- "constant": `value`, exactly representable in the node's dtype;
+- "cast": the only node that takes or gives a half. Floats round to nearest even; a float becomes
+  an integer by truncation, saturating, with NaN as 0; integers wrap; nonzero (and NaN) is true.
+
+Each table maps a name to its meaning, as a NumPy function.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Table: TypeAlias = dict[str, Callable[..., Any]]
+
+# Integers, which wrap, and floats. maximum and minimum pass NaN on.
+ARITHMETIC: Table = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "negative": np.negative,
+    "absolute": np.absolute,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+}
+
+# Any dtype; the result is bool.
+COMPARISONS: Table = {
+    "equal": np.equal,
+    "not_equal": np.not_equal,
+    "less": np.less,
+    "less_equal": np.less_equal,
+}
+
+# Integers and bool.
+BITWISE: Table = {
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "invert": np.invert,
+}
+
+# Integers. These are only given arguments for which the hardware's answer is defined: a divisor
+# other than 0 and -1, and a shift by less than the width.
+GUARDED: Table = {
+    "quotient": lambda x, y: (x - np.fmod(x, y)) // y,  # rounds toward zero
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,  # keeps the sign of a signed type
+}
+
+# Floats. All but divide are named as in C's math library.
+FLOATING: Table = {
+    "divide": np.divide,
+    "sqrt": np.sqrt,
+    "cbrt": np.cbrt,
+    "hypot": np.hypot,
+    "pow": np.power,
+    "fmod": np.fmod,
+    "copysign": np.copysign,
+    "floor": np.floor,
+    "rint": np.rint,
+    "exp": np.exp,
+    "exp2": np.exp2,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log2": np.log2,
+    "log10": np.log10,
+    "log1p": np.log1p,
+    "erf": np.vectorize(math.erf, otypes=[float]),
+    "erfc": np.vectorize(math.erfc, otypes=[float]),
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "atan2": np.arctan2,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "tanh": np.tanh,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
+}
+
+# The first argument of "where" is bool.
+PRIMITIVES: Table = ARITHMETIC | COMPARISONS | BITWISE | GUARDED | FLOATING | {"where": np.where}

@@ -1,0 +1,235 @@
+"""Running a Python function on symbols, to record what it computes.
+
+A Trace has no types, so taking one is cheap enough to do at every call, and one serves all dtypes.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from steelkit._dtypes import DType, parse_dtype
+
+MAX_STEPS = 10_000
+
+# The length of a tuple of values, or None for a bare value.
+Structure: TypeAlias = int | None
+
+# An operation and its arguments, which are positions of earlier steps. The exceptions are
+# ("input", number), ("cast", position, dtype), and the constants ("bool" | "int", value) and
+# ("float", hex string).
+Step: TypeAlias = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Trace:
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+    structure: Structure  # of what the function returned
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_hash", hash((self.steps, self.outputs)))
+
+    def __hash__(self) -> int:
+        return self._hash  # type: ignore[attr-defined, no-any-return]
+
+    def replay(self, inputs: Sequence[Any], apply: Callable[..., Any]) -> list[Any]:
+        """The outputs, where `apply(op, *arguments)` performs a step. Constants are numbers."""
+        values: list[Any] = []
+        for op, *arguments in self.steps:
+            if op == "input":
+                values.append(inputs[arguments[0]])
+            elif op in ("bool", "int"):
+                values.append(arguments[0])
+            elif op == "float":
+                values.append(float.fromhex(arguments[0]))
+            elif op == "cast":
+                values.append(apply(op, values[arguments[0]], arguments[1]))
+            else:
+                values.append(apply(op, *(values[argument] for argument in arguments)))
+        return [values[output] for output in self.outputs]
+
+
+class _Tape:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+
+    def record(self, step: Step) -> "Symbol":
+        if len(self.steps) >= MAX_STEPS:
+            raise ValueError(f"a traced function may hold at most {MAX_STEPS:,} operations")
+        self.steps.append(step)
+        return Symbol(self, len(self.steps) - 1)
+
+    def position(self, value: Any) -> int:
+        """Where `value` is on this tape; a number is recorded first."""
+        if isinstance(value, Symbol):
+            if value.tape is not self:
+                raise TypeError(
+                    "a traced value was kept from another function or an earlier call; "
+                    "use only the function's own arguments"
+                )
+            return value.position
+        if isinstance(value, float):
+            return self.record(("float", value.hex())).position
+        if isinstance(value, int):
+            step = ("bool", value) if isinstance(value, bool) else ("int", int(value))
+            return self.record(step).position
+        if isinstance(value, np.generic):
+            dtype = parse_dtype(value.dtype)
+            return self.record(("cast", self.position(value.item()), dtype)).position
+        if hasattr(value, "shape") or isinstance(value, list):
+            raise TypeError(
+                f"a traced function cannot capture an array (a {type(value).__name__}); pass it in "
+                "operands=, or among xs, and take it as an argument"
+            )
+        raise TypeError(f"a traced function works on numbers, but met {type(value).__name__}")
+
+
+def apply(op: str, *arguments: Any) -> "Symbol":
+    """Record an operation. At least one argument is a Symbol."""
+    tape = next(argument.tape for argument in arguments if isinstance(argument, Symbol))
+    if op == "cast":
+        return tape.record((op, tape.position(arguments[0]), arguments[1]))
+    return tape.record((op, *map(tape.position, arguments)))
+
+
+def _operator(op: str, swapped: bool = False) -> Callable[["Symbol", Any], "Symbol"]:
+    if swapped:
+        return lambda self, other: apply(op, other, self)
+    return lambda self, other: apply(op, self, other)
+
+
+class Symbol:
+    """The stand-in for a scalar while a function is traced."""
+
+    __slots__ = ("position", "tape")
+
+    def __init__(self, tape: _Tape, position: int) -> None:
+        self.tape = tape
+        self.position = position
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swapped=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swapped=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swapped=True)
+    __floordiv__ = _operator("floor_divide")
+    __rfloordiv__ = _operator("floor_divide", swapped=True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", swapped=True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", swapped=True)
+    __lshift__, __rlshift__ = _operator("left_shift"), _operator("left_shift", swapped=True)
+    __rshift__, __rrshift__ = _operator("right_shift"), _operator("right_shift", swapped=True)
+    __and__ = __rand__ = _operator("and")
+    __or__ = __ror__ = _operator("or")
+    __xor__ = __rxor__ = _operator("xor")
+    __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+
+    def __neg__(self) -> "Symbol":
+        return apply("negative", self)
+
+    def __pos__(self) -> "Symbol":
+        return self
+
+    def __abs__(self) -> "Symbol":
+        return apply("absolute", self)
+
+    def __invert__(self) -> "Symbol":
+        return apply("invert", self)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        from steelkit._expr.ufuncs import apply_ufunc  # which is written with Symbols
+
+        return apply_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, inputs: Any, options: Any) -> Any:
+        from steelkit._expr.ufuncs import apply_ufunc
+
+        return apply_ufunc(function, "__call__", inputs, options)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "a traced value is neither true nor false, so it cannot steer `if`, `and`, `or`, "
+            "`not`, `min` or `max`; write sk.math.where(condition, x, y), the operators & | ~, "
+            "or sk.math.minimum and sk.math.maximum"
+        )
+
+    def _refuse_conversion(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            "a traced value is no Python number or array, so it cannot go to the math module, "
+            "float() or int(), or be an index; write sk.math.exp(x) for math.exp(x) and "
+            "sk.math.cast(x, dtype) to convert, and pass arrays in operands="
+        )
+
+    __float__ = __int__ = __index__ = __round__ = __trunc__ = __array__ = _refuse_conversion
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(
+            "a traced value is one element, and cannot be indexed or unpacked; to work on tuples, "
+            "pass a tuple as xs or return one from the prologue"
+        )
+
+
+class Op:
+    """A function that is traced once for each structure of arguments, at its first use."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.traces: dict[tuple[Structure, ...], Trace] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        values = flatten(arguments)
+        if not any(isinstance(value, Symbol) for value in values):
+            return self.function(*arguments)
+        traced = trace(self, tuple(map(structure_of, arguments)))
+        tape = next(value.tape for value in values if isinstance(value, Symbol))
+        symbols = [Symbol(tape, tape.position(value)) for value in values]
+
+        def record(op: str, first: Any, *rest: Any) -> Symbol:
+            return apply(op, Symbol(tape, tape.position(first)), *rest)
+
+        return restructure(traced.replay(symbols, record), traced.structure)
+
+
+def trace(function: Callable[..., Any], structures: tuple[Structure, ...]) -> Trace:
+    """Trace a function that takes one argument, a value or a tuple, for each of `structures`."""
+    if isinstance(function, Op):
+        if structures not in function.traces:
+            function.traces[structures] = trace(function.function, structures)
+        return function.traces[structures]
+
+    tape = _Tape()
+
+    def new_input() -> Symbol:
+        return tape.record(("input", len(tape.steps)))
+
+    arguments = [
+        new_input() if width is None else tuple(new_input() for _ in range(width))
+        for width in structures
+    ]
+    result = function(*arguments)
+    if isinstance(result, list):
+        result = tuple(result)
+    outputs = tuple(tape.position(value) for value in flatten([result]))
+    if not outputs:
+        raise ValueError("a traced function must return at least one value")
+    return Trace(tuple(tape.steps), outputs, structure_of(result))
+
+
+def cast(value: Any, dtype: DType) -> Symbol:
+    return apply("cast", value, dtype)
+
+
+def structure_of(value: Any) -> Structure:
+    return len(value) if isinstance(value, tuple) else None
+
+
+def flatten(values: Sequence[Any]) -> list[Any]:
+    return [part for value in values for part in (value if isinstance(value, tuple) else (value,))]
+
+
+def restructure(values: Sequence[Any], structure: Structure) -> Any:
+    return values[0] if structure is None else tuple(values)

@@ -1,0 +1,221 @@
+"""From a Trace and the types of its arguments to a Graph.
+
+Halves are widened to float32 on the way in. Python numbers are *weak*, as in NumPy 2: they take
+the type of what they meet. Other values promote as in PyTorch.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from steelkit._arrays.view import Operand, Scalar
+from steelkit._dtypes import DType
+from steelkit._expr import lowerings
+from steelkit._expr.evaluate import convert
+from steelkit._expr.graph import Graph, Node
+from steelkit._expr.primitives import BITWISE, COMPARISONS, FLOATING, PRIMITIVES
+from steelkit._expr.trace import Trace, trace
+
+_ON_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
+_DIVISIONS = {
+    "floor_divide": (lowerings.integer_floor_divide, lowerings.float_floor_divide),
+    "remainder": (lowerings.integer_remainder, lowerings.float_remainder),
+    "truncated_remainder": (
+        lowerings.integer_truncated_remainder,
+        lowerings.float_truncated_remainder,
+    ),
+}
+_SHIFTS = {"left_shift": lowerings.left_shift, "right_shift": lowerings.right_shift}
+_MAX_MULTIPLIED_FLOAT_POWER = 4  # each multiplication adds half an ulp
+
+
+class Type(NamedTuple):
+    dtype: DType
+    weak: bool = False  # then dtype is bool, int64 or float64
+
+
+class Term(NamedTuple):
+    """A node of the graph being built."""
+
+    position: int
+    type: Type
+
+
+def type_of(operand: Operand) -> Type:
+    return Type(operand.dtype, weak=isinstance(operand, Scalar))
+
+
+def _category(dtype: DType) -> int:
+    return 2 if dtype.is_float else int(dtype.is_integer)
+
+
+def promote(first: Type, second: Type) -> Type:
+    lower, higher = sorted((first, second), key=lambda t: (_category(t.dtype), not t.weak))
+    if higher.weak and not lower.weak:
+        return Type(DType.float32 if higher.dtype.is_float else higher.dtype)
+    if lower.weak or _category(lower.dtype) < _category(higher.dtype):
+        return higher
+    narrow, wide = sorted((first.dtype, second.dtype), key=lambda dtype: dtype.bits)
+    if narrow.is_signed == wide.is_signed or (wide.is_signed and wide.bits > narrow.bits):
+        return Type(wide)
+    if DType.uint64 in (narrow, wide):
+        raise TypeError(f"no integer holds both {narrow} and {wide}; convert one with sk.math.cast")
+    return Type(DType[f"int{2 * wide.bits}"])
+
+
+class GraphBuilder:
+    """Builds one Graph: declare `inputs`, `call` traces on them, and `finish`."""
+
+    def __init__(self) -> None:
+        self._nodes: list[Node] = []
+        self._positions: dict[str, int] = {}
+
+    def inputs(self, types: Sequence[Type]) -> list[Term]:
+        terms = [
+            self._add(Node("input", kind.dtype, value=number), kind.weak)
+            for number, kind in enumerate(types)
+        ]
+        return [self._widen(term) for term in terms]
+
+    def call(self, function: Trace, arguments: Sequence[Term]) -> list[Any]:
+        """The function's results: Terms, or Python numbers where it returned those."""
+        return function.replay(arguments, self._apply)
+
+    def finish(self, results: Sequence[Any], dtypes: Sequence[DType]) -> Graph:
+        """The graph that gives `results`, cast to `dtypes`."""
+        pairs = zip(results, dtypes, strict=True)
+        outputs = [self._cast(result, dtype).position for result, dtype in pairs]
+        needed = set(outputs)
+        for position in reversed(range(len(self._nodes))):
+            if position in needed:
+                needed.update(self._nodes[position].arguments)
+        moved = {old: new for new, old in enumerate(sorted(needed))}
+        kept = [self._nodes[position] for position in moved]
+        nodes = (node._replace(arguments=tuple(moved[a] for a in node.arguments)) for node in kept)
+        return Graph(tuple(nodes), tuple(moved[output] for output in outputs))
+
+    def _add(self, node: Node, weak: bool = False) -> Term:
+        position = self._positions.setdefault(str(node), len(self._nodes))
+        if position == len(self._nodes):
+            self._nodes.append(node)
+        return Term(position, Type(node.dtype, weak))
+
+    def _cast(self, value: Any, dtype: DType, weak: bool = False) -> Term:
+        if not isinstance(value, Term):
+            return self._add(Node("constant", dtype, value=convert(value, dtype)), weak)
+        if value.type.dtype is dtype:
+            return Term(value.position, Type(dtype, weak))
+        return self._add(Node("cast", dtype, (value.position,)), weak)
+
+    def _widen(self, term: Term) -> Term:
+        return self._cast(term, term.type.dtype.widened, term.type.weak)
+
+    def _apply(self, op: str, *arguments: Any) -> Any:
+        if op == "cast":
+            return self._widen(self._cast(*arguments))
+        if op == "where":
+            condition = self._cast(arguments[0], DType.bool)
+            return self._primitive(op, common_type(arguments[1:]), arguments[1:], condition)
+        if op in COMPARISONS:
+            return self._compare(op, *arguments)
+        kind = common_type(arguments)
+        if op in ("floor", "rint") and not kind.dtype.is_float:
+            return arguments[0]
+        if op == "floating" or op in FLOATING:
+            kind = promote(kind, Type(DType.float64, weak=True))
+        if op == "floating":
+            return self._cast(arguments[0], *kind)
+        if kind.dtype is DType.bool and op not in BITWISE:
+            return self._apply_to_bools(op, kind, arguments)
+        if kind.dtype.is_float and (op in BITWISE or op in _SHIFTS):
+            raise TypeError(
+                f"the bitwise operation `{op}` takes integers or bools, not {kind.dtype}; "
+                "put comparisons in parentheses, as in (x > 0) & (x < 1)"
+            )
+        if op in _DIVISIONS:
+            return self._lower(_DIVISIONS[op][kind.dtype.is_float], kind, arguments)
+        if op in _SHIFTS:
+            return self._lower(_SHIFTS[op], kind, arguments, kind.dtype.bits)
+        if op == "power":
+            return self._power(kind, *arguments)
+        return self._primitive(op, kind, arguments)
+
+    def _apply_to_bools(self, op: str, kind: Type, arguments: Sequence[Any]) -> Any:
+        if op in _ON_BOOLS:
+            return self._primitive(_ON_BOOLS[op], kind, arguments)
+        if op == "absolute":
+            return arguments[0]
+        raise TypeError(f"`{op}` is not defined on bools; use ^ or ~, or sk.math.cast them first")
+
+    def _compare(self, op: str, *arguments: Any) -> Term:
+        """Integers are compared by value, even with a weak one that does not fit their type."""
+        kind = common_type(arguments)
+        if kind.dtype.is_integer:
+            if any(_overflows(argument, kind.dtype) for argument in arguments):
+                # Every value of the type is on the same side of that number as 0 is.
+                numbers = (0 if isinstance(argument, Term) else argument for argument in arguments)
+                return self._cast(bool(PRIMITIVES[op](*map(float, numbers))), DType.bool)
+            strong = [Type(term.type.dtype) for term in arguments if isinstance(term, Term)]
+            kind = functools.reduce(promote, strong, Type(kind.dtype))
+        positions = tuple(self._cast(argument, kind.dtype).position for argument in arguments)
+        return self._add(Node(op, DType.bool, positions))
+
+    def _power(self, kind: Type, base: Any, exponent: Any) -> Term:
+        if not isinstance(exponent, Term) and exponent >= 1 and exponent % 1 == 0:
+            limit = _MAX_MULTIPLIED_FLOAT_POWER if kind.dtype.is_float else kind.dtype.bits
+            if exponent <= limit:
+                return self._lower(lowerings.whole_power, kind, [base], int(exponent))
+        if not kind.dtype.is_float:
+            return self._lower(lowerings.integer_power, kind, [base, exponent], kind.dtype.bits)
+        if not isinstance(exponent, Term) and exponent == 0.5:
+            return self._primitive("sqrt", kind, [base])
+        return self._primitive("pow", kind, [base, exponent])
+
+    def _lower(
+        self, lowering: Callable[..., Any], kind: Type, arguments: Sequence[Any], *constants: int
+    ) -> Term:
+        traced = trace(lambda *symbols: lowering(*symbols, *constants), (None,) * len(arguments))
+        [result] = self.call(traced, self._unify(kind, arguments))
+        return self._cast(result, *kind)
+
+    def _primitive(self, op: str, kind: Type, arguments: Sequence[Any], *leading: Term) -> Term:
+        positions = tuple(term.position for term in (*leading, *self._unify(kind, arguments)))
+        return self._add(Node(op, kind.dtype, positions), kind.weak)
+
+    def _unify(self, kind: Type, arguments: Sequence[Any]) -> list[Term]:
+        for argument in arguments:
+            if _overflows(argument, kind.dtype):
+                raise ValueError(
+                    f"the constant {argument} does not fit {kind.dtype}; "
+                    "widen the other value with sk.math.cast"
+                )
+        return [self._cast(argument, *kind) for argument in arguments]
+
+
+def common_type(values: Sequence[Any]) -> Type:
+    """The type that Terms and Python numbers promote to."""
+    return functools.reduce(promote, map(_type_of_value, values))
+
+
+def _type_of_value(value: Any) -> Type:
+    if isinstance(value, Term):
+        return value.type
+    if isinstance(value, float):
+        return Type(DType.float64, weak=True)
+    return Type(DType.bool if isinstance(value, bool) else DType.int64, weak=True)
+
+
+def _overflows(value: Any, dtype: DType) -> bool:
+    lowest, highest = dtype.limits
+    return dtype.is_integer and isinstance(value, int) and not lowest <= value <= highest
+
+
+def result_types(function: Trace, inputs: Sequence[Type]) -> list[Type]:
+    builder = GraphBuilder()
+    return [_type_of_value(result) for result in builder.call(function, builder.inputs(inputs))]
+
+
+def specialise(function: Trace, inputs: Sequence[Type], outputs: Sequence[DType]) -> Graph:
+    """The Graph of a function that takes `inputs`, with its results cast to `outputs`."""
+    builder = GraphBuilder()
+    return builder.finish(builder.call(function, builder.inputs(inputs)), outputs)

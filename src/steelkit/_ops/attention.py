@@ -1,0 +1,127 @@
+"""scaled_dot_product_attention, as an AttentionProblem."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from steelkit._arrays.view import Operand, View
+from steelkit._expr.trace import trace
+from steelkit._expr.typing import specialise, type_of
+from steelkit._ops import checks
+from steelkit._ops.draft import Draft, only_views
+from steelkit._ops.program import call, optional
+from steelkit._problems import AttentionProblem
+
+NAME = "scaled_dot_product_attention"
+MAX_DEPTH = 576
+MAX_LENGTH = 1 << 30  # positions, and the differences between them, are int32
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    scale: Any,
+    mask: Any,
+    window_size: Any,
+    sinks: Any,
+    query_offset: Any,
+    score_mod: Any,
+    operands: Any,
+    return_lse: bool,
+) -> Any:
+    if score_mod is not None or callable(mask) or checks.operand_tuple(NAME, operands):
+        raise NotImplementedError(
+            f"{NAME}: score_mod, function masks and their operands are not supported; "
+            "pass the bias or mask as an array"
+        )
+    causal = isinstance(mask, str)
+    if causal and mask != "causal":
+        raise ValueError(f'{NAME}: mask must be "causal", an array or None, got {mask!r}')
+    window_size = checks.integer(NAME, "window_size", window_size)
+    if window_size < 1 and window_size != -1:
+        raise ValueError(f"{NAME}: window_size must be positive, or -1 for none, got {window_size}")
+    if scale is not None:
+        scale = checks.real(NAME, "scale", scale)
+    if query_offset is not None:
+        query_offset = checks.integer(NAME, "query_offset", query_offset)
+    arrays = (q, k, v, optional(None if causal else mask), optional(sinks))
+    options = (scale, causal, window_size, query_offset, bool(return_lse))
+    return call(NAME, _state_attention, arrays, (), options)
+
+
+def _state_attention(
+    draft: Draft,
+    arrays: Sequence[Any],
+    operands: Sequence[Operand],
+    scale: float | None,
+    causal: bool,
+    window_size: int,
+    query_offset: int | None,
+    return_lse: bool,
+) -> None:
+    q, k, v, mask, sinks = arrays
+    _check_shapes(q, k, v, sinks)
+    batch, heads, queries, depth = q.shape
+    keys = k.shape[2]
+    if mask is not None:
+        if mask.dtype.is_integer:
+            raise ValueError(f"mask has dtype {mask.dtype}; pass bools to keep, or floats to add")
+        meaning = "the batch, heads, queries and keys"
+        mask = checks.broadcast("mask", mask, (batch, heads, queries, keys), meaning)
+
+    dtype = checks.float_result(draft, (q, k, v))
+    out = draft.result((batch, heads, queries, v.shape[3]), dtype)
+    lse = draft.result((batch, heads, queries), dtype.widened) if return_lse else None
+    draft.structure = 2 if return_lse else None
+    if out.size == 0 or keys == 0:
+        _state_no_keys(draft, out, lse, sinks)
+        return
+    scale = depth**-0.5 if scale is None else scale
+    band = _band(queries, keys, causal, window_size, query_offset)
+    draft.problems.append(
+        AttentionProblem(q, k, v, out, lse, dtype.widened, scale, band, mask, sinks)
+    )
+
+
+def _check_shapes(q: View, k: View, v: View, sinks: View | None) -> None:
+    def refuse(reason: str) -> ValueError:
+        return ValueError(f"got q {q.shape}, k {k.shape} and v {v.shape}, but {reason}")
+
+    if not q.rank == k.rank == v.rank == 4:
+        raise refuse("each must have the 4 axes (batch, heads, length, head size)")
+    if q.shape[0] != k.shape[0]:
+        raise refuse("q and k must have the same batch size")
+    if k.shape[:3] != v.shape[:3]:
+        raise refuse("k and v must have the same batch size, heads and length")
+    if q.shape[3] != k.shape[3]:
+        raise refuse("q and k must have the same head size")
+    if q.shape[1] and (k.shape[1] == 0 or q.shape[1] % k.shape[1]):
+        raise refuse("the number of query heads must be a multiple of the number of key heads")
+    if not (1 <= q.shape[3] <= MAX_DEPTH and 1 <= v.shape[3] <= MAX_DEPTH):
+        raise refuse(f"head sizes must be from 1 to {MAX_DEPTH}")
+    if max(q.shape[2], k.shape[2]) >= MAX_LENGTH:
+        raise refuse(f"lengths must be below {MAX_LENGTH:,}")
+    if sinks is not None and sinks.shape != q.shape[1:2]:
+        raise ValueError(f"sinks has shape {sinks.shape}, but q {q.shape} needs {q.shape[1:2]}")
+
+
+def _band(
+    queries: int, keys: int, causal: bool, window_size: int, query_offset: int | None
+) -> tuple[int, int]:
+    """The least and the greatest `key - query row` that is kept."""
+    offset = keys - queries if query_offset is None else query_offset
+    lowest, highest = -queries, keys
+    if window_size > 0:
+        lowest, highest = offset - window_size + 1, offset + window_size - 1
+    if causal:
+        highest = offset
+    return min(max(lowest, -queries), keys), min(max(highest, -queries), keys)
+
+
+def _state_no_keys(draft: Draft, out: View, lse: View | None, sinks: View | None) -> None:
+    draft.map(specialise(trace(lambda: 0, ()), [], [out.dtype]), [], [out])
+    if lse is not None:
+        inputs = [view.insert_axis(-1) for view in only_views([sinks])]
+        logit = trace(lambda sink=-math.inf: sink, (None,) * len(inputs))
+        draft.map(specialise(logit, [*map(type_of, inputs)], [lse.dtype]), inputs, [lse])

@@ -1,0 +1,104 @@
+"""Checks that several families share. `program.errors_of` adds the function's name to errors."""
+
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from steelkit._arrays.view import Operand, Shape, View
+from steelkit._dtypes import DType, parse_dtype
+from steelkit._expr.trace import Structure, Trace, trace
+from steelkit._ops.draft import Draft, only_views
+from steelkit._ops.program import errors_of
+
+AnyOperand = TypeVar("AnyOperand", bound=Operand)
+
+
+def integer(name: str, what: str, value: Any) -> int:
+    if type(value) is int:
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
+        raise ValueError(f"{name}: {what} must be an integer, got {value!r}")
+    return operator.index(value)
+
+
+def real(name: str, what: str, value: Any) -> float:
+    if type(value) is not float and not isinstance(value, numbers.Real):
+        raise ValueError(f"{name}: {what} must be a real number, got {value!r}")
+    return float(value)
+
+
+def optional_dtype(name: str, dtype: Any) -> DType | None:
+    if dtype is None:
+        return None
+    with errors_of(name):
+        return parse_dtype(dtype)
+
+
+def operand_tuple(name: str, operands: Any) -> Sequence[Any]:
+    if not isinstance(operands, tuple | list):
+        raise ValueError(
+            f"{name}: operands must be a tuple, got {type(operands).__name__}; "
+            "write operands=(x,) for one"
+        )
+    return operands
+
+
+def traced(
+    name: str, role: str, function: Callable[..., Any], structures: tuple[Structure, ...]
+) -> Trace:
+    """The trace of a user's function, which is called its `role` in errors."""
+    try:
+        return trace(function, structures)
+    except (TypeError, ValueError):
+        with errors_of(f"{name}: in {role}"):
+            raise
+
+
+def axis_index(draft: Draft, axis: int, shape: Shape) -> int:
+    return normalize_axis_index(axis, len(shape), f"{draft.name} of shape {shape}")
+
+
+def broadcast_shape(what: str, shapes: Sequence[Shape]) -> Shape:
+    """Like numpy.broadcast_shapes, which stops at 32 axes."""
+    rank = max(map(len, shapes), default=0)
+    padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
+    sizes = [set(column) - {1} or {1} for column in zip(*padded, strict=True)]
+    if any(len(choices) > 1 for choices in sizes):
+        raise ValueError(
+            f"{what} {' and '.join(map(str, shapes))} do not broadcast; counting from the last "
+            "axis, their sizes must be equal or 1"
+        )
+    return tuple(size for (size,) in sizes)
+
+
+def broadcast_together(what: str, operands: Sequence[Operand]) -> tuple[Shape, list[Operand]]:
+    shape = broadcast_shape(what, [view.shape for view in only_views(operands)])
+    return shape, [operand.broadcast_to(shape) for operand in operands]
+
+
+def broadcast(what: str, operand: AnyOperand, shape: Shape, meaning: str) -> AnyOperand:
+    if isinstance(operand, View) and not operand.broadcasts_to(shape):
+        raise ValueError(
+            f"{what} has shape {operand.shape}, which does not broadcast to {shape}, {meaning}"
+        )
+    return operand.broadcast_to(shape)  # type: ignore[return-value]
+
+
+def float_result(draft: Draft, views: Sequence[View]) -> DType:
+    """The dtype of a product or of attention: that of the sum of their matrices."""
+    dtypes = [view.dtype for view in views]
+    floats = [dtype for dtype in dtypes if dtype.is_float]
+    if not floats:
+        raise ValueError(
+            f"got dtypes {', '.join(map(str, dtypes))}, but needs floats; convert at least one "
+            "array to float16, bfloat16, float32 or float64"
+        )
+    result = floats[0]
+    for dtype in dtypes:
+        mixed_halves = result.is_half and dtype.is_half and dtype is not result
+        result = DType.float32 if mixed_halves else draft.library.promote(result, dtype)
+    return result

@@ -1,0 +1,68 @@
+"""The record that an operation fills in the first time it meets a kind of call."""
+
+from collections.abc import Sequence
+
+from steelkit._arrays.library import Library
+from steelkit._arrays.view import Operand, Shape, View, merge_axes
+from steelkit._dtypes import DType
+from steelkit._expr.graph import Graph
+from steelkit._expr.trace import Structure
+from steelkit._problems import MapProblem, Problem
+
+
+class Draft:
+    """The arrays that a call allocates, in the slots after its arguments, and its Problems."""
+
+    def __init__(self, name: str, library: Library, first_slot: int, out: View | None) -> None:
+        self.name = name
+        self.library = library
+        self.allocations: list[View] = []
+        self.problems: list[Problem] = []
+        self.results: list[View] = []
+        self.structure: Structure = None  # of the results: a tuple, or one array
+        self._first_slot = first_slot
+        self._out = out
+
+    def temporary(self, shape: Shape, dtype: DType) -> View:
+        view = View.contiguous(self._first_slot + len(self.allocations), dtype, shape)
+        self.allocations.append(view)
+        return view
+
+    def result(self, shape: Shape, dtype: DType) -> View:
+        """The next array to return: the caller's `out`, if there is one."""
+        if self._out is None:
+            self.results.append(self.temporary(shape, dtype))
+        elif (self._out.shape, self._out.dtype) == (shape, dtype):
+            self.results.append(self._out)
+        else:
+            raise ValueError(
+                f"out has shape {self._out.shape} and dtype {self._out.dtype}, but the result "
+                f"needs shape {shape} and dtype {dtype}"
+            )
+        return self.results[-1]
+
+    def map(self, function: Graph, inputs: Sequence[Operand], outputs: Sequence[View]) -> None:
+        """State outputs = function(inputs), with the inputs broadcast."""
+        first = outputs[0]
+        if first.size == 0:
+            return
+        order = by_falling_stride(range(first.rank), [first])
+        operands = [item.broadcast_to(first.shape).permute(order) for item in (*inputs, *outputs)]
+        merged = merge_axes(operands, 0, first.rank)
+        self.problems.append(
+            MapProblem(function, tuple(merged[: len(inputs)]), only_views(merged[len(inputs) :]))
+        )
+
+
+def only_views(operands: Sequence[Operand | None]) -> tuple[View, ...]:
+    return tuple(operand for operand in operands if isinstance(operand, View))
+
+
+def by_falling_stride(axes: Sequence[int], operands: Sequence[Operand]) -> list[int]:
+    """`axes` from outermost to innermost in memory, going by the first operand that spans each."""
+    views = sorted(only_views(operands), key=lambda view: view.strides.count(0))
+
+    def stride(axis: int) -> float:
+        return next((abs(view.strides[axis]) for view in views if view.strides[axis]), float("inf"))
+
+    return sorted(axes, key=stride, reverse=True)

@@ -1,0 +1,109 @@
+"""The operator of a reduction or scan: traced, checked, and given types as a Fold."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from steelkit._arrays.view import Operand
+from steelkit._dtypes import DType
+from steelkit._expr.trace import Structure, Trace, flatten, structure_of, trace
+from steelkit._expr.typing import Type, result_types, specialise, type_of
+from steelkit._ops import checks
+from steelkit._ops.draft import only_views
+from steelkit._problems import Fold
+
+
+class Monoid(NamedTuple):
+    """A Fold before it has types. A user's and a built-in one are made the same way."""
+
+    prologue: Trace
+    combine: Trace
+    identity: Trace
+    epilogue: Trace
+    dtypes: tuple[DType | None, ...]  # of the results, where they are not left to the rule
+
+    @property
+    def carry_structure(self) -> Structure:
+        return self.prologue.structure
+
+
+def trace_monoid(
+    name: str,
+    structure: Structure,
+    combine: Callable[..., Any],
+    identity: Any,
+    prologue: Callable[..., Any] | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    dtype: Any = None,
+) -> Monoid:
+    """The Monoid over inputs of the given structure."""
+    if structure == 0:
+        raise ValueError(f"{name}: xs is an empty tuple; pass at least one array")
+    first = _trace_stage(name, "prologue", prologue, structure)
+    carry = first.structure
+    combined = checks.traced(name, "combine", combine, (carry, carry))
+    check_structure(name, "combine returns", combined.structure, carry)
+    check_structure(name, "identity is", structure_of(identity), carry)
+    if not all(isinstance(part, numbers.Real | np.generic) for part in flatten([identity])):
+        raise ValueError(f"{name}: identity must be made of numbers, got {identity!r}")
+    last = _trace_stage(name, "epilogue", epilogue, carry)
+
+    dtypes = dtype if isinstance(dtype, tuple) else (dtype,) * len(last.outputs)
+    if len(dtypes) != len(last.outputs):
+        raise ValueError(f"{name}: dtype names {len(dtypes)} types for {len(last.outputs)} results")
+    stored = tuple(checks.optional_dtype(name, each) for each in dtypes)
+    return Monoid(first, combined, trace(lambda: identity, ()), last, stored)
+
+
+def check_structure(name: str, what: str, found: Structure, carry: Structure) -> None:
+    if found != carry:
+        got, wanted = ("one value" if n is None else f"a tuple of {n}" for n in (found, carry))
+        raise ValueError(
+            f"{name}: {what} {got}, but must be {wanted}, like xs or what the prologue returns"
+        )
+
+
+def _trace_stage(
+    name: str, role: str, function: Callable[..., Any] | None, structure: Structure
+) -> Trace:
+    """A prologue or epilogue takes each part as an argument. By default it changes nothing."""
+    if function is None:
+        return trace(lambda value: value, (structure,))
+    return checks.traced(name, role, function, (None,) * (structure or 1))
+
+
+def specialise_monoid(monoid: Monoid, inputs: Sequence[Operand]) -> Fold:
+    input_types = [type_of(operand) for operand in inputs]
+    floats = {view.dtype for view in only_views(inputs) if view.dtype.is_float}
+    default_float = DType.float64 if DType.float64 in floats else DType.float32
+
+    def settle(kind: Type) -> DType:
+        return default_float if kind.weak and kind.dtype.is_float else kind.dtype
+
+    def stored(kind: Type) -> DType:
+        """A float32 goes back to a half if all floating inputs were that half."""
+        dtype = settle(kind)
+        return next((only for only in floats if floats == {only} and only.widened is dtype), dtype)
+
+    carry = [settle(kind) for kind in _carry_types(monoid, input_types)]
+    carry_types = [Type(dtype) for dtype in carry]
+    results = zip(monoid.dtypes, result_types(monoid.epilogue, carry_types), strict=True)
+    return Fold(
+        specialise(monoid.prologue, input_types, carry),
+        specialise(monoid.combine, carry_types * 2, carry),
+        specialise(monoid.identity, [], carry),
+        specialise(
+            monoid.epilogue, carry_types, [named or stored(kind) for named, kind in results]
+        ),
+    )
+
+
+def _carry_types(monoid: Monoid, inputs: Sequence[Type]) -> list[Type]:
+    """The prologue's types. A weak one, like the 0 of `(x, 0)`, is what `combine` makes of it."""
+    carry = result_types(monoid.prologue, inputs)
+    for _ in range(sum(kind.weak for kind in carry)):
+        combined = result_types(monoid.combine, carry * 2)
+        carry = [new if old.weak else old for old, new in zip(carry, combined, strict=True)]
+    return carry

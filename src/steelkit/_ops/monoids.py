@@ -1,0 +1,77 @@
+"""The built-in reductions and scans, written as a user would write them.
+
+Each function here takes the array's library, its dtype and the caller's `dtype=`.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from steelkit._arrays.library import Library
+from steelkit._dtypes import DType
+from steelkit._expr.composites import exp, floating, gap_to_larger, log, maximum, minimum, where
+from steelkit._expr.trace import cast
+from steelkit._ops.folds import Monoid, trace_monoid
+
+BuiltIn: TypeAlias = Callable[[Library, DType, DType | None], Monoid]
+
+_monoid = functools.partial(trace_monoid, "built-in", None)
+
+
+def _in_type(combine: Callable[..., Any], identity: Any, dtype: DType) -> Monoid:
+    return _monoid(combine, identity, prologue=lambda x: cast(x, dtype), dtype=dtype)
+
+
+def add(library: Library, given: DType, named: DType | None) -> Monoid:
+    return _in_type(operator.add, 0, named or library.sum_dtype(given))
+
+
+def multiply(library: Library, given: DType, named: DType | None) -> Monoid:
+    return _in_type(operator.mul, 1, named or library.sum_dtype(given))
+
+
+def least(library: Library, given: DType, named: DType | None) -> Monoid:
+    return _monoid(minimum, given.limits[1])
+
+
+def greatest(library: Library, given: DType, named: DType | None) -> Monoid:
+    return _monoid(maximum, given.limits[0])
+
+
+def every(library: Library, given: DType, named: DType | None) -> Monoid:
+    return _in_type(operator.and_, True, DType.bool)
+
+
+def some(library: Library, given: DType, named: DType | None) -> Monoid:
+    return _in_type(operator.or_, False, DType.bool)
+
+
+def _add_exponentials(x: Any, y: Any) -> Any:
+    """The sum of two numbers that are each held as (peak, total), meaning total * exp(peak)."""
+    (x_peak, x_total), (y_peak, y_total) = x, y
+    x_leads = x_peak > y_peak
+    leading, trailing = where(x_leads, x_total, y_total), where(x_leads, y_total, x_total)
+    return maximum(x_peak, y_peak), leading + trailing * exp(gap_to_larger(x_peak, y_peak))
+
+
+def _exponentials(epilogue: Callable[..., Any], dtype: DType | None = None) -> Monoid:
+    def prologue(x: Any) -> Any:
+        return floating(x), 1.0
+
+    return _monoid(_add_exponentials, (-math.inf, 0), prologue, epilogue, dtype)
+
+
+def log_add_exp(library: Library, given: DType, named: DType | None) -> Monoid:
+    return _exponentials(lambda peak, total: peak + log(total))
+
+
+def softmax_normaliser(given: DType) -> Monoid:
+    """The peak, and what to multiply exp(x - peak) by: NaN, if the peak is infinite."""
+    carry = given.widened if given.is_float else DType.float32
+    return _exponentials(lambda peak, total: (peak, 1 / total + (peak - peak)), carry)
+
+
+def softmax_element(x: Any, peak: Any, factor: Any) -> Any:
+    return exp(x - peak) * factor

@@ -1,0 +1,186 @@
+"""matmul, addmm and block_masked_mm, as ProductProblems."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from steelkit._arrays.view import Operand, Shape, View, merge_axes
+from steelkit._dtypes import DType
+from steelkit._expr.trace import Trace, cast, trace
+from steelkit._expr.typing import Type, specialise, type_of
+from steelkit._integers import ceil_div
+from steelkit._ops import checks
+from steelkit._ops.draft import Draft, only_views
+from steelkit._ops.program import call, optional
+from steelkit._problems import BlockMasks, ProductProblem
+
+BLOCK_SIZES = (32, 64, 128)
+_NO_EPILOGUE = trace(lambda product: product, (None,))
+
+
+def product(
+    name: str,
+    a: Any,
+    b: Any,
+    epilogue: Callable[..., Any] | None,
+    operands: Any,
+    precision: str,
+    dtype: Any,
+    out: Any,
+    block_size: Any = 64,
+    masks: Sequence[Any] = (None, None, None),
+) -> Any:
+    operands = checks.operand_tuple(name, operands)
+    if epilogue is not None:
+        traced = checks.traced(name, "epilogue", epilogue, (None,) * (1 + len(operands)))
+    elif operands:
+        raise ValueError(f"{name}: got operands but no epilogue to take them")
+    else:
+        traced = _NO_EPILOGUE
+    block_size = checks.integer(name, "block_size", block_size)
+    options = (
+        traced,
+        _allows_tf32(name, precision),
+        checks.optional_dtype(name, dtype),
+        block_size,
+    )
+    return call(name, _state_product, (a, b, *map(optional, masks)), operands, options, out)
+
+
+def addmm(
+    c: Any, a: Any, b: Any, alpha: Any, beta: Any, precision: str, dtype: Any, out: Any
+) -> Any:
+    alpha, beta = checks.real("addmm", "alpha", alpha), checks.real("addmm", "beta", beta)
+    options = (beta != 0, _allows_tf32("addmm", precision), checks.optional_dtype("addmm", dtype))
+    return call("addmm", _state_addmm, (a, b), (c, alpha, beta), options, out)
+
+
+def _allows_tf32(name: str, precision: str) -> bool:
+    if precision not in ("full", "tf32"):
+        raise ValueError(f'{name}: precision must be "full" or "tf32", got {precision!r}')
+    return precision == "tf32"
+
+
+def _state_addmm(
+    draft: Draft,
+    arrays: Sequence[View],
+    operands: Sequence[Operand],
+    reads_c: bool,
+    allow_tf32: bool,
+    dtype: DType | None,
+) -> None:
+    c, alpha, beta = operands
+    checks.broadcast("c", c, _Shapes(*arrays).result, "the shape of a @ b")
+    accumulator = checks.float_result(draft, arrays).widened
+
+    def scale_and_add(product: Any, alpha: Any, beta: Any, c: Any) -> Any:
+        return alpha * product + beta * cast(c, accumulator)
+
+    if reads_c:
+        epilogue, operands = trace(scale_and_add, (None,) * 4), [alpha, beta, c]
+    else:
+        epilogue, operands = trace(lambda product, alpha: alpha * product, (None,) * 2), [alpha]
+    _state_product(draft, [*arrays, None, None, None], operands, epilogue, allow_tf32, dtype)
+
+
+class _Shapes:
+    """The shapes of a @ b, under NumPy's rules for batches and for 1-D operands."""
+
+    def __init__(self, a: View, b: View) -> None:
+        if a.rank == 0 or b.rank == 0:
+            raise ValueError(
+                f"got shapes {a.shape} and {b.shape}, but each needs at least one axis"
+            )
+        self.has_m, self.has_n = a.rank > 1, b.rank > 1
+        self.m, self.k = a.shape[-2:] if self.has_m else (1, a.shape[0])
+        depth, self.n = b.shape[-2:] if self.has_n else (b.shape[0], 1)
+        if depth != self.k:
+            raise ValueError(
+                f"cannot multiply shapes {a.shape} and {b.shape}: a has {self.k} columns, "
+                f"so b needs {self.k} rows, not {depth}"
+            )
+        self.batch = checks.broadcast_shape(
+            f"in shapes {a.shape} and {b.shape}, the batches", [a.shape[:-2], b.shape[:-2]]
+        )
+        self.result = self.as_given("mn")
+
+    def as_given(self, axes: str, block_size: int = 1) -> Shape:
+        """The shape of an array over `axes` as the user has it: without a vector's missing axis."""
+        sizes = (ceil_div(getattr(self, axis), block_size) for axis in axes if self._has(axis))
+        return (*self.batch, *sizes)
+
+    def as_matrices(self, axes: str, operand: checks.AnyOperand) -> checks.AnyOperand:
+        """An array of the shape `as_given`, with any missing axis put back."""
+        for position, axis in zip((-1, -2), reversed(axes), strict=True):
+            if not self._has(axis):
+                operand = operand.insert_axis(position)  # type: ignore[assignment]
+        return operand
+
+    def _has(self, axis: str) -> bool:
+        return {"m": self.has_m, "n": self.has_n, "k": True}[axis]
+
+
+def _state_product(
+    draft: Draft,
+    arrays: Sequence[Any],
+    operands: Sequence[Operand],
+    epilogue: Trace,
+    allow_tf32: bool,
+    dtype: DType | None,
+    block_size: int = 64,
+) -> None:
+    a, b, *masks = arrays
+    shapes = _Shapes(a, b)
+    natural = checks.float_result(draft, (a, b))
+    if epilogue.structure is not None:
+        raise ValueError("the epilogue returned a tuple, but must return one value")
+    masks = _block_masks(shapes, block_size, masks)
+    operands = [
+        checks.broadcast(f"operands[{number}]", operand, shapes.result, "the shape of the result")
+        for number, operand in enumerate(operands)
+    ]
+    out = draft.result(shapes.result, dtype or natural)
+    graph = specialise(epilogue, [Type(natural.widened), *map(type_of, operands)], [out.dtype])
+    if out.size == 0 or shapes.k == 0:
+        draft.map(graph.given([0.0]), operands, [out])
+        return
+
+    a = shapes.as_matrices("mk", a.broadcast_to(shapes.as_given("mk")))
+    b = shapes.as_matrices("kn", b.broadcast_to(shapes.as_given("kn")))
+    by_row = [a, *(shapes.as_matrices("mn", item) for item in (out, *operands))]
+    merged: list[Any] = merge_axes([b, *masks, *by_row], 0, len(shapes.batch))
+    b, masks, by_row = merged[0], merged[1:4], merged[4:]
+    if not any(masks):
+        b, by_row = _fold_batch_into_rows(b, by_row)
+    a, out, *operands = by_row
+    block_masks = BlockMasks(block_size, *masks) if any(masks) else None
+    draft.problems.append(
+        ProductProblem(a, b, out, natural.widened, graph, tuple(operands), block_masks, allow_tf32)
+    )
+
+
+def _block_masks(
+    shapes: _Shapes, block_size: int, masks: Sequence[View | None]
+) -> list[View | None]:
+    if block_size not in BLOCK_SIZES:
+        raise ValueError(f"block_size must be 32, 64 or 128, got {block_size}")
+
+    def blocks(what: str, axes: str, mask: View) -> View:
+        sizes = " x ".join(str(getattr(shapes, axis)) for axis in axes)
+        meaning = f"the blocks of size {block_size} in {sizes} matrices, partial ones included"
+        full = checks.broadcast(what, mask, shapes.as_given(axes, block_size), meaning)
+        return shapes.as_matrices(axes, full)
+
+    roles = (("mask_out", "mn"), ("mask_lhs", "mk"), ("mask_rhs", "kn"))
+    return [mask and blocks(*role, mask) for role, mask in zip(roles, masks, strict=True)]
+
+
+def _fold_batch_into_rows(b: View, by_row: list[Any]) -> tuple[View, list[Any]]:
+    """Make one tall product of a batch that shares its `b`, where the strides allow."""
+    inner_batch = b.rank - 3
+    folded = merge_axes(by_row, inner_batch, inner_batch + 2)
+    if b.strides[inner_batch] != 0 or only_views(folded)[0].rank == b.rank:
+        return b, by_row
+    b_axes = b.axes()
+    del b_axes[inner_batch]
+    b, *by_row = merge_axes([b.with_axes(b_axes), *folded], 0, inner_batch)
+    return b, by_row

@@ -1,0 +1,145 @@
+"""reduce, the built-in reductions and softmax, as ReduceProblems."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from steelkit._arrays.view import Operand, Shape, View, merge_axes
+from steelkit._dtypes import DType
+from steelkit._expr.evaluate import evaluate
+from steelkit._expr.trace import flatten, structure_of, trace
+from steelkit._expr.typing import specialise, type_of
+from steelkit._ops import checks, monoids
+from steelkit._ops.draft import Draft, by_falling_stride, only_views
+from steelkit._ops.folds import Monoid, specialise_monoid, trace_monoid
+from steelkit._ops.program import call
+from steelkit._problems import Fold, ReduceProblem
+
+Axes: TypeAlias = tuple[int, ...] | None
+
+
+def built_in(
+    name: str, monoid: monoids.BuiltIn, a: Any, axis: Any, keepdims: bool, dtype: Any, out: Any
+) -> Any:
+    options = (monoid, _axes(name, axis), bool(keepdims), checks.optional_dtype(name, dtype))
+    return call(name, _state_built_in, (a,), (), options, out)
+
+
+def reduce(
+    combine: Callable[..., Any],
+    xs: Any,
+    identity: Any,
+    axis: Any,
+    keepdims: bool,
+    prologue: Callable[..., Any] | None,
+    epilogue: Callable[..., Any] | None,
+    dtype: Any,
+) -> Any:
+    monoid = trace_monoid("reduce", structure_of(xs), combine, identity, prologue, epilogue, dtype)
+    options = (monoid, _axes("reduce", axis), bool(keepdims))
+    return call("reduce", _state_reduction, (), flatten([xs]), options)
+
+
+def softmax(a: Any, axis: Any, out: Any) -> Any:
+    return call("softmax", _state_softmax, (a,), (), (_axes("softmax", axis),), out)
+
+
+def _axes(name: str, axis: Any) -> Axes:
+    if axis is None:
+        return None
+    if isinstance(axis, tuple | list):
+        return tuple(checks.integer(name, "each axis", each) for each in axis)
+    return (checks.integer(name, "axis", axis),)
+
+
+def _reduced_axes(draft: Draft, axes: Axes, shape: Shape) -> list[int]:
+    if axes is None:
+        return list(range(len(shape)))
+    reduced = sorted(checks.axis_index(draft, axis, shape) for axis in axes)
+    if len(set(reduced)) < len(reduced):
+        raise ValueError(f"axis={axes} names an axis of shape {shape} twice; give each once")
+    return reduced
+
+
+def _state_built_in(
+    draft: Draft,
+    arrays: Sequence[View],
+    operands: Sequence[Operand],
+    monoid: monoids.BuiltIn,
+    axes: Axes,
+    keepdims: bool,
+    dtype: DType | None,
+) -> None:
+    [a] = arrays
+    is_empty = any(a.shape[axis] == 0 for axis in _reduced_axes(draft, axes, a.shape))
+    if is_empty and monoid in (monoids.least, monoids.greatest):
+        raise ValueError(f"a reduced axis of shape {a.shape} is empty, but needs an element")
+    _state_reduction(draft, (), arrays, monoid(draft.library, a.dtype, dtype), axes, keepdims)
+
+
+def _state_reduction(
+    draft: Draft,
+    arrays: Sequence[View],
+    inputs: Sequence[Operand],
+    monoid: Monoid,
+    axes: Axes,
+    keepdims: bool,
+) -> None:
+    shape, inputs = checks.broadcast_together("in xs, the shapes", inputs)
+    reduced = _reduced_axes(draft, axes, shape)
+    fold = specialise_monoid(monoid, inputs)
+    outputs = [
+        draft.result(_result_shape(shape, reduced, keepdims), dtype)
+        for dtype in fold.epilogue.output_dtypes
+    ]
+    draft.structure = monoid.epilogue.structure
+    if not keepdims:
+        for axis in reduced:
+            outputs = [output.insert_axis(axis) for output in outputs]
+    _state_fold(draft, fold, inputs, outputs, shape, reduced)
+
+
+def _state_softmax(
+    draft: Draft, arrays: Sequence[View], operands: Sequence[Operand], axes: Axes
+) -> None:
+    [a] = arrays
+    reduced = _reduced_axes(draft, axes, a.shape)
+    out = draft.result(a.shape, a.dtype if a.dtype.is_float else DType.float32)
+    if out.size == 0:
+        return
+    fold = specialise_monoid(monoids.softmax_normaliser(a.dtype), arrays)
+    shape = _result_shape(a.shape, reduced, keepdims=True)
+    normaliser = [draft.temporary(shape, dtype) for dtype in fold.epilogue.output_dtypes]
+    _state_fold(draft, fold, arrays, normaliser, a.shape, reduced)
+    inputs = [a, *normaliser]
+    element = trace(monoids.softmax_element, (None,) * 3)
+    draft.map(specialise(element, [*map(type_of, inputs)], [out.dtype]), inputs, [out])
+
+
+def _result_shape(shape: Shape, reduced: Sequence[int], keepdims: bool) -> Shape:
+    if keepdims:
+        return tuple(1 if axis in reduced else size for axis, size in enumerate(shape))
+    return tuple(size for axis, size in enumerate(shape) if axis not in reduced)
+
+
+def _state_fold(
+    draft: Draft,
+    fold: Fold,
+    inputs: Sequence[Operand],
+    outputs: Sequence[View],
+    shape: Shape,
+    reduced: Sequence[int],
+) -> None:
+    """Reduce inputs of `shape` into outputs whose reduced axes have size 1."""
+    if 0 in shape:
+        identity = [part.item() for part in evaluate(fold.identity, [])]
+        draft.map(fold.epilogue.given(identity), [], outputs)
+        return
+    kept = by_falling_stride([axis for axis in range(len(shape)) if axis not in reduced], inputs)
+    order = kept + by_falling_stride(reduced, inputs)
+    operands = [operand.broadcast_to(shape).permute(order) for operand in (*inputs, *outputs)]
+    operands = merge_axes(operands, len(kept), len(shape))
+    reduced_rank = only_views(operands)[0].rank - len(kept)
+    operands = merge_axes(operands, 0, len(kept))
+    outputs = only_views(operands[len(inputs) :])
+    kept_rank = outputs[0].rank - reduced_rank
+    draft.problems.append(ReduceProblem(fold, tuple(operands[: len(inputs)]), outputs, kept_rank))

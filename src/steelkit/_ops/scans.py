@@ -1,0 +1,120 @@
+"""scan and the built-in scans, as ScanProblems."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from steelkit._arrays.view import Operand, Shape, View, merge_axes
+from steelkit._dtypes import DType
+from steelkit._expr.graph import identity_graph
+from steelkit._expr.trace import flatten, structure_of, trace
+from steelkit._expr.typing import specialise, type_of
+from steelkit._ops import checks, monoids
+from steelkit._ops.draft import Draft, by_falling_stride, only_views
+from steelkit._ops.folds import Monoid, check_structure, specialise_monoid, trace_monoid
+from steelkit._ops.program import call
+from steelkit._problems import ScanProblem
+
+
+def built_in(
+    name: str,
+    monoid: monoids.BuiltIn,
+    a: Any,
+    axis: Any,
+    reverse: bool,
+    inclusive: bool,
+    dtype: Any,
+    out: Any,
+) -> Any:
+    named = checks.optional_dtype(name, dtype)
+    options = (monoid, named, _axis(name, axis), bool(reverse), bool(inclusive))
+    return call(name, _state_built_in, (a,), (), options, out)
+
+
+def scan(
+    combine: Callable[..., Any],
+    xs: Any,
+    identity: Any,
+    axis: Any,
+    reverse: bool,
+    inclusive: bool,
+    initial: Any,
+    prologue: Callable[..., Any] | None,
+    epilogue: Callable[..., Any] | None,
+    dtype: Any,
+) -> Any:
+    monoid = trace_monoid("scan", structure_of(xs), combine, identity, prologue, epilogue, dtype)
+    operands = flatten([xs])
+    options = (monoid, len(operands), _axis("scan", axis), bool(reverse), bool(inclusive))
+    if initial is not None:
+        check_structure("scan", "initial is", structure_of(initial), monoid.carry_structure)
+        operands += flatten([initial])
+    return call("scan", _state_scan, (), operands, options)
+
+
+def _axis(name: str, axis: Any) -> int | None:
+    return None if axis is None else checks.integer(name, "axis", axis)
+
+
+def _state_built_in(
+    draft: Draft,
+    arrays: Sequence[View],
+    operands: Sequence[Operand],
+    monoid: monoids.BuiltIn,
+    dtype: DType | None,
+    *options: Any,
+) -> None:
+    _state_scan(draft, (), arrays, monoid(draft.library, arrays[0].dtype, dtype), 1, *options)
+
+
+def _state_scan(
+    draft: Draft,
+    arrays: Sequence[View],
+    operands: Sequence[Operand],
+    monoid: Monoid,
+    input_count: int,
+    axis: int | None,
+    reverse: bool,
+    inclusive: bool,
+) -> None:
+    shape, inputs = checks.broadcast_together("in xs, the shapes", operands[:input_count])
+    if axis is None:
+        inputs = [_flatten(draft, operand) for operand in inputs]
+        shape, axis = (math.prod(shape),), 0
+    axis = checks.axis_index(draft, axis, shape)
+    initial = [_initial(part, shape, axis) for part in operands[input_count:]]
+    fold = specialise_monoid(monoid, inputs)
+    outputs = [draft.result(shape, dtype) for dtype in fold.epilogue.output_dtypes]
+    draft.structure = monoid.epilogue.structure
+    if 0 in shape:
+        return
+
+    seed = fold.identity
+    if initial:
+        unchanged = trace(lambda carry: carry, (len(initial),))
+        seed = specialise(unchanged, [*map(type_of, initial)], fold.carry)
+    kept = by_falling_stride([other for other in range(len(shape)) if other != axis], outputs)
+    ordered = [operand.permute([*kept, axis]) for operand in (*inputs, *initial, *outputs)]
+    merged = tuple(merge_axes(ordered, 0, len(kept)))
+    read, written = merged[: len(operands)], only_views(merged[len(operands) :])
+    draft.problems.append(
+        ScanProblem(fold, read[:input_count], written, seed, read[input_count:], reverse, inclusive)
+    )
+
+
+def _initial(part: Operand, shape: Shape, axis: int) -> Operand:
+    kept_shape = shape[:axis] + shape[axis + 1 :]
+    part = checks.broadcast("initial", part, kept_shape, "the shape of xs without the axis")
+    return part.insert_axis(axis, shape[axis])
+
+
+def _flatten(draft: Draft, operand: Operand) -> Operand:
+    """The elements in row-major order along one axis: a copy, where strides cannot say that."""
+    if not isinstance(operand, View):
+        return operand
+    [merged] = merge_axes([operand], 0, operand.rank)
+    if merged.rank == 1:
+        return merged
+    copy = draft.temporary(operand.shape, operand.dtype)
+    draft.map(identity_graph([operand.dtype]), [operand], [copy])
+    return View.contiguous(copy.slot, copy.dtype, (copy.size,))

@@ -1,0 +1,179 @@
+"""What a back end is asked to compute: checked, broadcast, and with axes merged.
+
+No axis of a Problem is empty, and no output overlaps itself or an input. A Graph takes and gives
+values in the dtypes of the Views it is paired with, so a kernel only loads, applies it, and stores.
+"""
+
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from steelkit._arrays.view import Operand, Shape, View
+from steelkit._dtypes import DType
+from steelkit._expr.graph import Graph, identity_graph
+
+
+@dataclass(frozen=True)
+class MapProblem:
+    """outputs = function(inputs), element by element.
+
+    All Views have one shape, of rank 1 or more, sorted so that the first output's strides fall.
+    """
+
+    function: Graph
+    inputs: tuple[Operand, ...]
+    outputs: tuple[View, ...]
+
+    @property
+    def shape(self) -> Shape:
+        return self.outputs[0].shape
+
+
+@dataclass(frozen=True)
+class Fold:
+    """The operator of a reduction or scan. Its *carry* is a tuple of values that are not halves."""
+
+    prologue: Graph  # one element of each input -> carry
+    combine: Graph  # the earlier carry, then the later -> carry
+    identity: Graph  # nothing -> carry
+    epilogue: Graph  # carry -> one element of each output
+
+    @property
+    def carry(self) -> tuple[DType, ...]:
+        return self.identity.output_dtypes
+
+    def to_carries(self) -> "Fold":
+        """For a first pass, which stores carries as they are."""
+        return replace(self, epilogue=identity_graph(self.carry))
+
+    def from_carries(self) -> "Fold":
+        """For a later pass, which reads them."""
+        return replace(self, prologue=identity_graph(self.carry))
+
+
+@dataclass(frozen=True)
+class ReduceProblem:
+    """outputs = epilogue(the combination, in any order, of prologue(inputs) over the reduced axes).
+
+    All Views have one shape: `kept_rank` kept axes, then the reduced ones, along which the outputs
+    have stride 0. Each group has at least one axis, and is sorted so that the inputs' strides fall.
+    """
+
+    fold: Fold
+    inputs: tuple[Operand, ...]
+    outputs: tuple[View, ...]
+    kept_rank: int
+
+    @property
+    def kept_shape(self) -> Shape:
+        return self.outputs[0].shape[: self.kept_rank]
+
+    @property
+    def reduced_shape(self) -> Shape:
+        return self.outputs[0].shape[self.kept_rank :]
+
+
+@dataclass(frozen=True)
+class ScanProblem:
+    """outputs[t] = epilogue(seed(initial) combined in order with prologue(inputs[0..t])).
+
+    All Views have one shape: one or more kept axes, sorted so that the first output's strides
+    fall, and last the scanned axis, along which `initial` has stride 0.
+    """
+
+    fold: Fold
+    inputs: tuple[Operand, ...]
+    outputs: tuple[View, ...]
+    seed: Graph  # one element of each of `initial` -> carry; the identity if there are none
+    initial: tuple[Operand, ...]
+    reverse: bool  # t counts down from the last index
+    inclusive: bool  # if not, outputs[t] leaves out inputs[t]
+
+    @property
+    def kept_shape(self) -> Shape:
+        return self.outputs[0].shape[:-1]
+
+    @property
+    def length(self) -> int:
+        return self.outputs[0].shape[-1]
+
+
+@dataclass(frozen=True)
+class BlockMasks:
+    """One value for each square block of a product's matrices; at least one mask is present.
+
+    A pair of blocks is multiplied only if its `lhs`, `rhs` and `out` values are all nonzero (NaN
+    is), and is scaled by all three. Where nothing is multiplied, the product is 0.
+    """
+
+    block_size: int  # 32, 64 or 128
+    out: View | None  # (*batch, m blocks, n blocks)
+    lhs: View | None  # (*batch, m blocks, k blocks)
+    rhs: View | None  # (*batch, k blocks, n blocks)
+
+
+@dataclass(frozen=True)
+class ProductProblem:
+    """out = epilogue(a @ b, *operands). All Views share one or more leading batch axes.
+
+    `a` and `b` may have any two dtypes of which at least one is a float.
+    """
+
+    a: View  # (*batch, m, k)
+    b: View  # (*batch, k, n)
+    out: View  # (*batch, m, n)
+    accumulator: DType  # float32 or float64: the epilogue's first input
+    epilogue: Graph
+    operands: tuple[Operand, ...]  # shaped like out
+    masks: BlockMasks | None
+    allow_tf32: bool
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self.out.shape[:-2]
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """m, n and k."""
+        return self.out.shape[-2], self.out.shape[-1], self.a.shape[-1]
+
+    def transpose(self) -> "ProductProblem":
+        """The same work, stated as out.T = b.T @ a.T."""
+        masks = self.masks
+        if masks is not None:
+            swapped = (mask and mask.transpose() for mask in (masks.out, masks.rhs, masks.lhs))
+            masks = BlockMasks(masks.block_size, *swapped)
+        return replace(
+            self,
+            a=self.b.transpose(),
+            b=self.a.transpose(),
+            out=self.out.transpose(),
+            operands=tuple(operand.transpose() for operand in self.operands),
+            masks=masks,
+        )
+
+
+@dataclass(frozen=True)
+class AttentionProblem:
+    """out = softmax(mask(scale * q @ k.T)) @ v. Head h reads key head `h // group`.
+
+    Query row r sees key j if `band[0] <= j - r <= band[1]` and the mask keeps it. A row that sees
+    none gives zeros, and an lse of -inf or its sink. The score of an unseen key may be NaN.
+    """
+
+    q: View  # (batch, heads, queries, depth)
+    k: View  # (batch, key heads, keys, depth)
+    v: View  # (batch, key heads, keys, value depth)
+    out: View  # (batch, heads, queries, value depth), row-major
+    lse: View | None  # (batch, heads, queries), row-major, in natural log
+    accumulator: DType  # float32 or float64
+    scale: float  # of either sign, or zero
+    band: tuple[int, int]  # causality, window and query offset; each within [-queries, keys]
+    mask: View | None  # (batch, heads, queries, keys): true keeps; a float is added, -inf masks
+    sinks: View | None  # (heads,): one more logit in each denominator
+
+    @property
+    def group(self) -> int:
+        return self.q.shape[1] // self.k.shape[1]
+
+
+Problem: TypeAlias = MapProblem | ReduceProblem | ScanProblem | ProductProblem | AttentionProblem

@@ -1,0 +1,210 @@
+"""The back ends, behind one interface: a test states its inputs and reads its results in NumPy."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+from ml_dtypes import bfloat16
+
+from steelkit._arrays.numpy_arrays import NumPyLibrary
+from steelkit._arrays.torch_arrays import TorchLibrary
+from steelkit._ops import program
+
+POISON = 0xFF  # as every byte of an element: NaN in each float type, and no valid bool
+_MAX_WATCHED_BYTES = 32 << 20
+
+_poisoning_programs = {}
+
+
+@functools.cache
+def has_gpu():
+    return torch.cuda.is_available()
+
+
+def poison_allocations(monkeypatch):
+    """Fill new results with POISON, lest recycled memory hide an element that is never written."""
+
+    def patch(library, fill):
+        original = library.allocator
+
+        def allocator(*arguments):
+            allocate = original(*arguments)
+
+            def allocate_poisoned():
+                array = allocate()
+                fill(array.reshape(-1))
+                return array
+
+            return allocate_poisoned
+
+        monkeypatch.setattr(library, "allocator", allocator)
+
+    patch(NumPyLibrary, lambda flat: flat.view(np.uint8).fill(POISON))
+    patch(TorchLibrary, lambda flat: flat.numel() and flat.view(torch.uint8).fill_(POISON))
+    monkeypatch.setattr(program, "_programs", _poisoning_programs)
+
+
+class NumPyBackend:
+    library = "numpy"
+    left_out = ()  # the markers of tests that this back end does not run
+    uses_triton = False
+
+    def __init__(self, name):
+        self.name = name
+
+    def __repr__(self):
+        return self.name
+
+    def run(self, function, *arguments, **keywords):
+        """Call `function` with this back end's arrays in place of NumPy's, and read the result.
+
+        Layouts, the memory around each array, and overlaps are all carried over. The call must
+        give arrays of this back end, and must write nothing but `out`: if it raises, not even that.
+        """
+        self.require(*_flatten([keywords.get("dtype")]))
+        memory = _Memory(self)
+        placed = {name: _map_arrays(memory.place, value) for name, value in keywords.items()}
+        try:
+            result = function(*_map_arrays(memory.place, arguments), **placed)
+            values = tuple(map(self.numpy, _flatten([result])))
+            if keywords.get("out") is not None:
+                assert result is placed["out"]
+                memory.expect(keywords["out"], *values)
+        finally:
+            memory.assert_as_expected()
+        return values if isinstance(result, tuple) else values[0]
+
+    def array(self, values):
+        """This back end's array with the same values and layout."""
+        return _Memory(self).place(values)
+
+    def numpy(self, array):
+        assert isinstance(array, np.ndarray)
+        return array
+
+    def supports(self, dtype):
+        return True
+
+    def require(self, *dtypes):
+        for dtype in dtypes:
+            if not self.supports(dtype):
+                pytest.skip(f"{self.name} does not support {np.dtype(dtype)}")
+
+    def promote(self, first, second):
+        """The dtype of a product: that of `first + second` in this library."""
+        if {np.dtype(first), np.dtype(second)} == {np.dtype(np.float16), np.dtype(bfloat16)}:
+            return np.dtype(np.float32)
+        total = self.array(np.ones(1, first)) + self.array(np.ones(1, second))
+        return self.numpy(total).dtype
+
+    def sum_dtype(self, dtype):
+        return np.ones(1, dtype).sum().dtype
+
+    def upload(self, buffer):
+        return buffer
+
+    def view(self, buffer, offset, like):
+        return like
+
+
+class TorchBackend(NumPyBackend):
+    library = "torch"
+    device = "cpu"
+
+    def numpy(self, array):
+        assert isinstance(array, torch.Tensor)
+        assert array.device.type == self.device
+        bits = array.resolve_neg().view(getattr(torch, f"int{8 * array.itemsize}"))
+        return bits.cpu().numpy().view(str(array.dtype).removeprefix("torch."))
+
+    def sum_dtype(self, dtype):
+        return np.dtype(np.int64 if np.dtype(dtype).kind in "biu" else dtype)
+
+    def upload(self, buffer):
+        return torch.from_numpy(buffer).to(self.device)
+
+    def view(self, buffer, offset, like):
+        self.require(like.dtype)
+        dtype, size = getattr(torch, like.dtype.name), like.itemsize
+        if like.size == 0:
+            return torch.empty(like.shape, dtype=dtype, device=self.device)
+        in_bytes = (offset, *like.strides)
+        if not like.dtype.isnative or any(step < 0 or step % size for step in in_bytes):
+            pytest.skip("only NumPy has this layout")
+        elements = buffer[: len(buffer) // size * size].view(dtype)
+        strides = [step // size for step in like.strides]
+        return elements.as_strided(like.shape, strides, offset // size)
+
+
+class CudaBackend(TorchBackend):
+    device = "cuda"
+    left_out = ("sweep",)
+    uses_triton = True
+
+
+class InterpreterBackend(TorchBackend):
+    """The GPU's kernels, on CPU tensors in Triton's interpreter, which gets bfloat16 wrong."""
+
+    left_out = ("large",)
+    uses_triton = True
+
+    def supports(self, dtype):
+        return dtype != bfloat16
+
+
+BACKENDS = {
+    "numpy": NumPyBackend("numpy"),
+    "torch": TorchBackend("torch"),
+    "cuda": CudaBackend("cuda"),
+    "interpreter": InterpreterBackend("interpreter"),
+}
+
+
+class _Memory:
+    """The buffers under one call's arrays, on a back end, and the bytes that each should hold."""
+
+    def __init__(self, backend):
+        self.backend = backend
+        self.buffers = {}
+        self.expected = {}
+
+    def place(self, array):
+        key, buffer, offset = _locate(array)
+        if key not in self.buffers:
+            self.buffers[key] = self.backend.upload(buffer)
+            if 0 < buffer.size <= _MAX_WATCHED_BYTES:
+                self.expected[key] = buffer.copy()
+        return self.backend.view(self.buffers[key], offset, array)
+
+    def expect(self, array, values):
+        key, _, offset = _locate(array)
+        if key in self.expected and array.size:
+            bits = f"V{array.itemsize}"
+            target = np.ndarray(array.shape, bits, self.expected[key], offset, array.strides)
+            target[...] = values.view(bits)
+
+    def assert_as_expected(self):
+        for key, expected in self.expected.items():
+            changed = np.flatnonzero(self.backend.numpy(self.buffers[key]) != expected)
+            assert changed.size == 0, f"a stray write, at bytes {changed} of an argument's buffer"
+
+
+def _locate(array):
+    """The identity and the bytes of the allocation under `array`, and where in it that starts."""
+    root = link = array
+    while (link := getattr(link, "base", None)) is not None:
+        if isinstance(link, np.ndarray):
+            root = link
+    buffer = np.asarray(root).ravel("K").view(np.uint8)
+    return id(root), buffer, array.ctypes.data - buffer.ctypes.data
+
+
+def _map_arrays(function, value):
+    if isinstance(value, tuple):
+        return tuple(_map_arrays(function, part) for part in value)
+    return function(value) if isinstance(value, np.ndarray) else value
+
+
+def _flatten(values):
+    return [part for value in values for part in (value if isinstance(value, tuple) else [value])]

@@ -1,0 +1,92 @@
+"""The `backend` fixture, through which every back end runs the same tests.
+
+By default a test runs on NumPy arrays, and on CUDA tensors if there is a GPU. PyTorch's CPU tensors
+share NumPy's kernels, so only tests marked `every_library` run on them too. `--backend=NAME` runs
+every test that takes the fixture on that back end, and no other tests.
+"""
+
+import os
+import tempfile
+import zlib
+
+import hypothesis
+import numpy as np
+import pytest
+
+pytest.register_assert_rewrite("backends", "numerics")
+
+from backends import BACKENDS, has_gpu, poison_allocations  # noqa: E402
+
+MARKERS = {
+    "every_library": "also runs on PyTorch's CPU tensors by default",
+    "large": "too much work for Triton's interpreter",
+    "sweep": "needs more kernel variants than a GPU compiles in reasonable time",
+}
+
+hypothesis.settings.register_profile("steelkit", derandomize=True, database=None, deadline=None)
+hypothesis.settings.load_profile("steelkit")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        choices=list(BACKENDS),
+        help="run only the tests of the backend fixture, on this back end; may be repeated",
+    )
+
+
+def pytest_configure(config):
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    if not hasattr(config, "workerinput"):  # xdist's workers inherit the environment
+        cache = tempfile.TemporaryDirectory(prefix="steelkit-tests-")
+        config.add_cleanup(cache.cleanup)
+        os.environ["STEELKIT_CACHE_DIR"] = cache.name
+
+    chosen = set(config.getoption("backend") or ())
+    if "cuda" in chosen and not has_gpu():
+        raise pytest.UsageError("--backend=cuda needs a GPU and a CUDA build of PyTorch")
+    if "interpreter" in chosen:
+        if chosen != {"interpreter"}:
+            raise pytest.UsageError("--backend=interpreter needs a process of its own")
+        os.environ["TRITON_INTERPRET"] = "1"
+        import interpreter
+
+        interpreter.install()
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" not in metafunc.fixturenames:
+        return
+    names = metafunc.config.getoption("backend")
+    if not names:
+        names = ["numpy"]
+        if metafunc.definition.get_closest_marker("every_library"):
+            names.append("torch")
+        if has_gpu():
+            names.append("cuda")
+    metafunc.parametrize("backend", dict.fromkeys(names), indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        if "backend" not in getattr(item, "fixturenames", ()):
+            return not config.getoption("backend")
+        left_out = BACKENDS[item.callspec.params["backend"]].left_out
+        return not any(item.get_closest_marker(marker) for marker in left_out)
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    poison_allocations(monkeypatch)
+    return BACKENDS[request.param]
+
+
+@pytest.fixture
+def rng(request):
+    """Random numbers that differ from test to test, but not from run to run."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))

@@ -17,7 +17,7 @@ _count: int | None = None
 def count() -> int:
     global _count
     if _count is None:
-        setting = os.environ.get("STEELKIT_NUM_THREADS") or str(_usable_cores())
+        setting = os.environ.get("STEELKIT_NUM_THREADS") or str(usable_cores())
         _count = _checked("STEELKIT_NUM_THREADS", int(setting) if setting.isdecimal() else setting)
     return _count
 
@@ -33,7 +33,7 @@ def _checked(source: str, threads: object) -> int:
     return int(threads)
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     """The cores that affinity allows, less any that a container's CPU quota could not feed."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [cores or 1, MAX_THREADS]

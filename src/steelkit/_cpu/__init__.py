@@ -1,0 +1,40 @@
+"""The CPU back end: a file for each kernel, with its planner, written in the language of `simd`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from steelkit import _debug
+from steelkit._arrays.library import Library
+from steelkit._cpu import attention, decoding, elementwise, gemm, gemv, reduce, scan
+from steelkit._cpu.plan import Plan
+from steelkit._cpu.simd import target
+from steelkit._problems import (
+    AttentionProblem,
+    MapProblem,
+    Problem,
+    ProductProblem,
+    ReduceProblem,
+    ScanProblem,
+)
+
+
+def prepare(problem: Problem, library: Library) -> Callable[[Sequence[Any]], None]:
+    plan = make_plan(problem, target.host())
+    _debug.log(_debug.PLANS, f"plan {plan}")
+    return plan.bind(library)
+
+
+def make_plan(problem: Problem, cpu: target.Target) -> Plan:
+    plan = Plan(cpu)
+    match problem:
+        case MapProblem():
+            elementwise.add_to(plan, problem)
+        case ReduceProblem():
+            reduce.add_to(plan, problem)
+        case ScanProblem():
+            scan.add_to(plan, problem)
+        case ProductProblem():
+            (gemv if gemv.suits(problem) else gemm).add_to(plan, problem)
+        case AttentionProblem():
+            (decoding if decoding.suits(problem, cpu) else attention).add_to(plan, problem)
+    return plan

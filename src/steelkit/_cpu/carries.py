@@ -1,0 +1,112 @@
+"""What reductions and scans share: a Fold on vectors, and places to keep its carries."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from steelkit._cpu.elementwise import load_each, store_each
+from steelkit._cpu.simd import (
+    Index,
+    Lanes,
+    Source,
+    Tensor,
+    Value,
+    Variable,
+    apply,
+    loop,
+    scratch,
+    where,
+)
+from steelkit._cpu.simd.values import intrinsic
+from steelkit._problems import Fold
+
+Carry: TypeAlias = list[Value]
+
+_CASCADE_DEPTH = 48  # room for 2^48 carries
+_STRIP_BYTES = 8192  # long enough to stream, short enough for its carries to stay in L1
+
+
+def strip_columns(fold: Fold, width: int) -> int:
+    """How many independent carries an item keeps, where vectors run along a kept axis."""
+    carry_bytes = sum(dtype.itemsize for dtype in fold.carry)
+    return max(_STRIP_BYTES // carry_bytes // width, 1) * width
+
+
+class VectorFold:
+    """A Fold, applied to each lane of vectors of one width."""
+
+    def __init__(self, fold: Fold, width: int) -> None:
+        self.fold = fold
+        self.width = width
+        self.identity = apply(fold.identity, [], width)
+
+    def read(self, inputs: Sequence[Source], position: Any, lanes: Lanes) -> Carry:
+        """The prologue of the inputs; the identity, in lanes that do not exist."""
+        carry = apply(self.fold.prologue, load_each(inputs, position, lanes), self.width)
+        if lanes.valid is None:
+            return carry
+        return [where(lanes.mask(), *pair) for pair in zip(carry, self.identity, strict=True)]
+
+    def combine(self, earlier: Carry, later: Carry) -> Carry:
+        return apply(self.fold.combine, [*earlier, *later], self.width)
+
+    def write(self, outputs: Sequence[Tensor], position: Any, carry: Carry, lanes: Lanes) -> None:
+        store_each(outputs, position, apply(self.fold.epilogue, carry, lanes.width), lanes)
+
+
+class Running:
+    """A carry in registers."""
+
+    def __init__(self, initial: Carry) -> None:
+        self._parts = [Variable(part) for part in initial]
+
+    @property
+    def carry(self) -> Carry:
+        return [part.value for part in self._parts]
+
+    @carry.setter
+    def carry(self, new: Carry) -> None:
+        for part, value in zip(self._parts, new, strict=True):
+            part.value = value
+
+
+class Carries:
+    """An array of carries in scratch memory, read and written a vector at a time."""
+
+    def __init__(self, folding: VectorFold, *shape: int) -> None:
+        self._parts = [scratch(dtype, *shape) for dtype in folding.fold.carry]
+        self._lanes = Lanes(folding.width)
+
+    def __getitem__(self, position: Any) -> Carry:
+        return load_each(self._parts, position, self._lanes)
+
+    def __setitem__(self, position: Any, carry: Carry) -> None:
+        store_each(self._parts, position, carry, self._lanes)
+
+
+class Cascade:
+    """Combines a sequence of carries pairwise and in order, for each of several columns.
+
+    Like the digits of a binary counter, it keeps one carry for each set bit of the count so far,
+    and merges two whenever they cover equally many. Rounding errors so grow with the logarithm of
+    the count, for any operator, where one running carry's grow with the count.
+    """
+
+    def __init__(self, folding: VectorFold, columns: int) -> None:
+        self._folding = folding
+        self._stack = Carries(folding, _CASCADE_DEPTH, columns + folding.width)
+
+    def push(self, count: Value, column: Index, carry: Carry) -> None:
+        """Add `carry` to the `count` that this column has had."""
+        height, new_height = intrinsic("ctpop", count), intrinsic("ctpop", count + 1)
+        merged = Running(carry)
+        for step in loop(0, height + 1 - new_height):
+            earlier = self._stack[height - 1 - step, column]
+            merged.carry = self._folding.combine(earlier, merged.carry)
+        self._stack[new_height - 1, column] = merged.carry
+
+    def total(self, count: Value, column: Index) -> Carry:
+        """The combination of the `count` carries pushed, which are at least one."""
+        total = Running(self._stack[0, column])
+        for level in loop(1, intrinsic("ctpop", count)):
+            total.carry = self._folding.combine(total.carry, self._stack[level, column])
+        return total.carry

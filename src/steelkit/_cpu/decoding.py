@@ -1,0 +1,296 @@
+"""Attention for a few queries on the CPU, as in decoding.
+
+There are too few queries to fill the lanes, so vectors run along the head for both products, and
+along the keys for the softmax between them. Keys and values are read once, in place, for all the
+heads of a group. To feed many threads the keys are cut into *splits*, by the problem alone; each
+leaves its peak, total and sums, and `merge_splits` joins them in order. Bound by memory bandwidth.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from steelkit._cpu import softmax, tiles
+from steelkit._cpu.plan import Plan
+from steelkit._cpu.simd import (
+    Index,
+    Lanes,
+    Tensor,
+    Value,
+    Variable,
+    constant,
+    fma,
+    kernel,
+    larger,
+    loop,
+    scratch,
+    smaller,
+    unravel,
+    vectors,
+    when,
+    where,
+)
+from steelkit._cpu.simd.target import Target
+from steelkit._cpu.simd.values import lane_numbers
+from steelkit._cpu.softmax import QueryRows
+from steelkit._dtypes import DType
+from steelkit._integers import ceil_div, round_up
+from steelkit._problems import AttentionProblem
+
+_KEY_TILE = 32
+_MAX_ROWS_AT_ONCE = 4
+_ENOUGH_ITEMS = 64
+_MIN_SPLIT_KEYS = 256
+
+
+class Setting(NamedTuple):
+    dtype: DType
+    width: int
+    depth: int
+    value_depth: int
+    rows: int  # of an item, and of its register tiles
+    tile_columns: int  # keys, or vectors of values, in a register tile
+
+
+def suits(problem: AttentionProblem, target: Target) -> bool:
+    return problem.q.shape[2] * problem.group <= target.lanes(problem.accumulator)
+
+
+def add_to(plan: Plan, problem: AttentionProblem) -> None:
+    (batch, heads, queries, depth), (_, key_heads, keys, value_depth) = (
+        problem.q.shape,
+        problem.v.shape,
+    )
+    dtype, rows = problem.accumulator, queries * problem.group
+    item_rows = ceil_div(rows, ceil_div(rows, _MAX_ROWS_AT_ONCE))
+    tile_columns = 4 if item_rows * 4 <= plan.target.vector_registers // 2 else 2
+    setting = Setting(dtype, plan.target.lanes(dtype), depth, value_depth, item_rows, tile_columns)
+
+    first_key = max(problem.band[0], 0)
+    seen = max(min(problem.band[1] + queries, keys) - first_key, 1)
+    wanted_splits = ceil_div(_ENOUGH_ITEMS, batch * key_heads)
+    split_keys = round_up(max(ceil_div(seen, wanted_splits), _MIN_SPLIT_KEYS), _KEY_TILE)
+    splits = ceil_div(seen, split_keys)
+    # For each split: the weighted sums of the values, then the peak and the total.
+    partials = plan.temporary((batch, heads, queries, splits, value_depth + 2), dtype)
+
+    grid = (batch, key_heads, splits, ceil_div(rows, item_rows))
+    items, results = math.prod(grid), batch * heads * queries
+    plan.launches += [
+        decode(
+            items,
+            plan.grain(items, min(seen, split_keys) * (depth + value_depth)),
+            grid,
+            (rows, keys, problem.group, first_key, split_keys),
+            problem.band,
+            problem.scale,
+            (problem.q, problem.k, problem.v, problem.mask),
+            partials,
+            setting=setting,
+        ),
+        merge_splits(
+            results,
+            plan.grain(results, splits * value_depth),
+            (batch, heads, queries),
+            (splits, value_depth),
+            (partials, problem.sinks),
+            (problem.out, problem.lse),
+            width=setting.width,
+        ),
+    ]
+
+
+@kernel
+def decode(
+    item: Value,
+    grid: Sequence[Value],
+    sizes: Sequence[Value],
+    band: Sequence[Value],
+    scale: Value,
+    inputs: Sequence[Any],
+    partials: Tensor,
+    *,
+    setting: Setting,
+) -> None:
+    batch, key_head, split, row_group = unravel(item, grid)
+    (row_count, keys, group, first_key, split_keys), (q, k, v, mask) = sizes, inputs
+    rows = QueryRows(batch, key_head, group, band, keys)
+    first_row = row_group * setting.rows
+    height = smaller(setting.rows, row_count - first_row)
+    start = first_key + split * split_keys
+    stop = smaller(start + split_keys, rows.seen_by_any(first_row, first_row + height - 1)[1])
+    state = _Rows(setting, rows, first_row, height)
+
+    state.begin(q, scale.to(setting.dtype))
+    for origin in loop(start, stop, _KEY_TILE):
+        count = smaller(_KEY_TILE, stop - origin)
+        with when(state.find_biases(origin, count, mask, band)):
+            state.score(k[batch, key_head, origin:], count)
+            state.weigh()
+            state.add_values(v[batch, key_head, origin:], count)
+    state.finish(partials, split)
+
+
+class _Rows:
+    """The running softmax of an item's rows. Past the last row, it repeats that one."""
+
+    def __init__(self, setting: Setting, rows: QueryRows, first: Value, height: Value) -> None:
+        self._setting, self._rows, self._first, self._height = setting, rows, first, height
+        dtype, width, depth, value_depth, count, _ = setting
+        self._lanes = Lanes(width)
+        self._queries = scratch(dtype, count, round_up(depth, width))
+        self._products = scratch(
+            dtype, count, _KEY_TILE, width
+        )  # dot products, lanes not yet added
+        self._biases, self._weights = (scratch(dtype, count, _KEY_TILE) for _ in range(2))
+        self._sums = scratch(dtype, count, round_up(value_depth, width))
+        self._peaks, self._totals, self._fades = (scratch(dtype, count) for _ in range(3))
+
+    def begin(self, q: Tensor, scale: Value) -> None:
+        dtype, width, depth, value_depth, count, _ = self._setting
+        for i in loop(0, count):
+            query = q[self._index(i)]
+            for column, lanes in vectors(0, depth, width):
+                scaled = query[column].load(lanes).to(dtype) * scale
+                self._queries[i, column].store(*tiles.zeroed([scaled], lanes))
+            for column in loop(0, value_depth, width):
+                self._sums[i, column].store(constant(0, dtype, width))
+            self._peaks[i].store(constant(-math.inf, dtype))
+            self._totals[i].store(constant(0, dtype))
+
+    def find_biases(
+        self, origin: Value, count: Value, mask: Tensor | None, band: Sequence[Value]
+    ) -> Value:
+        """Note what to add to each score of a tile, and tell whether any key is seen."""
+        dtype, width, *_ = self._setting
+        keeps = Variable(constant(False, DType.bool, width))
+        for i in loop(0, self._setting.rows):
+            index = self._index(i)
+            for key in range(0, _KEY_TILE, width):
+                self._biases[i, key].store(constant(0, dtype, width))
+            if mask is not None:
+                for at, lanes in vectors(0, count, width):
+                    self._biases[i, at].store(
+                        softmax.as_bias(mask[*index, origin + at].load(lanes), dtype)
+                    )
+            start = larger(index[-1] + band[0] - origin, 0).to(DType.int32)
+            stop = larger(smaller(index[-1] + band[1] + 1 - origin, count), 0).to(DType.int32)
+            for key in range(0, _KEY_TILE, width):
+                keys, place = lane_numbers(width) + key, self._biases[i, key]
+                bias = where((keys >= start) & (keys < stop), place.load(self._lanes), -math.inf)
+                place.store(bias)
+                keeps.value |= bias != -math.inf
+        return keeps.value.any()
+
+    def score(self, keys: Tensor, count: Value) -> None:
+        dtype, width, depth, _, rows, columns = self._setting
+        for first in loop(0, count, columns):
+            lines = [keys[smaller(first + j, count - 1) :] for j in range(columns)]
+            tile = tiles.zero_tile(rows, columns, dtype, width)
+            for at, lanes in vectors(0, depth, width):
+                for line in lines:
+                    line[_KEY_TILE, at].prefetch(2)
+                left = [self._queries[i, at].load(self._lanes) for i in range(rows)]
+                right = tiles.zeroed([line[0, at].load(lanes).to(dtype) for line in lines], lanes)
+                tiles.add_outer_product(tile, left, right)
+            for i, cells in enumerate(tile):
+                for j, cell in enumerate(cells):
+                    self._products[i, first + j, 0].store(cell.value)
+
+    def weigh(self) -> None:
+        dtype, width, *_ = self._setting
+        for i in loop(0, self._setting.rows):
+            old_peak = self._peaks[i].load()
+            peaks, totals = Variable(old_peak.spread(width)), Variable(constant(0, dtype, width))
+            for key in loop(0, _KEY_TILE, width):
+                dots = tiles.sum_each(
+                    [self._products[i, key + j, 0].load(self._lanes) for j in range(width)]
+                )
+                score = softmax.add_bias(dots, self._biases[i, key].load(self._lanes))
+                self._weights[i, key].store(score)
+                peaks.value = larger(score, peaks.value)
+            peak = peaks.value.across(larger)
+            for key in loop(0, _KEY_TILE, width):
+                weight = softmax.weight(self._weights[i, key].load(self._lanes), peak)
+                self._weights[i, key].store(weight)
+                totals.value += weight
+            fade = softmax.weight(old_peak, peak)
+            self._peaks[i].store(peak)
+            self._fades[i].store(fade)
+            self._totals[i].store(fma(self._totals[i].load(), fade, totals.value.sum()))
+
+    def add_values(self, values: Tensor, count: Value) -> None:
+        _, width, _, value_depth, _, columns = self._setting
+        whole = value_depth - value_depth % (columns * width)
+        for left in loop(0, whole, columns * width):
+            self._add_columns(
+                values[:, left:], self._sums[:, left:], count, [self._lanes] * columns
+            )
+        rest = [min(width, value_depth - at) for at in range(whole, value_depth, width)]
+        if rest:
+            ragged = [Lanes(width, None if valid == width else valid) for valid in rest]
+            self._add_columns(values[:, whole:], self._sums[:, whole:], count, ragged)
+
+    def finish(self, partials: Tensor, split: Value) -> None:
+        _, width, _, value_depth, *_ = self._setting
+        for i in loop(0, self._height):
+            partial = partials[*self._index(i), split]
+            for column, lanes in vectors(0, value_depth, width):
+                partial[column].store(self._sums[i, column].load(self._lanes), lanes)
+            partial[value_depth].store(self._peaks[i].load())
+            partial[value_depth + 1].store(self._totals[i].load())
+
+    def _index(self, i: Index) -> tuple[Value, Value, Value]:
+        return self._rows.index(self._first + smaller(i, self._height - 1))
+
+    def _add_columns(
+        self, values: Tensor, sums: Tensor, count: Value, columns: Sequence[Lanes]
+    ) -> None:
+        dtype, width, _, _, rows, _ = self._setting
+        tile = tiles.zero_tile(rows, len(columns), dtype, width)
+        for key in loop(0, count):
+            for j in range(len(columns)):
+                values[key + _KEY_TILE, j * width].prefetch(2)
+            right = [
+                values[key, j * width].load(lanes).to(dtype) for j, lanes in enumerate(columns)
+            ]
+            tiles.add_outer_product(
+                tile, [self._weights[i, key].load() for i in range(rows)], right
+            )
+        for i, row in enumerate(tile):
+            for place, cell in tiles.cells([row], sums[i:], width):
+                place.store(fma(place.load(self._lanes), self._fades[i].load(), cell.value))
+
+
+@kernel
+def merge_splits(
+    item: Value,
+    grid: Sequence[Value],
+    sizes: Sequence[Value],
+    inputs: Sequence[Any],
+    outputs: Sequence[Any],
+    *,
+    width: int,
+) -> None:
+    """An item is one query of one head."""
+    _, head, _ = index = unravel(item, grid)
+    (splits, value_depth), (partials, sinks), (out, lse) = sizes, inputs, outputs
+    partials, dtype = partials[index], partials.dtype
+    sink = softmax.sink_logit(sinks, head, dtype)
+    peak = Variable(sink)
+    for split in loop(0, splits):
+        peak.value = larger(partials[split, value_depth].load(), peak.value)
+    fades, total = scratch(dtype, _ENOUGH_ITEMS), Variable(softmax.weight(sink, peak.value))
+    for split in loop(0, splits):
+        fade = softmax.weight(partials[split, value_depth].load(), peak.value)
+        fades[split].store(fade)
+        total.value = fma(partials[split, value_depth + 1].load(), fade, total.value)
+
+    factor = softmax.normaliser(total.value)
+    for column, lanes in vectors(0, value_depth, width):
+        sums = Variable(constant(0, dtype, width))
+        for split in loop(0, splits):
+            sums.value = fma(partials[split, column].load(lanes), fades[split].load(), sums.value)
+        out[*index, column].store(sums.value * factor, lanes)
+    if lse is not None:
+        lse[index].store(softmax.log_sum_exp(peak.value, total.value))

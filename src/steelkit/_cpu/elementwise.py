@@ -1,0 +1,79 @@
+"""outputs = function(inputs), element by element, on the CPU.
+
+An item is a piece of one row, and vectors run along it. Bandwidth-bound for a cheap function.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from steelkit._cpu.plan import MIN_TASK_WORK, Plan
+from steelkit._cpu.simd import (
+    Lanes,
+    Source,
+    Tensor,
+    Value,
+    apply,
+    kernel,
+    smaller,
+    unravel,
+    vectors,
+)
+from steelkit._cpu.simd.target import Target
+from steelkit._dtypes import DType
+from steelkit._expr.graph import Graph
+from steelkit._integers import ceil_div
+from steelkit._problems import MapProblem
+
+_MAX_LANES = 32  # wider vectors of bytes only make the code for ragged edges longer
+
+
+def add_to(plan: Plan, problem: MapProblem) -> None:
+    *outer, length = problem.shape
+    grid = (*outer, ceil_div(length, MIN_TASK_WORK))
+    items = math.prod(grid)
+    launch = elementwise(
+        items,
+        plan.grain(items, min(length, MIN_TASK_WORK)),
+        grid,
+        length,
+        problem.inputs,
+        problem.outputs,
+        function=problem.function,
+        width=vector_width(plan.target, problem.function.output_dtypes),
+    )
+    plan.launches.append(launch)
+
+
+def vector_width(target: Target, dtypes: Sequence[DType]) -> int:
+    """As many lanes as keep the widest of `dtypes` in one register."""
+    return min(_MAX_LANES, *(target.lanes(dtype.widened) for dtype in dtypes))
+
+
+def load_each(sources: Sequence[Source], position: Any, lanes: Lanes) -> list[Value]:
+    return [source[position].load(lanes) for source in sources]
+
+
+def store_each(
+    targets: Sequence[Tensor], position: Any, values: Sequence[Value], lanes: Lanes
+) -> None:
+    for target, value in zip(targets, values, strict=True):
+        target[position].store(value, lanes)
+
+
+@kernel
+def elementwise(
+    item: Value,
+    grid: Sequence[Value],
+    length: Value,
+    inputs: Sequence[Source],
+    outputs: Sequence[Tensor],
+    *,
+    function: Graph,
+    width: int,
+) -> None:
+    *row, piece = unravel(item, grid)
+    start = piece * MIN_TASK_WORK
+    for column, lanes in vectors(start, smaller(start + MIN_TASK_WORK, length), width):
+        results = apply(function, load_each(inputs, (*row, column), lanes), width)
+        store_each(outputs, (*row, column), results, lanes)

@@ -1,0 +1,194 @@
+"""Reductions on the CPU, for any Fold.
+
+The reduced elements are cut into *leaves*, runs along the innermost reduced axis in which no
+accumulator takes more than 16 values, and a Cascade combines the leaves pairwise. If there are
+few outputs, the leaves are shared out in *segments*, whose carries a second pass reduces. The
+problem alone decides these cuts, so the bits do not depend on the number of threads.
+
+Vectors run along the axis that is innermost in memory: a reduced one in `reduce_rows`, a kept one
+in `reduce_columns`. Both are bound by memory bandwidth, for a cheap operator.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from steelkit._arrays.view import Operand, View
+from steelkit._cpu.carries import Cascade, Running, VectorFold, strip_columns
+from steelkit._cpu.elementwise import vector_width
+from steelkit._cpu.plan import Plan
+from steelkit._cpu.simd import Lanes, Source, Tensor, Value, kernel, loop, smaller, unravel, vectors
+from steelkit._cpu.simd.values import powers_of_two_below
+from steelkit._integers import ceil_div
+from steelkit._problems import Fold, ReduceProblem
+
+_ACCUMULATORS = 4  # independent chains, to hide the operator's latency
+_LEAF_STEPS = 16
+_LEAF_ROWS = 8  # as many streams as prefetchers follow well
+_SHORT_ROW = 8  # below this, gathering across rows beats combining across lanes
+_ENOUGH_ITEMS = 64
+_MIN_SEGMENT_WORK = 1 << 16
+_PREFETCH_VECTORS = 32
+
+
+def add_to(plan: Plan, problem: ReduceProblem) -> None:
+    fold, kept, (*outer, length) = problem.fold, problem.kept_shape, problem.reduced_shape
+    width = vector_width(plan.target, fold.carry)
+    by_rows = _runs_along_rows(problem)
+    columns = 1 if by_rows else min(kept[-1], strip_columns(fold, width))
+    leaf_length = width * _ACCUMULATORS * _LEAF_STEPS if by_rows else _LEAF_ROWS
+    leaf_grid = (*outer, ceil_div(length, leaf_length))
+    leaves, leaf_work = math.prod(leaf_grid), columns * min(length, leaf_length)
+    grid = (*kept[:-1], ceil_div(kept[-1], columns))
+
+    wanted_segments = ceil_div(_ENOUGH_ITEMS, math.prod(grid))
+    segment_leaves = max(ceil_div(leaves, wanted_segments), _segment_floor(leaf_work, by_rows))
+    segments = ceil_div(leaves, segment_leaves)
+    if segments > 1:
+        partials = [plan.temporary((segments, *kept), dtype) for dtype in fold.carry]
+        fold, outputs = fold.to_carries(), partials
+    else:
+        outputs = [view.with_axes([(1, 0), *view.axes()[: len(kept)]]) for view in problem.outputs]
+
+    items = segments * math.prod(grid)
+    grain = plan.grain(items, leaf_work * min(leaves, segment_leaves))
+    cuts = (segments, *grid), leaf_grid, segment_leaves, length
+    if by_rows:
+        launch = reduce_rows(
+            items, grain, *cuts, problem.inputs, tuple(outputs), fold=fold, width=width
+        )
+    else:
+        last_kept = len(kept) - 1
+        order = [axis for axis in range(len(kept) + len(leaf_grid)) if axis != last_kept]
+        inputs = tuple(operand.permute([*order, last_kept]) for operand in problem.inputs)
+        launch = reduce_columns(
+            items, grain, *cuts, kept[-1], inputs, tuple(outputs), fold=fold, width=width
+        )
+    plan.launches.append(launch)
+    if segments > 1:
+        add_to(plan, _second_pass(problem, partials))
+
+
+def _segment_floor(leaf_work: int, by_rows: bool) -> int:
+    """The fewest leaves that are worth a task, and make its partial results small beside them."""
+    return max(ceil_div(_MIN_SEGMENT_WORK, leaf_work), 1 if by_rows else 256 // _LEAF_ROWS)
+
+
+def _runs_along_rows(problem: ReduceProblem) -> bool:
+    length, columns = problem.reduced_shape[-1], problem.kept_shape[-1]
+    if columns == 1 or length < _SHORT_ROW:
+        return columns <= length
+    return gather_cost(problem.inputs, -1) <= gather_cost(problem.inputs, problem.kept_rank - 1)
+
+
+def gather_cost(operands: Sequence[Operand], axis: int) -> tuple[int, int]:
+    """How ill an axis suits vectors: how many operands are strided along it, and how far."""
+    strides = [abs(view.strides[axis]) for view in operands if isinstance(view, View)]
+    return sum(stride > 1 for stride in strides), max(strides, default=0)
+
+
+def _second_pass(problem: ReduceProblem, partials: Sequence[View]) -> ReduceProblem:
+    rank, segments = problem.kept_rank, partials[0].shape[0]
+    return replace(
+        problem,
+        fold=problem.fold.from_carries(),
+        inputs=tuple(view.permute([*range(1, rank + 1), 0]) for view in partials),
+        outputs=tuple(
+            view.with_axes([*view.axes()[:rank], (segments, 0)]) for view in problem.outputs
+        ),
+    )
+
+
+class _Segment:
+    """The leaves that one item reduces."""
+
+    def __init__(self, number: Value, leaf_grid: Sequence[Value], segment_leaves: Value) -> None:
+        self._grid = leaf_grid
+        self._first = number * segment_leaves
+        self.count = smaller(segment_leaves, math.prod(leaf_grid) - self._first)
+
+    def leaves(
+        self, length: Value, leaf_length: int
+    ) -> Iterator[tuple[Value, list[Value], Value, Value]]:
+        """Each leaf's number, its position on the outer reduced axes, and its start and stop."""
+        for number in loop(0, self.count):
+            *outer, inner = unravel(self._first + number, self._grid)
+            start = inner * leaf_length
+            yield number, outer, start, smaller(start + leaf_length, length)
+
+
+@kernel
+def reduce_rows(
+    item: Value,
+    grid: Sequence[Value],
+    leaf_grid: Sequence[Value],
+    segment_leaves: Value,
+    length: Value,
+    inputs: Sequence[Source],
+    outputs: Sequence[Tensor],
+    *,
+    fold: Fold,
+    width: int,
+) -> None:
+    """An item is one segment of one output."""
+    number, *kept = unravel(item, grid)
+    segment = _Segment(number, leaf_grid, segment_leaves)
+    folding, step = VectorFold(fold, width), width * _ACCUMULATORS
+    cascade = Cascade(folding, width)
+
+    for leaf, outer, start, stop in segment.leaves(length, step * _LEAF_STEPS):
+        rows = [source[*kept, *outer] for source in inputs]
+        chains = [Running(folding.identity) for _ in range(_ACCUMULATORS)]
+        unrolled_stop = stop - (stop - start) % step
+        for first in loop(start, unrolled_stop, step):
+            for offset, chain in zip(range(0, step, width), chains, strict=True):
+                for row in rows:
+                    row[first + offset + _PREFETCH_VECTORS * width].prefetch()
+                element = folding.read(rows, first + offset, Lanes(width))
+                chain.carry = folding.combine(chain.carry, element)
+        total = Running(functools.reduce(folding.combine, (chain.carry for chain in chains)))
+        for position, lanes in vectors(unrolled_stop, stop, width):
+            total.carry = folding.combine(total.carry, folding.read(rows, position, lanes))
+        cascade.push(leaf, 0, total.carry)
+
+    carry = cascade.total(segment.count, 0)
+    for distance in reversed(powers_of_two_below(width)):
+        carry = folding.combine(carry, [part.partners(distance) for part in carry])
+    folding.write(outputs, (number, *kept), [part.lane(0) for part in carry], Lanes(1))
+
+
+@kernel
+def reduce_columns(
+    item: Value,
+    grid: Sequence[Value],
+    leaf_grid: Sequence[Value],
+    segment_leaves: Value,
+    length: Value,
+    columns: Value,
+    inputs: Sequence[Source],
+    outputs: Sequence[Tensor],
+    *,
+    fold: Fold,
+    width: int,
+) -> None:
+    """An item is one segment of a strip of outputs. The inputs' last axis is the last kept one."""
+    number, *kept, strip = unravel(item, grid)
+    segment = _Segment(number, leaf_grid, segment_leaves)
+    folding, strip_width = VectorFold(fold, width), strip_columns(fold, width)
+    first = strip * strip_width
+    count = smaller(strip_width, columns - first)
+    cascade = Cascade(folding, strip_width)
+
+    for leaf, outer, start, stop in segment.leaves(length, _LEAF_ROWS):
+        matrices = [source[*kept, *outer, :, first:] for source in inputs]
+        for column, lanes in vectors(0, count, width):
+            total = Running(folding.read(matrices, (start, column), lanes))
+            for row in loop(start + 1, stop):
+                element = folding.read(matrices, (row, column), lanes)
+                total.carry = folding.combine(total.carry, element)
+            cascade.push(leaf, column, total.carry)
+
+    for column, lanes in vectors(0, count, width):
+        position = (number, *kept, first + column)
+        folding.write(outputs, position, cascade.total(segment.count, column), lanes)

@@ -1,0 +1,77 @@
+"""From LLVM IR to machine code in this process, by way of the cache on disk."""
+
+import functools
+import itertools
+import os
+import threading
+import time
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from steelkit import _cache, _debug
+from steelkit._cpu.simd.target import Target
+
+# Held while anything is emitted or compiled, and across fork, so that a child never inherits
+# LLVM halfway through a job.
+lock = threading.RLock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+_libraries: list[Any] = []  # machine code lives as long as its library does
+_library_numbers = itertools.count()
+
+
+def load(name: str, source: str, target: Target) -> int:
+    """The address of the function `name` that `source` defines."""
+    started = time.perf_counter()
+    key = _cache.key_for(source, target.triple, target.cpu, target.features, *_compiler_version())
+    with lock:
+        code = _cache.read(key)
+        action = "compile" if code is None else "load"
+        if code is None:
+            code = machine(target).emit_object(optimise(source, target))
+            _cache.write(key, code)
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        library = builder.export_symbol(name).link(_linker(), f"steelkit{next(_library_numbers)}")
+        _libraries.append(library)
+    _debug.log(_debug.PLANS, f"{action} {name} in {(time.perf_counter() - started) * 1e3:.0f} ms")
+    _debug.log(_debug.SOURCE, f"source of {name}:\n{source}")
+    return int(library[name])
+
+
+def optimise(source: str, target: Target) -> Any:
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = target.triple, str(machine(target).target_data)
+    module.verify()
+    # Kernels are vectorised and unrolled as written; more of either only costs compile time.
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_unrolling = options.loop_interleaving = False
+    options.loop_vectorization = options.slp_vectorization = False
+    passes = llvm.create_pass_builder(machine(target), options)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+@functools.cache
+def machine(target: Target) -> Any:
+    _initialise()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _compiler_version() -> tuple[str, str]:
+    return llvmlite.__version__, str(llvm.llvm_version_info)
+
+
+@functools.cache
+def _initialise() -> None:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+
+
+@functools.cache
+def _linker() -> Any:
+    _initialise()
+    return llvm.create_lljit_compiler()

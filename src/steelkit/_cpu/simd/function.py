@@ -1,0 +1,54 @@
+"""The LLVM function being emitted, as text."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from steelkit._cpu.simd.target import Target
+
+_current: ContextVar["Function"] = ContextVar("function")
+
+
+class Function:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.scratch_bytes = 0
+        self.declarations: set[str] = set()
+        self._stack_slots: list[str] = []
+        self._body: list[str] = []
+        self._numbers = itertools.count()
+
+    @contextlib.contextmanager
+    def emitting(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def statement(self, text: str) -> None:
+        self._body.append(text)
+
+    def instruction(self, text: str) -> str:
+        """Emit an instruction, and return the name of its result."""
+        name = f"%v{next(self._numbers)}"
+        self._body.append(f"{name} = {text}")
+        return name
+
+    def stack_slot(self, llvm_type: str) -> str:
+        name = f"%slot{next(self._numbers)}"
+        self._stack_slots.append(f"{name} = alloca {llvm_type}")
+        return name
+
+    def label(self, purpose: str) -> str:
+        return f"{purpose}{next(self._numbers)}"
+
+    def module(self, name: str, parameters: str) -> str:
+        head = f"define void @{name}({parameters}) nounwind {{"
+        lines = [head, *self._stack_slots, *self._body, "ret void", "}", *sorted(self.declarations)]
+        return "\n".join(lines)
+
+
+def current() -> Function:
+    return _current.get()

@@ -1,0 +1,54 @@
+"""A description of a CPU: all that planners and the compiler know about it."""
+
+import functools
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+from steelkit import _threads
+from steelkit._dtypes import DType
+
+CACHE_LINE_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str  # in LLVM's notation: "+avx2,-avx512f"
+    cores: int  # to cut enough tasks for; never used where the cut could change a result
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @functools.cached_property
+    def vector_bytes(self) -> int:
+        return 64 if self._has("avx512bw") else 32 if self._has("avx2") else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.is_x86 and self.vector_bytes < 64 else 32
+
+    @property
+    def converts_float16(self) -> bool:
+        return self._has("f16c") or not self.is_x86
+
+    @property
+    def spin_hint(self) -> tuple[str, list[int]]:
+        """The intrinsic, and its arguments, that tells the core it is in a waiting loop."""
+        return ("llvm.x86.sse2.pause", []) if self.is_x86 else ("llvm.aarch64.hint", [1])
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+    def _has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+
+@functools.cache
+def host() -> Target:
+    features = llvm.get_host_cpu_features().flatten()
+    return Target(
+        llvm.get_process_triple(), llvm.get_host_cpu_name(), features, _threads.usable_cores()
+    )

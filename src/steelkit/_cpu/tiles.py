@@ -1,0 +1,134 @@
+"""The parts that products and attention are built from: packing, and tiles of registers."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from steelkit._cpu.simd import (
+    Index,
+    Lanes,
+    Place,
+    Tensor,
+    Value,
+    Variable,
+    constant,
+    fma,
+    loop,
+    smaller,
+    vectors,
+    where,
+)
+from steelkit._cpu.simd.memory import is_known
+from steelkit._cpu.simd.target import CACHE_LINE_BYTES
+from steelkit._cpu.simd.values import powers_of_two_below
+from steelkit._dtypes import DType
+
+Tile: TypeAlias = list[list[Variable]]
+Destination: TypeAlias = Callable[[Index, Index], Place]
+Conversion: TypeAlias = Callable[[Value], Value]
+
+_PREFETCH_LINES_AHEAD = 4  # rows, whose starts a hardware prefetcher cannot foresee
+
+
+def padded(columns: int, dtype: DType) -> int:
+    """A row length of an odd number of cache lines, so that rows fall in different cache sets."""
+    line = CACHE_LINE_BYTES // dtype.itemsize
+    return (-(-columns // line) | 1) * line
+
+
+def zero_tile(rows: int, columns: int, dtype: DType, width: int) -> Tile:
+    return [[Variable(constant(0, dtype, width)) for _ in range(columns)] for _ in range(rows)]
+
+
+def cells(tile: Tile, matrix: Tensor, width: int) -> list[tuple[Place, Variable]]:
+    """Each register of a tile, with its place in a matrix."""
+    return [
+        (matrix[i, j * width], cell) for i, row in enumerate(tile) for j, cell in enumerate(row)
+    ]
+
+
+def add_outer_product(tile: Tile, left: Sequence[Value], right: Sequence[Value]) -> None:
+    """tile[i][j] += left[i] * right[j]."""
+    for row, x in zip(tile, left, strict=True):
+        for cell, y in zip(row, right, strict=True):
+            cell.value = fma(x, y, cell.value)
+
+
+def multiply(tile: Tile, a: Tensor, b: Tensor, start: Index, stop: Index, width: int) -> None:
+    """tile += a[:, start:stop] @ b[start:stop], with vectors along the rows of b."""
+    for k in loop(start, stop):
+        right = [b[k, column * width].load(Lanes(width)) for column in range(len(tile[0]))]
+        # Row by row, so that one register holds each element of `a` in turn.
+        for number, row in enumerate(tile):
+            add_outer_product([row], [a[number, k].load()], right)
+
+
+def pack(
+    target: Destination,
+    source: Tensor,
+    rows: Index,
+    columns: Index,
+    width: int,
+    convert: Conversion,
+) -> None:
+    """target(i, j) = convert(source[i, j]), read along whichever axis is contiguous.
+
+    The target's rows must be contiguous, and have room for whole vectors.
+    """
+    if is_known(source.strides[0], 1) and not is_known(source.strides[1], 1):
+        pack_transposed(target, lambda column: source.T[column], columns, rows, width, convert)
+        return
+    for row in loop(0, rows):
+        for column, lanes in vectors(0, columns, width):
+            source[row + _PREFETCH_LINES_AHEAD, column].prefetch()
+            target(row, column).store(convert(source[row, column].load(lanes)))
+
+
+def pack_transposed(
+    target: Destination,
+    line: Callable[[Value], Tensor],
+    lines: Index,
+    length: Index,
+    width: int,
+    convert: Conversion,
+) -> None:
+    """target(j, i) = convert(line(i)[j]). The last line is repeated to fill a vector."""
+    whole = length - (length & (width - 1))
+    for first in loop(0, lines, width):
+        sources = [line(smaller(first + lane, lines - 1)) for lane in range(width)]
+        for start in loop(0, whole, width):
+            square = [convert(source[start].load(Lanes(width))) for source in sources]
+            for offset, vector in enumerate(_transposed(square)):
+                target(start + offset, first).store(vector)
+        for lane in loop(first, first + width):
+            source = line(smaller(lane, lines - 1))
+            for position in loop(whole, length):
+                target(position, lane).store(convert(source[position].load()))
+
+
+def _exchange(x: Value, y: Value, size: int) -> tuple[Value, Value]:
+    """Swap the odd groups of `size` lanes in x with the even groups in y."""
+    width = x.width
+    evens = [width + lane - size if lane & size else lane for lane in range(width)]
+    return x.shuffle(evens, y), x.shuffle([pick + size for pick in evens], y)
+
+
+def _transposed(square: Sequence[Value]) -> list[Value]:
+    rows = list(square)
+    for size in powers_of_two_below(len(rows)):
+        for upper in (row for row in range(len(rows)) if not row & size):
+            rows[upper], rows[upper + size] = _exchange(rows[upper], rows[upper + size], size)
+    return rows
+
+
+def sum_each(square: Sequence[Value]) -> Value:
+    """The vector whose lane i is the sum of the lanes of square[i]: half a transpose's work."""
+    rows = list(square)
+    for size in powers_of_two_below(len(rows)):
+        pairs = (_exchange(x, y, size) for x, y in zip(rows[::2], rows[1::2], strict=True))
+        rows = [evens + odds for evens, odds in pairs]
+    return rows[0]
+
+
+def zeroed(loaded: Sequence[Value], lanes: Lanes) -> list[Value]:
+    """The vectors with zeros in the lanes that do not exist, ready for a dot product."""
+    return [vector if lanes.valid is None else where(lanes.mask(), vector, 0) for vector in loaded]

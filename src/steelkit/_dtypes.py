@@ -65,8 +65,8 @@ def parse_dtype(spelling: object) -> DType:
         name = str(spelling).removeprefix("torch.")
     else:
         try:
-            name = np.dtype(spelling).name  # type: ignore[call-overload]
-        except TypeError:
+            name = "None" if spelling is None else np.dtype(spelling).name  # type: ignore[call-overload]
+        except (SyntaxError, TypeError, ValueError):
             name = repr(spelling)
     if name not in DType.__members__:
         raise ValueError(

@@ -85,7 +85,12 @@ def _read_with_numpy(argument: Any) -> np.ndarray:
     package = type(argument).__module__.partition(".")[0]
     if package in _UNSUPPORTED_LIBRARIES:
         raise TypeError(f"{package} arrays are not supported; pass a NumPy or PyTorch array")
-    array = np.asarray(argument)
+    try:
+        array = np.asarray(argument)
+    except ValueError as error:
+        raise TypeError(
+            f"expected an array of numbers, but NumPy cannot read it: {error}"
+        ) from None
     if array.dtype.kind in "OSU":
         raise TypeError(f"expected an array of numbers, got {type(argument).__name__}")
     NUMPY.check(array)

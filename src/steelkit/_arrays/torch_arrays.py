@@ -16,6 +16,8 @@ from steelkit._dtypes import DType, parse_dtype
 # pages costs as much as a whole scan.
 _HUGE_PAGE_BYTES = 4 << 20
 
+_is_tracing = torch._C._is_tracing
+
 
 def torch_dtype(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.name)  # type: ignore[no-any-return]
@@ -41,6 +43,11 @@ def _needs_gradient(tensor: torch.Tensor) -> bool:
     return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
+def _is_freed(tensor: torch.Tensor) -> bool:
+    """Whether the memory was released while the shape was kept, as sharded training does."""
+    return tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0
+
+
 def _reinterpret(array: np.ndarray, dtype: DType) -> torch.Tensor:
     # Through integers, since torch.from_numpy does not know bfloat16.
     return torch.from_numpy(array.view(f"i{dtype.itemsize}")).view(torch_dtype(dtype))
@@ -50,7 +57,7 @@ class TorchLibrary(Library):
     name = "PyTorch"
 
     def signature(self, array: Array) -> Hashable:
-        if not _is_dense(array) or _needs_gradient(array):
+        if not _is_dense(array) or _needs_gradient(array) or _is_freed(array) or _is_tracing():
             return "refused"
         misalignment = array.data_ptr() % 16
         return array.dtype, array.shape, array.stride(), array.device, misalignment, array.is_neg()
@@ -65,6 +72,12 @@ class TorchLibrary(Library):
             raise ValueError(
                 f"a tensor of shape {tuple(array.shape)} needs a gradient, which steelkit cannot "
                 "give; call it under torch.no_grad(), or pass tensor.detach()"
+            )
+        if _is_freed(array):
+            raise ValueError(f"the memory of a tensor of shape {tuple(array.shape)} has been freed")
+        if _is_tracing():
+            raise ValueError(
+                "torch.jit.trace cannot record steelkit's kernels; call them outside it"
             )
         if array.device.type not in ("cpu", "cuda"):
             raise ValueError(f"a tensor is on {array.device}; move it to the CPU or a CUDA device")

@@ -26,9 +26,9 @@ def log(x: Any) -> Symbol:
     return apply("log", x)
 
 
-def floating(x: Any) -> Symbol:
-    """Floats as they are, and other types as float32."""
-    return apply("floating", x)
+def floating(x: Any, *others: Any) -> Symbol:
+    """`x` in the type that it and the `others` promote to, or in float32 if that is no float."""
+    return apply("floating", x, *others)
 
 
 def clip(x: Any, lowest: Any, highest: Any) -> Any:
@@ -43,7 +43,7 @@ def gap_to_larger(x: Any, y: Any) -> Symbol:
 
 
 def logaddexp(x: Any, y: Any) -> Symbol:
-    x, y = (floating(value) if isinstance(value, Symbol) else value for value in (x, y))
+    x, y = floating(x, y), floating(y, x)
     return maximum(x, y) + apply("log1p", exp(gap_to_larger(x, y)))
 
 

@@ -3,18 +3,22 @@
 import functools
 import inspect
 from collections.abc import Callable
+from itertools import compress
 from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from steelkit._arrays.arguments import as_operand, describe, library_of
+from steelkit._arrays.arguments import as_array, describe, library_of
 from steelkit._arrays.library import CPU
 from steelkit._arrays.numpy_arrays import NUMPY
+from steelkit._dtypes import DType
 from steelkit._expr.evaluate import evaluate
-from steelkit._expr.trace import Symbol, trace
-from steelkit._expr.typing import result_types, specialise, type_of
+from steelkit._expr.trace import Symbol, as_symbols, trace
+from steelkit._expr.typing import Type, result_types, specialise, type_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_CONSTANTS = (bool, int, float, type(None))
 
 
 def elementwise(function: Function) -> Function:
@@ -25,7 +29,7 @@ def elementwise(function: Function) -> Function:
         if keywords:
             arguments = inspect.signature(function).bind(*arguments, **keywords).args
         if any(isinstance(argument, Symbol) for argument in arguments):
-            return function(*arguments)
+            return function(*as_symbols(arguments))
         return interpret(function, arguments)
 
     return cast(Function, dispatch)
@@ -40,16 +44,20 @@ def interpret(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
                     f"sk.math takes traced values and NumPy arrays, not {library.name}'s"
                 )
             library.check(argument)
-    values = [as_operand(argument, NUMPY, CPU) for argument in arguments if argument is not None]
+    is_array = [type(argument) not in _CONSTANTS for argument in arguments]
+    arrays = [as_array(argument, NUMPY, CPU) for argument in compress(arguments, is_array)]
 
-    def with_nones(*symbols: Symbol) -> Any:
+    def on_symbols(*symbols: Symbol) -> Any:
         remaining = iter(symbols)
-        return function(*(None if argument is None else next(remaining) for argument in arguments))
+        pairs = zip(arguments, is_array, strict=True)
+        values = [next(remaining) if wanted else argument for argument, wanted in pairs]
+        # The last symbol is a spare, which lets a call of numbers alone be recorded.
+        return function(*as_symbols([*values, next(remaining)])[:-1])
 
-    traced = trace(with_nones, (None,) * len(values))
-    types = [type_of(describe(value, 0, NUMPY)) for value in values]
+    traced = trace(on_symbols, (None,) * (len(arrays) + 1))
+    types = [*(type_of(describe(array, 0, NUMPY)) for array in arrays), Type(DType.bool)]
     [kind] = result_types(traced, types)
-    [result] = evaluate(specialise(traced, types, [kind.dtype]), values)
-    if kind.weak and not any(isinstance(value, np.ndarray) for value in values):
+    [result] = evaluate(specialise(traced, types, [kind.dtype]), arrays)
+    if kind.weak and not arrays:
         return result.item()
-    return result[()]
+    return (result.copy() if any(np.may_share_memory(result, x) for x in arrays) else result)[()]

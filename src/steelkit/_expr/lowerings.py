@@ -41,7 +41,8 @@ def float_floor_divide(x: Symbol, y: Symbol) -> Symbol:
     # floor(x / y) is wrong where the division rounds up to a whole number, as in 1 // 0.1.
     rest = apply("fmod", x, y)
     quotient = apply("rint", (x - rest) / y)
-    return where(y == 0, x / y, where(_rounded_up(rest, y), quotient - 1, quotient))
+    quotient = where(_rounded_up(rest, y), quotient - 1, quotient)
+    return where(y == 0, x / y, apply("copysign", quotient, x / y))
 
 
 def float_remainder(x: Symbol, y: Symbol) -> Symbol:

@@ -71,14 +71,15 @@ class _Tape:
                     "use only the function's own arguments"
                 )
             return value.position
+        # NumPy hands a scalar to a comparison as an array without axes.
+        if isinstance(value, np.generic) or (type(value) is np.ndarray and value.ndim == 0):
+            dtype = parse_dtype(value.dtype)
+            return self.record(("cast", self.position(value.item()), dtype)).position
         if isinstance(value, float):
             return self.record(("float", value.hex())).position
         if isinstance(value, int):
             step = ("bool", value) if isinstance(value, bool) else ("int", int(value))
             return self.record(step).position
-        if isinstance(value, np.generic):
-            dtype = parse_dtype(value.dtype)
-            return self.record(("cast", self.position(value.item()), dtype)).position
         if hasattr(value, "shape") or isinstance(value, list):
             raise TypeError(
                 f"a traced function cannot capture an array (a {type(value).__name__}); pass it in "
@@ -87,12 +88,25 @@ class _Tape:
         raise TypeError(f"a traced function works on numbers, but met {type(value).__name__}")
 
 
+def _tape_of(values: Sequence[Any]) -> _Tape:
+    for value in values:
+        if isinstance(value, Symbol):
+            return value.tape
+    raise TypeError(f"a traced function works on numbers, but met {values[0]!r}")
+
+
 def apply(op: str, *arguments: Any) -> "Symbol":
     """Record an operation. At least one argument is a Symbol."""
-    tape = next(argument.tape for argument in arguments if isinstance(argument, Symbol))
+    tape = _tape_of(arguments)
     if op == "cast":
         return tape.record((op, tape.position(arguments[0]), arguments[1]))
     return tape.record((op, *map(tape.position, arguments)))
+
+
+def as_symbols(values: Sequence[Any]) -> list[Any]:
+    """Numbers become Symbols too, so that any operation on them can be recorded. None stays."""
+    tape = _tape_of(values)
+    return [None if value is None else Symbol(tape, tape.position(value)) for value in values]
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[["Symbol", Any], "Symbol"]:
@@ -185,11 +199,10 @@ class Op:
         if not any(isinstance(value, Symbol) for value in values):
             return self.function(*arguments)
         traced = trace(self, tuple(map(structure_of, arguments)))
-        tape = next(value.tape for value in values if isinstance(value, Symbol))
-        symbols = [Symbol(tape, tape.position(value)) for value in values]
+        symbols = as_symbols(values)
 
         def record(op: str, first: Any, *rest: Any) -> Symbol:
-            return apply(op, Symbol(tape, tape.position(first)), *rest)
+            return apply(op, as_symbols([first, *symbols])[0], *rest)
 
         return restructure(traced.replay(symbols, record), traced.structure)
 

@@ -1,7 +1,8 @@
 """From a Trace and the types of its arguments to a Graph.
 
 Halves are widened to float32 on the way in. Python numbers are *weak*, as in NumPy 2: they take
-the type of what they meet. Other values promote as in PyTorch.
+the type of what they meet. Other values promote as in PyTorch. An integer constant that does not
+fit that type is refused; with a run-time one, the result is the exact one, wrapped.
 """
 
 import functools
@@ -26,6 +27,8 @@ _DIVISIONS = {
     ),
 }
 _SHIFTS = {"left_shift": lowerings.left_shift, "right_shift": lowerings.right_shift}
+# Where wrapping an argument differs from wrapping the result.
+_BY_VALUE = {"maximum", "minimum", "power", *_DIVISIONS, *_SHIFTS}
 _MAX_MULTIPLIED_FLOAT_POWER = 4  # each multiplication adds half an ulp
 
 
@@ -132,6 +135,9 @@ class GraphBuilder:
                 f"the bitwise operation `{op}` takes integers or bools, not {kind.dtype}; "
                 "put comparisons in parentheses, as in (x > 0) & (x < 1)"
             )
+        if op in _BY_VALUE and kind.dtype.bits < 64 and _meets_weak_integer(kind, arguments):
+            widened = (self._cast(argument, DType.int64) for argument in arguments)
+            return self._cast(self._apply(op, *widened), *kind)
         if op in _DIVISIONS:
             return self._lower(_DIVISIONS[op][kind.dtype.is_float], kind, arguments)
         if op in _SHIFTS:
@@ -149,16 +155,26 @@ class GraphBuilder:
 
     def _compare(self, op: str, *arguments: Any) -> Term:
         """Integers are compared by value, even with a weak one that does not fit their type."""
+        dtypes = [term.type.dtype for term in arguments if isinstance(term, Term)]
+        if DType.uint64 in dtypes and any(dtype.is_signed for dtype in dtypes):
+            return self._compare_across_signs(op, *arguments)
         kind = common_type(arguments)
         if kind.dtype.is_integer:
             if any(_overflows(argument, kind.dtype) for argument in arguments):
                 # Every value of the type is on the same side of that number as 0 is.
                 numbers = (0 if isinstance(argument, Term) else argument for argument in arguments)
                 return self._cast(bool(PRIMITIVES[op](*map(float, numbers))), DType.bool)
-            strong = [Type(term.type.dtype) for term in arguments if isinstance(term, Term)]
-            kind = functools.reduce(promote, strong, Type(kind.dtype))
+            kind = functools.reduce(promote, map(Type, dtypes), Type(kind.dtype))
         positions = tuple(self._cast(argument, kind.dtype).position for argument in arguments)
         return self._add(Node(op, DType.bool, positions))
+
+    def _compare_across_signs(self, op: str, *arguments: Term) -> Term:
+        """No type holds both, but a negative number compares with any uint64 as -1 does with 0."""
+        [signed] = (term for term in arguments if term.type.dtype.is_signed)
+        if_negative = bool(PRIMITIVES[op](*(-(term is signed) for term in arguments)))
+        unsigned = self._compare(op, *(self._cast(term, DType.uint64) for term in arguments))
+        is_negative = self._compare("less", signed, 0)
+        return self._primitive("where", Type(DType.bool), [if_negative, unsigned], is_negative)
 
     def _power(self, kind: Type, base: Any, exponent: Any) -> Term:
         if not isinstance(exponent, Term) and exponent >= 1 and exponent % 1 == 0:
@@ -203,6 +219,12 @@ def _type_of_value(value: Any) -> Type:
     if isinstance(value, float):
         return Type(DType.float64, weak=True)
     return Type(DType.bool if isinstance(value, bool) else DType.int64, weak=True)
+
+
+def _meets_weak_integer(kind: Type, values: Sequence[Any]) -> bool:
+    """Whether a value is only known at run time, and may turn out not to fit an integer `kind`."""
+    weak = Type(DType.int64, weak=True)
+    return kind.dtype.is_integer and any(isinstance(x, Term) and x.type == weak for x in values)
 
 
 def _overflows(value: Any, dtype: DType) -> bool:

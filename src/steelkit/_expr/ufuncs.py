@@ -11,7 +11,7 @@ import numpy as np
 from steelkit._expr import composites
 from steelkit._expr.composites import maximum, minimum, where
 from steelkit._expr.primitives import PRIMITIVES
-from steelkit._expr.trace import Symbol, apply
+from steelkit._expr.trace import Symbol, apply, as_symbols
 
 
 def _step(op: str) -> Callable[..., Symbol]:
@@ -65,15 +65,17 @@ _RULES: dict[Any, Callable[..., Any]] = {
     np.degrees: lambda x: x * (180 / math.pi),
     np.logaddexp: composites.logaddexp,
     np.clip: composites.clip,
+    np.where: where,
 }
 
 
 def apply_ufunc(
     function: Any, method: str, inputs: Sequence[Any], options: Mapping[str, Any]
 ) -> Any:
-    if function not in _RULES or method != "__call__" or options:
+    is_direct = any(isinstance(value, Symbol) for value in inputs)
+    if function not in _RULES or method != "__call__" or options or not is_direct:
         raise TypeError(
             f"this use of numpy.{function.__name__} cannot be traced; write it with operators, "
             "sk.math, and elementwise NumPy functions called without keywords"
         )
-    return _RULES[function](*inputs)
+    return _RULES[function](*as_symbols(inputs))

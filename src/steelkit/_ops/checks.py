@@ -1,12 +1,12 @@
 """Checks that several families share. `program.errors_of` adds the function's name to errors."""
 
+import contextlib
 import numbers
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from steelkit._arrays.view import Operand, Shape, View
 from steelkit._dtypes import DType, parse_dtype
@@ -20,13 +20,19 @@ AnyOperand = TypeVar("AnyOperand", bound=Operand)
 def integer(name: str, what: str, value: Any) -> int:
     if type(value) is int:
         return value
-    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
-        raise ValueError(f"{name}: {what} must be an integer, got {value!r}")
-    return operator.index(value)
+    if not isinstance(value, bool) and not getattr(value, "ndim", 0):
+        with contextlib.suppress(TypeError):
+            return operator.index(value)
+    raise ValueError(f"{name}: {what} must be an integer, got {value!r}")
+
+
+def is_number(value: Any) -> bool:
+    """Whether `value` is a real scalar. NumPy's bool and bfloat16 do not say so themselves."""
+    return isinstance(value, numbers.Real | np.bool | DType.bfloat16.numpy.type)
 
 
 def real(name: str, what: str, value: Any) -> float:
-    if type(value) is not float and not isinstance(value, numbers.Real):
+    if type(value) is not float and not is_number(value):
         raise ValueError(f"{name}: {what} must be a real number, got {value!r}")
     return float(value)
 
@@ -59,7 +65,9 @@ def traced(
 
 
 def axis_index(draft: Draft, axis: int, shape: Shape) -> int:
-    return normalize_axis_index(axis, len(shape), f"{draft.name} of shape {shape}")
+    if not -len(shape) <= axis < len(shape):
+        raise np.exceptions.AxisError(axis, len(shape), f"{draft.name} of shape {shape}")
+    return axis % len(shape)
 
 
 def broadcast_shape(what: str, shapes: Sequence[Shape]) -> Shape:

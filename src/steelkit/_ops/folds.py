@@ -1,10 +1,7 @@
 """The operator of a reduction or scan: traced, checked, and given types as a Fold."""
 
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from steelkit._arrays.view import Operand
 from steelkit._dtypes import DType
@@ -46,7 +43,7 @@ def trace_monoid(
     combined = checks.traced(name, "combine", combine, (carry, carry))
     check_structure(name, "combine returns", combined.structure, carry)
     check_structure(name, "identity is", structure_of(identity), carry)
-    if not all(isinstance(part, numbers.Real | np.generic) for part in flatten([identity])):
+    if not all(map(checks.is_number, flatten([identity]))):
         raise ValueError(f"{name}: identity must be made of numbers, got {identity!r}")
     last = _trace_stage(name, "epilogue", epilogue, carry)
 
@@ -76,7 +73,7 @@ def _trace_stage(
 
 def specialise_monoid(monoid: Monoid, inputs: Sequence[Operand]) -> Fold:
     input_types = [type_of(operand) for operand in inputs]
-    floats = {view.dtype for view in only_views(inputs) if view.dtype.is_float}
+    floats = {item.dtype for item in only_views(inputs) or inputs if item.dtype.is_float}
     default_float = DType.float64 if DType.float64 in floats else DType.float32
 
     def settle(kind: Type) -> DType:

@@ -55,7 +55,7 @@ def addmm(
 
 
 def _allows_tf32(name: str, precision: str) -> bool:
-    if precision not in ("full", "tf32"):
+    if not isinstance(precision, str) or precision not in ("full", "tf32"):
         raise ValueError(f'{name}: precision must be "full" or "tf32", got {precision!r}')
     return precision == "tf32"
 

@@ -1,0 +1,42 @@
+"""One call for each kind of kernel, for tests of what must hold in all of them."""
+
+import operator
+
+import numpy as np
+
+import steelkit as sk
+
+
+def _heads(x):
+    return x[None, None]
+
+
+def _masked(a, b, **options):
+    return sk.block_masked_mm(a, b, 32, mask_out=[True], mask_rhs=[[1.5]], **options)
+
+
+def _attention(q, k):
+    return sk.scaled_dot_product_attention(_heads(q), _heads(k), _heads(k), mask="causal")
+
+
+# Each takes a matrix of at most 576 columns. Those with **options also take `out`.
+WITH_OUT = {
+    "matmul": lambda x, **options: sk.matmul(x.T, x, **options),
+    "vector-matrix": lambda x, **options: sk.matmul(x[:, 0], x, **options),
+    "matrix-vector": lambda x, **options: sk.matmul(x, x[0], **options),
+    "addmm": lambda x, **options: sk.addmm(x[0], x.T, x, **options),
+    "block_masked_mm": lambda x, **options: _masked(x.T, x, **options),
+    "sum": lambda x, **options: sk.sum(x, **options),
+    "sum-columns": lambda x, **options: sk.sum(x, 0, **options),
+    "logsumexp-rows": lambda x, **options: sk.logsumexp(x, 1, **options),
+    "softmax": lambda x, **options: sk.softmax(x, 1, **options),
+    "cumsum": lambda x, **options: sk.cumsum(x, **options),
+    "cumsum-columns": lambda x, **options: sk.cumsum(x, 0, **options),
+    "cummax-rows": lambda x, **options: sk.cummax(x, 1, **options),
+}
+CALLS = WITH_OUT | {
+    "prefill": lambda x: _attention(x[:150], x),
+    "decode": lambda x: _attention(x[:1], x),
+    "reduce": lambda x: sk.reduce(operator.add, x, 0, 1, prologue=np.square),
+    "scan": lambda x: sk.scan(operator.add, x, 0, 0, initial=x[0]),
+}

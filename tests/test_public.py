@@ -1,0 +1,74 @@
+"""The public names, their signatures, and the examples in their docstrings."""
+
+import doctest
+import inspect
+import pkgutil
+
+import numpy as np
+import pytest
+
+import steelkit as sk
+
+_PRODUCT = "epilogue=None, operands=(), precision='full', dtype=None, out=None"
+_STAGES = "prologue=None, epilogue=None, dtype=None"
+_DIRECTION = "reverse=False, inclusive=True"
+
+SIGNATURES = {
+    "matmul": f"a, b, /, *, {_PRODUCT}",
+    "addmm": "c, a, b, /, alpha=1.0, beta=1.0, *, precision='full', dtype=None, out=None",
+    "block_masked_mm": (
+        f"a, b, /, block_size=64, mask_out=None, mask_lhs=None, mask_rhs=None, *, {_PRODUCT}"
+    ),
+    "scaled_dot_product_attention": (
+        "q, k, v, *, scale=None, mask=None, window_size=-1, sinks=None, query_offset=None, "
+        "score_mod=None, operands=(), return_lse=False, force_fused=False"
+    ),
+    "sum prod": "a, /, axis=None, keepdims=False, *, dtype=None, out=None",
+    "min max all any logsumexp": "a, /, axis=None, keepdims=False, *, out=None",
+    "softmax": "a, /, axis=None, *, precise=False, out=None",
+    "reduce": f"combine, xs, identity, axis=None, keepdims=False, *, {_STAGES}",
+    "cumsum cumprod": f"a, /, axis=None, *, {_DIRECTION}, dtype=None, out=None",
+    "cummin cummax logcumsumexp": f"a, /, axis=None, *, {_DIRECTION}, out=None",
+    "scan": f"combine, xs, identity, axis, *, {_DIRECTION}, initial=None, {_STAGES}",
+    "op": "function",
+    "set_num_threads": "n",
+    "get_num_threads": "",
+}
+FUNCTIONS = {name: text for names, text in SIGNATURES.items() for name in names.split()}
+MATH = {
+    *("where", "maximum", "minimum", "clip", "cast", "floor", "isnan", "sqrt", "rsqrt"),
+    *("exp", "exp2", "expm1", "log", "log1p", "logaddexp", "tanh", "erf", "sin", "cos"),
+    *("sigmoid", "relu", "silu", "gelu", "gelu_tanh", "softplus"),
+}
+
+
+def public(names):
+    return {name for name in names if not name.startswith("_")}
+
+
+def test_nothing_else_is_public():
+    assert public(dir(sk)) == set(sk.__all__) == {*FUNCTIONS, "math"}
+    assert public(dir(sk.math)) == set(sk.math.__all__) == MATH
+    assert public(module.name for module in pkgutil.iter_modules(sk.__path__)) == {"math"}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_signatures(name):
+    parameters = inspect.signature(getattr(sk, name)).parameters.values()
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    assert str(bare) == f"({FUNCTIONS[name]})"
+
+
+def test_every_function_is_documented_under_its_own_name():
+    for module, names in [(sk, FUNCTIONS), (sk.math, MATH)]:
+        for name in names:
+            assert getattr(module, name).__name__ == name
+            assert getattr(module, name).__doc__
+
+
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if "threads" not in name])
+def test_docstring_examples(name):
+    [example] = doctest.DocTestFinder().find(getattr(sk, name), globs={"sk": sk, "np": np})
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted > 0
+    assert failed == 0

@@ -144,13 +144,10 @@ class CudaBackend(TorchBackend):
 
 
 class InterpreterBackend(TorchBackend):
-    """The GPU's kernels, on CPU tensors in Triton's interpreter, which gets bfloat16 wrong."""
+    """The GPU's kernels, on CPU tensors in Triton's interpreter."""
 
     left_out = ("large",)
     uses_triton = True
-
-    def supports(self, dtype):
-        return dtype != bfloat16
 
 
 BACKENDS = {

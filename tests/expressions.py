@@ -1,7 +1,5 @@
 """Applying a user function to every element. Many results share a kernel, to save compiling."""
 
-import contextlib
-
 import numpy as np
 
 import steelkit as sk
@@ -55,15 +53,17 @@ def each_result(backend, functions, *xs):
         yield from zip(functions, results, strict=True)
 
 
-@contextlib.contextmanager
-def checking(name):
-    """Says which of many functions failed, and lets its reference meet special values quietly."""
-    try:
-        with np.errstate(all="ignore"):
-            yield
-    except AssertionError as error:
-        error.add_note(f"in {name}")
-        raise
+def check_each(results, check):
+    """`check(name, got)` for each result, with all failures reported together."""
+    failures = []
+    for name, got in results:
+        try:
+            with np.errstate(all="ignore"):
+                check(name, got)
+        except AssertionError as error:
+            failures.append(f"{name}: {error}")
+    if failures:
+        raise AssertionError("\n".join(failures))
 
 
 def all_pairs(values):

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from expressions import all_pairs, checking, each_result, in_kernel
+from expressions import all_pairs, check_each, each_result, in_kernel
 from ml_dtypes import bfloat16, finfo
 from numerics import HALVES, assert_close, assert_equal, assert_same_bits, wide
 from references import extended
@@ -89,31 +89,31 @@ def tolerance(name, want, x, dtype):
     return ulps * wide(np.spacing(np.minimum(abs(want), info.max / 2).astype(dtype))) + flushed
 
 
-def check_unary(name, got, x):
-    with checking(name):
+def check_unary(results, x):
+    def check(name, got):
         want = MATH.get(name, getattr(np, name, None))(extended(x))
         assert_close(got, want, tolerance(name, want, x, x.dtype), x.dtype)
+
+    check_each(results, check)
 
 
 @each_float
 def test_math_in_kernels(backend, rng, dtype):
     x = arguments(rng, dtype)
-    for name, got in each_result(backend, {name: getattr(sk.math, name) for name in MATH}, x):
-        check_unary(name, got, x)
+    check_unary(each_result(backend, {name: getattr(sk.math, name) for name in MATH}, x), x)
 
 
 @each_float
 @pytest.mark.parametrize("name", MATH)
 def test_math_on_plain_arrays(rng, name, dtype):
     x = arguments(rng, dtype)
-    check_unary(name, getattr(sk.math, name)(x), x)
+    check_unary([(name, getattr(sk.math, name)(x))], x)
 
 
 @each_float
 def test_unary_ufuncs(backend, rng, dtype):
     x = arguments(rng, dtype)
-    for name, got in each_result(backend, {ufunc.__name__: ufunc for ufunc in UNARY_UFUNCS}, x):
-        check_unary(name, got, x)
+    check_unary(each_result(backend, {ufunc.__name__: ufunc for ufunc in UNARY_UFUNCS}, x), x)
 
 
 @each_float
@@ -123,33 +123,39 @@ def test_binary_ufuncs(backend, rng, dtype):
         for special in all_pairs(special_values(dtype))
     )
     functions = {ufunc: ufunc for ufunc in BINARY_UFUNCS} | {np.logaddexp: sk.math.logaddexp}
-    for ufunc, got in each_result(backend, functions, x, y):
-        with checking(ufunc.__name__):
-            want = ufunc(extended(x), extended(y))
-            # logaddexp adds up to log 2 to the larger argument, and the two may cancel.
-            size = np.maximum(abs(want), 1) if ufunc is np.logaddexp else want
-            assert_close(got, want, tolerance(ufunc.__name__, size, x, dtype), dtype)
+
+    def check(ufunc, got):
+        want = ufunc(extended(x), extended(y))
+        # logaddexp adds up to log 2 to the larger argument, and the two may cancel.
+        size = np.maximum(abs(want), 1) if ufunc is np.logaddexp else want
+        assert_close(got, want, tolerance(ufunc.__name__, size, x, dtype), dtype)
+
+    check_each(each_result(backend, functions, x, y), check)
 
 
 @each_float
 def test_constant_powers(backend, rng, dtype):
     x = arguments(rng, dtype, 50)
-    exponents = [0, 1, 2, 3, 4, 5, 2.0, 0.5, 1.5, -1, -2]
-    for exponent, got in each_result(backend, {p: lambda x, p=p: x**p for p in exponents}, x):
-        with checking(f"x ** {exponent}"):
-            want = np.sqrt(extended(x)) if exponent == 0.5 else extended(x) ** exponent
-            assert_close(got, want, tolerance("power", want, x, dtype), dtype)
+    exponents = [0, 1, 2, 3.0, 4, 5, 0.5, 1.5, -1, -2]
+
+    def check(exponent, got):
+        want = np.sqrt(extended(x)) if exponent == 0.5 else extended(x) ** exponent
+        assert_close(got, want, tolerance("power", want, x, dtype), dtype)
+
+    check_each(each_result(backend, {p: lambda x, p=p: x**p for p in exponents}, x), check)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
 def test_a_result_stored_as_a_half_is_within_an_ulp_of_it(backend, rng, dtype):
     x = np.concatenate([rng.uniform(-reach, reach, 300) for reach in (0.01, 1, 9)]).astype(dtype)
     results = in_kernel(backend, lambda x: tuple(getattr(sk.math, name)(x) for name in MATH), x)
-    for (name, reference), got in zip(MATH.items(), results, strict=True):
-        with checking(name):
-            want = reference(wide(x))
-            error = float(finfo(dtype).eps) * abs(want) + float(finfo(dtype).tiny)
-            assert_close(got, want, error, dtype)
+
+    def check(name, got):
+        want = MATH[name](wide(x))
+        error = float(finfo(dtype).eps) * abs(want) + float(finfo(dtype).tiny)
+        assert_close(got, want, error, dtype)
+
+    check_each(zip(MATH, results, strict=True), check)
 
 
 def test_selection_passes_nan_on(backend):

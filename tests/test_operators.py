@@ -6,7 +6,7 @@ import operator
 import numpy as np
 import pytest
 import torch
-from expressions import all_pairs, checking, each_result, in_evaluator, in_kernel
+from expressions import all_pairs, check_each, each_result, in_evaluator, in_kernel
 from ml_dtypes import bfloat16
 from numerics import (
     DTYPES,
@@ -71,10 +71,9 @@ def edges(rng, dtype):
     return np.concatenate([small, extreme, sample(rng, 6, dtype)])
 
 
-def check_like_numpy(backend, functions, *xs):
-    for name, got in each_result(backend, functions, *xs):
-        with checking(name):
-            assert_equal(got, functions[name](*xs))
+def check_like_numpy(backend, functions, *xs, compare=assert_equal):
+    results = each_result(backend, functions, *xs)
+    check_each(results, lambda name, got: compare(got, functions[name](*xs)))
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)
@@ -95,19 +94,18 @@ def test_bools(backend, rng):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_floor_division_of_floats(backend, rng, dtype):
-    x, y = all_pairs(edges(rng, dtype))
-    for name, got in each_result(backend, of_both(operator.floordiv), x, y):
-        with checking(name):  # exact, until whole numbers are closer than a division's error
-            assert_close(got, wide(x // y), 2 * epsilon(dtype) * abs(wide(x // y)), dtype)
+    def compare(got, want):  # exact, until whole numbers are closer than a division's error
+        assert_close(got, wide(want), 2 * epsilon(dtype) * abs(wide(want)), dtype)
+
+    pairs = all_pairs(edges(rng, dtype))
+    check_like_numpy(backend, of_both(operator.floordiv), *pairs, compare=compare)
 
 
 def test_the_sign_of_zero(backend):
     x, y = np.float32([0, -0.0, 0.25, -0.25, 3, -3]).repeat(2), np.float32([3, -3] * 6)
     functions = ROUNDINGS | of_first(abs, operator.neg)
     functions |= of_both(operator.mul, operator.mod, operator.floordiv, np.fmod, np.copysign)
-    for name, got in each_result(backend, functions, x, y):
-        with checking(name):
-            assert_same_bits(got, functions[name](x, y))
+    check_like_numpy(backend, functions, x, y, compare=assert_same_bits)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint32, pytest.param(np.int64, marks=sweep)])
@@ -160,13 +158,15 @@ def test_a_number_compares_by_value_even_where_it_does_not_fit(backend, rng, dty
     check_like_numpy(backend, constants, x)
 
 
-def test_a_run_time_number_that_does_not_fit_gives_the_exact_result_wrapped(backend, rng):
+@pytest.mark.parametrize("number", [5, 256, 300, -1000])
+def test_a_run_time_number_that_does_not_fit_gives_the_exact_result_wrapped(backend, rng, number):
     x = edges(rng, np.int8)
     functions = of_both(operator.add, operator.floordiv, operator.mod, operator.rshift, np.minimum)
-    for number in (5, 256, 300, -1000):
-        for name, got in each_result(backend, functions, x, number):
-            with checking(name):
-                assert_equal(got, functions[name](x.astype(np.int64), number).astype(np.int8))
+
+    def check(name, got):
+        assert_equal(got, functions[name](x.astype(np.int64), number).astype(np.int8))
+
+    check_each(each_result(backend, functions, x, number), check)
 
 
 def widened_like_a_traced_value(dtype):
@@ -254,12 +254,13 @@ def test_casts_truncate_saturate_wrap_and_round(backend, rng, source):
 
     traced = in_kernel(backend, casts, x, dtype=tuple(map(widened_like_a_traced_value, targets)))
     stored = in_kernel(backend, lambda x: (x,) * len(targets), x, dtype=targets)
-    for dtype, *results in zip(targets, casts(x), traced, stored, strict=True):
-        with checking(f"the cast to {np.dtype(dtype)}"):
-            want = cast_reference(x, dtype)
-            assert_equal(results[0], want, widened_like_a_traced_value(dtype))
-            assert_equal(results[1], want, widened_like_a_traced_value(dtype))
-            assert_equal(results[2], want)
+
+    def check_widened(dtype, got):
+        assert_equal(got, cast_reference(x, dtype), widened_like_a_traced_value(dtype))
+
+    check_each(zip(targets * 2, casts(x) + traced, strict=True), check_widened)
+    results = zip(targets, stored, strict=True)
+    check_each(results, lambda dtype, got: assert_equal(got, cast_reference(x, dtype)))
 
 
 @pytest.mark.parametrize("dtype", HALVES)

@@ -1,0 +1,137 @@
+"""A Graph as a Triton function, which works on scalars and on tiles alike."""
+
+import functools
+import hashlib
+import linecache
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from steelkit import _debug
+from steelkit._cuda.plan import Function
+from steelkit._dtypes import DType
+from steelkit._expr.graph import Graph, Node
+from steelkit._expr.primitives import FLOATING
+
+# libdevice is within a few ulps over the whole range, which Triton's own exp, log and sin are not.
+_TEMPLATES = {name: f"libdevice.{name}({{all}})" for name in FLOATING} | {
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "negative": "-{0}",
+    "absolute": "tl.abs({0})",
+    "maximum": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
+    "minimum": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
+    "equal": "{0} == {1}",
+    "not_equal": "{0} != {1}",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "xor": "{0} ^ {1}",
+    "invert": "~{0}",
+    "quotient": "{0} // {1}",
+    "shift_left": "{0} << {1}",
+    "shift_right": "{0} >> {1}",
+    "divide": "libdevice.div_rn({all})",
+    "sqrt": "libdevice.sqrt_rn({all})",
+    "where": "tl.where({0}, {1}, {2})",
+}
+
+# Within 2e-5 in float32, a fiftieth of a half's ulp, and several times cheaper.
+_APPROXIMATIONS = {"divide": "{0} / {1}", "exp": "tl.exp({0})"}
+
+# What an approximation may pass through: none of these turns a small error into a jump.
+_CONTINUOUS = {"add", "subtract", "multiply", "divide", "negative", "maximum", "minimum", "where"}
+
+
+def triton_dtype(dtype: DType) -> Any:
+    return getattr(tl, _type_name(dtype))
+
+
+@functools.cache
+def triton_function(function: Function) -> Any:
+    text = _parameters_and_body(function)
+    # Triton's cache knows a function that is passed as an argument by its name alone.
+    name = f"graph_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+    source = f"def {name}{text}"
+    _debug.log(_debug.SOURCE, f"generated\n{source}")
+    # Triton reads a function's source with `inspect`, which looks in linecache before the disk.
+    filename = f"<steelkit {name}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    namespace = {"__name__": "steelkit_generated", "tl": tl, "libdevice": libdevice}
+    exec(compile(source, filename, "exec"), namespace)
+    return triton.jit(namespace[name])
+
+
+def _parameters_and_body(function: Function) -> str:
+    graph = function.graph
+    exact = _exact_nodes(graph)
+    parameters = ", ".join(f"x{number}" for number in range(function.arity))
+    lines = [f"({parameters}):"]
+    for position, node in enumerate(graph.nodes):
+        lines.append(f"    v{position} = {_expression(graph, node, position in exact)}")
+    results = "".join(f"v{output}, " for output in graph.outputs)
+    return "\n".join([*lines, f"    return ({results})", ""])
+
+
+def _exact_nodes(graph: Graph) -> set[int]:
+    """All but the nodes that lead, by continuous steps, only to outputs that are halves."""
+    exact = {output for output in graph.outputs if not graph.nodes[output].dtype.is_half}
+    for position, node in reversed(list(enumerate(graph.nodes))):
+        is_final_rounding = node.op == "cast" and node.dtype.is_half and position in graph.outputs
+        if position in exact or not (node.op in _CONTINUOUS or is_final_rounding):
+            exact.update(node.arguments)
+    return exact
+
+
+def _expression(graph: Graph, node: Node, exact: bool) -> str:
+    arguments = [f"v{argument}" for argument in node.arguments]
+    if node.op == "input":
+        return f"x{int(node.value)}"
+    if node.op == "constant":
+        return _constant(node.value, node.dtype)
+    if node.op == "cast":
+        return _cast(arguments[0], graph.nodes[node.arguments[0]].dtype, node.dtype)
+    if node.op == "negative" and node.dtype.is_float:
+        return f"{arguments[0]} * -1.0"  # Triton 3.6 subtracts from zero, which gives no -0.0
+    template = _TEMPLATES[node.op]
+    if not exact and node.dtype is DType.float32:
+        template = _APPROXIMATIONS.get(node.op, template)
+    # libdevice does not broadcast a scalar against a tile.
+    broadcast = f"*tl.broadcast({', '.join(arguments)})" if len(arguments) == 2 else arguments[0]
+    return template.format(*arguments, all=broadcast)
+
+
+def _constant(value: float, dtype: DType) -> str:
+    if dtype.is_half:
+        return _cast(_constant(value, DType.float32), DType.float32, dtype)
+    if not dtype.is_float:
+        return f"tl.full((), {int(value)}, tl.{_type_name(dtype)})"
+    if value == 0 and math.copysign(1, value) < 0:  # tl.full drops the sign of a zero
+        sign_bit = _constant(1 << (dtype.bits - 1), DType[f"uint{dtype.bits}"])
+        return f"{sign_bit}.to(tl.{dtype}, bitcast=True)"
+    literal = repr(float(value)) if math.isfinite(value) else f"float('{float(value)}')"
+    return f"tl.full((), {literal}, tl.{dtype})"
+
+
+def _cast(value: str, source: DType, target: DType) -> str:
+    if source.is_half and target is not DType.float32:
+        return _cast(f"{value}.to(tl.float32)", DType.float32, target)
+    if target.is_half and not source.is_float:
+        return f"{value}.to(tl.float32).to(tl.{target})"
+    if not (source.is_float and target.is_integer):
+        return f"{value}.to(tl.{_type_name(target)})"
+    # Out of range, a conversion is undefined. Unlike `highest`, the power of two above it is exact.
+    lowest, highest = target.limits
+    truncated = f"tl.maximum({value}, {_constant(lowest, source)}).to(tl.{target})"
+    too_high = f"{value} >= {_constant(highest + 1, source)}"
+    saturated = f"tl.where({too_high}, {_constant(highest, target)}, {truncated})"
+    return f"tl.where({value} == {value}, {saturated}, {_constant(0, target)})"
+
+
+def _type_name(dtype: DType) -> str:
+    return "int1" if dtype is DType.bool else dtype.name

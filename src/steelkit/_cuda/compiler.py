@@ -1,0 +1,161 @@
+"""From a Launch to a binary, which serves every Launch of the same Variant.
+
+Triton's dispatcher is not used. It would cost more than the launch itself, and it specialises on
+values by rules of its own; here a binary assumes just what its Variant says.
+"""
+
+import hashlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from steelkit import _debug
+from steelkit._arrays.view import Scalar, View
+from steelkit._cuda.codegen import triton_dtype, triton_function
+from steelkit._cuda.hardware import VECTOR_BYTES, WARP_THREADS, Hardware
+from steelkit._cuda.plan import Constant, Descriptor, FoldFunctions, Function, Launch, Multiple
+from steelkit._dtypes import DType
+
+Path: TypeAlias = tuple[int, ...]  # the number of a parameter, then positions in nested tuples
+
+# Kernels add and round up their ints, so 32-bit ones need headroom.
+_MAX_NARROW_INT = 1 << 30
+_MAX_NARROW_OFFSET = (1 << 31) - 1
+
+
+@dataclass(frozen=True)
+class Variant:
+    """All that a binary depends on. No size is part of it."""
+
+    kernel: Callable[..., None]
+    name: str
+    signature: tuple[Any, ...]  # Triton's names for the types, nested as the arguments are
+    constants: tuple[tuple[Path, Any], ...]
+    factors: tuple[tuple[Path, int], ...]  # of ints, and of addresses
+    warps: int
+    stages: int
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if not isinstance(tree, tuple):
+        return function(tree)
+    items = [map_leaves(function, item) for item in tree]
+    return tree._make(items) if hasattr(tree, "_make") else tuple(items)
+
+
+def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(tree, tuple):
+        for position, item in enumerate(tree):
+            yield from leaves(item, (*path, position))
+    else:
+        yield path, tree
+
+
+def positional_arguments(launch: Launch) -> tuple[Any, ...]:
+    """The arguments in the kernel's order, with all that is compiled in marked as a Constant."""
+    assert launch.arguments.keys() == set(launch.kernel.arg_names)
+
+    def argument(name: str) -> Any:
+        value = launch.arguments[name]
+        return map_leaves(Constant, value) if name.isupper() or value is None else value
+
+    return tuple(map(argument, launch.kernel.arg_names))
+
+
+def variant_of(launch: Launch) -> Variant:
+    arguments = positional_arguments(launch)
+    found = list(leaves(arguments))
+    index_type = "i64" if any(_needs_wide_indices(leaf) for _, leaf in found) else "i32"
+    return Variant(
+        launch.kernel.fn,
+        launch.name,
+        map_leaves(lambda leaf: _type_of(leaf, index_type), arguments),
+        tuple((path, leaf.value) for path, leaf in found if isinstance(leaf, Constant)),
+        tuple((path, _factor(leaf)) for path, leaf in found if _factor(leaf) > 1),
+        launch.warps,
+        launch.stages,
+    )
+
+
+def constant_value(value: Any) -> Any:
+    """What a kernel sees of a Constant's value."""
+    if isinstance(value, Function):
+        return triton_function(value)
+    if isinstance(value, FoldFunctions):
+        return FoldFunctions(*map(triton_function, vars(value).values()))
+    return triton_dtype(value) if isinstance(value, DType) else value
+
+
+_binaries: dict[tuple[Variant, Hardware, int], Any] = {}
+_compiling = threading.Lock()
+
+
+def binary_for(launch: Launch, hardware: Hardware, ordinal: int = 0) -> Any:
+    """Triton's CompiledKernel. Each device has its own, as one can be loaded on only one."""
+    key = (variant_of(launch), hardware, ordinal)
+    with _compiling:
+        if key not in _binaries:
+            _binaries[key] = _compile(key[0], hardware)
+        return _binaries[key]
+
+
+def _compile(variant: Variant, hardware: Hardware) -> Any:
+    started = time.perf_counter()
+    digest = hashlib.sha256(repr((variant.signature, variant.constants, variant.factors)).encode())
+    name = f"{variant.name}_{digest.hexdigest()[:4]}"
+    kernel = triton.jit(variant.kernel, repr=lambda _: name)
+    source = ASTSource(
+        kernel,
+        dict(zip(kernel.arg_names, variant.signature, strict=True)),
+        {path: constant_value(value) for path, value in variant.constants},
+        {path: [["tt.divisibility", factor]] for path, factor in variant.factors},
+    )
+    target = GPUTarget("cuda", hardware.capability, WARP_THREADS)
+    # A planner cannot foresee the shared memory that a user's function makes Triton take.
+    for stages in range(variant.stages, 0, -1):
+        options = {"num_warps": variant.warps, "num_stages": stages, "enable_reflect_ftz": False}
+        binary = triton.compile(source, target, options)
+        if binary.metadata.shared <= hardware.shared_bytes:
+            break
+    _debug.log(_debug.PLANS, f"compiled {name} in {time.perf_counter() - started:.2f} s")
+    return binary
+
+
+def _needs_wide_indices(leaf: Any) -> bool:
+    if isinstance(leaf, View):
+        return len(leaf.span) // leaf.dtype.itemsize > _MAX_NARROW_OFFSET
+    value = leaf.value if isinstance(leaf, Multiple) else leaf
+    return isinstance(value, int) and abs(value) > _MAX_NARROW_INT
+
+
+def _type_of(leaf: Any, index_type: str) -> str:
+    match leaf:
+        case Constant():
+            return "constexpr"
+        case View():
+            return f"*{_element_type(leaf.dtype)}"
+        case Scalar():
+            return _element_type(leaf.dtype)
+        case Descriptor(view, block):
+            return f"tensordesc<{_element_type(view.dtype)}{[1] * (view.rank - 2) + list(block)}>"
+        case float():
+            return "fp64"
+        case _:
+            return index_type
+
+
+def _element_type(dtype: DType) -> str:
+    name = dtype.short_name
+    return f"fp{dtype.bits}" if name.startswith("f") else name
+
+
+def _factor(leaf: Any) -> int:
+    if isinstance(leaf, View) and leaf.aligned:
+        return VECTOR_BYTES
+    return leaf.factor if isinstance(leaf, Multiple) else 1

@@ -1,0 +1,39 @@
+"""All that a planner may know about a GPU."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+VECTOR_BYTES = 16  # the widest load of one thread, and the alignment that TMA asks for
+LINE_BYTES = 128  # a cache line
+WARP_THREADS = 32
+
+
+@dataclass(frozen=True)
+class Hardware:
+    capability: int  # 80 for sm_80
+    processors: int  # streaming multiprocessors
+    shared_bytes: int  # the shared memory that one program may take
+
+    @property
+    def has_tma(self) -> bool:
+        """Whether the tensor memory accelerator is there to copy blocks to shared memory."""
+        return self.capability >= 90
+
+    @property
+    def has_fast_tf32(self) -> bool:
+        """Whether three TF32 products beat one in float32. On consumer chips they do not."""
+        return self.capability in (80, 90, 100, 103)
+
+
+@functools.cache
+def describe(ordinal: int) -> Hardware:
+    gpu = torch.cuda.get_device_properties(ordinal)
+    capability = 10 * gpu.major + gpu.minor
+    if torch.version.hip or capability < 80:
+        raise ValueError(
+            f"the GPU is a {gpu.name}, but steelkit needs an NVIDIA GPU of compute capability 8.0 "
+            "or more; move the arrays to the CPU"
+        )
+    return Hardware(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)

@@ -1,0 +1,95 @@
+"""Blocks of a batch of matrices: loading them, multiplying them, and the order to take them in.
+
+A batch is a TMA descriptor or a `Matrices`. Either way a block reads as zero past the edges.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from steelkit._cuda.kernels.operands import along, offset
+
+
+class Matrices(NamedTuple):
+    base: Any
+    batch_strides: Any
+    row_stride: Any
+    column_stride: Any
+    rows: Any
+    columns: Any
+
+
+class Arithmetic(NamedTuple):
+    operand: Any  # the dtype that both blocks are given
+    accumulator: Any
+    precision: str  # of float32 operands: "ieee", "tf32" or "tf32x3"
+
+
+@triton.jit
+def load_block(
+    matrices,
+    batch,
+    row,
+    column,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+):
+    """The block from (row, column) of `matrices`, or of their transposes."""
+    if TRANSPOSED:
+        return tl.trans(load_block(matrices, batch, column, row, COLUMNS, ROWS, False))
+    elif isinstance(matrices, tl.tensor_descriptor):
+        return matrices.load(corner(matrices, batch, row, column)).reshape(ROWS, COLUMNS)
+    else:
+        rows = along(row, ROWS, 0)
+        columns = along(column, COLUMNS, 1)
+        matrix = matrices.base + offset(batch, matrices.batch_strides)
+        pointers = matrix + rows * matrices.row_stride + columns * matrices.column_stride
+        return tl.load(pointers, (rows < matrices.rows) & (columns < matrices.columns), other=0)
+
+
+@triton.jit
+def corner(descriptor, batch, row, column):
+    """A block's coordinates in a descriptor, where a broadcast batch axis has size 1."""
+    coordinates = ()
+    for axis in tl.static_range(len(batch)):
+        coordinates = coordinates + (tl.minimum(batch[axis], descriptor.shape[axis] - 1),)
+    return [tl.cast(coordinate, tl.int32) for coordinate in coordinates + (row, column)]
+
+
+@triton.jit
+def multiply_add(a, b, accumulator, ARITHMETIC: Arithmetic):
+    return tl.dot(
+        _convert(a, ARITHMETIC.operand),
+        _convert(b, ARITHMETIC.operand),
+        accumulator,
+        input_precision=ARITHMETIC.precision,
+        out_dtype=ARITHMETIC.accumulator,
+    )
+
+
+@triton.jit
+def _convert(block, DTYPE: tl.constexpr):
+    return block if block.dtype == DTYPE else hide_origin(block.to(DTYPE))
+
+
+@triton.jit
+def hide_origin(block):
+    """Triton 3.6 fails on a float64 product whose operand it can trace to a narrower load."""
+    if block.dtype == tl.float64:
+        return tl.inline_asm_elementwise("mov.f64 $0, $1;", "=d,d", [block], tl.float64, False, 1)
+    else:
+        return block
+
+
+@triton.jit
+def banded(number, rows, columns, band):
+    """The row and column of a tile, going column by column through bands of rows.
+
+    Tiles that run at the same time then share a few rows and a few columns, which stay in L2.
+    """
+    top = number // (band * columns) * band
+    height = tl.minimum(rows - top, band)
+    within = number - top * columns
+    return top + within % height, within // height

@@ -1,0 +1,67 @@
+"""What attention's kernels share: the rows of a tile, and their running softmax.
+
+The query heads that read one key head are folded into the rows of one matrix, query by query, so
+that a block of keys is loaded once for all of them.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from steelkit._cuda.kernels.operands import Positions, along, load, store
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Lengths(NamedTuple):
+    key_heads: Any
+    group: Any
+    rows: Any  # queries times group
+    keys: Any
+    depth: Any
+    value_depth: Any
+
+
+class Softmax(NamedTuple):
+    """With weights exp((score - peak) * unit), for each row."""
+
+    peak: Any  # the greatest score; -inf if no key has been seen
+    total: Any  # the sum of the weights
+    weighted: Any  # the sum of the weights times the values
+
+
+class Results(NamedTuple):
+    out: Any
+    lse: Any  # one array or none
+    sinks: Any  # likewise
+
+
+@triton.jit
+def fold_rows(batch, key_head, first, lengths, ROWS: tl.constexpr):
+    """The batch, head and query of ROWS rows from `first`."""
+    row = along(first, ROWS, 0)
+    head = key_head * lengths.group + row % lengths.group
+    return Positions((batch, head, row // lengths.group), row < lengths.rows)
+
+
+@triton.jit
+def finite_peak(peak):
+    """What to subtract from scores, so that -inf less -inf gives no NaN."""
+    return tl.where(peak == float("-inf"), 0.0, peak)
+
+
+@triton.jit
+def store_results(results, rows, columns, writes_lse, softmax, unit):
+    """Normalise a Softmax whose peak and total are columns, and store it."""
+    logit = softmax.peak * unit
+    lse = logit + tl.log(softmax.total)
+    total = softmax.total
+    if len(results.sinks) > 0:
+        sink = load(results.sinks[0], (rows,)).to(total.dtype)
+        total += tl.exp(sink - finite_peak(logit))
+        larger = tl.maximum(lse, sink, tl.PropagateNan.ALL)
+        lse = larger + tl.log(1 + tl.exp(tl.where(lse == sink, 0.0, -tl.abs(lse - sink))))
+    store(results.out, (rows, columns), softmax.weighted * tl.where(total == 0, 0.0, 1 / total))
+    if len(results.lse) > 0:
+        store(results.lse[0], (Positions(rows.indices, rows.inside & writes_lse),), lse)

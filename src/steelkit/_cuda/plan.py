@@ -1,0 +1,100 @@
+"""What a planner returns, and the kinds of argument that it can give a kernel.
+
+An argument is one of these, or a tuple of them:
+
+- a View, for its address, or a Scalar, for its value: both are read from the slots at each call;
+- an int or a float, of which the compiled kernel knows nothing;
+- a `Multiple`, a `Constant` or a `Descriptor`, or None for a feature that is compiled out.
+
+Whatever is given to a parameter in capitals is a Constant.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from steelkit._arrays.view import Shape, View
+from steelkit._cuda.hardware import Hardware
+from steelkit._dtypes import DType
+from steelkit._expr.graph import Graph
+
+
+@dataclass(frozen=True)
+class Multiple:
+    """An int with a factor that the compiler is told of, so that it can use wide loads."""
+
+    value: int
+    factor: int
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A number, string, DType, Function or FoldFunctions that is compiled in."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Function:
+    """A Graph, as a Triton function of `arity` arguments that returns a tuple."""
+
+    graph: Graph
+    arity: int
+
+
+@dataclass(frozen=True)
+class FoldFunctions:
+    """One Constant, and not a tuple of four: `tl.reduce` cannot take a function out of a tuple."""
+
+    prologue: Any
+    combine: Any
+    identity: Any
+    epilogue: Any
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A TMA descriptor, for blocks of the last two axes of a View."""
+
+    view: View
+    block: tuple[int, int]
+
+
+class Scratch(NamedTuple):
+    view: View
+    zeroed: bool
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any  # a function under triton.jit
+    traits: str  # the dtypes and tiles, for the binary's name
+    programs: int
+    arguments: dict[str, Any]
+    warps: int = 4
+    stages: int = 1  # of the software pipeline
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel.__name__}_{self.traits}"
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.programs} programs of {self.warps} warps, {self.stages} stages"
+
+
+@dataclass
+class Plan:
+    """Launches to be made in order. Scratch arrays take the slots -1, -2 and so on."""
+
+    hardware: Hardware
+    launches: list[Launch] = field(default_factory=list)
+    scratch: list[Scratch] = field(default_factory=list)
+
+    def allocate(self, shape: Shape, dtype: DType, *, zeroed: bool = False) -> View:
+        view = View.contiguous(-1 - len(self.scratch), dtype, shape)
+        self.scratch.append(Scratch(view, zeroed))
+        return view
+
+    def __str__(self) -> str:
+        scratch_bytes = sum(len(scratch.view.span) for scratch in self.scratch)
+        heading = f"plan for sm_{self.hardware.capability}, with {scratch_bytes} bytes of scratch"
+        return "\n  ".join([heading, *map(str, self.launches)])

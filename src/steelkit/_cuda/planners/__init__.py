@@ -1,0 +1,40 @@
+"""Planners: pure functions of a Problem and a Hardware, which need no GPU.
+
+Each adds its launches to a Plan, so that one can finish with another: a product cut along its
+depth ends in a reduction. Tile rules come from sweeps on an H100; `docs/gpu.md` gives the reasons.
+"""
+
+from steelkit._cuda.hardware import Hardware
+from steelkit._cuda.plan import Plan
+from steelkit._cuda.planners.attention import plan_attention
+from steelkit._cuda.planners.elementwise import plan_map
+from steelkit._cuda.planners.masked_product import plan_masked_product
+from steelkit._cuda.planners.product import plan_product
+from steelkit._cuda.planners.reduction import plan_reduction
+from steelkit._cuda.planners.scan import plan_scan
+from steelkit._problems import (
+    AttentionProblem,
+    MapProblem,
+    Problem,
+    ProductProblem,
+    ReduceProblem,
+    ScanProblem,
+)
+
+
+def plan_for(problem: Problem, hardware: Hardware) -> Plan:
+    plan = Plan(hardware)
+    match problem:
+        case MapProblem():
+            plan_map(plan, problem)
+        case ReduceProblem():
+            plan_reduction(plan, problem)
+        case ScanProblem():
+            plan_scan(plan, problem)
+        case ProductProblem(masks=None):
+            plan_product(plan, problem)
+        case ProductProblem():
+            plan_masked_product(plan, problem)
+        case AttentionProblem():
+            plan_attention(plan, problem)
+    return plan

@@ -1,0 +1,74 @@
+"""Plans for a MapProblem."""
+
+import math
+
+from steelkit._cuda.hardware import VECTOR_BYTES, WARP_THREADS
+from steelkit._cuda.kernels.elementwise import elementwise
+from steelkit._cuda.plan import Function, Launch, Plan
+from steelkit._cuda.planners.operands import (
+    all_strided,
+    clamp,
+    distance,
+    dtype_names,
+    extent,
+    extents,
+    is_ragged,
+    largest,
+    power_of_two_above,
+    power_of_two_below,
+    vector_width,
+    views_among,
+)
+from steelkit._expr.graph import Graph
+from steelkit._integers import ceil_div
+from steelkit._problems import MapProblem
+
+_WARPS = 4
+_VECTORS_PER_THREAD = 4
+_MAX_UNROLLED_NODES = 4096  # a thread's elements are unrolled, and compile time follows the total
+
+
+def elements_per_thread(wanted: int, *graphs: Graph) -> int:
+    affordable = _MAX_UNROLLED_NODES // sum(len(graph.nodes) for graph in graphs)
+    return power_of_two_below(min(wanted, affordable))
+
+
+def plan_map(plan: Plan, problem: MapProblem) -> None:
+    views = views_among([*problem.outputs, *problem.inputs])
+    source = largest(views_among(problem.inputs) or views)
+    *outer, last = range(source.rank)
+    # If the input is transposed, its nearest axis runs down the tile, which is then square.
+    nearest = min([last, *outer], key=lambda axis: distance(source, axis))
+    transposes = nearest != last and source.strides[last] != 0
+    if transposes:
+        outer.sort(key=lambda axis: axis == nearest)
+    inputs = [operand.permute([*outer, last]) for operand in problem.inputs]
+    outputs = [output.permute([*outer, last]) for output in problem.outputs]
+    if not outer:
+        inputs = [operand.insert_axis(0) for operand in inputs]
+        outputs = [output.insert_axis(0) for output in outputs]
+    row_shape, columns = outputs[0].shape[:-1], outputs[0].shape[-1]
+    rows = math.prod(row_shape)
+
+    vector = VECTOR_BYTES // max(view.dtype.itemsize for view in views)
+    per_thread = elements_per_thread(_VECTORS_PER_THREAD * vector, problem.function)
+    elements = _WARPS * WARP_THREADS * per_thread
+    least_rows = min(power_of_two_above(row_shape[-1]), 32 if transposes else 4)
+    tile_columns = clamp(power_of_two_above(columns), 1, elements // least_rows)
+    tile_rows = elements // tile_columns
+
+    width = vector_width(*views)
+    arguments = {
+        "inputs": all_strided(inputs, len(row_shape), 1),
+        "outputs": all_strided(outputs, len(row_shape), 1),
+        "row_shape": extents(row_shape, width),
+        "rows": extent(rows, width if transposes else 1),
+        "columns": extent(columns, width),
+        "FUNCTION": Function(problem.function, len(inputs)),
+        "ROWS": tile_rows,
+        "COLUMNS": tile_columns,
+        "RAGGED": columns > tile_columns and is_ragged(views),
+    }
+    traits = f"{dtype_names(reversed(views))}_{tile_rows}x{tile_columns}"
+    programs = ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)
+    plan.launches.append(Launch(elementwise, traits, programs, arguments, _WARPS))

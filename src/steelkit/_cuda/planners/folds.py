@@ -1,0 +1,35 @@
+"""What plans for reductions and scans share."""
+
+from collections.abc import Sequence
+
+from steelkit._arrays.view import Operand, View
+from steelkit._cuda.kernels.folds import FoldTile
+from steelkit._cuda.plan import FoldFunctions, Function
+from steelkit._cuda.planners.operands import distance, dtype_names, power_of_two_above
+from steelkit._problems import Fold
+
+
+def fold_functions(fold: Fold, inputs: int, operands: int = 0) -> FoldFunctions:
+    parts = len(fold.carry)
+    return FoldFunctions(
+        Function(fold.prologue, inputs),
+        Function(fold.combine, 2 * parts),
+        Function(fold.identity, 0),
+        Function(fold.epilogue, parts + operands),
+    )
+
+
+def folded_tile_axis(view: View, kept_rank: int) -> int:
+    """1 if folded neighbours are nearer in memory than kept ones, else 0."""
+    return int(distance(view, -1) <= distance(view, kept_rank - 1))
+
+
+def kept_within(view: View, kept_rank: int, run_bytes: int) -> int:
+    """How many kept positions a tile needs if it is to read runs of `run_bytes`."""
+    fitting = max(1, int(run_bytes / distance(view, kept_rank - 1)))
+    return power_of_two_above(min(fitting, view.shape[kept_rank - 1]))
+
+
+def fold_traits(operands: Sequence[Operand], tile: FoldTile) -> str:
+    direction = "rows" if tile.axis else "columns"
+    return f"{direction}_{dtype_names(operands)}_{tile.kept}x{tile.span}"

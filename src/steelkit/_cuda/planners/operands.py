@@ -1,0 +1,100 @@
+"""Views as kernels take them, with what the compiler should know of their sizes and strides."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+
+from steelkit._arrays.view import Operand, Shape, View
+from steelkit._cuda.hardware import VECTOR_BYTES
+from steelkit._cuda.kernels.operands import Strided
+from steelkit._cuda.plan import Constant, Multiple
+
+
+def power_of_two_above(size: int) -> int:
+    """The least that is at least `size`."""
+    return 1 << (size - 1).bit_length()
+
+
+def power_of_two_below(size: int) -> int:
+    """The greatest that is at most `size`, or 1."""
+    return 1 << max(size.bit_length() - 1, 0)
+
+
+def clamp(value: int, least: int, greatest: int) -> int:
+    """`least` wins if the two cross."""
+    return max(least, min(value, greatest))
+
+
+def views_among(operands: Iterable[Operand]) -> list[View]:
+    return [operand for operand in operands if isinstance(operand, View)]
+
+
+def largest(views: Iterable[View]) -> View:
+    """The one that has the most bytes to be read, and so decides how tiles lie."""
+    return max(views, key=lambda view: stored_size(view) * view.dtype.itemsize)
+
+
+def stored_size(view: View) -> int:
+    return math.prod(size for size, stride in view.axes() if stride)
+
+
+def distance(view: View, axis: int) -> float:
+    """How many bytes lie between neighbours along an axis. A broadcast one is never the nearest."""
+    return abs(view.strides[axis]) * view.dtype.itemsize or math.inf
+
+
+def vector_width(*views: View) -> int:
+    """The most elements of any of these that one load can take."""
+    return VECTOR_BYTES // min(view.dtype.itemsize for view in views)
+
+
+def extent(size: int, width: int) -> Multiple:
+    """A size or stride, of which the compiler knows how many of `width` elements stay together."""
+    return Multiple(size, math.gcd(size, width))
+
+
+def extents(shape: Shape, width: int) -> tuple[int | Multiple, ...]:
+    """A group's shape. Only the last size, and only if there are others, can break a vector."""
+    return (*shape[:-1], extent(shape[-1], width)) if len(shape) > 1 else shape
+
+
+def stride_of(view: View, axis: int) -> Constant | Multiple:
+    stride = view.strides[axis]
+    return Constant(1) if stride == 1 else extent(stride, vector_width(view))
+
+
+def strided(operand: Operand, *ranks: int, hints: bool = True) -> Strided:
+    """With the leading axes in groups of the given ranks.
+
+    An array too small to affect the speed goes without `hints`, which would multiply the variants.
+    """
+    if not isinstance(operand, View):
+        return Strided(operand, ())
+    groups = itertools.starmap(range, itertools.pairwise(itertools.accumulate(ranks, initial=0)))
+
+    def strides(axes: range) -> tuple[int | Constant | Multiple, ...]:
+        plain = tuple(operand.strides[axis] for axis in axes)
+        if not hints:
+            return plain
+        return tuple(stride_of(operand, axis) for axis in axes) if any(plain) else ()
+
+    return Strided(operand, tuple(map(strides, groups)))
+
+
+def all_strided(operands: Sequence[Operand], *ranks: int) -> tuple[Strided, ...]:
+    return tuple(strided(operand, *ranks) for operand in operands)
+
+
+def is_vectorised(view: View) -> bool:
+    """Whether every run along the last axis is contiguous, and starts on a vector's boundary."""
+    *outer, inner = view.strides
+    return view.aligned and inner == 1 and all(step % vector_width(view) == 0 for step in outer)
+
+
+def is_ragged(views: Sequence[View]) -> bool:
+    """Whether only the length of the last axis stands in the way of wide loads."""
+    return any(is_vectorised(view) and view.shape[-1] % vector_width(view) for view in views)
+
+
+def dtype_names(operands: Iterable[Operand]) -> str:
+    return "_".join(dict.fromkeys(operand.dtype.short_name for operand in operands))

@@ -1,0 +1,189 @@
+"""Plans for a dense ProductProblem, and the parts that masked ones share."""
+
+import contextlib
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from steelkit._arrays.view import Operand, View, merge_axes
+from steelkit._cuda.kernels.gemm import gemm
+from steelkit._cuda.kernels.matrices import Arithmetic
+from steelkit._cuda.kernels.products import ProductTile, Sizes
+from steelkit._cuda.plan import Descriptor, Function, Launch, Plan
+from steelkit._cuda.planners import gemm_tiles
+from steelkit._cuda.planners.matrices import (
+    can_describe,
+    choose_arithmetic,
+    is_transposed,
+    matrices_argument,
+)
+from steelkit._cuda.planners.operands import (
+    all_strided,
+    distance,
+    dtype_names,
+    extent,
+    largest,
+    strided,
+    vector_width,
+)
+from steelkit._cuda.planners.reduction import plan_reduction
+from steelkit._dtypes import DType
+from steelkit._expr.graph import Graph, identity_graph
+from steelkit._expr.trace import cast, trace
+from steelkit._expr.typing import Type, specialise
+from steelkit._integers import ceil_div
+from steelkit._problems import Fold, ProductProblem, ReduceProblem
+
+_MAX_TINY_AREA = 16  # a result this small would leave nearly all of a tensor core's tile empty
+_LEAST_REUSE_TO_COPY = 256  # an operand is worth aligning if each element is used this often
+
+
+class Destination(NamedTuple):
+    """Where a kernel's sums go."""
+
+    out: View  # (*batch, m, n, splits)
+    operands: tuple[Operand, ...]
+    epilogue: Graph
+
+
+def plan_product(plan: Plan, problem: ProductProblem) -> None:
+    problem = _stack_vectors(problem.transpose() if problem.sizes[1] == 1 else problem)
+    m, n, k = problem.sizes
+    if min(m, n) == 1 or m * n <= _MAX_TINY_AREA:
+        _plan_as_reduction(plan, problem)
+        return
+    if is_transposed(problem.out):
+        problem = problem.transpose()
+    arithmetic = arithmetic_of(plan, problem)
+    tiling = gemm_tiles.choose_tiling(problem, arithmetic, plan.hardware)
+    tiles = tile_count(problem, tiling)
+    with destination(plan, problem, tiling.splits) as target:
+        arguments = gemm_arguments(plan, problem, target, arithmetic, tiling) | {
+            "tiles": tiles,
+            "steps": ceil_div(k, tiling.k * tiling.splits),
+            "PERSISTENT": tiling.persistent,
+        }
+        programs = min(tiles, plan.hardware.processors) if tiling.persistent else tiles
+        traits = gemm_traits(problem, tiling)
+        plan.launches.append(Launch(gemm, traits, programs, arguments, tiling.warps, tiling.stages))
+
+
+@contextlib.contextmanager
+def destination(plan: Plan, problem: ProductProblem, splits: int) -> Iterator[Destination]:
+    """The result itself, or else scratch, and after the kernel a launch that adds the splits."""
+    out = problem.out.insert_axis(-1, splits)
+    if splits == 1:
+        yield Destination(out, problem.operands, problem.epilogue)
+        return
+    sums = plan.allocate((splits, *problem.out.shape), problem.accumulator)
+    sums = sums.permute([*range(1, sums.rank), 0])
+    unchanged = identity_graph([problem.accumulator])
+    yield Destination(sums, (), unchanged)
+    _plan_sum(plan, problem, unchanged, [sums])
+
+
+def arithmetic_of(plan: Plan, problem: ProductProblem) -> Arithmetic:
+    views, depth = [problem.a, problem.b], problem.sizes[2]
+    return choose_arithmetic(views, problem.accumulator, depth, plan.hardware, problem.allow_tf32)
+
+
+def tile_count(problem: ProductProblem, tiling: gemm_tiles.GemmTiling) -> int:
+    m, n, _ = problem.sizes
+    matrices = math.prod(problem.batch_shape) * tiling.splits
+    return matrices * ceil_div(m, tiling.m) * ceil_div(n, tiling.n)
+
+
+def output_arguments(problem: ProductProblem, target: Destination) -> dict[str, Any]:
+    m, n, _ = problem.sizes
+    batch_rank = len(problem.batch_shape)
+    width = vector_width(problem.a, problem.b, problem.out)
+    m_width = width if n == 1 else 1  # only a GEMV loads or stores vectors along m
+    return {
+        "out": strided(target.out, batch_rank, 1, 1, 1),
+        "operands": all_strided(target.operands, batch_rank, 1, 1),
+        "sizes": Sizes(
+            problem.batch_shape, extent(m, m_width), extent(n, width), target.out.shape[-1]
+        ),
+        "EPILOGUE": Function(target.epilogue, 1 + len(target.operands)),
+    }
+
+
+def gemm_arguments(
+    plan: Plan,
+    problem: ProductProblem,
+    target: Destination,
+    arithmetic: Arithmetic,
+    tiling: gemm_tiles.GemmTiling,
+) -> dict[str, Any]:
+    """Those that the dense and the masked kernel have in common."""
+    m, n, _ = problem.sizes
+    a, b = problem.a, problem.b
+
+    def operand(view: View, block: tuple[int, int], reuse: int) -> Any:
+        may_copy = reuse >= _LEAST_REUSE_TO_COPY
+        return matrices_argument(plan, view, block, use_tma=tiling.use_tma, may_copy=may_copy)
+
+    arguments = output_arguments(problem, target) | {
+        "a": operand(a, (tiling.m, tiling.k), n),
+        "b": operand(b, (tiling.k, tiling.n), m),
+        "TILE": ProductTile(
+            tiling.m, tiling.n, tiling.k, tiling.slices, is_transposed(a), is_transposed(b)
+        ),
+        "ARITHMETIC": arithmetic,
+    }
+    if tiling.use_tma and tiling.splits == 1 and can_describe(problem.out, plan.hardware):
+        arguments["out"] = Descriptor(problem.out, (tiling.m, tiling.n // tiling.slices))
+    return arguments
+
+
+def gemm_traits(problem: ProductProblem, tiling: gemm_tiles.GemmTiling) -> str:
+    layouts = "".join("t" if is_transposed(view) else "n" for view in (problem.a, problem.b))
+    dtypes = dtype_names([problem.a, problem.b, problem.out])
+    return f"{layouts}_{dtypes}_{tiling.m}x{tiling.n}x{tiling.k}"
+
+
+def _stack_vectors(problem: ProductProblem) -> ProductProblem:
+    """Make the rows of one matrix of a batch of rows that share their `b`."""
+    *outer, batch, row, column = range(problem.out.rank)
+    if problem.sizes[0] > 1 or problem.b.strides[batch] != 0:
+        return problem
+    swapped = [*outer, row, batch, column]
+    b_axes = problem.b.axes()
+    b_axes[batch] = (1, 0)
+    return replace(
+        problem,
+        a=problem.a.permute(swapped),
+        b=problem.b.with_axes(b_axes),
+        out=problem.out.permute(swapped),
+        operands=tuple(operand.permute(swapped) for operand in problem.operands),
+    )
+
+
+def _plan_as_reduction(plan: Plan, problem: ProductProblem) -> None:
+    """A GEMV uses each element once, so it is a sum of products, bound by reading them."""
+    a, b, accumulator = problem.a, problem.b, problem.accumulator
+    shape = (*problem.out.shape, problem.sizes[2])
+    factors = [a.insert_axis(-2), b.transpose().insert_axis(-3)]
+    multiply = trace(lambda x, y: cast(x, accumulator) * cast(y, accumulator), (None, None))
+    prologue = specialise(multiply, [Type(a.dtype), Type(b.dtype)], [accumulator])
+    _plan_sum(plan, problem, prologue, [factor.broadcast_to(shape) for factor in factors])
+
+
+def _plan_sum(plan: Plan, problem: ProductProblem, prologue: Graph, inputs: list[View]) -> None:
+    """The result, from inputs shaped like it but for a last axis, along which they are summed."""
+    rank, source = problem.out.rank, largest(inputs)
+    order = [*sorted(range(rank), key=lambda axis: -distance(source, axis)), rank]
+    last = [item.insert_axis(-1, source.shape[-1]) for item in (problem.out, *problem.operands)]
+    merged: list[Any] = merge_axes([item.permute(order) for item in (*inputs, *last)], 0, rank)
+    out, *operands = merged[len(inputs) :]
+    fold = Fold(prologue, *_addition(problem.accumulator), problem.epilogue)
+    summed = ReduceProblem(fold, tuple(merged[: len(inputs)]), (out,), out.rank - 1)
+    plan_reduction(plan, summed, operands)
+
+
+def _addition(dtype: DType) -> tuple[Graph, Graph]:
+    """Its combine and its identity."""
+    combine = specialise(trace(operator.add, (None, None)), [Type(dtype)] * 2, [dtype])
+    return combine, specialise(trace(lambda: 0, ()), [], [dtype])

@@ -1,0 +1,182 @@
+"""The GPU's plans and kernels on CPU tensors, in Triton's interpreter.
+
+Arguments go through the back end's own binding and get the types of the compiled variant, and
+whatever that variant assumes of them is checked. The interpreter needs Triton 3.9, and
+TRITON_INTERPRET=1 before Triton is imported.
+"""
+
+import dataclasses
+import functools
+
+import ml_dtypes
+import numpy as np
+import torch
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+
+from steelkit import _debug
+from steelkit._cuda import compiler, launch
+from steelkit._cuda.hardware import Hardware
+from steelkit._cuda.planners import plan_for
+from steelkit._expr.primitives import FLOATING
+from steelkit._ops import program
+
+# So few processors that small shapes are split, walked and given to TMA as large ones are.
+HARDWARE = Hardware(capability=90, processors=2, shared_bytes=227 << 10)
+
+
+def install():
+    """From now on, calls on PyTorch's CPU tensors run on the GPU's kernels."""
+    _complete_interpreter()
+    prepare_natively = program._prepare
+
+    def prepare(problem, library, device):
+        if library.name == "PyTorch":
+            return interpreted(plan_for(problem, HARDWARE))
+        return prepare_natively(problem, library, device)
+
+    program._prepare = prepare
+
+
+def interpreted(plan):
+    _debug.log(_debug.PLANS, plan)
+    allocators = launch.scratch_allocators(plan, torch.device("cpu"))
+
+    def step(slots):
+        scratch = [allocate() for allocate in allocators]
+        for array, (_, zeroed) in zip(scratch, reversed(plan.scratch), strict=True):
+            if not zeroed:
+                array.view(torch.uint8).fill_(0x7F)
+        with np.errstate(all="ignore"):
+            for each in plan.launches:
+                _run(each, [*slots, *scratch])
+
+    return step
+
+
+def _run(each, slots):
+    variant = compiler.variant_of(each)
+    constants, factors = dict(variant.constants), dict(variant.factors)
+    bound = launch.binder(compiler.positional_arguments(each))(slots)
+
+    def typed(kind, value, path):
+        if isinstance(kind, tuple):
+            items = [
+                typed(*pair, (*path, at)) for at, pair in enumerate(zip(kind, value, strict=True))
+            ]
+            return kind._make(items) if hasattr(kind, "_make") else tuple(items)
+        if kind == "constexpr":
+            return compiler.constant_value(constants[path])
+        if kind.startswith("tensordesc"):
+            return interpreter._implicit_cvt(value)
+        assert path not in factors or value % factors[path] == 0
+        dtype = tl.str_to_ty(kind, None)
+        data = np.array([value], interpreter._get_np_dtype(dtype))
+        return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
+
+    kernel, builder = each.kernel.rewrite(), interpreter.interpreter_builder
+    arguments = typed(variant.signature, bound, ())
+    builder.set_grid_dim(each.programs, 1, 1)
+    for number in range(each.programs):
+        builder.set_grid_idx(number, 0, 0)
+        kernel(*arguments)
+
+
+@functools.cache
+def _complete_interpreter():
+    """Add what the interpreter lacks or gets wrong, and replace what it does too slowly."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    _patch_language_once()
+    for name, function in FLOATING.items():
+        name = {"divide": "div_rn", "sqrt": "sqrt_rn"}.get(name, name)
+        setattr(libdevice, name, _elementwise(function))
+    _add_bfloat16(builder)
+    tl.inline_asm_elementwise = _only_move
+    tl.constexpr.__rmod__ = lambda self, number: number % self.value  # a loop's index is an int
+    # A comprehension gives a tuple in compiled code, but here a list.
+    apply = interpreter.ReduceScanOpInterface.apply
+    interpreter.ReduceScanOpInterface.apply = lambda self, given: apply(
+        self, tuple(given) if isinstance(given, list) else given
+    )
+    interpreter.ReduceOps.generic_reduce = _reduce_in_halves
+    interpreter.ScanOps.generic_scan = _scan_by_doubling
+
+
+def _patch_language_once():
+    """The interpreter would patch Triton's language anew at each call of each function."""
+    interpreter._patch_lang(_run)  # as seen from here
+    interpreter._patch_lang(tl.standard.cdiv.fn)  # and from Triton's own functions
+    interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: self.rewrite()(*a, **k)
+
+
+def _tensor(data, dtype):
+    data = np.asarray(data, interpreter._get_np_dtype(dtype))
+    return tl.tensor(interpreter.TensorHandle(data, dtype), tl.block_type(dtype, list(data.shape)))
+
+
+def _elementwise(function):
+    def apply(*arguments):
+        first = arguments[0]
+        exact = function(*(argument.handle.data.astype(np.float64) for argument in arguments))
+        data = exact.astype(first.handle.data.dtype)
+        return tl.tensor(interpreter.TensorHandle(data, first.dtype), first.type)
+
+    return apply
+
+
+def _only_move(assembly, constraints, arguments, *details):
+    assert assembly.startswith("mov.")
+    return arguments[0]
+
+
+def _add_bfloat16(builder):
+    """The interpreter holds it as uint16, truncates to it, and multiplies the raw bits."""
+
+    def numbers(handle):
+        is_bfloat16 = handle.dtype.scalar == tl.bfloat16
+        return handle.data.view(ml_dtypes.bfloat16) if is_bfloat16 else handle.data
+
+    def cast(source, target):
+        if target.scalar == tl.bfloat16:
+            data = numbers(source).astype(ml_dtypes.bfloat16).view(np.uint16)
+        else:
+            data = numbers(source).astype(interpreter._get_np_dtype(target))
+        return interpreter.TensorHandle(data, target.scalar)
+
+    def dot(a, b, total, *precision):
+        dtype = total.data.dtype
+        product = numbers(a).astype(dtype) @ numbers(b).astype(dtype)
+        return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
+
+    builder.cast_impl, builder.create_dot = cast, dot
+
+
+def _combine(operation, tensors, earlier, later):
+    """The operation's function of two whole arrays for each tensor, and not of two elements."""
+    dtypes = [tensor.dtype for tensor in tensors]
+    results = operation.combine_fn(*map(_tensor, [*earlier, *later], dtypes * 2))
+    results = results if isinstance(results, tuple) else (results,)
+    return [np.broadcast_to(result.handle.data, earlier[0].shape) for result in results]
+
+
+def _reduce_in_halves(operation, tensors):
+    axis = operation.axis
+    parts = [tensor.handle.data for tensor in tensors]
+    while parts[0].shape[axis] > 1:
+        halves = zip(*(np.split(part, 2, axis) for part in parts), strict=True)
+        parts = _combine(operation, tensors, *halves)
+    parts = parts if operation.keep_dims else [part.squeeze(axis) for part in parts]
+    return [operation.to_tensor(part, t.dtype) for part, t in zip(parts, tensors, strict=True)]
+
+
+def _scan_by_doubling(operation, tensors):
+    parts = [np.moveaxis(tensor.handle.data, operation.axis, 0) for tensor in tensors]
+    # Tensors have sides that are powers of two, so the shift wraps, and is then undone.
+    for shift in (1 << bit for bit in range(len(parts[0]).bit_length() - 1)):
+        combined = _combine(operation, tensors, [np.roll(part, shift, 0) for part in parts], parts)
+        pairs = zip(parts, combined, strict=True)
+        parts = [np.concatenate([old[:shift], new[shift:]]) for old, new in pairs]
+    pairs = zip(parts, tensors, strict=True)
+    return [_tensor(np.moveaxis(part, 0, operation.axis), tensor.dtype) for part, tensor in pairs]

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from steelkit._cpu import softmax, tiles
-from steelkit._cpu.plan import Plan
+from steelkit._cpu.plan import FMAS_FOR_EACH_READ, Plan
 from steelkit._cpu.simd import (
     Index,
     Lanes,
@@ -38,7 +38,6 @@ from steelkit._problems import AttentionProblem
 
 _KEY_TILE = 64
 _MAX_STRIPS = 8
-_FMAS_FOR_EACH_READ = 8
 
 
 class Setting(NamedTuple):
@@ -64,7 +63,7 @@ def add_to(plan: Plan, problem: AttentionProblem) -> None:
     all_strips = batch * key_heads * ceil_div(rows, setting.strip_rows)
     item_rows = setting.strip_rows * min(ceil_div(all_strips, 4 * plan.target.cores), _MAX_STRIPS)
     grid = (batch, key_heads, ceil_div(rows, item_rows))
-    work = min(rows, item_rows) * keys * (depth + value_depth) // _FMAS_FOR_EACH_READ + 1
+    work = min(rows, item_rows) * keys * (depth + value_depth) // FMAS_FOR_EACH_READ + 1
     launch = attention(
         math.prod(grid),
         plan.grain(1, work),

@@ -22,7 +22,7 @@ from steelkit._problems import Fold
 Carry: TypeAlias = list[Value]
 
 _CASCADE_DEPTH = 48  # room for 2^48 carries
-_STRIP_BYTES = 8192  # long enough to stream, short enough for its carries to stay in L1
+_STRIP_BYTES = 16384  # long enough to stream, short enough for its carries to stay in cache
 
 
 def strip_columns(fold: Fold, width: int) -> int:

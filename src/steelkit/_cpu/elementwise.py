@@ -54,6 +54,11 @@ def load_each(sources: Sequence[Source], position: Any, lanes: Lanes) -> list[Va
     return [source[position].load(lanes) for source in sources]
 
 
+def prefetch_each(sources: Sequence[Source], position: Any) -> None:
+    for source in sources:
+        source[position].prefetch(level=2)
+
+
 def store_each(
     targets: Sequence[Tensor], position: Any, values: Sequence[Value], lanes: Lanes
 ) -> None:

@@ -9,13 +9,14 @@ Dead blocks are neither packed nor multiplied. K is always summed in the same or
 do not depend on the rectangles. Bound by the FMA units; packing costs about 1 / rows + 1 / columns.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from steelkit._cpu import tiles
-from steelkit._cpu.plan import Plan
-from steelkit._cpu.products import Product, Setting, arrays_of
+from steelkit._cpu.plan import FMAS_FOR_EACH_READ, Plan
+from steelkit._cpu.products import Product, Setting, Splits, splitting
 from steelkit._cpu.simd import (
     Index,
     Lanes,
@@ -37,7 +38,7 @@ from steelkit._integers import ceil_div, round_up
 from steelkit._problems import ProductProblem
 
 _TILE_VECTORS = 2
-_FMAS_FOR_EACH_READ = 8  # of a task's work, which is counted in elements read
+_MIN_SPLIT_DEPTH = 1024
 _MIN_SIDE = 64  # of a rectangle that is cut to feed more cores
 
 
@@ -53,14 +54,16 @@ class Tiling(NamedTuple):
     def choose(target: Target, setting: Setting) -> "Tiling":
         # Three quarters of the registers accumulate; the rest hold a row of b and elements of a.
         strip_rows = target.vector_registers * 3 // 4 // _TILE_VECTORS
-        chunk_bytes = 2048 if setting.block_size else 1024
+        # Panels take half of L2: 1 MB or more beside AVX-512, and 512 kB elsewhere. Masks leave
+        # less work to pay for packing `a`, so there it is spread over more columns.
+        dense_columns = 512 if target.vector_bytes == 64 else 256
         return Tiling(
             strip_rows=strip_rows,
             panel_columns=_TILE_VECTORS * setting.width,
-            chunk_depth=chunk_bytes // setting.dtype.itemsize,
+            chunk_depth=1024 // setting.dtype.itemsize,  # a strip then takes a third of L1
             band_rows=setting.block_size or 48,
-            max_rows=1152,
-            max_columns=256,
+            max_rows=9 * 128,  # a whole number of strips, and of blocks
+            max_columns=1024 if setting.block_size else dense_columns,
         )
 
     @property
@@ -72,86 +75,71 @@ class Tiling(NamedTuple):
 def add_to(plan: Plan, problem: ProductProblem) -> None:
     if problem.out.strides[-2] == 1:
         problem = problem.transpose()
-    m, n, k = problem.sizes
-    setting = Setting.of(problem, plan.target.lanes(problem.accumulator))
-    tiling = Tiling.choose(plan.target, setting)
-    rows, columns = _rectangle(problem, tiling, setting.block_size, plan.target.cores)
-    grid = (*problem.batch_shape, ceil_div(m, rows), ceil_div(n, columns))
-    items = math.prod(grid)
-    grain = plan.grain(items, ceil_div(min(rows, m) * min(columns, n) * k, _FMAS_FOR_EACH_READ))
-    sizes = (m, n, k), (rows, columns)
-    plan.launches.append(
-        gemm(items, grain, grid, *sizes, arrays_of(problem), setting=setting, tiling=tiling)
-    )
-
-
-def _rectangle(
-    problem: ProductProblem, tiling: Tiling, block_size: int, cores: int
-) -> tuple[int, int]:
-    """The item size that should finish soonest: large to pack little, small to share evenly."""
     m, n, _ = problem.sizes
-    batch = math.prod(problem.batch_shape)
+    squares = ceil_div(m, _MIN_SIDE) * ceil_div(n, _MIN_SIDE)
+    with splitting(plan, problem, squares, _MIN_SPLIT_DEPTH) as splits:
+        tiling = Tiling.choose(plan.target, splits.setting)
+        rows, columns = _rectangle(m, n, splits, tiling, plan.target.cores)
+        grid = (*splits.batch_shape, ceil_div(m, rows), ceil_div(n, columns))
+        items, work = math.prod(grid), min(rows, m) * min(columns, n) * splits.depth
+        grain = plan.grain(items, ceil_div(work, FMAS_FOR_EACH_READ))
+        arguments = grid, (rows, columns), splits.arguments
+        plan.launches.append(gemm(items, grain, *arguments, setting=splits.setting, tiling=tiling))
 
-    def sides(size: int, unit: int, limit: int) -> set[int]:
+
+def _rectangle(m: int, n: int, splits: Splits, tiling: Tiling, cores: int) -> tuple[int, int]:
+    """The item size that should finish soonest: large to pack little, small to share evenly."""
+    batch, block_size = math.prod(splits.batch_shape), splits.setting.block_size
+
+    def sides(size: int, unit: int, limit: int) -> list[int]:
         fewest = ceil_div(size, limit)
         counts = range(fewest, max(fewest, min(size // _MIN_SIDE, fewest + 2 * cores)) + 1)
-        return {round_up(ceil_div(size, count), unit) for count in counts}
+        return sorted({round_up(ceil_div(size, count), unit) for count in counts})
 
     def time(rectangle: tuple[int, int]) -> int:
         rows, columns = rectangle
         rounds = ceil_div(batch * ceil_div(m, rows) * ceil_div(n, columns), cores)
-        return rounds * (rows * columns + _FMAS_FOR_EACH_READ * (rows + columns))
+        return rounds * (rows * columns + FMAS_FOR_EACH_READ * (rows + columns))
 
     heights = sides(m, block_size or tiling.strip_rows, tiling.max_rows)
     widths = sides(n, block_size or tiling.panel_columns, tiling.max_columns)
-    return min(
-        ((rows, columns) for rows in sorted(heights) for columns in sorted(widths)), key=time
-    )
+    return min(itertools.product(heights, widths), key=time)
 
 
 @kernel
 def gemm(
     item: Value,
     grid: Sequence[Value],
-    sizes: Sequence[Value],
     rectangle: Sequence[Value],
-    arrays: Sequence[Any],
+    arguments: Sequence[Any],
     *,
     setting: Setting,
     tiling: Tiling,
 ) -> None:
-    *batch, down, across = unravel(item, grid)
-    (m, n, k), (top, left) = sizes, (down * rectangle[0], across * rectangle[1])
-    rows, columns = smaller(rectangle[0], m - top), smaller(rectangle[1], n - left)
-    product = Product(arrays, setting, batch, top, left)
-    sums = scratch(
-        setting.dtype,
-        tiling.max_rows + tiling.strip_rows,
-        tiles.padded(tiling.max_columns, setting.dtype),
-    )
+    product = Product(item, grid, rectangle, arguments, setting)
+    row_length = tiles.padded(tiling.max_columns, setting.dtype)
+    sums = scratch(setting.dtype, tiling.max_rows + tiling.strip_rows, row_length)
 
-    for start in loop(0, k, tiling.chunk_depth):
-        chunk = _Chunk(product, setting, tiling, start, smaller(tiling.chunk_depth, k - start))
-        chunk.pack_b(columns)
-        for band in loop(0, rows, tiling.band_rows):
-            height = smaller(tiling.band_rows, rows - band)
+    for start in loop(0, product.depth, tiling.chunk_depth):
+        chunk = _Chunk(product, setting, tiling, start)
+        chunk.pack_b()
+        for top in loop(0, product.rows, tiling.band_rows):
+            height = smaller(tiling.band_rows, product.rows - top)
             # With one chunk no sums have to wait, so all bands use the same, cached, rows.
-            band_sums = sums[where(k > tiling.chunk_depth, band, 0) :]
-            chunk.pack_a(band, height)
-            chunk.multiply_band(band, height, columns, band_sums)
-            with when(start + tiling.chunk_depth >= k):
+            band_sums = sums[where(product.depth > tiling.chunk_depth, top, 0) :]
+            chunk.pack_a(top, height)
+            chunk.multiply_band(top, height, band_sums)
+            with when(start + tiling.chunk_depth >= product.depth):
                 for row in loop(0, height):
-                    product.finish_row(band + row, band_sums[row], columns)
+                    product.finish_row(top + row, band_sums[row])
 
 
 class _Chunk:
     """The work on one range of K."""
 
-    def __init__(
-        self, product: Product, setting: Setting, tiling: Tiling, start: Value, depth: Value
-    ) -> None:
+    def __init__(self, product: Product, setting: Setting, tiling: Tiling, start: Value) -> None:
         self._product, self._setting, self._tiling = product, setting, tiling
-        self._start, self._depth = start, depth
+        self._start, self._depth = start, smaller(tiling.chunk_depth, product.depth - start)
         dtype, panel_columns = setting.dtype, tiling.panel_columns
         self._band = scratch(
             dtype, tiling.band_rows + tiling.strip_rows, tiles.padded(tiling.chunk_depth, dtype)
@@ -161,18 +149,18 @@ class _Chunk:
             dtype, tiling.max_columns // panel_columns, tiling.chunk_depth + 1, panel_columns
         )
 
-    def pack_b(self, columns: Value) -> None:
+    def pack_b(self) -> None:
         product, (dtype, width, *_) = self._product, self._setting
         panel_columns = self._tiling.panel_columns
-        for k, depth in self._blocks(self._depth):
-            for left, count in self._blocks(columns):
+        for k, depth in self._blocks(self._depth, product.b_is_masked):
+            for left, count in self._blocks(product.columns, product.b_is_masked):
                 flags = product.b_flags(self._start + k, left)
 
                 def place(row: Index, column: Index) -> Any:
                     column = left + column
                     return self._panels[column // panel_columns, k + row, column % panel_columns]
 
-                with flags.when_live():
+                with when(flags.is_live):
                     source = product.b[self._start + k :, left:]
                     tiles.pack(
                         place, source, depth, count, width, lambda x: flags.scale(x.to(dtype))
@@ -180,9 +168,9 @@ class _Chunk:
 
     def pack_a(self, top: Value, height: Value) -> None:
         product, (dtype, width, *_) = self._product, self._setting
-        for k, depth in self._blocks(self._depth):
+        for k, depth in self._blocks(self._depth, product.a_is_masked):
             flags = product.a_flags(top, self._start + k)
-            with flags.when_live():
+            with when(flags.is_live):
                 source, target = product.a[top:, self._start + k :], self._band[:, k:]
                 tiles.pack(
                     lambda *at: target[at],
@@ -193,12 +181,12 @@ class _Chunk:
                     lambda x: flags.scale(x.to(dtype)),
                 )
 
-    def multiply_band(self, top: Value, height: Value, columns: Value, sums: Tensor) -> None:
+    def multiply_band(self, top: Value, height: Value, sums: Tensor) -> None:
         tiling = self._tiling
         whole = round_up(height, tiling.edge_rows) // tiling.strip_rows * tiling.strip_rows
         for first, stop, rows in ((0, whole, tiling.strip_rows), (whole, height, tiling.edge_rows)):
             for row in loop(first, stop, rows):
-                for column in loop(0, columns, tiling.panel_columns):
+                for column in loop(0, self._product.columns, tiling.panel_columns):
                     self._multiply_tile(top, row, rows, column, sums[row:, column:])
 
     def _multiply_tile(
@@ -209,9 +197,9 @@ class _Chunk:
         cells = tiles.cells(tile, sums, width)
         panel = self._panels[column // self._tiling.panel_columns]
         has_sums = Variable(self._start == 0)
-        for k, depth in self._blocks(self._depth):
+        for k, depth in self._blocks(self._depth, product.a_is_masked or product.b_is_masked):
             flags = product.a_flags(top, self._start + k) + product.b_flags(self._start + k, column)
-            with (flags + product.out_flags(top, column)).when_live():
+            with when((flags + product.out_flags(top, column)).is_live):
                 for place, _ in cells:
                     place.prefetch()
                 tiles.multiply(tile, self._band[row:], panel, k, k + depth, width)
@@ -223,10 +211,10 @@ class _Chunk:
             for place, cell in cells:
                 place.store(cell.value)
 
-    def _blocks(self, extent: Value) -> Iterator[tuple[Index, Value]]:
-        """The start and size of each mask block in a range; without masks, of the whole range."""
+    def _blocks(self, extent: Value, is_masked: bool) -> Iterator[tuple[Index, Value]]:
+        """The start and size of each mask block in a range; without a mask, of the whole range."""
         size = self._setting.block_size
-        if size:
+        if is_masked:
             for start in loop(0, extent, size):
                 yield start, smaller(size, extent - start)
         else:

@@ -15,6 +15,7 @@ from steelkit._integers import ceil_div
 
 # In elements read: some ten microseconds, which is worth handing to another thread.
 MIN_TASK_WORK = 1 << 15
+FMAS_FOR_EACH_READ = 8  # in the time that an element takes to read or pack
 _TASKS_FOR_EACH_CORE = 8  # so that a late or slow thread holds up little
 
 

@@ -1,23 +1,42 @@
-"""What GEMM and GEMV share: their arguments, block masks and epilogue."""
+"""What GEMM and GEMV share: their arguments, block masks, epilogue, and the splitting of K.
+
+A product with too few outputs to feed many threads has K cut into *splits*, by the problem alone.
+Each split then stores its plain sums, and `join_splits` adds them in order and runs the epilogue.
+"""
 
 import contextlib
 import functools
+import math
 import operator
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from steelkit._cpu.elementwise import load_each
-from steelkit._cpu.simd import Index, Source, Tensor, Value, apply, constant, vectors, when
+from steelkit._cpu.plan import Plan
+from steelkit._cpu.simd import (
+    Index,
+    Lanes,
+    Source,
+    Tensor,
+    Value,
+    Variable,
+    apply,
+    constant,
+    kernel,
+    loop,
+    smaller,
+    unravel,
+    vectors,
+    when,
+)
 from steelkit._dtypes import DType
-from steelkit._expr.graph import Graph
+from steelkit._expr.graph import Graph, identity_graph
+from steelkit._integers import ceil_div, round_up
 from steelkit._problems import ProductProblem
 
-
-def arrays_of(problem: ProductProblem) -> tuple[Any, ...]:
-    """The kernel argument that `Product` takes apart."""
-    masks = problem.masks
-    flags = (masks.out, masks.lhs, masks.rhs) if masks else (None, None, None)
-    return problem.a, problem.b, problem.out, problem.operands, flags
+_ENOUGH_ITEMS = 16
+_SPLIT_UNIT = 128  # a whole number of mask blocks
 
 
 class Setting(NamedTuple):
@@ -28,10 +47,75 @@ class Setting(NamedTuple):
     block_size: int  # 0 without masks
     epilogue: Graph
 
-    @staticmethod
-    def of(problem: ProductProblem, width: int) -> "Setting":
-        block_size = problem.masks.block_size if problem.masks else 0
-        return Setting(problem.accumulator, width, block_size, problem.epilogue)
+
+class Splits(NamedTuple):
+    """A kernel's view of a problem, in which the splits are one more batch axis."""
+
+    batch_shape: tuple[int, ...]
+    depth: int  # of each split but perhaps the last
+    arguments: tuple[Any, ...]  # for `Product`
+    setting: Setting
+
+
+@contextlib.contextmanager
+def splitting(plan: Plan, problem: ProductProblem, items: int, min_depth: int) -> Iterator[Splits]:
+    """Surrounds the planning of a kernel that has `items` for each batch element and split."""
+    (m, n, k), batch_shape = problem.sizes, problem.batch_shape
+    wanted = min(ceil_div(_ENOUGH_ITEMS, items * math.prod(batch_shape)), max(k // min_depth, 1))
+    depth = round_up(ceil_div(k, wanted), _SPLIT_UNIT)
+    count, width = ceil_div(k, depth), plan.target.lanes(problem.accumulator)
+    if count == 1:
+        first = replace(problem, out=problem.out.insert_axis(-3))
+    else:
+        partials = plan.temporary((*batch_shape, count, m, n), problem.accumulator)
+        first = replace(
+            problem, out=partials, epilogue=identity_graph([partials.dtype]), operands=()
+        )
+
+    masks = problem.masks
+    flags = (masks.out, masks.lhs, masks.rhs) if masks else (None, None, None)
+    arguments = (m, n, k, depth), first.a, first.b, first.out, first.operands, flags
+    setting = Setting(problem.accumulator, width, masks.block_size if masks else 0, first.epilogue)
+    yield Splits((*batch_shape, count), min(depth, k), arguments, setting)
+
+    if count > 1:
+        rows = math.prod(batch_shape) * m
+        arrays = first.out, problem.operands, problem.out
+        grid, grain = (*batch_shape, m), plan.grain(rows, count * n)
+        plan.launches.append(
+            join_splits(
+                rows, grain, grid, count, n, *arrays, epilogue=problem.epilogue, width=width
+            )
+        )
+
+
+def _store_result(
+    epilogue: Graph, product: Value, operands: Sequence[Source], out: Tensor, at: Any, lanes: Lanes
+) -> None:
+    [result] = apply(epilogue, [product, *load_each(operands, at, lanes)], lanes.width)
+    out[at].store(result, lanes)
+
+
+@kernel
+def join_splits(
+    item: Value,
+    grid: Sequence[Value],
+    splits: Value,
+    columns: Value,
+    partials: Tensor,
+    operands: Sequence[Source],
+    out: Tensor,
+    *,
+    epilogue: Graph,
+    width: int,
+) -> None:
+    """An item is one row of the result."""
+    *batch, row = unravel(item, grid)
+    for column, lanes in vectors(0, columns, width):
+        total = Variable(constant(0, partials.dtype, width))
+        for split in loop(0, splits):
+            total.value += partials[*batch, split, row, column].load(lanes)
+        _store_result(epilogue, total.value, operands, out, (*batch, row, column), lanes)
 
 
 class Flags:
@@ -48,11 +132,6 @@ class Flags:
         nonzero = (value.to(DType.bool) for value in self._values)
         return functools.reduce(operator.and_, nonzero, constant(True, DType.bool))
 
-    @contextlib.contextmanager
-    def when_live(self) -> Iterator[None]:
-        with when(self.is_live):
-            yield
-
     def scale(self, value: Value) -> Value:
         """A value from the block, times the numeric masks."""
         for factor in self._values:
@@ -62,46 +141,51 @@ class Flags:
 
 
 class Product:
-    """The matrices of one batch element, from row `top` and column `left` of the result on."""
+    """One item of a kernel: a rectangle of one batch element's result, over one split of K.
+
+    Rows, columns and k all count from the item's own origin.
+    """
 
     def __init__(
         self,
-        arrays: Sequence[Any],
+        item: Value,
+        grid: Sequence[Value],
+        rectangle: Sequence[Value],
+        arguments: Sequence[Any],
         setting: Setting,
-        batch: Sequence[Value],
-        top: Index,
-        left: Index,
     ) -> None:
-        a, b, out, operands, masks = arrays
-        self.a: Tensor = a[*batch, top:]
-        self.b: Tensor = b[*batch, :, left:]
-        self._out: Tensor = out[*batch, top:, left:]
+        (m, n, k, split_depth), a, b, out, operands, masks = arguments
+        *batch, split, down, across = unravel(item, grid)
+        top, left, front = down * rectangle[0], across * rectangle[1], split * split_depth
+        self.rows = smaller(rectangle[0], m - top)
+        self.columns = smaller(rectangle[1], n - left)
+        self.depth = smaller(split_depth, k - front)
+        self.a: Tensor = a[*batch, top:, front:]
+        self.b: Tensor = b[*batch, front:, left:]
+        self._out: Tensor = out[*batch, split, top:, left:]
         self._operands: list[Source] = [operand[*batch, top:, left:] for operand in operands]
         self._out_mask, self._lhs_mask, self._rhs_mask = (mask and mask[*batch] for mask in masks)
-        self._setting, self._top, self._left = setting, top, left
+        self.a_is_masked, self.b_is_masked = masks[1] is not None, masks[2] is not None
+        self._setting, self._top, self._left, self._front = setting, top, left, front
 
     def out_flags(self, row: Index, column: Index) -> Flags:
         return self._flags(self._out_mask, self._top + row, self._left + column)
 
     def a_flags(self, row: Index, k: Index) -> Flags:
-        return self._flags(self._lhs_mask, self._top + row, k)
+        return self._flags(self._lhs_mask, self._top + row, self._front + k)
 
     def b_flags(self, k: Index, column: Index) -> Flags:
-        return self._flags(self._rhs_mask, k, self._left + column)
+        return self._flags(self._rhs_mask, self._front + k, self._left + column)
 
-    def finish_row(self, row: Index, sums: Tensor, columns: Index) -> None:
+    def finish_row(self, row: Index, sums: Tensor) -> None:
         """Store the epilogue of one row of sums."""
-        width = self._setting.width
-        for column, lanes in vectors(0, columns, width):
-            product = self.out_flags(row, column).scale(
-                sums[column].load(lanes._replace(valid=None))
-            )
-            operands = load_each(self._operands, (row, column), lanes)
-            [result] = apply(self._setting.epilogue, [product, *operands], width)
-            self._out[row, column].store(result, lanes)
+        _, width, _, epilogue = self._setting
+        for column, lanes in vectors(0, self.columns, width):
+            product = self.out_flags(row, column).scale(sums[column].load(Lanes(width)))
+            _store_result(epilogue, product, self._operands, self._out, (row, column), lanes)
 
-    def _flags(self, mask: Tensor | None, row: Index, column: Index) -> Flags:
+    def _flags(self, mask: Tensor | None, row: Value, column: Value) -> Flags:
         if mask is None:
             return Flags([])
-        size = self._setting.block_size
-        return Flags([mask[row // size, column // size].load()])
+        shift = self._setting.block_size.bit_length() - 1
+        return Flags([mask[row >> shift, column >> shift].load()])

@@ -16,7 +16,7 @@ from dataclasses import replace
 
 from steelkit._arrays.view import Operand, View
 from steelkit._cpu.carries import Cascade, Running, VectorFold, strip_columns
-from steelkit._cpu.elementwise import vector_width
+from steelkit._cpu.elementwise import prefetch_each, vector_width
 from steelkit._cpu.plan import Plan
 from steelkit._cpu.simd import Lanes, Source, Tensor, Value, kernel, loop, smaller, unravel, vectors
 from steelkit._cpu.simd.values import powers_of_two_below
@@ -29,7 +29,6 @@ _LEAF_ROWS = 8  # as many streams as prefetchers follow well
 _SHORT_ROW = 8  # below this, gathering across rows beats combining across lanes
 _ENOUGH_ITEMS = 64
 _MIN_SEGMENT_WORK = 1 << 16
-_PREFETCH_VECTORS = 32
 
 
 def add_to(plan: Plan, problem: ReduceProblem) -> None:
@@ -143,8 +142,6 @@ def reduce_rows(
         unrolled_stop = stop - (stop - start) % step
         for first in loop(start, unrolled_stop, step):
             for offset, chain in zip(range(0, step, width), chains, strict=True):
-                for row in rows:
-                    row[first + offset + _PREFETCH_VECTORS * width].prefetch()
                 element = folding.read(rows, first + offset, Lanes(width))
                 chain.carry = folding.combine(chain.carry, element)
         total = Running(functools.reduce(folding.combine, (chain.carry for chain in chains)))
@@ -183,8 +180,9 @@ def reduce_columns(
     for leaf, outer, start, stop in segment.leaves(length, _LEAF_ROWS):
         matrices = [source[*kept, *outer, :, first:] for source in inputs]
         for column, lanes in vectors(0, count, width):
-            total = Running(folding.read(matrices, (start, column), lanes))
-            for row in loop(start + 1, stop):
+            total = Running(folding.identity)
+            for row in loop(start, stop):
+                prefetch_each(matrices, (row + _LEAF_ROWS, column))
                 element = folding.read(matrices, (row, column), lanes)
                 total.carry = folding.combine(total.carry, element)
             cascade.push(leaf, column, total.carry)

@@ -16,7 +16,7 @@ from dataclasses import replace
 
 from steelkit._arrays.view import Operand, View
 from steelkit._cpu.carries import Carries, Carry, Cascade, Running, VectorFold, strip_columns
-from steelkit._cpu.elementwise import load_each, store_each, vector_width
+from steelkit._cpu.elementwise import load_each, prefetch_each, store_each, vector_width
 from steelkit._cpu.plan import Plan
 from steelkit._cpu.reduce import gather_cost
 from steelkit._cpu.simd import (
@@ -240,6 +240,7 @@ def scan_columns(
             for column, lanes in vectors(0, count, width):
                 base, local = bases[column], Running(locals_[column])
                 for row in loop(top, smaller(top + _ROWS_AT_ONCE, block_stop)):
+                    prefetch_each(inputs, (row + _ROWS_AT_ONCE, column))
                     before = local.carry
                     local.carry = folding.combine(
                         before, folding.read(inputs, (row, column), lanes)

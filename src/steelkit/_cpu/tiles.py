@@ -79,7 +79,7 @@ def pack(
         return
     for row in loop(0, rows):
         for column, lanes in vectors(0, columns, width):
-            source[row + _PREFETCH_LINES_AHEAD, column].prefetch()
+            source[row + _PREFETCH_LINES_AHEAD, column].prefetch(level=2)
             target(row, column).store(convert(source[row, column].load(lanes)))
 
 

@@ -1,6 +1,7 @@
 """Emitting a user's Graph."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 
@@ -11,7 +12,7 @@ from steelkit._expr.primitives import FLOATING
 
 
 def _passing_nan(pick: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
-    return lambda x, y: where(x != x, x, pick(x, y)) if x.dtype.is_float else pick(x, y)
+    return lambda x, y: where(x != x, math.nan, pick(x, y)) if x.dtype.is_float else pick(x, y)
 
 
 _RULES: dict[str, Callable[..., Value]] = {

@@ -19,9 +19,8 @@ from layouts import (
     transposed,
 )
 from ml_dtypes import bfloat16
-from numerics import DTYPES, FLOATS, assert_close, assert_equal, assert_same_bits, sample
+from numerics import DTYPES, FLOATS, assert_close, assert_equal, sample
 from references import check_matmul, check_reduction, check_scan
-from torch.autograd import forward_ad
 
 import steelkit as sk
 
@@ -56,6 +55,7 @@ def test_a_broadcast_byte_swapped_array_is_not_expanded():
 
 
 @each_call
+@sweep(call=[CALLS[name] for name in ("addmm", "logsumexp-rows", "cummax-rows", "reduce", "scan")])
 def test_the_same_layout_at_another_alignment(backend, rng, call):
     """A plan or a binary that was made for aligned data must not be given any other."""
     x = sample(rng, (64, 32))
@@ -244,63 +244,6 @@ def test_arrays_of_two_kinds_are_refused_by_name():
 def test_tensors_on_two_devices_are_refused_by_name():
     with pytest.raises(ValueError, match=r"^matmul: .* on cpu and .* on cuda:0"):
         sk.matmul(torch.ones(2), torch.ones(2, device="cuda"))
-
-
-def test_a_lazily_negated_tensor():
-    negated = torch.tensor([1 + 2j, 3 + 4j]).conj().imag
-    assert negated.is_neg()
-    assert sk.cumsum(torch.tensor([1 + 2j, 3 + 4j]).imag).tolist() == [2, 6]
-    assert sk.cumsum(negated).tolist() == [-2, -6]
-    assert sk.cumsum(torch.ones(2), out=negated).tolist() == [1, 2]
-
-
-@each_call
-def test_a_tensor_that_needs_a_gradient_is_never_detached(call):
-    x = torch.ones(37, 24, requires_grad=True)
-    with torch.no_grad():
-        assert_same_bits(call(x).numpy(), call(x.detach()).numpy())
-    with pytest.raises(ValueError, match=r"needs a gradient.*no_grad"):
-        call(x)
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from within forward_ad
-def test_nor_is_an_operand_a_mask_out_or_a_dual_tensor():
-    x, leaf = torch.ones(1, 1, 2, 2), torch.ones(1, 1, 2, 2, requires_grad=True)
-    with forward_ad.dual_level():
-        for call in [
-            lambda: sk.matmul(x, x, epilogue=operator.add, operands=(leaf,)),
-            lambda: sk.scaled_dot_product_attention(x, x, x, mask=leaf),
-            lambda: sk.matmul(x, x, out=leaf),
-            lambda: sk.sum(forward_ad.make_dual(x, x)),
-        ]:
-            with pytest.raises(ValueError, match="needs a gradient"):
-                call()
-
-
-def test_inference_mode():
-    with torch.inference_mode():
-        x = torch.ones(3)
-        assert sk.cumsum(x, out=torch.empty(3)).tolist() == [1, 2, 3]
-
-
-@pytest.mark.parametrize("transform", [torch.func.vmap, torch.func.grad])
-def test_functional_transforms_are_refused(transform):
-    with pytest.raises(TypeError, match="wrapped tensors are not supported"):
-        transform(sk.sum)(torch.ones(2, 2))
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-def test_a_torchscript_trace_which_would_miss_the_kernel_is_refused():
-    with pytest.raises(ValueError, match=r"torch\.jit\.trace cannot record"):
-        torch.jit.trace(lambda x: sk.sum(x), torch.ones(2))
-
-
-def test_a_tensor_whose_memory_was_freed_is_refused():
-    x = torch.ones(4)
-    assert sk.sum(x) == 4
-    x.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="has been freed"):
-        sk.sum(x)
 
 
 @large

@@ -16,7 +16,8 @@ from steelkit._dtypes import DType, parse_dtype
 # pages costs as much as a whole scan.
 _HUGE_PAGE_BYTES = 4 << 20
 
-_is_tracing = torch._C._is_tracing
+_MODE = torch._C._TorchDispatchModeKey
+_RECORDING_MODES = (_MODE.PROXY, _MODE.FAKE, _MODE.FUNCTIONAL)
 
 
 def torch_dtype(dtype: DType) -> torch.dtype:
@@ -43,9 +44,17 @@ def _needs_gradient(tensor: torch.Tensor) -> bool:
     return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
-def _is_freed(tensor: torch.Tensor) -> bool:
-    """Whether the memory was released while the shape was kept, as sharded training does."""
-    return tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0
+def _lacks_memory(tensor: torch.Tensor) -> bool:
+    """Whether the storage is at address 0: freed by sharded training, or only simulated."""
+    return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
+
+
+def _is_recording() -> bool:
+    """Whether PyTorch is making a graph, which would hold a result's allocation but no kernel."""
+    if torch._C._is_tracing():
+        return True
+    has_modes = torch._C._len_torch_dispatch_stack() > 0
+    return has_modes and any(map(torch._C._get_dispatch_mode, _RECORDING_MODES))
 
 
 def _reinterpret(array: np.ndarray, dtype: DType) -> torch.Tensor:
@@ -57,12 +66,19 @@ class TorchLibrary(Library):
     name = "PyTorch"
 
     def signature(self, array: Array) -> Hashable:
-        if not _is_dense(array) or _needs_gradient(array) or _is_freed(array) or _is_tracing():
+        if _is_recording() or not _is_dense(array):
+            return "refused"
+        if _needs_gradient(array) or _lacks_memory(array):
             return "refused"
         misalignment = array.data_ptr() % 16
         return array.dtype, array.shape, array.stride(), array.device, misalignment, array.is_neg()
 
     def check(self, array: Array) -> None:
+        if _is_recording():
+            raise ValueError(
+                "torch.jit.trace, make_fx and torch.export cannot record steelkit's kernels; "
+                "call steelkit outside them"
+            )
         if not _is_dense(array):
             raise TypeError(
                 f"expected a dense tensor with memory of its own, got a {type(array).__name__} "
@@ -73,14 +89,13 @@ class TorchLibrary(Library):
                 f"a tensor of shape {tuple(array.shape)} needs a gradient, which steelkit cannot "
                 "give; call it under torch.no_grad(), or pass tensor.detach()"
             )
-        if _is_freed(array):
-            raise ValueError(f"the memory of a tensor of shape {tuple(array.shape)} has been freed")
-        if _is_tracing():
-            raise ValueError(
-                "torch.jit.trace cannot record steelkit's kernels; call them outside it"
-            )
         if array.device.type not in ("cpu", "cuda"):
             raise ValueError(f"a tensor is on {array.device}; move it to the CPU or a CUDA device")
+        if _lacks_memory(array):
+            raise ValueError(
+                f"a tensor of shape {tuple(array.shape)} has no memory; it was freed, or is "
+                "inside torch.func.functionalize"
+            )
         parse_dtype(array.dtype)
 
     def device(self, array: Array) -> Device:

@@ -3,6 +3,9 @@
 By default a test runs on NumPy arrays, and on CUDA tensors if there is a GPU. PyTorch's CPU tensors
 share NumPy's kernels, so only tests marked `every_library` run on them too. `--backend=NAME` runs
 every test that takes the fixture on that back end, and no other tests.
+
+A back end leaves out the tests with some MARKERS. With keywords, as in `sweep(axis=[0, 2])`, it
+leaves out only the cases in which a parameter has one of those values.
 """
 
 import os
@@ -34,6 +37,7 @@ def pytest_addoption(parser):
         choices=list(BACKENDS),
         help="run only the tests of the backend fixture, on this back end; may be repeated",
     )
+    parser.addoption("--sweep", action="store_true", help="run tests marked sweep on a GPU too")
 
 
 def pytest_configure(config):
@@ -70,11 +74,17 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
+    def applies(mark, item):
+        cases = mark.kwargs.items()
+        return not cases or any(item.callspec.params[name] in values for name, values in cases)
+
     def is_wanted(item):
         if "backend" not in getattr(item, "fixturenames", ()):
             return not config.getoption("backend")
-        left_out = BACKENDS[item.callspec.params["backend"]].left_out
-        return not any(item.get_closest_marker(marker) for marker in left_out)
+        left_out = set(BACKENDS[item.callspec.params["backend"]].left_out)
+        if config.getoption("sweep"):
+            left_out.discard("sweep")
+        return not any(applies(mark, item) for mark in item.iter_markers() if mark.name in left_out)
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)

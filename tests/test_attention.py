@@ -62,6 +62,7 @@ def test_each_count_of_few_queries(backend, rng):
 
 @each_phase
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float64])
+@sweep(dtype=[np.float16])
 def test_dtypes(backend, rng, queries, keys, dtype):
     check_attention(backend, *qkv(rng, queries, keys, dtype), mask="causal", return_lse=True)
 
@@ -105,6 +106,7 @@ def test_mixed_dtypes(backend, rng, queries, keys, dtypes):
         pytest.param(576, 576, np.float64, marks=sweep),
     ],
 )
+@sweep(depth=[7, 256])
 def test_head_sizes(backend, rng, queries, keys, depth, width, dtype):
     check_attention(backend, *qkv(rng, queries, keys, dtype, depth=depth, width=width))
 
@@ -159,6 +161,7 @@ def test_causal_masks_align_to_the_lower_right(backend):
 
 @each_phase
 @pytest.mark.parametrize("axes", ["bhij", "ij", "bj", "hi", ""])
+@sweep(axes=["ij", "hi", ""])
 def test_boolean_masks_broadcast(backend, rng, queries, keys, axes):
     sizes = dict(zip("bhij", (2, 2, queries, keys), strict=True))
     mask = rng.random([size if axis in axes else 1 for axis, size in sizes.items()]) < 0.7
@@ -176,6 +179,7 @@ def test_boolean_masks_broadcast(backend, rng, queries, keys, axes):
         pytest.param(np.float64, np.float16, marks=sweep),
     ],
 )
+@sweep(mask_dtype=[np.float64])
 def test_float_masks_are_added_after_scaling(backend, rng, queries, keys, dtype, mask_dtype):
     mask = sample(rng, (2, queries, keys), mask_dtype)
     mask[rng.random(mask.shape) < 0.3] = -np.inf
@@ -184,11 +188,13 @@ def test_float_masks_are_added_after_scaling(backend, rng, queries, keys, dtype,
 
 
 @each_phase
+@sweep(queries=[1])
 def test_the_lowest_float_in_a_mask_is_a_number_like_any_other(backend, rng, queries, keys):
     """Models mask with it. A row of nothing else has equal scores, since it swamps them."""
     q, k, v = qkv(rng, queries, keys)
     mask = np.where(rng.random((queries, keys)) < 0.5, 0, np.finfo(np.float32).min)
     check_attention(backend, q, k, v, mask=mask)
+    check_attention(backend, q, k, v, mask=np.where(mask, np.finfo(np.float64).min, 0))
 
     mask[...] = np.finfo(np.float32).min
     got = backend.run(sk.scaled_dot_product_attention, q, k, v, mask=mask)
@@ -198,6 +204,7 @@ def test_the_lowest_float_in_a_mask_is_a_number_like_any_other(backend, rng, que
 
 @large
 @pytest.mark.parametrize(("queries", "keys"), [(600, 700), (1, 9001)])
+@sweep(queries=[1])
 def test_masks_with_whole_tiles_kept_and_dropped(backend, rng, queries, keys):
     blocks = rng.random((2, -(-queries // 150), -(-keys // 150))) < 0.4
     kept = blocks.repeat(150, 1).repeat(150, 2)[:, :queries, :keys]
@@ -208,6 +215,7 @@ def test_masks_with_whole_tiles_kept_and_dropped(backend, rng, queries, keys):
 @each_phase
 @pytest.mark.parametrize("additive", [False, True])
 @pytest.mark.parametrize("with_sinks", [False, True])
+@sweep(with_sinks=[True])
 def test_a_row_with_no_key_gives_zeros(backend, rng, queries, keys, additive, with_sinks):
     kept = np.ones((2, queries, keys), bool)
     kept[0, -1] = False
@@ -282,6 +290,7 @@ def test_scores_far_below_zero_are_not_lost(backend, rng, queries, keys):
         *(pytest.param(x, marks=sweep) for x in (padded, before_guard_page, after_guard_page)),
     ],
 )
+@sweep(layout=[transposed])
 def test_layouts(backend, rng, queries, keys, layout):
     inputs = map(layout, qkv(rng, queries, keys, depth=31, width=19))
     mask = layout(rng.random((queries, keys)) < 0.7)
@@ -299,6 +308,7 @@ def test_heads_inside_positions_and_a_shared_cache(backend, rng, queries, keys):
 
 @each_phase
 @pytest.mark.parametrize("depth", [31, 96])
+@sweep(depth=[31])
 def test_inputs_that_start_off_a_vector_boundary(backend, rng, queries, keys, depth):
     q, k, v = qkv(rng, queries, keys, np.float16, depth=depth)
     check_attention(backend, q, k, v)

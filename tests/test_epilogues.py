@@ -29,6 +29,7 @@ def check_addmm(backend, c, a, b, alpha, beta, **options):
 
 @pytest.mark.every_library
 @pytest.mark.parametrize("c_shape", [(2, 35, 37), (35, 37), (37,), (35, 1), ()], ids=str)
+@pytest.mark.sweep(c_shape=[(35, 37), (35, 1), ()])
 def test_addmm_broadcasts_c(backend, rng, c_shape):
     a, b = sample(rng, (2, 35, 21)), sample(rng, (2, 21, 37))
     check_addmm(backend, sample(rng, c_shape), a, b, 0.3, -1.7)
@@ -37,6 +38,7 @@ def test_addmm_broadcasts_c(backend, rng, c_shape):
 @pytest.mark.parametrize(
     ("dtype", "c_dtype"), [(bfloat16, np.float32), (np.float64, np.int32), (np.float32, np.float64)]
 )
+@pytest.mark.sweep(c_dtype=[np.int32, np.float64])
 def test_addmm_takes_its_dtype_from_a_and_b(backend, rng, dtype, c_dtype):
     a, b = sample(rng, (35, 21), dtype), sample(rng, (21, 37), dtype)
     check_addmm(backend, sample(rng, (35, 37), c_dtype), a, b, 0.1, 0.7)
@@ -99,6 +101,7 @@ def test_operands_of_every_shape(backend, rng, m, n):
     ],
     ids=str,
 )
+@pytest.mark.sweep(operand_shape=[(7, 1), (3, 7, 19), (19,)])
 def test_operands_follow_the_axes_of_the_result(backend, rng, a_shape, b_shape, operand_shape):
     a, b, operand = (whole(rng, shape) for shape in (a_shape, b_shape, operand_shape))
     got = backend.run(sk.matmul, a, b, epilogue=np.subtract, operands=(operand,))
@@ -107,6 +110,7 @@ def test_operands_follow_the_axes_of_the_result(backend, rng, a_shape, b_shape, 
 
 @pytest.mark.parametrize("layout", [transposed, stepped, flipped, before_guard_page])
 @pytest.mark.parametrize("out_layout", [contiguous, transposed])
+@pytest.mark.sweep(layout=[stepped, before_guard_page])
 def test_operand_layouts(backend, rng, layout, out_layout):
     a, b, operand = whole(rng, (35, 21)), whole(rng, (21, 37)), whole(rng, (35, 37))
     out = out_layout(poisoned((35, 37), np.float32))
@@ -144,6 +148,7 @@ def test_a_gated_activation(backend, rng, m, dtype, weights):
 
 @pytest.mark.large
 @pytest.mark.parametrize(("m", "n", "k"), [(270, 530, 1100), (1, 530, 9000), (4, 40, 30000)])
+@pytest.mark.sweep(m=[4])
 def test_the_epilogue_runs_once_on_the_whole_sum(backend, rng, m, n, k):
     a, b, bias = whole(rng, (m, k)), whole(rng, (k, n)), whole(rng, n)
     got = backend.run(sk.matmul, a, b, epilogue=lambda x, bias: abs(x) + bias, operands=(bias,))

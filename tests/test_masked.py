@@ -30,6 +30,7 @@ def random_masks(rng, m, n, k, block_size, names=ALL_MASKS, dtype=np.bool, batch
 @pytest.mark.every_library
 @each_kind
 @pytest.mark.parametrize("block_size", [32, 64, 128])
+@sweep(block_size=[64])
 def test_block_sizes(backend, rng, m, n, block_size):
     m, n, k = (size if size == 1 else size * block_size // 32 for size in (m, n, 101))
     masks = random_masks(rng, m, n, k, block_size)
@@ -46,6 +47,7 @@ def test_block_sizes(backend, rng, m, n, block_size):
     ],
     ids="+".join,
 )
+@sweep(n=[1])
 def test_absent_masks(backend, rng, m, n, names):
     masks = random_masks(rng, m, n, 101, 32, names)
     check_masked(backend, sample(rng, (m, 101)), sample(rng, (101, n)), 32, **masks)
@@ -66,6 +68,7 @@ def test_numeric_masks_multiply(backend, rng, m, n, dtype):
     ("a_dtype", "b_dtype"),
     [(np.float16,) * 2, (bfloat16,) * 2, (np.float64,) * 2, (np.float32, bfloat16)],
 )
+@sweep(a_dtype=[np.float16, np.float64])
 def test_dtypes_with_masks_of_both_kinds(backend, rng, m, a_dtype, b_dtype):
     masks = random_masks(rng, m, 75, 101, 32)
     masks |= random_masks(rng, m, 75, 101, 32, ["mask_rhs"], np.float32)
@@ -83,6 +86,7 @@ def test_dtypes_with_masks_of_both_kinds(backend, rng, m, a_dtype, b_dtype):
         *(pytest.param(x, marks=sweep) for x in (padded, before_guard_page)),
     ],
 )
+@sweep(layout=[stepped])
 def test_layouts(backend, rng, m, n, layout):
     masks = {name: layout(mask) for name, mask in random_masks(rng, m, n, 101, 32).items()}
     a, b, out = sample(rng, (m, 101)), sample(rng, (101, n)), poisoned((m, n), np.float32)

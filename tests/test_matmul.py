@@ -43,6 +43,7 @@ each_kind = pytest.mark.parametrize(("m", "n", "k"), KINDS.values(), ids=KINDS)
         pytest.param(17, 17, 70001, marks=large),  # deep enough to split
     ],
 )
+@sweep(k=[19, 21])
 def test_shapes(backend, rng, m, n, k):
     check_matmul(backend, sample(rng, (m, k)), sample(rng, (k, n)))
 
@@ -59,6 +60,7 @@ def test_every_remainder_of_a_register_tile(backend, rng, layout):
 @pytest.mark.parametrize(
     "few", [1, 2, 8, 9, *(pytest.param(few, marks=sweep) for few in range(3, 8))]
 )
+@sweep(few=[2, 9])
 def test_few_rows_or_columns(backend, rng, few, layout):
     matrix = layout(sample(rng, (77, 77)))
     check_matmul(backend, sample(rng, (few, 77)), matrix)
@@ -68,6 +70,7 @@ def test_few_rows_or_columns(backend, rng, few, layout):
 @large
 @pytest.mark.parametrize("layout", [contiguous, transposed])
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 2053, 1031), (1, 37, 20011), (5, 1043, 2063)])
+@sweep(n=[37])
 def test_few_rows_of_a_large_product(backend, rng, m, n, k, layout):
     check_matmul(backend, sample(rng, (m, k), bfloat16), layout(sample(rng, (k, n), bfloat16)))
 
@@ -92,6 +95,7 @@ def test_large_aligned_halves(backend, rng, a_layout, b_layout):
         (flipped, flipped),
     ],
 )
+@sweep(b_layout=[padded, contiguous])
 def test_layouts(backend, rng, m, n, k, a_layout, b_layout):
     check_matmul(backend, a_layout(sample(rng, (m, k))), b_layout(sample(rng, (k, n))))
 
@@ -122,6 +126,7 @@ def test_matrices_with_a_broadcast_axis(backend, rng, m, n, k, axis):
     ],
     ids=str,
 )
+@sweep(a_shape=[(21,), (3, 1, 21), (2, 3, 1, 21)])
 def test_batches_and_vectors(backend, rng, a_shape, b_shape):
     check_matmul(backend, sample(rng, a_shape), sample(rng, b_shape))
 
@@ -143,6 +148,7 @@ def test_empty_axes(backend, a_shape, b_shape):
 
 @each_kind
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float64])
+@sweep(m=[3], n=[1])
 def test_dtypes(backend, rng, m, n, k, dtype):
     check_matmul(backend, sample(rng, (m, k), dtype), sample(rng, (k, n), dtype))
 
@@ -163,6 +169,7 @@ def test_dtypes(backend, rng, m, n, k, dtype):
         pytest.param(np.float32, np.uint8, marks=sweep),
     ],
 )
+@sweep(a_dtype=[np.float64])
 def test_mixed_dtypes(backend, rng, m, a_dtype, b_dtype):
     a, b = sample(rng, (m, 45), a_dtype), sample(rng, (45, 37), b_dtype)
     check_matmul(backend, a, transposed(b))
@@ -185,6 +192,7 @@ def test_an_integer_result_truncates_and_saturates(backend):
 @pytest.mark.parametrize(
     "layout", [transposed, padded, pytest.param(stepped, marks=sweep), flipped]
 )
+@sweep(m=[3], n=[1])
 def test_out(backend, rng, m, n, k, layout):
     out = layout(poisoned((m, n), np.float32))
     check_matmul(backend, sample(rng, (m, k)), sample(rng, (k, n)), out=out)

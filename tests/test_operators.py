@@ -77,6 +77,7 @@ def check_like_numpy(backend, functions, *xs, compare=assert_equal):
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)
+@sweep(dtype=[np.int16, np.uint16, np.uint32])
 def test_integers(backend, rng, dtype):
     functions = ON_EVERYTHING | ON_NUMBERS | BITWISE | ON_INTEGERS
     check_like_numpy(backend, functions, *all_pairs(edges(rng, dtype)))
@@ -144,6 +145,7 @@ def test_a_function_whose_first_arguments_are_constants(backend):
 @pytest.mark.parametrize(
     ("x_dtype", "y_dtype"), [(np.int8, np.uint8), (np.uint64, np.int64), (np.int8, np.uint64)]
 )
+@sweep(x_dtype=[np.int8])
 def test_integers_of_both_signs_compare_by_value(backend, rng, x_dtype, y_dtype):
     x, y = np.meshgrid(edges(rng, x_dtype), edges(rng, y_dtype))
     check_like_numpy(backend, COMPARISONS, x, y)
@@ -245,6 +247,7 @@ def cast_reference(x, dtype):
 
 
 @pytest.mark.parametrize("source", DTYPES)
+@sweep(source=[np.int16, np.int32, np.uint8, np.uint16, np.uint32, np.float16])
 def test_casts_truncate_saturate_wrap_and_round(backend, rng, source):
     x = edges(rng, source)
     targets = tuple(filter(backend.supports, DTYPES))

@@ -111,10 +111,10 @@ def reductions(draws):
 
 @pytest.mark.parametrize("family", [products, masked_products, attention, scans, reductions])
 def test_drawn_calls(backend, family):
-    # Nearly every example is a new variant for Triton, and so is each step of shrinking.
+    # Nearly every example is a new variant for a GPU, and so is each step of shrinking.
     @settings(
-        max_examples=6 if backend.uses_triton else 40,
-        phases=[Phase.generate] if backend.uses_triton else list(Phase),
+        max_examples={"cuda": 3, "interpreter": 15}.get(backend.name, 40),
+        phases=[Phase.generate] if backend.name == "cuda" else list(Phase),
         suppress_health_check=list(HealthCheck),
     )
     @given(st.data())

@@ -33,6 +33,7 @@ def test_operators(backend, rng, name, axis):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("name", "axis"), [("sum", 1), ("max", 0)])
+@sweep(dtype=[np.int16, np.int32, np.uint8, np.uint16, np.uint32, np.float16])
 def test_every_dtype(backend, rng, name, axis, dtype):
     check_reduction(backend, name, sample(rng, (37, 83), dtype), axis)
 
@@ -50,6 +51,7 @@ def test_every_dtype_in_other_operators(backend, rng, name, axis, dtype):
 @pytest.mark.parametrize(
     "axis", [None, (), 1, -1, (0, 1), (2, 3), (0, 2), [3, 1], (0, -1), (0, 1, 3)], ids=str
 )
+@sweep(axis=[1, (0, 1), (2, 3), (0, -1)])
 def test_axes(backend, rng, axis):
     x = sample(rng, (3, 5, 4, 19))
     check_reduction(backend, "sum", x, axis)
@@ -76,6 +78,7 @@ def test_axes(backend, rng, axis):
     ],
     ids=str,
 )
+@sweep(shape=[(1, 1), (130, 3), (5001,), (3, 300_007), (517, 3, 131, 5)])
 def test_shapes(backend, rng, shape, axis):
     check_reduction(backend, "sum", sample(rng, shape, np.int32), axis)
 
@@ -91,12 +94,14 @@ def test_every_remainder_of_a_vector(backend, rng, axis):
 @large
 @pytest.mark.parametrize("name", ["sum", "min", "logsumexp"])
 @pytest.mark.parametrize("shape", [(1_000_003,), (100_003, 5)], ids=str)
+@sweep(name=["min"])
 def test_long_floats(backend, rng, name, shape):
     check_reduction(backend, name, sample(rng, shape), 0)
 
 
 @pytest.mark.parametrize("axis", [0, 2, None])
 @pytest.mark.parametrize("layout", [column_major, padded, stepped, flipped])
+@sweep(layout=[padded])
 def test_layouts(backend, rng, layout, axis):
     x = sample(rng, (19, 3, 37))
     out = layout(poisoned(x.sum(axis).shape, x.dtype))
@@ -127,6 +132,7 @@ def test_guard_pages(backend, rng, guarded, dtype, axis):
     ("name", "want"),
     [("sum", 0.0), ("prod", 1.0), ("all", True), ("any", False), ("logsumexp", -np.inf)],
 )
+@sweep(name=["prod", "all", "any"])
 def test_an_empty_axis_gives_the_identity(backend, name, want):
     assert_equal(backend.run(getattr(sk, name), np.ones((2, 0)), -1), [want, want])
 
@@ -147,6 +153,7 @@ def test_a_named_dtype_casts_the_input_first(backend):
 
 @each_axis
 @pytest.mark.parametrize("name", ["sum", "min", "max", "logsumexp"])
+@sweep(name=["sum", "logsumexp"])
 def test_one_nan_anywhere_wins(backend, rng, name, axis):
     x = sample(rng, (131, 131))
     x[np.arange(131), np.arange(131)] = np.nan
@@ -216,11 +223,13 @@ def test_long_sums_do_not_drift(backend, shape, axis):
 
 @pytest.mark.every_library
 @pytest.mark.parametrize("axis", [-1, 0, (0, 2), None, ()], ids=str)
+@sweep(axis=[None, ()])
 def test_softmax_axes(backend, rng, axis):
     check_softmax(backend, 3 * sample(rng, (7, 3, 83)), axis)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float64, np.int8, np.bool])
+@sweep(dtype=[np.float16, np.int8, np.bool])
 def test_softmax_dtypes(backend, rng, dtype):
     check_softmax(backend, sample(rng, (5, 83), dtype), -1)
 
@@ -242,6 +251,7 @@ def test_softmax_of_huge_and_special_values(backend, rng):
 
 
 @pytest.mark.parametrize("layout", [contiguous, column_major, stepped, flipped])
+@sweep(layout=[column_major, stepped])
 def test_softmax_in_place(backend, rng, layout):
     x = sample(rng, (7, 83))
     want, x = backend.run(sk.softmax, layout(x), 1), layout(x)

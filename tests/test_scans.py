@@ -30,6 +30,7 @@ each_direction = pytest.mark.parametrize(
 @each_axis
 @each_direction
 @pytest.mark.parametrize("name", NAMES)
+@sweep(name=["cumprod", "cummin"])
 def test_operators(backend, rng, name, axis, flags):
     check_scan(backend, name, sample_for(name, rng, (37, 83)), axis, **flags)
 
@@ -43,6 +44,7 @@ def test_each_flag_alone(backend, rng, name, axis, flags):
 
 @pytest.mark.parametrize("axis", [pytest.param(0, marks=sweep), 1])
 @pytest.mark.parametrize("dtype", DTYPES)
+@sweep(dtype=[np.int16, np.uint8, np.uint16, np.uint32, np.int64])
 def test_cumsum_of_every_dtype(backend, rng, dtype, axis):
     check_scan(backend, "cumsum", sample(rng, (37, 83), dtype), axis)
 
@@ -59,6 +61,7 @@ def test_cumsum_of_every_dtype(backend, rng, dtype, axis):
         ("logcumsumexp", np.float64, 0),
     ],
 )
+@sweep(dtype=[np.int8, np.int32])
 def test_an_exclusive_scan_starts_with_the_identity(backend, rng, name, dtype, axis):
     check_scan(backend, name, sample_for(name, rng, (37, 83), dtype), axis, inclusive=False)
 
@@ -89,6 +92,7 @@ def test_other_operators_on_every_dtype(backend, rng, name, dtype):
     ],
     ids=str,
 )
+@sweep(shape=[(1,), (3, 1, 5), (3, 64, 5), (130, 3), (5001,), (2, 4099, 131)])
 def test_shapes(backend, rng, shape, axis, flags):
     check_scan(backend, "cumsum", sample(rng, shape, np.int32), axis, **flags)
 
@@ -105,6 +109,7 @@ def test_every_remainder_of_a_vector(backend, rng, axis, flags):
 @large
 @pytest.mark.parametrize("name", ["cumsum", "cummax", "logcumsumexp"])
 @pytest.mark.parametrize("shape", [(200_003,), (50_021, 5)], ids=str)
+@sweep(name=["cummax"])
 def test_long_floats(backend, rng, name, shape):
     check_scan(backend, name, sample(rng, shape), 0)
 
@@ -125,6 +130,7 @@ def test_empty_axes(backend, shape, axis):
 
 @pytest.mark.parametrize("axis", [0, 2])
 @pytest.mark.parametrize("layout", [column_major, padded, stepped, flipped])
+@sweep(layout=[padded, column_major])
 def test_layouts(backend, rng, layout, axis):
     x = sample(rng, (19, 3, 37))
     check_scan(backend, "cumsum", layout(x), axis)
@@ -168,6 +174,7 @@ def test_nan_persists(backend):
 @each_axis
 @each_direction
 @pytest.mark.parametrize("name", NAMES)
+@sweep(name=["cumprod", "cummin"])
 def test_nan_and_infinity_reach_only_what_follows_them(backend, rng, name, axis, flags):
     x = sample_for(name, rng, (37, 83))
     x[np.arange(37), np.arange(37) * 2] = np.resize([np.nan, np.inf, -np.inf], 37)
@@ -187,6 +194,7 @@ def test_logcumsumexp_keeps_early_terms_that_later_ones_dwarf(backend):
 
 @each_axis
 @pytest.mark.parametrize("name", ["cumsum", "cummin", "cummax"])
+@sweep(name=["cummin"])
 def test_subnormals_are_kept(backend, rng, name, axis):
     x = rng.integers(-99, 99, (37, 83)) * float(np.finfo(np.float32).smallest_subnormal)
     ufunc = {"cumsum": np.add, "cummin": np.minimum, "cummax": np.maximum}[name]

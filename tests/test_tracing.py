@@ -40,6 +40,7 @@ def test_a_changed_closure_or_global_is_seen(backend, monkeypatch):
     assert total(backend, prologue) == 21
 
 
+@pytest.mark.sweep
 def test_constants_that_python_finds_equal_are_told_apart(backend):
     for zero, want in [(0.0, np.inf), (-0.0, -np.inf)]:
         assert total(backend, lambda x, zero=zero: x / zero) == want

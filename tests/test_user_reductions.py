@@ -47,6 +47,7 @@ def test_the_stages_see_each_element_and_each_result_once(backend, rng, shape, a
 
 
 @each_kernel
+@pytest.mark.sweep(axis=[0])
 def test_argmax_carries_a_float_beside_an_integer(backend, rng, shape, axis):
     def first_largest(x, y):
         wins = (x[0] > y[0]) | ((x[0] == y[0]) & (x[1] < y[1]))
@@ -90,6 +91,7 @@ def test_the_identity_and_the_combination_are_cast_to_the_carry(backend):
         ((np.int8, np.uint8), np.int16),
     ],
 )
+@pytest.mark.sweep(stored=[np.float32, np.int16])
 def test_a_float32_is_stored_as_a_half_only_if_all_floats_were_that_half(backend, dtypes, stored):
     xs = tuple(np.full(5, 2, dtype) for dtype in dtypes)
     assert_equal(backend.run(sk.reduce, operator.add, xs, 0, prologue=operator.mul), 20, stored)

@@ -76,6 +76,7 @@ def test_a_decaying_sum(backend, reverse, want):
     ],
     ids=str,
 )
+@sweep(shape=[(4500,), (2, 5003, 67)])
 def test_order_is_kept_from_an_initial_carry(backend, rng, shape, axis, reverse, inclusive):
     initial = tuple(map(np.asarray, odd_maps(rng, shape[:axis] + shape[axis + 1 :])))
     options = {"reverse": reverse, "inclusive": inclusive, "initial": initial}
@@ -108,6 +109,7 @@ def test_initial_is_cast_to_the_carry_and_not_to_the_input(backend):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float64])
+@sweep(dtype=[np.float16])
 def test_a_linear_recurrence_in_floats(backend, rng, dtype):
     gains, offsets = rng.uniform(0.5, 1, (2, 83, 5)).astype(dtype), sample(rng, (2, 83, 5), dtype)
     got = backend.run(sk.scan, affine, (gains, offsets), (1, 0), 1, epilogue=lambda gain, h: h)

@@ -54,9 +54,9 @@ def load_each(sources: Sequence[Source], position: Any, lanes: Lanes) -> list[Va
     return [source[position].load(lanes) for source in sources]
 
 
-def prefetch_each(sources: Sequence[Source], position: Any) -> None:
+def prefetch_each(sources: Sequence[Source], position: Any, width: int) -> None:
     for source in sources:
-        source[position].prefetch(level=2)
+        source[position].prefetch(level=2, width=width)
 
 
 def store_each(

@@ -28,7 +28,6 @@ from steelkit._cpu.simd import (
     loop,
     scratch,
     smaller,
-    unravel,
     when,
     where,
 )

@@ -145,7 +145,7 @@ def gemv_dot(
                 left = [flags(start).scale(row[k].load(lanes).to(dtype)) for row in rows]
                 right = [line[0, k].load(lanes).to(dtype) for line in lines]
                 if product.b.dtype.is_half:  # widening leaves too few loads in flight
-                    prefetch_each(lines, (1, k))
+                    prefetch_each(lines, (1, k), width)
                 tiles.add_outer_product(tile, tiles.zeroed(left, lanes), tiles.zeroed(right, lanes))
 
     with when(product.out_flags(0, 0).is_live):

@@ -28,7 +28,6 @@ from steelkit._cpu.simd import (
     smaller,
     unravel,
     vectors,
-    when,
 )
 from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph, identity_graph

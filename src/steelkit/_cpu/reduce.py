@@ -26,6 +26,7 @@ from steelkit._problems import Fold, ReduceProblem
 _ACCUMULATORS = 4  # independent chains, to hide the operator's latency
 _LEAF_STEPS = 16
 _LEAF_ROWS = 8  # as many streams as prefetchers follow well
+_WHOLE_ROW_VECTORS = 4  # a row this short is taken as one wide vector, to read memory in order
 _SHORT_ROW = 8  # below this, gathering across rows beats combining across lanes
 _ENOUGH_ITEMS = 64
 _MIN_SEGMENT_WORK = 1 << 16
@@ -35,6 +36,8 @@ def add_to(plan: Plan, problem: ReduceProblem) -> None:
     fold, kept, (*outer, length) = problem.fold, problem.kept_shape, problem.reduced_shape
     width = vector_width(plan.target, fold.carry)
     by_rows = _runs_along_rows(problem)
+    if not by_rows and width < kept[-1] <= _WHOLE_ROW_VECTORS * width:
+        width = 1 << (kept[-1] - 1).bit_length()
     columns = 1 if by_rows else min(kept[-1], strip_columns(fold, width))
     leaf_length = width * _ACCUMULATORS * _LEAF_STEPS if by_rows else _LEAF_ROWS
     leaf_grid = (*outer, ceil_div(length, leaf_length))
@@ -182,7 +185,7 @@ def reduce_columns(
         for column, lanes in vectors(0, count, width):
             total = Running(folding.identity)
             for row in loop(start, stop):
-                prefetch_each(matrices, (row + _LEAF_ROWS, column))
+                prefetch_each(matrices, (row + _LEAF_ROWS, column), width)
                 element = folding.read(matrices, (row, column), lanes)
                 total.carry = folding.combine(total.carry, element)
             cascade.push(leaf, column, total.carry)

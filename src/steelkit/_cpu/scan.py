@@ -240,7 +240,7 @@ def scan_columns(
             for column, lanes in vectors(0, count, width):
                 base, local = bases[column], Running(locals_[column])
                 for row in loop(top, smaller(top + _ROWS_AT_ONCE, block_stop)):
-                    prefetch_each(inputs, (row + _ROWS_AT_ONCE, column))
+                    prefetch_each(inputs, (row + _ROWS_AT_ONCE, column), width)
                     before = local.carry
                     local.carry = folding.combine(
                         before, folding.read(inputs, (row, column), lanes)

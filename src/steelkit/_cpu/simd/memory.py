@@ -74,10 +74,11 @@ class Place:
             for lane in every:
                 _store_adjacent(self._lane(lane), value.lane(lane), None)
 
-    def prefetch(self, level: int = 1) -> None:
-        """Start to fetch this line into a cache level. The address need not be valid."""
+    def prefetch(self, level: int = 1, width: int = 1) -> None:
+        """Start to fetch a vector into a cache level. The address need not be valid."""
         is_write, locality, is_data = (constant(flag, DType.int32) for flag in (0, 4 - level, 1))
-        call("llvm.prefetch.p0", "void", self.pointer, is_write, locality, is_data)
+        for lane in range(0, width, CACHE_LINE_BYTES // self.dtype.itemsize):
+            call("llvm.prefetch.p0", "void", self._lane(lane), is_write, locality, is_data)
 
     def _lane(self, lane: Index) -> Pointer:
         return self.pointer.advanced(lane * self._stride, self.dtype)
@@ -170,7 +171,7 @@ class Uniform:
     def load(self, lanes: Lanes = SCALAR) -> Value:
         return self._value
 
-    def prefetch(self, level: int = 1) -> None:
+    def prefetch(self, level: int = 1, width: int = 1) -> None:
         """There is nothing to fetch."""
 
 

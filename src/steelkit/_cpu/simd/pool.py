@@ -1,8 +1,10 @@
 """The thread pool. Its loops are native code, so that handing out work takes about a microsecond.
 
-The caller posts a job, and then claims tasks from a counter just as the workers do. It waits for
-tasks, never for workers, so one that is asleep or descheduled costs nothing. Idle workers spin
-briefly and then sleep. A caller that finds the pool taken runs its whole job itself.
+The caller posts a job, and then claims tasks just as the workers do. It waits for tasks, never for
+workers, so one that is asleep or descheduled costs nothing. Each thread has a *share* of adjacent
+tasks, which it does before it helps with others': it so meets the same data call after call, in its
+own caches. Idle workers spin briefly and then sleep. A caller that finds the pool taken runs its
+whole job itself.
 """
 
 import ctypes
@@ -18,7 +20,7 @@ import numpy as np
 
 from steelkit import _threads
 from steelkit._cpu.simd import compiler
-from steelkit._cpu.simd.control import loop_while, when
+from steelkit._cpu.simd.control import loop, loop_while, when
 from steelkit._cpu.simd.function import Function, current
 from steelkit._cpu.simd.memory import Pointer, Tensor
 from steelkit._cpu.simd.target import host
@@ -27,6 +29,7 @@ from steelkit._dtypes import DType
 from steelkit._integers import ceil_div, round_up
 
 _PAGE_BYTES = 4096
+_SHARE_WORDS = 16
 _SPINS_BEFORE_SLEEP = 10_000  # some 200 microseconds: longer than Python takes between two calls
 _SPINS_BEFORE_YIELD = 1_000
 
@@ -41,12 +44,12 @@ class _State(enum.IntEnum):
     """The words that threads share. Those with different writers lie 128 bytes apart."""
 
     TAKEN = 0
-    UNCLAIMED, JOB, SLOTS, ARENA, RETIRED = range(16, 21)
+    UNCLAIMED, JOB, SLOTS, ARENA, RETIRED, THREADS = range(16, 22)
     UNFINISHED = 32
     SLEEPERS = 48
     MUTEX = 64
     CONDITION = 80
-    SIZE = 96
+    SHARES = 96  # the next task of each
 
 
 def make_job(kernel: int, items: int, grain: int, scratch_bytes: int, words: bytes) -> bytes:
@@ -79,7 +82,8 @@ class _Arena(threading.local):
 class _Pool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self.state = (ctypes.c_int64 * _State.SIZE)()
+        self.state = (ctypes.c_int64 * (_State.SHARES + threads * _SHARE_WORDS))()
+        self.state[_State.THREADS] = threads
         self.submit = _native(_submit, 4)
         self.retire = functools.partial(_native(_retire, 1), self.state)
         _native(_initialise, 1)(self.state)
@@ -135,13 +139,13 @@ class _Shared:
     def __init__(self, address: Value) -> None:
         self._words = _words_at(address)
 
-    def __getitem__(self, word: _State) -> Value:
+    def __getitem__(self, word: Index) -> Value:
         return self._atomic(f"load atomic i64, {self._words[word].pointer} seq_cst, align 8")
 
-    def __setitem__(self, word: _State, value: Index) -> None:
+    def __setitem__(self, word: Index, value: Index) -> None:
         self.update("xchg", word, value)
 
-    def update(self, operation: str, word: _State, value: Index) -> Value:
+    def update(self, operation: str, word: Index, value: Index) -> Value:
         """Change a word, and return what it was."""
         pointer = self._words[word].pointer
         return self._atomic(f"atomicrmw {operation} {pointer}, {as_index(value)} seq_cst")
@@ -184,6 +188,9 @@ def _submit(state: _Shared, job: Value, slots: Value, arena: Value) -> None:
         _run_items(words, slots, 0, words[_Job.ITEMS].load(), arena)
     with when(has_pool.value):
         state[_State.JOB], state[_State.SLOTS], state[_State.ARENA] = job, slots, arena
+        threads = state[_State.THREADS]
+        for share in loop(0, threads):
+            state[_State.SHARES + share * _SHARE_WORDS] = share * tasks // threads
         state[_State.UNFINISHED] = tasks
         state[_State.UNCLAIMED] = tasks
         state.wake_sleepers()
@@ -222,18 +229,30 @@ def _spin(condition: Callable[[], Value], limit: int) -> Value:
 
 def _claim_tasks(state: _Shared, seat: Index) -> None:
     for _ in loop_while(lambda: state[_State.UNCLAIMED] > 0):
-        left = state.update("sub", _State.UNCLAIMED, 1)
         # The job is read only after a claim, which keeps it from ending or being replaced.
-        with when(left > 0):
+        with when(state.update("sub", _State.UNCLAIMED, 1) > 0):
             words = _words_at(state[_State.JOB])
             items, grain, tasks, scratch_bytes = (
                 words[word].load()
                 for word in (_Job.ITEMS, _Job.GRAIN, _Job.TASKS, _Job.SCRATCH_BYTES)
             )
-            first = (tasks - left) * grain
+            first = _find_task(state, seat, tasks) * grain
             scratch = state[_State.ARENA] + seat * scratch_bytes
             _run_items(words, state[_State.SLOTS], first, smaller(first + grain, items), scratch)
             state.update("sub", _State.UNFINISHED, 1)
+
+
+def _find_task(state: _Shared, seat: Index, tasks: Value) -> Value:
+    """The next task of the first share that has one. A claim guarantees that one does."""
+    threads, share, task = state[_State.THREADS], Variable(seat), Variable(0)
+
+    def is_exhausted() -> Value:
+        task.value = state.update("add", _State.SHARES + share.value * _SHARE_WORDS, 1)
+        return task.value >= (share.value + 1) * tasks // threads
+
+    for _ in loop_while(is_exhausted):
+        share.value = (share.value + 1) % threads
+    return task.value
 
 
 def _run_items(job: Tensor, slots: Value, first: Index, stop: Value, scratch: Value) -> None:

@@ -62,7 +62,6 @@ class NumPyBackend:
         Layouts, the memory around each array, and overlaps are all carried over. The call must
         give arrays of this back end, and must write nothing but `out`: if it raises, not even that.
         """
-        self.require(*_flatten([keywords.get("dtype")]))
         memory = _Memory(self)
         placed = {name: _map_arrays(memory.place, value) for name, value in keywords.items()}
         try:
@@ -82,14 +81,6 @@ class NumPyBackend:
     def numpy(self, array):
         assert isinstance(array, np.ndarray)
         return array
-
-    def supports(self, dtype):
-        return True
-
-    def require(self, *dtypes):
-        for dtype in dtypes:
-            if not self.supports(dtype):
-                pytest.skip(f"{self.name} does not support {np.dtype(dtype)}")
 
     def promote(self, first, second):
         """The dtype of a product: that of `first + second` in this library."""
@@ -125,7 +116,6 @@ class TorchBackend(NumPyBackend):
         return torch.from_numpy(buffer).to(self.device)
 
     def view(self, buffer, offset, like):
-        self.require(like.dtype)
         dtype, size = getattr(torch, like.dtype.name), like.itemsize
         if like.size == 0:
             return torch.empty(like.shape, dtype=dtype, device=self.device)

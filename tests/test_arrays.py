@@ -162,7 +162,7 @@ def test_result_dtypes_are_those_of_the_library(backend, dtype):
 
 @pytest.mark.parametrize("first", FLOATS)
 def test_products_and_attention_promote_as_the_library_adds(backend, first):
-    for second in filter(backend.supports, [np.bool, np.uint8, np.int16, np.int64, *FLOATS]):
+    for second in [np.bool, np.uint8, np.int16, np.int64, *FLOATS]:
         want = backend.promote(first, second)
         for one, other in [(first, second), (second, first)]:
             q, k = np.ones((1, 1, 0, 2), one), np.ones((1, 1, 2, 2), other)

@@ -250,7 +250,7 @@ def cast_reference(x, dtype):
 @sweep(source=[np.int16, np.int32, np.uint8, np.uint16, np.uint32, np.float16])
 def test_casts_truncate_saturate_wrap_and_round(backend, rng, source):
     x = edges(rng, source)
-    targets = tuple(filter(backend.supports, DTYPES))
+    targets = tuple(DTYPES)
 
     def casts(x):
         return tuple(sk.math.cast(x, dtype) for dtype in targets)
@@ -268,7 +268,7 @@ def test_casts_truncate_saturate_wrap_and_round(backend, rng, source):
 
 @pytest.mark.parametrize("dtype", HALVES)
 def test_every_half_is_read_and_written_exactly(backend, dtype):
-    x = np.arange(0, 1 << 16, 1 if backend.name != "interpreter" else 31, np.uint16).view(dtype)
+    x = np.arange(1 << 16, dtype=np.uint16).view(dtype)
     widened, same = in_kernel(backend, lambda x: (x, x), x, dtype=(np.float32, dtype))
     assert_equal(widened, x.astype(np.float32))
     assert_equal(same, x)

@@ -32,9 +32,6 @@ class Draws:
     def one_of(self, *choices):
         return self.draw(st.sampled_from(choices))
 
-    def dtype(self, *dtypes):
-        return self.one_of(*filter(self.backend.supports, dtypes))
-
     def laid_out(self, x):
         extra = [flipped] if self.backend.library == "numpy" else []
         return self.one_of(*PORTABLE, column_major, *extra)(x)
@@ -54,7 +51,7 @@ class Draws:
 def products(draws):
     batch, (m, n, k) = draws.draw(BATCHES), draws.draw(st.tuples(SIZES, SIZES, SIZES))
     a = draws.array((*draws.broadcastable(batch), m, k), np.float32)
-    b = draws.array((*draws.broadcastable(batch), k, n), draws.dtype(np.float32, bfloat16))
+    b = draws.array((*draws.broadcastable(batch), k, n), draws.one_of(np.float32, bfloat16))
     out = draws.laid_out(poisoned((a @ b).shape, np.float32))
     check_matmul(draws.backend, a, b, out=draws.one_of(None, out))
 
@@ -75,7 +72,7 @@ def attention(draws):
     batch, key_heads, group = draws.draw(st.tuples(*[st.integers(1, 3)] * 3))
     queries, keys = draws.draw(st.tuples(SIZES, SIZES))
     depth, width = draws.one_of((32, 32), (20, 7))
-    dtype, heads = draws.dtype(np.float32, np.float16), key_heads * group
+    dtype, heads = draws.one_of(np.float32, np.float16), key_heads * group
     kept = draws.rng.random(draws.broadcastable((batch, heads, queries, keys))) < 0.8
     masks = {"none": None, "causal": "causal", "bools": kept, "floats": np.where(kept, 1, -np.inf)}
     check_attention(
@@ -93,7 +90,7 @@ def attention(draws):
 
 def scans(draws):
     shape, name = draws.shape(), draws.one_of("cumsum", "cummax", "logcumsumexp")
-    x = draws.laid_out(sample_for(name, draws.rng, shape, draws.dtype(np.float32, np.int8)))
+    x = draws.laid_out(sample_for(name, draws.rng, shape, draws.one_of(np.float32, np.int8)))
     axis = draws.one_of(*range(len(shape)), None)
     flags = {flag: draws.draw(st.booleans()) for flag in ("reverse", "inclusive")}
     check_scan(draws.backend, name, x, axis, **flags)
@@ -101,7 +98,7 @@ def scans(draws):
 
 def reductions(draws):
     shape, name = draws.shape(), draws.one_of("sum", "prod", "any", "logsumexp", "softmax")
-    x = draws.laid_out(sample_for(name, draws.rng, shape, draws.dtype(np.float32, np.int8)))
+    x = draws.laid_out(sample_for(name, draws.rng, shape, draws.one_of(np.float32, np.int8)))
     axes = tuple(draws.draw(st.lists(st.integers(0, len(shape) - 1), unique=True, min_size=1)))
     if name == "softmax":
         check_softmax(draws.backend, x, axes)

@@ -16,7 +16,9 @@ def cast(value: Value, dtype: DType) -> Value:
         return cast(widen(value), dtype)
     if dtype.is_half:
         narrow = _to_bfloat16 if dtype is DType.bfloat16 else _to_float16
-        return narrow(cast(value, DType.float32))
+        return narrow(
+            _round_to_odd(value) if source is DType.float64 else cast(value, DType.float32)
+        )
     if dtype is DType.bool:
         return value != 0
     if source.is_float and dtype.is_float:
@@ -31,6 +33,14 @@ def cast(value: Value, dtype: DType) -> Value:
     if source is DType.bool or dtype.bits > source.bits:
         return value.convert("sext" if source.is_signed else "zext", dtype)
     return value.convert("trunc", dtype) if dtype.bits < source.bits else value.bits_as(dtype)
+
+
+def _round_to_odd(value: Value) -> Value:
+    """A float32 whose last bit says if any was lost, so rounding it again is like rounding once."""
+    nearest = cast(value, DType.float32)
+    back = cast(nearest, value.dtype)
+    truncated = nearest.bits_as(DType.uint32) - cast(abs(back) > abs(value), DType.uint32)
+    return (truncated | cast(back != value, DType.uint32)).bits_as(DType.float32)
 
 
 def _from_bfloat16(value: Value) -> Value:

@@ -100,6 +100,8 @@ def _scaled_or_saturated(x: Value, base: float, mantissa: Value, exponent: Value
     """base ** x from its parts. It is 0 where it would be subnormal, which is slow to make."""
     limits = np.finfo(x.dtype.numpy)
     lowest, highest = (math.log(limit, base) for limit in (limits.smallest_normal, limits.max))
+    if float(limits.dtype.type(highest)) > highest:
+        highest = float(np.nextafter(limits.dtype.type(highest), 0))
     scaled = (mantissa.bits_as(exponent.dtype) + exponent).bits_as(x.dtype)
     return where(x <= highest, where(x >= lowest, scaled, 0), x + math.inf)
 

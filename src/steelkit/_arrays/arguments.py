@@ -1,7 +1,6 @@
 """From whatever a user passed to plain arrays of one library on one device."""
 
 import functools
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ _INT64 = range(-(1 << 63), 1 << 63)
 def library_of(kind: type) -> Library | None:
     if issubclass(kind, np.ndarray):
         return NUMPY
-    if "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor):
+    if any((base.__module__, base.__name__) == ("torch", "Tensor") for base in kind.__mro__):
         from steelkit._arrays.torch_arrays import TORCH
 
         return TORCH

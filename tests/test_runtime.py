@@ -67,7 +67,7 @@ def test_no_framework_is_loaded_and_llvm_only_on_demand(python):
         import sys
         assert "llvmlite" not in sys.modules
         {SUM}
-        print(*{{"torch", "triton", "jax", "mlx", "cupy", "scipy"}} & set(sys.modules), end="")
+        print(*{{"torch", "triton", "jax", "mlx", "cupy", "ml_dtypes"}} & set(sys.modules), end="")
     """
     assert python.run(program) == ("", "")
 

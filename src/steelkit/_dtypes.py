@@ -3,7 +3,6 @@
 from enum import Enum
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 
@@ -45,7 +44,11 @@ class DType(Enum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(ml_dtypes.bfloat16 if self is DType.bfloat16 else self.name)
+        if self is DType.bfloat16:
+            import ml_dtypes  # only when needed, since loading it can take a second
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(self.name)
 
     @property
     def limits(self) -> tuple[float, float]:
@@ -61,6 +64,8 @@ def parse_dtype(spelling: object) -> DType:
     """The DType for a NumPy or PyTorch dtype, or for anything else that `numpy.dtype` reads."""
     if isinstance(spelling, DType):
         return spelling
+    if isinstance(spelling, str) and spelling in DType.__members__:
+        return DType[spelling]
     if type(spelling).__module__ == "torch":
         name = str(spelling).removeprefix("torch.")
     else:

@@ -207,6 +207,9 @@ class Op:
         return restructure(traced.replay(symbols, record), traced.structure)
 
 
+UNCHANGED = Op(lambda value: value)
+
+
 def trace(function: Callable[..., Any], structures: tuple[Structure, ...]) -> Trace:
     """Trace a function that takes one argument, a value or a tuple, for each of `structures`."""
     if isinstance(function, Op):

@@ -28,7 +28,9 @@ def integer(name: str, what: str, value: Any) -> int:
 
 def is_number(value: Any) -> bool:
     """Whether `value` is a real scalar. NumPy's bool and bfloat16 do not say so themselves."""
-    return isinstance(value, numbers.Real | np.bool | DType.bfloat16.numpy.type)
+    if isinstance(value, numbers.Real):
+        return True
+    return isinstance(value, np.generic) and value.dtype.name in DType.__members__
 
 
 def real(name: str, what: str, value: Any) -> float:

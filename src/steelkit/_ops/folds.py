@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from steelkit._arrays.view import Operand
 from steelkit._dtypes import DType
-from steelkit._expr.trace import Structure, Trace, flatten, structure_of, trace
+from steelkit._expr.trace import UNCHANGED, Structure, Trace, flatten, structure_of, trace
 from steelkit._expr.typing import Type, result_types, specialise, type_of
 from steelkit._ops import checks
 from steelkit._ops.draft import only_views
@@ -67,7 +67,7 @@ def _trace_stage(
 ) -> Trace:
     """A prologue or epilogue takes each part as an argument. By default it changes nothing."""
     if function is None:
-        return trace(lambda value: value, (structure,))
+        return trace(UNCHANGED, (structure,))
     return checks.traced(name, role, function, (None,) * (structure or 1))
 
 

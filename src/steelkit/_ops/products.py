@@ -5,7 +5,7 @@ from typing import Any
 
 from steelkit._arrays.view import Operand, Shape, View, merge_axes
 from steelkit._dtypes import DType
-from steelkit._expr.trace import Trace, cast, trace
+from steelkit._expr.trace import UNCHANGED, Trace, cast, trace
 from steelkit._expr.typing import Type, specialise, type_of
 from steelkit._integers import ceil_div
 from steelkit._ops import checks
@@ -14,7 +14,7 @@ from steelkit._ops.program import call, optional
 from steelkit._problems import BlockMasks, ProductProblem
 
 BLOCK_SIZES = (32, 64, 128)
-_NO_EPILOGUE = trace(lambda product: product, (None,))
+_NO_EPILOGUE = trace(UNCHANGED, (None,))
 
 
 def product(

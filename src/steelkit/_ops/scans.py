@@ -7,7 +7,7 @@ from typing import Any
 from steelkit._arrays.view import Operand, Shape, View, merge_axes
 from steelkit._dtypes import DType
 from steelkit._expr.graph import identity_graph
-from steelkit._expr.trace import flatten, structure_of, trace
+from steelkit._expr.trace import UNCHANGED, flatten, structure_of, trace
 from steelkit._expr.typing import specialise, type_of
 from steelkit._ops import checks, monoids
 from steelkit._ops.draft import Draft, by_falling_stride, only_views
@@ -91,7 +91,7 @@ def _state_scan(
 
     seed = fold.identity
     if initial:
-        unchanged = trace(lambda carry: carry, (len(initial),))
+        unchanged = trace(UNCHANGED, (len(initial),))
         seed = specialise(unchanged, [*map(type_of, initial)], fold.carry)
     kept = by_falling_stride([other for other in range(len(shape)) if other != axis], outputs)
     ordered = [operand.permute([*kept, axis]) for operand in (*inputs, *initial, *outputs)]

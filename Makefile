@@ -15,9 +15,14 @@ test: .venv-test/installed
 	$(TEST)/pytest -q -n auto
 	$(TEST)/pytest -q -n auto --backend=interpreter
 
-.venv-run/installed: EXTRA := bench
-.venv-test/installed: EXTRA := dev
-.venv-%/installed: pyproject.toml
+.venv-run/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --editable ".[$(EXTRA)]"
+	$(RUN)/pip install --quiet --editable ".[bench]"
+	touch $@
+
+# Triton comes last, over any that PyTorch pins: older interpreters fail on run-time loop bounds.
+.venv-test/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(TEST)/pip install --quiet --editable ".[dev]"
+	$(TEST)/pip install --quiet --no-deps "triton~=3.9.0"
 	touch $@

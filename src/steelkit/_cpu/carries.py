@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from steelkit._arrays.view import Operand, View
 from steelkit._cpu.elementwise import load_each, store_each
 from steelkit._cpu.simd import (
     Index,
@@ -21,8 +22,21 @@ from steelkit._problems import Fold
 
 Carry: TypeAlias = list[Value]
 
+_SHORT_ROW = 8  # below this, gathering across rows beats combining across lanes
 _CASCADE_DEPTH = 48  # room for 2^48 carries
 _STRIP_BYTES = 16384  # long enough to stream, short enough for its carries to stay in cache
+
+
+def runs_along_rows(operands: Sequence[Operand], length: int, columns: int, kept_axis: int) -> bool:
+    """Whether vectors should run along the last axis, of `length`, not a kept one of `columns`."""
+
+    def gather_cost(axis: int) -> tuple[int, int]:
+        strides = [abs(view.strides[axis]) for view in operands if isinstance(view, View)]
+        return sum(stride > 1 for stride in strides), max(strides, default=0)
+
+    if length < min(columns, _SHORT_ROW):
+        return False
+    return columns == 1 or gather_cost(-1) <= gather_cost(kept_axis)
 
 
 def strip_columns(fold: Fold, width: int) -> int:

@@ -72,7 +72,7 @@ class Tiling(NamedTuple):
 
 
 def add_to(plan: Plan, problem: ProductProblem) -> None:
-    if problem.out.strides[-2] == 1:
+    if _is_better_transposed(problem, plan.target):
         problem = problem.transpose()
     m, n, _ = problem.sizes
     squares = ceil_div(m, _MIN_SIDE) * ceil_div(n, _MIN_SIDE)
@@ -84,6 +84,14 @@ def add_to(plan: Plan, problem: ProductProblem) -> None:
         grain = plan.grain(items, ceil_div(work, FMAS_FOR_EACH_READ))
         arguments = grid, (rows, columns), splits.arguments
         plan.launches.append(gemm(items, grain, *arguments, setting=splits.setting, tiling=tiling))
+
+
+def _is_better_transposed(problem: ProductProblem, target: Target) -> bool:
+    """Vectors should run along the result's rows in memory, unless that leaves half a tile idle."""
+    m, n, _ = problem.sizes
+    if min(m, n) < target.lanes(problem.accumulator):
+        return n < m
+    return problem.out.strides[-2] == 1
 
 
 def _rectangle(m: int, n: int, splits: Splits, tiling: Tiling, cores: int) -> tuple[int, int]:

@@ -38,6 +38,7 @@ from steelkit._problems import ProductProblem
 _MAX_ROWS = 8
 _CHUNK_DEPTH = 1 << 14  # bounds a list of live blocks, and the length of one running sum
 _STREAMS = 4  # rows of `b` read together, which share the loads of `a` or of the sums
+_MIN_DOT_DEPTH = 8  # below this, gathering across columns beats adding across lanes
 _DOT_COLUMNS = 64  # of an item, without masks
 _AXPY_MAX_COLUMNS = 4096
 _AXPY_COLUMN_UNIT = 128  # a whole number of mask blocks
@@ -54,7 +55,7 @@ def add_to(plan: Plan, problem: ProductProblem) -> None:
         problem = problem.transpose()
     m, n, k = problem.sizes
     k_stride, n_stride = map(abs, problem.b.strides[-2:])
-    by_dots = n == 1 or (k > 1 and k_stride <= n_stride)
+    by_dots = n == 1 or (k >= _MIN_DOT_DEPTH and k_stride <= n_stride)
     if by_dots:
         columns = problem.masks.block_size if problem.masks else _DOT_COLUMNS
         min_depth = _CHUNK_DEPTH

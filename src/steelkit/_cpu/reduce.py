@@ -14,9 +14,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from steelkit._arrays.view import Operand, View
-from steelkit._cpu.carries import Cascade, Running, VectorFold, strip_columns
-from steelkit._cpu.elementwise import prefetch_each, vector_width
+from steelkit._arrays.view import View
+from steelkit._cpu.carries import Cascade, Running, VectorFold, runs_along_rows, strip_columns
+from steelkit._cpu.elementwise import prefetch_each, vector_width, width_to_hold
 from steelkit._cpu.plan import Plan
 from steelkit._cpu.simd import Lanes, Source, Tensor, Value, kernel, loop, smaller, unravel, vectors
 from steelkit._cpu.simd.values import powers_of_two_below
@@ -26,8 +26,7 @@ from steelkit._problems import Fold, ReduceProblem
 _ACCUMULATORS = 4  # independent chains, to hide the operator's latency
 _LEAF_STEPS = 16
 _LEAF_ROWS = 8  # as many streams as prefetchers follow well
-_WHOLE_ROW_VECTORS = 4  # a row this short is taken as one wide vector, to read memory in order
-_SHORT_ROW = 8  # below this, gathering across rows beats combining across lanes
+_WHOLE_ROW_VECTORS = 4  # a row this short is taken as one vector, to read memory in order
 _ENOUGH_ITEMS = 64
 _MIN_SEGMENT_WORK = 1 << 16
 
@@ -35,9 +34,9 @@ _MIN_SEGMENT_WORK = 1 << 16
 def add_to(plan: Plan, problem: ReduceProblem) -> None:
     fold, kept, (*outer, length) = problem.fold, problem.kept_shape, problem.reduced_shape
     width = vector_width(plan.target, fold.carry)
-    by_rows = _runs_along_rows(problem)
-    if not by_rows and width < kept[-1] <= _WHOLE_ROW_VECTORS * width:
-        width = 1 << (kept[-1] - 1).bit_length()
+    by_rows = runs_along_rows(problem.inputs, length, kept[-1], len(kept) - 1)
+    if not by_rows and kept[-1] <= _WHOLE_ROW_VECTORS * width:
+        width = width_to_hold(kept[-1])
     columns = 1 if by_rows else min(kept[-1], strip_columns(fold, width))
     leaf_length = width * _ACCUMULATORS * _LEAF_STEPS if by_rows else _LEAF_ROWS
     leaf_grid = (*outer, ceil_div(length, leaf_length))
@@ -75,19 +74,6 @@ def add_to(plan: Plan, problem: ReduceProblem) -> None:
 def _segment_floor(leaf_work: int, by_rows: bool) -> int:
     """The fewest leaves that are worth a task, and make its partial results small beside them."""
     return max(ceil_div(_MIN_SEGMENT_WORK, leaf_work), 1 if by_rows else 256 // _LEAF_ROWS)
-
-
-def _runs_along_rows(problem: ReduceProblem) -> bool:
-    length, columns = problem.reduced_shape[-1], problem.kept_shape[-1]
-    if columns == 1 or length < _SHORT_ROW:
-        return columns <= length
-    return gather_cost(problem.inputs, -1) <= gather_cost(problem.inputs, problem.kept_rank - 1)
-
-
-def gather_cost(operands: Sequence[Operand], axis: int) -> tuple[int, int]:
-    """How ill an axis suits vectors: how many operands are strided along it, and how far."""
-    strides = [abs(view.strides[axis]) for view in operands if isinstance(view, View)]
-    return sum(stride > 1 for stride in strides), max(strides, default=0)
 
 
 def _second_pass(problem: ReduceProblem, partials: Sequence[View]) -> ReduceProblem:

@@ -15,10 +15,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from steelkit._arrays.view import Operand, View
-from steelkit._cpu.carries import Carries, Carry, Cascade, Running, VectorFold, strip_columns
-from steelkit._cpu.elementwise import load_each, prefetch_each, store_each, vector_width
+from steelkit._cpu.carries import (
+    Carries,
+    Carry,
+    Cascade,
+    Running,
+    VectorFold,
+    runs_along_rows,
+    strip_columns,
+)
+from steelkit._cpu.elementwise import (
+    load_each,
+    prefetch_each,
+    store_each,
+    vector_width,
+    width_to_hold,
+)
 from steelkit._cpu.plan import Plan
-from steelkit._cpu.reduce import gather_cost
 from steelkit._cpu.simd import (
     Lanes,
     Source,
@@ -38,7 +51,6 @@ from steelkit._problems import Fold, ScanProblem
 
 _BLOCK_STEPS = 64
 _ROWS_AT_ONCE = 4  # for which a column's carry stays in registers
-_SHORT_ROW = 8  # below this, gathering across rows beats scanning across lanes
 _MAX_LANES = 16
 _MIN_STRIP_VECTORS = 16
 _FEW_SCANS = 8  # items, below which a second reading of the input pays for the threads it feeds
@@ -50,7 +62,10 @@ _MIN_SEGMENTS = 4
 def add_to(plan: Plan, problem: ScanProblem) -> None:
     kept, length = problem.kept_shape, problem.length
     width = min(vector_width(plan.target, problem.fold.carry), _MAX_LANES)
-    by_rows = _runs_along_rows(problem)
+    # Outputs count twice: a strided store costs more than a strided load.
+    by_rows = runs_along_rows((*problem.inputs, *problem.outputs * 2), length, kept[-1], -2)
+    if not by_rows:
+        width = min(width, width_to_hold(kept[-1]))
     narrowest = 1 if by_rows else min(kept[-1], _MIN_STRIP_VECTORS * width)
     segment_length = round_up(max(_SEGMENT_WORK // narrowest, _MIN_SEGMENT_LENGTH), _BLOCK_STEPS)
     segments = ceil_div(length, segment_length)
@@ -72,14 +87,6 @@ def add_to(plan: Plan, problem: ScanProblem) -> None:
     add_to(plan, ScanProblem(between, totals, seeds, problem.seed, problem.initial, False, False))
     last_pass = replace(problem, seed=identity_graph(carry), initial=seeds)
     _add_pass(plan, last_pass, by_rows, width, segment_length)
-
-
-def _runs_along_rows(problem: ScanProblem) -> bool:
-    if problem.kept_shape[-1] == 1 or problem.length < _SHORT_ROW:
-        return problem.kept_shape[-1] <= problem.length
-    # Outputs count twice: a strided store costs more than a strided load.
-    operands = (*problem.inputs, *problem.outputs, *problem.outputs)
-    return gather_cost(operands, -1) <= gather_cost(operands, -2)
 
 
 def _add_pass(

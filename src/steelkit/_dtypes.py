@@ -1,5 +1,6 @@
 """The element types, under names that belong to no array library."""
 
+import importlib
 from enum import Enum
 from typing import Any
 
@@ -45,9 +46,7 @@ class DType(Enum):
     @property
     def numpy(self) -> np.dtype[Any]:
         if self is DType.bfloat16:
-            import ml_dtypes  # only when needed, since loading it can take a second
-
-            return np.dtype(ml_dtypes.bfloat16)
+            importlib.import_module("ml_dtypes")  # which teaches NumPy the name, but loads slowly
         return np.dtype(self.name)
 
     @property

@@ -27,6 +27,7 @@ _ACCUMULATORS = 4  # independent chains, to hide the operator's latency
 _LEAF_STEPS = 16
 _LEAF_ROWS = 8  # as many streams as prefetchers follow well
 _WHOLE_ROW_VECTORS = 4  # a row this short is taken as one vector, to read memory in order
+_STREAMING_LOAD_BYTES = 32
 _ENOUGH_ITEMS = 64
 _MIN_SEGMENT_WORK = 1 << 16
 
@@ -35,6 +36,9 @@ def add_to(plan: Plan, problem: ReduceProblem) -> None:
     fold, kept, (*outer, length) = problem.fold, problem.kept_shape, problem.reduced_shape
     width = vector_width(plan.target, fold.carry)
     by_rows = runs_along_rows(problem.inputs, length, kept[-1], len(kept) - 1)
+    if by_rows and _only_streams(fold):
+        # Every 64-byte load of an unaligned row straddles two cache lines, which costs some 5%.
+        width = min(width, _STREAMING_LOAD_BYTES // problem.inputs[0].dtype.itemsize)
     if not by_rows and kept[-1] <= _WHOLE_ROW_VECTORS * width:
         width = width_to_hold(kept[-1])
     columns = 1 if by_rows else min(kept[-1], strip_columns(fold, width))
@@ -69,6 +73,11 @@ def add_to(plan: Plan, problem: ReduceProblem) -> None:
     plan.launches.append(launch)
     if segments > 1:
         add_to(plan, _second_pass(problem, partials))
+
+
+def _only_streams(fold: Fold) -> bool:
+    """Whether each element takes one operation, so that the loads alone set the pace."""
+    return sum(node.op != "input" for node in (*fold.prologue.nodes, *fold.combine.nodes)) <= 1
 
 
 def _segment_floor(leaf_work: int, by_rows: bool) -> int:

@@ -1,5 +1,7 @@
 """`steelkit bench`: each case is checked against float64, then timed beside its peers."""
 
+import operator
+import statistics
 import sys
 import time
 from collections.abc import Sequence
@@ -25,7 +27,7 @@ _TOLERANCES = {16: 2.0**-5, 32: 1e-4, 64: 1e-12}
 class Outcome(NamedTuple):
     is_right: bool
     first_call: float  # seconds, with compiling or loading the kernel
-    seconds: dict[str, float]
+    seconds: dict[str, list[float]]  # of each round
 
 
 def run(device: str, families: Sequence[str], quick: bool) -> bool:
@@ -34,12 +36,14 @@ def run(device: str, families: Sequence[str], quick: bool) -> bool:
     cases = [c for c in CASES[device] if c.family in families and (c.is_quick or not quick)]
     table = Table("case", "check", "first call", OURS, "rate", "speed-up over peers", box=None)
     all_right = True
+    # The bar is not redrawn while timing, which would take a core.
     with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
         bar = progress.add_task("measuring")
         for case in progress.track(cases, task_id=bar):
             trial = case.build(arena)
-            # Not redrawn while timing, which would take a core.
             progress.update(bar, description=trial.label, refresh=True)
+            if not progress.console.is_terminal:
+                progress.console.print(f"measuring {trial.label}", highlight=False)
             outcome = _measure(arena, trial)
             all_right &= outcome.is_right
             table.add_row(*_cells(trial, outcome))
@@ -62,8 +66,15 @@ def _agrees(result: Any, reference: Any, bits: int) -> bool:
 
 
 def _cells(trial: Trial, outcome: Outcome) -> list[str]:
-    ours = outcome.seconds[OURS]
-    peers = sorted(trial.peers, key=outcome.seconds.__getitem__)
+    ours = statistics.median(outcome.seconds[OURS])
+    # Round by round, so that a machine whose speed drifts slows both sides of each ratio.
+    speed_ups = sorted(
+        (
+            statistics.median(map(operator.truediv, outcome.seconds[peer], outcome.seconds[OURS])),
+            peer,
+        )
+        for peer in trial.peers
+    )
     rate = trial.work / ours
     prefix, scale = ("T", 1e12) if rate >= 1e12 else ("G", 1e9)
     return [
@@ -72,5 +83,5 @@ def _cells(trial: Trial, outcome: Outcome) -> list[str]:
         f"{outcome.first_call:.2f} s",
         f"{ours * 1e3:.3g} ms",
         f"{rate / scale:.3g} {prefix}{trial.unit}/s",
-        ", ".join(f"{outcome.seconds[peer] / ours:.2f}x {peer}" for peer in peers),
+        ", ".join(f"{ratio:.2f}x {peer}" for ratio, peer in speed_ups),
     ]

@@ -39,9 +39,10 @@ def _versions(*packages: str) -> str:
 class Arena(ABC):
     module: ModuleType  # of the arrays that steelkit is given
     peers: dict[str, ModuleType]
+    _FULL_ROUNDS: int
 
     def __init__(self, quick: bool) -> None:
-        self._rounds = 3 if quick else 7
+        self._rounds = 3 if quick else self._FULL_ROUNDS
         self._rng = np.random.default_rng(0)
 
     @abstractmethod
@@ -62,19 +63,20 @@ class Arena(ABC):
     def _timer(self, call: Call) -> Callable[[], float]:
         """A function that runs `call` for a stint, and gives its seconds."""
 
-    def race(self, calls: Mapping[str, Call]) -> dict[str, float]:
-        """Each call's median seconds. The order is shuffled, as each affects the next one."""
+    def race(self, calls: Mapping[str, Call]) -> dict[str, list[float]]:
+        """Each call's seconds in each round. The order is shuffled, as each affects the next."""
         timers = {name: self._timer(call) for name, call in calls.items()}
         samples = defaultdict(list)
         for _ in range(self._rounds):
             for name in random.sample(list(timers), len(timers)):
                 samples[name].append(timers[name]())
-        return {name: statistics.median(seconds) for name, seconds in samples.items()}
+        return samples
 
 
 class CpuArena(Arena):
     module = np
-    _STINT_SECONDS = 0.1
+    _FULL_ROUNDS = 15
+    _STINT_SECONDS = 0.06
     _PAUSE_SECONDS = 0.15  # for the last library's idle threads to stop spinning
 
     def __init__(self, quick: bool) -> None:
@@ -118,7 +120,8 @@ class CpuArena(Arena):
 
 
 class CudaArena(Arena):
-    _STINT_SECONDS = 0.05
+    _FULL_ROUNDS = 5
+    _STINT_SECONDS = 0.04
     _CALLS_IN_GRAPH = 5
 
     def __init__(self, quick: bool) -> None:

@@ -15,10 +15,9 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
-from steelkit import _debug
-from steelkit._cuda import compiler, launch
+from steelkit._arrays.library import Device
+from steelkit._cuda import compiler, hardware, launch
 from steelkit._cuda.hardware import Hardware
-from steelkit._cuda.planners import plan_for
 from steelkit._expr.primitives import FLOATING
 from steelkit._ops import program
 
@@ -29,18 +28,18 @@ HARDWARE = Hardware(capability=90, processors=2, shared_bytes=227 << 10)
 def install():
     """From now on, calls on PyTorch's CPU tensors run on the GPU's kernels."""
     _complete_interpreter()
+    hardware.describe = lambda ordinal: HARDWARE
+    launch.load = _interpreted
     prepare_natively = program._prepare
 
     def prepare(problem, library, device):
-        if library.name == "PyTorch":
-            return interpreted(plan_for(problem, HARDWARE))
-        return prepare_natively(problem, library, device)
+        back_end = Device("cuda", 0) if library.name == "PyTorch" else device
+        return prepare_natively(problem, library, back_end)
 
     program._prepare = prepare
 
 
-def interpreted(plan):
-    _debug.log(_debug.PLANS, plan)
+def _interpreted(plan, ordinal):
     allocators = launch.scratch_allocators(plan, torch.device("cpu"))
 
     def step(slots):
@@ -95,11 +94,6 @@ def _complete_interpreter():
     _add_bfloat16(builder)
     tl.inline_asm_elementwise = _only_move
     tl.constexpr.__rmod__ = lambda self, number: number % self.value  # a loop's index is an int
-    # A comprehension gives a tuple in compiled code, but here a list.
-    apply = interpreter.ReduceScanOpInterface.apply
-    interpreter.ReduceScanOpInterface.apply = lambda self, given: apply(
-        self, tuple(given) if isinstance(given, list) else given
-    )
     interpreter.ReduceOps.generic_reduce = _reduce_in_halves
     interpreter.ScanOps.generic_scan = _scan_by_doubling
 

@@ -11,6 +11,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from steelkit import _debug
+from steelkit._cuda.kernels.functions import hypot
 from steelkit._cuda.plan import Function
 from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph, Node
@@ -37,6 +38,7 @@ _TEMPLATES = {name: f"libdevice.{name}({{all}})" for name in FLOATING} | {
     "shift_left": "{0} << {1}",
     "shift_right": "{0} >> {1}",
     "divide": "libdevice.div_rn({all})",
+    "hypot": "hypot({all})",
     "sqrt": "libdevice.sqrt_rn({all})",
     "where": "tl.where({0}, {1}, {2})",
 }
@@ -62,7 +64,7 @@ def triton_function(function: Function) -> Any:
     # Triton reads a function's source with `inspect`, which looks in linecache before the disk.
     filename = f"<steelkit {name}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    namespace = {"__name__": "steelkit_generated", "tl": tl, "libdevice": libdevice}
+    namespace = {"__name__": "steelkit_generated", "tl": tl, "libdevice": libdevice, "hypot": hypot}
     exec(compile(source, filename, "exec"), namespace)
     return triton.jit(namespace[name])
 

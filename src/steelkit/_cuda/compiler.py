@@ -117,10 +117,14 @@ def _compile(variant: Variant, hardware: Hardware) -> Any:
         {path: [["tt.divisibility", factor]] for path, factor in variant.factors},
     )
     target = GPUTarget("cuda", hardware.capability, WARP_THREADS)
+    options = {
+        "num_warps": variant.warps,
+        "enable_fp_fusion": True,
+        "enable_reflect_ftz": False,  # libdevice keeps subnormals
+    }
     # A planner cannot foresee the shared memory that a user's function makes Triton take.
     for stages in range(variant.stages, 0, -1):
-        options = {"num_warps": variant.warps, "num_stages": stages, "enable_reflect_ftz": False}
-        binary = triton.compile(source, target, options)
+        binary = triton.compile(source, target, options | {"num_stages": stages})
         if binary.metadata.shared <= hardware.shared_bytes:
             break
     _debug.log(_debug.PLANS, f"compiled {name} in {time.perf_counter() - started:.2f} s")

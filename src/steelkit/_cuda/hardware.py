@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 VECTOR_BYTES = 16  # the widest load of one thread, and the alignment that TMA asks for
+SECTOR_BYTES = 32  # the least that moves between the caches
 LINE_BYTES = 128  # a cache line
 WARP_THREADS = 32
 
@@ -36,4 +37,5 @@ def describe(ordinal: int) -> Hardware:
             f"the GPU is a {gpu.name}, but steelkit needs an NVIDIA GPU of compute capability 8.0 "
             "or more; move the arrays to the CPU"
         )
-    return Hardware(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined, unused-ignore]
+    return Hardware(capability, gpu.multi_processor_count, shared_bytes)

@@ -43,12 +43,13 @@ class Function:
 
 @dataclass(frozen=True)
 class FoldFunctions:
-    """One Constant, and not a tuple of four: `tl.reduce` cannot take a function out of a tuple."""
+    """One Constant, and not a tuple of them: `tl.reduce` cannot take a function out of a tuple."""
 
     prologue: Any
     combine: Any
     identity: Any
     epilogue: Any
+    combine_pairs: Any  # of (inclusive, exclusive) carries, to scan both ways at once
 
 
 @dataclass(frozen=True)

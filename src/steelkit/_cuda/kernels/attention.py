@@ -82,23 +82,30 @@ def attention(
     band,
     scale,
     unit,
-    heads,
-    heads_together,
+    stacks,
+    stacks_together,
     splits,
+    column_tiles,
     TILE: AttentionTile,
     ARITHMETIC: Arithmetic,
 ):
     # The last rows go first: under a causal band they have the most keys.
     row_tiles = tl.cdiv(lengths.rows, TILE.rows)
-    column_tiles = tl.cdiv(lengths.value_depth, TILE.value_depth)
-    program = tl.program_id(0).to(heads.dtype)
+    program = tl.program_id(0).to(stacks.dtype)
     number, split, column_tile = digits(program, (splits, column_tiles))
-    flat_head, tiles_from_end = banded(number, heads, row_tiles, heads_together)
-    batch, key_head = digits(flat_head, (lengths.key_heads,))
+    flat_stack, tiles_from_end = banded(number, stacks, row_tiles, stacks_together)
+    batch, stack = digits(flat_stack, (lengths.stacks,))
     row_tile = row_tiles - 1 - tiles_from_end
-    rows = fold_rows(batch, key_head, row_tile * TILE.rows, lengths, TILE.rows)
+    first_row = row_tile * TILE.rows
+    rows = fold_rows(batch, stack, first_row, lengths, TILE.rows)
 
-    queries = _load_queries(q, rows, 0, lengths, TILE) if TILE.whole_depth else q
+    if isinstance(q, tl.tensor_descriptor):
+        queries = load_block(q, (batch, stack), first_row, 0, TILE.rows, TILE.depth, False)
+    elif TILE.whole_depth:
+        queries = _load_queries(q, rows, 0, lengths, TILE)
+    else:
+        queries = q
+    key_head = stack // lengths.stacks_per_key_head
     first_column = column_tile * TILE.value_depth
     scale = scale.to(ARITHMETIC.accumulator)
     unit = unit.to(ARITHMETIC.accumulator)
@@ -118,7 +125,7 @@ def attention(
             tile = tl.where(edge < first_clear, edge, edge + clear_count)
             softmax = _attend(softmax, work, k, v, mask, tile, TILE, ARITHMETIC, True)
     else:
-        own_kinds = locate(kinds, (Positions((batch, key_head, row_tile), True),))
+        own_kinds = locate(kinds, (Positions((batch, stack, row_tile), True),))
         while first < stop:
             kind, end = _run_of_tiles(own_kinds, first, first_clear, stop_clear, stop)
             for tile in range(first, tl.where(kind == CLEAR, end, first)):
@@ -141,8 +148,8 @@ def attention(
 @triton.jit
 def _key_tiles(row_tile, split, splits, lengths, band, TILE: AttentionTile):
     """The range of key tiles that the band lets some row see, and inside it those that all see."""
-    first_query = row_tile * TILE.rows // lengths.group
-    last_query = (tl.minimum((row_tile + 1) * TILE.rows, lengths.rows) - 1) // lengths.group
+    first_query = row_tile * TILE.rows // lengths.fold
+    last_query = (tl.minimum((row_tile + 1) * TILE.rows, lengths.rows) - 1) // lengths.fold
     lowest, highest = band
     first = _clamp(first_query + lowest, 0, lengths.keys) // TILE.keys
     stop = tl.cdiv(_clamp(last_query + highest + 1, 0, lengths.keys), TILE.keys)

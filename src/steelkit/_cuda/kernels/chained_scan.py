@@ -78,8 +78,10 @@ def _scan(
 ):
     first = number * TILE.span
     tile = scan_tile(inputs, kept, first, length, FOLD, TILE, MODE, BOUNDED)
-    total = last_of(tile, TILE.axis)
-    earlier = _look_back(*tree, total, number, tl.cdiv(length, TILE.span), FOLD, TILE, RADIX)
+    earlier = _look_back(*tree, tile.total, number, tl.cdiv(length, TILE.span), FOLD, TILE, RADIX)
+    if TILE.kept == 1:
+        # Scalars have no layout, which Triton would otherwise impose on the whole tile.
+        earlier = [from_bits(tl.sum(to_bits(part)), part.dtype) for part in earlier]
     before = FOLD.combine(*seed, *earlier)
     store_tile(outputs, before, tile, kept, first, length, FOLD, TILE, MODE, BOUNDED)
 

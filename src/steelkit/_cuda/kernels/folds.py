@@ -19,7 +19,10 @@ class FoldTile(NamedTuple):
 @triton.jit
 def spread(carry, like):
     """Every part with the shape of `like`, even one that is constant or broadcast."""
-    return [tl.broadcast_to(part, like.shape) for part in carry]
+    parts = ()
+    for part in tl.static_range(len(carry)):
+        parts = parts + (tl.broadcast_to(carry[part], like.shape),)
+    return parts
 
 
 @triton.jit

@@ -17,8 +17,8 @@ CLEAR = tl.constexpr(2)  # every score is kept as it is
 @triton.jit
 def mask_tiles(mask, kinds, kinds_shape, lengths, ROWS: tl.constexpr, KEYS: tl.constexpr):
     program = tl.program_id(0).to(lengths.keys.dtype)
-    batch, key_head, row_tile, key_tile = unravel(program, kinds_shape)
-    rows = fold_rows(batch, key_head, row_tile * ROWS, lengths, ROWS)
+    batch, stack, row_tile, key_tile = unravel(program, kinds_shape)
+    rows = fold_rows(batch, stack, row_tile * ROWS, lengths, ROWS)
     keys = below(along(key_tile * KEYS, KEYS, 1), lengths.keys)
     values = load(mask, (rows, keys))
     if values.dtype.is_floating():

@@ -33,12 +33,10 @@ class ProductTile(NamedTuple):
     m: int
     n: int
     k: int
+    band: int  # rows of tiles that are worked on together
     slices: int  # the epilogue takes this many in turn, to save registers and shared memory
     a_transposed: bool
     b_transposed: bool
-
-
-_BAND = tl.constexpr(8)
 
 
 @triton.jit
@@ -47,7 +45,7 @@ def place_tile(number, sizes, TILE: ProductTile):
     down = tl.cdiv(sizes.m, TILE.m)
     across = tl.cdiv(sizes.n, TILE.n)
     matrix, split, within = digits(number, (sizes.splits, down * across))
-    row, column = banded(within, down, across, _BAND)
+    row, column = banded(within, down, across, TILE.band)
     return unravel(matrix, sizes.batch), row * TILE.m, column * TILE.n, split
 
 

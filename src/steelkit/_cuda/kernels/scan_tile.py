@@ -2,6 +2,11 @@
 
 A *step* counts along the scanned axis in the scan's own direction. Carries are only ever combined
 earlier with later, so the operator need not commute.
+
+Triton's scan is cheap only where a thread holds neighbouring steps, which it does after a wide load
+along the axis, and not otherwise. So a tile can be loaded as several *strands*: strand s has steps
+s, s + strands and so on. A thread then scans its own steps serially, from strand to strand, and
+only the last strand goes through Triton's scan.
 """
 
 from typing import Any, NamedTuple
@@ -9,14 +14,23 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from steelkit._cuda.kernels.folds import FoldTile, select, spread
-from steelkit._cuda.kernels.operands import Positions, along, load_all, store_all
+from steelkit._cuda.kernels.folds import FoldTile, last_of, select, spread
+from steelkit._cuda.kernels.operands import Positions, along, load_all, store
 
 
 class ScanMode(NamedTuple):
     seed: Any  # the function from `initial` to the first carry
     reverse: bool
     inclusive: bool
+    strands: int
+
+
+class Scanned(NamedTuple):
+    """A tile's scan, as if nothing came before it: each strand, to be combined onto `offsets`."""
+
+    offsets: Any
+    strands: Any
+    total: Any
 
 
 @triton.jit
@@ -30,27 +44,30 @@ def scan_tile(
     MODE: ScanMode,
     BOUNDED: tl.constexpr,
 ):
-    """The scan of the tile from step `first`, as if nothing came before it.
+    """What lies past the end is left as it comes: it reaches only steps that are not stored."""
+    steps = first + along(0, TILE.span // MODE.strands, TILE.axis) * MODE.strands
+    carry = _load(inputs, kept, steps, length, FOLD, MODE, BOUNDED)
+    strands = (carry,)
+    for strand in tl.static_range(1, MODE.strands):
+        later = _load(inputs, kept, steps + strand, length, FOLD, MODE, BOUNDED)
+        carry = spread(FOLD.combine(*carry, *later), later[0])
+        strands = strands + (carry,)
 
-    What lies past the end is left as it comes: it can only reach positions that are not stored.
-    """
-    step = along(first, TILE.span, TILE.axis)
-    inside = step < length if BOUNDED else True
-    if MODE.inclusive:
-        scanned = Positions((_index(step, length, MODE),), inside)
-        carry = FOLD.prologue(*load_all(inputs, (kept, scanned)))
+    if MODE.strands == 1:
+        inclusive = tl.associative_scan(carry, TILE.axis, FOLD.combine)
+        return Scanned(FOLD.identity(), (inclusive,), last_of(inclusive, TILE.axis))
     else:
-        scanned = Positions((_index(step - 1, length, MODE),), inside & (step > 0))
-        carry = select(step > 0, FOLD.prologue(*load_all(inputs, (kept, scanned))), FOLD.identity())
-    carry = spread(carry, kept.inside & (step >= 0))
-    return tl.associative_scan(carry, TILE.axis, FOLD.combine)
+        PARTS: tl.constexpr = len(carry)
+        pairs = carry + spread(FOLD.identity(), carry[0])
+        pairs = tl.associative_scan(pairs, TILE.axis, FOLD.combine_pairs)
+        return Scanned(pairs[PARTS:], strands, last_of(pairs[:PARTS], TILE.axis))
 
 
 @triton.jit
 def store_tile(
     outputs,
     before,
-    tile,
+    scanned,
     kept,
     first,
     length,
@@ -59,12 +76,47 @@ def store_tile(
     MODE: ScanMode,
     BOUNDED: tl.constexpr,
 ):
-    """Store a scanned tile, given the fold of all that came `before` it."""
-    step = along(first, TILE.span, TILE.axis)
-    scanned = Positions((_index(step, length, MODE),), step < length if BOUNDED else True)
-    store_all(outputs, (kept, scanned), FOLD.epilogue(*FOLD.combine(*before, *tile)))
+    """Store a Scanned, given the fold of all that came `before` it."""
+    start = FOLD.combine(*before, *scanned.offsets)
+    results = [
+        spread(FOLD.epilogue(*FOLD.combine(*start, *strand)), strand[0])
+        for strand in scanned.strands
+    ]
+    steps = along(first, TILE.span, TILE.axis)
+    positions = Positions((_index(steps, length, MODE),), steps < length if BOUNDED else True)
+    for number in tl.static_range(len(outputs)):
+        tile = _weave([result[number] for result in results], 0, 1, TILE.axis)
+        store(outputs[number], (kept, positions), tile)
 
 
 @triton.jit
-def _index(step, length, MODE: ScanMode):
-    return length - 1 - step if MODE.reverse else step
+def _load(inputs, kept, steps, length, FOLD: tl.constexpr, MODE: ScanMode, BOUNDED: tl.constexpr):
+    """An exclusive scan is the inclusive one of the inputs a step earlier."""
+    inside = steps < length if BOUNDED else True
+    if MODE.inclusive:
+        positions = Positions((_index(steps, length, MODE),), inside)
+        carry = FOLD.prologue(*load_all(inputs, (kept, positions)))
+    else:
+        positions = Positions((_index(steps - 1, length, MODE),), inside & (steps > 0))
+        carry = FOLD.prologue(*load_all(inputs, (kept, positions)))
+        carry = select(steps > 0, carry, FOLD.identity())
+    return spread(carry, kept.inside & (steps >= 0))
+
+
+@triton.jit
+def _weave(strands, FIRST: tl.constexpr, STRIDE: tl.constexpr, AXIS: tl.constexpr):
+    """Every STRIDE-th strand from FIRST, as one tile, so that the store covers whole lines."""
+    if len(strands) == STRIDE:
+        return strands[FIRST]
+    else:
+        even = _weave(strands, FIRST, 2 * STRIDE, AXIS)
+        pairs = tl.join(even, _weave(strands, FIRST + STRIDE, 2 * STRIDE, AXIS))
+        if AXIS == 1:
+            return pairs.reshape(even.shape[0], 2 * even.shape[1])
+        else:
+            return pairs.permute(0, 2, 1).reshape(2 * even.shape[0], even.shape[1])
+
+
+@triton.jit
+def _index(steps, length, MODE: ScanMode):
+    return length - 1 - steps if MODE.reverse else steps

@@ -1,7 +1,8 @@
 """What attention's kernels share: the rows of a tile, and their running softmax.
 
-The query heads that read one key head are folded into the rows of one matrix, query by query, so
-that a block of keys is loaded once for all of them.
+Where there are few queries, the heads that read one key head are folded into the rows of one
+matrix, query by query, so that a block of keys is loaded once for all of them. A *stack* is such a
+matrix, of `fold` heads.
 """
 
 from typing import Any, NamedTuple
@@ -15,9 +16,10 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 class Lengths(NamedTuple):
-    key_heads: Any
-    group: Any
-    rows: Any  # queries times group
+    stacks: Any  # for each batch
+    stacks_per_key_head: Any
+    fold: Any
+    rows: Any  # queries times fold
     keys: Any
     depth: Any
     value_depth: Any
@@ -38,11 +40,11 @@ class Results(NamedTuple):
 
 
 @triton.jit
-def fold_rows(batch, key_head, first, lengths, ROWS: tl.constexpr):
+def fold_rows(batch, stack, first, lengths, ROWS: tl.constexpr):
     """The batch, head and query of ROWS rows from `first`."""
     row = along(first, ROWS, 0)
-    head = key_head * lengths.group + row % lengths.group
-    return Positions((batch, head, row // lengths.group), row < lengths.rows)
+    head = stack * lengths.fold + row % lengths.fold
+    return Positions((batch, head, row // lengths.fold), row < lengths.rows)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ Bound by memory bandwidth, if there are enough kept positions to give every proc
 import triton
 import triton.language as tl
 
-from steelkit._cuda.kernels.folds import FoldTile, last_of, select, spread
+from steelkit._cuda.kernels.folds import FoldTile, select, spread
 from steelkit._cuda.kernels.operands import Positions, along, load_all, unravel
 from steelkit._cuda.kernels.scan_tile import ScanMode, scan_tile, store_tile
 
@@ -39,7 +39,7 @@ def walking_scan(
         before = FOLD.combine(*far, *near)
         store_tile(outputs, before, tile, kept, first, length, FOLD, TILE, MODE, True)
 
-        near = FOLD.combine(*near, *last_of(tile, TILE.axis))
+        near = FOLD.combine(*near, *tile.total)
         run_ends = number % RUN == RUN - 1
         far = spread(select(run_ends, FOLD.combine(*far, *near), far), flat)
         near = spread(select(run_ends, FOLD.identity(), near), flat)

@@ -1,25 +1,32 @@
 """Plans for an AttentionProblem: sort the mask's tiles, attend, and merge the splits."""
 
 import math
-from typing import Any
 
 from steelkit._arrays.view import View
+from steelkit._cuda.hardware import Hardware
 from steelkit._cuda.kernels.attention import AttentionTile, attention
 from steelkit._cuda.kernels.mask_tiles import mask_tiles
+from steelkit._cuda.kernels.matrices import Arithmetic, Matrices
 from steelkit._cuda.kernels.merge_splits import merge_splits
 from steelkit._cuda.kernels.operands import Strided
 from steelkit._cuda.kernels.softmax import Lengths, Results, Softmax
-from steelkit._cuda.plan import Constant, Launch, Plan
+from steelkit._cuda.plan import Descriptor, Launch, Plan
 from steelkit._cuda.planners import attention_tiles
 from steelkit._cuda.planners.attention_tiles import MAX_SPLITS, AttentionTiling
-from steelkit._cuda.planners.matrices import choose_arithmetic, is_transposed, matrices_argument
-from steelkit._cuda.planners.operands import dtype_names, extent, strided, vector_width
+from steelkit._cuda.planners.matrices import (
+    can_describe,
+    choose_arithmetic,
+    in_fast_layout,
+    is_transposed,
+    matrices_argument,
+    needs_column_major,
+)
+from steelkit._cuda.planners.operands import divisor, dtype_names, extent, strided, vector_width
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
 from steelkit._problems import AttentionProblem
 
 _ROW_AXES = 3  # batch, head and query
-_LEAST_REUSE_TO_COPY = 512  # keys and values are worth aligning if this many rows read them
 _CACHED_BYTES = 16 << 20  # of keys and values, for the heads that are worked on together
 _MERGED_COLUMNS = 32
 
@@ -29,72 +36,94 @@ _FOLDABLE_SCALES = (1e-30, 1e30)
 
 
 def plan_attention(plan: Plan, problem: AttentionProblem) -> None:
-    q, k, v, mask = problem.q, problem.k, problem.v, problem.mask
-    batch, key_heads, keys, depth = k.shape
-    rows, value_depth = q.shape[2] * problem.group, v.shape[3]
-    arithmetic = choose_arithmetic([q, k, v], problem.accumulator, depth, plan.hardware)
-    if arithmetic.precision == "tf32":  # the weights are not halves, though all the inputs are
-        arithmetic = choose_arithmetic([problem.out], problem.accumulator, depth, plan.hardware)
+    arithmetic = _arithmetic(problem, plan.hardware)
     tiling = attention_tiles.choose_tiling(problem, arithmetic, plan.hardware)
-
-    def blocks_of(view: View, block: tuple[int, int]) -> Any:
-        may_copy = rows >= _LEAST_REUSE_TO_COPY
-        return matrices_argument(plan, view, block, use_tma=tiling.use_tma, may_copy=may_copy)
+    q, mask, splits = problem.q, problem.mask, tiling.splits
+    batch, heads, queries, depth = q.shape
+    keys, value_depth = problem.v.shape[2:]
+    k_t, v = _keys_and_values(plan, problem, arithmetic, tiling)
 
     least, greatest = _FOLDABLE_SCALES
     adds_mask = mask is not None and mask.dtype.is_float
     scales_scores = adds_mask or not least < problem.scale < greatest
     unit = 1.0 if scales_scores else float(problem.scale)
-    lengths, results = _lengths(problem), _results(problem)
-    partial = _partial_softmax(plan, problem, tiling.splits) if tiling.splits > 1 else None
-    head_bytes = keys * (depth * k.dtype.itemsize + value_depth * v.dtype.itemsize)
+    partial = _partial_softmax(plan, problem, splits) if splits > 1 else None
+    stacks, column_tiles = batch * heads // tiling.fold, ceil_div(value_depth, tiling.value_depth)
+    key_head_bytes = keys * (depth * k_t.dtype.itemsize + value_depth * v.dtype.itemsize)
+    stacks_together = ceil_div(_CACHED_BYTES, key_head_bytes) * problem.group // tiling.fold
+
+    def blocks_of(view: View, *block: int) -> Descriptor | Matrices:
+        return matrices_argument(view, (block[0], block[1]), plan.hardware, use_tma=tiling.use_tma)
+
+    whole_depth = tiling.depth >= depth
+    takes_block = tiling.use_tma and whole_depth and tiling.fold == 1
+    takes_block &= can_describe(q, plan.hardware)
     arguments = {
-        "q": strided(q, _ROW_AXES, 1),
-        "k": blocks_of(k.transpose(), (tiling.depth, tiling.keys)),
-        "v": blocks_of(v, (tiling.keys, tiling.value_depth)),
+        "q": blocks_of(q, tiling.rows, tiling.depth) if takes_block else strided(q, _ROW_AXES, 1),
+        "k": blocks_of(k_t, tiling.depth, tiling.keys),
+        "v": blocks_of(v, tiling.keys, tiling.value_depth),
         "mask": mask and strided(mask, _ROW_AXES, 1),
         "kinds": mask and _plan_mask_tiles(plan, problem, mask, tiling),
-        "results": None if partial else results,
+        "results": None if partial else _results(problem),
         "partial": partial,
-        "lengths": lengths,
+        "lengths": _lengths(problem, tiling.fold),
         "band": problem.band,
         "scale": float(problem.scale),
         "unit": unit,
-        "heads": batch * key_heads,
-        "heads_together": min(ceil_div(_CACHED_BYTES, head_bytes), batch * key_heads),
-        "splits": tiling.splits,
+        "stacks": stacks,
+        "stacks_together": min(stacks_together, stacks),
+        "splits": divisor(splits),
+        "column_tiles": divisor(column_tiles),
         "TILE": AttentionTile(
             tiling.rows,
             tiling.keys,
             tiling.depth,
             tiling.value_depth,
-            whole_depth=tiling.depth >= depth,
-            k_transposed=is_transposed(k.transpose()),
-            v_transposed=is_transposed(v),
-            scales_scores=scales_scores,
+            whole_depth,
+            is_transposed(k_t),
+            is_transposed(v),
+            scales_scores,
         ),
         "ARITHMETIC": arithmetic,
     }
-    tiles = batch * key_heads * ceil_div(rows, tiling.rows)
-    programs = tiles * tiling.splits * ceil_div(value_depth, tiling.value_depth)
-    traits = f"{dtype_names([q, k, v])}_{tiling.rows}x{tiling.keys}x{tiling.depth}"
+    programs = stacks * ceil_div(queries * tiling.fold, tiling.rows) * splits * column_tiles
+    traits = f"{dtype_names([q, k_t, v])}_{tiling.rows}x{tiling.keys}x{tiling.depth}"
     plan.launches.append(
         Launch(attention, traits, programs, arguments, tiling.warps, tiling.stages)
     )
     if partial:
-        _plan_merge(plan, problem, partial, unit, tiling.splits)
+        _plan_merge(plan, problem, partial, unit, splits)
 
 
-def _lengths(problem: AttentionProblem) -> Lengths:
-    _, key_heads, keys, depth = problem.k.shape
-    group, mask = problem.group, problem.mask
+def _arithmetic(problem: AttentionProblem, hardware: Hardware) -> Arithmetic:
+    """The weights are an operand too, and have the result's precision."""
+    views = [problem.q, problem.k, problem.v, problem.out]
+    return choose_arithmetic(views, problem.accumulator, problem.q.shape[3], hardware)
+
+
+def _keys_and_values(
+    plan: Plan, problem: AttentionProblem, arithmetic: Arithmetic, tiling: AttentionTiling
+) -> list[View]:
+    """The right operands of the two products: k transposed, and v."""
+    reuse = problem.q.shape[2] * problem.group
+    column_major = needs_column_major(arithmetic, plan.hardware)
+    return [
+        in_fast_layout(plan, view, reuse, use_tma=tiling.use_tma, column_major=column_major)
+        for view in (problem.k.transpose(), problem.v)
+    ]
+
+
+def _lengths(problem: AttentionProblem, fold: int) -> Lengths:
+    _, heads, queries, depth = problem.q.shape
+    keys, value_depth = problem.v.shape[2:]
     return Lengths(
-        key_heads,
-        Constant(1) if group == 1 else group,
-        problem.q.shape[2] * group,
-        extent(keys, vector_width(mask) if mask else 1),
+        heads // fold,
+        divisor(problem.group // fold),
+        divisor(fold),
+        queries * fold,
+        extent(keys, vector_width(problem.mask) if problem.mask else 1),
         extent(depth, vector_width(problem.q)),
-        extent(problem.v.shape[3], vector_width(problem.out)),
+        extent(value_depth, vector_width(problem.out)),
     )
 
 
@@ -122,13 +151,13 @@ def _plan_mask_tiles(
     plan: Plan, problem: AttentionProblem, mask: View, tiling: AttentionTiling
 ) -> Strided:
     """The kind of each tile, over just the axes on which the mask varies."""
-    batch, key_heads, keys, _ = problem.k.shape
+    batch, heads, queries, keys = mask.shape
     by_batch, by_head, by_query, _ = mask.strides
-    by_row = by_query or (by_head and problem.group > 1)
+    by_row = by_query or (by_head and tiling.fold > 1)
     shape = (
         batch if by_batch else 1,
-        key_heads if by_head else 1,
-        ceil_div(problem.q.shape[2] * problem.group, tiling.rows) if by_row else 1,
+        heads // tiling.fold if by_head else 1,
+        ceil_div(queries * tiling.fold, tiling.rows) if by_row else 1,
         ceil_div(keys, tiling.keys),
     )
     kinds = plan.allocate(shape, DType.int8)
@@ -136,7 +165,7 @@ def _plan_mask_tiles(
         "mask": strided(mask, _ROW_AXES, 1),
         "kinds": kinds,
         "kinds_shape": shape,
-        "lengths": _lengths(problem),
+        "lengths": _lengths(problem, tiling.fold),
         "ROWS": tiling.rows,
         "KEYS": tiling.keys,
     }

@@ -6,6 +6,8 @@ from steelkit._arrays.view import Operand, View
 from steelkit._cuda.kernels.folds import FoldTile
 from steelkit._cuda.plan import FoldFunctions, Function
 from steelkit._cuda.planners.operands import distance, dtype_names, power_of_two_above
+from steelkit._expr.graph import Graph, Node, identity_graph
+from steelkit._integers import ceil_div
 from steelkit._problems import Fold
 
 
@@ -16,7 +18,28 @@ def fold_functions(fold: Fold, inputs: int, operands: int = 0) -> FoldFunctions:
         Function(fold.combine, 2 * parts),
         Function(fold.identity, 0),
         Function(fold.epilogue, parts + operands),
+        Function(_combine_pairs(fold), 4 * parts),
     )
+
+
+def _combine_pairs(fold: Fold) -> Graph:
+    """The earlier inclusive carry, combined with each carry of the later pair."""
+    nodes = list(identity_graph(fold.carry * 4).nodes)
+
+    def append(node: Node, arguments: list[int]) -> int:
+        nodes.append(node._replace(arguments=tuple(arguments)))
+        return len(nodes) - 1
+
+    parts = len(fold.carry)
+    earlier, _, inclusive, exclusive = (range(at, at + parts) for at in range(0, 4 * parts, parts))
+    outputs = fold.combine.run([*earlier, *inclusive], append)
+    outputs += fold.combine.run([*earlier, *exclusive], append)
+    return Graph(tuple(nodes), outputs)
+
+
+def carry_words(fold: Fold) -> int:
+    """The 32-bit registers that one carry takes."""
+    return sum(ceil_div(dtype.bits, 32) for dtype in fold.carry)
 
 
 def folded_tile_axis(view: View, kept_rank: int) -> int:

@@ -2,22 +2,43 @@
 
 import math
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from steelkit._cuda.hardware import Hardware
 from steelkit._cuda.kernels.matrices import Arithmetic
-from steelkit._cuda.planners.matrices import LEAST_BLOCK
-from steelkit._cuda.planners.operands import clamp, power_of_two_above
+from steelkit._cuda.planners.matrices import LEAST_BLOCK, can_describe, has_wide_rows
+from steelkit._cuda.planners.operands import clamp, largest, power_of_two_above
 from steelkit._integers import ceil_div
 from steelkit._problems import ProductProblem
 
-# The speed of each tile on an H100, as a share of the best. Small ones load more for each product.
-_TILE_SPEEDS = {(128, 256): 1.0, (256, 128): 0.97, (128, 128): 0.88, (64, 256): 0.8}
-_TILE_SPEEDS |= {(256, 64): 0.75, (64, 128): 0.65, (128, 64): 0.64, (64, 64): 0.45}
+Tile: TypeAlias = tuple[int, int]
 
+LONGEST_SIDE = 256
+WARPGROUP_ROWS = 64  # the fewest that Hopper's fast instructions take
+
+# The speed of each tile on an H100, as a share of the best. Small ones load more for each product.
+_TILE_SPEEDS = {
+    (128, 256): 1.0,
+    (256, 128): 0.99,
+    (128, 128): 0.95,
+    (256, 64): 0.9,
+    (64, 256): 0.9,
+    (64, 128): 0.8,
+    (128, 64): 0.7,
+    (64, 64): 0.55,
+}
+
+_MAX_AREAS = {2: 128 * 128, 4: 128 * 128, 8: 64 * 64}  # by the size of an operand's elements
 _STEP_BYTES = 128  # of depth in each step: the widest swizzle of shared memory
 _LEAST_STEPS_PER_SPLIT = 8
-_MAX_STAGES = 5
-_LEAST_TMA_WORK = 1 << 20  # multiplications for each processor; descriptors cost host time
+_BAND_ROWS = 2048  # a band and the columns that run with it then fit in L2
+_MAX_STAGES = 6
+_BARRIER_BYTES = 1024  # of shared memory, with room to spare
+_UNPIPELINED_PROGRAMS = 6  # for each processor, to hide narrow loads
+
+# For each processor. Below these a product takes less time than the host needs for descriptors.
+_LARGE_MULTIPLICATIONS = 1 << 20
+_LARGE_ELEMENTS = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -25,58 +46,90 @@ class GemmTiling:
     m: int
     n: int
     k: int
+    band: int
+    slices: int
+    splits: int
     warps: int
     stages: int
-    splits: int
-    slices: int
     use_tma: bool
     persistent: bool
+
+
+def is_large(problem: ProductProblem, hardware: Hardware) -> bool:
+    m, n, k = problem.sizes
+    elements = math.prod(problem.batch_shape) * max(m, n) * k / hardware.processors
+    return elements >= _LARGE_ELEMENTS or elements * min(m, n) >= _LARGE_MULTIPLICATIONS
 
 
 def choose_tiling(
     problem: ProductProblem,
     arithmetic: Arithmetic,
     hardware: Hardware,
-    limits: tuple[int, int, int] = (256, 256, 256),
-    scaled: bool = False,
+    limits: tuple[int, int, int] = (LONGEST_SIDE,) * 3,
+    accumulators: int = 1,
 ) -> GemmTiling:
-    """With no side of a tile above its limit. A `scaled` sum needs a second accumulator."""
+    """With no side of the tile above its limit, and registers left for that many accumulators."""
     m, n, k = problem.sizes
-    batch = math.prod(problem.batch_shape)
     itemsize = arithmetic.operand.itemsize
-    most_elements = {2: 128 * 256, 4: 128 * 128, 8: 64 * 64}[itemsize] // (1 + scaled)
-    if hardware.shared_bytes < 160 << 10:
-        most_elements = min(most_elements, 128 * 128)
+    use_tma = hardware.has_tma and is_large(problem, hardware)
+    is_pipelined = has_wide_rows(largest([problem.a, problem.b]))
+    # The largest tiles leave room for one program only, which must then hide its own epilogue.
+    may_persist = use_tma and problem.masks is None and itemsize == 2
+    may_persist &= hardware.shared_bytes > 200 << 10
+    max_area = 128 * 256 if may_persist else _MAX_AREAS[itemsize] // accumulators
+    tile = _fastest_tile(problem, hardware, limits, max_area)
 
-    def fitted(size: int, side: int, limit: int) -> int:
-        return clamp(power_of_two_above(size), LEAST_BLOCK, min(side, limit))
+    step_bytes = _STEP_BYTES
+    if (
+        min(m, n) < WARPGROUP_ROWS
+    ):  # bound by reading the other operand, in as many streams as can be
+        step_bytes *= 2
+        if _count(problem, tile) < hardware.processors // 2 or not is_pipelined:
+            tile = (min(tile[0], 32), min(tile[1], 32))
+            step_bytes *= 1 + is_pipelined
+    tile_k = clamp(power_of_two_above(k), LEAST_BLOCK, min(step_bytes // itemsize, limits[2]))
 
-    def count(tile: tuple[int, int]) -> int:
-        return batch * ceil_div(m, tile[0]) * ceil_div(n, tile[1])
+    tiles, steps, area = _count(problem, tile), ceil_div(k, tile_k), math.prod(tile)
+    wanted = hardware.processors * (1 if is_pipelined or area > 64 * 64 else _UNPIPELINED_PROGRAMS)
+    splits = clamp(wanted // tiles, 1, steps // _LEAST_STEPS_PER_SPLIT)
+    persistent = may_persist and area >= 128 * 128
 
-    def time(tile: tuple[int, int]) -> float:
+    stage_bytes = tile_k * (tile[0] * problem.a.dtype.itemsize + tile[1] * problem.b.dtype.itemsize)
+    room = hardware.shared_bytes - _BARRIER_BYTES
+    slices = 1
+    if persistent:  # the result's way out cannot borrow from a pipeline that never drains
+        slices = 2 if can_describe(problem.out, hardware) and problem.out.dtype.is_half else 4
+        room -= area * problem.out.dtype.itemsize // slices
+    elif tiles * splits > hardware.processors and 2 * 3 * stage_bytes <= room:
+        room //= 2  # two programs on a processor hide each other's waits
+    most_stages = _MAX_STAGES if persistent else 5 if itemsize == 2 else 3
+    stages = clamp(room // stage_bytes, 1, min(most_stages, steps + 1))
+
+    warps = 8 if area * itemsize * accumulators >= 128 * 256 * 2 else 4
+    band = _BAND_ROWS // max(tile[0], WARPGROUP_ROWS)
+    return GemmTiling(*tile, tile_k, band, slices, splits, warps, stages, use_tma, persistent)
+
+
+def _fastest_tile(
+    problem: ProductProblem, hardware: Hardware, limits: tuple[int, int, int], max_area: int
+) -> Tile:
+    """The one whose last wave of tiles ends first."""
+
+    def fitted(tile: Tile) -> Tile:
+        rows, columns = (
+            clamp(power_of_two_above(size), LEAST_BLOCK, min(side, limit))
+            for size, side, limit in zip(problem.sizes, tile, limits, strict=False)
+        )
+        return rows, columns
+
+    def time(tile: Tile) -> float:
         speed = _TILE_SPEEDS[max(tile[0], 64), max(tile[1], 64)]
-        return ceil_div(count(tile), hardware.processors) * math.prod(tile) / speed
+        return ceil_div(_count(problem, tile), hardware.processors) * math.prod(tile) / speed
 
-    candidates = [
-        (fitted(m, rows, limits[0]), fitted(n, columns, limits[1]))
-        for rows, columns in _TILE_SPEEDS
-    ]
-    most_elements = max(most_elements, min(map(math.prod, candidates)))
-    tile_m, tile_n = min((t for t in candidates if math.prod(t) <= most_elements), key=time)
-    is_skinny = min(tile_m, tile_n) < 64
-    tile_k = fitted(k, _STEP_BYTES * (2 if is_skinny else 1) // itemsize, limits[2])
+    allowed = [fitted(tile) for tile in _TILE_SPEEDS if math.prod(tile) <= max(max_area, 64 * 64)]
+    return min(allowed, key=time)
 
-    tiles, steps = count((tile_m, tile_n)), ceil_div(k, tile_k)
-    splits = clamp(hardware.processors // tiles, 1, steps // _LEAST_STEPS_PER_SPLIT)
-    use_tma = hardware.has_tma and batch * m * n * k >= _LEAST_TMA_WORK * hardware.processors
-    warps = 8 if tile_m * tile_n * itemsize * (1 + scaled) >= 128 * 256 * 2 else 4
-    persistent = use_tma and problem.masks is None and itemsize == 2 and warps == 8
-    slices = 2 if persistent else 1
 
-    stage_bytes = tile_k * (tile_m * problem.a.dtype.itemsize + tile_n * problem.b.dtype.itemsize)
-    staging_bytes = tile_m * tile_n * problem.out.dtype.itemsize // slices if persistent else 0
-    stages = clamp((hardware.shared_bytes - staging_bytes - 1024) // stage_bytes, 1, _MAX_STAGES)
-    if not persistent:
-        stages = min(stages, 4 if itemsize == 2 else 3)
-    return GemmTiling(tile_m, tile_n, tile_k, warps, stages, splits, slices, use_tma, persistent)
+def _count(problem: ProductProblem, tile: Tile) -> int:
+    m, n, _ = problem.sizes
+    return math.prod(problem.batch_shape) * ceil_div(m, tile[0]) * ceil_div(n, tile[1])

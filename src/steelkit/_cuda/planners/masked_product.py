@@ -1,7 +1,6 @@
 """Plans for a ProductProblem with block masks: list the live blocks, then multiply those."""
 
 import math
-from dataclasses import dataclass
 
 from steelkit._arrays.view import View
 from steelkit._cuda.hardware import WARP_THREADS, Hardware
@@ -12,11 +11,13 @@ from steelkit._cuda.kernels.masked_gemv import masked_gemv
 from steelkit._cuda.plan import Launch, Plan
 from steelkit._cuda.planners import gemm_tiles
 from steelkit._cuda.planners.folds import fold_traits
+from steelkit._cuda.planners.gemm_tiles import WARPGROUP_ROWS
 from steelkit._cuda.planners.matrices import is_transposed
 from steelkit._cuda.planners.operands import (
     clamp,
     dtype_names,
     extent,
+    load_width,
     strided,
     vector_width,
 )
@@ -25,6 +26,7 @@ from steelkit._cuda.planners.product import (
     destination,
     gemm_arguments,
     gemm_traits,
+    gemv_on_tensor_cores,
     output_arguments,
     tile_count,
 )
@@ -33,74 +35,84 @@ from steelkit._integers import ceil_div
 from steelkit._problems import ProductProblem
 
 _LIST_WIDTH = 256  # mask values that a program looks at together
-_UNLIMITED = 256  # no tile has a longer side
-
-
-@dataclass(frozen=True)
-class GemvTiling:
-    tile: FoldTile
-    warps: int
-    splits: int
+_GEMV_ROWS = 16
+_GEMV_WARPS = 4
+_GEMV_PROGRAMS = 8  # for each processor
+_LEAST_GEMV_STEPS = 16  # for each split, if every block were live
 
 
 def plan_masked_product(plan: Plan, problem: ProductProblem) -> None:
-    m, n, _ = problem.sizes
-    if n > 1 and (m == 1 or is_transposed(problem.out)):
+    if problem.sizes[1] == 1 or (problem.sizes[0] > 1 and is_transposed(problem.out)):
         problem = problem.transpose()
-    assert problem.masks is not None
-    block = problem.masks.block_size
-    masks = _masks_by_block(problem)
-    live = _plan_lists(plan, masks, problem.accumulator)
-    if problem.sizes[1] == 1:
-        _plan_gemv(plan, problem, live, block)
-        return
+    m, n, _ = problem.sizes
+    if m == 1:
+        small_blocks = _block_size(problem) < WARPGROUP_ROWS  # too little for a step of the GEMM
+        if small_blocks or not gemv_on_tensor_cores(problem, plan.hardware):
+            _plan_gemv(plan, problem.transpose())
+            return
+    m_limit, n_limit, _ = _tile_limits(problem)
+    # The tensor cores take a narrow tile at twice the speed of a low one.
+    is_low = m_limit < WARPGROUP_ROWS <= min(n_limit, n)
+    _plan_gemm(plan, problem.transpose() if is_low else problem)
 
-    # A tile may span blocks along an axis on which no mask varies.
-    m_limit, n_limit = (
-        block if any(mask.strides[axis] for mask in masks) else _UNLIMITED for axis in (-3, -2)
-    )
-    arithmetic = arithmetic_of(plan, problem)
-    limits = (m_limit, n_limit, block)
-    tiling = gemm_tiles.choose_tiling(problem, arithmetic, plan.hardware, limits, bool(live.scales))
+
+def _plan_gemm(plan: Plan, problem: ProductProblem) -> None:
+    live, arithmetic = _plan_lists(plan, problem), arithmetic_of(plan, problem)
+    limits, accumulators = _tile_limits(problem), 1 + len(live.scales)
+    tiling = gemm_tiles.choose_tiling(problem, arithmetic, plan.hardware, limits, accumulators)
     with destination(plan, problem, tiling.splits) as target:
         arguments = gemm_arguments(plan, problem, target, arithmetic, tiling)
-        arguments |= {"live": live, "BLOCK": block}
+        arguments |= {"live": live, "BLOCK": _block_size(problem)}
         traits, programs = gemm_traits(problem, tiling), tile_count(problem, tiling)
         plan.launches.append(
             Launch(masked_gemm, traits, programs, arguments, tiling.warps, tiling.stages)
         )
 
 
-def choose_gemv_tiling(problem: ProductProblem, block: int, hardware: Hardware) -> GemvTiling:
-    m, _, k = problem.sizes
-    per_thread = 2 * vector_width(problem.a)
-    if is_transposed(problem.a):
-        warps, rows, axis = 8, block, 0
-    else:
-        warps, rows, axis = 4, 8, 1
-    tile = FoldTile(rows, warps * WARP_THREADS * per_thread // rows, axis)
+def _tile_limits(problem: ProductProblem) -> tuple[int, int, int]:
+    """A tile may span a few blocks, along an axis on which no mask varies."""
+    block, masks = _block_size(problem), _masks_by_block(problem)
+    m_limit, n_limit = (
+        block if any(mask.strides[axis] for mask in masks) else 4 * block for axis in (-3, -2)
+    )
+    return m_limit, n_limit, block
+
+
+def _choose_gemv_tiling(problem: ProductProblem, hardware: Hardware) -> tuple[FoldTile, int]:
+    """The tile, and the number of splits."""
+    (m, _, k), block = problem.sizes, _block_size(problem)
+    rows, axis = (block, 0) if is_transposed(problem.a) else (_GEMV_ROWS, 1)
+    width = load_width(problem.a, -1 if axis == 1 else -2)
+    per_thread = clamp(4 * width, 16, 32) if axis == 1 else clamp(4 * width, 8, 32)
+    tile = FoldTile(rows, _GEMV_WARPS * WARP_THREADS * per_thread // rows, axis)
     programs = math.prod(problem.batch_shape) * ceil_div(m, rows)
-    splits = clamp(8 * hardware.processors // programs, 1, k // (16 * max(tile.span, block)))
-    return GemvTiling(tile, warps, splits)
+    wanted = hardware.processors * _GEMV_PROGRAMS * (2 if width == 1 else 1)
+    return tile, clamp(wanted // programs, 1, k // (_LEAST_GEMV_STEPS * max(tile.span, block)))
 
 
-def _plan_gemv(plan: Plan, problem: ProductProblem, live: LiveBlocks, block: int) -> None:
+def _plan_gemv(plan: Plan, problem: ProductProblem) -> None:
+    """For n = 1."""
     m, _, k = problem.sizes
-    tiling = choose_gemv_tiling(problem, block, plan.hardware)
-    batch_rank = len(problem.batch_shape)
-    with destination(plan, problem, tiling.splits) as target:
+    live, batch_rank = _plan_lists(plan, problem), len(problem.batch_shape)
+    tile, splits = _choose_gemv_tiling(problem, plan.hardware)
+    with destination(plan, problem, splits) as target:
         arguments = output_arguments(problem, target) | {
             "matrix": strided(problem.a, batch_rank, 1, 1),
             "vector": strided(problem.b.transpose(), batch_rank, 1, 1),
             "k": extent(k, vector_width(problem.a, problem.b)),
             "live": live,
-            "TILE": tiling.tile,
+            "TILE": tile,
             "ACCUMULATOR": problem.accumulator,
-            "BLOCK": block,
+            "BLOCK": _block_size(problem),
         }
-        traits = fold_traits([problem.a, problem.b, problem.out], tiling.tile)
-        programs = math.prod(problem.batch_shape) * tiling.splits * ceil_div(m, tiling.tile.kept)
-        plan.launches.append(Launch(masked_gemv, traits, programs, arguments, tiling.warps))
+        traits = fold_traits([problem.a, problem.b, problem.out], tile)
+        programs = math.prod(problem.batch_shape) * splits * ceil_div(m, tile.kept)
+        plan.launches.append(Launch(masked_gemv, traits, programs, arguments, _GEMV_WARPS))
+
+
+def _block_size(problem: ProductProblem) -> int:
+    assert problem.masks is not None
+    return problem.masks.block_size
 
 
 def _masks_by_block(problem: ProductProblem) -> list[View]:
@@ -116,13 +128,14 @@ def _masks_by_block(problem: ProductProblem) -> list[View]:
     return [mask.broadcast_to(shape) for mask in aligned if mask]
 
 
-def _plan_lists(plan: Plan, masks: list[View], accumulator: DType) -> LiveBlocks:
+def _plan_lists(plan: Plan, problem: ProductProblem) -> LiveBlocks:
+    masks = _masks_by_block(problem)
     *places, depth = masks[0].shape
     shape = tuple(
         size if any(mask.strides[axis] for mask in masks) else 1 for axis, size in enumerate(places)
     )
     all_boolean = all(mask.dtype is DType.bool for mask in masks)
-    scales = [] if all_boolean else [plan.allocate((*shape, depth), accumulator)]
+    scales = [] if all_boolean else [plan.allocate((*shape, depth), problem.accumulator)]
     live = LiveBlocks(
         strided(plan.allocate(shape, DType.int32), len(shape), hints=False),
         strided(plan.allocate((*shape, depth), DType.int32), len(shape), hints=False),

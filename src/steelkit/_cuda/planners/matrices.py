@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from steelkit._arrays.view import View, merge_axes
-from steelkit._cuda.hardware import Hardware
+from steelkit._cuda.hardware import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Hardware
 from steelkit._cuda.kernels.matrices import Arithmetic, Matrices
 from steelkit._cuda.plan import Descriptor, Plan
 from steelkit._cuda.planners.elementwise import plan_map
@@ -24,6 +24,10 @@ LEAST_BLOCK = 16  # the tensor cores' shortest side
 _MAX_TMA_RANK = 5
 _MAX_TMA_SIZE = 1 << 31
 _MAX_TMA_STRIDE_BYTES = 1 << 40
+
+# Narrow loads are not pipelined, and rows that split sectors cost a third more.
+_LEAST_REUSE_TO_COPY = 256
+_LEAST_REUSE_TO_PAD = 2560
 
 # A tf32x3 product is off by a few float32 roundings, which only a longer sum's own errors hide.
 _LEAST_TF32X3_DEPTH = 64
@@ -48,6 +52,12 @@ def is_transposed(view: View) -> bool:
     return distance(view, -2) < distance(view, -1)
 
 
+def has_wide_rows(view: View) -> bool:
+    """Whether the matrices, whichever way round they lie, can be loaded in whole vectors."""
+    view = view.transpose() if is_transposed(view) else view
+    return is_vectorised(view) and view.shape[-1] % vector_width(view) == 0
+
+
 def can_describe(view: View, hardware: Hardware) -> bool:
     """Whether TMA can move blocks of these row-major matrices."""
     strides = [stride * view.dtype.itemsize for stride in view.strides]
@@ -62,27 +72,28 @@ def can_describe(view: View, hardware: Hardware) -> bool:
     )
 
 
-def matrices_argument(
-    plan: Plan, view: View, block: tuple[int, int], *, use_tma: bool, may_copy: bool
-) -> Descriptor | Matrices:
-    """For `load_block`, which must be told whether the view `is_transposed`."""
-    if is_transposed(view):
-        view, block = view.transpose(), (block[1], block[0])
-    has_wide_loads = is_vectorised(view) and view.shape[-1] % vector_width(view) == 0
-    if may_copy and not has_wide_loads and not (use_tma and can_describe(view, plan.hardware)):
-        view = _aligned_copy(plan, view, use_tma)
-    if use_tma and can_describe(view, plan.hardware):
-        return Descriptor(view, block)
-    *batch_strides, row_stride, column_stride = (stride_of(view, axis) for axis in range(view.rank))
-    columns = extent(view.shape[-1], vector_width(view))
-    return Matrices(view, tuple(batch_strides), row_stride, column_stride, view.shape[-2], columns)
+def in_fast_layout(
+    plan: Plan, view: View, reuse: int, *, use_tma: bool, column_major: bool = False
+) -> View:
+    """The matrices, or a better laid out copy if that pays when each element has `reuse` uses."""
+    if reuse < _LEAST_REUSE_TO_COPY:
+        return view
+    transposed = column_major or is_transposed(view)
+    by_rows = view.transpose() if transposed else view
+    loads_wide = has_wide_rows(by_rows) or (use_tma and can_describe(by_rows, plan.hardware))
+    splits_sectors = by_rows.strides[-2] * view.dtype.itemsize % SECTOR_BYTES != 0
+    is_slow = splits_sectors and reuse >= _LEAST_REUSE_TO_PAD
+    if loads_wide and not is_slow and not is_transposed(by_rows):
+        return view
+    copy = _padded_copy(plan, by_rows, use_tma)
+    return copy.transpose() if transposed else copy
 
 
-def _aligned_copy(plan: Plan, view: View, use_tma: bool) -> View:
-    """With rows padded to whole vectors. Narrow loads cannot be pipelined, and cost far more."""
+def _padded_copy(plan: Plan, view: View, use_tma: bool) -> View:
     *batch, (rows, _), (columns, _) = view.axes()
     stored = (*(size if stride else 1 for size, stride in batch), rows)
-    padded = (*stored, round_up(columns, vector_width(view)))
+    unit_bytes = LINE_BYTES if columns * view.dtype.itemsize > LINE_BYTES else VECTOR_BYTES
+    padded = (*stored, round_up(columns, unit_bytes // view.dtype.itemsize))
 
     def trimmed(whole: View) -> View:
         return replace(whole, shape=(*stored, columns))
@@ -94,3 +105,22 @@ def _aligned_copy(plan: Plan, view: View, use_tma: bool) -> View:
     plan_map(plan, MapProblem(identity_graph([view.dtype]), (source,), (target,)))
     readable = trimmed(copy) if for_tma else copy
     return readable.broadcast_to((*view.shape[:-1], readable.shape[-1]))
+
+
+def needs_column_major(arithmetic: Arithmetic, hardware: Hardware) -> bool:
+    """Of a right operand. Hopper's tensor cores transpose halves for free, but not TF32."""
+    return arithmetic.precision != "ieee" and hardware.capability == 90
+
+
+def matrices_argument(
+    view: View, block: tuple[int, int], hardware: Hardware, *, use_tma: bool
+) -> Descriptor | Matrices:
+    """For `load_block`, which must be told whether the view `is_transposed`."""
+    if is_transposed(view):
+        view, block = view.transpose(), (block[1], block[0])
+    if use_tma and can_describe(view, hardware):
+        return Descriptor(view, block)
+    width, (rows, columns) = vector_width(view), view.shape[-2:]
+    batch_strides = tuple(extent(stride, width) for stride in view.strides[:-2])
+    strides = stride_of(view, -2), stride_of(view, -1)
+    return Matrices(view, batch_strides, *strides, rows, extent(columns, width))

@@ -58,6 +58,11 @@ def extents(shape: Shape, width: int) -> tuple[int | Multiple, ...]:
     return (*shape[:-1], extent(shape[-1], width)) if len(shape) > 1 else shape
 
 
+def divisor(count: int) -> int | Constant:
+    """A count that is usually 1, in which case the kernel need not divide by it."""
+    return Constant(1) if count == 1 else count
+
+
 def stride_of(view: View, axis: int) -> Constant | Multiple:
     stride = view.strides[axis]
     return Constant(1) if stride == 1 else extent(stride, vector_width(view))
@@ -85,10 +90,16 @@ def all_strided(operands: Sequence[Operand], *ranks: int) -> tuple[Strided, ...]
     return tuple(strided(operand, *ranks) for operand in operands)
 
 
+def load_width(view: View, axis: int) -> int:
+    """How many neighbours along an axis one load can take, away from the axis's end."""
+    others = list(view.strides)
+    is_contiguous = others.pop(axis) == 1
+    return math.gcd(vector_width(view), *others) if view.aligned and is_contiguous else 1
+
+
 def is_vectorised(view: View) -> bool:
     """Whether every run along the last axis is contiguous, and starts on a vector's boundary."""
-    *outer, inner = view.strides
-    return view.aligned and inner == 1 and all(step % vector_width(view) == 0 for step in outer)
+    return load_width(view, -1) == vector_width(view)
 
 
 def is_ragged(views: Sequence[View]) -> bool:

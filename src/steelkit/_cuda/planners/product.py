@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from steelkit._arrays.view import Operand, View, merge_axes
+from steelkit._cuda.hardware import Hardware
 from steelkit._cuda.kernels.gemm import gemm
 from steelkit._cuda.kernels.matrices import Arithmetic
 from steelkit._cuda.kernels.products import ProductTile, Sizes
@@ -16,8 +17,11 @@ from steelkit._cuda.planners import gemm_tiles
 from steelkit._cuda.planners.matrices import (
     can_describe,
     choose_arithmetic,
+    has_wide_rows,
+    in_fast_layout,
     is_transposed,
     matrices_argument,
+    needs_column_major,
 )
 from steelkit._cuda.planners.operands import (
     all_strided,
@@ -37,7 +41,6 @@ from steelkit._integers import ceil_div
 from steelkit._problems import Fold, ProductProblem, ReduceProblem
 
 _MAX_TINY_AREA = 16  # a result this small would leave nearly all of a tensor core's tile empty
-_LEAST_REUSE_TO_COPY = 256  # an operand is worth aligning if each element is used this often
 
 
 class Destination(NamedTuple):
@@ -51,7 +54,7 @@ class Destination(NamedTuple):
 def plan_product(plan: Plan, problem: ProductProblem) -> None:
     problem = _stack_vectors(problem.transpose() if problem.sizes[1] == 1 else problem)
     m, n, k = problem.sizes
-    if min(m, n) == 1 or m * n <= _MAX_TINY_AREA:
+    if m * n <= _MAX_TINY_AREA or (m == 1 and not gemv_on_tensor_cores(problem, plan.hardware)):
         _plan_as_reduction(plan, problem)
         return
     if is_transposed(problem.out):
@@ -68,6 +71,13 @@ def plan_product(plan: Plan, problem: ProductProblem) -> None:
         programs = min(tiles, plan.hardware.processors) if tiling.persistent else tiles
         traits = gemm_traits(problem, tiling)
         plan.launches.append(Launch(gemm, traits, programs, arguments, tiling.warps, tiling.stages))
+
+
+def gemv_on_tensor_cores(problem: ProductProblem, hardware: Hardware) -> bool:
+    """For m = 1. They widen halves at no cost, which outweighs a tile that is nearly empty."""
+    a, b = problem.a, problem.b
+    fills_tiles = min(b.shape[-2:]) >= 64 and gemm_tiles.is_large(problem, hardware)
+    return a.dtype is b.dtype and b.dtype.is_half and has_wide_rows(b) and fills_tiles
 
 
 @contextlib.contextmanager
@@ -119,17 +129,22 @@ def gemm_arguments(
 ) -> dict[str, Any]:
     """Those that the dense and the masked kernel have in common."""
     m, n, _ = problem.sizes
-    a, b = problem.a, problem.b
-
-    def operand(view: View, block: tuple[int, int], reuse: int) -> Any:
-        may_copy = reuse >= _LEAST_REUSE_TO_COPY
-        return matrices_argument(plan, view, block, use_tma=tiling.use_tma, may_copy=may_copy)
-
+    a, b, hardware, use_tma = problem.a, problem.b, plan.hardware, tiling.use_tma
+    a = in_fast_layout(plan, a, n, use_tma=use_tma)
+    b = in_fast_layout(
+        plan, b, m, use_tma=use_tma, column_major=needs_column_major(arithmetic, hardware)
+    )
     arguments = output_arguments(problem, target) | {
-        "a": operand(a, (tiling.m, tiling.k), n),
-        "b": operand(b, (tiling.k, tiling.n), m),
+        "a": matrices_argument(a, (tiling.m, tiling.k), hardware, use_tma=use_tma),
+        "b": matrices_argument(b, (tiling.k, tiling.n), hardware, use_tma=use_tma),
         "TILE": ProductTile(
-            tiling.m, tiling.n, tiling.k, tiling.slices, is_transposed(a), is_transposed(b)
+            tiling.m,
+            tiling.n,
+            tiling.k,
+            tiling.band,
+            tiling.slices,
+            is_transposed(a),
+            is_transposed(b),
         ),
         "ARITHMETIC": arithmetic,
     }

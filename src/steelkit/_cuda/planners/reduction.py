@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from steelkit._arrays.view import Operand, View
-from steelkit._cuda.hardware import LINE_BYTES, WARP_THREADS, Hardware
+from steelkit._cuda.hardware import LINE_BYTES, SECTOR_BYTES, WARP_THREADS, Hardware
 from steelkit._cuda.kernels.folds import FoldTile
 from steelkit._cuda.kernels.reduce import reduce
 from steelkit._cuda.plan import Launch, Plan
@@ -18,6 +18,7 @@ from steelkit._cuda.planners.operands import (
     extents,
     is_ragged,
     largest,
+    load_width,
     power_of_two_above,
     stored_size,
     vector_width,
@@ -30,9 +31,17 @@ from steelkit._problems import ReduceProblem
 # Each lap adds a rounding to a running sum; this many keep float32 well within 1e-6.
 MAX_LAPS = 8
 _LAPS_PER_LAUNCH = 4  # what one more launch costs
-_PROGRAMS_PER_PROCESSOR = 8
-_BYTES_PER_THREAD = 128  # in flight in each lap
-_MAX_ELEMENTS_PER_THREAD = 64
+_PROGRAMS_PER_PROCESSOR = 16
+_WARPS = 4
+_THREADS = _WARPS * WARP_THREADS
+
+# What one thread has in flight in each lap. More would cost registers, and so resident threads.
+_MAX_BYTES = 128
+_MAX_LOADS = 16
+_MAX_ELEMENTS = 64
+_MAX_UNROLL = 8
+
+_SHARING_ROWS = 4  # for each load of an input that all rows share, such as a GEMV's vector
 
 
 @dataclass(frozen=True)
@@ -40,7 +49,6 @@ class ReduceTiling:
     tile: FoldTile
     unroll: int
     laps: int
-    warps: int
 
 
 def plan_reduction(plan: Plan, problem: ReduceProblem, operands: Sequence[Operand] = ()) -> None:
@@ -70,31 +78,49 @@ def plan_reduction(plan: Plan, problem: ReduceProblem, operands: Sequence[Operan
 
 
 def choose_tiling(problem: ReduceProblem, hardware: Hardware) -> ReduceTiling:
+    tile, unroll = _choose_tile(problem)
+    reach = tile.span * unroll
+    all_laps = ceil_div(math.prod(problem.reduced_shape), reach)
+    if all_laps <= _LAPS_PER_LAUNCH:
+        return ReduceTiling(tile, unroll, all_laps)
+    kept_tiles = ceil_div(math.prod(problem.kept_shape), tile.kept)
+    filling = all_laps * kept_tiles // (_PROGRAMS_PER_PROCESSOR * hardware.processors)
+    most_laps = clamp(filling, ceil_div(2, reach), MAX_LAPS)  # every pass must shorten the axis
+    return ReduceTiling(tile, unroll, ceil_div(all_laps, ceil_div(all_laps, most_laps)))
+
+
+def _choose_tile(problem: ReduceProblem) -> tuple[FoldTile, int]:
+    """The tile, and how many of them a lap takes."""
     views = views_among(problem.inputs) or list(problem.outputs)
-    source, fold = largest(views), problem.fold
-    axis = folded_tile_axis(source, problem.kept_rank)
-    kept, length = math.prod(problem.kept_shape), math.prod(problem.reduced_shape)
-
-    warps = 4 if axis == 1 else 8
-    streamed = sum(v.dtype.itemsize for v in views if stored_size(v) == stored_size(source))
-    wanted = min(_BYTES_PER_THREAD // streamed, _MAX_ELEMENTS_PER_THREAD)
+    source, fold, kept_rank = largest(views), problem.fold, problem.kept_rank
+    axis, itemsize = folded_tile_axis(source, kept_rank), source.dtype.itemsize
+    width = load_width(source, -1 if axis == 1 else kept_rank - 1)
+    streamed = [view for view in views if stored_size(view) == stored_size(source)]
+    fitting = _MAX_BYTES // sum(view.dtype.itemsize for view in streamed)
+    wanted = min(fitting, _MAX_LOADS * width, _MAX_ELEMENTS)
     per_thread = elements_per_thread(wanted, fold.prologue, fold.combine)
-    elements = warps * WARP_THREADS * per_thread
-    least_kept = kept_within(source, problem.kept_rank, 2 * LINE_BYTES)
-    reach = min(power_of_two_above(length), elements // least_kept)
-    # Tiles that one thread combines cost less than positions that several must exchange.
-    least_span = LINE_BYTES // source.dtype.itemsize if axis == 1 else 1
-    unroll = clamp(reach // least_span, 1, per_thread // vector_width(source))
-    tile = FoldTile(elements // reach, reach // unroll, axis)
+    elements = _THREADS * per_thread
+    shares_input = any(view.strides[-1] and not view.strides[kept_rank - 1] for view in views)
+    shares_input &= len(streamed) < len(views)
 
-    all_laps = ceil_div(length, reach)
-    filling = (
-        all_laps * ceil_div(kept, tile.kept) // (_PROGRAMS_PER_PROCESSOR * hardware.processors)
-    )
-    laps = all_laps if all_laps <= _LAPS_PER_LAUNCH else clamp(filling, 1, MAX_LAPS)
-    if reach == 1:
-        laps = min(all_laps, MAX_LAPS)  # or else a pass would shorten nothing
-    return ReduceTiling(tile, unroll, laps, warps)
+    # Columns that start inside a line share it with the next tile, so they are cut less often.
+    run_bytes = LINE_BYTES * (itemsize if axis == 0 and width == 1 else 1)
+    least_kept = kept_within(source, kept_rank, run_bytes)
+    if shares_input:
+        least_kept = max(least_kept, _SHARING_ROWS)
+    reach = clamp(elements // least_kept, 1, power_of_two_above(math.prod(problem.reduced_shape)))
+
+    # Tiles that one thread combines cost less than positions that several must exchange.
+    if shares_input:
+        least_span = _THREADS * width  # or the shared input would go through shared memory
+    elif axis == 1 and reach * itemsize > SECTOR_BYTES:
+        least_span = SECTOR_BYTES // itemsize
+    else:
+        least_span = width if axis == 1 else 1
+    unroll = clamp(reach // least_span, 1, min(per_thread // width, _MAX_UNROLL))
+    if axis == 1 and not shares_input:  # each short row costs a thread registers of its own
+        elements = clamp(2 * _THREADS * unroll * max(width, 2), reach, elements)
+    return FoldTile(elements // reach, reach // unroll, axis), unroll
 
 
 def _launch(
@@ -124,4 +150,4 @@ def _launch(
     }
     traits = f"{fold_traits([*problem.inputs, *outputs], tile)}x{tiling.unroll}"
     programs = ceil_div(math.prod(kept_shape), tile.kept) * chunks
-    return Launch(reduce, traits, programs, arguments, tiling.warps)
+    return Launch(reduce, traits, programs, arguments, _WARPS)

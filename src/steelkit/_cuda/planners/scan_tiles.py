@@ -1,0 +1,120 @@
+"""The tile rules of scans: walked if the kept axes can fill the GPU, and otherwise chained."""
+
+import math
+from dataclasses import dataclass, replace
+
+from steelkit._arrays.view import View
+from steelkit._cuda.hardware import LINE_BYTES, WARP_THREADS, Hardware
+from steelkit._cuda.kernels.folds import FoldTile
+from steelkit._cuda.kernels.walking_scan import RUN
+from steelkit._cuda.planners.elementwise import elements_per_thread
+from steelkit._cuda.planners.folds import carry_words, folded_tile_axis, kept_within
+from steelkit._cuda.planners.operands import (
+    clamp,
+    largest,
+    load_width,
+    power_of_two_above,
+    vector_width,
+    views_among,
+)
+from steelkit._integers import ceil_div
+from steelkit._problems import ScanProblem
+
+_SHORT_WALK = 4  # tiles; clearing the board and looking back cost as much
+_CARRY_REGISTERS = 64  # of one thread
+_COSTLY_NODES = 12  # a larger combine is worth the strands that halve how often it runs
+_WIDEST_WALK = 512
+_WALKING_STREAMS = (
+    512  # threads or columns for each processor, to hide loads that are not pipelined
+)
+_PIPELINED_ELEMENTS = 7680  # for each processor and step, if they are
+
+
+@dataclass(frozen=True)
+class ScanTiling:
+    tile: FoldTile
+    warps: int
+    strands: int
+    stages: int = 1
+    radix: int | None = None  # of a chained scan's tree; None for a walk
+
+
+def choose_tiling(problem: ScanProblem, hardware: Hardware) -> ScanTiling:
+    source = largest(views_among([*problem.inputs, *problem.outputs]))
+    if folded_tile_axis(source, len(problem.kept_shape)) == 1:
+        walks, chain = _along_rows(problem, source)
+    else:
+        walks, chain = _down_columns(problem, source)
+    for walk in walks:
+        if _fills_gpu(problem, walk, hardware) and _steps(problem, walk) <= RUN.value**2:
+            return walk
+    if _steps(problem, chain) <= _SHORT_WALK:
+        return replace(walks[-1] if chain.tile.axis == 1 else chain, radix=None)
+    return chain
+
+
+def _along_rows(problem: ScanProblem, source: View) -> tuple[list[ScanTiling], ScanTiling]:
+    """The walks to try, best first, and the chain to fall back on."""
+    kept = kept_within(source, len(problem.kept_shape), LINE_BYTES)
+    is_wide = load_width(source, -1) == vector_width(source) and not problem.reverse
+    if len(problem.fold.combine.nodes) > _COSTLY_NODES:
+        walk_strands, chain_strands, chain_elements = 16, 16, 32
+    elif is_wide:
+        walk_strands, chain_strands, chain_elements = 1, 1, 64
+    else:
+        walk_strands, chain_strands, chain_elements = 4, 8, 32
+    # Each row costs a thread registers of its own, so a tile of short ones must be smaller.
+    walk = _tiling(problem, 1, kept, 8 if problem.length <= 128 else 16, walk_strands)
+    return [walk], _chained(_tiling(problem, 1, kept, chain_elements, chain_strands), 16)
+
+
+def _down_columns(problem: ScanProblem, source: View) -> tuple[list[ScanTiling], ScanTiling]:
+    columns = power_of_two_above(problem.kept_shape[-1])
+    width, line = load_width(source, -2), LINE_BYTES // source.dtype.itemsize
+    if width == vector_width(source) and columns >= line:
+        kept_sizes = [kept for kept in (4 * line, 2 * line, line) if kept <= columns]
+        walks = [replace(_tiling(problem, 0, kept, 8 * width, 8), stages=3) for kept in kept_sizes]
+        # Triton lays out a strand and a node's children alike only if they have one shape.
+        chain = _tiling(problem, 0, line, 64, 16 // min(carry_words(problem.fold), 2))
+        return walks, _chained(chain, chain.tile.span // chain.strands)
+    if width == columns > 1:  # a row is one load, and a single warp needs no barriers
+        tiling = _tiling(problem, 0, columns, 64, 1, warps=1)
+        return [tiling], _chained(tiling, 16)
+    if columns < 64:
+        tiling = _tiling(problem, 0, columns, 32, 32)
+        return [tiling], _chained(tiling, 16)
+    # Neighbouring tiles share the sectors at their edges. Walks drift apart, and then write each
+    # such sector to memory twice, so theirs must be very wide.
+    walk = _tiling(problem, 0, _WIDEST_WALK, 32, 8)
+    return [walk], _chained(_tiling(problem, 0, 64, 32, 32, warps=8), 8)
+
+
+def _tiling(
+    problem: ScanProblem, axis: int, least_kept: int, per_thread: int, strands: int, warps: int = 4
+) -> ScanTiling:
+    """Cut down to the length, the registers that the carry takes, and the size of the functions."""
+    fold = problem.fold
+    per_thread = min(per_thread, _CARRY_REGISTERS // carry_words(fold))
+    per_thread = elements_per_thread(per_thread, fold.prologue, fold.combine, fold.epilogue)
+    elements = warps * WARP_THREADS * per_thread
+    span = clamp(elements // least_kept, 1, power_of_two_above(problem.length))
+    return ScanTiling(FoldTile(elements // span, span, axis), warps, min(strands, per_thread, span))
+
+
+def _chained(tiling: ScanTiling, radix: int) -> ScanTiling:
+    # Every thread must wait on a word of its own: warps that read copies of one word at different
+    # times could disagree on whether to wait again, and never meet at the next barrier.
+    return replace(tiling, radix=max(radix, tiling.warps * WARP_THREADS // tiling.tile.kept, 2))
+
+
+def _steps(problem: ScanProblem, tiling: ScanTiling) -> int:
+    return ceil_div(problem.length, tiling.tile.span)
+
+
+def _fills_gpu(problem: ScanProblem, walk: ScanTiling, hardware: Hardware) -> bool:
+    programs = ceil_div(math.prod(problem.kept_shape), walk.tile.kept)
+    if walk.stages > 1:
+        in_flight = programs * walk.tile.kept * walk.tile.span * len(views_among(problem.inputs))
+        return in_flight >= _PIPELINED_ELEMENTS * hardware.processors
+    streams = programs * max(walk.warps * WARP_THREADS, walk.tile.kept)
+    return streams >= _WALKING_STREAMS * hardware.processors

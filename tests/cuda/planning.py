@@ -1,0 +1,51 @@
+"""Plans for calls of the public functions, made without a GPU. No array's memory is touched."""
+
+from unittest import mock
+
+import torch
+
+from steelkit._cuda.hardware import Hardware
+from steelkit._cuda.planners import plan_for
+from steelkit._ops import program
+
+A100 = Hardware(capability=80, processors=108, shared_bytes=163 << 10)
+RTX_4090 = Hardware(capability=89, processors=128, shared_bytes=99 << 10)
+H100 = Hardware(capability=90, processors=132, shared_bytes=227 << 10)
+GPUS = {"A100": A100, "RTX4090": RTX_4090, "H100": H100}
+
+
+def _maker(dtype):
+    return lambda *shape: torch.empty(shape, dtype=dtype)
+
+
+f64, f32, bf16, f16, i8, flags = map(
+    _maker, (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.bool)
+)
+
+
+def plans_of(hardware, function, *arguments, **options):
+    """The plan for each Problem that the call states."""
+    plans = []
+
+    def record(problem, library, device):
+        plans.append(plan_for(problem, hardware))
+
+    with (
+        mock.patch.multiple(program, _prepare=record, _programs={}),
+        mock.patch.object(program.Program, "run"),
+    ):
+        function(*arguments, **options)
+    return plans
+
+
+def plan_of(hardware, function, *arguments, **options):
+    [plan] = plans_of(hardware, function, *arguments, **options)
+    return plan
+
+
+def kernel_names(plan):
+    return [launch.kernel.__name__ for launch in plan.launches]
+
+
+def scratch_bytes(plan):
+    return sum(len(scratch.view.span) for scratch in plan.scratch)

@@ -1,0 +1,148 @@
+"""Every kernel compiles, and fits, for each kind of GPU. None of this needs one."""
+
+import re
+
+import numpy as np
+import pytest
+from planning import A100, H100, RTX_4090, bf16, f16, f32, f64, flags, i8, plans_of
+
+import steelkit as sk
+from steelkit._cuda import compiler
+from steelkit._expr.primitives import FLOATING
+
+attend, masked = sk.scaled_dot_product_attention, sk.block_masked_mm
+
+
+def affine(earlier, later):
+    return earlier[0] * later[0], earlier[1] * later[0] + later[1]
+
+
+def gelu_and_residual(product, bias, residual, scale):
+    return sk.math.gelu_tanh(product + bias) * scale + residual
+
+
+def self_attention(x, **options):
+    return attend(x, x, x, **options)
+
+
+def decode(q, keys, **options):
+    return attend(q, keys, keys, **options)
+
+
+STREAMING = {
+    "sum-ragged": lambda: sk.sum(f32(1_000_003)),
+    "sum-of-wide-index": lambda: sk.sum(i8(1, 1 << 20).expand(1 << 12, -1)),
+    "any-columns": lambda: sk.any(flags(50, 300, 101), 1),
+    "softmax": lambda: sk.softmax(bf16(512, 4096), 1),
+    "scan-rows": lambda: sk.cumsum(f16(4096, 1001), 1, reverse=True, inclusive=False),
+    "scan-columns": lambda: sk.scan(affine, (f32(512, 16384),) * 2, (1, 0), 0, initial=(1, 0.5)),
+    "scan-long": lambda: sk.cumsum(i8(1_000_003)),
+    "scan-tall": lambda: sk.cummax(flags(100_000, 3), 0),
+    "gemv": lambda: sk.matmul(f32(4096), f32(4096, 4096)),
+    "masked-gemv": lambda: masked(f32(4096, 4096), f32(4096), 32, mask_lhs=f16(128, 128)),
+    "masked-gemv-transposed": lambda: masked(
+        f32(4096), f32(4096, 4096), 64, mask_rhs=flags(64, 64)
+    ),
+}
+TENSOR_CORES = {
+    "gemm": lambda: sk.matmul(bf16(4096, 4096), bf16(4096, 4096).T),
+    "gemm-epilogue": lambda: sk.matmul(
+        bf16(768, 4096).T,
+        bf16(768, 4096),
+        epilogue=gelu_and_residual,
+        operands=(bf16(4096), bf16(4096, 4096), 0.5),
+    ),
+    "gemm-odd": lambda: sk.matmul(f16(2, 1025, 1025), f16(2, 1025, 1025)),
+    "gemm-skinny": lambda: sk.matmul(bf16(4, 8192), bf16(1024, 8192).T),
+    "gemm-mixed": lambda: sk.matmul(f32(1024, 1024), bf16(1024, 1024)),
+    "gemm-float64": lambda: sk.matmul(f64(1024, 1024), i8(1024, 1024)),
+    "gemm-strided-batch": lambda: sk.matmul(f32(40, 40, 3, 3).permute(3, 2, 1, 0), f32(3, 40, 40)),
+    "masked": lambda: masked(bf16(2048, 2048), bf16(2048, 2048), 64, mask_lhs=flags(32, 32)),
+    "masked-scaled": lambda: masked(f16(2048, 2048), f16(2048, 2048), 128, mask_out=f32(16, 16)),
+    "causal": lambda: self_attention(bf16(4, 8, 2048, 128), mask="causal"),
+    "bias": lambda: self_attention(f16(4, 8, 1000, 64), mask=f32(1000, 1000), return_lse=True),
+    "decode": lambda: decode(bf16(1, 8, 1, 256), bf16(1, 2, 9999, 256), sinks=f32(8)),
+    "attention-float32": lambda: self_attention(f32(1, 8, 1024, 128)),
+    "attention-deep": lambda: decode(f64(1, 8, 40, 576), f32(1, 1, 200, 576), mask=flags(200)),
+}
+CASES = [
+    *(pytest.param(call, A100, id=f"{name}-A100") for name, call in STREAMING.items()),
+    *(pytest.param(call, H100, id=f"{name}-H100") for name, call in STREAMING.items()),
+    *(
+        pytest.param(call, gpu, id=f"{name}-sm_{gpu.capability}")
+        for name, call in TENSOR_CORES.items()
+        for gpu in (A100, RTX_4090, H100)
+    ),
+]
+
+
+def binaries(call, gpu):
+    launches = [launch for plan in plans_of(gpu, call) for launch in plan.launches]
+    return [compiler.binary_for(launch, gpu) for launch in launches]
+
+
+@pytest.mark.parametrize(("call", "gpu"), CASES)
+def test_kernels_compile_and_fit(call, gpu):
+    for binary in binaries(call, gpu):
+        assert binary.metadata.shared <= gpu.shared_bytes
+        assert f".target sm_{gpu.capability}" in binary.asm["ptx"]
+
+
+@pytest.mark.parametrize(
+    ("call", "gpu", "instructions"),
+    [
+        (TENSOR_CORES["gemm"], H100, ["wgmma.mma_async", "cp.async.bulk.tensor"]),
+        (TENSOR_CORES["gemm"], A100, ["mma.sync", "cp.async.cg"]),
+        (TENSOR_CORES["gemm-odd"], A100, ["mma.sync", "cp.async.cg"]),
+        (TENSOR_CORES["masked"], H100, ["wgmma.mma_async", "cp.async.bulk.tensor"]),
+        (TENSOR_CORES["causal"], H100, ["wgmma.mma_async", "cp.async.bulk.tensor"]),
+        (STREAMING["sum-ragged"], H100, ["ld.global.v4"]),
+        (STREAMING["scan-long"], H100, ["ld.global.v4"]),
+        (STREAMING["masked-gemv"], H100, ["ld.global.v4"]),
+    ],
+)
+def test_the_fast_instructions_are_used(call, gpu, instructions):
+    texts = [binary.asm["ptx"] for binary in binaries(call, gpu)]
+    assert any(all(instruction in text for instruction in instructions) for text in texts)
+
+
+def test_names_say_what_a_kernel_is():
+    [binary] = binaries(TENSOR_CORES["gemm"], H100)
+    assert re.fullmatch(r"gemm_nt_bf16_128x256x64_[0-9a-f]{4}", binary.name)
+
+
+def test_debug_shows_compiles_and_then_source(monkeypatch, capsys):
+    def add_constant(constant):
+        return lambda: sk.reduce(np.add, f32(8), 0, epilogue=lambda total: total + constant)
+
+    monkeypatch.setenv("STEELKIT_DEBUG", "1")
+    binaries(add_constant(1234.5), H100)
+    assert re.fullmatch(r"steelkit: compiled reduce_\w+ in [\d.]+ s\n", capsys.readouterr().err)
+    monkeypatch.setenv("STEELKIT_DEBUG", "2")
+    binaries(add_constant(6789.5), H100)
+    assert "6789.5" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("make", [f32, f64])
+def test_every_float_function_compiles(make):
+    ufuncs = [function for function in FLOATING.values() if isinstance(function, np.ufunc)]
+
+    def everything(x):
+        return sum(ufunc(*[x, x + 1][: ufunc.nin]) for ufunc in ufuncs) + sk.math.gelu(x)
+
+    [binary] = binaries(lambda: sk.reduce(np.add, make(8), 0, epilogue=everything), H100)
+    assert ".extern .func" not in binary.asm["ptx"]
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "make", "is_approximate"),
+    [
+        (lambda x: x / 3, bf16, True),
+        (lambda x: x / 3, f32, False),
+        (lambda x: sk.math.floor(x / 3), bf16, False),
+        (lambda x: sk.math.where(x / 3 < 2, x, 0), bf16, False),
+    ],
+)
+def test_division_is_approximate_only_where_a_half_hides_it(epilogue, make, is_approximate):
+    [binary] = binaries(lambda: sk.reduce(np.add, make(8), 0, epilogue=epilogue), H100)
+    assert ("div.rn" not in binary.asm["ptx"]) == is_approximate

@@ -1,0 +1,130 @@
+"""What only a real GPU can show: streams, graphs, races, and arrays too large to interpret."""
+
+import pytest
+import torch
+from calls import CALLS
+
+import steelkit as sk
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+# Lists are copied from the host at each call, which waits for the stream.
+RESIDENT_CALLS = CALLS | {
+    "block_masked_mm": lambda x: sk.block_masked_mm(x.T, x, 32, mask_rhs=x[::32, :1] > 0)
+}
+each_resident_call = pytest.mark.parametrize("call", RESIDENT_CALLS.values(), ids=RESIDENT_CALLS)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=dtype, device="cuda")
+
+
+def assert_near(got, want, tolerance):
+    """In each row, so that one wrong tile cannot hide among the others."""
+    assert ((got - want).norm(dim=-1) <= tolerance * want.norm(dim=-1)).all()
+
+
+def require_memory(gibibytes):
+    if torch.cuda.mem_get_info()[0] < gibibytes << 30:
+        pytest.skip(f"needs {gibibytes} GiB")
+
+
+@each_resident_call
+def test_a_call_follows_the_current_stream(call):
+    x, late = randn(20000, 32), torch.zeros(20000, 32, device="cuda")
+    want = call(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)  # a launch on any other stream would find only zeros
+        late.copy_(x)
+        got = call(late)
+    torch.cuda.synchronize()
+    assert torch.equal(got, want)
+
+
+@each_resident_call
+def test_a_call_can_be_captured_and_replayed(call):
+    x, graph = randn(20000, 32), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = call(x)
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(got, call(x))
+
+
+@pytest.mark.parametrize("function", [sk.sum, sk.cumsum])
+def test_a_binary_is_not_reused_where_its_assumptions_fail(function):
+    buffer = torch.randint(-9, 9, (1 << 16,), device="cuda").float()
+    reference = getattr(torch, function.__name__)
+    for offset, stride, step in [(0, 2048, 1), (1, 2048, 1), (0, 2049, 1), (0, 2048, 2)]:
+        for shape in [(1, 1024), (16, 1024), (16, 1023), (16, 1)]:
+            x = buffer.as_strided(shape, (stride, step), offset)
+            assert torch.equal(function(x, 1), reference(x, 1))
+
+
+@pytest.mark.parametrize(
+    "shape", [(1 << 26,), (1 << 24, 2), (1 << 23, 3), (1 << 20, 64), (8189, 4099)], ids=str
+)
+def test_a_chained_scan_gives_the_same_bits_under_contention(shape):
+    x, noise, side = randn(*shape), randn(2048, 2048), torch.cuda.Stream()
+    first = sk.cumsum(x, 0)
+    assert torch.equal(first[0], x[0])
+    assert (first.diff(dim=0) - x[1:]).abs().max() < 0.02  # a few ulps of sums in the thousands
+    for _ in range(20):
+        with torch.cuda.stream(side):
+            noise @ noise
+        assert torch.equal(sk.cumsum(x, 0), first)
+
+
+def test_more_than_2_to_the_32_elements():
+    require_memory(12)
+    length = (1 << 32) + 5
+    x = torch.ones(length, dtype=torch.int8, device="cuda")
+    x[-2] = 7
+    assert sk.sum(x) == length + 6
+    assert sk.max(x) == 7
+    assert sk.sum(x[5:].view(-1, 1 << 16), 0)[-3:].tolist() == [1 << 16, (1 << 16) + 6, 1 << 16]
+    assert sk.cumsum(x, dtype=torch.int8)[-3:].tolist() == [3, 10, 11]
+    assert sk.cummax(x, reverse=True)[[0, -2, -1]].tolist() == [7, 7, 1]
+
+
+def test_a_product_with_more_than_2_to_the_31_elements():
+    require_memory(8)
+    a, b = randn(1 << 16, 64, dtype=torch.bfloat16), randn(64, 32800, dtype=torch.bfloat16)
+    for columns in (b, b[:, :-1]):  # stored by TMA where there is one, and through pointers
+        assert_near(sk.matmul(a, columns)[-300:], a[-300:].float() @ columns.float(), 2**-8)
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 300, 4096])
+def test_the_mlp_of_a_transformer(tokens):
+    x = randn(tokens, 4096, dtype=torch.bfloat16)
+    weights = randn(14336, 4096, dtype=torch.bfloat16) / 64
+    up = randn(tokens, 14336, dtype=torch.bfloat16)
+    got = sk.matmul(x, weights.T, epilogue=lambda g, up: sk.math.silu(g) * up, operands=(up,))
+    assert_near(got, torch.nn.functional.silu(x.float() @ weights.float().T) * up, 2**-8)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(2001, 2001), (1, 50_001), (7, 9000)])
+@pytest.mark.parametrize("depth", [64, 128])
+def test_the_attention_of_a_transformer(queries, keys, depth):
+    q = randn(2, 8, queries, depth, dtype=torch.bfloat16)
+    k, v = randn(2, 2, 2, keys, depth, dtype=torch.bfloat16)
+    seen = torch.ones(queries, keys, dtype=torch.bool, device="cuda").tril(keys - queries)
+    scores = q.float() @ k.float().repeat_interleave(4, 1).mT * depth**-0.5
+    want = scores.masked_fill(~seen, -torch.inf).softmax(-1) @ v.float().repeat_interleave(4, 1)
+    for mask in ("causal", seen):
+        assert_near(sk.scaled_dot_product_attention(q, k, v, mask=mask), want, 2**-7)
+
+
+def test_float32_products_are_as_accurate_as_cublas():
+    a, b = randn(1024, 4096), randn(4096, 1024)
+    exact = a.double() @ b.double()
+    assert (sk.matmul(a, b) - exact).norm() <= (a @ b - exact).norm()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_call_runs_on_its_arrays_device():
+    x = torch.ones(100_000, device="cuda:1")
+    assert sk.sum(x).item() == 100_000
+    assert torch.cuda.current_device() == 0

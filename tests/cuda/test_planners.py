@@ -1,0 +1,201 @@
+"""What the planners promise, on each kind of GPU."""
+
+import math
+
+import pytest
+import torch
+from planning import (
+    A100,
+    GPUS,
+    H100,
+    RTX_4090,
+    bf16,
+    f32,
+    flags,
+    i8,
+    kernel_names,
+    plan_of,
+    scratch_bytes,
+)
+
+import steelkit as sk
+from steelkit._cuda.compiler import leaves, variant_of
+from steelkit._cuda.plan import Descriptor
+from steelkit._cuda.planners.reduction import MAX_LAPS
+
+each_gpu = pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
+attend = sk.scaled_dot_product_attention
+
+SHAPES = [
+    ((1 << 24,), 0),
+    ((4096, 4096), 0),
+    ((4096, 4096), 1),
+    ((4093, 4099), 0),
+    ((4093, 4099), 1),
+    ((1 << 22, 3), 0),
+    ((1 << 22, 3), 1),
+    ((3, 1 << 22), 0),
+    ((3, 1 << 22), 1),
+    ((50, 3000, 101), 1),
+]
+
+
+def descriptors(launch):
+    return {name for name, value in launch.arguments.items() if isinstance(value, Descriptor)}
+
+
+def variants(gpu, function, arrays):
+    return {variant_of(each) for x in arrays for each in plan_of(gpu, function, x).launches}
+
+
+@each_gpu
+@pytest.mark.parametrize("function", [sk.sum, sk.cumsum])
+@pytest.mark.parametrize(("shape", "axis"), SHAPES, ids=str)
+def test_every_shape_fills_the_gpu_with_little_scratch(gpu, function, shape, axis):
+    x = f32(*shape)
+    plan = plan_of(gpu, function, x, axis)
+    assert plan.launches[0].programs >= 0.9 * gpu.processors
+    assert scratch_bytes(plan) <= 0.025 * x.nbytes
+
+
+@each_gpu
+@pytest.mark.parametrize(("shape", "axis"), SHAPES, ids=str)
+def test_no_running_sum_is_long(gpu, shape, axis):
+    launches = plan_of(gpu, sk.sum, f32(*shape), axis).launches
+    assert len(launches) <= 3
+    assert all(launch.arguments["laps"] <= MAX_LAPS for launch in launches)
+
+
+@each_gpu
+@pytest.mark.parametrize(
+    ("shape", "axis", "kernel"),
+    [
+        ((4096, 4096), 1, "walking_scan"),
+        ((1024, 16384), 0, "walking_scan"),
+        ((100,), 0, "walking_scan"),
+        ((1 << 24,), 0, "chained_scan"),
+        ((1 << 22, 2), 0, "chained_scan"),
+        ((4093, 4099), 0, "chained_scan"),
+    ],
+    ids=str,
+)
+def test_a_scan_is_one_launch(gpu, shape, axis, kernel):
+    assert kernel_names(plan_of(gpu, sk.cumsum, f32(*shape), axis)) == [kernel]
+
+
+def test_an_axis_too_long_for_two_levels_of_carry_is_not_walked():
+    rows = f32(1, 1 << 24).expand(1024, -1)
+    assert kernel_names(plan_of(H100, sk.cumsum, rows, 1)) == ["chained_scan"]
+
+
+@pytest.mark.parametrize("columns", [1, 2, 3, 4, 7, 16, 33, 64, 100, 1001])
+@pytest.mark.parametrize("function", [sk.cumsum, sk.logcumsumexp])
+def test_no_two_threads_wait_on_one_word(function, columns):
+    [launch] = plan_of(H100, function, f32(100_000, columns), 0).launches
+    assert launch.arguments["RADIX"] * launch.arguments["TILE"].kept >= 32 * launch.warps
+
+
+@each_gpu
+@pytest.mark.parametrize("function", [sk.sum, sk.cumsum, lambda x: sk.matmul(x, x)])
+def test_lengths_share_a_handful_of_variants(gpu, function):
+    arrays = (f32(length) for length in range(100_000, 130_000, 397))
+    assert len(variants(gpu, function, arrays)) <= 9
+
+
+@each_gpu
+def test_a_growing_cache_of_keys_compiles_little(gpu):
+    def decode(keys):
+        return attend(bf16(1, 32, 1, 128), keys, keys, mask="causal")
+
+    cache = bf16(1, 8, 20_000, 128)
+    assert len(variants(gpu, decode, (cache[:, :, :n] for n in range(2, 20_000, 97)))) <= 4
+
+
+def test_a_variant_tells_alignments_and_unit_strides_apart():
+    x = f32(8192)
+    assert len(variants(H100, sk.cumsum, [x[:4096], x[1:4097], x[::2], x[4:4100]])) == 3
+
+
+@pytest.mark.parametrize(("stride", "index_type"), [(1 << 20, "i32"), (1 << 30, "i64")])
+def test_indices_are_wide_only_where_they_must_be(stride, index_type):
+    rows = i8(2 * stride + 64).as_strided((3, 64), (stride, 1))
+    [launch] = plan_of(H100, sk.cumsum, rows, 1).launches
+    types = {kind for _, kind in leaves(variant_of(launch).signature)}
+    assert types & {"i32", "i64"} == {index_type}
+
+
+@each_gpu
+def test_tma_is_for_large_products_on_gpus_that_have_it(gpu):
+    large, small = (plan_of(gpu, sk.matmul, bf16(n, n), bf16(n, n).T) for n in (4096, 128))
+    assert descriptors(*large.launches) == ({"a", "b", "out"} if gpu is H100 else set())
+    assert descriptors(*small.launches) == set()
+
+
+@each_gpu
+def test_an_odd_operand_is_copied_only_if_it_is_read_often(gpu):
+    weights = bf16(4097, 4097)
+    square, skinny = (plan_of(gpu, sk.matmul, bf16(m, 4097), weights.T) for m in (4097, 8))
+    assert kernel_names(square) == ["elementwise", "elementwise", "gemm"]
+    assert scratch_bytes(skinny) < weights.nbytes / 20
+
+
+@each_gpu
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1 << 24), (64, 64, 1 << 18), (16, 256, 1 << 16)])
+def test_a_deep_product_is_split_to_fill_the_gpu(gpu, m, n, k):
+    plan = plan_of(gpu, sk.matmul, bf16(m, k), bf16(k, n))
+    assert plan.launches[0].programs >= 0.9 * gpu.processors
+    assert kernel_names(plan)[-1] == "reduce"
+
+
+def test_a_batch_of_vectors_reads_its_shared_matrix_once():
+    plan = plan_of(H100, sk.matmul, f32(2048, 2048), f32(100, 2048, 1))
+    assert "gemm" in kernel_names(plan)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "k", "precision", "expected"),
+    [
+        (A100, 512, "full", "tf32x3"),
+        (H100, 8, "full", "ieee"),
+        (RTX_4090, 512, "full", "ieee"),
+        (RTX_4090, 512, "tf32", "tf32"),
+    ],
+)
+def test_float32_is_coarse_only_on_request(gpu, k, precision, expected):
+    plan = plan_of(gpu, sk.matmul, f32(64, k), f32(k, 64), precision=precision)
+    assert plan.launches[0].arguments["ARITHMETIC"].precision == expected
+
+
+@each_gpu
+@pytest.mark.parametrize("block", [32, 64, 128])
+@pytest.mark.parametrize("masks", [["lhs"], ["rhs"], ["out"], ["lhs", "rhs"]], ids="+".join)
+def test_a_masked_tile_spans_no_blocks_that_a_mask_tells_apart(gpu, block, masks):
+    x, blocks = bf16(2048, 2048), 2048 // block
+    options = {f"mask_{name}": flags(blocks, blocks) for name in masks}
+    lists, product = plan_of(gpu, sk.block_masked_mm, x, x, block, **options).launches
+    tile = product.arguments["TILE"]
+    *_, row_lists, column_lists = lists.arguments["list_shape"]
+    assert tile.k <= block
+    assert tile.m <= block or row_lists == 1
+    assert tile.n <= block or column_lists == 1
+    assert lists.programs == (blocks if masks in (["lhs"], ["rhs"]) else blocks**2)
+
+
+@each_gpu
+def test_decoding_folds_the_heads_and_splits_the_keys(gpu):
+    keys = bf16(1, 8, 32768, 128)
+    plan = plan_of(gpu, attend, bf16(1, 32, 1, 128), keys, keys)
+    assert kernel_names(plan) == ["attention", "merge_splits"]
+    assert plan.launches[0].arguments["stacks"] == 8
+    assert plan.launches[0].programs >= gpu.processors
+
+
+@each_gpu
+@pytest.mark.parametrize("mask_shape", [(4096,), (4096, 4096), (2, 1, 1, 4096)], ids=str)
+def test_prefill_needs_a_byte_for_each_tile_of_the_mask(gpu, mask_shape):
+    x = bf16(2, 16, 4096, 128)
+    plan = plan_of(gpu, attend, x, x, x, mask=torch.ones(mask_shape, dtype=torch.bool))
+    tile = plan.launches[-1].arguments["TILE"]
+    *batches, queries, keys = (1, *mask_shape)
+    row_tiles = math.ceil(queries / tile.rows)
+    assert scratch_bytes(plan) == math.prod(batches) * row_tiles * keys // tile.keys

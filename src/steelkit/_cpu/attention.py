@@ -7,12 +7,13 @@ once for all the strips. A strip visits only the keys in its band, and skips a t
 hides from it. Bound by the FMA units; the softmax adds about 8 / depth to their work.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from steelkit._cpu import softmax, tiles
-from steelkit._cpu.plan import FMAS_FOR_EACH_READ, Plan
+from steelkit._cpu.plan import FMAS_FOR_EACH_READ, MIN_TASK_WORK, Plan
 from steelkit._cpu.simd import (
     Index,
     Lanes,
@@ -66,7 +67,7 @@ def add_to(plan: Plan, problem: AttentionProblem) -> None:
     work = min(rows, item_rows) * keys * (depth + value_depth) // FMAS_FOR_EACH_READ + 1
     launch = attention(
         math.prod(grid),
-        plan.grain(1, work),
+        ceil_div(MIN_TASK_WORK, work),  # no coarser, since items differ so in their work
         grid,
         (rows, item_rows, keys, problem.group),
         problem.band,
@@ -101,12 +102,11 @@ def attention(
     key_tile = scratch(dtype, _KEY_TILE + tile_rows, tiles.padded(depth, dtype))
     value_tile = scratch(dtype, _KEY_TILE, tiles.padded(round_up(value_depth, tile_rows), dtype))
 
-    def strips() -> Any:
+    def strips() -> Iterator[_Strip]:
         for index in loop(0, ceil_div(stop_row - first_row, setting.strip_rows)):
             top = first_row + index * setting.strip_rows
-            yield _Strip(
-                setting, rows, top, smaller(setting.strip_rows, stop_row - top), memory, index
-            )
+            height = smaller(setting.strip_rows, stop_row - top)
+            yield _Strip(setting, rows, top, height, _Memory(*(array[index] for array in memory)))
 
     for strip in strips():
         strip.begin(q, scale.to(dtype), sinks)
@@ -114,11 +114,8 @@ def attention(
     start, stop = rows.seen_by_any(first_row, stop_row - 1)
     for tile_start in loop(start - start % _KEY_TILE, stop, _KEY_TILE):
         count = smaller(_KEY_TILE, stop - tile_start)
-        for target, source, columns in ((key_tile, k, depth), (value_tile, v, value_depth)):
-            matrix = source[batch, key_head, tile_start:]
-            tiles.pack(
-                lambda *at, to=target: to[at], matrix, count, columns, width, lambda x: x.to(dtype)
-            )
+        tiles.pack(key_tile, k[batch, key_head, tile_start:], count, depth, width)
+        tiles.pack(value_tile, v[batch, key_head, tile_start:], count, value_depth, width)
         for strip in strips():
             strip.attend(tile_start, count, key_tile, value_tile, mask, band)
 
@@ -148,17 +145,13 @@ class _Memory(NamedTuple):
 
 
 class _Strip:
+    """As many rows as a register tile has lanes, and their running softmax."""
+
     def __init__(
-        self,
-        setting: Setting,
-        rows: QueryRows,
-        top: Value,
-        height: Value,
-        memory: _Memory,
-        index: Value,
+        self, setting: Setting, rows: QueryRows, top: Value, height: Value, state: _Memory
     ) -> None:
         self._setting, self._rows, self._top, self._height = setting, rows, top, height
-        self._state = _Memory(*(array[index] for array in memory))
+        self._state = state
         self._lanes = Lanes(setting.width)
         self._offsets = range(0, setting.strip_rows, setting.width)
 
@@ -173,7 +166,7 @@ class _Strip:
             state.totals[offset].store(softmax.weight(peak, peak))
             for column in loop(0, round_up(value_depth, tile_rows)):
                 state.sums[column, offset].store(constant(0, dtype, width))
-        self._pack_rows(state.queries, q, 0, depth, lambda x: x.to(dtype) * scale)
+        self._pack_rows(state.queries, q, 0, depth, lambda query: query * scale)
 
     def attend(
         self,
@@ -194,13 +187,8 @@ class _Strip:
         with when(start < stop):
             is_seen: Value | bool = True
             if mask is not None:
-                self._pack_rows(
-                    biases[start:],
-                    mask,
-                    origin + start,
-                    stop - start,
-                    lambda x: softmax.as_bias(x, dtype),
-                )
+                to_bias = functools.partial(softmax.as_bias, mask.dtype)
+                self._pack_rows(biases[start:], mask, origin + start, stop - start, to_bias)
                 is_seen = self._keeps_any(biases, start, stop)
             with when(is_seen):
                 self._score(scores, keys, start, stop)
@@ -229,17 +217,16 @@ class _Strip:
         return self._top + smaller(lane, self._height - 1)
 
     def _pack_rows(
-        self, target: Tensor, source: Tensor, start: Index, length: Index, convert: tiles.Conversion
+        self, target: Tensor, source: Tensor, start: Index, length: Index, adjust: tiles.Adjustment
     ) -> None:
         def line(lane: Value) -> Any:
             return source[*self._rows.index(self._row(lane)), start:]
 
         setting = self._setting
-        tiles.pack_transposed(
-            lambda *at: target[at], line, setting.strip_rows, length, setting.width, convert
-        )
+        tiles.pack_transposed(target, line, setting.strip_rows, length, setting.width, adjust)
 
-    def _each(self, tile: Tensor, start: Value, stop: Value) -> Any:
+    def _each(self, tile: Tensor, start: Value, stop: Value) -> Iterator[tuple[Value, int, Value]]:
+        """The key, offset and value of each vector in a range of a tile."""
         for key in loop(start, stop):
             for offset in self._offsets:
                 yield key, offset, tile[key, offset].load(self._lanes)

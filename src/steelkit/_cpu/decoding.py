@@ -170,9 +170,8 @@ class _Rows:
                 self._biases[i, key].store(constant(0, dtype, width))
             if mask is not None:
                 for at, lanes in vectors(0, count, width):
-                    self._biases[i, at].store(
-                        softmax.as_bias(mask[*index, origin + at].load(lanes), dtype)
-                    )
+                    value = mask[*index, origin + at].load(lanes).to(dtype)
+                    self._biases[i, at].store(softmax.as_bias(mask.dtype, value))
             start = larger(index[-1] + band[0] - origin, 0).to(DType.int32)
             stop = larger(smaller(index[-1] + band[1] + 1 - origin, count), 0).to(DType.int32)
             for key in range(0, _KEY_TILE, width):

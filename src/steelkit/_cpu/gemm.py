@@ -141,52 +141,48 @@ def gemm(
                     product.finish_row(top + row, band_sums[row])
 
 
+class _Panels:
+    """Panels (number, k, column), seen as one matrix from row `top` and column `left` on."""
+
+    def __init__(self, panels: Tensor, panel_columns: int, top: Index, left: Index) -> None:
+        self.dtype = panels.dtype
+        self._panels, self._panel_columns, self._left = panels[:, top:], panel_columns, left
+
+    def __getitem__(self, position: tuple[Index, Index]) -> Any:
+        row, column = position[0], self._left + position[1]
+        return self._panels[column // self._panel_columns, row, column % self._panel_columns]
+
+
 class _Chunk:
     """The work on one range of K."""
 
     def __init__(self, product: Product, setting: Setting, tiling: Tiling, start: Value) -> None:
         self._product, self._setting, self._tiling = product, setting, tiling
         self._start, self._depth = start, smaller(tiling.chunk_depth, product.depth - start)
-        dtype, panel_columns = setting.dtype, tiling.panel_columns
+        dtype, depth, columns = setting.dtype, tiling.chunk_depth, tiling.panel_columns
         self._band = scratch(
-            dtype, tiling.band_rows + tiling.strip_rows, tiles.padded(tiling.chunk_depth, dtype)
+            dtype, tiling.band_rows + tiling.strip_rows, tiles.padded(depth, dtype)
         )
         # One spare row keeps the panels' starts in different cache sets.
-        self._panels = scratch(
-            dtype, tiling.max_columns // panel_columns, tiling.chunk_depth + 1, panel_columns
-        )
+        self._panels = scratch(dtype, tiling.max_columns // columns, depth + 1, columns)
 
     def pack_b(self) -> None:
-        product, (dtype, width, *_) = self._product, self._setting
-        panel_columns = self._tiling.panel_columns
+        product = self._product
         for k, depth in self._blocks(self._depth, product.b_is_masked):
             for left, count in self._blocks(product.columns, product.b_is_masked):
                 flags = product.b_flags(self._start + k, left)
-
-                def place(row: Index, column: Index) -> Any:
-                    column = left + column
-                    return self._panels[column // panel_columns, k + row, column % panel_columns]
-
                 with when(flags.is_live):
                     source = product.b[self._start + k :, left:]
-                    tiles.pack(
-                        place, source, depth, count, width, lambda x: flags.scale(x.to(dtype))
-                    )
+                    target = _Panels(self._panels, self._tiling.panel_columns, k, left)
+                    tiles.pack(target, source, depth, count, self._setting.width, flags.scale)
 
     def pack_a(self, top: Value, height: Value) -> None:
-        product, (dtype, width, *_) = self._product, self._setting
+        product = self._product
         for k, depth in self._blocks(self._depth, product.a_is_masked):
             flags = product.a_flags(top, self._start + k)
             with when(flags.is_live):
                 source, target = product.a[top:, self._start + k :], self._band[:, k:]
-                tiles.pack(
-                    lambda *at: target[at],
-                    source,
-                    height,
-                    depth,
-                    width,
-                    lambda x: flags.scale(x.to(dtype)),
-                )
+                tiles.pack(target, source, height, depth, self._setting.width, flags.scale)
 
     def multiply_band(self, top: Value, height: Value, sums: Tensor) -> None:
         tiling = self._tiling

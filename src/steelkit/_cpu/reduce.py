@@ -14,11 +14,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from steelkit._arrays.view import View
+from steelkit._arrays.view import Operand, View
 from steelkit._cpu.carries import Cascade, Running, VectorFold, runs_along_rows, strip_columns
 from steelkit._cpu.elementwise import prefetch_each, vector_width, width_to_hold
 from steelkit._cpu.plan import Plan
 from steelkit._cpu.simd import Lanes, Source, Tensor, Value, kernel, loop, smaller, unravel, vectors
+from steelkit._cpu.simd.target import CACHE_LINE_BYTES, Target
 from steelkit._cpu.simd.values import powers_of_two_below
 from steelkit._integers import ceil_div
 from steelkit._problems import Fold, ReduceProblem
@@ -27,62 +28,68 @@ _ACCUMULATORS = 4  # independent chains, to hide the operator's latency
 _LEAF_STEPS = 16
 _LEAF_ROWS = 8  # as many streams as prefetchers follow well
 _WHOLE_ROW_VECTORS = 4  # a row this short is taken as one vector, to read memory in order
-_STREAMING_LOAD_BYTES = 32
 _ENOUGH_ITEMS = 64
 _MIN_SEGMENT_WORK = 1 << 16
+_MIN_SEGMENT_ROWS = 256  # which keeps the partial results under 1% of the input
 
 
 def add_to(plan: Plan, problem: ReduceProblem) -> None:
     fold, kept, (*outer, length) = problem.fold, problem.kept_shape, problem.reduced_shape
-    width = vector_width(plan.target, fold.carry)
     by_rows = runs_along_rows(problem.inputs, length, kept[-1], len(kept) - 1)
-    if by_rows and _only_streams(fold):
-        # Every 64-byte load of an unaligned row straddles two cache lines, which costs some 5%.
-        width = min(width, _STREAMING_LOAD_BYTES // problem.inputs[0].dtype.itemsize)
-    if not by_rows and kept[-1] <= _WHOLE_ROW_VECTORS * width:
-        width = width_to_hold(kept[-1])
-    columns = 1 if by_rows else min(kept[-1], strip_columns(fold, width))
-    leaf_length = width * _ACCUMULATORS * _LEAF_STEPS if by_rows else _LEAF_ROWS
-    leaf_grid = (*outer, ceil_div(length, leaf_length))
-    leaves, leaf_work = math.prod(leaf_grid), columns * min(length, leaf_length)
-    grid = (*kept[:-1], ceil_div(kept[-1], columns))
+    if by_rows:
+        launch, inputs, width = reduce_rows, problem.inputs, _row_width(plan.target, problem)
+        strip, leaf_length, min_leaves = 1, width * _ACCUMULATORS * _LEAF_STEPS, 1
+    else:
+        launch, inputs, width = (
+            reduce_columns,
+            _columns_last(problem),
+            _column_width(plan.target, problem),
+        )
+        strip, leaf_length = min(kept[-1], strip_columns(fold, width)), _LEAF_ROWS
+        min_leaves = _MIN_SEGMENT_ROWS // _LEAF_ROWS
+    leaf_grid, grid = (
+        (*outer, ceil_div(length, leaf_length)),
+        (*kept[:-1], ceil_div(kept[-1], strip)),
+    )
+    leaves, leaf_work = math.prod(leaf_grid), strip * min(length, leaf_length)
 
-    wanted_segments = ceil_div(_ENOUGH_ITEMS, math.prod(grid))
-    segment_leaves = max(ceil_div(leaves, wanted_segments), _segment_floor(leaf_work, by_rows))
+    even_share = ceil_div(leaves, ceil_div(_ENOUGH_ITEMS, math.prod(grid)))
+    segment_leaves = max(even_share, ceil_div(_MIN_SEGMENT_WORK, leaf_work), min_leaves)
     segments = ceil_div(leaves, segment_leaves)
     if segments > 1:
-        partials = [plan.temporary((segments, *kept), dtype) for dtype in fold.carry]
-        fold, outputs = fold.to_carries(), partials
+        outputs = tuple(plan.temporary((segments, *kept), dtype) for dtype in fold.carry)
+        fold = fold.to_carries()
     else:
-        outputs = [view.with_axes([(1, 0), *view.axes()[: len(kept)]]) for view in problem.outputs]
+        outputs = tuple(
+            view.with_axes([(1, 0), *view.axes()[: len(kept)]]) for view in problem.outputs
+        )
 
     items = segments * math.prod(grid)
     grain = plan.grain(items, leaf_work * min(leaves, segment_leaves))
-    cuts = (segments, *grid), leaf_grid, segment_leaves, length
-    if by_rows:
-        launch = reduce_rows(
-            items, grain, *cuts, problem.inputs, tuple(outputs), fold=fold, width=width
-        )
-    else:
-        last_kept = len(kept) - 1
-        order = [axis for axis in range(len(kept) + len(leaf_grid)) if axis != last_kept]
-        inputs = tuple(operand.permute([*order, last_kept]) for operand in problem.inputs)
-        launch = reduce_columns(
-            items, grain, *cuts, kept[-1], inputs, tuple(outputs), fold=fold, width=width
-        )
-    plan.launches.append(launch)
+    cuts = (segments, *grid), leaf_grid, segment_leaves, (length, kept[-1])
+    plan.launches.append(launch(items, grain, *cuts, inputs, outputs, fold=fold, width=width))
     if segments > 1:
-        add_to(plan, _second_pass(problem, partials))
+        add_to(plan, _second_pass(problem, outputs))
 
 
-def _only_streams(fold: Fold) -> bool:
-    """Whether each element takes one operation, so that the loads alone set the pace."""
-    return sum(node.op != "input" for node in (*fold.prologue.nodes, *fold.combine.nodes)) <= 1
+def _row_width(target: Target, problem: ReduceProblem) -> int:
+    fold = problem.fold
+    width = vector_width(target, fold.carry)
+    if sum(node.op != "input" for node in (*fold.prologue.nodes, *fold.combine.nodes)) > 1:
+        return width
+    # The loads alone set the pace, and each wider one of an unaligned row would touch two lines.
+    return min(width, CACHE_LINE_BYTES // 2 // problem.inputs[0].dtype.itemsize)
 
 
-def _segment_floor(leaf_work: int, by_rows: bool) -> int:
-    """The fewest leaves that are worth a task, and make its partial results small beside them."""
-    return max(ceil_div(_MIN_SEGMENT_WORK, leaf_work), 1 if by_rows else 256 // _LEAF_ROWS)
+def _column_width(target: Target, problem: ReduceProblem) -> int:
+    width, columns = vector_width(target, problem.fold.carry), problem.kept_shape[-1]
+    return width_to_hold(columns) if columns <= _WHOLE_ROW_VECTORS * width else width
+
+
+def _columns_last(problem: ReduceProblem) -> tuple[Operand, ...]:
+    order = list(range(problem.outputs[0].rank))
+    order.append(order.pop(problem.kept_rank - 1))
+    return tuple(operand.permute(order) for operand in problem.inputs)
 
 
 def _second_pass(problem: ReduceProblem, partials: Sequence[View]) -> ReduceProblem:
@@ -121,7 +128,7 @@ def reduce_rows(
     grid: Sequence[Value],
     leaf_grid: Sequence[Value],
     segment_leaves: Value,
-    length: Value,
+    sizes: tuple[Value, Value],
     inputs: Sequence[Source],
     outputs: Sequence[Tensor],
     *,
@@ -130,6 +137,7 @@ def reduce_rows(
 ) -> None:
     """An item is one segment of one output."""
     number, *kept = unravel(item, grid)
+    length, _ = sizes
     segment = _Segment(number, leaf_grid, segment_leaves)
     folding, step = VectorFold(fold, width), width * _ACCUMULATORS
     cascade = Cascade(folding, width)
@@ -159,8 +167,7 @@ def reduce_columns(
     grid: Sequence[Value],
     leaf_grid: Sequence[Value],
     segment_leaves: Value,
-    length: Value,
-    columns: Value,
+    sizes: tuple[Value, Value],
     inputs: Sequence[Source],
     outputs: Sequence[Tensor],
     *,
@@ -169,6 +176,7 @@ def reduce_columns(
 ) -> None:
     """An item is one segment of a strip of outputs. The inputs' last axis is the last kept one."""
     number, *kept, strip = unravel(item, grid)
+    length, columns = sizes
     segment = _Segment(number, leaf_grid, segment_leaves)
     folding, strip_width = VectorFold(fold, width), strip_columns(fold, width)
     first = strip * strip_width

@@ -73,19 +73,16 @@ def add_to(plan: Plan, problem: ScanProblem) -> None:
         _add_pass(plan, problem, by_rows, width, length)
         return
 
-    carry = problem.fold.carry
-    totals, seeds = (
-        tuple(
-            plan.temporary((segments, *kept), dtype).permute([*range(1, len(kept) + 1), 0])
-            for dtype in carry
-        )
-        for _ in range(2)
-    )
+    def carry_for_each_segment() -> tuple[View, ...]:
+        views = (plan.temporary((segments, *kept), dtype) for dtype in problem.fold.carry)
+        return tuple(view.permute([*range(1, view.rank), 0]) for view in views)
+
+    totals, seeds = carry_for_each_segment(), carry_for_each_segment()
     first_pass = replace(problem, seed=problem.fold.identity, initial=())
     _add_pass(plan, first_pass, by_rows, width, segment_length, totals)
     between = problem.fold.from_carries().to_carries()
     add_to(plan, ScanProblem(between, totals, seeds, problem.seed, problem.initial, False, False))
-    last_pass = replace(problem, seed=identity_graph(carry), initial=seeds)
+    last_pass = replace(problem, seed=identity_graph(problem.fold.carry), initial=seeds)
     _add_pass(plan, last_pass, by_rows, width, segment_length)
 
 
@@ -102,15 +99,13 @@ def _add_pass(
     segments = ceil_div(problem.length, segment_length)
     groups: list[tuple[Operand, ...]] = [problem.inputs, problem.initial]
     groups += [() if totals else problem.outputs, totals]
-    sizes: tuple[tuple[int, int], ...]
-    if by_rows:
-        launch, strip, sizes = scan_rows, 1, ()
-    else:
+    launch, strip = scan_rows, 1
+    if not by_rows:
         # Any strips give the same bits, so these may follow the machine.
         strips = ceil_div(plan.target.cores, segments * math.prod(outer))
         share = max(round_up(ceil_div(columns, strips), width), _MIN_STRIP_VECTORS * width)
         strip = min(share, strip_columns(problem.fold, width), columns)
-        launch, sizes = scan_columns, ((columns, strip),)
+        launch = scan_columns
         groups = [tuple(operand.transpose() for operand in group) for group in groups]
     grid = (*outer, segments, ceil_div(columns, strip))
     items = math.prod(grid)
@@ -119,9 +114,7 @@ def _add_pass(
             items,
             plan.grain(items, strip * segment_length),
             grid,
-            problem.length,
-            segment_length,
-            *sizes,
+            (problem.length, segment_length, columns, strip),
             *groups,
             fold=problem.fold,
             seed=problem.seed,
@@ -150,8 +143,7 @@ def _scan_lanes(folding: VectorFold, carry: Carry) -> Carry:
 def scan_rows(
     item: Value,
     grid: Sequence[Value],
-    length: Value,
-    segment_length: Value,
+    sizes: Sequence[Value],
     inputs: Sequence[Source],
     initial: Sequence[Source],
     outputs: Sequence[Tensor],
@@ -165,6 +157,7 @@ def scan_rows(
 ) -> None:
     """An item is one segment of one row."""
     *outer, segment, row = unravel(item, grid)
+    length, segment_length, *_ = sizes
     inputs, outputs = ([tensor[*outer, row] for tensor in group] for group in (inputs, outputs))
     if reverse:
         inputs, outputs = (
@@ -203,9 +196,7 @@ def scan_rows(
 def scan_columns(
     item: Value,
     grid: Sequence[Value],
-    length: Value,
-    segment_length: Value,
-    strips: tuple[Value, Value],
+    sizes: Sequence[Value],
     inputs: Sequence[Source],
     initial: Sequence[Source],
     outputs: Sequence[Tensor],
@@ -219,7 +210,7 @@ def scan_columns(
 ) -> None:
     """An item is one segment of a strip of columns. The scanned axis is the last but one."""
     *outer, segment, strip = unravel(item, grid)
-    columns, strip_width = strips
+    length, segment_length, columns, strip_width = sizes
     left = strip * strip_width
     count = smaller(strip_width, columns - left)
     inputs, outputs = (

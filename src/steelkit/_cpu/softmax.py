@@ -40,11 +40,13 @@ class QueryRows:
         return self.seen_by_any(last, first)
 
 
-def as_bias(mask: Value, dtype: DType) -> Value:
-    """A mask's values as numbers to add."""
-    if mask.dtype is DType.bool:
-        return where(mask, constant(0, dtype), -math.inf)
-    return mask.to(dtype)
+def as_bias(mask_dtype: DType, value: Value) -> Value:
+    """What to add to a score, given the mask's value for it as a float."""
+    return (
+        where(value == 0, constant(-math.inf, value.dtype), 0)
+        if mask_dtype is DType.bool
+        else value
+    )
 
 
 def add_bias(score: Value, bias: Value) -> Value:

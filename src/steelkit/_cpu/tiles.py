@@ -1,7 +1,7 @@
 """The parts that products and attention are built from: packing, and tiles of registers."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from steelkit._cpu.simd import (
     Index,
@@ -21,18 +21,26 @@ from steelkit._cpu.simd.memory import is_known
 from steelkit._cpu.simd.target import CACHE_LINE_BYTES
 from steelkit._cpu.simd.values import powers_of_two_below
 from steelkit._dtypes import DType
+from steelkit._integers import ceil_div
 
 Tile: TypeAlias = list[list[Variable]]
-Destination: TypeAlias = Callable[[Index, Index], Place]
-Conversion: TypeAlias = Callable[[Value], Value]
+Adjustment: TypeAlias = Callable[[Value], Value]
 
-_PREFETCH_LINES_AHEAD = 4  # rows, whose starts a hardware prefetcher cannot foresee
+_PREFETCH_ROWS_AHEAD = 4  # since a hardware prefetcher cannot foresee where rows start
+
+
+class Matrix(Protocol):
+    """Scratch memory whose rows are contiguous, at least within each whole vector."""
+
+    dtype: DType
+
+    def __getitem__(self, position: tuple[Index, Index], /) -> Place: ...
 
 
 def padded(columns: int, dtype: DType) -> int:
     """A row length of an odd number of cache lines, so that rows fall in different cache sets."""
     line = CACHE_LINE_BYTES // dtype.itemsize
-    return (-(-columns // line) | 1) * line
+    return (ceil_div(columns, line) | 1) * line
 
 
 def zero_tile(rows: int, columns: int, dtype: DType, width: int) -> Tile:
@@ -63,46 +71,50 @@ def multiply(tile: Tile, a: Tensor, b: Tensor, start: Index, stop: Index, width:
 
 
 def pack(
-    target: Destination,
+    target: Matrix,
     source: Tensor,
     rows: Index,
     columns: Index,
     width: int,
-    convert: Conversion,
+    adjust: Adjustment = lambda value: value,
 ) -> None:
-    """target(i, j) = convert(source[i, j]), read along whichever axis is contiguous.
+    """target[i, j] = adjust(source[i, j] in the target's dtype), read along the contiguous axis.
 
-    The target's rows must be contiguous, and have room for whole vectors.
+    Whole vectors are stored, so the target's rows must have room for them.
     """
     if is_known(source.strides[0], 1) and not is_known(source.strides[1], 1):
-        pack_transposed(target, lambda column: source.T[column], columns, rows, width, convert)
+        pack_transposed(target, lambda column: source.T[column], columns, rows, width, adjust)
         return
     for row in loop(0, rows):
         for column, lanes in vectors(0, columns, width):
-            source[row + _PREFETCH_LINES_AHEAD, column].prefetch(level=2)
-            target(row, column).store(convert(source[row, column].load(lanes)))
+            source[row + _PREFETCH_ROWS_AHEAD, column].prefetch(level=2)
+            target[row, column].store(adjust(source[row, column].load(lanes).to(target.dtype)))
 
 
 def pack_transposed(
-    target: Destination,
+    target: Matrix,
     line: Callable[[Value], Tensor],
     lines: Index,
     length: Index,
     width: int,
-    convert: Conversion,
+    adjust: Adjustment,
 ) -> None:
-    """target(j, i) = convert(line(i)[j]). The last line is repeated to fill a vector."""
+    """Like `pack`, with target[j, i] from line(i)[j]. The last line repeats to fill a vector."""
+
+    def read(place: Place, count: int) -> Value:
+        return adjust(place.load(Lanes(count)).to(target.dtype))
+
     whole = length - (length & (width - 1))
     for first in loop(0, lines, width):
         sources = [line(smaller(first + lane, lines - 1)) for lane in range(width)]
         for start in loop(0, whole, width):
-            square = [convert(source[start].load(Lanes(width))) for source in sources]
+            square = [read(source[start], width) for source in sources]
             for offset, vector in enumerate(_transposed(square)):
-                target(start + offset, first).store(vector)
+                target[start + offset, first].store(vector)
         for lane in loop(first, first + width):
             source = line(smaller(lane, lines - 1))
             for position in loop(whole, length):
-                target(position, lane).store(convert(source[position].load()))
+                target[position, lane].store(read(source[position], 1))
 
 
 def _exchange(x: Value, y: Value, size: int) -> tuple[Value, Value]:

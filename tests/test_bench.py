@@ -21,6 +21,7 @@ SMALL = [
         ("scan", trials.along_axis, "logcumsumexp", F32, (30, 50), 1),
         ("scan", trials.recurrence, F32, 2, 30, 20),
         ("reduce", trials.along_axis, "sum", F32, (30, 50), 1),
+        ("reduce", trials.along_axis, "max", F32, (1500,), 0),
         ("reduce", trials.along_axis, "softmax", F32, (30, 50), 1),
     ]
 ]
@@ -53,7 +54,7 @@ def test_one_wrong_element_fails_the_run(capsys, monkeypatch):
     monkeypatch.setattr(sk, "sum", wrong_sum)
     assert _cli.main(["bench", "--quick", "--device", "cpu", "--family", "reduce"]) == 1
     printed = capsys.readouterr().out
-    assert (printed.count("WRONG"), printed.count(" ok ")) == (1, 1)
+    assert (printed.count("WRONG"), printed.count(" ok ")) == (1, 2)
 
 
 def test_asking_for_a_missing_gpu_says_what_is_needed(capsys, monkeypatch):

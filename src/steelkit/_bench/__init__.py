@@ -61,7 +61,10 @@ def _measure(arena: Arena, trial: Trial) -> Outcome:
 
 
 def _agrees(result: Any, reference: Any, bits: int) -> bool:
-    allowed = _TOLERANCES[bits] * (abs(reference) + (reference**2).mean() ** 0.5)
+    # A row's errors follow its own size: causal attention's first rows are far above the typical.
+    squares = reference.reshape(reference.shape or 1) ** 2
+    typical = (squares.mean() + squares.mean(-1)[..., None]) ** 0.5
+    allowed = _TOLERANCES[bits] * (abs(reference) + typical)
     return result.shape == reference.shape and bool((abs(result - reference) <= allowed).all())
 
 

@@ -1,6 +1,7 @@
 PYTHON ?= python3
 RUN := .venv-run/bin
 TEST := .venv-test/bin
+OLDEST_TRITON := .venv-test/triton-3.6
 
 .PHONY: run test
 
@@ -14,6 +15,7 @@ test: .venv-test/installed
 	$(TEST)/lint-imports
 	$(TEST)/pytest -q -n auto
 	$(TEST)/pytest -q -n auto --backend=interpreter
+	PYTHONPATH=$(OLDEST_TRITON) $(TEST)/pytest -q -n auto tests/cuda/test_compile.py
 
 .venv-run/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
@@ -25,4 +27,5 @@ test: .venv-test/installed
 	$(PYTHON) -m venv $(@D)
 	$(TEST)/pip install --quiet --editable ".[dev]"
 	$(TEST)/pip install --quiet --no-deps "triton~=3.9.0"
+	$(TEST)/pip install --quiet --no-deps --upgrade --target $(OLDEST_TRITON) "triton~=3.6.0"
 	touch $@

@@ -1,8 +1,8 @@
 """The GPU's plans and kernels on CPU tensors, in Triton's interpreter.
 
-Arguments go through the back end's own binding and get the types of the compiled variant, and
-whatever that variant assumes of them is checked. The interpreter needs Triton 3.9, and
-TRITON_INTERPRET=1 before Triton is imported.
+Arguments get the types of the compiled variant, and whatever that variant assumes of them is
+checked. Gluon has no interpreter, so these are the portable kernels. The interpreter needs
+Triton 3.9, and TRITON_INTERPRET=1 before Triton is imported.
 """
 
 import dataclasses
@@ -14,10 +14,15 @@ import torch
 import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from steelkit._arrays.library import Device
-from steelkit._cuda import compiler, hardware, launch
+from steelkit._arrays.torch_arrays import torch_dtype
+from steelkit._arrays.view import Scalar, View
+from steelkit._cuda import compiler, driver, hardware, launch
 from steelkit._cuda.hardware import Hardware
+from steelkit._cuda.kernels import overlap
+from steelkit._cuda.plan import Descriptor, Multiple
 from steelkit._expr.primitives import FLOATING
 from steelkit._ops import program
 
@@ -29,7 +34,7 @@ def install():
     """From now on, calls on PyTorch's CPU tensors run on the GPU's kernels."""
     _complete_interpreter()
     hardware.describe = lambda ordinal: HARDWARE
-    launch.load = _interpreted
+    launch.LoadedPlan = _interpreted
     prepare_natively = program._prepare
 
     def prepare(problem, library, device):
@@ -40,24 +45,39 @@ def install():
 
 
 def _interpreted(plan, ordinal):
-    allocators = launch.scratch_allocators(plan, torch.device("cpu"))
+    def poisoned(view):
+        array = torch.empty(view.size, dtype=torch_dtype(view.dtype))
+        array.view(torch.uint8).fill_(0x7F)
+        return array
 
     def step(slots):
-        scratch = [allocate() for allocate in allocators]
-        for array, (_, zeroed) in zip(scratch, reversed(plan.scratch), strict=True):
-            if not zeroed:
-                array.view(torch.uint8).fill_(0x7F)
+        slots = [*slots, *map(poisoned, reversed(plan.scratch))]
         with np.errstate(all="ignore"):
             for each in plan.launches:
-                _run(each, [*slots, *scratch])
+                _run(each, slots)
 
     return step
+
+
+def _value(argument, slots):
+    match argument:
+        case View(slot):
+            return slots[slot].data_ptr()
+        case Scalar(slot):
+            return slots[slot]
+        case Multiple(value):
+            return value
+        case Descriptor(view, block):
+            block = [1] * (view.rank - 2) + list(block)
+            return TensorDescriptor(slots[view.slot], *driver.described_axes(view), block)
+    return argument
 
 
 def _run(each, slots):
     variant = compiler.variant_of(each)
     constants, factors = dict(variant.constants), dict(variant.factors)
-    bound = launch.binder(compiler.positional_arguments(each))(slots)
+    given = compiler.positional_arguments(each)
+    bound = compiler.map_leaves(lambda leaf: _value(leaf, slots), given)
 
     def typed(kind, value, path):
         if isinstance(kind, tuple):
@@ -92,7 +112,9 @@ def _complete_interpreter():
         name = {"divide": "div_rn", "sqrt": "sqrt_rn"}.get(name, name)
         setattr(libdevice, name, _elementwise(function))
     _add_bfloat16(builder)
-    tl.inline_asm_elementwise = _only_move
+    tl.inline_asm_elementwise = _known_assembly
+    overlap._can_overlap = lambda: False
+    interpreter.InterpretedFunction.is_gluon = lambda self: False
     tl.constexpr.__rmod__ = lambda self, number: number % self.value  # a loop's index is an int
     interpreter.ReduceOps.generic_reduce = _reduce_in_halves
     interpreter.ScanOps.generic_scan = _scan_by_doubling
@@ -120,7 +142,11 @@ def _elementwise(function):
     return apply
 
 
-def _only_move(assembly, constraints, arguments, *details):
+def _known_assembly(assembly, constraints, arguments, *details):
+    if assembly.startswith("ex2."):
+        return tl.exp2(*arguments)
+    if assembly.startswith("rcp."):
+        return 1 / arguments[0]
     assert assembly.startswith("mov.")
     return arguments[0]
 

@@ -78,3 +78,22 @@ def test_a_tensor_with_no_memory_is_refused():
     x.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="has no memory"):
         sk.sum(tail)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "disguise",
+    [
+        torch.Tensor.to_sparse,
+        torch.Tensor.to_sparse_csr,
+        torch.Tensor.to_mkldnn,
+        lambda x: torch.nested.nested_tensor(list(x)),
+        lambda x: x.to("meta"),
+    ],
+    ids=["coo", "csr", "mkldnn", "nested", "meta"],
+)
+def test_a_tensor_that_is_no_strided_memory_is_not_taken_for_one_seen_before(disguise):
+    x = torch.ones(4, 4)
+    assert sk.sum(x) == 16
+    with pytest.raises((TypeError, ValueError), match=r"dense tensor|is on meta"):
+        sk.sum(disguise(x))

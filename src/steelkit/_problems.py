@@ -4,10 +4,11 @@ No axis of a Problem is empty, and no output overlaps itself or an input. A Grap
 values in the dtypes of the Views it is paired with, so a kernel only loads, applies it, and stores.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from steelkit._arrays.view import Operand, Shape, View
+from steelkit._arrays.view import Operand, Shape, View, by_falling_stride, merge_axes, only_views
 from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph, identity_graph
 
@@ -22,6 +23,17 @@ class MapProblem:
     function: Graph
     inputs: tuple[Operand, ...]
     outputs: tuple[View, ...]
+
+    @classmethod
+    def arranged(
+        cls, function: Graph, inputs: Sequence[Operand], outputs: Sequence[View]
+    ) -> "MapProblem":
+        """From inputs that broadcast to the outputs, with the axes in any order."""
+        first = outputs[0]
+        order = by_falling_stride(range(first.rank), [first])
+        operands = [item.broadcast_to(first.shape).permute(order) for item in (*inputs, *outputs)]
+        merged = merge_axes(operands, 0, first.rank)
+        return cls(function, tuple(merged[: len(inputs)]), only_views(merged[len(inputs) :]))
 
     @property
     def shape(self) -> Shape:
@@ -70,6 +82,31 @@ class ReduceProblem:
     @property
     def reduced_shape(self) -> Shape:
         return self.outputs[0].shape[self.kept_rank :]
+
+
+@dataclass(frozen=True)
+class NormaliseProblem:
+    """outputs = function(inputs, the results of their reduction), as in softmax.
+
+    The axes are those of a ReduceProblem, but the outputs span them all.
+    """
+
+    fold: Fold
+    function: Graph
+    inputs: tuple[Operand, ...]
+    outputs: tuple[View, ...]
+    kept_rank: int
+
+    def in_two_passes(
+        self, allocate: Callable[[Shape, DType], View]
+    ) -> tuple[ReduceProblem, MapProblem]:
+        shape, dtypes = self.outputs[0].shape, self.fold.epilogue.output_dtypes
+        reduced = (*shape[: self.kept_rank], *(1 for _ in shape[self.kept_rank :]))
+        results = tuple(allocate(reduced, dtype).broadcast_to(shape) for dtype in dtypes)
+        return (
+            ReduceProblem(self.fold, self.inputs, results, self.kept_rank),
+            MapProblem.arranged(self.function, [*self.inputs, *results], self.outputs),
+        )
 
 
 @dataclass(frozen=True)
@@ -176,4 +213,6 @@ class AttentionProblem:
         return self.q.shape[1] // self.k.shape[1]
 
 
-Problem: TypeAlias = MapProblem | ReduceProblem | ScanProblem | ProductProblem | AttentionProblem
+Problem: TypeAlias = (
+    MapProblem | ReduceProblem | NormaliseProblem | ScanProblem | ProductProblem | AttentionProblem
+)

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import pytest
 import torch
 
 from steelkit._cuda.hardware import Hardware
@@ -10,7 +11,7 @@ from steelkit._ops import program
 
 A100 = Hardware(capability=80, processors=108, shared_bytes=163 << 10)
 RTX_4090 = Hardware(capability=89, processors=128, shared_bytes=99 << 10)
-H100 = Hardware(capability=90, processors=132, shared_bytes=227 << 10)
+H100 = Hardware(capability=90, processors=132, shared_bytes=227 << 10, has_gluon=True)
 GPUS = {"A100": A100, "RTX4090": RTX_4090, "H100": H100}
 
 
@@ -21,6 +22,11 @@ def _maker(dtype):
 f64, f32, bf16, f16, i8, flags = map(
     _maker, (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.bool)
 )
+
+
+def on(*models):
+    """Run a test with the `launched` fixture on each of these."""
+    return pytest.mark.parametrize("launched", models, indirect=True)
 
 
 def plans_of(hardware, function, *arguments, **options):
@@ -48,4 +54,4 @@ def kernel_names(plan):
 
 
 def scratch_bytes(plan):
-    return sum(len(scratch.view.span) for scratch in plan.scratch)
+    return sum(len(view.span) for view in plan.scratch)

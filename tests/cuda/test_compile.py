@@ -1,6 +1,7 @@
 """Every kernel compiles, and fits, for each kind of GPU. None of this needs one."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -52,6 +53,7 @@ TENSOR_CORES = {
         epilogue=gelu_and_residual,
         operands=(bf16(4096), bf16(4096, 4096), 0.5),
     ),
+    "gemm-in-parts": lambda: sk.matmul(f16(1536, 1536), f16(1536, 1536), dtype=np.float32),
     "gemm-odd": lambda: sk.matmul(f16(2, 1025, 1025), f16(2, 1025, 1025)),
     "gemm-skinny": lambda: sk.matmul(bf16(4, 8192), bf16(1024, 8192).T),
     "gemm-mixed": lambda: sk.matmul(f32(1024, 1024), bf16(1024, 1024)),
@@ -60,6 +62,9 @@ TENSOR_CORES = {
     "masked": lambda: masked(bf16(2048, 2048), bf16(2048, 2048), 64, mask_lhs=flags(32, 32)),
     "masked-scaled": lambda: masked(f16(2048, 2048), f16(2048, 2048), 128, mask_out=f32(16, 16)),
     "causal": lambda: self_attention(bf16(4, 8, 2048, 128), mask="causal"),
+    "window": lambda: self_attention(
+        f16(4, 8, 2000, 200), window_size=500, sinks=f32(8), return_lse=True
+    ),
     "bias": lambda: self_attention(f16(4, 8, 1000, 64), mask=f32(1000, 1000), return_lse=True),
     "decode": lambda: decode(bf16(1, 8, 1, 256), bf16(1, 2, 9999, 256), sinks=f32(8)),
     "attention-float32": lambda: self_attention(f32(1, 8, 1024, 128)),
@@ -72,6 +77,10 @@ CASES = [
         pytest.param(call, gpu, id=f"{name}-sm_{gpu.capability}")
         for name, call in TENSOR_CORES.items()
         for gpu in (A100, RTX_4090, H100)
+    ),
+    *(
+        pytest.param(TENSOR_CORES[name], replace(H100, has_gluon=False), id=f"{name}-no-gluon")
+        for name in ("gemm-epilogue", "masked", "causal")
     ),
 ]
 
@@ -86,6 +95,16 @@ def test_kernels_compile_and_fit(call, gpu):
     for binary in binaries(call, gpu):
         assert binary.metadata.shared <= gpu.shared_bytes
         assert f".target sm_{gpu.capability}" in binary.asm["ptx"]
+        assert ("griddepcontrol.wait" in binary.asm["ptx"]) == (gpu.capability >= 90)
+
+
+def test_no_barrier_stands_where_the_warps_of_attention_part_ways():
+    text = binaries(TENSOR_CORES["causal"], H100)[-1].asm["ttgir"]
+    branches = re.findall(r"selp\.s32.*?\n( +)[^\n]*scf\.if(.*?)\n\1}", text, re.S)
+    assert len(branches) == 2
+    for _, body in branches:
+        assert "ex2" in body
+        assert not re.search(r"barrier|memdesc|local_|warp_group_dot", body)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +127,7 @@ def test_the_fast_instructions_are_used(call, gpu, instructions):
 
 def test_names_say_what_a_kernel_is():
     [binary] = binaries(TENSOR_CORES["gemm"], H100)
-    assert re.fullmatch(r"gemm_nt_bf16_128x256x64_[0-9a-f]{4}", binary.name)
+    assert re.fullmatch(r"hopper_gemm_nt_bf16_128x256x64_[0-9a-f]{4}", binary.name)
 
 
 def test_debug_shows_compiles_and_then_source(monkeypatch, capsys):

@@ -1,5 +1,7 @@
 """What only a real GPU can show: streams, graphs, races, and arrays too large to interpret."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from calls import CALLS
@@ -51,6 +53,26 @@ def test_a_call_can_be_captured_and_replayed(call):
         x.normal_()
         graph.replay()
         assert torch.equal(got, call(x))
+
+
+@each_resident_call
+def test_a_new_thread_can_repeat_a_call(call):
+    x = randn(20000, 32)
+    want = call(x)
+    call(x)  # which leaves memory for PyTorch to hand out without waking the driver
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(call, x).result(), want)
+
+
+def test_a_kernel_that_starts_early_waits_for_its_input():
+    x = torch.randint(-1, 2, (1024, 1024), device="cuda").bfloat16()
+    shift = torch.eye(1024, device="cuda").roll(1, 1).bfloat16()
+    graph, y = torch.cuda.CUDAGraph(), x
+    with torch.cuda.graph(graph):
+        for _ in range(100):
+            y = sk.max(sk.matmul(y, shift)[None], 0)
+    graph.replay()
+    assert torch.equal(y, x.roll(100, 1))
 
 
 @pytest.mark.parametrize("function", [sk.sum, sk.cumsum])

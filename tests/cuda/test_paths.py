@@ -1,56 +1,27 @@
-"""Each path through the planners, taken at a small size by planning for a GPU of two processors.
+"""Each path through the planners of the portable kernels, taken at a small size.
 
 These run in the interpreter and on a GPU. There they also run the kernels meant for other GPUs.
 """
-
-import dataclasses
 
 import numpy as np
 import pytest
 from layouts import contiguous, shifted, transposed
 from ml_dtypes import bfloat16
 from numerics import assert_equal, sample
-from references import check_attention, check_masked, check_matmul, check_reduction, check_scan
+from planning import on
+from references import (
+    check_attention,
+    check_masked,
+    check_matmul,
+    check_reduction,
+    check_scan,
+    check_softmax,
+)
 
 import steelkit as sk
-from steelkit import _cuda
-from steelkit._cuda import compiler, hardware
-from steelkit._ops import program
 
 
-class WithoutTma(hardware.Hardware):
-    has_tma = False
-    has_fast_tf32 = False
-
-
-@pytest.fixture
-def launched(backend, request, monkeypatch):
-    """The names of the kernels that have been planned, for the GPU that the parameter names."""
-    if not backend.uses_triton:
-        pytest.skip("for the GPU's kernels")
-    model = getattr(request, "param", "native")
-    gpu = dataclasses.replace(hardware.describe(0), processors=2)
-    if model == "portable":
-        gpu = WithoutTma(gpu.capability, gpu.processors, shared_bytes=99 << 10)
-    if model == "wide":
-        monkeypatch.setattr(compiler, "_MAX_NARROW_INT", -1)
-    names, plan_for = [], _cuda.plan_for
-
-    def plan_and_record(problem, _):
-        plan = plan_for(problem, gpu)
-        names.extend(launch.kernel.__name__ for launch in plan.launches)
-        return plan
-
-    monkeypatch.setattr(_cuda, "plan_for", plan_and_record)
-    monkeypatch.setattr(program, "_programs", {})
-    return names
-
-
-def on(*models):
-    return pytest.mark.parametrize("launched", models, indirect=True)
-
-
-@on("native", "wide")
+@on("tma", "wide")
 @pytest.mark.parametrize(
     ("shape", "axis", "passes"),
     [((70_003,), 0, 2), ((5000, 36), 0, 2), ((300, 131), 0, 2), ((9, 50, 3), (0, 2), 1)],
@@ -59,6 +30,12 @@ def on(*models):
 def test_reductions(backend, rng, launched, shape, axis, passes):
     check_reduction(backend, "sum", sample(rng, shape), axis)
     assert launched == ["reduce"] * passes
+
+
+@pytest.mark.parametrize("name", ["sum", "max"])
+@pytest.mark.parametrize(("shape", "axis"), [((2, 300_000), 1), ((5000, 160), 0)], ids=str)
+def test_bytes_are_reduced_in_whole_laps_and_a_rest(backend, rng, launched, name, shape, axis):
+    check_reduction(backend, name, np.minimum(sample(rng, shape, np.int8), -1), axis)
 
 
 @pytest.mark.parametrize("backwards", [False, True], ids=["forward", "reverse-exclusive"])
@@ -97,19 +74,36 @@ def test_scans_keep_their_order(backend, rng, launched, shape, axis, kernel, bac
     for got, want in ((sums, np.cumsum(steps, 0, np.int32) - 2), (lasts, latest)):
         want = want[:-1][::-1] if backwards else want[1:]
         assert_equal(got, np.moveaxis(want, 0, axis))
-    assert launched == [kernel]
+    assert launched[-1] == kernel
 
 
-@on("native", "wide")
+@on("tma", "wide")
+@pytest.mark.parametrize(
+    ("shape", "axis", "kernel"),
+    [
+        ((5, 1001), 1, "normalise"),
+        ((2, 20_000), 1, "normalise"),
+        ((100, 37), 0, "normalise"),
+        ((9, 50, 3), (0, 2), "normalise"),
+        ((2, 40_000), 1, "elementwise"),
+    ],
+    ids=str,
+)
+def test_softmax(backend, rng, launched, shape, axis, kernel):
+    check_softmax(backend, sample(rng, shape), axis)
+    assert launched[-1] == kernel
+
+
+@on("tma", "wide")
 @pytest.mark.parametrize("dtype", [np.float64, np.int8, np.bool])
 def test_carries_of_every_width_pass_between_tiles(backend, rng, launched, dtype):
     x = np.sort(sample(rng, 50_000, dtype))
     x[1::2] = x[0]
     check_scan(backend, "cummax", x)
-    assert launched == ["chained_scan"]
+    assert launched == ["elementwise", "chained_scan"]
 
 
-@on("native", "portable", "wide")
+@on("tma", "portable", "wide")
 @pytest.mark.parametrize(
     ("sizes", "dtype", "layout", "kernels"),
     [
@@ -129,7 +123,7 @@ def test_products(backend, rng, launched, sizes, dtype, layout, kernels):
     assert launched[-len(kernels) :] == kernels
 
 
-@on("native", "portable")
+@on("tma", "portable")
 def test_large_batches_that_broadcast(backend, rng, launched):
     a, b = sample(rng, (2, 1, 130, 72), bfloat16), sample(rng, (1, 3, 72, 136), bfloat16)
     check_matmul(backend, a, b)
@@ -145,7 +139,7 @@ def test_an_epilogue_meets_its_operands_in_every_slice(backend, rng, launched):
     assert_equal(got, a @ b + bias - residual)
 
 
-@on("native", "portable", "wide")
+@on("tma", "portable", "wide")
 @pytest.mark.parametrize(
     ("sizes", "block", "kernels"),
     [
@@ -164,7 +158,7 @@ def test_masked_products(backend, rng, launched, sizes, block, kernels):
     assert launched == ["live_blocks", *kernels]
 
 
-@on("native", "portable", "wide")
+@on("tma", "portable", "wide")
 @pytest.mark.parametrize(
     ("queries", "keys", "depth", "kernels"),
     [
@@ -175,13 +169,13 @@ def test_masked_products(backend, rng, launched, sizes, block, kernels):
 )
 def test_attention(backend, rng, launched, queries, keys, depth, kernels):
     q = sample(rng, (1, 4, queries, depth), bfloat16)
-    k, v = sample(rng, (2, 1, 2, keys, depth), bfloat16)
+    k, v = sample(rng, (2, 1, 1, keys, depth), bfloat16)
     options = {"mask": "causal", "window_size": keys - 100, "sinks": sample(rng, 4)}
     check_attention(backend, q, k, v, return_lse=True, **options)
-    assert launched == kernels
+    assert launched[-len(kernels) :] == kernels
 
 
-@on("native", "wide")
+@on("tma", "wide")
 @pytest.mark.parametrize("queries", [3, 260])
 def test_attention_skips_and_sweeps_runs_of_tiles(backend, rng, launched, queries):
     """Runs of dead, clear and mixed tiles, one of them longer than a kernel looks ahead."""

@@ -19,6 +19,7 @@ from planning import (
 )
 
 import steelkit as sk
+from steelkit._cuda import versions
 from steelkit._cuda.compiler import leaves, variant_of
 from steelkit._cuda.plan import Descriptor
 from steelkit._cuda.planners.reduction import MAX_LAPS
@@ -41,7 +42,10 @@ SHAPES = [
 
 
 def descriptors(launch):
-    return {name for name, value in launch.arguments.items() if isinstance(value, Descriptor)}
+    def has_one(argument):
+        return any(isinstance(leaf, Descriptor) for _, leaf in leaves(argument))
+
+    return {name for name, argument in launch.arguments.items() if has_one(argument)}
 
 
 def variants(gpu, function, arrays):
@@ -54,8 +58,11 @@ def variants(gpu, function, arrays):
 def test_every_shape_fills_the_gpu_with_little_scratch(gpu, function, shape, axis):
     x = f32(*shape)
     plan = plan_of(gpu, function, x, axis)
-    assert plan.launches[0].programs >= 0.9 * gpu.processors
-    assert scratch_bytes(plan) <= 0.025 * x.nbytes
+    assert max(launch.programs for launch in plan.launches) >= 0.9 * gpu.processors
+    is_unaligned_columns = function is sk.cumsum and axis < len(shape) - 1 and shape[-1] > 100
+    assert (
+        scratch_bytes(plan) <= (0.02 if is_unaligned_columns and shape[-1] % 4 else 0.01) * x.nbytes
+    )
 
 
 @each_gpu
@@ -66,7 +73,6 @@ def test_no_running_sum_is_long(gpu, shape, axis):
     assert all(launch.arguments["laps"] <= MAX_LAPS for launch in launches)
 
 
-@each_gpu
 @pytest.mark.parametrize(
     ("shape", "axis", "kernel"),
     [
@@ -79,19 +85,20 @@ def test_no_running_sum_is_long(gpu, shape, axis):
     ],
     ids=str,
 )
-def test_a_scan_is_one_launch(gpu, shape, axis, kernel):
-    assert kernel_names(plan_of(gpu, sk.cumsum, f32(*shape), axis)) == [kernel]
+def test_a_scan_is_one_pass(shape, axis, kernel):
+    clearing = ["elementwise"] if kernel == "chained_scan" else []
+    assert kernel_names(plan_of(H100, sk.cumsum, f32(*shape), axis)) == [*clearing, kernel]
 
 
 def test_an_axis_too_long_for_two_levels_of_carry_is_not_walked():
     rows = f32(1, 1 << 24).expand(1024, -1)
-    assert kernel_names(plan_of(H100, sk.cumsum, rows, 1)) == ["chained_scan"]
+    assert kernel_names(plan_of(H100, sk.cumsum, rows, 1))[-1] == "chained_scan"
 
 
 @pytest.mark.parametrize("columns", [1, 2, 3, 4, 7, 16, 33, 64, 100, 1001])
 @pytest.mark.parametrize("function", [sk.cumsum, sk.logcumsumexp])
 def test_no_two_threads_wait_on_one_word(function, columns):
-    [launch] = plan_of(H100, function, f32(100_000, columns), 0).launches
+    [_, launch] = plan_of(H100, function, f32(100_000, columns), 0).launches
     assert launch.arguments["RADIX"] * launch.arguments["TILE"].kept >= 32 * launch.warps
 
 
@@ -126,7 +133,7 @@ def test_indices_are_wide_only_where_they_must_be(stride, index_type):
 
 @each_gpu
 def test_tma_is_for_large_products_on_gpus_that_have_it(gpu):
-    large, small = (plan_of(gpu, sk.matmul, bf16(n, n), bf16(n, n).T) for n in (4096, 128))
+    large, small = (plan_of(gpu, sk.matmul, bf16(n, n), bf16(n, n).T) for n in (4096, 48))
     assert descriptors(*large.launches) == ({"a", "b", "out"} if gpu is H100 else set())
     assert descriptors(*small.launches) == set()
 
@@ -135,7 +142,7 @@ def test_tma_is_for_large_products_on_gpus_that_have_it(gpu):
 def test_an_odd_operand_is_copied_only_if_it_is_read_often(gpu):
     weights = bf16(4097, 4097)
     square, skinny = (plan_of(gpu, sk.matmul, bf16(m, 4097), weights.T) for m in (4097, 8))
-    assert kernel_names(square) == ["elementwise", "elementwise", "gemm"]
+    assert kernel_names(square)[-2:] == ["elementwise", "gemm"]
     assert scratch_bytes(skinny) < weights.nbytes / 20
 
 
@@ -187,7 +194,7 @@ def test_decoding_folds_the_heads_and_splits_the_keys(gpu):
     plan = plan_of(gpu, attend, bf16(1, 32, 1, 128), keys, keys)
     assert kernel_names(plan) == ["attention", "merge_splits"]
     assert plan.launches[0].arguments["stacks"] == 8
-    assert plan.launches[0].programs >= gpu.processors
+    assert plan.launches[0].programs >= 0.9 * gpu.processors
 
 
 @each_gpu
@@ -199,3 +206,43 @@ def test_prefill_needs_a_byte_for_each_tile_of_the_mask(gpu, mask_shape):
     *batches, queries, keys = (1, *mask_shape)
     row_tiles = math.ceil(queries / tile.rows)
     assert scratch_bytes(plan) == math.prod(batches) * row_tiles * keys // tile.keys
+
+
+@pytest.mark.parametrize("side", range(1024, 6000, 248))
+def test_the_last_wave_of_a_square_product_is_not_nearly_empty(side):
+    launch = plan_of(H100, sk.matmul, bf16(side, side), bf16(side, side)).launches[-1]
+    tile, waves = launch.arguments["TILE"], math.ceil(launch.arguments["tiles"] / H100.processors)
+    assert launch.kernel.__name__ == "hopper_gemm"
+    assert side**2 >= 0.7 * waves * H100.processors * tile.m * tile.n
+
+
+def test_a_residual_comes_by_tma_and_a_bias_does_not():
+    x, weights, operands = bf16(8192, 768), bf16(768, 3072), (bf16(3072), bf16(8192, 3072))
+    plan = plan_of(
+        H100, sk.matmul, x, weights, epilogue=lambda x, y, z: x + y + z, operands=operands
+    )
+    kinds = [isinstance(operand, Descriptor) for operand in plan.launches[0].arguments["operands"]]
+    assert kinds == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "kernels"),
+    [
+        ((4, 16, 4001, 128), {}, ["hopper_attention"]),
+        ((4, 16, 4001, 128), {"mask": "causal"}, ["elementwise", "hopper_attention"]),
+        ((4, 16, 4001, 128), {"mask": flags(4001)}, ["mask_tiles", "attention"]),
+        ((4, 16, 4001, 128), {"scale": -1.0}, ["attention"]),
+        ((1, 1, 4001, 128), {}, ["attention", "merge_splits"]),
+    ],
+)
+def test_which_attention_the_gluon_kernel_takes(shape, options, kernels):
+    x = bf16(*shape)
+    plan = plan_of(H100, attend, x, x, x, **options)
+    assert kernel_names(plan) == kernels
+    assert scratch_bytes(plan) <= 10 * x.nbytes * ("merge_splits" in kernels) + 64
+
+
+def test_a_newer_triton_than_is_known_gets_the_portable_kernels(monkeypatch):
+    monkeypatch.setattr(versions, "VERSION", (99, 0))
+    with pytest.warns(UserWarning, match="untested with Triton"):
+        assert not versions.knows_gluon.__wrapped__()

@@ -16,6 +16,8 @@ from steelkit._dtypes import DType, parse_dtype
 # pages costs as much as a whole scan.
 _HUGE_PAGE_BYTES = 4 << 20
 
+_is_tracing = torch._C._is_tracing
+_count_modes = torch._C._len_torch_dispatch_stack
 _MODE = torch._C._TorchDispatchModeKey
 _RECORDING_MODES = (_MODE.PROXY, _MODE.FAKE, _MODE.FUNCTIONAL)
 
@@ -41,20 +43,18 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 def _needs_gradient(tensor: torch.Tensor) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+    in_forward_mode = forward_ad._current_level >= 0  # which is far quicker to ask
+    return in_forward_mode and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
-def _lacks_memory(tensor: torch.Tensor) -> bool:
+def _lacks_memory(tensor: torch.Tensor, address: int) -> bool:
     """Whether the storage is at address 0: freed by sharded training, or only simulated."""
-    return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
+    return address == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
 
 
 def _is_recording() -> bool:
     """Whether PyTorch is making a graph, which would hold a result's allocation but no kernel."""
-    if torch._C._is_tracing():
-        return True
-    has_modes = torch._C._len_torch_dispatch_stack() > 0
-    return has_modes and any(map(torch._C._get_dispatch_mode, _RECORDING_MODES))
+    return _is_tracing() or any(map(torch._C._get_dispatch_mode, _RECORDING_MODES))
 
 
 def _reinterpret(array: np.ndarray, dtype: DType) -> torch.Tensor:
@@ -62,16 +62,37 @@ def _reinterpret(array: np.ndarray, dtype: DType) -> torch.Tensor:
     return torch.from_numpy(array.view(f"i{dtype.itemsize}")).view(torch_dtype(dtype))
 
 
+def cuda_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], torch.Tensor]:
+    """As `torch.compile`'s code allocates, in a third of the time that `torch.empty` takes."""
+    empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    layout = torch.empty(shape, dtype=torch_dtype(dtype), device="meta")
+    allocate_here = functools.partial(empty, tuple(shape), layout.stride(), layout.dtype)
+
+    def allocate() -> Array:
+        if torch._C._cuda_getDevice() == ordinal:
+            return allocate_here()
+        with torch.cuda.device(ordinal):
+            return allocate_here()
+
+    return allocate
+
+
 class TorchLibrary(Library):
     name = "PyTorch"
 
     def signature(self, array: Array) -> Hashable:
-        if _is_recording() or not _is_dense(array):
+        # This is a third of a small call's own time, so the usual tensor is told by few questions.
+        is_watched = _is_tracing() or _count_modes() or forward_ad._current_level >= 0
+        is_unusual = is_watched or type(array) is not torch.Tensor or array.requires_grad
+        if is_unusual and (_is_recording() or not _is_dense(array) or _needs_gradient(array)):
             return "refused"
-        if _needs_gradient(array) or _lacks_memory(array):
+        try:
+            address, shape = array.data_ptr(), array.shape
+        except RuntimeError:  # sparse, nested or wrapped
             return "refused"
-        misalignment = array.data_ptr() % 16
-        return array.dtype, array.shape, array.stride(), array.device, misalignment, array.is_neg()
+        if _lacks_memory(array, address):
+            return "refused"
+        return array.dtype, shape, array.stride(), array.device, address % 16, array.is_neg()
 
     def check(self, array: Array) -> None:
         if _is_recording():
@@ -91,7 +112,7 @@ class TorchLibrary(Library):
             )
         if array.device.type not in ("cpu", "cuda"):
             raise ValueError(f"a tensor is on {array.device}; move it to the CPU or a CUDA device")
-        if _lacks_memory(array):
+        if _lacks_memory(array, array.data_ptr()):
             raise ValueError(
                 f"a tensor of shape {tuple(array.shape)} has no memory; it was freed, or is "
                 "inside torch.func.functionalize"
@@ -121,10 +142,11 @@ class TorchLibrary(Library):
         return _reinterpret(array.copy(), parse_dtype(array.dtype)).to(_torch_device(device))
 
     def allocator(self, shape: Shape, dtype: DType, device: Device) -> Callable[[], Array]:
-        if device == CPU and math.prod(shape) * dtype.itemsize >= _HUGE_PAGE_BYTES:
+        if device != CPU:
+            return cuda_allocator(shape, dtype, device.ordinal)
+        if math.prod(shape) * dtype.itemsize >= _HUGE_PAGE_BYTES:
             return lambda: _reinterpret(np.empty(shape, dtype.numpy), dtype)
-        options = {"dtype": torch_dtype(dtype), "device": _torch_device(device)}
-        return functools.partial(torch.empty, shape, **options)
+        return functools.partial(torch.empty, shape, dtype=torch_dtype(dtype), device="cpu")
 
     def begin_write(self, array: Array) -> None:
         # So that autograd notices if it had saved the old values.

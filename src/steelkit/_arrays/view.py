@@ -129,3 +129,17 @@ def merge_axes(operands: Sequence[_Item], start: int, stop: int) -> list[_Item]:
         return operand.with_axes(axes)
 
     return [merged(operand) for operand in operands]
+
+
+def only_views(operands: Sequence[Operand | None]) -> tuple[View, ...]:
+    return tuple(operand for operand in operands if isinstance(operand, View))
+
+
+def by_falling_stride(axes: Sequence[int], operands: Sequence[Operand]) -> list[int]:
+    """`axes` from outermost to innermost in memory, going by the first operand that spans each."""
+    views = sorted(only_views(operands), key=lambda view: view.strides.count(0))
+
+    def stride(axis: int) -> float:
+        return next((abs(view.strides[axis]) for view in views if view.strides[axis]), float("inf"))
+
+    return sorted(axes, key=stride, reverse=True)

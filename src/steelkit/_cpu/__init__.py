@@ -11,6 +11,7 @@ from steelkit._cpu.simd import target
 from steelkit._problems import (
     AttentionProblem,
     MapProblem,
+    NormaliseProblem,
     Problem,
     ProductProblem,
     ReduceProblem,
@@ -31,6 +32,10 @@ def make_plan(problem: Problem, cpu: target.Target) -> Plan:
             elementwise.add_to(plan, problem)
         case ReduceProblem():
             reduce.add_to(plan, problem)
+        case NormaliseProblem():
+            reduction, elements = problem.in_two_passes(plan.temporary)
+            reduce.add_to(plan, reduction)
+            elementwise.add_to(plan, elements)
         case ScanProblem():
             scan.add_to(plan, problem)
         case ProductProblem():

@@ -12,7 +12,7 @@ from steelkit._cuda.planners import plan_for
 from steelkit._problems import Problem
 
 
-def prepare(problem: Problem, device: Device) -> launch.Step:
+def prepare(problem: Problem, device: Device) -> launch.LoadedPlan:
     plan = plan_for(problem, hardware.describe(device.ordinal))
     _debug.log(_debug.PLANS, plan)
-    return launch.load(plan, device.ordinal)
+    return launch.LoadedPlan(plan, device.ordinal)

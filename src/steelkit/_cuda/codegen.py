@@ -11,7 +11,8 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from steelkit import _debug
-from steelkit._cuda.kernels.functions import hypot
+from steelkit._cuda import versions
+from steelkit._cuda.kernels.functions import fast_divide, fast_exp2, hypot
 from steelkit._cuda.plan import Function
 from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph, Node
@@ -38,13 +39,14 @@ _TEMPLATES = {name: f"libdevice.{name}({{all}})" for name in FLOATING} | {
     "shift_left": "{0} << {1}",
     "shift_right": "{0} >> {1}",
     "divide": "libdevice.div_rn({all})",
+    "exp2": "fast_exp2({0})",
     "hypot": "hypot({all})",
     "sqrt": "libdevice.sqrt_rn({all})",
     "where": "tl.where({0}, {1}, {2})",
 }
 
 # Within 2e-5 in float32, a fiftieth of a half's ulp, and several times cheaper.
-_APPROXIMATIONS = {"divide": "{0} / {1}", "exp": "tl.exp({0})"}
+_APPROXIMATIONS = {"divide": "{0} / {1}", "exp": f"fast_exp2({{0}} * {math.log2(math.e)})"}
 
 # What an approximation may pass through: none of these turns a small error into a jump.
 _CONTINUOUS = {"add", "subtract", "multiply", "divide", "negative", "maximum", "minimum", "where"}
@@ -55,16 +57,24 @@ def triton_dtype(dtype: DType) -> Any:
 
 
 @functools.cache
-def triton_function(function: Function) -> Any:
+def triton_function(function: Function, for_gluon: bool = False) -> Any:
     text = _parameters_and_body(function)
     # Triton's cache knows a function that is passed as an argument by its name alone.
-    name = f"graph_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+    name = f"{'gluon' if for_gluon else 'graph'}_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
     source = f"def {name}{text}"
     _debug.log(_debug.SOURCE, f"generated\n{source}")
     # Triton reads a function's source with `inspect`, which looks in linecache before the disk.
     filename = f"<steelkit {name}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    namespace = {"__name__": "steelkit_generated", "tl": tl, "libdevice": libdevice, "hypot": hypot}
+    namespace = {
+        "__name__": "steelkit_generated",
+        "tl": tl,
+        "libdevice": libdevice,
+        "fast_divide": fast_divide,
+        "fast_exp2": fast_exp2,
+        "hypot": hypot,
+        "language": versions.gluon("language") if for_gluon else tl,  # each has its own `full`
+    }
     exec(compile(source, filename, "exec"), namespace)
     return triton.jit(namespace[name])
 
@@ -103,21 +113,31 @@ def _expression(graph: Graph, node: Node, exact: bool) -> str:
     template = _TEMPLATES[node.op]
     if not exact and node.dtype is DType.float32:
         template = _APPROXIMATIONS.get(node.op, template)
+        if node.op == "divide" and _is_one_plus_exponential(graph, node.arguments[1]):
+            template = "fast_divide({0}, {1})"
     # libdevice does not broadcast a scalar against a tile.
     broadcast = f"*tl.broadcast({', '.join(arguments)})" if len(arguments) == 2 else arguments[0]
     return template.format(*arguments, all=broadcast)
+
+
+def _is_one_plus_exponential(graph: Graph, position: int) -> bool:
+    """As the denominators of sigmoid, silu and gelu_tanh are."""
+    node = graph.nodes[position]
+    terms = [graph.nodes[argument] for argument in node.arguments]
+    has_one = any(term.op == "constant" and term.value == 1 for term in terms)
+    return node.op == "add" and has_one and any(term.op in ("exp", "exp2") for term in terms)
 
 
 def _constant(value: float, dtype: DType) -> str:
     if dtype.is_half:
         return _cast(_constant(value, DType.float32), DType.float32, dtype)
     if not dtype.is_float:
-        return f"tl.full((), {int(value)}, tl.{_type_name(dtype)})"
+        return f"language.full((), {int(value)}, tl.{_type_name(dtype)})"
     if value == 0 and math.copysign(1, value) < 0:  # tl.full drops the sign of a zero
         sign_bit = _constant(1 << (dtype.bits - 1), DType[f"uint{dtype.bits}"])
         return f"{sign_bit}.to(tl.{dtype}, bitcast=True)"
     literal = repr(float(value)) if math.isfinite(value) else f"float('{float(value)}')"
-    return f"tl.full((), {literal}, tl.{dtype})"
+    return f"language.full((), {literal}, tl.{dtype})"
 
 
 def _cast(value: str, source: DType, target: DType) -> str:

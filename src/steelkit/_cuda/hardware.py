@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from steelkit._cuda import versions
+
 VECTOR_BYTES = 16  # the widest load of one thread, and the alignment that TMA asks for
 SECTOR_BYTES = 32  # the least that moves between the caches
 LINE_BYTES = 128  # a cache line
@@ -16,6 +18,7 @@ class Hardware:
     capability: int  # 80 for sm_80
     processors: int  # streaming multiprocessors
     shared_bytes: int  # the shared memory that one program may take
+    has_gluon: bool = False  # whether the kernels of `hopper` can run
 
     @property
     def has_tma(self) -> bool:
@@ -38,4 +41,5 @@ def describe(ordinal: int) -> Hardware:
             "or more; move the arrays to the CPU"
         )
     shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined, unused-ignore]
-    return Hardware(capability, gpu.multi_processor_count, shared_bytes)
+    has_gluon = capability == 90 and versions.knows_gluon()
+    return Hardware(capability, gpu.multi_processor_count, shared_bytes, has_gluon)

@@ -1,109 +1,94 @@
 """Running a Plan on the current stream of its device, with nothing that waits for the GPU."""
 
-import functools
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+import ctypes
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from triton.runtime import driver
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from steelkit._arrays.torch_arrays import torch_dtype
+from steelkit._arrays.torch_arrays import cuda_allocator
 from steelkit._arrays.view import Scalar, View
-from steelkit._cuda.compiler import binary_for, leaves, map_leaves, positional_arguments
-from steelkit._cuda.hardware import VECTOR_BYTES
-from steelkit._cuda.plan import Descriptor, Launch, Multiple, Plan
+from steelkit._cuda import driver
+from steelkit._cuda.compiler import binary_for, parameters_of
+from steelkit._cuda.plan import Descriptor, Launch, Plan
+from steelkit._dtypes import DType
+from steelkit._integers import round_up
 
-Slots: TypeAlias = Sequence[Any]
-Step: TypeAlias = Callable[[Slots], None]
-
-
-def load(plan: Plan, ordinal: int) -> Step:
-    """Compile and load all that the plan needs."""
-    with torch.cuda.device(ordinal):
-        launchers = [_launcher(launch, plan, ordinal) for launch in plan.launches]
-    allocators = scratch_allocators(plan, torch.device("cuda", ordinal))
-    current_stream = driver.active.get_current_stream
-
-    def step(slots: Slots) -> None:
-        if torch.cuda.current_device() != ordinal:
-            with torch.cuda.device(ordinal):
-                step(slots)
-            return
-        if allocators:
-            slots = [*slots, *[allocate() for allocate in allocators]]
-        stream = current_stream(ordinal)
-        for launcher in launchers:
-            launcher(slots, stream)
-
-    return step
+_SCRATCH_ALIGNMENT = 256
 
 
-def scratch_allocators(plan: Plan, device: torch.device) -> list[Callable[[], torch.Tensor]]:
-    """Last first, since scratch slots count from the end.
+class LoadedPlan:
+    """A Plan's kernels, with a *cell* for each of their parameters: the memory of its value.
 
-    PyTorch reuses freed memory only on the stream it was allocated for, so scratch may be dropped
-    as soon as the launches are queued.
+    Launches share the cell of a slot, so a call fills in one for each argument, and nothing else.
+    Cells have 64 bits, of which a narrower parameter reads the low ones.
     """
-    return [
-        functools.partial(
-            torch.zeros if zeroed else torch.empty,
-            view.size,
-            dtype=torch_dtype(view.dtype),
-            device=device,
-        )
-        for view, zeroed in reversed(plan.scratch)
-    ]
 
+    def __init__(self, plan: Plan, ordinal: int) -> None:
+        self._ordinal = ordinal
+        self._lock = threading.Lock()
+        self._fixed: list[Any] = []
+        self._addresses: dict[int, Any] = {}
+        self._scalars: dict[int, Any] = {}
+        self._tensor_maps: list[tuple[driver.TensorMap, Any]] = []
 
-def binder(argument: Any) -> Callable[[Slots], Any]:
-    """A function from the slots of a call to the argument, as Triton's launcher takes it."""
-    match argument:
-        case View(slot):
-            return lambda slots: slots[slot].data_ptr()
-        case Scalar(slot):
-            return operator.itemgetter(slot)
-        case Descriptor():
-            return _descriptor_binder(argument)
+        sizes = (round_up(len(view.span), _SCRATCH_ALIGNMENT) for view in plan.scratch)
+        *offsets, scratch_bytes = itertools.accumulate(sizes, initial=0)
+        self._allocate = cuda_allocator((scratch_bytes,), DType.uint8, ordinal)
+        self._scratch = [(ctypes.c_uint64(), offset) for offset in offsets]
+        with torch.cuda.device(ordinal):
+            self._kernels = [self._load(launch, plan) for launch in plan.launches]
 
-    # A tuple. Most of what it holds is the same at every call.
-    template = [None if _varies(item) else map_leaves(_fixed_value, item) for item in argument]
-    varying = [(position, binder(item)) for position, item in enumerate(argument) if _varies(item)]
+    def __call__(self, slots: Sequence[Any]) -> None:
+        if torch._C._cuda_getDevice() != self._ordinal:
+            with torch.cuda.device(self._ordinal):
+                return self(slots)
+        stream = torch._C._cuda_getCurrentRawStream(self._ordinal)
+        with self._lock:
+            for slot, cell in self._addresses.items():
+                cell.value = slots[slot].data_ptr()
+            for slot, cell in self._scalars.items():
+                cell.value = slots[slot]
+            if self._scratch:
+                # PyTorch reuses freed memory only on the stream that it was allocated for, so this
+                # may be dropped as soon as the launches are queued.
+                scratch = self._allocate()
+                address = scratch.data_ptr()
+                for cell, offset in self._scratch:
+                    cell.value = address + offset
+            for tensor_map, cell in self._tensor_maps:
+                tensor_map.point_at(cell.value)
+            for kernel in self._kernels:
+                kernel.launch(stream)
+        return None
 
-    def bind(slots: Slots) -> tuple[Any, ...]:
-        values = template.copy()
-        for position, bind_item in varying:
-            values[position] = bind_item(slots)
-        return tuple(values)
+    def _load(self, launch: Launch, plan: Plan) -> driver.Kernel:
+        binary = binary_for(launch, plan.hardware)
+        layouts = iter(binary.metadata.tensordesc_meta or ())
 
-    return bind
+        def place(parameter: Any) -> int:
+            if not isinstance(parameter, Descriptor):
+                return ctypes.addressof(self._cell(parameter))
+            tensor_map = driver.TensorMap(parameter.view, next(layouts), self._ordinal)
+            self._tensor_maps.append((tensor_map, self._cell(parameter.view)))
+            return tensor_map.address
 
+        places = [place(parameter) for parameter in parameters_of(launch)]
+        return driver.Kernel(binary, self._ordinal, launch.programs, places)
 
-def _launcher(launch: Launch, plan: Plan, ordinal: int) -> Callable[[Slots, int], None]:
-    binary = binary_for(launch, plan.hardware, ordinal)
-    run = binary.run  # loads it on the current device
-    bind = binder(positional_arguments(launch))
-    grid = (launch.programs, 1, 1)
-    handles = (binary.function, binary.packed_metadata)
-    no_hooks = (None, None, None)
-    return lambda slots, stream: run(*grid, stream, *handles, *no_hooks, *bind(slots))
-
-
-def _descriptor_binder(descriptor: Descriptor) -> Callable[[Slots], Any]:
-    view = descriptor.view
-    # TMA cannot broadcast, so such an axis gets size 1, and the kernel clamps its index.
-    unused_stride = VECTOR_BYTES // view.dtype.itemsize
-    axes = [(size, stride) if stride else (1, unused_stride) for size, stride in view.axes()]
-    shape, strides = map(list, zip(*axes, strict=True))
-    block = [1] * (view.rank - 2) + list(descriptor.block)
-    return lambda slots: TensorDescriptor(slots[view.slot], shape, strides, block)
-
-
-def _varies(argument: Any) -> bool:
-    return any(isinstance(leaf, View | Scalar | Descriptor) for _, leaf in leaves(argument))
-
-
-def _fixed_value(leaf: Any) -> Any:
-    """The launcher skips a Constant, whatever stands in its place."""
-    return leaf.value if isinstance(leaf, Multiple) else leaf
+    def _cell(self, parameter: View | Scalar | float) -> Any:
+        match parameter:
+            case View(slot) if slot < 0:
+                return self._scratch[-1 - slot][0]
+            case View(slot):
+                return self._addresses.setdefault(slot, ctypes.c_uint64())
+            case Scalar(slot, dtype):
+                cell = ctypes.c_double() if dtype.is_float else ctypes.c_int64()
+                return self._scalars.setdefault(slot, cell)
+            case int():
+                self._fixed.append(ctypes.c_int64(parameter))
+            case _:
+                self._fixed.append(ctypes.c_double(parameter))
+        return self._fixed[-1]

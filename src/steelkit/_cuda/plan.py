@@ -10,7 +10,7 @@ Whatever is given to a parameter in capitals is a Constant.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from steelkit._arrays.view import Shape, View
 from steelkit._cuda.hardware import Hardware
@@ -60,19 +60,15 @@ class Descriptor:
     block: tuple[int, int]
 
 
-class Scratch(NamedTuple):
-    view: View
-    zeroed: bool
-
-
 @dataclass(frozen=True)
 class Launch:
-    kernel: Any  # a function under triton.jit
+    kernel: Any  # a function under triton.jit or gluon.jit
     traits: str  # the dtypes and tiles, for the binary's name
     programs: int
     arguments: dict[str, Any]
     warps: int = 4
     stages: int = 1  # of the software pipeline
+    registers: int | None = None  # the most for each thread
 
     @property
     def name(self) -> str:
@@ -88,14 +84,13 @@ class Plan:
 
     hardware: Hardware
     launches: list[Launch] = field(default_factory=list)
-    scratch: list[Scratch] = field(default_factory=list)
+    scratch: list[View] = field(default_factory=list)
 
-    def allocate(self, shape: Shape, dtype: DType, *, zeroed: bool = False) -> View:
-        view = View.contiguous(-1 - len(self.scratch), dtype, shape)
-        self.scratch.append(Scratch(view, zeroed))
-        return view
+    def allocate(self, shape: Shape, dtype: DType) -> View:
+        self.scratch.append(View.contiguous(-1 - len(self.scratch), dtype, shape))
+        return self.scratch[-1]
 
     def __str__(self) -> str:
-        scratch_bytes = sum(len(scratch.view.span) for scratch in self.scratch)
+        scratch_bytes = sum(len(view.span) for view in self.scratch)
         heading = f"plan for sm_{self.hardware.capability}, with {scratch_bytes} bytes of scratch"
         return "\n  ".join([heading, *map(str, self.launches)])

@@ -63,8 +63,8 @@ def gelu(x: Symbol) -> Symbol:
 def gelu_tanh(x: Symbol) -> Symbol:
     # (1 + tanh(u)) / 2 is sigmoid(2u): one exponential, and no cancellation.
     x = floating(x)
-    slope = -2 * math.sqrt(2 / math.pi)
-    return x / (1 + exp(x * (slope + slope * 0.044715 * x * x)))
+    slope = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
+    return x / (1 + apply("exp2", x * (slope + slope * 0.044715 * x * x)))
 
 
 def softplus(x: Symbol) -> Symbol:

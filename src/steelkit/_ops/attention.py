@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from steelkit._arrays.view import Operand, View
+from steelkit._arrays.view import Operand, View, only_views
 from steelkit._expr.trace import trace
 from steelkit._expr.typing import specialise, type_of
 from steelkit._ops import checks
-from steelkit._ops.draft import Draft, only_views
+from steelkit._ops.draft import Draft
 from steelkit._ops.program import call, optional
 from steelkit._problems import AttentionProblem
 

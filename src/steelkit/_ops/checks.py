@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from steelkit._arrays.view import Operand, Shape, View
+from steelkit._arrays.view import Operand, Shape, View, only_views
 from steelkit._dtypes import DType, parse_dtype
 from steelkit._expr.trace import Structure, Trace, trace
-from steelkit._ops.draft import Draft, only_views
+from steelkit._ops.draft import Draft
 from steelkit._ops.program import errors_of
 
 AnyOperand = TypeVar("AnyOperand", bound=Operand)
@@ -47,7 +47,7 @@ def optional_dtype(name: str, dtype: Any) -> DType | None:
 
 
 def operand_tuple(name: str, operands: Any) -> Sequence[Any]:
-    if not isinstance(operands, tuple | list):
+    if not isinstance(operands, (tuple, list)):
         raise ValueError(
             f"{name}: operands must be a tuple, got {type(operands).__name__}; "
             "write operands=(x,) for one"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from steelkit._arrays.library import Library
-from steelkit._arrays.view import Operand, Shape, View, merge_axes
+from steelkit._arrays.view import Operand, Shape, View
 from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph
 from steelkit._expr.trace import Structure
@@ -43,26 +43,5 @@ class Draft:
 
     def map(self, function: Graph, inputs: Sequence[Operand], outputs: Sequence[View]) -> None:
         """State outputs = function(inputs), with the inputs broadcast."""
-        first = outputs[0]
-        if first.size == 0:
-            return
-        order = by_falling_stride(range(first.rank), [first])
-        operands = [item.broadcast_to(first.shape).permute(order) for item in (*inputs, *outputs)]
-        merged = merge_axes(operands, 0, first.rank)
-        self.problems.append(
-            MapProblem(function, tuple(merged[: len(inputs)]), only_views(merged[len(inputs) :]))
-        )
-
-
-def only_views(operands: Sequence[Operand | None]) -> tuple[View, ...]:
-    return tuple(operand for operand in operands if isinstance(operand, View))
-
-
-def by_falling_stride(axes: Sequence[int], operands: Sequence[Operand]) -> list[int]:
-    """`axes` from outermost to innermost in memory, going by the first operand that spans each."""
-    views = sorted(only_views(operands), key=lambda view: view.strides.count(0))
-
-    def stride(axis: int) -> float:
-        return next((abs(view.strides[axis]) for view in views if view.strides[axis]), float("inf"))
-
-    return sorted(axes, key=stride, reverse=True)
+        if outputs[0].size:
+            self.problems.append(MapProblem.arranged(function, inputs, outputs))

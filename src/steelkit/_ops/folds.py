@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from steelkit._arrays.view import Operand
+from steelkit._arrays.view import Operand, only_views
 from steelkit._dtypes import DType
 from steelkit._expr.trace import UNCHANGED, Structure, Trace, flatten, structure_of, trace
 from steelkit._expr.typing import Type, result_types, specialise, type_of
 from steelkit._ops import checks
-from steelkit._ops.draft import only_views
 from steelkit._problems import Fold
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from steelkit._arrays.view import Operand, Shape, View, merge_axes
+from steelkit._arrays.view import Operand, Shape, View, merge_axes, only_views
 from steelkit._dtypes import DType
 from steelkit._expr.trace import UNCHANGED, Trace, cast, trace
 from steelkit._expr.typing import Type, specialise, type_of
 from steelkit._integers import ceil_div
 from steelkit._ops import checks
-from steelkit._ops.draft import Draft, only_views
+from steelkit._ops.draft import Draft
 from steelkit._ops.program import call, optional
 from steelkit._problems import BlockMasks, ProductProblem
 

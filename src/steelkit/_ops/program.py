@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -11,9 +12,9 @@ import numpy as np
 from steelkit._arrays.arguments import as_array, as_operand, common_place, describe, library_of
 from steelkit._arrays.arguments import signature as signature_of
 from steelkit._arrays.library import Array, Device, Library
-from steelkit._arrays.view import View
+from steelkit._arrays.view import View, only_views
 from steelkit._expr.trace import Structure, restructure
-from steelkit._ops.draft import Draft, only_views
+from steelkit._ops.draft import Draft
 from steelkit._problems import Problem
 
 MAX_PROGRAMS = 2048
@@ -47,7 +48,7 @@ class Program:
     spans: tuple[tuple[int, range], ...]  # the slot and memory span of each array argument
 
     def run(self, arguments: Sequence[Any]) -> Any:
-        slots = [*arguments, *[allocate() for allocate in self.allocators]]
+        slots = [*arguments, *map(operator.call, self.allocators)]
         for step in self.steps:
             step(slots)
         if self.structure is None:

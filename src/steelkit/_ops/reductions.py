@@ -1,18 +1,18 @@
-"""reduce, the built-in reductions and softmax, as ReduceProblems."""
+"""reduce, the built-in reductions and softmax, as Problems."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from steelkit._arrays.view import Operand, Shape, View, merge_axes
+from steelkit._arrays.view import Operand, Shape, View, by_falling_stride, merge_axes, only_views
 from steelkit._dtypes import DType
 from steelkit._expr.evaluate import evaluate
 from steelkit._expr.trace import flatten, structure_of, trace
-from steelkit._expr.typing import specialise, type_of
+from steelkit._expr.typing import Type, specialise, type_of
 from steelkit._ops import checks, monoids
-from steelkit._ops.draft import Draft, by_falling_stride, only_views
+from steelkit._ops.draft import Draft
 from steelkit._ops.folds import Monoid, specialise_monoid, trace_monoid
 from steelkit._ops.program import call
-from steelkit._problems import Fold, ReduceProblem
+from steelkit._problems import Fold, NormaliseProblem, ReduceProblem
 
 Axes: TypeAlias = tuple[int, ...] | None
 
@@ -46,7 +46,9 @@ def softmax(a: Any, axis: Any, out: Any) -> Any:
 def _axes(name: str, axis: Any) -> Axes:
     if axis is None:
         return None
-    if isinstance(axis, tuple | list):
+    if type(axis) is int:
+        return (axis,)
+    if isinstance(axis, (tuple, list)):
         return tuple(checks.integer(name, "each axis", each) for each in axis)
     return (checks.integer(name, "axis", axis),)
 
@@ -107,12 +109,11 @@ def _state_softmax(
     if out.size == 0:
         return
     fold = specialise_monoid(monoids.softmax_normaliser(a.dtype), arrays)
-    shape = _result_shape(a.shape, reduced, keepdims=True)
-    normaliser = [draft.temporary(shape, dtype) for dtype in fold.epilogue.output_dtypes]
-    _state_fold(draft, fold, arrays, normaliser, a.shape, reduced)
-    inputs = [a, *normaliser]
-    element = trace(monoids.softmax_element, (None,) * 3)
-    draft.map(specialise(element, [*map(type_of, inputs)], [out.dtype]), inputs, [out])
+    types = [type_of(a), *map(Type, fold.epilogue.output_dtypes)]
+    element = specialise(trace(monoids.softmax_element, (None,) * 3), types, [out.dtype])
+    draft.problems.append(
+        NormaliseProblem(fold, element, *_arrange(arrays, [out], a.shape, reduced))
+    )
 
 
 def _result_shape(shape: Shape, reduced: Sequence[int], keepdims: bool) -> Shape:
@@ -134,6 +135,13 @@ def _state_fold(
         identity = [part.item() for part in evaluate(fold.identity, [])]
         draft.map(fold.epilogue.given(identity), [], outputs)
         return
+    draft.problems.append(ReduceProblem(fold, *_arrange(inputs, outputs, shape, reduced)))
+
+
+def _arrange(
+    inputs: Sequence[Operand], outputs: Sequence[View], shape: Shape, reduced: Sequence[int]
+) -> tuple[tuple[Operand, ...], tuple[View, ...], int]:
+    """With the kept axes first, and each group sorted and merged; and the number of kept ones."""
     kept = by_falling_stride([axis for axis in range(len(shape)) if axis not in reduced], inputs)
     order = kept + by_falling_stride(reduced, inputs)
     operands = [operand.broadcast_to(shape).permute(order) for operand in (*inputs, *outputs)]
@@ -141,5 +149,4 @@ def _state_fold(
     reduced_rank = only_views(operands)[0].rank - len(kept)
     operands = merge_axes(operands, 0, len(kept))
     outputs = only_views(operands[len(inputs) :])
-    kept_rank = outputs[0].rank - reduced_rank
-    draft.problems.append(ReduceProblem(fold, tuple(operands[: len(inputs)]), outputs, kept_rank))
+    return tuple(operands[: len(inputs)]), outputs, outputs[0].rank - reduced_rank

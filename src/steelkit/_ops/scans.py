@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from steelkit._arrays.view import Operand, Shape, View, merge_axes
+from steelkit._arrays.view import Operand, Shape, View, by_falling_stride, merge_axes, only_views
 from steelkit._dtypes import DType
 from steelkit._expr.graph import identity_graph
 from steelkit._expr.trace import UNCHANGED, flatten, structure_of, trace
 from steelkit._expr.typing import specialise, type_of
 from steelkit._ops import checks, monoids
-from steelkit._ops.draft import Draft, by_falling_stride, only_views
+from steelkit._ops.draft import Draft
 from steelkit._ops.folds import Monoid, check_structure, specialise_monoid, trace_monoid
 from steelkit._ops.program import call
 from steelkit._problems import ScanProblem

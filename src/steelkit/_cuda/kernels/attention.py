@@ -16,6 +16,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from steelkit._cuda.kernels.functions import fast_exp2
 from steelkit._cuda.kernels.mask_tiles import CLEAR, MIXED
 from steelkit._cuda.kernels.matrices import (
     Arithmetic,
@@ -34,12 +35,13 @@ from steelkit._cuda.kernels.operands import (
     locate,
     store,
 )
+from steelkit._cuda.kernels.overlap import follow_earlier_kernels
 from steelkit._cuda.kernels.softmax import (
     LOG2_E,
     Softmax,
+    conclude,
     finite_peak,
     fold_rows,
-    store_results,
 )
 
 _LOOKAHEAD = tl.constexpr(128)  # the longest run of like tiles that is taken in one sweep
@@ -76,7 +78,8 @@ def attention(
     v,
     mask,
     kinds,
-    results,
+    out,
+    extras,
     partial,
     lengths,
     band,
@@ -89,6 +92,7 @@ def attention(
     TILE: AttentionTile,
     ARITHMETIC: Arithmetic,
 ):
+    follow_earlier_kernels()
     # The last rows go first: under a causal band they have the most keys.
     row_tiles = tl.cdiv(lengths.rows, TILE.rows)
     program = tl.program_id(0).to(stacks.dtype)
@@ -116,7 +120,7 @@ def attention(
         tl.zeros((TILE.rows, TILE.value_depth), ARITHMETIC.accumulator),
     )
 
-    first, first_clear, stop_clear, stop = _key_tiles(row_tile, split, splits, lengths, band, TILE)
+    first, first_clear, stop_clear, stop = key_tiles(row_tile, split, splits, lengths, band, TILE)
     if mask is None:
         for tile in range(first_clear, stop_clear):
             softmax = _attend(softmax, work, k, v, mask, tile, TILE, ARITHMETIC, False)
@@ -137,7 +141,8 @@ def attention(
     columns = below(along(first_column, TILE.value_depth, 1), lengths.value_depth)
     softmax = Softmax(softmax.peak[:, None], softmax.total[:, None], softmax.weighted)
     if partial is None:
-        store_results(results, rows, columns, column_tile == 0, softmax, unit)
+        factor = conclude(extras, rows, column_tile == 0, softmax.peak, softmax.total, unit)
+        store(out, (rows, columns), softmax.weighted * factor)
     else:
         once = Positions((split,), column_tile == 0)
         store(partial.peak, (rows, once), softmax.peak)
@@ -146,7 +151,7 @@ def attention(
 
 
 @triton.jit
-def _key_tiles(row_tile, split, splits, lengths, band, TILE: AttentionTile):
+def key_tiles(row_tile, split, splits, lengths, band, TILE: AttentionTile):
     """The range of key tiles that the band lets some row see, and inside it those that all see."""
     first_query = row_tile * TILE.rows // lengths.fold
     last_query = (tl.minimum((row_tile + 1) * TILE.rows, lengths.rows) - 1) // lengths.fold
@@ -194,8 +199,8 @@ def _attend(
     peak = tl.maximum(softmax.peak, tl.max(scores, 1))
     origin = finite_peak(peak)
     # The peak is subtracted before scaling, so that its weight is 1 however large it is.
-    weights = tl.exp2((scores - origin[:, None]) * (work.unit * LOG2_E))
-    shrink = tl.exp2((softmax.peak - origin) * (work.unit * LOG2_E))
+    weights = fast_exp2((scores - origin[:, None]) * (work.unit * LOG2_E))
+    shrink = fast_exp2((softmax.peak - origin) * (work.unit * LOG2_E))
     values = load_block(
         v, work.head, first_key, work.first_column, TILE.keys, TILE.value_depth, TILE.v_transposed
     )

@@ -21,6 +21,7 @@ from steelkit._cuda.kernels.folds import (
     to_bits,
 )
 from steelkit._cuda.kernels.operands import Positions, along, digits, load_all, unravel
+from steelkit._cuda.kernels.overlap import follow_earlier_kernels
 from steelkit._cuda.kernels.scan_tile import ScanMode, scan_tile, store_tile
 
 # A word of the board holds 32 bits of a carry under this flag, so the two arrive together.
@@ -45,6 +46,7 @@ def chained_scan(
     RAGGED: tl.constexpr,
 ):
     """`board` starts as zeros: a counter, then `plane` words for every 32 bits of the carry."""
+    follow_earlier_kernels()
     # Tiles go to programs in the order in which those start, so none waits for one that has not.
     ticket = tl.atomic_add(board, 1, sem="relaxed").to(length.dtype)
     kept_tiles = tl.cdiv(kept_count, TILE.kept)

@@ -16,6 +16,7 @@ from steelkit._cuda.kernels.operands import (
     store_all,
     unravel,
 )
+from steelkit._cuda.kernels.overlap import follow_earlier_kernels
 
 
 @triton.jit
@@ -30,6 +31,7 @@ def elementwise(
     COLUMNS: tl.constexpr,
     RAGGED: tl.constexpr,
 ):
+    follow_earlier_kernels()
     program = tl.program_id(0).to(rows.dtype)
     across = tl.cdiv(columns, COLUMNS)
     row = along(program // across * ROWS, ROWS, 0)

@@ -11,3 +11,21 @@ def hypot(x, y):
     longer = tl.maximum(tl.abs(x), tl.abs(y), tl.PropagateNan.ALL)
     ratio = tl.minimum(tl.abs(x), tl.abs(y)) / longer
     return tl.where(1 + ratio * ratio == 1, longer, libdevice.hypot(x, y))
+
+
+@triton.jit
+def fast_exp2(x):
+    """In float32 one instruction, as it flushes subnormal results."""
+    if x.dtype == tl.float32:
+        return tl.inline_asm_elementwise(
+            "ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1
+        )
+    else:
+        return tl.exp2(x)
+
+
+@triton.jit
+def fast_divide(x, y):
+    """In float32, for a y of 1 or more. The quarters keep the reciprocal from being flushed."""
+    RECIPROCAL: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
+    return x * 0.25 * tl.inline_asm_elementwise(RECIPROCAL, "=f,f", [y * 0.25], y.dtype, True, 1)

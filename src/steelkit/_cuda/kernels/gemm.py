@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from steelkit._cuda.kernels.matrices import Arithmetic, load_block, multiply_add
+from steelkit._cuda.kernels.overlap import follow_earlier_kernels
 from steelkit._cuda.kernels.products import ProductTile, place_tile, store_product
 
 
@@ -28,6 +29,7 @@ def gemm(
     PERSISTENT: tl.constexpr,
 ):
     """Each split takes `steps` blocks of the depth; the last may run past its end, into zeros."""
+    follow_earlier_kernels()
     if PERSISTENT:
         for number in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
             _tile(a, b, out, operands, sizes, number, steps, EPILOGUE, TILE, ARITHMETIC)

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from steelkit._cuda.kernels.operands import Positions, below, load_all, locate, unravel
+from steelkit._cuda.kernels.overlap import follow_earlier_kernels
 
 
 class LiveBlocks(NamedTuple):
@@ -23,6 +24,7 @@ class LiveBlocks(NamedTuple):
 
 @triton.jit
 def live_blocks(masks, live, list_shape, depth_blocks, WIDTH: tl.constexpr):
+    follow_earlier_kernels()
     place = Positions(unravel(tl.program_id(0).to(depth_blocks.dtype), list_shape), True)
     count = 0
     for first in range(0, depth_blocks, WIDTH):
@@ -45,7 +47,5 @@ def live_blocks(masks, live, list_shape, depth_blocks, WIDTH: tl.constexpr):
 
 @triton.jit
 def share_of_list(live, place, split, splits):
-    """The first entry of a list that a split takes, and the one after its last."""
-    count = tl.load(locate(live.counts, (place,)))
-    share = tl.cdiv(count, splits)
-    return split * share, tl.minimum((split + 1) * share, count)
+    """How many entries a split takes: every `splits`-th, from number `split` on."""
+    return tl.cdiv(tl.load(locate(live.counts, (place,))) - split, splits)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from steelkit._cuda.kernels.operands import along, below, load, unravel
+from steelkit._cuda.kernels.overlap import follow_earlier_kernels
 from steelkit._cuda.kernels.softmax import fold_rows
 
 DEAD = tl.constexpr(0)  # no score is kept
@@ -16,6 +17,7 @@ CLEAR = tl.constexpr(2)  # every score is kept as it is
 
 @triton.jit
 def mask_tiles(mask, kinds, kinds_shape, lengths, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    follow_earlier_kernels()
     program = tl.program_id(0).to(lengths.keys.dtype)
     batch, stack, row_tile, key_tile = unravel(program, kinds_shape)
     rows = fold_rows(batch, stack, row_tile * ROWS, lengths, ROWS)

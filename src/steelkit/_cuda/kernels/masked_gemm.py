@@ -11,6 +11,7 @@ import triton.language as tl
 from steelkit._cuda.kernels.live_blocks import share_of_list
 from steelkit._cuda.kernels.matrices import Arithmetic, load_block, multiply_add
 from steelkit._cuda.kernels.operands import Positions, locate
+from steelkit._cuda.kernels.overlap import follow_earlier_kernels
 from steelkit._cuda.kernels.products import ProductTile, place_tile, store_product
 
 
@@ -27,23 +28,25 @@ def masked_gemm(
     ARITHMETIC: Arithmetic,
     BLOCK: tl.constexpr,
 ):
+    follow_earlier_kernels()
     STEPS: tl.constexpr = BLOCK // TILE.k  # for each block
     batch, row, column, split = place_tile(tl.program_id(0), sizes, TILE)
     place = Positions(batch + (row // BLOCK, column // BLOCK), True)
-    first, stop = share_of_list(live, place, split, sizes.splits)
-    blocks = locate(live.blocks, (place,))
+    count = share_of_list(live, place, split, sizes.splits)
+    blocks = locate(live.blocks, (place,)) + split
 
     product = tl.zeros((TILE.m, TILE.n), ARITHMETIC.accumulator)
     # Each entry is read a step ahead: behind a load in the same step, Triton halves the pipeline.
-    block = tl.load(blocks + first, first < stop, other=0).to(first.dtype)
-    for step in range(first * STEPS, stop * STEPS):
+    block = tl.load(blocks).to(count.dtype)
+    for step in range(count * STEPS):
         depth = block * BLOCK + step % STEPS * TILE.k
         following = (step + 1) // STEPS
-        block = tl.load(blocks + following, following < stop, other=0).to(first.dtype)
+        entry = blocks + following * sizes.splits
+        block = tl.load(entry, following < count, other=0).to(count.dtype)
         a_block = load_block(a, batch, row, depth, TILE.m, TILE.k, TILE.a_transposed)
         b_block = load_block(b, batch, depth, column, TILE.k, TILE.n, TILE.b_transposed)
         if len(live.scales) > 0:
-            scale = tl.load(locate(live.scales[0], (place,)) + step // STEPS)
+            scale = tl.load(locate(live.scales[0], (place,)) + split + step // STEPS * sizes.splits)
             product += scale * multiply_add(a_block, b_block, tl.zeros_like(product), ARITHMETIC)
         else:
             product = multiply_add(a_block, b_block, product, ARITHMETIC)

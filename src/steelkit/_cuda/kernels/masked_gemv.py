@@ -22,6 +22,7 @@ from steelkit._cuda.kernels.operands import (
     store,
     unravel,
 )
+from steelkit._cuda.kernels.overlap import follow_earlier_kernels
 
 
 @triton.jit
@@ -38,24 +39,26 @@ def masked_gemv(
     ACCUMULATOR: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
+    follow_earlier_kernels()
     program = tl.program_id(0).to(k.dtype)
     number, split, tile = digits(program, (sizes.splits, tl.cdiv(sizes.m, TILE.kept)))
     batch = Positions(unravel(number, sizes.batch), True)
     rows = below(along(tile * TILE.kept, TILE.kept, 1 - TILE.axis), sizes.m)
     place = Positions(batch.indices + (tile * TILE.kept // BLOCK, 0), True)
-    first, stop = share_of_list(live, place, split, sizes.splits)
+    count = share_of_list(live, place, split, sizes.splits)
 
     lane = along(0, TILE.span, TILE.axis)
     sums = tl.zeros((rows.inside & (lane >= 0)).shape, ACCUMULATOR)
-    for position in range(first * BLOCK, stop * BLOCK, TILE.span):
-        entry = (position + lane) // BLOCK
-        block = tl.load(locate(live.blocks, (place,)) + entry, entry < stop, other=0)
+    for position in range(0, count * BLOCK, TILE.span):
+        is_listed = (position + lane) // BLOCK < count
+        entry = split + (position + lane) // BLOCK * sizes.splits
+        block = tl.load(locate(live.blocks, (place,)) + entry, is_listed, other=0)
         depth = block.to(k.dtype) * BLOCK + (position + lane) % BLOCK
-        depths = Positions((depth,), (entry < stop) & (depth < k))
+        depths = Positions((depth,), is_listed & (depth < k))
         factors = load(vector, (batch, rows, depths)).to(ACCUMULATOR)
         terms = load(matrix, (batch, rows, depths)).to(ACCUMULATOR) * factors
         if len(live.scales) > 0:
-            terms *= tl.load(locate(live.scales[0], (place,)) + entry, entry < stop, other=0)
+            terms *= tl.load(locate(live.scales[0], (place,)) + entry, is_listed, other=0)
         sums = tl.where(depths.inside, sums + terms, sums)
 
     groups = (batch, rows, at(0), at(split))

@@ -1,32 +1,38 @@
 """Merges the Softmax of each split of the keys, in a fixed order, and stores attention's results.
 
-A program takes some columns of one row, and all the splits at once. They are few, and still in
+A program takes some columns of a few rows, and all the splits at once. They are few, and still in
 L2, so its time is that of a launch.
 """
 
 import triton
 import triton.language as tl
 
-from steelkit._cuda.kernels.operands import Positions, along, below, digits, load, unravel
-from steelkit._cuda.kernels.softmax import LOG2_E, Softmax, finite_peak, store_results
+from steelkit._cuda.kernels.operands import Positions, along, below, digits, load, store, unravel
+from steelkit._cuda.kernels.overlap import follow_earlier_kernels
+from steelkit._cuda.kernels.softmax import LOG2_E, conclude, finite_peak
 
 
 @triton.jit
 def merge_splits(
     partial,
-    results,
+    out,
+    extras,
     row_shape,
+    row_count,
     value_depth,
     unit,
     splits,
     SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
+    follow_earlier_kernels()
     program = tl.program_id(0).to(splits.dtype)
-    row, column_tile = digits(program, (tl.cdiv(value_depth, COLUMNS),))
-    rows = Positions(unravel(along(row, 1, 0), row_shape), True)
-    each = below(along(0, SPLITS, 0), splits)
-    columns = below(along(column_tile * COLUMNS, COLUMNS, 1), value_depth)
+    row_tile, column_tile = digits(program, (tl.cdiv(value_depth, COLUMNS),))
+    each = below(tl.arange(0, SPLITS)[:, None, None], splits)
+    flat = along(row_tile * ROWS, ROWS, 0)[None, :, :]
+    rows = Positions(unravel(flat, row_shape), flat < row_count)
+    columns = below(along(column_tile * COLUMNS, COLUMNS, 1)[None, :, :], value_depth)
 
     peaks = tl.where(each.inside, load(partial.peak, (rows, each)), float("-inf"))
     peak = tl.max(peaks, 0, keep_dims=True)
@@ -34,4 +40,5 @@ def merge_splits(
     shrink = tl.exp2((peaks - finite_peak(peak)) * (unit * LOG2_E))
     total = tl.sum(load(partial.total, (rows, each)) * shrink, 0, keep_dims=True)
     weighted = tl.sum(load(partial.weighted, (rows, each, columns)) * shrink, 0, keep_dims=True)
-    store_results(results, rows, columns, column_tile == 0, Softmax(peak, total, weighted), unit)
+    factor = conclude(extras, rows, column_tile == 0, peak, total, unit)
+    store(out, (rows, columns), weighted * factor)

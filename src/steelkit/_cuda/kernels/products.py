@@ -27,13 +27,14 @@ class Sizes(NamedTuple):
     m: Any
     n: Any
     splits: Any
+    band: Any  # rows or columns of tiles that are worked on together
 
 
 class ProductTile(NamedTuple):
     m: int
     n: int
     k: int
-    band: int  # rows of tiles that are worked on together
+    bands_columns: bool
     slices: int  # the epilogue takes this many in turn, to save registers and shared memory
     a_transposed: bool
     b_transposed: bool
@@ -45,7 +46,10 @@ def place_tile(number, sizes, TILE: ProductTile):
     down = tl.cdiv(sizes.m, TILE.m)
     across = tl.cdiv(sizes.n, TILE.n)
     matrix, split, within = digits(number, (sizes.splits, down * across))
-    row, column = banded(within, down, across, TILE.band)
+    if TILE.bands_columns:
+        column, row = banded(within, across, down, sizes.band)
+    else:
+        row, column = banded(within, down, across, sizes.band)
     return unravel(matrix, sizes.batch), row * TILE.m, column * TILE.n, split
 
 

@@ -20,6 +20,7 @@ from steelkit._cuda.kernels.operands import (
     store_all,
     unravel,
 )
+from steelkit._cuda.kernels.overlap import follow_earlier_kernels
 
 
 @triton.jit
@@ -35,11 +36,14 @@ def reduce(
     FOLD: tl.constexpr,
     TILE: FoldTile,
     UNROLL: tl.constexpr,
-    RAGGED: tl.constexpr,
+    PEELED: tl.constexpr,
 ):
+    """If PEELED, whole laps go without a bound, which costs a selection and can narrow loads."""
+    follow_earlier_kernels()
     # Neighbouring programs read neighbouring memory.
     program = tl.program_id(0).to(length.dtype)
-    chunk_length = laps * (TILE.span * UNROLL)
+    REACH: tl.constexpr = TILE.span * UNROLL
+    chunk_length = laps * REACH
     if TILE.axis == 1:
         kept_tile, chunk = digits(program, (tl.cdiv(length, chunk_length),))
     else:
@@ -47,20 +51,24 @@ def reduce(
     flat = along(kept_tile * TILE.kept, TILE.kept, 1 - TILE.axis)
     kept = Positions(unravel(flat, kept_shape), flat < kept_count)
 
+    shape = reduced_shape
     start = chunk * chunk_length
-    stop = start + chunk_length
-    # A bound that may fall inside a vector makes every load narrow, so whole chunks go without.
-    if RAGGED and stop <= length:
-        total = _fold_chunk(inputs, kept, reduced_shape, start, stop, FOLD, TILE, UNROLL, False)
-    else:
-        stop = tl.minimum(stop, length)
-        total = _fold_chunk(inputs, kept, reduced_shape, start, stop, FOLD, TILE, UNROLL, True)
+    stop = tl.minimum(start + chunk_length, length)
+    tile = kept.inside & (along(0, TILE.span, TILE.axis) >= 0)
+    carry = spread(FOLD.identity(), tile)
+    if PEELED:
+        whole = start + (stop - start) // REACH * REACH
+        carry = _fold_laps(carry, inputs, kept, shape, start, whole, FOLD, TILE, UNROLL, False)
+        start = whole
+    carry = _fold_laps(carry, inputs, kept, shape, start, stop, FOLD, TILE, UNROLL, True)
+    total = tl.reduce(carry, TILE.axis, FOLD.combine, keep_dims=True)
     groups = (kept, at(chunk))
     store_all(outputs, groups, FOLD.epilogue(*total, *load_all(operands, groups)))
 
 
 @triton.jit
-def _fold_chunk(
+def _fold_laps(
+    carry,
     inputs,
     kept,
     shape,
@@ -71,12 +79,10 @@ def _fold_chunk(
     UNROLL: tl.constexpr,
     BOUNDED: tl.constexpr,
 ):
-    tile = kept.inside & (along(0, TILE.span, TILE.axis) >= 0)
-    carry = spread(FOLD.identity(), tile)
     for first in range(start, stop, TILE.span * UNROLL):
         lap = _fold_tiles(inputs, kept, shape, first, stop, FOLD, TILE, UNROLL, BOUNDED)
-        carry = spread(FOLD.combine(*carry, *lap), tile)
-    return tl.reduce(carry, TILE.axis, FOLD.combine, keep_dims=True)
+        carry = spread(FOLD.combine(*carry, *lap), carry[0])
+    return carry
 
 
 @triton.jit

@@ -33,8 +33,7 @@ class Softmax(NamedTuple):
     weighted: Any  # the sum of the weights times the values
 
 
-class Results(NamedTuple):
-    out: Any
+class Extras(NamedTuple):
     lse: Any  # one array or none
     sinks: Any  # likewise
 
@@ -54,16 +53,15 @@ def finite_peak(peak):
 
 
 @triton.jit
-def store_results(results, rows, columns, writes_lse, softmax, unit):
-    """Normalise a Softmax whose peak and total are columns, and store it."""
-    logit = softmax.peak * unit
-    lse = logit + tl.log(softmax.total)
-    total = softmax.total
-    if len(results.sinks) > 0:
-        sink = load(results.sinks[0], (rows,)).to(total.dtype)
+def conclude(extras, rows, writes_lse, peak, total, unit):
+    """What to multiply the rows' weighted sums by. Stores their lse, if that is wanted."""
+    logit = peak * unit
+    lse = logit + tl.log(total)
+    if len(extras.sinks) > 0:
+        sink = load(extras.sinks[0], (rows,)).to(total.dtype)
         total += tl.exp(sink - finite_peak(logit))
         larger = tl.maximum(lse, sink, tl.PropagateNan.ALL)
         lse = larger + tl.log(1 + tl.exp(tl.where(lse == sink, 0.0, -tl.abs(lse - sink))))
-    store(results.out, (rows, columns), softmax.weighted * tl.where(total == 0, 0.0, 1 / total))
-    if len(results.lse) > 0:
-        store(results.lse[0], (Positions(rows.indices, rows.inside & writes_lse),), lse)
+    if len(extras.lse) > 0:
+        store(extras.lse[0], (Positions(rows.indices, rows.inside & writes_lse),), lse)
+    return tl.where(total == 0, 0.0, 1 / total)

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from steelkit._cuda.kernels.folds import FoldTile, select, spread
 from steelkit._cuda.kernels.operands import Positions, along, load_all, unravel
+from steelkit._cuda.kernels.overlap import follow_earlier_kernels
 from steelkit._cuda.kernels.scan_tile import ScanMode, scan_tile, store_tile
 
 RUN = tl.constexpr(64)
@@ -29,6 +30,7 @@ def walking_scan(
     MODE: ScanMode,
     STAGES: tl.constexpr,
 ):
+    follow_earlier_kernels()
     flat = along(tl.program_id(0).to(length.dtype) * TILE.kept, TILE.kept, 1 - TILE.axis)
     kept = Positions(unravel(flat, kept_shape), flat < kept_count)
     far = spread(MODE.seed(*load_all(initial, (kept,))), flat)

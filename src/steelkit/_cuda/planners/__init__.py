@@ -9,12 +9,14 @@ from steelkit._cuda.plan import Plan
 from steelkit._cuda.planners.attention import plan_attention
 from steelkit._cuda.planners.elementwise import plan_map
 from steelkit._cuda.planners.masked_product import plan_masked_product
+from steelkit._cuda.planners.normalise import plan_normalise
 from steelkit._cuda.planners.product import plan_product
 from steelkit._cuda.planners.reduction import plan_reduction
 from steelkit._cuda.planners.scan import plan_scan
 from steelkit._problems import (
     AttentionProblem,
     MapProblem,
+    NormaliseProblem,
     Problem,
     ProductProblem,
     ReduceProblem,
@@ -29,6 +31,8 @@ def plan_for(problem: Problem, hardware: Hardware) -> Plan:
             plan_map(plan, problem)
         case ReduceProblem():
             plan_reduction(plan, problem)
+        case NormaliseProblem():
+            plan_normalise(plan, problem)
         case ScanProblem():
             plan_scan(plan, problem)
         case ProductProblem(masks=None):

@@ -9,9 +9,11 @@ from steelkit._cuda.kernels.mask_tiles import mask_tiles
 from steelkit._cuda.kernels.matrices import Arithmetic, Matrices
 from steelkit._cuda.kernels.merge_splits import merge_splits
 from steelkit._cuda.kernels.operands import Strided
-from steelkit._cuda.kernels.softmax import Lengths, Results, Softmax
+from steelkit._cuda.kernels.softmax import Softmax
 from steelkit._cuda.plan import Descriptor, Launch, Plan
-from steelkit._cuda.planners import attention_tiles
+from steelkit._cuda.planners import attention_arguments as shared
+from steelkit._cuda.planners import attention_tiles, hopper_attention
+from steelkit._cuda.planners.attention_arguments import ROW_AXES
 from steelkit._cuda.planners.attention_tiles import MAX_SPLITS, AttentionTiling
 from steelkit._cuda.planners.matrices import (
     can_describe,
@@ -26,31 +28,26 @@ from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
 from steelkit._problems import AttentionProblem
 
-_ROW_AXES = 3  # batch, head and query
-_CACHED_BYTES = 16 << 20  # of keys and values, for the heads that are worked on together
 _MERGED_COLUMNS = 32
-
-# A scale in this range can be left to the exponent: it keeps the order of the scores, and times
-# log2(e) it is still a normal float32.
-_FOLDABLE_SCALES = (1e-30, 1e30)
 
 
 def plan_attention(plan: Plan, problem: AttentionProblem) -> None:
+    if hopper_tiling := hopper_attention.choose_tiling(problem, plan.hardware):
+        hopper_attention.plan_hopper_attention(plan, problem, hopper_tiling)
+        return
     arithmetic = _arithmetic(problem, plan.hardware)
     tiling = attention_tiles.choose_tiling(problem, arithmetic, plan.hardware)
     q, mask, splits = problem.q, problem.mask, tiling.splits
     batch, heads, queries, depth = q.shape
-    keys, value_depth = problem.v.shape[2:]
+    value_depth = problem.v.shape[3]
     k_t, v = _keys_and_values(plan, problem, arithmetic, tiling)
 
-    least, greatest = _FOLDABLE_SCALES
     adds_mask = mask is not None and mask.dtype.is_float
-    scales_scores = adds_mask or not least < problem.scale < greatest
+    scales_scores = adds_mask or not shared.scale_is_foldable(problem)
     unit = 1.0 if scales_scores else float(problem.scale)
     partial = _partial_softmax(plan, problem, splits) if splits > 1 else None
     stacks, column_tiles = batch * heads // tiling.fold, ceil_div(value_depth, tiling.value_depth)
-    key_head_bytes = keys * (depth * k_t.dtype.itemsize + value_depth * v.dtype.itemsize)
-    stacks_together = ceil_div(_CACHED_BYTES, key_head_bytes) * problem.group // tiling.fold
+    stacks_together = shared.heads_together(problem) // tiling.fold
 
     def blocks_of(view: View, *block: int) -> Descriptor | Matrices:
         return matrices_argument(view, (block[0], block[1]), plan.hardware, use_tma=tiling.use_tma)
@@ -59,14 +56,15 @@ def plan_attention(plan: Plan, problem: AttentionProblem) -> None:
     takes_block = tiling.use_tma and whole_depth and tiling.fold == 1
     takes_block &= can_describe(q, plan.hardware)
     arguments = {
-        "q": blocks_of(q, tiling.rows, tiling.depth) if takes_block else strided(q, _ROW_AXES, 1),
+        "q": blocks_of(q, tiling.rows, tiling.depth) if takes_block else strided(q, ROW_AXES, 1),
         "k": blocks_of(k_t, tiling.depth, tiling.keys),
         "v": blocks_of(v, tiling.keys, tiling.value_depth),
-        "mask": mask and strided(mask, _ROW_AXES, 1),
+        "mask": mask and strided(mask, ROW_AXES, 1),
         "kinds": mask and _plan_mask_tiles(plan, problem, mask, tiling),
-        "results": None if partial else _results(problem),
+        "out": None if partial else strided(problem.out, ROW_AXES, 1),
+        "extras": None if partial else shared.extras(problem),
         "partial": partial,
-        "lengths": _lengths(problem, tiling.fold),
+        "lengths": shared.lengths(problem, tiling.fold),
         "band": problem.band,
         "scale": float(problem.scale),
         "unit": unit,
@@ -113,37 +111,14 @@ def _keys_and_values(
     ]
 
 
-def _lengths(problem: AttentionProblem, fold: int) -> Lengths:
-    _, heads, queries, depth = problem.q.shape
-    keys, value_depth = problem.v.shape[2:]
-    return Lengths(
-        heads // fold,
-        divisor(problem.group // fold),
-        divisor(fold),
-        queries * fold,
-        extent(keys, vector_width(problem.mask) if problem.mask else 1),
-        extent(depth, vector_width(problem.q)),
-        extent(value_depth, vector_width(problem.out)),
-    )
-
-
-def _results(problem: AttentionProblem) -> Results:
-    lse, sinks = problem.lse, problem.sinks
-    return Results(
-        strided(problem.out, _ROW_AXES, 1),
-        (strided(lse, _ROW_AXES, hints=False),) if lse else (),
-        (strided(sinks.insert_axis(0).insert_axis(-1), _ROW_AXES, hints=False),) if sinks else (),
-    )
-
-
 def _partial_softmax(plan: Plan, problem: AttentionProblem, splits: int) -> Softmax:
     *row_shape, value_depth = problem.out.shape
     peak, total = (plan.allocate((*row_shape, splits), problem.accumulator) for _ in range(2))
     weighted = plan.allocate((*row_shape, splits, value_depth), problem.accumulator)
     return Softmax(
-        strided(peak, _ROW_AXES, 1, hints=False),
-        strided(total, _ROW_AXES, 1, hints=False),
-        strided(weighted, _ROW_AXES, 1, 1),
+        strided(peak, ROW_AXES, 1, hints=False),
+        strided(total, ROW_AXES, 1, hints=False),
+        strided(weighted, ROW_AXES, 1, 1),
     )
 
 
@@ -162,10 +137,10 @@ def _plan_mask_tiles(
     )
     kinds = plan.allocate(shape, DType.int8)
     arguments = {
-        "mask": strided(mask, _ROW_AXES, 1),
+        "mask": strided(mask, ROW_AXES, 1),
         "kinds": kinds,
         "kinds_shape": shape,
-        "lengths": _lengths(problem, tiling.fold),
+        "lengths": shared.lengths(problem, tiling.fold),
         "ROWS": tiling.rows,
         "KEYS": tiling.keys,
     }
@@ -178,15 +153,21 @@ def _plan_merge(
     plan: Plan, problem: AttentionProblem, partial: Softmax, unit: float, splits: int
 ) -> None:
     *row_shape, value_depth = problem.out.shape
+    row_count = math.prod(row_shape)
+    most_splits = next(bound for bound in (8, 32, MAX_SPLITS) if splits <= bound)
+    rows = MAX_SPLITS // most_splits
     arguments = {
         "partial": partial,
-        "results": _results(problem),
+        "out": strided(problem.out, ROW_AXES, 1),
+        "extras": shared.extras(problem),
         "row_shape": tuple(row_shape),
+        "row_count": row_count,
         "value_depth": extent(value_depth, vector_width(problem.out)),
         "unit": unit,
         "splits": splits,
-        "SPLITS": 16 if splits <= 16 else MAX_SPLITS,
+        "SPLITS": most_splits,
+        "ROWS": rows,
         "COLUMNS": _MERGED_COLUMNS,
     }
-    programs = math.prod(row_shape) * ceil_div(value_depth, _MERGED_COLUMNS)
+    programs = ceil_div(row_count, rows) * ceil_div(value_depth, _MERGED_COLUMNS)
     plan.launches.append(Launch(merge_splits, problem.out.dtype.short_name, programs, arguments))

@@ -2,6 +2,7 @@
 
 import math
 
+from steelkit._arrays.view import Shape, View, only_views
 from steelkit._cuda.hardware import VECTOR_BYTES, WARP_THREADS
 from steelkit._cuda.kernels.elementwise import elementwise
 from steelkit._cuda.plan import Function, Launch, Plan
@@ -17,9 +18,9 @@ from steelkit._cuda.planners.operands import (
     power_of_two_above,
     power_of_two_below,
     vector_width,
-    views_among,
 )
-from steelkit._expr.graph import Graph
+from steelkit._dtypes import DType
+from steelkit._expr.graph import Graph, Node
 from steelkit._integers import ceil_div
 from steelkit._problems import MapProblem
 
@@ -33,9 +34,16 @@ def elements_per_thread(wanted: int, *graphs: Graph) -> int:
     return power_of_two_below(min(wanted, affordable))
 
 
+def plan_zeros(plan: Plan, shape: Shape, dtype: DType) -> View:
+    zeros = plan.allocate(shape, dtype)
+    zero = Graph((Node("constant", dtype),), (0,))
+    plan_map(plan, MapProblem(zero, (), (zeros.with_axes([(zeros.size, 1)]),)))
+    return zeros
+
+
 def plan_map(plan: Plan, problem: MapProblem) -> None:
-    views = views_among([*problem.outputs, *problem.inputs])
-    source = largest(views_among(problem.inputs) or views)
+    views = only_views([*problem.outputs, *problem.inputs])
+    source = largest(only_views(problem.inputs) or views)
     *outer, last = range(source.rank)
     # If the input is transposed, its nearest axis runs down the tile, which is then square.
     nearest = min([last, *outer], key=lambda axis: distance(source, axis))

@@ -1,11 +1,20 @@
 """What plans for reductions and scans share."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
-from steelkit._arrays.view import Operand, View
+from steelkit._arrays.view import Operand, Shape, View
 from steelkit._cuda.kernels.folds import FoldTile
 from steelkit._cuda.plan import FoldFunctions, Function
-from steelkit._cuda.planners.operands import distance, dtype_names, power_of_two_above
+from steelkit._cuda.planners.operands import (
+    distance,
+    dtype_names,
+    extent,
+    extents,
+    power_of_two_above,
+    vector_width,
+)
 from steelkit._expr.graph import Graph, Node, identity_graph
 from steelkit._integers import ceil_div
 from steelkit._problems import Fold
@@ -51,6 +60,20 @@ def kept_within(view: View, kept_rank: int, run_bytes: int) -> int:
     """How many kept positions a tile needs if it is to read runs of `run_bytes`."""
     fitting = max(1, int(run_bytes / distance(view, kept_rank - 1)))
     return power_of_two_above(min(fitting, view.shape[kept_rank - 1]))
+
+
+def axes_arguments(
+    kept_shape: Shape, reduced_shape: Shape, tile: FoldTile, views: Sequence[View]
+) -> dict[str, Any]:
+    """Only sizes along the tile's last axis can break the vectors in which `views` are moved."""
+    width = vector_width(*views)
+    kept_width, reduced_width = (1, width) if tile.axis == 1 else (width, 1)
+    return {
+        "kept_shape": extents(kept_shape, kept_width),
+        "kept_count": extent(math.prod(kept_shape), kept_width),
+        "reduced_shape": extents(reduced_shape, reduced_width),
+        "length": extent(math.prod(reduced_shape), reduced_width),
+    }
 
 
 def fold_traits(operands: Sequence[Operand], tile: FoldTile) -> str:

@@ -9,7 +9,7 @@ from steelkit._cuda.kernels.live_blocks import LiveBlocks, live_blocks
 from steelkit._cuda.kernels.masked_gemm import masked_gemm
 from steelkit._cuda.kernels.masked_gemv import masked_gemv
 from steelkit._cuda.plan import Launch, Plan
-from steelkit._cuda.planners import gemm_tiles
+from steelkit._cuda.planners import gemm_tiles, hopper_gemm
 from steelkit._cuda.planners.folds import fold_traits
 from steelkit._cuda.planners.gemm_tiles import WARPGROUP_ROWS
 from steelkit._cuda.planners.matrices import is_transposed
@@ -25,7 +25,6 @@ from steelkit._cuda.planners.product import (
     arithmetic_of,
     destination,
     gemm_arguments,
-    gemm_traits,
     gemv_on_tensor_cores,
     output_arguments,
     tile_count,
@@ -59,11 +58,15 @@ def plan_masked_product(plan: Plan, problem: ProductProblem) -> None:
 def _plan_gemm(plan: Plan, problem: ProductProblem) -> None:
     live, arithmetic = _plan_lists(plan, problem), arithmetic_of(plan, problem)
     limits, accumulators = _tile_limits(problem), 1 + len(live.scales)
+    if not live.scales and (fast := hopper_gemm.choose_tiling(problem, plan.hardware, limits)):
+        hopper_gemm.plan_hopper_gemm(plan, problem, fast, live)
+        return
     tiling = gemm_tiles.choose_tiling(problem, arithmetic, plan.hardware, limits, accumulators)
     with destination(plan, problem, tiling.splits) as target:
         arguments = gemm_arguments(plan, problem, target, arithmetic, tiling)
         arguments |= {"live": live, "BLOCK": _block_size(problem)}
-        traits, programs = gemm_traits(problem, tiling), tile_count(problem, tiling)
+        traits = gemm_tiles.gemm_traits(problem, tiling.m, tiling.n, tiling.k)
+        programs = tile_count(problem, tiling)
         plan.launches.append(
             Launch(masked_gemm, traits, programs, arguments, tiling.warps, tiling.stages)
         )
@@ -96,7 +99,7 @@ def _plan_gemv(plan: Plan, problem: ProductProblem) -> None:
     live, batch_rank = _plan_lists(plan, problem), len(problem.batch_shape)
     tile, splits = _choose_gemv_tiling(problem, plan.hardware)
     with destination(plan, problem, splits) as target:
-        arguments = output_arguments(problem, target) | {
+        arguments = output_arguments(problem, target, (tile.kept, 1)) | {
             "matrix": strided(problem.a, batch_rank, 1, 1),
             "vector": strided(problem.b.transpose(), batch_rank, 1, 1),
             "k": extent(k, vector_width(problem.a, problem.b)),

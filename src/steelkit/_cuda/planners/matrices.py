@@ -6,7 +6,7 @@ from steelkit._arrays.view import View, merge_axes
 from steelkit._cuda.hardware import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Hardware
 from steelkit._cuda.kernels.matrices import Arithmetic, Matrices
 from steelkit._cuda.plan import Descriptor, Plan
-from steelkit._cuda.planners.elementwise import plan_map
+from steelkit._cuda.planners.elementwise import plan_map, plan_zeros
 from steelkit._cuda.planners.operands import (
     distance,
     extent,
@@ -72,6 +72,20 @@ def can_describe(view: View, hardware: Hardware) -> bool:
     )
 
 
+def can_store_by_tma(view: View, hardware: Hardware) -> bool:
+    """TMA stores whole vectors, so a row must not end inside one."""
+    return can_describe(view, hardware) and view.shape[-1] % vector_width(view) == 0
+
+
+def reaches_tma(view: View, reuse: int, hardware: Hardware) -> bool:
+    """Whether TMA can load what `in_fast_layout` gives, either way round."""
+    by_rows = view.transpose() if is_transposed(view) else view
+    if reuse >= _LEAST_REUSE_TO_COPY and not has_wide_rows(by_rows):
+        padded = (*by_rows.shape[:-1], round_up(by_rows.shape[-1], vector_width(view)))
+        by_rows = View.contiguous(0, view.dtype, padded)
+    return can_describe(by_rows, hardware)
+
+
 def in_fast_layout(
     plan: Plan, view: View, reuse: int, *, use_tma: bool, column_major: bool = False
 ) -> View:
@@ -100,7 +114,8 @@ def _padded_copy(plan: Plan, view: View, use_tma: bool) -> View:
 
     # TMA stops at a row's end. A wide load takes the padding too, which must then be zeros.
     for_tma = use_tma and can_describe(View.contiguous(0, view.dtype, padded), plan.hardware)
-    copy = plan.allocate(padded, view.dtype, zeroed=not for_tma and padded[-1] > columns)
+    needs_zeros = not for_tma and padded[-1] > columns
+    copy = (plan_zeros if needs_zeros else Plan.allocate)(plan, padded, view.dtype)
     source, target = merge_axes([trimmed(view), trimmed(copy)], 0, view.rank)
     plan_map(plan, MapProblem(identity_graph([view.dtype]), (source,), (target,)))
     readable = trimmed(copy) if for_tma else copy

@@ -25,10 +25,6 @@ def clamp(value: int, least: int, greatest: int) -> int:
     return max(least, min(value, greatest))
 
 
-def views_among(operands: Iterable[Operand]) -> list[View]:
-    return [operand for operand in operands if isinstance(operand, View)]
-
-
 def largest(views: Iterable[View]) -> View:
     """The one that has the most bytes to be read, and so decides how tiles lie."""
     return max(views, key=lambda view: stored_size(view) * view.dtype.itemsize)

@@ -1,7 +1,6 @@
 """Plans for a dense ProductProblem, and the parts that masked ones share."""
 
 import contextlib
-import math
 import operator
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,11 +10,12 @@ from steelkit._arrays.view import Operand, View, merge_axes
 from steelkit._cuda.hardware import Hardware
 from steelkit._cuda.kernels.gemm import gemm
 from steelkit._cuda.kernels.matrices import Arithmetic
-from steelkit._cuda.kernels.products import ProductTile, Sizes
+from steelkit._cuda.kernels.products import ProductTile
 from steelkit._cuda.plan import Descriptor, Function, Launch, Plan
-from steelkit._cuda.planners import gemm_tiles
+from steelkit._cuda.planners import gemm_tiles, hopper_gemm
+from steelkit._cuda.planners.gemm_tiles import Tile
 from steelkit._cuda.planners.matrices import (
-    can_describe,
+    can_store_by_tma,
     choose_arithmetic,
     has_wide_rows,
     in_fast_layout,
@@ -26,11 +26,8 @@ from steelkit._cuda.planners.matrices import (
 from steelkit._cuda.planners.operands import (
     all_strided,
     distance,
-    dtype_names,
-    extent,
     largest,
     strided,
-    vector_width,
 )
 from steelkit._cuda.planners.reduction import plan_reduction
 from steelkit._dtypes import DType
@@ -59,6 +56,9 @@ def plan_product(plan: Plan, problem: ProductProblem) -> None:
         return
     if is_transposed(problem.out):
         problem = problem.transpose()
+    if hopper_tiling := hopper_gemm.choose_tiling(problem, plan.hardware):
+        hopper_gemm.plan_hopper_gemm(plan, problem, hopper_tiling)
+        return
     arithmetic = arithmetic_of(plan, problem)
     tiling = gemm_tiles.choose_tiling(problem, arithmetic, plan.hardware)
     tiles = tile_count(problem, tiling)
@@ -69,7 +69,7 @@ def plan_product(plan: Plan, problem: ProductProblem) -> None:
             "PERSISTENT": tiling.persistent,
         }
         programs = min(tiles, plan.hardware.processors) if tiling.persistent else tiles
-        traits = gemm_traits(problem, tiling)
+        traits = gemm_tiles.gemm_traits(problem, tiling.m, tiling.n, tiling.k)
         plan.launches.append(Launch(gemm, traits, programs, arguments, tiling.warps, tiling.stages))
 
 
@@ -100,22 +100,15 @@ def arithmetic_of(plan: Plan, problem: ProductProblem) -> Arithmetic:
 
 
 def tile_count(problem: ProductProblem, tiling: gemm_tiles.GemmTiling) -> int:
-    m, n, _ = problem.sizes
-    matrices = math.prod(problem.batch_shape) * tiling.splits
-    return matrices * ceil_div(m, tiling.m) * ceil_div(n, tiling.n)
+    return gemm_tiles.count_tiles(problem, (tiling.m, tiling.n)) * tiling.splits
 
 
-def output_arguments(problem: ProductProblem, target: Destination) -> dict[str, Any]:
-    m, n, _ = problem.sizes
+def output_arguments(problem: ProductProblem, target: Destination, tile: Tile) -> dict[str, Any]:
     batch_rank = len(problem.batch_shape)
-    width = vector_width(problem.a, problem.b, problem.out)
-    m_width = width if n == 1 else 1  # only a GEMV loads or stores vectors along m
     return {
         "out": strided(target.out, batch_rank, 1, 1, 1),
         "operands": all_strided(target.operands, batch_rank, 1, 1),
-        "sizes": Sizes(
-            problem.batch_shape, extent(m, m_width), extent(n, width), target.out.shape[-1]
-        ),
+        "sizes": gemm_tiles.sizes_argument(problem, tile, splits=target.out.shape[-1]),
         "EPILOGUE": Function(target.epilogue, 1 + len(target.operands)),
     }
 
@@ -134,29 +127,23 @@ def gemm_arguments(
     b = in_fast_layout(
         plan, b, m, use_tma=use_tma, column_major=needs_column_major(arithmetic, hardware)
     )
-    arguments = output_arguments(problem, target) | {
+    arguments = output_arguments(problem, target, (tiling.m, tiling.n)) | {
         "a": matrices_argument(a, (tiling.m, tiling.k), hardware, use_tma=use_tma),
         "b": matrices_argument(b, (tiling.k, tiling.n), hardware, use_tma=use_tma),
         "TILE": ProductTile(
             tiling.m,
             tiling.n,
             tiling.k,
-            tiling.band,
+            gemm_tiles.bands_columns(problem),
             tiling.slices,
             is_transposed(a),
             is_transposed(b),
         ),
         "ARITHMETIC": arithmetic,
     }
-    if tiling.use_tma and tiling.splits == 1 and can_describe(problem.out, plan.hardware):
+    if tiling.use_tma and tiling.splits == 1 and can_store_by_tma(problem.out, plan.hardware):
         arguments["out"] = Descriptor(problem.out, (tiling.m, tiling.n // tiling.slices))
     return arguments
-
-
-def gemm_traits(problem: ProductProblem, tiling: gemm_tiles.GemmTiling) -> str:
-    layouts = "".join("t" if is_transposed(view) else "n" for view in (problem.a, problem.b))
-    dtypes = dtype_names([problem.a, problem.b, problem.out])
-    return f"{layouts}_{dtypes}_{tiling.m}x{tiling.n}x{tiling.k}"
 
 
 def _stack_vectors(problem: ProductProblem) -> ProductProblem:

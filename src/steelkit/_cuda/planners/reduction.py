@@ -4,25 +4,27 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from steelkit._arrays.view import Operand, View
+from steelkit._arrays.view import Operand, View, only_views
 from steelkit._cuda.hardware import LINE_BYTES, SECTOR_BYTES, WARP_THREADS, Hardware
 from steelkit._cuda.kernels.folds import FoldTile
 from steelkit._cuda.kernels.reduce import reduce
 from steelkit._cuda.plan import Launch, Plan
 from steelkit._cuda.planners.elementwise import elements_per_thread
-from steelkit._cuda.planners.folds import fold_functions, fold_traits, folded_tile_axis, kept_within
+from steelkit._cuda.planners.folds import (
+    axes_arguments,
+    fold_functions,
+    fold_traits,
+    folded_tile_axis,
+    kept_within,
+)
 from steelkit._cuda.planners.operands import (
     all_strided,
     clamp,
-    extent,
-    extents,
     is_ragged,
     largest,
     load_width,
     power_of_two_above,
     stored_size,
-    vector_width,
-    views_among,
 )
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
@@ -30,8 +32,10 @@ from steelkit._problems import ReduceProblem
 
 # Each lap adds a rounding to a running sum; this many keep float32 well within 1e-6.
 MAX_LAPS = 8
+_MAX_EXACT_LAPS = 64  # down columns, whose partial results are many
 _LAPS_PER_LAUNCH = 4  # what one more launch costs
 _PROGRAMS_PER_PROCESSOR = 16
+_LONG_PROGRAMS = 5  # for each processor, so that all are resident at once
 _WARPS = 4
 _THREADS = _WARPS * WARP_THREADS
 
@@ -40,7 +44,11 @@ _MAX_BYTES = 128
 _MAX_LOADS = 16
 _MAX_ELEMENTS = 64
 _MAX_UNROLL = 8
+_MAX_COLUMNS = 8  # each has a carry of its own, which the threads exchange at the end
 
+_SCRATCH_SHARE = 0.009  # of the input
+_FREE_SCRATCH_BYTES = 512 << 10
+_BUSY_NODES_PER_BYTE = 3
 _SHARING_ROWS = 4  # for each load of an input that all rows share, such as a GEMV's vector
 
 
@@ -83,18 +91,33 @@ def choose_tiling(problem: ReduceProblem, hardware: Hardware) -> ReduceTiling:
     all_laps = ceil_div(math.prod(problem.reduced_shape), reach)
     if all_laps <= _LAPS_PER_LAUNCH:
         return ReduceTiling(tile, unroll, all_laps)
-    kept_tiles = ceil_div(math.prod(problem.kept_shape), tile.kept)
-    filling = all_laps * kept_tiles // (_PROGRAMS_PER_PROCESSOR * hardware.processors)
-    most_laps = clamp(filling, ceil_div(2, reach), MAX_LAPS)  # every pass must shorten the axis
+    kept, carry = math.prod(problem.kept_shape), problem.fold.carry
+    may_run_long = tile.axis == 0 and not any(dtype.is_float for dtype in carry)
+    ends_slowly = tile.kept * tile.span >= _MAX_COLUMNS * _THREADS
+    per_processor = _LONG_PROGRAMS if may_run_long and ends_slowly else _PROGRAMS_PER_PROCESSOR
+    wanted_programs = per_processor * hardware.processors
+    filling = all_laps * ceil_div(kept, tile.kept) // wanted_programs
+    chunk_bytes = kept * sum(dtype.itemsize for dtype in carry)
+    thrifty = ceil_div(all_laps, max(_scratch_allowance(problem) // chunk_bytes, 1))
+    limit = _MAX_EXACT_LAPS if may_run_long else MAX_LAPS
+    least = ceil_div(2, reach)  # every pass must shorten the axis
+    most_laps = clamp(max(filling, thrifty), least, limit)
     return ReduceTiling(tile, unroll, ceil_div(all_laps, ceil_div(all_laps, most_laps)))
+
+
+def _scratch_allowance(problem: ReduceProblem) -> int:
+    input_bytes = sum(view.size * view.dtype.itemsize for view in only_views(problem.inputs))
+    return max(int(input_bytes * _SCRATCH_SHARE), _FREE_SCRATCH_BYTES)
 
 
 def _choose_tile(problem: ReduceProblem) -> tuple[FoldTile, int]:
     """The tile, and how many of them a lap takes."""
-    views = views_among(problem.inputs) or list(problem.outputs)
+    views = only_views(problem.inputs) or list(problem.outputs)
     source, fold, kept_rank = largest(views), problem.fold, problem.kept_rank
     axis, itemsize = folded_tile_axis(source, kept_rank), source.dtype.itemsize
     width = load_width(source, -1 if axis == 1 else kept_rank - 1)
+    if axis == 0:
+        width = min(width, _MAX_COLUMNS)
     streamed = [view for view in views if stored_size(view) == stored_size(source)]
     fitting = _MAX_BYTES // sum(view.dtype.itemsize for view in streamed)
     wanted = min(fitting, _MAX_LOADS * width, _MAX_ELEMENTS)
@@ -123,6 +146,15 @@ def _choose_tile(problem: ReduceProblem) -> tuple[FoldTile, int]:
     return FoldTile(elements // reach, reach // unroll, axis), unroll
 
 
+def _bounds_are_costly(problem: ReduceProblem) -> bool:
+    """Whether they would narrow the loads, or add to instructions that barely keep up."""
+    views = only_views(problem.inputs)
+    if len(problem.reduced_shape) == 1 and is_ragged(views):
+        return True
+    element_bytes = sum(view.dtype.itemsize for view in views)
+    return len(problem.fold.combine.nodes) >= _BUSY_NODES_PER_BYTE * element_bytes
+
+
 def _launch(
     problem: ReduceProblem,
     operands: Sequence[Operand],
@@ -131,22 +163,16 @@ def _launch(
     chunks: int,
 ) -> Launch:
     kept_shape, reduced_shape, tile = problem.kept_shape, problem.reduced_shape, tiling.tile
-    views = views_among(problem.inputs)
-    width = vector_width(*views or outputs)
-    kept_width, reduced_width = (1, width) if tile.axis == 1 else (width, 1)
-    arguments = {
+    views = only_views(problem.inputs)
+    arguments = axes_arguments(kept_shape, reduced_shape, tile, views or outputs) | {
         "inputs": all_strided(problem.inputs, len(kept_shape), len(reduced_shape)),
         "operands": all_strided(operands, len(kept_shape)),
         "outputs": all_strided(outputs, len(kept_shape), 1),
-        "kept_shape": extents(kept_shape, kept_width),
-        "kept_count": extent(math.prod(kept_shape), kept_width),
-        "reduced_shape": extents(reduced_shape, reduced_width),
-        "length": extent(math.prod(reduced_shape), reduced_width),
         "laps": tiling.laps,
         "FOLD": fold_functions(problem.fold, len(problem.inputs), len(operands)),
         "TILE": tile,
         "UNROLL": tiling.unroll,
-        "RAGGED": chunks > 1 and len(reduced_shape) == 1 and is_ragged(views),
+        "PEELED": tiling.laps * chunks > 1 and _bounds_are_costly(problem),
     }
     traits = f"{fold_traits([*problem.inputs, *outputs], tile)}x{tiling.unroll}"
     programs = ceil_div(math.prod(kept_shape), tile.kept) * chunks

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from steelkit._arrays.view import View
+from steelkit._arrays.view import View, only_views
 from steelkit._cuda.hardware import LINE_BYTES, WARP_THREADS, Hardware
 from steelkit._cuda.kernels.folds import FoldTile
 from steelkit._cuda.kernels.walking_scan import RUN
@@ -15,7 +15,6 @@ from steelkit._cuda.planners.operands import (
     load_width,
     power_of_two_above,
     vector_width,
-    views_among,
 )
 from steelkit._integers import ceil_div
 from steelkit._problems import ScanProblem
@@ -24,10 +23,8 @@ _SHORT_WALK = 4  # tiles; clearing the board and looking back cost as much
 _CARRY_REGISTERS = 64  # of one thread
 _COSTLY_NODES = 12  # a larger combine is worth the strands that halve how often it runs
 _WIDEST_WALK = 512
-_WALKING_STREAMS = (
-    512  # threads or columns for each processor, to hide loads that are not pipelined
-)
-_PIPELINED_ELEMENTS = 7680  # for each processor and step, if they are
+_WALKING_STREAMS = 480  # threads or columns for each processor, to hide unpipelined loads
+_EVEN_SHARE = 0.9  # pipelined walks are few and long, and beat a chain only if shared out evenly
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ class ScanTiling:
 
 
 def choose_tiling(problem: ScanProblem, hardware: Hardware) -> ScanTiling:
-    source = largest(views_among([*problem.inputs, *problem.outputs]))
+    source = largest(only_views([*problem.inputs, *problem.outputs]))
     if folded_tile_axis(source, len(problem.kept_shape)) == 1:
         walks, chain = _along_rows(problem, source)
     else:
@@ -53,11 +50,15 @@ def choose_tiling(problem: ScanProblem, hardware: Hardware) -> ScanTiling:
     return chain
 
 
+def _is_costly(problem: ScanProblem) -> bool:
+    return len(problem.fold.combine.nodes) > _COSTLY_NODES
+
+
 def _along_rows(problem: ScanProblem, source: View) -> tuple[list[ScanTiling], ScanTiling]:
     """The walks to try, best first, and the chain to fall back on."""
     kept = kept_within(source, len(problem.kept_shape), LINE_BYTES)
     is_wide = load_width(source, -1) == vector_width(source) and not problem.reverse
-    if len(problem.fold.combine.nodes) > _COSTLY_NODES:
+    if _is_costly(problem):
         walk_strands, chain_strands, chain_elements = 16, 16, 32
     elif is_wide:
         walk_strands, chain_strands, chain_elements = 1, 1, 64
@@ -71,11 +72,13 @@ def _along_rows(problem: ScanProblem, source: View) -> tuple[list[ScanTiling], S
 def _down_columns(problem: ScanProblem, source: View) -> tuple[list[ScanTiling], ScanTiling]:
     columns = power_of_two_above(problem.kept_shape[-1])
     width, line = load_width(source, -2), LINE_BYTES // source.dtype.itemsize
+    if _is_costly(problem) and columns >= WARP_THREADS:
+        chain = _chained(_tiling(problem, 0, WARP_THREADS, 32, 32), 4)
+        return [_by_threads(problem, WARP_THREADS)], chain
     if width == vector_width(source) and columns >= line:
-        kept_sizes = [kept for kept in (4 * line, 2 * line, line) if kept <= columns]
-        walks = [replace(_tiling(problem, 0, kept, 8 * width, 8), stages=3) for kept in kept_sizes]
         # Triton lays out a strand and a node's children alike only if they have one shape.
         chain = _tiling(problem, 0, line, 64, 16 // min(carry_words(problem.fold), 2))
+        walks = _aligned_walks(problem, source, columns)
         return walks, _chained(chain, chain.tile.span // chain.strands)
     if width == columns > 1:  # a row is one load, and a single warp needs no barriers
         tiling = _tiling(problem, 0, columns, 64, 1, warps=1)
@@ -87,6 +90,23 @@ def _down_columns(problem: ScanProblem, source: View) -> tuple[list[ScanTiling],
     # such sector to memory twice, so theirs must be very wide.
     walk = _tiling(problem, 0, _WIDEST_WALK, 32, 8)
     return [walk], _chained(_tiling(problem, 0, 64, 32, 32, warps=8), 8)
+
+
+def _aligned_walks(problem: ScanProblem, source: View, columns: int) -> list[ScanTiling]:
+    width, line = vector_width(source), LINE_BYTES // source.dtype.itemsize
+    if source.dtype.itemsize < 4:  # too many elements in a vector for the few warps of a pipeline
+        return [_by_threads(problem, line), _by_threads(problem, WARP_THREADS)]
+    if carry_words(problem.fold) > 1:
+        wide = replace(_tiling(problem, 0, 4 * line, 8 * width, 8), stages=3)
+        return [*([wide] if columns >= 4 * line else []), _by_threads(problem, line)]
+    if columns > 4 * line:  # on long rows, a chain with so light a carry beats every walk
+        return []
+    return [replace(_tiling(problem, 0, min(2 * line, columns), 4 * width, 4), stages=6)]
+
+
+def _by_threads(problem: ScanProblem, columns: int) -> ScanTiling:
+    """A walk in which each thread scans a run of one column, with few exchanges."""
+    return _tiling(problem, 0, columns, 32, 32, warps=8)
 
 
 def _tiling(
@@ -114,7 +134,7 @@ def _steps(problem: ScanProblem, tiling: ScanTiling) -> int:
 def _fills_gpu(problem: ScanProblem, walk: ScanTiling, hardware: Hardware) -> bool:
     programs = ceil_div(math.prod(problem.kept_shape), walk.tile.kept)
     if walk.stages > 1:
-        in_flight = programs * walk.tile.kept * walk.tile.span * len(views_among(problem.inputs))
-        return in_flight >= _PIPELINED_ELEMENTS * hardware.processors
+        waves = programs / hardware.processors
+        return waves >= _EVEN_SHARE * math.ceil(waves)
     streams = programs * max(walk.warps * WARP_THREADS, walk.tile.kept)
     return streams >= _WALKING_STREAMS * hardware.processors

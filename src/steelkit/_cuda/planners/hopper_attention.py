@@ -1,0 +1,107 @@
+"""Plans for the attention that `hopper.attention` can take, and its tile rules."""
+
+import math
+from dataclasses import dataclass
+
+from steelkit._cuda.hardware import LINE_BYTES, Hardware
+from steelkit._cuda.kernels.attention import AttentionTile
+from steelkit._cuda.plan import Descriptor, Launch, Plan
+from steelkit._cuda.planners import attention_arguments as shared
+from steelkit._cuda.planners.elementwise import plan_zeros
+from steelkit._cuda.planners.gemm_tiles import WARPGROUP_ROWS
+from steelkit._cuda.planners.hopper_gemm import START_REGISTERS
+from steelkit._cuda.planners.matrices import (
+    can_describe,
+    can_store_by_tma,
+    in_fast_layout,
+    is_transposed,
+    matrices_argument,
+    reaches_tma,
+)
+from steelkit._cuda.planners.operands import dtype_names, power_of_two_above
+from steelkit._dtypes import DType
+from steelkit._integers import ceil_div
+from steelkit._problems import AttentionProblem
+
+_ROWS = 2 * WARPGROUP_ROWS
+_MAX_DEPTH = 256
+_LEAST_QUERIES = 96  # fewer fill tiles better when a group's heads are folded together
+_LEAST_KEYS_TO_SPLIT = 1024
+
+
+@dataclass(frozen=True)
+class HopperTiling:
+    keys: int
+    query_stages: int
+    key_stages: int
+
+
+def choose_tiling(problem: AttentionProblem, hardware: Hardware) -> HopperTiling | None:
+    """None if the portable kernel must be used, or is the faster."""
+    q, k, v, out = problem.q, problem.k, problem.v, problem.out
+    head, reuse = max(q.shape[3], v.shape[3]), q.shape[2] * problem.group
+    is_possible = (
+        hardware.has_gluon
+        and q.dtype is k.dtype is v.dtype
+        and q.dtype.is_half
+        and head <= _MAX_DEPTH
+        and problem.mask is None
+        and shared.scale_is_foldable(problem)
+        and can_describe(q, hardware)
+        and reaches_tma(k, reuse, hardware)
+        and reaches_tma(v, reuse, hardware)
+        and can_store_by_tma(out, hardware)
+    )
+    leaves_idle = 3 * _count_tiles(problem) <= hardware.processors
+    needs_splits = leaves_idle and shared.keys_reached(problem) >= _LEAST_KEYS_TO_SPLIT
+    if not is_possible or q.shape[2] < _LEAST_QUERIES or needs_splits:
+        return None
+    if head > 128:
+        return HopperTiling(keys=64, query_stages=1, key_stages=2)
+    return HopperTiling(keys=128, query_stages=2, key_stages=2 if head > 64 else 3)
+
+
+def _count_tiles(problem: AttentionProblem) -> int:
+    batch, heads, queries, _ = problem.q.shape
+    return batch * heads * ceil_div(queries, _ROWS)
+
+
+def plan_hopper_attention(plan: Plan, problem: AttentionProblem, tiling: HopperTiling) -> None:
+    from steelkit._cuda.hopper.attention import Crew, Schedule, hopper_attention
+    from steelkit._cuda.hopper.softmax import Units
+
+    q, out, hardware = problem.q, problem.out, plan.hardware
+    batch, heads, queries, _ = q.shape
+    k_t, v = (
+        in_fast_layout(plan, view, queries * problem.group, use_tma=True)
+        for view in (problem.k.transpose(), problem.v)
+    )
+    slice_width = LINE_BYTES // out.dtype.itemsize
+    depth, value_depth = (max(power_of_two_above(x.shape[3]), slice_width) for x in (q, v))
+
+    tiles, (lowest, highest) = _count_tiles(problem), problem.band
+    sees_all = lowest <= 1 - queries and highest >= v.shape[2] - 1
+    is_even = sees_all or tiles <= hardware.processors
+    counter = () if is_even else (plan_zeros(plan, (1,), DType.int64),)
+    groups = ceil_div(batch * heads, shared.heads_together(problem))
+    binary_scale = problem.scale * math.log2(math.e)
+    layouts = is_transposed(k_t), is_transposed(v)
+    staged = min(value_depth // slice_width, 2)
+    arguments = {
+        "q": Descriptor(q, (WARPGROUP_ROWS, depth)),
+        "k": matrices_argument(k_t, (depth, tiling.keys), hardware, use_tma=True),
+        "v": matrices_argument(v, (tiling.keys, value_depth), hardware, use_tma=True),
+        "out": Descriptor(out, (WARPGROUP_ROWS, slice_width)),
+        "extras": shared.extras(problem),
+        "schedule": Schedule(batch * heads, ceil_div(batch * heads, groups), tiles, counter),
+        "lengths": shared.lengths(problem, fold=1),
+        "band": problem.band,
+        "units": Units(problem.scale, binary_scale, 2.0 ** math.ceil(math.log2(binary_scale))),
+        "TILE": AttentionTile(_ROWS, tiling.keys, depth, value_depth, True, *layouts, False),
+        "CREW": Crew(tiling.query_stages, tiling.key_stages, staged),
+    }
+    traits = f"{dtype_names([q])}_{_ROWS}x{tiling.keys}x{depth}"
+    programs = min(tiles, hardware.processors)
+    plan.launches.append(
+        Launch(hopper_attention, traits, programs, arguments, registers=START_REGISTERS)
+    )

@@ -1,0 +1,43 @@
+"""The `launched` fixture: calls are planned for a GPU of two processors.
+
+Small shapes are then split, walked and dealt out as large ones are. The fixture's parameter names
+the kernels that the GPU may use: "tma", "portable" or "hopper", and with "wide", 64-bit indices.
+"""
+
+import dataclasses
+
+import pytest
+
+from steelkit import _cuda
+from steelkit._cuda import compiler, hardware
+from steelkit._ops import program
+
+
+class WithoutTma(hardware.Hardware):
+    has_tma = False
+    has_fast_tf32 = False
+
+
+@pytest.fixture
+def launched(backend, request, monkeypatch):
+    """The names of the kernels that have been planned."""
+    if not backend.uses_triton:
+        pytest.skip("for the GPU's kernels")
+    model, real = getattr(request, "param", "tma").split("-"), hardware.describe(0)
+    if "hopper" in model and not real.has_gluon:
+        pytest.skip("needs a Hopper GPU")
+    gpu = dataclasses.replace(real, processors=2, has_gluon="hopper" in model)
+    if "portable" in model:
+        gpu = WithoutTma(gpu.capability, gpu.processors, shared_bytes=99 << 10)
+    if "wide" in model:
+        monkeypatch.setattr(compiler, "_MAX_NARROW_INT", -1)
+    names, plan_for = [], _cuda.plan_for
+
+    def plan_and_record(problem, _):
+        plan = plan_for(problem, gpu)
+        names.extend(launch.kernel.__name__ for launch in plan.launches)
+        return plan
+
+    monkeypatch.setattr(_cuda, "plan_for", plan_and_record)
+    monkeypatch.setattr(program, "_programs", {})
+    return names

@@ -1,38 +1,49 @@
 """`steelkit bench`, on small shapes. Nothing here depends on a time."""
 
+import json
+import re
+
 import pytest
 from backends import has_gpu
 
 import steelkit as sk
 from steelkit import _cli
-from steelkit._bench import arenas, cases, trials
+from steelkit._bench import arenas, cases, contenders, cuda_arena
+from steelkit._bench.cases import BF16, F32, group
+from steelkit._bench.trials.attention import decoding, prefill
+from steelkit._bench.trials.folds import along_axis, recurrence, small_sum
+from steelkit._bench.trials.products import fused_product, masked_product, product
 from steelkit._dtypes import DType
 
-F32, BF16 = DType.float32, DType.bfloat16
+SIZES, SHAPE = (40, 24, 56), (30, 50)
+FUSIONS = ("bias + GELU", "SwiGLU gate", "residual")
 SMALL = [
-    cases.Case(family, lambda arena, kind=kind, sizes=sizes: kind(arena, *sizes), is_quick=True)
-    for family, kind, *sizes in [
-        ("gemm", trials.product, BF16, 40, 24, 56, "tn"),
-        ("gemm", trials.product_with_gelu, F32, 40, 24, 56),
-        ("masked", trials.masked_product, F32, 1, 300, 200, "nt", 64),
-        ("attention", trials.causal_attention, BF16, 1, 2, 70, 64),
-        ("attention", trials.decoding, BF16, 4, 2, 300, 64),
-        ("scan", trials.along_axis, "cummax", F32, (30, 50), 0),
-        ("scan", trials.along_axis, "logcumsumexp", F32, (30, 50), 1),
-        ("scan", trials.recurrence, F32, 2, 30, 20),
-        ("reduce", trials.along_axis, "sum", F32, (30, 50), 1),
-        ("reduce", trials.along_axis, "max", F32, (1500,), 0),
-        ("reduce", trials.along_axis, "softmax", F32, (30, 50), 1),
+    case._replace(is_quick=True)
+    for family, name, trial, *each in [
+        ("gemm", "Plain", product, (BF16, SIZES, "tn"), (F32, (3, *SIZES))),
+        ("gemm", "Fused", fused_product, *((F32, SIZES, name) for name in FUSIONS)),
+        ("masked", "Masked", masked_product, (F32, (300, 1, 200), "tn", 64, 0.5)),
+        ("attention", "Prefill", prefill, *((BF16, (1, 2, 70, 64), x) for x in (True, False))),
+        ("attention", "Decoding", decoding, (BF16, (2, 2, 300, 64), 3)),
+        ("scan", "Scans", along_axis, (F32, SHAPE, "cummax", 0), (F32, SHAPE, "logcumsumexp", 1)),
+        ("scan", "Recurrence", recurrence, (F32, (2, 30, 20))),
+        ("reduce", "Sums", along_axis, (F32, SHAPE, "sum", 1), (DType.int8, SHAPE, "sum", 0)),
+        ("reduce", "Others", along_axis, (F32, (1500,), "max", 0), (F32, SHAPE, "softmax", 1)),
+        ("reduce", "Others", along_axis, (F32, SHAPE, "logsumexp", 1)),
+        ("host", "Host", small_sum, (F32, SHAPE, 1)),
     ]
+    for case in group(family, name, trial, *each)
 ]
+ON_CPU = ["bench", "--quick", "--device", "cpu"]
 
 
 @pytest.fixture(autouse=True)
 def small_and_brief(monkeypatch):
     for device in ("cpu", "cuda"):
         monkeypatch.setitem(cases.CASES, device, SMALL)
-    monkeypatch.setattr(arenas.CpuArena, "_PAUSE_SECONDS", 0)
-    monkeypatch.setattr(arenas.CpuArena, "_STINT_SECONDS", 0.002)
+    brief = {"_PAUSE_SECONDS": 0, "_STINT_SECONDS": 0.002, "PEAK_SIDE": 64, "COPY_BYTES": 1 << 16}
+    for name, value in brief.items():
+        monkeypatch.setattr(arenas.CpuArena, name, value)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"] if has_gpu() else ["cpu"])
@@ -40,7 +51,7 @@ def test_every_kind_of_case_is_checked_and_timed(capsys, device):
     assert _cli.main(["bench", "--quick", "--device", device]) == 0
     rows = [line for line in capsys.readouterr().out.splitlines() if " ok " in line]
     assert len(rows) == len(SMALL)
-    assert all(" ms " in row for row in rows)
+    assert all(re.search(r"\d [µm]s .* [\d.]+x .*\d [µm]s", row) for row in rows)
 
 
 def test_one_wrong_element_fails_the_run(capsys, monkeypatch):
@@ -48,17 +59,48 @@ def test_one_wrong_element_fails_the_run(capsys, monkeypatch):
 
     def wrong_sum(*arguments):
         result = right_sum(*arguments)
-        result[-1] += 0.01
+        result[-1] += 0.01 if result.dtype.kind == "f" else 1
         return result
 
     monkeypatch.setattr(sk, "sum", wrong_sum)
-    assert _cli.main(["bench", "--quick", "--device", "cpu", "--family", "reduce"]) == 1
+    assert _cli.main([*ON_CPU, "--family", "reduce"]) == 1
     printed = capsys.readouterr().out
-    assert (printed.count("WRONG"), printed.count(" ok ")) == (1, 2)
+    assert (printed.count("WRONG"), printed.count(" ok ")) == (2, 3)
 
 
-def test_asking_for_a_missing_gpu_says_what_is_needed(capsys, monkeypatch):
-    monkeypatch.setattr(arenas, "has_gpu", lambda: False)
+def test_json_and_chart_hold_every_case(capsys, tmp_path):
+    chart = tmp_path / "chart.svg"
+    assert _cli.main([*ON_CPU, "--json", "--plot", str(chart)]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert [row["group"] for row in report["rows"]] == [case.group for case in SMALL]
+    for row in report["rows"]:
+        assert (len(row["peers"]), row["failed_peers"]) == (2, {})
+        assert row["peers"][0]["speed_up"] <= row["peers"][1]["speed_up"]
+        assert f">{row['group']}<" in chart.read_text()
+
+
+def test_a_peer_that_cannot_run_is_named_and_left_out(capsys, monkeypatch, tmp_path):
+    def broken(formula):
+        return contenders.Contender(formula, convert=lambda *arrays: 1 / 0)
+
+    monkeypatch.setattr(contenders, "cpu_torch", broken)
+    monkeypatch.setattr(arenas.Roofline, "_fastest", lambda *arguments: 1.0)
+    assert _cli.main([*ON_CPU, "--family", "masked", "--json", str(tmp_path / "out.json")]) == 0
+    assert "dense PyTorch could not run" in capsys.readouterr().out
+    [row] = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert [peer["name"] for peer in row["peers"]] == ["dense NumPy"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--device", "cuda"], "[cuda]"),
+        (["--plot", "chart.txt"], ".svg"),
+        (["--json", "no/such/folder.json"], "existing folder"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_measuring(capsys, monkeypatch, flags, message):
+    monkeypatch.setattr(cuda_arena, "has_gpu", lambda: False)
     with pytest.raises(SystemExit):
-        _cli.main(["bench", "--device", "cuda"])
-    assert "[cuda]" in capsys.readouterr().err
+        _cli.main(["bench", *flags])
+    assert message in capsys.readouterr().err

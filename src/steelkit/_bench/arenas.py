@@ -1,14 +1,13 @@
 """Where a benchmark runs: how arrays are made there, who the peers are, and how calls are timed."""
 
+import functools
 import importlib
-import importlib.metadata
-import importlib.util
 import random
 import statistics
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -16,97 +15,138 @@ import numpy as np
 import threadpoolctl
 
 from steelkit import _threads
+from steelkit._bench import contenders
+from steelkit._bench.contenders import Contender, Formula, Library, is_installed
 from steelkit._cpu.simd.target import host
 from steelkit._dtypes import DType
 
-Call: TypeAlias = Callable[[], Any]
+Inputs: TypeAlias = Sequence[Sequence[Any]]  # sets of arrays, which calls take in turn
+Timer: TypeAlias = Callable[[], float]  # runs a stint of calls, and gives the seconds of one
 
-
-def _installed(name: str) -> bool:
-    return importlib.util.find_spec(name) is not None
-
-
-def has_gpu() -> bool:
-    if not (_installed("torch") and _installed("triton")):
-        return False
-    return bool(importlib.import_module("torch").cuda.is_available())
-
-
-def _versions(*packages: str) -> str:
-    return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+_INTEGER_SPREAD = 20
+_HOST_CALLS = 300  # too few to fill a GPU's queue
 
 
 class Arena(ABC):
     module: ModuleType  # of the arrays that steelkit is given
-    peers: dict[str, ModuleType]
+    machine: str
+    versions: dict[str, str]
+    libraries: dict[str, Library]
+    cache_bytes = 0  # that inputs must not stay in
     _FULL_ROUNDS: int
+    PEAK_SIDE: int  # of a product that runs at full speed
+    COPY_BYTES: int
 
     def __init__(self, quick: bool) -> None:
         self._rounds = 3 if quick else self._FULL_ROUNDS
-        self._rng = np.random.default_rng(0)
+        self.roofline = Roofline(self)
 
-    @abstractmethod
-    def describe(self) -> str: ...
+    def normal(self, dtype: DType, *shape: int) -> Any:
+        values = self._standard_normal(shape)
+        return self.cast(values if dtype.is_float else values * _INTEGER_SPREAD, dtype)
 
-    @abstractmethod
-    def normal(self, dtype: DType, *shape: int) -> Any: ...
+    def peers(self, formula: Formula) -> dict[str, Contender]:
+        return {name: library(formula) for name, library in self.libraries.items()}
 
-    @abstractmethod
-    def widen(self, array: Any) -> Any:
-        """The array in float64."""
-
-    @abstractmethod
-    def for_peer(self, module: ModuleType, array: Any) -> Callable[[], Any]:
-        """A function that gives the array as that peer computes fastest with it."""
-
-    @abstractmethod
-    def _timer(self, call: Call) -> Callable[[], float]:
-        """A function that runs `call` for a stint, and gives its seconds."""
-
-    def race(self, calls: Mapping[str, Call]) -> dict[str, list[float]]:
+    def race(self, timers: Mapping[str, Timer]) -> dict[str, list[float]]:
         """Each call's seconds in each round. The order is shuffled, as each affects the next."""
-        timers = {name: self._timer(call) for name, call in calls.items()}
         samples = defaultdict(list)
         for _ in range(self._rounds):
             for name in random.sample(list(timers), len(timers)):
                 samples[name].append(timers[name]())
         return samples
 
+    def host_timer(self, contender: Contender, inputs: Inputs) -> Timer:
+        """For the time until a call returns."""
+        function, arrays = contender.function, contender.convert(*inputs[0])
+
+        def stint() -> float:
+            function(*arrays)
+            self.synchronize()
+            start = time.perf_counter()
+            for _ in range(_HOST_CALLS):
+                function(*arrays)
+            return (time.perf_counter() - start) / _HOST_CALLS
+
+        return stint
+
+    @abstractmethod
+    def timer(self, contender: Contender, inputs: Inputs, heats: bool) -> Timer:
+        """`heats` tells whether the call is bound by arithmetic, which lowers a chip's clock."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def cast(self, array: Any, dtype: DType) -> Any: ...
+
+    @abstractmethod
+    def vendors(self, formula: Formula, gpu_name: str) -> dict[str, Contender]:
+        """The peers for work that on a GPU every library hands to the same kernel of NVIDIA's."""
+
+    @abstractmethod
+    def _standard_normal(self, shape: Sequence[int]) -> Any: ...
+
+
+class Roofline:
+    """The best rates of the peers: for an elementwise copy, and for a large square product."""
+
+    def __init__(self, arena: Arena) -> None:
+        self._arena = arena
+        self._rates: dict[str, float] = {}
+
+    def bandwidth(self) -> float:
+        if "B/s" not in self._rates:
+            count = self._arena.COPY_BYTES // DType.float32.itemsize
+            arrays = [self._arena.normal(DType.float32, count) for _ in range(2)]
+            seconds = self._fastest(lambda module, x, y: module.negative(x, out=y), arrays, False)
+            self._rates["B/s"] = 2 * self._arena.COPY_BYTES / seconds
+        return self._rates["B/s"]
+
+    def peak(self, dtype: DType) -> float:
+        key, side = f"{dtype.short_name} FLOP/s", self._arena.PEAK_SIDE
+        if key not in self._rates:
+            arrays = [self._arena.normal(dtype, side, side) for _ in range(2)]
+            seconds = self._fastest(lambda module, a, b: a @ b.T, arrays, True)
+            self._rates[key] = 2 * side**3 / seconds
+        return self._rates[key]
+
+    def measured(self) -> dict[str, float]:
+        return self._rates
+
+    def _fastest(self, formula: Formula, arrays: Sequence[Any], heats: bool) -> float:
+        peers = self._arena.vendors(formula, "PyTorch")
+        timers = {name: self._arena.timer(peer, [arrays], heats) for name, peer in peers.items()}
+        return min(map(statistics.median, self._arena.race(timers).values()))
+
+
+def versions_of(*packages: str) -> dict[str, str]:
+    return {name: importlib.import_module(name).__version__ for name in packages}
+
 
 class CpuArena(Arena):
     module = np
     _FULL_ROUNDS = 15
+    PEAK_SIDE = 1536
+    COPY_BYTES = 128 << 20
     _STINT_SECONDS = 0.06
     _PAUSE_SECONDS = 0.15  # for the last library's idle threads to stop spinning
 
     def __init__(self, quick: bool) -> None:
         super().__init__(quick)
-        self.peers = {"NumPy": np}
-        if _installed("torch"):
-            self.peers["PyTorch"] = importlib.import_module("torch")
-            self.peers["PyTorch"].set_num_threads(_threads.count())
-        threadpoolctl.threadpool_limits(_threads.count())
+        self._rng = np.random.default_rng(0)
+        threads, vector_bits = _threads.count(), 8 * host().vector_bytes
+        self.machine = f"{host().cpu}, {vector_bits}-bit vectors, {threads} threads"
+        self.libraries, self.versions = {"NumPy": contenders.cpu_numpy}, versions_of("numpy")
+        if is_installed("torch"):
+            self.libraries["PyTorch"] = contenders.cpu_torch
+            self.versions |= versions_of("torch")
+            importlib.import_module("torch").set_num_threads(threads)
+        threadpoolctl.threadpool_limits(threads)
 
-    def describe(self) -> str:
-        machine = f"{host().cpu}, {8 * host().vector_bytes}-bit vectors, {_threads.count()} threads"
-        return f"CPU: {machine}; {_versions(*(peer.__name__ for peer in self.peers.values()))}"
+    def timer(self, contender: Contender, inputs: Inputs, heats: bool) -> Timer:
+        call = functools.partial(contender.function, *contender.convert(*inputs[0]))
 
-    def normal(self, dtype: DType, *shape: int) -> Any:
-        return self._rng.standard_normal(shape, np.float32).astype(dtype.numpy, copy=False)
-
-    def widen(self, array: Any) -> Any:
-        return array.astype(np.float64)
-
-    def for_peer(self, module: ModuleType, array: Any) -> Callable[[], Any]:
-        # Both peers are much faster on halves if they convert them first.
-        is_half = array.itemsize == 2
-        if module is np:
-            return lambda: array.astype(np.float32) if is_half else array
-        bits = module.from_numpy(array.view(f"i{array.itemsize}"))
-        tensor = bits.view(getattr(module, array.dtype.name))
-        return lambda: tensor.float() if is_half else tensor
-
-    def _timer(self, call: Call) -> Callable[[], float]:
         def stint() -> float:
             time.sleep(self._PAUSE_SECONDS)
             call()
@@ -118,52 +158,14 @@ class CpuArena(Arena):
 
         return stint
 
+    def synchronize(self) -> None:
+        """Calls are done when they return."""
 
-class CudaArena(Arena):
-    _FULL_ROUNDS = 5
-    _STINT_SECONDS = 0.04
-    _CALLS_IN_GRAPH = 5
+    def cast(self, array: Any, dtype: DType) -> Any:
+        return array.astype(dtype.numpy, copy=False)
 
-    def __init__(self, quick: bool) -> None:
-        super().__init__(quick)
-        self.module = importlib.import_module("torch")
-        self.module.manual_seed(0)
-        self.peers = {"PyTorch": self.module}
+    def vendors(self, formula: Formula, gpu_name: str) -> dict[str, Contender]:
+        return self.peers(formula)
 
-    def describe(self) -> str:
-        return f"GPU: {self.module.cuda.get_device_name()}; {_versions('torch', 'triton')}"
-
-    def normal(self, dtype: DType, *shape: int) -> Any:
-        return self.module.randn(shape, dtype=getattr(self.module, dtype.name), device="cuda")
-
-    def widen(self, array: Any) -> Any:
-        return array.double()
-
-    def for_peer(self, module: ModuleType, array: Any) -> Callable[[], Any]:
-        return lambda: array
-
-    def _timer(self, call: Call) -> Callable[[], float]:
-        """Calls are replayed from a CUDA graph, so this is the GPU's time, without the host's."""
-        cuda = self.module.cuda
-        call()
-        graph = cuda.CUDAGraph()
-        with cuda.graph(graph):
-            for _ in range(self._CALLS_IN_GRAPH):
-                call()
-
-        def replay(times: int) -> float:
-            start, stop = (cuda.Event(enable_timing=True) for _ in range(2))
-            start.record()
-            for _ in range(times):
-                graph.replay()
-            stop.record()
-            stop.synchronize()
-            return float(start.elapsed_time(stop)) / 1e3 / times
-
-        replays = max(1, round(self._STINT_SECONDS / replay(1)))
-
-        def stint() -> float:
-            replay(replays)  # the card throttles on power, so let it settle under this load
-            return replay(replays) / self._CALLS_IN_GRAPH
-
-        return stint
+    def _standard_normal(self, shape: Sequence[int]) -> Any:
+        return self._rng.standard_normal(shape, np.float32)

@@ -1,108 +1,211 @@
 """The shapes that are measured. Odd sizes stand beside round ones, to keep the tuning honest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from steelkit._bench import trials
 from steelkit._bench.arenas import Arena
 from steelkit._bench.trials import Trial
+from steelkit._bench.trials.attention import decoding, prefill
+from steelkit._bench.trials.folds import along_axis, recurrence, small_sum
+from steelkit._bench.trials.products import fused_product, masked_product, product
 from steelkit._dtypes import DType
 
 BF16, F16, F32, F64 = DType.bfloat16, DType.float16, DType.float32, DType.float64
+LAYOUTS = ("nt", "nn", "tn", "tt")
 
 
 class Case(NamedTuple):
     family: str
+    group: str
     build: Callable[[Arena], Trial]
     is_quick: bool
 
 
-def _case(family: str, trial: Callable[..., Trial], *arguments: Any, quick: bool = False) -> Case:
-    return Case(family, lambda arena: trial(arena, *arguments), quick)
+def group(
+    family: str, name: str, trial: Callable[..., Trial], *cases: Sequence[Any], quick: int = 0
+) -> list[Case]:
+    """Each case is a trial's arguments. The first few are `quick`."""
+
+    def case(number: int, arguments: Sequence[Any]) -> Case:
+        return Case(family, name, lambda arena: trial(arena, *arguments), number < quick)
+
+    return [case(*numbered) for numbered in enumerate(cases)]
 
 
-def _streaming(side: int, recurrence: tuple[int, int, int]) -> list[Case]:
-    square, odd, line = (side, side), (side - 3, side + 5), (side * side,)
-    cube, tall = (64, side, side // 64), (side * side // 8, 3)
+def _cube(side: int) -> tuple[int, int, int]:
+    return side, side, side
+
+
+def _axes(rows: int, columns: int) -> list[tuple[tuple[int, ...], int]]:
+    """Along rows, down columns, over all, and over a middle axis."""
+    square = rows, columns
+    return [(square, 1), (square, 0), ((rows * columns,), 0), ((64, rows, columns // 64), 1)]
+
+
+def _streaming(side: int, steps: tuple[int, int, int], dtypes: Sequence[DType]) -> list[Case]:
+    square, odd, axes = (side, side), (side - 3, side + 5), _axes(side, side)
+
+    def calls(name: str, places: Sequence[Any], dtype: DType = F32) -> list[tuple[Any, ...]]:
+        return [(dtype, shape, name, axis) for shape, axis in places]
+
+    awkward = [(odd, 1), (odd, 0), ((side * side // 16, 2), 0), ((side * side // 8, 3), 1)]
+    # Each of these has as many bytes as the float32 input.
+    others = [call for x in dtypes for call in calls("sum", _axes(side, side * 4 // x.itemsize), x)]
+    rows = [(square, 1)]
     return [
-        _case("scan", trials.along_axis, "cumsum", F32, line, 0),
-        _case("scan", trials.along_axis, "cumsum", F32, square, 1, quick=True),
-        _case("scan", trials.along_axis, "cumsum", F32, square, 0, quick=True),
-        _case("scan", trials.along_axis, "cumsum", F32, odd, 1),
-        _case("scan", trials.along_axis, "cumsum", F32, odd, 0),
-        _case("scan", trials.along_axis, "cumsum", F32, cube, 1),
-        _case("scan", trials.along_axis, "cumsum", F32, tall, 1),
-        _case("scan", trials.along_axis, "cummax", F32, square, 1),
-        _case("scan", trials.along_axis, "logcumsumexp", F32, square, 1),
-        _case("scan", trials.recurrence, F32, *recurrence),
-        *(
-            _case(
-                "reduce",
-                trials.along_axis,
-                name,
-                F32,
-                shape,
-                axis,
-                quick=name == "sum" and shape is square,
-            )
-            for name in ("sum", "max")
-            for shape, axis in ((line, 0), (square, 1), (square, 0), (odd, 1), (odd, 0), (cube, 1))
+        *group("scan", "cumsum", along_axis, *calls("cumsum", axes), quick=2),
+        *group("scan", "cumsum, odd and narrow", along_axis, *calls("cumsum", awkward)),
+        *group("scan", "cummax", along_axis, *calls("cummax", axes[:3])),
+        *group("scan", "logcumsumexp", along_axis, *calls("logcumsumexp", axes[:2])),
+        *group("scan", "Linear recurrence", recurrence, (F32, steps)),
+        *group("reduce", "sum, max", along_axis, *calls("sum", axes), *calls("max", axes), quick=2),
+        *group("reduce", "sum, odd and narrow", along_axis, *calls("sum", awkward)),
+        *group("reduce", "sum, other dtypes", along_axis, *others),
+        *group(
+            "reduce",
+            "softmax, logsumexp",
+            along_axis,
+            *calls("softmax", rows),
+            *calls("logsumexp", rows),
         ),
-        _case("reduce", trials.along_axis, "sum", F32, tall, 0),
-        _case("reduce", trials.along_axis, "sum", F32, tall, 1),
-        _case("reduce", trials.along_axis, "sum", F16, square, 1),
-        _case("reduce", trials.along_axis, "softmax", F32, square, 1),
     ]
 
 
-CASES = {
-    "cpu": [
-        _case("gemm", trials.product, F32, 256, 256, 256, "nn"),
-        _case("gemm", trials.product, F32, 1024, 1024, 1024, "nn", quick=True),
-        _case("gemm", trials.product, F32, 2048, 2048, 2048, "nn"),
-        _case("gemm", trials.product, F32, 2048, 2048, 2048, "nt"),
-        _case("gemm", trials.product, F32, 2048, 2048, 2048, "tn"),
-        _case("gemm", trials.product, F32, 1531, 1543, 1549, "nn"),
-        _case("gemm", trials.product, F32, 128, 4096, 4096, "nt"),
-        _case("gemm", trials.product, F64, 1024, 1024, 1024, "nn"),
-        _case("gemm", trials.product, BF16, 512, 512, 512, "nn"),
-        _case("gemm", trials.product_with_gelu, F32, 1024, 1024, 1024, quick=True),
-        _case("gemm", trials.product, F32, 1, 4096, 4096, "nt"),
-        _case("gemm", trials.product, F32, 1, 4096, 4096, "nn"),
-        _case("gemm", trials.product, F32, 16, 4096, 4096, "nt"),
-        _case("masked", trials.masked_product, F32, 2048, 2048, 2048, "nn", 64, quick=True),
-        _case("masked", trials.masked_product, F32, 2039, 2053, 2063, "nt", 64),
-        _case("masked", trials.masked_product, F32, 1, 4096, 4096, "nt", 64, quick=True),
-        _case("masked", trials.masked_product, F32, 1, 4096, 4096, "nn", 64),
-        _case("attention", trials.causal_attention, F32, 1, 8, 1024, 64, quick=True),
-        _case("attention", trials.causal_attention, F32, 1, 7, 1111, 80),
-        _case("attention", trials.decoding, F32, 32, 8, 4096, 128, quick=True),
-        _case("attention", trials.decoding, F32, 28, 4, 5003, 128),
-        *_streaming(4096, recurrence=(4, 1024, 256)),
-    ],
-    "cuda": [
-        _case("gemm", trials.product, BF16, 2048, 2048, 2048, "nt"),
-        _case("gemm", trials.product, BF16, 4096, 4096, 4096, "nt", quick=True),
-        _case("gemm", trials.product, BF16, 4096, 4096, 4096, "nn"),
-        _case("gemm", trials.product, BF16, 4096, 4096, 4096, "tn"),
-        _case("gemm", trials.product, BF16, 8192, 8192, 8192, "nt"),
-        _case("gemm", trials.product, BF16, 4097, 4097, 4097, "nt"),
-        _case("gemm", trials.product, F32, 4096, 4096, 4096, "nt"),
-        _case("gemm", trials.product_with_gelu, BF16, 16384, 3072, 768, quick=True),
-        _case("gemm", trials.product, BF16, 1, 14336, 4096, "nt"),
-        _case("gemm", trials.product, BF16, 16, 14336, 4096, "nt"),
-        _case("gemm", trials.product, BF16, 128, 14336, 4096, "nt"),
-        _case("masked", trials.masked_product, BF16, 8192, 8192, 8192, "nt", 64, quick=True),
-        _case("masked", trials.masked_product, BF16, 8192, 8192, 8192, "nt", 128),
-        _case("masked", trials.masked_product, BF16, 1, 16384, 16384, "nt", 64, quick=True),
-        _case("masked", trials.masked_product, BF16, 1, 16384, 16384, "nn", 64),
-        _case("attention", trials.causal_attention, BF16, 16, 16, 1024, 128),
-        _case("attention", trials.causal_attention, BF16, 4, 16, 4096, 128, quick=True),
-        _case("attention", trials.causal_attention, BF16, 4, 16, 4001, 128),
-        _case("attention", trials.causal_attention, BF16, 1, 16, 16384, 128),
-        _case("attention", trials.causal_attention, BF16, 4, 32, 4096, 64),
-        _case("attention", trials.decoding, BF16, 32, 8, 32768, 128, quick=True),
-        _case("attention", trials.decoding, BF16, 32, 8, 131072, 128),
-        *_streaming(8192, recurrence=(8, 4096, 2048)),
-    ],
-}
+_HOST = [
+    *group("host", "Host time", small_sum, (F32, (64, 64), 1)),
+    *group("host", "Host time", product, (F32, _cube(16))),
+]
+
+_CPU = [
+    *group(
+        "gemm",
+        "GEMM",
+        product,
+        *((F32, _cube(side), "nn") for side in (1024, 256)),
+        *((F32, _cube(2048), layout) for layout in LAYOUTS[:3]),
+        (F32, (1531, 1543, 1549), "nn"),
+        (F32, (128, 4096, 4096)),
+        (F64, _cube(1024), "nn"),
+        (BF16, _cube(512), "nn"),
+        quick=1,
+    ),
+    *group("gemm", "GEMM + GELU", fused_product, (F32, _cube(1024), "bias + GELU"), quick=1),
+    *group(
+        "gemm",
+        "GEMM, few rows",
+        product,
+        *((F32, (m, 4096, 4096), layout) for m, layout in ((1, "nt"), (1, "nn"), (16, "nt"))),
+    ),
+    *group(
+        "masked",
+        "Masked GEMM",
+        masked_product,
+        (F32, _cube(2048), "nn", 64, 0.25),
+        (F32, (2039, 2053, 2063), "nt", 64, 0.25),
+        quick=1,
+    ),
+    *group(
+        "masked",
+        "Masked GEMV",
+        masked_product,
+        *((F32, (4096, 1, 4096), layout, 64, 0.25) for layout in ("nn", "tn")),
+        quick=1,
+    ),
+    *group(
+        "attention",
+        "Attention",
+        prefill,
+        *((F32, shape, True) for shape in ((1, 8, 1024, 64), (1, 7, 1111, 80))),
+        quick=1,
+    ),
+    *group(
+        "attention",
+        "Decoding",
+        decoding,
+        (F32, (1, 8, 4096, 128), 4),
+        (F32, (1, 4, 5003, 128), 7),
+        quick=1,
+    ),
+    *_streaming(4096, (4, 1024, 256), [F16]),
+    *_HOST,
+]
+
+_MLP_UP = (16384, 3072, 768)
+_TRANSFORMER_PRODUCTS = [_MLP_UP, (16384, 768, 3072), (8192, 14336, 4096), (8192, 4096, 14336)]
+
+
+def _prefills(*shapes: Sequence[int]) -> list[tuple[Any, ...]]:
+    return [(BF16, shape, causal) for shape in shapes for causal in (True, False)]
+
+
+_CUDA = [
+    *group(
+        "gemm",
+        "GEMM, large",
+        product,
+        *((BF16, _cube(4096), layout) for layout in LAYOUTS),
+        (BF16, _cube(8192)),
+        *((BF16, *pair) for pair in zip(_TRANSFORMER_PRODUCTS, LAYOUTS, strict=True)),
+        (BF16, (5000, 4800, 4160)),
+        quick=1,
+    ),
+    *group(
+        "gemm",
+        "GEMM, small and batched",
+        product,
+        *((BF16, _cube(side)) for side in (512, 768, 1024, 1280, 1536, 1792, 2048)),
+        *((BF16, (batch, *_cube(side)), "nn") for batch, side in ((512, 64), (64, 256), (32, 512))),
+    ),
+    *group(
+        "gemm",
+        "GEMM, few rows",
+        product,
+        *((BF16, (m, n, 4096)) for n in (14336, 4096) for m in (1, 16, 128)),
+    ),
+    *group("gemm", "GEMM, unaligned rows", product, *((BF16, _cube(x)) for x in (4097, 5000))),
+    *group("gemm", "GEMM, float32", product, (F32, _cube(4096))),
+    *group(
+        "gemm",
+        "GEMM + epilogue",
+        fused_product,
+        *((BF16, _MLP_UP, name) for name in ("bias + GELU", "SwiGLU gate", "residual")),
+        quick=1,
+    ),
+    *group(
+        "masked",
+        "Masked GEMM",
+        masked_product,
+        *((BF16, _cube(8192), "nt", x, live) for live in (0.25, 0.1, 0.5) for x in (128, 64)),
+        quick=1,
+    ),
+    *group(
+        "masked",
+        "Masked GEMV",
+        masked_product,
+        *((BF16, (16384, 1, 16384), x, 64, live) for live in (0.25, 0.1) for x in ("nn", "tn")),
+        quick=1,
+    ),
+    *group(
+        "attention",
+        "Attention, depth 128",
+        prefill,
+        *_prefills((4, 16, 4096, 128), (16, 16, 1024, 128), (4, 16, 4001, 128)),
+        *_prefills((1, 16, 16384, 128)),
+        quick=1,
+    ),
+    *group("attention", "Attention, depth 64", prefill, *_prefills((4, 32, 4096, 64))),
+    *group("attention", "Attention, depth 256", prefill, *_prefills((4, 8, 4096, 256))),
+    *group(
+        "attention",
+        "Decoding",
+        decoding,
+        *((BF16, (b, 8, keys, 128), 4) for b, keys in ((1, 32768), (1, 131072), (20, 4001))),
+        quick=1,
+    ),
+    *_streaming(8192, (8, 4096, 2048), [DType.int8, F16, DType.int32, F64]),
+    *_HOST,
+    *group("host", "Host time", small_sum, (F32, (1 << 20,), 0)),
+    *group("host", "Host time", product, (BF16, _cube(512))),
+]
+
+CASES = {"cpu": _CPU, "cuda": _CUDA}

@@ -1,0 +1,81 @@
+"""From a Trial to a row of the report."""
+
+import operator
+import statistics
+import time
+from typing import Any
+
+from steelkit._bench.arenas import Arena
+from steelkit._bench.cases import Case
+from steelkit._bench.contenders import Contender
+from steelkit._bench.report import Peer, Row
+from steelkit._bench.trials import Trial
+from steelkit._dtypes import DType, parse_dtype
+
+_OURS = "steelkit"
+_CACHES_OF_INPUT = 3
+_MAX_INPUT_SETS = 128
+
+# Relative to an element's size plus the typical one's: two roundings to a half, or float32's
+# rounding over sums of some thousands of terms.
+_TOLERANCES = {16: 2.0**-5, 32: 1e-4, 64: 1e-12}
+
+
+def measure(arena: Arena, case: Case, trial: Trial) -> Row:
+    inputs = [trial.make_inputs()]
+    started = time.perf_counter()
+    result = trial.ours(*inputs[0])
+    first_call = time.perf_counter() - started
+    is_right = _agrees(arena, result, trial.reference(*inputs[0]))
+
+    on_host = case.family == "host"
+    moving = trial.traffic / arena.roofline.bandwidth()
+    computing = trial.flops and trial.flops / arena.roofline.peak(parse_dtype(result.dtype))
+    sets = min(_CACHES_OF_INPUT * arena.cache_bytes / trial.traffic, _MAX_INPUT_SETS)
+    while len(inputs) < sets and not on_host:
+        inputs.append(trial.make_inputs())
+
+    def timer(contender: Contender) -> Any:
+        if on_host:
+            return arena.host_timer(contender, inputs)
+        return arena.timer(contender, inputs, heats=computing > moving)
+
+    timers, failures = {_OURS: timer(Contender(trial.ours))}, {}
+    for name, contender in trial.peers.items():
+        try:
+            timers[name] = timer(contender)
+        except Exception as error:  # a peer may lack a kernel for this case or this machine
+            failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+
+    rounds = arena.race(timers)
+    ours = rounds.pop(_OURS)
+    seconds = statistics.median(ours)
+    # Round by round, so that a machine whose speed drifts slows both sides of each ratio.
+    peers = [
+        Peer(name, statistics.median(times), statistics.median(map(operator.truediv, times, ours)))
+        for name, times in rounds.items()
+    ]
+    work, unit = (trial.flops, "FLOP/s") if computing > moving else (trial.traffic, "B/s")
+    return Row(
+        family=case.family,
+        group=case.group,
+        label=trial.label,
+        is_right=is_right,
+        first_call_seconds=first_call,
+        seconds=seconds,
+        rate=work / seconds,
+        unit=unit,
+        roofline_share=None if on_host else max(moving, computing) / seconds,
+        peers=sorted(peers, key=lambda peer: peer.speed_up),
+        failed_peers=failures,
+    )
+
+
+def _agrees(arena: Arena, result: Any, reference: Any) -> bool:
+    dtype = parse_dtype(result.dtype)
+    result, reference = (arena.cast(x, DType.float64) for x in (result, reference))
+    # A row's errors follow its own size: causal attention's first rows are far above the typical.
+    squares = reference.reshape(reference.shape or 1) ** 2
+    typical = (squares.mean() + squares.mean(-1)[..., None]) ** 0.5
+    allowed = _TOLERANCES[dtype.bits] * (abs(reference) + typical) if dtype.is_float else 0
+    return result.shape == reference.shape and bool((abs(result - reference) <= allowed).all())

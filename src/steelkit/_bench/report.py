@@ -1,0 +1,102 @@
+"""What a benchmark found, as a table and as JSON."""
+
+import dataclasses
+import json
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TextIO
+
+from rich.console import Console
+from rich.markup import escape
+from rich.table import Table
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    seconds: float
+    speed_up: float  # ours over it
+
+
+@dataclass(frozen=True)
+class Row:
+    family: str
+    group: str
+    label: str
+    is_right: bool
+    first_call_seconds: float  # with compiling or loading the kernel
+    seconds: float
+    rate: float
+    unit: str
+    roofline_share: float | None
+    peers: list[Peer]  # the fastest first
+    failed_peers: dict[str, str]  # with the reasons
+
+
+@dataclass(frozen=True)
+class Report:
+    machine: str
+    versions: dict[str, str]
+    roofline: dict[str, float]
+    rows: list[Row]
+
+    @property
+    def heading(self) -> str:
+        return f"{self.machine}; " + ", ".join(map(" ".join, self.versions.items()))
+
+    def groups(self) -> dict[str, list[Row]]:
+        groups = defaultdict(list)
+        for row in self.rows:
+            groups[row.group].append(row)
+        return groups
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), indent=1) + "\n"
+
+    def print(self, stream: TextIO) -> None:
+        columns = "case", "check", "first call", "time", "rate", "roofline", "speed-up", "peers"
+        table = Table(*columns, box=None)
+        for group, rows in self.groups().items():
+            for row in rows:
+                table.add_row(*_cells(row))
+            if len(found := speed_ups(rows)) > 1:
+                mean = f"{statistics.geometric_mean(found):.2f}x"
+                table.add_row(f"{group}: geometric mean", *[""] * 5, mean, style="bold")
+        console = Console(file=stream, width=None if stream.isatty() else 220, highlight=False)
+        ceilings = ", ".join(_with_prefix(rate, unit) for unit, rate in self.roofline.items())
+        console.print(escape(self.heading), f"roofline: {ceilings}", table, sep="\n")
+        for row in self.rows:
+            for name, reason in row.failed_peers.items():
+                console.print(escape(f"{name} could not run {row.label}: {reason}"))
+
+
+def speed_ups(rows: Sequence[Row]) -> list[float]:
+    """Over each row's fastest peer."""
+    return [row.peers[0].speed_up for row in rows if row.peers]
+
+
+def _cells(row: Row) -> list[str]:
+    on_host = row.roofline_share is None
+    return [
+        row.label,
+        "[green]ok" if row.is_right else "[red]WRONG",
+        f"{row.first_call_seconds:.2f} s",
+        _duration(row.seconds),
+        "" if on_host else _with_prefix(row.rate, row.unit),
+        "" if on_host else f"{row.roofline_share:.0%}",
+        f"{row.peers[0].speed_up:.2f}x" if row.peers else "",
+        ", ".join(f"{peer.name} {_duration(peer.seconds)}" for peer in row.peers),
+    ]
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.3g} µs" if seconds < 9.995e-4 else f"{seconds * 1e3:.3g} ms"
+
+
+def _with_prefix(rate: float, unit: str) -> str:
+    """A unit may begin with a dtype."""
+    prefix, scale = ("T", 1e12) if rate >= 9.995e11 else ("G", 1e9)
+    *dtype, unit = unit.split()
+    return " ".join([f"{rate / scale:.3g}", prefix + unit, *dtype])

@@ -1,0 +1,26 @@
+"""The kinds of benchmark: for each, its inputs, steelkit's call, the peers', and the answer."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from steelkit._bench.arenas import Arena
+from steelkit._bench.contenders import Contender, Formula
+from steelkit._dtypes import DType
+
+
+class Trial(NamedTuple):
+    label: str
+    make_inputs: Callable[[], Sequence[Any]]
+    ours: Callable[..., Any]
+    peers: dict[str, Contender]
+    reference: Callable[..., Any]
+    traffic: float  # the bytes that must be read and written
+    flops: float = 0  # of matrix products
+
+
+def in_float64(arena: Arena, formula: Formula) -> Callable[..., Any]:
+    return lambda *arrays: formula(arena.module, *(arena.cast(x, DType.float64) for x in arrays))
+
+
+def label(what: str, dtype: DType, *sizes: int) -> str:
+    return f"{what} {'x'.join(map(str, sizes))} {dtype.short_name}"

@@ -1,0 +1,125 @@
+"""Trials of scans and reductions."""
+
+import importlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import steelkit as sk
+from steelkit._bench.arenas import Arena
+from steelkit._bench.contenders import Contender, Formula, is_torch
+from steelkit._bench.trials import Trial, in_float64, label
+from steelkit._dtypes import DType
+
+
+def _is_jax(module: Any) -> bool:
+    return bool(module.__name__ == "jax.numpy")
+
+
+def _lax() -> Any:
+    return importlib.import_module("jax.lax")
+
+
+def _softmax(module: Any, x: Any, axis: int) -> Any:
+    if is_torch(module):
+        return x.softmax(axis)
+    weights = module.exp(x - x.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def _logsumexp(module: Any, x: Any, axis: int) -> Any:
+    if is_torch(module):
+        return x.logsumexp(axis)
+    peak = x.max(axis, keepdims=True)
+    return module.log(module.exp(x - peak).sum(axis)) + peak.squeeze(axis)
+
+
+def _cummax(module: Any, x: Any, axis: int) -> Any:
+    if is_torch(module):
+        return x.cummax(axis).values
+    return _lax().cummax(x, axis) if _is_jax(module) else module.maximum.accumulate(x, axis)
+
+
+def _logcumsumexp(module: Any, x: Any, axis: int) -> Any:
+    if is_torch(module):
+        return x.logcumsumexp(axis)
+    return _lax().cumlogsumexp(x, axis) if _is_jax(module) else module.logaddexp.accumulate(x, axis)
+
+
+_REDUCTIONS: dict[str, Callable[[Any, Any, int], Any]] = {
+    "sum": lambda module, x, axis: x.sum(axis),
+    "max": lambda module, x, axis: module.amax(x, axis),
+    "logsumexp": _logsumexp,
+}
+_FORMULAS = _REDUCTIONS | {
+    "softmax": _softmax,
+    "cumsum": lambda module, x, axis: x.cumsum(axis),
+    "cummax": _cummax,
+    "logcumsumexp": _logcumsumexp,
+}
+_NOT_IN_CUPY = ("cummax", "logcumsumexp")
+
+
+def along_axis(arena: Arena, dtype: DType, shape: Sequence[int], name: str, axis: int) -> Trial:
+    """A built-in scan or reduction."""
+    function, size = getattr(sk, name), math.prod(shape)
+
+    def formula(module: Any, x: Any) -> Any:
+        return _FORMULAS[name](module, x, axis)
+
+    peers = arena.peers(formula)
+    if name in _NOT_IN_CUPY:
+        peers.pop("CuPy", None)
+    stored = size // shape[axis] if name in _REDUCTIONS else size
+    return Trial(
+        label(f"{name} axis {axis}", dtype, *shape),
+        lambda: [arena.normal(dtype, *shape)],
+        lambda x: function(x, axis),
+        peers,
+        in_float64(arena, formula),
+        traffic=(size + stored) * dtype.itemsize,
+    )
+
+
+def small_sum(arena: Arena, dtype: DType, shape: Sequence[int], axis: int) -> Trial:
+    """Against the eager peers alone."""
+    peers = arena.vendors(lambda module, x: module.sum(x, axis), "PyTorch")
+    return along_axis(arena, dtype, shape, "sum", axis)._replace(peers=peers)
+
+
+def _step(earlier: Any, later: Any) -> Any:
+    return earlier[0] * later[0], earlier[1] * later[0] + later[1]
+
+
+def _by_loop(module: Any, a: Any, b: Any) -> Any:
+    h = module.empty_like(b)
+    h[:, 0] = b[:, 0]
+    for t in range(1, h.shape[1]):
+        h[:, t] = a[:, t] * h[:, t - 1] + b[:, t]
+    return h
+
+
+def _by_scan(module: Any, a: Any, b: Any) -> Any:
+    if _is_jax(module):
+        return _lax().associative_scan(_step, (a, b), axis=1)[1]
+    return module._higher_order_ops.associative_scan(_step, (a, b), 1)[1]
+
+
+def recurrence(arena: Arena, dtype: DType, shape: Sequence[int]) -> Trial:
+    """h[t] = a[t] * h[t-1] + b[t], along the middle axis."""
+    step, state = sk.op(_step), sk.op(lambda gain, h: h)
+
+    def race(name: str, formula: Formula) -> Contender:
+        return arena.libraries[name](formula)
+
+    loops = [name for name in arena.libraries if name in ("NumPy", "PyTorch")]
+    scans = [name for name in arena.libraries if name in ("torch.compile", "JAX")]
+    return Trial(
+        label("linear recurrence", dtype, *shape),
+        lambda: [arena.module.tanh(arena.normal(dtype, *shape)), arena.normal(dtype, *shape)],
+        lambda a, b: sk.scan(step, (a, b), (1, 0), axis=1, epilogue=state),
+        {f"{name} loop": race(name, _by_loop) for name in loops}
+        | {name: race(name, _by_scan) for name in scans},
+        in_float64(arena, _by_loop),
+        traffic=3 * math.prod(shape) * dtype.itemsize,
+    )

@@ -37,6 +37,7 @@ def masked_gemm(
 
     product = tl.zeros((TILE.m, TILE.n), ARITHMETIC.accumulator)
     # Each entry is read a step ahead: behind a load in the same step, Triton halves the pipeline.
+    # The first needs no bound, as a list has room for at least one entry for each split.
     block = tl.load(blocks).to(count.dtype)
     for step in range(count * STEPS):
         depth = block * BLOCK + step % STEPS * TILE.k

@@ -34,10 +34,10 @@ from steelkit._problems import ReduceProblem
 MAX_LAPS = 8
 _MAX_EXACT_LAPS = 64  # down columns, whose partial results are many
 _LAPS_PER_LAUNCH = 4  # what one more launch costs
-_PROGRAMS_PER_PROCESSOR = 16
+_PROGRAMS_PER_PROCESSOR = 8
 _LONG_PROGRAMS = 5  # for each processor, so that all are resident at once
 _WARPS = 4
-_THREADS = _WARPS * WARP_THREADS
+_UNALIGNED_WARPS = 8  # down long rows that are loaded element by element
 
 # What one thread has in flight in each lap. More would cost registers, and so resident threads.
 _MAX_BYTES = 128
@@ -57,6 +57,7 @@ class ReduceTiling:
     tile: FoldTile
     unroll: int
     laps: int
+    warps: int
 
 
 def plan_reduction(plan: Plan, problem: ReduceProblem, operands: Sequence[Operand] = ()) -> None:
@@ -86,14 +87,14 @@ def plan_reduction(plan: Plan, problem: ReduceProblem, operands: Sequence[Operan
 
 
 def choose_tiling(problem: ReduceProblem, hardware: Hardware) -> ReduceTiling:
-    tile, unroll = _choose_tile(problem)
+    tile, unroll, warps = _choose_tile(problem)
     reach = tile.span * unroll
     all_laps = ceil_div(math.prod(problem.reduced_shape), reach)
     if all_laps <= _LAPS_PER_LAUNCH:
-        return ReduceTiling(tile, unroll, all_laps)
+        return ReduceTiling(tile, unroll, all_laps, warps)
     kept, carry = math.prod(problem.kept_shape), problem.fold.carry
     may_run_long = tile.axis == 0 and not any(dtype.is_float for dtype in carry)
-    ends_slowly = tile.kept * tile.span >= _MAX_COLUMNS * _THREADS
+    ends_slowly = tile.kept * tile.span >= _MAX_COLUMNS * warps * WARP_THREADS
     per_processor = _LONG_PROGRAMS if may_run_long and ends_slowly else _PROGRAMS_PER_PROCESSOR
     wanted_programs = per_processor * hardware.processors
     filling = all_laps * ceil_div(kept, tile.kept) // wanted_programs
@@ -102,7 +103,7 @@ def choose_tiling(problem: ReduceProblem, hardware: Hardware) -> ReduceTiling:
     limit = _MAX_EXACT_LAPS if may_run_long else MAX_LAPS
     least = ceil_div(2, reach)  # every pass must shorten the axis
     most_laps = clamp(max(filling, thrifty), least, limit)
-    return ReduceTiling(tile, unroll, ceil_div(all_laps, ceil_div(all_laps, most_laps)))
+    return ReduceTiling(tile, unroll, ceil_div(all_laps, ceil_div(all_laps, most_laps)), warps)
 
 
 def _scratch_allowance(problem: ReduceProblem) -> int:
@@ -110,8 +111,8 @@ def _scratch_allowance(problem: ReduceProblem) -> int:
     return max(int(input_bytes * _SCRATCH_SHARE), _FREE_SCRATCH_BYTES)
 
 
-def _choose_tile(problem: ReduceProblem) -> tuple[FoldTile, int]:
-    """The tile, and how many of them a lap takes."""
+def _choose_tile(problem: ReduceProblem) -> tuple[FoldTile, int, int]:
+    """The tile, how many of them a lap takes, and the warps."""
     views = only_views(problem.inputs) or list(problem.outputs)
     source, fold, kept_rank = largest(views), problem.fold, problem.kept_rank
     axis, itemsize = folded_tile_axis(source, kept_rank), source.dtype.itemsize
@@ -122,28 +123,30 @@ def _choose_tile(problem: ReduceProblem) -> tuple[FoldTile, int]:
     fitting = _MAX_BYTES // sum(view.dtype.itemsize for view in streamed)
     wanted = min(fitting, _MAX_LOADS * width, _MAX_ELEMENTS)
     per_thread = elements_per_thread(wanted, fold.prologue, fold.combine)
-    elements = _THREADS * per_thread
     shares_input = any(view.strides[-1] and not view.strides[kept_rank - 1] for view in views)
     shares_input &= len(streamed) < len(views)
 
     # Columns that start inside a line share it with the next tile, so they are cut less often.
-    run_bytes = LINE_BYTES * (itemsize if axis == 0 and width == 1 else 1)
-    least_kept = kept_within(source, kept_rank, run_bytes)
+    is_unaligned = axis == 0 and width == 1
+    least_kept = kept_within(source, kept_rank, LINE_BYTES * (itemsize if is_unaligned else 1))
+    warps = _UNALIGNED_WARPS if is_unaligned and least_kept >= LINE_BYTES else _WARPS
+    threads = warps * WARP_THREADS
+    elements = threads * per_thread
     if shares_input:
         least_kept = max(least_kept, _SHARING_ROWS)
     reach = clamp(elements // least_kept, 1, power_of_two_above(math.prod(problem.reduced_shape)))
 
     # Tiles that one thread combines cost less than positions that several must exchange.
     if shares_input:
-        least_span = _THREADS * width  # or the shared input would go through shared memory
+        least_span = threads * width  # or the shared input would go through shared memory
     elif axis == 1 and reach * itemsize > SECTOR_BYTES:
         least_span = SECTOR_BYTES // itemsize
     else:
         least_span = width if axis == 1 else 1
     unroll = clamp(reach // least_span, 1, min(per_thread // width, _MAX_UNROLL))
     if axis == 1 and not shares_input:  # each short row costs a thread registers of its own
-        elements = clamp(2 * _THREADS * unroll * max(width, 2), reach, elements)
-    return FoldTile(elements // reach, reach // unroll, axis), unroll
+        elements = clamp(2 * threads * unroll * max(width, 2), reach, elements)
+    return FoldTile(elements // reach, reach // unroll, axis), unroll, warps
 
 
 def _bounds_are_costly(problem: ReduceProblem) -> bool:
@@ -176,4 +179,4 @@ def _launch(
     }
     traits = f"{fold_traits([*problem.inputs, *outputs], tile)}x{tiling.unroll}"
     programs = ceil_div(math.prod(kept_shape), tile.kept) * chunks
-    return Launch(reduce, traits, programs, arguments, _WARPS)
+    return Launch(reduce, traits, programs, arguments, tiling.warps)

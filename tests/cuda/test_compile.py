@@ -57,6 +57,7 @@ TENSOR_CORES = {
     "gemm-odd": lambda: sk.matmul(f16(2, 1025, 1025), f16(2, 1025, 1025)),
     "gemm-skinny": lambda: sk.matmul(bf16(4, 8192), bf16(1024, 8192).T),
     "gemm-mixed": lambda: sk.matmul(f32(1024, 1024), bf16(1024, 1024)),
+    "gemm-one-wave": lambda: sk.matmul(bf16(1024, 1024), bf16(1024, 1024)),
     "gemm-float64": lambda: sk.matmul(f64(1024, 1024), i8(1024, 1024)),
     "gemm-strided-batch": lambda: sk.matmul(f32(40, 40, 3, 3).permute(3, 2, 1, 0), f32(3, 40, 40)),
     "masked": lambda: masked(bf16(2048, 2048), bf16(2048, 2048), 64, mask_lhs=flags(32, 32)),

@@ -37,6 +37,19 @@ def test_every_tile_with_every_edge_ragged(backend, rng, launched, tile):
 
 
 @on("hopper")
+@pytest.mark.parametrize(
+    ("tile", "shape"),
+    [((128, 160), 120), ((128, 128), (65, 120)), ((64, 256), (65, 120))],
+    indirect=["tile"],
+)
+def test_a_single_wave_takes_one_team(backend, rng, launched, tile, shape):
+    a, b, operand = small_integers(rng, (65, 904), (904, 120), shape)
+    got = backend.run(sk.matmul, a, b, epilogue=lambda x, old: x + old, operands=(operand,))
+    assert_equal(got, a @ b + operand)
+    assert launched == ["hopper_gemm"]
+
+
+@on("hopper")
 @with_tiles((128, 160))
 @pytest.mark.parametrize(
     ("a_layout", "b_layout"),

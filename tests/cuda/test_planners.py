@@ -146,6 +146,11 @@ def test_an_odd_operand_is_copied_only_if_it_is_read_often(gpu):
     assert scratch_bytes(skinny) < weights.nbytes / 20
 
 
+def test_of_two_operands_that_split_sectors_only_the_busier_is_copied():
+    x = bf16(5000, 5000)
+    assert kernel_names(plan_of(H100, sk.matmul, x, x.T)) == ["elementwise", "hopper_gemm"]
+
+
 @each_gpu
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1 << 24), (64, 64, 1 << 18), (16, 256, 1 << 16)])
 def test_a_deep_product_is_split_to_fill_the_gpu(gpu, m, n, k):

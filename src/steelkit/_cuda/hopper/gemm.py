@@ -1,7 +1,7 @@
 """out = epilogue(a @ b, *operands) for halves, dense or over the blocks that `live_blocks` lists.
 
-One team of eight warps multiplies large tiles. Or two teams of four take every other tile, and
-take turns on the tensor cores, so that one's epilogue is hidden behind the other's products.
+One team of eight warps multiplies large tiles. Small ones need four, and a second team then takes
+every other tile, so that one's epilogue is hidden behind the other's products.
 The operands of the epilogue are asked for before the products, and so arrive behind them.
 
 Gluon's shapes are powers of two, so a tile of another width is made of *parts* side by side, each

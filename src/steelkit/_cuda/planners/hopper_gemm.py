@@ -37,7 +37,7 @@ _DATA_REGISTERS = 180  # of a thread, for the accumulator and the epilogue's ope
 _TILE_SPEEDS = {
     (128, 256): 1.0,
     (256, 128): 0.96,
-    (128, 224): 0.94,
+    (128, 224): 0.9,
     (128, 192): 0.95,
     (128, 160): 0.87,
     (128, 128): 0.9,
@@ -134,14 +134,16 @@ def plan_hopper_gemm(
     from steelkit._cuda.hopper.gemm import Crew, hopper_gemm, part_widths
 
     (m, n, k), out, hardware = problem.sizes, problem.out, plan.hardware
-    a = in_fast_layout(plan, problem.a, n, use_tma=True)
-    b = in_fast_layout(plan, problem.b, m, use_tma=True)
+    a = in_fast_layout(plan, problem.a, n, use_tma=True, has_slack=tiling.m < tiling.n)
+    b = in_fast_layout(plan, problem.b, m, use_tma=True, has_slack=tiling.n < tiling.m)
     tile, widths = (tiling.m, tiling.n), part_widths(tiling.n)
+    tiles = gemm_tiles.count_tiles(problem, tile)
+    teams = tiling.teams if tiles > hardware.processors else 1  # a second would get no tile
 
     column_bytes = tiling.m * out.dtype.itemsize
     staged = 1 if _is_staged_whole(problem, tiling) else 2
     slice_width = min(widths[-1], _STAGING_BYTES // (staged * column_bytes))
-    staging_bytes = tiling.teams * staged * slice_width * column_bytes
+    staging_bytes = teams * staged * slice_width * column_bytes
     room = hardware.shared_bytes - gemm_tiles.BARRIER_BYTES - staging_bytes
     most_stages = _MAX_SHALLOW_STAGES if k <= _SHALLOW_DEPTH else _MAX_STAGES
     stages = min(room // (sum(tile) * _DEPTH * a.dtype.itemsize), most_stages)
@@ -150,7 +152,6 @@ def plan_hopper_gemm(
     if (landing := _landing(problem, tiling, hardware)) is not None:
         operands[landing] = Descriptor(operands[landing].base, tile)
 
-    tiles = gemm_tiles.count_tiles(problem, tile)
     block = problem.masks.block_size if problem.masks else _DEPTH
     layouts = is_transposed(a), is_transposed(b)
     arguments = {
@@ -164,7 +165,7 @@ def plan_hopper_gemm(
         "live": (live,) if live else (),
         "EPILOGUE": Function(problem.epilogue, 1 + len(problem.operands)),
         "TILE": ProductTile(*tile, _DEPTH, gemm_tiles.bands_columns(problem), 1, *layouts),
-        "CREW": Crew(tiling.teams, stages, staged, block),
+        "CREW": Crew(teams, stages, staged, block),
     }
     traits = gemm_tiles.gemm_traits(problem, *tile, _DEPTH)
     programs, warps = min(tiles, hardware.processors), _TEAM_WARPS // tiling.teams

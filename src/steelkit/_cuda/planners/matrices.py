@@ -87,16 +87,25 @@ def reaches_tma(view: View, reuse: int, hardware: Hardware) -> bool:
 
 
 def in_fast_layout(
-    plan: Plan, view: View, reuse: int, *, use_tma: bool, column_major: bool = False
+    plan: Plan,
+    view: View,
+    reuse: int,
+    *,
+    use_tma: bool,
+    column_major: bool = False,
+    has_slack: bool = False,
 ) -> View:
-    """The matrices, or a better laid out copy if that pays when each element has `reuse` uses."""
+    """The matrices, or a better laid out copy if that pays when each element has `reuse` uses.
+
+    The operand that is the smaller part of a step's loads `has_slack`: it may split sectors.
+    """
     if reuse < _LEAST_REUSE_TO_COPY:
         return view
     transposed = column_major or is_transposed(view)
     by_rows = view.transpose() if transposed else view
     loads_wide = has_wide_rows(by_rows) or (use_tma and can_describe(by_rows, plan.hardware))
     splits_sectors = by_rows.strides[-2] * view.dtype.itemsize % SECTOR_BYTES != 0
-    is_slow = splits_sectors and reuse >= _LEAST_REUSE_TO_PAD
+    is_slow = splits_sectors and reuse >= _LEAST_REUSE_TO_PAD and not has_slack
     if loads_wide and not is_slow and not is_transposed(by_rows):
         return view
     copy = _padded_copy(plan, by_rows, use_tma)

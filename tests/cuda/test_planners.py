@@ -213,6 +213,13 @@ def test_prefill_needs_a_byte_for_each_tile_of_the_mask(gpu, mask_shape):
     assert scratch_bytes(plan) == math.prod(batches) * row_tiles * keys // tile.keys
 
 
+def test_a_large_product_never_takes_a_tile_that_l2_cannot_feed():
+    for side in range(2560, 8192, 8):
+        plan = plan_of(H100, sk.matmul, bf16(side, 4096), bf16(4096, side))
+        tile = plan.launches[-1].arguments["TILE"]
+        assert min(tile.m, tile.n) >= 128, side
+
+
 @pytest.mark.parametrize("side", range(1024, 6000, 248))
 def test_the_last_wave_of_a_square_product_is_not_nearly_empty(side):
     launch = plan_of(H100, sk.matmul, bf16(side, side), bf16(side, side)).launches[-1]

@@ -37,7 +37,7 @@ _DATA_REGISTERS = 180  # of a thread, for the accumulator and the epilogue's ope
 _TILE_SPEEDS = {
     (128, 256): 1.0,
     (256, 128): 0.96,
-    (128, 224): 0.9,
+    (128, 224): 0.94,
     (128, 192): 0.95,
     (128, 160): 0.87,
     (128, 128): 0.9,
@@ -134,8 +134,9 @@ def plan_hopper_gemm(
     from steelkit._cuda.hopper.gemm import Crew, hopper_gemm, part_widths
 
     (m, n, k), out, hardware = problem.sizes, problem.out, plan.hardware
-    a = in_fast_layout(plan, problem.a, n, use_tma=True, has_slack=tiling.m < tiling.n)
-    b = in_fast_layout(plan, problem.b, m, use_tma=True, has_slack=tiling.n < tiling.m)
+    is_large = tiling.teams == 1  # smaller tiles are bound by their loads
+    a = in_fast_layout(plan, problem.a, n, use_tma=True, has_slack=is_large and tiling.m < tiling.n)
+    b = in_fast_layout(plan, problem.b, m, use_tma=True, has_slack=is_large and tiling.n < tiling.m)
     tile, widths = (tiling.m, tiling.n), part_widths(tiling.n)
     tiles = gemm_tiles.count_tiles(problem, tile)
     teams = tiling.teams if tiles > hardware.processors else 1  # a second would get no tile

@@ -10,6 +10,7 @@ import steelkit as sk
 from steelkit import _cli
 from steelkit._bench import arenas, cases, contenders, cuda_arena
 from steelkit._bench.cases import BF16, F32, group
+from steelkit._bench.report import _duration
 from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.folds import along_axis, recurrence, small_sum
 from steelkit._bench.trials.products import fused_product, masked_product, product
@@ -104,3 +105,11 @@ def test_what_cannot_work_is_refused_before_measuring(capsys, monkeypatch, flags
     with pytest.raises(SystemExit):
         _cli.main(["bench", *flags])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"),
+    [(2.19e-5, "21.9 µs"), (9.996e-4, "1 ms"), (0.51, "510 ms"), (0.9996, "1 s"), (1.07, "1.07 s")],
+)
+def test_times_are_written_without_exponents(seconds, text):
+    assert _duration(seconds) == text

@@ -92,6 +92,8 @@ def _cells(row: Row) -> list[str]:
 
 
 def _duration(seconds: float) -> str:
+    if seconds >= 0.9995:
+        return f"{seconds:.3g} s"
     return f"{seconds * 1e6:.3g} µs" if seconds < 9.995e-4 else f"{seconds * 1e3:.3g} ms"
 
 

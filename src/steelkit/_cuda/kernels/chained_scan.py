@@ -133,20 +133,35 @@ def _publish(words, plane, carry):
 @triton.jit
 def _await(words, plane, wanted, like):
     """The carries at `words`, with the dtypes of `like`, once the wanted ones are published."""
+    found = _read(words, plane, wanted, like)
+    while not _are_ready(found):
+        found = _read(words, plane, wanted, like)
     carry = ()
     for part in tl.static_range(len(like)):
-        bits = _await_word(words, wanted)
-        words += plane
-        if like[part].dtype.primitive_bitwidth == 64:
-            bits = bits.to(tl.uint64) | _await_word(words, wanted).to(tl.uint64) << 32
-            words += plane
+        bits = found[part][0].to(tl.uint32)
+        if len(found[part]) == 2:
+            bits = bits.to(tl.uint64) | found[part][1].to(tl.uint64) << 32
         carry = carry + (from_bits(bits, like[part].dtype),)
     return carry
 
 
 @triton.jit
-def _await_word(words, wanted):
-    found = tl.load(words, wanted, other=_READY, volatile=True)
-    while tl.min((found >> 32).to(tl.int32)) == 0:
-        found = tl.load(words, wanted, other=_READY, volatile=True)
-    return found.to(tl.uint32)
+def _read(words, plane, wanted, like):
+    """The one or two words of each part, all asked for at once."""
+    found = ()
+    for part in tl.static_range(len(like)):
+        pieces = ()
+        for _ in tl.static_range((like[part].dtype.primitive_bitwidth + 31) // 32):
+            pieces = pieces + (tl.load(words, wanted, other=_READY, volatile=True),)
+            words += plane
+        found = found + (pieces,)
+    return found
+
+
+@triton.jit
+def _are_ready(found):
+    flags = found[0][0]
+    for part in tl.static_range(len(found)):
+        for piece in tl.static_range(len(found[part])):
+            flags &= found[part][piece]
+    return tl.min((flags >> 32).to(tl.int32)) != 0

@@ -32,7 +32,7 @@ from steelkit._problems import ReduceProblem
 
 # Each lap adds a rounding to a running sum; this many keep float32 well within 1e-6.
 MAX_LAPS = 8
-_MAX_EXACT_LAPS = 64  # down columns, whose partial results are many
+_MAX_PRECISE_LAPS = 64  # of other carries down columns, whose partial results are many
 _LAPS_PER_LAUNCH = 4  # what one more launch costs
 _PROGRAMS_PER_PROCESSOR = 8
 _LONG_PROGRAMS = 5  # for each processor, so that all are resident at once
@@ -93,14 +93,14 @@ def choose_tiling(problem: ReduceProblem, hardware: Hardware) -> ReduceTiling:
     if all_laps <= _LAPS_PER_LAUNCH:
         return ReduceTiling(tile, unroll, all_laps, warps)
     kept, carry = math.prod(problem.kept_shape), problem.fold.carry
-    may_run_long = tile.axis == 0 and not any(dtype.is_float for dtype in carry)
+    may_run_long = tile.axis == 0 and DType.float32 not in carry
     ends_slowly = tile.kept * tile.span >= _MAX_COLUMNS * warps * WARP_THREADS
     per_processor = _LONG_PROGRAMS if may_run_long and ends_slowly else _PROGRAMS_PER_PROCESSOR
     wanted_programs = per_processor * hardware.processors
     filling = all_laps * ceil_div(kept, tile.kept) // wanted_programs
     chunk_bytes = kept * sum(dtype.itemsize for dtype in carry)
     thrifty = ceil_div(all_laps, max(_scratch_allowance(problem) // chunk_bytes, 1))
-    limit = _MAX_EXACT_LAPS if may_run_long else MAX_LAPS
+    limit = _MAX_PRECISE_LAPS if may_run_long else MAX_LAPS
     least = ceil_div(2, reach)  # every pass must shorten the axis
     most_laps = clamp(max(filling, thrifty), least, limit)
     return ReduceTiling(tile, unroll, ceil_div(all_laps, ceil_div(all_laps, most_laps)), warps)

@@ -8,12 +8,10 @@ from typing import Any
 
 import torch
 
-from steelkit._arrays.torch_arrays import cuda_allocator
 from steelkit._arrays.view import Scalar, View
 from steelkit._cuda import driver
 from steelkit._cuda.compiler import binary_for, parameters_of
 from steelkit._cuda.plan import Descriptor, Launch, Plan
-from steelkit._dtypes import DType
 from steelkit._integers import round_up
 
 _SCRATCH_ALIGNMENT = 256
@@ -35,8 +33,7 @@ class LoadedPlan:
         self._tensor_maps: list[tuple[driver.TensorMap, Any]] = []
 
         sizes = (round_up(len(view.span), _SCRATCH_ALIGNMENT) for view in plan.scratch)
-        *offsets, scratch_bytes = itertools.accumulate(sizes, initial=0)
-        self._allocate = cuda_allocator((scratch_bytes,), DType.uint8, ordinal)
+        *offsets, self._scratch_bytes = itertools.accumulate(sizes, initial=0)
         self._scratch = [(ctypes.c_uint64(), offset) for offset in offsets]
         with torch.cuda.device(ordinal):
             self._kernels = [self._load(launch, plan) for launch in plan.launches]
@@ -46,22 +43,24 @@ class LoadedPlan:
             with torch.cuda.device(self._ordinal):
                 return self(slots)
         stream = torch._C._cuda_getCurrentRawStream(self._ordinal)
-        with self._lock:
-            for slot, cell in self._addresses.items():
-                cell.value = slots[slot].data_ptr()
-            for slot, cell in self._scalars.items():
-                cell.value = slots[slot]
-            if self._scratch:
-                # PyTorch reuses freed memory only on the stream that it was allocated for, so this
-                # may be dropped as soon as the launches are queued.
-                scratch = self._allocate()
-                address = scratch.data_ptr()
+        scratch = self._scratch_bytes and torch._C._cuda_cudaCachingAllocator_raw_alloc(
+            self._scratch_bytes, stream
+        )
+        try:
+            with self._lock:
+                for slot, cell in self._addresses.items():
+                    cell.value = slots[slot].data_ptr()
+                for slot, cell in self._scalars.items():
+                    cell.value = slots[slot]
                 for cell, offset in self._scratch:
-                    cell.value = address + offset
-            for tensor_map, cell in self._tensor_maps:
-                tensor_map.point_at(cell.value)
-            for kernel in self._kernels:
-                kernel.launch(stream)
+                    cell.value = scratch + offset
+                for tensor_map, cell in self._tensor_maps:
+                    tensor_map.point_at(cell.value)
+                for kernel in self._kernels:
+                    kernel.launch(stream)
+        finally:
+            if scratch:  # PyTorch reuses it only on this stream, behind the launches
+                torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
         return None
 
     def _load(self, launch: Launch, plan: Plan) -> driver.Kernel:

@@ -8,7 +8,7 @@ import pytest
 from planning import A100, H100, RTX_4090, bf16, f16, f32, f64, flags, i8, plans_of
 
 import steelkit as sk
-from steelkit._cuda import compiler
+from steelkit._cuda import compiler, ptx
 from steelkit._expr.primitives import FLOATING
 
 attend, masked = sk.scaled_dot_product_attention, sk.block_masked_mm
@@ -111,7 +111,8 @@ def test_no_barrier_stands_where_the_warps_of_attention_part_ways():
 @pytest.mark.parametrize(
     ("call", "gpu", "instructions"),
     [
-        (TENSOR_CORES["gemm"], H100, ["wgmma.mma_async", "cp.async.bulk.tensor"]),
+        (TENSOR_CORES["gemm"], H100, ["m64n256k16", "multicast::cluster", "reqnctapercluster"]),
+        (TENSOR_CORES["gemm-in-parts"], H100, ["m64n144k16"]),
         (TENSOR_CORES["gemm"], A100, ["mma.sync", "cp.async.cg"]),
         (TENSOR_CORES["gemm-odd"], A100, ["mma.sync", "cp.async.cg"]),
         (TENSOR_CORES["masked"], H100, ["wgmma.mma_async", "cp.async.bulk.tensor"]),
@@ -124,6 +125,28 @@ def test_no_barrier_stands_where_the_warps_of_attention_part_ways():
 def test_the_fast_instructions_are_used(call, gpu, instructions):
     texts = [binary.asm["ptx"] for binary in binaries(call, gpu)]
     assert any(all(instruction in text for instruction in instructions) for text in texts)
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [
+        ptx.BARRIER_ADDRESS.replace("$0", "%r2"),
+        f"{ptx.MULTICAST_BEGINS}\nld.global.b32 %r2, [%rd1];\n{ptx.MULTICAST_ENDS}",
+        f"{ptx.PRODUCT_COLUMNS} 96",
+    ],
+    ids=["barrier", "multicast", "columns"],
+)
+def test_a_mark_without_its_instruction_is_an_error(marks):
+    with pytest.raises(RuntimeError, match="PTX that steelkit does not know"):
+        ptx.amend(f".entry kernel()\n{{\n{marks}\n}}\n")
+
+
+@pytest.mark.parametrize("name", ["gemm", "causal"])
+def test_no_barrier_shares_its_memory(name):
+    text = binaries(TENSOR_CORES[name], H100)[-1].asm["ttgir"]
+    barriers = re.findall(r"(%\w+) = ttg.local_alloc [^\n]*x1xi64", text)
+    assert barriers
+    assert set(barriers) == set(re.findall(r"ttg.local_dealloc (%\w+)", text))
 
 
 def test_names_say_what_a_kernel_is():

@@ -9,18 +9,26 @@ from planning import on
 from references import check_attention, check_matmul, masked_product
 
 import steelkit as sk
-from steelkit._cuda.planners import hopper_gemm
+from steelkit._cuda.planners import hopper_tiles
 
 attend = sk.scaled_dot_product_attention
 
 
 @pytest.fixture
 def tile(request, monkeypatch):
-    monkeypatch.setattr(hopper_gemm, "_TILE_SPEEDS", {request.param: 1.0})
+    monkeypatch.setattr(hopper_tiles, "_TILE_SPEEDS", {request.param: 1.0})
 
 
 def with_tiles(*tiles):
     return pytest.mark.parametrize("tile", tiles, indirect=True, ids=str)
+
+
+PAIR_SPEEDS = {"alone": (0.01, 0.01), "sharing-larger": (9, 0.01), "sharing-smaller": (0.01, 9)}
+
+
+@pytest.fixture(params=PAIR_SPEEDS)
+def pairing(request, monkeypatch):
+    monkeypatch.setattr(hopper_tiles, "_PAIR_SPEEDS", PAIR_SPEEDS[request.param])
 
 
 def small_integers(rng, *shapes):
@@ -29,8 +37,8 @@ def small_integers(rng, *shapes):
 
 
 @on("hopper")
-@with_tiles(*hopper_gemm._TILE_SPEEDS)
-def test_every_tile_with_every_edge_ragged(backend, rng, launched, tile):
+@with_tiles(*hopper_tiles._TILE_SPEEDS)
+def test_every_tile_with_every_edge_ragged(backend, rng, launched, tile, pairing):
     a, b = sample(rng, (3, 301, 600), bfloat16), sample(rng, (3, 600, 520), bfloat16)
     check_matmul(backend, a, b)
     assert launched == ["hopper_gemm"]
@@ -39,7 +47,7 @@ def test_every_tile_with_every_edge_ragged(backend, rng, launched, tile):
 @on("hopper")
 @pytest.mark.parametrize(
     ("tile", "shape"),
-    [((128, 160), 120), ((128, 128), (65, 120)), ((64, 256), (65, 120))],
+    [((64, 128), 120), ((128, 128), (65, 120)), ((64, 256), (65, 120))],
     indirect=["tile"],
 )
 def test_a_single_wave_takes_one_team(backend, rng, launched, tile, shape):
@@ -50,15 +58,46 @@ def test_a_single_wave_takes_one_team(backend, rng, launched, tile, shape):
 
 
 @on("hopper")
-@with_tiles((128, 160))
+@with_tiles((64, 64), (128, 160))
+def test_a_deep_product_of_one_wave(backend, rng, launched, tile, pairing):
+    a, b = sample(rng, (72, 2440), bfloat16), sample(rng, (2440, 64), bfloat16)
+    check_matmul(backend, a, b)
+    assert launched == ["hopper_gemm"]
+
+
+@on("hopper")
 @pytest.mark.parametrize(
-    ("a_layout", "b_layout"),
-    [(contiguous, transposed), (transposed, contiguous), (transposed, transposed), (shifted,) * 2],
+    ("tile", "a_layout", "b_layout"),
+    [
+        ((128, 208), contiguous, transposed),
+        ((128, 192), transposed, contiguous),
+        ((128, 96), transposed, transposed),
+        ((128, 224), transposed, transposed),
+        ((128, 144), shifted, shifted),
+    ],
+    indirect=["tile"],
 )
 def test_layouts(backend, rng, launched, tile, a_layout, b_layout):
     a, b = sample(rng, (304, 136), np.float16), sample(rng, (136, 328), np.float16)
     check_matmul(backend, a_layout(a), b_layout(b))
     assert launched[-1] == "hopper_gemm"
+
+
+@on("hopper")
+@with_tiles((128, 96), (128, 240))
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_a_transposed_product_meets_its_vectors(backend, rng, launched, tile, dtype):
+    a, b, by_column, by_row = small_integers(rng, (500, 72), (72, 264), 264, (500, 1))
+    got = backend.run(
+        sk.matmul,
+        a,
+        b,
+        epilogue=lambda x, u, v: x + u * v,
+        operands=(by_column, by_row),
+        dtype=dtype,
+    )
+    assert_equal(got, a @ b + by_column * by_row, dtype)
+    assert launched == ["hopper_gemm"]
 
 
 @on("hopper", "hopper-wide")
@@ -71,7 +110,7 @@ def test_batches_that_broadcast(backend, rng, launched, dtype):
 
 @on("hopper")
 @with_tiles((128, 128), (128, 192), (64, 64))
-def test_an_epilogue_meets_its_operands(backend, rng, launched, tile):
+def test_an_epilogue_meets_its_operands(backend, rng, launched, tile, pairing):
     a, b = small_integers(rng, (2, 300, 64), (2, 64, 520))
     by_column, residual, by_row = small_integers(rng, 520, (300, 520), (2, 300, 1))
     got = backend.run(
@@ -88,7 +127,7 @@ def test_an_epilogue_meets_its_operands(backend, rng, launched, tile):
 @on("hopper")
 @pytest.mark.parametrize("block", [64, 128])
 @pytest.mark.parametrize("masks", [["lhs"], ["rhs"], ["out", "lhs", "rhs"]], ids="+".join)
-def test_masked_products(backend, rng, launched, block, masks):
+def test_masked_products(backend, rng, launched, block, masks, pairing):
     m, n, k = 650, 520, 328
     shapes = {"out": (m, n), "lhs": (m, k), "rhs": (k, n)}
     blocks = {name: (2, *(-(-size // block) for size in shapes[name])) for name in masks}

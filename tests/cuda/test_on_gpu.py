@@ -1,5 +1,6 @@
 """What only a real GPU can show: streams, graphs, races, and arrays too large to interpret."""
 
+import operator
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -29,6 +30,15 @@ def assert_near(got, want, tolerance):
 def require_memory(gibibytes):
     if torch.cuda.mem_get_info()[0] < gibibytes << 30:
         pytest.skip(f"needs {gibibytes} GiB")
+
+
+def under_contention(call):
+    """Its results, while another stream takes processors away and so upsets the warps' timing."""
+    noise, side = randn(2048, 2048), torch.cuda.Stream()
+    for _ in range(20):
+        with torch.cuda.stream(side):
+            noise @ noise
+        yield call()
 
 
 @each_resident_call
@@ -89,14 +99,36 @@ def test_a_binary_is_not_reused_where_its_assumptions_fail(function):
     "shape", [(1 << 26,), (1 << 24, 2), (1 << 23, 3), (1 << 20, 64), (8189, 4099)], ids=str
 )
 def test_a_chained_scan_gives_the_same_bits_under_contention(shape):
-    x, noise, side = randn(*shape), randn(2048, 2048), torch.cuda.Stream()
+    x = randn(*shape)
     first = sk.cumsum(x, 0)
     assert torch.equal(first[0], x[0])
     assert (first.diff(dim=0) - x[1:]).abs().max() < 0.02  # a few ulps of sums in the thousands
-    for _ in range(20):
-        with torch.cuda.stream(side):
-            noise @ noise
-        assert torch.equal(sk.cumsum(x, 0), first)
+    for got in under_contention(lambda: sk.cumsum(x, 0)):
+        assert torch.equal(got, first)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(4096, 4096, 2048), (2550, 2552, 2040), (2300, 2312, 200), (900, 64, 64, 64)], ids=str
+)
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_a_product_is_exact_under_contention(sizes, has_residual):
+    *batch, m, n, k = sizes
+    a, b, old = (
+        torch.randint(-2, 3, (*batch, *shape), device="cuda").half()
+        for shape in ((m, k), (k, n), (m, n))
+    )
+    want = a.double() @ b.double() + has_residual * old
+    options = {"epilogue": operator.add, "operands": (old,)} if has_residual else {}
+    for got in under_contention(lambda: sk.matmul(a, b, **options)):
+        assert torch.equal(got.double(), want)
+
+
+@pytest.mark.parametrize("mask", [None, "causal"])
+def test_attention_gives_the_same_bits_under_contention(mask):
+    q, k, v = randn(3, 64, 16, 300, 64, dtype=torch.bfloat16)
+    first = sk.scaled_dot_product_attention(q, k, v, mask=mask)
+    for got in under_contention(lambda: sk.scaled_dot_product_attention(q, k, v, mask=mask)):
+        assert torch.equal(got, first)
 
 
 def test_more_than_2_to_the_32_elements():

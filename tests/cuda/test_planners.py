@@ -146,9 +146,20 @@ def test_an_odd_operand_is_copied_only_if_it_is_read_often(gpu):
     assert scratch_bytes(skinny) < weights.nbytes / 20
 
 
-def test_of_two_operands_that_split_sectors_only_the_busier_is_copied():
-    x = bf16(5000, 5000)
-    assert kernel_names(plan_of(H100, sk.matmul, x, x.T)) == ["elementwise", "hopper_gemm"]
+def test_rows_that_split_sectors_are_copied_only_for_tiles_bound_by_their_loads():
+    x, y = bf16(5000, 5000), bf16(5000, 5000).T
+    assert kernel_names(plan_of(H100, sk.matmul, x, y)) == ["hopper_gemm"]
+    assert kernel_names(plan_of(H100, sk.matmul, x[:256], y)) == ["elementwise", "hopper_gemm"]
+
+
+@pytest.mark.parametrize(
+    ("masks", "down", "across"),
+    [([], 2, 1), (["lhs"], 1, 2), (["rhs"], 2, 1), (["out"], 1, 1), (["lhs", "rhs"], 1, 1)],
+)
+def test_programs_are_paired_only_if_they_take_the_same_steps(masks, down, across):
+    x, options = bf16(8192, 8192), {f"mask_{name}": flags(64, 64) for name in masks}
+    crew = plan_of(H100, sk.block_masked_mm, x, x, 128, **options).launches[-1].arguments["CREW"]
+    assert (crew.down, crew.across) == (down, across)
 
 
 @each_gpu

@@ -153,7 +153,7 @@ _CUDA = [
         "gemm",
         "GEMM, small and batched",
         product,
-        *((BF16, _cube(side)) for side in (512, 768, 1024, 1280, 1536, 1792, 2048)),
+        *((BF16, _cube(side)) for side in (512, 768, 1024, 1280, 1536, 1792, 2048, 2304)),
         *((BF16, (batch, *_cube(side)), "nn") for batch, side in ((512, 64), (64, 256), (32, 512))),
     ),
     *group(
@@ -162,7 +162,9 @@ _CUDA = [
         product,
         *((BF16, (m, n, 4096)) for n in (14336, 4096) for m in (1, 16, 128)),
     ),
-    *group("gemm", "GEMM, unaligned rows", product, *((BF16, _cube(x)) for x in (4097, 5000))),
+    *group(
+        "gemm", "GEMM, unaligned rows", product, *((BF16, _cube(x)) for x in (3000, 4097, 5000))
+    ),
     *group("gemm", "GEMM, float32", product, (F32, _cube(4096))),
     *group(
         "gemm",

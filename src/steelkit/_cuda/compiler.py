@@ -14,10 +14,11 @@ from typing import Any, TypeAlias
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
 
-from steelkit import _debug
+from steelkit import _cache, _debug
 from steelkit._arrays.view import Scalar, View
-from steelkit._cuda import versions
+from steelkit._cuda import ptx, versions
 from steelkit._cuda.codegen import triton_dtype, triton_function
 from steelkit._cuda.driver import described_axes
 from steelkit._cuda.hardware import VECTOR_BYTES, WARP_THREADS, Hardware
@@ -162,8 +163,19 @@ def _compile(variant: Variant, hardware: Hardware) -> Any:
         binary = triton.compile(source, target, options | {"num_stages": stages})
         if binary.metadata.shared <= hardware.shared_bytes:
             break
+    if (amended := ptx.amend(binary.asm["ptx"])) != binary.asm["ptx"]:
+        binary.asm["ptx"], binary.kernel = amended, _assemble(amended, target, options)
     _debug.log(_debug.PLANS, f"compiled {name} in {time.perf_counter() - started:.2f} s")
     return binary
+
+
+def _assemble(text: str, target: GPUTarget, options: dict[str, Any]) -> bytes:
+    backend = make_backend(target)
+    key = _cache.key_for("cubin", backend.hash(), text)
+    if (cubin := _cache.read(key)) is None:
+        cubin = bytes(backend.make_cubin(text, {}, backend.parse_options(options), target.arch))
+        _cache.write(key, cubin)
+    return cubin
 
 
 def _needs_wide_indices(leaf: Any) -> bool:

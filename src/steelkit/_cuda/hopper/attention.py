@@ -12,19 +12,27 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from steelkit._cuda.hopper.barriers import arrive, keep, make_barriers, wait
 from steelkit._cuda.hopper.rings import (
+    allocate_blocks,
     block_of,
     fill,
-    make_barriers,
+    keep_ring,
     make_ring,
     place_of,
     release,
     wait_for,
 )
 from steelkit._cuda.hopper.softmax import Units, begin, finish, take_in
-from steelkit._cuda.hopper.stores import accumulator_layout, finish_stores, make_exit, store_tile
+from steelkit._cuda.hopper.stores import (
+    TEAM_WARPS,
+    Corner,
+    accumulator_layout,
+    finish_stores,
+    make_exit,
+    store_tile,
+)
 from steelkit._cuda.hopper.tickets import make_tickets, next_tile, post_ticket, read_ticket
 from steelkit._cuda.kernels.attention import AttentionTile, key_tiles
 from steelkit._cuda.kernels.matrices import banded
@@ -76,17 +84,18 @@ def hopper_attention(
     q, k, v, out, extras, schedule, lengths, band, units, TILE: AttentionTile, CREW: Crew
 ):
     work = _Work(
-        make_ring((q,), CREW.query_stages * _TEAMS, 1),
-        make_ring((k,), CREW.key_stages, _TEAMS),
-        make_ring((v,), CREW.key_stages, _TEAMS),
-        make_tickets(5, _TEAMS),
-        make_barriers(_TEAMS, 1),
+        make_ring((allocate_blocks(q, CREW.query_stages * _TEAMS),), TEAM_WARPS),
+        make_ring((allocate_blocks(k, CREW.key_stages),), _TEAMS * TEAM_WARPS),
+        make_ring((allocate_blocks(v, CREW.key_stages),), _TEAMS * TEAM_WARPS),
+        make_tickets(5, _TEAMS * TEAM_WARPS),
+        make_barriers(_TEAMS, TEAM_WARPS),
         extras,
         lengths,
         band,
         Units(*[unit.to(gl.float32) for unit in units]),
     )
-    first, second = make_exit(out, CREW.staged), make_exit(out, CREW.staged)
+    first = make_exit(out, CREW.staged, out.block_shape[3])
+    second = make_exit(out, CREW.staged, out.block_shape[3])
     follow_earlier_kernels()
     gl.warp_specialize(
         [
@@ -97,6 +106,11 @@ def hopper_attention(
         worker_num_warps=[4, 1],
         worker_num_regs=[232, 40],
     )
+    keep_ring(work.q)
+    keep_ring(work.k)
+    keep_ring(work.v)
+    keep_ring(work.tickets)
+    keep(work.turns)
 
 
 @gluon.jit
@@ -120,20 +134,20 @@ def _feed(work, q, k, v, schedule, TILE: AttentionTile):
 
         for done in range(last - first + 1):
             first_key = (last - done) * TILE.keys
-            fill(work.k, step, (k,), (place_of(k, key_head, 0, first_key, TILE.k_transposed),))
+            fill(work.k, step, k, place_of(k, key_head, 0, first_key, TILE.k_transposed))
             if step > 0:
-                fill(work.v, step - 1, (v,), (v_place,))
+                fill(work.v, step - 1, v, v_place)
             if done == 0:
                 for team in gl.static_range(_TEAMS):
                     row = row_tile * TILE.rows + team * _TEAM_ROWS
                     q_place = place_of(q, (batch, head), row, 0, False)
-                    fill(work.q, lap * _TEAMS + team, (q,), (q_place,))
+                    fill(work.q, lap * _TEAMS + team, q, q_place)
             v_place = place_of(v, key_head, first_key, 0, TILE.v_transposed)
             step += 1
         number = next_tile(number, schedule.counter)
         lap += 1
     post_ticket(work.tickets, lap, (_NO_TILE,))
-    fill(work.v, step - 1, (v,), (v_place,))
+    fill(work.v, step - 1, v, v_place)
 
 
 @gluon.jit
@@ -186,17 +200,17 @@ def _read(work, lap, TEAM: gl.constexpr):
 
 @gluon.jit
 def _take_turn(work, step, TEAM: gl.constexpr):
-    mbarrier.wait(work.turns.index(TEAM), (step + TEAM) & 1)
+    wait(work.turns, TEAM, (step + TEAM) & 1)
 
 
 @gluon.jit
 def _pass_turn(work, TEAM: gl.constexpr):
-    mbarrier.arrive(work.turns.index(1 - TEAM))
+    arrive(work.turns, 1 - TEAM)
 
 
 @gluon.jit
 def _start_scores(work, query_step, step, exists, TILE: AttentionTile):
-    unused = gl.zeros((_TEAM_ROWS, TILE.keys), gl.float32, accumulator_layout(4, TILE.keys))
+    unused = gl.zeros((_TEAM_ROWS, TILE.keys), gl.float32, accumulator_layout(TILE.keys))
     wait_for(work.k, step, exists)
     queries = block_of(work.q, query_step, 0, False)
     keys = block_of(work.k, step, 0, TILE.k_transposed)
@@ -239,7 +253,7 @@ def _hide_unseen(work, scores, tile, block):
 
 @gluon.jit
 def _query_numbers(tile, KEYS: gl.constexpr):
-    return tile.first_row + gl.arange(0, _TEAM_ROWS, gl.SliceLayout(1, accumulator_layout(4, KEYS)))
+    return tile.first_row + gl.arange(0, _TEAM_ROWS, gl.SliceLayout(1, accumulator_layout(KEYS)))
 
 
 @gluon.jit
@@ -247,4 +261,4 @@ def _store(work, out, tile, rows, sums):
     query = _query_numbers(tile, rows.weights.shape[1])
     positions = Positions(tile.head + (query,), query < work.lengths.rows)
     result = finish(rows, sums, positions, work.extras, work.units)
-    store_tile(result.to(out.staging.dtype), out, tile.head, tile.first_row, 0)
+    store_tile(result.to(out.staging.dtype), out, Corner(tile.head, tile.first_row, 0))

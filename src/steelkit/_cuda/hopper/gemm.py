@@ -1,13 +1,11 @@
 """out = epilogue(a @ b, *operands) for halves, dense or over the blocks that `live_blocks` lists.
 
-One team of eight warps multiplies large tiles. Small ones need four, and a second team then takes
-every other tile, so that one's epilogue is hidden behind the other's products.
-The operands of the epilogue are asked for before the products, and so arrive behind them.
+Two teams share a large tile, in two *layers* of rows. They take small tiles in turn, so that one's
+epilogue is hidden behind the other's products. The operands of the epilogue are asked for before
+the products, and so arrive behind them. Only the feeder works out where a tile lies: its divisions
+take half as long as a step.
 
-Gluon's shapes are powers of two, so a tile of another width is made of *parts* side by side, each
-with its own descriptor of `b` and its own accumulator.
-
-Bound by the tensor cores, or with small tiles by the bandwidth of L2.
+Bound by the tensor cores, or with small tiles by the 64 bytes a processor can take in each cycle.
 """
 
 from typing import Any, NamedTuple
@@ -17,18 +15,17 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from steelkit._cuda.hopper.rings import (
-    as_matrix,
-    block_of,
-    fill,
-    make_barriers,
-    make_ring,
-    place_of,
-    release,
-    tma_load,
-    wait_for,
+from steelkit._cuda.hopper import pairs, rings, widths
+from steelkit._cuda.hopper.barriers import arrive, keep, make_barriers, wait
+from steelkit._cuda.hopper.stores import (
+    TEAM_WARPS,
+    Corner,
+    accumulator_layout,
+    finish_stores,
+    make_exit,
+    store_tile,
 )
-from steelkit._cuda.hopper.stores import accumulator_layout, finish_stores, make_exit, store_tile
+from steelkit._cuda.hopper.tickets import make_tickets, post_ticket, read_ticket
 from steelkit._cuda.kernels.matrices import corner
 from steelkit._cuda.kernels.operands import Positions, below, load, locate
 from steelkit._cuda.kernels.overlap import follow_earlier_kernels
@@ -36,28 +33,26 @@ from steelkit._cuda.kernels.products import ProductTile, place_tile
 
 
 class Crew(NamedTuple):
+    down: int  # programs, one above the other: a pair shares its blocks of `b`
+    across: int  # or side by side, and shares those of `a`
     teams: int
+    layers: int
     stages: int
     staged: int  # slices of the result that each team can have on their way out
+    slice_columns: int
+    out_transposed: bool
     block: int  # the depth that an entry of a list stands for
 
 
 class _Work(NamedTuple):
     """What the feeder and the teams share."""
 
-    ring: Any
-    signals: Any  # a barrier for each team's turn, then one for the operand that lands for it
+    ring: Any  # with a buffer for `b`, and then one for each layer of `a`
+    tickets: Any
+    turns: Any  # a barrier for each team
+    landed: Any  # likewise: an operand of its epilogue has arrived
     sizes: Any
     tiles: Any
-    steps: Any  # of a dense tile
-    live: Any  # one LiveBlocks, or none
-
-
-class _Tile(NamedTuple):
-    batch: Any
-    row: Any
-    column: Any
-    in_lists: Any
 
 
 @gluon.jit
@@ -74,147 +69,178 @@ def hopper_gemm(
     TILE: ProductTile,
     CREW: Crew,
 ):
-    ring = make_ring((a,) + b, CREW.stages, 1)
-    work = _Work(ring, make_barriers(2 * CREW.teams, 1), sizes, tiles, steps, live)
-    first = make_exit(out, CREW.staged)
+    """`b` has a descriptor for each part. `live` holds one LiveBlocks, or else `steps` counts."""
+    PROGRAMS: gl.constexpr = CREW.down * CREW.across
+    buffers = (
+        rings.allocate_wide_blocks(b[0], CREW.stages, widths.padded(TILE.n), TILE.b_transposed),
+    )
+    for _ in gl.static_range(CREW.layers):
+        buffers = buffers + (rings.allocate_blocks(a, CREW.stages),)
+    work = _Work(
+        rings.make_ring(buffers, TEAM_WARPS * CREW.layers * PROGRAMS),
+        make_tickets(3 + len(sizes.batch), TEAM_WARPS * CREW.teams),
+        make_barriers(CREW.teams, TEAM_WARPS),
+        make_barriers(CREW.teams, 1),
+        sizes,
+        tiles,
+    )
+    widths.narrow_products(TILE.n)
+    first = make_exit(out, CREW.staged, CREW.slice_columns, CREW.out_transposed)
     if CREW.teams == 1:
         gl.warp_specialize(
             [
                 (_multiply, (work, operands, first, EPILOGUE, TILE, CREW, gl.constexpr(0))),
-                (_feed, (work, a, b, TILE, CREW)),
+                (_feed, (work, a, b, steps, live, TILE, CREW)),
+                (pairs.meet, (PROGRAMS,)),  # the rest of the feeder's group of four warps
+                (pairs.meet, (PROGRAMS,)),
             ],
-            worker_num_warps=[1],
-            worker_num_regs=[40],
+            worker_num_warps=[1, 1, 2],
+            worker_num_regs=[40, 40, 40],
         )
     else:
-        second = make_exit(out, CREW.staged)
+        second = make_exit(out, CREW.staged, CREW.slice_columns, CREW.out_transposed)
         gl.warp_specialize(
             [
                 (_multiply, (work, operands, first, EPILOGUE, TILE, CREW, gl.constexpr(0))),
                 (_multiply, (work, operands, second, EPILOGUE, TILE, CREW, gl.constexpr(1))),
-                (_feed, (work, a, b, TILE, CREW)),
+                (_feed, (work, a, b, steps, live, TILE, CREW)),
+                (pairs.meet, (PROGRAMS,)),
+                (pairs.meet, (PROGRAMS,)),
             ],
-            worker_num_warps=[4, 1],
-            worker_num_regs=[232, 40],
+            worker_num_warps=[4, 1, 1, 2],
+            worker_num_regs=[232, 40, 40, 40],
         )
+    rings.keep_ring(work.ring)
+    rings.keep_ring(work.tickets)
+    keep(work.turns)
+    keep(work.landed)
 
 
 @gluon.jit
-def _feed(work, a, b, TILE: ProductTile, CREW: Crew):
+def _feed(work, a, b, dense_steps, live, TILE: ProductTile, CREW: Crew):
     STEPS: gl.constexpr = CREW.block // TILE.k  # for each block
+    lap = 0
     step = 0
+    pairs.meet(CREW.down * CREW.across)
     for number in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
-        tile = _place(work, number, TILE, CREW)
-        follow_earlier_kernels()
-        block = _block_number(work, tile, 0, True)
-        steps = _count_steps(work, tile, STEPS)
+        tile = _place(number, work.sizes, TILE, CREW)
+        in_lists = (
+            Positions(tile.batch + (tile.row // CREW.block, tile.column // CREW.block), True),
+        )
+        if len(live) > 0:
+            follow_earlier_kernels()
+            steps = gl.load(locate(live[0].counts, in_lists)) * STEPS
+        else:
+            steps = dense_steps.to(gl.int32)
+        post_ticket(work.tickets, lap, (steps, tile.row, tile.column) + tile.batch)
+        follow_earlier_kernels()  # only now, or the divisions would be put off until after it
+        block = _block_number(live, in_lists, 0, True)
         for done in range(steps):
             depth = block * CREW.block + done % STEPS * TILE.k
-            block = _block_number(work, tile, (done + 1) // STEPS, done + 1 < steps)
-            places = (place_of(a, tile.batch, tile.row, depth, TILE.a_transposed),)
-            for part in gl.static_range(len(b)):
-                left = tile.column + _start(TILE.n, part)
-                places = places + (place_of(b[part], tile.batch, depth, left, TILE.b_transposed),)
-            fill(work.ring, step, (a,) + b, places)
+            block = _block_number(live, in_lists, (done + 1) // STEPS, done + 1 < steps)
+            _load_step(work.ring, step, a, b, tile, depth, TILE, CREW)
             step += 1
+        lap += 1
+    pairs.part_ways(CREW.down * CREW.across, work.ring, step)
 
 
 @gluon.jit
-def _place(work, number, TILE: ProductTile, CREW: Crew):
-    batch, row, column, _ = place_tile(number, work.sizes, TILE)
-    in_lists = Positions(batch + (row // CREW.block, column // CREW.block), True)
-    return _Tile(batch, row, column, (in_lists,))
+def _place(number, sizes, TILE: ProductTile, CREW: Crew):
+    ROWS: gl.constexpr = TILE.m * CREW.down
+    COLUMNS: gl.constexpr = TILE.n * CREW.across
+    of_pair = number // (CREW.down * CREW.across)
+    batch, row, column, _ = place_tile(of_pair, sizes, ROWS, COLUMNS, TILE.bands_columns)
+    return Corner(batch, row + number % CREW.down * TILE.m, column + number % CREW.across * TILE.n)
 
 
 @gluon.jit
-def _count_steps(work, tile, STEPS: gl.constexpr):
-    if len(work.live) > 0:
-        return gl.load(locate(work.live[0].counts, tile.in_lists)) * STEPS
-    else:
-        return work.steps.to(gl.int32)
-
-
-@gluon.jit
-def _block_number(work, tile, entry, exists):
-    if len(work.live) > 0:
-        return gl.load(locate(work.live[0].blocks, tile.in_lists) + entry, exists, other=0)
+def _block_number(live, in_lists, entry, exists):
+    if len(live) > 0:
+        return gl.load(locate(live[0].blocks, in_lists) + entry, exists, other=0)
     else:
         return entry
+
+
+@gluon.jit
+def _load_step(ring, step, a, b, tile, depth, TILE: ProductTile, CREW: Crew):
+    slot, full = rings.claim_for_loads(ring, step, (a,) * CREW.layers + b)
+    for layer in gl.static_range(CREW.layers):
+        top = tile.row + layer * (TILE.m // CREW.layers)
+        place = rings.place_of(a, tile.batch, top, depth, TILE.a_transposed)
+        pairs.load_for(CREW.across, step, a, place, full, ring.buffers[1 + layer].index(slot))
+    whole = ring.buffers[0].index(slot)
+    for part in gl.static_range(len(b)):
+        left = tile.column + widths.part_start(TILE.n, part)
+        place = rings.place_of(b[part], tile.batch, depth, left, TILE.b_transposed)
+        block = rings.columns_of(whole, widths.part_start(TILE.n, part), b[part], TILE.b_transposed)
+        pairs.load_for(CREW.down, step, b[part], place, full, block)
 
 
 @gluon.jit
 def _multiply(
     work, operands, out, EPILOGUE: gl.constexpr, TILE: ProductTile, CREW: Crew, TEAM: gl.constexpr
 ):
-    PARTS: gl.constexpr = len(work.ring.buffers) - 1
+    ROWS: gl.constexpr = TILE.m // CREW.layers
+    TURNS: gl.constexpr = CREW.teams // CREW.layers
+    landed = work.landed.memory.index(TEAM)
     lap = 0
     step = 0
+    pairs.meet(CREW.down * CREW.across)
     follow_earlier_kernels()
-    for number in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
-        tile = _place(work, number, TILE, CREW)
-        steps = _count_steps(work, tile, CREW.block // TILE.k)
-        if lap % CREW.teams == TEAM:
-            phase = lap // CREW.teams & 1
-            landed = work.signals.index(CREW.teams + TEAM)
-            zeros = ()
+    for _ in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
+        ticket = read_ticket(work.tickets, lap)
+        steps = ticket[0]
+        if lap % TURNS == TEAM % TURNS:
+            place = [field.to(work.tiles.dtype) for field in ticket[1:]]
+            tile = Corner(place[2:], place[0] + TEAM % CREW.layers * ROWS, place[1])
+            phase = lap // TURNS & 1
             requests = ()
-            for part in gl.static_range(PARTS):
-                zeros = zeros + (_zeros(TILE.m, _width(TILE.n, part)),)
-                groups = _positions(tile, zeros[part], _start(TILE.n, part), work.sizes)
+            for part in gl.static_range(widths.count_parts(TILE.n)):
+                groups = _positions(tile, work.sizes, ROWS, TILE.n, part)
                 requests = requests + ([_request(x, tile, groups, out, landed) for x in operands],)
 
-            products = _products(work, zeros, step, steps, phase, TILE, CREW, TEAM)
+            products = _products(work, step, steps, phase, TILE, CREW, TEAM)
 
-            for part in gl.static_range(PARTS):
-                values = [_receive(x, zeros[part], landed, phase) for x in requests[part]]
-                result = gl.broadcast(EPILOGUE(products[part], *values)[0], zeros[part])[0]
-                store_tile(result, out, tile.batch, tile.row, tile.column, _start(TILE.n, part))
+            for part in gl.static_range(len(products)):
+                values = [_receive(x, products[part], landed, phase) for x in requests[part]]
+                result = gl.broadcast(EPILOGUE(products[part], *values)[0], products[part])[0]
+                store_tile(result, out, tile, widths.part_start(TILE.n, part), CREW.out_transposed)
         step += steps
         lap += 1
     finish_stores()
 
 
 @gluon.jit
-def _products(work, zeros, first, steps, phase, TILE: ProductTile, CREW: Crew, TEAM: gl.constexpr):
-    PARTS: gl.constexpr = len(zeros)
-    sums = zeros
-    if CREW.teams == 2:
-        mbarrier.wait(work.signals.index(TEAM), phase ^ (1 - TEAM))
+def _products(work, first, steps, phase, TILE: ProductTile, CREW: Crew, TEAM: gl.constexpr):
+    """The parts of the team's layer."""
+    PROGRAMS: gl.constexpr = CREW.down * CREW.across
+    COLUMNS: gl.constexpr = widths.padded(TILE.n)
+    sums = gl.zeros((TILE.m // CREW.layers, COLUMNS), gl.float32, accumulator_layout(COLUMNS))
+    if CREW.teams > CREW.layers:
+        wait(work.turns, TEAM, phase ^ (1 - TEAM))
     for step in range(first, first + steps):
-        wait_for(work.ring, step)
-        a_block = block_of(work.ring, step, 0, TILE.a_transposed)
-        pending = ()
-        for part in gl.static_range(PARTS):
-            b_block = block_of(work.ring, step, 1 + part, TILE.b_transposed)
-            pending = pending + (hopper.warpgroup_mma(a_block, b_block, sums[part], is_async=True),)
-        sums = _wait_for_products(PARTS, pending)
-        release(work.ring, step - 1, step > first)
-    if CREW.teams == 2:
-        mbarrier.arrive(work.signals.index(1 - TEAM))
-    sums = _wait_for_products(0, sums)
-    release(work.ring, first + steps - 1, steps > 0)
-    return sums
+        rings.wait_for(work.ring, step)
+        a_block = rings.block_of(work.ring, step, 1 + TEAM % CREW.layers, TILE.a_transposed)
+        b_block = rings.block_of(work.ring, step, 0, TILE.b_transposed)
+        pending = hopper.warpgroup_mma(a_block, b_block, sums, is_async=True)
+        sums = hopper.warpgroup_mma_wait(1, (pending,))
+        rings.release(work.ring, step - 1, step > first, PROGRAMS)
+    if CREW.teams > CREW.layers:
+        arrive(work.turns, 1 - TEAM)
+    sums = hopper.warpgroup_mma_wait(0, (sums,))
+    rings.release(work.ring, first + steps - 1, steps > 0, PROGRAMS)
+    return widths.parts_of(sums, TILE.n)
 
 
 @gluon.jit
-def _wait_for_products(LEFT_RUNNING: gl.constexpr, pending):
-    sums = hopper.warpgroup_mma_wait(LEFT_RUNNING, pending)
-    return sums if len(pending) > 1 else (sums,)
-
-
-@gluon.jit
-def _zeros(ROWS: gl.constexpr, COLUMNS: gl.constexpr):
-    return gl.zeros((ROWS, COLUMNS), gl.float32, accumulator_layout(gl.num_warps(), COLUMNS))
-
-
-@gluon.jit
-def _positions(tile, like, FIRST: gl.constexpr, sizes):
-    rows = gl.arange(0, like.shape[0], gl.SliceLayout(1, like.type.layout))[:, None]
-    columns = gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))[None, :]
+def _positions(tile, sizes, ROWS: gl.constexpr, WIDTH: gl.constexpr, PART: gl.constexpr):
+    COLUMNS: gl.constexpr = widths.part_width(WIDTH, PART)
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, accumulator_layout(COLUMNS)))[:, None]
+    columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, accumulator_layout(COLUMNS)))[None, :]
     return (
         Positions(tile.batch, True),
         below(tile.row + rows, sizes.m),
-        below(tile.column + FIRST + columns, sizes.n),
+        below(tile.column + widths.part_start(WIDTH, PART) + columns, sizes.n),
     )
 
 
@@ -225,7 +251,7 @@ def _request(operand, tile, groups, out, landed):
         finish_stores()
         block = out.staging.index(0)
         mbarrier.expect(landed, operand.block_type.nbytes)
-        tma_load(operand, corner(operand, tile.batch, tile.row, tile.column), landed, block)
+        rings.tma_load(operand, corner(operand, tile.batch, tile.row, tile.column), landed, block)
         return block
     else:
         return load(operand, groups)
@@ -235,22 +261,6 @@ def _request(operand, tile, groups, out, landed):
 def _receive(request, like, landed, phase):
     if isinstance(request, gl.shared_memory_descriptor):
         mbarrier.wait(landed, phase)
-        return as_matrix(request).load(like.type.layout)
+        return rings.as_matrix(request).load(like.type.layout)
     else:
         return request
-
-
-@gluon.constexpr_function
-def part_widths(width):
-    """The powers of two that add up to it, widest first."""
-    return [1 << bit for bit in reversed(range(width.bit_length())) if width >> bit & 1]
-
-
-@gluon.constexpr_function
-def _width(width, part):
-    return part_widths(width)[part]
-
-
-@gluon.constexpr_function
-def _start(width, part):
-    return sum(part_widths(width)[:part])

@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from steelkit._cuda.hopper.barriers import arrive, keep, make_barriers, wait
 from steelkit._cuda.kernels.matrices import corner
 from steelkit._cuda.versions import tma_copies
 
@@ -19,15 +20,19 @@ tma_load, _ = tma_copies()
 class Ring(NamedTuple):
     buffers: Any  # for each thing that a step brings, its place in every slot
     full: Any  # a barrier for each slot: the blocks have arrived
-    free: Any  # likewise: every reader is done
+    free: Any  # likewise: every warp that reads them is done
 
 
 @gluon.jit
-def make_ring(descriptors, STAGES: gl.constexpr, READERS: gl.constexpr):
-    buffers = ()
-    for number in gl.static_range(len(descriptors)):
-        buffers = buffers + (allocate_blocks(descriptors[number], STAGES),)
-    return Ring(buffers, make_barriers(STAGES, 1), make_barriers(STAGES, READERS))
+def make_ring(buffers, READING_WARPS: gl.constexpr):
+    STAGES: gl.constexpr = buffers[0].shape[0]
+    return Ring(buffers, make_barriers(STAGES, 1), make_barriers(STAGES, READING_WARPS))
+
+
+@gluon.jit
+def keep_ring(ring):
+    keep(ring.full)
+    keep(ring.free)
 
 
 @gluon.jit
@@ -37,11 +42,19 @@ def allocate_blocks(descriptor, COUNT: gl.constexpr):
 
 
 @gluon.jit
-def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for number in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(number), count=ARRIVALS)
-    return barriers
+def allocate_wide_blocks(
+    descriptor, COUNT: gl.constexpr, COLUMNS: gl.constexpr, TRANSPOSED: gl.constexpr
+):
+    """Each has room for several of the descriptor's, side by side."""
+    shape: gl.constexpr = _widened(COUNT, descriptor.block_type, COLUMNS, TRANSPOSED)
+    return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
+
+
+@gluon.jit
+def columns_of(wide_block, FIRST: gl.constexpr, descriptor, TRANSPOSED: gl.constexpr):
+    """As many as one copy moves."""
+    AXIS: gl.constexpr = len(wide_block.shape) - 1 - TRANSPOSED
+    return wide_block.slice(FIRST, descriptor.block_shape[AXIS], AXIS)
 
 
 @gluon.jit
@@ -57,22 +70,29 @@ def place_of(descriptor, batch, row, column, TRANSPOSED: gl.constexpr):
 def claim(ring, step):
     """A step's slot, once it is free."""
     slot = slot_of(ring, step)
-    mbarrier.wait(ring.free.index(slot), _phase_of(ring, step) ^ 1)  # at first this passes at once
+    wait(ring.free, slot, _phase_of(ring, step) ^ 1)  # at first this passes at once
     return slot
 
 
 @gluon.jit
-def fill(ring, step, descriptors, places):
+def claim_for_loads(ring, step, descriptors):
+    """A step's slot, and the barrier that a load through each of these must count on."""
     slot = claim(ring, step)
-    full = ring.full.index(slot)
+    full = ring.full.memory.index(slot)
     mbarrier.expect(full, _total_bytes(descriptors))
-    for number in gl.static_range(len(descriptors)):
-        tma_load(descriptors[number], places[number], full, ring.buffers[number].index(slot))
+    return slot, full
+
+
+@gluon.jit
+def fill(ring, step, descriptor, place):
+    """For a ring of one buffer."""
+    slot, full = claim_for_loads(ring, step, (descriptor,))
+    tma_load(descriptor, place, full, ring.buffers[0].index(slot))
 
 
 @gluon.jit
 def wait_for(ring, step, wanted=True):
-    mbarrier.wait(ring.full.index(slot_of(ring, step)), _phase_of(ring, step), pred=wanted)
+    wait(ring.full, slot_of(ring, step), _phase_of(ring, step), wanted)
 
 
 @gluon.jit
@@ -85,8 +105,8 @@ def block_of(ring, step, NUMBER: gl.constexpr, TRANSPOSED: gl.constexpr):
 
 
 @gluon.jit
-def release(ring, step, wanted=True):
-    mbarrier.arrive(ring.free.index(slot_of(ring, step)), pred=wanted)
+def release(ring, step, wanted=True, PROGRAMS: gl.constexpr = 1):
+    arrive(ring.free, slot_of(ring, step), wanted, PROGRAMS)
 
 
 @gluon.jit
@@ -98,12 +118,19 @@ def as_matrix(block):
 
 @gluon.jit
 def slot_of(ring, step):
-    return (gl.cast(step, gl.uint32) % ring.full.shape[0]).to(gl.int32)
+    return (gl.cast(step, gl.uint32) % ring.buffers[0].shape[0]).to(gl.int32)
 
 
 @gluon.jit
 def _phase_of(ring, step):
-    return (gl.cast(step, gl.uint32) // ring.full.shape[0] & 1).to(gl.int32)
+    return (gl.cast(step, gl.uint32) // ring.buffers[0].shape[0] & 1).to(gl.int32)
+
+
+@gluon.constexpr_function
+def _widened(count, block_type, columns, transposed):
+    shape = [count, *block_type.shape]
+    shape[-1 - transposed] = columns
+    return shape
 
 
 @gluon.constexpr_function

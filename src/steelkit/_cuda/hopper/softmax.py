@@ -51,7 +51,7 @@ class _Block(NamedTuple):
 
 @gluon.jit
 def begin(scores, units, VALUE_DEPTH: gl.constexpr, DTYPE: gl.constexpr):
-    LAYOUT: gl.constexpr = accumulator_layout(4, VALUE_DEPTH)
+    LAYOUT: gl.constexpr = accumulator_layout(VALUE_DEPTH)
     peak = gl.max(scores, 1)
     block = _weigh(scores, finite_peak(peak), units, VALUE_DEPTH, DTYPE)
     sums = gl.zeros((scores.shape[0], VALUE_DEPTH), gl.float32, LAYOUT)
@@ -86,7 +86,7 @@ def finish(rows, sums, positions, extras, units):
 
 @gluon.jit
 def _weigh(scores, peak, units, VALUE_DEPTH: gl.constexpr, DTYPE: gl.constexpr):
-    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(4, VALUE_DEPTH), 2)
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(VALUE_DEPTH), 2)
     unit, origin = _unit_and_origin(peak, units)
     weights = fast_exp2(gl.fma(scores, unit[:, None], -origin[:, None]))
     by_thread = weights.reshape(scores.shape[0], scores.shape[1] // 8, 4, 2)

@@ -1,4 +1,4 @@
-"""From a team's registers to memory, through one or two blocks of shared memory.
+"""From a team's registers to memory, through a few blocks of shared memory.
 
 TMA drops what lies past the edges, and the team need not wait for it.
 """
@@ -9,11 +9,20 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from steelkit._cuda.hopper.rings import allocate_blocks, as_matrix
-from steelkit._cuda.kernels.matrices import corner
+from steelkit._cuda.hopper.rings import allocate_wide_blocks, as_matrix, columns_of, place_of
 from steelkit._cuda.versions import tma_copies
 
 _, _tma_store = tma_copies()
+
+TEAM_WARPS = gl.constexpr(4)
+
+
+class Corner(NamedTuple):
+    """Where a tile begins."""
+
+    batch: Any
+    row: Any
+    column: Any
 
 
 class Exit(NamedTuple):
@@ -22,31 +31,51 @@ class Exit(NamedTuple):
 
 
 @gluon.jit
-def make_exit(descriptor, BLOCKS: gl.constexpr):
-    return Exit(descriptor, allocate_blocks(descriptor, BLOCKS))
+def make_exit(
+    descriptor, BLOCKS: gl.constexpr, COLUMNS: gl.constexpr, TRANSPOSED: gl.constexpr = False
+):
+    return Exit(descriptor, allocate_wide_blocks(descriptor, BLOCKS, COLUMNS, TRANSPOSED))
 
 
 @gluon.constexpr_function
-def accumulator_layout(warps, columns):
-    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 16])
+def accumulator_layout(columns):
+    return gl.NVMMADistributedLayout([3, 0], [TEAM_WARPS.value, 1], [16, columns, 16])
 
 
 @gluon.jit
-def store_tile(values, out, batch, row, column, FIRST: gl.constexpr = 0):
-    """Store the part of the tile at (row, column) that begins with its column FIRST."""
+def halves(values):
+    """The left and the right one."""
+    return values.reshape(values.shape[0], 2, values.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@gluon.jit
+def store_tile(values, out, tile, FIRST: gl.constexpr = 0, TRANSPOSED: gl.constexpr = False):
+    """Store the part of a tile that begins with its column FIRST.
+
+    If TRANSPOSED, the descriptor is that of the result's transpose, and a slice may take several
+    copies: its columns are then lines of memory, of which any number can be stored at full speed.
+    """
     BLOCKS: gl.constexpr = out.staging.shape[0]
-    WIDTH: gl.constexpr = out.staging.shape[len(out.staging.shape) - 1]
-    HALF: gl.constexpr = values.shape[1] // 2
-    if HALF >= WIDTH:
-        left, right = values.reshape(values.shape[0], 2, HALF).permute(0, 2, 1).split()
-        store_tile(left, out, batch, row, column, FIRST)
-        store_tile(right, out, batch, row, column, FIRST + HALF)
+    WIDTH: gl.constexpr = out.staging.shape[len(out.staging.shape) - 1 - TRANSPOSED]
+    COPIED: gl.constexpr = out.descriptor.block_shape[len(out.staging.shape) - 2 - TRANSPOSED]
+    COLUMNS: gl.constexpr = values.shape[1]
+    if COLUMNS > WIDTH:
+        left, right = halves(values)
+        store_tile(left, out, tile, FIRST, TRANSPOSED)
+        store_tile(right, out, tile, FIRST + COLUMNS // 2, TRANSPOSED)
     else:
         block = out.staging.index(FIRST // WIDTH % BLOCKS)
-        tma.store_wait(BLOCKS - 1 if FIRST > 0 else 0)
-        as_matrix(block).store(values)
+        if FIRST % WIDTH == 0:
+            tma.store_wait((BLOCKS - 1) * WIDTH // COPIED if FIRST > 0 else 0)
+        if TRANSPOSED:
+            as_matrix(block).slice(FIRST % WIDTH, COLUMNS, 0).permute((1, 0)).store(values)
+        else:
+            as_matrix(block).store(values)
         fence_async_shared()
-        _tma_store(out.descriptor, corner(out.descriptor, batch, row, column + FIRST), block)
+        for column in gl.static_range(FIRST, FIRST + COLUMNS, COPIED):
+            place = place_of(out.descriptor, tile.batch, tile.row, tile.column + column, TRANSPOSED)
+            source = columns_of(block, column % WIDTH, out.descriptor, TRANSPOSED)
+            _tma_store(out.descriptor, place, source)
 
 
 @gluon.jit

@@ -6,20 +6,20 @@ end together. Which program takes a tile does not affect its bits.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from steelkit._cuda.hopper.rings import Ring, claim, make_barriers, release, slot_of, wait_for
+from steelkit._cuda.hopper.barriers import arrive
+from steelkit._cuda.hopper.rings import claim, make_ring, release, slot_of, wait_for
 
 _STAGES = gl.constexpr(4)
 
 
 @gluon.jit
-def make_tickets(FIELDS: gl.constexpr, READERS: gl.constexpr):
+def make_tickets(FIELDS: gl.constexpr, READING_WARPS: gl.constexpr):
     LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     fields = ()
     for _ in gl.static_range(FIELDS):
         fields = fields + (gl.allocate_shared_memory(gl.int32, [_STAGES, 1], LAYOUT),)
-    return Ring(fields, make_barriers(_STAGES, 1), make_barriers(_STAGES, READERS))
+    return make_ring(fields, READING_WARPS)
 
 
 @gluon.jit
@@ -37,7 +37,7 @@ def post_ticket(tickets, lap, fields):
     for number in gl.static_range(len(fields)):
         value = gl.full([1], gl.cast(fields[number], gl.int32), gl.int32, _everywhere(1))
         tickets.buffers[number].index(slot).store(value)
-    mbarrier.arrive(tickets.full.index(slot))
+    arrive(tickets.full, slot)
 
 
 @gluon.jit

@@ -50,7 +50,7 @@ def _tile(
     TILE: ProductTile,
     ARITHMETIC: Arithmetic,
 ):
-    batch, row, column, split = place_tile(number, sizes, TILE)
+    batch, row, column, split = place_tile(number, sizes, TILE.m, TILE.n, TILE.bands_columns)
     product = tl.zeros((TILE.m, TILE.n), ARITHMETIC.accumulator)
     for step in range(steps):
         depth = (split * steps + step) * TILE.k

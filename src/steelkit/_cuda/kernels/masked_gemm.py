@@ -30,7 +30,8 @@ def masked_gemm(
 ):
     follow_earlier_kernels()
     STEPS: tl.constexpr = BLOCK // TILE.k  # for each block
-    batch, row, column, split = place_tile(tl.program_id(0), sizes, TILE)
+    number = tl.program_id(0)
+    batch, row, column, split = place_tile(number, sizes, TILE.m, TILE.n, TILE.bands_columns)
     place = Positions(batch + (row // BLOCK, column // BLOCK), True)
     count = share_of_list(live, place, split, sizes.splits)
     blocks = locate(live.blocks, (place,)) + split

@@ -41,16 +41,18 @@ class ProductTile(NamedTuple):
 
 
 @triton.jit
-def place_tile(number, sizes, TILE: ProductTile):
+def place_tile(
+    number, sizes, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BANDS_COLUMNS: tl.constexpr
+):
     """The batch indices, first row, first column and split of a tile."""
-    down = tl.cdiv(sizes.m, TILE.m)
-    across = tl.cdiv(sizes.n, TILE.n)
+    down = tl.cdiv(sizes.m, ROWS)
+    across = tl.cdiv(sizes.n, COLUMNS)
     matrix, split, within = digits(number, (sizes.splits, down * across))
-    if TILE.bands_columns:
+    if BANDS_COLUMNS:
         column, row = banded(within, across, down, sizes.band)
     else:
         row, column = banded(within, down, across, sizes.band)
-    return unravel(matrix, sizes.batch), row * TILE.m, column * TILE.n, split
+    return unravel(matrix, sizes.batch), row * ROWS, column * COLUMNS, split
 
 
 @triton.jit

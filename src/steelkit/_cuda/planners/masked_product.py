@@ -9,7 +9,7 @@ from steelkit._cuda.kernels.live_blocks import LiveBlocks, live_blocks
 from steelkit._cuda.kernels.masked_gemm import masked_gemm
 from steelkit._cuda.kernels.masked_gemv import masked_gemv
 from steelkit._cuda.plan import Launch, Plan
-from steelkit._cuda.planners import gemm_tiles, hopper_gemm
+from steelkit._cuda.planners import gemm_tiles, hopper_gemm, hopper_tiles
 from steelkit._cuda.planners.folds import fold_traits
 from steelkit._cuda.planners.gemm_tiles import WARPGROUP_ROWS
 from steelkit._cuda.planners.matrices import is_transposed
@@ -58,7 +58,7 @@ def plan_masked_product(plan: Plan, problem: ProductProblem) -> None:
 def _plan_gemm(plan: Plan, problem: ProductProblem) -> None:
     live, arithmetic = _plan_lists(plan, problem), arithmetic_of(plan, problem)
     limits, accumulators = _tile_limits(problem), 1 + len(live.scales)
-    if not live.scales and (fast := hopper_gemm.choose_tiling(problem, plan.hardware, limits)):
+    if not live.scales and (fast := hopper_tiles.choose_tiling(problem, plan.hardware, limits)):
         hopper_gemm.plan_hopper_gemm(plan, problem, fast, live)
         return
     tiling = gemm_tiles.choose_tiling(problem, arithmetic, plan.hardware, limits, accumulators)

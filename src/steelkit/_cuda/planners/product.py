@@ -12,7 +12,7 @@ from steelkit._cuda.kernels.gemm import gemm
 from steelkit._cuda.kernels.matrices import Arithmetic
 from steelkit._cuda.kernels.products import ProductTile
 from steelkit._cuda.plan import Descriptor, Function, Launch, Plan
-from steelkit._cuda.planners import gemm_tiles, hopper_gemm
+from steelkit._cuda.planners import gemm_tiles, hopper_gemm, hopper_tiles
 from steelkit._cuda.planners.gemm_tiles import Tile
 from steelkit._cuda.planners.matrices import (
     can_store_by_tma,
@@ -56,7 +56,7 @@ def plan_product(plan: Plan, problem: ProductProblem) -> None:
         return
     if is_transposed(problem.out):
         problem = problem.transpose()
-    if hopper_tiling := hopper_gemm.choose_tiling(problem, plan.hardware):
+    if hopper_tiling := hopper_tiles.choose_tiling(problem, plan.hardware):
         hopper_gemm.plan_hopper_gemm(plan, problem, hopper_tiling)
         return
     arithmetic = arithmetic_of(plan, problem)

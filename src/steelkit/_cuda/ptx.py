@@ -1,0 +1,62 @@
+"""Three edits to a kernel's PTX, for what Hopper can do and Gluon in Triton 3.6 cannot say.
+
+Inline assembly cannot be given a block of shared memory or a descriptor. So a kernel leaves a
+*mark*, a comment, beside the instruction that Triton writes for it, and `amend` does the rest.
+"""
+
+import re
+
+import triton
+
+_MARK = "// steelkit:"
+BARRIER_ADDRESS = f"mov.u32 $0, 0; {_MARK} barrier"  # of the one that was just initialised
+MULTICAST_BEGINS, MULTICAST_ENDS = f"{_MARK} multicast", f"{_MARK} end"
+PRODUCT_COLUMNS = f"{_MARK} columns"  # and their number
+
+_INIT_AND_ADDRESS = re.compile(
+    rf"(mbarrier\.init\S* \[(%r\d+)\](?:(?!mbarrier\.).)*?mov\.u32 %r\d+), 0; {_MARK} barrier",
+    re.DOTALL,
+)
+_MULTICAST = re.compile(f"{MULTICAST_BEGINS}(.*?){MULTICAST_ENDS}", re.DOTALL)
+_TMA_LOAD = re.compile(r"(cp\.async\.bulk\.tensor\.\dd)\.shared::\w+(\.global\S*::bytes) ([^;]*);")
+_COLUMNS = re.compile(rf"{PRODUCT_COLUMNS} (\d+)")
+_PRODUCT = re.compile(r"(wgmma\.mma_async\S*\.m64n)\d+(k16\.f32\S*) {([^}]*)}")
+_BODY = "\n{\n"
+_BOTH_PROGRAMS = 0b11
+
+
+def amend(ptx: str) -> str:
+    """Raises if Triton has not written what a mark expects."""
+    amended = _narrow_products(_multicast(_INIT_AND_ADDRESS.sub(r"\1, \2;", ptx)))
+    if _MARK in amended:
+        raise RuntimeError(
+            f"Triton {triton.__version__} wrote PTX that steelkit does not know; turn off Triton's "
+            "instrumentation, or install a version from 3.6 to 3.9"
+        )
+    return amended
+
+
+def _multicast(ptx: str) -> str:
+    """The marked loads go to both programs of a pair, and the kernel is launched in pairs."""
+
+    def to_both(marked: re.Match[str]) -> str:
+        load = rf"\1.shared::cluster\2.multicast::cluster \3, {_BOTH_PROGRAMS};"
+        loads, count = _TMA_LOAD.subn(load, marked[1])
+        return loads if count else marked[0]
+
+    ptx, count = _MULTICAST.subn(to_both, ptx)
+    return ptx.replace(_BODY, f"\n.reqnctapercluster 2{_BODY}", 1) if count else ptx
+
+
+def _narrow_products(ptx: str) -> str:
+    """Every product computes only its first columns, of which a thread holds half as many sums."""
+    if not (mark := _COLUMNS.search(ptx)):
+        return ptx
+    columns = int(mark[1])
+
+    def narrowed(product: re.Match[str]) -> str:
+        sums = ",".join(product[3].split(",")[: columns // 2])
+        return f"{product[1]}{columns}{product[2]} {{{sums}}}"
+
+    ptx, count = _PRODUCT.subn(narrowed, ptx)
+    return _COLUMNS.sub("", ptx) if count else ptx

@@ -20,7 +20,7 @@ def has_gpu() -> bool:
 
 
 class CudaArena(Arena):
-    _FULL_ROUNDS = 5
+    _FULL_ROUNDS = 11  # the clock swings by several percent under the power limit
     PEAK_SIDE = 8192
     COPY_BYTES = 512 << 20
     _STINT_SECONDS = 0.004

@@ -62,7 +62,7 @@ def _reinterpret(array: np.ndarray, dtype: DType) -> torch.Tensor:
     return torch.from_numpy(array.view(f"i{dtype.itemsize}")).view(torch_dtype(dtype))
 
 
-def cuda_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], torch.Tensor]:
+def _cuda_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], torch.Tensor]:
     """As `torch.compile`'s code allocates, in a third of the time that `torch.empty` takes."""
     empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
     layout = torch.empty(shape, dtype=torch_dtype(dtype), device="meta")
@@ -143,7 +143,7 @@ class TorchLibrary(Library):
 
     def allocator(self, shape: Shape, dtype: DType, device: Device) -> Callable[[], Array]:
         if device != CPU:
-            return cuda_allocator(shape, dtype, device.ordinal)
+            return _cuda_allocator(shape, dtype, device.ordinal)
         if math.prod(shape) * dtype.itemsize >= _HUGE_PAGE_BYTES:
             return lambda: _reinterpret(np.empty(shape, dtype.numpy), dtype)
         return functools.partial(torch.empty, shape, dtype=torch_dtype(dtype), device="cpu")

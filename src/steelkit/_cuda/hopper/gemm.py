@@ -10,6 +10,7 @@ Bound by the tensor cores, or with small tiles by the 64 bytes a processor can t
 
 from typing import Any, NamedTuple
 
+from triton import next_power_of_2
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -72,7 +73,7 @@ def hopper_gemm(
     """`b` has a descriptor for each part. `live` holds one LiveBlocks, or else `steps` counts."""
     PROGRAMS: gl.constexpr = CREW.down * CREW.across
     buffers = (
-        rings.allocate_wide_blocks(b[0], CREW.stages, widths.padded(TILE.n), TILE.b_transposed),
+        rings.allocate_wide_blocks(b[0], CREW.stages, next_power_of_2(TILE.n), TILE.b_transposed),
     )
     for _ in gl.static_range(CREW.layers):
         buffers = buffers + (rings.allocate_blocks(a, CREW.stages),)
@@ -214,7 +215,7 @@ def _multiply(
 def _products(work, first, steps, phase, TILE: ProductTile, CREW: Crew, TEAM: gl.constexpr):
     """The parts of the team's layer."""
     PROGRAMS: gl.constexpr = CREW.down * CREW.across
-    COLUMNS: gl.constexpr = widths.padded(TILE.n)
+    COLUMNS: gl.constexpr = next_power_of_2(TILE.n)
     sums = gl.zeros((TILE.m // CREW.layers, COLUMNS), gl.float32, accumulator_layout(COLUMNS))
     if CREW.teams > CREW.layers:
         wait(work.turns, TEAM, phase ^ (1 - TEAM))

@@ -33,11 +33,6 @@ def part_start(width, part):
     return sum(part_widths(width)[:part])
 
 
-@gluon.constexpr_function
-def padded(width):
-    return 1 << (width - 1).bit_length()
-
-
 @gluon.jit
 def narrow_products(WIDTH: gl.constexpr):
     if count_parts(WIDTH) > 1:

@@ -37,6 +37,7 @@ class DType(Enum):
         return self.name
 
     __str__ = __repr__
+    __hash__ = object.__hash__  # Enum's own is written in Python
 
     @property
     def widened(self) -> "DType":

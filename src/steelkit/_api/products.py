@@ -27,7 +27,7 @@ def matmul(
     >>> sk.matmul(np.eye(2), [1.0, -2.0], epilogue=lambda x, c: sk.math.relu(x + c), operands=(1,))
     array([2., 0.])
     """
-    return products.product("matmul", a, b, epilogue, operands, precision, dtype, out)
+    return products.matmul(a, b, epilogue, operands, precision, dtype, out)
 
 
 def addmm(
@@ -75,6 +75,6 @@ def block_masked_mm(
     array([64.])
     """
     masks = (mask_out, mask_lhs, mask_rhs)
-    return products.product(
-        "block_masked_mm", a, b, epilogue, operands, precision, dtype, out, block_size, masks
+    return products.block_masked_mm(
+        a, b, block_size, masks, epilogue, operands, precision, dtype, out
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from steelkit._arrays.library import CPU, Array, Device, Library
 from steelkit._arrays.numpy_arrays import NUMPY
@@ -18,7 +19,7 @@ _INT64 = range(-(1 << 63), 1 << 63)
 
 
 def library_of(kind: type) -> Library | None:
-    if issubclass(kind, np.ndarray):
+    if issubclass(kind, ndarray):
         return NUMPY
     if any((base.__module__, base.__name__) == ("torch", "Tensor") for base in kind.__mro__):
         from steelkit._arrays.torch_arrays import TORCH
@@ -27,9 +28,14 @@ def library_of(kind: type) -> Library | None:
     return None
 
 
-def signature(argument: Any) -> Hashable:
-    """What a plan may assume about an argument."""
-    return _signer(type(argument))(argument)  # type: ignore[arg-type]
+def signature(known: tuple[Hashable, ...], arguments: Sequence[Any]) -> tuple[Hashable, ...]:
+    """What is `known` of a call, and then what a plan may assume about each argument."""
+    for argument in arguments:
+        if type(argument) is ndarray:  # a call of its signer would be a tenth of a small call
+            known += argument.dtype, argument.shape, argument.strides
+        else:
+            known += (_signer(type(argument))(argument),)  # type: ignore[arg-type]
+    return known
 
 
 @functools.cache
@@ -80,7 +86,7 @@ def describe(argument: Any, slot: int, library: Library) -> Operand:
     return library.view(argument, slot)
 
 
-def _read_with_numpy(argument: Any) -> np.ndarray:
+def _read_with_numpy(argument: Any) -> ndarray:
     package = type(argument).__module__.partition(".")[0]
     if package in _UNSUPPORTED_LIBRARIES:
         raise TypeError(f"{package} arrays are not supported; pass a NumPy or PyTorch array")

@@ -23,6 +23,13 @@ class Device(NamedTuple):
 CPU = Device("cpu")
 
 
+class OpenMP(NamedTuple):
+    """The runtime on whose threads a library computes."""
+
+    functions: tuple[int, int]  # the addresses of GOMP_parallel and omp_get_thread_num
+    count_threads: Callable[[], int]
+
+
 class Library(ABC):
     """The adapter for one library's arrays.
 
@@ -31,6 +38,9 @@ class Library(ABC):
     """
 
     name: str
+
+    def openmp(self) -> OpenMP | None:
+        return None
 
     @abstractmethod
     def signature(self, array: Array) -> Hashable:

@@ -12,7 +12,7 @@ from steelkit._dtypes import DType, parse_dtype
 
 # NumPy's C ABI puts the data pointer right after the object header. Reading it there costs a
 # tenth of `array.ctypes.data`.
-_DATA_POINTER_OFFSET = object.__basicsize__
+DATA_POINTER_OFFSET = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
 
 
@@ -49,7 +49,7 @@ class NumPyLibrary(Library):
         return tuple(array.strides)
 
     def address(self, array: Array) -> int:
-        return _pointer_at(id(array) + _DATA_POINTER_OFFSET).value
+        return _pointer_at(id(array) + DATA_POINTER_OFFSET).value
 
     def from_numpy(self, array: np.ndarray, device: Device) -> Array:
         return array

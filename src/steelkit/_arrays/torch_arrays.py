@@ -1,5 +1,6 @@
 """The adapter for PyTorch. It is imported only once a tensor has been seen."""
 
+import ctypes
 import functools
 import math
 from collections.abc import Callable, Hashable
@@ -8,7 +9,8 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from steelkit._arrays.library import CPU, Array, Device, Library
+from steelkit import _threads
+from steelkit._arrays.library import CPU, Array, Device, Library, OpenMP
 from steelkit._arrays.view import Shape, View
 from steelkit._dtypes import DType, parse_dtype
 
@@ -77,8 +79,23 @@ def _cuda_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], to
     return allocate
 
 
+@functools.cache
+def _find_openmp() -> OpenMP | None:
+    """A lookup in PyTorch's module reaches the libraries it links. LLVM's has GNU's names too."""
+    module, names = ctypes.CDLL(torch._C.__file__), ("GOMP_parallel", "omp_get_thread_num")
+    if not all(hasattr(module, name) for name in names):
+        return None
+    parallel, thread_number = (ctypes.cast(module[name], ctypes.c_void_p).value for name in names)
+    assert parallel and thread_number
+    return OpenMP((parallel, thread_number), torch.get_num_threads)
+
+
 class TorchLibrary(Library):
     name = "PyTorch"
+
+    def openmp(self) -> OpenMP | None:
+        # After a fork, GNU's runtime waits for ever on the threads that its parent had.
+        return None if _threads.is_forked() else _find_openmp()
 
     def signature(self, array: Array) -> Hashable:
         # This is a third of a small call's own time, so the usual tensor is told by few questions.

@@ -1,6 +1,6 @@
 """The CPU back end: a file for each kernel, with its planner, written in the language of `simd`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from steelkit import _debug
@@ -19,7 +19,7 @@ from steelkit._problems import (
 )
 
 
-def prepare(problem: Problem, library: Library) -> Callable[[Sequence[Any]], None]:
+def prepare(problem: Problem, library: Library) -> Callable[[list[Any]], None]:
     plan = make_plan(problem, target.host())
     _debug.log(_debug.PLANS, f"plan {plan}")
     return plan.bind(library)

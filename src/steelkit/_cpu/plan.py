@@ -1,15 +1,19 @@
 """A Plan: the kernels that solve a Problem, and how one is bound to a call's arrays and run."""
 
-import struct
-from collections.abc import Callable, Sequence
+import functools
+import operator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from steelkit._arrays.library import CPU, Library
 from steelkit._arrays.numpy_arrays import NUMPY
-from steelkit._arrays.view import Scalar, Shape, View
-from steelkit._cpu.simd import Launch, pool
+from steelkit._arrays.view import Operand, Shape, View
+from steelkit._cpu.simd import Launch
+from steelkit._cpu.simd.entry import Reading, Script
+from steelkit._cpu.simd.pool import pool_for
 from steelkit._cpu.simd.target import Target
+from steelkit._cpu.simd.workers import make_job
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
 
@@ -38,33 +42,40 @@ class Plan:
         even_share = items // (self.target.cores * _TASKS_FOR_EACH_CORE)
         return max(even_share, ceil_div(MIN_TASK_WORK, work_of_each))
 
-    def bind(self, library: Library) -> Callable[[Sequence[Any]], None]:
+    def bind(self, library: Library) -> Callable[[list[Any]], None]:
         """Compile the kernels, and return the function that runs them on a call's slots."""
         operands = {operand.slot: operand for one in self.launches for operand in one.operands()}
-        scalars = [slot for slot, operand in operands.items() if isinstance(operand, Scalar)]
-        arrays = [slot for slot in operands if slot >= 0 and slot not in scalars]
-        order = [*scalars, *arrays, *(view.slot for view in self.workspace)]
-        formats = ["d" if operands[slot].dtype.is_float else "q" for slot in scalars]
-        pack = struct.Struct("".join(formats).ljust(len(order), "Q")).pack
-        positions = {slot: position for position, slot in enumerate(order)}
+        given = [operand for slot, operand in operands.items() if slot >= 0]
+        positions = {operand.slot: at for at, operand in enumerate([*given, *self.workspace])}
+        kernels = [launch.compile(self.target) for launch in self.launches]
+        jobs = [
+            make_job(kernel.address, launch.items, launch.grain, launch.words(positions))
+            for kernel, launch in zip(kernels, self.launches, strict=True)
+        ]
+        scratch_bytes = max(kernel.scratch_bytes for kernel in kernels)
+        readings = [_reading(operand, library) for operand in given]
+        is_shared = any(launch.items > launch.grain for launch in self.launches)
 
-        jobs = []
-        for launch in self.launches:
-            kernel, scratch_bytes = launch.compile(self.target)
-            words = launch.words(positions)
-            job = pool.make_job(kernel, launch.items, launch.grain, scratch_bytes, words)
-            jobs.append((job, scratch_bytes))
+        def runner(readings: Iterable[tuple[int, Reading]]) -> Callable[[list[Any]], None]:
+            script = Script([*readings], jobs, scratch_bytes)
+            return script.runner(functools.partial(pool_for, library) if is_shared else None)
+
+        if library is NUMPY and not self.workspace:
+            return runner(zip(positions, readings, strict=True))
+
+        run = runner(enumerate([*readings, *[Reading.NUMPY_ARRAY] * len(self.workspace)]))
         allocators = [NUMPY.allocator(view.shape, view.dtype, CPU) for view in self.workspace]
-        address = library.address
+        opaque = [(x.slot, library is not NUMPY and isinstance(x, View)) for x in given]
 
-        def run(slots: Sequence[Any]) -> None:
-            workspace = [allocate() for allocate in allocators]
-            words = pack(
-                *[slots[slot] for slot in scalars],
-                *[address(slots[slot]) for slot in arrays],
-                *map(NUMPY.address, workspace),
-            )
-            for job, scratch_bytes in jobs:
-                pool.run(job, words, scratch_bytes)
+        def gather_and_run(slots: list[Any]) -> None:
+            items = [library.address(slots[at]) if ask else slots[at] for at, ask in opaque]
+            run([*items, *map(operator.call, allocators)])
 
-        return run
+        return gather_and_run
+
+
+def _reading(operand: Operand, library: Library) -> Reading:
+    """Other libraries' arrays are passed as their addresses."""
+    if isinstance(operand, View):
+        return Reading.NUMPY_ARRAY if library is NUMPY else Reading.INTEGER
+    return Reading.FLOAT if operand.dtype.is_float else Reading.INTEGER

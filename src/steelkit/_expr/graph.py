@@ -46,7 +46,7 @@ class Graph:
         return hash(self.text)
 
     def __repr__(self) -> str:
-        return f"Graph({self.digest[:8]})"
+        return f"Graph({self.digest[:32]})"  # long enough to stand for the graph in a cache's key
 
     @property
     def output_dtypes(self) -> tuple[DType, ...]:

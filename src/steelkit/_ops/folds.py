@@ -1,14 +1,17 @@
 """The operator of a reduction or scan: traced, checked, and given types as a Fold."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from steelkit._arrays.view import Operand, only_views
 from steelkit._dtypes import DType
-from steelkit._expr.trace import UNCHANGED, Structure, Trace, flatten, structure_of, trace
+from steelkit._expr.trace import UNCHANGED, Op, Structure, Trace, flatten, structure_of, trace
 from steelkit._expr.typing import Type, result_types, specialise, type_of
 from steelkit._ops import checks
 from steelkit._problems import Fold
+
+_FROZEN = frozenset({Op, type(None), bool, int, float})
 
 
 class Monoid(NamedTuple):
@@ -34,7 +37,28 @@ def trace_monoid(
     epilogue: Callable[..., Any] | None = None,
     dtype: Any = None,
 ) -> Monoid:
-    """The Monoid over inputs of the given structure."""
+    """The Monoid over inputs of the given structure. One that is made of Ops is traced once."""
+    numbers = identity if type(identity) is tuple else (identity,)
+    if dtype is None and _FROZEN.issuperset(map(type, (combine, prologue, epilogue, *numbers))):
+        return _frozen(repr(identity), name, structure, combine, identity, prologue, epilogue, None)
+    return _trace_monoid(name, structure, combine, identity, prologue, epilogue, dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _frozen(identity_text: str, *arguments: Any) -> Monoid:
+    """The text tells apart identities that are equal: 0, 0.0, -0.0 and False."""
+    return _trace_monoid(*arguments)
+
+
+def _trace_monoid(
+    name: str,
+    structure: Structure,
+    combine: Callable[..., Any],
+    identity: Any,
+    prologue: Callable[..., Any] | None,
+    epilogue: Callable[..., Any] | None,
+    dtype: Any,
+) -> Monoid:
     if structure == 0:
         raise ValueError(f"{name}: xs is an empty tuple; pass at least one array")
     first = _trace_stage(name, "prologue", prologue, structure)

@@ -1,6 +1,6 @@
 """matmul, addmm and block_masked_mm, as ProductProblems."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from steelkit._arrays.view import Operand, Shape, View, merge_axes, only_views
@@ -14,11 +14,11 @@ from steelkit._ops.program import call, optional
 from steelkit._problems import BlockMasks, ProductProblem
 
 BLOCK_SIZES = (32, 64, 128)
-_NO_EPILOGUE = trace(UNCHANGED, (None,))
+_NO_OPERANDS, _FULL = (), "full"
+_DEFAULT_OPTIONS: tuple[Hashable, ...] = (None, False, None)
 
 
-def product(
-    name: str,
+def matmul(
     a: Any,
     b: Any,
     epilogue: Callable[..., Any] | None,
@@ -26,24 +26,40 @@ def product(
     precision: str,
     dtype: Any,
     out: Any,
-    block_size: Any = 64,
-    masks: Sequence[Any] = (None, None, None),
 ) -> Any:
-    operands = checks.operand_tuple(name, operands)
+    if epilogue is None and operands is _NO_OPERANDS and precision is _FULL and dtype is None:
+        options = _DEFAULT_OPTIONS  # checking them would add a third to a small call
+    else:
+        options = _options("matmul", epilogue, operands, precision, dtype)
+    return call("matmul", _state_product, (a, b), operands, options, out)
+
+
+def block_masked_mm(
+    a: Any,
+    b: Any,
+    block_size: Any,
+    masks: Sequence[Any],
+    epilogue: Callable[..., Any] | None,
+    operands: Any,
+    precision: str,
+    dtype: Any,
+    out: Any,
+) -> Any:
+    name = "block_masked_mm"
+    options = _options(name, epilogue, operands, precision, dtype)
+    options += (checks.integer(name, "block_size", block_size),)
+    return call(name, _state_product, (a, b, *map(optional, masks)), operands, options, out)
+
+
+def _options(
+    name: str, epilogue: Callable[..., Any] | None, operands: Any, precision: str, dtype: Any
+) -> tuple[Hashable, ...]:
+    operands, traced = checks.operand_tuple(name, operands), None
     if epilogue is not None:
         traced = checks.traced(name, "epilogue", epilogue, (None,) * (1 + len(operands)))
     elif operands:
         raise ValueError(f"{name}: got operands but no epilogue to take them")
-    else:
-        traced = _NO_EPILOGUE
-    block_size = checks.integer(name, "block_size", block_size)
-    options = (
-        traced,
-        _allows_tf32(name, precision),
-        checks.optional_dtype(name, dtype),
-        block_size,
-    )
-    return call(name, _state_product, (a, b, *map(optional, masks)), operands, options, out)
+    return traced, _allows_tf32(name, precision), checks.optional_dtype(name, dtype)
 
 
 def addmm(
@@ -79,7 +95,7 @@ def _state_addmm(
         epilogue, operands = trace(scale_and_add, (None,) * 4), [alpha, beta, c]
     else:
         epilogue, operands = trace(lambda product, alpha: alpha * product, (None,) * 2), [alpha]
-    _state_product(draft, [*arrays, None, None, None], operands, epilogue, allow_tf32, dtype)
+    _state_product(draft, arrays, operands, epilogue, allow_tf32, dtype)
 
 
 class _Shapes:
@@ -123,17 +139,18 @@ def _state_product(
     draft: Draft,
     arrays: Sequence[Any],
     operands: Sequence[Operand],
-    epilogue: Trace,
+    epilogue: Trace | None,
     allow_tf32: bool,
     dtype: DType | None,
     block_size: int = 64,
 ) -> None:
     a, b, *masks = arrays
+    epilogue = epilogue or trace(UNCHANGED, (None,))
     shapes = _Shapes(a, b)
     natural = checks.float_result(draft, (a, b))
     if epilogue.structure is not None:
         raise ValueError("the epilogue returned a tuple, but must return one value")
-    masks = _block_masks(shapes, block_size, masks)
+    masks = _block_masks(shapes, block_size, masks or [None] * 3)
     operands = [
         checks.broadcast(f"operands[{number}]", operand, shapes.result, "the shape of the result")
         for number, operand in enumerate(operands)

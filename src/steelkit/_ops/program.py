@@ -2,15 +2,20 @@
 
 import contextlib
 import itertools
-import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from steelkit._arrays.arguments import as_array, as_operand, common_place, describe, library_of
-from steelkit._arrays.arguments import signature as signature_of
+from steelkit._arrays.arguments import (
+    as_array,
+    as_operand,
+    common_place,
+    describe,
+    library_of,
+    signature,
+)
 from steelkit._arrays.library import Array, Device, Library
 from steelkit._arrays.view import View, only_views
 from steelkit._expr.trace import Structure, restructure
@@ -19,7 +24,7 @@ from steelkit._problems import Problem
 
 MAX_PROGRAMS = 2048
 
-Step: TypeAlias = Callable[[Sequence[Any]], None]
+Step: TypeAlias = Callable[[list[Any]], None]
 
 # Called as state(draft, views of the arrays, descriptions of the operands, *options).
 State: TypeAlias = Callable[..., None]
@@ -47,8 +52,10 @@ class Program:
     structure: Structure
     spans: tuple[tuple[int, range], ...]  # the slot and memory span of each array argument
 
-    def run(self, arguments: Sequence[Any]) -> Any:
-        slots = [*arguments, *map(operator.call, self.allocators)]
+    def run(self, slots: list[Any]) -> Any:
+        """`slots` holds the arguments, and is given the arrays that the call allocates."""
+        for allocate in self.allocators:
+            slots.append(allocate())
         for step in self.steps:
             step(slots)
         if self.structure is None:
@@ -82,30 +89,35 @@ def call(
     arguments = [*arrays, *operands] if out is None else [*arrays, *operands, out]
     head = (state, options, len(arrays), out is None)
     # Only plain, accepted arguments are ever stored under, so any others miss.
-    program = _programs.get((head, *map(signature_of, arguments)))
-    if program is not None and out is None:
-        return program.run(arguments)
-
-    with errors_of(name):
-        if program is None:
-            library, device = common_place(arguments)
-            arguments = [x if x is OMITTED else as_array(x, library, device) for x in arrays]
-            arguments += [as_operand(operand, library, device) for operand in operands]
-            if out is not None:
-                _check_writable_layout(out)
-                arguments.append(out if library.is_plain(out) else library.plain_copy(out))
-            key = (head, *map(signature_of, arguments))
+    program = _programs.get(signature(head, arguments))
+    if program is None:
+        with errors_of(name):
+            arguments = _made_plain(arrays, operands, out)
+            key = signature(head, arguments)
             program = _programs.get(key) or _remember(
                 key, _build(name, state, arguments, len(arrays), options, out is not None)
             )
-        if out is not None:
-            program.library.begin_write(out)
+    if out is None:
+        return program.run(arguments)
 
-    if out is None or (arguments[-1] is out and not program.out_may_overlap(arguments)):
+    with errors_of(name):
+        program.library.begin_write(out)
+    if arguments[-1] is out and not program.out_may_overlap(arguments):
         return program.run(arguments)
     inputs = arguments[: len(arrays)], arguments[len(arrays) : -1]
     program.library.assign(out, call(name, state, *inputs, options))
     return out
+
+
+def _made_plain(arrays: Sequence[Any], operands: Sequence[Any], out: Any) -> list[Any]:
+    """The arguments as numbers and plain arrays of one library."""
+    library, device = common_place([*arrays, *operands, out])
+    arguments = [x if x is OMITTED else as_array(x, library, device) for x in arrays]
+    arguments += [as_operand(operand, library, device) for operand in operands]
+    if out is not None:
+        _check_writable_layout(out)
+        arguments.append(out if library.is_plain(out) else library.plain_copy(out))
+    return arguments
 
 
 @contextlib.contextmanager

@@ -20,8 +20,9 @@ Axes: TypeAlias = tuple[int, ...] | None
 def built_in(
     name: str, monoid: monoids.BuiltIn, a: Any, axis: Any, keepdims: bool, dtype: Any, out: Any
 ) -> Any:
-    options = (monoid, _axes(name, axis), bool(keepdims), checks.optional_dtype(name, dtype))
-    return call(name, _state_built_in, (a,), (), options, out)
+    axes = None if axis is None else _axes(name, axis)
+    named = None if dtype is None else checks.optional_dtype(name, dtype)
+    return call(name, _state_built_in, (a,), (), (monoid, axes, bool(keepdims), named), out)
 
 
 def reduce(

@@ -5,7 +5,9 @@ import itertools
 import os
 import threading
 import time
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -21,23 +23,48 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 _libraries: list[Any] = []  # machine code lives as long as its library does
 _library_numbers = itertools.count()
 
+# Taken as the modules are imported, so that it is of the code that will run.
+_TOOLCHAIN = _cache.key_for(
+    llvmlite.__version__,
+    str(llvm.llvm_version_info),
+    *(path.read_text("utf-8") for path in sorted(Path(__file__).parents[2].rglob("*.py"))),
+)
 
-def load(name: str, source: str, target: Target) -> int:
-    """The address of the function `name` that `source` defines."""
+
+class Source(NamedTuple):
+    name: str  # of the function that the IR defines
+    text: str
+    scratch_bytes: int
+
+
+class Compiled(NamedTuple):
+    address: int
+    scratch_bytes: int
+
+
+def load(identity: str, target: Target, emit: Callable[[], Source]) -> Compiled:
+    """The function that `emit` writes. `identity` is all that it depends on outside this package.
+
+    Emitting takes longer than loading, so it is left out if the cache has the code.
+    """
     started = time.perf_counter()
-    key = _cache.key_for(source, target.triple, target.cpu, target.features, *_compiler_version())
+    key = _cache.key_for(identity, target.triple, target.cpu, target.features, _TOOLCHAIN)
     with lock:
-        code = _cache.read(key)
-        action = "compile" if code is None else "load"
-        if code is None:
-            code = machine(target).emit_object(optimise(source, target))
-            _cache.write(key, code)
+        entry = _cache.read(key)
+        action = "compile" if entry is None else "load"
+        if entry is None:
+            name, text, scratch_bytes = emit()
+            code = machine(target).emit_object(optimise(text, target))
+            _cache.write(key, entry := f"{name} {scratch_bytes} ".encode() + code)
+        symbol, size, code = entry.split(b" ", 2)
+        name = symbol.decode()
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         library = builder.export_symbol(name).link(_linker(), f"steelkit{next(_library_numbers)}")
         _libraries.append(library)
     _debug.log(_debug.PLANS, f"{action} {name} in {(time.perf_counter() - started) * 1e3:.0f} ms")
-    _debug.log(_debug.SOURCE, f"source of {name}:\n{source}")
-    return int(library[name])
+    if _debug.enabled(_debug.SOURCE):
+        _debug.log(_debug.SOURCE, f"source of {name}:\n{emit().text}")
+    return Compiled(int(library[name]), int(size))
 
 
 def optimise(source: str, target: Target) -> Any:
@@ -62,10 +89,6 @@ def machine(target: Target) -> Any:
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
     )
-
-
-def _compiler_version() -> tuple[str, str]:
-    return llvmlite.__version__, str(llvm.llvm_version_info)
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from contextvars import ContextVar
+from typing import Any
 
 from steelkit._cpu.simd.target import Target
 
@@ -44,10 +45,12 @@ class Function:
     def label(self, purpose: str) -> str:
         return f"{purpose}{next(self._numbers)}"
 
-    def module(self, name: str, parameters: str) -> str:
-        head = f"define void @{name}({parameters}) nounwind {{"
-        lines = [head, *self._stack_slots, *self._body, "ret void", "}", *sorted(self.declarations)]
-        return "\n".join(lines)
+    def module(self, name: str, parameters: str, result: Any = None) -> str:
+        """The finished IR. A `result` is the Value to return."""
+        returns, end = ("void", "void") if result is None else (result.type, result)
+        head = f"define {returns} @{name}({parameters}) nounwind {{"
+        lines = [head, *self._stack_slots, *self._body, f"ret {end}", "}"]
+        return "\n".join([*lines, *sorted(self.declarations)])
 
 
 def current() -> Function:

@@ -25,11 +25,6 @@ from steelkit._dtypes import DType
 _PARAMETERS = "ptr noalias %words, ptr noalias %slots, i64 %first, i64 %stop, ptr noalias %scratch"
 
 
-class Compiled(NamedTuple):
-    address: int
-    scratch_bytes: int
-
-
 class _TensorKind(NamedTuple):
     dtype: DType
     strides: tuple[int | None, ...]  # None where the stride is read at run time
@@ -39,7 +34,7 @@ class _TupleKind(NamedTuple):
     parts: tuple[Hashable, ...]
 
 
-_compiled: dict[Hashable, Compiled] = {}
+_compiled: dict[Hashable, compiler.Compiled] = {}
 
 
 @dataclass(frozen=True)
@@ -67,16 +62,15 @@ class Launch:
             words.extend(leaf.strides if isinstance(leaf, View) else ())
         return struct.pack("".join("d" if type(word) is float else "q" for word in words), *words)
 
-    def compile(self, target: Target) -> Compiled:
-        key = (self.body, target, _kind(self.arguments), *self.constants.items())
+    def compile(self, target: Target) -> compiler.Compiled:
+        variant = (self.body.__name__, _kind(self.arguments), *self.constants.items())
+        key = (variant, target)
         with compiler.lock:
             if key not in _compiled:
-                name, source, scratch_bytes = self.emit(target)
-                _compiled[key] = Compiled(compiler.load(name, source, target), scratch_bytes)
+                _compiled[key] = compiler.load(repr(variant), target, lambda: self.emit(target))
             return _compiled[key]
 
-    def emit(self, target: Target) -> tuple[str, str, int]:
-        """The kernel's name, its IR, and the scratch memory that it needs."""
+    def emit(self, target: Target) -> compiler.Source:
         function, kinds = Function(target), _kind(self.arguments)
         with function.emitting():
             arguments = _Reader().read(kinds)
@@ -85,7 +79,7 @@ class Launch:
         dtypes = dict.fromkeys(operand.dtype.short_name for operand in self.operands())
         variant = _cache.key_for(repr(kinds), repr(self.constants))[:4]
         name = "_".join([self.body.__name__, *dtypes, variant])
-        return name, function.module(name, _PARAMETERS), function.scratch_bytes
+        return compiler.Source(name, function.module(name, _PARAMETERS), function.scratch_bytes)
 
 
 def kernel(body: Callable[..., None]) -> Callable[..., Launch]:

@@ -37,7 +37,8 @@ class Target:
     @property
     def spin_hint(self) -> tuple[str, list[int]]:
         """The intrinsic, and its arguments, that tells the core it is in a waiting loop."""
-        return ("llvm.x86.sse2.pause", []) if self.is_x86 else ("llvm.aarch64.hint", [1])
+        # Arm's own hint, `yield`, takes no time on most cores. A barrier takes as long as `pause`.
+        return ("llvm.x86.sse2.pause", []) if self.is_x86 else ("llvm.aarch64.isb", [15])
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize

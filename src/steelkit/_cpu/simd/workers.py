@@ -1,0 +1,187 @@
+"""How threads share a job. The loops are native code, so handing out work takes a microsecond.
+
+The caller posts a job, and then claims tasks just as the workers do. It waits for tasks, never for
+workers, so one that is asleep or descheduled costs nothing. Each thread has a *share* of adjacent
+tasks, which it does before it helps with others': it so meets the same data call after call, in its
+own caches. Idle workers spin briefly and then sleep. A caller that finds the pool taken runs its
+whole job itself.
+
+A pool may have no workers of its own, and hand each job to a team of OpenMP's instead.
+"""
+
+import enum
+import struct
+from collections.abc import Callable
+
+from steelkit._cpu.simd.control import loop, loop_while, when
+from steelkit._cpu.simd.function import current
+from steelkit._cpu.simd.memory import Pointer
+from steelkit._cpu.simd.routines import call_address, words_at
+from steelkit._cpu.simd.values import Index, Value, Variable, as_index, call, constant, smaller
+from steelkit._dtypes import DType
+from steelkit._integers import ceil_div
+
+SHARE_WORDS = 16
+_SPINS_BEFORE_SLEEP = 10_000  # some hundreds of microseconds: more than Python takes between calls
+_SPINS_BEFORE_YIELD = 1_000
+
+
+class Job(enum.IntEnum):
+    """The words of a job. The kernel's own follow them."""
+
+    BYTES, KERNEL, ITEMS, GRAIN, TASKS, WORDS = range(6)
+
+
+class State(enum.IntEnum):
+    """The words that threads share. Those with different writers lie 128 bytes apart."""
+
+    TAKEN, SUBMIT = range(2)
+    UNCLAIMED, JOB, SLOTS, SCRATCH, SCRATCH_BYTES, RETIRED, THREADS = range(16, 23)
+    GOMP_PARALLEL, OMP_GET_THREAD_NUM, JOIN_TEAM = range(23, 26)  # or zeros
+    UNFINISHED = 32
+    SLEEPERS = 48
+    MUTEX = 64  # 40 to 64 bytes, by the C library
+    CONDITION = 80
+    SHARES = 96  # the next task of each
+
+
+def make_job(kernel: int, items: int, grain: int, words: bytes) -> bytes:
+    size = 8 * Job.WORDS + len(words)
+    return struct.pack("5q", size, kernel, items, grain, ceil_div(items, grain)) + words
+
+
+class _Shared:
+    """Access to the pool's state. All is sequentially consistent, so no wake-up can be lost."""
+
+    def __init__(self, address: Value) -> None:
+        self._words = words_at(address)
+
+    def __getitem__(self, word: Index) -> Value:
+        return self._atomic(f"load atomic i64, {self._words[word].pointer} seq_cst, align 8")
+
+    def __setitem__(self, word: Index, value: Index) -> None:
+        self.update("xchg", word, value)
+
+    def update(self, operation: str, word: Index, value: Index) -> Value:
+        """Change a word, and return what it was."""
+        pointer = self._words[word].pointer
+        return self._atomic(f"atomicrmw {operation} {pointer}, {as_index(value)} seq_cst")
+
+    def pthread(self, function: str, *words: State | None) -> None:
+        pointers = (
+            Pointer("null") if word is None else self._words[word].pointer for word in words
+        )
+        call(f"pthread_{function}", "i32", *pointers)
+
+    def wake_sleepers(self) -> None:
+        with when(self[State.SLEEPERS] > 0):
+            # Whoever counted itself under the mutex is waiting by the time it is free.
+            self.pthread("mutex_lock", State.MUTEX)
+            self.pthread("mutex_unlock", State.MUTEX)
+            self.pthread("cond_broadcast", State.CONDITION)
+
+    @staticmethod
+    def _atomic(instruction: str) -> Value:
+        return Value.emit(DType.int64, 1, instruction)
+
+
+def initialise_pool(pool: Value) -> None:
+    state = _Shared(pool)
+    state.pthread("mutex_init", State.MUTEX, None)
+    state.pthread("cond_init", State.CONDITION, None)
+
+
+def retire_pool(pool: Value) -> None:
+    state = _Shared(pool)
+    state[State.RETIRED] = 1
+    state.wake_sleepers()
+
+
+def submit_job(pool: Value, job: Value, slots: Value, scratch: Value, scratch_bytes: Value) -> None:
+    """Each thread has `scratch_bytes` of `scratch`."""
+    state, words = _Shared(pool), words_at(job)
+    has_pool = state.update("xchg", State.TAKEN, 1) == 0
+    with when(~has_pool):
+        run_items(job, slots, 0, words[Job.ITEMS].load(), scratch)
+    with when(has_pool):
+        state[State.JOB], state[State.SLOTS] = job, slots
+        state[State.SCRATCH], state[State.SCRATCH_BYTES] = scratch, scratch_bytes
+        threads, tasks = state[State.THREADS], words[Job.TASKS].load()
+        for share in loop(0, threads):
+            state[State.SHARES + share * SHARE_WORDS] = share * tasks // threads
+        state[State.UNFINISHED] = tasks
+        state[State.UNCLAIMED] = tasks
+        with when(state[State.GOMP_PARALLEL] != 0):
+            call_address(state[State.GOMP_PARALLEL], state[State.JOIN_TEAM], pool, threads, 0)
+        state.wake_sleepers()
+        _claim_tasks(state, 0)
+        for _ in loop_while(lambda: state[State.UNFINISHED] > 0):
+            with when(_spin(lambda: state[State.UNFINISHED] > 0, _SPINS_BEFORE_YIELD)):
+                call("sched_yield", "i32")
+        state[State.TAKEN] = 0
+
+
+def join_team(pool: Value) -> None:
+    """What each thread of an OpenMP team does."""
+    state = _Shared(pool)
+    seat = call_address(state[State.OMP_GET_THREAD_NUM]).to(DType.int32)
+    _claim_tasks(state, seat.to(DType.int64))
+
+
+def work_in_pool(pool: Value, seat: Value) -> None:
+    state = _Shared(pool)
+
+    def is_idle() -> Value:
+        return (state[State.UNCLAIMED] <= 0) & (state[State.RETIRED] == 0)
+
+    for _ in loop_while(lambda: state[State.RETIRED] == 0):
+        _claim_tasks(state, seat)
+        with when(_spin(is_idle, _SPINS_BEFORE_SLEEP)):
+            state.pthread("mutex_lock", State.MUTEX)
+            state.update("add", State.SLEEPERS, 1)
+            with when(is_idle()):
+                state.pthread("cond_wait", State.CONDITION, State.MUTEX)
+            state.update("sub", State.SLEEPERS, 1)
+            state.pthread("mutex_unlock", State.MUTEX)
+
+
+def run_items(job: Value, slots: Value, first: Index, stop: Value, scratch: Value) -> None:
+    kernel = words_at(job)[Job.KERNEL].load()
+    call_address(kernel, job + 8 * Job.WORDS, slots, first, stop, scratch)
+
+
+def _spin(condition: Callable[[], Value], limit: int) -> Value:
+    """Wait while `condition` holds, for at most `limit` rounds. True if they ran out."""
+    hint, arguments = current().target.spin_hint
+    rounds = Variable(0)
+    for _ in loop_while(lambda: condition() & (rounds.value < limit)):
+        call(hint, "void", *(constant(argument, DType.int32) for argument in arguments))
+        rounds.value += 1
+    return rounds.value == limit
+
+
+def _claim_tasks(state: _Shared, seat: Index) -> None:
+    for _ in loop_while(lambda: state[State.UNCLAIMED] > 0):
+        # The job is read only after a claim, which keeps it from ending or being replaced.
+        with when(state.update("sub", State.UNCLAIMED, 1) > 0):
+            job = state[State.JOB]
+            items, grain, tasks = (
+                words_at(job)[word].load() for word in (Job.ITEMS, Job.GRAIN, Job.TASKS)
+            )
+            first = _find_task(state, seat, tasks) * grain
+            scratch = state[State.SCRATCH] + seat * state[State.SCRATCH_BYTES]
+            run_items(job, state[State.SLOTS], first, smaller(first + grain, items), scratch)
+            state.update("sub", State.UNFINISHED, 1)
+
+
+def _find_task(state: _Shared, seat: Index, tasks: Value) -> Value:
+    """The next task of the first share that has one. A claim guarantees that one does."""
+    threads, share, task = state[State.THREADS], Variable(seat), Variable(0)
+
+    def is_exhausted() -> Value:
+        task.value = state.update("add", State.SHARES + share.value * SHARE_WORDS, 1)
+        return task.value >= (share.value + 1) * tasks // threads
+
+    for _ in loop_while(is_exhausted):
+        share.value = (share.value + 1) % threads
+    return task.value

@@ -241,7 +241,10 @@ class _Strip:
         dtype, width, depth, _, tile_rows, tile_vectors = self._setting
         for key in loop(start, stop, tile_rows):
             tile = tiles.zero_tile(tile_rows, tile_vectors, dtype, width)
-            tiles.multiply(tile, keys[key:], self._state.queries, 0, depth, width)
+            for k in loop(0, depth):
+                tiles.add_products(
+                    tile, tiles.first_rows(keys[key:], tile_rows), self._state.queries, k
+                )
             for place, cell in tiles.cells(tile, scores[key:], width):
                 place.store(cell.value)
 
@@ -284,7 +287,8 @@ class _Strip:
         dtype, width, _, value_depth, tile_rows, tile_vectors = self._setting
         for column in loop(0, value_depth, tile_rows):
             tile = tiles.zero_tile(tile_rows, tile_vectors, dtype, width)
-            tiles.multiply(tile, values.T[column:], weights, start, stop, width)
+            for k in loop(start, stop):
+                tiles.add_products(tile, tiles.first_rows(values.T[column:], tile_rows), weights, k)
             cells = tiles.cells(tile, self._state.sums[column:], width)
             for (place, cell), fade in zip(cells, [*fades] * tile_rows, strict=True):
                 place.store(fma(place.load(self._lanes), fade, cell.value))

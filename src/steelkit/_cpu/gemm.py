@@ -1,218 +1,243 @@
 """GEMM on the CPU: out = epilogue(a @ b), with or without block masks.
 
-An item is a rectangle of the result. For each *chunk* of K it packs its part of `b` into *panels*
-that stay in L2, widening halves and undoing any layout on the way. Then it packs `a`, a *band* of
-rows at a time, and multiplies each *strip* of the band, which stays in L1, by every panel, in a
-tile of registers. The sums wait in scratch memory, so a half result is rounded only once.
+An item is a rectangle of the result. For each *chunk* of K it packs its part of `b` into panels
+that stay in L2, widening halves and undoing any layout on the way. Then each *strip* of the rows
+of `a` meets all the panels, in a tile of registers, while the next strips are fetched. The sums
+wait in scratch memory, so a half result is rounded only once.
 
 Dead blocks are neither packed nor multiplied. K is always summed in the same order, so the bits
-do not depend on the rectangles. Bound by the FMA units; packing costs about 1 / rows + 1 / columns.
+do not depend on the rectangles. Bound by the FMA units; packing `b` costs about 24 / rows.
 """
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from steelkit._cpu import tiles
+from steelkit._cpu.gemm_tiles import Tiling, rectangle
+from steelkit._cpu.lookahead import Lookahead
 from steelkit._cpu.plan import FMAS_FOR_EACH_READ, Plan
-from steelkit._cpu.products import Product, Setting, Splits, splitting
+from steelkit._cpu.products import Flags, LiveRanges, Product, Setting, splitting
 from steelkit._cpu.simd import (
     Index,
     Lanes,
     Tensor,
     Value,
-    Variable,
-    constant,
     kernel,
+    larger,
     loop,
     scratch,
     smaller,
     when,
     where,
 )
-from steelkit._cpu.simd.target import Target
-from steelkit._dtypes import DType
-from steelkit._integers import ceil_div, round_up
+from steelkit._cpu.simd.memory import is_known
+from steelkit._cpu.simd.target import CACHE_LINE_BYTES, Target
+from steelkit._integers import ceil_div
 from steelkit._problems import ProductProblem
 
-_TILE_VECTORS = 2
 _MIN_SPLIT_DEPTH = 1024
-_MIN_SIDE = 64  # of a rectangle that is cut to feed more cores
-
-
-class Tiling(NamedTuple):
-    strip_rows: int  # of the register tile
-    panel_columns: int
-    chunk_depth: int
-    band_rows: int
-    max_rows: int  # of an item
-    max_columns: int
-
-    @staticmethod
-    def choose(target: Target, setting: Setting) -> "Tiling":
-        # Three quarters of the registers accumulate; the rest hold a row of b and elements of a.
-        strip_rows = target.vector_registers * 3 // 4 // _TILE_VECTORS
-        # Panels take half of L2: 1 MB or more beside AVX-512, and 512 kB elsewhere. Masks leave
-        # less work to pay for packing `a`, so there it is spread over more columns.
-        dense_columns = 512 if target.vector_bytes == 64 else 256
-        return Tiling(
-            strip_rows=strip_rows,
-            panel_columns=_TILE_VECTORS * setting.width,
-            chunk_depth=1024 // setting.dtype.itemsize,  # a strip then takes a third of L1
-            band_rows=setting.block_size or 48,
-            max_rows=9 * 128,  # a whole number of strips, and of blocks
-            max_columns=1024 if setting.block_size else dense_columns,
-        )
-
-    @property
-    def edge_rows(self) -> int:
-        """The height of a second, smaller tile, which finishes a band with little waste."""
-        return self.strip_rows // 3
+_SPLIT_SIDE = 64  # K is split if the result has few squares of this side
+_UNROLL = 4
+_PANEL_ROWS_AHEAD = 4  # in L2's latency
+_TRANSPOSED_BAND_ROWS = 64  # a few cache lines from each column of `a`
+_CACHED_ELEMENTS = 1 << 16  # an `a` as small as this is not worth fetching ahead
 
 
 def add_to(plan: Plan, problem: ProductProblem) -> None:
     if _is_better_transposed(problem, plan.target):
         problem = problem.transpose()
     m, n, _ = problem.sizes
-    squares = ceil_div(m, _MIN_SIDE) * ceil_div(n, _MIN_SIDE)
+    squares = ceil_div(m, _SPLIT_SIDE) * ceil_div(n, _SPLIT_SIDE)
     with splitting(plan, problem, squares, _MIN_SPLIT_DEPTH) as splits:
-        tiling = Tiling.choose(plan.target, splits.setting)
-        rows, columns = _rectangle(m, n, splits, tiling, plan.target.cores)
+        tiling = Tiling.choose(problem, plan.target)
+        rows, columns = rectangle(problem, splits, tiling, plan.target.cores)
         grid = (*splits.batch_shape, ceil_div(m, rows), ceil_div(n, columns))
         items, work = math.prod(grid), min(rows, m) * min(columns, n) * splits.depth
-        grain = plan.grain(items, ceil_div(work, FMAS_FOR_EACH_READ))
-        arguments = grid, (rows, columns), splits.arguments
+        grain = plan.grain(items, ceil_div(2 * work, FMAS_FOR_EACH_READ))
+        depth = tiling.chunk_depth(splits.depth, splits.setting.block_size or splits.setting.width)
+        arguments = grid, (rows, columns), depth, splits.arguments
         plan.launches.append(gemm(items, grain, *arguments, setting=splits.setting, tiling=tiling))
 
 
 def _is_better_transposed(problem: ProductProblem, target: Target) -> bool:
-    """Vectors should run along the result's rows in memory, unless that leaves half a tile idle."""
+    """Vectors should run along the result's rows in memory, unless that leaves lanes idle."""
     m, n, _ = problem.sizes
     if min(m, n) < target.lanes(problem.accumulator):
         return n < m
     return problem.out.strides[-2] == 1
 
 
-def _rectangle(m: int, n: int, splits: Splits, tiling: Tiling, cores: int) -> tuple[int, int]:
-    """The item size that should finish soonest: large to pack little, small to share evenly."""
-    batch, block_size = math.prod(splits.batch_shape), splits.setting.block_size
-
-    def sides(size: int, unit: int, limit: int) -> list[int]:
-        fewest = ceil_div(size, limit)
-        counts = range(fewest, max(fewest, min(size // _MIN_SIDE, fewest + 2 * cores)) + 1)
-        return sorted({round_up(ceil_div(size, count), unit) for count in counts})
-
-    def time(rectangle: tuple[int, int]) -> int:
-        rows, columns = rectangle
-        rounds = ceil_div(batch * ceil_div(m, rows) * ceil_div(n, columns), cores)
-        return rounds * (rows * columns + FMAS_FOR_EACH_READ * (rows + columns))
-
-    heights = sides(m, block_size or tiling.strip_rows, tiling.max_rows)
-    widths = sides(n, block_size or tiling.panel_columns, tiling.max_columns)
-    return min(itertools.product(heights, widths), key=time)
-
-
 @kernel
 def gemm(
     item: Value,
     grid: Sequence[Value],
-    rectangle: Sequence[Value],
+    size: Sequence[Value],
+    chunk_depth: Value,
     arguments: Sequence[Any],
     *,
     setting: Setting,
     tiling: Tiling,
 ) -> None:
-    product = Product(item, grid, rectangle, arguments, setting)
-    row_length = tiles.padded(tiling.max_columns, setting.dtype)
-    sums = scratch(setting.dtype, tiling.max_rows + tiling.strip_rows, row_length)
+    product = Product(item, grid, size, arguments, setting)
+    row_length = tiles.padded(tiling.max_columns + setting.width, setting.dtype)
+    sums = scratch(setting.dtype, tiling.max_rows, row_length)
+    # A *band* is the strips that are packed, and fetched ahead, together.
+    band_rows = tiling.strip_rows
+    if tiles.runs_down_columns(product.a):
+        band_rows = min(_TRANSPOSED_BAND_ROWS, setting.block_size or _TRANSPOSED_BAND_ROWS)
 
-    for start in loop(0, product.depth, tiling.chunk_depth):
-        chunk = _Chunk(product, setting, tiling, start)
-        chunk.pack_b()
-        for top in loop(0, product.rows, tiling.band_rows):
-            height = smaller(tiling.band_rows, product.rows - top)
-            # With one chunk no sums have to wait, so all bands use the same, cached, rows.
-            band_sums = sums[where(product.depth > tiling.chunk_depth, top, 0) :]
-            chunk.pack_a(top, height)
-            chunk.multiply_band(top, height, band_sums)
-            with when(start + tiling.chunk_depth >= product.depth):
-                for row in loop(0, height):
-                    product.finish_row(top + row, band_sums[row])
-
-
-class _Panels:
-    """Panels (number, k, column), seen as one matrix from row `top` and column `left` on."""
-
-    def __init__(self, panels: Tensor, panel_columns: int, top: Index, left: Index) -> None:
-        self.dtype = panels.dtype
-        self._panels, self._panel_columns, self._left = panels[:, top:], panel_columns, left
-
-    def __getitem__(self, position: tuple[Index, Index]) -> Any:
-        row, column = position[0], self._left + position[1]
-        return self._panels[column // self._panel_columns, row, column % self._panel_columns]
+    for start in loop(0, product.depth, chunk_depth):
+        chunk = _Chunk(product, setting, tiling, start, chunk_depth, band_rows)
+        for top in loop(0, product.rows, band_rows):
+            height = smaller(band_rows, product.rows - top)
+            live = chunk.live_ranges(top)
+            strip_at = chunk.strips_of_a(top, height, live)
+            for row in loop(0, height, tiling.strip_rows):
+                chunk.look_ahead(top, row, sums)
+                # With one chunk no sums have to wait, so all strips use the same, cached, rows.
+                strip_sums = sums[where(chunk.is_only, 0, top + row) :]
+                chunk.multiply_strip(top, strip_at(row), live, strip_sums)
+                with when(chunk.is_last):
+                    for line in loop(0, smaller(tiling.strip_rows, height - row)):
+                        product.finish_row(top + row + line, strip_sums[line])
 
 
 class _Chunk:
-    """The work on one range of K."""
+    """The work on one range of K, which begins with packing `b`."""
 
-    def __init__(self, product: Product, setting: Setting, tiling: Tiling, start: Value) -> None:
+    def __init__(
+        self,
+        product: Product,
+        setting: Setting,
+        tiling: Tiling,
+        start: Value,
+        depth: Value,
+        band_rows: int,
+    ) -> None:
         self._product, self._setting, self._tiling = product, setting, tiling
-        self._start, self._depth = start, smaller(tiling.chunk_depth, product.depth - start)
-        dtype, depth, columns = setting.dtype, tiling.chunk_depth, tiling.panel_columns
-        self._band = scratch(
-            dtype, tiling.band_rows + tiling.strip_rows, tiles.padded(depth, dtype)
-        )
-        # One spare row keeps the panels' starts in different cache sets.
-        self._panels = scratch(dtype, tiling.max_columns // columns, depth + 1, columns)
+        self._start, self._depth = start, smaller(depth, product.depth - start)
+        self._band_rows = band_rows
+        self.is_last = start + depth >= product.depth
+        self.is_only = product.depth <= depth
+        self._lookahead = Lookahead(tiling.max_depth // _UNROLL)
+        self._panels = self._pack_b()
 
-    def pack_b(self) -> None:
+    def live_ranges(self, top: Value) -> LiveRanges:
+        """The blocks of K that the mask of `a` keeps for a band."""
         product = self._product
+
+        def flags(k: Value) -> Flags:
+            return product.a_flags(top, self._start + k)
+
+        size = self._setting.block_size if product.a_is_masked or product.b_is_masked else 0
+        return LiveRanges(0, self._depth, size, flags, self._tiling.max_depth)
+
+    def strips_of_a(
+        self, top: Value, height: Value, live: LiveRanges
+    ) -> Callable[[Value], list[Tensor]]:
+        """From the first row of a strip in the band, to its rows. Only some `a` need packing."""
+        product, (dtype, width, *_) = self._product, self._setting
+        rows, depth = self._tiling.strip_rows, self._tiling.max_depth
+        a = product.a[top:, self._start :]
+        if a.dtype is dtype and is_known(a.strides[1], 1) and not product.a_is_scaled:
+            return lambda row: [a[smaller(row + i, height - 1)].settled() for i in range(rows)]
+
+        if tiles.runs_down_columns(a):
+            panels = tiles.Panels.allocate(dtype, depth, self._band_rows, rows)
+            for k, stop in live:
+                scale = product.a_flags(top, self._start + k).scale
+                tiles.pack(panels.starting_at(k, 0), a.T[k:], stop - k, height, rows, scale)
+            return lambda row: tiles.first_rows(panels.panel(row).T, rows)
+
+        band = scratch(dtype, self._band_rows, tiles.padded(depth, dtype))
+        for k, stop in live:
+            scale = product.a_flags(top, self._start + k).scale
+            tiles.pack(band[:, k:], a[:, k:], height, stop - k, width, scale)
+        return lambda row: tiles.first_rows(band[row:], rows)
+
+    def look_ahead(self, top: Value, row: Value, sums: Tensor) -> None:
+        """List the next strip's sums and results, and this strip's share of the next band."""
+        product, lookahead, rows = self._product, self._lookahead, self._tiling.strip_rows
+        next_band, next_strip = top + self._band_rows, top + row + rows
+        lookahead.clear()
+        with when(product.rows * product.depth > _CACHED_ELEMENTS):
+            with when(next_band < product.rows):
+                height = smaller(self._band_rows, product.rows - next_band)
+                for start, stop in self.live_ranges(next_band):
+                    share = ceil_div(stop - start, self._band_rows // rows)
+                    k = self._start + start + row // rows * share
+                    lookahead.add(product.a[next_band:, k:], height, share)
+            height = smaller(rows, product.rows - next_strip)
+            with when(~self.is_only):
+                lookahead.add(sums[next_strip:], height, product.columns)
+            with when(self.is_last):
+                lookahead.add(product.out[next_strip:], height, product.columns)
+        lookahead.close(self._depth // _UNROLL)
+
+    def multiply_strip(
+        self, top: Value, strip: Sequence[Tensor], live: LiveRanges, sums: Tensor
+    ) -> None:
+        product = self._product
+        for left, count in self._blocks(product.columns, product.masks_columns):
+            for column, vectors in self._tiles_across(left, count):
+                tile = self._multiply_tile(top, strip, live, column, vectors)
+                self._add_to_sums(tile, sums[:, column:])
+
+    def _tiles_across(self, left: Index, count: Value) -> Iterator[tuple[Value, int]]:
+        """The first column and the vectors of each tile: wide ones, then at most two narrow."""
+        wide, narrow = self._tiling.tile_vectors, self._tiling.edge_vectors
+        width, middle = self._setting.width, left
+        if wide > narrow:
+            vectors = ceil_div(count, width)
+            middle += larger(vectors - (wide - vectors % wide) % wide * narrow, 0) * width
+            for column in loop(left, middle, wide * width):
+                yield column, wide
+        for column in loop(middle, left + count, narrow * width):
+            yield column, narrow
+
+    def _pack_b(self) -> tiles.Panels:
+        product, tiling, (dtype, width, *_) = self._product, self._tiling, self._setting
+        panels = tiles.Panels.allocate(dtype, tiling.max_depth, tiling.max_columns + width, width)
         for k, depth in self._blocks(self._depth, product.b_is_masked):
             for left, count in self._blocks(product.columns, product.b_is_masked):
                 flags = product.b_flags(self._start + k, left)
                 with when(flags.is_live):
-                    source = product.b[self._start + k :, left:]
-                    target = _Panels(self._panels, self._tiling.panel_columns, k, left)
-                    tiles.pack(target, source, depth, count, self._setting.width, flags.scale)
-
-    def pack_a(self, top: Value, height: Value) -> None:
-        product = self._product
-        for k, depth in self._blocks(self._depth, product.a_is_masked):
-            flags = product.a_flags(top, self._start + k)
-            with when(flags.is_live):
-                source, target = product.a[top:, self._start + k :], self._band[:, k:]
-                tiles.pack(target, source, height, depth, self._setting.width, flags.scale)
-
-    def multiply_band(self, top: Value, height: Value, sums: Tensor) -> None:
-        tiling = self._tiling
-        whole = round_up(height, tiling.edge_rows) // tiling.strip_rows * tiling.strip_rows
-        for first, stop, rows in ((0, whole, tiling.strip_rows), (whole, height, tiling.edge_rows)):
-            for row in loop(first, stop, rows):
-                for column in loop(0, self._product.columns, tiling.panel_columns):
-                    self._multiply_tile(top, row, rows, column, sums[row:, column:])
+                    source, target = (
+                        product.b[self._start + k :, left:],
+                        panels.starting_at(k, left),
+                    )
+                    tiles.pack(target, source, depth, count, width, flags.scale)
+        return panels
 
     def _multiply_tile(
-        self, top: Value, row: Value, rows: int, column: Value, sums: Tensor
-    ) -> None:
+        self, top: Value, strip: Sequence[Tensor], live: LiveRanges, column: Value, vectors: int
+    ) -> tiles.Tile:
         product, (dtype, width, *_) = self._product, self._setting
-        tile = tiles.zero_tile(rows, _TILE_VECTORS, dtype, width)
-        cells = tiles.cells(tile, sums, width)
-        panel = self._panels[column // self._tiling.panel_columns]
-        has_sums = Variable(self._start == 0)
-        for k, depth in self._blocks(self._depth, product.a_is_masked or product.b_is_masked):
-            flags = product.a_flags(top, self._start + k) + product.b_flags(self._start + k, column)
-            with when((flags + product.out_flags(top, column)).is_live):
-                for place, _ in cells:
-                    place.prefetch()
-                tiles.multiply(tile, self._band[row:], panel, k, k + depth, width)
-                has_sums.value = constant(True, DType.bool)
-        with when(has_sums.value):
-            with when(self._start > 0):
-                for place, cell in cells:
-                    cell.value += place.load(Lanes(width))
+        tile = tiles.zero_tile(len(strip), vectors, dtype, width)
+        panels = self._panels.starting_at(0, column)
+        self._lookahead.begin_steps()
+        for start, stop in live:
+            flags = product.b_flags(self._start + start, column) + product.out_flags(top, column)
+            with when(flags.is_live):
+                whole = stop - ((stop - start) & (_UNROLL - 1))
+                for k in loop(start, whole, _UNROLL):
+                    self._lookahead.step()
+                    for offset in range(_UNROLL):
+                        tiles.add_products(tile, strip, panels, k + offset)
+                        if offset * width * dtype.itemsize % CACHE_LINE_BYTES == 0:
+                            panels.prefetch(k + offset + _PANEL_ROWS_AHEAD, vectors)
+                for k in loop(whole, stop):
+                    tiles.add_products(tile, strip, panels, k)
+        return tile
+
+    def _add_to_sums(self, tile: tiles.Tile, sums: Tensor) -> None:
+        cells = tiles.cells(tile, sums, self._setting.width)
+        with when(self._start > 0):
             for place, cell in cells:
-                place.store(cell.value)
+                cell.value += place.load(Lanes(self._setting.width))
+        for place, cell in cells:
+            place.store(cell.value)
 
     def _blocks(self, extent: Value, is_masked: bool) -> Iterator[tuple[Index, Value]]:
         """The start and size of each mask block in a range; without a mask, of the whole range."""

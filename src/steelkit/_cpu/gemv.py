@@ -9,19 +9,18 @@ memory bandwidth: time follows the live part of `b`.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from steelkit._cpu import tiles
 from steelkit._cpu.elementwise import prefetch_each
 from steelkit._cpu.plan import MIN_TASK_WORK, Plan
-from steelkit._cpu.products import Flags, Product, Setting, splitting
+from steelkit._cpu.products import Flags, LiveRanges, Product, Setting, splitting
 from steelkit._cpu.simd import (
     Index,
     Lanes,
     Tensor,
     Value,
-    Variable,
     constant,
     fma,
     kernel,
@@ -31,7 +30,6 @@ from steelkit._cpu.simd import (
     vectors,
     when,
 )
-from steelkit._dtypes import DType
 from steelkit._integers import ceil_div, round_up
 from steelkit._problems import ProductProblem
 
@@ -82,29 +80,6 @@ def add_to(plan: Plan, problem: ProductProblem) -> None:
         plan.launches.append(launch)
 
 
-class _LiveRanges:
-    """The live blocks of a range, listed once so that walking them mispredicts no branch."""
-
-    def __init__(
-        self, start: Index, stop: Value, size: int, flags: Callable[[Value], Flags]
-    ) -> None:
-        self._start, self._stop, self._size = start, stop, size
-        if size:
-            self._starts, count = scratch(DType.int64, _CHUNK_DEPTH // size + 1), Variable(0)
-            for block in loop(start, stop, size):
-                self._starts[count.value].store(block)
-                count.value += flags(block).is_live.to(DType.int64)
-            self._count = count.value
-
-    def __iter__(self) -> Iterator[tuple[Index, Value]]:
-        if self._size:
-            for number in loop(0, self._count):
-                start = self._starts[number].load()
-                yield start, smaller(start + self._size, self._stop)
-        else:
-            yield self._start, self._stop
-
-
 def _fill_with_zeros(sums: Tensor, rows: Index, columns: Value, width: int) -> None:
     for row in loop(0, rows):
         for column in loop(0, columns, width):
@@ -139,7 +114,7 @@ def gemv_dot(
         return product.a_flags(0, k) + product.b_flags(k, 0)
 
     def add_products(
-        tile: tiles.Tile, rows: Sequence[Tensor], lines: Sequence[Tensor], live: _LiveRanges
+        tile: tiles.Tile, rows: Sequence[Tensor], lines: Sequence[Tensor], live: LiveRanges
     ) -> None:
         for start, stop in live:
             for k, lanes in vectors(start, stop, width):
@@ -151,8 +126,8 @@ def gemv_dot(
 
     with when(product.out_flags(0, 0).is_live):
         for chunk in loop(0, product.depth, _CHUNK_DEPTH):
-            live = _LiveRanges(
-                chunk, smaller(chunk + _CHUNK_DEPTH, product.depth), block_size, flags
+            live = LiveRanges(
+                chunk, smaller(chunk + _CHUNK_DEPTH, product.depth), block_size, flags, _CHUNK_DEPTH
             )
             for step in loop(0, run):
                 columns = [stream * run + step for stream in range(_STREAMS)]
@@ -186,7 +161,7 @@ def gemv_axpy(
     sums, totals = (scratch(dtype, _MAX_ROWS + rows_at_once, row_length) for _ in range(2))
     _fill_with_zeros(totals, product.rows, product.columns, width)
 
-    def add_rows(depths: Sequence[Value], live: _LiveRanges) -> None:
+    def add_rows(depths: Sequence[Value], live: LiveRanges) -> None:
         for top, rows in _row_groups(product, rows_at_once):
             weights = [[row[k].load().to(dtype) for row in rows] for k in depths]
             for start, stop in live:
@@ -204,7 +179,10 @@ def gemv_axpy(
         def flags(column: Value) -> Flags:
             return product.b_flags(first, column) + product.out_flags(0, column)
 
-        live, run = _LiveRanges(0, product.columns, block_size, flags), depth // _STREAMS
+        live, run = (
+            LiveRanges(0, product.columns, block_size, flags, _AXPY_MAX_COLUMNS),
+            depth // _STREAMS,
+        )
         for step in loop(first, first + run):
             add_rows([step + stream * run for stream in range(_STREAMS)], live)
         for step in loop(first + _STREAMS * run, first + depth):

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from steelkit._cpu.simd import (
     constant,
     kernel,
     loop,
+    scratch,
     smaller,
     unravel,
     vectors,
@@ -139,6 +140,30 @@ class Flags:
         return value
 
 
+class LiveRanges:
+    """The live blocks of a range, listed once so that walking them mispredicts no branch."""
+
+    def __init__(
+        self, start: Index, stop: Value, size: int, flags: Callable[[Value], Flags], limit: int
+    ) -> None:
+        """The range is at most `limit` long. With a `size` of 0 it is one block, and live."""
+        self._start, self._stop, self._size = start, stop, size
+        if size:
+            self._starts, count = scratch(DType.int64, limit // size + 1), Variable(0)
+            for block in loop(start, stop, size):
+                self._starts[count.value].store(block)
+                count.value += flags(block).is_live.to(DType.int64)
+            self._count = count.value
+
+    def __iter__(self) -> Iterator[tuple[Index, Value]]:
+        if self._size:
+            for number in loop(0, self._count):
+                start = self._starts[number].load()
+                yield start, smaller(start + self._size, self._stop)
+        else:
+            yield self._start, self._stop
+
+
 class Product:
     """One item of a kernel: a rectangle of one batch element's result, over one split of K.
 
@@ -161,10 +186,12 @@ class Product:
         self.depth = smaller(split_depth, k - front)
         self.a: Tensor = a[*batch, top:, front:]
         self.b: Tensor = b[*batch, front:, left:]
-        self._out: Tensor = out[*batch, split, top:, left:]
+        self.out: Tensor = out[*batch, split, top:, left:]
         self._operands: list[Source] = [operand[*batch, top:, left:] for operand in operands]
         self._out_mask, self._lhs_mask, self._rhs_mask = (mask and mask[*batch] for mask in masks)
         self.a_is_masked, self.b_is_masked = masks[1] is not None, masks[2] is not None
+        self.a_is_scaled = self.a_is_masked and masks[1].dtype is not DType.bool
+        self.masks_columns = self.b_is_masked or masks[0] is not None
         self._setting, self._top, self._left, self._front = setting, top, left, front
 
     def out_flags(self, row: Index, column: Index) -> Flags:
@@ -181,7 +208,7 @@ class Product:
         _, width, _, epilogue = self._setting
         for column, lanes in vectors(0, self.columns, width):
             product = self.out_flags(row, column).scale(sums[column].load(Lanes(width)))
-            _store_result(epilogue, product, self._operands, self._out, (row, column), lanes)
+            _store_result(epilogue, product, self._operands, self.out, (row, column), lanes)
 
     def _flags(self, mask: Tensor | None, row: Value, column: Value) -> Flags:
         if mask is None:

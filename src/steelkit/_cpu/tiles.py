@@ -13,6 +13,7 @@ from steelkit._cpu.simd import (
     constant,
     fma,
     loop,
+    scratch,
     smaller,
     vectors,
     where,
@@ -26,11 +27,12 @@ from steelkit._integers import ceil_div
 Tile: TypeAlias = list[list[Variable]]
 Adjustment: TypeAlias = Callable[[Value], Value]
 
+_PANEL_GAP = 5  # rows, which keep neighbouring panels in different cache sets
 _PREFETCH_ROWS_AHEAD = 4  # since a hardware prefetcher cannot foresee where rows start
 
 
 class Matrix(Protocol):
-    """Scratch memory whose rows are contiguous, at least within each whole vector."""
+    """Memory that is indexed by a row and by the first column of a vector."""
 
     dtype: DType
 
@@ -54,6 +56,10 @@ def cells(tile: Tile, matrix: Tensor, width: int) -> list[tuple[Place, Variable]
     ]
 
 
+def first_rows(matrix: Tensor, count: int) -> list[Tensor]:
+    return [matrix[row] for row in range(count)]
+
+
 def add_outer_product(tile: Tile, left: Sequence[Value], right: Sequence[Value]) -> None:
     """tile[i][j] += left[i] * right[j]."""
     for row, x in zip(tile, left, strict=True):
@@ -61,13 +67,44 @@ def add_outer_product(tile: Tile, left: Sequence[Value], right: Sequence[Value])
             cell.value = fma(x, y, cell.value)
 
 
-def multiply(tile: Tile, a: Tensor, b: Tensor, start: Index, stop: Index, width: int) -> None:
-    """tile += a[:, start:stop] @ b[start:stop], with vectors along the rows of b."""
-    for k in loop(start, stop):
-        right = [b[k, column * width].load(Lanes(width)) for column in range(len(tile[0]))]
-        # Row by row, so that one register holds each element of `a` in turn.
-        for number, row in enumerate(tile):
-            add_outer_product([row], [a[number, k].load()], right)
+def add_products(tile: Tile, a: Sequence[Tensor], b: Matrix, k: Value) -> None:
+    """tile[i][j] += a[i][k] * b[k, j], with vectors along the rows of b."""
+    width = tile[0][0].width
+    right = [b[k, column * width].load(Lanes(width)) for column in range(len(tile[0]))]
+    # Row by row, so that one register holds each element of `a` in turn.
+    for row, line in zip(tile, a, strict=True):
+        add_outer_product([row], [line[k].load()], right)
+
+
+class Panels:
+    """A matrix in scratch memory, as columns one vector wide, each of which is contiguous."""
+
+    def __init__(self, memory: Tensor, width: int) -> None:
+        self.dtype, self._memory, self._width = memory.dtype, memory, width
+
+    @staticmethod
+    def allocate(dtype: DType, rows: int, columns: int, width: int) -> "Panels":
+        height = rows + _PANEL_GAP
+        memory = scratch(dtype, height * columns)
+        return Panels(Tensor(memory.pointer, dtype, (width, height)), width)
+
+    def starting_at(self, row: Index, column: Index) -> "Panels":
+        return Panels(self._memory[row:, column:], self._width)
+
+    def prefetch(self, row: Index, panels: int) -> None:
+        """Start to bring a row of the first panels into L1."""
+        for column in range(0, panels * self._width, self._width):
+            self[row, column].prefetch()
+
+    def panel(self, column: Index) -> Tensor:
+        return Tensor(self._memory[0, column].pointer, self.dtype, (self._width, 1))
+
+    def __getitem__(self, position: tuple[Index, Index]) -> Place:
+        return Place(self._memory[position].pointer, self.dtype, 1)
+
+
+def runs_down_columns(matrix: Tensor) -> bool:
+    return is_known(matrix.strides[0], 1) and not is_known(matrix.strides[1], 1)
 
 
 def pack(
@@ -82,12 +119,12 @@ def pack(
 
     Whole vectors are stored, so the target's rows must have room for them.
     """
-    if is_known(source.strides[0], 1) and not is_known(source.strides[1], 1):
+    if runs_down_columns(source):
         pack_transposed(target, lambda column: source.T[column], columns, rows, width, adjust)
         return
     for row in loop(0, rows):
         for column, lanes in vectors(0, columns, width):
-            source[row + _PREFETCH_ROWS_AHEAD, column].prefetch(level=2)
+            source[row + _PREFETCH_ROWS_AHEAD, column].prefetch()
             target[row, column].store(adjust(source[row, column].load(lanes).to(target.dtype)))
 
 
@@ -111,10 +148,11 @@ def pack_transposed(
             square = [read(source[start], width) for source in sources]
             for offset, vector in enumerate(_transposed(square)):
                 target[start + offset, first].store(vector)
-        for lane in loop(first, first + width):
-            source = line(smaller(lane, lines - 1))
+        for lane in loop(0, width):
+            source = line(smaller(first + lane, lines - 1))
             for position in loop(whole, length):
-                target[position, lane].store(read(source[position], 1))
+                vector_lanes = Tensor(target[position, first].pointer, target.dtype, [1])
+                vector_lanes[lane].store(read(source[position], 1))
 
 
 def _exchange(x: Value, y: Value, size: int) -> tuple[Value, Value]:

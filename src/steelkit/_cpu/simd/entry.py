@@ -72,8 +72,8 @@ class Script:
 
 class _Block:
     def __init__(self, size: int) -> None:
-        self._array = np.zeros(size + _PAGE_BYTES, np.uint8)
-        self.address, self.size = round_up(self._array.ctypes.data, _PAGE_BYTES), size
+        self._array = np.empty(size + (4 << 20), np.uint8)
+        self.address, self.size = round_up(self._array.ctypes.data, 2 << 20), size
 
 
 class _Memory(threading.local):

@@ -34,6 +34,9 @@ class Pointer(NamedTuple):
     def __str__(self) -> str:
         return f"ptr {self.name}"
 
+    def address(self) -> Value:
+        return Value.emit(DType.int64, 1, f"ptrtoint {self} to i64")
+
     def advanced(self, count: Index, dtype: DType) -> "Pointer":
         element = llvm_type(_stored_as(dtype))
         return Pointer(current().instruction(f"getelementptr {element}, {self}, {as_index(count)}"))
@@ -148,6 +151,11 @@ class Tensor:
         """The last two axes swapped."""
         *leading, rows, columns = self.strides
         return Tensor(self.pointer, self.dtype, (*leading, columns, rows))
+
+    def settled(self) -> "Tensor":
+        """With its address worked out here. LLVM would do that again before each inner loop."""
+        name = current().instruction(f'call ptr asm "", "=r,0"({self.pointer}) memory(none)')
+        return Tensor(Pointer(name), self.dtype, self.strides)
 
     def flipped(self, axis: int, size: Index) -> "Tensor":
         strides = list(self.strides)

@@ -31,6 +31,15 @@ class Target:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32
 
     @property
+    def l2_bytes(self) -> int:
+        """What a core can count on. It follows the instruction set, so that the bits do too."""
+        return 1 << 20 if self.vector_bytes == 64 else 1 << 19
+
+    @property
+    def has_fma(self) -> bool:
+        return self._has("fma") or not self.is_x86
+
+    @property
     def converts_float16(self) -> bool:
         return self._has("f16c") or not self.is_x86
 

@@ -149,6 +149,7 @@ class Variable:
     def __init__(self, initial: Index) -> None:
         self._like = as_index(initial)
         self._slot = current().stack_slot(self._like.type)
+        self.width = self._like.width
         self.value = self._like
 
     @property

@@ -35,14 +35,15 @@ class Job(enum.IntEnum):
 class State(enum.IntEnum):
     """The words that threads share. Those with different writers lie 128 bytes apart."""
 
-    TAKEN, SUBMIT = range(2)
-    UNCLAIMED, JOB, SLOTS, SCRATCH, SCRATCH_BYTES, RETIRED, THREADS = range(16, 23)
-    GOMP_PARALLEL, OMP_GET_THREAD_NUM, JOIN_TEAM = range(23, 26)  # or zeros
-    UNFINISHED = 32
-    SLEEPERS = 48
-    MUTEX = 64  # 40 to 64 bytes, by the C library
-    CONDITION = 80
-    SHARES = 96  # the next task of each
+    THREADS, RETIRED, SUBMIT = range(3)
+    GOMP_PARALLEL, OMP_GET_THREAD_NUM, JOIN_TEAM = range(3, 6)  # or zeros
+    TAKEN = 16
+    UNCLAIMED, JOB, SLOTS, SCRATCH, SCRATCH_BYTES = range(32, 37)
+    UNFINISHED = 48
+    SLEEPERS = 64
+    MUTEX = 80  # 40 to 64 bytes, by the C library
+    CONDITION = 96
+    SHARES = 112  # the next task of each
 
 
 def make_job(kernel: int, items: int, grain: int, words: bytes) -> bytes:
@@ -51,7 +52,7 @@ def make_job(kernel: int, items: int, grain: int, words: bytes) -> bytes:
 
 
 class _Shared:
-    """Access to the pool's state. All is sequentially consistent, so no wake-up can be lost."""
+    """Access to the pool's state. It is sequentially consistent, so no wake-up can be lost."""
 
     def __init__(self, address: Value) -> None:
         self._words = words_at(address)
@@ -61,6 +62,11 @@ class _Shared:
 
     def __setitem__(self, word: Index, value: Index) -> None:
         self.update("xchg", word, value)
+
+    def prepare(self, word: Index, value: Index) -> None:
+        """A store that others may rely on only after a later one. It does not wait for the line."""
+        pointer = self._words[word].pointer
+        current().statement(f"store atomic {as_index(value)}, {pointer} monotonic, align 8")
 
     def update(self, operation: str, word: Index, value: Index) -> Value:
         """Change a word, and return what it was."""
@@ -73,12 +79,18 @@ class _Shared:
         )
         call(f"pthread_{function}", "i32", *pointers)
 
-    def wake_sleepers(self) -> None:
+    def wake_sleepers(self, wanted: Value) -> None:
+        """See that `wanted` workers are awake."""
         with when(self[State.SLEEPERS] > 0):
             # Whoever counted itself under the mutex is waiting by the time it is free.
             self.pthread("mutex_lock", State.MUTEX)
             self.pthread("mutex_unlock", State.MUTEX)
-            self.pthread("cond_broadcast", State.CONDITION)
+            wants_all = wanted >= self[State.THREADS] - 1
+            with when(wants_all):
+                self.pthread("cond_broadcast", State.CONDITION)
+            with when(~wants_all):
+                for _ in loop(self[State.THREADS] - 1 - self[State.SLEEPERS], wanted):
+                    self.pthread("cond_signal", State.CONDITION)
 
     @staticmethod
     def _atomic(instruction: str) -> Value:
@@ -94,7 +106,7 @@ def initialise_pool(pool: Value) -> None:
 def retire_pool(pool: Value) -> None:
     state = _Shared(pool)
     state[State.RETIRED] = 1
-    state.wake_sleepers()
+    state.wake_sleepers(state[State.THREADS])
 
 
 def submit_job(pool: Value, job: Value, slots: Value, scratch: Value, scratch_bytes: Value) -> None:
@@ -104,16 +116,16 @@ def submit_job(pool: Value, job: Value, slots: Value, scratch: Value, scratch_by
     with when(~has_pool):
         run_items(job, slots, 0, words[Job.ITEMS].load(), scratch)
     with when(has_pool):
-        state[State.JOB], state[State.SLOTS] = job, slots
-        state[State.SCRATCH], state[State.SCRATCH_BYTES] = scratch, scratch_bytes
         threads, tasks = state[State.THREADS], words[Job.TASKS].load()
         for share in loop(0, threads):
-            state[State.SHARES + share * SHARE_WORDS] = share * tasks // threads
-        state[State.UNFINISHED] = tasks
+            state.prepare(State.SHARES + share * SHARE_WORDS, share * tasks // threads)
+        state.prepare(State.UNFINISHED, tasks)
+        for word, value in enumerate((job, slots, scratch, scratch_bytes), State.JOB):
+            state.prepare(word, value)
         state[State.UNCLAIMED] = tasks
         with when(state[State.GOMP_PARALLEL] != 0):
             call_address(state[State.GOMP_PARALLEL], state[State.JOIN_TEAM], pool, threads, 0)
-        state.wake_sleepers()
+        state.wake_sleepers(tasks - 1)
         _claim_tasks(state, 0)
         for _ in loop_while(lambda: state[State.UNFINISHED] > 0):
             with when(_spin(lambda: state[State.UNFINISHED] > 0, _SPINS_BEFORE_YIELD)):

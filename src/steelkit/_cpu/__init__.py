@@ -30,12 +30,8 @@ def make_plan(problem: Problem, cpu: target.Target) -> Plan:
     match problem:
         case MapProblem():
             elementwise.add_to(plan, problem)
-        case ReduceProblem():
+        case ReduceProblem() | NormaliseProblem():
             reduce.add_to(plan, problem)
-        case NormaliseProblem():
-            reduction, elements = problem.in_two_passes(plan.temporary)
-            reduce.add_to(plan, reduction)
-            elementwise.add_to(plan, elements)
         case ScanProblem():
             scan.add_to(plan, problem)
         case ProductProblem():

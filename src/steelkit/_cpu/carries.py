@@ -1,9 +1,9 @@
 """What reductions and scans share: a Fold on vectors, and places to keep its carries."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from steelkit._arrays.view import Operand, View
+from steelkit._arrays.view import Operand, View, only_views
 from steelkit._cpu.elementwise import load_each, store_each
 from steelkit._cpu.simd import (
     Index,
@@ -23,6 +23,7 @@ from steelkit._problems import Fold
 Carry: TypeAlias = list[Value]
 
 _SHORT_ROW = 8  # below this, gathering across rows beats combining across lanes
+_MAX_INTERLEAVED = 16  # each size up to this has kernels of its own
 _CASCADE_DEPTH = 48  # room for 2^48 carries
 _STRIP_BYTES = 16384  # long enough to stream, short enough for its carries to stay in cache
 
@@ -39,6 +40,32 @@ def runs_along_rows(operands: Sequence[Operand], length: int, columns: int, kept
     return columns == 1 or gather_cost(-1) <= gather_cost(kept_axis)
 
 
+def interleaves(operands: Sequence[Operand], outer_axis: int, inner_axis: int) -> bool:
+    """Whether the inner axis is short, and runs on through the outer one in every array."""
+    views = only_views(operands)
+    size = views[0].shape[inner_axis] if views else 0
+    is_packed = (
+        (view.strides[outer_axis], view.strides[inner_axis]) == (size, 1) for view in views
+    )
+    return 1 < size <= _MAX_INTERLEAVED and all(is_packed)
+
+
+def run_together(operands: Sequence[Operand], other_axis: int) -> tuple[Operand, ...]:
+    """Where the last axis and another interleave: with all their elements on the last."""
+
+    def merged(view: View) -> View:
+        axes = view.axes()
+        axes[other_axis], axes[-1] = (1, 0), (view.shape[other_axis] * view.shape[-1], 1)
+        return view.with_axes(axes)
+
+    return tuple(merged(item) if isinstance(item, View) else item for item in operands)
+
+
+def width_for_groups(width: int, group: int) -> int:
+    """The lanes of a power of two of groups: about `width`."""
+    return group << max((width // group).bit_length() - 1, 0)
+
+
 def strip_columns(fold: Fold, width: int) -> int:
     """How many independent carries an item keeps, where vectors run along a kept axis."""
     carry_bytes = sum(dtype.itemsize for dtype in fold.carry)
@@ -46,11 +73,16 @@ def strip_columns(fold: Fold, width: int) -> int:
 
 
 class VectorFold:
-    """A Fold, applied to each lane of vectors of one width."""
+    """A Fold, applied to each lane of vectors of one width.
 
-    def __init__(self, fold: Fold, width: int) -> None:
+    Where vectors run along the folded axis, a *step* of it is a `group` of adjacent lanes. Those
+    belong to different folds, whose elements interleave in memory.
+    """
+
+    def __init__(self, fold: Fold, width: int, group: int = 1) -> None:
         self.fold = fold
         self.width = width
+        self.group, self.steps = group, width // group
         self.identity = apply(fold.identity, [], width)
 
     def read(self, inputs: Sequence[Source], position: Any, lanes: Lanes) -> Carry:
@@ -62,6 +94,16 @@ class VectorFold:
 
     def combine(self, earlier: Carry, later: Carry) -> Carry:
         return apply(self.fold.combine, [*earlier, *later], self.width)
+
+    def pick(self, carry: Carry, steps: Iterable[int | None], fill: Carry | None = None) -> Carry:
+        """The carries of some steps. For None, `fill` or else the identity keeps its own."""
+        lanes = [
+            (self.steps + at if step is None else step) * self.group + member
+            for at, step in enumerate(steps)
+            for member in range(self.group)
+        ]
+        pairs = zip(carry, fill or self.identity, strict=True)
+        return [part.shuffle(lanes, other) for part, other in pairs]
 
     def write(self, outputs: Sequence[Tensor], position: Any, carry: Carry, lanes: Lanes) -> None:
         store_each(outputs, position, apply(self.fold.epilogue, carry, lanes.width), lanes)

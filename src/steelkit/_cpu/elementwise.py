@@ -9,6 +9,7 @@ from typing import Any
 
 from steelkit._cpu.plan import MIN_TASK_WORK, Plan
 from steelkit._cpu.simd import (
+    Index,
     Lanes,
     Source,
     Tensor,
@@ -19,13 +20,15 @@ from steelkit._cpu.simd import (
     unravel,
     vectors,
 )
-from steelkit._cpu.simd.target import Target
+from steelkit._cpu.simd.memory import is_known
+from steelkit._cpu.simd.target import PREFETCH_BYTES, Target
 from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph
 from steelkit._integers import ceil_div
 from steelkit._problems import MapProblem
 
 _MAX_LANES = 32  # wider vectors of bytes only make the code for ragged edges longer
+_SINGLE_STREAM_BYTES = 4 * PREFETCH_BYTES
 
 
 def add_to(plan: Plan, problem: MapProblem) -> None:
@@ -62,6 +65,13 @@ def load_each(sources: Sequence[Source], position: Any, lanes: Lanes) -> list[Va
 def prefetch_each(sources: Sequence[Source], position: Any, width: int) -> None:
     for source in sources:
         source[position].prefetch(level=2, width=width)
+
+
+def prefetch_along(lines: Sequence[Source], position: Index, count: int) -> None:
+    """Ask for the `count` elements that a single stream will soon reach."""
+    for line in lines:
+        if isinstance(line, Tensor) and any(is_known(line.strides[0], step) for step in (1, -1)):
+            line[position + _SINGLE_STREAM_BYTES // line.dtype.itemsize].prefetch(width=count)
 
 
 def store_each(

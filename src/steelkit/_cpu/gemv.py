@@ -1,8 +1,8 @@
 """Products with a few rows or columns on the CPU, with or without block masks.
 
 The large operand is called `b`; if it is on the left, the problem is transposed. Each element of
-it is used so few times that packing would not pay, so it is read in place, and widened in
-registers. Vectors run along its contiguous axis: K in `gemv_dot`, and N in `gemv_axpy`.
+it is used so few times that packing would not pay, so it is read in place, in several streams, and
+widened in registers. Vectors run along its contiguous axis: K in `gemv_dot`, N in `gemv_axpy`.
 
 Dead blocks are never read, and the bits do not depend on how the columns are shared out. Bound by
 memory bandwidth: time follows the live part of `b`.
@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from steelkit._cpu import tiles
-from steelkit._cpu.elementwise import prefetch_each
+from steelkit._cpu.pairs import Pairs
 from steelkit._cpu.plan import MIN_TASK_WORK, Plan
 from steelkit._cpu.products import Flags, LiveRanges, Product, Setting, splitting
 from steelkit._cpu.simd import (
@@ -22,7 +22,6 @@ from steelkit._cpu.simd import (
     Tensor,
     Value,
     constant,
-    fma,
     kernel,
     loop,
     scratch,
@@ -30,18 +29,22 @@ from steelkit._cpu.simd import (
     vectors,
     when,
 )
+from steelkit._cpu.simd.target import PREFETCH_BYTES
+from steelkit._dtypes import DType
 from steelkit._integers import ceil_div, round_up
 from steelkit._problems import ProductProblem
 
 _MAX_ROWS = 8
-_CHUNK_DEPTH = 1 << 14  # bounds a list of live blocks, and the length of one running sum
-_STREAMS = 4  # rows of `b` read together, which share the loads of `a` or of the sums
+_MAX_STREAMS = 4
+_CACHED_BYTES = 16384  # of `a`, which stay in L1 beside the streams
 _MIN_DOT_DEPTH = 8  # below this, gathering across columns beats adding across lanes
 _DOT_COLUMNS = 64  # of an item, without masks
+_MIN_DOT_SPLIT = 1 << 14
 _AXPY_MAX_COLUMNS = 4096
-_AXPY_COLUMN_UNIT = 128  # a whole number of mask blocks
-_AXPY_MIN_DEPTH = 128
+_AXPY_STREAMS = 8
+_AXPY_MIN_SPLIT = 128
 _AXPY_CHUNK_DEPTH = 1024
+_UNIT = 128  # a whole number of mask blocks
 
 
 def suits(problem: ProductProblem) -> bool:
@@ -53,43 +56,47 @@ def add_to(plan: Plan, problem: ProductProblem) -> None:
         problem = problem.transpose()
     m, n, k = problem.sizes
     k_stride, n_stride = map(abs, problem.b.strides[-2:])
+    registers = plan.target.vector_registers
+    rows_at_once = ceil_div(m, ceil_div(m, registers // 4))
+
     by_dots = n == 1 or (k >= _MIN_DOT_DEPTH and k_stride <= n_stride)
     if by_dots:
         columns = problem.masks.block_size if problem.masks else _DOT_COLUMNS
-        min_depth = _CHUNK_DEPTH
+        min_depth = _MIN_DOT_SPLIT
     else:
         # Long rows stream best, so K is split before N is.
-        columns = round_up(ceil_div(n, ceil_div(n, _AXPY_MAX_COLUMNS)), _AXPY_COLUMN_UNIT)
-        min_depth = max(_AXPY_MIN_DEPTH, 2 * MIN_TASK_WORK // n)
+        columns = round_up(ceil_div(n, ceil_div(n, _AXPY_MAX_COLUMNS)), _UNIT)
+        min_depth = max(_AXPY_MIN_SPLIT, 2 * MIN_TASK_WORK // n)
 
     with splitting(plan, problem, ceil_div(n, columns), min_depth) as splits:
         if not by_dots:
             share = ceil_div(n, ceil_div(plan.target.cores, math.prod(splits.batch_shape)))
-            columns = min(columns, round_up(share, _AXPY_COLUMN_UNIT))
+            columns = min(columns, round_up(share, _UNIT))
         grid = (*splits.batch_shape, 1, ceil_div(n, columns))
         items = math.prod(grid)
-        launch = (gemv_dot if by_dots else gemv_axpy)(
-            items,
-            plan.grain(items, min(columns, n) * splits.depth),
-            grid,
-            (m, columns),
-            splits.arguments,
-            setting=splits.setting,
-            rows_at_once=ceil_div(m, ceil_div(m, plan.target.vector_registers // 8)),
-        )
+        work = items, plan.grain(items, min(columns, n) * splits.depth)
+        arguments = grid, (m, columns), splits.arguments
+        constants = {"setting": splits.setting, "rows_at_once": rows_at_once}
+        if by_dots:
+            # Each stream has its sums, and a pair of registers to be widened in.
+            streams = min(_MAX_STREAMS, registers * 3 // 4 // (rows_at_once + 2), n)
+            chunk_depth = _CACHED_BYTES // problem.accumulator.itemsize // m // _UNIT * _UNIT
+            launch = gemv_dot(*work, *arguments, chunk_depth, streams=streams, **constants)
+        else:
+            launch = gemv_axpy(*work, *arguments, **constants)
         plan.launches.append(launch)
 
 
-def _fill_with_zeros(sums: Tensor, rows: Index, columns: Value, width: int) -> None:
+def _fill_with_zeros(matrix: Tensor, rows: Index, columns: Value, width: int) -> None:
     for row in loop(0, rows):
         for column in loop(0, columns, width):
-            sums[row, column].store(constant(0, sums.dtype, width))
+            matrix[row, column].store(constant(0, matrix.dtype, width))
 
 
-def _row_groups(product: Product, size: int) -> Iterator[tuple[Value, list[Tensor]]]:
-    """The rows of `a`, several at a time. The last is repeated to fill a group."""
-    for top in loop(0, product.rows, size):
-        yield top, [product.a[smaller(top + i, product.rows - 1)] for i in range(size)]
+def _rows_of_a(product: Product, rows_at_once: int) -> Iterator[tuple[Value, Tensor]]:
+    """Each row and its number. The last is repeated to fill a group."""
+    for row in loop(0, round_up(product.rows, rows_at_once)):
+        yield row, product.a[smaller(row, product.rows - 1)]
 
 
 @kernel
@@ -98,50 +105,75 @@ def gemv_dot(
     grid: Sequence[Value],
     rectangle: Sequence[Value],
     arguments: Sequence[Any],
+    chunk_depth: Value,
     *,
     setting: Setting,
     rows_at_once: int,
+    streams: int,
 ) -> None:
     """Each output is a dot product along a contiguous column of `b`."""
     product = Product(item, grid, rectangle, arguments, setting)
     dtype, width, block_size, _ = setting
-    sums = scratch(dtype, _MAX_ROWS + rows_at_once, block_size or _DOT_COLUMNS)
-    _fill_with_zeros(sums, product.rows + rows_at_once - 1, product.columns, width)
+    pairs, max_depth = Pairs(product.b, dtype, width), _CACHED_BYTES // dtype.itemsize
+    max_rows, max_columns = round_up(_MAX_ROWS, rows_at_once), (block_size or _DOT_COLUMNS) + width
+    packed_a = scratch(dtype, max_rows, tiles.padded(max_depth, dtype))
+    # The lanes of each dot product are added last.
+    dots = scratch(dtype, max_rows, tiles.padded((max_columns + streams) * width, dtype))
+    all_rows = round_up(product.rows, rows_at_once)
+    _fill_with_zeros(dots, all_rows, round_up(product.columns + streams - 1, width) * width, width)
     # Each stream takes a run of neighbouring columns, which are often neighbours in memory.
-    run = ceil_div(product.columns, _STREAMS)
+    run = ceil_div(product.columns, streams)
+    # What a stream reads next is further along its column, unless chunks or masks cut that up.
+    next_line = 1 if block_size else (product.depth > chunk_depth).to(DType.int64)
+    further = (1 - next_line) * (PREFETCH_BYTES // product.b.dtype.itemsize)
 
     def flags(k: Index) -> Flags:
         return product.a_flags(0, k) + product.b_flags(k, 0)
 
-    def add_products(
-        tile: tiles.Tile, rows: Sequence[Tensor], lines: Sequence[Tensor], live: LiveRanges
-    ) -> None:
+    def pack_a(chunk: Value, live: LiveRanges) -> None:
+        for row, source in _rows_of_a(product, rows_at_once):
+            for start, stop in live:
+                for k, lanes in vectors(start, stop, 2 * width):
+                    values = flags(start).scale(source[k].load(lanes).to(dtype))
+                    for half, vector in enumerate(pairs.split(*tiles.zeroed([values], lanes))):
+                        packed_a[row, k - chunk + half * width].store(vector)
+
+    def multiply(a: Tensor, lines: Sequence[Tensor], live: LiveRanges) -> tiles.Tile:
+        tile = tiles.zero_tile(rows_at_once, streams, dtype, width)
+        ahead = [line[next_line, further:].settled() for line in lines]
         for start, stop in live:
-            for k, lanes in vectors(start, stop, width):
-                left = [flags(start).scale(row[k].load(lanes).to(dtype)) for row in rows]
-                right = [line[0, k].load(lanes).to(dtype) for line in lines]
-                if product.b.dtype.is_half:  # widening leaves too few loads in flight
-                    prefetch_each(lines, (1, k), width)
-                tiles.add_outer_product(tile, tiles.zeroed(left, lanes), tiles.zeroed(right, lanes))
+            for k, lanes in vectors(start, stop, 2 * width):
+                for line in ahead:
+                    line[k].prefetch(width=2 * width)
+                halves = zip(*(pairs.load(line[0, k], lanes) for line in lines), strict=True)
+                for half, right in enumerate(halves):
+                    for i, cells in enumerate(tile):
+                        left = a[i, k + half * width].load(Lanes(width))
+                        tiles.add_outer_product([cells], [left], right)
+        return tile
 
     with when(product.out_flags(0, 0).is_live):
-        for chunk in loop(0, product.depth, _CHUNK_DEPTH):
-            live = LiveRanges(
-                chunk, smaller(chunk + _CHUNK_DEPTH, product.depth), block_size, flags, _CHUNK_DEPTH
-            )
+        for chunk in loop(0, product.depth, chunk_depth):
+            stop = smaller(chunk + chunk_depth, product.depth)
+            live = LiveRanges(chunk, stop, block_size, flags, max_depth)
+            pack_a(chunk, live)
             for step in loop(0, run):
-                columns = [stream * run + step for stream in range(_STREAMS)]
-                lines = [product.b.T[smaller(column, product.columns - 1) :] for column in columns]
-                for top, rows in _row_groups(product, rows_at_once):
-                    tile = tiles.zero_tile(rows_at_once, _STREAMS, dtype, width)
-                    add_products(tile, rows, lines, live)
+                columns = [stream * run + step for stream in range(streams)]
+                last = product.columns - 1
+                lines = [product.b.T[smaller(column, last) :].settled() for column in columns]
+                for top in loop(0, product.rows, rows_at_once):
+                    tile = multiply(packed_a[top:, -chunk:], lines, live)
                     for i, cells in enumerate(tile):
                         for column, cell in zip(columns, cells, strict=True):
-                            place = sums[top + i, column]
-                            place.store(place.load() + cell.value.sum())
+                            place = dots[top + i, column * width]
+                            place.store(place.load(Lanes(width)) + cell.value)
 
+    sums = scratch(dtype, max_columns)
     for row in loop(0, product.rows):
-        product.finish_row(row, sums[row])
+        for left in loop(0, product.columns, width):
+            square = [dots[row, (left + j) * width].load(Lanes(width)) for j in range(width)]
+            sums[left].store(tiles.sum_each(square))
+        product.finish_row(row, sums)
 
 
 @kernel
@@ -157,47 +189,50 @@ def gemv_axpy(
     """The outputs gather multiples of the contiguous rows of `b`, several rows at a time."""
     product = Product(item, grid, rectangle, arguments, setting)
     dtype, width, block_size, _ = setting
+    pairs, max_rows = Pairs(product.b, dtype, width), round_up(_MAX_ROWS, rows_at_once)
     row_length = tiles.padded(_AXPY_MAX_COLUMNS, dtype)
-    sums, totals = (scratch(dtype, _MAX_ROWS + rows_at_once, row_length) for _ in range(2))
-    _fill_with_zeros(totals, product.rows, product.columns, width)
+    sums, totals = (scratch(dtype, max_rows, row_length) for _ in range(2))
+    packed_a = scratch(dtype, max_rows, tiles.padded(_AXPY_CHUNK_DEPTH, dtype))
+    columns = round_up(product.columns, 2 * width)
+    _fill_with_zeros(totals, product.rows, columns, width)
 
-    def add_rows(depths: Sequence[Value], live: LiveRanges) -> None:
-        for top, rows in _row_groups(product, rows_at_once):
-            weights = [[row[k].load().to(dtype) for row in rows] for k in depths]
-            for start, stop in live:
-                flags = product.a_flags(0, depths[0]) + product.b_flags(depths[0], start)
-                for column, lanes in vectors(start, stop, width):
-                    places = [sums[top + i, column] for i in range(rows_at_once)]
-                    running = [place.load(Lanes(width)) for place in places]
-                    for k, factors in zip(depths, weights, strict=True):
-                        vector = flags.scale(product.b[k, column].load(lanes).to(dtype))
-                        running = [fma(x, vector, y) for x, y in zip(factors, running, strict=True)]
-                    for place, value in zip(places, running, strict=True):
-                        place.store(value)
+    def add_rows(a: Tensor, first: Value, last: Value, live: LiveRanges, sums: Tensor) -> None:
+        for start, stop in live:
+            flags = product.a_flags(0, first) + product.b_flags(first, start)
+            for column, lanes in vectors(start, stop, 2 * width):
+                tile = tiles.zero_tile(rows_at_once, 2, dtype, width)
+                for k in loop(first, last):
+                    product.b[k + _AXPY_STREAMS, column].prefetch(level=2, width=2 * width)
+                    right = [flags.scale(half) for half in pairs.load(product.b[k, column], lanes)]
+                    for i, cells in enumerate(tile):
+                        tiles.add_outer_product([cells], [a[i, k].load()], right)
+                for place, cell in tiles.cells(tile, sums[:, column:], width):
+                    place.store(place.load(Lanes(width)) + cell.value)
 
-    def add_block(first: Value, depth: Value) -> None:
+    def add_block(first: Value, stop: Value) -> None:
         def flags(column: Value) -> Flags:
             return product.b_flags(first, column) + product.out_flags(0, column)
 
-        live, run = (
-            LiveRanges(0, product.columns, block_size, flags, _AXPY_MAX_COLUMNS),
-            depth // _STREAMS,
-        )
-        for step in loop(first, first + run):
-            add_rows([step + stream * run for stream in range(_STREAMS)], live)
-        for step in loop(first + _STREAMS * run, first + depth):
-            add_rows([step], live)
+        live = LiveRanges(0, product.columns, block_size, flags, _AXPY_MAX_COLUMNS)
+        for row, source in _rows_of_a(product, rows_at_once):
+            for k, lanes in vectors(first, stop, width):
+                packed_a[row, k - first].store(source[k].load(lanes))
+        for k in loop(first, stop, _AXPY_STREAMS):
+            for top in loop(0, product.rows, rows_at_once):
+                last = smaller(k + _AXPY_STREAMS, stop)
+                add_rows(packed_a[top:, -first:], k, last, live, sums[top:])
 
     block_depth = block_size or _AXPY_CHUNK_DEPTH
     for chunk in loop(0, product.depth, _AXPY_CHUNK_DEPTH):
-        _fill_with_zeros(sums, product.rows + rows_at_once - 1, product.columns, width)
+        _fill_with_zeros(sums, round_up(product.rows, rows_at_once), columns, width)
         for first in loop(chunk, smaller(chunk + _AXPY_CHUNK_DEPTH, product.depth), block_depth):
             with when(product.a_flags(0, first).is_live):
-                add_block(first, smaller(block_depth, product.depth - first))
+                add_block(first, smaller(first + block_depth, product.depth))
         for row in loop(0, product.rows):
-            for column in loop(0, product.columns, width):
-                partial, total = (part[row, column].load(Lanes(width)) for part in (sums, totals))
-                totals[row, column].store(total + partial)
+            for column in loop(0, columns, 2 * width):
+                halves = [sums[row, column + at].load(Lanes(width)) for at in (0, width)]
+                total = totals[row, column]
+                total.store(total.load(Lanes(2 * width)) + pairs.join(*halves))
 
     for row in loop(0, product.rows):
         product.finish_row(row, totals[row])

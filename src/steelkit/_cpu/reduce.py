@@ -7,22 +7,56 @@ problem alone decides these cuts, so the bits do not depend on the number of thr
 
 Vectors run along the axis that is innermost in memory: a reduced one in `reduce_rows`, a kept one
 in `reduce_columns`. Both are bound by memory bandwidth, for a cheap operator.
+
+With a `function`, as for softmax, an item then walks its elements again while they are cached,
+and stores the function of each and of the results.
 """
 
 import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
-from steelkit._arrays.view import Operand, View
-from steelkit._cpu.carries import Cascade, Running, VectorFold, runs_along_rows, strip_columns
-from steelkit._cpu.elementwise import prefetch_each, vector_width, width_to_hold
+from steelkit._arrays.view import Operand, View, only_views
+from steelkit._cpu import elementwise
+from steelkit._cpu.carries import (
+    Cascade,
+    Running,
+    VectorFold,
+    interleaves,
+    run_together,
+    runs_along_rows,
+    strip_columns,
+    width_for_groups,
+)
+from steelkit._cpu.elementwise import (
+    load_each,
+    prefetch_along,
+    prefetch_each,
+    store_each,
+    vector_width,
+    width_to_hold,
+)
 from steelkit._cpu.plan import Plan
-from steelkit._cpu.simd import Lanes, Source, Tensor, Value, kernel, loop, smaller, unravel, vectors
-from steelkit._cpu.simd.target import CACHE_LINE_BYTES, Target
+from steelkit._cpu.simd import (
+    Lanes,
+    Source,
+    Tensor,
+    Value,
+    apply,
+    kernel,
+    loop,
+    scratch,
+    smaller,
+    unravel,
+    vectors,
+)
+from steelkit._cpu.simd.target import CACHE_LINE_BYTES
 from steelkit._cpu.simd.values import powers_of_two_below
+from steelkit._expr.graph import Graph
 from steelkit._integers import ceil_div
-from steelkit._problems import Fold, ReduceProblem
+from steelkit._problems import Fold, NormaliseProblem, ReduceProblem
 
 _ACCUMULATORS = 4  # independent chains, to hide the operator's latency
 _LEAF_STEPS = 16
@@ -33,63 +67,68 @@ _MIN_SEGMENT_WORK = 1 << 16
 _MIN_SEGMENT_ROWS = 256  # which keeps the partial results under 1% of the input
 
 
-def add_to(plan: Plan, problem: ReduceProblem) -> None:
-    fold, kept, (*outer, length) = problem.fold, problem.kept_shape, problem.reduced_shape
-    by_rows = runs_along_rows(problem.inputs, length, kept[-1], len(kept) - 1)
-    if by_rows:
-        launch, inputs, width = reduce_rows, problem.inputs, _row_width(plan.target, problem)
-        strip, leaf_length, min_leaves = 1, width * _ACCUMULATORS * _LEAF_STEPS, 1
+def add_to(plan: Plan, problem: ReduceProblem | NormaliseProblem) -> None:
+    fold, rank, shape = problem.fold, problem.kept_rank, problem.outputs[0].shape
+    kept, (*outer, length) = shape[:rank], shape[rank:]
+    function = problem.function if isinstance(problem, NormaliseProblem) else None
+    inputs, width = problem.inputs, vector_width(plan.target, fold.carry)
+    constants: dict[str, Any] = {"function": function}
+
+    group = kept[-1] if function is None and interleaves(inputs, -1, rank - 1) else 1
+    if group > 1 or runs_along_rows(inputs, length, kept[-1], rank - 1):
+        launch, strip, min_leaves = reduce_rows, group, 1
+        width = width_for_groups(_row_width(fold, inputs, width), group)
+        inputs = run_together(inputs, rank - 1) if group > 1 else inputs
+        leaf_length = width // group * _ACCUMULATORS * _LEAF_STEPS
+        constants["group"] = group
     else:
-        launch, inputs, width = (
-            reduce_columns,
-            _columns_last(problem),
-            _column_width(plan.target, problem),
-        )
+        launch, inputs = reduce_columns, _columns_last(inputs, rank)
+        width = width_to_hold(kept[-1]) if kept[-1] <= _WHOLE_ROW_VECTORS * width else width
         strip, leaf_length = min(kept[-1], strip_columns(fold, width)), _LEAF_ROWS
         min_leaves = _MIN_SEGMENT_ROWS // _LEAF_ROWS
-    leaf_grid, grid = (
-        (*outer, ceil_div(length, leaf_length)),
-        (*kept[:-1], ceil_div(kept[-1], strip)),
-    )
+    leaf_grid = (*outer, ceil_div(length, leaf_length))
+    grid = (*kept[:-1], ceil_div(kept[-1], strip))
     leaves, leaf_work = math.prod(leaf_grid), strip * min(length, leaf_length)
-
     even_share = ceil_div(leaves, ceil_div(_ENOUGH_ITEMS, math.prod(grid)))
     segment_leaves = max(even_share, ceil_div(_MIN_SEGMENT_WORK, leaf_work), min_leaves)
     segments = ceil_div(leaves, segment_leaves)
-    if segments > 1:
-        outputs = tuple(plan.temporary((segments, *kept), dtype) for dtype in fold.carry)
+
+    outputs: Sequence[Operand]
+    if isinstance(problem, NormaliseProblem):
+        if segments > 1:
+            reduction, elements = problem.in_two_passes(plan.temporary)
+            add_to(plan, reduction)
+            elementwise.add_to(plan, elements)
+            return
+        outputs = problem.outputs if launch is reduce_rows else _columns_last(problem.outputs, rank)
+    elif segments > 1:
+        outputs = partials = tuple(plan.temporary((segments, *kept), part) for part in fold.carry)
         fold = fold.to_carries()
     else:
-        outputs = tuple(
-            view.with_axes([(1, 0), *view.axes()[: len(kept)]]) for view in problem.outputs
-        )
+        outputs = tuple(view.with_axes([(1, 0), *view.axes()[:rank]]) for view in problem.outputs)
 
     items = segments * math.prod(grid)
     grain = plan.grain(items, leaf_work * min(leaves, segment_leaves))
-    cuts = (segments, *grid), leaf_grid, segment_leaves, (length, kept[-1])
-    plan.launches.append(launch(items, grain, *cuts, inputs, outputs, fold=fold, width=width))
+    cuts = (segments, *grid), leaf_grid, segment_leaves, (length * group, kept[-1])
+    plan.launches.append(
+        launch(items, grain, *cuts, inputs, outputs, fold=fold, width=width, **constants)
+    )
     if segments > 1:
-        add_to(plan, _second_pass(problem, outputs))
+        assert isinstance(problem, ReduceProblem)
+        add_to(plan, _second_pass(problem, partials))
 
 
-def _row_width(target: Target, problem: ReduceProblem) -> int:
-    fold = problem.fold
-    width = vector_width(target, fold.carry)
+def _row_width(fold: Fold, inputs: Sequence[Operand], width: int) -> int:
     if sum(node.op != "input" for node in (*fold.prologue.nodes, *fold.combine.nodes)) > 1:
         return width
     # The loads alone set the pace, and each wider one of an unaligned row would touch two lines.
-    return min(width, CACHE_LINE_BYTES // 2 // problem.inputs[0].dtype.itemsize)
+    return min(width, CACHE_LINE_BYTES // 2 // inputs[0].dtype.itemsize)
 
 
-def _column_width(target: Target, problem: ReduceProblem) -> int:
-    width, columns = vector_width(target, problem.fold.carry), problem.kept_shape[-1]
-    return width_to_hold(columns) if columns <= _WHOLE_ROW_VECTORS * width else width
-
-
-def _columns_last(problem: ReduceProblem) -> tuple[Operand, ...]:
-    order = list(range(problem.outputs[0].rank))
-    order.append(order.pop(problem.kept_rank - 1))
-    return tuple(operand.permute(order) for operand in problem.inputs)
+def _columns_last(operands: Sequence[Operand], kept_rank: int) -> tuple[Operand, ...]:
+    order = list(range(max((view.rank for view in only_views(operands)), default=kept_rank)))
+    order.append(order.pop(kept_rank - 1))
+    return tuple(operand.permute(order) for operand in operands)
 
 
 def _second_pass(problem: ReduceProblem, partials: Sequence[View]) -> ReduceProblem:
@@ -133,13 +172,15 @@ def reduce_rows(
     outputs: Sequence[Tensor],
     *,
     fold: Fold,
+    function: Graph | None,
     width: int,
+    group: int,
 ) -> None:
-    """An item is one segment of one output."""
+    """An item is one segment of one output, or of a group whose inputs interleave."""
     number, *kept = unravel(item, grid)
     length, _ = sizes
     segment = _Segment(number, leaf_grid, segment_leaves)
-    folding, step = VectorFold(fold, width), width * _ACCUMULATORS
+    folding, step = VectorFold(fold, width, group), width * _ACCUMULATORS
     cascade = Cascade(folding, width)
 
     for leaf, outer, start, stop in segment.leaves(length, step * _LEAF_STEPS):
@@ -147,6 +188,7 @@ def reduce_rows(
         chains = [Running(folding.identity) for _ in range(_ACCUMULATORS)]
         unrolled_stop = stop - (stop - start) % step
         for first in loop(start, unrolled_stop, step):
+            prefetch_along(rows, first, step)
             for offset, chain in zip(range(0, step, width), chains, strict=True):
                 element = folding.read(rows, first + offset, Lanes(width))
                 chain.carry = folding.combine(chain.carry, element)
@@ -156,9 +198,17 @@ def reduce_rows(
         cascade.push(leaf, 0, total.carry)
 
     carry = cascade.total(segment.count, 0)
-    for distance in reversed(powers_of_two_below(width)):
-        carry = folding.combine(carry, [part.partners(distance) for part in carry])
-    folding.write(outputs, (number, *kept), [part.lane(0) for part in carry], Lanes(1))
+    for distance in reversed(powers_of_two_below(folding.steps)):
+        partners = folding.pick(carry, (at ^ distance for at in range(folding.steps)))
+        carry = folding.combine(carry, partners)
+    carry = [part.first_lanes(group) for part in carry]
+    if function is None:
+        folding.write(outputs, (number, *kept), carry, Lanes(group))
+        return
+    results = apply(fold.epilogue, carry, 1)
+    for _, outer, start, stop in segment.leaves(length, step * _LEAF_STEPS):
+        for column, lanes in vectors(start, stop, width):
+            _normalise(function, inputs, results, outputs, (*kept, *outer, column), lanes)
 
 
 @kernel
@@ -172,6 +222,7 @@ def reduce_columns(
     outputs: Sequence[Tensor],
     *,
     fold: Fold,
+    function: Graph | None,
     width: int,
 ) -> None:
     """An item is one segment of a strip of outputs. The inputs' last axis is the last kept one."""
@@ -182,6 +233,7 @@ def reduce_columns(
     first = strip * strip_width
     count = smaller(strip_width, columns - first)
     cascade = Cascade(folding, strip_width)
+    results = [scratch(dtype, strip_width) for dtype in fold.epilogue.output_dtypes]
 
     for leaf, outer, start, stop in segment.leaves(length, _LEAF_ROWS):
         matrices = [source[*kept, *outer, :, first:] for source in inputs]
@@ -194,5 +246,27 @@ def reduce_columns(
             cascade.push(leaf, column, total.carry)
 
     for column, lanes in vectors(0, count, width):
-        position = (number, *kept, first + column)
-        folding.write(outputs, position, cascade.total(segment.count, column), lanes)
+        carry = cascade.total(segment.count, column)
+        if function is None:
+            folding.write(outputs, (number, *kept, first + column), carry, lanes)
+        else:
+            store_each(results, column, apply(fold.epilogue, carry, width), Lanes(width))
+    if function is not None:
+        for _, outer, start, stop in segment.leaves(length, _LEAF_ROWS):
+            for row in loop(start, stop):
+                for column, lanes in vectors(0, count, width):
+                    position = (*kept, *outer, row, first + column)
+                    found = load_each(results, column, Lanes(width))
+                    _normalise(function, inputs, found, outputs, position, lanes)
+
+
+def _normalise(
+    function: Graph,
+    inputs: Sequence[Source],
+    results: Sequence[Value],
+    outputs: Sequence[Tensor],
+    position: Any,
+    lanes: Lanes,
+) -> None:
+    values = apply(function, [*load_each(inputs, position, lanes), *results], lanes.width)
+    store_each(outputs, position, values, lanes)

@@ -13,25 +13,30 @@ bound by memory bandwidth, for a cheap operator.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from steelkit._arrays.view import Operand, View
 from steelkit._cpu.carries import (
     Carries,
-    Carry,
     Cascade,
     Running,
     VectorFold,
+    interleaves,
+    run_together,
     runs_along_rows,
     strip_columns,
+    width_for_groups,
 )
 from steelkit._cpu.elementwise import (
     load_each,
+    prefetch_along,
     prefetch_each,
     store_each,
     vector_width,
     width_to_hold,
 )
-from steelkit._cpu.plan import Plan
+from steelkit._cpu.lane_scans import Row, scan_steps
+from steelkit._cpu.plan import MIN_TASK_WORK, Plan
 from steelkit._cpu.simd import (
     Lanes,
     Source,
@@ -44,7 +49,6 @@ from steelkit._cpu.simd import (
     unravel,
     vectors,
 )
-from steelkit._cpu.simd.values import powers_of_two_below
 from steelkit._expr.graph import Graph, identity_graph
 from steelkit._integers import ceil_div, round_up
 from steelkit._problems import Fold, ScanProblem
@@ -56,21 +60,35 @@ _MIN_STRIP_VECTORS = 16
 _FEW_SCANS = 8  # items, below which a second reading of the input pays for the threads it feeds
 _SEGMENT_WORK = 1 << 16
 _MIN_SEGMENT_LENGTH = 1024
-_MIN_SEGMENTS = 4
+_MIN_SEGMENTS, _MAX_SEGMENTS = 4, 256
+_CHEAP_NODES = 6  # of an operator that is not worth raking
+
+
+class _Layout(NamedTuple):
+    by_rows: bool
+    width: int
+    group: int = 1  # of rows that interleave
 
 
 def add_to(plan: Plan, problem: ScanProblem) -> None:
-    kept, length = problem.kept_shape, problem.length
+    kept, length, arrays = problem.kept_shape, problem.length, (*problem.inputs, *problem.outputs)
     width = min(vector_width(plan.target, problem.fold.carry), _MAX_LANES)
+    if kept[-1] > 1 and interleaves(arrays, -2, -1):
+        _add_short_rows(plan, problem, width)
+        return
+    if interleaves(arrays, -1, -2):
+        layout, narrowest = _Layout(True, width_for_groups(width, kept[-1]), kept[-1]), kept[-1]
     # Outputs count twice: a strided store costs more than a strided load.
-    by_rows = runs_along_rows((*problem.inputs, *problem.outputs * 2), length, kept[-1], -2)
-    if not by_rows:
-        width = min(width, width_to_hold(kept[-1]))
-    narrowest = 1 if by_rows else min(kept[-1], _MIN_STRIP_VECTORS * width)
-    segment_length = round_up(max(_SEGMENT_WORK // narrowest, _MIN_SEGMENT_LENGTH), _BLOCK_STEPS)
+    elif runs_along_rows((*arrays, *problem.outputs), length, kept[-1], -2):
+        layout, narrowest = _Layout(True, width), 1
+    else:
+        layout = _Layout(False, min(width, width_to_hold(kept[-1])))
+        narrowest = min(kept[-1], _MIN_STRIP_VECTORS * layout.width)
+    shortest = max(_SEGMENT_WORK // narrowest, _MIN_SEGMENT_LENGTH, length // _MAX_SEGMENTS)
+    segment_length = round_up(shortest, _BLOCK_STEPS)
     segments = ceil_div(length, segment_length)
     if math.prod(kept) >= _FEW_SCANS * narrowest or segments < _MIN_SEGMENTS:
-        _add_pass(plan, problem, by_rows, width, length)
+        _add_pass(plan, problem, layout, length)
         return
 
     def carry_for_each_segment() -> tuple[View, ...]:
@@ -79,64 +97,101 @@ def add_to(plan: Plan, problem: ScanProblem) -> None:
 
     totals, seeds = carry_for_each_segment(), carry_for_each_segment()
     first_pass = replace(problem, seed=problem.fold.identity, initial=())
-    _add_pass(plan, first_pass, by_rows, width, segment_length, totals)
+    _add_pass(plan, first_pass, layout, segment_length, totals)
     between = problem.fold.from_carries().to_carries()
     add_to(plan, ScanProblem(between, totals, seeds, problem.seed, problem.initial, False, False))
     last_pass = replace(problem, seed=identity_graph(problem.fold.carry), initial=seeds)
-    _add_pass(plan, last_pass, by_rows, width, segment_length)
+    _add_pass(plan, last_pass, layout, segment_length)
 
 
 def _add_pass(
     plan: Plan,
     problem: ScanProblem,
-    by_rows: bool,
-    width: int,
+    layout: _Layout,
     segment_length: int,
     totals: tuple[View, ...] = (),
 ) -> None:
     """Scan each segment from its own `initial`. With `totals`, store only each one's last carry."""
     *outer, columns = problem.kept_shape
     segments = ceil_div(problem.length, segment_length)
-    groups: list[tuple[Operand, ...]] = [problem.inputs, problem.initial]
-    groups += [() if totals else problem.outputs, totals]
-    launch, strip = scan_rows, 1
-    if not by_rows:
+    inputs, outputs = problem.inputs, () if totals else problem.outputs
+    arrays: list[tuple[Operand, ...]] = [inputs, problem.initial, outputs, totals]
+    constants, (by_rows, width, group) = _constants(problem), layout
+    if by_rows:
+        launch, strip = scan_rows, group
+        is_costly = sum(node.op != "input" for node in problem.fold.combine.nodes) > _CHEAP_NODES
+        rakes = is_costly and group == 1 and 2 * problem.length >= width * width
+        constants |= {"group": group, "rakes": rakes}
+        if group > 1:
+            arrays[::2] = run_together(inputs, -2), run_together(outputs, -2)
+    else:
         # Any strips give the same bits, so these may follow the machine.
         strips = ceil_div(plan.target.cores, segments * math.prod(outer))
         share = max(round_up(ceil_div(columns, strips), width), _MIN_STRIP_VECTORS * width)
-        strip = min(share, strip_columns(problem.fold, width), columns)
-        launch = scan_columns
-        groups = [tuple(operand.transpose() for operand in group) for group in groups]
+        launch, strip = scan_columns, min(share, strip_columns(problem.fold, width), columns)
+        arrays = [tuple(operand.transpose() for operand in part) for part in arrays]
     grid = (*outer, segments, ceil_div(columns, strip))
+    items, sizes = math.prod(grid), (problem.length, segment_length, columns, strip)
+    grain = plan.grain(items, strip * segment_length)
+    plan.launches.append(launch(items, grain, grid, sizes, *arrays, width=width, **constants))
+
+
+def _add_short_rows(plan: Plan, problem: ScanProblem, width: int) -> None:
+    (*outer, rows), length = problem.kept_shape, problem.length
+    rows_at_once = width_for_groups(width, length) // length
+    item_rows = round_up(MIN_TASK_WORK // length, rows_at_once)
+    grid = (*outer, ceil_div(rows, item_rows))
+    inputs, outputs = (run_together(part, -2) for part in (problem.inputs, problem.outputs))
     items = math.prod(grid)
-    plan.launches.append(
-        launch(
-            items,
-            plan.grain(items, strip * segment_length),
-            grid,
-            (problem.length, segment_length, columns, strip),
-            *groups,
-            fold=problem.fold,
-            seed=problem.seed,
-            reverse=problem.reverse,
-            inclusive=problem.inclusive,
-            width=width,
+    work = items, plan.grain(items, min(rows, item_rows) * length)
+    arguments = (rows, item_rows), grid, inputs, problem.initial, outputs
+    constants = _constants(problem) | {"length": length, "rows_at_once": rows_at_once}
+    plan.launches.append(scan_short_rows(*work, *arguments, **constants))
+
+
+def _constants(problem: ScanProblem) -> dict[str, Any]:
+    return {name: getattr(problem, name) for name in ("fold", "seed", "reverse", "inclusive")}
+
+
+@kernel
+def scan_short_rows(
+    item: Value,
+    sizes: Sequence[Value],
+    grid: Sequence[Value],
+    inputs: Sequence[Source],
+    initial: Sequence[Source],
+    outputs: Sequence[Tensor],
+    *,
+    fold: Fold,
+    seed: Graph,
+    reverse: bool,
+    inclusive: bool,
+    length: int,
+    rows_at_once: int,
+) -> None:
+    """An item is a run of rows that follow one another in memory. A vector holds several."""
+    *outer, number = unravel(item, grid)
+    rows, item_rows = sizes
+    inputs, outputs = ([tensor[*outer, 0] for tensor in part] for part in (inputs, outputs))
+    initial = [source[*outer, :, 0] for source in initial]
+    if reverse:
+        inputs, outputs = (
+            [x.flipped(0, rows * length) for x in part] for part in (inputs, outputs)
         )
-    )
+        initial = [line.flipped(0, rows) for line in initial]
+    folding, first = VectorFold(fold, rows_at_once * length), number * item_rows
+    steps = range(folding.steps)
 
-
-def _scan_lanes(folding: VectorFold, carry: Carry) -> Carry:
-    """The inclusive scan of a vector's lanes.
-
-    At each step, the upper half of every group takes in the last lane of the lower half
-    (Sklansky's network). Only the later steps cross 128-bit boundaries.
-    """
-    width = folding.width
-    for half in powers_of_two_below(width):
-        picks = [(lane & -half) - 1 if lane & half else width + lane for lane in range(width)]
-        pairs = zip(carry, folding.identity, strict=True)
-        carry = folding.combine([part.shuffle(picks, fill) for part, fill in pairs], carry)
-    return carry
+    for row, (_, valid) in vectors(first, smaller(first + item_rows, rows), rows_at_once):
+        lanes = Lanes(folding.width, None if valid is None else valid * length)
+        prefetch_along(inputs, row * length, folding.width)
+        carry = scan_steps(folding, folding.read(inputs, row * length, lanes), length)
+        if not inclusive:
+            carry = folding.pick(carry, (step - 1 if step % length else None for step in steps))
+        if initial:
+            seeds = apply(seed, load_each(initial, row, Lanes(rows_at_once, valid)), rows_at_once)
+            carry = folding.combine([part.repeated(length) for part in seeds], carry)
+        folding.write(outputs, row * length, carry, lanes)
 
 
 @kernel
@@ -154,42 +209,33 @@ def scan_rows(
     reverse: bool,
     inclusive: bool,
     width: int,
+    group: int,
+    rakes: bool,
 ) -> None:
-    """An item is one segment of one row."""
+    """An item is one segment of one row, or of a group of rows that interleave."""
     *outer, segment, row = unravel(item, grid)
-    length, segment_length, *_ = sizes
-    inputs, outputs = ([tensor[*outer, row] for tensor in group] for group in (inputs, outputs))
+    length, segment_length = (size * group for size in sizes[:2])
+    inputs, outputs = ([tensor[*outer, row] for tensor in part] for part in (inputs, outputs))
+    initial, totals = ([x[*outer, row:, segment] for x in part] for part in (initial, totals))
     if reverse:
-        inputs, outputs = (
-            [line.flipped(0, length) for line in group] for group in (inputs, outputs)
-        )
-    folding, block_length = VectorFold(fold, width), _BLOCK_STEPS * width
+        inputs, outputs = ([x.flipped(0, length) for x in part] for part in (inputs, outputs))
+        initial, totals = ([x.flipped(0, group) for x in part] for part in (initial, totals))
+    folding, block_length = VectorFold(fold, width, group), _BLOCK_STEPS * width
     first = segment * segment_length
     stop = smaller(first + segment_length, length)
-    cascade = Cascade(folding, width)
-    start_carry = apply(seed, load_each(initial, (*outer, row, segment), Lanes(1)), width)
+    cascade, line = Cascade(folding, width), Row(folding, inputs, outputs, inclusive)
+    seeds = apply(seed, load_each(initial, 0, Lanes(group)), group)
+    start_carry = [part.tiled(folding.steps) for part in seeds]
     base = Running(start_carry)
 
     for block in loop(0, ceil_div(stop - first, block_length)):
         start = first + block * block_length
-        local = Running(folding.identity)
-        for position, lanes in vectors(start, smaller(start + block_length, stop), width):
-            before = local.carry
-            scanned = _scan_lanes(folding, folding.read(inputs, position, lanes))
-            through = folding.combine(before, scanned)
-            local.carry = [part.shuffle([width - 1] * width) for part in through]
-            if not inclusive:
-                shifted = [width, *range(width - 1)]
-                through = [
-                    part.shuffle(shifted, old) for part, old in zip(through, before, strict=True)
-                ]
-            if outputs:
-                folding.write(outputs, position, folding.combine(base.carry, through), lanes)
-        cascade.push(block, 0, local.carry)
+        scan = line.rake if rakes else line.scan_across_lanes
+        cascade.push(block, 0, scan(start, smaller(start + block_length, stop), base.carry))
         base.carry = folding.combine(start_carry, cascade.total(block + 1, 0))
 
     if totals:
-        store_each(totals, (*outer, row, segment), [part.lane(0) for part in base.carry], Lanes(1))
+        store_each(totals, 0, [part.first_lanes(group) for part in base.carry], Lanes(group))
 
 
 @kernel

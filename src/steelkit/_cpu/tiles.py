@@ -146,7 +146,7 @@ def pack_transposed(
         sources = [line(smaller(first + lane, lines - 1)) for lane in range(width)]
         for start in loop(0, whole, width):
             square = [read(source[start], width) for source in sources]
-            for offset, vector in enumerate(_transposed(square)):
+            for offset, vector in enumerate(transposed(square)):
                 target[start + offset, first].store(vector)
         for lane in loop(0, width):
             source = line(smaller(first + lane, lines - 1))
@@ -162,7 +162,7 @@ def _exchange(x: Value, y: Value, size: int) -> tuple[Value, Value]:
     return x.shuffle(evens, y), x.shuffle([pick + size for pick in evens], y)
 
 
-def _transposed(square: Sequence[Value]) -> list[Value]:
+def transposed(square: Sequence[Value]) -> list[Value]:
     rows = list(square)
     for size in powers_of_two_below(len(rows)):
         for upper in (row for row in range(len(rows)) if not row & size):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from steelkit._cpu.simd.function import current
-from steelkit._cpu.simd.values import Index, Value, Variable, as_index, lane_numbers
+from steelkit._cpu.simd.values import Index, Value, Variable, as_index, lane_numbers, where
 from steelkit._dtypes import DType
 
 
@@ -49,7 +49,7 @@ def when(condition: Value | bool) -> Iterator[None]:
 
 def vectors(start: Index, stop: Index, width: int) -> Iterator[tuple[Index, Lanes]]:
     """A loop over a range in vectors. The body is emitted twice: whole, and for a ragged end."""
-    ragged = (stop - start) & (width - 1)
+    ragged = (stop - start) & (width - 1) if width.bit_count() == 1 else (stop - start) % width
     for position in loop(start, stop - ragged, width):
         yield position, Lanes(width)
     if isinstance(ragged, Value) or ragged:
@@ -57,10 +57,14 @@ def vectors(start: Index, stop: Index, width: int) -> Iterator[tuple[Index, Lane
             yield stop - ragged, Lanes(width, ragged)
 
 
-def unravel(flat: Value, shape: Sequence[Index]) -> tuple[Value, ...]:
+def unravel(flat: Value, shape: Sequence[Value]) -> tuple[Value, ...]:
     """The row-major position of item number `flat`."""
     position: list[Value] = []
     for size in reversed(shape[1:]):
-        position.append(flat % size)
-        flat = flat // size
+        # Most axes have size 1 or hold all that is left, and a division takes tens of cycles.
+        outer = Variable(where(size == 1, flat, 0))
+        with when((size != 1) & (flat >= size)):
+            outer.value = flat // size
+        position.append(flat - outer.value * size)
+        flat = outer.value
     return (flat, *reversed(position)) if shape else ()

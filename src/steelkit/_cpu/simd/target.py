@@ -9,6 +9,7 @@ from steelkit import _threads
 from steelkit._dtypes import DType
 
 CACHE_LINE_BYTES = 64
+PREFETCH_BYTES = 1024  # how far ahead each of a few streams asks, to cover the latency of memory
 
 
 @dataclass(frozen=True)

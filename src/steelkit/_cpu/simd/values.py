@@ -121,15 +121,24 @@ class Value:
     def lane(self, index: Index) -> Value:
         return Value.emit(self.dtype, 1, f"extractelement {self}, {as_index(index)}")
 
-    def partners(self, distance: int) -> Value:
-        """Each lane exchanged with the one whose index differs by the bit `distance`."""
-        return self.shuffle([lane ^ distance for lane in range(self.width)])
+    def repeated(self, times: int) -> Value:
+        """Each lane `times` times in a row."""
+        if self.width == 1:
+            return self.spread(times)
+        return self.shuffle([lane // times for lane in range(self.width * times)])
+
+    def tiled(self, times: int) -> Value:
+        """All the lanes, `times` times over."""
+        return self.spread(times) if self.width == 1 else self.shuffle([*range(self.width)] * times)
+
+    def first_lanes(self, count: int) -> Value:
+        return self.lane(0) if count == 1 else self.shuffle(range(count))
 
     def across(self, combine: Callable[[Value, Value], Value]) -> Value:
         """The lanes, combined pairwise into a scalar."""
         value = self
         for distance in reversed(powers_of_two_below(self.width)):
-            value = combine(value, value.partners(distance))
+            value = combine(value, value.shuffle([lane ^ distance for lane in range(self.width)]))
         return value.lane(0)
 
     def sum(self) -> Value:

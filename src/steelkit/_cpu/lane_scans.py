@@ -1,0 +1,112 @@
+"""Scanning a stretch of one row, with vectors along it.
+
+A scan across lanes applies the operator once for each halving of the vector. That is cheapest for
+a sum. A costly operator is *raked* instead: a square of elements is transposed, so that each lane
+scans a run of its own, and only the runs' totals are scanned across lanes.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from steelkit._cpu import tiles
+from steelkit._cpu.carries import Carries, Carry, Running, VectorFold
+from steelkit._cpu.elementwise import prefetch_along
+from steelkit._cpu.simd import Lanes, Source, Tensor, Value, loop, scratch, smaller, vectors
+from steelkit._cpu.simd.values import powers_of_two_below
+
+
+def scan_steps(folding: VectorFold, carry: Carry, run: int = 0) -> Carry:
+    """The inclusive scan of a vector's steps, or of each `run` of them.
+
+    In each round, the upper half of every span takes in the last step of the lower half
+    (Sklansky's network). Only the later rounds cross 128-bit boundaries.
+    """
+    run = run or folding.steps
+    places = [divmod(step, run) for step in range(folding.steps)]
+    for half in powers_of_two_below(run):
+        picks = (number * run + (at & -half) - 1 if at & half else None for number, at in places)
+        carry = folding.combine(folding.pick(carry, picks), carry)
+    return carry
+
+
+class Row(NamedTuple):
+    folding: VectorFold
+    inputs: Sequence[Source]
+    outputs: Sequence[Tensor]  # none, if only the total is wanted
+    inclusive: bool
+
+    def scan_across_lanes(self, start: Value, stop: Value, base: Carry) -> Carry:
+        """Store a stretch's results, given the carry before it. Returns the stretch's total."""
+        folding, local = self.folding, Running(self.folding.identity)
+        for position, lanes in vectors(start, stop, folding.width):
+            prefetch_along(self.inputs, position, folding.width)
+            elements = folding.read(self.inputs, position, lanes)
+            prefix = self._advance(local, elements, self.inclusive)
+            if self.outputs:
+                folding.write(self.outputs, position, folding.combine(base, prefix), lanes)
+        return local.carry
+
+    def rake(self, start: Value, stop: Value, base: Carry) -> Carry:
+        """The same as `scan_across_lanes`."""
+        folding, width, whole = self.folding, self.folding.width, Lanes(self.folding.width)
+        squares = [
+            _Square(line, width) if isinstance(line, Tensor) else None for line in self.inputs
+        ]
+        results = [_Square(line, width) for line in self.outputs]
+        prefixes, local = Carries(folding, width * width), Running(folding.identity)
+        for first in loop(start, stop, width * width):
+            count = smaller(width * width, stop - first)
+            pairs = zip(squares, self.inputs, strict=True)
+            runs = [square.load(first, count) if square else line for square, line in pairs]
+            totals = Running(folding.identity)
+            for step in loop(0, width):
+                prefetch_along(self.inputs, first + step * width, width)
+                before, valid = totals.carry, (count - step + (width - 1)) // width
+                elements = folding.read(runs, step * width, Lanes(width, valid))
+                totals.carry = folding.combine(before, elements)
+                prefixes[step * width] = totals.carry if self.inclusive else before
+            earlier_runs = self._advance(local, totals.carry, inclusive=False)
+            if self.outputs:
+                seeds, targets = folding.combine(base, earlier_runs), [x.runs for x in results]
+                # In two loops, since a core overlaps only chains of instructions that are short.
+                for at in loop(0, width * width, width):
+                    prefixes[at] = folding.combine(seeds, prefixes[at])
+                for at in loop(0, width * width, width):
+                    folding.write(targets, at, prefixes[at], whole)
+                for square in results:
+                    square.store(first, count)
+        return local.carry
+
+    def _advance(self, local: Running, elements: Carry, inclusive: bool) -> Carry:
+        """Take a vector into `local`, and return what that was at each step."""
+        folding, before = self.folding, local.carry
+        through = folding.combine(before, scan_steps(folding, elements))
+        local.carry = folding.pick(through, [folding.steps - 1] * folding.steps)
+        if inclusive:
+            return through
+        return folding.pick(through, [None, *range(folding.steps - 1)], fill=before)
+
+
+class _Square:
+    """A piece of a line in scratch memory: as it lies, and as `runs` with a lane for each."""
+
+    def __init__(self, line: Tensor, width: int) -> None:
+        self._line, self._width = line, width
+        self._piece, self.runs = (scratch(line.dtype, width * width) for _ in range(2))
+
+    def load(self, first: Value, count: Value) -> Tensor:
+        for at, lanes in vectors(0, count, self._width):
+            self._piece[at].store(self._line[first + at].load(lanes))
+        self._transpose(self._piece, self.runs)
+        return self.runs
+
+    def store(self, first: Value, count: Value) -> None:
+        self._transpose(self.runs, self._piece)
+        for at, lanes in vectors(0, count, self._width):
+            self._line[first + at].store(self._piece[at].load(Lanes(self._width)), lanes)
+
+    def _transpose(self, source: Tensor, target: Tensor) -> None:
+        starts = range(0, self._width**2, self._width)
+        square = tiles.transposed([source[at].load(Lanes(self._width)) for at in starts])
+        for at, vector in zip(starts, square, strict=True):
+            target[at].store(vector)

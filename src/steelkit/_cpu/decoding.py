@@ -37,8 +37,7 @@ from steelkit._dtypes import DType
 from steelkit._integers import ceil_div, round_up
 from steelkit._problems import AttentionProblem
 
-_KEY_TILE = 32
-_MAX_ROWS_AT_ONCE = 4
+_KEY_TILE = 64
 _ENOUGH_ITEMS = 64
 _MIN_SPLIT_KEYS = 256
 
@@ -62,8 +61,9 @@ def add_to(plan: Plan, problem: AttentionProblem) -> None:
         problem.v.shape,
     )
     dtype, rows = problem.accumulator, queries * problem.group
-    item_rows = ceil_div(rows, ceil_div(rows, _MAX_ROWS_AT_ONCE))
-    tile_columns = 4 if item_rows * 4 <= plan.target.vector_registers // 2 else 2
+    registers = plan.target.vector_registers
+    item_rows = ceil_div(rows, ceil_div(rows, registers // 4))
+    tile_columns = 4 if (item_rows + 1) * 4 < registers else 2
     setting = Setting(dtype, plan.target.lanes(dtype), depth, value_depth, item_rows, tile_columns)
 
     first_key = max(problem.band[0], 0)
@@ -71,33 +71,35 @@ def add_to(plan: Plan, problem: AttentionProblem) -> None:
     wanted_splits = ceil_div(_ENOUGH_ITEMS, batch * key_heads)
     split_keys = round_up(max(ceil_div(seen, wanted_splits), _MIN_SPLIT_KEYS), _KEY_TILE)
     splits = ceil_div(seen, split_keys)
-    # For each split: the weighted sums of the values, then the peak and the total.
-    partials = plan.temporary((batch, heads, queries, splits, value_depth + 2), dtype)
+    partials = None
+    if splits > 1:
+        partials = plan.temporary((batch, heads, queries, splits, value_depth + 2), dtype)
 
-    grid = (batch, key_heads, splits, ceil_div(rows, item_rows))
-    items, results = math.prod(grid), batch * heads * queries
-    plan.launches += [
+    grid, results = (
+        (batch, key_heads, splits, ceil_div(rows, item_rows)),
+        (problem.out, problem.lse),
+    )
+    plan.launches.append(
         decode(
-            items,
-            plan.grain(items, min(seen, split_keys) * (depth + value_depth)),
+            math.prod(grid),
+            plan.grain(math.prod(grid), min(seen, split_keys) * (depth + value_depth)),
             grid,
             (rows, keys, problem.group, first_key, split_keys),
             problem.band,
             problem.scale,
             (problem.q, problem.k, problem.v, problem.mask),
             partials,
+            None if partials else (problem.sinks, *results),
             setting=setting,
-        ),
-        merge_splits(
-            results,
-            plan.grain(results, splits * value_depth),
-            (batch, heads, queries),
-            (splits, value_depth),
-            (partials, problem.sinks),
-            (problem.out, problem.lse),
-            width=setting.width,
-        ),
-    ]
+        )
+    )
+    if partials:
+        items = batch * heads * queries
+        work = items, plan.grain(items, splits * value_depth)
+        arguments = (batch, heads, queries), (splits, value_depth), partials
+        plan.launches.append(
+            merge_splits(*work, *arguments, (problem.sinks, *results), width=setting.width)
+        )
 
 
 @kernel
@@ -108,10 +110,12 @@ def decode(
     band: Sequence[Value],
     scale: Value,
     inputs: Sequence[Any],
-    partials: Tensor,
+    partials: Tensor | None,
+    ending: Sequence[Any],
     *,
     setting: Setting,
 ) -> None:
+    """Without `partials` there is one split, and `ending` is as for `merge_splits`."""
     batch, key_head, split, row_group = unravel(item, grid)
     (row_count, keys, group, first_key, split_keys), (q, k, v, mask) = sizes, inputs
     rows = QueryRows(batch, key_head, group, band, keys)
@@ -126,9 +130,16 @@ def decode(
         count = smaller(_KEY_TILE, stop - origin)
         with when(state.find_biases(origin, count, mask, band)):
             state.score(k[batch, key_head, origin:], count)
-            state.weigh()
+            state.weigh(count)
             state.add_values(v[batch, key_head, origin:], count)
-    state.finish(partials, split)
+    for i in loop(0, height):
+        index = rows.index(first_row + i)
+        if partials is not None:
+            state.save(i, partials[*index, split])
+        else:
+            only_split = scratch(setting.dtype, 1, setting.value_depth + 2)
+            state.save(i, only_split[0])
+            _merge(only_split, index, (1, setting.value_depth), ending, setting.width)
 
 
 class _Rows:
@@ -139,9 +150,7 @@ class _Rows:
         dtype, width, depth, value_depth, count, _ = setting
         self._lanes = Lanes(width)
         self._queries = scratch(dtype, count, round_up(depth, width))
-        self._products = scratch(
-            dtype, count, _KEY_TILE, width
-        )  # dot products, lanes not yet added
+        self._products = scratch(dtype, count, _KEY_TILE, width)  # their lanes not yet added
         self._biases, self._weights = (scratch(dtype, count, _KEY_TILE) for _ in range(2))
         self._sums = scratch(dtype, count, round_up(value_depth, width))
         self._peaks, self._totals, self._fades = (scratch(dtype, count) for _ in range(3))
@@ -166,7 +175,7 @@ class _Rows:
         keeps = Variable(constant(False, DType.bool, width))
         for i in loop(0, self._setting.rows):
             index = self._index(i)
-            for key in range(0, _KEY_TILE, width):
+            for key in loop(0, count, width):
                 self._biases[i, key].store(constant(0, dtype, width))
             if mask is not None:
                 for at, lanes in vectors(0, count, width):
@@ -174,8 +183,8 @@ class _Rows:
                     self._biases[i, at].store(softmax.as_bias(mask.dtype, value))
             start = larger(index[-1] + band[0] - origin, 0).to(DType.int32)
             stop = larger(smaller(index[-1] + band[1] + 1 - origin, count), 0).to(DType.int32)
-            for key in range(0, _KEY_TILE, width):
-                keys, place = lane_numbers(width) + key, self._biases[i, key]
+            for key in loop(0, count, width):
+                keys, place = lane_numbers(width) + key.to(DType.int32), self._biases[i, key]
                 bias = where((keys >= start) & (keys < stop), place.load(self._lanes), -math.inf)
                 place.store(bias)
                 keeps.value |= bias != -math.inf
@@ -183,25 +192,28 @@ class _Rows:
 
     def score(self, keys: Tensor, count: Value) -> None:
         dtype, width, depth, _, rows, columns = self._setting
-        for first in loop(0, count, columns):
-            lines = [keys[smaller(first + j, count - 1) :] for j in range(columns)]
+        run = ceil_div(count, columns)  # of keys that one stream reads in order
+        for first in loop(0, run):
+            lines = [keys[smaller(first + j * run, count - 1) :] for j in range(columns)]
             tile = tiles.zero_tile(rows, columns, dtype, width)
             for at, lanes in vectors(0, depth, width):
                 for line in lines:
                     line[_KEY_TILE, at].prefetch(2)
-                left = [self._queries[i, at].load(self._lanes) for i in range(rows)]
                 right = tiles.zeroed([line[0, at].load(lanes).to(dtype) for line in lines], lanes)
-                tiles.add_outer_product(tile, left, right)
+                for i, cells in enumerate(tile):
+                    tiles.add_outer_product(
+                        [cells], [self._queries[i, at].load(self._lanes)], right
+                    )
             for i, cells in enumerate(tile):
                 for j, cell in enumerate(cells):
-                    self._products[i, first + j, 0].store(cell.value)
+                    self._products[i, first + j * run, 0].store(cell.value)
 
-    def weigh(self) -> None:
+    def weigh(self, count: Value) -> None:
         dtype, width, *_ = self._setting
         for i in loop(0, self._setting.rows):
             old_peak = self._peaks[i].load()
             peaks, totals = Variable(old_peak.spread(width)), Variable(constant(0, dtype, width))
-            for key in loop(0, _KEY_TILE, width):
+            for key in loop(0, count, width):
                 dots = tiles.sum_each(
                     [self._products[i, key + j, 0].load(self._lanes) for j in range(width)]
                 )
@@ -209,7 +221,7 @@ class _Rows:
                 self._weights[i, key].store(score)
                 peaks.value = larger(score, peaks.value)
             peak = peaks.value.across(larger)
-            for key in loop(0, _KEY_TILE, width):
+            for key in loop(0, count, width):
                 weight = softmax.weight(self._weights[i, key].load(self._lanes), peak)
                 self._weights[i, key].store(weight)
                 totals.value += weight
@@ -230,14 +242,13 @@ class _Rows:
             ragged = [Lanes(width, None if valid == width else valid) for valid in rest]
             self._add_columns(values[:, whole:], self._sums[:, whole:], count, ragged)
 
-    def finish(self, partials: Tensor, split: Value) -> None:
+    def save(self, i: Value, partial: Tensor) -> None:
+        """Store a row's weighted sums of the values, then its peak and its total."""
         _, width, _, value_depth, *_ = self._setting
-        for i in loop(0, self._height):
-            partial = partials[*self._index(i), split]
-            for column, lanes in vectors(0, value_depth, width):
-                partial[column].store(self._sums[i, column].load(self._lanes), lanes)
-            partial[value_depth].store(self._peaks[i].load())
-            partial[value_depth + 1].store(self._totals[i].load())
+        for column, lanes in vectors(0, value_depth, width):
+            partial[column].store(self._sums[i, column].load(self._lanes), lanes)
+        partial[value_depth].store(self._peaks[i].load())
+        partial[value_depth + 1].store(self._totals[i].load())
 
     def _index(self, i: Index) -> tuple[Value, Value, Value]:
         return self._rows.index(self._first + smaller(i, self._height - 1))
@@ -248,8 +259,7 @@ class _Rows:
         dtype, width, _, _, rows, _ = self._setting
         tile = tiles.zero_tile(rows, len(columns), dtype, width)
         for key in loop(0, count):
-            for j in range(len(columns)):
-                values[key + _KEY_TILE, j * width].prefetch(2)
+            values[key + _KEY_TILE, 0].prefetch(2, len(columns) * width)
             right = [
                 values[key, j * width].load(lanes).to(dtype) for j, lanes in enumerate(columns)
             ]
@@ -266,16 +276,25 @@ def merge_splits(
     item: Value,
     grid: Sequence[Value],
     sizes: Sequence[Value],
-    inputs: Sequence[Any],
-    outputs: Sequence[Any],
+    partials: Tensor,
+    ending: Sequence[Any],
     *,
     width: int,
 ) -> None:
-    """An item is one query of one head."""
-    _, head, _ = index = unravel(item, grid)
-    (splits, value_depth), (partials, sinks), (out, lse) = sizes, inputs, outputs
-    partials, dtype = partials[index], partials.dtype
-    sink = softmax.sink_logit(sinks, head, dtype)
+    """An item is one query of one head. `ending` is the sinks, the result and its lse."""
+    index = unravel(item, grid)
+    _merge(partials[index], index, sizes, ending, width)
+
+
+def _merge(
+    partials: Tensor,
+    index: Sequence[Value],
+    sizes: Sequence[Index],
+    ending: Sequence[Any],
+    width: int,
+) -> None:
+    (splits, value_depth), (sinks, out, lse), dtype = sizes, ending, partials.dtype
+    sink = softmax.sink_logit(sinks, index[1], dtype)
     peak = Variable(sink)
     for split in loop(0, splits):
         peak.value = larger(partials[split, value_depth].load(), peak.value)

@@ -56,6 +56,10 @@ class Model:
                 name.removeprefix("model.").removesuffix(".weight"): file.get_tensor(name)
                 for name in file.offset_keys()
             }
+        # Small products are mostly overhead, so the three that read the same input become one.
+        for layer in range(config["num_hidden_layers"]):
+            parts = [self.weights.pop(f"layers.{layer}.self_attn.{part}_proj") for part in "qkv"]
+            self.weights[f"layers.{layer}.self_attn.qkv_proj"] = xp.concatenate(parts)
         self.masks = {
             name: self.strongest_blocks(weight, sparsity)
             for name, weight in self.weights.items()
@@ -66,6 +70,8 @@ class Model:
         self.inverse_rms = sk.op(lambda squares: sk.math.rsqrt(squares / width + epsilon))
         self.head_size = width // config["num_attention_heads"]
         self.float32 = {"dtype": xp.float32, "device": device}
+        for name in filter(lambda name: name.endswith("norm"), self.weights):
+            self.weights[name] = xp.asarray(self.weights[name], **self.float32)
 
         frequencies = config["rope_theta"] ** -np.linspace(
             0, 1, self.head_size // 2, endpoint=False
@@ -113,15 +119,13 @@ class Model:
         name, count = f"layers.{layer}", len(x)
         new, seen = slice(self.length, self.length + count), slice(self.length + count)
         normalised = self.normalise(f"{name}.input_layernorm", x)
-        q, k, v = (
-            self.linear(f"{name}.self_attn.{part}_proj", normalised).reshape(
-                count, -1, self.head_size
-            )
-            for part in "qkv"
-        )
-        self.keys[layer, new], self.values[layer, new] = self.rotate(k, new), v
+        heads = self.linear(f"{name}.self_attn.qkv_proj", normalised)
+        heads, key_heads = heads.reshape(count, -1, self.head_size), self.keys.shape[2]
+        rotated = self.rotate(heads[:, :-key_heads], new)
+        self.keys[layer, new] = rotated[:, -key_heads:]
+        self.values[layer, new] = heads[:, -key_heads:]
 
-        by_position = (self.rotate(q, new), self.keys[layer, seen], self.values[layer, seen])
+        by_position = (rotated[:, :-key_heads], self.keys[layer, seen], self.values[layer, seen])
         by_head = (array.swapaxes(0, 1)[None] for array in by_position)
         mixed = sk.scaled_dot_product_attention(*by_head, mask="causal")
         mixed = mixed[0].swapaxes(0, 1).reshape(count, -1)

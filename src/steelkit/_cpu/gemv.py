@@ -38,7 +38,8 @@ _MAX_ROWS = 8
 _MAX_STREAMS = 4
 _CACHED_BYTES = 16384  # of `a`, which stay in L1 beside the streams
 _MIN_DOT_DEPTH = 8  # below this, gathering across columns beats adding across lanes
-_DOT_COLUMNS = 64  # of an item, without masks
+_DOT_COLUMNS = 128  # the most in an item, without masks
+_DOT_COLUMN_UNIT = 16
 _MIN_DOT_SPLIT = 1 << 14
 _AXPY_MAX_COLUMNS = 4096
 _AXPY_STREAMS = 8
@@ -69,9 +70,11 @@ def add_to(plan: Plan, problem: ProductProblem) -> None:
         min_depth = max(_AXPY_MIN_SPLIT, 2 * MIN_TASK_WORK // n)
 
     with splitting(plan, problem, ceil_div(n, columns), min_depth) as splits:
-        if not by_dots:
-            share = ceil_div(n, ceil_div(plan.target.cores, math.prod(splits.batch_shape)))
-            columns = min(columns, round_up(share, _UNIT))
+        if not (by_dots and problem.masks):
+            # As many items for each core, and no more than that takes: long streams are fastest.
+            sharers = ceil_div(plan.target.cores, math.prod(splits.batch_shape))
+            share = ceil_div(n, round_up(ceil_div(n, columns), sharers))
+            columns = round_up(share, _DOT_COLUMN_UNIT if by_dots else _UNIT)
         grid = (*splits.batch_shape, 1, ceil_div(n, columns))
         items = math.prod(grid)
         work = items, plan.grain(items, min(columns, n) * splits.depth)

@@ -20,7 +20,7 @@ from steelkit._cpu.simd import (
 )
 from steelkit._cpu.simd.memory import is_known
 from steelkit._cpu.simd.target import CACHE_LINE_BYTES
-from steelkit._cpu.simd.values import powers_of_two_below
+from steelkit._cpu.simd.values import intrinsic, powers_of_two_below
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
 
@@ -159,7 +159,16 @@ def _exchange(x: Value, y: Value, size: int) -> tuple[Value, Value]:
     """Swap the odd groups of `size` lanes in x with the even groups in y."""
     width = x.width
     evens = [width + lane - size if lane & size else lane for lane in range(width)]
-    return x.shuffle(evens, y), x.shuffle([pick + size for pick in evens], y)
+    return _fenced(x.shuffle(evens, y)), _fenced(x.shuffle([pick + size for pick in evens], y))
+
+
+def _fenced(vector: Value) -> Value:
+    """LLVM would spend a third of a kernel's compile time on trying to merge the shuffles."""
+    return (
+        intrinsic("arithmetic.fence", vector)
+        if vector.dtype.widened is vector.dtype and vector.dtype.is_float
+        else vector
+    )
 
 
 def transposed(square: Sequence[Value]) -> list[Value]:

@@ -11,9 +11,16 @@ from steelkit import _cli
 from steelkit._bench import arenas, cases, contenders, cuda_arena
 from steelkit._bench.cases import BF16, F32, group
 from steelkit._bench.report import _duration
+from steelkit._bench.trials import settings
 from steelkit._bench.trials.attention import decoding, prefill
-from steelkit._bench.trials.folds import along_axis, recurrence, small_sum
-from steelkit._bench.trials.products import fused_product, masked_product, product
+from steelkit._bench.trials.folds import along_axis, recurrence, small_sum, tiny_call
+from steelkit._bench.trials.products import (
+    fused_product,
+    half_weights,
+    masked_product,
+    product,
+    tiny_product,
+)
 from steelkit._dtypes import DType
 
 SIZES, SHAPE = (40, 24, 56), (30, 50)
@@ -42,7 +49,8 @@ ON_CPU = ["bench", "--quick", "--device", "cpu"]
 def small_and_brief(monkeypatch):
     for device in ("cpu", "cuda"):
         monkeypatch.setitem(cases.CASES, device, SMALL)
-    brief = {"_PAUSE_SECONDS": 0, "_STINT_SECONDS": 0.002, "PEAK_SIDE": 64, "COPY_BYTES": 1 << 16}
+    brief = {"_STINT_SECONDS": 0.002, "PEAK_SIDE": 64, "COPY_BYTES": 1 << 16}
+    monkeypatch.setattr(arenas, "_IDLE_CHECKS", 0)
     for name, value in brief.items():
         monkeypatch.setattr(arenas.CpuArena, name, value)
 
@@ -53,6 +61,27 @@ def test_every_kind_of_case_is_checked_and_timed(capsys, device):
     rows = [line for line in capsys.readouterr().out.splitlines() if " ok " in line]
     assert len(rows) == len(SMALL)
     assert all(re.search(r"\d [µm]s .* [\d.]+x .*\d [µm]s", row) for row in rows)
+
+
+def test_the_cases_that_only_a_cpu_has(capsys, monkeypatch):
+    kinds = [
+        ("gemm", half_weights, (SIZES, "nt")),
+        ("gemm", settings.between_torch_ops, (F32, SIZES)),
+        ("scan", along_axis, (F32, SHAPE, "cumprod", 0)),
+        ("host", tiny_call, (F32, 16, "cumsum")),
+        ("host", tiny_product, (F32, SIZES)),
+        ("host", settings.beside_busy_process, (product, F32, SIZES)),
+        ("host", settings.new_process, ("sum", True)),
+    ]
+    chosen = [group(family, "Group", trial, case, quick=1)[0] for family, trial, case in kinds]
+    monkeypatch.setitem(cases.CASES, "cpu", chosen)
+    monkeypatch.setattr(settings, "_CROWDED_STINT_SECONDS", 0.002)
+    threads = sk.get_num_threads()
+    assert _cli.main([*ON_CPU, "--json"]) == 0
+    *raced, alone = json.loads(capsys.readouterr().out)["rows"]
+    assert all(row["is_right"] and row["peers"] and not row["failed_peers"] for row in raced)
+    assert (alone["label"], alone["is_right"], alone["peers"]) == ("load sum", None, [])
+    assert sk.get_num_threads() == threads
 
 
 def test_one_wrong_element_fails_the_run(capsys, monkeypatch):
@@ -75,7 +104,8 @@ def test_json_and_chart_hold_every_case(capsys, tmp_path):
     report = json.loads(capsys.readouterr().out)
     assert [row["group"] for row in report["rows"]] == [case.group for case in SMALL]
     for row in report["rows"]:
-        assert (len(row["peers"]), row["failed_peers"]) == (2, {})
+        assert len(row["peers"]) >= 2
+        assert row["failed_peers"] == {}
         assert row["peers"][0]["speed_up"] <= row["peers"][1]["speed_up"]
         assert f">{row['group']}<" in chart.read_text()
 

@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from steelkit._bench.chart import plot
 
         plot(report, options.plot)
-    return 0 if all(row.is_right for row in report.rows) else 1
+    return 1 if any(row.is_right is False for row in report.rows) else 0
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -24,6 +24,8 @@ Inputs: TypeAlias = Sequence[Sequence[Any]]  # sets of arrays, which calls take 
 Timer: TypeAlias = Callable[[], float]  # runs a stint of calls, and gives the seconds of one
 
 _INTEGER_SPREAD = 20
+_HOPELESS_FACTOR = 5
+_IDLE_CHECK_SECONDS, _IDLE_CHECKS = 0.01, 50
 _HOST_CALLS = 300  # too few to fill a GPU's queue
 
 
@@ -45,8 +47,11 @@ class Arena(ABC):
         values = self._standard_normal(shape)
         return self.cast(values if dtype.is_float else values * _INTEGER_SPREAD, dtype)
 
-    def peers(self, formula: Formula) -> dict[str, Contender]:
+    def peers(self, formula: Formula, dtype: DType = DType.float32) -> dict[str, Contender]:
         return {name: library(formula) for name, library in self.libraries.items()}
+
+    def multiplies_in(self, dtype: DType) -> DType:
+        return dtype
 
     def race(self, timers: Mapping[str, Timer]) -> dict[str, list[float]]:
         """Each call's seconds in each round. The order is shuffled, as each affects the next."""
@@ -54,6 +59,10 @@ class Arena(ABC):
         for _ in range(self._rounds):
             for name in random.sample(list(timers), len(timers)):
                 samples[name].append(timers[name]())
+            # A peer far behind another cannot matter, and may take minutes.
+            first, *peers = timers
+            limit = _HOPELESS_FACTOR * min((samples[name][0] for name in peers), default=0)
+            timers = {x: timers[x] for x in timers if x == first or samples[x][0] <= limit}
         return samples
 
     def host_timer(self, contender: Contender, inputs: Inputs) -> Timer:
@@ -81,7 +90,9 @@ class Arena(ABC):
     def cast(self, array: Any, dtype: DType) -> Any: ...
 
     @abstractmethod
-    def vendors(self, formula: Formula, gpu_name: str) -> dict[str, Contender]:
+    def vendors(
+        self, formula: Formula, gpu_name: str, dtype: DType = DType.float32
+    ) -> dict[str, Contender]:
         """The peers for work that on a GPU every library hands to the same kernel of NVIDIA's."""
 
     @abstractmethod
@@ -104,6 +115,7 @@ class Roofline:
         return self._rates["B/s"]
 
     def peak(self, dtype: DType) -> float:
+        dtype = self._arena.multiplies_in(dtype)
         key, side = f"{dtype.short_name} FLOP/s", self._arena.PEAK_SIDE
         if key not in self._rates:
             arrays = [self._arena.normal(dtype, side, side) for _ in range(2)]
@@ -124,13 +136,21 @@ def versions_of(*packages: str) -> dict[str, str]:
     return {name: importlib.import_module(name).__version__ for name in packages}
 
 
+def wait_for_idle_threads() -> None:
+    """Until the last library's threads stop spinning, which takes OpenBLAS's some 0.1 s."""
+    for _ in range(_IDLE_CHECKS):
+        used = time.process_time()
+        time.sleep(_IDLE_CHECK_SECONDS)
+        if time.process_time() - used < _IDLE_CHECK_SECONDS / 10:
+            return
+
+
 class CpuArena(Arena):
     module = np
     _FULL_ROUNDS = 15
     PEAK_SIDE = 1536
     COPY_BYTES = 128 << 20
     _STINT_SECONDS = 0.06
-    _PAUSE_SECONDS = 0.15  # for the last library's idle threads to stop spinning
 
     def __init__(self, quick: bool) -> None:
         super().__init__(quick)
@@ -148,7 +168,7 @@ class CpuArena(Arena):
         call = functools.partial(contender.function, *contender.convert(*inputs[0]))
 
         def stint() -> float:
-            time.sleep(self._PAUSE_SECONDS)
+            wait_for_idle_threads()
             call()
             times, stop = [], time.perf_counter() + self._STINT_SECONDS
             while (start := time.perf_counter()) < stop:
@@ -158,14 +178,28 @@ class CpuArena(Arena):
 
         return stint
 
+    def peers(self, formula: Formula, dtype: DType = DType.float32) -> dict[str, Contender]:
+        if not dtype.is_half:
+            return super().peers(formula)
+        converting = super().peers(contenders.in_float32(formula))
+        peers = {f"{name} via float32": peer for name, peer in converting.items()}
+        if "PyTorch" in self.libraries:  # NumPy has no fast kernel for halves
+            peers["PyTorch"] = self.libraries["PyTorch"](formula)
+        return peers
+
+    def multiplies_in(self, dtype: DType) -> DType:
+        return dtype.widened
+
     def synchronize(self) -> None:
         """Calls are done when they return."""
 
     def cast(self, array: Any, dtype: DType) -> Any:
-        return array.astype(dtype.numpy, copy=False)
+        return np.asarray(array, dtype.numpy)
 
-    def vendors(self, formula: Formula, gpu_name: str) -> dict[str, Contender]:
-        return self.peers(formula)
+    def vendors(
+        self, formula: Formula, gpu_name: str, dtype: DType = DType.float32
+    ) -> dict[str, Contender]:
+        return self.peers(formula, dtype)
 
     def _standard_normal(self, shape: Sequence[int]) -> Any:
         return self._rng.standard_normal(shape, np.float32)

@@ -4,10 +4,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from steelkit._bench.arenas import Arena
+from steelkit._bench.contenders import is_installed
 from steelkit._bench.trials import Trial
 from steelkit._bench.trials.attention import decoding, prefill
-from steelkit._bench.trials.folds import along_axis, recurrence, small_sum
-from steelkit._bench.trials.products import fused_product, masked_product, product
+from steelkit._bench.trials.folds import along_axis, recurrence, small_sum, tiny_call
+from steelkit._bench.trials.products import (
+    fused_product,
+    half_weights,
+    masked_product,
+    product,
+    tiny_product,
+)
+from steelkit._bench.trials.settings import beside_busy_process, between_torch_ops, new_process
 from steelkit._dtypes import DType
 
 BF16, F16, F32, F64 = DType.bfloat16, DType.float16, DType.float32, DType.float64
@@ -42,13 +50,15 @@ def _axes(rows: int, columns: int) -> list[tuple[tuple[int, ...], int]]:
     return [(square, 1), (square, 0), ((rows * columns,), 0), ((64, rows, columns // 64), 1)]
 
 
-def _streaming(side: int, steps: tuple[int, int, int], dtypes: Sequence[DType]) -> list[Case]:
+def _streaming(
+    side: int, steps: tuple[int, int, int], dtypes: Sequence[DType], narrow: Sequence[Any]
+) -> list[Case]:
     square, odd, axes = (side, side), (side - 3, side + 5), _axes(side, side)
 
     def calls(name: str, places: Sequence[Any], dtype: DType = F32) -> list[tuple[Any, ...]]:
         return [(dtype, shape, name, axis) for shape, axis in places]
 
-    awkward = [(odd, 1), (odd, 0), ((side * side // 16, 2), 0), ((side * side // 8, 3), 1)]
+    awkward = [(odd, 1), (odd, 0), *narrow]
     # Each of these has as many bytes as the float32 input.
     others = [call for x in dtypes for call in calls("sum", _axes(side, side * 4 // x.itemsize), x)]
     rows = [(square, 1)]
@@ -71,30 +81,69 @@ def _streaming(side: int, steps: tuple[int, int, int], dtypes: Sequence[DType]) 
     ]
 
 
-_HOST = [
-    *group("host", "Host time", small_sum, (F32, (64, 64), 1)),
-    *group("host", "Host time", product, (F32, _cube(16))),
+_WEIGHTS = (4096, 4096)
+_SKINNY = [(16, *_WEIGHTS), (128, *_WEIGHTS), (4096, 64, 4096), (2048, 2048, 64), (64, 64, 16384)]
+_CROWDED = [
+    (product, F32, _cube(128), "nn"),
+    (product, F32, _cube(1024), "nn"),
+    (along_axis, F32, (1024, 1024), "sum", 1),
+    (prefill, F32, (1, 8, 1024, 64), True),
 ]
+_NARROW_ON_CPU = [((1 << 22, 3), 0), ((1 << 22, 3), 1)]
+_HAS_TORCH = is_installed("torch")
+_KERNELS = ("sum", "cumsum", "GEMV", "GEMM", "attention")
 
 _CPU = [
     *group(
         "gemm",
-        "GEMM",
+        "GEMM, float32",
         product,
-        *((F32, _cube(side), "nn") for side in (1024, 256)),
-        *((F32, _cube(2048), layout) for layout in LAYOUTS[:3]),
-        (F32, (1531, 1543, 1549), "nn"),
-        (F32, (128, 4096, 4096)),
-        (F64, _cube(1024), "nn"),
-        (BF16, _cube(512), "nn"),
+        *((F32, _cube(1024), layout) for layout in LAYOUTS),
+        *((F32, _cube(side), "nn") for side in (64, 100, 128, 256, 512, 2048)),
+        (F32, (509, 515, 521), "tt"),
+        (F32, (1531, 1543, 1549), "nt"),
         quick=1,
     ),
-    *group("gemm", "GEMM + GELU", fused_product, (F32, _cube(1024), "bias + GELU"), quick=1),
     *group(
         "gemm",
-        "GEMM, few rows",
+        "GEMM, float64",
         product,
-        *((F32, (m, 4096, 4096), layout) for m, layout in ((1, "nt"), (1, "nn"), (16, "nt"))),
+        *((F64, _cube(1024), layout) for layout in LAYOUTS),
+        *((F64, _cube(side), "nn") for side in (64, 256, 2048)),
+        (F64, (509, 515, 521), "nt"),
+    ),
+    *group(
+        "gemm",
+        "GEMM, skinny and batched",
+        product,
+        *((F32, sizes, "nt") for sizes in _SKINNY),
+        (F32, (128, *_WEIGHTS), "nn"),
+        *((F32, (batch, *_cube(side)), "nn") for batch, side in ((4096, 16), (256, 64), (16, 256))),
+    ),
+    *group(
+        "gemm",
+        "GEMM, halves",
+        product,
+        *((dtype, sizes, "nn") for dtype in (BF16, F16) for sizes in (_cube(512), (509, 515, 521))),
+    ),
+    *group(
+        "gemm",
+        "GEMM + GELU",
+        fused_product,
+        *((F32, sizes, "bias + GELU") for sizes in (_cube(1024), (1021, 1031, 1027))),
+        quick=1,
+    ),
+    *group(
+        "gemm",
+        "GEMV",
+        product,
+        *((F32, (1, *sizes), x) for sizes in (_WEIGHTS, (4093, 4101)) for x in ("nt", "nn")),
+    ),
+    *group(
+        "gemm",
+        "GEMV, bfloat16 weights",
+        half_weights,
+        *(((m, *_WEIGHTS), layout) for layout in ("nt", "nn") for m in (1, 2, 4, 8)),
     ),
     *group(
         "masked",
@@ -112,6 +161,12 @@ _CPU = [
         quick=1,
     ),
     *group(
+        "masked",
+        "Masked, all live",
+        masked_product,
+        *((F32, sizes, "nn", 64, 1) for sizes in (_cube(2048), (4096, 1, 4096))),
+    ),
+    *group(
         "attention",
         "Attention",
         prefill,
@@ -126,8 +181,24 @@ _CPU = [
         (F32, (1, 4, 5003, 128), 7),
         quick=1,
     ),
-    *_streaming(4096, (4, 1024, 256), [F16]),
-    *_HOST,
+    *_streaming(4096, (4, 1024, 256), [DType.int8, F16], _NARROW_ON_CPU),
+    *group("scan", "cumprod", along_axis, *((F32, (4096, 4096), "cumprod", x) for x in (1, 0))),
+    *group(
+        "gemm",
+        "Between PyTorch's ops",
+        between_torch_ops,
+        *((F32, sizes) for sizes in (_cube(256), _cube(1024), (128, 1536, 576)) if _HAS_TORCH),
+    ),
+    *group("host", "16 elements", tiny_call, *((F32, 16, x) for x in ("sum", "max", "cumsum"))),
+    *group("host", "16 elements", tiny_product, (F32, _cube(4))),
+    *group("host", "Beside a busy process", beside_busy_process, *_CROWDED),
+    *group(
+        "host",
+        "In a new process",
+        new_process,
+        ("import", True),
+        *((kernel, is_cached) for is_cached in (False, True) for kernel in _KERNELS),
+    ),
 ]
 
 _MLP_UP = (16384, 3072, 768)
@@ -204,8 +275,14 @@ _CUDA = [
         *((BF16, (b, 8, keys, 128), 4) for b, keys in ((1, 32768), (1, 131072), (20, 4001))),
         quick=1,
     ),
-    *_streaming(8192, (8, 4096, 2048), [DType.int8, F16, DType.int32, F64]),
-    *_HOST,
+    *_streaming(
+        8192,
+        (8, 4096, 2048),
+        [DType.int8, F16, DType.int32, F64],
+        [((1 << 22, 2), 0), ((1 << 23, 3), 1)],
+    ),
+    *group("host", "Host time", small_sum, (F32, (64, 64), 1)),
+    *group("host", "Host time", product, (F32, _cube(16))),
     *group("host", "Host time", small_sum, (F32, (1 << 20,), 0)),
     *group("host", "Host time", product, (BF16, _cube(512))),
 ]

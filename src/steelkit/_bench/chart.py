@@ -15,7 +15,7 @@ _DOT, _RULE = "#2b6cb0", "#555555"
 
 
 def plot(report: Report, path: Path) -> None:
-    groups = report.groups()
+    groups = {name: rows for name, rows in report.groups().items() if speed_ups(rows)}
     figure = Figure((10, 1.3 + 0.27 * len(groups)), layout="constrained")
     ratios, shares = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     for line, rows in enumerate(groups.values()):

@@ -30,27 +30,41 @@ def is_torch(module: Any) -> bool:
     return bool(module.__name__ == "torch")
 
 
-# On a CPU both peers are much faster on halves if they convert them first.
+def as_tensors(*arrays: Any) -> list[Any]:
+    """PyTorch's views of NumPy's arrays, bfloat16 too."""
+    import torch
+
+    bits = (torch.from_numpy(array.view(f"i{array.itemsize}")) for array in arrays)
+    return [x.view(getattr(torch, array.dtype.name)) for x, array in zip(bits, arrays, strict=True)]
 
 
 def cpu_numpy(formula: Formula) -> Contender:
-    def function(*arrays: Any) -> Any:
-        return formula(np, *[x.astype(np.float32) if x.itemsize == 2 else x for x in arrays])
-
-    return Contender(function)
+    return Contender(functools.partial(formula, np))
 
 
 def cpu_torch(formula: Formula) -> Contender:
-    import torch
+    return eager_torch(formula)._replace(convert=as_tensors)
 
-    def as_tensor(array: Any) -> Any:
-        bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
-        return bits.view(getattr(torch, array.dtype.name))
 
-    return Contender(
-        lambda *tensors: formula(torch, *[x.float() if x.itemsize == 2 else x for x in tensors]),
-        lambda *arrays: [*map(as_tensor, arrays)],
+def cpu_jax(formula: Formula) -> Contender:
+    module = importlib.import_module("jax")
+    function, [cpu, *_] = (
+        module.jit(functools.partial(formula, module.numpy)),
+        module.devices("cpu"),
     )
+    return Contender(
+        lambda *arrays: function(*arrays).block_until_ready(),
+        lambda *arrays: module.device_put(arrays, cpu),
+    )
+
+
+def in_float32(formula: Formula) -> Formula:
+    """With its arrays converted first, which on a CPU is mostly faster for halves."""
+
+    def converting(module: Any, *arrays: Any) -> Any:
+        return formula(module, *[module.asarray(x, dtype=module.float32) for x in arrays])
+
+    return converting
 
 
 def eager_torch(formula: Formula) -> Contender:

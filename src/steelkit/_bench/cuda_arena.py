@@ -104,7 +104,9 @@ class CudaArena(Arena):
     def cast(self, array: Any, dtype: DType) -> Any:
         return array.to(getattr(self.module, dtype.name))
 
-    def vendors(self, formula: Formula, gpu_name: str) -> dict[str, Contender]:
+    def vendors(
+        self, formula: Formula, gpu_name: str, dtype: DType = DType.float32
+    ) -> dict[str, Contender]:
         return {gpu_name: contenders.eager_torch(formula)}
 
     def _standard_normal(self, shape: Sequence[int]) -> Any:

@@ -24,15 +24,15 @@ _TOLERANCES = {16: 2.0**-5, 32: 1e-4, 64: 1e-12}
 def measure(arena: Arena, case: Case, trial: Trial) -> Row:
     inputs = [trial.make_inputs()]
     started = time.perf_counter()
-    result = trial.ours(*inputs[0])
+    result = trial.ours(*trial.convert(*inputs[0]))
     first_call = time.perf_counter() - started
-    is_right = _agrees(arena, result, trial.reference(*inputs[0]))
+    is_right = trial.reference and _agrees(arena, result, trial.reference(*inputs[0]))
 
     on_host = case.family == "host"
     moving = trial.traffic / arena.roofline.bandwidth()
     computing = trial.flops and trial.flops / arena.roofline.peak(parse_dtype(result.dtype))
-    sets = min(_CACHES_OF_INPUT * arena.cache_bytes / trial.traffic, _MAX_INPUT_SETS)
-    while len(inputs) < sets and not on_host:
+    cached = _CACHES_OF_INPUT * arena.cache_bytes
+    while not on_host and len(inputs) < min(cached / trial.traffic, _MAX_INPUT_SETS):
         inputs.append(trial.make_inputs())
 
     def timer(contender: Contender) -> Any:
@@ -40,12 +40,16 @@ def measure(arena: Arena, case: Case, trial: Trial) -> Row:
             return arena.host_timer(contender, inputs)
         return arena.timer(contender, inputs, heats=computing > moving)
 
-    timers, failures = {_OURS: timer(Contender(trial.ours))}, {}
-    for name, contender in trial.peers.items():
-        try:
-            timers[name] = timer(contender)
-        except Exception as error:  # a peer may lack a kernel for this case or this machine
-            failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+    failures = {}
+    if trial.timers:
+        timers = {_OURS: trial.timers[0], **trial.timers[1]}
+    else:
+        timers = {_OURS: timer(Contender(trial.ours, trial.convert))}
+        for name, contender in trial.peers.items():
+            try:
+                timers[name] = timer(contender)
+            except Exception as error:  # a peer may lack a kernel for this case or this machine
+                failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
 
     rounds = arena.race(timers)
     ours = rounds.pop(_OURS)

@@ -25,7 +25,7 @@ class Row:
     family: str
     group: str
     label: str
-    is_right: bool
+    is_right: bool | None  # None where there is no answer to check
     first_call_seconds: float  # with compiling or loading the kernel
     seconds: float
     rate: float
@@ -81,8 +81,8 @@ def _cells(row: Row) -> list[str]:
     on_host = row.roofline_share is None
     return [
         row.label,
-        "[green]ok" if row.is_right else "[red]WRONG",
-        f"{row.first_call_seconds:.2f} s",
+        {True: "[green]ok", False: "[red]WRONG", None: ""}[row.is_right],
+        "" if row.is_right is None else f"{row.first_call_seconds:.2f} s",
         _duration(row.seconds),
         "" if on_host else _with_prefix(row.rate, row.unit),
         "" if on_host else f"{row.roofline_share:.0%}",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from steelkit._bench.arenas import Arena
+from steelkit._bench.arenas import Arena, Timer
 from steelkit._bench.contenders import Contender, Formula
 from steelkit._dtypes import DType
 
@@ -13,9 +13,11 @@ class Trial(NamedTuple):
     make_inputs: Callable[[], Sequence[Any]]
     ours: Callable[..., Any]
     peers: dict[str, Contender]
-    reference: Callable[..., Any]
+    reference: Callable[..., Any] | None
     traffic: float  # the bytes that must be read and written
     flops: float = 0  # of matrix products
+    convert: Callable[..., Sequence[Any]] = lambda *arrays: arrays  # the inputs, for steelkit
+    timers: tuple[Timer, dict[str, Timer]] | None = None  # ours and the peers', if not the arena's
 
 
 def in_float64(arena: Arena, formula: Formula) -> Callable[..., Any]:

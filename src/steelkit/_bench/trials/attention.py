@@ -27,7 +27,7 @@ def _plain_attention(module: Any, q: Any, k: Any, v: Any, causal: bool) -> Any:
     return result
 
 
-def _peers(arena: Arena, causal: bool, fold: int = 1) -> dict[str, Contender]:
+def _peers(arena: Arena, dtype: DType, causal: bool, fold: int = 1) -> dict[str, Contender]:
     """With `fold` heads as the queries of one."""
 
     def formula(module: Any, q: Any, k: Any, v: Any) -> Any:
@@ -40,7 +40,7 @@ def _peers(arena: Arena, causal: bool, fold: int = 1) -> dict[str, Contender]:
         )
 
     if not isinstance(arena, CudaArena):
-        return arena.peers(formula)
+        return arena.peers(formula, dtype)
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     function = functools.partial(formula, arena.module)
@@ -54,7 +54,7 @@ def prefill(arena: Arena, dtype: DType, shape: Sequence[int], causal: bool) -> T
         label("causal" if causal else "full", dtype, *shape),
         lambda: [arena.normal(dtype, *shape) for _ in range(3)],
         functools.partial(sk.scaled_dot_product_attention, mask="causal" if causal else None),
-        _peers(arena, causal),
+        _peers(arena, dtype, causal),
         in_float64(arena, functools.partial(_plain_attention, causal=causal)),
         traffic=4 * math.prod(shape) * dtype.itemsize,
         flops=(2 if causal else 4) * math.prod(shape) * shape[2],
@@ -75,7 +75,7 @@ def decoding(arena: Arena, dtype: DType, key_shape: Sequence[int], group: int) -
         label(f"decoding, groups of {group},", dtype, *key_shape),
         lambda: [arena.normal(dtype, *shape) for shape in (query_shape, key_shape, key_shape)],
         sk.scaled_dot_product_attention,
-        _peers(arena, causal=False, fold=1 if isinstance(arena, CudaArena) else group),
+        _peers(arena, dtype, causal=False, fold=1 if isinstance(arena, CudaArena) else group),
         in_float64(arena, answer),
         traffic=2 * math.prod(key_shape) * dtype.itemsize,
     )

@@ -5,9 +5,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 import steelkit as sk
 from steelkit._bench.arenas import Arena
-from steelkit._bench.contenders import Contender, Formula, is_torch
+from steelkit._bench.contenders import Contender, Formula, cpu_jax, is_installed, is_torch
 from steelkit._bench.trials import Trial, in_float64, label
 from steelkit._dtypes import DType
 
@@ -54,6 +56,7 @@ _REDUCTIONS: dict[str, Callable[[Any, Any, int], Any]] = {
 _FORMULAS = _REDUCTIONS | {
     "softmax": _softmax,
     "cumsum": lambda module, x, axis: x.cumsum(axis),
+    "cumprod": lambda module, x, axis: x.cumprod(axis),
     "cummax": _cummax,
     "logcumsumexp": _logcumsumexp,
 }
@@ -67,13 +70,17 @@ def along_axis(arena: Arena, dtype: DType, shape: Sequence[int], name: str, axis
     def formula(module: Any, x: Any) -> Any:
         return _FORMULAS[name](module, x, axis)
 
-    peers = arena.peers(formula)
+    def make_inputs() -> list[Any]:
+        x = arena.normal(dtype, *shape)
+        return [1 + x / 1024 if name == "cumprod" else x]  # which then stays in range
+
+    peers = arena.peers(formula, dtype)
     if name in _NOT_IN_CUPY:
         peers.pop("CuPy", None)
     stored = size // shape[axis] if name in _REDUCTIONS else size
     return Trial(
         label(f"{name} axis {axis}", dtype, *shape),
-        lambda: [arena.normal(dtype, *shape)],
+        make_inputs,
         lambda x: function(x, axis),
         peers,
         in_float64(arena, formula),
@@ -85,6 +92,15 @@ def small_sum(arena: Arena, dtype: DType, shape: Sequence[int], axis: int) -> Tr
     """Against the eager peers alone."""
     peers = arena.vendors(lambda module, x: module.sum(x, axis), "PyTorch")
     return along_axis(arena, dtype, shape, "sum", axis)._replace(peers=peers)
+
+
+def tiny_call(arena: Arena, dtype: DType, size: int, name: str) -> Trial:
+    """Against NumPy's quickest spelling: the method, with nothing around it."""
+    trial = along_axis(arena, dtype, (size,), name, 0)
+    peer = Contender(getattr(np.ndarray, name))
+    return trial._replace(
+        label=label(name, dtype, size), ours=getattr(sk, name), peers={"NumPy": peer}
+    )
 
 
 def _step(earlier: Any, later: Any) -> Any:
@@ -105,6 +121,14 @@ def _by_scan(module: Any, a: Any, b: Any) -> Any:
     return module._higher_order_ops.associative_scan(_step, (a, b), 1)[1]
 
 
+def _by_lax_scan(module: Any, a: Any, b: Any) -> Any:
+    def step(h: Any, inputs: Any) -> Any:
+        return (inputs[0] * h + inputs[1],) * 2
+
+    by_time = a.swapaxes(0, 1), b.swapaxes(0, 1)
+    return _lax().scan(step, module.zeros_like(b[:, 0]), by_time)[1].swapaxes(0, 1)
+
+
 def recurrence(arena: Arena, dtype: DType, shape: Sequence[int]) -> Trial:
     """h[t] = a[t] * h[t-1] + b[t], along the middle axis."""
     step, state = sk.op(_step), sk.op(lambda gain, h: h)
@@ -114,12 +138,15 @@ def recurrence(arena: Arena, dtype: DType, shape: Sequence[int]) -> Trial:
 
     loops = [name for name in arena.libraries if name in ("NumPy", "PyTorch")]
     scans = [name for name in arena.libraries if name in ("torch.compile", "JAX")]
+    peers = {f"{name} loop": race(name, _by_loop) for name in loops}
+    peers |= {name: race(name, _by_scan) for name in scans}
+    if arena.module is np and is_installed("jax"):
+        peers["jax.lax.scan"] = cpu_jax(_by_lax_scan)
     return Trial(
         label("linear recurrence", dtype, *shape),
         lambda: [arena.module.tanh(arena.normal(dtype, *shape)), arena.normal(dtype, *shape)],
         lambda a, b: sk.scan(step, (a, b), (1, 0), axis=1, epilogue=state),
-        {f"{name} loop": race(name, _by_loop) for name in loops}
-        | {name: race(name, _by_scan) for name in scans},
+        peers,
         in_float64(arena, _by_loop),
         traffic=3 * math.prod(shape) * dtype.itemsize,
     )

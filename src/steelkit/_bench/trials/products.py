@@ -1,6 +1,7 @@
 """Trials of dense, fused and masked products. Sizes are (*batch, m, n, k)."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -37,10 +38,35 @@ def product(arena: Arena, dtype: DType, sizes: Sequence[int], layout: str = "nt"
         label(f"matmul {layout}", dtype, *sizes),
         lambda: _matrices(arena, dtype, sizes, layout),
         sk.matmul,
-        arena.vendors(_multiply, "cuBLAS"),
+        arena.vendors(_multiply, "cuBLAS", dtype),
         in_float64(arena, _multiply),
         traffic=math.prod(batch) * (m * k + k * n + m * n) * dtype.itemsize,
         flops=2 * math.prod(sizes),
+    )
+
+
+def tiny_product(arena: Arena, dtype: DType, sizes: Sequence[int]) -> Trial:
+    """Against NumPy's operator, with nothing around it."""
+    return product(arena, dtype, sizes, "nn")._replace(peers={"NumPy": Contender(operator.matmul)})
+
+
+def half_weights(arena: Arena, sizes: Sequence[int], layout: str) -> Trial:
+    """float32 rows times bfloat16 weights, against the product of one row and float32 weights."""
+    m, n, k = sizes
+    trial = product(arena, DType.float32, sizes, layout)
+
+    def make_inputs() -> list[Any]:
+        a, b = trial.make_inputs()
+        return [a, arena.cast(b, DType.bfloat16)]
+
+    def one_row(peer: Contender) -> Contender:
+        return peer._replace(convert=lambda a, b: peer.convert(a[:1], arena.cast(b, DType.float32)))
+
+    return trial._replace(
+        label=f"{trial.label}, bf16 weights",
+        make_inputs=make_inputs,
+        peers={f"{name}'s f32 GEMV": one_row(peer) for name, peer in trial.peers.items()},
+        traffic=4 * m * (k + n) + 2 * k * n,
     )
 
 
@@ -97,7 +123,7 @@ def masked_product(
 
     def make_inputs() -> list[Any]:
         scores = arena.normal(DType.float32, ceil_div(m, block), ceil_div(k, block))
-        mask = scores < arena.module.quantile(scores, live)
+        mask = scores <= arena.module.quantile(scores, live)
         return [*_matrices(arena, dtype, sizes, layout), mask]
 
     def zeroed(a: Any, mask: Any) -> Any:

@@ -31,7 +31,7 @@ from steelkit._cpu.simd import (
     when,
     where,
 )
-from steelkit._cpu.simd.memory import is_known
+from steelkit._cpu.simd.memory import is_known, load_only_after
 from steelkit._cpu.simd.target import CACHE_LINE_BYTES, Target
 from steelkit._integers import ceil_div
 from steelkit._problems import ProductProblem
@@ -223,10 +223,7 @@ class _Chunk:
                 whole = stop - ((stop - start) & (_UNROLL - 1))
                 for k in loop(start, whole, _UNROLL):
                     self._lookahead.step()
-                    for offset in range(_UNROLL):
-                        tiles.add_products(tile, strip, panels, k + offset)
-                        if offset * width * dtype.itemsize % CACHE_LINE_BYTES == 0:
-                            panels.prefetch(k + offset + _PANEL_ROWS_AHEAD, vectors)
+                    _add_unrolled(tile, [row[k:] for row in strip], panels.starting_at(k, 0))
                 for k in loop(whole, stop):
                     tiles.add_products(tile, strip, panels, k)
         return tile
@@ -247,3 +244,11 @@ class _Chunk:
                 yield start, smaller(size, extent - start)
         else:
             yield 0, extent
+
+
+def _add_unrolled(tile: tiles.Tile, strip: Sequence[Tensor], panels: tiles.Panels) -> None:
+    for k in range(_UNROLL):
+        tiles.add_products(tile, strip, panels, k)
+        if k * tile[0][0].width * panels.dtype.itemsize % CACHE_LINE_BYTES == 0:
+            panels.prefetch(k + _PANEL_ROWS_AHEAD, len(tile[0]))
+        load_only_after([cell.value for row in tile for cell in row])

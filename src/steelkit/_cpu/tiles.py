@@ -67,7 +67,7 @@ def add_outer_product(tile: Tile, left: Sequence[Value], right: Sequence[Value])
             cell.value = fma(x, y, cell.value)
 
 
-def add_products(tile: Tile, a: Sequence[Tensor], b: Matrix, k: Value) -> None:
+def add_products(tile: Tile, a: Sequence[Tensor], b: Matrix, k: Index) -> None:
     """tile[i][j] += a[i][k] * b[k, j], with vectors along the rows of b."""
     width = tile[0][0].width
     right = [b[k, column * width].load(Lanes(width)) for column in range(len(tile[0]))]

@@ -186,6 +186,13 @@ class Uniform:
 Source: TypeAlias = Tensor | Uniform
 
 
+def load_only_after(vectors: Sequence[Value]) -> None:
+    """Keep later loads behind the making of `vectors`. LLVM would hoist and then spill them."""
+    constraints = f"{current().target.vector_constraint}," * len(vectors) + "~{memory}"
+    operands = ", ".join(map(str, vectors))
+    current().statement(f'call void asm sideeffect "", "{constraints}"({operands})')
+
+
 def scratch(dtype: DType, *shape: int) -> Tensor:
     """Uninitialised row-major memory that belongs to the running thread."""
     function = current()

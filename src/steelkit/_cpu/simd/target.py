@@ -45,6 +45,11 @@ class Target:
         return self._has("f16c") or not self.is_x86
 
     @property
+    def vector_constraint(self) -> str:
+        """How inline assembly asks for any vector register."""
+        return "v" if self.is_x86 else "w"
+
+    @property
     def spin_hint(self) -> tuple[str, list[int]]:
         """The intrinsic, and its arguments, that tells the core it is in a waiting loop."""
         # Arm's own hint, `yield`, takes no time on most cores. A barrier takes as long as `pause`.

@@ -1,0 +1,89 @@
+"""Every kernel, compiled for processors that need not be here, and its inner loops read."""
+
+import inspect
+import re
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+from plans import plans_of
+
+import steelkit as sk
+from steelkit._cpu.simd import compiler, entry, routines, workers
+from steelkit._cpu.simd.target import Target
+
+LINUX = "x86_64-unknown-linux-gnu"
+TARGETS = {
+    "avx512": Target(LINUX, "skylake-avx512", "+avx512bw,+avx2,+fma,+f16c", 8),
+    "avx2": Target(LINUX, "znver3", "+avx2,+fma,+f16c", 8),
+    "graviton": Target("aarch64-unknown-linux-musl", "neoverse-v1", "", 8),
+    "apple": Target("arm64-apple-darwin23", "apple-m1", "", 8),
+}
+VECTOR_FMA = re.compile(r"vfn?madd\d+p[sd]|fmla")
+VECTOR_SPILL = re.compile(r"(16|32|64)-byte (Folded )?(Spill|Reload)")
+
+X, MASK = np.empty((600, 640), np.float32), np.empty((10, 10), bool)
+HALVES, DOUBLES, HEADS = X.astype(bfloat16), X.astype(np.float64), X.reshape(1, 10, 600, 64)
+
+# Each call, with the vector FMAs in its innermost loop, as a share of the vector registers.
+CALLS = {
+    "gemm": (lambda: sk.matmul(X, X.T, epilogue=sk.math.gelu_tanh), 3),
+    "gemm tn": (lambda: sk.matmul(DOUBLES.T, DOUBLES), 3),
+    "gemm of halves": (lambda: sk.matmul(HALVES[:, :600], HALVES), 3),
+    "masked gemm": (lambda: sk.block_masked_mm(X, X.T, 64, MASK, MASK, MASK), 3),
+    "gemv_dot": (lambda: sk.matmul(X[:8], HALVES.T), 1),
+    "gemv_axpy": (lambda: sk.matmul(X[:8, :600], HALVES), 1 / 2),
+    "attention": (lambda: sk.scaled_dot_product_attention(HEADS, HEADS, HEADS), 1 / 2),
+    "decode": (lambda: sk.scaled_dot_product_attention(HEADS[:, :, :4], HEADS, HEADS), 1 / 2),
+    "reduce_rows": (lambda: sk.sum(X.view(np.float16), 1), 0),
+    "reduce_columns": (lambda: sk.max(X, 0), 0),
+    "scan_rows": (lambda: sk.cumsum(X.reshape(-1, 3), 0), 0),
+    "scan_short_rows": (lambda: sk.cummax(X.reshape(-1, 3), 1), 0),
+    "scan_columns": (lambda: sk.cumprod(X, 0), 0),
+    "elementwise": (lambda: sk.matmul(X[:, :0], X[:0], epilogue=sk.math.cos), 0),
+}
+
+
+def assembly(source, target):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = compiler.machine(target)
+    machine.set_asm_verbosity(True)
+    return machine.emit_assembly(compiler.optimise(source.text, target))
+
+
+def innermost_loops(text):
+    """The blocks that end by jumping to their own label."""
+    parts = re.split(r"^(\.?LBB\w+):", text, flags=re.MULTILINE)[1:]
+    for label, block in zip(parts[::2], parts[1::2], strict=True):
+        if jump := re.search(rf"\s{re.escape(label)}$", block, re.MULTILINE):
+            yield block[: jump.end()]
+
+
+@pytest.mark.parametrize("processor", TARGETS)
+@pytest.mark.parametrize("name", CALLS)
+def test_inner_loops_are_full_of_fmas_and_spill_no_vector(name, processor):
+    (call, share), target = CALLS[name], TARGETS[processor]
+    launches = [launch for plan in plans_of(call, target) for launch in plan.launches]
+    loops = [x for each in launches for x in innermost_loops(assembly(each.emit(target), target))]
+    busiest = max(loops, key=lambda loop: len(VECTOR_FMA.findall(loop)))
+    assert len(VECTOR_FMA.findall(busiest)) >= share * target.vector_registers
+    # Rare long loops, such as transposes and epilogues, may spill.
+    for loop in loops:
+        if not share or 4 * len(VECTOR_FMA.findall(loop)) > loop.count("\n"):
+            assert not VECTOR_SPILL.search(loop), loop
+
+
+def test_the_pool_and_the_entry_need_only_posix_and_python():
+    target, called = TARGETS["apple"], set()
+    public = [x for name, x in vars(workers).items() if re.search("_(pool|job|team)$", name)]
+    for routine in [*filter(lambda x: x is not workers.make_job, public), entry.follow_script]:
+        assert inspect.isfunction(routine)
+        text = assembly(routines.emit(routine, target), target)
+        called |= set(re.findall(r"\sbl?\s+_(\w+)", text))
+    assert {re.match(r"Py|pthread|\w+", name)[0] for name in called} == {
+        "Py",
+        "pthread",
+        "sched_yield",
+    }

@@ -12,12 +12,15 @@ _CGROUP = Path("/sys/fs/cgroup")
 _QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # v2, then v1
 
 _count: int | None = None
-_forks: list[None] = []
-os.register_at_fork(after_in_child=lambda: _forks.append(None))
+is_forked = False
 
 
-def is_forked() -> bool:
-    return bool(_forks)
+def _note_fork() -> None:
+    global is_forked
+    is_forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 def count() -> int:

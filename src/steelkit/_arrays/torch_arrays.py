@@ -64,11 +64,15 @@ def _reinterpret(array: np.ndarray, dtype: DType) -> torch.Tensor:
     return torch.from_numpy(array.view(f"i{dtype.itemsize}")).view(torch_dtype(dtype))
 
 
-def _cuda_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], torch.Tensor]:
+def _direct_allocator(shape: Shape, dtype: DType, kind: str) -> Callable[[], torch.Tensor]:
     """As `torch.compile`'s code allocates, in a third of the time that `torch.empty` takes."""
-    empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}")
     layout = torch.empty(shape, dtype=torch_dtype(dtype), device="meta")
-    allocate_here = functools.partial(empty, tuple(shape), layout.stride(), layout.dtype)
+    return functools.partial(empty, tuple(shape), layout.stride(), layout.dtype)
+
+
+def _cuda_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], torch.Tensor]:
+    allocate_here = _direct_allocator(shape, dtype, "cuda")
 
     def allocate() -> Array:
         if torch._C._cuda_getDevice() == ordinal:
@@ -95,7 +99,7 @@ class TorchLibrary(Library):
 
     def openmp(self) -> OpenMP | None:
         # After a fork, GNU's runtime waits for ever on the threads that its parent had.
-        return None if _threads.is_forked() else _find_openmp()
+        return None if _threads.is_forked else _find_openmp()
 
     def signature(self, array: Array) -> Hashable:
         # This is a third of a small call's own time, so the usual tensor is told by few questions.
@@ -163,7 +167,7 @@ class TorchLibrary(Library):
             return _cuda_allocator(shape, dtype, device.ordinal)
         if math.prod(shape) * dtype.itemsize >= _HUGE_PAGE_BYTES:
             return lambda: _reinterpret(np.empty(shape, dtype.numpy), dtype)
-        return functools.partial(torch.empty, shape, dtype=torch_dtype(dtype), device="cpu")
+        return _direct_allocator(shape, dtype, "cpu")
 
     def begin_write(self, array: Array) -> None:
         # So that autograd notices if it had saved the old values.

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -17,8 +18,8 @@ from steelkit._arrays.arguments import (
     signature,
 )
 from steelkit._arrays.library import Array, Device, Library
-from steelkit._arrays.view import View, only_views
-from steelkit._expr.trace import Structure, restructure
+from steelkit._arrays.view import only_views
+from steelkit._expr.trace import Structure
 from steelkit._ops.draft import Draft
 from steelkit._problems import Problem
 
@@ -48,8 +49,7 @@ class Program:
     library: Library
     allocators: tuple[Callable[[], Array], ...]
     steps: tuple[Step, ...]
-    results: tuple[View, ...]
-    structure: Structure
+    pick_results: Callable[[list[Any]], Any]  # from the slots
     spans: tuple[tuple[int, range], ...]  # the slot and memory span of each array argument
 
     def run(self, slots: list[Any]) -> Any:
@@ -58,9 +58,7 @@ class Program:
             slots.append(allocate())
         for step in self.steps:
             step(slots)
-        if self.structure is None:
-            return slots[self.results[0].slot]
-        return restructure([slots[result.slot] for result in self.results], self.structure)
+        return self.pick_results(slots)
 
     def out_may_overlap(self, arguments: Sequence[Any]) -> bool:
         """Whether the last argument's memory meets that of another."""
@@ -161,10 +159,15 @@ def _build(
         library,
         tuple(library.allocator(view.shape, view.dtype, device) for view in draft.allocations),
         tuple(_prepare(problem, library, device) for problem in draft.problems),
-        tuple(draft.results),
-        draft.structure,
+        _picker([result.slot for result in draft.results], draft.structure),
         tuple((view.slot, view.span) for view in views),
     )
+
+
+def _picker(wanted: Sequence[int], structure: Structure) -> Callable[[list[Any]], Any]:
+    if structure is None:
+        return operator.itemgetter(*wanted)
+    return lambda slots: tuple(slots[slot] for slot in wanted)
 
 
 def _prepare(problem: Problem, library: Library, device: Device) -> Step:

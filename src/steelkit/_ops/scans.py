@@ -27,7 +27,8 @@ def built_in(
     out: Any,
 ) -> Any:
     named = None if dtype is None else checks.optional_dtype(name, dtype)
-    options = (monoid, named, _axis(name, axis), bool(reverse), bool(inclusive))
+    axis = axis if axis is None or type(axis) is int else _axis(name, axis)
+    options = (monoid, named, axis, bool(reverse), bool(inclusive))
     return call(name, _state_built_in, (a,), (), options, out)
 
 
@@ -53,7 +54,7 @@ def scan(
 
 
 def _axis(name: str, axis: Any) -> int | None:
-    return axis if axis is None or type(axis) is int else checks.integer(name, "axis", axis)
+    return None if axis is None else checks.integer(name, "axis", axis)
 
 
 def _state_built_in(

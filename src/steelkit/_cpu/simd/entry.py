@@ -11,7 +11,6 @@ import functools
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,6 @@ from steelkit._integers import round_up
 
 _PAGE_BYTES = 4096
 _METH_FASTCALL = 0x80
-_NO_POOL = SimpleNamespace(threads=1, address=0)
 
 
 class Reading(enum.IntEnum):
@@ -59,27 +57,33 @@ class Script:
         """The function that runs the jobs on a call's slots. With no pool, the caller does."""
         enter, text = _built_in(), self._text
         words_bytes, scratch_bytes = self._words_bytes, self._scratch_bytes
+        size_alone = words_bytes + scratch_bytes
 
-        def run(slots: list[Any]) -> None:
-            pool = _NO_POOL if find_pool is None else find_pool()
-            block, size = _memory.block, words_bytes + pool.threads * scratch_bytes
-            if block.size < size:
-                block = _memory.block = _Block(size)
-            enter(text, slots, block.address, pool.address)
+        def run_alone(slots: list[Any]) -> None:
+            _, address, size = _memory.block
+            enter(text, slots, address if size >= size_alone else _memory.grow(size_alone), 0)
 
-        return run
+        if find_pool is None:
+            return run_alone
 
+        def run_in_pool(slots: list[Any]) -> None:
+            pool, (_, address, size) = find_pool(), _memory.block
+            needed = words_bytes + pool.threads * scratch_bytes
+            enter(text, slots, address if size >= needed else _memory.grow(needed), pool.address)
 
-class _Block:
-    def __init__(self, size: int) -> None:
-        self._array = np.empty(size + (4 << 20), np.uint8)
-        self.address, self.size = round_up(self._array.ctypes.data, 2 << 20), size
+        return run_in_pool
 
 
 class _Memory(threading.local):
     """For all the threads that work on this thread's jobs. It goes when this thread does."""
 
-    block = _Block(0)
+    block: tuple[Any, int, int] = (None, 0, 0)  # an array, and the address and size of its pages
+
+    def grow(self, size: int) -> int:
+        array = np.empty(size + _PAGE_BYTES, np.uint8)  # for which NumPy asks for huge pages
+        address = round_up(array.ctypes.data, _PAGE_BYTES)
+        self.block = array, address, size
+        return address
 
 
 _memory = _Memory()

@@ -131,7 +131,8 @@ class _Chunk:
             return product.a_flags(top, self._start + k)
 
         size = self._setting.block_size if product.a_is_masked or product.b_is_masked else 0
-        return LiveRanges(0, self._depth, size, flags, self._tiling.max_depth)
+        joins = not (product.a_is_scaled or product.b_is_masked)
+        return LiveRanges((0, self._depth), self._tiling.max_depth, size, flags, joins)
 
     def strips_of_a(
         self, top: Value, height: Value, live: LiveRanges

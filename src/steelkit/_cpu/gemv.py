@@ -158,7 +158,7 @@ def gemv_dot(
     with when(product.out_flags(0, 0).is_live):
         for chunk in loop(0, product.depth, chunk_depth):
             stop = smaller(chunk + chunk_depth, product.depth)
-            live = LiveRanges(chunk, stop, block_size, flags, max_depth)
+            live = LiveRanges((chunk, stop), max_depth, block_size, flags, product.only_selects)
             pack_a(chunk, live)
             for step in loop(0, run):
                 columns = [stream * run + step for stream in range(streams)]
@@ -216,7 +216,9 @@ def gemv_axpy(
         def flags(column: Value) -> Flags:
             return product.b_flags(first, column) + product.out_flags(0, column)
 
-        live = LiveRanges(0, product.columns, block_size, flags, _AXPY_MAX_COLUMNS)
+        live = LiveRanges(
+            (0, product.columns), _AXPY_MAX_COLUMNS, block_size, flags, product.only_selects
+        )
         for row, source in _rows_of_a(product, rows_at_once):
             for k, lanes in vectors(first, stop, width):
                 packed_a[row, k - first].store(source[k].load(lanes))

@@ -29,6 +29,7 @@ from steelkit._cpu.simd import (
     smaller,
     unravel,
     vectors,
+    where,
 )
 from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph, identity_graph
@@ -141,27 +142,41 @@ class Flags:
 
 
 class LiveRanges:
-    """The live blocks of a range, listed once so that walking them mispredicts no branch."""
+    """The live blocks of a range, listed once so that walking them mispredicts few branches."""
 
     def __init__(
-        self, start: Index, stop: Value, size: int, flags: Callable[[Value], Flags], limit: int
+        self,
+        span: tuple[Index, Value],
+        limit: int,
+        size: int,
+        flags: Callable[[Value], Flags],
+        joins: bool,
     ) -> None:
-        """The range is at most `limit` long. With a `size` of 0 it is one block, and live."""
-        self._start, self._stop, self._size = start, stop, size
-        if size:
-            self._starts, count = scratch(DType.int64, limit // size + 1), Variable(0)
-            for block in loop(start, stop, size):
-                self._starts[count.value].store(block)
-                count.value += flags(block).is_live.to(DType.int64)
-            self._count = count.value
+        """The span is at most `limit` long. With a `size` of 0 it is one block, and live.
+
+        `joins` makes one range of neighbours, for a walk that does not look at the masks again.
+        """
+        self._span, self._size = span, size
+        if not size:
+            return
+        # Each range's start and stop. A block's start cancels the same stop before it.
+        self._edges, count = scratch(DType.int64, 2 * (limit // size + 1)), Variable(0)
+        last_stop = Variable(-1)
+        for start in loop(*span, size):
+            stop, is_live = smaller(start + size, span[1]), flags(start).is_live
+            self._edges[count.value].store(start)
+            at = count.value + where(is_live & (last_stop.value == start) & joins, -1, 1)
+            self._edges[at].store(stop)
+            count.value = where(is_live, at + 1, count.value)
+            last_stop.value = where(is_live, stop, -1)
+        self._count = count.value
 
     def __iter__(self) -> Iterator[tuple[Index, Value]]:
         if self._size:
-            for number in loop(0, self._count):
-                start = self._starts[number].load()
-                yield start, smaller(start + self._size, self._stop)
+            for number in loop(0, self._count, 2):
+                yield self._edges[number].load(), self._edges[number + 1].load()
         else:
-            yield self._start, self._stop
+            yield self._span
 
 
 class Product:
@@ -190,7 +205,10 @@ class Product:
         self._operands: list[Source] = [operand[*batch, top:, left:] for operand in operands]
         self._out_mask, self._lhs_mask, self._rhs_mask = (mask and mask[*batch] for mask in masks)
         self.a_is_masked, self.b_is_masked = masks[1] is not None, masks[2] is not None
-        self.a_is_scaled = self.a_is_masked and masks[1].dtype is not DType.bool
+        self.a_is_scaled, b_is_scaled = (
+            x is not None and x.dtype is not DType.bool for x in masks[1:]
+        )
+        self.only_selects = not (self.a_is_scaled or b_is_scaled)
         self.masks_columns = self.b_is_masked or masks[0] is not None
         self._setting, self._top, self._left, self._front = setting, top, left, front
 

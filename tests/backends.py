@@ -1,5 +1,6 @@
 """The back ends, behind one interface: a test states its inputs and reads its results in NumPy."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -9,6 +10,7 @@ from ml_dtypes import bfloat16
 
 from steelkit._arrays.numpy_arrays import NumPyLibrary
 from steelkit._arrays.torch_arrays import TorchLibrary
+from steelkit._cpu.simd import target
 from steelkit._ops import program
 
 POISON = 0xFF  # as every byte of an element: NaN in each float type, and no valid bool
@@ -56,6 +58,9 @@ class NumPyBackend:
     def __repr__(self):
         return self.name
 
+    def prepare(self, monkeypatch):
+        """Set the process up for one test."""
+
     def run(self, function, *arguments, **keywords):
         """Call `function` with this back end's arrays in place of NumPy's, and read the result.
 
@@ -97,6 +102,23 @@ class NumPyBackend:
 
     def view(self, buffer, offset, like):
         return like
+
+
+class OlderX86Backend(NumPyBackend):
+    """NumPy's arrays, with the kernels that an older processor would get."""
+
+    def __init__(self, name, cpu, features):
+        super().__init__(name)
+        self._processor = {"cpu": cpu, "features": features}
+        self._programs = {}
+
+    def prepare(self, monkeypatch):
+        here = target.host()
+        older = dataclasses.replace(here, **self._processor)
+        if not here.is_x86 or older.vector_bytes > here.vector_bytes:
+            pytest.skip(f"this processor cannot run {self.name} code")
+        monkeypatch.setattr(target, "host", lambda: older)
+        monkeypatch.setattr(program, "_programs", self._programs)
 
 
 class TorchBackend(NumPyBackend):
@@ -142,6 +164,8 @@ class InterpreterBackend(TorchBackend):
 
 BACKENDS = {
     "numpy": NumPyBackend("numpy"),
+    "sse2": OlderX86Backend("sse2", "x86-64", ""),
+    "avx2": OlderX86Backend("avx2", "haswell", "+avx2,+fma,+f16c"),
     "torch": TorchBackend("torch"),
     "cuda": CudaBackend("cuda"),
     "interpreter": InterpreterBackend("interpreter"),

@@ -93,6 +93,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def backend(request, monkeypatch):
     poison_allocations(monkeypatch)
+    BACKENDS[request.param].prepare(monkeypatch)
     return BACKENDS[request.param]
 
 

@@ -1,5 +1,7 @@
 """matmul: shapes, layouts and dtypes."""
 
+import itertools
+
 import numpy as np
 import pytest
 from layouts import (
@@ -37,7 +39,7 @@ each_kind = pytest.mark.parametrize(("m", "n", "k"), KINDS.values(), ids=KINDS)
         pytest.param(256, 512, 256, marks=large),
         # Each size in turn passes the cache blocks, and then all do.
         pytest.param(19, 21, 2063, marks=large),
-        pytest.param(1031, 21, 19, marks=large),
+        pytest.param(4111, 21, 19, marks=large),
         pytest.param(19, 4111, 21, marks=large),
         pytest.param(529, 1043, 1061, marks=large),
         pytest.param(17, 17, 70001, marks=large),  # deep enough to split
@@ -54,6 +56,15 @@ def test_shapes(backend, rng, m, n, k):
 def test_every_remainder_of_a_register_tile(backend, rng, layout):
     for m, n in zip(range(10, 76), range(130, 64, -1), strict=True):
         check_matmul(backend, sample(rng, (m, n % 19 + 1)), layout(sample(rng, (n % 19 + 1, n))))
+
+
+@sweep
+@large
+@pytest.mark.parametrize("layout", [contiguous, transposed])
+def test_whole_tiles_stay_inside_a_padded_out(backend, rng, layout):
+    for m, n, k in itertools.product((16, 67), range(4, 116, 4), (5, 600)):
+        a, b = layout(sample(rng, (m, k))), sample(rng, (k, n))
+        check_matmul(backend, a, b, out=padded(np.zeros((m, n), np.float32)))
 
 
 @pytest.mark.parametrize("layout", [contiguous, transposed])

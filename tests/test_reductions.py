@@ -144,6 +144,17 @@ def test_extremes_need_an_element_only_along_the_reduced_axes(backend, function)
         backend.run(function, np.ones((2, 0)), -1)
 
 
+@sweep
+@large
+@pytest.mark.parametrize(("name", "dtype"), [("sum", np.int8), ("logsumexp", np.float32)])
+@pytest.mark.parametrize("short", [2, 3, 7, 16])
+def test_a_short_kept_axis_that_interleaves(backend, rng, name, dtype, short):
+    for batch, long in [(1, 2), (2, 21), (3, 1030), (2, 100_003)]:
+        x = before_guard_page(sample_for(name, rng, (batch, long + 1, short), dtype))[:, 1:]
+        check_reduction(backend, name, x, 1)
+    check_reduction(backend, name, x, (0, 1))
+
+
 def test_a_named_dtype_casts_the_input_first(backend):
     assert_equal(backend.run(sk.sum, np.float32([0.5, 1.5, 2.5]), dtype=np.int32), 3, np.int32)
     assert_equal(backend.run(sk.prod, np.int32([16, 8]), dtype=np.int8), -128, np.int8)

@@ -176,6 +176,19 @@ def test_a_fork_after_pytorch_has_started_its_threads(python):
     assert output.split() == ["0"]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="PyTorch's builds for Linux have OpenMP")
+def test_tensors_use_pytorchs_threads_if_it_has_about_as_many(python):
+    program = """
+        import threading, torch
+        for theirs in (4, 2, 1):
+            torch.set_num_threads(theirs)
+            check(torch.from_numpy)
+            print(sum(thread.name == "steelkit" for thread in threading.enumerate()))
+    """
+    output, _ = python.run(THREADED_CALLS, program, STEELKIT_NUM_THREADS="4")
+    assert output.split() == ["0", "0", "3"]
+
+
 def test_a_fork_while_another_thread_compiles_and_computes(python):
     program = f"""
         import threading

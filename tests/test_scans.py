@@ -152,6 +152,16 @@ def test_guard_pages(backend, rng, guarded, dtype, axis, flags):
     check_scan(backend, "cummax", guarded(x), axis, out=guarded(out), **flags)
 
 
+@sweep
+@each_axis
+@each_direction
+@pytest.mark.parametrize("guarded", [before_guard_page, after_guard_page])
+def test_guard_pages_around_short_and_costly_scans(backend, rng, guarded, axis, flags):
+    for name, shape in [("cumsum", (37, 3)), ("logcumsumexp", (37, 5)), ("logcumsumexp", (2, 301))]:
+        x, out = sample(rng, shape, np.float16), poisoned(shape, np.float16)
+        check_scan(backend, name, guarded(x), axis, out=guarded(out), **flags)
+
+
 def test_a_named_dtype_casts_the_input_first(backend):
     halves = np.float32([0.5, 1.5, 2.5])
     assert_equal(backend.run(sk.cumsum, halves, dtype=np.int32), [0, 1, 3], np.int32)

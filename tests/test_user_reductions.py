@@ -128,3 +128,9 @@ def test_no_axes_leave_only_the_prologue_and_the_epilogue(backend, rng):
     x = sample(rng, (3, 5), np.int32)
     got = backend.run(sk.reduce, operator.add, x, 0, (), prologue=np.square, epilogue=operator.neg)
     assert_equal(got, -(x * x))
+
+
+def test_ops_keep_equal_identities_apart(backend):
+    add, nothing = sk.op(lambda x, y: x + y), np.empty(0, np.float32)
+    for identity in (0.0, -0.0, 0.0):
+        assert np.signbit(backend.run(sk.reduce, add, nothing, identity)) == np.signbit(identity)

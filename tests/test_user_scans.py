@@ -90,6 +90,43 @@ def test_inputs_broadcast_and_differ_in_layout(backend, rng, axis):
     check_recurrence(backend, (transposed(gains), stepped(offsets)), axis)
 
 
+@sweep
+@large
+@pytest.mark.parametrize(("reverse", "inclusive"), [(False, True), (True, False), (True, True)])
+@pytest.mark.parametrize(("short", "axis"), [(3, 1), (3, 2), (8, 1), (13, 2)])
+def test_order_is_kept_where_a_short_axis_interleaves(
+    backend, rng, short, axis, reverse, inclusive
+):
+    for batch, long in [(1, 2), (2, 21), (3, 1030), (2, 100_003)]:
+        shape = (batch, long, short)
+        xs = tuple(part[:, 1:] for part in odd_maps(rng, (batch, long + 1, short)))
+        initial = odd_maps(rng, shape[:axis] + shape[axis + 1 :])
+        check_recurrence(backend, xs, axis, reverse=reverse, inclusive=inclusive, initial=initial)
+
+
+def _multiply_matrices(earlier, later):
+    (a, b, c, d), (e, f, g, h) = earlier, later
+    return a * e + b * g, a * f + b * h, c * e + d * g, c * f + d * h
+
+
+@sweep
+@large
+@pytest.mark.parametrize(("reverse", "inclusive"), [(False, True), (True, False)])
+def test_order_is_kept_by_a_costly_operator(backend, rng, reverse, inclusive):
+    """Matrices [[gain, 0], [offset, 1]] multiply as their maps compose."""
+    flags = {"reverse": reverse, "inclusive": inclusive}
+    for shape in [(2, 128), (2, 255), (3, 257), (2, 1024), (2, 2309), (1, 400_009)]:
+        (gains, offsets), first = odd_maps(rng, shape), odd_maps(rng, shape[:1])
+        xs = (gains, np.zeros_like(gains), stepped(offsets), np.ones(1, np.int32))
+        initial = (first[0], 0, first[1], 1)
+        got = backend.run(
+            sk.scan, _multiply_matrices, xs, (1, 0, 0, 1), 1, initial=initial, **flags
+        )
+        wanted = recurrence(gains, offsets, 1, initial=first, **flags)
+        for part, want in zip(got[::2], wanted, strict=True):
+            assert_equal(part, want)
+
+
 def test_initial_may_broadcast_or_be_a_number(backend, rng):
     xs = odd_maps(rng, (3, 19, 5))
     for gain in (3, -5):

@@ -6,35 +6,21 @@ import numpy as np
 import pytest
 from backends import BACKENDS
 from numerics import assert_equal, assert_same_bits, sample
+from plans import plans_of
 from references import check_attention, check_masked, check_matmul, check_reduction, check_scan
 
 import steelkit as sk
-from steelkit import _cpu
 from steelkit._cpu.simd import target
 from steelkit._ops import program
 
 NUMPY = BACKENDS["numpy"]
 HOST = target.host()
-OLDER_X86 = {
-    "sse2": dataclasses.replace(HOST, cpu="x86-64", features=""),
-    "avx2": dataclasses.replace(HOST, cpu="haswell", features="+avx2,+fma,+f16c"),
-}
 
 
-@pytest.fixture
-def use(monkeypatch):
-    def use(cpu):
-        if cpu.cpu != HOST.cpu and (not HOST.is_x86 or cpu.vector_bytes > HOST.vector_bytes):
-            pytest.skip(f"this processor cannot run {cpu.cpu} code")
-        monkeypatch.setattr(target, "host", lambda: cpu)
-        monkeypatch.setattr(program, "_programs", {})
-
-    return use
-
-
-@pytest.mark.parametrize("name", OLDER_X86)
-def test_each_kernel_on_narrower_vectors(use, rng, name):
-    use(OLDER_X86[name])
+@pytest.mark.parametrize("name", ["sse2", "avx2"])
+def test_each_kernel_on_narrower_vectors(monkeypatch, rng, name):
+    """`--backend=sse2` and `--backend=avx2` run all the shared tests."""
+    BACKENDS[name].prepare(monkeypatch)
     a, b = sample(rng, (67, 301), np.float16), sample(rng, (301, 131))
     for rows in (1, 67):
         check_matmul(NUMPY, a[:rows], b)
@@ -47,8 +33,8 @@ def test_each_kernel_on_narrower_vectors(use, rng, name):
         check_reduction(NUMPY, "logsumexp", b, axis)
 
 
-def test_float16_without_conversion_instructions(use):
-    use(OLDER_X86["sse2"])
+def test_float16_without_conversion_instructions(monkeypatch):
+    BACKENDS["sse2"].prepare(monkeypatch)
     every = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     assert_equal(sk.reduce(np.maximum, every, -np.inf, (), dtype=np.float32), every, np.float32)
 
@@ -60,35 +46,48 @@ def test_float16_without_conversion_instructions(use):
         assert_equal(sk.reduce(np.maximum, x, -np.inf, (), dtype=np.float16), x, np.float16)
 
 
-def large_calls(rng):
-    x, q = sample(rng, (1024, 1536)), sample(rng, (1, 4, 512, 32))
-    tall, keys = x.reshape(-1, 32), x.reshape(1, 1, -1, 32)
+def calls_on(x):
+    """`x` is a matrix whose sides are multiples of 512."""
+    q, tall, keys = x.reshape(-1, 8, 512, 32)[:1], x.reshape(-1, 32), x.reshape(1, 1, -1, 32)
+    mask = np.ones((len(x) // 64, 1), bool)
     return {
         "gemm": lambda: sk.matmul(x, x.T),
+        "masked gemm": lambda: sk.block_masked_mm(x, x.T, mask_lhs=mask),
+        "skinny gemm": lambda: sk.matmul(x[:24], x.T),
         "deep gemm": lambda: sk.matmul(tall.T, tall),
         "gemv": lambda: sk.matmul(x, x[0]),
         "transposed gemv": lambda: sk.matmul(x[:, 0], x),
         "attention": lambda: sk.scaled_dot_product_attention(q, q, q, mask="causal"),
-        "decoding": lambda: sk.scaled_dot_product_attention(q[:, :, :1], keys, keys),
+        "decoding": lambda: sk.scaled_dot_product_attention(q[:, :4, :1], keys, keys),
         "sum": lambda: sk.sum(x),
-        "sum of columns": lambda: sk.sum(tall, 0),
+        "sum of columns": lambda: sk.sum(x, 0),
+        "sum of few columns": lambda: sk.sum(tall, 0),
+        "softmax": lambda: sk.softmax(x, 1),
         "cumsum": lambda: sk.cumsum(x),
-        "cumsum of columns": lambda: sk.cumsum(tall, 0),
+        "cumsum of columns": lambda: sk.cumsum(x, 0),
+        "cumsum of few columns": lambda: sk.cumsum(tall, 0),
+        "cumsum of short rows": lambda: sk.cumsum(x.reshape(-1, 4), 1),
     }
 
 
-@pytest.mark.parametrize("name", large_calls(np.random.default_rng(0)))
-def test_more_cores_get_enough_tasks_and_the_same_bits(use, monkeypatch, rng, name):
-    call, plans, make_plan = large_calls(rng)[name], [], _cpu.make_plan
-    use(dataclasses.replace(HOST, cores=1))
-    on_one_core = call()
+each_call = pytest.mark.parametrize("name", calls_on(np.empty((512, 512))))
 
-    def record(*arguments):
-        plans.append(make_plan(*arguments))
-        return plans[-1]
 
-    monkeypatch.setattr(_cpu, "make_plan", record)
-    use(dataclasses.replace(HOST, cores=16))
-    assert_same_bits(call(), on_one_core)
-    heaviest = plans[0].launches[0]
-    assert -(-heaviest.items // heaviest.grain) >= 16
+@each_call
+@pytest.mark.parametrize("cores", [16, 64])
+def test_many_cores_get_enough_tasks(name, cores):
+    call = calls_on(np.empty((4096, 4096), np.float32))[name]
+    [plan] = plans_of(call, dataclasses.replace(HOST, cores=cores))
+    heaviest = plan.launches[0]
+    assert -(-heaviest.items // heaviest.grain) >= cores
+
+
+@each_call
+def test_the_bits_do_not_depend_on_the_cores(monkeypatch, rng, name):
+    call, results = calls_on(sample(rng, (1024, 1536)))[name], []
+    for cores in (1, 16, 64):
+        monkeypatch.setattr(target, "host", lambda n=cores: dataclasses.replace(HOST, cores=n))
+        monkeypatch.setattr(program, "_programs", {})
+        results.append(call())
+    for result in results[1:]:
+        assert_same_bits(result, results[0])

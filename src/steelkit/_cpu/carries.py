@@ -18,12 +18,14 @@ from steelkit._cpu.simd import (
     where,
 )
 from steelkit._cpu.simd.values import intrinsic
+from steelkit._integers import ceil_div, round_up
 from steelkit._problems import Fold
 
 Carry: TypeAlias = list[Value]
 
 _SHORT_ROW = 8  # below this, gathering across rows beats combining across lanes
 _MAX_INTERLEAVED = 16  # each size up to this has kernels of its own
+_MIN_STRIP_VECTORS = 4
 _CASCADE_DEPTH = 48  # room for 2^48 carries
 _STRIP_BYTES = 16384  # long enough to stream, short enough for its carries to stay in cache
 
@@ -70,6 +72,12 @@ def strip_columns(fold: Fold, width: int) -> int:
     """How many independent carries an item keeps, where vectors run along a kept axis."""
     carry_bytes = sum(dtype.itemsize for dtype in fold.carry)
     return max(_STRIP_BYTES // carry_bytes // width, 1) * width
+
+
+def strip_for_cores(fold: Fold, width: int, columns: int, cores: int) -> int:
+    """The columns of an item, if `cores` share them. Any strips give the same bits."""
+    share = max(round_up(ceil_div(columns, cores), width), _MIN_STRIP_VECTORS * width)
+    return min(share, strip_columns(fold, width), columns)
 
 
 class VectorFold:

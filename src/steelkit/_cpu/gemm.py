@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from steelkit._cpu import tiles
-from steelkit._cpu.gemm_tiles import Tiling, rectangle
+from steelkit._cpu.gemm_tiles import MIN_SIDE, Tiling, rectangle
 from steelkit._cpu.lookahead import Lookahead
 from steelkit._cpu.plan import FMAS_FOR_EACH_READ, Plan
 from steelkit._cpu.products import Flags, LiveRanges, Product, Setting, splitting
@@ -23,6 +23,7 @@ from steelkit._cpu.simd import (
     Lanes,
     Tensor,
     Value,
+    constant,
     kernel,
     larger,
     loop,
@@ -31,13 +32,14 @@ from steelkit._cpu.simd import (
     when,
     where,
 )
-from steelkit._cpu.simd.memory import is_known, load_only_after
+from steelkit._cpu.simd.memory import Pointer, is_known, load_only_after
 from steelkit._cpu.simd.target import CACHE_LINE_BYTES, Target
+from steelkit._cpu.simd.values import as_index
+from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
 from steelkit._problems import ProductProblem
 
 _MIN_SPLIT_DEPTH = 1024
-_SPLIT_SIDE = 64  # K is split if the result has few squares of this side
 _UNROLL = 4
 _PANEL_ROWS_AHEAD = 4  # in L2's latency
 _TRANSPOSED_BAND_ROWS = 64  # a few cache lines from each column of `a`
@@ -48,7 +50,7 @@ def add_to(plan: Plan, problem: ProductProblem) -> None:
     if _is_better_transposed(problem, plan.target):
         problem = problem.transpose()
     m, n, _ = problem.sizes
-    squares = ceil_div(m, _SPLIT_SIDE) * ceil_div(n, _SPLIT_SIDE)
+    squares = ceil_div(m, MIN_SIDE) * ceil_div(n, MIN_SIDE)
     with splitting(plan, problem, squares, _MIN_SPLIT_DEPTH) as splits:
         tiling = Tiling.choose(problem, plan.target)
         rows, columns = rectangle(problem, splits, tiling, plan.target.cores)
@@ -97,8 +99,9 @@ def gemm(
                 chunk.look_ahead(top, row, sums)
                 # With one chunk no sums have to wait, so all strips use the same, cached, rows.
                 strip_sums = sums[where(chunk.is_only, 0, top + row) :]
-                chunk.multiply_strip(top, strip_at(row), live, strip_sums)
-                with when(chunk.is_last):
+                target, is_stored = chunk.target_of_strip(top + row, strip_sums)
+                chunk.multiply_strip(top, strip_at(row), live, strip_sums, target)
+                with when(chunk.is_last & ~is_stored):
                     for line in loop(0, smaller(tiling.strip_rows, height - row)):
                         product.finish_row(top + row + line, strip_sums[line])
 
@@ -176,14 +179,27 @@ class _Chunk:
                 lookahead.add(product.out[next_strip:], height, product.columns)
         lookahead.close(self._depth // _UNROLL)
 
+    def target_of_strip(self, top: Value, sums: Tensor) -> tuple[Tensor, Value]:
+        """Where a strip's sums go, and whether that is the result: it can be, for whole tiles."""
+        product, tiling, width = self._product, self._tiling, self._setting.width
+        if not (product.stores_plain_sums and is_known(product.out.strides[1], 1)):
+            return sums, constant(False, DType.bool)
+        unit = width if tiling.tile_vectors > tiling.edge_vectors else width * tiling.edge_vectors
+        fits = (product.columns % unit == 0) & (product.columns >= width * tiling.edge_vectors)
+        is_stored = self.is_last & fits & (top + tiling.strip_rows <= product.rows)
+        out = product.out[top:]
+        address = where(is_stored, out.pointer.address(), sums.pointer.address())
+        stride = where(is_stored, as_index(out.strides[0]), sums.strides[0])
+        return Tensor(Pointer.from_address(address), sums.dtype, (stride, 1)), is_stored
+
     def multiply_strip(
-        self, top: Value, strip: Sequence[Tensor], live: LiveRanges, sums: Tensor
+        self, top: Value, strip: Sequence[Tensor], live: LiveRanges, sums: Tensor, target: Tensor
     ) -> None:
         product = self._product
         for left, count in self._blocks(product.columns, product.masks_columns):
             for column, vectors in self._tiles_across(left, count):
                 tile = self._multiply_tile(top, strip, live, column, vectors)
-                self._add_to_sums(tile, sums[:, column:])
+                self._add_to_sums(tile, sums[:, column:], target[:, column:])
 
     def _tiles_across(self, left: Index, count: Value) -> Iterator[tuple[Value, int]]:
         """The first column and the vectors of each tile: wide ones, then at most two narrow."""
@@ -229,12 +245,12 @@ class _Chunk:
                     tiles.add_products(tile, strip, panels, k)
         return tile
 
-    def _add_to_sums(self, tile: tiles.Tile, sums: Tensor) -> None:
-        cells = tiles.cells(tile, sums, self._setting.width)
+    def _add_to_sums(self, tile: tiles.Tile, sums: Tensor, target: Tensor) -> None:
+        width = self._setting.width
         with when(self._start > 0):
-            for place, cell in cells:
-                cell.value += place.load(Lanes(self._setting.width))
-        for place, cell in cells:
+            for place, cell in tiles.cells(tile, sums, width):
+                cell.value += place.load(Lanes(width))
+        for place, cell in tiles.cells(tile, target, width):
             place.store(cell.value)
 
     def _blocks(self, extent: Value, is_masked: bool) -> Iterator[tuple[Index, Value]]:

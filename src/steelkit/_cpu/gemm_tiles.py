@@ -9,10 +9,11 @@ from steelkit._cpu.simd.target import Target
 from steelkit._integers import ceil_div, round_up
 from steelkit._problems import ProductProblem
 
-_MIN_SIDE = 32  # of a rectangle that is cut to feed more cores
+MIN_SIDE = 32  # of a rectangle that is cut to feed more cores
 
 _UNIT = 128  # a whole number of mask blocks
 _PACKING_COST, _STREAMING_COST = 24, 12  # of an element, in FMAs
+_CACHED_ELEMENTS, _CACHED_PACKING_COST = 1 << 17, 8
 _SUMS_BYTES = 3 << 20
 _EDGE_COST = 0.1  # what a narrow tile adds to the time of its columns
 _MAX_ROWS = 4096
@@ -59,14 +60,15 @@ def rectangle(
     problem: ProductProblem, splits: Splits, tiling: Tiling, cores: int
 ) -> tuple[int, int]:
     """The item size that should finish soonest: large to pack little, small to share evenly."""
-    (m, n, _), masks, batch = problem.sizes, problem.masks, math.prod(splits.batch_shape)
+    (m, n, k), masks, batch = problem.sizes, problem.masks, math.prod(splits.batch_shape)
 
     width = splits.setting.width
+    b_cost = _PACKING_COST if n * k > _CACHED_ELEMENTS else _CACHED_PACKING_COST
     a_cost = _STREAMING_COST if problem.a.strides[-1] == 1 else 2 * _PACKING_COST
 
     def sides(size: int, unit: int, limit: int) -> list[int]:
         fewest = ceil_div(size, limit // unit * unit)
-        counts = range(fewest, max(fewest, min(size // _MIN_SIDE, fewest + 2 * cores)) + 1)
+        counts = range(fewest, max(fewest, min(size // MIN_SIDE, fewest + 2 * cores)) + 1)
         return sorted({round_up(ceil_div(size, count), unit) for count in counts})
 
     def time(size: tuple[int, int]) -> float:
@@ -74,9 +76,7 @@ def rectangle(
         rounds: float = ceil_div(batch * ceil_div(m, rows) * ceil_div(n, columns), cores)
         rounds += _STRAGGLING if cores > 1 else 0
         edges = -ceil_div(columns, width) % tiling.tile_vectors * tiling.edge_vectors * width
-        return rounds * (
-            rows * (columns + _EDGE_COST * edges) + a_cost * rows + _PACKING_COST * columns
-        )
+        return rounds * (rows * (columns + _EDGE_COST * edges) + a_cost * rows + b_cost * columns)
 
     row_unit = masks.block_size if masks else tiling.strip_rows
     column_unit = masks.block_size if masks and (masks.rhs or masks.out) else width

@@ -69,7 +69,8 @@ def add_to(plan: Plan, problem: ProductProblem) -> None:
         columns = round_up(ceil_div(n, ceil_div(n, _AXPY_MAX_COLUMNS)), _UNIT)
         min_depth = max(_AXPY_MIN_SPLIT, 2 * MIN_TASK_WORK // n)
 
-    with splitting(plan, problem, ceil_div(n, columns), min_depth) as splits:
+    # Items can be cut to a quarter of their columns before they get much slower.
+    with splitting(plan, problem, ceil_div(4 * n, columns), min_depth) as splits:
         if not (by_dots and problem.masks):
             # As many items for each core, and no more than that takes: long streams are fastest.
             sharers = ceil_div(plan.target.cores, math.prod(splits.batch_shape))

@@ -36,7 +36,7 @@ from steelkit._expr.graph import Graph, identity_graph
 from steelkit._integers import ceil_div, round_up
 from steelkit._problems import ProductProblem
 
-_ENOUGH_ITEMS = 16
+_ENOUGH_ITEMS = 64
 _SPLIT_UNIT = 128  # a whole number of mask blocks
 
 
@@ -60,7 +60,7 @@ class Splits(NamedTuple):
 
 @contextlib.contextmanager
 def splitting(plan: Plan, problem: ProductProblem, items: int, min_depth: int) -> Iterator[Splits]:
-    """Surrounds the planning of a kernel that has `items` for each batch element and split."""
+    """Surrounds the planning of a kernel that can have `items` for each batch element and split."""
     (m, n, k), batch_shape = problem.sizes, problem.batch_shape
     wanted = min(ceil_div(_ENOUGH_ITEMS, items * math.prod(batch_shape)), max(k // min_depth, 1))
     depth = round_up(ceil_div(k, wanted), _SPLIT_UNIT)
@@ -210,6 +210,8 @@ class Product:
         )
         self.only_selects = not (self.a_is_scaled or b_is_scaled)
         self.masks_columns = self.b_is_masked or masks[0] is not None
+        is_plain = setting.epilogue == identity_graph([setting.dtype])
+        self.stores_plain_sums = is_plain and not self.masks_columns
         self._setting, self._top, self._left, self._front = setting, top, left, front
 
     def out_flags(self, row: Index, column: Index) -> Flags:

@@ -16,9 +16,9 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from steelkit._arrays.view import Operand, View, only_views
+from steelkit._arrays.view import Operand, Shape, View, only_views
 from steelkit._cpu import elementwise
 from steelkit._cpu.carries import (
     Cascade,
@@ -28,6 +28,7 @@ from steelkit._cpu.carries import (
     run_together,
     runs_along_rows,
     strip_columns,
+    strip_for_cores,
     width_for_groups,
 )
 from steelkit._cpu.elementwise import (
@@ -52,7 +53,7 @@ from steelkit._cpu.simd import (
     unravel,
     vectors,
 )
-from steelkit._cpu.simd.target import CACHE_LINE_BYTES
+from steelkit._cpu.simd.target import CACHE_LINE_BYTES, Target
 from steelkit._cpu.simd.values import powers_of_two_below
 from steelkit._expr.graph import Graph
 from steelkit._integers import ceil_div
@@ -67,55 +68,82 @@ _MIN_SEGMENT_WORK = 1 << 16
 _MIN_SEGMENT_ROWS = 256  # which keeps the partial results under 1% of the input
 
 
+class _Layout(NamedTuple):
+    """How a reduction's elements are walked, and cut into leaves and segments."""
+
+    by_rows: bool
+    width: int
+    group: int  # of rows that interleave
+    leaf_grid: Shape
+    segment_leaves: int
+
+    @staticmethod
+    def choose(problem: ReduceProblem | NormaliseProblem, target: Target) -> "_Layout":
+        fold, inputs, rank = problem.fold, problem.inputs, problem.kept_rank
+        shape, width = problem.outputs[0].shape, vector_width(target, fold.carry)
+        (*kept, columns), (*outer, length) = shape[:rank], shape[rank:]
+        can_group = isinstance(problem, ReduceProblem) and interleaves(inputs, -1, rank - 1)
+        group = columns if can_group else 1
+        by_rows = can_group or runs_along_rows(inputs, length, columns, rank - 1)
+        if by_rows:
+            width, strip = width_for_groups(_row_width(fold, inputs, width), group), group
+            leaf_length, min_leaves = width // group * _ACCUMULATORS * _LEAF_STEPS, 1
+        else:
+            width = width_to_hold(columns) if columns <= _WHOLE_ROW_VECTORS * width else width
+            strip = min(columns, strip_columns(fold, width))
+            leaf_length, min_leaves = _LEAF_ROWS, _MIN_SEGMENT_ROWS // _LEAF_ROWS
+        leaf_grid = (*outer, ceil_div(length, leaf_length))
+        wanted = ceil_div(_ENOUGH_ITEMS, math.prod(kept) * ceil_div(columns, strip))
+        worthwhile = ceil_div(_MIN_SEGMENT_WORK, strip * min(length, leaf_length))
+        segment_leaves = max(ceil_div(math.prod(leaf_grid), wanted), worthwhile, min_leaves)
+        return _Layout(by_rows, width, group, leaf_grid, segment_leaves)
+
+    @property
+    def segments(self) -> int:
+        return ceil_div(math.prod(self.leaf_grid), self.segment_leaves)
+
+
 def add_to(plan: Plan, problem: ReduceProblem | NormaliseProblem) -> None:
-    fold, rank, shape = problem.fold, problem.kept_rank, problem.outputs[0].shape
-    kept, (*outer, length) = shape[:rank], shape[rank:]
-    function = problem.function if isinstance(problem, NormaliseProblem) else None
-    inputs, width = problem.inputs, vector_width(plan.target, fold.carry)
-    constants: dict[str, Any] = {"function": function}
-
-    group = kept[-1] if function is None and interleaves(inputs, -1, rank - 1) else 1
-    if group > 1 or runs_along_rows(inputs, length, kept[-1], rank - 1):
-        launch, strip, min_leaves = reduce_rows, group, 1
-        width = width_for_groups(_row_width(fold, inputs, width), group)
-        inputs = run_together(inputs, rank - 1) if group > 1 else inputs
-        leaf_length = width // group * _ACCUMULATORS * _LEAF_STEPS
-        constants["group"] = group
-    else:
-        launch, inputs = reduce_columns, _columns_last(inputs, rank)
-        width = width_to_hold(kept[-1]) if kept[-1] <= _WHOLE_ROW_VECTORS * width else width
-        strip, leaf_length = min(kept[-1], strip_columns(fold, width)), _LEAF_ROWS
-        min_leaves = _MIN_SEGMENT_ROWS // _LEAF_ROWS
-    leaf_grid = (*outer, ceil_div(length, leaf_length))
-    grid = (*kept[:-1], ceil_div(kept[-1], strip))
-    leaves, leaf_work = math.prod(leaf_grid), strip * min(length, leaf_length)
-    even_share = ceil_div(leaves, ceil_div(_ENOUGH_ITEMS, math.prod(grid)))
-    segment_leaves = max(even_share, ceil_div(_MIN_SEGMENT_WORK, leaf_work), min_leaves)
-    segments = ceil_div(leaves, segment_leaves)
-
-    outputs: Sequence[Operand]
-    if isinstance(problem, NormaliseProblem):
-        if segments > 1:
-            reduction, elements = problem.in_two_passes(plan.temporary)
-            add_to(plan, reduction)
-            elementwise.add_to(plan, elements)
-            return
-        outputs = problem.outputs if launch is reduce_rows else _columns_last(problem.outputs, rank)
-    elif segments > 1:
-        outputs = partials = tuple(plan.temporary((segments, *kept), part) for part in fold.carry)
-        fold = fold.to_carries()
-    else:
+    layout, rank = _Layout.choose(problem, plan.target), problem.kept_rank
+    if isinstance(problem, NormaliseProblem) and layout.segments == 1:
+        outputs = problem.outputs if layout.by_rows else _columns_last(problem.outputs, rank)
+        _add_pass(plan, problem, layout, outputs, problem.function)
+    elif isinstance(problem, NormaliseProblem):
+        reduction, elements = problem.in_two_passes(plan.temporary)
+        add_to(plan, reduction)
+        elementwise.add_to(plan, elements)
+    elif layout.segments == 1:
         outputs = tuple(view.with_axes([(1, 0), *view.axes()[:rank]]) for view in problem.outputs)
-
-    items = segments * math.prod(grid)
-    grain = plan.grain(items, leaf_work * min(leaves, segment_leaves))
-    cuts = (segments, *grid), leaf_grid, segment_leaves, (length * group, kept[-1])
-    plan.launches.append(
-        launch(items, grain, *cuts, inputs, outputs, fold=fold, width=width, **constants)
-    )
-    if segments > 1:
-        assert isinstance(problem, ReduceProblem)
+        _add_pass(plan, problem, layout, outputs)
+    else:
+        shape = (layout.segments, *problem.kept_shape)
+        partials = tuple(plan.temporary(shape, dtype) for dtype in problem.fold.carry)
+        _add_pass(plan, replace(problem, fold=problem.fold.to_carries()), layout, partials)
         add_to(plan, _second_pass(problem, partials))
+
+
+def _add_pass(
+    plan: Plan,
+    problem: ReduceProblem | NormaliseProblem,
+    layout: _Layout,
+    outputs: tuple[Operand, ...],
+    function: Graph | None = None,
+) -> None:
+    rank, shape, inputs = problem.kept_rank, problem.outputs[0].shape, problem.inputs
+    *kept, columns = shape[:rank]
+    constants: dict[str, Any] = {"fold": problem.fold, "function": function, "width": layout.width}
+    if layout.by_rows:
+        launch, strip, constants["group"] = reduce_rows, layout.group, layout.group
+        inputs = run_together(inputs, rank - 1) if layout.group > 1 else inputs
+    else:
+        cores = ceil_div(plan.target.cores, layout.segments * math.prod(kept))
+        strip = strip_for_cores(problem.fold, layout.width, columns, cores)
+        launch, inputs = reduce_columns, _columns_last(inputs, rank)
+    grid = (layout.segments, *kept, ceil_div(columns, strip))
+    items = math.prod(grid)
+    grain = plan.grain(items, strip * ceil_div(math.prod(shape[rank:]), layout.segments))
+    cuts = grid, layout.leaf_grid, layout.segment_leaves, (shape[-1] * layout.group, columns, strip)
+    plan.launches.append(launch(items, grain, *cuts, inputs, outputs, **constants))
 
 
 def _row_width(fold: Fold, inputs: Sequence[Operand], width: int) -> int:
@@ -167,7 +195,7 @@ def reduce_rows(
     grid: Sequence[Value],
     leaf_grid: Sequence[Value],
     segment_leaves: Value,
-    sizes: tuple[Value, Value],
+    sizes: Sequence[Value],
     inputs: Sequence[Source],
     outputs: Sequence[Tensor],
     *,
@@ -178,7 +206,7 @@ def reduce_rows(
 ) -> None:
     """An item is one segment of one output, or of a group whose inputs interleave."""
     number, *kept = unravel(item, grid)
-    length, _ = sizes
+    length, *_ = sizes
     segment = _Segment(number, leaf_grid, segment_leaves)
     folding, step = VectorFold(fold, width, group), width * _ACCUMULATORS
     cascade = Cascade(folding, width)
@@ -217,7 +245,7 @@ def reduce_columns(
     grid: Sequence[Value],
     leaf_grid: Sequence[Value],
     segment_leaves: Value,
-    sizes: tuple[Value, Value],
+    sizes: Sequence[Value],
     inputs: Sequence[Source],
     outputs: Sequence[Tensor],
     *,
@@ -227,13 +255,13 @@ def reduce_columns(
 ) -> None:
     """An item is one segment of a strip of outputs. The inputs' last axis is the last kept one."""
     number, *kept, strip = unravel(item, grid)
-    length, columns = sizes
+    length, columns, strip_width = sizes
     segment = _Segment(number, leaf_grid, segment_leaves)
-    folding, strip_width = VectorFold(fold, width), strip_columns(fold, width)
+    folding, capacity = VectorFold(fold, width), strip_columns(fold, width)
     first = strip * strip_width
     count = smaller(strip_width, columns - first)
-    cascade = Cascade(folding, strip_width)
-    results = [scratch(dtype, strip_width) for dtype in fold.epilogue.output_dtypes]
+    cascade = Cascade(folding, capacity)
+    results = [scratch(dtype, capacity) for dtype in fold.epilogue.output_dtypes]
 
     for leaf, outer, start, stop in segment.leaves(length, _LEAF_ROWS):
         matrices = [source[*kept, *outer, :, first:] for source in inputs]

@@ -25,6 +25,7 @@ from steelkit._cpu.carries import (
     run_together,
     runs_along_rows,
     strip_columns,
+    strip_for_cores,
     width_for_groups,
 )
 from steelkit._cpu.elementwise import (
@@ -56,7 +57,7 @@ from steelkit._problems import Fold, ScanProblem
 _BLOCK_STEPS = 64
 _ROWS_AT_ONCE = 4  # for which a column's carry stays in registers
 _MAX_LANES = 16
-_MIN_STRIP_VECTORS = 16
+_STREAMING_VECTORS = 16  # the narrowest strip that streams well
 _FEW_SCANS = 8  # items, below which a second reading of the input pays for the threads it feeds
 _SEGMENT_WORK = 1 << 16
 _MIN_SEGMENT_LENGTH = 1024
@@ -83,7 +84,7 @@ def add_to(plan: Plan, problem: ScanProblem) -> None:
         layout, narrowest = _Layout(True, width), 1
     else:
         layout = _Layout(False, min(width, width_to_hold(kept[-1])))
-        narrowest = min(kept[-1], _MIN_STRIP_VECTORS * layout.width)
+        narrowest = min(kept[-1], _STREAMING_VECTORS * layout.width)
     shortest = max(_SEGMENT_WORK // narrowest, _MIN_SEGMENT_LENGTH, length // _MAX_SEGMENTS)
     segment_length = round_up(shortest, _BLOCK_STEPS)
     segments = ceil_div(length, segment_length)
@@ -125,10 +126,8 @@ def _add_pass(
         if group > 1:
             arrays[::2] = run_together(inputs, -2), run_together(outputs, -2)
     else:
-        # Any strips give the same bits, so these may follow the machine.
-        strips = ceil_div(plan.target.cores, segments * math.prod(outer))
-        share = max(round_up(ceil_div(columns, strips), width), _MIN_STRIP_VECTORS * width)
-        launch, strip = scan_columns, min(share, strip_columns(problem.fold, width), columns)
+        cores = ceil_div(plan.target.cores, segments * math.prod(outer))
+        launch, strip = scan_columns, strip_for_cores(problem.fold, width, columns, cores)
         arrays = [tuple(operand.transpose() for operand in part) for part in arrays]
     grid = (*outer, segments, ceil_div(columns, strip))
     items, sizes = math.prod(grid), (problem.length, segment_length, columns, strip)

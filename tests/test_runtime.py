@@ -202,6 +202,16 @@ def test_a_fork_while_another_thread_compiles_and_computes(python):
     assert output.split() == ["0", "0", "0"]
 
 
+def test_the_process_may_end_while_a_daemon_computes(python):
+    program = """
+        import threading, time
+        check()
+        threading.Thread(target=lambda: [*iter(check, 0)], daemon=True).start()
+        time.sleep(0.05)
+    """
+    assert python.run(THREADED_CALLS, program, STEELKIT_NUM_THREADS="2") == ("", "")
+
+
 def test_debug_level_two_adds_the_source(python):
     _, brief = python.run(SUM, STEELKIT_DEBUG="1")
     _, full = python.run(SUM, STEELKIT_DEBUG="2", STEELKIT_CACHE_DIR=f"{python.cache}-other")

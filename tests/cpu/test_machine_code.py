@@ -1,6 +1,5 @@
 """Every kernel, compiled for processors that need not be here, and its inner loops read."""
 
-import inspect
 import re
 
 import llvmlite.binding as llvm
@@ -27,6 +26,7 @@ X, MASK = np.empty((600, 640), np.float32), np.empty((10, 10), bool)
 HALVES, DOUBLES, HEADS = X.astype(bfloat16), X.astype(np.float64), X.reshape(1, 10, 600, 64)
 
 # Each call, with the vector FMAs in its innermost loop, as a share of the vector registers.
+# Streaming kernels have 0, and must not spill anywhere; those that are mostly `exp` have None.
 CALLS = {
     "gemm": (lambda: sk.matmul(X, X.T, epilogue=sk.math.gelu_tanh), 3),
     "gemm tn": (lambda: sk.matmul(DOUBLES.T, DOUBLES), 3),
@@ -40,6 +40,8 @@ CALLS = {
     "reduce_columns": (lambda: sk.max(X, 0), 0),
     "scan_rows": (lambda: sk.cumsum(X.reshape(-1, 3), 0), 0),
     "scan_short_rows": (lambda: sk.cummax(X.reshape(-1, 3), 1), 0),
+    "raking": (lambda: sk.logcumsumexp(X, 1), None),
+    "softmax": (lambda: sk.softmax(X, 1), None),
     "scan_columns": (lambda: sk.cumprod(X, 0), 0),
     "elementwise": (lambda: sk.matmul(X[:, :0], X[:0], epilogue=sk.math.cos), 0),
 }
@@ -68,18 +70,17 @@ def test_inner_loops_are_full_of_fmas_and_spill_no_vector(name, processor):
     launches = [launch for plan in plans_of(call, target) for launch in plan.launches]
     loops = [x for each in launches for x in innermost_loops(assembly(each.emit(target), target))]
     busiest = max(loops, key=lambda loop: len(VECTOR_FMA.findall(loop)))
-    assert len(VECTOR_FMA.findall(busiest)) >= share * target.vector_registers
-    # Rare long loops, such as transposes and epilogues, may spill.
+    assert len(VECTOR_FMA.findall(busiest)) >= (share or 0) * target.vector_registers
+    # Other long loops, such as transposes and epilogues, may spill.
     for loop in loops:
-        if not share or 4 * len(VECTOR_FMA.findall(loop)) > loop.count("\n"):
+        if share == 0 or 4 * len(VECTOR_FMA.findall(loop)) > loop.count("\n"):
             assert not VECTOR_SPILL.search(loop), loop
 
 
 def test_the_pool_and_the_entry_need_only_posix_and_python():
     target, called = TARGETS["apple"], set()
-    public = [x for name, x in vars(workers).items() if re.search("_(pool|job|team)$", name)]
-    for routine in [*filter(lambda x: x is not workers.make_job, public), entry.follow_script]:
-        assert inspect.isfunction(routine)
+    names = ("initialise_pool", "retire_pool", "submit_job", "join_team", "work_in_pool")
+    for routine in [*(getattr(workers, name) for name in names), entry.follow_script]:
         text = assembly(routines.emit(routine, target), target)
         called |= set(re.findall(r"\sbl?\s+_(\w+)", text))
     assert {re.match(r"Py|pthread|\w+", name)[0] for name in called} == {

@@ -41,7 +41,7 @@ from steelkit._problems import ProductProblem
 
 _MIN_SPLIT_DEPTH = 1024
 _UNROLL = 4
-_PANEL_ROWS_AHEAD = 4  # in L2's latency
+_PANEL_ROWS_AHEAD = 4  # as many steps as L2 takes to answer
 _TRANSPOSED_BAND_ROWS = 64  # a few cache lines from each column of `a`
 _CACHED_ELEMENTS = 1 << 16  # an `a` as small as this is not worth fetching ahead
 
@@ -56,6 +56,7 @@ def add_to(plan: Plan, problem: ProductProblem) -> None:
         rows, columns = rectangle(problem, splits, tiling, plan.target.cores)
         grid = (*splits.batch_shape, ceil_div(m, rows), ceil_div(n, columns))
         items, work = math.prod(grid), min(rows, m) * min(columns, n) * splits.depth
+        # A small product also packs and stores, for about as long again.
         grain = plan.grain(items, ceil_div(2 * work, FMAS_FOR_EACH_READ))
         depth = tiling.chunk_depth(splits.depth, splits.setting.block_size or splits.setting.width)
         arguments = grid, (rows, columns), depth, splits.arguments
@@ -220,10 +221,8 @@ class _Chunk:
             for left, count in self._blocks(product.columns, product.b_is_masked):
                 flags = product.b_flags(self._start + k, left)
                 with when(flags.is_live):
-                    source, target = (
-                        product.b[self._start + k :, left:],
-                        panels.starting_at(k, left),
-                    )
+                    source = product.b[self._start + k :, left:]
+                    target = panels.starting_at(k, left)
                     tiles.pack(target, source, depth, count, width, flags.scale)
         return panels
 

@@ -13,7 +13,7 @@ MIN_SIDE = 32  # of a rectangle that is cut to feed more cores
 
 _UNIT = 128  # a whole number of mask blocks
 _PACKING_COST, _STREAMING_COST = 24, 12  # of an element, in FMAs
-_CACHED_ELEMENTS, _CACHED_PACKING_COST = 1 << 17, 8
+_CACHED_ELEMENTS, _CACHED_PACKING_COST = 1 << 17, 8  # for a `b` that is in L2 already
 _SUMS_BYTES = 3 << 20
 _EDGE_COST = 0.1  # what a narrow tile adds to the time of its columns
 _MAX_ROWS = 4096
@@ -61,7 +61,6 @@ def rectangle(
 ) -> tuple[int, int]:
     """The item size that should finish soonest: large to pack little, small to share evenly."""
     (m, n, k), masks, batch = problem.sizes, problem.masks, math.prod(splits.batch_shape)
-
     width = splits.setting.width
     b_cost = _PACKING_COST if n * k > _CACHED_ELEMENTS else _CACHED_PACKING_COST
     a_cost = _STREAMING_COST if problem.a.strides[-1] == 1 else 2 * _PACKING_COST

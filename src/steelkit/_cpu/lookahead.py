@@ -8,7 +8,7 @@ from steelkit._cpu.simd import Index, Tensor, Value, Variable, loop, scratch, sm
 from steelkit._cpu.simd.function import current
 from steelkit._cpu.simd.memory import Place, Pointer, is_known
 from steelkit._cpu.simd.target import CACHE_LINE_BYTES
-from steelkit._cpu.simd.values import lane_numbers
+from steelkit._cpu.simd.values import as_index, lane_numbers
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
 
@@ -19,12 +19,11 @@ _MAX_LANES = 8
 class Lookahead:
     def __init__(self, max_steps: int) -> None:
         """`max_steps` is the most that are taken between two calls of `begin_steps`."""
-        self._max_steps = max_steps
         self._addresses = scratch(DType.int64, _CAPACITY + max_steps + _MAX_LANES)
         self._count, self._next = Variable(0), Variable(0)
 
     def clear(self) -> None:
-        self._count.value = self._next.value = self._count.value * 0
+        self._count.value = self._next.value = as_index(0)
 
     def add(self, matrix: Tensor, rows: Index, columns: Index) -> None:
         """List a matrix's lines, if it has a contiguous axis and there is room."""
@@ -39,9 +38,9 @@ class Lookahead:
                 self._append(matrix[row, 0].pointer.address(), lines, CACHE_LINE_BYTES)
 
     def close(self, steps: Value) -> None:
-        """End the list. The steps that run past it ask for a line that is at hand."""
+        """End the list. Up to `steps` may run past it, and ask for a line that is at hand."""
         count = self._count.value
-        self._append(self._addresses.pointer.address(), smaller(steps, self._max_steps), 0)
+        self._append(self._addresses.pointer.address(), steps, 0)
         self._count.value = count
 
     def begin_steps(self) -> None:

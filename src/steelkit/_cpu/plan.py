@@ -60,7 +60,7 @@ class Plan:
             script = Script([*readings], jobs, scratch_bytes)
             return script.runner(functools.partial(pool_for, library) if is_shared else None)
 
-        if library is NUMPY and not self.workspace:
+        if library is NUMPY and not self.workspace:  # the entry can read the call's own slots
             return runner(zip(positions, readings, strict=True))
 
         run = runner(enumerate([*readings, *[Reading.NUMPY_ARRAY] * len(self.workspace)]))

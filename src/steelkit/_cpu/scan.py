@@ -6,8 +6,8 @@ the axis. If there are few scans, each is cut into *segments*: one pass finds th
 scan of those gives each its seed, and a last pass writes the results. The problem alone decides
 these cuts, so the bits do not depend on the number of threads.
 
-Vectors run along the scanned axis in `scan_rows`, and along a kept one in `scan_columns`. Both are
-bound by memory bandwidth, for a cheap operator.
+Vectors run along the scanned axis in `scan_rows`, and along a kept one in `scan_columns`. In
+`scan_short_rows` one holds several whole rows. All are bound by memory, for a cheap operator.
 """
 
 import math
@@ -116,15 +116,15 @@ def _add_pass(
     *outer, columns = problem.kept_shape
     segments = ceil_div(problem.length, segment_length)
     inputs, outputs = problem.inputs, () if totals else problem.outputs
-    arrays: list[tuple[Operand, ...]] = [inputs, problem.initial, outputs, totals]
     constants, (by_rows, width, group) = _constants(problem), layout
+    arrays: list[tuple[Operand, ...]] = [inputs, problem.initial, outputs, totals]
     if by_rows:
         launch, strip = scan_rows, group
         is_costly = sum(node.op != "input" for node in problem.fold.combine.nodes) > _CHEAP_NODES
         rakes = is_costly and group == 1 and 2 * problem.length >= width * width
         constants |= {"group": group, "rakes": rakes}
         if group > 1:
-            arrays[::2] = run_together(inputs, -2), run_together(outputs, -2)
+            arrays = [run_together(inputs, -2), problem.initial, run_together(outputs, -2), totals]
     else:
         cores = ceil_div(plan.target.cores, segments * math.prod(outer))
         launch, strip = scan_columns, strip_for_cores(problem.fold, width, columns, cores)
@@ -143,7 +143,7 @@ def _add_short_rows(plan: Plan, problem: ScanProblem, width: int) -> None:
     inputs, outputs = (run_together(part, -2) for part in (problem.inputs, problem.outputs))
     items = math.prod(grid)
     work = items, plan.grain(items, min(rows, item_rows) * length)
-    arguments = (rows, item_rows), grid, inputs, problem.initial, outputs
+    arguments = grid, (rows, item_rows), inputs, problem.initial, outputs
     constants = _constants(problem) | {"length": length, "rows_at_once": rows_at_once}
     plan.launches.append(scan_short_rows(*work, *arguments, **constants))
 
@@ -155,8 +155,8 @@ def _constants(problem: ScanProblem) -> dict[str, Any]:
 @kernel
 def scan_short_rows(
     item: Value,
-    sizes: Sequence[Value],
     grid: Sequence[Value],
+    sizes: Sequence[Value],
     inputs: Sequence[Source],
     initial: Sequence[Source],
     outputs: Sequence[Tensor],

@@ -163,12 +163,9 @@ def _exchange(x: Value, y: Value, size: int) -> tuple[Value, Value]:
 
 
 def _fenced(vector: Value) -> Value:
-    """LLVM would spend a third of a kernel's compile time on trying to merge the shuffles."""
-    return (
-        intrinsic("arithmetic.fence", vector)
-        if vector.dtype.widened is vector.dtype and vector.dtype.is_float
-        else vector
-    )
+    """Hides a shuffle from LLVM, which would spend long on trying to merge it with the next."""
+    can_fence = vector.dtype in (DType.float32, DType.float64)
+    return intrinsic("arithmetic.fence", vector) if can_fence else vector
 
 
 def transposed(square: Sequence[Value]) -> list[Value]:

@@ -10,7 +10,10 @@ from steelkit._dtypes import DType
 
 
 class Lanes(NamedTuple):
-    """A vector's width and, at a ragged edge, how many of its lanes exist: one or more."""
+    """A vector's width and, at a ragged edge, how many of its lanes exist.
+
+    That is one or more, unless they lie side by side.
+    """
 
     width: int
     valid: Index | None = None

@@ -64,6 +64,8 @@ def parse_dtype(spelling: object) -> DType:
     """The DType for a NumPy or PyTorch dtype, or for anything else that `numpy.dtype` reads."""
     if isinstance(spelling, DType):
         return spelling
+    if isinstance(spelling, np.dtype) and spelling.type.__name__ in DType.__members__:
+        return DType[spelling.type.__name__]  # `dtype.name` would be a fifth of planning a call
     if isinstance(spelling, str) and spelling in DType.__members__:
         return DType[spelling]
     if type(spelling).__module__ == "torch":

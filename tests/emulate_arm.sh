@@ -32,4 +32,5 @@ END
 fi
 
 [[ $# -gt 0 ]] || set -- --ignore=tests/{cuda,test_bench.py,test_generate.py,cpu/test_machine_code.py}
-exec "$home/python" -m pytest -q -n auto --timeout 1200 "$@"
+# QEMU 7.2 fails an assertion of its own when a forked child starts a thread.
+exec "$home/python" -m pytest -q -n auto --timeout 1200 -k "not fork" "$@"

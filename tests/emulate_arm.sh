@@ -14,7 +14,7 @@ if [[ ! -x $home/python ]]; then
         libc6 libgcc-s1 libstdc++6 zlib1g libexpat1 libffi8 libssl3 libbz2-1.0 liblzma5 libuuid1)
     for package in "$home"/packages/*.deb; do dpkg -x "$package" "$home/root"; done
 
-    # Later builds of PyTorch for Arm need CUDA, and pip would fetch that for any build.
+    # This PyTorch for Arm needs no CUDA, but pip reads its requirements as if for this machine.
     pip=(python3 -m pip install --quiet --target "$home/site" --python-version 3.11 --only-binary :all:
         --platform=manylinux{_2_28,_2_27,2014}_aarch64)
     "${pip[@]}" --no-deps torch==2.9.1

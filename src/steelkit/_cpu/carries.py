@@ -18,6 +18,7 @@ from steelkit._cpu.simd import (
     where,
 )
 from steelkit._cpu.simd.values import intrinsic
+from steelkit._expr.graph import Graph
 from steelkit._integers import ceil_div, round_up
 from steelkit._problems import Fold
 
@@ -40,6 +41,10 @@ def runs_along_rows(operands: Sequence[Operand], length: int, columns: int, kept
     if length < min(columns, _SHORT_ROW):
         return False
     return columns == 1 or gather_cost(-1) <= gather_cost(kept_axis)
+
+
+def count_operations(*graphs: Graph) -> int:
+    return sum(node.op != "input" for graph in graphs for node in graph.nodes)
 
 
 def interleaves(operands: Sequence[Operand], outer_axis: int, inner_axis: int) -> bool:

@@ -75,10 +75,8 @@ def add_to(plan: Plan, problem: AttentionProblem) -> None:
     if splits > 1:
         partials = plan.temporary((batch, heads, queries, splits, value_depth + 2), dtype)
 
-    grid, results = (
-        (batch, key_heads, splits, ceil_div(rows, item_rows)),
-        (problem.out, problem.lse),
-    )
+    grid = (batch, key_heads, splits, ceil_div(rows, item_rows))
+    ending = (problem.sinks, problem.out, problem.lse)
     plan.launches.append(
         decode(
             math.prod(grid),
@@ -89,7 +87,7 @@ def add_to(plan: Plan, problem: AttentionProblem) -> None:
             problem.scale,
             (problem.q, problem.k, problem.v, problem.mask),
             partials,
-            None if partials else (problem.sinks, *results),
+            None if partials else ending,
             setting=setting,
         )
     )
@@ -97,9 +95,7 @@ def add_to(plan: Plan, problem: AttentionProblem) -> None:
         items = batch * heads * queries
         work = items, plan.grain(items, splits * value_depth)
         arguments = (batch, heads, queries), (splits, value_depth), partials
-        plan.launches.append(
-            merge_splits(*work, *arguments, (problem.sinks, *results), width=setting.width)
-        )
+        plan.launches.append(merge_splits(*work, *arguments, ending, width=setting.width))
 
 
 @kernel
@@ -200,10 +196,8 @@ class _Rows:
                 for line in lines:
                     line[_KEY_TILE, at].prefetch(2)
                 right = tiles.zeroed([line[0, at].load(lanes).to(dtype) for line in lines], lanes)
-                for i, cells in enumerate(tile):
-                    tiles.add_outer_product(
-                        [cells], [self._queries[i, at].load(self._lanes)], right
-                    )
+                left = (self._queries[i, at].load(self._lanes) for i in range(rows))
+                tiles.add_outer_product(tile, left, right)
             for i, cells in enumerate(tile):
                 for j, cell in enumerate(cells):
                     self._products[i, first + j * run, 0].store(cell.value)

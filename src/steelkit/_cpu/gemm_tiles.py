@@ -4,14 +4,13 @@ import itertools
 import math
 from typing import NamedTuple
 
-from steelkit._cpu.products import Splits
+from steelkit._cpu.products import BLOCK_UNIT, Splits
 from steelkit._cpu.simd.target import Target
 from steelkit._integers import ceil_div, round_up
 from steelkit._problems import ProductProblem
 
 MIN_SIDE = 32  # of a rectangle that is cut to feed more cores
 
-_UNIT = 128  # a whole number of mask blocks
 _PACKING_COST, _STREAMING_COST = 24, 12  # of an element, in FMAs
 _CACHED_ELEMENTS, _CACHED_PACKING_COST = 1 << 17, 8  # for a `b` that is in L2 already
 _SUMS_BYTES = 3 << 20
@@ -37,14 +36,14 @@ class Tiling(NamedTuple):
         elements = target.l2_bytes * 9 // 16 // itemsize
         tile_vectors = min(tile_vectors, ceil_div(problem.sizes[1], unit))
         depth = math.isqrt(elements * 2 if problem.a.strides[-1] == 1 else elements // 2)
-        depth = max(round(depth / _UNIT), 1) * _UNIT
-        columns = max(elements // depth // unit * unit, _UNIT)
-        rows = min(_SUMS_BYTES // (columns * itemsize) // _UNIT * _UNIT, _MAX_ROWS)
+        depth = max(round(depth / BLOCK_UNIT), 1) * BLOCK_UNIT
+        columns = max(elements // depth // unit * unit, BLOCK_UNIT)
+        rows = min(_SUMS_BYTES // (columns * itemsize) // BLOCK_UNIT * BLOCK_UNIT, _MAX_ROWS)
         return Tiling(strip_rows, tile_vectors, depth, rows, columns)
 
     @property
     def max_depth(self) -> int:
-        return self.usual_depth + _UNIT
+        return self.usual_depth + BLOCK_UNIT
 
     def chunk_depth(self, depth: int, unit: int) -> int:
         """Chunks are even, and stretch by an eighth rather than make one more pass."""

@@ -15,7 +15,7 @@ from typing import Any
 from steelkit._cpu import tiles
 from steelkit._cpu.pairs import Pairs
 from steelkit._cpu.plan import MIN_TASK_WORK, Plan
-from steelkit._cpu.products import Flags, LiveRanges, Product, Setting, splitting
+from steelkit._cpu.products import BLOCK_UNIT, Flags, LiveRanges, Product, Setting, splitting
 from steelkit._cpu.simd import (
     Index,
     Lanes,
@@ -45,7 +45,6 @@ _AXPY_MAX_COLUMNS = 4096
 _AXPY_STREAMS = 8
 _AXPY_MIN_SPLIT = 128
 _AXPY_CHUNK_DEPTH = 1024
-_UNIT = 128  # a whole number of mask blocks
 
 
 def suits(problem: ProductProblem) -> bool:
@@ -66,7 +65,7 @@ def add_to(plan: Plan, problem: ProductProblem) -> None:
         min_depth = _MIN_DOT_SPLIT
     else:
         # Long rows stream best, so K is split before N is.
-        columns = round_up(ceil_div(n, ceil_div(n, _AXPY_MAX_COLUMNS)), _UNIT)
+        columns = round_up(ceil_div(n, ceil_div(n, _AXPY_MAX_COLUMNS)), BLOCK_UNIT)
         min_depth = max(_AXPY_MIN_SPLIT, 2 * MIN_TASK_WORK // n)
 
     # Items can be cut to a quarter of their columns before they get much slower.
@@ -75,7 +74,7 @@ def add_to(plan: Plan, problem: ProductProblem) -> None:
             # As many items for each core, and no more than that takes: long streams are fastest.
             sharers = ceil_div(plan.target.cores, math.prod(splits.batch_shape))
             share = ceil_div(n, round_up(ceil_div(n, columns), sharers))
-            columns = round_up(share, _DOT_COLUMN_UNIT if by_dots else _UNIT)
+            columns = round_up(share, _DOT_COLUMN_UNIT if by_dots else BLOCK_UNIT)
         grid = (*splits.batch_shape, 1, ceil_div(n, columns))
         items = math.prod(grid)
         work = items, plan.grain(items, min(columns, n) * splits.depth)
@@ -84,7 +83,9 @@ def add_to(plan: Plan, problem: ProductProblem) -> None:
         if by_dots:
             # Each stream has its sums, and a pair of registers to be widened in.
             streams = min(_MAX_STREAMS, registers * 3 // 4 // (rows_at_once + 2), n)
-            chunk_depth = _CACHED_BYTES // problem.accumulator.itemsize // m // _UNIT * _UNIT
+            chunk_depth = (
+                _CACHED_BYTES // problem.accumulator.itemsize // m // BLOCK_UNIT * BLOCK_UNIT
+            )
             launch = gemv_dot(*work, *arguments, chunk_depth, streams=streams, **constants)
         else:
             launch = gemv_axpy(*work, *arguments, **constants)
@@ -151,9 +152,8 @@ def gemv_dot(
                     line[k].prefetch(width=2 * width)
                 halves = zip(*(pairs.load(line[0, k], lanes) for line in lines), strict=True)
                 for half, right in enumerate(halves):
-                    for i, cells in enumerate(tile):
-                        left = a[i, k + half * width].load(Lanes(width))
-                        tiles.add_outer_product([cells], [left], right)
+                    left = (a[i, k + half * width].load(Lanes(width)) for i in range(rows_at_once))
+                    tiles.add_outer_product(tile, left, right)
         return tile
 
     with when(product.out_flags(0, 0).is_live):
@@ -208,8 +208,8 @@ def gemv_axpy(
                 for k in loop(first, last):
                     product.b[k + _AXPY_STREAMS, column].prefetch(level=2, width=2 * width)
                     right = [flags.scale(half) for half in pairs.load(product.b[k, column], lanes)]
-                    for i, cells in enumerate(tile):
-                        tiles.add_outer_product([cells], [a[i, k].load()], right)
+                    left = (a[i, k].load() for i in range(rows_at_once))
+                    tiles.add_outer_product(tile, left, right)
                 for place, cell in tiles.cells(tile, sums[:, column:], width):
                     place.store(place.load(Lanes(width)) + cell.value)
 

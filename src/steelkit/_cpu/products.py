@@ -37,7 +37,7 @@ from steelkit._integers import ceil_div, round_up
 from steelkit._problems import ProductProblem
 
 _ENOUGH_ITEMS = 64
-_SPLIT_UNIT = 128  # a whole number of mask blocks
+BLOCK_UNIT = 128  # a whole number of mask blocks, whatever their size
 
 
 class Setting(NamedTuple):
@@ -63,7 +63,7 @@ def splitting(plan: Plan, problem: ProductProblem, items: int, min_depth: int) -
     """Surrounds the planning of a kernel that can have `items` for each batch element and split."""
     (m, n, k), batch_shape = problem.sizes, problem.batch_shape
     wanted = min(ceil_div(_ENOUGH_ITEMS, items * math.prod(batch_shape)), max(k // min_depth, 1))
-    depth = round_up(ceil_div(k, wanted), _SPLIT_UNIT)
+    depth = round_up(ceil_div(k, wanted), BLOCK_UNIT)
     count, width = ceil_div(k, depth), plan.target.lanes(problem.accumulator)
     if count == 1:
         first = replace(problem, out=problem.out.insert_axis(-3))

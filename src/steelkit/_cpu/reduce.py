@@ -24,6 +24,7 @@ from steelkit._cpu.carries import (
     Cascade,
     Running,
     VectorFold,
+    count_operations,
     interleaves,
     run_together,
     runs_along_rows,
@@ -147,7 +148,7 @@ def _add_pass(
 
 
 def _row_width(fold: Fold, inputs: Sequence[Operand], width: int) -> int:
-    if sum(node.op != "input" for node in (*fold.prologue.nodes, *fold.combine.nodes)) > 1:
+    if count_operations(fold.prologue, fold.combine) > 1:
         return width
     # The loads alone set the pace, and each wider one of an unaligned row would touch two lines.
     return min(width, CACHE_LINE_BYTES // 2 // inputs[0].dtype.itemsize)

@@ -21,6 +21,7 @@ from steelkit._cpu.carries import (
     Cascade,
     Running,
     VectorFold,
+    count_operations,
     interleaves,
     run_together,
     runs_along_rows,
@@ -39,6 +40,7 @@ from steelkit._cpu.elementwise import (
 from steelkit._cpu.lane_scans import Row, scan_steps
 from steelkit._cpu.plan import MIN_TASK_WORK, Plan
 from steelkit._cpu.simd import (
+    Index,
     Lanes,
     Source,
     Tensor,
@@ -120,7 +122,7 @@ def _add_pass(
     arrays: list[tuple[Operand, ...]] = [inputs, problem.initial, outputs, totals]
     if by_rows:
         launch, strip = scan_rows, group
-        is_costly = sum(node.op != "input" for node in problem.fold.combine.nodes) > _CHEAP_NODES
+        is_costly = count_operations(problem.fold.combine) > _CHEAP_NODES
         rakes = is_costly and group == 1 and 2 * problem.length >= width * width
         constants |= {"group": group, "rakes": rakes}
         if group > 1:
@@ -152,6 +154,11 @@ def _constants(problem: ScanProblem) -> dict[str, Any]:
     return {name: getattr(problem, name) for name in ("fold", "seed", "reverse", "inclusive")}
 
 
+def _flipped(size: Index, *parts: Sequence[Source]) -> list[list[Any]]:
+    """Every array of each part, with its first axis reversed."""
+    return [[array.flipped(0, size) for array in part] for part in parts]
+
+
 @kernel
 def scan_short_rows(
     item: Value,
@@ -174,10 +181,8 @@ def scan_short_rows(
     inputs, outputs = ([tensor[*outer, 0] for tensor in part] for part in (inputs, outputs))
     initial = [source[*outer, :, 0] for source in initial]
     if reverse:
-        inputs, outputs = (
-            [x.flipped(0, rows * length) for x in part] for part in (inputs, outputs)
-        )
-        initial = [line.flipped(0, rows) for line in initial]
+        inputs, outputs = _flipped(rows * length, inputs, outputs)
+        [initial] = _flipped(rows, initial)
     folding, first = VectorFold(fold, rows_at_once * length), number * item_rows
     steps = range(folding.steps)
 
@@ -217,8 +222,8 @@ def scan_rows(
     inputs, outputs = ([tensor[*outer, row] for tensor in part] for part in (inputs, outputs))
     initial, totals = ([x[*outer, row:, segment] for x in part] for part in (initial, totals))
     if reverse:
-        inputs, outputs = ([x.flipped(0, length) for x in part] for part in (inputs, outputs))
-        initial, totals = ([x.flipped(0, group) for x in part] for part in (initial, totals))
+        inputs, outputs = _flipped(length, inputs, outputs)
+        initial, totals = _flipped(group, initial, totals)
     folding, block_length = VectorFold(fold, width, group), _BLOCK_STEPS * width
     first = segment * segment_length
     stop = smaller(first + segment_length, length)
@@ -262,9 +267,7 @@ def scan_columns(
         [tensor[*outer, :, left:] for tensor in group] for group in (inputs, outputs)
     )
     if reverse:
-        inputs, outputs = (
-            [part.flipped(0, length) for part in group] for group in (inputs, outputs)
-        )
+        inputs, outputs = _flipped(length, inputs, outputs)
     folding, capacity = VectorFold(fold, width), strip_columns(fold, width)
     first = segment * segment_length
     stop = smaller(first + segment_length, length)

@@ -1,6 +1,6 @@
 """The parts that products and attention are built from: packing, and tiles of registers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeAlias
 
 from steelkit._cpu.simd import (
@@ -60,8 +60,8 @@ def first_rows(matrix: Tensor, count: int) -> list[Tensor]:
     return [matrix[row] for row in range(count)]
 
 
-def add_outer_product(tile: Tile, left: Sequence[Value], right: Sequence[Value]) -> None:
-    """tile[i][j] += left[i] * right[j]."""
+def add_outer_product(tile: Tile, left: Iterable[Value], right: Sequence[Value]) -> None:
+    """tile[i][j] += left[i] * right[j]. A generator's loads take turns in one register."""
     for row, x in zip(tile, left, strict=True):
         for cell, y in zip(row, right, strict=True):
             cell.value = fma(x, y, cell.value)
@@ -71,9 +71,7 @@ def add_products(tile: Tile, a: Sequence[Tensor], b: Matrix, k: Index) -> None:
     """tile[i][j] += a[i][k] * b[k, j], with vectors along the rows of b."""
     width = tile[0][0].width
     right = [b[k, column * width].load(Lanes(width)) for column in range(len(tile[0]))]
-    # Row by row, so that one register holds each element of `a` in turn.
-    for row, line in zip(tile, a, strict=True):
-        add_outer_product([row], [line[k].load()], right)
+    add_outer_product(tile, (line[k].load() for line in a), right)
 
 
 class Panels:

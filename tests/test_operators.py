@@ -163,12 +163,24 @@ def test_a_number_compares_by_value_even_where_it_does_not_fit(backend, rng, dty
 @pytest.mark.parametrize("number", [5, 256, 300, -1000])
 def test_a_run_time_number_that_does_not_fit_gives_the_exact_result_wrapped(backend, rng, number):
     x = edges(rng, np.int8)
-    functions = of_both(operator.add, operator.floordiv, operator.mod, operator.rshift, np.minimum)
+    functions = of_both(
+        operator.add, operator.floordiv, operator.mod, operator.rshift, np.minimum, np.maximum
+    )
 
     def check(name, got):
         assert_equal(got, functions[name](x.astype(np.int64), number).astype(np.int8))
 
     check_each(each_result(backend, functions, x, number), check)
+
+
+def test_an_int32_is_divided_by_any_run_time_number(backend, rng):
+    x, functions = edges(rng, np.int32), of_both(operator.floordiv, operator.mod, np.fmod)
+    for number in (0, -1, 7, -(1 << 31), 1 << 31, -(1 << 31) - 1, (1 << 32) - 1, -(1 << 63)):
+
+        def check(name, got, number=number):
+            assert_equal(got, functions[name](x.astype(np.int64), number).astype(np.int32))
+
+        check_each(each_result(backend, functions, x, number), check)
 
 
 def widened_like_a_traced_value(dtype):

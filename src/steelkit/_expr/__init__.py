@@ -2,5 +2,5 @@
 
 `trace` runs a function once on symbols and records a Trace, which has no types. `typing` turns a
 Trace and the dtypes of a call into a Graph of `primitives`, which is what back ends compile and
-`evaluate` interprets.
+`evaluate` interprets. `bounds` tells what a mask can be over a whole tile.
 """

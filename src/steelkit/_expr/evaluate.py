@@ -27,6 +27,10 @@ def convert(number: float, dtype: DType) -> float:
 def _compute(node: Node, arguments: list[np.ndarray]) -> np.ndarray:
     if node.op == "constant":
         return np.asarray(node.value, node.dtype.numpy)
+    if node.op == "size":
+        return np.asarray(arguments[0].shape[int(node.value)], np.int32)
+    if node.op == "lookup":
+        return np.asarray(arguments[0][tuple(arguments[1:])])
     if node.op == "cast":
         return _cast(arguments[0], node.dtype)
     return np.asarray(PRIMITIVES[node.op](*arguments), node.dtype.numpy)

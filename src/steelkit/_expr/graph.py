@@ -12,14 +12,16 @@ T = TypeVar("T")
 
 
 class Node(NamedTuple):
-    op: str  # "input", "constant", "cast" or one of primitives.PRIMITIVES
+    op: str  # one of primitives.PRIMITIVES, or of the special nodes described there
     dtype: DType
     arguments: tuple[int, ...] = ()  # positions of earlier nodes
-    value: float = 0  # the number of an input, or the value of a constant
+    value: float = 0  # the number of an input, the value of a constant, or the axis of a size
 
     def __str__(self) -> str:
-        details = " ".join(f"%{argument}" for argument in self.arguments) or repr(self.value)
-        return f"{self.op} {self.dtype} {details}"
+        details = [f"%{argument}" for argument in self.arguments]
+        if self.op in ("input", "constant", "size"):
+            details.append(repr(self.value))
+        return " ".join([self.op, str(self.dtype), *details])
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +53,36 @@ class Graph:
     @property
     def output_dtypes(self) -> tuple[DType, ...]:
         return tuple(self.nodes[output].dtype for output in self.outputs)
+
+    @cached_property
+    def sources(self) -> tuple[frozenset[int], ...]:
+        """For each node, the numbers of the inputs that it depends on."""
+        found: list[frozenset[int]] = []
+        for node in self.nodes:
+            own = frozenset([int(node.value)] if node.op == "input" else [])
+            found.append(own.union(*(found[argument] for argument in node.arguments)))
+        return tuple(found)
+
+    def reads(self, number: int) -> bool:
+        return any(node.op == "input" and node.value == number for node in self.nodes)
+
+    def giving(self, outputs: Sequence[int]) -> "Graph":
+        """With these nodes as the outputs, and without those that they do not need."""
+        needed = set(outputs)
+        for position in reversed(range(len(self.nodes))):
+            if position in needed:
+                needed.update(self.nodes[position].arguments)
+        moved = {old: new for new, old in enumerate(sorted(needed))}
+        kept = [self.nodes[position] for position in moved]
+        nodes = (node._replace(arguments=tuple(moved[a] for a in node.arguments)) for node in kept)
+        return Graph(tuple(nodes), tuple(moved[output] for output in outputs))
+
+    def cut(self, positions: Sequence[int], first_input: int) -> tuple["Graph", "Graph"]:
+        """A graph that gives these nodes, and one that takes them, from `first_input` on."""
+        nodes = list(self.nodes)
+        for number, position in enumerate(positions, first_input):
+            nodes[position] = Node("input", nodes[position].dtype, value=number)
+        return self.giving(positions), Graph(tuple(nodes), ()).giving(self.outputs)
 
     def run(self, inputs: Sequence[T], compute: Callable[[Node, list[T]], T]) -> tuple[T, ...]:
         """The outputs, where `compute(node, arguments)` gives the value of all but input nodes."""

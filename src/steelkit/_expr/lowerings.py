@@ -3,7 +3,7 @@
 Both arguments of each function have the same dtype.
 """
 
-from steelkit._expr.composites import where
+from steelkit._expr.composites import maximum, minimum, where
 from steelkit._expr.trace import Symbol, apply
 
 
@@ -66,6 +66,11 @@ def integer_power(x: Symbol, exponent: Symbol, bits: int) -> Symbol:
         square = square * square
         result = where((apply("shift_right", exponent, bit) & 1) != 0, result * square, result)
     return where((exponent < 0) & (abs(x) != 1), 0, result)
+
+
+def index_in_range(index: Symbol, size: Symbol) -> Symbol:
+    """A negative index counts from the end, and one that is still outside is clamped."""
+    return minimum(maximum(where(index < 0, index + size, index), 0), size - 1)
 
 
 def whole_power(x: Symbol, exponent: int) -> Symbol:

@@ -1,11 +1,14 @@
 """The operations that a Graph can hold. Every back end implements each; nothing else reaches it.
 
 Arguments of a primitive all have one dtype, never a half, and so has its result, except as noted.
-Besides these tables a Graph has three special nodes:
+Besides these tables a Graph has five special nodes:
 
 - "input": the argument numbered `value`, in its storage dtype;
 - "constant": `value`, exactly representable in the node's dtype;
-- "cast": the only node that takes or gives a half. Floats round to nearest even; a float becomes
+- "size": the length of axis `value` of an input that is a whole array, as an int32;
+- "lookup": an element of such an input, in its storage dtype. The further arguments are an int32
+  index for each axis, all in range;
+- "cast": the only node that takes a half. Floats round to nearest even; a float becomes
   an integer by truncation, saturating, with NaN as 0; integers wrap; nonzero (and NaN) is true.
 
 Each table maps a name to its meaning, as a NumPy function.

@@ -4,6 +4,7 @@ A Trace has no types, so taking one is cheap enough to do at every call, and one
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias
@@ -17,9 +18,19 @@ MAX_STEPS = 10_000
 # The length of a tuple of values, or None for a bare value.
 Structure: TypeAlias = int | None
 
+
+@dataclass(frozen=True)
+class Indexed:
+    """In place of a Structure: the argument is a whole array, which the function indexes."""
+
+    rank: int
+
+
+Parameters: TypeAlias = tuple[Structure | Indexed, ...]
+
 # An operation and its arguments, which are positions of earlier steps. The exceptions are
 # ("input", number), ("cast", position, dtype), and the constants ("bool" | "int", value) and
-# ("float", hex string).
+# ("float", hex string). A "lookup" takes an Indexed input, and an index for each of its axes.
 Step: TypeAlias = tuple[Any, ...]
 
 
@@ -70,6 +81,11 @@ class _Tape:
                     "a traced value was kept from another function or an earlier call; "
                     "use only the function's own arguments"
                 )
+            if type(value) is Table:
+                raise TypeError(
+                    f"an array operand is used with {value.rank} of its axes not indexed; give "
+                    "each axis an index, as in slopes[h] or bias[b, h, i, j]"
+                )
             return value.position
         # NumPy hands a scalar to a comparison as an array without axes.
         if isinstance(value, np.generic) or (type(value) is np.ndarray and value.ndim == 0):
@@ -106,7 +122,10 @@ def apply(op: str, *arguments: Any) -> "Symbol":
 def as_symbols(values: Sequence[Any]) -> list[Any]:
     """Numbers become Symbols too, so that any operation on them can be recorded. None stays."""
     tape = _tape_of(values)
-    return [None if value is None else Symbol(tape, tape.position(value)) for value in values]
+    return [
+        value if value is None or type(value) is Table else Symbol(tape, tape.position(value))
+        for value in values
+    ]
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[["Symbol", Any], "Symbol"]:
@@ -179,11 +198,58 @@ class Symbol:
 
     __float__ = __int__ = __index__ = __round__ = __trunc__ = __array__ = _refuse_conversion
 
-    def __getitem__(self, index: Any) -> NoReturn:
+    def __getitem__(self, index: Any) -> "Symbol":
         raise TypeError(
-            "a traced value is one element, and cannot be indexed or unpacked; to work on tuples, "
-            "pass a tuple as xs or return one from the prologue"
+            "a traced value is one element, and cannot be indexed or unpacked; index only "
+            "attention's array operands, once for each axis; to work on tuples, pass a tuple as "
+            "xs or return one from the prologue"
         )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"a traced value has no attribute {name!r}; write abs(x), sk.math.tanh(x) or "
+            "sk.math.cast(x, dtype) for such methods, and pass a size as a number in operands="
+        )
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            "a traced value is no tensor, so it cannot go to PyTorch's functions or index a "
+            "captured tensor; write sk.math.tanh(x) for torch.tanh(x), and pass tensors in "
+            "operands="
+        )
+
+
+class Table(Symbol):
+    """The stand-in for an Indexed argument, of which `rank` axes still need an index."""
+
+    __slots__ = ("indices", "rank")
+
+    def __init__(self, array: Symbol, rank: int, indices: tuple[int, ...] = ()) -> None:
+        super().__init__(array.tape, array.position)
+        self.rank = rank
+        self.indices = indices
+
+    def __getitem__(self, index: Any) -> Symbol:
+        given = index if isinstance(index, tuple) else (index,)
+        if any(part is None or part is ... or isinstance(part, slice) for part in given):
+            raise TypeError("an operand cannot be sliced; give each axis one integer index")
+        if len(given) > self.rank:
+            raise TypeError(
+                f"an operand with {self.rank} axes got {len(given)} indices; give each axis one"
+            )
+        indices = (*self.indices, *map(self.tape.position, given))
+        if len(given) < self.rank:
+            return Table(self, self.rank - len(given), indices)
+        return self.tape.record(("lookup", self.position, *indices))
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(
+            "an operand's length is not known while tracing; write x[0], x[1] to unpack one, and "
+            "pass a size as a number in operands="
+        )
+
+    __len__ = __iter__
 
 
 class Op:
@@ -192,16 +258,19 @@ class Op:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function = function
-        self.traces: dict[tuple[Structure, ...], Trace] = {}
+        self.traces: dict[Parameters, Trace] = {}
 
     def __call__(self, *arguments: Any) -> Any:
         values = flatten(arguments)
         if not any(isinstance(value, Symbol) for value in values):
             return self.function(*arguments)
-        traced = trace(self, tuple(map(structure_of, arguments)))
+        kinds = (Indexed(x.rank) if type(x) is Table else structure_of(x) for x in arguments)
+        traced = trace(self, tuple(kinds))
         symbols = as_symbols(values)
 
-        def record(op: str, first: Any, *rest: Any) -> Symbol:
+        def record(op: str, first: Any, *rest: Any) -> Any:
+            if op == "lookup":
+                return first[rest]
             return apply(op, as_symbols([first, *symbols])[0], *rest)
 
         return restructure(traced.replay(symbols, record), traced.structure)
@@ -210,23 +279,23 @@ class Op:
 UNCHANGED = Op(lambda value: value)
 
 
-def trace(function: Callable[..., Any], structures: tuple[Structure, ...]) -> Trace:
-    """Trace a function that takes one argument, a value or a tuple, for each of `structures`."""
+def trace(function: Callable[..., Any], structures: Parameters) -> Trace:
+    """Trace a function that takes a value, a tuple or an array for each of `structures`."""
     if isinstance(function, Op):
         if structures not in function.traces:
             function.traces[structures] = trace(function.function, structures)
         return function.traces[structures]
 
     tape = _Tape()
+    numbers = itertools.count()
 
-    def new_input() -> Symbol:
-        return tape.record(("input", len(tape.steps)))
+    def argument(structure: Structure | Indexed) -> Any:
+        if isinstance(structure, int):
+            return tuple(argument(None) for _ in range(structure))
+        symbol = tape.record(("input", next(numbers)))
+        return symbol if structure is None else Table(symbol, structure.rank)[()]
 
-    arguments = [
-        new_input() if width is None else tuple(new_input() for _ in range(width))
-        for width in structures
-    ]
-    result = function(*arguments)
+    result = function(*map(argument, structures))
     if isinstance(result, list):
         result = tuple(result)
     outputs = tuple(tape.position(value) for value in flatten([result]))

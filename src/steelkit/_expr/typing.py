@@ -27,8 +27,9 @@ _DIVISIONS = {
     ),
 }
 _SHIFTS = {"left_shift": lowerings.left_shift, "right_shift": lowerings.right_shift}
+_EXTREMA = ("maximum", "minimum")
 # Where wrapping an argument differs from wrapping the result.
-_BY_VALUE = {"maximum", "minimum", "power", *_DIVISIONS, *_SHIFTS}
+_BY_VALUE = {*_EXTREMA, "power", *_DIVISIONS, *_SHIFTS}
 _MAX_MULTIPLIED_FLOAT_POWER = 4  # each multiplication adds half an ulp
 
 
@@ -88,14 +89,7 @@ class GraphBuilder:
         """The graph that gives `results`, cast to `dtypes`."""
         pairs = zip(results, dtypes, strict=True)
         outputs = [self._cast(result, dtype).position for result, dtype in pairs]
-        needed = set(outputs)
-        for position in reversed(range(len(self._nodes))):
-            if position in needed:
-                needed.update(self._nodes[position].arguments)
-        moved = {old: new for new, old in enumerate(sorted(needed))}
-        kept = [self._nodes[position] for position in moved]
-        nodes = (node._replace(arguments=tuple(moved[a] for a in node.arguments)) for node in kept)
-        return Graph(tuple(nodes), tuple(moved[output] for output in outputs))
+        return Graph(tuple(self._nodes), ()).giving(outputs)
 
     def _add(self, node: Node, weak: bool = False) -> Term:
         position = self._positions.setdefault(str(node), len(self._nodes))
@@ -116,6 +110,8 @@ class GraphBuilder:
     def _apply(self, op: str, *arguments: Any) -> Any:
         if op == "cast":
             return self._widen(self._cast(*arguments))
+        if op == "lookup":
+            return self._look_up(*arguments)
         if op == "where":
             condition = self._cast(arguments[0], DType.bool)
             return self._primitive(op, common_type(arguments[1:]), arguments[1:], condition)
@@ -136,6 +132,8 @@ class GraphBuilder:
                 "put comparisons in parentheses, as in (x > 0) & (x < 1)"
             )
         if op in _BY_VALUE and kind.dtype.bits < 64 and _meets_weak_integer(kind, arguments):
+            if op in _EXTREMA:
+                return self._extremum(op, kind, arguments)
             widened = (self._cast(argument, DType.int64) for argument in arguments)
             return self._cast(self._apply(op, *widened), *kind)
         if op in _DIVISIONS:
@@ -145,6 +143,35 @@ class GraphBuilder:
         if op == "power":
             return self._power(kind, *arguments)
         return self._primitive(op, kind, arguments)
+
+    def _extremum(self, op: str, kind: Type, arguments: Sequence[Any]) -> Term:
+        """With a weak integer. Only that one, which a whole tile shares, takes 64 bits."""
+        strong, weak = sorted(arguments, key=lambda term: term.type.weak)
+        lowest, highest = kind.dtype.limits
+        nearest = self._apply("minimum", self._apply("maximum", weak, lowest), highest)
+        excess = self._apply("subtract", self._apply(op, weak, nearest), nearest)
+        return self._primitive("add", kind, [self._primitive(op, kind, [strong, nearest]), excess])
+
+    def _look_up(self, array: Term, *indices: Any) -> Term:
+        position = array.position
+        if self._nodes[position].op == "cast":  # of halves: only the element is to be widened
+            [position] = self._nodes[position].arguments
+        places = [self._index(position, axis, index).position for axis, index in enumerate(indices)]
+        element = Node("lookup", self._nodes[position].dtype, (position, *places))
+        return self._widen(self._add(element))
+
+    def _index(self, array: int, axis: int, index: Any) -> Term:
+        dtype = _type_of_value(index).dtype
+        if not dtype.is_integer:
+            raise TypeError(
+                f"an operand's index must be an integer, not {dtype}; divide with // rather than "
+                "/, or write sk.math.cast(index, np.int32)"
+            )
+        kind = Type(
+            dtype if dtype is DType.uint64 else promote(Type(dtype), Type(DType.int32)).dtype
+        )
+        size = self._add(Node("size", DType.int32, (array,), axis))
+        return self._cast(self._lower(lowerings.index_in_range, kind, [index, size]), DType.int32)
 
     def _apply_to_bools(self, op: str, kind: Type, arguments: Sequence[Any]) -> Any:
         if op in _ON_BOOLS:

@@ -3,6 +3,7 @@
 import contextlib
 import numbers
 import operator
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,11 +11,13 @@ import numpy as np
 
 from steelkit._arrays.view import Operand, Shape, View, only_views
 from steelkit._dtypes import DType, parse_dtype
-from steelkit._expr.trace import Structure, Trace, trace
+from steelkit._expr.trace import Parameters, Trace, trace
 from steelkit._ops.draft import Draft
 from steelkit._ops.program import errors_of
 
 AnyOperand = TypeVar("AnyOperand", bound=Operand)
+
+_LIBRARIES = ("steelkit", "numpy", "torch")
 
 
 def integer(name: str, what: str, value: Any) -> int:
@@ -55,15 +58,24 @@ def operand_tuple(name: str, operands: Any) -> Sequence[Any]:
     return operands
 
 
-def traced(
-    name: str, role: str, function: Callable[..., Any], structures: tuple[Structure, ...]
-) -> Trace:
+def traced(name: str, role: str, function: Callable[..., Any], structures: Parameters) -> Trace:
     """The trace of a user's function, which is called its `role` in errors."""
     try:
         return trace(function, structures)
-    except (TypeError, ValueError):
-        with errors_of(f"{name}: in {role}"):
-            raise
+    except (AttributeError, IndexError, TypeError, ValueError) as error:
+        if type(error) in (AttributeError, IndexError, TypeError, ValueError):
+            error.args = (f"{name}: in {role}: {error}{_line_of_user(error)}",)
+        raise
+
+
+def _line_of_user(error: Exception) -> str:
+    """The last line before the error that is no part of steelkit or of an array library."""
+    frames = [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+    ]
+    return "".join(f"\n{x.rstrip()}" for x in traceback.StackSummary.extract(frames[-1:]).format())
 
 
 def axis_index(draft: Draft, axis: int, shape: Shape) -> int:

@@ -15,8 +15,18 @@ def _masked(a, b, **options):
     return sk.block_masked_mm(a, b, 32, mask_out=[True], mask_rhs=[[1.5]], **options)
 
 
-def _attention(q, k):
-    return sk.scaled_dot_product_attention(_heads(q), _heads(k), _heads(k), mask="causal")
+def _attention(q, k, mask="causal", **options):
+    return sk.scaled_dot_product_attention(_heads(q), _heads(k), _heads(k), mask=mask, **options)
+
+
+def _attention_with_functions(x):
+    return _attention(
+        x[:150],
+        x,
+        mask=lambda b, h, i, j, x: (x[i, 0] > 0) | (abs(i - j) < 40),
+        score_mod=lambda s, b, h, i, j, x: s + x[j, 1],
+        operands=(x,),
+    )
 
 
 # Each takes a matrix of at most 576 columns. Those with **options also take `out`.
@@ -37,6 +47,7 @@ WITH_OUT = {
 CALLS = WITH_OUT | {
     "prefill": lambda x: _attention(x[:150], x),
     "decode": lambda x: _attention(x[:1], x),
+    "score functions": _attention_with_functions,
     "reduce": lambda x: sk.reduce(operator.add, x, 0, 1, prologue=np.square),
     "scan": lambda x: sk.scan(operator.add, x, 0, 0, initial=x[0]),
 }

@@ -112,6 +112,7 @@ def _complete_interpreter():
         name = {"divide": "div_rn", "sqrt": "sqrt_rn"}.get(name, name)
         setattr(libdevice, name, _elementwise(function))
     _add_bfloat16(builder)
+    _keep_bools_in_splats(builder)
     tl.inline_asm_elementwise = _known_assembly
     overlap._can_overlap = lambda: False
     interpreter.InterpretedFunction.is_gluon = lambda self: False
@@ -147,8 +148,21 @@ def _known_assembly(assembly, constraints, arguments, *details):
         return tl.exp2(*arguments)
     if assembly.startswith("rcp."):
         return 1 / arguments[0]
+    if assembly.startswith("tanh."):
+        return libdevice.tanh(*arguments)
     assert assembly.startswith("mov.")
     return arguments[0]
+
+
+def _keep_bools_in_splats(builder):
+    """The interpreter gives a comparison of scalars the dtype of what was compared."""
+    splat = builder.create_splat
+
+    def splat_as_it_is(kind, scalar):
+        is_bool = scalar.data.dtype == np.bool
+        return splat(kind, interpreter.TensorHandle(scalar.data, tl.int1) if is_bool else scalar)
+
+    builder.create_splat = splat_as_it_is
 
 
 def _add_bfloat16(builder):

@@ -24,6 +24,7 @@ from numerics import (
 import steelkit as sk
 
 # The error of a few exponentials and a logarithm, at a few ulps each.
+APPROXIMATION_ERROR = 2e-5  # relative, of the GPU's approximate instructions
 EXP_EPSILONS = 16
 
 
@@ -55,16 +56,72 @@ def check_masked(backend, a, b, block_size, out=None, **masks):
     assert_close(got, *masked_product(a, b, block_size, **masks), backend.promote(a.dtype, b.dtype))
 
 
-def attention(q, k, v, scale=None, mask=None, window_size=-1, sinks=None, query_offset=None):
-    """The probabilities, the lse, and the magnitude of what was summed for each row's scores."""
+def qkv(rng, queries, keys, dtype=np.float32, batch=1, heads=2, key_heads=1, depth=32, width=None):
+    return (
+        sample(rng, (batch, heads, queries, depth), dtype),
+        sample(rng, (batch, key_heads, keys, depth), dtype),
+        sample(rng, (batch, key_heads, keys, width or depth), dtype),
+    )
+
+
+class Clamped:
+    """An operand as attention's functions index it."""
+
+    def __init__(self, array):
+        self.array = array if array.dtype not in HALVES else array.astype(np.float32)
+
+    def __getitem__(self, indices):
+        def clamped(index, size):
+            index = np.asarray(index).astype(object)  # so that nothing wraps
+            return np.asarray(np.clip(np.where(index < 0, index + size, index), 0, size - 1), int)
+
+        indices = indices if isinstance(indices, tuple) else (indices,)
+        return self.array[tuple(map(clamped, indices, self.array.shape))]
+
+
+def function_inputs(shape, query_offset, operands):
+    """b, h, i, j and the operands, for all scores at once."""
+    b, h, i, j = np.indices(shape, np.int32, sparse=True)
+    return (
+        b,
+        h,
+        i + query_offset,
+        j,
+        *(Clamped(np.asarray(x)) if np.ndim(x) else x for x in operands),
+    )
+
+
+def attention(
+    q,
+    k,
+    v,
+    scale=None,
+    mask=None,
+    window_size=-1,
+    sinks=None,
+    query_offset=None,
+    score_mod=None,
+    operands=(),
+):
+    """The probabilities, the lse, and the magnitude of what was summed for each row's scores.
+
+    A score_mod must not enlarge the error of a score.
+    """
     queries, keys = q.shape[2], k.shape[2]
     scale = q.shape[3] ** -0.5 if scale is None else scale
     q, k = wide(q), wide(k).repeat(q.shape[1] // k.shape[1], axis=1).swapaxes(2, 3)
     scores, magnitudes = scale * (q @ k), abs(scale) * (abs(q) @ abs(k))
 
-    i = np.arange(queries)[:, None] + (keys - queries if query_offset is None else query_offset)
-    j = np.arange(keys)
-    kept = np.ones(scores.shape, bool)
+    offset = keys - queries if query_offset is None else query_offset
+    if score_mod is not None:
+        changed = score_mod(scores, *function_inputs(scores.shape, offset, operands))
+        scores = np.broadcast_to(wide(np.asarray(changed)), scores.shape)
+        magnitudes = magnitudes + abs(scores)
+    if callable(mask):
+        mask = np.asarray(mask(*function_inputs(scores.shape, offset, operands)), bool)
+
+    i, j = np.arange(queries)[:, None] + offset, np.arange(keys)
+    kept = scores != -np.inf
     if window_size != -1:
         kept &= abs(i - j) < window_size
     if isinstance(mask, str):
@@ -92,6 +149,8 @@ def check_attention(backend, q, k, v, return_lse=False, **options):
         probabilities, lse, magnitudes = attention(q, k, v, **options)
     values = wide(v).repeat(q.shape[1] // v.shape[1], axis=1)
     score_error = (np.sqrt(q.shape[3]) + 4) * epsilon(dtype) * magnitudes
+    if backend.uses_triton and dtype in HALVES and options.get("score_mod"):
+        score_error += APPROXIMATION_ERROR * magnitudes
     sum_error = (np.sqrt(k.shape[2]) + EXP_EPSILONS) * epsilon(dtype)
     error = 2 * (score_error + sum_error)[..., None] * (probabilities @ abs(values))
     if backend.uses_triton and dtype in HALVES:  # probabilities are rounded to the half

@@ -13,7 +13,7 @@ from layouts import (
 )
 from ml_dtypes import bfloat16
 from numerics import assert_close, assert_equal, assert_same_bits, epsilon, sample
-from references import check_attention
+from references import check_attention, qkv
 
 import steelkit as sk
 
@@ -23,14 +23,6 @@ large, sweep = pytest.mark.large, pytest.mark.sweep
 each_phase = pytest.mark.parametrize(
     ("queries", "keys"), [(70, 83), (1, 300)], ids=["prefill", "decode"]
 )
-
-
-def qkv(rng, queries, keys, dtype=np.float32, batch=1, heads=2, key_heads=1, depth=32, width=None):
-    return (
-        sample(rng, (batch, heads, queries, depth), dtype),
-        sample(rng, (batch, key_heads, keys, depth), dtype),
-        sample(rng, (batch, key_heads, keys, width or depth), dtype),
-    )
 
 
 @pytest.mark.every_library
@@ -338,17 +330,3 @@ def test_force_fused_changes_nothing(backend, rng):
     inputs = qkv(rng, 70, 83)
     forced = backend.run(sk.scaled_dot_product_attention, *inputs, force_fused=True)
     assert_same_bits(forced, backend.run(sk.scaled_dot_product_attention, *inputs))
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"score_mod": lambda s, b, h, i, j: s},
-        {"mask": lambda b, h, i, j: j <= i},
-        {"operands": (1,)},
-    ],
-    ids=lambda options: next(iter(options)),
-)
-def test_user_functions_are_refused_rather_than_ignored(rng, options):
-    with pytest.raises(NotImplementedError, match="score_mod, function masks"):
-        sk.scaled_dot_product_attention(*qkv(rng, 2, 2), **options)

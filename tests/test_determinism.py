@@ -96,6 +96,12 @@ def test_a_new_scalar_compiles_nothing(backend, rng, debug_lines):
         backend.run(sk.scan, operator.add, x, 0, 1, initial=number)
         options = {"scale": number / 3, "query_offset": number, "window_size": number + 2}
         backend.run(sk.scaled_dot_product_attention, q, q, q, mask="causal", **options)
+        options = {
+            "mask": lambda b, h, i, j, reach, cap: abs(i - j) < reach,
+            "score_mod": lambda s, b, h, i, j, reach, cap: sk.math.minimum(s, cap),
+            "operands": (number, number / 3),
+        }
+        backend.run(sk.scaled_dot_product_attention, q, q, q, query_offset=number, **options)
 
     calls(3)
     debug_lines()

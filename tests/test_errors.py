@@ -1,5 +1,7 @@
 """Refused arguments. A message names the function, what it got, and what would have been right."""
 
+import inspect
+import math
 import operator
 
 import numpy as np
@@ -211,6 +213,62 @@ def test_shapes_of_attention(q, k, v, reason):
 def test_options_of_attention(options, phrases):
     q, k = ones(2, 4, 5, 8), ones(2, 2, 6, 8)
     assert_refused(ValueError, phrases, sk.scaled_dot_product_attention, q, k, k, **options)
+
+
+CAPTURED_ARRAY, CAPTURED_TENSOR = ones(4), torch.ones(4)
+
+UNTRACEABLE_MASKS = [
+    (lambda b, h, i, j, x: 1 if j <= i else 0, TypeError, "sk.math.where"),
+    (lambda b, h, i, j, x: j <= i and j > 2, TypeError, "&"),
+    (lambda b, h, i, j, x: 0 < i - j < 3, TypeError, "&"),
+    (lambda b, h, i, j, x: max(i, j) < 3, TypeError, "maximum"),
+    (lambda b, h, i, j, x: math.exp(j) < 3, TypeError, "sk.math"),
+    (lambda b, h, i, j, x: torch.abs(j) < 3, TypeError, "sk.math"),
+    (lambda b, h, i, j, x: (i - j).abs() < 3, AttributeError, "abs(x)"),
+    (lambda b, h, i, j, x: CAPTURED_ARRAY[h] < j, TypeError, "operands="),
+    (lambda b, h, i, j, x: CAPTURED_TENSOR[h] < j, TypeError, "operands="),
+    (lambda b, h, i, j, x: x < j, TypeError, "give each axis an index"),
+    (lambda b, h, i, j, x: x[h] < j, TypeError, "give each axis an index"),
+    (lambda b, h, i, j, x: x[b, h, i] < j, TypeError, "2 axes got 3 indices"),
+    (lambda b, h, i, j, x: x[:, h] < j, TypeError, "cannot be sliced"),
+    (lambda b, h, i, j, x: len(x) < j, TypeError, "pass a size as a number"),
+    (lambda b, h, i, j, x: x.shape[0] < j, AttributeError, "pass a size as a number"),
+]
+
+
+@pytest.mark.parametrize(("mask", "kind", "remedy"), UNTRACEABLE_MASKS)
+def test_an_untraceable_function_is_shown_with_a_remedy(mask, kind, remedy):
+    q, line = ones(2, 4, 5, 8), inspect.getsource(mask).strip()
+    phrases = ["in mask", __file__, line]
+    options = {"mask": mask, "operands": (ones(2, 4),)}
+    assert_refused(kind, phrases, sk.scaled_dot_product_attention, q, q, q, **options)
+    with pytest.raises(kind) as caught:
+        sk.scaled_dot_product_attention(q, q, q, **options)
+    assert remedy in str(caught.value).replace(line, "")
+
+
+def keep_by_table(b, h, i, j, table):
+    return table[j] > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "phrases"),
+    [
+        ({"operands": (1,)}, ValueError, ["no score_mod or mask function"]),
+        ({"score_mod": ones(5, 5)}, TypeError, ["must be a function", "mask="]),
+        ({"mask": keep_by_table}, TypeError, ["(b, h, i, j, table)", "called with (b, h, i, j)"]),
+        ({"score_mod": lambda s, b, h, i, j: s, "operands": (1,)}, TypeError, ["*_"]),
+        ({"mask": lambda b, h, i, j: (i - j) * 0.5}, ValueError, ["float", "score_mod"]),
+        ({"score_mod": lambda s, b, h, i, j: j < i}, ValueError, ["bool", "mask="]),
+        ({"mask": lambda b, h, i, j: (i, j)}, ValueError, ["tuple"]),
+        ({"mask": keep_by_table, "operands": (ones(0),)}, ValueError, ["operands[0]", "(0,)"]),
+        ({"mask": lambda b, h, i, j, x: x[j / 2] > 0, "operands": (ones(3),)}, TypeError, ["//"]),
+        ({"mask": lambda b, h, i, j: j < i, "query_offset": 1 << 31}, ValueError, ["int32"]),
+    ],
+)
+def test_functions_of_attention(options, kind, phrases):
+    q = ones(2, 4, 5, 8)
+    assert_refused(kind, phrases, sk.scaled_dot_product_attention, q, q, q, **options)
 
 
 def test_attention_of_integers():

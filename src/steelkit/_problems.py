@@ -10,7 +10,9 @@ from typing import TypeAlias
 
 from steelkit._arrays.view import Operand, Shape, View, by_falling_stride, merge_axes, only_views
 from steelkit._dtypes import DType
+from steelkit._expr.bounds import BATCH, HEAD, QUERY
 from steelkit._expr.graph import Graph, identity_graph
+from steelkit._integers import ceil_div
 
 
 @dataclass(frozen=True)
@@ -191,10 +193,13 @@ class ProductProblem:
 
 @dataclass(frozen=True)
 class AttentionProblem:
-    """out = softmax(mask(scale * q @ k.T)) @ v. Head h reads key head `h // group`.
+    """out = softmax(mask(score_mod(scale * q @ k.T))) @ v. Head h reads key head `h // group`.
 
     Query row r sees key j if `band[0] <= j - r <= band[1]` and the mask keeps it. A row that sees
     none gives zeros, and an lse of -inf or its sink. The score of an unseen key may be NaN.
+
+    Both functions take b, h, i and j, where i is `r + query_offset`, and then the operands. They
+    are safe to call with any positions, so a tile may reach past the ends.
     """
 
     q: View  # (batch, heads, queries, depth)
@@ -207,10 +212,36 @@ class AttentionProblem:
     band: tuple[int, int]  # causality, window and query offset; each within [-queries, keys]
     mask: View | None  # (batch, heads, queries, keys): true keeps; a float is added, -inf masks
     sinks: View | None  # (heads,): one more logit in each denominator
+    mask_function: Graph | None  # true keeps; never together with `mask`
+    score_mod: Graph | None  # also takes the score, last, and gives the new one
+    operands: tuple[Operand, ...]  # whole arrays, of any shape
+    query_offset: int
 
     @property
     def group(self) -> int:
         return self.q.shape[1] // self.k.shape[1]
+
+    @property
+    def has_mask(self) -> bool:
+        return self.mask is not None or self.mask_function is not None
+
+    def shape_of_tile_kinds(self, fold: int, rows: int, keys: int) -> Shape:
+        """Batches, stacks, row tiles and key tiles; 1 where the mask is the same for all.
+
+        A *stack* is `fold` heads as one matrix, whose rows go by position first, then by head.
+        """
+        batch, heads, queries, _ = self.q.shape
+        if self.mask_function is not None:
+            by_batch, by_head, by_query = map(self.mask_function.reads, (BATCH, HEAD, QUERY))
+        else:
+            assert self.mask is not None
+            by_batch, by_head, by_query = map(bool, self.mask.strides[:3])
+        return (
+            batch if by_batch else 1,
+            heads // fold if by_head else 1,
+            ceil_div(queries * fold, rows) if by_query or (by_head and fold > 1) else 1,
+            ceil_div(self.k.shape[2], keys),
+        )
 
 
 Problem: TypeAlias = (

@@ -67,6 +67,12 @@ TENSOR_CORES = {
         f16(4, 8, 2000, 200), window_size=500, sinks=f32(8), return_lse=True
     ),
     "bias": lambda: self_attention(f16(4, 8, 1000, 64), mask=f32(1000, 1000), return_lse=True),
+    "functions": lambda: self_attention(
+        bf16(4, 8, 2000, 64),
+        mask=lambda b, h, i, j, documents, cap: documents[b, i] == documents[b, j],
+        score_mod=lambda s, b, h, i, j, documents, cap: cap * sk.math.tanh(s / cap),
+        operands=(i8(4, 2000), 30.0),
+    ),
     "decode": lambda: decode(bf16(1, 8, 1, 256), bf16(1, 2, 9999, 256), sinks=f32(8)),
     "attention-float32": lambda: self_attention(f32(1, 8, 1024, 128)),
     "attention-deep": lambda: decode(f64(1, 8, 40, 576), f32(1, 1, 200, 576), mask=flags(200)),
@@ -99,8 +105,9 @@ def test_kernels_compile_and_fit(call, gpu):
         assert ("griddepcontrol.wait" in binary.asm["ptx"]) == (gpu.capability >= 90)
 
 
-def test_no_barrier_stands_where_the_warps_of_attention_part_ways():
-    text = binaries(TENSOR_CORES["causal"], H100)[-1].asm["ttgir"]
+@pytest.mark.parametrize("name", ["causal", "functions"])
+def test_no_barrier_stands_where_the_warps_of_attention_part_ways(name):
+    text = binaries(TENSOR_CORES[name], H100)[-1].asm["ttgir"]
     branches = re.findall(r"selp\.s32.*?\n( +)[^\n]*scf\.if(.*?)\n\1}", text, re.S)
     assert len(branches) == 2
     for _, body in branches:
@@ -117,6 +124,7 @@ def test_no_barrier_stands_where_the_warps_of_attention_part_ways():
         (TENSOR_CORES["gemm-odd"], A100, ["mma.sync", "cp.async.cg"]),
         (TENSOR_CORES["masked"], H100, ["wgmma.mma_async", "cp.async.bulk.tensor"]),
         (TENSOR_CORES["causal"], H100, ["wgmma.mma_async", "cp.async.bulk.tensor"]),
+        (TENSOR_CORES["functions"], H100, ["wgmma.mma_async", "tanh.approx"]),
         (STREAMING["sum-ragged"], H100, ["ld.global.v4"]),
         (STREAMING["scan-long"], H100, ["ld.global.v4"]),
         (STREAMING["masked-gemv"], H100, ["ld.global.v4"]),

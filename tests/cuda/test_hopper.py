@@ -1,5 +1,6 @@
 """The Gluon kernels, which have no interpreter: these run only on a Hopper GPU."""
 
+import attention_variants as variants
 import numpy as np
 import pytest
 from layouts import contiguous, shifted, transposed
@@ -199,6 +200,79 @@ def test_huge_scores_pick_one_value(backend, rng, launched, size):
     q[..., 0], k[:, :, 77, 0], k[:, :, 399, 0] = size, size, size / 2
     got, _ = backend.run(attend, q, k, v, return_lse=True)
     assert np.allclose(got.astype(float), v[:, :, 77:78].astype(float).repeat(2, 1), 2**-7, 0)
+    assert launched == ["hopper_attention"]
+
+
+@on("hopper")
+@pytest.mark.parametrize("name", variants.gallery(1, 1, 8))
+def test_attention_in_every_variant(backend, rng, launched, name):
+    for queries, keys in [(700, 700), (391, 131), (97, 900)]:
+        variant = variants.gallery(2, 4, keys)[name]
+        check_attention(backend, *heads(rng, queries, keys), **variant, return_lse=True)
+    assert {name for name in launched if "attention" in name} == {"hopper_attention"}
+
+
+@on("hopper")
+@pytest.mark.parametrize("depth", [128, 256])
+def test_values_that_many_scores_share(backend, rng, launched, depth):
+    """By key and by distance, and in every width, they take the last of the shared memory."""
+
+    def mask(b, h, i, j, flags, small, halves, wide):
+        return flags[h, j] | (wide[j] > wide[i]) | (small[j] > i % 5)
+
+    def score_mod(score, b, h, i, j, flags, small, halves, wide):
+        by_key = halves[b, j] + sk.math.cast(wide[j] * (i % 2), np.float32)
+        by_distance = halves[b, j - i] + small[abs(i - j)] * score * 0.125 + wide[i - j]
+        return sk.math.where(flags[h, i - j], by_key, by_distance)
+
+    small = rng.integers(-8, 8, 200).astype(np.int8)
+    operands = (
+        rng.random((4, 500)) < 0.5,
+        small,
+        sample(rng, (2, 333), np.float16),
+        rng.random(99),
+    )
+    options = {"mask": mask, "score_mod": score_mod, "operands": operands}
+    check_attention(backend, *heads(rng, 300, 420, depth), **options, return_lse=True)
+    assert launched[-1] == "hopper_attention"
+
+
+@on("hopper", "hopper-wide")
+@pytest.mark.parametrize(("form", "depth"), [("bools", 128), ("floats", 64), ("function", 256)])
+def test_attention_passes_over_dead_blocks(backend, rng, launched, form, depth):
+    """A gap longer than the feeder looks ahead, a tile with no key, and a band as well."""
+    q, k, v = (x[:, :1] for x in heads(rng, 300, 17_500, depth))
+    kept = np.zeros((2, 1, 300, 17_500), bool)
+    kept[..., :256] = True
+    kept[..., 17_200:] = rng.random((2, 1, 300, 300)) < 0.5
+    kept[1, :, 128:256] = False
+    options = {
+        "bools": {"mask": kept},
+        "floats": {"mask": np.where(kept, sample(rng, 17_500), -np.inf)},
+        "function": {
+            "mask": lambda b, h, i, j, kept: kept[b, h, i - 17_200, j],
+            "operands": (kept,),
+        },
+    }[form] | {"window_size": 17_300, "return_lse": True}
+    want, _ = check_attention(backend, q, k, v, **options)
+    v[:, :, 256:17_152] = np.nan
+    assert_same_bits(backend.run(attend, q, k, v, **options)[0], want)
+    assert launched[-1] == "hopper_attention"
+
+
+@on("hopper")
+@pytest.mark.parametrize("lowest", [-1e4, -3e7, -1e9, float(np.finfo(np.float32).min)])
+def test_a_very_low_score_is_a_number_like_any_other(backend, rng, launched, lowest):
+    """Blocks of such scores come before and after the others, and some rows have nothing else."""
+    q, k, v = heads(rng, 300, 700)
+    kept = (abs(np.arange(700) - 350) < 60) & (np.arange(300)[:, None] % 5 > 0)
+    options = {
+        "score_mod": lambda s, b, h, i, j, kept, lowest: sk.math.where(kept[i, j], s, lowest),
+        "operands": (kept, lowest),
+    }
+    got, _ = check_attention(backend, q, k, v, **options, query_offset=0, return_lse=True)
+    means = v.astype(float).mean(2, keepdims=True).repeat(2, 1)
+    assert np.allclose(got[:, :, ::5].astype(float), means, 2**-6, 2**-10)
     assert launched == ["hopper_attention"]
 
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from calls import CALLS
+from references import APPROXIMATION_ERROR
 
 import steelkit as sk
 
@@ -123,7 +124,9 @@ def test_a_product_is_exact_under_contention(sizes, has_residual):
         assert torch.equal(got.double(), want)
 
 
-@pytest.mark.parametrize("mask", [None, "causal"])
+@pytest.mark.parametrize(
+    "mask", [None, "causal", lambda b, h, i, j: (i // 100 + b) % 3 != j // 128]
+)
 def test_attention_gives_the_same_bits_under_contention(mask):
     q, k, v = randn(3, 64, 16, 300, 64, dtype=torch.bfloat16)
     first = sk.scaled_dot_product_attention(q, k, v, mask=mask)
@@ -169,6 +172,19 @@ def test_the_attention_of_a_transformer(queries, keys, depth):
     want = scores.masked_fill(~seen, -torch.inf).softmax(-1) @ v.float().repeat_interleave(4, 1)
     for mask in ("causal", seen):
         assert_near(sk.scaled_dot_product_attention(q, k, v, mask=mask), want, 2**-7)
+
+
+def test_the_approximate_tanh_is_far_within_a_halfs_ulp():
+    """PTX promises only 2^-11. With one key, the lse is the score."""
+    count = 1 << 22
+    x = torch.cat([torch.linspace(-12, 12, count), torch.logspace(-30, 1, count)]).cuda()
+    q = torch.zeros(1, 1, len(x), 16, dtype=torch.float16, device="cuda")
+    options = {"score_mod": lambda s, b, h, i, j, x: sk.math.tanh(x[i]), "operands": (x,)}
+    _, got = sk.scaled_dot_product_attention(
+        q, q[:, :, :1], q[:, :, :1], **options, query_offset=0, return_lse=True
+    )
+    want = x.double().tanh()
+    assert ((got - want).abs() <= APPROXIMATION_ERROR * want.abs() + 1e-7).all()
 
 
 def test_float32_products_are_as_accurate_as_cublas():

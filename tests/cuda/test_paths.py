@@ -188,4 +188,4 @@ def test_attention_skips_and_sweeps_runs_of_tiles(backend, rng, launched, querie
     v[:, :, 256:8640] = np.nan  # a product with these, even by zeros, would show
     got = backend.run(sk.scaled_dot_product_attention, q, k, v, mask=mask)
     assert_equal(got, check_attention(backend, q, k, np.nan_to_num(v), mask=mask))
-    assert launched[:2] == ["mask_tiles", "attention"]
+    assert launched[:3] == ["tile_kinds", "live_spans", "attention"]

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from attention_variants import packed_documents
 from planning import (
     A100,
     GPUS,
@@ -214,14 +215,32 @@ def test_decoding_folds_the_heads_and_splits_the_keys(gpu):
 
 
 @each_gpu
-@pytest.mark.parametrize("mask_shape", [(4096,), (4096, 4096), (2, 1, 1, 4096)], ids=str)
-def test_prefill_needs_a_byte_for_each_tile_of_the_mask(gpu, mask_shape):
+@pytest.mark.parametrize(
+    ("mask", "batches", "queries"),
+    [
+        (flags(4096), 1, 1),
+        (flags(4096, 4096), 1, 4096),
+        (flags(2, 1, 1, 4096), 2, 1),
+        (lambda b, h, i, j: j <= i, 1, 4096),
+        (lambda b, h, i, j: j <= 100 * h, 16, 1),
+    ],
+)
+def test_prefill_needs_a_byte_for_each_tile_of_the_mask(gpu, mask, batches, queries):
     x = bf16(2, 16, 4096, 128)
-    plan = plan_of(gpu, attend, x, x, x, mask=torch.ones(mask_shape, dtype=torch.bool))
+    plan = plan_of(gpu, attend, x, x, x, mask=mask)
     tile = plan.launches[-1].arguments["TILE"]
-    *batches, queries, keys = (1, *mask_shape)
-    row_tiles = math.ceil(queries / tile.rows)
-    assert scratch_bytes(plan) == math.prod(batches) * row_tiles * keys // tile.keys
+    span_bytes, counter_bytes = 8, 8 * gpu.has_gluon
+    rows_of_tiles = batches * math.ceil(queries / tile.rows)
+    assert scratch_bytes(plan) == rows_of_tiles * (4096 // tile.keys + span_bytes) + counter_bytes
+
+
+def test_new_lengths_need_a_handful_of_variants():
+    variants = set()
+    for length in (*range(1, 300, 7), *range(300, 70_000, 997)):
+        x, documents = bf16(2, 8, length, 128), torch.empty(2, length, dtype=torch.int32)
+        plan = plan_of(H100, attend, x, x, x, **packed_documents(documents))
+        variants |= {variant_of(each) for each in plan.launches if "attention" in each.name}
+    assert len(variants) <= 6
 
 
 def test_a_large_product_never_takes_a_tile_that_l2_cannot_feed():
@@ -253,8 +272,13 @@ def test_a_residual_comes_by_tma_and_a_bias_does_not():
     [
         ((4, 16, 4001, 128), {}, ["hopper_attention"]),
         ((4, 16, 4001, 128), {"mask": "causal"}, ["elementwise", "hopper_attention"]),
-        ((4, 16, 4001, 128), {"mask": flags(4001)}, ["mask_tiles", "attention"]),
-        ((4, 16, 4001, 128), {"scale": -1.0}, ["attention"]),
+        (
+            (4, 16, 4001, 128),
+            {"mask": flags(4001)},
+            ["elementwise", "tile_kinds", "hopper_attention"],
+        ),
+        ((4, 16, 4001, 128), {"scale": -1.0}, ["hopper_attention"]),
+        ((4, 16, 4001, 128), {"score_mod": lambda s, b, h, i, j: -s}, ["hopper_attention"]),
         ((1, 1, 4001, 128), {}, ["attention", "merge_splits"]),
     ],
 )

@@ -13,7 +13,7 @@ def scaled_dot_product_attention(
     v: Array,
     *,
     scale: float | None = None,
-    mask: Array | str | None = None,
+    mask: Array | str | Callable[..., Any] | None = None,
     window_size: int = -1,
     sinks: Array | None = None,
     query_offset: int | None = None,
@@ -27,17 +27,26 @@ def scaled_dot_product_attention(
     q is (B, H, Lq, D), k is (B, Hkv, Lk, D) and v is (B, Hkv, Lk, Dv); H is a multiple of Hkv.
     Key positions j count from 0, and query positions i from `query_offset`, by default Lk - Lq.
 
-    `mask` is "causal", which keeps `j <= i`, or an array that broadcasts to (B, H, Lq, Lk): True
-    keeps, and floats are added. `window_size=w` also requires `abs(i - j) < w`. `sinks` gives each
-    head one more logit in the denominator. A row that keeps no key gives zeros. With `return_lse`
-    the result is `(out, lse)`, where lse is the log of each row's denominator.
+    `mask` is "causal", which keeps `j <= i`; an array that broadcasts to (B, H, Lq, Lk), where True
+    keeps and floats are added; or a function `mask(b, h, i, j, *operands)` that is true to keep.
+    `window_size=w` also requires `abs(i - j) < w`. Tiles that are wholly masked are skipped.
 
-    `score_mod` and `operands` are reserved, and raise NotImplementedError. `force_fused` is
-    accepted for MLX's sake: attention is always fused.
+    `score_mod(score, b, h, i, j, *operands)` gives a new value for each scaled score, before the
+    mask. `operands` are numbers, and arrays that the functions index: a negative index counts from
+    the end, and one still out of range is clamped.
+
+    `sinks` gives each head one more logit in the denominator. A row that keeps no key gives zeros.
+    With `return_lse` the result is `(out, lse)`, where lse is the log of each row's denominator.
+    `force_fused` is accepted for MLX's sake: attention is always fused.
 
     >>> q = k = np.zeros((1, 1, 2, 4))
     >>> sk.scaled_dot_product_attention(q, k, [[[[2.0], [4.0]]]], mask="causal").ravel()
     array([2., 3.])
+    >>> def in_document(b, h, i, j, document):
+    ...     return document[i] == document[j]
+    >>> v = [[[[2.0], [4.0]]]]
+    >>> sk.scaled_dot_product_attention(q, k, v, mask=in_document, operands=([0, 1],)).ravel()
+    array([2., 4.])
     """
     return attention(
         q, k, v, scale, mask, window_size, sinks, query_offset, score_mod, operands, return_lse

@@ -3,8 +3,10 @@
 An item is a few *strips* of the rows that read one key head. Everything is held transposed, with
 a query in each lane, so the softmax needs no step across lanes, and both products are the same
 register tile: scores = k @ q.T, then out.T += v.T @ weights. Each tile of keys and values is packed
-once for all the strips. A strip visits only the keys in its band, and skips a tile that the mask
-hides from it. Bound by the FMA units; the softmax adds about 8 / depth to their work.
+once for all the strips. A strip visits only the keys in its band, and the tiles that `tile_kinds`
+found live; only a mixed one is masked.
+
+Bound by the FMA units; the softmax adds about 8 / depth to their work.
 """
 
 import functools
@@ -12,11 +14,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from steelkit._cpu import softmax, tiles
+from steelkit._cpu import softmax, tile_kinds, tiles
 from steelkit._cpu.plan import FMAS_FOR_EACH_READ, MIN_TASK_WORK, Plan
+from steelkit._cpu.score_functions import Context, Functions, Rules, context_of, functions_of
 from steelkit._cpu.simd import (
     Index,
     Lanes,
+    Partial,
     Tensor,
     Value,
     Variable,
@@ -34,6 +38,8 @@ from steelkit._cpu.simd import (
 )
 from steelkit._cpu.softmax import QueryRows
 from steelkit._dtypes import DType
+from steelkit._expr.bounds import CLEAR, DEAD, MIXED
+from steelkit._expr.graph import Graph
 from steelkit._integers import ceil_div, round_up
 from steelkit._problems import AttentionProblem
 
@@ -65,6 +71,9 @@ def add_to(plan: Plan, problem: AttentionProblem) -> None:
     item_rows = setting.strip_rows * min(ceil_div(all_strips, 4 * plan.target.cores), _MAX_STRIPS)
     grid = (batch, key_heads, ceil_div(rows, item_rows))
     work = min(rows, item_rows) * keys * (depth + value_depth) // FMAS_FOR_EACH_READ + 1
+    kinds = None
+    if problem.has_mask:
+        kinds = tile_kinds.add_to(plan, problem, setting.strip_rows, _KEY_TILE)
     launch = attention(
         math.prod(grid),
         ceil_div(MIN_TASK_WORK, work),  # no coarser, since items differ so in their work
@@ -72,8 +81,10 @@ def add_to(plan: Plan, problem: AttentionProblem) -> None:
         (rows, item_rows, keys, problem.group),
         problem.band,
         problem.scale,
-        (problem.q, problem.k, problem.v, problem.mask, problem.sinks),
+        (problem.q, problem.k, problem.v, problem.mask, kinds, problem.sinks),
+        context_of(problem),
         (problem.out, problem.lse),
+        functions=functions_of(problem),
         setting=setting,
     )
     plan.launches.append(launch)
@@ -87,17 +98,20 @@ def attention(
     band: Sequence[Value],
     scale: Value,
     inputs: Sequence[Any],
+    context: Sequence[Any],
     outputs: Sequence[Any],
     *,
+    functions: Functions,
     setting: Setting,
 ) -> None:
     batch, key_head, number = unravel(item, grid)
-    (row_count, item_rows, keys, group), (q, k, v, mask, sinks) = sizes, inputs
+    (row_count, item_rows, keys, group), (q, k, v, mask, kinds, sinks) = sizes, inputs
     dtype, width, depth, value_depth, tile_rows, _ = setting
     rows = QueryRows(batch, key_head, group, band, keys)
     # Late rows come first: under a causal mask they are the longest tasks.
     first_row = (grid[-1] - 1 - number) * item_rows
     stop_row = smaller(first_row + item_rows, row_count)
+    rules = Rules(band, mask, functions, Context(context, batch))
     memory = _Memory.allocate(setting)
     key_tile = scratch(dtype, _KEY_TILE + tile_rows, tiles.padded(depth, dtype))
     value_tile = scratch(dtype, _KEY_TILE, tiles.padded(round_up(value_depth, tile_rows), dtype))
@@ -106,18 +120,28 @@ def attention(
         for index in loop(0, ceil_div(stop_row - first_row, setting.strip_rows)):
             top = first_row + index * setting.strip_rows
             height = smaller(setting.strip_rows, stop_row - top)
-            yield _Strip(setting, rows, top, height, _Memory(*(array[index] for array in memory)))
+            state = _Memory(*(array[index] for array in memory))
+            yield _Strip(setting, rules, rows, top, height, state)
+
+    def kind_of(strip: _Strip, origin: Value) -> Value:
+        if kinds is None:
+            return constant(CLEAR, DType.int8)
+        return strip.kind(kinds[batch, key_head], origin)
 
     for strip in strips():
         strip.begin(q, scale.to(dtype), sinks)
 
     start, stop = rows.seen_by_any(first_row, stop_row - 1)
     for tile_start in loop(start - start % _KEY_TILE, stop, _KEY_TILE):
-        count = smaller(_KEY_TILE, stop - tile_start)
-        tiles.pack(key_tile, k[batch, key_head, tile_start:], count, depth, width)
-        tiles.pack(value_tile, v[batch, key_head, tile_start:], count, value_depth, width)
-        for strip in strips():
-            strip.attend(tile_start, count, key_tile, value_tile, mask, band)
+        is_live = Variable(constant(kinds is None, DType.bool))
+        for strip in () if kinds is None else strips():
+            is_live.value |= kind_of(strip, tile_start) != DEAD
+        with when(is_live.value):
+            count = smaller(_KEY_TILE, stop - tile_start)
+            tiles.pack(key_tile, k[batch, key_head, tile_start:], count, depth, width)
+            tiles.pack(value_tile, v[batch, key_head, tile_start:], count, value_depth, width)
+            for strip in strips():
+                strip.attend(tile_start, count, key_tile, value_tile, kind_of(strip, tile_start))
 
     for strip in strips():
         strip.finish(*outputs)
@@ -130,6 +154,7 @@ class _Memory(NamedTuple):
     sums: Tensor  # of the weighted values
     peaks: Tensor
     totals: Tensor  # of the weights
+    heads: Tensor
     positions: Tensor
 
     @staticmethod
@@ -141,6 +166,7 @@ class _Memory(NamedTuple):
             scratch(dtype, _MAX_STRIPS, rows),
             scratch(dtype, _MAX_STRIPS, rows),
             scratch(DType.int32, _MAX_STRIPS, rows),
+            scratch(DType.int32, _MAX_STRIPS, rows),
         )
 
 
@@ -148,10 +174,16 @@ class _Strip:
     """As many rows as a register tile has lanes, and their running softmax."""
 
     def __init__(
-        self, setting: Setting, rows: QueryRows, top: Value, height: Value, state: _Memory
+        self,
+        setting: Setting,
+        rules: Rules,
+        rows: QueryRows,
+        top: Value,
+        height: Value,
+        state: _Memory,
     ) -> None:
         self._setting, self._rows, self._top, self._height = setting, rows, top, height
-        self._state = state
+        self._rules, self._state = rules, state
         self._lanes = Lanes(setting.width)
         self._offsets = range(0, setting.strip_rows, setting.width)
 
@@ -159,6 +191,7 @@ class _Strip:
         state, (dtype, width, depth, value_depth, tile_rows, _) = self._state, self._setting
         for lane in loop(0, self._setting.strip_rows):
             row = self._row(lane)
+            state.heads[lane].store(self._rows.head(row))
             state.positions[lane].store(self._rows.position(row))
             state.peaks[lane].store(softmax.sink_logit(sinks, self._rows.head(row), dtype))
         for offset in self._offsets:
@@ -168,39 +201,40 @@ class _Strip:
                 state.sums[column, offset].store(constant(0, dtype, width))
         self._pack_rows(state.queries, q, 0, depth, lambda query: query * scale)
 
+    def kind(self, kinds: Tensor, origin: Value) -> Value:
+        """Of the tile whose first key is number `origin`."""
+        kind: Value = kinds[self._top // self._setting.strip_rows, origin // _KEY_TILE].load()
+        return kind
+
     def attend(
-        self,
-        origin: Value,
-        count: Value,
-        keys: Tensor,
-        values: Tensor,
-        mask: Tensor | None,
-        band: Sequence[Value],
+        self, origin: Value, count: Value, keys: Tensor, values: Tensor, kind: Value
     ) -> None:
         """Take in the `count` packed keys and values, the first of which is number `origin`."""
         dtype, last_row = self._setting.dtype, self._top + self._height - 1
-        start, stop = self._rows.seen_by_any(self._top, last_row)
-        start, stop = larger(start - origin, 0), smaller(stop - origin, count)
+        band_start, band_stop = self._rows.seen_by_any(self._top, last_row)
+        first = Variable(larger(band_start - origin, 0))
+        end = Variable(where(kind == DEAD, 0, smaller(band_stop - origin, count)))
         scores = scratch(dtype, _KEY_TILE + self._setting.tile_rows, self._setting.strip_rows)
         biases = scratch(dtype, _KEY_TILE, self._setting.strip_rows)
+        has_mask = self._rules.mask is not None or self._rules.functions.mask is not None
+        if has_mask:
+            with when((kind == MIXED) & (first.value < end.value)):
+                self._find_biases(biases, origin, first.value, end.value)
+                first.value, end.value = self._kept_keys(biases, first.value, end.value)
 
+        start, stop = first.value, end.value
         with when(start < stop):
-            is_seen: Value | bool = True
-            if mask is not None:
-                to_bias = functools.partial(softmax.as_bias, mask.dtype)
-                self._pack_rows(biases[start:], mask, origin + start, stop - start, to_bias)
-                is_seen = self._keeps_any(biases, start, stop)
-            with when(is_seen):
-                self._score(scores, keys, start, stop)
-                if mask is not None:
-                    for key, offset, score in self._each(scores, start, stop):
-                        bias = biases[key, offset].load(self._lanes)
-                        scores[key, offset].store(softmax.add_bias(score, bias))
-                common_start, common_stop = self._rows.seen_by_all(self._top, last_row)
-                with when((origin + start < common_start) | (origin + stop > common_stop)):
-                    self._apply_band(scores, origin, start, stop, band)
-                fades = self._weigh(scores, start, stop)
-                self._add_values(scores, values, start, stop, fades)
+            self._score(scores, keys, start, stop)
+            self._modify(scores, origin, start, stop)
+            if has_mask:
+                for key, offset, score in self._each(scores, start, where(kind == MIXED, stop, 0)):
+                    bias = biases[key, offset].load(self._lanes)
+                    scores[key, offset].store(softmax.add_bias(score, bias))
+            common_start, common_stop = self._rows.seen_by_all(self._top, last_row)
+            with when((origin + start < common_start) | (origin + stop > common_stop)):
+                self._apply_band(scores, origin, start, stop)
+            fades = self._weigh(scores, start, stop)
+            self._add_values(scores, values, start, stop, fades)
 
     def finish(self, out: Tensor, lse: Tensor | None) -> None:
         state, setting = self._state, self._setting
@@ -231,11 +265,45 @@ class _Strip:
             for offset in self._offsets:
                 yield key, offset, tile[key, offset].load(self._lanes)
 
-    def _keeps_any(self, biases: Tensor, start: Value, stop: Value) -> Value:
-        keeps = Variable(constant(False, DType.bool, self._setting.width))
-        for _, _, bias in self._each(biases, start, stop):
-            keeps.value |= bias != -math.inf
-        return keeps.value.any()
+    def _for_rows(self, function: Graph) -> dict[int, Partial]:
+        """For each vector of the strip, the function with its rows given."""
+        context, state = self._rules.context, self._state
+        begun = context.begin(function)
+        return {
+            offset: begun.given(
+                context.rows(*(x[offset].load(self._lanes) for x in (state.heads, state.positions)))
+            )
+            for offset in self._offsets
+        }
+
+    def _find_biases(self, biases: Tensor, origin: Value, start: Value, stop: Value) -> None:
+        _, mask, functions, context = self._rules
+        if mask is not None:
+            to_bias = functools.partial(softmax.as_bias, mask.dtype)
+            self._pack_rows(biases[start:], mask, origin + start, stop - start, to_bias)
+        if functions.mask is not None:
+            by_offset = self._for_rows(functions.mask)
+            for key in loop(start, stop):
+                for offset, function in by_offset.items():
+                    [keeps] = function.results(context.keys(origin + key), self._setting.width)
+                    biases[key, offset].store(softmax.as_bias(DType.bool, keeps.to(biases.dtype)))
+
+    def _kept_keys(self, biases: Tensor, start: Value, stop: Value) -> tuple[Value, Value]:
+        """The range without the keys at its ends that no row keeps."""
+        first, end = Variable(stop), Variable(start)
+        for key, _, bias in self._each(biases, start, stop):
+            is_kept = (bias != -math.inf).any()
+            first.value = where(is_kept, smaller(first.value, key), first.value)
+            end.value = where(is_kept, key + 1, end.value)
+        return first.value, end.value
+
+    def _modify(self, scores: Tensor, origin: Value, start: Value, stop: Value) -> None:
+        _, _, functions, context = self._rules
+        if functions.score_mod is not None:
+            by_offset = self._for_rows(functions.score_mod)
+            for key, offset, score in self._each(scores, start, stop):
+                inputs = context.keys(origin + key) | context.scores(score)
+                scores[key, offset].store(*by_offset[offset].results(inputs, self._setting.width))
 
     def _score(self, scores: Tensor, keys: Tensor, start: Value, stop: Value) -> None:
         dtype, width, depth, _, tile_rows, tile_vectors = self._setting
@@ -248,10 +316,8 @@ class _Strip:
             for place, cell in tiles.cells(tile, scores[key:], width):
                 place.store(cell.value)
 
-    def _apply_band(
-        self, scores: Tensor, origin: Value, start: Value, stop: Value, band: Sequence[Value]
-    ) -> None:
-        lowest, highest = (limit.to(DType.int32) for limit in band)
+    def _apply_band(self, scores: Tensor, origin: Value, start: Value, stop: Value) -> None:
+        lowest, highest = (limit.to(DType.int32) for limit in self._rules.band)
         for key, offset, score in self._each(scores, start, stop):
             distance = (origin + key).to(DType.int32) - self._state.positions[offset].load(
                 self._lanes

@@ -3,7 +3,10 @@
 There are too few queries to fill the lanes, so vectors run along the head for both products, and
 along the keys for the softmax between them. Keys and values are read once, in place, for all the
 heads of a group. To feed many threads the keys are cut into *splits*, by the problem alone; each
-leaves its peak, total and sums, and `merge_splits` joins them in order. Bound by memory bandwidth.
+leaves its peak, total and sums, and `merge_splits` joins them in order. With so few rows,
+evaluating a mask is as cheap as bounding it, so that is how dead tiles are found.
+
+Bound by memory bandwidth.
 """
 
 import math
@@ -12,9 +15,11 @@ from typing import Any, NamedTuple
 
 from steelkit._cpu import softmax, tiles
 from steelkit._cpu.plan import Plan
+from steelkit._cpu.score_functions import Context, Functions, Rules, context_of, functions_of
 from steelkit._cpu.simd import (
     Index,
     Lanes,
+    Partial,
     Tensor,
     Value,
     Variable,
@@ -34,6 +39,7 @@ from steelkit._cpu.simd.target import Target
 from steelkit._cpu.simd.values import lane_numbers
 from steelkit._cpu.softmax import QueryRows
 from steelkit._dtypes import DType
+from steelkit._expr.graph import Graph
 from steelkit._integers import ceil_div, round_up
 from steelkit._problems import AttentionProblem
 
@@ -86,8 +92,10 @@ def add_to(plan: Plan, problem: AttentionProblem) -> None:
             problem.band,
             problem.scale,
             (problem.q, problem.k, problem.v, problem.mask),
+            context_of(problem),
             partials,
             None if partials else ending,
+            functions=functions_of(problem),
             setting=setting,
         )
     )
@@ -106,9 +114,11 @@ def decode(
     band: Sequence[Value],
     scale: Value,
     inputs: Sequence[Any],
+    context: Sequence[Any],
     partials: Tensor | None,
     ending: Sequence[Any],
     *,
+    functions: Functions,
     setting: Setting,
 ) -> None:
     """Without `partials` there is one split, and `ending` is as for `merge_splits`."""
@@ -119,14 +129,15 @@ def decode(
     height = smaller(setting.rows, row_count - first_row)
     start = first_key + split * split_keys
     stop = smaller(start + split_keys, rows.seen_by_any(first_row, first_row + height - 1)[1])
-    state = _Rows(setting, rows, first_row, height)
+    rules = Rules(band, mask, functions, Context(context, batch))
+    state = _Rows(setting, rules, rows, first_row, height)
 
     state.begin(q, scale.to(setting.dtype))
     for origin in loop(start, stop, _KEY_TILE):
         count = smaller(_KEY_TILE, stop - origin)
-        with when(state.find_biases(origin, count, mask, band)):
+        with when(state.find_biases(origin, count)):
             state.score(k[batch, key_head, origin:], count)
-            state.weigh(count)
+            state.weigh(origin, count)
             state.add_values(v[batch, key_head, origin:], count)
     for i in loop(0, height):
         index = rows.index(first_row + i)
@@ -141,7 +152,10 @@ def decode(
 class _Rows:
     """The running softmax of an item's rows. Past the last row, it repeats that one."""
 
-    def __init__(self, setting: Setting, rows: QueryRows, first: Value, height: Value) -> None:
+    def __init__(
+        self, setting: Setting, rules: Rules, rows: QueryRows, first: Value, height: Value
+    ) -> None:
+        self._rules = rules
         self._setting, self._rows, self._first, self._height = setting, rows, first, height
         dtype, width, depth, value_depth, count, _ = setting
         self._lanes = Lanes(width)
@@ -163,16 +177,19 @@ class _Rows:
             self._peaks[i].store(constant(-math.inf, dtype))
             self._totals[i].store(constant(0, dtype))
 
-    def find_biases(
-        self, origin: Value, count: Value, mask: Tensor | None, band: Sequence[Value]
-    ) -> Value:
+    def find_biases(self, origin: Value, count: Value) -> Value:
         """Note what to add to each score of a tile, and tell whether any key is seen."""
-        dtype, width, *_ = self._setting
+        (dtype, width, *_), (band, mask, functions, context) = self._setting, self._rules
         keeps = Variable(constant(False, DType.bool, width))
         for i in loop(0, self._setting.rows):
             index = self._index(i)
+            function = functions.mask and self._for_row(functions.mask, i)
             for key in loop(0, count, width):
-                self._biases[i, key].store(constant(0, dtype, width))
+                bias = constant(0, dtype, width)
+                if function:
+                    [kept] = function.results(context.keys(origin + key, width), width)
+                    bias = softmax.as_bias(DType.bool, kept.to(dtype))
+                self._biases[i, key].store(bias)
             if mask is not None:
                 for at, lanes in vectors(0, count, width):
                     value = mask[*index, origin + at].load(lanes).to(dtype)
@@ -202,15 +219,19 @@ class _Rows:
                 for j, cell in enumerate(cells):
                     self._products[i, first + j * run, 0].store(cell.value)
 
-    def weigh(self, count: Value) -> None:
-        dtype, width, *_ = self._setting
+    def weigh(self, origin: Value, count: Value) -> None:
+        (dtype, width, *_), (_, _, functions, context) = self._setting, self._rules
         for i in loop(0, self._setting.rows):
+            score_mod = functions.score_mod and self._for_row(functions.score_mod, i)
             old_peak = self._peaks[i].load()
             peaks, totals = Variable(old_peak.spread(width)), Variable(constant(0, dtype, width))
             for key in loop(0, count, width):
                 dots = tiles.sum_each(
                     [self._products[i, key + j, 0].load(self._lanes) for j in range(width)]
                 )
+                if score_mod:
+                    inputs = context.keys(origin + key, width) | context.scores(dots)
+                    [dots] = score_mod.results(inputs, width)
                 score = softmax.add_bias(dots, self._biases[i, key].load(self._lanes))
                 self._weights[i, key].store(score)
                 peaks.value = larger(score, peaks.value)
@@ -246,6 +267,10 @@ class _Rows:
 
     def _index(self, i: Index) -> tuple[Value, Value, Value]:
         return self._rows.index(self._first + smaller(i, self._height - 1))
+
+    def _for_row(self, function: Graph, i: Value) -> Partial:
+        context = self._rules.context
+        return context.begin(function).given(context.rows(*self._index(i)[1:]))
 
     def _add_columns(
         self, values: Tensor, sums: Tensor, count: Value, columns: Sequence[Lanes]

@@ -8,15 +8,15 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
 
 from steelkit import _debug
 from steelkit._cuda import versions
-from steelkit._cuda.kernels.functions import fast_divide, fast_exp2, hypot
+from steelkit._cuda.kernels import functions
+from steelkit._cuda.kernels.operands import Table
 from steelkit._cuda.plan import Function
 from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph, Node
-from steelkit._expr.primitives import FLOATING
+from steelkit._expr.primitives import ARITHMETIC, FLOATING
 
 # libdevice is within a few ulps over the whole range, which Triton's own exp, log and sin are not.
 _TEMPLATES = {name: f"libdevice.{name}({{all}})" for name in FLOATING} | {
@@ -48,8 +48,15 @@ _TEMPLATES = {name: f"libdevice.{name}({{all}})" for name in FLOATING} | {
 # Within 2e-5 in float32, a fiftieth of a half's ulp, and several times cheaper.
 _APPROXIMATIONS = {"divide": "{0} / {1}", "exp": f"fast_exp2({{0}} * {math.log2(math.e)})"}
 
+# Of a score only the absolute error matters, whereas elsewhere 1 + tanh(x) may cancel. A divisor
+# that a whole tile shares is inverted once, and a subnormal one may count as zero.
+_SCORE_APPROXIMATIONS = _APPROXIMATIONS | {"divide": "{0} * (1 / {1})", "tanh": "fast_tanh({0})"}
+
 # What an approximation may pass through: none of these turns a small error into a jump.
-_CONTINUOUS = {"add", "subtract", "multiply", "divide", "negative", "maximum", "minimum", "where"}
+_CONTINUOUS = {*ARITHMETIC, "divide", "tanh", "where"}
+
+# Triton 3.6 forgets the names of a tuple's fields on the way to a generated function.
+_BASE, _SHAPE, _STRIDES = map(Table._fields.index, ("base", "shape", "strides"))
 
 
 def triton_dtype(dtype: DType) -> Any:
@@ -67,12 +74,8 @@ def triton_function(function: Function, for_gluon: bool = False) -> Any:
     filename = f"<steelkit {name}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     namespace = {
+        **vars(functions),  # with `tl` and `libdevice`
         "__name__": "steelkit_generated",
-        "tl": tl,
-        "libdevice": libdevice,
-        "fast_divide": fast_divide,
-        "fast_exp2": fast_exp2,
-        "hypot": hypot,
         "language": versions.gluon("language") if for_gluon else tl,  # each has its own `full`
     }
     exec(compile(source, filename, "exec"), namespace)
@@ -81,18 +84,23 @@ def triton_function(function: Function, for_gluon: bool = False) -> Any:
 
 def _parameters_and_body(function: Function) -> str:
     graph = function.graph
-    exact = _exact_nodes(graph)
+    exact = _exact_nodes(function)
+    approximations = _SCORE_APPROXIMATIONS if function.gives_half_scores else _APPROXIMATIONS
     parameters = ", ".join(f"x{number}" for number in range(function.arity))
     lines = [f"({parameters}):"]
     for position, node in enumerate(graph.nodes):
-        lines.append(f"    v{position} = {_expression(graph, node, position in exact)}")
+        is_coarse = position not in exact and node.dtype is DType.float32
+        expression = _expression(graph, node, approximations if is_coarse else {})
+        lines.append(f"    v{position} = {expression}")
     results = "".join(f"v{output}, " for output in graph.outputs)
     return "\n".join([*lines, f"    return ({results})", ""])
 
 
-def _exact_nodes(graph: Graph) -> set[int]:
+def _exact_nodes(function: Function) -> set[int]:
     """All but the nodes that lead, by continuous steps, only to outputs that are halves."""
-    exact = {output for output in graph.outputs if not graph.nodes[output].dtype.is_half}
+    graph = function.graph
+    outputs = () if function.gives_half_scores else graph.outputs
+    exact = {output for output in outputs if not graph.nodes[output].dtype.is_half}
     for position, node in reversed(list(enumerate(graph.nodes))):
         is_final_rounding = node.op == "cast" and node.dtype.is_half and position in graph.outputs
         if position in exact or not (node.op in _CONTINUOUS or is_final_rounding):
@@ -100,21 +108,31 @@ def _exact_nodes(graph: Graph) -> set[int]:
     return exact
 
 
-def _expression(graph: Graph, node: Node, exact: bool) -> str:
+def _expression(graph: Graph, node: Node, approximations: dict[str, str]) -> str:
     arguments = [f"v{argument}" for argument in node.arguments]
     if node.op == "input":
         return f"x{int(node.value)}"
     if node.op == "constant":
         return _constant(node.value, node.dtype)
+    if node.op == "size":
+        return f"{arguments[0]}[{_SHAPE}][{int(node.value)}].to(tl.int32)"
+    if node.op == "lookup":
+        array, *indices = arguments
+        steps = [f"{index} * {array}[{_STRIDES}][{axis}]" for axis, index in enumerate(indices)]
+        return f"tl.load({' + '.join([f'{array}[{_BASE}]', *steps])})"
     if node.op == "cast":
         return _cast(arguments[0], graph.nodes[node.arguments[0]].dtype, node.dtype)
     if node.op == "negative" and node.dtype.is_float:
         return f"{arguments[0]} * -1.0"  # Triton 3.6 subtracts from zero, which gives no -0.0
-    template = _TEMPLATES[node.op]
-    if not exact and node.dtype is DType.float32:
-        template = _APPROXIMATIONS.get(node.op, template)
-        if node.op == "divide" and _is_one_plus_exponential(graph, node.arguments[1]):
-            template = "fast_divide({0}, {1})"
+    template = approximations.get(node.op, _TEMPLATES[node.op])
+    if (
+        approximations
+        and node.op == "divide"
+        and _is_one_plus_exponential(graph, node.arguments[1])
+    ):
+        template = "fast_divide({0}, {1})"
+    if node.op == "quotient" and _is_widened_int32(graph, node.arguments[0]):
+        template = "narrow_quotient({0}, {1})"
     # libdevice does not broadcast a scalar against a tile.
     broadcast = f"*tl.broadcast({', '.join(arguments)})" if len(arguments) == 2 else arguments[0]
     return template.format(*arguments, all=broadcast)
@@ -126,6 +144,13 @@ def _is_one_plus_exponential(graph: Graph, position: int) -> bool:
     terms = [graph.nodes[argument] for argument in node.arguments]
     has_one = any(term.op == "constant" and term.value == 1 for term in terms)
     return node.op == "add" and has_one and any(term.op in ("exp", "exp2") for term in terms)
+
+
+def _is_widened_int32(graph: Graph, position: int) -> bool:
+    """As a position is, to meet a Python int among the operands."""
+    node = graph.nodes[position]
+    is_widened = node.op == "cast" and node.dtype is DType.int64
+    return is_widened and graph.nodes[node.arguments[0]].dtype is DType.int32
 
 
 def _constant(value: float, dtype: DType) -> str:

@@ -70,7 +70,7 @@ def positional_arguments(launch: Launch) -> tuple[Any, ...]:
 
     def argument(name: str) -> Any:
         value = launch.arguments[name]
-        return map_leaves(Constant, value) if name.isupper() or value is None else value
+        return map_leaves(lambda x: Constant(x) if name.isupper() or x is None else x, value)
 
     return tuple(map(argument, launch.kernel.arg_names))
 

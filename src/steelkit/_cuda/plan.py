@@ -39,6 +39,7 @@ class Function:
 
     graph: Graph
     arity: int
+    gives_half_scores: bool = False  # which reach the user only through weights that are halves
 
 
 @dataclass(frozen=True)

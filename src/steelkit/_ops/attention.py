@@ -7,7 +7,7 @@ from typing import Any
 from steelkit._arrays.view import Operand, View, only_views
 from steelkit._expr.trace import trace
 from steelkit._expr.typing import specialise, type_of
-from steelkit._ops import checks
+from steelkit._ops import checks, score_functions
 from steelkit._ops.draft import Draft
 from steelkit._ops.program import call, optional
 from steelkit._problems import AttentionProblem
@@ -30,14 +30,14 @@ def attention(
     operands: Any,
     return_lse: bool,
 ) -> Any:
-    if score_mod is not None or callable(mask) or checks.operand_tuple(NAME, operands):
-        raise NotImplementedError(
-            f"{NAME}: score_mod, function masks and their operands are not supported; "
-            "pass the bias or mask as an array"
-        )
+    functions = None
+    if checks.operand_tuple(NAME, operands) or score_mod is not None or callable(mask):
+        functions = score_functions.trace_both(NAME, mask, score_mod, operands)
     causal = isinstance(mask, str)
     if causal and mask != "causal":
-        raise ValueError(f'{NAME}: mask must be "causal", an array or None, got {mask!r}')
+        raise ValueError(
+            f'{NAME}: mask must be "causal", an array, a function or None, got {mask!r}'
+        )
     window_size = checks.integer(NAME, "window_size", window_size)
     if window_size < 1 and window_size != -1:
         raise ValueError(f"{NAME}: window_size must be positive, or -1 for none, got {window_size}")
@@ -45,9 +45,9 @@ def attention(
         scale = checks.real(NAME, "scale", scale)
     if query_offset is not None:
         query_offset = checks.integer(NAME, "query_offset", query_offset)
-    arrays = (q, k, v, optional(None if causal else mask), optional(sinks))
-    options = (scale, causal, window_size, query_offset, bool(return_lse))
-    return call(NAME, _state_attention, arrays, (), options)
+    arrays = (q, k, v, optional(None if causal or callable(mask) else mask), optional(sinks))
+    options = (scale, causal, window_size, query_offset, bool(return_lse), functions)
+    return call(NAME, _state_attention, arrays, operands, options)
 
 
 def _state_attention(
@@ -59,6 +59,7 @@ def _state_attention(
     window_size: int,
     query_offset: int | None,
     return_lse: bool,
+    functions: score_functions.Traces | None,
 ) -> None:
     q, k, v, mask, sinks = arrays
     _check_shapes(q, k, v, sinks)
@@ -74,14 +75,19 @@ def _state_attention(
     out = draft.result((batch, heads, queries, v.shape[3]), dtype)
     lse = draft.result((batch, heads, queries), dtype.widened) if return_lse else None
     draft.structure = 2 if return_lse else None
+    graphs = score_functions.specialise_both(functions, operands, dtype.widened)
     if out.size == 0 or keys == 0:
         _state_no_keys(draft, out, lse, sinks)
         return
     scale = depth**-0.5 if scale is None else scale
-    band = _band(queries, keys, causal, window_size, query_offset)
-    draft.problems.append(
-        AttentionProblem(q, k, v, out, lse, dtype.widened, scale, band, mask, sinks)
+    offset = keys - queries if query_offset is None else query_offset
+    band = _band(queries, keys, causal, window_size, offset)
+    given = (tuple(operands), offset) if functions else ((), 0)
+    problem = AttentionProblem(
+        q, k, v, out, lse, dtype.widened, scale, band, mask, sinks, *graphs, *given
     )
+    score_functions.check_ranges(problem)
+    draft.problems.append(problem)
 
 
 def _check_shapes(q: View, k: View, v: View, sinks: View | None) -> None:
@@ -106,11 +112,8 @@ def _check_shapes(q: View, k: View, v: View, sinks: View | None) -> None:
         raise ValueError(f"sinks has shape {sinks.shape}, but q {q.shape} needs {q.shape[1:2]}")
 
 
-def _band(
-    queries: int, keys: int, causal: bool, window_size: int, query_offset: int | None
-) -> tuple[int, int]:
+def _band(queries: int, keys: int, causal: bool, window_size: int, offset: int) -> tuple[int, int]:
     """The least and the greatest `key - query row` that is kept."""
-    offset = keys - queries if query_offset is None else query_offset
     lowest, highest = -queries, keys
     if window_size > 0:
         lowest, highest = offset - window_size + 1, offset + window_size - 1

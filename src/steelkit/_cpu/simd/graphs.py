@@ -3,7 +3,8 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from steelkit._cpu.simd import elementary
 from steelkit._cpu.simd.values import Value, constant, intrinsic, larger, smaller, where
@@ -51,12 +52,40 @@ _RULES: dict[str, Callable[..., Value]] = {
 }
 
 
-def apply(graph: Graph, inputs: Sequence[Value], width: int) -> list[Value]:
+def apply(graph: Graph, inputs: Sequence[Any], width: int) -> list[Value]:
     """The graph's outputs as vectors. What depends on scalars alone is computed on scalars."""
-    return [output.spread(width) for output in graph.run(inputs, _emit)]
+    return Partial(graph).results(dict(enumerate(inputs)), width)
 
 
-def _emit(node: Node, arguments: list[Value]) -> Value:
+class Partial:
+    """A graph that is given its inputs, by number, a few at a time.
+
+    Each node is emitted as soon as it can be, so work that a loop does not affect stays outside it.
+    """
+
+    def __init__(self, graph: Graph, values: Mapping[int, Any] | None = None) -> None:
+        self.graph, self._values = graph, values or {}
+
+    def given(self, inputs: Mapping[int, Any]) -> "Partial":
+        values = dict(self._values)
+        for at, node in enumerate(self.graph.nodes):
+            if node.op == "input":
+                if node.value in inputs:
+                    values[at] = inputs[int(node.value)]
+            elif at not in values and all(argument in values for argument in node.arguments):
+                values[at] = _emit(node, [values[argument] for argument in node.arguments])
+        return Partial(self.graph, values)
+
+    def results(self, last_inputs: Mapping[int, Any], width: int) -> list[Value]:
+        values = self.given(last_inputs)._values
+        return [values[output].spread(width) for output in self.graph.outputs]
+
+
+def _emit(node: Node, arguments: list[Any]) -> Any:
+    if node.op == "size":
+        return arguments[0].shape[int(node.value)].to(node.dtype)
+    if node.op == "lookup":
+        return arguments[0].gather(arguments[1:])
     if node.op == "constant":
         return constant(node.value, node.dtype)
     if node.op == "cast":

@@ -97,9 +97,13 @@ class Place:
         if is_known(self._stride, -1):
             mask = None if valid is None else _reversed(lanes.mask())
             return _reversed(_load_adjacent(self._lane(width - 1), dtype, width, mask))
-        # One load for each lane: gather instructions are no faster, and on AMD much slower.
         picks = [lane if valid is None else smaller(lane, valid - 1) for lane in range(width)]
-        return from_lanes([_load_adjacent(self._lane(i), dtype, 1, None) for i in picks], width)
+        return _load_lanes([self._lane(pick) for pick in picks], dtype)
+
+
+def _load_lanes(pointers: Sequence[Pointer], dtype: DType) -> Value:
+    """One load for each: gather instructions are no faster, and on AMD much slower."""
+    return from_lanes([_load_adjacent(at, dtype, 1, None) for at in pointers], len(pointers))
 
 
 def _reversed(vector: Value) -> Value:
@@ -162,6 +166,27 @@ class Tensor:
         pointer = self.pointer.advanced((size - 1) * strides[axis], self.dtype)
         strides[axis] = -strides[axis]
         return Tensor(pointer, self.dtype, strides)
+
+
+class Table(NamedTuple):
+    """A whole array, in which each lane of a vector may look up another element."""
+
+    tensor: Tensor
+    shape: Sequence[Value]
+
+    def gather(self, indices: Sequence[Value]) -> Value:
+        pointer, dtype, offsets = self.tensor.pointer, self.tensor.dtype, []
+        for index, stride in zip(indices, self.tensor.strides, strict=True):
+            offset = index.convert("zext nneg", DType.int64) * stride
+            if offset.width == 1:
+                pointer = pointer.advanced(offset, dtype)
+            else:
+                offsets.append(offset)
+        if not offsets:
+            return Place(pointer, dtype, 0).load()
+        total = sum(offsets[1:], offsets[0])
+        pointers = (pointer.advanced(total.lane(lane), dtype) for lane in range(total.width))
+        return _load_lanes([*pointers], _stored_as(dtype)).to(dtype)
 
 
 class Uniform:

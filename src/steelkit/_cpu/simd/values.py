@@ -145,7 +145,7 @@ class Value:
         return self.across(operator.add)
 
     def any(self) -> Value:
-        return self.across(operator.or_)
+        return Value(DType.bool, 1, call(f"llvm.vector.reduce.or.{self.suffix}", "i1", self))
 
 
 Index: TypeAlias = Value | int

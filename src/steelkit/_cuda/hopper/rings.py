@@ -42,6 +42,11 @@ def allocate_blocks(descriptor, COUNT: gl.constexpr):
 
 
 @gluon.jit
+def allocate_words(COUNT: gl.constexpr):
+    return gl.allocate_shared_memory(gl.int32, [COUNT, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
 def allocate_wide_blocks(
     descriptor, COUNT: gl.constexpr, COLUMNS: gl.constexpr, TRANSPOSED: gl.constexpr
 ):
@@ -85,9 +90,16 @@ def claim_for_loads(ring, step, descriptors):
 
 @gluon.jit
 def fill(ring, step, descriptor, place):
-    """For a ring of one buffer."""
+    """For a ring whose only block is in its first buffer."""
     slot, full = claim_for_loads(ring, step, (descriptor,))
     tma_load(descriptor, place, full, ring.buffers[0].index(slot))
+
+
+@gluon.jit
+def set_word(ring, step, NUMBER: gl.constexpr, value):
+    """In a slot that has been claimed."""
+    word = gl.full([1], gl.cast(value, gl.int32), gl.int32, _everywhere(1))
+    ring.buffers[NUMBER].index(slot_of(ring, step)).store(word)
 
 
 @gluon.jit
@@ -102,6 +114,12 @@ def block_of(ring, step, NUMBER: gl.constexpr, TRANSPOSED: gl.constexpr):
         return block.permute((1, 0))
     else:
         return block
+
+
+@gluon.jit
+def word_of(ring, step, NUMBER: gl.constexpr):
+    word = ring.buffers[NUMBER].index(slot_of(ring, step))
+    return gl.max(word.load(_everywhere(gl.num_warps())), 0)
 
 
 @gluon.jit
@@ -124,6 +142,12 @@ def slot_of(ring, step):
 @gluon.jit
 def _phase_of(ring, step):
     return (gl.cast(step, gl.uint32) // ring.buffers[0].shape[0] & 1).to(gl.int32)
+
+
+@gluon.constexpr_function
+def _everywhere(warps):
+    """The layout of one element that every thread holds."""
+    return gl.BlockedLayout([1], [32], [warps], [0])
 
 
 @gluon.constexpr_function

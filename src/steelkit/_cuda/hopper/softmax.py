@@ -34,7 +34,7 @@ _READ_VOTE = gl.constexpr("selp.s32 $0, 1, 0, raised; }")
 class Units(NamedTuple):
     scale: Any
     binary: Any  # the scale times log2(e)
-    exact: Any  # the power of two above that
+    exact: Any  # the power of two below that, with which no score overflows
 
 
 class Rows(NamedTuple):
@@ -70,8 +70,7 @@ def take_in(rows, sums, scores, units):
         moves = gl.convert_layout(gl.max(overflows, 1), peak.type.layout, assert_trivial=True) > 0
         peak = gl.where(moves, gl.maximum(peak, gl.max(scores, 1)), peak)
         block = _weigh(scores, finite_peak(peak), units, sums.shape[1], block.weights.dtype)
-        old_origin = _unit_and_origin(rows.peak, units)[1]
-        shrink = fast_exp2(old_origin - _unit_and_origin(finite_peak(peak), units)[1])
+        shrink = _shrink(rows.peak, finite_peak(peak), units)
         sums *= _column(shrink, sums)
         total *= _column(shrink, total)
     return Rows(peak, total + block.total, sums, block.weights)
@@ -94,6 +93,14 @@ def _weigh(scores, peak, units, VALUE_DEPTH: gl.constexpr, DTYPE: gl.constexpr):
     # Or the conversions would be put off until after `take_in`'s branch, and not hide behind exp2.
     halves = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [halves], halves.dtype, False, 2)
     return _Block(halves, gl.sum(gl.sum(by_thread, 3), 1))
+
+
+@gluon.jit
+def _shrink(old_peak, peak, units):
+    """What the weights so far are to be multiplied by."""
+    old_unit, old_origin = _unit_and_origin(old_peak, units)
+    unit, origin = _unit_and_origin(peak, units)
+    return fast_exp2(gl.where(old_unit == unit, old_origin - origin, (old_peak - peak) * unit))
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""How a feeder picks its next tile, and tells its teams of it in a *ticket* of a few ints.
+"""How a program picks its next tile, and tells its teams of it in a *ticket* of a few ints.
 
 Tiles of equal work are dealt out in turn. Unequal ones are drawn from a counter, so that programs
 end together. Which program takes a tile does not affect its bits.
@@ -8,17 +8,24 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from steelkit._cuda.hopper.barriers import arrive
-from steelkit._cuda.hopper.rings import claim, make_ring, release, slot_of, wait_for
+from steelkit._cuda.hopper.rings import (
+    allocate_words,
+    claim,
+    make_ring,
+    release,
+    set_word,
+    wait_for,
+    word_of,
+)
 
 _STAGES = gl.constexpr(4)
 
 
 @gluon.jit
 def make_tickets(FIELDS: gl.constexpr, READING_WARPS: gl.constexpr):
-    LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     fields = ()
     for _ in gl.static_range(FIELDS):
-        fields = fields + (gl.allocate_shared_memory(gl.int32, [_STAGES, 1], LAYOUT),)
+        fields = fields + (allocate_words(_STAGES),)
     return make_ring(fields, READING_WARPS)
 
 
@@ -35,21 +42,15 @@ def next_tile(number, counter):
 def post_ticket(tickets, lap, fields):
     slot = claim(tickets, lap)
     for number in gl.static_range(len(fields)):
-        value = gl.full([1], gl.cast(fields[number], gl.int32), gl.int32, _everywhere(1))
-        tickets.buffers[number].index(slot).store(value)
+        set_word(tickets, lap, number, fields[number])
     arrive(tickets.full, slot)
 
 
 @gluon.jit
 def read_ticket(tickets, lap):
     wait_for(tickets, lap)
-    slot = slot_of(tickets, lap)
-    fields = [gl.max(x.index(slot).load(_everywhere(gl.num_warps())), 0) for x in tickets.buffers]
+    fields = ()
+    for number in gl.static_range(len(tickets.buffers)):
+        fields = fields + (word_of(tickets, lap, number),)
     release(tickets, lap)
     return fields
-
-
-@gluon.constexpr_function
-def _everywhere(warps):
-    """The layout of one element that every thread holds."""
-    return gl.BlockedLayout([1], [32], [warps], [0])

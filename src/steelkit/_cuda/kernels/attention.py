@@ -17,7 +17,14 @@ import triton
 import triton.language as tl
 
 from steelkit._cuda.kernels.functions import fast_exp2
-from steelkit._cuda.kernels.mask_tiles import CLEAR, MIXED
+from steelkit._cuda.kernels.key_tiles import (
+    CLEAR,
+    LOOKAHEAD,
+    MIXED,
+    consult,
+    reach_of_band,
+    share_of_reach,
+)
 from steelkit._cuda.kernels.matrices import (
     Arithmetic,
     banded,
@@ -32,10 +39,10 @@ from steelkit._cuda.kernels.operands import (
     below,
     digits,
     load,
-    locate,
     store,
 )
 from steelkit._cuda.kernels.overlap import follow_earlier_kernels
+from steelkit._cuda.kernels.scores import ScoreFunctions, mask_values, masked, modified
 from steelkit._cuda.kernels.softmax import (
     LOG2_E,
     Softmax,
@@ -43,8 +50,6 @@ from steelkit._cuda.kernels.softmax import (
     finite_peak,
     fold_rows,
 )
-
-_LOOKAHEAD = tl.constexpr(128)  # the longest run of like tiles that is taken in one sweep
 
 
 class AttentionTile(NamedTuple):
@@ -55,7 +60,6 @@ class AttentionTile(NamedTuple):
     whole_depth: bool  # else the depth is taken in slices
     k_transposed: bool
     v_transposed: bool
-    scales_scores: bool  # else the scale is positive, and is left to the exponent
 
 
 class _Work(NamedTuple):
@@ -66,8 +70,7 @@ class _Work(NamedTuple):
     head: object  # the batch indices of k and v
     first_column: object
     lengths: object
-    band: object
-    scale: object
+    rules: object
     unit: object
 
 
@@ -76,14 +79,12 @@ def attention(
     q,
     k,
     v,
-    mask,
-    kinds,
+    survey,
     out,
     extras,
     partial,
     lengths,
-    band,
-    scale,
+    rules,
     unit,
     stacks,
     stacks_together,
@@ -91,6 +92,7 @@ def attention(
     column_tiles,
     TILE: AttentionTile,
     ARITHMETIC: Arithmetic,
+    FUNCTIONS: ScoreFunctions,
 ):
     follow_earlier_kernels()
     # The last rows go first: under a causal band they have the most keys.
@@ -101,7 +103,7 @@ def attention(
     batch, stack = digits(flat_stack, (lengths.stacks,))
     row_tile = row_tiles - 1 - tiles_from_end
     first_row = row_tile * TILE.rows
-    rows = fold_rows(batch, stack, first_row, lengths, TILE.rows)
+    rows = fold_rows(batch, stack, along(first_row, TILE.rows, 0), lengths)
 
     if isinstance(q, tl.tensor_descriptor):
         queries = load_block(q, (batch, stack), first_row, 0, TILE.rows, TILE.depth, False)
@@ -111,31 +113,32 @@ def attention(
         queries = q
     key_head = stack // lengths.stacks_per_key_head
     first_column = column_tile * TILE.value_depth
-    scale = scale.to(ARITHMETIC.accumulator)
     unit = unit.to(ARITHMETIC.accumulator)
-    work = _Work(queries, rows, (batch, key_head), first_column, lengths, band, scale, unit)
+    work = _Work(queries, rows, (batch, key_head), first_column, lengths, rules, unit)
     softmax = Softmax(
         tl.full((TILE.rows,), float("-inf"), ARITHMETIC.accumulator),
         tl.zeros((TILE.rows,), ARITHMETIC.accumulator),
         tl.zeros((TILE.rows, TILE.value_depth), ARITHMETIC.accumulator),
     )
 
-    first, first_clear, stop_clear, stop = key_tiles(row_tile, split, splits, lengths, band, TILE)
-    if mask is None:
+    reach = reach_of_band(row_tile, lengths, rules.band, TILE.rows, TILE.keys)
+    if survey is None:
+        first, first_clear, stop_clear, stop = share_of_reach(reach, split, splits)
         for tile in range(first_clear, stop_clear):
-            softmax = _attend(softmax, work, k, v, mask, tile, TILE, ARITHMETIC, False)
+            softmax = _attend(softmax, work, k, v, tile, TILE, ARITHMETIC, FUNCTIONS, False)
         clear_count = stop_clear - first_clear
         for edge in range(first, stop - clear_count):
             tile = tl.where(edge < first_clear, edge, edge + clear_count)
-            softmax = _attend(softmax, work, k, v, mask, tile, TILE, ARITHMETIC, True)
+            softmax = _attend(softmax, work, k, v, tile, TILE, ARITHMETIC, FUNCTIONS, True)
     else:
-        own_kinds = locate(kinds, (Positions((batch, stack, row_tile), True),))
-        while first < stop:
-            kind, end = _run_of_tiles(own_kinds, first, first_clear, stop_clear, stop)
-            for tile in range(first, tl.where(kind == CLEAR, end, first)):
-                softmax = _attend(softmax, work, k, v, mask, tile, TILE, ARITHMETIC, False)
-            for tile in range(first, tl.where(kind == MIXED, end, first)):
-                softmax = _attend(softmax, work, k, v, mask, tile, TILE, ARITHMETIC, True)
+        kinds, reach = consult(survey, (batch, stack, row_tile), reach)
+        first = reach.first + split  # splits take tiles in turn, as the live ones may lie together
+        while first < reach.stop:
+            kind, end = _run_of_tiles(kinds, first, splits, reach)
+            for tile in range(first, tl.where(kind == CLEAR, end, first), splits):
+                softmax = _attend(softmax, work, k, v, tile, TILE, ARITHMETIC, FUNCTIONS, False)
+            for tile in range(first, tl.where(kind == MIXED, end, first), splits):
+                softmax = _attend(softmax, work, k, v, tile, TILE, ARITHMETIC, FUNCTIONS, True)
             first = end
 
     columns = below(along(first_column, TILE.value_depth, 1), lengths.value_depth)
@@ -151,31 +154,14 @@ def attention(
 
 
 @triton.jit
-def key_tiles(row_tile, split, splits, lengths, band, TILE: AttentionTile):
-    """The range of key tiles that the band lets some row see, and inside it those that all see."""
-    first_query = row_tile * TILE.rows // lengths.fold
-    last_query = (tl.minimum((row_tile + 1) * TILE.rows, lengths.rows) - 1) // lengths.fold
-    lowest, highest = band
-    first = _clamp(first_query + lowest, 0, lengths.keys) // TILE.keys
-    stop = tl.cdiv(_clamp(last_query + highest + 1, 0, lengths.keys), TILE.keys)
-    share = tl.cdiv(tl.maximum(stop - first, 0), splits)
-    first += split * share
-    stop = _clamp(stop, first, first + share)
-
-    first_clear = tl.cdiv(_clamp(last_query + lowest, 0, lengths.keys), TILE.keys)
-    first_clear = _clamp(first_clear, first, stop)
-    stop_clear = _clamp(first_query + highest + 1, 0, lengths.keys) // TILE.keys
-    return first, first_clear, _clamp(stop_clear, first_clear, stop), stop
-
-
-@triton.jit
-def _run_of_tiles(kinds, first, first_clear, stop_clear, stop):
+def _run_of_tiles(kinds, first, step, reach):
     """The kind of tile `first`, and where the run of that kind ends."""
-    tile = first + tl.arange(0, _LOOKAHEAD)
-    found = tl.load(kinds + tile, tile < stop, other=-1).to(tl.int32)
-    found = tl.minimum(found, tl.where((tile >= first_clear) & (tile < stop_clear), CLEAR, MIXED))
+    tile = first + tl.arange(0, LOOKAHEAD) * step
+    found = tl.load(kinds + tile, tile < reach.stop, other=-1).to(tl.int32)
+    is_whole = (tile >= reach.first_clear) & (tile < reach.stop_clear)
+    found = tl.minimum(found, tl.where(is_whole, CLEAR, MIXED))
     kind = tl.sum(tl.where(tile == first, found, 0))
-    return kind, tl.min(tl.where(found == kind, first + _LOOKAHEAD, tile))
+    return kind, tl.min(tl.where(found == kind, first + LOOKAHEAD * step, tile))
 
 
 @triton.jit
@@ -184,17 +170,20 @@ def _attend(
     work,
     k,
     v,
-    mask,
     tile,
     TILE: AttentionTile,
     ARITHMETIC: Arithmetic,
+    FUNCTIONS: ScoreFunctions,
     MASKED: tl.constexpr,
 ):
     """Take one more tile of keys into the softmax."""
     first_key = tile * TILE.keys
+    key = along(first_key, TILE.keys, 1)
     scores = _scores(work, k, first_key, TILE, ARITHMETIC)
+    scores = modified(scores, work.rules, work.rows, key, (), FUNCTIONS)
     if MASKED:
-        scores = _mask_scores(scores, work, mask, first_key)
+        scores = _hide_unseen(scores, work, key, FUNCTIONS)
+    scores = hide_origin(scores)
 
     peak = tl.maximum(softmax.peak, tl.max(scores, 1))
     origin = finite_peak(peak)
@@ -221,7 +210,7 @@ def _scores(work, k, first_key, TILE: AttentionTile, ARITHMETIC: Arithmetic):
                 k, work.head, first, first_key, TILE.depth, TILE.keys, TILE.k_transposed
             )
             scores = multiply_add(queries, keys, scores, ARITHMETIC)
-    return scores * work.scale if TILE.scales_scores else scores
+    return scores
 
 
 @triton.jit
@@ -231,22 +220,11 @@ def _load_queries(q, rows, first, lengths, TILE: AttentionTile):
 
 
 @triton.jit
-def _mask_scores(scores, work, mask, first_key):
-    """-inf where a key is unseen, by selection and not addition, which would keep a NaN."""
-    key = along(first_key, scores.shape[1], 1)
+def _hide_unseen(scores, work, key, FUNCTIONS: ScoreFunctions):
+    rules = work.rules
+    if rules.mask is not None or FUNCTIONS.mask is not None:
+        scores = masked(scores, mask_values(rules, work.rows, key, (), work.lengths, FUNCTIONS))
     query = work.rows.indices[2]
-    lowest, highest = work.band
-    seen = (key >= query + lowest) & (key <= tl.minimum(query + highest, work.lengths.keys - 1))
-    if mask is not None:
-        values = load(mask, (work.rows, below(key, work.lengths.keys)))
-        if values.dtype.is_floating():
-            scores += values.to(scores.dtype)
-            seen &= values != float("-inf")
-        else:
-            seen &= values
-    return hide_origin(tl.where(seen, scores, float("-inf")))
-
-
-@triton.jit
-def _clamp(value, least, greatest):
-    return tl.minimum(tl.maximum(value, least), greatest)
+    lowest, highest = rules.band
+    last = tl.minimum(query + highest, work.lengths.keys - 1)
+    return masked(scores, (key >= query + lowest) & (key <= last))

@@ -14,6 +14,14 @@ def hypot(x, y):
 
 
 @triton.jit
+def narrow_quotient(x, y):
+    """Of int64s, where x fits int32. A 64-bit division is a call, which spills a whole tile."""
+    fits = y.to(tl.int32) == y
+    quotient = x.to(tl.int32) // tl.where(fits, y, 1).to(tl.int32)
+    return tl.where(fits, quotient.to(tl.int64), -(x == -y).to(tl.int64))
+
+
+@triton.jit
 def fast_exp2(x):
     """In float32 one instruction, as it flushes subnormal results."""
     if x.dtype == tl.float32:
@@ -22,6 +30,11 @@ def fast_exp2(x):
         )
     else:
         return tl.exp2(x)
+
+
+@triton.jit
+def fast_tanh(x):
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1)
 
 
 @triton.jit

@@ -15,6 +15,14 @@ class Strided(NamedTuple):
     strides: Any  # a tuple for each group: empty, or left off the end, if it is all broadcast
 
 
+class Table(NamedTuple):
+    """A whole array, for a user's function to index."""
+
+    base: Any
+    shape: Any
+    strides: Any
+
+
 class Positions(NamedTuple):
     """Where a program is in one group of axes."""
 

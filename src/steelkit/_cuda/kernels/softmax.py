@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from steelkit._cuda.kernels.operands import Positions, along, load, store
+from steelkit._cuda.kernels.operands import Positions, load, store
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -39,9 +39,8 @@ class Extras(NamedTuple):
 
 
 @triton.jit
-def fold_rows(batch, stack, first, lengths, ROWS: tl.constexpr):
-    """The batch, head and query of ROWS rows from `first`."""
-    row = along(first, ROWS, 0)
+def fold_rows(batch, stack, row, lengths):
+    """The batch, head and query of some rows of a stack."""
     head = stack * lengths.fold + row % lengths.fold
     return Positions((batch, head, row // lengths.fold), row < lengths.rows)
 

@@ -1,14 +1,12 @@
-"""Plans for an AttentionProblem: sort the mask's tiles, attend, and merge the splits."""
+"""Plans for an AttentionProblem: survey the mask, attend, and merge the splits."""
 
 import math
 
 from steelkit._arrays.view import View
 from steelkit._cuda.hardware import Hardware
 from steelkit._cuda.kernels.attention import AttentionTile, attention
-from steelkit._cuda.kernels.mask_tiles import mask_tiles
 from steelkit._cuda.kernels.matrices import Arithmetic, Matrices
 from steelkit._cuda.kernels.merge_splits import merge_splits
-from steelkit._cuda.kernels.operands import Strided
 from steelkit._cuda.kernels.softmax import Softmax
 from steelkit._cuda.plan import Descriptor, Launch, Plan
 from steelkit._cuda.planners import attention_arguments as shared
@@ -24,7 +22,7 @@ from steelkit._cuda.planners.matrices import (
     needs_column_major,
 )
 from steelkit._cuda.planners.operands import divisor, dtype_names, extent, strided, vector_width
-from steelkit._dtypes import DType
+from steelkit._cuda.planners.survey import plan_survey
 from steelkit._integers import ceil_div
 from steelkit._problems import AttentionProblem
 
@@ -37,14 +35,12 @@ def plan_attention(plan: Plan, problem: AttentionProblem) -> None:
         return
     arithmetic = _arithmetic(problem, plan.hardware)
     tiling = attention_tiles.choose_tiling(problem, arithmetic, plan.hardware)
-    q, mask, splits = problem.q, problem.mask, tiling.splits
+    q, splits = problem.q, tiling.splits
     batch, heads, queries, depth = q.shape
     value_depth = problem.v.shape[3]
     k_t, v = _keys_and_values(plan, problem, arithmetic, tiling)
 
-    adds_mask = mask is not None and mask.dtype.is_float
-    scales_scores = adds_mask or not shared.scale_is_foldable(problem)
-    unit = 1.0 if scales_scores else float(problem.scale)
+    unit = shared.exponent_scale(problem) or 1.0
     partial = _partial_softmax(plan, problem, splits) if splits > 1 else None
     stacks, column_tiles = batch * heads // tiling.fold, ceil_div(value_depth, tiling.value_depth)
     stacks_together = shared.heads_together(problem) // tiling.fold
@@ -59,14 +55,12 @@ def plan_attention(plan: Plan, problem: AttentionProblem) -> None:
         "q": blocks_of(q, tiling.rows, tiling.depth) if takes_block else strided(q, ROW_AXES, 1),
         "k": blocks_of(k_t, tiling.depth, tiling.keys),
         "v": blocks_of(v, tiling.keys, tiling.value_depth),
-        "mask": mask and strided(mask, ROW_AXES, 1),
-        "kinds": mask and _plan_mask_tiles(plan, problem, mask, tiling),
+        "survey": plan_survey(plan, problem, tiling.fold, tiling.rows, tiling.keys),
         "out": None if partial else strided(problem.out, ROW_AXES, 1),
         "extras": None if partial else shared.extras(problem),
         "partial": partial,
         "lengths": shared.lengths(problem, tiling.fold),
-        "band": problem.band,
-        "scale": float(problem.scale),
+        "rules": shared.rules(problem),
         "unit": unit,
         "stacks": stacks,
         "stacks_together": min(stacks_together, stacks),
@@ -80,9 +74,9 @@ def plan_attention(plan: Plan, problem: AttentionProblem) -> None:
             whole_depth,
             is_transposed(k_t),
             is_transposed(v),
-            scales_scores,
         ),
         "ARITHMETIC": arithmetic,
+        "FUNCTIONS": shared.functions(problem),
     }
     programs = stacks * ceil_div(queries * tiling.fold, tiling.rows) * splits * column_tiles
     traits = f"{dtype_names([q, k_t, v])}_{tiling.rows}x{tiling.keys}x{tiling.depth}"
@@ -120,33 +114,6 @@ def _partial_softmax(plan: Plan, problem: AttentionProblem, splits: int) -> Soft
         strided(total, ROW_AXES, 1, hints=False),
         strided(weighted, ROW_AXES, 1, 1),
     )
-
-
-def _plan_mask_tiles(
-    plan: Plan, problem: AttentionProblem, mask: View, tiling: AttentionTiling
-) -> Strided:
-    """The kind of each tile, over just the axes on which the mask varies."""
-    batch, heads, queries, keys = mask.shape
-    by_batch, by_head, by_query, _ = mask.strides
-    by_row = by_query or (by_head and tiling.fold > 1)
-    shape = (
-        batch if by_batch else 1,
-        heads // tiling.fold if by_head else 1,
-        ceil_div(queries * tiling.fold, tiling.rows) if by_row else 1,
-        ceil_div(keys, tiling.keys),
-    )
-    kinds = plan.allocate(shape, DType.int8)
-    arguments = {
-        "mask": strided(mask, ROW_AXES, 1),
-        "kinds": kinds,
-        "kinds_shape": shape,
-        "lengths": shared.lengths(problem, tiling.fold),
-        "ROWS": tiling.rows,
-        "KEYS": tiling.keys,
-    }
-    traits = f"{mask.dtype.short_name}_{tiling.rows}x{tiling.keys}"
-    plan.launches.append(Launch(mask_tiles, traits, math.prod(shape), arguments))
-    return strided(kinds, 3, hints=False)
 
 
 def _plan_merge(

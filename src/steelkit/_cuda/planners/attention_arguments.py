@@ -1,7 +1,10 @@
 """What the plans for attention's kernels share."""
 
+from steelkit._cuda.kernels.scores import Rules, ScoreFunctions
 from steelkit._cuda.kernels.softmax import Extras, Lengths
-from steelkit._cuda.planners.operands import divisor, extent, strided, vector_width
+from steelkit._cuda.plan import Function
+from steelkit._cuda.planners.operands import divisor, extent, strided, table, vector_width
+from steelkit._expr.bounds import KEY
 from steelkit._integers import ceil_div
 from steelkit._problems import AttentionProblem
 
@@ -14,9 +17,31 @@ _CACHED_BYTES = 16 << 20  # of keys and values, for the heads that are worked on
 _FOLDABLE_SCALES = (1e-30, 1e30)
 
 
-def scale_is_foldable(problem: AttentionProblem) -> bool:
+def exponent_scale(problem: AttentionProblem) -> float | None:
+    """The scale, if it can be left to the exponent."""
     least, greatest = _FOLDABLE_SCALES
-    return least < problem.scale < greatest
+    adds_mask = problem.mask is not None and problem.mask.dtype.is_float
+    is_foldable = least < problem.scale < greatest and not adds_mask and not problem.score_mod
+    return float(problem.scale) if is_foldable else None
+
+
+def rules(problem: AttentionProblem) -> Rules:
+    return Rules(
+        problem.band,
+        None if exponent_scale(problem) else float(problem.scale),
+        problem.mask and strided(problem.mask, ROW_AXES, 1),
+        (problem.query_offset, 0),
+        tuple(map(table, problem.operands)),
+    )
+
+
+def functions(problem: AttentionProblem) -> ScoreFunctions:
+    mask, score_mod = problem.mask_function, problem.score_mod
+    arity = KEY + 1 + len(problem.operands)
+    return ScoreFunctions(
+        mask and Function(mask, arity),
+        score_mod and Function(score_mod, arity + 1, gives_half_scores=problem.out.dtype.is_half),
+    )
 
 
 def keys_reached(problem: AttentionProblem) -> int:

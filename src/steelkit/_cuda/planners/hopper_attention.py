@@ -19,6 +19,8 @@ from steelkit._cuda.planners.matrices import (
     reaches_tma,
 )
 from steelkit._cuda.planners.operands import dtype_names, power_of_two_above
+from steelkit._cuda.planners.score_parts import cut_parts
+from steelkit._cuda.planners.survey import plan_survey
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
 from steelkit._problems import AttentionProblem
@@ -45,8 +47,6 @@ def choose_tiling(problem: AttentionProblem, hardware: Hardware) -> HopperTiling
         and q.dtype is k.dtype is v.dtype
         and q.dtype.is_half
         and head <= _MAX_DEPTH
-        and problem.mask is None
-        and shared.scale_is_foldable(problem)
         and can_describe(q, hardware)
         and reaches_tma(k, reuse, hardware)
         and reaches_tma(v, reuse, hardware)
@@ -67,7 +67,9 @@ def _count_tiles(problem: AttentionProblem) -> int:
 
 
 def plan_hopper_attention(plan: Plan, problem: AttentionProblem, tiling: HopperTiling) -> None:
-    from steelkit._cuda.hopper.attention import Crew, Schedule, hopper_attention
+    from steelkit._cuda.hopper.attention import Crew, hopper_attention
+    from steelkit._cuda.hopper.attention_feed import Schedule
+    from steelkit._cuda.hopper.scores import Parts
     from steelkit._cuda.hopper.softmax import Units
 
     q, out, hardware = problem.q, problem.out, plan.hardware
@@ -81,24 +83,29 @@ def plan_hopper_attention(plan: Plan, problem: AttentionProblem, tiling: HopperT
 
     tiles, (lowest, highest) = _count_tiles(problem), problem.band
     sees_all = lowest <= 1 - queries and highest >= v.shape[2] - 1
-    is_even = sees_all or tiles <= hardware.processors
+    is_even = (sees_all and not problem.has_mask) or tiles <= hardware.processors
     counter = () if is_even else (plan_zeros(plan, (1,), DType.int64),)
     groups = ceil_div(batch * heads, shared.heads_together(problem))
-    binary_scale = problem.scale * math.log2(math.e)
+    scale = shared.exponent_scale(problem) or 1.0
+    binary_scale = scale * math.log2(math.e)
     layouts = is_transposed(k_t), is_transposed(v)
     staged = min(value_depth // slice_width, 2)
+    functions, parts = cut_parts(shared.functions(problem), len(problem.operands))
     arguments = {
         "q": Descriptor(q, (WARPGROUP_ROWS, depth)),
         "k": matrices_argument(k_t, (depth, tiling.keys), hardware, use_tma=True),
         "v": matrices_argument(v, (tiling.keys, value_depth), hardware, use_tma=True),
+        "survey": plan_survey(plan, problem, 1, _ROWS, tiling.keys),
         "out": Descriptor(out, (WARPGROUP_ROWS, slice_width)),
         "extras": shared.extras(problem),
         "schedule": Schedule(batch * heads, ceil_div(batch * heads, groups), tiles, counter),
         "lengths": shared.lengths(problem, fold=1),
-        "band": problem.band,
-        "units": Units(problem.scale, binary_scale, 2.0 ** math.ceil(math.log2(binary_scale))),
-        "TILE": AttentionTile(_ROWS, tiling.keys, depth, value_depth, True, *layouts, False),
+        "rules": shared.rules(problem),
+        "units": Units(scale, binary_scale, 2.0 ** math.floor(math.log2(binary_scale))),
+        "TILE": AttentionTile(_ROWS, tiling.keys, depth, value_depth, True, *layouts),
         "CREW": Crew(tiling.query_stages, tiling.key_stages, staged),
+        "FUNCTIONS": functions,
+        "PARTS": Parts(*parts),
     }
     traits = f"{dtype_names([q])}_{_ROWS}x{tiling.keys}x{depth}"
     programs = min(tiles, hardware.processors)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from steelkit._arrays.view import Operand, Shape, View
 from steelkit._cuda.hardware import VECTOR_BYTES
-from steelkit._cuda.kernels.operands import Strided
+from steelkit._cuda.kernels.operands import Strided, Table
 from steelkit._cuda.plan import Constant, Multiple
 
 
@@ -55,7 +55,7 @@ def extents(shape: Shape, width: int) -> tuple[int | Multiple, ...]:
 
 
 def divisor(count: int) -> int | Constant:
-    """A count that is usually 1, in which case the kernel need not divide by it."""
+    """A count that is usually 1, in which case the kernel need not multiply or divide by it."""
     return Constant(1) if count == 1 else count
 
 
@@ -84,6 +84,13 @@ def strided(operand: Operand, *ranks: int, hints: bool = True) -> Strided:
 
 def all_strided(operands: Sequence[Operand], *ranks: int) -> tuple[Strided, ...]:
     return tuple(strided(operand, *ranks) for operand in operands)
+
+
+def table(operand: Operand) -> Table | Operand:
+    if not isinstance(operand, View):
+        return operand
+    strides = (*operand.strides[:-1], *map(divisor, operand.strides[-1:]))
+    return Table(operand, operand.shape, strides)
 
 
 def load_width(view: View, axis: int) -> int:

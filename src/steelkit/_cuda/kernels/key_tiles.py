@@ -1,0 +1,75 @@
+"""Which tiles of keys a tile of attention's rows must visit, and which of those need masking."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from steelkit._cuda.kernels.operands import Positions, locate
+from steelkit._expr import bounds
+
+DEAD, MIXED, CLEAR = map(tl.constexpr, (bounds.DEAD, bounds.MIXED, bounds.CLEAR))
+
+LOOKAHEAD = tl.constexpr(128)  # kinds that a kernel reads at once
+
+
+class Reach(NamedTuple):
+    """The range of tiles that some row may see, and inside it those that the band leaves whole."""
+
+    first: Any
+    first_clear: Any
+    stop_clear: Any
+    stop: Any
+
+
+class Survey(NamedTuple):
+    """Of a mask. Each is Strided over batches, stacks and row tiles, and points at a list."""
+
+    kinds: Any  # one for each tile of keys
+    spans: Any  # the first tile that is not dead, and the one after the last
+    has_spans: Any  # only if a row is longer than LOOKAHEAD
+
+
+@triton.jit
+def reach_of_band(row_tile, lengths, band, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    first_query = row_tile * ROWS // lengths.fold
+    last_query = (tl.minimum((row_tile + 1) * ROWS, lengths.rows) - 1) // lengths.fold
+    lowest, highest = band
+    first = _clamp(first_query + lowest, 0, lengths.keys) // KEYS
+    first_clear = tl.cdiv(_clamp(last_query + lowest, 0, lengths.keys), KEYS)
+    stop_clear = _clamp(first_query + highest + 1, 0, lengths.keys) // KEYS
+    stop = tl.cdiv(_clamp(last_query + highest + 1, 0, lengths.keys), KEYS)
+    return _within(Reach(first, first_clear, stop_clear, stop), first, stop)
+
+
+@triton.jit
+def share_of_reach(reach, split, splits):
+    share = tl.cdiv(reach.stop - reach.first, splits)
+    return _within(reach, reach.first + split * share, reach.first + (split + 1) * share)
+
+
+@triton.jit
+def consult(survey, place, reach):
+    """The kinds of one row of tiles, and its reach without the dead tiles at either end."""
+    span = locate(survey.spans, (Positions(place, True),))
+    if survey.has_spans != 0:
+        reach = _within(reach, tl.load(span), tl.load(span + 1))
+    return kinds_of(survey, place), reach
+
+
+@triton.jit
+def kinds_of(survey, place):
+    return locate(survey.kinds, (Positions(place, True),))
+
+
+@triton.jit
+def _within(reach, first, stop):
+    first = tl.maximum(first, reach.first)
+    stop = tl.maximum(tl.minimum(stop, reach.stop), first)
+    first_clear = _clamp(reach.first_clear, first, stop)
+    return Reach(first, first_clear, _clamp(reach.stop_clear, first_clear, stop), stop)
+
+
+@triton.jit
+def _clamp(value, least, greatest):
+    return tl.minimum(tl.maximum(value, least), greatest)

@@ -1,0 +1,65 @@
+"""What becomes of a tile of attention's scores: the scale, score_mod and the mask, in that order.
+
+`rows` are the Positions of a column of (batch, head, query), and `key` is a row of key numbers.
+`parts` are further arguments, of a function from which a part has been cut out.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from steelkit._cuda.kernels.operands import below, load
+
+
+class ScoreFunctions(NamedTuple):
+    mask: Any  # or None
+    score_mod: Any  # likewise
+
+
+class Rules(NamedTuple):
+    band: Any
+    scale: Any  # None if it is left to the exponent
+    mask: Any  # an array, or None
+    # What i and j count from. For j it is 0, but Triton must not know: it would take a multiple of
+    # 16 plus a range for non-negative, and get `(j - 16) // 4` wrong.
+    origin: Any
+    operands: Any
+
+
+@triton.jit
+def positions_of(rules, rows, key):
+    """b, h, i and j."""
+    batch, head, query = rows.indices
+    i = (query + rules.origin[0]).to(tl.int32)
+    j = (key + rules.origin[1]).to(tl.int32)
+    return batch.to(tl.int32), head.to(tl.int32), i, j
+
+
+@triton.jit
+def modified(scores, rules, rows, key, parts, FUNCTIONS: ScoreFunctions):
+    if rules.scale is not None:
+        scores *= rules.scale.to(scores.dtype)
+    if FUNCTIONS.score_mod is not None:
+        positions = positions_of(rules, rows, key)
+        changed = FUNCTIONS.score_mod(*positions, *rules.operands, scores, *parts)[0]
+        scores = tl.broadcast(changed, scores)[0]
+    return scores
+
+
+@triton.jit
+def mask_values(rules, rows, key, parts, lengths, FUNCTIONS: ScoreFunctions):
+    """Bools that keep, or floats to add. An axis that the mask does not read may have size 1."""
+    if FUNCTIONS.mask is not None:
+        return FUNCTIONS.mask(*positions_of(rules, rows, key), *rules.operands, *parts)[0]
+    else:
+        return load(rules.mask, (rows, below(key, lengths.keys)))
+
+
+@triton.jit
+def masked(scores, values):
+    """-inf where a key is unseen, by selection and not addition, which would keep a NaN."""
+    if values.dtype.is_floating():
+        return tl.where(values != float("-inf"), scores + values.to(scores.dtype), float("-inf"))
+    else:
+        return tl.where(values, scores, float("-inf"))

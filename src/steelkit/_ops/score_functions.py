@@ -1,0 +1,120 @@
+"""Attention's mask function and score_mod: traced, checked, and given types."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from steelkit._arrays.view import Operand, View
+from steelkit._dtypes import DType
+from steelkit._expr.graph import Graph
+from steelkit._expr.trace import Indexed, Trace
+from steelkit._expr.typing import GraphBuilder, Type, common_type, type_of
+from steelkit._ops import checks
+from steelkit._ops.program import errors_of
+from steelkit._problems import AttentionProblem
+
+_POSITIONS = ("b", "h", "i", "j")
+_INT32 = range(-(1 << 31), 1 << 31)
+
+
+class Traces(NamedTuple):
+    mask: Trace | None
+    score_mod: Trace | None
+
+
+def trace_both(name: str, mask: Any, score_mod: Any, operands: Sequence[Any]) -> Traces:
+    """`mask` may be any kind of mask."""
+    if score_mod is None and not callable(mask):
+        raise ValueError(f"{name}: got operands but no score_mod or mask function to take them")
+    if score_mod is not None and not callable(score_mod):
+        raise TypeError(
+            f"{name}: score_mod must be a function, got {type(score_mod).__name__}; "
+            "pass an array to be added to the scores as mask="
+        )
+    with errors_of(name):
+        kinds = [None if isinstance(x, int | float) else Indexed(np.ndim(x)) for x in operands]
+
+    def traced(role: str, function: Callable[..., Any], leading: Sequence[str]) -> Trace:
+        try:
+            found = checks.traced(name, role, function, (*[None] * len(leading), *kinds))
+        except TypeError:
+            _check_arity(name, role, function, leading, len(operands))
+            raise
+        if found.structure is not None:
+            raise ValueError(f"{name}: {role} returned a tuple, but must return one value")
+        return found
+
+    return Traces(
+        traced("mask", mask, _POSITIONS) if callable(mask) else None,
+        None if score_mod is None else traced("score_mod", score_mod, ("score", *_POSITIONS)),
+    )
+
+
+def _check_arity(
+    name: str, role: str, function: Callable[..., Any], leading: Sequence[str], operands: int
+) -> None:
+    arguments = [*leading, *(f"operands[{number}]" for number in range(operands))]
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        raise TypeError(
+            f"{name}: {role} takes {signature}, but is called with ({', '.join(arguments)}); "
+            "mask and score_mod both get all the operands, so end with *_ to ignore some"
+        ) from None
+
+
+def specialise_both(
+    traces: Traces | None, operands: Sequence[Operand], accumulator: DType
+) -> tuple[Graph | None, Graph | None]:
+    """The mask function and the score_mod of an AttentionProblem."""
+    mask, score_mod = traces or (None, None)
+    types = [*[Type(DType.int32)] * len(_POSITIONS), *map(type_of, operands)]
+    return (
+        None if mask is None else _mask(mask, types),
+        None if score_mod is None else _score_mod(score_mod, types, accumulator),
+    )
+
+
+def _mask(function: Trace, types: Sequence[Type]) -> Graph:
+    builder = GraphBuilder()
+    with errors_of("in mask"):
+        keeps = builder.call(function, builder.inputs(types))
+    if common_type(keeps).dtype.is_float:  # as a truth, -inf would keep and 0 would not
+        raise ValueError(
+            "mask returned a float, but must be true for a key to keep; return a comparison, "
+            "or add the float in score_mod"
+        )
+    return builder.finish(keeps, [DType.bool])
+
+
+def _score_mod(function: Trace, types: Sequence[Type], accumulator: DType) -> Graph:
+    builder = GraphBuilder()
+    *others, score = builder.inputs([*types, Type(accumulator)])
+    with errors_of("in score_mod"):
+        scores = builder.call(function, [score, *others])
+    if common_type(scores).dtype is DType.bool:
+        raise ValueError("score_mod returned a bool, but must return a score; pass it as mask=")
+    return builder.finish(scores, [accumulator])
+
+
+def check_ranges(problem: AttentionProblem) -> None:
+    """Positions and indices are int32, and an index needs an element to be clamped to."""
+    graphs = [graph for graph in (problem.mask_function, problem.score_mod) if graph]
+    batch, heads, queries, _ = problem.q.shape
+    offset = problem.query_offset
+    if graphs and not all(x in _INT32 for x in (batch, heads, offset, offset + queries)):
+        raise ValueError(
+            f"with q {problem.q.shape} and query_offset {offset}, the positions that a mask "
+            "function or score_mod takes do not fit int32"
+        )
+    for number, operand in enumerate(problem.operands):
+        is_read = any(graph.reads(len(_POSITIONS) + number) for graph in graphs)
+        shape = operand.shape if is_read and isinstance(operand, View) else ()
+        if not all(size and size in _INT32 for size in shape):
+            raise ValueError(
+                f"operands[{number}] has shape {shape}, but to be indexed each axis needs from 1 "
+                f"to {_INT32[-1]:,} elements"
+            )

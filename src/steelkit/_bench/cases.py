@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from steelkit._bench.arenas import Arena
 from steelkit._bench.contenders import is_installed
-from steelkit._bench.trials import Trial
+from steelkit._bench.trials import Trial, variants
 from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.folds import along_axis, recurrence, small_sum, tiny_call
 from steelkit._bench.trials.products import (
@@ -91,7 +91,7 @@ _CROWDED = [
 ]
 _NARROW_ON_CPU = [((1 << 22, 3), 0), ((1 << 22, 3), 1)]
 _HAS_TORCH = is_installed("torch")
-_KERNELS = ("sum", "cumsum", "GEMV", "GEMM", "attention")
+_KERNELS = ("sum", "cumsum", "GEMV", "GEMM", "attention", "attention variant")
 
 _CPU = [
     *group(
@@ -180,6 +180,21 @@ _CPU = [
         (F32, (1, 8, 4096, 128), 4),
         (F32, (1, 4, 5003, 128), 7),
         quick=1,
+    ),
+    *group(
+        "attention",
+        "Attention variants",
+        variants.against_pytorch,
+        (F32, (1, 8, 1024, 64), variants.alibi_window(256)),
+        (F32, (1, 7, 1111, 80), variants.alibi_window(201)),
+        (F32, (1, 8, 2048, 64), variants.documents(256)),
+    ),
+    *group("attention", "Causal as a function", variants.against_band, (F32, (1, 8, 1024, 64))),
+    *group(
+        "attention",
+        "Ten times the length",
+        variants.against_tenths,
+        *((F32, (1, 8, length, 64), variants.window(256)) for length in (10240, 40960)),
     ),
     *_streaming(4096, (4, 1024, 256), [DType.int8, F16], _NARROW_ON_CPU),
     *group("scan", "cumprod", along_axis, *((F32, (4096, 4096), "cumprod", x) for x in (1, 0))),
@@ -274,6 +289,32 @@ _CUDA = [
         decoding,
         *((BF16, (b, 8, keys, 128), 4) for b, keys in ((1, 32768), (1, 131072), (20, 4001))),
         quick=1,
+    ),
+    *group(
+        "attention",
+        "Attention variants",
+        variants.against_pytorch,
+        *(
+            (BF16, (4, 16, x, 128), y)
+            for y in (variants.ALIBI, variants.SOFTCAP)
+            for x in (4096, 4001)
+        ),
+        (BF16, (1, 16, 16384, 128), variants.window(1024)),
+        (BF16, (1, 16, 16001, 128), variants.window(1000)),
+        (BF16, (1, 16, 16384, 128), variants.documents(2048)),
+        (BF16, (4, 16, 4096, 128), variants.documents(1024)),
+    ),
+    *group(
+        "attention",
+        "Causal as a function",
+        variants.against_band,
+        *((BF16, (4, 16, length, 128)) for length in (4096, 4001, 512)),
+    ),
+    *group(
+        "attention",
+        "Ten times the length",
+        variants.against_tenths,
+        (BF16, (1, 16, 163840, 128), variants.window(256)),
     ),
     *_streaming(
         8192,

@@ -41,6 +41,12 @@ if sys.argv[1] != "import":
         "GEMV": lambda: sk.matmul(x, x[0]),
         "GEMM": lambda: sk.matmul(x, x),
         "attention": lambda: sk.scaled_dot_product_attention(*[x.reshape(1, 4, 256, 64)] * 3),
+        "attention variant": lambda: sk.scaled_dot_product_attention(
+            *[x.reshape(1, 4, 256, 64)] * 3,
+            mask=lambda b, h, i, j, slopes: abs(i - j) < 64,
+            score_mod=lambda s, b, h, i, j, slopes: s + slopes[h] * (j - i),
+            operands=(x[0],),
+        ),
     }
     start = time.perf_counter()
     calls[sys.argv[1]]()

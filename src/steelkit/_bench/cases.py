@@ -188,6 +188,7 @@ _CPU = [
         (F32, (1, 8, 1024, 64), variants.alibi_window(256)),
         (F32, (1, 7, 1111, 80), variants.alibi_window(201)),
         (F32, (1, 8, 2048, 64), variants.documents(256)),
+        *((F32, (1, 8, 1024, 64), x) for x in (variants.SOFTCAP, variants.RELATIVE)),
     ),
     *group("attention", "Causal as a function", variants.against_band, (F32, (1, 8, 1024, 64))),
     *group(
@@ -299,6 +300,7 @@ _CUDA = [
             for y in (variants.ALIBI, variants.SOFTCAP)
             for x in (4096, 4001)
         ),
+        (BF16, (4, 16, 4096, 128), variants.RELATIVE),
         (BF16, (1, 16, 16384, 128), variants.window(1024)),
         (BF16, (1, 16, 16001, 128), variants.window(1000)),
         (BF16, (1, 16, 16384, 128), variants.documents(2048)),

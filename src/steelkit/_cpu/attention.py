@@ -123,20 +123,30 @@ def attention(
             state = _Memory(*(array[index] for array in memory))
             yield _Strip(setting, rules, rows, top, height, state)
 
-    def kind_of(strip: _Strip, origin: Value) -> Value:
+    def kind_of(strip: _Strip, origin: Value, tile_count: int = 1) -> Value:
         if kinds is None:
             return constant(CLEAR, DType.int8)
-        return strip.kind(kinds[batch, key_head], origin)
+        place = kinds[batch, key_head, strip.number, origin // _KEY_TILE]
+        kind: Value = place.load(Lanes(tile_count))
+        return kind
+
+    def live_spans(start: Value, stop: Value, tile_count: int) -> Iterator[Value]:
+        """The first key of each aligned span of tiles in which some strip has a live one."""
+        size = tile_count * _KEY_TILE
+        for origin in loop(start - start % size, stop, size):
+            is_live = Variable(constant(kinds is None, DType.bool))
+            for strip in () if kinds is None else strips():
+                is_live.value |= (kind_of(strip, origin, tile_count) != DEAD).any()
+            with when(is_live.value):
+                yield origin
 
     for strip in strips():
         strip.begin(q, scale.to(dtype), sinks)
 
     start, stop = rows.seen_by_any(first_row, stop_row - 1)
-    for tile_start in loop(start - start % _KEY_TILE, stop, _KEY_TILE):
-        is_live = Variable(constant(kinds is None, DType.bool))
-        for strip in () if kinds is None else strips():
-            is_live.value |= kind_of(strip, tile_start) != DEAD
-        with when(is_live.value):
+    for run in live_spans(start, stop, tile_kinds.RUN):
+        run_stop = smaller(run + tile_kinds.RUN * _KEY_TILE, stop)
+        for tile_start in live_spans(larger(run, start), run_stop, 1):
             count = smaller(_KEY_TILE, stop - tile_start)
             tiles.pack(key_tile, k[batch, key_head, tile_start:], count, depth, width)
             tiles.pack(value_tile, v[batch, key_head, tile_start:], count, value_depth, width)
@@ -183,7 +193,7 @@ class _Strip:
         state: _Memory,
     ) -> None:
         self._setting, self._rows, self._top, self._height = setting, rows, top, height
-        self._rules, self._state = rules, state
+        self._rules, self._state, self.number = rules, state, top // setting.strip_rows
         self._lanes = Lanes(setting.width)
         self._offsets = range(0, setting.strip_rows, setting.width)
 
@@ -200,11 +210,6 @@ class _Strip:
             for column in loop(0, round_up(value_depth, tile_rows)):
                 state.sums[column, offset].store(constant(0, dtype, width))
         self._pack_rows(state.queries, q, 0, depth, lambda query: query * scale)
-
-    def kind(self, kinds: Tensor, origin: Value) -> Value:
-        """Of the tile whose first key is number `origin`."""
-        kind: Value = kinds[self._top // self._setting.strip_rows, origin // _KEY_TILE].load()
-        return kind
 
     def attend(
         self, origin: Value, count: Value, keys: Tensor, values: Tensor, kind: Value

@@ -42,6 +42,8 @@ from steelkit._problems import AttentionProblem
 _BLOCK_COLUMNS = 256
 _MAX_BLOCK_ROWS = 64
 
+RUN = 32  # a row of kinds can be read this many at a time; those past its end are anything
+
 
 class Setting(NamedTuple):
     rows: int  # of a tile
@@ -54,7 +56,7 @@ def add_to(plan: Plan, problem: AttentionProblem, rows: int, keys: int) -> View:
     """The kinds of the tiles that the band reaches, by batch, key head, row tile and key tile."""
     *outer, row_tiles, key_tiles = problem.shape_of_tile_kinds(problem.group, rows, keys)
     setting = Setting(rows, keys, *map(plan.target.lanes, (DType.float32, DType.float64)))
-    padded = round_up(key_tiles, setting.tiles_in_vector)
+    padded = round_up(key_tiles, RUN)
     kinds = plan.temporary((*outer, row_tiles, padded), DType.int8)
     block_rows = min(ceil_div(row_tiles, 4 * plan.target.cores), _MAX_BLOCK_ROWS)
     grid = (*outer, ceil_div(row_tiles, block_rows), ceil_div(key_tiles, _BLOCK_COLUMNS))

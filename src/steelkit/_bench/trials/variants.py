@@ -16,6 +16,7 @@ from steelkit._bench.trials import Trial, in_float64, label
 from steelkit._dtypes import DType
 
 _CAP = 50.0
+_REACH = 128
 _REFERENCE_ROWS = 1024  # at a time
 
 
@@ -39,8 +40,17 @@ def _alibi(module: Any, score: Any, b: Any, h: Any, i: Any, j: Any, slopes: Any)
     return score + slopes[h] * (j - i)
 
 
+def _biases(batch: int, heads: int, length: int) -> list[Any]:
+    return [np.random.default_rng(0).standard_normal((heads, _REACH + 1), np.float32)]
+
+
+def _relative(module: Any, score: Any, b: Any, h: Any, i: Any, j: Any, biases: Any) -> Any:
+    return score + biases[h, module.clip(i - j, 0, _REACH)]
+
+
 CAUSAL = Variant("causal as a function")
 ALIBI = Variant("causal, ALiBi", score_mod=_alibi, operands=_slopes, is_band=True)
+RELATIVE = Variant("causal, relative bias", score_mod=_relative, operands=_biases, is_band=True)
 SOFTCAP = Variant(
     "causal, softcap",
     score_mod=lambda module, score, *_: _CAP * module.tanh(score / _CAP),
@@ -163,7 +173,8 @@ def against_pytorch(arena: Arena, dtype: DType, shape: Sequence[int], variant: V
         peers["FlexAttention"] = _flex_attention(variant, lambda *tensors: tensors)
     elif is_installed("torch"):
         peers["FlexAttention"] = _flex_attention(variant, as_tensors)
-        peers["PyTorch, dense bias"] = _dense_bias(variant)
+        if variant is not SOFTCAP:
+            peers["PyTorch, dense bias"] = _dense_bias(variant)
     return _without_peers(arena, dtype, shape, variant)._replace(peers=peers)
 
 

@@ -145,6 +145,8 @@ class Value:
         return self.across(operator.add)
 
     def any(self) -> Value:
+        if self.width == 1:
+            return self
         return Value(DType.bool, 1, call(f"llvm.vector.reduce.or.{self.suffix}", "i1", self))
 
 

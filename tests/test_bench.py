@@ -3,7 +3,9 @@
 import json
 import re
 
+import numpy as np
 import pytest
+import torch
 from backends import has_gpu
 
 import steelkit as sk
@@ -11,7 +13,7 @@ from steelkit import _cli
 from steelkit._bench import arenas, cases, contenders, cuda_arena
 from steelkit._bench.cases import BF16, F32, group
 from steelkit._bench.report import _duration
-from steelkit._bench.trials import settings
+from steelkit._bench.trials import settings, variants
 from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.folds import along_axis, recurrence, small_sum, tiny_call
 from steelkit._bench.trials.products import (
@@ -63,10 +65,13 @@ def test_every_kind_of_case_is_checked_and_timed(capsys, device):
     assert all(re.search(r"\d [µm]s .* [\d.]+x .*\d [µm]s", row) for row in rows)
 
 
-def test_the_cases_that_only_a_cpu_has(capsys, monkeypatch):
+def test_the_other_kinds_of_case_on_the_cpu(capsys, monkeypatch):
     kinds = [
         ("gemm", half_weights, (SIZES, "nt")),
         ("gemm", settings.between_torch_ops, (F32, SIZES)),
+        ("attention", variants.against_pytorch, (F32, (1, 2, 200, 16), variants.alibi_window(50))),
+        ("attention", variants.against_band, (F32, (1, 2, 70, 64))),
+        ("attention", variants.against_tenths, (F32, (1, 2, 200, 8), variants.window(9))),
         ("scan", along_axis, (F32, SHAPE, "cumprod", 0)),
         ("host", tiny_call, (F32, 16, "cumsum")),
         ("host", tiny_product, (F32, SIZES)),
@@ -82,6 +87,20 @@ def test_the_cases_that_only_a_cpu_has(capsys, monkeypatch):
     assert all(row["is_right"] and row["peers"] and not row["failed_peers"] for row in raced)
     assert (alone["label"], alone["is_right"], alone["peers"]) == ("load sum", None, [])
     assert sk.get_num_threads() == threads
+
+
+@pytest.mark.parametrize(
+    "variant", [variants.RELATIVE, variants.documents(40)], ids=lambda x: x.name
+)
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_the_peers_of_a_variant_compute_the_same(variant):
+    trial = variants.against_pytorch(arenas.CpuArena(quick=True), F32, (2, 2, 200, 16), variant)
+    inputs = trial.make_inputs()
+    assert len(trial.peers) == 2
+    with torch.compiler.set_stance("force_eager"):
+        for peer in trial.peers.values():
+            got = peer.function(*peer.convert(*inputs))
+            np.testing.assert_allclose(got, trial.reference(*inputs), atol=1e-5)
 
 
 def test_one_wrong_element_fails_the_run(capsys, monkeypatch):

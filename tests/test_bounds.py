@@ -144,6 +144,14 @@ def test_bounds_are_never_wrong(expression, size, offset):
     assert ((bounded == exact) | (bounded == MIXED)).all()
 
 
+def test_bounds_round_as_the_mask_does():
+    def mask(b, h, i, j):
+        return sk.math.cast(i, np.float32) + (sk.math.cast(j, np.float32) + 2**27) == 2**27 + 32
+
+    bounded, exact = kinds_of_tiles(graph_of(mask, []), [], 2, LENGTH)
+    assert (bounded == exact).all()
+
+
 def test_a_mask_too_large_to_bound_whole_is_still_right():
     def mask(b, h, i, j):
         distance = i - j

@@ -64,7 +64,7 @@ def apply_rules(work, scores, tile, keys, FUNCTIONS: ScoreFunctions):
     column = gl.arange(0, KEYS, ACROSS)[None, :]
     # Only these bits of a column differ between threads. Without them it is a constant.
     own_first = keys.first + (column & _LANE_BITS)
-    distance = column & ~_LANE_BITS
+    offset = column & ~_LANE_BITS
     query = query_numbers(tile, KEYS)[:, None]
     rows = Positions(tile.head + (query,), query < work.lengths.rows)
 
@@ -73,13 +73,13 @@ def apply_rules(work, scores, tile, keys, FUNCTIONS: ScoreFunctions):
     for number in gl.static_range(len(score_by_key)):
         parts = parts + (gl.convert_layout(score_by_key[number], ACROSS)[None, :],)
     for number in gl.static_range(len(score_by_distance)):
-        place = (tile.first_row + TEAM_ROWS - 1 - query + (column & _LANE_BITS)) + distance
+        place = (tile.first_row + TEAM_ROWS - 1 - query + (column & _LANE_BITS)) + offset
         parts = parts + (_gather(score_by_distance[number], place.to(gl.int32)),)
-    scores = modified(scores, rules, rows, own_first + distance, parts, FUNCTIONS)
+    scores = modified(scores, rules, rows, own_first + offset, parts, FUNCTIONS)
     if keys.note.is_edge:
         if len(work.k.buffers) > 1 and keys.note.is_mixed:
             # An array is read in vectors only if Triton sees that its keys are consecutive.
-            key = own_first + distance if rules.mask is None else keys.first + column
+            key = own_first + offset if rules.mask is None else keys.first + column
             mask_parts = [gl.convert_layout(part, ACROSS)[None, :] for part in mask_by_key]
             values = mask_values(rules, rows, key, mask_parts, work.lengths, FUNCTIONS)
             scores = masked(scores, values)
@@ -87,9 +87,9 @@ def apply_rules(work, scores, tile, keys, FUNCTIONS: ScoreFunctions):
         early, late = cuts_of_band(work, tile, keys.first, TEAM_ROWS, KEYS)
         if late:
             last = gl.minimum(query + highest, work.lengths.keys - 1)
-            scores = masked(scores, distance <= last - own_first)
+            scores = masked(scores, offset <= last - own_first)
         if early:
-            scores = masked(scores, distance >= query + lowest - own_first)
+            scores = masked(scores, offset >= query + lowest - own_first)
     return scores
 
 

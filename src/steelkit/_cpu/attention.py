@@ -296,8 +296,9 @@ class _Strip:
     def _kept_keys(self, biases: Tensor, start: Value, stop: Value) -> tuple[Value, Value]:
         """The range without the keys at its ends that no row keeps."""
         first, end = Variable(stop), Variable(start)
-        for key, _, bias in self._each(biases, start, stop):
-            is_kept = (bias != -math.inf).any()
+        for key in loop(start, stop):
+            kept = (biases[key, offset].load(self._lanes) != -math.inf for offset in self._offsets)
+            is_kept = functools.reduce(Value.__or__, kept).any()
             first.value = where(is_kept, smaller(first.value, key), first.value)
             end.value = where(is_kept, key + 1, end.value)
         return first.value, end.value

@@ -231,6 +231,8 @@ UNTRACEABLE_MASKS = [
     (lambda b, h, i, j, x: x[h] < j, TypeError, "give each axis an index"),
     (lambda b, h, i, j, x: x[b, h, i] < j, TypeError, "2 axes got 3 indices"),
     (lambda b, h, i, j, x: x[:, h] < j, TypeError, "cannot be sliced"),
+    (lambda b, h, i, j, x: x[b, j / 2] > 0, TypeError, "divide with //"),
+    (lambda b, h, i, j, x: x[b, h] & (j < 3), TypeError, "parentheses"),
     (lambda b, h, i, j, x: len(x) < j, TypeError, "pass a size as a number"),
     (lambda b, h, i, j, x: x.shape[0] < j, AttributeError, "pass a size as a number"),
 ]
@@ -262,7 +264,7 @@ def keep_by_table(b, h, i, j, table):
         ({"score_mod": lambda s, b, h, i, j: j < i}, ValueError, ["bool", "mask="]),
         ({"mask": lambda b, h, i, j: (i, j)}, ValueError, ["tuple"]),
         ({"mask": keep_by_table, "operands": (ones(0),)}, ValueError, ["operands[0]", "(0,)"]),
-        ({"mask": lambda b, h, i, j, x: x[j / 2] > 0, "operands": (ones(3),)}, TypeError, ["//"]),
+        ({"mask": max}, TypeError, ["in mask"]),
         ({"mask": lambda b, h, i, j: j < i, "query_offset": 1 << 31}, ValueError, ["int32"]),
     ],
 )

@@ -11,6 +11,7 @@ Bound by the FMA units; the softmax adds about 8 / depth to their work.
 
 import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -298,7 +299,7 @@ class _Strip:
         first, end = Variable(stop), Variable(start)
         for key in loop(start, stop):
             kept = (biases[key, offset].load(self._lanes) != -math.inf for offset in self._offsets)
-            is_kept = functools.reduce(Value.__or__, kept).any()
+            is_kept = functools.reduce(operator.or_, kept).any()
             first.value = where(is_kept, smaller(first.value, key), first.value)
             end.value = where(is_kept, key + 1, end.value)
         return first.value, end.value

@@ -6,7 +6,8 @@ A Trace has no types, so taking one is cheap enough to do at every call, and one
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -39,6 +40,7 @@ class Trace:
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
     structure: Structure  # of what the function returned
+    code: CodeType | None = field(compare=False)  # for an error to point at
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_hash", hash((self.steps, self.outputs)))
@@ -301,7 +303,8 @@ def trace(function: Callable[..., Any], structures: Parameters) -> Trace:
     outputs = tuple(tape.position(value) for value in flatten([result]))
     if not outputs:
         raise ValueError("a traced function must return at least one value")
-    return Trace(tuple(tape.steps), outputs, structure_of(result))
+    code = getattr(function, "__code__", None)
+    return Trace(tuple(tape.steps), outputs, structure_of(result), code)
 
 
 def cast(value: Any, dtype: DType) -> Symbol:

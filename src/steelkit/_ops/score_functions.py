@@ -1,6 +1,7 @@
 """Attention's mask function and score_mod: traced, checked, and given types."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from steelkit._arrays.view import Operand, View
 from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph
 from steelkit._expr.trace import Indexed, Trace
-from steelkit._expr.typing import GraphBuilder, Type, common_type, type_of
+from steelkit._expr.typing import GraphBuilder, Term, Type, common_type, type_of
 from steelkit._ops import checks
 from steelkit._ops.program import errors_of
 from steelkit._problems import AttentionProblem
@@ -56,9 +57,11 @@ def _check_arity(
     name: str, role: str, function: Callable[..., Any], leading: Sequence[str], operands: int
 ) -> None:
     arguments = [*leading, *(f"operands[{number}]" for number in range(operands))]
-    signature = inspect.signature(function)
     try:
+        signature = inspect.signature(function)
         signature.bind(*arguments)
+    except ValueError:  # a built-in that does not tell
+        return
     except TypeError:
         raise TypeError(
             f"{name}: {role} takes {signature}, but is called with ({', '.join(arguments)}); "
@@ -80,8 +83,7 @@ def specialise_both(
 
 def _mask(function: Trace, types: Sequence[Type]) -> Graph:
     builder = GraphBuilder()
-    with errors_of("in mask"):
-        keeps = builder.call(function, builder.inputs(types))
+    keeps = _call(builder, "mask", function, builder.inputs(types))
     if common_type(keeps).dtype.is_float:  # as a truth, -inf would keep and 0 would not
         raise ValueError(
             "mask returned a float, but must be true for a key to keep; return a comparison, "
@@ -93,11 +95,21 @@ def _mask(function: Trace, types: Sequence[Type]) -> Graph:
 def _score_mod(function: Trace, types: Sequence[Type], accumulator: DType) -> Graph:
     builder = GraphBuilder()
     *others, score = builder.inputs([*types, Type(accumulator)])
-    with errors_of("in score_mod"):
-        scores = builder.call(function, [score, *others])
+    scores = _call(builder, "score_mod", function, [score, *others])
     if common_type(scores).dtype is DType.bool:
         raise ValueError("score_mod returned a bool, but must return a score; pass it as mask=")
     return builder.finish(scores, [accumulator])
+
+
+def _call(builder: GraphBuilder, role: str, function: Trace, inputs: Sequence[Term]) -> list[Any]:
+    """An error of types is found only after the function has run, so its first line is shown."""
+    try:
+        return builder.call(function, inputs)
+    except (TypeError, ValueError) as error:
+        code = function.code
+        frames = [(code.co_filename, code.co_firstlineno, code.co_name, None)] if code else []
+        error.args = (f"in {role}: {error}\n{''.join(traceback.format_list(frames))}".rstrip(),)
+        raise
 
 
 def check_ranges(problem: AttentionProblem) -> None:

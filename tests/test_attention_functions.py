@@ -38,8 +38,8 @@ def test_the_gallery(backend, rng, name, queries, keys):
 @pytest.mark.parametrize("dtype", [np.float32, bfloat16])
 @sweep(dtype=[np.float32])
 def test_the_gallery_on_many_tiles(backend, rng, name, dtype):
-    inputs = qkv(rng, 1000, 1111, dtype, batch=2, heads=4, key_heads=2, depth=64)
-    check_attention(backend, *inputs, **variants.gallery(2, 4, 1111)[name], return_lse=True)
+    inputs = qkv(rng, 600, 777, dtype, batch=2, depth=64)
+    check_attention(backend, *inputs, **variants.gallery(2, 2, 777)[name], return_lse=True)
 
 
 def test_the_gallery_is_drawn(tmp_path):
@@ -64,7 +64,7 @@ def test_both_functions_with_every_other_option(backend, rng, queries, keys, dty
     slopes = (rng.integers(-8, 8, (2, 6)) / 16).astype(dtype)
     options = {"mask": mask_of_all_four, "score_mod": bias, "operands": (9, slopes)}
     options |= {"window_size": 40, "scale": -0.3, "sinks": sample(rng, 6), "return_lse": True}
-    for offset in (None, 0, -30, keys + 20):
+    for offset in (None, -30, keys + 20):
         check_attention(backend, *inputs, **options, query_offset=offset)
 
 

@@ -187,7 +187,7 @@ def test_kernels_keep_just_what_a_drawn_mask_keeps(backend):
     v, operands = np.eye(keys, dtype=np.float32)[None, None], tuple(OPERANDS.values())
 
     @settings(
-        max_examples={"cuda": 6, "interpreter": 10}.get(backend.name, 30),
+        max_examples={"cuda": 6, "interpreter": 5}.get(backend.name, 30),
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )

@@ -176,7 +176,7 @@ def test_attention(backend, rng, launched, queries, keys, depth, kernels):
 
 
 @on("tma", "wide")
-@pytest.mark.parametrize("queries", [3, 260])
+@pytest.mark.parametrize("queries", [3, pytest.param(260, marks=pytest.mark.large)])
 def test_attention_skips_and_sweeps_runs_of_tiles(backend, rng, launched, queries):
     """Runs of dead, clear and mixed tiles, one of them longer than a kernel looks ahead."""
     keys = 9000

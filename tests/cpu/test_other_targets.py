@@ -13,6 +13,12 @@ import steelkit as sk
 from steelkit._cpu.simd import target
 from steelkit._ops import program
 
+FUNCTIONS = {
+    "mask": lambda b, h, i, j, table: (table[i] == table[j]) | (j < 70),
+    "score_mod": lambda s, b, h, i, j, table: s + table[abs(i - j)],
+    "operands": (np.arange(300, dtype=np.int32) // 100,),
+}
+
 NUMPY = BACKENDS["numpy"]
 HOST = target.host()
 
@@ -28,6 +34,7 @@ def test_each_kernel_on_narrower_vectors(monkeypatch, rng, name):
     for queries in (1, 45):
         q, k = sample(rng, (1, 2, queries, 21)), sample(rng, (1, 1, 301, 21))
         check_attention(NUMPY, q, k, k, mask="causal")
+        check_attention(NUMPY, q, k, k, **FUNCTIONS)
     for axis in (0, 1):
         check_scan(NUMPY, "cumsum", a, axis, reverse=True)
         check_reduction(NUMPY, "logsumexp", b, axis)

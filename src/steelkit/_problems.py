@@ -244,6 +244,47 @@ class AttentionProblem:
         )
 
 
+@dataclass(frozen=True)
+class Scatter:
+    """The gradient of an array whose elements go into scores: an operand, or an additive mask.
+
+    It is 0, plus `weight * d_score` at `target[indices]` for each seen key and each of `reads`.
+    """
+
+    target: View  # row-major, of any rank, in the accumulator's dtype
+    # Each takes what a score_mod takes, and then the query's row as an int32. It gives the weight,
+    # and an int32 index for each axis, which is in range for all positions that exist.
+    reads: tuple[Graph, ...]
+
+
+@dataclass(frozen=True)
+class AttentionGradientProblem:
+    """The backward pass of attention. With `score` as it went into the softmax, for each seen key:
+
+        p = exp(score - lse)                    dv += p * d_out
+        d_score = p * (d_out . v - baseline)    dq += scale * slope * d_score * k, and dk likewise
+
+    An unseen key, or one whose score is -inf, adds nothing, whatever its slope or weight is. No
+    float is added in an order that changes from run to run, or with the number of threads.
+    """
+
+    forward: AttentionProblem  # its lse is read; its out and sinks are not
+    d_out: View  # shaped like out, in its dtype, with any strides
+    baseline: View  # like lse: d_out . out, less the gradient of lse
+    score_and_slope: Graph | None  # the score_mod, also giving its derivative by the score
+    # Shaped like q, k and v, in float dtypes. They are dense, and their last axis is contiguous.
+    dq: View | None
+    dk: View | None
+    dv: View | None  # given together with dk
+    scatters: tuple[Scatter, ...]
+
+
 Problem: TypeAlias = (
-    MapProblem | ReduceProblem | NormaliseProblem | ScanProblem | ProductProblem | AttentionProblem
+    MapProblem
+    | ReduceProblem
+    | NormaliseProblem
+    | ScanProblem
+    | ProductProblem
+    | AttentionProblem
+    | AttentionGradientProblem
 )

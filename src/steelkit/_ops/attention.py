@@ -47,10 +47,10 @@ def attention(
         query_offset = checks.integer(NAME, "query_offset", query_offset)
     arrays = (q, k, v, optional(None if causal or callable(mask) else mask), optional(sinks))
     options = (scale, causal, window_size, query_offset, bool(return_lse), functions)
-    return call(NAME, _state_attention, arrays, operands, options)
+    return call(NAME, state_attention, arrays, operands, options)
 
 
-def _state_attention(
+def state_attention(
     draft: Draft,
     arrays: Sequence[Any],
     operands: Sequence[Operand],

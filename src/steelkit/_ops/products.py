@@ -31,7 +31,7 @@ def matmul(
         options = _DEFAULT_OPTIONS  # checking them would add a third to a small call
     else:
         options = _options("matmul", epilogue, operands, precision, dtype)
-    return call("matmul", _state_product, (a, b), operands, options, out)
+    return call("matmul", state_product, (a, b), operands, options, out)
 
 
 def block_masked_mm(
@@ -48,7 +48,7 @@ def block_masked_mm(
     name = "block_masked_mm"
     options = _options(name, epilogue, operands, precision, dtype)
     options += (checks.integer(name, "block_size", block_size),)
-    return call(name, _state_product, (a, b, *map(optional, masks)), operands, options, out)
+    return call(name, state_product, (a, b, *map(optional, masks)), operands, options, out)
 
 
 def _options(
@@ -67,7 +67,7 @@ def addmm(
 ) -> Any:
     alpha, beta = checks.real("addmm", "alpha", alpha), checks.real("addmm", "beta", beta)
     options = (beta != 0, _allows_tf32("addmm", precision), checks.optional_dtype("addmm", dtype))
-    return call("addmm", _state_addmm, (a, b), (c, alpha, beta), options, out)
+    return call("addmm", state_addmm, (a, b), (c, alpha, beta), options, out)
 
 
 def _allows_tf32(name: str, precision: str) -> bool:
@@ -76,7 +76,7 @@ def _allows_tf32(name: str, precision: str) -> bool:
     return precision == "tf32"
 
 
-def _state_addmm(
+def state_addmm(
     draft: Draft,
     arrays: Sequence[View],
     operands: Sequence[Operand],
@@ -95,7 +95,7 @@ def _state_addmm(
         epilogue, operands = trace(scale_and_add, (None,) * 4), [alpha, beta, c]
     else:
         epilogue, operands = trace(lambda product, alpha: alpha * product, (None,) * 2), [alpha]
-    _state_product(draft, arrays, operands, epilogue, allow_tf32, dtype)
+    state_product(draft, arrays, operands, epilogue, allow_tf32, dtype)
 
 
 class _Shapes:
@@ -135,7 +135,7 @@ class _Shapes:
         return {"m": self.has_m, "n": self.has_n, "k": True}[axis]
 
 
-def _state_product(
+def state_product(
     draft: Draft,
     arrays: Sequence[Any],
     operands: Sequence[Operand],

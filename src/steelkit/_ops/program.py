@@ -5,7 +5,7 @@ import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from steelkit._arrays.arguments import (
     signature,
 )
 from steelkit._arrays.library import Array, Device, Library
+from steelkit._arrays.numpy_arrays import NUMPY
 from steelkit._arrays.view import only_views
 from steelkit._expr.trace import Structure
 from steelkit._ops.draft import Draft
@@ -40,6 +41,28 @@ OMITTED = Omitted()
 
 def optional(array: Any) -> Any:
     return OMITTED if array is None else array
+
+
+class Call(NamedTuple):
+    """The arguments of `call`, for a framework to record, transform and pass back."""
+
+    name: str
+    state: State
+    arrays: Sequence[Any]
+    operands: Sequence[Any] = ()
+    options: tuple[Hashable, ...] = ()
+    out: Any = None
+
+    @property
+    def inputs(self) -> list[Any]:
+        return [*self.arrays, *self.operands]
+
+    def with_inputs(self, inputs: Sequence[Any]) -> "Call":
+        count = len(self.arrays)
+        return Call(self.name, self.state, inputs[:count], inputs[count:], self.options, self.out)
+
+    def run(self) -> Any:
+        return call(*self)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +112,8 @@ def call(
     # Only plain, accepted arguments are ever stored under, so any others miss.
     program = _programs.get(signature(head, arguments))
     if program is None:
+        if hand_over := _watcher(arguments):
+            return hand_over(Call(name, state, arrays, operands, options, out))
         with errors_of(name):
             arguments = _made_plain(arrays, operands, out)
             key = signature(head, arguments)
@@ -105,6 +130,15 @@ def call(
     inputs = arguments[: len(arrays)], arguments[len(arrays) : -1]
     program.library.assign(out, call(name, state, *inputs, options))
     return out
+
+
+def _watcher(arguments: Sequence[Any]) -> Callable[[Call], Any] | None:
+    """What must have this call first, if a framework is recording or transforming it."""
+    if {library_of(type(argument)) for argument in arguments} <= {None, NUMPY}:
+        return None
+    from steelkit._interop import pytorch  # the one import that points up
+
+    return pytorch.watcher(arguments)
 
 
 def _made_plain(arrays: Sequence[Any], operands: Sequence[Any], out: Any) -> list[Any]:

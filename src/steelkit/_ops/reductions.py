@@ -22,7 +22,7 @@ def built_in(
 ) -> Any:
     axes = None if axis is None else _axes(name, axis)
     named = None if dtype is None else checks.optional_dtype(name, dtype)
-    return call(name, _state_built_in, (a,), (), (monoid, axes, bool(keepdims), named), out)
+    return call(name, state_built_in, (a,), (), (monoid, axes, bool(keepdims), named), out)
 
 
 def reduce(
@@ -37,11 +37,11 @@ def reduce(
 ) -> Any:
     monoid = trace_monoid("reduce", structure_of(xs), combine, identity, prologue, epilogue, dtype)
     options = (monoid, _axes("reduce", axis), bool(keepdims))
-    return call("reduce", _state_reduction, (), flatten([xs]), options)
+    return call("reduce", state_reduction, (), flatten([xs]), options)
 
 
 def softmax(a: Any, axis: Any, out: Any) -> Any:
-    return call("softmax", _state_softmax, (a,), (), (_axes("softmax", axis),), out)
+    return call("softmax", state_softmax, (a,), (), (_axes("softmax", axis),), out)
 
 
 def _axes(name: str, axis: Any) -> Axes:
@@ -63,7 +63,7 @@ def _reduced_axes(draft: Draft, axes: Axes, shape: Shape) -> list[int]:
     return reduced
 
 
-def _state_built_in(
+def state_built_in(
     draft: Draft,
     arrays: Sequence[View],
     operands: Sequence[Operand],
@@ -76,10 +76,10 @@ def _state_built_in(
     is_empty = any(a.shape[axis] == 0 for axis in _reduced_axes(draft, axes, a.shape))
     if is_empty and monoid in (monoids.least, monoids.greatest):
         raise ValueError(f"a reduced axis of shape {a.shape} is empty, but needs an element")
-    _state_reduction(draft, (), arrays, monoid(draft.library, a.dtype, dtype), axes, keepdims)
+    state_reduction(draft, (), arrays, monoid(draft.library, a.dtype, dtype), axes, keepdims)
 
 
-def _state_reduction(
+def state_reduction(
     draft: Draft,
     arrays: Sequence[View],
     inputs: Sequence[Operand],
@@ -101,7 +101,7 @@ def _state_reduction(
     _state_fold(draft, fold, inputs, outputs, shape, reduced)
 
 
-def _state_softmax(
+def state_softmax(
     draft: Draft, arrays: Sequence[View], operands: Sequence[Operand], axes: Axes
 ) -> None:
     [a] = arrays

@@ -29,7 +29,7 @@ def built_in(
     named = None if dtype is None else checks.optional_dtype(name, dtype)
     axis = axis if axis is None or type(axis) is int else _axis(name, axis)
     options = (monoid, named, axis, bool(reverse), bool(inclusive))
-    return call(name, _state_built_in, (a,), (), options, out)
+    return call(name, state_built_in, (a,), (), options, out)
 
 
 def scan(
@@ -50,14 +50,14 @@ def scan(
     if initial is not None:
         check_structure("scan", "initial is", structure_of(initial), monoid.carry_structure)
         operands += flatten([initial])
-    return call("scan", _state_scan, (), operands, options)
+    return call("scan", state_scan, (), operands, options)
 
 
 def _axis(name: str, axis: Any) -> int | None:
     return None if axis is None else checks.integer(name, "axis", axis)
 
 
-def _state_built_in(
+def state_built_in(
     draft: Draft,
     arrays: Sequence[View],
     operands: Sequence[Operand],
@@ -65,10 +65,10 @@ def _state_built_in(
     dtype: DType | None,
     *options: Any,
 ) -> None:
-    _state_scan(draft, (), arrays, monoid(draft.library, arrays[0].dtype, dtype), 1, *options)
+    state_scan(draft, (), arrays, monoid(draft.library, arrays[0].dtype, dtype), 1, *options)
 
 
-def _state_scan(
+def state_scan(
     draft: Draft,
     arrays: Sequence[View],
     operands: Sequence[Operand],

@@ -6,12 +6,14 @@ values in the dtypes of the Views it is paired with, so a kernel only loads, app
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TypeAlias
 
 from steelkit._arrays.view import Operand, Shape, View, by_falling_stride, merge_axes, only_views
 from steelkit._dtypes import DType
 from steelkit._expr.bounds import BATCH, HEAD, QUERY
 from steelkit._expr.graph import Graph, identity_graph
+from steelkit._expr.symbolic import constant, parameters, to_graph
 from steelkit._integers import ceil_div
 
 
@@ -55,6 +57,14 @@ class Fold:
     def carry(self) -> tuple[DType, ...]:
         return self.identity.output_dtypes
 
+    @classmethod
+    def sum_of(cls, terms: Graph, dtype: DType) -> "Fold":
+        """The sum of what a Graph gives, stored as `dtype`."""
+        [carry] = terms.output_dtypes
+        x, y = parameters([carry, carry])
+        stages = x + y, constant(0, carry), x.to(dtype)
+        return cls(terms, *(to_graph([stage]) for stage in stages))
+
     def to_carries(self) -> "Fold":
         """For a first pass, which stores carries as they are."""
         return replace(self, epilogue=identity_graph(self.carry))
@@ -76,6 +86,25 @@ class ReduceProblem:
     inputs: tuple[Operand, ...]
     outputs: tuple[View, ...]
     kept_rank: int
+
+    @classmethod
+    def arranged(
+        cls,
+        fold: Fold,
+        inputs: Sequence[Operand],
+        outputs: Sequence[View],
+        shape: Shape,
+        reduced: Sequence[int],
+    ) -> "ReduceProblem":
+        """From arrays that broadcast to `shape`, with the axes in any order."""
+        kept = [axis for axis in range(len(shape)) if axis not in reduced]
+        order = by_falling_stride(kept, inputs) + by_falling_stride(reduced, inputs)
+        operands = [operand.broadcast_to(shape).permute(order) for operand in (*inputs, *outputs)]
+        operands = merge_axes(operands, len(kept), len(shape))
+        reduced_rank = only_views(operands)[0].rank - len(kept)
+        operands = merge_axes(operands, 0, len(kept))
+        outputs = only_views(operands[len(inputs) :])
+        return cls(fold, tuple(operands[: len(inputs)]), outputs, outputs[0].rank - reduced_rank)
 
     @property
     def kept_shape(self) -> Shape:
@@ -115,6 +144,7 @@ class NormaliseProblem:
 class ScanProblem:
     """outputs[t] = epilogue(seed(initial) combined in order with prologue(inputs[0..t])).
 
+    The epilogue also takes operands[t], after the carry.
     All Views have one shape: one or more kept axes, sorted so that the first output's strides
     fall, and last the scanned axis, along which `initial` has stride 0.
     """
@@ -126,6 +156,24 @@ class ScanProblem:
     initial: tuple[Operand, ...]
     reverse: bool  # t counts down from the last index
     inclusive: bool  # if not, outputs[t] leaves out inputs[t]
+    operands: tuple[Operand, ...] = ()
+
+    def arranged(self, axis: int) -> "ScanProblem":
+        """From a Problem that scans `axis`, with the others in any order."""
+        others = [other for other in range(self.outputs[0].rank) if other != axis]
+        order = [*by_falling_stride(others, self.outputs), axis]
+        groups = self.inputs, self.initial, self.operands, self.outputs
+        ordered = [operand.permute(order) for group in groups for operand in group]
+        merged = iter(merge_axes(ordered, 0, len(others)))
+        inputs, initial, operands, outputs = (tuple(islice(merged, len(x))) for x in groups)
+        return replace(
+            self, inputs=inputs, initial=initial, operands=operands, outputs=only_views(outputs)
+        )
+
+    @property
+    def streams(self) -> tuple[Operand, ...]:
+        """All that is read or written at every step."""
+        return *self.inputs, *self.operands, *self.outputs
 
     @property
     def kept_shape(self) -> Shape:
@@ -165,6 +213,10 @@ class ProductProblem:
     operands: tuple[Operand, ...]  # shaped like out
     masks: BlockMasks | None
     allow_tf32: bool
+
+    @property
+    def outputs(self) -> tuple[View, ...]:
+        return (self.out,)
 
     @property
     def batch_shape(self) -> Shape:
@@ -218,6 +270,10 @@ class AttentionProblem:
     query_offset: int
 
     @property
+    def outputs(self) -> tuple[View, ...]:
+        return only_views([self.out, self.lse])
+
+    @property
     def group(self) -> int:
         return self.q.shape[1] // self.k.shape[1]
 
@@ -242,6 +298,10 @@ class AttentionProblem:
             ceil_div(queries * fold, rows) if by_query or (by_head and fold > 1) else 1,
             ceil_div(self.k.shape[2], keys),
         )
+
+    def band_of_tile_kinds(self, row_tiles: int) -> tuple[int, int]:
+        """Outside it a tile counts as dead. One row tile may stand for all, and so has no band."""
+        return self.band if row_tiles > 1 else (-self.q.shape[2], self.k.shape[2])
 
 
 @dataclass(frozen=True)
@@ -277,6 +337,10 @@ class AttentionGradientProblem:
     dk: View | None
     dv: View | None  # given together with dk
     scatters: tuple[Scatter, ...]
+
+    @property
+    def outputs(self) -> tuple[View, ...]:
+        return only_views([self.dq, self.dk, self.dv, *(each.target for each in self.scatters)])
 
 
 Problem: TypeAlias = (

@@ -7,7 +7,7 @@ from steelkit._arrays.view import View
 from steelkit._cpu.simd import Partial, Table, Tensor, Value, smaller
 from steelkit._cpu.simd.values import lane_numbers
 from steelkit._dtypes import DType
-from steelkit._expr.bounds import BATCH, HEAD, KEY, QUERY
+from steelkit._expr.bounds import BATCH, FIRST_OPERAND, HEAD, KEY, QUERY
 from steelkit._expr.graph import Graph
 from steelkit._problems import AttentionProblem
 
@@ -36,7 +36,7 @@ class Context:
         self.operands = [Table(*x) if isinstance(x, tuple) else x.load() for x in operands]
 
     def begin(self, function: Graph) -> Partial:
-        inputs = {BATCH: self._batch, **dict(enumerate(self.operands, KEY + 1))}
+        inputs = {BATCH: self._batch, **dict(enumerate(self.operands, FIRST_OPERAND))}
         return Partial(function).given(inputs)
 
     def rows(self, head: Value, position: Value) -> dict[int, Value]:
@@ -50,7 +50,7 @@ class Context:
         return {KEY: keys if last is None else smaller(keys, last.to(DType.int32))}
 
     def scores(self, scores: Value) -> dict[int, Value]:
-        return {KEY + 1 + len(self.operands): scores}
+        return {FIRST_OPERAND + len(self.operands): scores}
 
 
 class Rules(NamedTuple):

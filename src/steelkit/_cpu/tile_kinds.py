@@ -66,7 +66,7 @@ def add_to(plan: Plan, problem: AttentionProblem, rows: int, keys: int) -> View:
         plan.grain(math.prod(grid), block_rows * min(key_tiles, _BLOCK_COLUMNS) * keys),
         grid,
         (min(queries * problem.group, row_tiles * rows), block_rows, key_count, problem.group),
-        problem.band if row_tiles > 1 else (-queries, key_count),  # one may stand for all
+        problem.band_of_tile_kinds(row_tiles),
         problem.mask or context_of(problem),
         kinds,
         function=problem.mask_function,

@@ -23,7 +23,7 @@ from steelkit._expr.graph import Graph, Node
 from steelkit._expr.trace import Indexed, Symbol, Table, apply, as_symbols, cast, trace
 from steelkit._expr.typing import Type, specialise
 
-BATCH, HEAD, QUERY, KEY = range(4)  # the first inputs of a mask; its operands follow
+BATCH, HEAD, QUERY, KEY, FIRST_OPERAND = range(5)  # the numbers of a mask's inputs
 
 DEAD, MIXED, CLEAR = range(3)  # a tile keeps no score, may keep some, or keeps all as they are
 
@@ -61,7 +61,7 @@ def bounds_of(mask: Graph, operands: int) -> Bounds:
     parameters: list[Indexed | None] = [None] * operands
     types = [Type(DType.bool)] * operands
     for at, rank in arrays.items():
-        number = int(mask.nodes[at].value) - KEY - 1
+        number = int(mask.nodes[at].value) - FIRST_OPERAND
         parameters[number], types[number] = Indexed(rank), Type(mask.nodes[at].dtype)
     types += [
         Type(dtype) for dtype in by_row.output_dtypes + by_key.output_dtypes for _ in range(2)
@@ -75,7 +75,7 @@ def bounds_of(mask: Graph, operands: int) -> Bounds:
         for at in sorted(met.union(joint)):
             node = mask.nodes[at]
             if at in arrays:
-                found[at] = symbols[int(node.value) - KEY - 1]
+                found[at] = symbols[int(node.value) - FIRST_OPERAND]
             elif at in given:
                 found[at] = _settled(given[at], node.dtype)
             elif at in joint:

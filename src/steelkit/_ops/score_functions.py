@@ -9,6 +9,7 @@ import numpy as np
 
 from steelkit._arrays.view import Operand, View
 from steelkit._dtypes import DType
+from steelkit._expr.bounds import FIRST_OPERAND
 from steelkit._expr.graph import Graph
 from steelkit._expr.trace import Indexed, Trace
 from steelkit._expr.typing import GraphBuilder, Term, Type, common_type, type_of
@@ -74,7 +75,7 @@ def specialise_both(
 ) -> tuple[Graph | None, Graph | None]:
     """The mask function and the score_mod of an AttentionProblem."""
     mask, score_mod = traces or (None, None)
-    types = [*[Type(DType.int32)] * len(_POSITIONS), *map(type_of, operands)]
+    types = [*[Type(DType.int32)] * FIRST_OPERAND, *map(type_of, operands)]
     return (
         None if mask is None else _mask(mask, types),
         None if score_mod is None else _score_mod(score_mod, types, accumulator),
@@ -123,7 +124,7 @@ def check_ranges(problem: AttentionProblem) -> None:
             "function or score_mod takes do not fit int32"
         )
     for number, operand in enumerate(problem.operands):
-        is_read = any(graph.reads(len(_POSITIONS) + number) for graph in graphs)
+        is_read = any(graph.reads(FIRST_OPERAND + number) for graph in graphs)
         shape = operand.shape if is_read and isinstance(operand, View) else ()
         if not all(size and size in _INT32 for size in shape):
             raise ValueError(

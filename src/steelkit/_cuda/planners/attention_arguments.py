@@ -4,7 +4,7 @@ from steelkit._cuda.kernels.scores import Rules, ScoreFunctions
 from steelkit._cuda.kernels.softmax import Extras, Lengths
 from steelkit._cuda.plan import Function
 from steelkit._cuda.planners.operands import divisor, extent, strided, table, vector_width
-from steelkit._expr.bounds import KEY
+from steelkit._expr.bounds import FIRST_OPERAND
 from steelkit._integers import ceil_div
 from steelkit._problems import AttentionProblem
 
@@ -37,7 +37,7 @@ def rules(problem: AttentionProblem) -> Rules:
 
 def functions(problem: AttentionProblem) -> ScoreFunctions:
     mask, score_mod = problem.mask_function, problem.score_mod
-    arity = KEY + 1 + len(problem.operands)
+    arity = FIRST_OPERAND + len(problem.operands)
     return ScoreFunctions(
         mask and Function(mask, arity),
         score_mod and Function(score_mod, arity + 1, gives_half_scores=problem.out.dtype.is_half),

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from steelkit._cuda.kernels.scores import ScoreFunctions
 from steelkit._cuda.plan import Function
-from steelkit._expr.bounds import KEY, QUERY
+from steelkit._expr.bounds import FIRST_OPERAND, KEY, QUERY
 from steelkit._expr.graph import Graph
 from steelkit._expr.primitives import FLOATING
 
@@ -17,7 +17,7 @@ def cut_parts(
     functions: ScoreFunctions, operands: int
 ) -> tuple[ScoreFunctions, list[Function | None]]:
     """The functions without their `hopper.scores.Parts`, and those."""
-    score = KEY + 1 + operands
+    score = FIRST_OPERAND + operands
     mask, mask_by_key = _cut(functions.mask, KEY, score)
     score_mod, score_by_key = _cut(functions.score_mod, KEY, score)
     score_mod, score_by_distance = _cut(score_mod, _DISTANCE, score)

@@ -8,7 +8,7 @@ from steelkit._cuda.plan import Function, Launch, Plan
 from steelkit._cuda.planners import attention_arguments as shared
 from steelkit._cuda.planners.operands import clamp, strided
 from steelkit._dtypes import DType
-from steelkit._expr.bounds import KEY, bounds_of
+from steelkit._expr.bounds import FIRST_OPERAND, bounds_of
 from steelkit._integers import ceil_div
 from steelkit._problems import AttentionProblem
 
@@ -38,9 +38,7 @@ def plan_survey(
         blocks = math.prod(outer) * ceil_div(key_tiles, columns)
         row_blocks = clamp(ceil_div(resident, blocks), 1, row_tiles)
     grid = (*outer, row_blocks, ceil_div(key_tiles, columns))
-    rules = shared.rules(problem)._replace(scale=None)
-    if row_tiles == 1:  # it may stand for all
-        rules = rules._replace(band=(-problem.q.shape[2], problem.k.shape[2]))
+    rules = shared.rules(problem)._replace(band=problem.band_of_tile_kinds(row_tiles), scale=None)
     arguments = {
         "kinds": survey.kinds,
         "rules": rules,
@@ -65,7 +63,7 @@ def _bound_functions(problem: AttentionProblem) -> BoundFunctions | None:
     by_row, by_key, kind = bounds_of(problem.mask_function, operands)
     ends = 2 * len(by_row.outputs + by_key.outputs)
     return BoundFunctions(
-        Function(by_row, KEY + 1 + operands),
-        Function(by_key, KEY + 1 + operands),
+        Function(by_row, FIRST_OPERAND + operands),
+        Function(by_key, FIRST_OPERAND + operands),
         Function(kind, operands + ends),
     )

@@ -49,7 +49,7 @@ def poison_allocations(monkeypatch):
 
 class NumPyBackend:
     library = "numpy"
-    left_out = ()  # the markers of tests that this back end does not run
+    left_out = ("gradients",)  # the markers of tests that this back end does not run
     uses_triton = False
 
     def __init__(self, name):
@@ -123,6 +123,7 @@ class OlderX86Backend(NumPyBackend):
 
 class TorchBackend(NumPyBackend):
     library = "torch"
+    left_out = ()
     device = "cpu"
 
     def numpy(self, array):
@@ -130,6 +131,17 @@ class TorchBackend(NumPyBackend):
         assert array.device.type == self.device
         bits = array.resolve_neg().view(getattr(torch, f"int{8 * array.itemsize}"))
         return bits.cpu().numpy().view(str(array.dtype).removeprefix("torch."))
+
+    def gradients(self, function, inputs, cotangents):
+        """Of each input, given that of each result, or None for one that is not used."""
+        memory = _Memory(self)
+        tensors = [memory.place(array).requires_grad_() for array in inputs]
+        pairs = zip(_flatten([function(*tensors)]), _flatten([cotangents]), strict=True)
+        used = [(result, memory.place(given)) for result, given in pairs if given is not None]
+        results, seeds = zip(*used, strict=True)
+        gradients = torch.autograd.grad(results, tensors, seeds)
+        memory.assert_as_expected()
+        return tuple(map(self.numpy, gradients))
 
     def sum_dtype(self, dtype):
         return np.dtype(np.int64 if np.dtype(dtype).kind in "biu" else dtype)

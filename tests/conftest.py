@@ -22,6 +22,7 @@ from backends import BACKENDS, has_gpu, poison_allocations  # noqa: E402
 
 MARKERS = {
     "every_library": "also runs on PyTorch's CPU tensors by default",
+    "gradients": "needs autograd, so runs on PyTorch's CPU tensors in place of NumPy's arrays",
     "large": "too much work for Triton's interpreter",
     "sweep": "needs more kernel variants than a GPU compiles in reasonable time",
 }
@@ -65,7 +66,7 @@ def pytest_generate_tests(metafunc):
         return
     names = metafunc.config.getoption("backend")
     if not names:
-        names = ["numpy"]
+        names = ["torch" if metafunc.definition.get_closest_marker("gradients") else "numpy"]
         if metafunc.definition.get_closest_marker("every_library"):
             names.append("torch")
         if has_gpu():

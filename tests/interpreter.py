@@ -62,7 +62,7 @@ def _interpreted(plan, ordinal):
 def _value(argument, slots):
     match argument:
         case View(slot):
-            return slots[slot].data_ptr()
+            return slots[slot].data_ptr() + argument.offset_bytes
         case Scalar(slot):
             return slots[slot]
         case Multiple(value):

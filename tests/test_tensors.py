@@ -1,12 +1,7 @@
-"""What a PyTorch tensor can be beyond its memory: negated, differentiated, recorded or freed."""
-
-import operator
+"""What a PyTorch tensor can be beyond its memory: negated, recorded or freed."""
 
 import pytest
 import torch
-from calls import CALLS
-from numerics import assert_same_bits
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -19,29 +14,6 @@ def test_a_lazily_negated_tensor():
     assert sk.cumsum(torch.tensor([1 + 2j, 3 + 4j]).imag).tolist() == [2, 6]
     assert sk.cumsum(negated).tolist() == [-2, -6]
     assert sk.cumsum(torch.ones(2), out=negated).tolist() == [1, 2]
-
-
-@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-def test_a_tensor_that_needs_a_gradient_is_never_detached(call):
-    x = torch.ones(37, 24, requires_grad=True)
-    with torch.no_grad():
-        assert_same_bits(call(x).numpy(), call(x.detach()).numpy())
-    with pytest.raises(ValueError, match=r"needs a gradient.*no_grad"):
-        call(x)
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from within forward_ad
-def test_nor_is_an_operand_a_mask_out_or_a_dual_tensor():
-    x, leaf = torch.ones(1, 1, 2, 2), torch.ones(1, 1, 2, 2, requires_grad=True)
-    with forward_ad.dual_level():
-        for call in [
-            lambda: sk.matmul(x, x, epilogue=operator.add, operands=(leaf,)),
-            lambda: sk.scaled_dot_product_attention(x, x, x, mask=leaf),
-            lambda: sk.matmul(x, x, out=leaf),
-            lambda: sk.sum(forward_ad.make_dual(x, x)),
-        ]:
-            with pytest.raises(ValueError, match="needs a gradient"):
-                call()
 
 
 def test_inference_mode():

@@ -164,8 +164,8 @@ def sigmoid(x: _Any) -> _Any:
 
 @_elementwise
 def relu(x: _Any) -> _Any:
-    """`maximum(x, 0)`, which passes NaN on."""
-    return maximum(x, 0)
+    """`maximum(x, 0)`, which passes NaN on. Its slope at 0 is 0."""
+    return _composites.relu(x)
 
 
 @_elementwise

@@ -80,6 +80,10 @@ class Library(ABC):
         """A function that returns a new, uninitialised, row-major array each time."""
 
     @abstractmethod
+    def permute(self, array: Array, order: Shape) -> Array:
+        """The same memory, with the axes in another order."""
+
+    @abstractmethod
     def begin_write(self, array: Array) -> None:
         """Raise if the array is read-only; else tell its library that it is about to change."""
 

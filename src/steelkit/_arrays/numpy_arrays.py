@@ -57,6 +57,9 @@ class NumPyLibrary(Library):
     def allocator(self, shape: Shape, dtype: DType, device: Device) -> Callable[[], Array]:
         return functools.partial(np.empty, shape, dtype.numpy)
 
+    def permute(self, array: Array, order: Shape) -> Array:
+        return array.transpose(order)
+
     def begin_write(self, array: Array) -> None:
         if not array.flags.writeable:
             raise ValueError("out is read-only; pass a writable array")

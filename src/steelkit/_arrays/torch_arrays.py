@@ -18,6 +18,7 @@ from steelkit._dtypes import DType, parse_dtype
 # pages costs as much as a whole scan.
 _HUGE_PAGE_BYTES = 4 << 20
 
+_USUAL_TYPES = (torch.Tensor, torch.nn.Parameter)
 _is_tracing = torch._C._is_tracing
 _count_modes = torch._C._len_torch_dispatch_stack
 _MODE = torch._C._TorchDispatchModeKey
@@ -42,9 +43,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     )
 
 
-def _needs_gradient(tensor: torch.Tensor) -> bool:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return True
+def _has_tangent(tensor: torch.Tensor) -> bool:
     in_forward_mode = forward_ad._current_level >= 0  # which is far quicker to ask
     return in_forward_mode and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
@@ -104,9 +103,11 @@ class TorchLibrary(Library):
     def signature(self, array: Array) -> Hashable:
         # This is a third of a small call's own time, so the usual tensor is told by few questions.
         is_watched = _is_tracing() or _count_modes() or forward_ad._current_level >= 0
-        is_unusual = is_watched or type(array) is not torch.Tensor or array.requires_grad
-        if is_unusual and (_is_recording() or not _is_dense(array) or _needs_gradient(array)):
+        is_unusual = is_watched or type(array) not in _USUAL_TYPES
+        if is_unusual and (_is_recording() or not _is_dense(array) or _has_tangent(array)):
             return "refused"
+        if array.requires_grad and torch.is_grad_enabled():
+            return "for autograd"
         try:
             address, shape = array.data_ptr(), array.shape
         except RuntimeError:  # sparse, nested or wrapped
@@ -126,10 +127,10 @@ class TorchLibrary(Library):
                 f"expected a dense tensor with memory of its own, got a {type(array).__name__} "
                 f"of layout {array.layout}; sparse, nested and wrapped tensors are not supported"
             )
-        if _needs_gradient(array):
+        if _has_tangent(array):
             raise ValueError(
-                f"a tensor of shape {tuple(array.shape)} needs a gradient, which steelkit cannot "
-                "give; call it under torch.no_grad(), or pass tensor.detach()"
+                f"a tensor of shape {tuple(array.shape)} has a tangent, but forward-mode "
+                "differentiation is not supported; use backward() or torch.autograd.grad"
             )
         if array.device.type not in ("cpu", "cuda"):
             raise ValueError(f"a tensor is on {array.device}; move it to the CPU or a CUDA device")
@@ -168,6 +169,9 @@ class TorchLibrary(Library):
         if math.prod(shape) * dtype.itemsize >= _HUGE_PAGE_BYTES:
             return lambda: _reinterpret(np.empty(shape, dtype.numpy), dtype)
         return _direct_allocator(shape, dtype, "cpu")
+
+    def permute(self, array: Array, order: Shape) -> Array:
+        return array.permute(order)
 
     def begin_write(self, array: Array) -> None:
         # So that autograd notices if it had saved the old values.

@@ -23,6 +23,7 @@ class View:
     shape: Shape
     strides: Shape
     aligned: bool = False  # the first element is known to lie on a 16-byte boundary
+    offset: int = 0  # of the first element, from that of the slot's array
 
     def __post_init__(self) -> None:
         strides = (0 if size == 1 else step for size, step in self.axes())
@@ -33,6 +34,10 @@ class View:
         """A fresh row-major allocation."""
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(slot, dtype, shape, strides, aligned=True)
+
+    @property
+    def offset_bytes(self) -> int:
+        return self.offset * self.dtype.itemsize
 
     @property
     def rank(self) -> int:
@@ -50,6 +55,10 @@ class View:
         reaches = [(size - 1) * stride * self.dtype.itemsize for size, stride in self.axes()]
         below = sum(reach for reach in reaches if reach < 0)
         return range(below, sum(reaches) - below + self.dtype.itemsize)
+
+    @property
+    def broadcast_axes(self) -> list[int]:
+        return [axis for axis, (size, step) in enumerate(self.axes()) if size > 1 and step == 0]
 
     def axes(self) -> list[tuple[int, int]]:
         """The size and stride of each axis."""
@@ -72,6 +81,19 @@ class View:
         axes = self.axes()
         axes.insert(position % (self.rank + 1), (size, 0))
         return self.with_axes(axes)
+
+    def narrow(self, axis: int, start: int, size: int) -> Self:
+        """With `size` positions of an axis, from `start` on."""
+        axes, skipped = self.axes(), start * self.strides[axis]
+        axes[axis] = size, self.strides[axis]
+        aligned = self.aligned and skipped * self.dtype.itemsize % 16 == 0
+        return replace(self.with_axes(axes), aligned=aligned, offset=self.offset + skipped)
+
+    def without_repeats(self) -> Self:
+        """With size 1 on its broadcast axes."""
+        return self.with_axes(
+            [(size if step else min(size, 1), step) for size, step in self.axes()]
+        )
 
     def broadcasts_to(self, shape: Shape) -> bool:
         pairs = zip(reversed(self.shape), reversed(shape), strict=False)
@@ -96,6 +118,9 @@ class Scalar:
         return self
 
     def insert_axis(self, position: int, size: int = 1) -> Self:
+        return self
+
+    def narrow(self, axis: int, start: int, size: int) -> Self:
         return self
 
     def broadcast_to(self, shape: Shape) -> Self:

@@ -118,8 +118,16 @@ class VectorFold:
         pairs = zip(carry, fill or self.identity, strict=True)
         return [part.shuffle(lanes, other) for part, other in pairs]
 
-    def write(self, outputs: Sequence[Tensor], position: Any, carry: Carry, lanes: Lanes) -> None:
-        store_each(outputs, position, apply(self.fold.epilogue, carry, lanes.width), lanes)
+    def write(
+        self,
+        outputs: Sequence[Tensor],
+        position: Any,
+        carry: Carry,
+        lanes: Lanes,
+        operands: Sequence[Source] = (),
+    ) -> None:
+        arguments = [*carry, *load_each(operands, position, lanes)]
+        store_each(outputs, position, apply(self.fold.epilogue, arguments, lanes.width), lanes)
 
 
 class Running:

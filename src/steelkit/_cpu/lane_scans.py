@@ -32,6 +32,7 @@ def scan_steps(folding: VectorFold, carry: Carry, run: int = 0) -> Carry:
 class Row(NamedTuple):
     folding: VectorFold
     inputs: Sequence[Source]
+    operands: Sequence[Source]
     outputs: Sequence[Tensor]  # none, if only the total is wanted
     inclusive: bool
 
@@ -39,30 +40,31 @@ class Row(NamedTuple):
         """Store a stretch's results, given the carry before it. Returns the stretch's total."""
         folding, local = self.folding, Running(self.folding.identity)
         for position, lanes in vectors(start, stop, folding.width):
-            prefetch_along(self.inputs, position, folding.width)
+            prefetch_along([*self.inputs, *self.operands], position, folding.width)
             elements = folding.read(self.inputs, position, lanes)
             prefix = self._advance(local, elements, self.inclusive)
             if self.outputs:
-                folding.write(self.outputs, position, folding.combine(base, prefix), lanes)
+                carry = folding.combine(base, prefix)
+                folding.write(self.outputs, position, carry, lanes, self.operands)
         return local.carry
 
     def rake(self, start: Value, stop: Value, base: Carry) -> Carry:
         """The same as `scan_across_lanes`."""
         folding, width, whole = self.folding, self.folding.width, Lanes(self.folding.width)
-        squares = [
-            _Square(line, width) if isinstance(line, Tensor) else None for line in self.inputs
-        ]
+        lines = [*self.inputs, *self.operands]
+        squares = [_Square(line, width) if isinstance(line, Tensor) else None for line in lines]
         results = [_Square(line, width) for line in self.outputs]
         prefixes, local = Carries(folding, width * width), Running(folding.identity)
         for first in loop(start, stop, width * width):
             count = smaller(width * width, stop - first)
-            pairs = zip(squares, self.inputs, strict=True)
+            pairs = zip(squares, lines, strict=True)
             runs = [square.load(first, count) if square else line for square, line in pairs]
+            inputs, operands = runs[: len(self.inputs)], runs[len(self.inputs) :]
             totals = Running(folding.identity)
             for step in loop(0, width):
-                prefetch_along(self.inputs, first + step * width, width)
+                prefetch_along(lines, first + step * width, width)
                 before, valid = totals.carry, (count - step + (width - 1)) // width
-                elements = folding.read(runs, step * width, Lanes(width, valid))
+                elements = folding.read(inputs, step * width, Lanes(width, valid))
                 totals.carry = folding.combine(before, elements)
                 prefixes[step * width] = totals.carry if self.inclusive else before
             earlier_runs = self._advance(local, totals.carry, inclusive=False)
@@ -72,7 +74,7 @@ class Row(NamedTuple):
                 for at in loop(0, width * width, width):
                     prefixes[at] = folding.combine(seeds, prefixes[at])
                 for at in loop(0, width * width, width):
-                    folding.write(targets, at, prefixes[at], whole)
+                    folding.write(targets, at, prefixes[at], whole, operands)
                 for square in results:
                     square.store(first, count)
         return local.carry

@@ -8,6 +8,7 @@ these cuts, so the bits do not depend on the number of threads.
 
 Vectors run along the scanned axis in `scan_rows`, and along a kept one in `scan_columns`. In
 `scan_short_rows` one holds several whole rows. All are bound by memory, for a cheap operator.
+Their `streams` are the inputs, the operands and the outputs.
 """
 
 import math
@@ -74,7 +75,7 @@ class _Layout(NamedTuple):
 
 
 def add_to(plan: Plan, problem: ScanProblem) -> None:
-    kept, length, arrays = problem.kept_shape, problem.length, (*problem.inputs, *problem.outputs)
+    kept, length, arrays = problem.kept_shape, problem.length, problem.streams
     width = min(vector_width(plan.target, problem.fold.carry), _MAX_LANES)
     if kept[-1] > 1 and interleaves(arrays, -2, -1):
         _add_short_rows(plan, problem, width)
@@ -117,24 +118,26 @@ def _add_pass(
     """Scan each segment from its own `initial`. With `totals`, store only each one's last carry."""
     *outer, columns = problem.kept_shape
     segments = ceil_div(problem.length, segment_length)
-    inputs, outputs = problem.inputs, () if totals else problem.outputs
+    streams = (problem.inputs, (), ()) if totals else _streams(problem)
     constants, (by_rows, width, group) = _constants(problem), layout
-    arrays: list[tuple[Operand, ...]] = [inputs, problem.initial, outputs, totals]
+    ends: list[tuple[Operand, ...]] = [problem.initial, totals]
     if by_rows:
         launch, strip = scan_rows, group
         is_costly = count_operations(problem.fold.combine) > _CHEAP_NODES
         rakes = is_costly and group == 1 and 2 * problem.length >= width * width
         constants |= {"group": group, "rakes": rakes}
         if group > 1:
-            arrays = [run_together(inputs, -2), problem.initial, run_together(outputs, -2), totals]
+            streams = tuple(run_together(part, -2) for part in streams)
     else:
         cores = ceil_div(plan.target.cores, segments * math.prod(outer))
         launch, strip = scan_columns, strip_for_cores(problem.fold, width, columns, cores)
-        arrays = [tuple(operand.transpose() for operand in part) for part in arrays]
+        streams, ends = tuple(map(_transposed, streams)), [*map(_transposed, ends)]
     grid = (*outer, segments, ceil_div(columns, strip))
     items, sizes = math.prod(grid), (problem.length, segment_length, columns, strip)
     grain = plan.grain(items, strip * segment_length)
-    plan.launches.append(launch(items, grain, grid, sizes, *arrays, width=width, **constants))
+    plan.launches.append(
+        launch(items, grain, grid, sizes, streams, *ends, width=width, **constants)
+    )
 
 
 def _add_short_rows(plan: Plan, problem: ScanProblem, width: int) -> None:
@@ -142,12 +145,20 @@ def _add_short_rows(plan: Plan, problem: ScanProblem, width: int) -> None:
     rows_at_once = width_for_groups(width, length) // length
     item_rows = round_up(MIN_TASK_WORK // length, rows_at_once)
     grid = (*outer, ceil_div(rows, item_rows))
-    inputs, outputs = (run_together(part, -2) for part in (problem.inputs, problem.outputs))
+    streams = tuple(run_together(part, -2) for part in _streams(problem))
     items = math.prod(grid)
     work = items, plan.grain(items, min(rows, item_rows) * length)
-    arguments = grid, (rows, item_rows), inputs, problem.initial, outputs
+    arguments = grid, (rows, item_rows), streams, problem.initial
     constants = _constants(problem) | {"length": length, "rows_at_once": rows_at_once}
     plan.launches.append(scan_short_rows(*work, *arguments, **constants))
+
+
+def _streams(problem: ScanProblem) -> tuple[tuple[Operand, ...], ...]:
+    return problem.inputs, problem.operands, problem.outputs
+
+
+def _transposed(operands: Sequence[Operand]) -> tuple[Operand, ...]:
+    return tuple(operand.transpose() for operand in operands)
 
 
 def _constants(problem: ScanProblem) -> dict[str, Any]:
@@ -164,9 +175,8 @@ def scan_short_rows(
     item: Value,
     grid: Sequence[Value],
     sizes: Sequence[Value],
-    inputs: Sequence[Source],
+    streams: Sequence[Sequence[Any]],
     initial: Sequence[Source],
-    outputs: Sequence[Tensor],
     *,
     fold: Fold,
     seed: Graph,
@@ -178,24 +188,25 @@ def scan_short_rows(
     """An item is a run of rows that follow one another in memory. A vector holds several."""
     *outer, number = unravel(item, grid)
     rows, item_rows = sizes
-    inputs, outputs = ([tensor[*outer, 0] for tensor in part] for part in (inputs, outputs))
+    streams = [[tensor[*outer, 0] for tensor in part] for part in streams]
     initial = [source[*outer, :, 0] for source in initial]
     if reverse:
-        inputs, outputs = _flipped(rows * length, inputs, outputs)
+        streams = _flipped(rows * length, *streams)
         [initial] = _flipped(rows, initial)
+    inputs, operands, outputs = streams
     folding, first = VectorFold(fold, rows_at_once * length), number * item_rows
     steps = range(folding.steps)
 
     for row, (_, valid) in vectors(first, smaller(first + item_rows, rows), rows_at_once):
         lanes = Lanes(folding.width, None if valid is None else valid * length)
-        prefetch_along(inputs, row * length, folding.width)
+        prefetch_along([*inputs, *operands], row * length, folding.width)
         carry = scan_steps(folding, folding.read(inputs, row * length, lanes), length)
         if not inclusive:
             carry = folding.pick(carry, (step - 1 if step % length else None for step in steps))
         if initial:
             seeds = apply(seed, load_each(initial, row, Lanes(rows_at_once, valid)), rows_at_once)
             carry = folding.combine([part.repeated(length) for part in seeds], carry)
-        folding.write(outputs, row * length, carry, lanes)
+        folding.write(outputs, row * length, carry, lanes, operands)
 
 
 @kernel
@@ -203,9 +214,8 @@ def scan_rows(
     item: Value,
     grid: Sequence[Value],
     sizes: Sequence[Value],
-    inputs: Sequence[Source],
+    streams: Sequence[Sequence[Any]],
     initial: Sequence[Source],
-    outputs: Sequence[Tensor],
     totals: Sequence[Tensor],
     *,
     fold: Fold,
@@ -219,15 +229,16 @@ def scan_rows(
     """An item is one segment of one row, or of a group of rows that interleave."""
     *outer, segment, row = unravel(item, grid)
     length, segment_length = (size * group for size in sizes[:2])
-    inputs, outputs = ([tensor[*outer, row] for tensor in part] for part in (inputs, outputs))
+    streams = [[tensor[*outer, row] for tensor in part] for part in streams]
     initial, totals = ([x[*outer, row:, segment] for x in part] for part in (initial, totals))
     if reverse:
-        inputs, outputs = _flipped(length, inputs, outputs)
+        streams = _flipped(length, *streams)
         initial, totals = _flipped(group, initial, totals)
+    inputs, operands, outputs = streams
     folding, block_length = VectorFold(fold, width, group), _BLOCK_STEPS * width
     first = segment * segment_length
     stop = smaller(first + segment_length, length)
-    cascade, line = Cascade(folding, width), Row(folding, inputs, outputs, inclusive)
+    cascade, line = Cascade(folding, width), Row(folding, inputs, operands, outputs, inclusive)
     seeds = apply(seed, load_each(initial, 0, Lanes(group)), group)
     start_carry = [part.tiled(folding.steps) for part in seeds]
     base = Running(start_carry)
@@ -247,9 +258,8 @@ def scan_columns(
     item: Value,
     grid: Sequence[Value],
     sizes: Sequence[Value],
-    inputs: Sequence[Source],
+    streams: Sequence[Sequence[Any]],
     initial: Sequence[Source],
-    outputs: Sequence[Tensor],
     totals: Sequence[Tensor],
     *,
     fold: Fold,
@@ -263,11 +273,8 @@ def scan_columns(
     length, segment_length, columns, strip_width = sizes
     left = strip * strip_width
     count = smaller(strip_width, columns - left)
-    inputs, outputs = (
-        [tensor[*outer, :, left:] for tensor in group] for group in (inputs, outputs)
-    )
-    if reverse:
-        inputs, outputs = _flipped(length, inputs, outputs)
+    streams = [[tensor[*outer, :, left:] for tensor in part] for part in streams]
+    inputs, operands, outputs = _flipped(length, *streams) if reverse else streams
     folding, capacity = VectorFold(fold, width), strip_columns(fold, width)
     first = segment * segment_length
     stop = smaller(first + segment_length, length)
@@ -286,14 +293,14 @@ def scan_columns(
             for column, lanes in vectors(0, count, width):
                 base, local = bases[column], Running(locals_[column])
                 for row in loop(top, smaller(top + _ROWS_AT_ONCE, block_stop)):
-                    prefetch_each(inputs, (row + _ROWS_AT_ONCE, column), width)
+                    prefetch_each([*inputs, *operands], (row + _ROWS_AT_ONCE, column), width)
                     before = local.carry
                     local.carry = folding.combine(
                         before, folding.read(inputs, (row, column), lanes)
                     )
                     if outputs:
                         result = folding.combine(base, local.carry if inclusive else before)
-                        folding.write(outputs, (row, column), result, lanes)
+                        folding.write(outputs, (row, column), result, lanes, operands)
                 locals_[column] = local.carry
         for column in loop(0, count, width):
             cascade.push(block, column, locals_[column])

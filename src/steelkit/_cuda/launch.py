@@ -28,13 +28,13 @@ class LoadedPlan:
         self._ordinal = ordinal
         self._lock = threading.Lock()
         self._fixed: list[Any] = []
-        self._addresses: dict[int, Any] = {}
+        self._addresses: dict[tuple[int, int], Any] = {}  # by slot and offset
+        self._scratch: dict[int, Any] = {}  # by offset
         self._scalars: dict[int, Any] = {}
         self._tensor_maps: list[tuple[driver.TensorMap, Any]] = []
 
         sizes = (round_up(len(view.span), _SCRATCH_ALIGNMENT) for view in plan.scratch)
-        *offsets, self._scratch_bytes = itertools.accumulate(sizes, initial=0)
-        self._scratch = [(ctypes.c_uint64(), offset) for offset in offsets]
+        *self._scratch_starts, self._scratch_bytes = itertools.accumulate(sizes, initial=0)
         with torch.cuda.device(ordinal):
             self._kernels = [self._load(launch, plan) for launch in plan.launches]
 
@@ -48,11 +48,11 @@ class LoadedPlan:
         )
         try:
             with self._lock:
-                for slot, cell in self._addresses.items():
-                    cell.value = slots[slot].data_ptr()
+                for (slot, offset), cell in self._addresses.items():
+                    cell.value = slots[slot].data_ptr() + offset
                 for slot, cell in self._scalars.items():
                     cell.value = slots[slot]
-                for cell, offset in self._scratch:
+                for offset, cell in self._scratch.items():
                     cell.value = scratch + offset
                 for tensor_map, cell in self._tensor_maps:
                     tensor_map.point_at(cell.value)
@@ -80,9 +80,10 @@ class LoadedPlan:
     def _cell(self, parameter: View | Scalar | float) -> Any:
         match parameter:
             case View(slot) if slot < 0:
-                return self._scratch[-1 - slot][0]
+                offset = self._scratch_starts[-1 - slot] + parameter.offset_bytes
+                return self._scratch.setdefault(offset, ctypes.c_uint64())
             case View(slot):
-                return self._addresses.setdefault(slot, ctypes.c_uint64())
+                return self._addresses.setdefault((slot, parameter.offset_bytes), ctypes.c_uint64())
             case Scalar(slot, dtype):
                 cell = ctypes.c_double() if dtype.is_float else ctypes.c_int64()
                 return self._scalars.setdefault(slot, cell)

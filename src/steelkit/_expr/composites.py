@@ -1,4 +1,8 @@
-"""Functions built from primitives, so that no back end has to know them."""
+"""Functions built from primitives, so that no back end has to know them.
+
+Their derivatives are those of the primitives. So a smooth function picks its branches with one
+`where`: the slopes that `maximum` and `abs` have at a kink would not cancel in a second derivative.
+"""
 
 import math
 from typing import Any
@@ -37,14 +41,15 @@ def clip(x: Any, lowest: Any, highest: Any) -> Any:
     return x if highest is None else minimum(x, highest)
 
 
-def gap_to_larger(x: Any, y: Any) -> Symbol:
-    """`-abs(x - y)`, but 0 rather than NaN for equal infinities."""
-    return where(x == y, 0, -abs(x - y))
+def relu(x: Symbol) -> Symbol:
+    return where(x <= 0, 0, x)
 
 
 def logaddexp(x: Any, y: Any) -> Symbol:
     x, y = floating(x, y), floating(y, x)
-    return maximum(x, y) + apply("log1p", exp(gap_to_larger(x, y)))
+    high, low = where(x > y, x, y), where(x > y, y, x)
+    gap = where((low == high) & (abs(high) == math.inf), 0, low - high)
+    return high + apply("log1p", exp(gap))
 
 
 def sigmoid(x: Symbol) -> Symbol:
@@ -69,4 +74,4 @@ def gelu_tanh(x: Symbol) -> Symbol:
 
 def softplus(x: Symbol) -> Symbol:
     x = floating(x)
-    return maximum(x, 0) + apply("log1p", exp(-abs(x)))
+    return relu(x) + apply("log1p", exp(where(x <= 0, x, -x)))

@@ -26,6 +26,11 @@ def _ignoring_nan(pick: Callable[[Any, Any], Symbol]) -> Callable[[Any, Any], Sy
     return lambda x, y: where(x != x, y, where(y != y, x, pick(x, y)))
 
 
+def _sign(x: Symbol) -> Symbol:
+    # floor changes no value, but makes the slope 0 at 0 too.
+    return apply("floor", where(x < 0, -where(x < 0, 1, x), where(x > 0, 1, x)))
+
+
 def _ceil(x: Symbol) -> Symbol:
     return -apply("floor", -x)
 
@@ -51,7 +56,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     np.fabs: lambda x: abs(composites.floating(x)),
     np.square: lambda x: x * x,
     np.reciprocal: lambda x: 1 / x,
-    np.sign: lambda x: where(x < 0, -where(x < 0, 1, x), where(x > 0, 1, x)),
+    np.sign: _sign,
     np.signbit: lambda x: apply("copysign", 1.0, x) < 0,
     np.heaviside: lambda x, y: where(x == 0, y, where(x > 0, 1.0, where(x < 0, 0.0, x))),
     np.ceil: _ceil,

@@ -1,9 +1,10 @@
 """The record that an operation fills in the first time it meets a kind of call."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from steelkit._arrays.library import Library
-from steelkit._arrays.view import Operand, Shape, View
+from steelkit._arrays.view import Operand, Shape, View, by_falling_stride
 from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph
 from steelkit._expr.trace import Structure
@@ -16,17 +17,29 @@ class Draft:
     def __init__(self, name: str, library: Library, first_slot: int, out: View | None) -> None:
         self.name = name
         self.library = library
-        self.allocations: list[View] = []
+        self.allocations: dict[int, View | None] = {}  # by slot; None if it proved needless
         self.problems: list[Problem] = []
-        self.results: list[View] = []
+        self.results: list[View] = []  # whole arrays, with their axes in any order
         self.structure: Structure = None  # of the results: a tuple, or one array
         self._first_slot = first_slot
         self._out = out
 
     def temporary(self, shape: Shape, dtype: DType) -> View:
         view = View.contiguous(self._first_slot + len(self.allocations), dtype, shape)
-        self.allocations.append(view)
+        self.allocations[view.slot] = view
         return view
+
+    def temporary_like(self, model: View, dtype: DType) -> View:
+        """With the model's shape, and its axes in the same order in memory."""
+        order = by_falling_stride(range(model.rank), [model])
+        view = self.temporary(model.permute(order).shape, dtype)
+        return view.permute(map(order.index, range(model.rank)))
+
+    def placeholder(self, operand: Operand) -> Operand:
+        """The same layout in a slot that holds nothing, for an operand that will not be read."""
+        slot = self._first_slot + len(self.allocations)
+        self.allocations[slot] = None
+        return replace(operand, slot=slot)
 
     def result(self, shape: Shape, dtype: DType) -> View:
         """The next array to return: the caller's `out`, if there is one."""

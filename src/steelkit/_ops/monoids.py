@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from steelkit._arrays.library import Library
 from steelkit._dtypes import DType
-from steelkit._expr.composites import exp, floating, gap_to_larger, log, maximum, minimum, where
+from steelkit._expr.composites import exp, floating, log, maximum, minimum, where
 from steelkit._expr.trace import apply, cast
 from steelkit._ops.folds import Monoid, trace_monoid
 
@@ -53,8 +53,9 @@ def _add_exponentials(x: Any, y: Any) -> Any:
     (x_peak, x_total), (y_peak, y_total) = x, y
     x_leads = x_peak > y_peak
     leading, trailing = where(x_leads, x_total, y_total), where(x_leads, y_total, x_total)
+    gap = where(x_peak == y_peak, 0, -abs(x_peak - y_peak))  # not NaN for equal infinities
     # The gap has been rounded already, so the cheaper exp2 costs no accuracy.
-    shrink = apply("exp2", gap_to_larger(x_peak, y_peak) * math.log2(math.e))
+    shrink = apply("exp2", gap * math.log2(math.e))
     return maximum(x_peak, y_peak), leading + trailing * shrink
 
 

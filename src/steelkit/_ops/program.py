@@ -5,7 +5,7 @@ import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -19,13 +19,14 @@ from steelkit._arrays.arguments import (
 )
 from steelkit._arrays.library import Array, Device, Library
 from steelkit._arrays.numpy_arrays import NUMPY
-from steelkit._arrays.view import only_views
+from steelkit._arrays.view import Operand, by_falling_stride, only_views
 from steelkit._expr.trace import Structure
 from steelkit._ops.draft import Draft
 from steelkit._problems import Problem
 
 MAX_PROGRAMS = 2048
 
+T = TypeVar("T")
 Step: TypeAlias = Callable[[list[Any]], None]
 
 # Called as state(draft, views of the arrays, descriptions of the operands, *options).
@@ -115,10 +116,12 @@ def call(
         if hand_over := _watcher(arguments):
             return hand_over(Call(name, state, arrays, operands, options, out))
         with errors_of(name):
-            arguments = _made_plain(arrays, operands, out)
+            arguments = made_plain(arrays, operands, out)
             key = signature(head, arguments)
-            program = _programs.get(key) or _remember(
-                key, _build(name, state, arguments, len(arrays), options, out is not None)
+            program = _programs.get(key) or remember(
+                _programs,
+                key,
+                _build(name, state, arguments, len(arrays), options, out is not None),
             )
     if out is None:
         return program.run(arguments)
@@ -141,11 +144,11 @@ def _watcher(arguments: Sequence[Any]) -> Callable[[Call], Any] | None:
     return pytorch.watcher(arguments)
 
 
-def _made_plain(arrays: Sequence[Any], operands: Sequence[Any], out: Any) -> list[Any]:
+def made_plain(arrays: Sequence[Any], operands: Sequence[Any], out: Any) -> list[Any]:
     """The arguments as numbers and plain arrays of one library."""
     library, device = common_place([*arrays, *operands, out])
     arguments = [x if x is OMITTED else as_array(x, library, device) for x in arrays]
-    arguments += [as_operand(operand, library, device) for operand in operands]
+    arguments += [x if x is OMITTED else as_operand(x, library, device) for x in operands]
     if out is not None:
         _check_writable_layout(out)
         arguments.append(out if library.is_plain(out) else library.plain_copy(out))
@@ -163,12 +166,19 @@ def errors_of(name: str) -> Iterator[None]:
         raise
 
 
-def _remember(key: Hashable, program: Program) -> Program:
-    if len(_programs) >= MAX_PROGRAMS:
+def describe_all(arguments: Sequence[Any], library: Library) -> list[Operand | None]:
+    return [
+        None if argument is OMITTED else describe(argument, slot, library)
+        for slot, argument in enumerate(arguments)
+    ]
+
+
+def remember(cache: dict[Hashable, T], key: Hashable, value: T) -> T:
+    if len(cache) >= MAX_PROGRAMS:
         # One atomic step, so no lock is needed; a Program is quickly made again from its kernels.
-        _programs.clear()
-    _programs[key] = program
-    return program
+        cache.clear()
+    cache[key] = value
+    return value
 
 
 def _build(
@@ -180,10 +190,7 @@ def _build(
     has_out: bool,
 ) -> Program:
     library, device = common_place(arguments)
-    described = [
-        None if argument is OMITTED else describe(argument, slot, library)
-        for slot, argument in enumerate(arguments)
-    ]
+    described = describe_all(arguments, library)
     views = only_views(described)
     draft = Draft(name, library, len(arguments), views[-1] if has_out else None)
     state(
@@ -191,11 +198,24 @@ def _build(
     )
     return Program(
         library,
-        tuple(library.allocator(view.shape, view.dtype, device) for view in draft.allocations),
+        tuple(_allocator(draft, slot, device) for slot in draft.allocations),
         tuple(_prepare(problem, library, device) for problem in draft.problems),
         _picker([result.slot for result in draft.results], draft.structure),
         tuple((view.slot, view.span) for view in views),
     )
+
+
+def _allocator(draft: Draft, slot: int, device: Device) -> Callable[[], Array]:
+    view, library = draft.allocations[slot], draft.library
+    if view is None:
+        return lambda: None
+    allocate = library.allocator(view.shape, view.dtype, device)
+    result = next((result for result in draft.results if result.slot == slot), view)
+    if result == view:
+        return allocate
+    in_memory = by_falling_stride(range(result.rank), [result])
+    order = tuple(map(in_memory.index, range(result.rank)))
+    return lambda: library.permute(allocate(), order)
 
 
 def _picker(wanted: Sequence[int], structure: Structure) -> Callable[[list[Any]], Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from steelkit._arrays.view import Operand, Shape, View, by_falling_stride, merge_axes, only_views
+from steelkit._arrays.view import Operand, Shape, View
 from steelkit._dtypes import DType
 from steelkit._expr.evaluate import evaluate
 from steelkit._expr.trace import flatten, structure_of, trace
@@ -112,8 +112,9 @@ def state_softmax(
     fold = specialise_monoid(monoids.softmax_normaliser(a.dtype), arrays)
     types = [type_of(a), *map(Type, fold.epilogue.output_dtypes)]
     element = specialise(trace(monoids.softmax_element, (None,) * 3), types, [out.dtype])
+    axes_of = ReduceProblem.arranged(fold, arrays, [out], a.shape, reduced)
     draft.problems.append(
-        NormaliseProblem(fold, element, *_arrange(arrays, [out], a.shape, reduced))
+        NormaliseProblem(fold, element, axes_of.inputs, axes_of.outputs, axes_of.kept_rank)
     )
 
 
@@ -136,18 +137,4 @@ def _state_fold(
         identity = [part.item() for part in evaluate(fold.identity, [])]
         draft.map(fold.epilogue.given(identity), [], outputs)
         return
-    draft.problems.append(ReduceProblem(fold, *_arrange(inputs, outputs, shape, reduced)))
-
-
-def _arrange(
-    inputs: Sequence[Operand], outputs: Sequence[View], shape: Shape, reduced: Sequence[int]
-) -> tuple[tuple[Operand, ...], tuple[View, ...], int]:
-    """With the kept axes first, and each group sorted and merged; and the number of kept ones."""
-    kept = by_falling_stride([axis for axis in range(len(shape)) if axis not in reduced], inputs)
-    order = kept + by_falling_stride(reduced, inputs)
-    operands = [operand.broadcast_to(shape).permute(order) for operand in (*inputs, *outputs)]
-    operands = merge_axes(operands, len(kept), len(shape))
-    reduced_rank = only_views(operands)[0].rank - len(kept)
-    operands = merge_axes(operands, 0, len(kept))
-    outputs = only_views(operands[len(inputs) :])
-    return tuple(operands[: len(inputs)]), outputs, outputs[0].rank - reduced_rank
+    draft.problems.append(ReduceProblem.arranged(fold, inputs, outputs, shape, reduced))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from steelkit._arrays.view import Operand, Shape, View, by_falling_stride, merge_axes, only_views
+from steelkit._arrays.view import Operand, Shape, View, merge_axes
 from steelkit._dtypes import DType
 from steelkit._expr.graph import identity_graph
 from steelkit._expr.trace import UNCHANGED, flatten, structure_of, trace
@@ -94,13 +94,10 @@ def state_scan(
     if initial:
         unchanged = trace(UNCHANGED, (len(initial),))
         seed = specialise(unchanged, [*map(type_of, initial)], fold.carry)
-    kept = by_falling_stride([other for other in range(len(shape)) if other != axis], outputs)
-    ordered = [operand.permute([*kept, axis]) for operand in (*inputs, *initial, *outputs)]
-    merged = tuple(merge_axes(ordered, 0, len(kept)))
-    read, written = merged[: len(operands)], only_views(merged[len(operands) :])
-    draft.problems.append(
-        ScanProblem(fold, read[:input_count], written, seed, read[input_count:], reverse, inclusive)
+    problem = ScanProblem(
+        fold, tuple(inputs), tuple(outputs), seed, tuple(initial), reverse, inclusive
     )
+    draft.problems.append(problem.arranged(axis))
 
 
 def _initial(part: Operand, shape: Shape, axis: int) -> Operand:

@@ -59,7 +59,7 @@ class Launch:
         words: list[float] = []
         for leaf in _leaves(self.arguments):
             words.append(positions[leaf.slot] if isinstance(leaf, View | Scalar) else leaf)
-            words.extend(leaf.strides if isinstance(leaf, View) else ())
+            words.extend((leaf.offset_bytes, *leaf.strides) if isinstance(leaf, View) else ())
         return struct.pack("".join("d" if type(word) is float else "q" for word in words), *words)
 
     def compile(self, target: Target) -> compiler.Compiled:
@@ -125,7 +125,7 @@ class _Reader:
         if isinstance(kind, _TupleKind):
             return tuple(self.read(part) for part in kind.parts)
         if isinstance(kind, _TensorKind):
-            pointer = Pointer.from_address(self._slots[self._next()].load())
+            pointer = Pointer.from_address(self._slots[self._next()].load() + self._next())
             strides = [(self._next(), known) for known in kind.strides]
             return Tensor(
                 pointer, kind.dtype, [s if known is None else known for s, known in strides]

@@ -32,6 +32,7 @@ _READY = tl.constexpr(1 << 32)
 def chained_scan(
     inputs,
     initial,
+    operands,
     outputs,
     board,
     plane,
@@ -55,17 +56,18 @@ def chained_scan(
     kept = Positions(unravel(flat, kept_shape), flat < kept_count)
     seed = MODE.seed(*load_all(initial, (kept,)))
     words = board + 1 + kept_tile * (plane // kept_tiles) + along(0, TILE.kept, 1 - TILE.axis)
-    tree = (words, plane, levels)
+    streams, tree = (inputs, operands, outputs), (words, plane, levels)
     # A bound that may fall inside a vector makes every load narrow, so whole tiles go without.
     if RAGGED and (number + 1) * TILE.span <= length:
-        _scan(inputs, outputs, seed, tree, kept, number, length, FOLD, TILE, MODE, RADIX, False)
+        _scan(*streams, seed, tree, kept, number, length, FOLD, TILE, MODE, RADIX, False)
     else:
-        _scan(inputs, outputs, seed, tree, kept, number, length, FOLD, TILE, MODE, RADIX, True)
+        _scan(*streams, seed, tree, kept, number, length, FOLD, TILE, MODE, RADIX, True)
 
 
 @triton.jit
 def _scan(
     inputs,
+    operands,
     outputs,
     seed,
     tree,
@@ -79,7 +81,7 @@ def _scan(
     BOUNDED: tl.constexpr,
 ):
     first = number * TILE.span
-    tile = scan_tile(inputs, kept, first, length, FOLD, TILE, MODE, BOUNDED)
+    tile = scan_tile(inputs, operands, kept, first, length, FOLD, TILE, MODE, BOUNDED)
     earlier = _look_back(*tree, tile.total, number, tl.cdiv(length, TILE.span), FOLD, TILE, RADIX)
     if TILE.kept == 1:
         # Scalars have no layout, which Triton would otherwise impose on the whole tile.

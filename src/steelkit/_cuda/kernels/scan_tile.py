@@ -31,11 +31,13 @@ class Scanned(NamedTuple):
     offsets: Any
     strands: Any
     total: Any
+    operands: Any  # of the epilogue, for each strand: asked for early, to arrive during the scan
 
 
 @triton.jit
 def scan_tile(
     inputs,
+    operands,
     kept,
     first,
     length,
@@ -46,6 +48,10 @@ def scan_tile(
 ):
     """What lies past the end is left as it comes: it reaches only steps that are not stored."""
     steps = first + along(0, TILE.span // MODE.strands, TILE.axis) * MODE.strands
+    loaded = ()
+    for strand in tl.static_range(MODE.strands):
+        positions = _positions(steps + strand, length, MODE, BOUNDED)
+        loaded = loaded + (load_all(operands, (kept, positions)),)
     carry = _load(inputs, kept, steps, length, FOLD, MODE, BOUNDED)
     strands = (carry,)
     for strand in tl.static_range(1, MODE.strands):
@@ -55,12 +61,12 @@ def scan_tile(
 
     if MODE.strands == 1:
         inclusive = tl.associative_scan(carry, TILE.axis, FOLD.combine)
-        return Scanned(FOLD.identity(), (inclusive,), last_of(inclusive, TILE.axis))
+        return Scanned(FOLD.identity(), (inclusive,), last_of(inclusive, TILE.axis), loaded)
     else:
         PARTS: tl.constexpr = len(carry)
         pairs = carry + spread(FOLD.identity(), carry[0])
         pairs = tl.associative_scan(pairs, TILE.axis, FOLD.combine_pairs)
-        return Scanned(pairs[PARTS:], strands, last_of(pairs[:PARTS], TILE.axis))
+        return Scanned(pairs[PARTS:], strands, last_of(pairs[:PARTS], TILE.axis), loaded)
 
 
 @triton.jit
@@ -78,12 +84,12 @@ def store_tile(
 ):
     """Store a Scanned, given the fold of all that came `before` it."""
     start = FOLD.combine(*before, *scanned.offsets)
-    results = [
-        spread(FOLD.epilogue(*FOLD.combine(*start, *strand)), strand[0])
-        for strand in scanned.strands
-    ]
-    steps = along(first, TILE.span, TILE.axis)
-    positions = Positions((_index(steps, length, MODE),), steps < length if BOUNDED else True)
+    results = ()
+    for strand in tl.static_range(MODE.strands):
+        carry = FOLD.combine(*start, *scanned.strands[strand])
+        values = FOLD.epilogue(*carry, *scanned.operands[strand])
+        results = results + (spread(values, scanned.strands[strand][0]),)
+    positions = _positions(along(first, TILE.span, TILE.axis), length, MODE, BOUNDED)
     for number in tl.static_range(len(outputs)):
         tile = _weave([result[number] for result in results], 0, 1, TILE.axis)
         store(outputs[number], (kept, positions), tile)
@@ -92,12 +98,11 @@ def store_tile(
 @triton.jit
 def _load(inputs, kept, steps, length, FOLD: tl.constexpr, MODE: ScanMode, BOUNDED: tl.constexpr):
     """An exclusive scan is the inclusive one of the inputs a step earlier."""
-    inside = steps < length if BOUNDED else True
+    positions = _positions(steps, length, MODE, BOUNDED)
     if MODE.inclusive:
-        positions = Positions((_index(steps, length, MODE),), inside)
         carry = FOLD.prologue(*load_all(inputs, (kept, positions)))
     else:
-        positions = Positions((_index(steps - 1, length, MODE),), inside & (steps > 0))
+        positions = Positions((_index(steps - 1, length, MODE),), positions.inside & (steps > 0))
         carry = FOLD.prologue(*load_all(inputs, (kept, positions)))
         carry = select(steps > 0, carry, FOLD.identity())
     return spread(carry, kept.inside & (steps >= 0))
@@ -115,6 +120,11 @@ def _weave(strands, FIRST: tl.constexpr, STRIDE: tl.constexpr, AXIS: tl.constexp
             return pairs.reshape(even.shape[0], 2 * even.shape[1])
         else:
             return pairs.permute(0, 2, 1).reshape(2 * even.shape[0], even.shape[1])
+
+
+@triton.jit
+def _positions(steps, length, MODE: ScanMode, BOUNDED: tl.constexpr):
+    return Positions((_index(steps, length, MODE),), steps < length if BOUNDED else True)
 
 
 @triton.jit

@@ -21,6 +21,7 @@ RUN = tl.constexpr(64)
 def walking_scan(
     inputs,
     initial,
+    operands,
     outputs,
     kept_shape,
     kept_count,
@@ -37,7 +38,7 @@ def walking_scan(
     near = spread(FOLD.identity(), flat)
     for number in tl.range(tl.cdiv(length, TILE.span), num_stages=STAGES):
         first = number * TILE.span
-        tile = scan_tile(inputs, kept, first, length, FOLD, TILE, MODE, True)
+        tile = scan_tile(inputs, operands, kept, first, length, FOLD, TILE, MODE, True)
         before = FOLD.combine(*far, *near)
         store_tile(outputs, before, tile, kept, first, length, FOLD, TILE, MODE, True)
 

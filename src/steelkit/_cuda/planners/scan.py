@@ -27,13 +27,14 @@ from steelkit._problems import ScanProblem
 def plan_scan(plan: Plan, problem: ScanProblem) -> None:
     tiling = scan_tiles.choose_tiling(problem, plan.hardware)
     tile, kept_shape = tiling.tile, problem.kept_shape
-    views = only_views([*problem.inputs, *problem.outputs])
+    views = only_views(problem.streams)
     seed = Function(problem.seed, len(problem.initial))
     arguments = axes_arguments(kept_shape, (problem.length,), tile, views) | {
         "inputs": all_strided(problem.inputs, len(kept_shape), 1),
         "initial": all_strided(problem.initial, len(kept_shape)),
+        "operands": all_strided(problem.operands, len(kept_shape), 1),
         "outputs": all_strided(problem.outputs, len(kept_shape), 1),
-        "FOLD": fold_functions(problem.fold, len(problem.inputs)),
+        "FOLD": fold_functions(problem.fold, len(problem.inputs), len(problem.operands)),
         "TILE": tile,
         "MODE": ScanMode(seed, problem.reverse, problem.inclusive, tiling.strands),
     }

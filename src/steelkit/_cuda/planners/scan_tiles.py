@@ -37,7 +37,7 @@ class ScanTiling:
 
 
 def choose_tiling(problem: ScanProblem, hardware: Hardware) -> ScanTiling:
-    source = largest(only_views([*problem.inputs, *problem.outputs]))
+    source = largest(only_views(problem.streams))
     if folded_tile_axis(source, len(problem.kept_shape)) == 1:
         walks, chain = _along_rows(problem, source)
     else:

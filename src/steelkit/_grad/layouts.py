@@ -1,0 +1,44 @@
+"""Finding the elements of a View in another array, such as the gradient of its own."""
+
+from dataclasses import replace
+
+from steelkit._arrays.view import View, by_falling_stride, merge_axes
+
+
+def is_one_to_one(view: View) -> bool:
+    """Whether each axis steps forward over all the inner ones, so an offset tells the indices."""
+    reach = 1
+    for stride, size in sorted((stride, size) for size, stride in view.axes() if size > 1):
+        if stride < reach:
+            return False
+        reach += (size - 1) * stride
+    return True
+
+
+def relocate(view: View, whole: View, other: View) -> View | None:
+    """The part of `other` that `view` is of `whole`; None if no strides can say it.
+
+    `whole` is one-to-one, and has the shape of `other`. Offsets are then numbers whose digits are
+    the indices. They map linearly as long as no digit overflows anywhere in the view.
+    """
+    order = by_falling_stride(range(whole.rank), [whole])
+    whole, other = merge_axes([whole.permute(order), other.permute(order)], 0, whole.rank)
+
+    def digits(offset: int) -> list[int]:
+        indices = []
+        for stride in whole.strides:
+            index, offset = divmod(offset, stride or 1)
+            indices.append(index)
+        assert offset == 0
+        return indices
+
+    def in_other(indices: list[int]) -> int:
+        return sum(index * stride for index, stride in zip(indices, other.strides, strict=True))
+
+    first, steps = digits(view.offset - whole.offset), [*map(digits, view.strides)]
+    for place, limit in enumerate(whole.shape):
+        moves = ((size - 1) * step[place] for size, step in zip(view.shape, steps, strict=True))
+        if first[place] + sum(moves) >= limit:
+            return None
+    start = replace(other, shape=(2,), strides=(in_other(first),)).narrow(0, 1, 1)
+    return replace(start, shape=view.shape, strides=tuple(map(in_other, steps)))

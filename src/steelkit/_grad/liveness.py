@@ -1,0 +1,50 @@
+"""Dropping the work that no result needs. Rules state all that might be, and rely on this."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from steelkit._arrays.view import Scalar, View
+from steelkit._expr.graph import Graph
+from steelkit._ops.draft import Draft
+from steelkit._problems import MapProblem, Problem, ScanProblem
+
+
+def slots_in(item: Any) -> Iterator[int]:
+    """Of all that a Problem reads or writes."""
+    if isinstance(item, View | Scalar):
+        yield item.slot
+    elif isinstance(item, tuple):
+        for part in item:
+            yield from slots_in(part)
+    elif dataclasses.is_dataclass(item) and not isinstance(item, Graph):
+        yield from slots_in(tuple(getattr(item, field.name) for field in dataclasses.fields(item)))
+
+
+def drop_needless(draft: Draft) -> set[int]:
+    """Returns the slots that are still in use."""
+    live, needed = {result.slot for result in draft.results}, []
+    for problem in reversed(draft.problems):
+        kept = [number for number, view in enumerate(problem.outputs) if view.slot in live]
+        if kept:
+            needed.append(_with_outputs(problem, kept))
+            live.update(slots_in(needed[-1]))
+    draft.problems = needed[::-1]
+    draft.allocations = {x: view if x in live else None for x, view in draft.allocations.items()}
+    return live
+
+
+def _with_outputs(problem: Problem, kept: Sequence[int]) -> Problem:
+    """Only full-size outputs are worth leaving out."""
+
+    def giving(graph: Graph) -> Graph:
+        return graph.giving([graph.outputs[number] for number in kept])
+
+    outputs = tuple(problem.outputs[number] for number in kept)
+    if isinstance(problem, MapProblem):
+        return replace(problem, function=giving(problem.function), outputs=outputs)
+    if isinstance(problem, ScanProblem):
+        fold = replace(problem.fold, epilogue=giving(problem.fold.epilogue))
+        return replace(problem, fold=fold, outputs=outputs)
+    return problem

@@ -1,0 +1,151 @@
+"""A call's forward and backward passes, as two more Calls."""
+
+import contextlib
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
+
+from steelkit._arrays.arguments import common_place, signature
+from steelkit._arrays.library import Library
+from steelkit._arrays.view import Operand, View, only_views
+from steelkit._expr.graph import identity_graph
+from steelkit._expr.trace import restructure
+from steelkit._grad import products, rules
+from steelkit._grad.layouts import is_one_to_one
+from steelkit._grad.liveness import drop_needless, slots_in
+from steelkit._grad.tape import Tape
+from steelkit._ops.draft import Draft
+from steelkit._ops.program import Call, describe_all, errors_of, remember
+from steelkit._problems import Problem, ProductProblem
+
+_pullbacks: dict[Hashable, "Pullback"] = {}
+
+
+def pullback_of(call: Call, wanted: tuple[int, ...]) -> "Pullback":
+    """For a call on plain arrays that no framework is watching, and the places of some of them."""
+    inputs = call.inputs
+    key = signature((call.state, call.options, len(call.arrays), wanted), inputs)
+    if key in _pullbacks:
+        return _pullbacks[key]
+    with errors_of(call.name):
+        library, _ = common_place(inputs)
+        pullback = Pullback(call.with_inputs(describe_all(inputs, library)), library, wanted)
+    return remember(_pullbacks, key, pullback)
+
+
+class Pullback:
+    """`forward` gives the *outputs*: the call's results, and then any residuals, which it keeps
+    for `backward`. That takes the *values*, which are the inputs and then the outputs.
+
+    A residual is shaped like the leading axes of the first result.
+    """
+
+    def __init__(self, call: Call, library: Library, wanted: tuple[int, ...]) -> None:
+        """`call` has Views in place of arrays. `wanted` are the inputs that need gradients."""
+        self._call, self.wanted = call, wanted
+        count = len(call.inputs)
+        draft = Draft(call.name, library, count, None)
+        self._restate(draft, call.inputs)
+        self._result_count, self._structure = len(draft.results), draft.structure
+
+        # A trial with every residual at hand shows which values the backward pass reads.
+        stages = [rules.simplify(draft, problem) for problem in draft.problems]
+        candidates = [*draft.results, *only_views([stage.residual for stage in stages])]
+        self._kept: Sequence[int] = range(len(candidates))
+        given = [*candidates, *candidates]
+        given = [View(count + at, x.dtype, x.shape, x.strides) for at, x in enumerate(given)]
+        trial, used = Draft(call.name, library, count + len(given), None), set[int]()
+        with contextlib.suppress(rules.NotDifferentiable):  # until backward is really called
+            used = self._state_backward(trial, (), [*call.inputs, *given])
+        self._kept = [x for x in self._kept if x < self._result_count or count + x in used]
+
+        self.outputs = [candidates[number] for number in self._kept]
+        places = [*range(count), *(count + number for number in self._kept)]
+        self.saved = tuple(at for at, place in enumerate(places) if place in used)
+
+    def forward(self, inputs: Sequence[Any]) -> Call:
+        return Call(self._call.name, self._state_forward, (), inputs)
+
+    def results(self, outputs: Sequence[Any]) -> Any:
+        """What the call itself would have returned."""
+        return restructure(outputs[: self._result_count], self._structure)
+
+    def backward(self, saved: Sequence[Any], gradients: Sequence[Any]) -> Call:
+        """Gives a tuple with a gradient for each wanted input, whose axes lie as the input's do.
+
+        `saved` has the values at the places `self.saved`. A gradient of zeros may be OMITTED.
+        """
+        return Call(self._call.name, self._state_with_saved, (), [*saved, *gradients])
+
+    def _restate(self, draft: Draft, inputs: Sequence[Any]) -> None:
+        call = self._call.with_inputs(inputs)
+        call.state(draft, call.arrays, call.operands, *call.options)
+
+    def _state_forward(self, draft: Draft, _: Sequence[View], inputs: Sequence[Operand]) -> None:
+        self._restate(draft, inputs)
+        problems, draft.problems, number = draft.problems, [], len(draft.results)
+        for problem in problems:
+            stage = rules.simplify(draft, problem)
+            keeps_residual = stage.residual is not None and number in self._kept
+            draft.problems += stage.problems if keeps_residual else [problem]
+            draft.results += only_views([stage.residual] if keeps_residual else [])
+            number += stage.residual is not None
+        draft.structure = len(draft.results)
+        drop_needless(draft)
+
+    def _state_with_saved(self, draft: Draft, _: Sequence[View], given: Sequence[Any]) -> None:
+        """An input that was not saved is never read, and takes a slot that holds nothing."""
+        saved = dict(zip(self.saved, given, strict=False))
+        inputs = [
+            saved.get(at) or (operand and draft.placeholder(operand))
+            for at, operand in enumerate(self._call.inputs)
+        ]
+        outputs = [saved.get(len(inputs) + at) for at in range(len(self.outputs))]
+        used = self._state_backward(draft, (), [*inputs, *outputs, *given[len(saved) :]])
+        assert not any(x.slot in used for at, x in enumerate(inputs) if x and at not in saved)
+
+    def _state_backward(self, draft: Draft, _: Sequence[View], given: Sequence[Any]) -> set[int]:
+        count, kept = len(self._call.inputs), len(self._kept)
+        inputs, values, gradients = list(given[:count]), given[count:-kept], given[-kept:]
+        for at in self.wanted:
+            inputs[at] = _one_to_one(draft, inputs[at])
+        wanted = [inputs[at] for at in self.wanted]
+        copies, draft.problems = draft.problems, []
+        self._restate(draft, inputs)
+        stages = [rules.simplify(draft, problem) for problem in draft.problems]
+        problems = [problem for stage in stages for problem in stage.problems]
+        candidates = [*draft.results, *only_views([stage.residual for stage in stages])]
+        outputs = [candidates[number] for number in self._kept]
+        draft.problems = [*copies, *problems]
+
+        arrays = {x.slot: x for x in only_views([*draft.allocations.values(), *outputs, *wanted])}
+        pairs = zip(outputs, values, strict=True)
+        saved = {x.slot: value for x, value in pairs if value and value.strides == x.strides}
+        tape = Tape(draft, arrays, saved, _active_slots(problems, wanted))
+        for problem in problems:
+            if isinstance(problem, ProductProblem):
+                tape.gradient_dtypes[problem.out.slot] = products.gradient_dtype(problem)
+        for output, gradient in zip(outputs, gradients, strict=True):
+            if gradient and tape.wants(output):
+                tape.seed(output, gradient)
+        for problem in reversed(problems):
+            if any(map(tape.is_reached, problem.outputs)):
+                rules.pull_back(tape, problem)
+        draft.results, draft.structure = [*map(tape.total, wanted)], len(wanted)
+        return drop_needless(draft)
+
+
+def _one_to_one(draft: Draft, view: View) -> View:
+    """Elements that share memory still have a gradient each."""
+    if is_one_to_one(view):
+        return view
+    copy = draft.temporary(view.shape, view.dtype)
+    draft.map(identity_graph([view.dtype]), [view], [copy])
+    return copy
+
+
+def _active_slots(problems: Sequence[Problem], wanted: Collection[View]) -> set[int]:
+    active = {view.slot for view in wanted}
+    for problem in problems:
+        if active.intersection(slots_in(problem)):
+            active.update(view.slot for view in problem.outputs if view.dtype.is_float)
+    return active

@@ -1,0 +1,72 @@
+"""Which rule differentiates which Problem, and what must first be restated for it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from steelkit._arrays.view import View
+from steelkit._grad import attention, maps, products, reductions, scans
+from steelkit._grad.tape import Tape
+from steelkit._ops.draft import Draft
+from steelkit._problems import (
+    AttentionGradientProblem,
+    AttentionProblem,
+    MapProblem,
+    NormaliseProblem,
+    Problem,
+    ProductProblem,
+    ReduceProblem,
+    ScanProblem,
+)
+
+
+class NotDifferentiable(ValueError):
+    pass
+
+
+class Simplified(NamedTuple):
+    """Problems that have rules, and the outputs of one that may not."""
+
+    problems: Sequence[Problem]
+    residual: View | None = None  # an array of theirs that is cheaper to keep than to compute again
+
+
+def simplify(draft: Draft, problem: Problem) -> Simplified:
+    match problem:
+        case ReduceProblem():
+            parts = reductions.simplify_reduction(draft, problem)
+        case NormaliseProblem():
+            parts = [*reductions.simplify_normalise(draft, problem)]
+        case ScanProblem():
+            parts = scans.simplify_scan(draft, problem)
+        case ProductProblem() if products.has_epilogue(problem):
+            product, epilogue = products.split_epilogue(draft, problem)
+            return Simplified([product, epilogue], draft.allocations[product.out.slot])
+        case AttentionProblem(lse=None):
+            problem = attention.with_lse(draft, problem)
+            return Simplified([problem], problem.lse)
+        case _:
+            parts = [problem]
+    return Simplified(parts)
+
+
+def pull_back(tape: Tape, problem: Problem) -> None:
+    """Pass the gradients of a simplified Problem's outputs on to its inputs."""
+    match problem:
+        case MapProblem():
+            maps.pull_back_map(tape, problem)
+        case ReduceProblem():
+            reductions.pull_back_reduction(tape, problem)
+        case NormaliseProblem():
+            reductions.pull_back_softmax(tape, problem)
+        case ScanProblem():
+            scans.pull_back_scan(tape, problem)
+        case ProductProblem():
+            products.pull_back_product(tape, problem)
+        case AttentionProblem():
+            attention.pull_back_attention(tape, problem)
+        case AttentionGradientProblem():
+            raise NotDifferentiable(
+                "a second derivative through attention is not supported; detach its inputs, or "
+                "write it with sk.matmul and sk.softmax"
+            )
+    tape.sum_targets()

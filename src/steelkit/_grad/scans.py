@@ -1,0 +1,185 @@
+"""The gradient of a scan, which is a scan in the other direction.
+
+With c[t] = combine(c[t-1], element[t]), the gradient of the carry obeys
+
+    G[t] = (the gradient through output t) + (dc[t+1] / dc[t]).T @ G[t+1]
+
+That is a scan of affine maps, whose epilogue turns G[t] into the gradients of the inputs. It is one
+pass, and reads c from the outputs where they hold it. The first and the last step each lack a
+neighbour, and are elementwise passes over one slice.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from steelkit._arrays.view import Operand, View
+from steelkit._expr.composites import maximum, minimum, where
+from steelkit._expr.derivatives import pull_back
+from steelkit._expr.symbolic import Expression, call, constant, meanings, parameters, to_graph
+from steelkit._grad.affine import AffineMaps, Matrix, Vector, transform
+from steelkit._grad.folds import carries_of, combines_by, in_log_space, new_carries, partwise
+from steelkit._grad.tape import AnyOperand, Tape, as_function, read, write
+from steelkit._ops.draft import Draft
+from steelkit._problems import Fold, MapProblem, Problem, ScanProblem
+
+# As in PyTorch, the latest of equal elements, or of NaNs, takes the whole gradient.
+_LATEST_WINS: dict[Callable[..., Any], Callable[..., Any]] = {
+    maximum: lambda earlier, later: where((later >= earlier) | (later != later), later, earlier),
+    minimum: lambda earlier, later: where((later <= earlier) | (later != later), later, earlier),
+}
+
+
+def simplify_scan(draft: Draft, problem: ScanProblem) -> list[Problem]:
+    """Problems with the same outputs, in which scans are inclusive and have no operands."""
+    problem = in_log_space(draft, problem)
+    for extremum, choice in _LATEST_WINS.items():
+        if combines_by(problem.fold, extremum):
+            fold = replace(problem.fold, combine=partwise(problem.fold, choice))
+            problem = replace(problem, fold=fold)
+    if problem.operands:
+        carries = new_carries(draft, problem.fold, problem.outputs[0])
+        bare = replace(problem, fold=problem.fold.to_carries(), outputs=carries, operands=())
+        inputs = [*carries, *problem.operands]
+        epilogue = MapProblem.arranged(problem.fold.epilogue, inputs, problem.outputs)
+        return [*simplify_scan(draft, bare), epilogue]
+    return [problem] if problem.inclusive else _as_inclusive(problem)
+
+
+def _as_inclusive(problem: ScanProblem) -> list[Problem]:
+    """The first outputs come from the seed, and the rest from all inputs but the last."""
+    first, rest = range(1), range(1, problem.length)
+    initial = _steps(problem, problem.initial, first)
+    seed = call(problem.seed, parameters([operand.dtype for operand in initial]))
+    function = to_graph(call(problem.fold.epilogue, seed))
+    start = MapProblem.arranged(function, initial, _steps(problem, problem.outputs, first))
+    if not rest:
+        return [start]
+    inputs = _steps(problem, problem.inputs, range(len(rest)))
+    initial, outputs = (
+        _steps(problem, problem.initial, rest),
+        _steps(problem, problem.outputs, rest),
+    )
+    return [
+        start,
+        replace(problem, inputs=inputs, initial=initial, outputs=outputs, inclusive=True),
+    ]
+
+
+def _steps(
+    problem: ScanProblem, operands: Sequence[AnyOperand], steps: range
+) -> tuple[AnyOperand, ...]:
+    """A slice of each. Steps count in the scan's own direction."""
+    start = problem.length - steps.stop if problem.reverse else steps.start
+    return tuple(operand.narrow(-1, start, len(steps)) for operand in operands)  # type: ignore[misc]
+
+
+def _moved(steps: range, distance: int) -> range:
+    return range(steps.start + distance, steps.stop + distance)
+
+
+class _Backward:
+    """The formulas of the backward pass, for any range of steps."""
+
+    def __init__(self, tape: Tape, problem: ScanProblem) -> None:
+        self.problem, self.fold = problem, problem.fold
+        self._inputs = [*map(tape.value, problem.inputs)]
+        self._carries = carries_of(tape, problem)
+        self._gradients = [tape.is_reached(x) and tape.gradient(x) for x in problem.outputs]
+        like = problem.outputs[0]
+        self.targets = {
+            number: tape.target(operand, like)
+            for number, operand in enumerate(problem.inputs)
+            if tape.wants(operand)
+        }
+
+    def read(self, operands: Sequence[Operand], steps: range) -> list[Expression]:
+        return [*map(read, _steps(self.problem, operands, steps))]
+
+    def through_outputs(self, steps: range) -> Vector:
+        gradients = [
+            self.read([gradient], steps)[0] if gradient else constant(0, dtype)
+            for gradient, dtype in zip(
+                self._gradients, self.fold.epilogue.output_dtypes, strict=True
+            )
+        ]
+        return pull_back(self.fold.epilogue, self.read(self._carries, steps), gradients)
+
+    def from_next(self, steps: range) -> Matrix:
+        """What takes G[t+1] to its share of G[t]."""
+        carry, later = self.read(self._carries, steps), _moved(steps, 1)
+        parts = range(len(carry))
+        units = ([constant(i == j, carry[i].dtype) for i in parts] for j in parts)
+        columns = [self.through_combine(carry, later, unit)[0] for unit in units]
+        return [*zip(*columns, strict=True)]
+
+    def through_combine(
+        self, before: Vector, steps: range, gradient: Vector
+    ) -> tuple[Vector, Vector]:
+        """The gradients of the carry `before` some steps, and of their elements."""
+        elements = call(self.fold.prologue, self.read(self._inputs, steps))
+        found = pull_back(self.fold.combine, [*before, *elements], gradient)
+        return found[: len(before)], found[len(before) :]
+
+    def of_later_inputs(self, steps: range, gradient: Vector) -> list[tuple[View, Expression]]:
+        """From G, for steps that are not the first."""
+        before = self.read(self._carries, _moved(steps, -1))
+        return self.of_inputs(steps, self.through_combine(before, steps, gradient)[1])
+
+    def of_inputs(self, steps: range, of_elements: Vector) -> list[tuple[View, Expression]]:
+        found = pull_back(self.fold.prologue, self.read(self._inputs, steps), of_elements)
+        targets = _steps(self.problem, [*self.targets.values()], steps)
+        return [(x, found[number]) for number, x in zip(self.targets, targets, strict=True)]
+
+
+def pull_back_scan(tape: Tape, problem: ScanProblem) -> None:
+    backward, length = _Backward(tape, problem), problem.length
+    first, last = range(1), range(length - 1, length)
+    gradient = backward.through_outputs(last)
+    if length > 1:
+        write(tape.draft, backward.of_later_inputs(last, gradient))
+        if length > 2:
+            gradient = _scan_between(tape, backward, gradient)
+        gradient = transform(backward.from_next(first), gradient, backward.through_outputs(first))
+
+    # The identity is left out: an operator need not be differentiable there.
+    if problem.initial:
+        initial = _steps(problem, problem.initial, first)
+        values = tape.read(initial)
+        of_seed, gradient = backward.through_combine(call(problem.seed, values), first, gradient)
+        tape.add(initial, pull_back(problem.seed, values, of_seed))
+    write(tape.draft, backward.of_inputs(first, gradient))
+
+
+def _scan_between(tape: Tape, backward: _Backward, at_last: Vector) -> Vector:
+    """State the scan of all steps but the first and the last. Returns G[1]."""
+    problem = backward.problem
+    steps = range(1, problem.length - 1)
+    matrix, offset = backward.from_next(steps), backward.through_outputs(steps)
+    maps = AffineMaps(matrix, offset)
+    carry = parameters(maps.carry)
+    gradient = maps.offset(carry)
+    stores = [(x, value.to(x.dtype)) for x, value in backward.of_later_inputs(steps, gradient)]
+    if not maps.live:
+        write(tape.draft, stores)
+        return gradient
+
+    def holder(part: Expression) -> View:
+        """Often G is an input's gradient, and is stored anyway."""
+        if all(value is not part for _, value in stores):
+            stores.append((tape.draft.temporary_like(shaped, part.dtype), part))
+        return next(target for target, value in stores if value is part)
+
+    [shaped] = _steps(problem, problem.outputs[:1], steps)
+    holders = [holder(part) for part in carry[: len(maps.live)]]
+    outputs, values = zip(*stores, strict=True)
+    operands = tuple(x for x in meanings(values) if not isinstance(x, int))
+    epilogue = to_graph(values, [*range(len(carry)), *operands])
+    prologue, inputs = as_function(maps.pack(matrix, offset))
+    seed, initial = as_function(maps.starting_at(at_last))
+    initial = tuple(operand.broadcast_to(shaped.shape) for operand in initial)
+    fold = Fold(prologue, maps.combine, maps.identity, epilogue)
+    scan = ScanProblem(fold, inputs, outputs, seed, initial, not problem.reverse, True, operands)
+    tape.state(scan.arranged(shaped.rank - 1))
+    at_second = len(steps) - 1 if problem.reverse else 0
+    return maps.offset([read(view.narrow(-1, at_second, 1)) for view in holders])

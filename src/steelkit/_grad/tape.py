@@ -1,0 +1,188 @@
+"""What the rules work on: the values of a forward pass, and the gradients gathered so far."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeGuard, TypeVar
+
+from steelkit._arrays.view import Operand, View
+from steelkit._dtypes import DType
+from steelkit._expr.derivatives import zero_like
+from steelkit._expr.graph import Graph
+from steelkit._expr.symbolic import Expression, constant, leaf, meanings, to_graph
+from steelkit._grad.layouts import relocate
+from steelkit._ops.draft import Draft
+from steelkit._problems import Fold, Problem, ReduceProblem
+
+AnyOperand = TypeVar("AnyOperand", bound=Operand)
+
+
+def read(operand: Operand) -> Expression:
+    """An element of an array. Those that meet in an Expression broadcast together."""
+    return leaf(operand.dtype, operand)
+
+
+def as_function(outputs: Sequence[Expression]) -> tuple[Graph, tuple[Operand, ...]]:
+    """The Graph of some Expressions, and the arrays that it reads."""
+    inputs = tuple(meanings(outputs))
+    return to_graph(outputs, inputs), inputs
+
+
+def write(draft: Draft, assignments: Iterable[tuple[View, Expression]]) -> None:
+    """Store Expressions in arrays of one shape, in one pass."""
+    pairs = list(assignments)
+    if pairs:
+        values = [value.to(target.dtype) for target, value in pairs]
+        draft.map(*as_function(values), [target for target, _ in pairs])
+
+
+def write_sum(draft: Draft, target: View, terms: Expression) -> None:
+    """Add up an Expression along the axes over which `target` is broadcast."""
+    function, inputs = as_function([terms.widened()])
+    fold = Fold.sum_of(function, target.dtype)
+    problem = ReduceProblem.arranged(fold, inputs, [target], target.shape, target.broadcast_axes)
+    draft.problems.append(problem)
+
+
+class _Share(NamedTuple):
+    """A term of an array's gradient: `values[i]` belongs to the element at `cover[i]`."""
+
+    cover: View  # the whole array, with its axes in any order or merged
+    values: View
+    is_own: bool = False  # `values` was allocated for this array, and like it
+
+
+class Tape:
+    def __init__(
+        self, draft: Draft, arrays: Mapping[int, View], saved: Mapping[int, View], active: set[int]
+    ) -> None:
+        """All go by slot. `arrays` has every whole array, `saved` the arguments that hold the
+        values of results, and `active` those that depend on an input whose gradient is wanted.
+        """
+        self.draft = draft
+        self.gradient_dtypes: dict[int, DType] = {}  # where they differ from the arrays' own
+        self._arrays, self._saved, self._active = arrays, saved, active
+        self._shares: dict[int, list[_Share]] = defaultdict(list)
+        self._unsummed: list[tuple[View, View]] = []
+
+    def state(self, problem: Problem) -> None:
+        self.draft.problems.append(problem)
+
+    def wants(self, operand: Operand | None) -> TypeGuard[View]:
+        return isinstance(operand, View) and operand.slot in self._active
+
+    def value(self, operand: AnyOperand) -> AnyOperand:
+        """Where the backward pass reads it. What was not saved is computed again."""
+        if not isinstance(operand, View) or operand.slot not in self._saved:
+            return operand
+        saved = self._saved[operand.slot]
+        return replace(operand, slot=saved.slot, aligned=operand.aligned and saved.aligned)
+
+    def read(self, operands: Iterable[Operand]) -> list[Expression]:
+        return [read(self.value(operand)) for operand in operands]
+
+    def is_reached(self, view: View) -> bool:
+        return bool(self._shares[view.slot])
+
+    def gradient(self, view: View) -> View:
+        """Of an array that `is_reached`, once the rules of all its readers have run."""
+        first, *others = self._shares[view.slot]
+        if not others and (found := relocate(view, first.cover, first.values)):
+            return found
+        return self._within(view, self.total(self._arrays[view.slot]))
+
+    def read_gradients(self, views: Iterable[View]) -> list[Expression]:
+        return [
+            read(self.gradient(view)).widened() if self.is_reached(view) else zero_like(read(view))
+            for view in views
+        ]
+
+    def total(self, whole: View) -> View:
+        """The gradient of a whole array, as a new array with its axes in the same order."""
+        shares = self._shares.pop(whole.slot, [])
+        if len(shares) == 1 and shares[0].is_own:
+            self._shares[whole.slot] = shares
+            return shares[0].values
+        terms = (read(self._aligned(share)).widened() for share in shares)
+        total, wide = self._new_share(whole), whole.dtype.widened
+        write(self.draft, [(total, sum((x.to(wide) for x in terms), constant(0, wide)))])
+        return total
+
+    def seed(self, whole: View, gradient: View) -> None:
+        self._shares[whole.slot].append(_Share(whole, gradient))
+
+    def target(self, view: View, like: View | None = None) -> View:
+        """An array, all of which the rule must fill with its share of the gradient of `view`.
+
+        If `view` is broadcast, it is laid out `like` another, and summed when the rule is done.
+        """
+        if view.broadcast_axes:
+            terms = self.draft.temporary_like(like or view, view.dtype.widened)
+            self._unsummed.append((view, terms))
+            return terms
+        return self._distinct_target(view)
+
+    def sum_targets(self) -> None:
+        while self._unsummed:
+            view, terms = self._unsummed.pop()
+            self.add([view], [read(terms)])
+
+    def add(self, operands: Sequence[Operand | None], gradients: Sequence[Expression]) -> None:
+        """Give each operand a share of its gradient. All have one shape."""
+        stored: dict[Expression, View] = {}
+        assignments, sums = [], []
+        for view, gradient in zip(operands, gradients, strict=True):
+            if not self.wants(view) or gradient.is_constant(0):
+                continue
+            if view.broadcast_axes:
+                sums.append((view, gradient))
+            elif at_hand := self._at_hand(view, gradient):
+                self._shares[view.slot].append(_Share(view, at_hand))
+            else:
+                stored[gradient] = self._distinct_target(view)
+                assignments.append((stored[gradient], gradient))
+        write(self.draft, assignments)
+        for view, gradient in sums:
+            is_stored = gradient in stored and stored[gradient].dtype in (
+                view.dtype,
+                gradient.dtype,
+            )
+            terms = read(stored[gradient]) if is_stored else gradient
+            write_sum(self.draft, self._distinct_target(view), terms)
+
+    def _at_hand(self, view: View, gradient: Expression) -> View | None:
+        """The array that holds a whole gradient already, as that of x in x + bias does."""
+        rounded = gradient.to(self._gradient_dtype(view))
+        is_whole = view.size == self._arrays[view.slot].size
+        is_array = rounded.op == "input" and rounded.value.shape == view.shape
+        return rounded.value if is_whole and is_array else None
+
+    def _distinct_target(self, view: View) -> View:
+        whole = self._arrays[view.slot]
+        share = self._new_share(whole)
+        if view.without_repeats().size < whole.size:
+            write(self.draft, [(share, constant(0, share.dtype))])
+        return self._within(view, share)
+
+    def _gradient_dtype(self, view: View) -> DType:
+        return self.gradient_dtypes.get(view.slot, view.dtype)
+
+    def _new_share(self, whole: View) -> View:
+        values = self.draft.temporary_like(whole, self._gradient_dtype(whole))
+        self._shares[whole.slot].append(_Share(whole, values, is_own=True))
+        return values
+
+    def _aligned(self, share: _Share) -> View:
+        """Its values, in the shape of the whole array."""
+        whole = self._arrays[share.cover.slot]
+        if found := relocate(whole, share.cover, share.values):
+            return found
+        copy = self.draft.temporary_like(whole, share.values.dtype)
+        write(self.draft, [(self._within(share.cover, copy), read(share.values))])
+        return copy
+
+    def _within(self, view: View, like_whole: View) -> View:
+        """Axes merge in an array that was made like the whole one wherever they did in that."""
+        found = relocate(view, self._arrays[view.slot], like_whole)
+        assert found is not None
+        return found

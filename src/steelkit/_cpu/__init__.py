@@ -5,10 +5,20 @@ from typing import Any
 
 from steelkit import _debug
 from steelkit._arrays.library import Library
-from steelkit._cpu import attention, decoding, elementwise, gemm, gemv, reduce, scan
+from steelkit._cpu import (
+    attention,
+    attention_gradients,
+    decoding,
+    elementwise,
+    gemm,
+    gemv,
+    reduce,
+    scan,
+)
 from steelkit._cpu.plan import Plan
 from steelkit._cpu.simd import target
 from steelkit._problems import (
+    AttentionGradientProblem,
     AttentionProblem,
     MapProblem,
     NormaliseProblem,
@@ -38,4 +48,6 @@ def make_plan(problem: Problem, cpu: target.Target) -> Plan:
             (gemv if gemv.suits(problem) else gemm).add_to(plan, problem)
         case AttentionProblem():
             (decoding if decoding.suits(problem, cpu) else attention).add_to(plan, problem)
+        case AttentionGradientProblem():
+            attention_gradients.add_to(plan, problem)
     return plan

@@ -34,13 +34,16 @@ class Context:
         query_offset, *operands = arguments
         self._query_offset, self._batch = query_offset.to(DType.int32), batch.to(DType.int32)
         self.operands = [Table(*x) if isinstance(x, tuple) else x.load() for x in operands]
+        self._score_input = FIRST_OPERAND + len(operands)
 
     def begin(self, function: Graph) -> Partial:
         inputs = {BATCH: self._batch, **dict(enumerate(self.operands, FIRST_OPERAND))}
         return Partial(function).given(inputs)
 
     def rows(self, head: Value, position: Value) -> dict[int, Value]:
-        return {HEAD: head.to(DType.int32), QUERY: position.to(DType.int32) + self._query_offset}
+        """Only a Scatter's reads take the last of these, which follows the score."""
+        head, row = head.to(DType.int32), position.to(DType.int32)
+        return {HEAD: head, QUERY: row + self._query_offset, self._score_input + 1: row}
 
     def keys(self, first: Value, width: int = 1, last: Value | None = None) -> dict[int, Value]:
         """Consecutive keys. Lanes past the `last`, if that is given, repeat it."""
@@ -50,7 +53,7 @@ class Context:
         return {KEY: keys if last is None else smaller(keys, last.to(DType.int32))}
 
     def scores(self, scores: Value) -> dict[int, Value]:
-        return {FIRST_OPERAND + len(self.operands): scores}
+        return {self._score_input: scores}
 
 
 class Rules(NamedTuple):

@@ -18,6 +18,7 @@ from steelkit._cpu.simd import (
     vectors,
     where,
 )
+from steelkit._cpu.simd.function import current
 from steelkit._cpu.simd.memory import is_known
 from steelkit._cpu.simd.target import CACHE_LINE_BYTES
 from steelkit._cpu.simd.values import intrinsic, powers_of_two_below
@@ -26,6 +27,8 @@ from steelkit._integers import ceil_div
 
 Tile: TypeAlias = list[list[Variable]]
 Adjustment: TypeAlias = Callable[[Value], Value]
+
+MAX_ROWS = 8  # of a tile of registers
 
 _PANEL_GAP = 5  # rows, which keep neighbouring panels in different cache sets
 _PREFETCH_ROWS_AHEAD = 4  # since a hardware prefetcher cannot foresee where rows start
@@ -72,6 +75,43 @@ def add_products(tile: Tile, a: Sequence[Tensor], b: Matrix, k: Index) -> None:
     width = tile[0][0].width
     right = [b[k, column * width].load(Lanes(width)) for column in range(len(tile[0]))]
     add_outer_product(tile, (line[k].load() for line in a), right)
+
+
+def product(
+    a: Tensor, b: Tensor, start: Index, stop: Index, rows: int, columns: int, width: int
+) -> Tile:
+    """The first rows and vectors of a[:, start:stop] @ b[start:stop]."""
+    tile = zero_tile(rows, columns, b.dtype, width)
+    for k in loop(start, stop):
+        add_products(tile, first_rows(a, rows), b, k)
+    return tile
+
+
+def add_product(
+    sums: Tensor, a: Tensor, b: Tensor, rows: Sequence[Index], steps: Sequence[Index], columns: int
+) -> None:
+    """sums[rows] += a[rows, steps] @ b[steps], where those are each a start and a stop.
+
+    It works in whole vectors, and in whole register tiles, which are shaped to fit `columns`.
+    """
+    target = current().target
+    width, count = target.lanes(b.dtype), ceil_div(columns, target.lanes(b.dtype))
+    most_cells = 24 if target.vector_registers >= 32 else 12
+    size = ceil_div(count, ceil_div(count, 5 if target.vector_registers >= 32 else 3))
+    whole = count - count % size
+    for start, stop, length in [(0, whole, size), (whole, count, count - whole)]:
+        height = MAX_ROWS if MAX_ROWS * length <= most_cells else MAX_ROWS // 2
+        for column in loop(start * width, stop * width, size * width) if start < stop else ():
+            for row in loop(rows[0], rows[1], height):
+                tile = product(a[row:], b[:, column:], steps[0], steps[1], height, length, width)
+                for place, cell in cells(tile, sums[row:, column:], width):
+                    place.store(place.load(Lanes(width)) + cell.value)
+
+
+def clear(matrix: Tensor, rows: Index, columns: int, width: int) -> None:
+    for row in loop(0, rows):
+        for column, lanes in vectors(0, columns, width):
+            matrix[row, column].store(constant(0, matrix.dtype, width), lanes)
 
 
 class Panels:

@@ -1,0 +1,165 @@
+"""The backward pass of attention on the CPU: one pass over the scores, with no copy of a gradient.
+
+A task has one key head, and its blocks of rows walk their live tiles as in the forward pass. Where
+key heads are few, the strips and the tiles of keys are each dealt out into n *parts*, and there are
+n launches: in *turn* t, part r of the rows meets part r + t of the keys. No two tasks of a turn
+then add to the same row of dq, dk or dv. The problem alone fixes n, and so the order of every sum.
+
+Bound by the FMA units: see `gradient_tiles`.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from steelkit._arrays.view import Shape
+from steelkit._cpu import elementwise, tile_kinds, tiles
+from steelkit._cpu.gradient_tiles import KeyTile, RowState, RowTile
+from steelkit._cpu.plan import FMAS_FOR_EACH_READ, MIN_TASK_WORK, Plan
+from steelkit._cpu.scatters import Destination, Sums
+from steelkit._cpu.score_functions import Context, Functions, Rules, context_of
+from steelkit._cpu.simd import Tensor, Value, kernel, loop, smaller, unravel, when, where
+from steelkit._cpu.simd.function import current
+from steelkit._cpu.simd.target import Target
+from steelkit._cpu.softmax import QueryRows
+from steelkit._cpu.strips import KEY_TILE, Block, Setting
+from steelkit._expr.graph import Graph, identity_graph
+from steelkit._integers import ceil_div
+from steelkit._problems import AttentionGradientProblem, AttentionProblem, MapProblem
+
+# Each turn packs the rows again. So parts are made only until there are so many tasks, and only
+# while a row can see so many keys in each.
+_TASKS_AND_KEYS = ((8, 256), (64, 512))
+_ENOUGH_TASKS = _TASKS_AND_KEYS[-1][0]
+_MIN_STRIPS_IN_PART = 2
+
+
+def add_to(plan: Plan, problem: AttentionGradientProblem) -> None:
+    forward, setting = problem.forward, _setting(problem.forward, plan.target)
+    (batch, key_heads, keys, _), dtype = forward.k.shape, setting.dtype
+    rows = forward.q.shape[2] * forward.group
+    destinations = [Destination(scatter, forward) for scatter in problem.scatters]
+    grid = _grid(forward, ceil_div(rows, setting.strip_rows), destinations)
+    kinds = None
+    if forward.has_mask:
+        kinds = tile_kinds.add_to(plan, forward, setting.strip_rows, KEY_TILE)
+    opened = tuple(destination.open(plan, grid) for destination in destinations)
+    outputs = problem.dq, problem.dk, problem.dv
+    sums = tuple(x and (x if x.dtype is dtype else plan.temporary(x.shape, dtype)) for x in outputs)
+
+    items, parts = math.prod(grid), grid[-1]
+    fmas = batch * key_heads * rows * keys * (3 * setting.depth + 2 * setting.value_depth)
+    for turn in range(parts):
+        launch = attention_gradients(
+            items,
+            ceil_div(MIN_TASK_WORK * FMAS_FOR_EACH_READ * items * parts, fmas),
+            grid,
+            turn,
+            (batch, key_heads, rows, keys, forward.group),
+            forward.band,
+            forward.scale,
+            (forward.q, problem.d_out, forward.lse, problem.baseline),
+            (forward.k, forward.v, kinds),
+            forward.mask,
+            context_of(forward),
+            sums,
+            opened,
+            functions=Functions(forward.mask_function, problem.score_and_slope),
+            reads=tuple(scatter.reads for scatter in problem.scatters),
+            setting=setting,
+        )
+        plan.launches.append(launch)
+
+    for total, output in zip(sums, outputs, strict=True):
+        if total and output and total is not output:
+            rounding = MapProblem.arranged(identity_graph([dtype]), [total], [output])
+            elementwise.add_to(plan, rounding)
+    for destination, (flat, *_) in zip(destinations, opened, strict=True):
+        destination.close(plan, flat)
+
+
+def _setting(problem: AttentionProblem, target: Target) -> Setting:
+    """A strip's rows are the inner axis of two products, so it takes more of narrower vectors."""
+    tile = (8, 2) if target.vector_bytes == 64 else (4, 4 if target.vector_registers >= 32 else 3)
+    dtype = problem.accumulator
+    return Setting(dtype, target.lanes(dtype), problem.q.shape[3], problem.v.shape[3], *tile)
+
+
+def _grid(problem: AttentionProblem, strips: int, destinations: Sequence[Destination]) -> Shape:
+    """Into how many tasks the batches, the key heads, and the scores of each are cut."""
+    grid, sizes = [1, 1, 1], problem.k.shape
+
+    def cut(axis: int, tasks: int) -> None:
+        for destination in destinations:
+            tasks = destination.limit(tasks, axis, grid)
+        grid[axis] = max(tasks, 1)
+
+    takes_copies = [not all(each.is_shared[axis] for each in destinations) for axis in (0, 1)]
+    for axis in sorted((0, 1), key=takes_copies.__getitem__):
+        enough = ceil_div(_ENOUGH_TASKS, math.prod(grid))
+        cut(axis, min(sizes[axis], enough) if takes_copies[axis] else sizes[axis])
+    reach = min(sizes[2], problem.band[1] - problem.band[0] + 1)
+    parts = max(min(ceil_div(n, math.prod(grid)), reach // keys) for n, keys in _TASKS_AND_KEYS)
+    cut(2, min(parts, strips // _MIN_STRIPS_IN_PART))
+    return tuple(grid)
+
+
+@kernel
+def attention_gradients(
+    item: Value,
+    grid: Sequence[Value],
+    turn: Value,
+    sizes: Sequence[Value],
+    band: Sequence[Value],
+    scale: Value,
+    row_inputs: Sequence[Tensor],
+    key_inputs: Sequence[Any],
+    mask: Tensor | None,
+    context: Sequence[Any],
+    outputs: Sequence[Any],
+    opened: Sequence[Any],
+    *,
+    functions: Functions,
+    reads: tuple[tuple[Graph, ...], ...],
+    setting: Setting,
+) -> None:
+    first_batch, first_head, row_part = task = unravel(item, grid)
+    (batches, key_heads, row_count, keys, group), parts, dq = sizes, grid[-1], outputs[0]
+    key_part, scale = (row_part + turn) % parts, scale.to(setting.dtype)
+    scatters = [*map(functools.partial(Sums.of_task, task), opened, reads)]
+    strips, step = RowState.strips_in_block(setting, current().target), parts * setting.strip_rows
+    states = RowState.allocate(setting, strips)
+    tile = KeyTile(setting, for_queries=dq is not None, for_keys=outputs[1] is not None)
+
+    def take(batch: Value, key_head: Value) -> None:
+        rows = QueryRows(batch, key_head, group, band, keys)
+        rules = Rules(band, mask, functions, Context(context, batch))
+        k, v, kinds, dk, dv = (x and x[batch, key_head] for x in (*key_inputs, *outputs[1:]))
+        if tile.for_keys:
+            for origin in loop(key_part * KEY_TILE, where(turn == 0, keys, 0), parts * KEY_TILE):
+                count = smaller(KEY_TILE, keys - origin)
+                tiles.clear(dk[origin:], count, setting.depth, setting.width)
+                tiles.clear(dv[origin:], count, setting.value_depth, setting.width)
+
+        for first in loop(row_part * setting.strip_rows, row_count, strips * step):
+            stop = smaller(first + (strips - 1) * step + setting.strip_rows, row_count)
+            block = Block(setting, rules, rows, kinds, first, stop, step)
+            for strip in block.strips():
+                RowTile(block, strip, states).begin()
+            for origin, count in block.live_tiles():
+                with when(origin // KEY_TILE % parts == key_part):
+                    tile.pack(k[origin:], v[origin:], count, scale)
+                    for strip in block.strips():
+                        own, in_reach = RowTile(block, strip, states), strip.in_reach(origin, count)
+                        with when(in_reach.start < in_reach.stop):
+                            own.pack(row_inputs, scale)
+                            own.visit(in_reach, tile, scatters)
+                    if tile.for_keys:
+                        tile.add_to(dk[origin:], dv[origin:], count)
+            for strip in block.strips() if tile.for_queries else ():
+                RowTile(block, strip, states).add_to(dq, is_first=turn == 0)
+
+    for batch in loop(first_batch, batches, grid[0]):
+        for key_head in loop(first_head, key_heads, grid[1]):
+            take(batch, key_head)

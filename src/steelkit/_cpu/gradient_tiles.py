@@ -1,0 +1,203 @@
+"""Where a strip of rows meets a tile of keys in attention's backward pass. That is five products:
+
+    p.T = exp(k @ q.T - lse)        d_score.T = p.T * (v @ d_out.T - baseline)
+    dv += p.T @ d_out               dk += d_score.T @ q               dq += d_score @ k
+
+The first two have a query in each lane, and the others run along the head. So q and d_out are
+packed both ways round, and no tile of scores is ever transposed.
+
+Bound by the FMA units; the exponentials add about 4 / depth to their work.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from steelkit._cpu import tiles
+from steelkit._cpu.scatters import Sums
+from steelkit._cpu.simd import (
+    Lanes,
+    Tensor,
+    Value,
+    constant,
+    larger,
+    loop,
+    scratch,
+    smaller,
+    vectors,
+    when,
+    where,
+)
+from steelkit._cpu.simd.elementary import softmax_weight
+from steelkit._cpu.simd.target import Target
+from steelkit._cpu.strips import KEY_TILE, MAX_STRIPS, Block, Keys, Setting, Strip
+from steelkit._dtypes import DType
+from steelkit._integers import round_up
+
+_KEY_ROWS = KEY_TILE + tiles.MAX_ROWS  # room for a register tile that starts at the last key
+_MIN_STRIPS = 2
+
+
+class KeyTile:
+    """A packed tile of keys and values, and one block's share of their gradients."""
+
+    def __init__(self, setting: Setting, for_queries: bool, for_keys: bool) -> None:
+        self._setting, self.for_queries, self.for_keys = setting, for_queries, for_keys
+        dtype, _, depth, value_depth, *_ = setting
+        self.k, self.scaled_k, self.dk, self.v, self.dv = (
+            scratch(dtype, _KEY_ROWS, tiles.padded(columns, dtype))
+            for columns in (depth, depth, depth, value_depth, value_depth)
+        )
+
+    def pack(self, k: Tensor, v: Tensor, count: Value, scale: Value) -> None:
+        _, width, depth, value_depth, *_ = self._setting
+        tiles.pack(self.k, k, count, depth, width)
+        tiles.pack(self.v, v, count, value_depth, width)
+        if self.for_queries:
+            tiles.pack(self.scaled_k, self.k, count, depth, width, lambda x: _finite(x * scale))
+        if self.for_keys:
+            tiles.clear(self.dk, _KEY_ROWS, round_up(depth, width), width)
+            tiles.clear(self.dv, _KEY_ROWS, round_up(value_depth, width), width)
+
+    def add_to(self, dk: Tensor, dv: Tensor, count: Value) -> None:
+        _, width, depth, value_depth, *_ = self._setting
+        for key in loop(0, count):
+            _add_row(dk[key], self.dk[key], depth, width)
+            _add_row(dv[key], self.dv[key], value_depth, width)
+
+
+class RowState(NamedTuple):
+    """For each strip of a block. Both copies of q are scaled."""
+
+    is_packed: Tensor
+    lse: Tensor
+    baseline: Tensor
+    q_transposed: Tensor
+    d_out_transposed: Tensor
+    q: Tensor
+    d_out: Tensor
+    dq: Tensor
+
+    @staticmethod
+    def strips_in_block(setting: Setting, target: Target) -> int:
+        columns = 3 * setting.depth + 2 * setting.value_depth
+        strip_bytes = setting.strip_rows * columns * setting.dtype.itemsize
+        return min(max(target.l2_bytes // 2 // strip_bytes, _MIN_STRIPS), MAX_STRIPS)
+
+    @staticmethod
+    def allocate(setting: Setting, strips: int) -> "RowState":
+        (dtype, _, depth, value_depth, *_), rows = setting, setting.strip_rows
+        return RowState(
+            scratch(DType.bool, strips),
+            *(scratch(dtype, strips, rows) for _ in range(2)),
+            *(scratch(dtype, strips, size, rows) for size in (depth, value_depth)),
+            *(
+                scratch(dtype, strips, round_up(rows, tiles.MAX_ROWS), tiles.padded(size, dtype))
+                for size in (depth, value_depth, depth)
+            ),
+        )
+
+
+class RowTile:
+    """One strip's packed rows, and their dq."""
+
+    def __init__(self, block: Block, strip: Strip, states: RowState) -> None:
+        self._setting, self._rules, self._strip = block.setting, block.rules, strip
+        self._state = RowState(*(array[strip.index] for array in states))
+        self._is_packed = states.is_packed[strip.index]
+
+    def begin(self) -> None:
+        self._is_packed.store(constant(False, DType.bool))
+
+    def pack(self, inputs: Sequence[Tensor], scale: Value) -> None:
+        """This waits for the first visit, since under a sparse mask most turns have none."""
+        strip, state, (q, d_out, lse, baseline) = self._strip, self._state, inputs
+        (_, width, depth, value_depth, *_), rows = self._setting, self._setting.strip_rows
+        with when(~self._is_packed.load()):
+            self._is_packed.store(constant(True, DType.bool))
+            strip.locate()
+            for lane in loop(0, rows):
+                place = strip.place(lane)
+                state.lse[lane].store(where(lane < strip.height, lse[place].load(), math.inf))
+                state.baseline[lane].store(baseline[place].load())
+                _copy_row(state.q[lane], q[place], depth, width, lambda x: x * scale)
+                _copy_row(state.d_out[lane], d_out[place], value_depth, width, lambda x: x)
+            tiles.pack(state.q_transposed, state.q.T, depth, rows, width)
+            tiles.pack(state.d_out_transposed, state.d_out.T, value_depth, rows, width)
+            tiles.pack(state.q, state.q, rows, depth, width, _finite)
+            tiles.clear(state.dq, round_up(rows, tiles.MAX_ROWS), round_up(depth, width), width)
+
+    def visit(self, in_reach: Keys, tile: KeyTile, scatters: Sequence[Sums]) -> None:
+        strip, (_, mask, functions, _) = self._strip, self._rules
+        products, d_scores = strip.new_tile(), strip.new_tile()
+        p, *slopes = [strip.new_tile(), strip.new_tile()] if functions.score_mod else [products]
+        for keys in strip.score(in_reach, tile.k, self._state.q_transposed, products, p, *slopes):
+            self._to_probabilities(p, keys)
+            if functions.score_mod or (mask and mask.dtype.is_float):
+                keys = strip.trimmed(keys, p, 0)  # a bias such as ALiBi's leaves far keys nothing
+            with when(keys.start < keys.stop):
+                self._find_d_scores(d_scores, p, tile.v, keys)
+                for scatter in scatters:
+                    scatter.add(strip, keys, products, d_scores)
+                for key, offset, slope in strip.each(slopes[0], keys) if slopes else ():
+                    d_score = d_scores[key, offset].load(strip.lanes)
+                    d_scores[key, offset].store(where(d_score == 0, 0, d_score * slope))
+                self._add_products(p, d_scores, tile, keys)
+
+    def add_to(self, dq: Tensor, is_first: Value) -> None:
+        strip, (_, width, depth, *_) = self._strip, self._setting
+        for lane in loop(0, where(is_first, strip.height, 0)):
+            batch, head, position = strip.place(lane)
+            tiles.clear(dq[batch, head, position:], 1, depth, width)
+        for lane in loop(0, where(self._is_packed.load(), strip.height, 0)):
+            _add_row(dq[strip.place(lane)], self._state.dq[lane], depth, width)
+
+    def _to_probabilities(self, scores: Tensor, keys: Keys) -> None:
+        """One below epsilon cubed counts as 0: its products would be subnormal, which is slow."""
+        strip, limits = self._strip, np.finfo(scores.dtype.numpy)
+        lse = {offset: self._state.lse[offset].load(strip.lanes) for offset in strip.offsets}
+        least = {  # above -inf, even if the lse is -inf or NaN
+            offset: larger(value + 3 * math.log(limits.eps), float(limits.min))
+            for offset, value in lse.items()
+        }
+        for key, offset, score in strip.each(scores, keys):
+            p = softmax_weight(smaller(0, score - lse[offset]))
+            scores[key, offset].store(where(score < least[offset], 0, p))
+
+    def _find_d_scores(self, d_scores: Tensor, p: Tensor, values: Tensor, keys: Keys) -> None:
+        strip, state = self._strip, self._state
+        strip.multiply(d_scores, keys, values, state.d_out_transposed, self._setting.value_depth)
+        baseline = {offset: state.baseline[offset].load(strip.lanes) for offset in strip.offsets}
+        for key, offset, weight in strip.each(p, keys):
+            d_weight = d_scores[key, offset].load(strip.lanes) - baseline[offset]
+            d_scores[key, offset].store(where(weight == 0, 0, weight * d_weight))
+
+    def _add_products(self, p: Tensor, d_scores: Tensor, tile: KeyTile, keys: Keys) -> None:
+        (_, width, depth, value_depth, *_), state = self._setting, self._state
+        seen, rows = (keys.start, keys.stop), (0, self._strip.height)
+        if tile.for_keys:
+            for factors in (p, d_scores):  # the last register tile may reach past the keys
+                tiles.clear(factors[keys.stop :], tiles.MAX_ROWS, self._setting.strip_rows, width)
+            tiles.add_product(tile.dv, p, state.d_out, seen, rows, value_depth)
+            tiles.add_product(tile.dk, d_scores, state.q, seen, rows, depth)
+        if tile.for_queries:
+            tiles.add_product(state.dq, d_scores.T, tile.scaled_k, rows, seen, depth)
+
+
+def _finite(x: Value) -> Value:
+    """So that 0 times an unseen NaN is 0. One that is seen has made the lse NaN."""
+    return where(abs(x) < math.inf, x, 0)
+
+
+def _copy_row(
+    target: Tensor, source: Tensor, length: int, width: int, adjust: tiles.Adjustment
+) -> None:
+    for column, lanes in vectors(0, length, width):
+        target[column].store(adjust(source[column].load(lanes).to(target.dtype)))
+
+
+def _add_row(total: Tensor, terms: Tensor, length: int, width: int) -> None:
+    for column, lanes in vectors(0, length, width):
+        total[column].store(total[column].load(lanes) + terms[column].load(Lanes(width)), lanes)

@@ -20,6 +20,7 @@ _HUGE_PAGE_BYTES = 4 << 20
 
 _USUAL_TYPES = (torch.Tensor, torch.nn.Parameter)
 _is_tracing = torch._C._is_tracing
+_is_autocasting = torch._C._is_any_autocast_enabled
 _count_modes = torch._C._len_torch_dispatch_stack
 _MODE = torch._C._TorchDispatchModeKey
 _RECORDING_MODES = (_MODE.PROXY, _MODE.FAKE, _MODE.FUNCTIONAL)
@@ -108,6 +109,8 @@ class TorchLibrary(Library):
             return "refused"
         if array.requires_grad and torch.is_grad_enabled():
             return "for autograd"
+        if _is_autocasting():
+            return "for autocast"
         try:
             address, shape = array.data_ptr(), array.shape
         except RuntimeError:  # sparse, nested or wrapped

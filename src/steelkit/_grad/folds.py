@@ -35,10 +35,12 @@ def in_log_space(draft: Draft, problem: Folding) -> Folding:
     inputs = problem.inputs
     if len(inputs) != 1:
         return problem
-    built_in = monoids.log_add_exp(draft.library, inputs[0].dtype, None)
+    stored = problem.outputs[0].dtype
+    built_in = monoids.log_add_exp(draft.library, inputs[0].dtype, stored)
     if not inputs[0].dtype.is_float or problem.fold != specialise_monoid(built_in, inputs):
         return problem
-    fold = specialise_monoid(trace_monoid("built-in", None, logaddexp, -math.inf), inputs)
+    monoid = trace_monoid("built-in", None, logaddexp, -math.inf, dtype=stored)
+    fold = specialise_monoid(monoid, inputs)
     if isinstance(problem, ScanProblem):
         return replace(problem, fold=fold, seed=fold.identity)
     return replace(problem, fold=fold)

@@ -67,7 +67,7 @@ def _exponentials(epilogue: Callable[..., Any], dtype: DType | None = None) -> M
 
 
 def log_add_exp(library: Library, given: DType, named: DType | None) -> Monoid:
-    return _exponentials(lambda peak, total: peak + log(total))
+    return _exponentials(lambda peak, total: peak + log(total), named)
 
 
 def softmax_normaliser(given: DType) -> Monoid:

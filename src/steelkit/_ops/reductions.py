@@ -102,11 +102,15 @@ def state_reduction(
 
 
 def state_softmax(
-    draft: Draft, arrays: Sequence[View], operands: Sequence[Operand], axes: Axes
+    draft: Draft,
+    arrays: Sequence[View],
+    operands: Sequence[Operand],
+    axes: Axes,
+    dtype: DType | None = None,
 ) -> None:
     [a] = arrays
     reduced = _reduced_axes(draft, axes, a.shape)
-    out = draft.result(a.shape, a.dtype if a.dtype.is_float else DType.float32)
+    out = draft.result(a.shape, dtype or (a.dtype if a.dtype.is_float else DType.float32))
     if out.size == 0:
         return
     fold = specialise_monoid(monoids.softmax_normaliser(a.dtype), arrays)

@@ -1,0 +1,63 @@
+"""Calls under `torch.autocast`, which does to each what it does to PyTorch's matching op."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from steelkit._dtypes import DType
+from steelkit._ops import attention, products, reductions, scans
+from steelkit._ops.program import Call
+
+# As in ATen/autocast_mode.h. Products and attention go to the lower precision on both devices.
+IN_FLOAT32 = {
+    "cpu": ("prod",),
+    "cuda": ("sum", "prod", "cumsum", "cumprod", "softmax", "logsumexp"),
+}
+_HALVES = (torch.float16, torch.bfloat16)
+
+is_enabled = torch._C._is_any_autocast_enabled
+
+
+def run(call: Call) -> Any:
+    call = recast(call)
+    with torch._C._DisableAutocast():
+        return call.run()
+
+
+def recast(call: Call) -> Call:
+    """The Call that gives, outside autocast, what this one should give here."""
+    if call.out is not None or not call.arrays or not isinstance(call.arrays[0], Tensor):
+        return call
+    device, state = call.arrays[0].device.type, call.state
+    if device not in IN_FLOAT32 or not torch.is_autocast_enabled(device):
+        return call
+    if state is attention.state_attention:
+        return _lowered(call, 3, device)
+    if state is products.state_product or state is products.state_addmm:
+        return _lowered(call, 2, device) if call.options[2] is None else call
+    if call.name not in IN_FLOAT32[device] or call.arrays[0].dtype not in _HALVES:
+        return call
+    if state is reductions.state_built_in:
+        return _in_float32(call, 3)
+    if state is scans.state_built_in:
+        return _in_float32(call, 1)
+    if state is reductions.state_softmax:
+        return Call(call.name, state, call.arrays, (), (call.options[0], DType.float32))
+    return call
+
+
+def _lowered(call: Call, count: int, device: str) -> Call:
+    """With its first arrays, the matrices, cast. Masks and operands are read as they are."""
+    matrices, dtype = call.arrays[:count], torch.get_autocast_dtype(device)
+    if not all(isinstance(x, Tensor) and x.dtype != torch.float64 for x in matrices):
+        return call
+    lowered = [x.to(dtype) if x.is_floating_point() else x for x in matrices]
+    return call.with_inputs([*lowered, *call.inputs[count:]])
+
+
+def _in_float32(call: Call, place: int) -> Call:
+    """With float32 as the dtype at this place in its options. The input needs no copy."""
+    before, named, after = call.options[:place], call.options[place], call.options[place + 1 :]
+    options = (*before, DType.float32 if named is None else named, *after)
+    return Call(call.name, call.state, call.arrays, call.operands, options)

@@ -42,7 +42,8 @@ def in_log_space(draft: Draft, problem: Folding) -> Folding:
     monoid = trace_monoid("built-in", None, logaddexp, -math.inf, dtype=stored)
     fold = specialise_monoid(monoid, inputs)
     if isinstance(problem, ScanProblem):
-        return replace(problem, fold=fold, seed=fold.identity)
+        # A seed is the identity or one element, so its peak is its logarithm.
+        return replace(problem, fold=fold, seed=problem.seed.giving(problem.seed.outputs[:1]))
     return replace(problem, fold=fold)
 
 

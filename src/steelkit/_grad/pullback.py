@@ -7,15 +7,14 @@ from typing import Any
 from steelkit._arrays.arguments import common_place, signature
 from steelkit._arrays.library import Library
 from steelkit._arrays.view import Operand, View, only_views
-from steelkit._expr.graph import identity_graph
 from steelkit._expr.trace import restructure
-from steelkit._grad import products, rules
+from steelkit._grad import rules
 from steelkit._grad.layouts import is_one_to_one
 from steelkit._grad.liveness import drop_needless, slots_in
-from steelkit._grad.tape import Tape
+from steelkit._grad.tape import Tape, read, write
 from steelkit._ops.draft import Draft
 from steelkit._ops.program import Call, describe_all, errors_of, remember
-from steelkit._problems import Problem, ProductProblem
+from steelkit._problems import Problem
 
 _pullbacks: dict[Hashable, "Pullback"] = {}
 
@@ -44,18 +43,16 @@ class Pullback:
         self._call, self.wanted = call, wanted
         count = len(call.inputs)
         draft = Draft(call.name, library, count, None)
-        self._restate(draft, call.inputs)
+        _, candidates = self._simplified(draft, call.inputs)
         self._result_count, self._structure = len(draft.results), draft.structure
 
         # A trial with every residual at hand shows which values the backward pass reads.
-        stages = [rules.simplify(draft, problem) for problem in draft.problems]
-        candidates = [*draft.results, *only_views([stage.residual for stage in stages])]
         self._kept: Sequence[int] = range(len(candidates))
         given = [*candidates, *candidates]
         given = [View(count + at, x.dtype, x.shape, x.strides) for at, x in enumerate(given)]
         trial, used = Draft(call.name, library, count + len(given), None), set[int]()
         with contextlib.suppress(rules.NotDifferentiable):  # until backward is really called
-            used = self._state_backward(trial, (), [*call.inputs, *given])
+            used = self._state_backward(trial, [*call.inputs, *given])
         self._kept = [x for x in self._kept if x < self._result_count or count + x in used]
 
         self.outputs = [candidates[number] for number in self._kept]
@@ -100,46 +97,52 @@ class Pullback:
             for at, operand in enumerate(self._call.inputs)
         ]
         outputs = [saved.get(len(inputs) + at) for at in range(len(self.outputs))]
-        used = self._state_backward(draft, (), [*inputs, *outputs, *given[len(saved) :]])
+        used = self._state_backward(draft, [*inputs, *outputs, *given[len(saved) :]])
         assert not any(x.slot in used for at, x in enumerate(inputs) if x and at not in saved)
 
-    def _state_backward(self, draft: Draft, _: Sequence[View], given: Sequence[Any]) -> set[int]:
+    def _state_backward(self, draft: Draft, given: Sequence[Any]) -> set[int]:
+        """From all the values, or None, and then the gradients. Returns the slots in use."""
         count, kept = len(self._call.inputs), len(self._kept)
         inputs, values, gradients = list(given[:count]), given[count:-kept], given[-kept:]
-        for at in self.wanted:
-            inputs[at] = _one_to_one(draft, inputs[at])
+        # Elements that share memory still have a gradient each, so they are copied apart.
+        overlapping = [at for at in self.wanted if not is_one_to_one(inputs[at])]
+        for at in overlapping:
+            inputs[at] = draft.temporary(inputs[at].shape, inputs[at].dtype)
         wanted = [inputs[at] for at in self.wanted]
-        copies, draft.problems = draft.problems, []
-        self._restate(draft, inputs)
-        stages = [rules.simplify(draft, problem) for problem in draft.problems]
-        problems = [problem for stage in stages for problem in stage.problems]
-        candidates = [*draft.results, *only_views([stage.residual for stage in stages])]
+        problems, candidates = self._simplified(draft, inputs)
         outputs = [candidates[number] for number in self._kept]
-        draft.problems = [*copies, *problems]
+
+        # The forward pass is stated again, and all but what was not saved is dropped at the end.
+        draft.problems = []
+        for at in overlapping:
+            write(draft, [(inputs[at], read(given[at]))])
+        pairs = [(x, value) for x, value in zip(outputs, values, strict=True) if value]
+        saved = {x.slot: _laid_out_like(draft, value, x) for x, value in pairs}
+        draft.problems += problems
 
         arrays = {x.slot: x for x in only_views([*draft.allocations.values(), *outputs, *wanted])}
-        pairs = zip(outputs, values, strict=True)
-        saved = {x.slot: value for x, value in pairs if value and value.strides == x.strides}
         tape = Tape(draft, arrays, saved, _active_slots(problems, wanted))
-        for problem in problems:
-            if isinstance(problem, ProductProblem):
-                tape.gradient_dtypes[problem.out.slot] = products.gradient_dtype(problem)
         for output, gradient in zip(outputs, gradients, strict=True):
             if gradient and tape.wants(output):
                 tape.seed(output, gradient)
-        for problem in reversed(problems):
-            if any(map(tape.is_reached, problem.outputs)):
-                rules.pull_back(tape, problem)
+        rules.pull_back(tape, problems)
         draft.results, draft.structure = [*map(tape.total, wanted)], len(wanted)
         return drop_needless(draft)
 
+    def _simplified(self, draft: Draft, inputs: Sequence[Any]) -> tuple[list[Problem], list[View]]:
+        """The call as Problems that have rules; and its results, then every possible residual."""
+        self._restate(draft, inputs)
+        stages = [rules.simplify(draft, problem) for problem in draft.problems]
+        problems = [problem for stage in stages for problem in stage.problems]
+        return problems, [*draft.results, *only_views([stage.residual for stage in stages])]
 
-def _one_to_one(draft: Draft, view: View) -> View:
-    """Elements that share memory still have a gradient each."""
-    if is_one_to_one(view):
-        return view
-    copy = draft.temporary(view.shape, view.dtype)
-    draft.map(identity_graph([view.dtype]), [view], [copy])
+
+def _laid_out_like(draft: Draft, value: View, model: View) -> View:
+    """A framework may hand back what it saved with other strides."""
+    if value.strides == model.strides:
+        return value
+    copy = draft.temporary_like(model, model.dtype)
+    write(draft, [(copy, read(value))])
     return copy
 
 

@@ -11,8 +11,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from steelkit._arrays.view import View, only_views
+from steelkit._dtypes import DType
 from steelkit._expr.composites import logaddexp, maximum, minimum
 from steelkit._expr.derivatives import pull_back
+from steelkit._expr.graph import Graph
 from steelkit._expr.symbolic import Expression, apply, call, parameters, to_graph, where
 from steelkit._grad.folds import carries_of, combines_by, in_log_space, new_carries
 from steelkit._grad.tape import Tape, read, write_sum
@@ -87,11 +89,14 @@ def simplify_normalise(draft: Draft, problem: NormaliseProblem) -> Sequence[Prob
 
 
 def pull_back_softmax(tape: Tape, problem: NormaliseProblem) -> None:
-    """y * (g - sum(g * y)), which is a NormaliseProblem too."""
     [x], [out] = only_views(problem.inputs), problem.outputs
-    inputs, wide = (tape.value(out), tape.gradient(out)), out.dtype.widened
-    y, g, mean = (each.to(wide) for each in parameters([inputs[0].dtype, inputs[1].dtype, wide]))
-    target = tape.target(x)
-    fold = Fold.sum_of(to_graph([g * y]), wide)
-    function = to_graph([(y * (g - mean)).to(target.dtype)])
+    inputs, target = (tape.value(out), tape.gradient(out)), tape.target(x)
+    fold, function = softmax_gradient(out.dtype, inputs[1].dtype, target.dtype)
     tape.state(NormaliseProblem(fold, function, inputs, (target,), problem.kept_rank))
+
+
+def softmax_gradient(out: DType, gradient: DType, target: DType) -> tuple[Fold, Graph]:
+    """y * (g - sum(g * y)), as the fold and the function of a NormaliseProblem."""
+    wide = out.widened
+    y, g, mean = (each.to(wide) for each in parameters([out, gradient, wide]))
+    return Fold.sum_of(to_graph([g * y]), wide), to_graph([(y * (g - mean)).to(target)])

@@ -49,8 +49,18 @@ def simplify(draft: Draft, problem: Problem) -> Simplified:
     return Simplified(parts)
 
 
-def pull_back(tape: Tape, problem: Problem) -> None:
-    """Pass the gradients of a simplified Problem's outputs on to its inputs."""
+def pull_back(tape: Tape, problems: Sequence[Problem]) -> None:
+    """Pass gradients back through simplified Problems, from their outputs to their inputs."""
+    for problem in problems:
+        if isinstance(problem, ProductProblem):  # so that its epilogue's rule stores just that
+            tape.gradient_dtypes[problem.out.slot] = products.gradient_dtype(problem)
+    for problem in reversed(problems):
+        if any(map(tape.is_reached, problem.outputs)):
+            _apply_rule(tape, problem)
+            tape.sum_targets()
+
+
+def _apply_rule(tape: Tape, problem: Problem) -> None:
     match problem:
         case MapProblem():
             maps.pull_back_map(tape, problem)
@@ -69,4 +79,3 @@ def pull_back(tape: Tape, problem: Problem) -> None:
                 "a second derivative through attention is not supported; detach its inputs, or "
                 "write it with sk.matmul and sk.softmax"
             )
-    tape.sum_targets()

@@ -13,7 +13,7 @@ from steelkit import _cli
 from steelkit._bench import arenas, cases, contenders, cuda_arena
 from steelkit._bench.cases import BF16, F32, group
 from steelkit._bench.report import _duration
-from steelkit._bench.trials import settings, variants
+from steelkit._bench.trials import settings, training, variants
 from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.folds import along_axis, recurrence, small_sum, tiny_call
 from steelkit._bench.trials.products import (
@@ -87,6 +87,26 @@ def test_the_other_kinds_of_case_on_the_cpu(capsys, monkeypatch):
     assert all(row["is_right"] and row["peers"] and not row["failed_peers"] for row in raced)
     assert (alone["label"], alone["is_right"], alone["peers"]) == ("load sum", None, [])
     assert sk.get_num_threads() == threads
+
+
+@pytest.mark.parametrize(
+    ("trial", "arguments"),
+    [
+        (training.attention, (F32, (2, 2, 70, 64), True)),
+        (training.variant, (F32, (2, 2, 70, 64), variants.ALIBI)),
+        (training.recurrence, (F32, (2, 30, 20))),
+        (training.layer, (F32, SIZES)),
+    ],
+    ids=lambda x: getattr(x, "__name__", ""),
+)
+def test_both_passes_give_the_same_gradients_on_every_side(trial, arguments):
+    trial = trial(arenas.CpuArena(quick=True), *arguments)
+    inputs = trial.make_inputs()
+    peers = [peer for name, peer in trial.peers.items() if "PyTorch" in name]
+    assert peers
+    for side in (contenders.Contender(trial.ours, trial.convert), *peers):
+        got = [gradient.double() for gradient in side.function(*side.convert(*inputs))]
+        torch.testing.assert_close(got, trial.reference(*inputs), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(

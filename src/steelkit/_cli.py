@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-FAMILIES = ("gemm", "masked", "attention", "scan", "reduce", "host")
+FAMILIES = ("gemm", "masked", "attention", "scan", "reduce", "training", "host")
 
 _STANDARD_OUTPUT = Path("-")
 _CHART_SUFFIXES = (".svg", ".png", ".pdf")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from steelkit._bench.arenas import Arena
 from steelkit._bench.contenders import is_installed
-from steelkit._bench.trials import Trial, variants
+from steelkit._bench.trials import Trial, training, variants
 from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.folds import along_axis, recurrence, small_sum, tiny_call
 from steelkit._bench.trials.products import (
@@ -16,6 +16,7 @@ from steelkit._bench.trials.products import (
     tiny_product,
 )
 from steelkit._bench.trials.settings import beside_busy_process, between_torch_ops, new_process
+from steelkit._bench.trials.variants import ALIBI, RELATIVE, SOFTCAP
 from steelkit._dtypes import DType
 
 BF16, F16, F32, F64 = DType.bfloat16, DType.float16, DType.float32, DType.float64
@@ -92,6 +93,24 @@ _CROWDED = [
 _NARROW_ON_CPU = [((1 << 22, 3), 0), ((1 << 22, 3), 1)]
 _HAS_TORCH = is_installed("torch")
 _KERNELS = ("sum", "cumsum", "GEMV", "GEMM", "attention", "attention variant")
+
+_TRAINING_ON_CPU = [
+    *group(
+        "training",
+        "Attention, both passes",
+        training.attention,
+        *((F32, shape, True) for shape in ((1, 8, 1024, 64), (1, 7, 1111, 80))),
+        (F32, (1, 4, 1024, 128), False),
+    ),
+    *group("training", "Variants, both passes", training.variant, (F32, (1, 8, 1024, 64), ALIBI)),
+    *group(
+        "training",
+        "Recurrence, both passes",
+        training.recurrence,
+        *((F32, shape) for shape in ((4, 1024, 256), (3, 1111, 250))),
+    ),
+    *group("training", "Layer, both passes", training.layer, (F32, (1024, 1024, 1024))),
+]
 
 _CPU = [
     *group(
@@ -188,7 +207,7 @@ _CPU = [
         (F32, (1, 8, 1024, 64), variants.alibi_window(256)),
         (F32, (1, 7, 1111, 80), variants.alibi_window(201)),
         (F32, (1, 8, 2048, 64), variants.documents(256)),
-        *((F32, (1, 8, 1024, 64), x) for x in (variants.SOFTCAP, variants.RELATIVE)),
+        *((F32, (1, 8, 1024, 64), x) for x in (SOFTCAP, RELATIVE)),
     ),
     *group("attention", "Causal as a function", variants.against_band, (F32, (1, 8, 1024, 64))),
     *group(
@@ -205,6 +224,7 @@ _CPU = [
         between_torch_ops,
         *((F32, sizes) for sizes in (_cube(256), _cube(1024), (128, 1536, 576)) if _HAS_TORCH),
     ),
+    *(_TRAINING_ON_CPU if _HAS_TORCH else ()),
     *group("host", "16 elements", tiny_call, *((F32, 16, x) for x in ("sum", "max", "cumsum"))),
     *group("host", "16 elements", tiny_product, (F32, _cube(4))),
     *group("host", "Beside a busy process", beside_busy_process, *_CROWDED),
@@ -295,12 +315,8 @@ _CUDA = [
         "attention",
         "Attention variants",
         variants.against_pytorch,
-        *(
-            (BF16, (4, 16, x, 128), y)
-            for y in (variants.ALIBI, variants.SOFTCAP)
-            for x in (4096, 4001)
-        ),
-        (BF16, (4, 16, 4096, 128), variants.RELATIVE),
+        *((BF16, (4, 16, x, 128), y) for y in (ALIBI, SOFTCAP) for x in (4096, 4001)),
+        (BF16, (4, 16, 4096, 128), RELATIVE),
         (BF16, (1, 16, 16384, 128), variants.window(1024)),
         (BF16, (1, 16, 16001, 128), variants.window(1000)),
         (BF16, (1, 16, 16384, 128), variants.documents(2048)),
@@ -324,6 +340,26 @@ _CUDA = [
         [DType.int8, F16, DType.int32, F64],
         [((1 << 22, 2), 0), ((1 << 23, 3), 1)],
     ),
+    *group(
+        "training",
+        "Attention, both passes",
+        training.attention,
+        *_prefills((4, 16, 4096, 128)),
+        *((BF16, x, True) for x in ((4, 16, 4001, 128), (16, 16, 1024, 128), (4, 32, 4096, 64))),
+    ),
+    *group(
+        "training",
+        "Variants, both passes",
+        training.variant,
+        *((BF16, (4, 16, x, 128), y) for y in (ALIBI, SOFTCAP) for x in (4096, 4001)),
+    ),
+    *group(
+        "training",
+        "Recurrence, both passes",
+        training.recurrence,
+        *((F32, shape) for shape in ((8, 4096, 2048), (7, 4001, 2000))),
+    ),
+    *group("training", "Layer, both passes", training.layer, (BF16, _MLP_UP)),
     *group("host", "Host time", small_sum, (F32, (64, 64), 1)),
     *group("host", "Host time", product, (F32, _cube(16))),
     *group("host", "Host time", small_sum, (F32, (1 << 20,), 0)),

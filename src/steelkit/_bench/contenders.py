@@ -53,7 +53,7 @@ def cpu_jax(formula: Formula) -> Contender:
         module.devices("cpu"),
     )
     return Contender(
-        lambda *arrays: function(*arrays).block_until_ready(),
+        lambda *arrays: module.block_until_ready(function(*arrays)),
         lambda *arrays: module.device_put(arrays, cpu),
     )
 

@@ -11,6 +11,7 @@ from steelkit._bench.contenders import Contender
 from steelkit._bench.report import Peer, Row
 from steelkit._bench.trials import Trial
 from steelkit._dtypes import DType, parse_dtype
+from steelkit._expr.trace import flatten
 
 _OURS = "steelkit"
 _CACHES_OF_INPUT = 3
@@ -26,11 +27,14 @@ def measure(arena: Arena, case: Case, trial: Trial) -> Row:
     started = time.perf_counter()
     result = trial.ours(*trial.convert(*inputs[0]))
     first_call = time.perf_counter() - started
-    is_right = trial.reference and _agrees(arena, result, trial.reference(*inputs[0]))
+    results, is_right = flatten([result]), None
+    if trial.reference:
+        pairs = zip(results, flatten([trial.reference(*inputs[0])]), strict=True)
+        is_right = all(_agrees(arena, *pair) for pair in pairs)
 
     on_host = case.family == "host"
     moving = trial.traffic / arena.roofline.bandwidth()
-    computing = trial.flops and trial.flops / arena.roofline.peak(parse_dtype(result.dtype))
+    computing = trial.flops and trial.flops / arena.roofline.peak(parse_dtype(results[0].dtype))
     cached = _CACHES_OF_INPUT * arena.cache_bytes
     while not on_host and len(inputs) < min(cached / trial.traffic, _MAX_INPUT_SETS):
         inputs.append(trial.make_inputs())

@@ -14,7 +14,7 @@ from steelkit._bench.trials import Trial, in_float64, label
 from steelkit._dtypes import DType
 
 
-def _plain_attention(module: Any, q: Any, k: Any, v: Any, causal: bool) -> Any:
+def plain_attention(module: Any, q: Any, k: Any, v: Any, causal: bool) -> Any:
     result = module.empty_like(q)
     if causal:
         hidden = ~module.tril(module.ones((q.shape[2], k.shape[2]), dtype=bool, device=q.device))
@@ -34,7 +34,7 @@ def _peers(arena: Arena, dtype: DType, causal: bool, fold: int = 1) -> dict[str,
         if fold > 1:
             q = q.reshape(q.shape[0], -1, fold, q.shape[3])
         if not is_torch(module):
-            return _plain_attention(module, q, k, v, causal)
+            return plain_attention(module, q, k, v, causal)
         return module.nn.functional.scaled_dot_product_attention(
             q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
         )
@@ -55,7 +55,7 @@ def prefill(arena: Arena, dtype: DType, shape: Sequence[int], causal: bool) -> T
         lambda: [arena.normal(dtype, *shape) for _ in range(3)],
         functools.partial(sk.scaled_dot_product_attention, mask="causal" if causal else None),
         _peers(arena, dtype, causal),
-        in_float64(arena, functools.partial(_plain_attention, causal=causal)),
+        in_float64(arena, functools.partial(plain_attention, causal=causal)),
         traffic=4 * math.prod(shape) * dtype.itemsize,
         flops=(2 if causal else 4) * math.prod(shape) * shape[2],
     )
@@ -68,7 +68,7 @@ def decoding(arena: Arena, dtype: DType, key_shape: Sequence[int], group: int) -
 
     def answer(module: Any, q: Any, k: Any, v: Any) -> Any:
         folded = q.reshape(batch, key_heads, group, depth)
-        return _plain_attention(module, folded, k, v, causal=False).reshape(query_shape)
+        return plain_attention(module, folded, k, v, causal=False).reshape(query_shape)
 
     # A CPU's peers read each key once only if the heads are folded. A GPU's see to that themselves.
     return Trial(

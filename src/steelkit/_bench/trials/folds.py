@@ -115,13 +115,13 @@ def _by_loop(module: Any, a: Any, b: Any) -> Any:
     return h
 
 
-def _by_scan(module: Any, a: Any, b: Any) -> Any:
+def by_scan(module: Any, a: Any, b: Any) -> Any:
     if _is_jax(module):
         return _lax().associative_scan(_step, (a, b), axis=1)[1]
     return module._higher_order_ops.associative_scan(_step, (a, b), 1)[1]
 
 
-def _by_lax_scan(module: Any, a: Any, b: Any) -> Any:
+def by_lax_scan(module: Any, a: Any, b: Any) -> Any:
     def step(h: Any, inputs: Any) -> Any:
         return (inputs[0] * h + inputs[1],) * 2
 
@@ -139,9 +139,9 @@ def recurrence(arena: Arena, dtype: DType, shape: Sequence[int]) -> Trial:
     loops = [name for name in arena.libraries if name in ("NumPy", "PyTorch")]
     scans = [name for name in arena.libraries if name in ("torch.compile", "JAX")]
     peers = {f"{name} loop": race(name, _by_loop) for name in loops}
-    peers |= {name: race(name, _by_scan) for name in scans}
+    peers |= {name: race(name, by_scan) for name in scans}
     if arena.module is np and is_installed("jax"):
-        peers["jax.lax.scan"] = cpu_jax(_by_lax_scan)
+        peers["jax.lax.scan"] = cpu_jax(by_lax_scan)
     return Trial(
         label("linear recurrence", dtype, *shape),
         lambda: [arena.module.tanh(arena.normal(dtype, *shape)), arena.normal(dtype, *shape)],

@@ -98,7 +98,7 @@ def _strips(module: Any, variant: Variant, q: Any, operands: Sequence[Any]) -> I
         yield b, i, positions[kept.any(0)], kept[:, kept.any(0)]
 
 
-def _answer(variant: Variant, module: Any, q: Any, k: Any, v: Any, *operands: Any) -> Any:
+def answer(variant: Variant, module: Any, q: Any, k: Any, v: Any, *operands: Any) -> Any:
     result = module.empty_like(q)
     for b, i, j, kept in _strips(module, variant, q, operands):
         for h in range(q.shape[1]):
@@ -160,7 +160,7 @@ def _without_peers(arena: Arena, dtype: DType, shape: Sequence[int], variant: Va
         make_inputs,
         _ours(variant),
         {},
-        in_float64(arena, functools.partial(_answer, variant)),
+        in_float64(arena, functools.partial(answer, variant)),
         traffic=4 * math.prod(shape) * dtype.itemsize,
         flops=4 * kept_scores * shape[1] * shape[3],
     )

@@ -31,6 +31,8 @@ class Draft:
 
     def temporary_like(self, model: View, dtype: DType) -> View:
         """With the model's shape, and its axes in the same order in memory."""
+        if model.size == 0:  # its strides tell no order
+            return self.temporary(model.shape, dtype)
         order = by_falling_stride(range(model.rank), [model])
         view = self.temporary(model.permute(order).shape, dtype)
         return view.permute(map(order.index, range(model.rank)))

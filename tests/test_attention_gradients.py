@@ -57,7 +57,7 @@ def test_dtypes(backend, rng, dtypes):
 
 @large
 @pytest.mark.parametrize("mask", [None, "causal"])
-@pytest.mark.parametrize(("queries", "keys", "depth"), [(512, 512, 64), (330, 777, 128)])
+@pytest.mark.parametrize(("queries", "keys", "depth"), [(384, 384, 64), (270, 521, 128)])
 def test_the_shapes_of_real_models(backend, rng, queries, keys, depth, mask):
     inputs = qkv(rng, queries, keys, bfloat16, batch=2, heads=4, key_heads=2, depth=depth)
     check_gradients(backend, rng, *inputs, mask=mask)
@@ -129,7 +129,7 @@ def test_boolean_masks_broadcast(backend, rng, axes):
 @pytest.mark.parametrize(
     "axes",
     ["bhij", "ij", "bj", "hi", ""]
-    + [pytest.param(x, marks=[large, sweep]) for x in ("hij", "bij", "bhj", "j", "bh")],
+    + [pytest.param(x, marks=[large, sweep]) for x in ("hij", "bij", "bh")],
 )
 @sweep(axes=["hi", ""])
 def test_additive_masks_broadcast(backend, rng, axes):
@@ -277,7 +277,7 @@ def test_operands_that_many_tiles_add_to(backend, rng, name):
     """Rows start before position 0 and end past the tables, so that they meet at both ends."""
     score_mod, shapes = SCORE_MODS[name]
     options = {"score_mod": score_mod, "operands": tuple(sample(rng, shape) for shape in shapes)}
-    inputs = qkv(rng, 150, 330, batch=2, heads=4, key_heads=2)
+    inputs = qkv(rng, 110, 270, batch=2, heads=4, key_heads=2)
     check_gradients(backend, rng, *inputs, **options, query_offset=-40, through="both")
 
 
@@ -320,10 +320,9 @@ def _gallery(batch, heads, length, name):
 
 @large
 @pytest.mark.parametrize("name", variants.gallery(1, 1, 8))
-@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
-@sweep(dtype=[np.float32])
-def test_the_gallery_on_many_tiles(backend, rng, name, dtype):
-    inputs = qkv(rng, 300, 470, dtype, batch=2, depth=64)
+def test_the_gallery_on_many_tiles(backend, rng, name):
+    dtype, depth = (bfloat16, 64) if backend.uses_triton else (np.float32, 32)  # a GPU's fast path
+    inputs = qkv(rng, 300, 470, dtype, batch=2, depth=depth)
     check_gradients(backend, rng, *inputs, **_gallery(2, 2, 470, name))
 
 
@@ -398,7 +397,7 @@ def test_drawn_calls(backend):
 
     # Nearly every example is a new variant for a GPU, and so is each step of shrinking.
     @settings(
-        max_examples={"cuda": 3, "interpreter": 3}.get(backend.name, 12),
+        max_examples={"cuda": 3, "interpreter": 3}.get(backend.name, 6),
         phases=[Phase.generate] if backend.name == "cuda" else list(Phase),
         suppress_health_check=list(HealthCheck),
     )

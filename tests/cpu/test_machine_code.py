@@ -6,7 +6,7 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from plans import plans_of
+from plans import plan_of_attention_gradients, plans_of, trained
 
 import steelkit as sk
 from steelkit._cpu.simd import compiler, entry, routines, workers
@@ -75,6 +75,17 @@ def test_inner_loops_are_full_of_fmas_and_spill_no_vector(name, processor):
     for loop in loops:
         if share == 0 or 4 * len(VECTOR_FMA.findall(loop)) > loop.count("\n"):
             assert not VECTOR_SPILL.search(loop), loop
+
+
+@pytest.mark.parametrize("processor", TARGETS)
+def test_the_five_products_of_attentions_backward_pass_spill_no_vector(processor):
+    target, heads = TARGETS[processor], trained(1, 10, 600, 80)
+    [launch] = plan_of_attention_gradients(target, heads, heads, heads).launches
+    loops = innermost_loops(assembly(launch.emit(target), target))
+    products = [x for x in loops if 3 * len(VECTOR_FMA.findall(x)) > x.count("\n")]
+    assert sum(len(VECTOR_FMA.findall(x)) >= target.vector_registers / 2 for x in products) >= 5
+    for loop in products:
+        assert not VECTOR_SPILL.search(loop), loop
 
 
 def test_the_pool_and_the_entry_need_only_posix_and_python():

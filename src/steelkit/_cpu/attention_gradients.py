@@ -28,11 +28,10 @@ from steelkit._expr.graph import Graph, identity_graph
 from steelkit._integers import ceil_div
 from steelkit._problems import AttentionGradientProblem, AttentionProblem, MapProblem
 
-# Each turn packs the rows again. So parts are made only until there are so many tasks, and only
-# while a row can see so many keys in each.
-_TASKS_AND_KEYS = ((8, 256), (64, 512))
-_ENOUGH_TASKS = _TASKS_AND_KEYS[-1][0]
+_FEW_TASKS, _ENOUGH_TASKS = 8, 64
 _MIN_STRIPS_IN_PART = 2
+# Each turn packs the rows again, which for a part of this many keys adds about 2% to the time.
+_KEYS_IN_PART = 1024
 
 
 def add_to(plan: Plan, problem: AttentionGradientProblem) -> None:
@@ -100,9 +99,18 @@ def _grid(problem: AttentionProblem, strips: int, destinations: Sequence[Destina
         enough = ceil_div(_ENOUGH_TASKS, math.prod(grid))
         cut(axis, min(sizes[axis], enough) if takes_copies[axis] else sizes[axis])
     reach = min(sizes[2], problem.band[1] - problem.band[0] + 1)
-    parts = max(min(ceil_div(n, math.prod(grid)), reach // keys) for n, keys in _TASKS_AND_KEYS)
-    cut(2, min(parts, strips // _MIN_STRIPS_IN_PART))
+    cut(2, min(_parts(math.prod(grid), reach), strips // _MIN_STRIPS_IN_PART))
     return tuple(grid)
+
+
+def _parts(tasks: int, keys: int) -> int:
+    """For rows that can see so many keys. The fewer the tasks, the more a part may cost."""
+    if tasks >= _FEW_TASKS:
+        return min(keys // _KEYS_IN_PART, ceil_div(_ENOUGH_TASKS, tasks))
+    return max(
+        min(2 * keys // _KEYS_IN_PART, ceil_div(_ENOUGH_TASKS, tasks)),
+        min(4 * keys // _KEYS_IN_PART, ceil_div(_FEW_TASKS, tasks)),
+    )
 
 
 @kernel

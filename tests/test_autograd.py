@@ -140,6 +140,39 @@ def test_forward_mode_is_refused(needs_gradient):
         sk.sum(forward_ad.make_dual(x, x))
 
 
+def test_functional_gradients_nest_and_mix_with_backward():
+    x, w = torch.tensor([1.0, 2.0, 3.0]), torch.tensor(2.0, requires_grad=True)
+
+    def cubes(x):
+        product = sk.matmul(x * x, [[1.0]] * 3, epilogue=operator.mul, operands=(w,))
+        return sk.reduce(operator.add, (x, w), 0, prologue=lambda x, w: w * x**3) + product[0]
+
+    slope = torch.func.grad(cubes)
+    assert slope(x).tolist() == [10, 32, 66]
+    assert torch.func.vjp(cubes, x)[1](torch.tensor(1.0))[0].tolist() == [10, 32, 66]
+    assert torch.func.grad(lambda x: slope(x).sum())(x).tolist() == [16, 28, 40]
+    assert torch.autograd.grad(slope(x).sum(), w)[0] == 54
+    assert torch.func.grad(lambda x: (x * sk.sum(x.detach())).sum())(x).tolist() == [6, 6, 6]
+    for captured in (w, torch.full((1 << 20,), 2.0)):
+        scaled = torch.func.grad(lambda x, c=captured: x.sum() * sk.cumsum(c)[0])
+        assert scaled(x).tolist() == [2, 2, 2]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("transform", "message"),
+    [
+        (torch.func.vmap, "vmap is not supported"),
+        (torch.func.jacrev, "vmap is not supported"),
+        (lambda f: torch.func.vmap(torch.func.grad(f)), "vmap is not supported"),
+        (lambda f: lambda x: torch.func.jvp(f, (x,), (x,)), "forward-mode"),
+    ],
+)
+def test_other_functional_transforms_are_refused(transform, message):
+    with pytest.raises(ValueError, match=f"prod: .*{message}"):
+        transform(sk.prod)(torch.ones(2, 2))
+
+
 def test_a_second_derivative_through_attention_is_refused_when_it_is_taken():
     q = leaf(1, 1, 3, 4)
     loss = sk.scaled_dot_product_attention(q, q, q).sum()

@@ -14,6 +14,7 @@ from ml_dtypes import bfloat16
 from numerics import CUMSUM_EPSILONS, assert_close, assert_equal, epsilon, sample, wide
 
 import steelkit as sk
+from steelkit._ops.monoids import add_exponentials
 
 pytestmark = pytest.mark.gradients
 
@@ -120,6 +121,15 @@ def test_exponentials(backend, rng, name, dtype):
         [total] = gradients_of(formula, [x], [abs(wide(g))])
         error = 8 * CUMSUM_EPSILONS * epsilon(dtype) * total
     assert_close(got, want, error, dtype)
+
+
+def test_the_pairs_of_logsumexp_are_right_at_ties_under_any_prologue(backend):
+    def doubled(x):
+        parts = {"prologue": lambda v: (2 * v, 1.0), "epilogue": lambda peak, n: peak + np.log(n)}
+        return sk.reduce(add_exponentials, x, (-np.inf, 0), **parts)
+
+    got = exact_gradient(backend, doubled, [1, 1, -np.inf, 1, 1], 1)
+    assert_close(got, [0.5, 0.5, 0, 0.5, 0.5], 8 * epsilon(np.float32), np.float32)
 
 
 def test_a_users_reduction_of_tuples(backend, rng):

@@ -22,12 +22,6 @@ def test_inference_mode():
         assert sk.cumsum(x, out=torch.empty(3)).tolist() == [1, 2, 3]
 
 
-@pytest.mark.parametrize("transform", [torch.func.vmap, torch.func.grad])
-def test_functional_transforms_are_refused(transform):
-    with pytest.raises(TypeError, match="wrapped tensors are not supported"):
-        transform(sk.sum)(torch.ones(2, 2))
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("record", [torch.jit.trace, lambda f, x: make_fx(f)(x)], ids=["jit", "fx"])
 def test_a_recording_which_would_miss_the_kernel_is_refused(record):

@@ -18,7 +18,7 @@ _UNSUPPORTED_LIBRARIES = ("cupy", "jax", "jaxlib", "mlx")
 _INT64 = range(-(1 << 63), 1 << 63)
 
 
-def library_of(kind: type) -> Library | None:
+def _find_library(kind: type) -> Library | None:
     if issubclass(kind, ndarray):
         return NUMPY
     if any((base.__module__, base.__name__) == ("torch", "Tensor") for base in kind.__mro__):
@@ -26,6 +26,9 @@ def library_of(kind: type) -> Library | None:
 
         return TORCH
     return None
+
+
+library_of: Callable[[type], Library | None] = functools.cache(_find_library)
 
 
 def signature(known: tuple[Hashable, ...], arguments: Sequence[Any]) -> tuple[Hashable, ...]:

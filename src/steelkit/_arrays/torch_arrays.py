@@ -18,6 +18,8 @@ from steelkit._dtypes import DType, parse_dtype
 # pages costs as much as a whole scan.
 _HUGE_PAGE_BYTES = 4 << 20
 
+NO_FORWARD_MODE = "forward-mode differentiation is not supported; use backward() or torch.func.grad"
+
 _USUAL_TYPES = (torch.Tensor, torch.nn.Parameter)
 _is_tracing = torch._C._is_tracing
 _is_autocasting = torch._C._is_any_autocast_enabled
@@ -28,10 +30,6 @@ _RECORDING_MODES = (_MODE.PROXY, _MODE.FAKE, _MODE.FUNCTIONAL)
 
 def torch_dtype(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.name)  # type: ignore[no-any-return]
-
-
-def _torch_device(device: Device) -> torch.device:
-    return torch.device(str(device))
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
@@ -54,14 +52,16 @@ def _lacks_memory(tensor: torch.Tensor, address: int) -> bool:
     return address == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
 
 
-def _is_recording() -> bool:
+def is_recording() -> bool:
     """Whether PyTorch is making a graph, which would hold a result's allocation but no kernel."""
     return _is_tracing() or any(map(torch._C._get_dispatch_mode, _RECORDING_MODES))
 
 
-def _reinterpret(array: np.ndarray, dtype: DType) -> torch.Tensor:
-    # Through integers, since torch.from_numpy does not know bfloat16.
-    return torch.from_numpy(array.view(f"i{dtype.itemsize}")).view(torch_dtype(dtype))
+def _from_numpy(array: np.ndarray, dtype: DType, device: Device) -> torch.Tensor:
+    """Through integers, as PyTorch does not know NumPy's bfloat16. torch.func must not wrap it."""
+    with torch._C._DisableFuncTorch():
+        bits = torch.from_numpy(array.view(f"i{dtype.itemsize}"))
+        return bits.view(torch_dtype(dtype)).to(str(device))
 
 
 def _direct_allocator(shape: Shape, dtype: DType, kind: str) -> Callable[[], torch.Tensor]:
@@ -105,7 +105,7 @@ class TorchLibrary(Library):
         # This is a third of a small call's own time, so the usual tensor is told by few questions.
         is_watched = _is_tracing() or _count_modes() or forward_ad._current_level >= 0
         is_unusual = is_watched or type(array) not in _USUAL_TYPES
-        if is_unusual and (_is_recording() or not _is_dense(array) or _has_tangent(array)):
+        if is_unusual and (is_recording() or not _is_dense(array) or _has_tangent(array)):
             return "refused"
         if array.requires_grad and torch.is_grad_enabled():
             return "for autograd"
@@ -120,7 +120,7 @@ class TorchLibrary(Library):
         return array.dtype, shape, array.stride(), array.device, address % 16, array.is_neg()
 
     def check(self, array: Array) -> None:
-        if _is_recording():
+        if is_recording():
             raise ValueError(
                 "torch.jit.trace, make_fx and torch.export cannot record steelkit's kernels; "
                 "call steelkit outside them"
@@ -131,10 +131,7 @@ class TorchLibrary(Library):
                 f"of layout {array.layout}; sparse, nested and wrapped tensors are not supported"
             )
         if _has_tangent(array):
-            raise ValueError(
-                f"a tensor of shape {tuple(array.shape)} has a tangent, but forward-mode "
-                "differentiation is not supported; use backward() or torch.autograd.grad"
-            )
+            raise ValueError(NO_FORWARD_MODE)
         if array.device.type not in ("cpu", "cuda"):
             raise ValueError(f"a tensor is on {array.device}; move it to the CPU or a CUDA device")
         if _lacks_memory(array, array.data_ptr()):
@@ -164,13 +161,13 @@ class TorchLibrary(Library):
         return array.data_ptr()  # type: ignore[no-any-return]
 
     def from_numpy(self, array: np.ndarray, device: Device) -> Array:
-        return _reinterpret(array.copy(), parse_dtype(array.dtype)).to(_torch_device(device))
+        return _from_numpy(array.copy(), parse_dtype(array.dtype), device)
 
     def allocator(self, shape: Shape, dtype: DType, device: Device) -> Callable[[], Array]:
         if device != CPU:
             return _cuda_allocator(shape, dtype, device.ordinal)
         if math.prod(shape) * dtype.itemsize >= _HUGE_PAGE_BYTES:
-            return lambda: _reinterpret(np.empty(shape, dtype.numpy), dtype)
+            return lambda: _from_numpy(np.empty(shape, dtype.numpy), dtype, CPU)
         return _direct_allocator(shape, dtype, "cpu")
 
     def permute(self, array: Array, order: Shape) -> Array:

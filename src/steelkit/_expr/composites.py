@@ -9,6 +9,8 @@ from typing import Any
 
 from steelkit._expr.trace import Symbol, apply
 
+_GELU_SLOPE = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
+
 
 def where(condition: Any, x: Any, y: Any) -> Symbol:
     return apply("where", condition, x, y)
@@ -45,11 +47,15 @@ def relu(x: Symbol) -> Symbol:
     return where(x <= 0, 0, x)
 
 
+def gap_between(low: Symbol, high: Symbol) -> Symbol:
+    """`low - high`, but 0 rather than NaN for equal infinities."""
+    return where((low == high) & (abs(high) == math.inf), 0, low - high)
+
+
 def logaddexp(x: Any, y: Any) -> Symbol:
     x, y = floating(x, y), floating(y, x)
     high, low = where(x > y, x, y), where(x > y, y, x)
-    gap = where((low == high) & (abs(high) == math.inf), 0, low - high)
-    return high + apply("log1p", exp(gap))
+    return high + apply("log1p", exp(gap_between(low, high)))
 
 
 def sigmoid(x: Symbol) -> Symbol:
@@ -68,8 +74,7 @@ def gelu(x: Symbol) -> Symbol:
 def gelu_tanh(x: Symbol) -> Symbol:
     # (1 + tanh(u)) / 2 is sigmoid(2u): one exponential, and no cancellation.
     x = floating(x)
-    slope = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
-    return x / (1 + apply("exp2", x * (slope + slope * 0.044715 * x * x)))
+    return x / (1 + apply("exp2", x * (_GELU_SLOPE + _GELU_SLOPE * 0.044715 * x * x)))
 
 
 def softplus(x: Symbol) -> Symbol:

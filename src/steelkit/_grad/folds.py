@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from steelkit._arrays.view import View
-from steelkit._expr.composites import logaddexp
+from steelkit._expr.composites import exp, gap_between, logaddexp, maximum, minimum, where
 from steelkit._expr.graph import Graph
 from steelkit._expr.trace import trace
 from steelkit._expr.typing import Type, specialise
@@ -19,32 +19,67 @@ from steelkit._problems import Fold, ReduceProblem, ScanProblem
 Folding = TypeVar("Folding", ReduceProblem, ScanProblem)
 
 
-def partwise(fold: Fold, operator: Callable[[Any, Any], Any]) -> Graph:
-    """The combine that applies an operator to each part of the carry."""
+def _combine(fold: Fold, function: Callable[[Any, Any], Any]) -> Graph:
+    """The Graph of a function of two whole carries."""
     parts = len(fold.carry)
-    traced = trace(lambda earlier, later: tuple(map(operator, earlier, later)), (parts, parts))
-    return specialise(traced, [*map(Type, fold.carry)] * 2, fold.carry)
+    return specialise(trace(function, (parts, parts)), [*map(Type, fold.carry)] * 2, fold.carry)
+
+
+def _partwise(operator: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda earlier, later: tuple(map(operator, earlier, later))
+
+
+def _is_on_floats(fold: Fold) -> bool:
+    return all(dtype.is_float for dtype in fold.carry)
 
 
 def combines_by(fold: Fold, operator: Callable[[Any, Any], Any]) -> bool:
-    return all(dtype.is_float for dtype in fold.carry) and fold.combine == partwise(fold, operator)
+    """Whether the combine applies this operator to each part."""
+    return _is_on_floats(fold) and fold.combine == _combine(fold, _partwise(operator))
+
+
+def _later_if_greater(earlier: Any, later: Any) -> Any:
+    return where((later >= earlier) | (later != later), later, earlier)
+
+
+def _later_if_less(earlier: Any, later: Any) -> Any:
+    return where((later <= earlier) | (later != later), later, earlier)
+
+
+def _add_exponentials(x: Any, y: Any) -> Any:
+    x_leads = x[0] > y[0]
+    peak, leading = (where(x_leads, *pair) for pair in zip(x, y, strict=True))
+    lower, trailing = (where(x_leads, *pair) for pair in zip(y, x, strict=True))
+    return peak, leading + trailing * exp(gap_between(lower, peak))
+
+
+def with_ties_decided(fold: Fold) -> Fold:
+    """The same values, from a combine that takes one side at a tie, as its derivative then does.
+
+    As in PyTorch's cummax, the later of equal elements, or of NaNs, gets the whole gradient.
+    """
+    for extremum, choice in ((maximum, _later_if_greater), (minimum, _later_if_less)):
+        if combines_by(fold, extremum):
+            return replace(fold, combine=_combine(fold, _partwise(choice)))
+    is_pair = len(fold.carry) == 2 and _is_on_floats(fold)
+    if is_pair and fold.combine == _combine(fold, monoids.add_exponentials):
+        return replace(fold, combine=_combine(fold, _add_exponentials))
+    return fold
 
 
 def in_log_space(draft: Draft, problem: Folding) -> Folding:
     """With logaddexp in place of logsumexp's (peak, total) pairs, so the carry is the result."""
-    inputs = problem.inputs
-    if len(inputs) != 1:
+    inputs, stored = problem.inputs, problem.outputs[0].dtype
+    if len(inputs) != 1 or not inputs[0].dtype.is_float:
         return problem
-    stored = problem.outputs[0].dtype
     built_in = monoids.log_add_exp(draft.library, inputs[0].dtype, stored)
-    if not inputs[0].dtype.is_float or problem.fold != specialise_monoid(built_in, inputs):
+    if problem.fold != specialise_monoid(built_in, inputs):
         return problem
     monoid = trace_monoid("built-in", None, logaddexp, -math.inf, dtype=stored)
     fold = specialise_monoid(monoid, inputs)
-    if isinstance(problem, ScanProblem):
-        # A seed is the identity or one element, so its peak is its logarithm.
-        return replace(problem, fold=fold, seed=problem.seed.giving(problem.seed.outputs[:1]))
-    return replace(problem, fold=fold)
+    if not isinstance(problem, ScanProblem):
+        return replace(problem, fold=fold)
+    return problem if problem.initial else replace(problem, fold=fold, seed=fold.identity)
 
 
 def new_carries(draft: Draft, fold: Fold, like: View) -> tuple[View, ...]:

@@ -40,7 +40,7 @@ class Pullback:
 
     def __init__(self, call: Call, library: Library, wanted: tuple[int, ...]) -> None:
         """`call` has Views in place of arrays. `wanted` are the inputs that need gradients."""
-        self._call, self.wanted = call, wanted
+        self._call, self.name, self.wanted = call, call.name, wanted
         count = len(call.inputs)
         draft = Draft(call.name, library, count, None)
         _, candidates = self._simplified(draft, call.inputs)
@@ -60,7 +60,7 @@ class Pullback:
         self.saved = tuple(at for at, place in enumerate(places) if place in used)
 
     def forward(self, inputs: Sequence[Any]) -> Call:
-        return Call(self._call.name, self._state_forward, (), inputs)
+        return Call(self.name, self._state_forward, (), inputs)
 
     def results(self, outputs: Sequence[Any]) -> Any:
         """What the call itself would have returned."""
@@ -71,7 +71,7 @@ class Pullback:
 
         `saved` has the values at the places `self.saved`. A gradient of zeros may be OMITTED.
         """
-        return Call(self._call.name, self._state_with_saved, (), [*saved, *gradients])
+        return Call(self.name, self._state_with_saved, (), [*saved, *gradients])
 
     def _restate(self, draft: Draft, inputs: Sequence[Any]) -> None:
         call = self._call.with_inputs(inputs)

@@ -16,7 +16,13 @@ from steelkit._expr.composites import logaddexp, maximum, minimum
 from steelkit._expr.derivatives import pull_back
 from steelkit._expr.graph import Graph
 from steelkit._expr.symbolic import Expression, apply, call, parameters, to_graph, where
-from steelkit._grad.folds import carries_of, combines_by, in_log_space, new_carries
+from steelkit._grad.folds import (
+    carries_of,
+    combines_by,
+    in_log_space,
+    new_carries,
+    with_ties_decided,
+)
 from steelkit._grad.tape import Tape, read, write_sum
 from steelkit._ops import monoids
 from steelkit._ops.draft import Draft
@@ -50,7 +56,10 @@ def simplify_reduction(draft: Draft, problem: ReduceProblem) -> list[Problem]:
         return [prologue, replace(problem, fold=fold.from_carries(), inputs=elements)]
     length = math.prod(problem.reduced_shape)
     flat = tuple(View.contiguous(x.slot, x.dtype, (*problem.kept_shape, length)) for x in elements)
-    carries, bare = new_carries(draft, fold, flat[0]), fold.from_carries().to_carries()
+    carries, bare = (
+        new_carries(draft, fold, flat[0]),
+        with_ties_decided(fold).from_carries().to_carries(),
+    )
     scan = ScanProblem(bare, flat, carries, fold.identity, (), reverse=False, inclusive=True)
     totals = [carry.narrow(-1, length - 1, 1) for carry in carries]
     outputs = [x.with_axes([*x.axes()[: problem.kept_rank], (1, 0)]) for x in problem.outputs]

@@ -9,34 +9,23 @@ pass, and reads c from the outputs where they hold it. The first and the last st
 neighbour, and are elementwise passes over one slice.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from steelkit._arrays.view import Operand, View
-from steelkit._expr.composites import maximum, minimum, where
 from steelkit._expr.derivatives import pull_back
 from steelkit._expr.symbolic import Expression, call, constant, meanings, parameters, to_graph
 from steelkit._grad.affine import AffineMaps, Matrix, Vector, transform
-from steelkit._grad.folds import carries_of, combines_by, in_log_space, new_carries, partwise
+from steelkit._grad.folds import carries_of, in_log_space, new_carries, with_ties_decided
 from steelkit._grad.tape import AnyOperand, Tape, as_function, read, write
 from steelkit._ops.draft import Draft
 from steelkit._problems import Fold, MapProblem, Problem, ScanProblem
-
-# As in PyTorch, the latest of equal elements, or of NaNs, takes the whole gradient.
-_LATEST_WINS: dict[Callable[..., Any], Callable[..., Any]] = {
-    maximum: lambda earlier, later: where((later >= earlier) | (later != later), later, earlier),
-    minimum: lambda earlier, later: where((later <= earlier) | (later != later), later, earlier),
-}
 
 
 def simplify_scan(draft: Draft, problem: ScanProblem) -> list[Problem]:
     """Problems with the same outputs, in which scans are inclusive and have no operands."""
     problem = in_log_space(draft, problem)
-    for extremum, choice in _LATEST_WINS.items():
-        if combines_by(problem.fold, extremum):
-            fold = replace(problem.fold, combine=partwise(problem.fold, choice))
-            problem = replace(problem, fold=fold)
+    problem = replace(problem, fold=with_ties_decided(problem.fold))
     if problem.operands:
         carries = new_carries(draft, problem.fold, problem.outputs[0])
         bare = replace(problem, fold=problem.fold.to_carries(), outputs=carries, operands=())

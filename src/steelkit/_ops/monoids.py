@@ -48,7 +48,7 @@ def some(library: Library, given: DType, named: DType | None) -> Monoid:
     return _in_type(operator.or_, False, DType.bool)
 
 
-def _add_exponentials(x: Any, y: Any) -> Any:
+def add_exponentials(x: Any, y: Any) -> Any:
     """The sum of two numbers that are each held as (peak, total), meaning total * exp(peak)."""
     (x_peak, x_total), (y_peak, y_total) = x, y
     x_leads = x_peak > y_peak
@@ -63,7 +63,7 @@ def _exponentials(epilogue: Callable[..., Any], dtype: DType | None = None) -> M
     def prologue(x: Any) -> Any:
         return floating(x), 1.0
 
-    return _monoid(_add_exponentials, (-math.inf, 0), prologue, epilogue, dtype)
+    return _monoid(add_exponentials, (-math.inf, 0), prologue, epilogue, dtype)
 
 
 def log_add_exp(library: Library, given: DType, named: DType | None) -> Monoid:

@@ -3,10 +3,11 @@
 Each layer takes a Call, removes what is its own, and runs the Calls that are left.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from steelkit._interop.pytorch import autocast, autograd
+from steelkit._interop.pytorch import autocast, autograd, transforms
 from steelkit._ops.program import Call
 
 
@@ -14,6 +15,18 @@ def watcher(arguments: Sequence[Any]) -> Callable[[Call], Any] | None:
     """The outermost layer that has work to do on a call with these arguments."""
     if autocast.is_enabled():
         return autocast.run
+    if _has_dtensor(arguments):
+        from steelkit._interop.pytorch.distributed import distribute
+
+        return distribute
+    if any(map(transforms.is_watched, arguments)):
+        return transforms.record
     if any(map(autograd.needs_gradient, arguments)):
         return autograd.record
     return None
+
+
+def _has_dtensor(arguments: Sequence[Any]) -> bool:
+    """Its module takes a second to load, and whoever has one has loaded it."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and any(isinstance(x, module.DTensor) for x in arguments)

@@ -5,9 +5,11 @@ from unittest import mock
 import pytest
 import torch
 
+import steelkit as sk
 from steelkit._cuda.hardware import Hardware
 from steelkit._cuda.planners import plan_for
 from steelkit._ops import program
+from steelkit._problems import AttentionGradientProblem
 
 A100 = Hardware(capability=80, processors=108, shared_bytes=163 << 10)
 RTX_4090 = Hardware(capability=89, processors=128, shared_bytes=99 << 10)
@@ -47,6 +49,25 @@ def plans_of(hardware, function, *arguments, **options):
 def plan_of(hardware, function, *arguments, **options):
     [plan] = plans_of(hardware, function, *arguments, **options)
     return plan
+
+
+def backward_plan_of(hardware, q, k, v, wanted="qkv", **options):
+    """For attention, with gradients of `wanted` and of any other tensor that requires one."""
+    plans = {}
+
+    def record(problem, library, device):
+        plans[type(problem)] = plan_for(problem, hardware)
+        return lambda slots: None
+
+    inputs = [
+        x.detach().requires_grad_(name in wanted) for name, x in zip("qkv", (q, k, v), strict=True)
+    ]
+    tensors = [*inputs, options.get("mask"), *options.get("operands", ())]
+    with mock.patch.multiple(program, _prepare=record, _programs={}):
+        out = sk.scaled_dot_product_attention(*inputs, **options)
+        leaves = [x for x in tensors if getattr(x, "requires_grad", False)]
+        torch.autograd.grad(out, leaves, torch.empty_like(out))
+    return plans[AttentionGradientProblem]
 
 
 def kernel_names(plan):

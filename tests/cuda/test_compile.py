@@ -5,7 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from planning import A100, H100, RTX_4090, bf16, f16, f32, f64, flags, i8, plans_of
+from planning import (
+    A100,
+    H100,
+    RTX_4090,
+    backward_plan_of,
+    bf16,
+    f16,
+    f32,
+    f64,
+    flags,
+    i8,
+    plans_of,
+)
 
 import steelkit as sk
 from steelkit._cuda import compiler, ptx
@@ -103,6 +115,35 @@ def test_kernels_compile_and_fit(call, gpu):
         assert binary.metadata.shared <= gpu.shared_bytes
         assert f".target sm_{gpu.capability}" in binary.asm["ptx"]
         assert ("griddepcontrol.wait" in binary.asm["ptx"]) == (gpu.capability >= 90)
+
+
+def learned_bias(make):
+    return {
+        "mask": lambda b, h, i, j, table, documents: documents[i] == documents[j],
+        "score_mod": lambda s, b, h, i, j, table, _: sk.math.tanh(s) + table[h, i - j],
+        "operands": (make(8, 99).requires_grad_(), i8(2000)),
+    }
+
+
+@pytest.mark.parametrize(
+    ("gpu", "x", "options", "passes", "instructions"),
+    [
+        (H100, bf16(4, 8, 2000, 128), {"mask": "causal"}, [0, 1], ["wgmma", "cp.async.bulk"]),
+        (H100, f16(4, 8, 2000, 128), learned_bias(f32), [1, 2], ["wgmma", "tanh.approx"]),
+        (H100, f64(1, 8, 2000, 16), learned_bias(f64), [3], ["global.gpu.relaxed.add.u64"]),
+        (A100, bf16(4, 8, 2000, 128), {"mask": "causal"}, [0, 1], ["mma.sync", "cp.async.cg"]),
+        (RTX_4090, f16(4, 8, 2000, 256), {"mask": flags(2000)}, [1], ["mma.sync"]),
+    ],
+    ids=["causal-H100", "functions-H100", "float64-H100", "causal-A100", "deep-sm_89"],
+)
+def test_attentions_backward_compiles_and_fits(gpu, x, options, passes, instructions):
+    """The passes are those for dq, for dk and dv, for a Scatter's units, and for its sums."""
+    plan = backward_plan_of(gpu, x, x, x, **options)
+    launches = [launch for launch in plan.launches if "gradients" in launch.name]
+    for number in passes:
+        binary = compiler.binary_for(launches[number], gpu)
+        assert binary.metadata.shared <= gpu.shared_bytes
+        assert all(instruction in binary.asm["ptx"] for instruction in instructions)
 
 
 @pytest.mark.parametrize("name", ["causal", "functions"])

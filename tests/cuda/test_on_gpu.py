@@ -134,6 +134,33 @@ def test_attention_gives_the_same_bits_under_contention(mask):
         assert torch.equal(got, first)
 
 
+def attention_gradients(q, k, v, d_out, attend=sk.scaled_dot_product_attention, **options):
+    inputs = [x.detach().requires_grad_() for x in (q, k, v)]
+    return torch.autograd.grad(attend(*inputs, **options), inputs, d_out)
+
+
+@pytest.mark.parametrize("mask", ["causal", lambda b, h, i, j: (i // 100 + b) % 3 != j // 128])
+def test_attentions_gradients_have_the_same_bits_under_contention(mask):
+    inputs = randn(4, 64, 16, 300, 128, dtype=torch.bfloat16)
+    first = attention_gradients(*inputs, mask=mask)
+    for got in under_contention(lambda: attention_gradients(*inputs, mask=mask)):
+        assert all(map(torch.equal, got, first))
+
+
+@pytest.mark.parametrize(
+    ("shape", "gibibytes"),
+    [((65537, 1, 4, 16), 1), ((1, 65537, 4, 16), 1), ((4100, 32, 128, 128), 40)],
+)
+def test_attentions_gradients_for_very_many_heads(shape, gibibytes):
+    """The last has more than 2^31 elements in each array."""
+    require_memory(gibibytes)
+    inputs = [randn(*shape, dtype=torch.bfloat16) for _ in range(4)]
+    plain = torch.nn.functional.scaled_dot_product_attention
+    want = attention_gradients(*(x[-2:, -2:].double() for x in inputs), plain)
+    for got, exact in zip(attention_gradients(*inputs), want, strict=True):
+        assert_near(got[-2:, -2:].flatten(2), exact.flatten(2), 2**-6)
+
+
 def test_more_than_2_to_the_32_elements():
     require_memory(12)
     length = (1 << 32) + 5

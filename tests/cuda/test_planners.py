@@ -10,6 +10,7 @@ from planning import (
     GPUS,
     H100,
     RTX_4090,
+    backward_plan_of,
     bf16,
     f32,
     flags,
@@ -24,6 +25,8 @@ from steelkit._cuda import versions
 from steelkit._cuda.compiler import leaves, variant_of
 from steelkit._cuda.plan import Descriptor
 from steelkit._cuda.planners.reduction import MAX_LAPS
+from steelkit._cuda.planners.scatters import choose_limbs
+from steelkit._dtypes import DType
 
 each_gpu = pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
 attend = sk.scaled_dot_product_attention
@@ -287,6 +290,77 @@ def test_which_attention_the_gluon_kernel_takes(shape, options, kernels):
     plan = plan_of(H100, attend, x, x, x, **options)
     assert kernel_names(plan) == kernels
     assert scratch_bytes(plan) <= 10 * x.nbytes * ("merge_splits" in kernels) + 64
+
+
+def backward_passes(plan):
+    return [launch for launch in plan.launches if "gradients" in launch.name]
+
+
+@pytest.mark.parametrize(
+    ("x", "wanted", "kernels"),
+    [
+        (bf16(4, 16, 4001, 128), "qkv", ["hopper_attention_gradients"] * 2),
+        (bf16(4, 4001, 16, 64).transpose(1, 2), "q", ["hopper_attention_gradients"]),
+        (bf16(4, 16, 128, 4001).mT, "k", ["hopper_attention_gradients"]),
+        (bf16(4, 16, 4001, 256), "qkv", ["attention_gradients"] * 2),
+        (bf16(4, 16, 4001, 60), "v", ["attention_gradients"]),
+        (f32(4, 16, 4001, 64), "q", ["attention_gradients"]),
+    ],
+)
+def test_which_backward_passes_the_gluon_kernel_takes(x, wanted, kernels):
+    plan = backward_plan_of(H100, x, x, x, wanted, mask="causal")
+    assert [launch.kernel.__name__ for launch in backward_passes(plan)] == kernels
+
+
+@each_gpu
+def test_the_backward_pass_needs_no_memory_but_its_counters(gpu):
+    q, keys = bf16(1, 32, 32768, 128), bf16(1, 8, 32768, 128)
+    assert scratch_bytes(backward_plan_of(gpu, q, keys, keys, mask="causal")) <= 16
+
+
+@each_gpu
+def test_one_key_head_keeps_every_processor_busy(gpu):
+    q, keys = bf16(1, 32, 2048, 128), bf16(1, 1, 2048, 128)
+    plan = backward_plan_of(gpu, q, keys, keys, "kv", mask="causal")
+    assert kernel_names(plan)[-2:] == ["reduce", "reduce"]
+    assert backward_passes(plan)[0].programs >= gpu.processors
+
+
+def test_new_lengths_need_a_handful_of_backward_variants():
+    found = set()
+    for length in (*range(1, 300, 23), *range(300, 70_000, 4999)):
+        x = bf16(2, 8, length, 128)
+        found |= {*map(variant_of, backward_passes(backward_plan_of(H100, x, x, x, mask="causal")))}
+    assert len(found) <= 8
+
+
+@pytest.mark.parametrize(
+    ("score_mod", "by_distance"),
+    [
+        (lambda s, b, h, i, j, table: s + table[h, abs(j - i) // 8] * j, True),
+        (lambda s, b, h, i, j, table: s + table[j % 2, j - i], False),
+        (lambda s, b, h, i, j, table: s + table[h, 0] * (j - i), False),
+    ],
+)
+def test_a_scatter_sums_diagonals_only_if_its_indices_allow(score_mod, by_distance):
+    x, table = bf16(1, 2, 256, 64), f32(2, 99).requires_grad_()
+    plan = backward_plan_of(H100, x, x, x, "", score_mod=score_mod, operands=(table,))
+    [read] = backward_passes(plan)[0].arguments["READS"]
+    assert read.by_distance == by_distance
+
+
+def test_the_gradient_of_a_whole_mask_takes_one_limb():
+    x, mask = bf16(4, 8, 4096, 64), f32(8, 4096, 4096).requires_grad_()
+    plan = backward_plan_of(H100, x, x, x, "", mask=mask)
+    assert scratch_bytes(plan) <= 3.01 * mask.nbytes
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [(DType.float32, 24), (DType.float64, 53)])
+def test_limbs_neither_overflow_nor_lose_an_ulp(dtype, precision):
+    for terms in (1 << bits for bits in range(60)):
+        count, bits = choose_limbs(terms, dtype)
+        assert terms * (2 ** (bits + 1) - 1) < 2**63
+        assert terms * 2.0 ** (-count * bits) <= 2.0**-precision
 
 
 def test_a_newer_triton_than_is_known_gets_the_portable_kernels(monkeypatch):

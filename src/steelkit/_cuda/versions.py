@@ -44,5 +44,11 @@ def tma_copies() -> tuple[Any, Any]:
     return tma.async_copy_global_to_shared, tma.async_copy_shared_to_global
 
 
+def team_barrier() -> Any:
+    """At which all the warps that run one function meet."""
+    language = gluon("language")
+    return language.barrier if hasattr(language, "barrier") else language.thread_barrier
+
+
 def gluon(module: str) -> Any:
     return importlib.import_module(f"triton.experimental.gluon.{module}")

@@ -18,10 +18,12 @@ from steelkit._cuda.hopper.attention_feed import (
     TEAMS,
     TICKET_FIELDS,
     feed,
+    pass_turn,
     read_tile,
     scout,
+    take_turn,
 )
-from steelkit._cuda.hopper.barriers import arrive, keep, make_barriers, wait
+from steelkit._cuda.hopper.barriers import keep, make_barriers
 from steelkit._cuda.hopper.rings import (
     allocate_blocks,
     allocate_words,
@@ -139,10 +141,10 @@ def _attend(
     while tile.steps > 0:
         own = lap * TEAMS + TEAM
         for done in range(1, tile.steps):
-            _take_turn(work, step, TEAM)
+            take_turn(work, step, TEAM)
             pending_scores = _start_scores(work, own, step, True, TILE)
             pending_sums = _start_sums(work, rows, step - 1, TILE)
-            _pass_turn(work, TEAM)
+            pass_turn(work, TEAM)
             keys = prepare_keys(work, tile, done, step, TILE.keys, PARTS)
             scores = hopper.warpgroup_mma_wait(1, (pending_scores,))
             release(work.k, step)
@@ -153,7 +155,7 @@ def _attend(
             step += 1
         release(work.q, own)
 
-        _take_turn(work, step, TEAM)
+        take_turn(work, step, TEAM)
         pending_sums = _start_sums(work, rows, step - 1, TILE)
         lap += 1
         following = read_tile(work, lap, TEAM)
@@ -161,7 +163,7 @@ def _attend(
         goes_on = following.steps > 0
         wait_for(work.q, own + TEAMS, goes_on)
         pending_scores = _start_scores(work, own + TEAMS, step, goes_on, TILE)
-        _pass_turn(work, TEAM)
+        pass_turn(work, TEAM)
         sums = hopper.warpgroup_mma_wait(1, (pending_sums, rows.weights))[0]
         release(work.v, step - 1)
         _store(work, out, tile, rows, sums)
@@ -169,16 +171,6 @@ def _attend(
         rows = _first_block(work, pending_scores, tile, step, TILE, FUNCTIONS, PARTS)
         step += 1
     finish_stores()
-
-
-@gluon.jit
-def _take_turn(work, step, TEAM: gl.constexpr):
-    wait(work.turns, TEAM, (step + TEAM) & 1)
-
-
-@gluon.jit
-def _pass_turn(work, TEAM: gl.constexpr):
-    arrive(work.turns, 1 - TEAM)
 
 
 @gluon.jit

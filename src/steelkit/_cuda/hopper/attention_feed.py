@@ -31,9 +31,9 @@ from steelkit._cuda.kernels.operands import digits
 TEAMS = gl.constexpr(2)
 TEAM_ROWS = gl.constexpr(64)
 TICKET_FIELDS = gl.constexpr(5)
+ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
 _STEPS_OF_NOTICE = gl.constexpr(4)
-_ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
 
 class Schedule(NamedTuple):
@@ -67,17 +67,7 @@ def scout(work, q, survey, schedule, TILE: AttentionTile):
         flat_head, tiles_from_end = banded(number, schedule.heads, row_tiles, schedule.together)
         batch, head = digits(flat_head, (lengths.stacks,))
         row_tile = row_tiles - 1 - tiles_from_end
-        reach = reach_of_band(row_tile, lengths, work.rules.band, TILE.rows, TILE.keys)
-        if survey is None:
-            steps = reach.stop - reach.first
-            stop = reach.stop
-        else:
-            kinds, reach = consult(survey, (batch, head, row_tile), reach)
-            steps, stop = _count_live(kinds, reach)
-        # Rows that see no key take a step too, with a block that lies past the end.
-        last = gl.where(steps > 0, stop - 1, gl.cdiv(lengths.keys, TILE.keys))
-        fields = (gl.maximum(steps, 1), last, row_tile * TILE.rows, batch, head)
-        post_ticket(work.tickets, lap, fields)
+        post_tile(work, survey, lap, batch, head, row_tile, TILE)
         for team in gl.static_range(TEAMS):
             place = place_of(q, (batch, head), row_tile * TILE.rows + team * TEAM_ROWS, 0, False)
             fill(work.q, lap * TEAMS + team, q, place)
@@ -98,15 +88,7 @@ def feed(work, k, v, survey, TILE: AttentionTile):
         key_head = (tile.head[0], tile.head[1] // work.lengths.stacks_per_key_head)
         block = tile.last + 1
         for done in range(tile.steps):
-            arrive(work.requests, 0, done == gl.maximum(tile.steps - _STEPS_OF_NOTICE, 0))
-            if survey is None:
-                block -= 1
-            else:
-                kinds = kinds_of(survey, tile.head + (tile.first_row // TILE.rows,))
-                block, is_mixed = _live_before(kinds, block, gl.cdiv(work.lengths.keys, TILE.keys))
-                early, late = cuts_of_band(work, tile, block * TILE.keys, TILE.rows, TILE.keys)
-                claim(work.k, step)
-                set_word(work.k, step, 1, _packed(block, is_mixed, is_mixed | early | late))
+            block = next_block(work, survey, tile, block, done, step, TILE)
             fill(work.k, step, k, place_of(k, key_head, 0, block * TILE.keys, TILE.k_transposed))
             if step > 0:
                 fill(work.v, step - 1, v, v_place)
@@ -115,6 +97,48 @@ def feed(work, k, v, survey, TILE: AttentionTile):
         lap += 1
         tile = read_tile(work, lap, 0)
     fill(work.v, step - 1, v, v_place)
+
+
+@gluon.jit
+def post_tile(work, survey, lap, batch, head, row_tile, TILE: gl.constexpr):
+    lengths = work.lengths
+    reach = reach_of_band(row_tile, lengths, work.rules.band, TILE.rows, TILE.keys)
+    if survey is None:
+        steps = reach.stop - reach.first
+        stop = reach.stop
+    else:
+        kinds, reach = consult(survey, (batch, head, row_tile), reach)
+        steps, stop = _count_live(kinds, reach)
+    # Rows that see no key take a step too, with a block that lies past the end.
+    last = gl.where(steps > 0, stop - 1, gl.cdiv(lengths.keys, TILE.keys))
+    fields = (gl.maximum(steps, 1), last, row_tile * TILE.rows, batch, head)
+    post_ticket(work.tickets, lap, fields)
+
+
+@gluon.jit
+def next_block(work, survey, tile, block, done, step, TILE: gl.constexpr):
+    """The live block before this one. Sends its note, and in good time asks for another tile."""
+    arrive(work.requests, 0, done == gl.maximum(tile.steps - _STEPS_OF_NOTICE, 0))
+    if survey is None:
+        block -= 1
+    else:
+        kinds = kinds_of(survey, tile.head + (tile.first_row // TILE.rows,))
+        block, is_mixed = _live_before(kinds, block, gl.cdiv(work.lengths.keys, TILE.keys))
+        early, late = cuts_of_band(work, tile, block * TILE.keys, TILE.rows, TILE.keys)
+        claim(work.k, step)
+        set_word(work.k, step, 1, _packed(block, is_mixed, is_mixed | early | late))
+    return block
+
+
+@gluon.jit
+def take_turn(work, turn, TEAM: gl.constexpr):
+    """Turns count from 1. The first team has the first."""
+    wait(work.turns, TEAM, (turn + TEAM) & 1)
+
+
+@gluon.jit
+def pass_turn(work, TEAM: gl.constexpr):
+    arrive(work.turns, 1 - TEAM)
 
 
 @gluon.jit
@@ -150,10 +174,10 @@ def _packed(block, is_mixed, is_edge):
 @gluon.jit
 def _count_live(kinds, reach):
     """How many blocks are not dead, and where the last of those ends."""
-    counts = gl.zeros([LOOKAHEAD], reach.stop.dtype, _ONE_WARP)
+    counts = gl.zeros([LOOKAHEAD], reach.stop.dtype, ONE_WARP)
     stops = gl.zeros_like(counts)
     for first in range(reach.first, reach.stop, LOOKAHEAD):
-        block = first + gl.arange(0, LOOKAHEAD, _ONE_WARP)
+        block = first + gl.arange(0, LOOKAHEAD, ONE_WARP)
         is_live = gl.load(kinds + block, block < reach.stop, other=DEAD) != DEAD
         counts += is_live.to(gl.int32)
         stops = gl.where(is_live, block + 1, stops)
@@ -166,7 +190,7 @@ def _live_before(kinds, stop, blocks):
     found = gl.where(stop > blocks, 2 * blocks, -1)  # one past the end counts as clear
     while found < 0:
         stop -= LOOKAHEAD
-        block = stop + gl.arange(0, LOOKAHEAD, _ONE_WARP)
+        block = stop + gl.arange(0, LOOKAHEAD, ONE_WARP)
         kind = gl.load(kinds + block, block >= 0, other=DEAD)
         found = gl.max(gl.where(kind == DEAD, -1, 2 * block + (kind == MIXED).to(gl.int32)), 0)
     return found >> 1, (found & 1) != 0

@@ -58,29 +58,33 @@ def prepare_keys(work, tile, done, step, KEYS: gl.constexpr, PARTS: Parts):
 
 @gluon.jit
 def apply_rules(work, scores, tile, keys, FUNCTIONS: ScoreFunctions):
-    KEYS: gl.constexpr = scores.shape[1]
-    ACROSS: gl.constexpr = gl.SliceLayout(0, scores.type.layout)
-    rules = work.rules
-    column = gl.arange(0, KEYS, ACROSS)[None, :]
-    # Only these bits of a column differ between threads. Without them it is a constant.
-    own_first = keys.first + (column & _LANE_BITS)
-    offset = column & ~_LANE_BITS
-    query = query_numbers(tile, KEYS)[:, None]
-    rows = Positions(tile.head + (query,), query < work.lengths.rows)
+    scores = apply_score_mod(work, scores, tile, keys, FUNCTIONS)[0]
+    return apply_masks(work, scores, tile, keys, FUNCTIONS)
 
-    mask_by_key, score_by_key, score_by_distance = keys.parts
-    parts = ()
-    for number in gl.static_range(len(score_by_key)):
-        parts = parts + (gl.convert_layout(score_by_key[number], ACROSS)[None, :],)
+
+@gluon.jit
+def apply_score_mod(work, scores, tile, keys, FUNCTIONS: ScoreFunctions):
+    """With the scale. Gives a tuple, as `modified` does."""
+    rows, column, own_first, offset = _places(work, tile, keys, scores.shape[1])
+    _, score_by_key, score_by_distance = keys.parts
+    parts = [_across(part, scores.shape[1]) for part in score_by_key]
     for number in gl.static_range(len(score_by_distance)):
-        place = (tile.first_row + TEAM_ROWS - 1 - query + (column & _LANE_BITS)) + offset
+        place = (tile.first_row + TEAM_ROWS - 1 - rows.indices[2] + (column & _LANE_BITS)) + offset
         parts = parts + (_gather(score_by_distance[number], place.to(gl.int32)),)
-    scores = modified(scores, rules, rows, own_first + offset, parts, FUNCTIONS)
+    return modified(scores, work.rules, rows, own_first + offset, parts, FUNCTIONS)
+
+
+@gluon.jit
+def apply_masks(work, scores, tile, keys, FUNCTIONS: ScoreFunctions):
+    KEYS: gl.constexpr = scores.shape[1]
+    rules = work.rules
+    rows, column, own_first, offset = _places(work, tile, keys, KEYS)
+    query = rows.indices[2]
     if keys.note.is_edge:
         if len(work.k.buffers) > 1 and keys.note.is_mixed:
             # An array is read in vectors only if Triton sees that its keys are consecutive.
             key = own_first + offset if rules.mask is None else keys.first + column
-            mask_parts = [gl.convert_layout(part, ACROSS)[None, :] for part in mask_by_key]
+            mask_parts = [_across(part, KEYS) for part in keys.parts[0]]
             values = mask_values(rules, rows, key, mask_parts, work.lengths, FUNCTIONS)
             scores = masked(scores, values)
         lowest, highest = rules.band
@@ -91,6 +95,27 @@ def apply_rules(work, scores, tile, keys, FUNCTIONS: ScoreFunctions):
         if early:
             scores = masked(scores, offset >= query + lowest - own_first)
     return scores
+
+
+@gluon.jit
+def hides_some(work, tile, keys, KEYS: gl.constexpr):
+    early, late = cuts_of_band(work, tile, keys.first, TEAM_ROWS, KEYS)
+    return keys.note.is_mixed | early | late
+
+
+@gluon.jit
+def _places(work, tile, keys, KEYS: gl.constexpr):
+    """The rows and columns; and the keys, as a thread's first one and the offsets from that."""
+    column = gl.arange(0, KEYS, gl.SliceLayout(0, accumulator_layout(KEYS)))[None, :]
+    query = query_numbers(tile, KEYS)[:, None]
+    rows = Positions(tile.head + (query,), query < work.lengths.rows)
+    # Only these bits of a column differ between threads. Without them it is a constant.
+    return rows, column, keys.first + (column & _LANE_BITS), column & ~_LANE_BITS
+
+
+@gluon.jit
+def _across(by_key, KEYS: gl.constexpr):
+    return gl.convert_layout(by_key, gl.SliceLayout(0, accumulator_layout(KEYS)))[None, :]
 
 
 @gluon.jit

@@ -83,16 +83,25 @@ def finish(rows, sums, positions, extras, units):
     return sums * _column(conclude(extras, positions, True, rows.peak, total, units.scale), sums)
 
 
+@gluon.constexpr_function
+def factor_layout(columns):
+    """Of the left factor of a product that has this many columns."""
+    return gl.DotOperandLayout(0, accumulator_layout(columns), 2)
+
+
+@gluon.jit
+def as_factor(values, COLUMNS: gl.constexpr, DTYPE: gl.constexpr):
+    halves = gl.convert_layout(values.to(DTYPE), factor_layout(COLUMNS), assert_trivial=True)
+    # Or the conversions would be put off until after the next branch, and not hide behind exp2.
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [halves], halves.dtype, False, 2)
+
+
 @gluon.jit
 def _weigh(scores, peak, units, VALUE_DEPTH: gl.constexpr, DTYPE: gl.constexpr):
-    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(VALUE_DEPTH), 2)
     unit, origin = _unit_and_origin(peak, units)
     weights = fast_exp2(gl.fma(scores, unit[:, None], -origin[:, None]))
     by_thread = weights.reshape(scores.shape[0], scores.shape[1] // 8, 4, 2)
-    halves = gl.convert_layout(weights.to(DTYPE), LAYOUT, assert_trivial=True)
-    # Or the conversions would be put off until after `take_in`'s branch, and not hide behind exp2.
-    halves = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [halves], halves.dtype, False, 2)
-    return _Block(halves, gl.sum(gl.sum(by_thread, 3), 1))
+    return _Block(as_factor(weights, VALUE_DEPTH, DTYPE), gl.sum(gl.sum(by_thread, 3), 1))
 
 
 @gluon.jit

@@ -17,14 +17,7 @@ import triton
 import triton.language as tl
 
 from steelkit._cuda.kernels.functions import fast_exp2
-from steelkit._cuda.kernels.key_tiles import (
-    CLEAR,
-    LOOKAHEAD,
-    MIXED,
-    consult,
-    reach_of_band,
-    share_of_reach,
-)
+from steelkit._cuda.kernels.key_tiles import reach_of_band, sweep
 from steelkit._cuda.kernels.matrices import (
     Arithmetic,
     banded,
@@ -42,7 +35,7 @@ from steelkit._cuda.kernels.operands import (
     store,
 )
 from steelkit._cuda.kernels.overlap import follow_earlier_kernels
-from steelkit._cuda.kernels.scores import ScoreFunctions, mask_values, masked, modified
+from steelkit._cuda.kernels.scores import ScoreFunctions, hide_unseen, modified
 from steelkit._cuda.kernels.softmax import (
     LOG2_E,
     Softmax,
@@ -122,24 +115,17 @@ def attention(
     )
 
     reach = reach_of_band(row_tile, lengths, rules.band, TILE.rows, TILE.keys)
-    if survey is None:
-        first, first_clear, stop_clear, stop = share_of_reach(reach, split, splits)
-        for tile in range(first_clear, stop_clear):
-            softmax = _attend(softmax, work, k, v, tile, TILE, ARITHMETIC, FUNCTIONS, False)
-        clear_count = stop_clear - first_clear
-        for edge in range(first, stop - clear_count):
-            tile = tl.where(edge < first_clear, edge, edge + clear_count)
-            softmax = _attend(softmax, work, k, v, tile, TILE, ARITHMETIC, FUNCTIONS, True)
-    else:
-        kinds, reach = consult(survey, (batch, stack, row_tile), reach)
-        first = reach.first + split  # splits take tiles in turn, as the live ones may lie together
-        while first < reach.stop:
-            kind, end = _run_of_tiles(kinds, first, splits, reach)
-            for tile in range(first, tl.where(kind == CLEAR, end, first), splits):
-                softmax = _attend(softmax, work, k, v, tile, TILE, ARITHMETIC, FUNCTIONS, False)
-            for tile in range(first, tl.where(kind == MIXED, end, first), splits):
-                softmax = _attend(softmax, work, k, v, tile, TILE, ARITHMETIC, FUNCTIONS, True)
-            first = end
+    place = (batch, stack, row_tile)
+    softmax = sweep(
+        _attend,
+        softmax,
+        (work, k, v, TILE, ARITHMETIC, FUNCTIONS),
+        survey,
+        place,
+        reach,
+        split,
+        splits,
+    )
 
     columns = below(along(first_column, TILE.value_depth, 1), lengths.value_depth)
     softmax = Softmax(softmax.peak[:, None], softmax.total[:, None], softmax.weighted)
@@ -154,35 +140,24 @@ def attention(
 
 
 @triton.jit
-def _run_of_tiles(kinds, first, step, reach):
-    """The kind of tile `first`, and where the run of that kind ends."""
-    tile = first + tl.arange(0, LOOKAHEAD) * step
-    found = tl.load(kinds + tile, tile < reach.stop, other=-1).to(tl.int32)
-    is_whole = (tile >= reach.first_clear) & (tile < reach.stop_clear)
-    found = tl.minimum(found, tl.where(is_whole, CLEAR, MIXED))
-    kind = tl.sum(tl.where(tile == first, found, 0))
-    return kind, tl.min(tl.where(found == kind, first + LOOKAHEAD * step, tile))
-
-
-@triton.jit
 def _attend(
     softmax,
     work,
     k,
     v,
-    tile,
     TILE: AttentionTile,
     ARITHMETIC: Arithmetic,
     FUNCTIONS: ScoreFunctions,
+    tile,
     MASKED: tl.constexpr,
 ):
     """Take one more tile of keys into the softmax."""
     first_key = tile * TILE.keys
     key = along(first_key, TILE.keys, 1)
     scores = _scores(work, k, first_key, TILE, ARITHMETIC)
-    scores = modified(scores, work.rules, work.rows, key, (), FUNCTIONS)
+    scores = modified(scores, work.rules, work.rows, key, (), FUNCTIONS)[0]
     if MASKED:
-        scores = _hide_unseen(scores, work, key, FUNCTIONS)
+        scores = hide_unseen(scores, work.rules, work.rows, key, work.lengths, FUNCTIONS)
     scores = hide_origin(scores)
 
     peak = tl.maximum(softmax.peak, tl.max(scores, 1))
@@ -217,14 +192,3 @@ def _scores(work, k, first_key, TILE: AttentionTile, ARITHMETIC: Arithmetic):
 def _load_queries(q, rows, first, lengths, TILE: AttentionTile):
     depths = below(along(first, TILE.depth, 1), lengths.depth)
     return tl.where(rows.inside & depths.inside, load(q, (rows, depths)), 0)
-
-
-@triton.jit
-def _hide_unseen(scores, work, key, FUNCTIONS: ScoreFunctions):
-    rules = work.rules
-    if rules.mask is not None or FUNCTIONS.mask is not None:
-        scores = masked(scores, mask_values(rules, work.rows, key, (), work.lengths, FUNCTIONS))
-    query = work.rows.indices[2]
-    lowest, highest = rules.band
-    last = tl.minimum(query + highest, work.lengths.keys - 1)
-    return masked(scores, (key >= query + lowest) & (key <= last))

@@ -43,7 +43,42 @@ def reach_of_band(row_tile, lengths, band, ROWS: tl.constexpr, KEYS: tl.constexp
 
 
 @triton.jit
-def share_of_reach(reach, split, splits):
+def sweep(VISIT: tl.constexpr, state, arguments, survey, place, reach, split, splits):
+    """`state = VISIT(state, *arguments, tile, MASKED)`, for one split of a row's live tiles."""
+    if survey is None:
+        first, first_clear, stop_clear, stop = _share_of_reach(reach, split, splits)
+        for tile in range(first_clear, stop_clear):
+            state = VISIT(state, *arguments, tile, False)
+        clear_count = stop_clear - first_clear
+        for edge in range(first, stop - clear_count):
+            tile = tl.where(edge < first_clear, edge, edge + clear_count)
+            state = VISIT(state, *arguments, tile, True)
+    else:
+        kinds, reach = consult(survey, place, reach)
+        first = reach.first + split  # splits take tiles in turn, as the live ones may lie together
+        while first < reach.stop:
+            kind, end = _run_of_tiles(kinds, first, splits, reach)
+            for tile in range(first, tl.where(kind == CLEAR, end, first), splits):
+                state = VISIT(state, *arguments, tile, False)
+            for tile in range(first, tl.where(kind == MIXED, end, first), splits):
+                state = VISIT(state, *arguments, tile, True)
+            first = end
+    return state
+
+
+@triton.jit
+def _run_of_tiles(kinds, first, step, reach):
+    """The kind of tile `first`, and where the run of that kind ends."""
+    tile = first + tl.arange(0, LOOKAHEAD) * step
+    found = tl.load(kinds + tile, tile < reach.stop, other=-1).to(tl.int32)
+    is_whole = (tile >= reach.first_clear) & (tile < reach.stop_clear)
+    found = tl.minimum(found, tl.where(is_whole, CLEAR, MIXED))
+    kind = tl.sum(tl.where(tile == first, found, 0))
+    return kind, tl.min(tl.where(found == kind, first + LOOKAHEAD * step, tile))
+
+
+@triton.jit
+def _share_of_reach(reach, split, splits):
     share = tl.cdiv(reach.stop - reach.first, splits)
     return _within(reach, reach.first + split * share, reach.first + (split + 1) * share)
 

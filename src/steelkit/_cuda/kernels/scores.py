@@ -38,13 +38,25 @@ def positions_of(rules, rows, key):
 
 @triton.jit
 def modified(scores, rules, rows, key, parts, FUNCTIONS: ScoreFunctions):
+    """A tuple of the new scores and, if the score_mod gives them too, their slopes."""
     if rules.scale is not None:
         scores *= rules.scale.to(scores.dtype)
     if FUNCTIONS.score_mod is not None:
         positions = positions_of(rules, rows, key)
-        changed = FUNCTIONS.score_mod(*positions, *rules.operands, scores, *parts)[0]
-        scores = tl.broadcast(changed, scores)[0]
-    return scores
+        changed = FUNCTIONS.score_mod(*positions, *rules.operands, scores, *parts)
+        return [tl.broadcast(values, scores)[0] for values in changed]
+    else:
+        return (scores,)
+
+
+@triton.jit
+def hide_unseen(scores, rules, rows, key, lengths, FUNCTIONS: ScoreFunctions):
+    if rules.mask is not None or FUNCTIONS.mask is not None:
+        scores = masked(scores, mask_values(rules, rows, key, (), lengths, FUNCTIONS))
+    query = rows.indices[2]
+    lowest, highest = rules.band
+    last = tl.minimum(query + highest, lengths.keys - 1)
+    return masked(scores, (key >= query + lowest) & (key <= last))
 
 
 @triton.jit

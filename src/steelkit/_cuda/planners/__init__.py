@@ -7,6 +7,7 @@ depth ends in a reduction. Tile rules come from sweeps on an H100; `docs/gpu.md`
 from steelkit._cuda.hardware import Hardware
 from steelkit._cuda.plan import Plan
 from steelkit._cuda.planners.attention import plan_attention
+from steelkit._cuda.planners.attention_gradients import plan_attention_gradients
 from steelkit._cuda.planners.elementwise import plan_map
 from steelkit._cuda.planners.masked_product import plan_masked_product
 from steelkit._cuda.planners.normalise import plan_normalise
@@ -14,6 +15,7 @@ from steelkit._cuda.planners.product import plan_product
 from steelkit._cuda.planners.reduction import plan_reduction
 from steelkit._cuda.planners.scan import plan_scan
 from steelkit._problems import (
+    AttentionGradientProblem,
     AttentionProblem,
     MapProblem,
     NormaliseProblem,
@@ -41,4 +43,6 @@ def plan_for(problem: Problem, hardware: Hardware) -> Plan:
             plan_masked_product(plan, problem)
         case AttentionProblem():
             plan_attention(plan, problem)
+        case AttentionGradientProblem():
+            plan_attention_gradients(plan, problem)
     return plan

@@ -3,7 +3,6 @@
 import math
 
 from steelkit._arrays.view import View
-from steelkit._cuda.hardware import Hardware
 from steelkit._cuda.kernels.attention import AttentionTile, attention
 from steelkit._cuda.kernels.matrices import Arithmetic, Matrices
 from steelkit._cuda.kernels.merge_splits import merge_splits
@@ -15,7 +14,6 @@ from steelkit._cuda.planners.attention_arguments import ROW_AXES
 from steelkit._cuda.planners.attention_tiles import MAX_SPLITS, AttentionTiling
 from steelkit._cuda.planners.matrices import (
     can_describe,
-    choose_arithmetic,
     in_fast_layout,
     is_transposed,
     matrices_argument,
@@ -33,7 +31,7 @@ def plan_attention(plan: Plan, problem: AttentionProblem) -> None:
     if hopper_tiling := hopper_attention.choose_tiling(problem, plan.hardware):
         hopper_attention.plan_hopper_attention(plan, problem, hopper_tiling)
         return
-    arithmetic = _arithmetic(problem, plan.hardware)
+    arithmetic = shared.arithmetic(problem, plan.hardware)
     tiling = attention_tiles.choose_tiling(problem, arithmetic, plan.hardware)
     q, splits = problem.q, tiling.splits
     batch, heads, queries, depth = q.shape
@@ -85,12 +83,6 @@ def plan_attention(plan: Plan, problem: AttentionProblem) -> None:
     )
     if partial:
         _plan_merge(plan, problem, partial, unit, splits)
-
-
-def _arithmetic(problem: AttentionProblem, hardware: Hardware) -> Arithmetic:
-    """The weights are an operand too, and have the result's precision."""
-    views = [problem.q, problem.k, problem.v, problem.out]
-    return choose_arithmetic(views, problem.accumulator, problem.q.shape[3], hardware)
 
 
 def _keys_and_values(

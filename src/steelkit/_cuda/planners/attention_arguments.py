@@ -1,8 +1,11 @@
 """What the plans for attention's kernels share."""
 
+from steelkit._cuda.hardware import Hardware
+from steelkit._cuda.kernels.matrices import Arithmetic
 from steelkit._cuda.kernels.scores import Rules, ScoreFunctions
 from steelkit._cuda.kernels.softmax import Extras, Lengths
 from steelkit._cuda.plan import Function
+from steelkit._cuda.planners.matrices import choose_arithmetic
 from steelkit._cuda.planners.operands import divisor, extent, strided, table, vector_width
 from steelkit._expr.bounds import FIRST_OPERAND
 from steelkit._integers import ceil_div
@@ -15,6 +18,16 @@ _CACHED_BYTES = 16 << 20  # of keys and values, for the heads that are worked on
 # A scale in this range can be left to the exponent: it keeps the order of the scores, and times
 # log2(e) it is still a normal float32.
 _FOLDABLE_SCALES = (1e-30, 1e30)
+
+
+class Mirrored(AttentionProblem):
+    """Its rows are the keys of another, whose queries it sweeps. Its q gives only the sizes."""
+
+
+def arithmetic(problem: AttentionProblem, hardware: Hardware) -> Arithmetic:
+    """The weights are an operand too, and have the result's precision."""
+    views = [problem.q, problem.k, problem.v, problem.out]
+    return choose_arithmetic(views, problem.accumulator, problem.q.shape[3], hardware)
 
 
 def exponent_scale(problem: AttentionProblem) -> float | None:
@@ -30,7 +43,7 @@ def rules(problem: AttentionProblem) -> Rules:
         problem.band,
         None if exponent_scale(problem) else float(problem.scale),
         problem.mask and strided(problem.mask, ROW_AXES, 1),
-        (problem.query_offset, 0),
+        (0, problem.query_offset) if isinstance(problem, Mirrored) else (problem.query_offset, 0),
         tuple(map(table, problem.operands)),
     )
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from steelkit._arrays.view import View
 from steelkit._cuda.hardware import LINE_BYTES, Hardware
 from steelkit._cuda.kernels.attention import AttentionTile
 from steelkit._cuda.plan import Descriptor, Launch, Plan
@@ -25,7 +26,8 @@ from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
 from steelkit._problems import AttentionProblem
 
-_ROWS = 2 * WARPGROUP_ROWS
+ROWS = 2 * WARPGROUP_ROWS
+
 _MAX_DEPTH = 256
 _LEAST_QUERIES = 96  # fewer fill tiles better when a group's heads are folded together
 _LEAST_KEYS_TO_SPLIT = 1024
@@ -63,7 +65,15 @@ def choose_tiling(problem: AttentionProblem, hardware: Hardware) -> HopperTiling
 
 def _count_tiles(problem: AttentionProblem) -> int:
     batch, heads, queries, _ = problem.q.shape
-    return batch * heads * ceil_div(queries, _ROWS)
+    return batch * heads * ceil_div(queries, ROWS)
+
+
+def plan_counter(plan: Plan, problem: AttentionProblem, tiles: int) -> tuple[View, ...]:
+    """The one from which tiles are drawn, or none if they can be dealt out in turn."""
+    lowest, highest = problem.band
+    sees_all = lowest <= 1 - problem.q.shape[2] and highest >= problem.k.shape[2] - 1
+    is_even = (sees_all and not problem.has_mask) or tiles <= plan.hardware.processors
+    return () if is_even else (plan_zeros(plan, (1,), DType.int64),)
 
 
 def plan_hopper_attention(plan: Plan, problem: AttentionProblem, tiling: HopperTiling) -> None:
@@ -81,10 +91,8 @@ def plan_hopper_attention(plan: Plan, problem: AttentionProblem, tiling: HopperT
     slice_width = LINE_BYTES // out.dtype.itemsize
     depth, value_depth = (max(power_of_two_above(x.shape[3]), slice_width) for x in (q, v))
 
-    tiles, (lowest, highest) = _count_tiles(problem), problem.band
-    sees_all = lowest <= 1 - queries and highest >= v.shape[2] - 1
-    is_even = (sees_all and not problem.has_mask) or tiles <= hardware.processors
-    counter = () if is_even else (plan_zeros(plan, (1,), DType.int64),)
+    tiles = _count_tiles(problem)
+    counter = plan_counter(plan, problem, tiles)
     groups = ceil_div(batch * heads, shared.heads_together(problem))
     scale = shared.exponent_scale(problem) or 1.0
     binary_scale = scale * math.log2(math.e)
@@ -95,19 +103,19 @@ def plan_hopper_attention(plan: Plan, problem: AttentionProblem, tiling: HopperT
         "q": Descriptor(q, (WARPGROUP_ROWS, depth)),
         "k": matrices_argument(k_t, (depth, tiling.keys), hardware, use_tma=True),
         "v": matrices_argument(v, (tiling.keys, value_depth), hardware, use_tma=True),
-        "survey": plan_survey(plan, problem, 1, _ROWS, tiling.keys),
+        "survey": plan_survey(plan, problem, 1, ROWS, tiling.keys),
         "out": Descriptor(out, (WARPGROUP_ROWS, slice_width)),
         "extras": shared.extras(problem),
         "schedule": Schedule(batch * heads, ceil_div(batch * heads, groups), tiles, counter),
         "lengths": shared.lengths(problem, fold=1),
         "rules": shared.rules(problem),
         "units": Units(scale, binary_scale, 2.0 ** math.floor(math.log2(binary_scale))),
-        "TILE": AttentionTile(_ROWS, tiling.keys, depth, value_depth, True, *layouts),
+        "TILE": AttentionTile(ROWS, tiling.keys, depth, value_depth, True, *layouts),
         "CREW": Crew(tiling.query_stages, tiling.key_stages, staged),
         "FUNCTIONS": functions,
         "PARTS": Parts(*parts),
     }
-    traits = f"{dtype_names([q])}_{_ROWS}x{tiling.keys}x{depth}"
+    traits = f"{dtype_names([q])}_{ROWS}x{tiling.keys}x{depth}"
     programs = min(tiles, hardware.processors)
     plan.launches.append(
         Launch(hopper_attention, traits, programs, arguments, registers=START_REGISTERS)

@@ -108,11 +108,11 @@ def in_fast_layout(
     is_slow = splits_sectors and reuse >= _LEAST_REUSE_TO_PAD and not has_slack
     if loads_wide and not is_slow and not is_transposed(by_rows):
         return view
-    copy = _padded_copy(plan, by_rows, use_tma)
+    copy = padded_copy(plan, by_rows, use_tma)
     return copy.transpose() if transposed else copy
 
 
-def _padded_copy(plan: Plan, view: View, use_tma: bool) -> View:
+def padded_copy(plan: Plan, view: View, use_tma: bool) -> View:
     *batch, (rows, _), (columns, _) = view.axes()
     stored = (*(size if stride else 1 for size, stride in batch), rows)
     unit_bytes = LINE_BYTES if columns * view.dtype.itemsize > LINE_BYTES else VECTOR_BYTES
@@ -144,6 +144,10 @@ def matrices_argument(
         view, block = view.transpose(), (block[1], block[0])
     if use_tma and can_describe(view, hardware):
         return Descriptor(view, block)
+    return pointer_matrices(view)
+
+
+def pointer_matrices(view: View) -> Matrices:
     width, (rows, columns) = vector_width(view), view.shape[-2:]
     batch_strides = tuple(extent(stride, width) for stride in view.strides[:-2])
     strides = stride_of(view, -2), stride_of(view, -1)

@@ -54,7 +54,7 @@ def _axes(name: str, axis: Any) -> Axes:
     return (checks.integer(name, "axis", axis),)
 
 
-def _reduced_axes(draft: Draft, axes: Axes, shape: Shape) -> list[int]:
+def reduced_axes(draft: Draft, axes: Axes, shape: Shape) -> list[int]:
     if axes is None:
         return list(range(len(shape)))
     reduced = sorted(checks.axis_index(draft, axis, shape) for axis in axes)
@@ -73,7 +73,7 @@ def state_built_in(
     dtype: DType | None,
 ) -> None:
     [a] = arrays
-    is_empty = any(a.shape[axis] == 0 for axis in _reduced_axes(draft, axes, a.shape))
+    is_empty = any(a.shape[axis] == 0 for axis in reduced_axes(draft, axes, a.shape))
     if is_empty and monoid in (monoids.least, monoids.greatest):
         raise ValueError(f"a reduced axis of shape {a.shape} is empty, but needs an element")
     state_reduction(draft, (), arrays, monoid(draft.library, a.dtype, dtype), axes, keepdims)
@@ -88,17 +88,17 @@ def state_reduction(
     keepdims: bool,
 ) -> None:
     shape, inputs = checks.broadcast_together("in xs, the shapes", inputs)
-    reduced = _reduced_axes(draft, axes, shape)
+    reduced = reduced_axes(draft, axes, shape)
     fold = specialise_monoid(monoid, inputs)
     outputs = [
-        draft.result(_result_shape(shape, reduced, keepdims), dtype)
+        draft.result(result_shape(shape, reduced, keepdims), dtype)
         for dtype in fold.epilogue.output_dtypes
     ]
     draft.structure = monoid.epilogue.structure
     if not keepdims:
         for axis in reduced:
             outputs = [output.insert_axis(axis) for output in outputs]
-    _state_fold(draft, fold, inputs, outputs, shape, reduced)
+    state_fold(draft, fold, inputs, outputs, shape, reduced)
 
 
 def state_softmax(
@@ -109,7 +109,7 @@ def state_softmax(
     dtype: DType | None = None,
 ) -> None:
     [a] = arrays
-    reduced = _reduced_axes(draft, axes, a.shape)
+    reduced = reduced_axes(draft, axes, a.shape)
     out = draft.result(a.shape, dtype or (a.dtype if a.dtype.is_float else DType.float32))
     if out.size == 0:
         return
@@ -122,13 +122,13 @@ def state_softmax(
     )
 
 
-def _result_shape(shape: Shape, reduced: Sequence[int], keepdims: bool) -> Shape:
+def result_shape(shape: Shape, reduced: Sequence[int], keepdims: bool) -> Shape:
     if keepdims:
         return tuple(1 if axis in reduced else size for axis, size in enumerate(shape))
     return tuple(size for axis, size in enumerate(shape) if axis not in reduced)
 
 
-def _state_fold(
+def state_fold(
     draft: Draft,
     fold: Fold,
     inputs: Sequence[Operand],

@@ -1,0 +1,38 @@
+"""Calls on DTensors, as Calls on each rank's shards with collectives between them.
+
+Each family gets the checked Call and its Draft for the global shapes, and chooses a `Split`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.distributed.tensor import DTensor
+
+from steelkit._expr.trace import restructure
+from steelkit._interop.pytorch.distributed import attention, products, reductions, scans
+from steelkit._interop.pytorch.distributed.arguments import checked
+from steelkit._ops import reductions as plain_reductions
+from steelkit._ops import scans as plain_scans
+from steelkit._ops.attention import state_attention
+from steelkit._ops.draft import Draft
+from steelkit._ops.products import state_addmm, state_product
+from steelkit._ops.program import Call, State
+
+_FAMILIES: dict[State, Callable[[Call, Draft], Sequence[DTensor]]] = {
+    state_product: products.multiply,
+    state_addmm: products.multiply,
+    state_attention: attention.attend,
+    plain_reductions.state_built_in: reductions.reduce,
+    plain_reductions.state_reduction: reductions.reduce,
+    plain_reductions.state_softmax: reductions.softmax,
+    plain_scans.state_built_in: scans.scan,
+    plain_scans.state_scan: scans.scan,
+}
+
+
+def distribute(call: Call) -> Any:
+    on_mesh, draft = checked(call)
+    results = _FAMILIES[call.state](on_mesh, draft)
+    if call.out is None:
+        return restructure(results, draft.structure)
+    return call.out.copy_(results[0].redistribute(placements=call.out.placements))

@@ -1,0 +1,45 @@
+"""Calls on a rank's own tensors, made of the typed Graphs that a global Problem holds."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from steelkit._arrays.view import Operand, View
+from steelkit._expr.graph import Graph
+from steelkit._ops import checks
+from steelkit._ops.draft import Draft
+from steelkit._ops.program import State, call
+from steelkit._ops.reductions import state_fold
+from steelkit._problems import Fold
+
+
+def run(state: State, inputs: Sequence[Any], *options: Hashable) -> Sequence[Tensor]:
+    """The arguments have been checked, so the name appears in no error."""
+    return call("on a shard", state, (), inputs, options)  # type: ignore[no-any-return]
+
+
+def apply(function: Graph, inputs: Sequence[Any]) -> Sequence[Tensor]:
+    """Element by element, on inputs that broadcast."""
+    return run(_state_map, inputs, function)
+
+
+def reduce(fold: Fold, inputs: Sequence[Any], axes: Sequence[int]) -> Sequence[Tensor]:
+    """The reduced axes are kept."""
+    return run(_state_reduction, inputs, fold, tuple(axes))
+
+
+def _state_map(draft: Draft, _: Sequence[View], inputs: Sequence[Operand], function: Graph) -> None:
+    shape, inputs = checks.broadcast_together("the shapes", inputs)
+    draft.map(function, inputs, [draft.result(shape, dtype) for dtype in function.output_dtypes])
+    draft.structure = len(draft.results)
+
+
+def _state_reduction(
+    draft: Draft, _: Sequence[View], inputs: Sequence[Operand], fold: Fold, axes: Sequence[int]
+) -> None:
+    shape, inputs = checks.broadcast_together("the shapes", inputs)
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    outputs = [draft.result(kept, dtype) for dtype in fold.epilogue.output_dtypes]
+    state_fold(draft, fold, inputs, outputs, shape, axes)
+    draft.structure = len(outputs)

@@ -1,0 +1,172 @@
+"""Reductions and softmax of DTensors.
+
+Over a sharded axis, sums of floats are all-reduced. Any other operator is our own to run: the
+ranks gather one another's carries, and each combines them in the same order.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from steelkit._dtypes import DType, parse_dtype
+from steelkit._expr.graph import Graph
+from steelkit._expr.symbolic import Expression, constant, parameters, to_graph, where
+from steelkit._expr.symbolic import call as call_graph
+from steelkit._expr.trace import flatten
+from steelkit._grad.folds import combines_by
+from steelkit._grad.reductions import softmax_gradient
+from steelkit._interop.pytorch.distributed import local
+from steelkit._interop.pytorch.distributed.arguments import common_shape
+from steelkit._interop.pytorch.distributed.folds import (
+    Stages,
+    gather,
+    is_extremum,
+    of_carries,
+    stages_of,
+)
+from steelkit._interop.pytorch.distributed.split import PIECE, Split
+from steelkit._ops.draft import Draft
+from steelkit._ops.program import Call
+from steelkit._ops.reductions import reduced_axes
+from steelkit._problems import Fold, NormaliseProblem, ReduceProblem
+
+
+def reduce(call: Call, draft: Draft) -> Sequence[DTensor]:
+    _, axes, keepdims, *_ = call.options
+    split, inputs, reduced = _deal(call, draft, axes, ReduceProblem)
+    if split.divides(*reduced):
+        [problem] = draft.problems
+        assert isinstance(problem, ReduceProblem)
+        results = _reduce_shards(split, stages_of(call, problem.fold), inputs, reduced)
+        results = results if keepdims else [result.squeeze(reduced) for result in results]
+    else:
+        results = flatten([call.with_inputs(inputs).run()])
+    labels = _kept(split, reduced) if keepdims else [x for x in split.sizes if x not in reduced]
+    return [split.without(*reduced).whole(result, labels) for result in results]
+
+
+def softmax(call: Call, draft: Draft) -> Sequence[DTensor]:
+    split, inputs, reduced = _deal(call, draft, call.options[0], NormaliseProblem)
+    if split.divides(*reduced):
+        out = _Softmax.apply(*inputs, split, reduced, *draft.problems)  # type: ignore[no-untyped-call]
+    else:
+        out = call.with_inputs(inputs).run()
+    return [split.whole(out, [*split.sizes])]
+
+
+def _deal(call: Call, draft: Draft, axes: Any, kind: type) -> tuple[Split, list[Any], list[int]]:
+    """An axis is labelled by its number. Returns the split, this rank's inputs and the axes."""
+    shape = common_shape(call.inputs)
+    reduced, labels = reduced_axes(draft, axes, shape), range(len(shape))
+    has_work = any(isinstance(problem, kind) for problem in draft.problems)
+    tolls = dict.fromkeys(() if has_work else reduced, math.inf)
+    split = Split.choose(dict(enumerate(shape)), [(x, labels) for x in call.inputs], tolls)
+    return split, [split.local(x, labels) for x in call.inputs], reduced
+
+
+def _kept(split: Split, reduced: Sequence[int]) -> list[Any]:
+    return [None if axis in reduced else axis for axis in split.sizes]
+
+
+def _reduce_shards(
+    split: Split, stages: Stages, inputs: Sequence[Any], reduced: Sequence[int]
+) -> Sequence[Tensor]:
+    """The results, with the reduced axes kept. All ranks along those axes get the same."""
+    labels, rest = _kept(split, reduced), split.without(*reduced)
+    own = local.reduce(stages.of_elements, inputs, reduced)
+    if _is_sum(stages.of_elements):
+        totals = [rest.local(split.whole(part, labels), labels) for part in own]
+        return local.apply(stages.finish, totals)
+
+    count = len(own)
+    splits_ties = is_extremum(stages.of_elements) and any(part.requires_grad for part in own)
+    if splits_ties:
+        with torch.no_grad():
+            ties = local.reduce(_counting_ties(stages.of_elements), inputs, reduced)
+        own = [*own, *ties]
+    pieces = split.in_pieces(*reduced)
+    parts = gather(pieces, pieces.without(PIECE), own, labels, split.occupied_pieces(*reduced))
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not splits_ties):
+        totals = [total[0] for total in local.reduce(stages.of_summaries, parts[:count], [0])]
+    if splits_ties:
+        totals = [*map(_Extremum.apply, parts[:count], parts[count:], totals)]
+    return local.apply(stages.finish, totals)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_sum(fold: Fold) -> bool:
+    return combines_by(fold, operator.add)
+
+
+@functools.lru_cache(maxsize=256)
+def _counting_ties(fold: Fold) -> Fold:
+    """For each part of an extremum, how many elements equal it: a float, to travel with it."""
+    parts = len(fold.carry)
+    carry = [*fold.carry, *[DType.int64] * parts]
+    x, y = parameters(carry), parameters(carry, len(carry))
+    winners = call_graph(fold.combine, [*x[:parts], *y[:parts]])
+
+    def ties(side: Sequence[Expression], part: int) -> Expression:
+        return where(side[part].equals(winners[part]), side[parts + part], 0)
+
+    def with_counts(graph: Graph, count: int) -> Graph:
+        nodes = (*graph.nodes, *to_graph([constant(count, DType.int64)]).nodes)
+        return Graph(nodes, (*graph.outputs, *[len(graph.nodes)] * parts))
+
+    return Fold(
+        with_counts(fold.prologue, 1),
+        to_graph([*winners, *(ties(x, part) + ties(y, part) for part in range(parts))]),
+        with_counts(fold.identity, 0),
+        to_graph([count.to(dtype) for count, dtype in zip(x[parts:], fold.carry, strict=True)]),
+    )
+
+
+class _Extremum(torch.autograd.Function):
+    """Of the pieces' own. Each that equals it shares the gradient by its number of ties."""
+
+    @staticmethod
+    def forward(ctx: Any, pieces: Tensor, ties: Tensor, extremum: Tensor) -> Tensor:
+        ctx.save_for_backward(ties * (pieces == extremum))
+        return extremum.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        [ties] = ctx.saved_tensors
+        return gradient * (ties / ties.sum(0)), None, None
+
+
+def _normalise(
+    split: Split, reduced: Sequence[int], fold: Fold, function: Graph, inputs: Sequence[Tensor]
+) -> Tensor:
+    """A NormaliseProblem, in two passes with a collective between them."""
+    labels, rest = _kept(split, reduced), split.without(*reduced)
+    totals = _reduce_shards(split, of_carries(fold), inputs, reduced)
+    shared = [split.local(rest.whole(total, labels), labels) for total in totals]
+    [out] = local.apply(function, [*inputs, *shared])
+    return out
+
+
+class _Softmax(torch.autograd.Function):
+    """As on one device, the backward pass normalises too, and reads only the result."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, split: Split, reduced: Sequence[int], problem: NormaliseProblem
+    ) -> Tensor:
+        out = _normalise(split, reduced, problem.fold, problem.function, [x])
+        ctx.axes = split, reduced
+        ctx.save_for_backward(out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        [out], (split, reduced) = ctx.saved_tensors, ctx.axes
+        dtype = parse_dtype(out.dtype)
+        fold, function = softmax_gradient(dtype, dtype, dtype)
+        return _normalise(split, reduced, fold, function, [out, gradient]), None, None, None

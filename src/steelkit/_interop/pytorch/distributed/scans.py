@@ -1,0 +1,159 @@
+"""Scans of DTensors.
+
+Along a sharded axis, the ranks gather the totals of one another's shards. Each then combines those
+that come before its own, in order, and scans its shard from there.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from steelkit._arrays.view import Operand, View
+from steelkit._expr.graph import Graph, identity_graph
+from steelkit._expr.trace import flatten
+from steelkit._grad.folds import combines_by
+from steelkit._interop.pytorch import autograd
+from steelkit._interop.pytorch.distributed import local
+from steelkit._interop.pytorch.distributed.arguments import common_shape
+from steelkit._interop.pytorch.distributed.folds import Stages, gather, is_extremum, stages_of
+from steelkit._interop.pytorch.distributed.split import PIECE, Split
+from steelkit._ops import checks, scans
+from steelkit._ops.draft import Draft
+from steelkit._ops.program import Call
+from steelkit._problems import Fold, ScanProblem
+
+
+def scan(call: Call, draft: Draft) -> Sequence[DTensor]:
+    axis: Any = call.options[-3]
+    count: Any = 1 if call.arrays else call.options[1]
+    xs, initial = call.inputs[:count], call.inputs[count:]
+    shape = common_shape(xs)
+    problem = next((x for x in draft.problems if isinstance(x, ScanProblem)), None)
+    if axis is None:
+        split, inputs = _flattened(xs, initial, shape, has_work=problem is not None)
+        axis, kept = 0, []
+    else:
+        axis, labels = axis % len(shape), range(len(shape))
+        kept = [label for label in labels if label != axis]
+        arguments = [*((x, labels) for x in xs), *((part, kept) for part in initial)]
+        split = Split.choose(dict(enumerate(shape)), arguments, {} if problem else {axis: math.inf})
+        inputs = [split.local(x, labels) for x in xs]
+    initial = [split.local(part, kept) for part in initial]
+
+    if problem and split.divides(axis):
+        results = _scan_shards(call, problem, split, axis, inputs, initial)
+    else:
+        results = flatten([call.with_inputs([*inputs, *initial]).run()])
+    return [split.whole(result, [*split.sizes]) for result in results]
+
+
+def _flattened(
+    xs: Sequence[Any], initial: Sequence[Any], shape: Sequence[int], has_work: bool
+) -> tuple[Split, list[Any]]:
+    """Shards of the first axis stay where they are, if they are shards of the flat result too."""
+    labels, row = [0, *[None] * (len(shape) - 1)], math.prod(shape[1:])
+    arguments = [*((x, labels) for x in xs), *((part, ()) for part in initial)]
+    rows = Split.choose({0: math.prod(shape[:1])}, arguments)
+    flat = Split(rows.mesh, rows.cuts, {0: math.prod(shape)})
+    if not (has_work and flat.divides(0) and flat.lines_up(0, row)):
+        return flat.without(0), [rows.without(0).local(x, labels) for x in xs]
+    own = (len(rows.span(0)), *shape[1:])
+    parts = (rows.local(x, labels) for x in xs)
+    return flat, [x.expand(own).flatten() if isinstance(x, Tensor) else x for x in parts]
+
+
+def _scan_shards(
+    call: Call,
+    problem: ScanProblem,
+    split: Split,
+    axis: int,
+    inputs: Sequence[Any],
+    initial: Sequence[Any],
+) -> Sequence[Tensor]:
+    stages = stages_of(call, problem.fold)
+    if _may_reorder(call, problem.fold):
+        own = local.reduce(stages.of_elements, inputs, [axis])
+    else:
+        own = local.run(_state_total, inputs, stages.of_elements, axis, problem.reverse)
+
+    pieces, occupied = split.in_pieces(axis), split.occupied_pieces(axis)
+    [mine] = pieces.span(PIECE)
+    if problem.reverse:
+        earlier = [piece for piece in reversed(occupied) if piece > mine]
+    else:
+        earlier = [piece for piece in occupied if piece < mine]
+    kept = [label for label in split.sizes if label != axis]
+    totals = gather(pieces, pieces, [total.squeeze(axis) for total in own], kept, earlier)
+    options = (problem.fold, stages, problem.seed, axis, problem.reverse, problem.inclusive)
+    return local.run(_state_continued, [*inputs, *totals, *initial], len(inputs), *options)
+
+
+def _may_reorder(call: Call, fold: Fold) -> bool:
+    """Whether a reduction, which only reads, can find a shard's total and its gradient."""
+    if is_extremum(fold):  # a scan gives the gradient to the latest of equal elements
+        return not any(map(autograd.needs_gradient, call.inputs))
+    return call.state is scans.state_built_in or combines_by(fold, operator.add)
+
+
+def _state_total(
+    draft: Draft, _: Sequence[View], inputs: Sequence[Operand], fold: Fold, axis: int, reverse: bool
+) -> None:
+    shape, inputs = checks.broadcast_together("the shapes", inputs)
+    one_step = (*shape[:axis], 1, *shape[axis + 1 :])
+    totals = [draft.result(one_step, dtype) for dtype in fold.carry]
+    draft.structure = len(totals)
+    if 0 in shape:
+        draft.map(fold.identity, [], totals)
+    else:
+        last = _last_of_scan(draft, fold, inputs, fold.identity, (), axis, reverse)
+        draft.map(identity_graph(fold.carry), last, totals)
+
+
+def _last_of_scan(
+    draft: Draft,
+    fold: Fold,
+    inputs: Sequence[Operand],
+    seed: Graph,
+    initial: Sequence[Operand],
+    axis: int,
+    reverse: bool,
+) -> list[View]:
+    shape, inputs = checks.broadcast_together("the shapes", inputs)
+    steps = tuple(draft.temporary(shape, dtype) for dtype in fold.epilogue.output_dtypes)
+    initial = tuple(part.broadcast_to(shape) for part in initial)
+    problem = ScanProblem(fold, tuple(inputs), steps, seed, initial, reverse, inclusive=True)
+    draft.problems.append(problem.arranged(axis))
+    return [part.narrow(axis, 0 if reverse else shape[axis] - 1, 1) for part in steps]
+
+
+def _state_continued(
+    draft: Draft,
+    _: Sequence[View],
+    given: Sequence[Any],
+    input_count: int,
+    fold: Fold,
+    stages: Stages,
+    seed: Graph,
+    axis: int,
+    reverse: bool,
+    inclusive: bool,
+) -> None:
+    """`given` has the inputs, the totals of any earlier shards along axis 0, and `initial`."""
+    between, parts = stages.of_summaries, len(stages.of_summaries.epilogue.outputs)
+    shape, inputs = checks.broadcast_together("the shapes", given[:input_count])
+    totals, initial = given[input_count:][:parts], given[input_count:][parts:]
+    outputs = tuple(draft.result(shape, dtype) for dtype in fold.epilogue.output_dtypes)
+    draft.structure = len(outputs)
+    if 0 in shape:
+        return
+    if totals[0].size:
+        last = _last_of_scan(draft, between, totals, seed, initial, axis=0, reverse=False)
+        seed, initial = between.prologue, [part.with_axes(part.axes()[1:]) for part in last]
+    kept = (*shape[:axis], *shape[axis + 1 :])
+    initial = tuple(part.broadcast_to(kept).insert_axis(axis, shape[axis]) for part in initial)
+    problem = ScanProblem(fold, tuple(inputs), outputs, seed, initial, reverse, inclusive)
+    draft.problems.append(problem.arranged(axis))

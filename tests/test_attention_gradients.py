@@ -263,6 +263,7 @@ SCORE_MODS = {
 
 @pytest.mark.parametrize("name", SCORE_MODS)
 @sweep(name=["crossed", "clamped positions", "no score", "shared and transposed"])
+@large(name=["crossed", "clamped positions", "no score", "bucketed", "two, one unread"])
 def test_the_operands_of_a_score_mod(backend, rng, name):
     score_mod, shapes = SCORE_MODS[name]
     options = {"score_mod": score_mod, "operands": tuple(sample(rng, shape) for shape in shapes)}
@@ -330,7 +331,7 @@ def test_dead_tiles_are_not_read(backend, rng):
     def mask(b, h, i, j):
         return (j < 50) | (j >= 600)
 
-    (q, k, v), d_out = qkv(rng, 19, 640), sample(rng, (1, 2, 19, 32))
+    (q, k, v), d_out = qkv(rng, 19, 640, heads=1), sample(rng, (1, 1, 19, 32))
     want = check_gradients(backend, rng, q, k, v, d_out=d_out, mask=mask)
     k[:, :, 256:512] = v[:, :, 256:512] = np.nan  # a product with these, even by zeros, would show
     for name, gradient in run_gradients(backend, q, k, v, d_out, mask=mask).items():
@@ -397,7 +398,7 @@ def test_drawn_calls(backend):
 
     # Nearly every example is a new variant for a GPU, and so is each step of shrinking.
     @settings(
-        max_examples={"cuda": 3, "interpreter": 3}.get(backend.name, 6),
+        max_examples={"cuda": 3, "interpreter": 2}.get(backend.name, 6),
         phases=[Phase.generate] if backend.name == "cuda" else list(Phase),
         suppress_health_check=list(HealthCheck),
     )

@@ -197,6 +197,15 @@ def test_halves_with_a_prologue_a_shared_gain_and_an_initial_state(backend, rng)
     check_gradients(backend, rng, ours, formula, inputs, 8 * 40)
 
 
+@pytest.mark.parametrize(("dtype", "roundings"), [(bfloat16, 2**15), (np.float16, 0)])
+def test_only_bfloat16_results_stand_for_their_carries(backend, rng, dtype, roundings):
+    """The products pass below float16's range, and come back."""
+    scales = np.repeat([2.0**-5, 2.0**5], 6)[:, None]
+    x = (rng.uniform(0.9, 1.1, (12, 20)) * scales).astype(dtype)
+    ours, formula = (functools.partial(module.cumprod, axis=0) for module in (sk, torch))
+    check_gradients(backend, rng, ours, formula, (x,), roundings + 24)
+
+
 def test_a_result_that_is_not_used_passes_nothing_back(backend, rng):
     a, b, g = (sample(rng, (9, 20)) for _ in range(3))
 

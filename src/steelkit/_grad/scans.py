@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from steelkit._arrays.view import Operand, View
+from steelkit._dtypes import DType
 from steelkit._expr.derivatives import pull_back
 from steelkit._expr.symbolic import Expression, call, constant, meanings, parameters, to_graph
 from steelkit._grad.affine import AffineMaps, Matrix, Vector, transform
@@ -20,6 +21,8 @@ from steelkit._grad.folds import carries_of, in_log_space, new_carries, with_tie
 from steelkit._grad.tape import AnyOperand, Tape, as_function, read, write
 from steelkit._ops.draft import Draft
 from steelkit._problems import Fold, MapProblem, Problem, ScanProblem
+
+_POLYNOMIAL = ("input", "constant", "add", "subtract", "multiply", "negative")
 
 
 def simplify_scan(draft: Draft, problem: ScanProblem) -> list[Problem]:
@@ -67,6 +70,22 @@ def _moved(steps: range, distance: int) -> range:
     return range(steps.start + distance, steps.stop + distance)
 
 
+def _with_rounded_outputs(tape: Tape, problem: ScanProblem, carries: Sequence[View]) -> list[View]:
+    """The carries, as factors of the inputs' gradients.
+
+    Under a polynomial, an output in bfloat16 will do: it has float32's range, and costs a term one
+    rounding that does not compound. That saves scanning the inputs again.
+    """
+    found, epilogue = list(carries), problem.fold.epilogue
+    if all(node.op in _POLYNOMIAL for node in problem.fold.combine.nodes):
+        for position, output in zip(epilogue.outputs, problem.outputs, strict=True):
+            rounded = epilogue.giving([position]).nodes
+            steps = [(node.op, node.dtype) for node in rounded]
+            if steps == [("input", DType.float32), ("cast", DType.bfloat16)]:
+                found[int(rounded[0].value)] = tape.value(output)
+    return found
+
+
 class _Backward:
     """The formulas of the backward pass, for any range of steps."""
 
@@ -74,6 +93,7 @@ class _Backward:
         self.problem, self.fold = problem, problem.fold
         self._inputs = [*map(tape.value, problem.inputs)]
         self._carries = carries_of(tape, problem)
+        self._factors = _with_rounded_outputs(tape, problem, self._carries)
         self._gradients = [tape.is_reached(x) and tape.gradient(x) for x in problem.outputs]
         like = problem.outputs[0]
         self.targets = {
@@ -112,7 +132,8 @@ class _Backward:
 
     def of_later_inputs(self, steps: range, gradient: Vector) -> list[tuple[View, Expression]]:
         """From G, for steps that are not the first."""
-        before = self.read(self._carries, _moved(steps, -1))
+        before = self.read(self._factors, _moved(steps, -1))
+        before = [value.widened() for value in before]
         return self.of_inputs(steps, self.through_combine(before, steps, gradient)[1])
 
     def of_inputs(self, steps: range, of_elements: Vector) -> list[tuple[View, Expression]]:

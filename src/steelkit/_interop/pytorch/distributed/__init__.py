@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from steelkit._expr.trace import restructure
 from steelkit._interop.pytorch.distributed import attention, products, reductions, scans
 from steelkit._interop.pytorch.distributed.arguments import checked
+from steelkit._interop.pytorch.distributed.shards import forward_versions
 from steelkit._ops import reductions as plain_reductions
 from steelkit._ops import scans as plain_scans
 from steelkit._ops.attention import state_attention
@@ -33,6 +34,7 @@ _FAMILIES: dict[State, Callable[[Call, Draft], Sequence[DTensor]]] = {
 def distribute(call: Call) -> Any:
     on_mesh, draft = checked(call)
     results = _FAMILIES[call.state](on_mesh, draft)
+    forward_versions(call.inputs, results)
     if call.out is None:
         return restructure(results, draft.structure)
     return call.out.copy_(results[0].redistribute(placements=call.out.placements))

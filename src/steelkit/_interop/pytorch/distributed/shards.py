@@ -4,6 +4,7 @@ All communication happens here, and a rank records the same steps whatever its s
 that the ranks' backward passes meet in the same collectives.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -38,6 +39,24 @@ def from_local(
     """The row-major DTensor with this shard, whose gradient is redistributed to `of_gradient`."""
     form = _Form(mesh, shape, tuple(range(len(shape))))
     return _FromLocal.apply(local, form, placements, of_gradient, None)[0]  # type: ignore[no-any-return, no-untyped-call]
+
+
+def forward_versions(arguments: Sequence[Any], results: Sequence[DTensor]) -> None:
+    """Have autograd notice an in-place change to a DTensor whose shard it has saved.
+
+    Such a change counts in the DTensor's version only, so it is passed on before the backward pass.
+    """
+    nodes = [result.grad_fn for result in results if result.grad_fn]
+    watched = [x for x in (*arguments, *results) if isinstance(x, DTensor)] if nodes else []
+    versions = [(weakref.ref(x), x._version) for x in watched if not x.is_inference()]
+
+    def pass_on(_: Any) -> None:
+        for reference, version in versions:
+            if (x := reference()) is not None and x._version != version:
+                torch.autograd.graph.increment_version(shard_of(x))
+
+    for node in nodes:
+        node.register_prehook(pass_on)
 
 
 def shard_of(x: DTensor) -> Tensor:

@@ -240,6 +240,15 @@ def test_scans_along_a_sharded_axis(line, ours):
     check(line, *functions, [x], "0", "0", "all_gather", "0", "reduce_scatter")
 
 
+def test_the_element_that_an_exclusive_scan_leaves_out(line):
+    def formula(x):
+        return torch.cat([torch.ones_like(x[:1]), x[:-1].cumprod(0)])
+
+    x = 1 + normal(N, N) / 8
+    x[-1] = math.inf
+    check(line, lambda x: sk.cumprod(x, 0, inclusive=False), formula, [x], "0", "0")
+
+
 def recurrence(a, b, start, **options):
     def step(x, y):
         return x[0] * y[0], x[1] * y[0] + y[1]
@@ -302,7 +311,7 @@ def attention_formula(q, k, v, sinks, modify):
     scores = q @ k.mT / math.sqrt(q.shape[3])
     b, h, i, j = torch.meshgrid(*map(torch.arange, scores.shape), indexing="ij")
     scores = modify(scores, b, h, i + k.shape[2] - q.shape[2], j)
-    logits = torch.cat([scores, sinks[h[..., :1]]], -1)
+    logits = torch.cat([scores, sinks[:, None, None].expand(*q.shape[:3], 1)], -1)
     return logits.softmax(-1)[..., :-1] @ v, logits.logsumexp(-1)
 
 
@@ -369,6 +378,7 @@ def causal_formula(*arrays):
         (3, N, N, "2 2 2 R", "2", "all_gather all_gather"),  # the keys are the smaller
         (3, N, 2000, "2 2 2 R", "2", "all_gather all_gather reduce_scatter"),
         (3, N, 1, "R 2 2 R", "R", "all_gather all_reduce"),
+        (3, N, 0, "R 2 2 R", "R", None),
         (3, N, N, "3 3 3 R", "R", None),
     ],
 )

@@ -53,7 +53,7 @@ def attend(call: Call, draft: Draft) -> Sequence[DTensor]:
     offset += split.span("i").start - split.span("j").start
     merges = split.divides("j")
     options = (scale, causal, window_size, offset, return_lse or merges, functions)
-    state = state_attention if split.span("j").start == 0 else _state_without_sinks
+    state = state_attention if split.piece("j") == 0 else _state_without_sinks
     results = flatten([Call(call.name, state, arrays, operands, options).run()])
     if merges:
         return _merge(split, q, results[0], results[1], out.dtype, return_lse)

@@ -20,7 +20,7 @@ from steelkit._interop.pytorch import autograd
 from steelkit._interop.pytorch.distributed import local
 from steelkit._interop.pytorch.distributed.arguments import common_shape
 from steelkit._interop.pytorch.distributed.folds import Stages, gather, is_extremum, stages_of
-from steelkit._interop.pytorch.distributed.split import PIECE, Split
+from steelkit._interop.pytorch.distributed.split import Split
 from steelkit._ops import checks, scans
 from steelkit._ops.draft import Draft
 from steelkit._ops.program import Call
@@ -74,22 +74,25 @@ def _scan_shards(
     inputs: Sequence[Any],
     initial: Sequence[Any],
 ) -> Sequence[Tensor]:
-    stages = stages_of(call, problem.fold)
-    if _may_reorder(call, problem.fold):
-        own = local.reduce(stages.of_elements, inputs, [axis])
-    else:
-        own = local.run(_state_total, inputs, stages.of_elements, axis, problem.reverse)
-
-    pieces, occupied = split.in_pieces(axis), split.occupied_pieces(axis)
-    [mine] = pieces.span(PIECE)
+    occupied, mine = split.occupied_pieces(axis), split.piece(axis)
+    earlier, later = [x for x in occupied if x < mine], [x for x in occupied if x > mine]
     if problem.reverse:
-        earlier = [piece for piece in reversed(occupied) if piece > mine]
+        earlier, later = later[::-1], earlier
+    # No rank needs the last total, and its gradient of 0 could meet an infinity.
+    counted = inputs if later else [_emptied(x, axis - len(split.sizes)) for x in inputs]
+    stages, pieces = stages_of(call, problem.fold), split.in_pieces(axis)
+    if _may_reorder(call, problem.fold):
+        own = local.reduce(stages.of_elements, counted, [axis])
     else:
-        earlier = [piece for piece in occupied if piece < mine]
+        own = local.run(_state_total, counted, stages.of_elements, axis, problem.reverse)
     kept = [label for label in split.sizes if label != axis]
     totals = gather(pieces, pieces, [total.squeeze(axis) for total in own], kept, earlier)
     options = (problem.fold, stages, problem.seed, axis, problem.reverse, problem.inclusive)
     return local.run(_state_continued, [*inputs, *totals, *initial], len(inputs), *options)
+
+
+def _emptied(x: Any, from_end: int) -> Any:
+    return x.narrow(from_end, 0, 0) if isinstance(x, Tensor) and x.ndim >= -from_end else x
 
 
 def _may_reorder(call: Call, fold: Fold) -> bool:

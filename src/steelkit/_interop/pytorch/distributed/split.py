@@ -79,6 +79,10 @@ class Split:
         """The positions along an axis that are this rank's."""
         return self._span(label, self.sizes[label], self.mesh.get_coordinate() or ())
 
+    def piece(self, *labels: Label) -> int:
+        """This rank's."""
+        return self.in_pieces(*labels).span(PIECE).start
+
     def occupied_pieces(self, *labels: Label) -> list[int]:
         """Those that are not empty."""
         return [

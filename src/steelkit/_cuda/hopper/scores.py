@@ -67,7 +67,9 @@ def apply_score_mod(work, scores, tile, keys, FUNCTIONS: ScoreFunctions):
     """With the scale. Gives a tuple, as `modified` does."""
     rows, column, own_first, offset = _places(work, tile, keys, scores.shape[1])
     _, score_by_key, score_by_distance = keys.parts
-    parts = [_across(part, scores.shape[1]) for part in score_by_key]
+    parts = ()
+    for number in gl.static_range(len(score_by_key)):
+        parts = parts + (_across(score_by_key[number], scores.shape[1]),)
     for number in gl.static_range(len(score_by_distance)):
         place = (tile.first_row + TEAM_ROWS - 1 - rows.indices[2] + (column & _LANE_BITS)) + offset
         parts = parts + (_gather(score_by_distance[number], place.to(gl.int32)),)

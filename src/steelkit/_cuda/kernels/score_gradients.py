@@ -47,8 +47,8 @@ def load_statistics(statistics, queries):
 @triton.jit
 def weights_of(scores, origin, rules, scale):
     """At most 1, even where the lse is so large that its rounding would make them overflow."""
-    unit = scale * LOG2_E if rules.scale is None else LOG2_E
-    return fast_exp2(tl.minimum(scores * unit - origin, 0.0, tl.PropagateNan.ALL))
+    exponent = scores * (scale * LOG2_E if rules.scale is None else LOG2_E) - origin
+    return fast_exp2(tl.minimum(exponent, 0.0, tl.PropagateNan.ALL))
 
 
 @triton.jit

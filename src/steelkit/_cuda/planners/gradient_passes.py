@@ -66,13 +66,11 @@ def least_tiles(hardware: Hardware) -> int:
 def by_queries(problem: AttentionGradientProblem, results: tuple[View, ...]) -> Pass:
     forward, graph = problem.forward, problem.score_and_slope
     assert forward.lse is not None
+    lines = [strided(view, ROW_AXES, hints=False) for view in (forward.lse, problem.baseline)]
     if graph is not None:
         slope = graph.nodes[graph.outputs[1]]
         if slope.op != "constant" or slope.value != 1:
             forward = replace(forward, score_mod=graph)
-    lines = (
-        strided(view, ROW_AXES, hints=False) for view in (problem.forward.lse, problem.baseline)
-    )
     own, swept = (forward.q, problem.d_out), (forward.k, forward.v)
     return Pass(forward, own, swept, Statistics(*lines), results)
 
@@ -80,16 +78,17 @@ def by_queries(problem: AttentionGradientProblem, results: tuple[View, ...]) -> 
 def by_keys(problem: AttentionGradientProblem, results: tuple[View, ...]) -> Pass:
     plain = by_queries(problem, ())
     forward, (lowest, highest) = plain.attention, plain.attention.band
-    mirrored = vars(forward) | {
-        "q": forward.k.with_axes([*forward.q.axes()[:2], *forward.k.axes()[2:]]),
-        "k": forward.q,
-        "v": problem.d_out,
-        "band": (-highest, -lowest),
-        "mask": forward.mask and forward.mask.transpose(),
-        "mask_function": forward.mask_function and _mirrored(forward.mask_function),
-        "score_mod": forward.score_mod and _mirrored(forward.score_mod),
-    }
-    return Pass(Mirrored(**mirrored), plain.swept, plain.own, plain.statistics, results)
+    mirrored = replace(
+        Mirrored(**vars(forward)),
+        q=forward.k.with_axes([*forward.q.axes()[:2], *forward.k.axes()[2:]]),
+        k=forward.q,
+        v=problem.d_out,
+        band=(-highest, -lowest),
+        mask=forward.mask and forward.mask.transpose(),
+        mask_function=forward.mask_function and _mirrored(forward.mask_function),
+        score_mod=forward.score_mod and _mirrored(forward.score_mod),
+    )
+    return Pass(mirrored, plain.swept, plain.own, plain.statistics, results)
 
 
 def _mirrored(graph: Graph) -> Graph:

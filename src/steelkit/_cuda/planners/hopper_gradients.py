@@ -56,14 +56,14 @@ def plan_pass(plan: Plan, each: Pass) -> None:
     tiles = each.stacks * each.row_tiles(ROWS)
     together = each.stacks_together(ROWS, hardware)
     functions, parts = cut_parts(shared.functions(attention), len(attention.operands))
-    keys, *crew = _choose_tiling(each, any(parts))
+    keys, own_slots, swept_stages, staged, holds_rows = _choose_tiling(each, any(parts))
     arguments = {
         "schedule": Schedule(each.stacks, together, tiles, plan_counter(plan, attention, tiles)),
         **common_arguments(plan, each, ROWS, keys),
         "own": tuple(Descriptor(view, (WARPGROUP_ROWS, _depth(view))) for view in each.own),
         "swept": tuple(Descriptor(view, (keys, _depth(view))) for view in each.swept),
         "results": tuple(Descriptor(x, (WARPGROUP_ROWS, _line(x))) for x in each.results),
-        "CREW": GradientCrew(*crew),
+        "CREW": GradientCrew(own_slots, swept_stages, staged, holds_rows),
         "FUNCTIONS": functions,
         "PARTS": Parts(*parts),
     }

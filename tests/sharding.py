@@ -54,9 +54,9 @@ def assert_matches(got, want):
     """Also, ranks that hold the same part hold the same bits."""
     whole = got.detach().full_tensor()
     torch.testing.assert_close(whole, want.detach(), rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True)
-    first = whole.clone().reshape(-1).view(torch.uint8)
-    dist.broadcast(first, 0)
-    assert torch.equal(whole.reshape(-1).view(torch.uint8), first)
+    own = whole.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    dist.broadcast(first := own.clone(), 0)
+    assert torch.equal(own, first)
 
 
 def check(mesh, ours, formula, arrays, given, result, sends=None, gradients=None, sends_back=None):

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import steelkit as sk
@@ -23,11 +22,10 @@ def test_inference_mode():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("record", [torch.jit.trace, lambda f, x: make_fx(f)(x)], ids=["jit", "fx"])
-def test_a_recording_which_would_miss_the_kernel_is_refused(record):
+def test_a_recording_which_would_miss_the_kernel_is_refused():
     assert sk.sum(torch.ones(2)) == 2
     with pytest.raises(ValueError, match="cannot record steelkit's kernels"):
-        record(lambda x: sk.sum(x), torch.ones(2))
+        torch.jit.trace(lambda x: sk.sum(x), torch.ones(2))
 
 
 def test_a_mode_that_only_watches_is_no_obstacle():

@@ -5,8 +5,10 @@ from typing import Any
 
 from steelkit import _threads
 from steelkit._expr.trace import Op
+from steelkit._stand_ins import has_stand_in
 
 
+@has_stand_in
 def op(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, to be traced only at its first use. That freezes the values it captured.
 

@@ -122,8 +122,8 @@ class TorchLibrary(Library):
     def check(self, array: Array) -> None:
         if is_recording():
             raise ValueError(
-                "torch.jit.trace, make_fx and torch.export cannot record steelkit's kernels; "
-                "call steelkit outside them"
+                "torch.jit.trace cannot record steelkit's kernels, nor can torch.export on "
+                "DTensors; use torch.compile"
             )
         if not _is_dense(array):
             raise TypeError(

@@ -15,6 +15,7 @@ from steelkit._dtypes import DType
 from steelkit._expr.evaluate import evaluate
 from steelkit._expr.trace import Symbol, as_symbols, trace
 from steelkit._expr.typing import Type, result_types, specialise, type_of
+from steelkit._stand_ins import has_stand_in
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -35,6 +36,7 @@ def elementwise(function: Function) -> Function:
     return cast(Function, dispatch)
 
 
+@has_stand_in
 def interpret(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     """`function` of NumPy arrays and numbers. Numbers alone give a number, which stays weak."""
     for argument in arguments:

@@ -5,14 +5,16 @@ A Trace has no types, so taking one is cheap enough to do at every call, and one
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeAlias
 
 import numpy as np
 
 from steelkit._dtypes import DType, parse_dtype
+from steelkit._stand_ins import has_stand_in
 
 MAX_STEPS = 10_000
 
@@ -20,8 +22,7 @@ MAX_STEPS = 10_000
 Structure: TypeAlias = int | None
 
 
-@dataclass(frozen=True)
-class Indexed:
+class Indexed(NamedTuple):
     """In place of a Structure: the argument is a whole array, which the function indexes."""
 
     rank: int
@@ -42,11 +43,12 @@ class Trace:
     structure: Structure  # of what the function returned
     code: CodeType | None = field(compare=False)  # for an error to point at
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_hash", hash((self.steps, self.outputs)))
+    _hash: ClassVar[int] = 0  # until it is first asked for: torch.compile cannot trace `hash`
 
     def __hash__(self) -> int:
-        return self._hash  # type: ignore[attr-defined, no-any-return]
+        if not self._hash:
+            object.__setattr__(self, "_hash", hash((self.steps, self.outputs)))
+        return self._hash
 
     def replay(self, inputs: Sequence[Any], apply: Callable[..., Any]) -> list[Any]:
         """The outputs, where `apply(op, *arguments)` performs a step. Constants are numbers."""
@@ -90,20 +92,24 @@ class _Tape:
                 )
             return value.position
         # NumPy hands a scalar to a comparison as an array without axes.
-        if isinstance(value, np.generic) or (type(value) is np.ndarray and value.ndim == 0):
+        if isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0:
             dtype = parse_dtype(value.dtype)
             return self.record(("cast", self.position(value.item()), dtype)).position
-        if isinstance(value, float):
-            return self.record(("float", value.hex())).position
-        if isinstance(value, int):
-            step = ("bool", value) if isinstance(value, bool) else ("int", int(value))
-            return self.record(step).position
+        if isinstance(value, (float, int)):
+            return self.record(constant_step(value)).position
         if hasattr(value, "shape") or isinstance(value, list):
             raise TypeError(
                 f"a traced function cannot capture an array (a {type(value).__name__}); pass it in "
                 "operands=, or among xs, and take it as an argument"
             )
         raise TypeError(f"a traced function works on numbers, but met {type(value).__name__}")
+
+
+@has_stand_in
+def constant_step(number: float) -> Step:
+    if isinstance(number, float):
+        return "float", number.hex()
+    return ("bool", number) if isinstance(number, bool) else ("int", int(number))
 
 
 def _tape_of(values: Sequence[Any]) -> _Tape:
@@ -125,7 +131,7 @@ def as_symbols(values: Sequence[Any]) -> list[Any]:
     """Numbers become Symbols too, so that any operation on them can be recorded. None stays."""
     tape = _tape_of(values)
     return [
-        value if value is None or type(value) is Table else Symbol(tape, tape.position(value))
+        value if value is None or isinstance(value, Table) else Symbol(tape, tape.position(value))
         for value in values
     ]
 
@@ -160,7 +166,12 @@ class Symbol:
     __xor__ = __rxor__ = _operator("xor")
     __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+
+    def __eq__(self, other: Any) -> "Symbol":  # type: ignore[override]
+        return apply("equal", self, other)
+
+    def __ne__(self, other: Any) -> "Symbol":  # type: ignore[override]
+        return apply("not_equal", self, other)
 
     def __neg__(self) -> "Symbol":
         return apply("negative", self)
@@ -257,6 +268,14 @@ class Table(Symbol):
 class Op:
     """A function that is traced once for each structure of arguments, at its first use."""
 
+    # torch.compile can hand an object's id, but not the object, to code that it does not trace.
+    by_id: ClassVar[weakref.WeakValueDictionary[int, "Op"]] = weakref.WeakValueDictionary()
+
+    def __new__(cls, *_: Any) -> Self:  # which, unlike __init__, a copy goes through too
+        op = super().__new__(cls)
+        cls.by_id[id(op)] = op
+        return op
+
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function = function
@@ -281,17 +300,21 @@ class Op:
 UNCHANGED = Op(lambda value: value)
 
 
+@has_stand_in
 def trace(function: Callable[..., Any], structures: Parameters) -> Trace:
     """Trace a function that takes a value, a tuple or an array for each of `structures`."""
     if isinstance(function, Op):
         if structures not in function.traces:
             function.traces[structures] = trace(function.function, structures)
         return function.traces[structures]
+    return run_on_symbols(function, structures)
 
+
+def run_on_symbols(function: Callable[..., Any], structures: Parameters) -> Trace:
     tape = _Tape()
     numbers = itertools.count()
 
-    def argument(structure: Structure | Indexed) -> Any:
+    def argument(structure: "Structure | Indexed") -> Any:
         if isinstance(structure, int):
             return tuple(argument(None) for _ in range(structure))
         symbol = tape.record(("input", next(numbers)))

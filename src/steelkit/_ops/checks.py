@@ -14,6 +14,7 @@ from steelkit._dtypes import DType, parse_dtype
 from steelkit._expr.trace import Parameters, Trace, trace
 from steelkit._ops.draft import Draft
 from steelkit._ops.program import errors_of
+from steelkit._stand_ins import has_stand_in
 
 AnyOperand = TypeVar("AnyOperand", bound=Operand)
 
@@ -36,12 +37,14 @@ def is_number(value: Any) -> bool:
     return isinstance(value, np.generic) and value.dtype.name in DType.__members__
 
 
+@has_stand_in
 def real(name: str, what: str, value: Any) -> float:
     if type(value) is not float and not is_number(value):
         raise ValueError(f"{name}: {what} must be a real number, got {value!r}")
     return float(value)
 
 
+@has_stand_in
 def optional_dtype(name: str, dtype: Any) -> DType | None:
     if dtype is None:
         return None
@@ -58,6 +61,7 @@ def operand_tuple(name: str, operands: Any) -> Sequence[Any]:
     return operands
 
 
+@has_stand_in
 def traced(name: str, role: str, function: Callable[..., Any], structures: Parameters) -> Trace:
     """The trace of a user's function, which is called its `role` in errors."""
     try:

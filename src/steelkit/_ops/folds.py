@@ -10,6 +10,7 @@ from steelkit._expr.trace import UNCHANGED, Op, Structure, Trace, flatten, struc
 from steelkit._expr.typing import Type, result_types, specialise, type_of
 from steelkit._ops import checks
 from steelkit._problems import Fold
+from steelkit._stand_ins import has_stand_in
 
 _FROZEN = frozenset({Op, type(None), bool, int, float})
 
@@ -23,11 +24,8 @@ class Monoid(NamedTuple):
     epilogue: Trace
     dtypes: tuple[DType | None, ...]  # of the results, where they are not left to the rule
 
-    @property
-    def carry_structure(self) -> Structure:
-        return self.prologue.structure
 
-
+@has_stand_in
 def trace_monoid(
     name: str,
     structure: Structure,
@@ -41,16 +39,16 @@ def trace_monoid(
     numbers = identity if type(identity) is tuple else (identity,)
     if dtype is None and _FROZEN.issuperset(map(type, (combine, prologue, epilogue, *numbers))):
         return _frozen(repr(identity), name, structure, combine, identity, prologue, epilogue, None)
-    return _trace_monoid(name, structure, combine, identity, prologue, epilogue, dtype)
+    return trace_afresh(name, structure, combine, identity, prologue, epilogue, dtype)
 
 
 @functools.lru_cache(maxsize=256)
 def _frozen(identity_text: str, *arguments: Any) -> Monoid:
     """The text tells apart identities that are equal: 0, 0.0, -0.0 and False."""
-    return _trace_monoid(*arguments)
+    return trace_afresh(*arguments)
 
 
-def _trace_monoid(
+def trace_afresh(
     name: str,
     structure: Structure,
     combine: Callable[..., Any],

@@ -23,6 +23,7 @@ from steelkit._arrays.view import Operand, by_falling_stride, only_views
 from steelkit._expr.trace import Structure
 from steelkit._ops.draft import Draft
 from steelkit._problems import Problem
+from steelkit._stand_ins import has_stand_in
 
 MAX_PROGRAMS = 2048
 
@@ -99,6 +100,7 @@ class Program:
 _programs: dict[Hashable, Program] = {}
 
 
+@has_stand_in
 def call(
     name: str,
     state: State,

@@ -48,7 +48,7 @@ def scan(
     operands = flatten([xs])
     options = (monoid, len(operands), _axis("scan", axis), bool(reverse), bool(inclusive))
     if initial is not None:
-        check_structure("scan", "initial is", structure_of(initial), monoid.carry_structure)
+        check_structure("scan", "initial is", structure_of(initial), monoid.prologue.structure)
         operands += flatten([initial])
     return call("scan", state_scan, (), operands, options)
 

@@ -16,6 +16,7 @@ from steelkit._expr.typing import GraphBuilder, Term, Type, common_type, type_of
 from steelkit._ops import checks
 from steelkit._ops.program import errors_of
 from steelkit._problems import AttentionProblem
+from steelkit._stand_ins import has_stand_in
 
 _POSITIONS = ("b", "h", "i", "j")
 _INT32 = range(-(1 << 31), 1 << 31)
@@ -35,8 +36,7 @@ def trace_both(name: str, mask: Any, score_mod: Any, operands: Sequence[Any]) ->
             f"{name}: score_mod must be a function, got {type(score_mod).__name__}; "
             "pass an array to be added to the scores as mask="
         )
-    with errors_of(name):
-        kinds = [None if isinstance(x, int | float) else Indexed(np.ndim(x)) for x in operands]
+    kinds = kinds_of(name, operands)
 
     def traced(role: str, function: Callable[..., Any], leading: Sequence[str]) -> Trace:
         try:
@@ -52,6 +52,17 @@ def trace_both(name: str, mask: Any, score_mod: Any, operands: Sequence[Any]) ->
         traced("mask", mask, _POSITIONS) if callable(mask) else None,
         None if score_mod is None else traced("score_mod", score_mod, ("score", *_POSITIONS)),
     )
+
+
+@has_stand_in
+def kinds_of(name: str, operands: Sequence[Any]) -> list[Indexed | None]:
+    with errors_of(name):
+        return [None if _is_number(x) else Indexed(np.ndim(x)) for x in operands]
+
+
+def _is_number(operand: Any) -> bool:
+    """A compiler's symbol for one is too."""
+    return isinstance(operand, int | float) or not (hasattr(operand, "shape") or np.ndim(operand))
 
 
 def _check_arity(

@@ -7,7 +7,11 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
+from steelkit._arrays.torch_arrays import is_recording
 from steelkit._interop.pytorch import autocast, autograd, transforms
+from steelkit._interop.pytorch import compiled_ops as compiled_ops  # which registers the ops
 from steelkit._ops.program import Call
 
 
@@ -19,6 +23,10 @@ def watcher(arguments: Sequence[Any]) -> Callable[[Call], Any] | None:
         from steelkit._interop.pytorch.distributed import distribute
 
         return distribute
+    if is_recording() and not torch._C._is_tracing():
+        from steelkit._interop.pytorch.compiled import record_or_refuse  # which loads slowly
+
+        return record_or_refuse
     if any(map(transforms.is_watched, arguments)):
         return transforms.record
     if any(map(autograd.needs_gradient, arguments)):

@@ -53,7 +53,9 @@ def _lowered(call: Call, count: int, device: str) -> Call:
     if not all(isinstance(x, Tensor) and x.dtype != torch.float64 for x in matrices):
         return call
     lowered = [x.to(dtype) if x.is_floating_point() else x for x in matrices]
-    return call.with_inputs([*lowered, *call.inputs[count:]])
+    return Call(
+        call.name, call.state, [*lowered, *call.arrays[count:]], call.operands, call.options
+    )
 
 
 def _in_float32(call: Call, place: int) -> Call:

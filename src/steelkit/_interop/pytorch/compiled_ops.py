@@ -1,0 +1,238 @@
+"""The registered ops. Each takes a Call's text, and the values for its Holes.
+
+A graph is recorded with `steelkit::call`, which gives the Call's results. Compiling turns that into
+`steelkit::forward`, which also gives residuals, and `steelkit::backward`. Those two are opaque, and
+run the same Programs as an eager call. They share a *plan*, which holds for all sizes.
+"""
+
+import functools
+import json
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import islice, repeat
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from steelkit._arrays.arguments import describe
+from steelkit._arrays.torch_arrays import TORCH, is_recording, torch_dtype
+from steelkit._arrays.view import View, by_falling_stride
+from steelkit._dtypes import DType, parse_dtype
+from steelkit._expr.trace import flatten
+from steelkit._grad.pullback import Pullback, pullback_of
+from steelkit._interop.descriptions import Hole, filled, from_text
+from steelkit._interop.pytorch.autograd import needs_gradient
+from steelkit._interop.shapes import result_shape
+from steelkit._ops.draft import Draft
+from steelkit._ops.program import MAX_PROGRAMS, OMITTED, Call, errors_of, optional
+
+_UNKNOWN_SIZE = 64  # the example for a size that depends on data
+
+
+class _Plan(NamedTuple):
+    """A *place* counts the Call's inputs, and then the outputs."""
+
+    inputs: list[tuple[int, str, list[int]]]  # each tensor's place, dtype, and axes by stride
+    outputs: list[tuple[str, int]]  # the dtype and rank of each result, and then of each residual
+    result_count: int
+    wanted: list[int]  # the places that need gradients
+    saved: list[int]  # those of the tensors that the backward pass reads
+
+    def with_layouts(self, sizes_and_strides: Iterable[Any]) -> Iterable[Any]:
+        """Each of `inputs`, with its shape and its strides."""
+        numbers = iter(sizes_and_strides)
+        for at, dtype, order in self.inputs:
+            shape, strides = (tuple(islice(numbers, len(order))) for _ in range(2))
+            yield at, DType[dtype], order, shape, strides
+
+
+@functools.lru_cache(maxsize=MAX_PROGRAMS)
+def _read(plan_text: str) -> _Plan:
+    return _Plan(*json.loads(plan_text))
+
+
+def _on_views(text: str, views: Iterable[View], integers: Iterable[int]) -> Call:
+    """The Call as a Pullback takes it. No dtype, shape or error depends on a float's value."""
+    call = filled(text, views, integers, repeat(1.0))
+    inputs = [
+        None if x is OMITTED else x if isinstance(x, View) else describe(x, at, TORCH)
+        for at, x in enumerate(call.inputs)
+    ]
+    return call.with_inputs(inputs)
+
+
+def _example(size: Any) -> int:
+    """A symbol's value in the call that is being recorded. Asking does not tie the graph to it."""
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return _UNKNOWN_SIZE if hint is None else int(hint)
+
+
+def _make_plan(text: str, tensors: list[Tensor], integers: list[Any]) -> _Plan:
+    """Also checks the Call. Sizes 0 and 1, which may plan otherwise, get graphs of their own."""
+    places = [at for at, argument in enumerate(from_text(text).inputs) if argument is Hole.ARRAY]
+    views = [
+        View(at, parse_dtype(x.dtype), (*map(_example, x.shape),), (*map(_example, x.stride()),))
+        for at, x in zip(places, tensors, strict=True)
+    ]
+    call = _on_views(text, views, map(_example, integers))
+    draft = Draft(call.name, TORCH, len(call.inputs), None)
+    call.state(draft, call.arrays, call.operands, *call.options)
+
+    outputs, saved = draft.results, []
+    wanted = [at for at, x in zip(places, tensors, strict=True) if needs_gradient(x)]
+    if wanted:
+        pullback = Pullback(call, TORCH, tuple(wanted))
+        outputs = pullback.outputs
+        saved = [at for at in pullback.saved if at in places or at >= len(call.inputs)]
+    inputs = [(x.slot, x.dtype.name, by_falling_stride(range(x.rank), [x])) for x in views]
+    kinds = [(x.dtype.name, x.rank) for x in outputs]
+    return _Plan(inputs, kinds, len(draft.results), wanted, saved)
+
+
+def _call(text: str, tensors: list[Tensor], integers: list[Any], floats: list[Tensor]) -> Any:
+    if not is_recording():
+        return flatten([filled(text, tensors, integers, map(float, floats)).run()])
+    with errors_of(from_text(text).name):
+        plan = _make_plan(text, tensors, integers)
+    outputs = _Compiled.apply((text, integers, floats), plan, *tensors)  # type: ignore[no-untyped-call]
+    return list(outputs[: plan.result_count])
+
+
+class _Compiled(torch.autograd.Function):
+    """Runs only while a graph is being recorded."""
+
+    @staticmethod
+    def forward(ctx: Any, given: tuple[Any, ...], plan: _Plan, *tensors: Tensor) -> Any:
+        text, integers, floats = given
+        outputs = _overload("forward", floats)(text, tensors, integers, floats, json.dumps(plan))
+        values = {at: x for (at, _, _), x in zip(plan.inputs, tensors, strict=True)}
+        values.update(enumerate(outputs, len(from_text(text).inputs)))
+        ctx.save_for_backward(*(values[at] for at in plan.saved))
+        ctx.given, ctx.plan = given, plan
+        ctx.layouts = [number for x in tensors for number in (*x.shape, *x.stride())]
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        (text, integers, floats), plan = ctx.given, ctx.plan
+        if torch.is_grad_enabled():
+            raise ValueError(f"{from_text(text).name}: a second derivative cannot be compiled")
+        reached = {number: x for number, x in enumerate(gradients) if x is not None}
+        if not reached:
+            return (None,) * len(ctx.needs_input_grad)
+        tensors = [*ctx.saved_tensors, *reached.values()]
+        found = _overload("backward", floats)(
+            text, tensors, integers, floats, json.dumps(plan), [*reached], ctx.layouts
+        )
+        by_place = dict(zip(plan.wanted, found, strict=True))
+        return None, None, *(by_place.get(at) for at, _, _ in plan.inputs)
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Any) -> Any:
+        name = from_text(ctx.given[0]).name
+        raise ValueError(f"{name}: forward-mode differentiation is not supported; use backward()")
+
+
+def _forward(
+    text: str, tensors: list[Tensor], integers: list[int], floats: list[Tensor], plan_text: str
+) -> list[Tensor]:
+    call, plan = filled(text, tensors, integers, map(float, floats)), _read(plan_text)
+    if plan.wanted:
+        call = pullback_of(call, tuple(plan.wanted)).forward(call.inputs)
+    outputs = flatten([call.run()])
+    # A size that depends on data may turn out to be 0, and then no residual is made, or read.
+    for dtype, rank in plan.outputs[len(outputs) :]:
+        shape = outputs[0].shape[:rank]
+        outputs.append(outputs[0].new_full(shape, math.nan, dtype=torch_dtype(DType[dtype])))
+    return outputs
+
+
+def _fake_forward(
+    text: str, tensors: list[Tensor], integers: list[Any], floats: list[Tensor], plan_text: str
+) -> list[Tensor]:
+    shape = result_shape(filled(text, tensors, integers, floats), torch.broadcast_shapes)
+    return [
+        tensors[0].new_empty(shape[:rank], dtype=torch_dtype(DType[dtype]))
+        for dtype, rank in _read(plan_text).outputs
+    ]
+
+
+def _backward(
+    text: str,
+    tensors: list[Tensor],
+    integers: list[int],
+    floats: list[Tensor],
+    plan_text: str,
+    reached: list[int],
+    layouts: list[int],
+) -> list[Tensor]:
+    """`tensors` are those that were saved, and then the gradients of the outputs `reached`."""
+    call, plan = filled(text, repeat(Hole.ARRAY), integers, map(float, floats)), _read(plan_text)
+    pullback = _pullback(text, call.options, plan_text, tuple(layouts))
+    values = {at: x for at, x in enumerate(call.inputs) if x is not Hole.ARRAY}
+    values.update(zip(plan.saved, tensors, strict=False))
+    given = dict(zip(reached, tensors[len(plan.saved) :], strict=True))
+    gradients = [optional(given.get(number)) for number in range(len(pullback.outputs))]
+    found = pullback.backward([values[at] for at in pullback.saved], gradients).run()
+    orders = [order for at, _, order in plan.inputs if at in plan.wanted]
+    return [*map(_in_order, found, orders)]
+
+
+@functools.lru_cache(maxsize=MAX_PROGRAMS)
+def _pullback(
+    text: str, options: tuple[Hashable, ...], plan_text: str, layouts: tuple[int, ...]
+) -> Pullback:
+    plan = _read(plan_text)
+    views = [View(at, dtype, *layout) for at, dtype, _, *layout in plan.with_layouts(layouts)]
+    call = _on_views(text, views, repeat(1))._replace(options=options)
+    return Pullback(call, TORCH, tuple(plan.wanted))
+
+
+def _in_order(gradient: Tensor, order: list[int]) -> Tensor:
+    """As the graph was promised. A gradient lies like its input, so it seldom needs the copy."""
+    if gradient.permute(order).is_contiguous():
+        return gradient
+    shape, dtype, device = gradient.shape, gradient.dtype, gradient.device
+    return torch.empty_permuted(shape, order, dtype=dtype, device=device).copy_(gradient)
+
+
+def _fake_backward(
+    text: str,
+    tensors: list[Tensor],
+    integers: list[Any],
+    floats: list[Tensor],
+    plan_text: str,
+    reached: list[int],
+    layouts: list[Any],
+) -> list[Tensor]:
+    plan = _read(plan_text)
+    return [
+        torch.empty_permuted(shape, order, dtype=torch_dtype(dtype), device=tensors[0].device)
+        for at, dtype, order, shape, _ in plan.with_layouts(layouts)
+        if at in plan.wanted
+    ]
+
+
+def _overload(name: str, floats: Sequence[Tensor]) -> Any:
+    return getattr(getattr(torch.ops.steelkit, name), "with_floats" if floats else "default")
+
+
+def _register(name: str, more: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    always = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+    # A float is read on the host, so a CUDA graph would keep its first value.
+    for overload, tags in (("", always), (".with_floats", (*always, torch.Tag.cudagraph_unsafe))):
+        _library.define(f"{name}{overload}({_HOLES}, str plan{more}) -> Tensor[]", tags=tags)
+        _library.impl(name + overload, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"steelkit::{name}{overload}", fake, lib=_library)
+
+
+_HOLES = "str text, Tensor[] tensors, SymInt[] integers, Tensor[] floats"
+_library: Any = torch.library.Library("steelkit", "DEF")  # type: ignore[no-untyped-call]
+_library.define(f"call({_HOLES}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
+_library.impl("call", _call, "CompositeImplicitAutograd")
+_register("forward", "", _forward, _fake_forward)
+_register("backward", ", int[] reached, SymInt[] layouts", _backward, _fake_backward)
+
+CALL = torch.ops.steelkit.call.default

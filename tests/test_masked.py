@@ -128,6 +128,14 @@ def test_a_batch_that_shares_b_keeps_its_blocks_apart(backend, rng, m):
     check_masked(backend, sample(rng, (3, m, 101)), sample(rng, (101, 75)), 32, **masks)
 
 
+def test_a_batch_of_vectors_shares_a_matrix_with_the_same_strides(backend):
+    """Each has one stride of 70 and one of 1, which a compiler must not confuse."""
+    vectors = np.ones((2, 1, 70), np.float32)
+    matrix = np.arange(40, dtype=np.float32).repeat(70).reshape(40, 70)
+    got = backend.run(sk.block_masked_mm, vectors, matrix.T, 32, mask_out=[True])
+    assert_equal(got, np.tile(70 * np.arange(40), (2, 1, 1)), np.float32)
+
+
 def test_masks_broadcast(backend, rng):
     masks = {
         "mask_out": np.array([[[True]], [[False]]]),

@@ -13,6 +13,9 @@ import triton.language as tl
 class Strided(NamedTuple):
     base: Any  # a pointer, or the value of a scalar operand
     strides: Any  # a tuple for each group: empty, or left off the end, if it is all broadcast
+    # The tuples' lengths, as constants. Triton 3.6 tells a function's calls apart by the leaves of
+    # their arguments alone, and would else take a row's strides for a column's.
+    nesting: Any
 
 
 class Table(NamedTuple):

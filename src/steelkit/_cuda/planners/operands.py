@@ -70,7 +70,7 @@ def strided(operand: Operand, *ranks: int, hints: bool = True) -> Strided:
     An array too small to affect the speed goes without `hints`, which would multiply the variants.
     """
     if not isinstance(operand, View):
-        return Strided(operand, ())
+        return Strided(operand, (), ())
     groups = itertools.starmap(range, itertools.pairwise(itertools.accumulate(ranks, initial=0)))
 
     def strides(axes: range) -> tuple[int | Constant | Multiple, ...]:
@@ -79,7 +79,8 @@ def strided(operand: Operand, *ranks: int, hints: bool = True) -> Strided:
             return plain
         return tuple(stride_of(operand, axis) for axis in axes) if any(plain) else ()
 
-    return Strided(operand, tuple(map(strides, groups)))
+    nested = tuple(map(strides, groups))
+    return Strided(operand, nested, tuple(Constant(len(group)) for group in nested))
 
 
 def all_strided(operands: Sequence[Operand], *ranks: int) -> tuple[Strided, ...]:

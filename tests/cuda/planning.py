@@ -1,5 +1,6 @@
 """Plans for calls of the public functions, made without a GPU. No array's memory is touched."""
 
+import functools
 from unittest import mock
 
 import pytest
@@ -51,23 +52,29 @@ def plan_of(hardware, function, *arguments, **options):
     return plan
 
 
-def backward_plan_of(hardware, q, k, v, wanted="qkv", **options):
-    """For attention, with gradients of `wanted` and of any other tensor that requires one."""
+def backward_plans_of(hardware, function, leaves):
+    """By kind of Problem, for the gradients of `function()`. The last of each kind is kept."""
     plans = {}
 
     def record(problem, library, device):
         plans[type(problem)] = plan_for(problem, hardware)
         return lambda slots: None
 
+    with mock.patch.multiple(program, _prepare=record, _programs={}):
+        out = function()
+        torch.autograd.grad(out, leaves, torch.empty_like(out))
+    return plans
+
+
+def backward_plan_of(hardware, q, k, v, wanted="qkv", **options):
+    """For attention, with gradients of `wanted` and of any other tensor that requires one."""
     inputs = [
         x.detach().requires_grad_(name in wanted) for name, x in zip("qkv", (q, k, v), strict=True)
     ]
     tensors = [*inputs, options.get("mask"), *options.get("operands", ())]
-    with mock.patch.multiple(program, _prepare=record, _programs={}):
-        out = sk.scaled_dot_product_attention(*inputs, **options)
-        leaves = [x for x in tensors if getattr(x, "requires_grad", False)]
-        torch.autograd.grad(out, leaves, torch.empty_like(out))
-    return plans[AttentionGradientProblem]
+    leaves = [x for x in tensors if getattr(x, "requires_grad", False)]
+    attend = functools.partial(sk.scaled_dot_product_attention, *inputs, **options)
+    return backward_plans_of(hardware, attend, leaves)[AttentionGradientProblem]
 
 
 def kernel_names(plan):

@@ -1,15 +1,18 @@
 """Every kernel compiles, and fits, for each kind of GPU. None of this needs one."""
 
+import inspect
 import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import triton.language as tl
 from planning import (
     A100,
     H100,
     RTX_4090,
     backward_plan_of,
+    backward_plans_of,
     bf16,
     f16,
     f32,
@@ -18,10 +21,12 @@ from planning import (
     i8,
     plans_of,
 )
+from triton.compiler import code_generator
 
 import steelkit as sk
 from steelkit._cuda import compiler, ptx
 from steelkit._expr.primitives import FLOATING
+from steelkit._problems import ScanProblem
 
 attend, masked = sk.scaled_dot_product_attention, sk.block_masked_mm
 
@@ -52,7 +57,7 @@ STREAMING = {
     "scan-long": lambda: sk.cumsum(i8(1_000_003)),
     "scan-tall": lambda: sk.cummax(flags(100_000, 3), 0),
     "gemv": lambda: sk.matmul(f32(4096), f32(4096, 4096)),
-    "masked-gemv": lambda: masked(f32(4096, 4096), f32(4096), 32, mask_lhs=f16(128, 128)),
+    "masked-gemv": lambda: masked(f32(4096, 4096), f32(3, 1, 4096).mT, 32, mask_lhs=f16(128, 128)),
     "masked-gemv-transposed": lambda: masked(
         f32(4096), f32(4096, 4096), 64, mask_rhs=flags(64, 64)
     ),
@@ -104,6 +109,31 @@ CASES = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def no_two_calls_are_mixed_up(monkeypatch):
+    """Triton 3.6 names a function after its arguments' leaves, and ignores how they are nested."""
+    generator, nestings, names = code_generator.CodeGenerator, {}, []
+    mangle, call = code_generator.mangle_fn, generator.call_JitFunction
+
+    def nesting(x):
+        return [*map(nesting, x)] if isinstance(x, list | tuple | tl.tuple) else None
+
+    def named(*arguments):
+        name = mangle(*arguments)
+        module, nested = names.pop()
+        assert nestings.setdefault((module, name), nested) == nested, name
+        return name
+
+    def checked(self, function, args, kwargs, *rest, **more):
+        args = list(args)
+        bound = inspect.getcallargs(function.fn, *args, **kwargs)
+        names.append((self.module, nesting([bound[name] for name in function.arg_names])))
+        return call(self, function, args, kwargs, *rest, **more)
+
+    monkeypatch.setattr(code_generator, "mangle_fn", named)
+    monkeypatch.setattr(generator, "call_JitFunction", checked)
+
+
 def binaries(call, gpu):
     launches = [launch for plan in plans_of(gpu, call) for launch in plan.launches]
     return [compiler.binary_for(launch, gpu) for launch in launches]
@@ -115,6 +145,16 @@ def test_kernels_compile_and_fit(call, gpu):
         assert binary.metadata.shared <= gpu.shared_bytes
         assert f".target sm_{gpu.capability}" in binary.asm["ptx"]
         assert ("griddepcontrol.wait" in binary.asm["ptx"]) == (gpu.capability >= 90)
+
+
+@pytest.mark.parametrize("gpu", [H100, RTX_4090], ids=["H100", "sm_89"])
+def test_a_scans_backward_compiles_and_fits(gpu):
+    xs = tuple(f64(8, 64, 2048).requires_grad_() for _ in range(2))
+    options = {"prologue": lambda a, x: (a, a * x), "epilogue": lambda gain, h: h}
+    plans = backward_plans_of(gpu, lambda: sk.scan(affine, xs, (1, 0), 1, **options), xs)
+    [launch] = plans[ScanProblem].launches
+    assert launch.arguments["STAGES"] > 1
+    assert compiler.binary_for(launch, gpu).metadata.shared <= gpu.shared_bytes
 
 
 def learned_bias(make):

@@ -23,6 +23,8 @@ _SHORT_WALK = 4  # tiles; clearing the board and looking back cost as much
 _CARRY_REGISTERS = 64  # of one thread
 _COSTLY_NODES = 12  # a larger combine is worth the strands that halve how often it runs
 _WIDEST_WALK = 512
+_GRADIENT_COLUMNS = 64
+_SHUFFLE_BYTES = 32 << 10
 _WALKING_STREAMS = 480  # threads or columns for each processor, to hide unpipelined loads
 _EVEN_SHARE = 0.9  # pipelined walks are few and long, and beat a chain only if shared out evenly
 
@@ -44,7 +46,7 @@ def choose_tiling(problem: ScanProblem, hardware: Hardware) -> ScanTiling:
         walks, chain = _down_columns(problem, source)
     for walk in walks:
         if _fills_gpu(problem, walk, hardware) and _steps(problem, walk) <= RUN.value**2:
-            return walk
+            return replace(walk, stages=min(walk.stages, _most_stages(problem, walk, hardware)))
     if _steps(problem, chain) <= _SHORT_WALK:
         return replace(walks[-1] if chain.tile.axis == 1 else chain, radix=None)
     return chain
@@ -94,6 +96,8 @@ def _down_columns(problem: ScanProblem, source: View) -> tuple[list[ScanTiling],
 
 def _aligned_walks(problem: ScanProblem, source: View, columns: int) -> list[ScanTiling]:
     width, line = vector_width(source), LINE_BYTES // source.dtype.itemsize
+    if problem.operands and columns >= _GRADIENT_COLUMNS:  # a backward pass, with many streams
+        return [replace(_tiling(problem, 0, _GRADIENT_COLUMNS, 16, 4), stages=4)]
     if source.dtype.itemsize < 4:  # too many elements in a vector for the few warps of a pipeline
         return [_by_threads(problem, line), _by_threads(problem, WARP_THREADS)]
     if carry_words(problem.fold) > 1:
@@ -127,6 +131,13 @@ def _chained(tiling: ScanTiling, radix: int) -> ScanTiling:
     return replace(tiling, radix=max(radix, tiling.warps * WARP_THREADS // tiling.tile.kept, 2))
 
 
+def _most_stages(problem: ScanProblem, walk: ScanTiling, hardware: Hardware) -> int:
+    """All but one hold a tile of every array that is read. Triton needs some room of its own."""
+    element_bytes = sum(x.dtype.itemsize for x in only_views([*problem.inputs, *problem.operands]))
+    tile_bytes = walk.tile.kept * walk.tile.span * max(element_bytes, 1)
+    return 1 + (hardware.shared_bytes - _SHUFFLE_BYTES) // tile_bytes
+
+
 def _steps(problem: ScanProblem, tiling: ScanTiling) -> int:
     return ceil_div(problem.length, tiling.tile.span)
 
@@ -135,6 +146,7 @@ def _fills_gpu(problem: ScanProblem, walk: ScanTiling, hardware: Hardware) -> bo
     programs = ceil_div(math.prod(problem.kept_shape), walk.tile.kept)
     if walk.stages > 1:
         waves = programs / hardware.processors
-        return waves >= _EVEN_SHARE * math.ceil(waves)
+        # The smaller tiles of a backward pass share a processor, so its waves need not be whole.
+        return waves >= _EVEN_SHARE * (1 if problem.operands else math.ceil(waves))
     streams = programs * max(walk.warps * WARP_THREADS, walk.tile.kept)
     return streams >= _WALKING_STREAMS * hardware.processors

@@ -141,6 +141,16 @@ def test_sizes_that_get_graphs_of_their_own(matrix, rows):
     torch.testing.assert_close(compiled(layer, dynamic=True)(x := matrix(rows)), layer(x))
 
 
+def test_the_graph_of_a_short_scan_saves_enough_for_a_long_one(matrix):
+    def products(x):
+        return sk.cumprod(x, 0, inclusive=False)
+
+    function = compiled(products, dynamic=True)
+    assert_same(function, products, matrix(2))
+    with without_recompiling():
+        assert_same(function, products, matrix(5))
+
+
 def test_a_size_that_depends_on_data(matrix):
     def expert(x, least):
         return sk.sum(sk.matmul(x[x[:, 0] > least], x.T, epilogue=BIASED_GELU, operands=(1,)), 0)
@@ -298,11 +308,12 @@ def test_what_no_graph_can_hold_runs_eagerly(matrix):
     table = np.arange(3.0)
 
     def mixed(x):
-        return torch.func.grad(sk.logsumexp)(x) + torch.as_tensor(sk.sum(table)).to(x)
+        return sk.sum(x) + torch.as_tensor(sk.sum(table)).to(x)
 
     x = matrix().detach()
-    with pytest.raises(Unsupported, match="steelkit compiles only calls on tensors"):
-        compiled(mixed)(x)
+    for function in (mixed, lambda x: torch.func.grad(sk.logsumexp)(x)):
+        with pytest.raises(Unsupported, match="steelkit compiles only calls on tensors"):
+            compiled(function)(x)
     assert_same(compiled(mixed, backend="eager", fullgraph=False), mixed, x)
 
 

@@ -13,6 +13,7 @@ from itertools import islice, repeat
 from typing import Any, NamedTuple
 
 import torch
+from numpy.exceptions import AxisError
 from torch import Tensor
 
 from steelkit._arrays.arguments import describe
@@ -24,10 +25,12 @@ from steelkit._grad.pullback import Pullback, pullback_of
 from steelkit._interop.descriptions import Hole, filled, from_text
 from steelkit._interop.pytorch.autograd import needs_gradient
 from steelkit._interop.shapes import result_shape
+from steelkit._ops import reductions, scans
 from steelkit._ops.draft import Draft
 from steelkit._ops.program import MAX_PROGRAMS, OMITTED, Call, errors_of, optional
 
 _UNKNOWN_SIZE = 64  # the example for a size that depends on data
+_FOLDS = (scans.state_scan, scans.state_built_in, reductions.state_reduction)
 
 
 class _Plan(NamedTuple):
@@ -68,6 +71,11 @@ def _example(size: Any) -> int:
     return _UNKNOWN_SIZE if hint is None else int(hint)
 
 
+def _lengthened(view: View) -> View:
+    shape = tuple(3 if size == 2 else size for size in view.shape)
+    return View.contiguous(view.slot, view.dtype, shape)
+
+
 def _make_plan(text: str, tensors: list[Tensor], integers: list[Any]) -> _Plan:
     """Also checks the Call. Sizes 0 and 1, which may plan otherwise, get graphs of their own."""
     places = [at for at, argument in enumerate(from_text(text).inputs) if argument is Hole.ARRAY]
@@ -83,8 +91,12 @@ def _make_plan(text: str, tensors: list[Tensor], integers: list[Any]) -> _Plan:
     wanted = [at for at, x in zip(places, tensors, strict=True) if needs_gradient(x)]
     if wanted:
         pullback = Pullback(call, TORCH, tuple(wanted))
-        outputs = pullback.outputs
-        saved = [at for at in pullback.saved if at in places or at >= len(call.inputs)]
+        outputs, read = pullback.outputs, set(pullback.saved)
+        if call.state in _FOLDS and any(2 in view.shape for view in views):
+            # A scan of 2 steps may read less than a longer one, which the same graph will serve.
+            longer = _on_views(text, map(_lengthened, views), map(_example, integers))
+            read.update(Pullback(longer, TORCH, tuple(wanted)).saved)
+        saved = [at for at in sorted(read) if at in places or at >= len(call.inputs)]
     inputs = [(x.slot, x.dtype.name, by_falling_stride(range(x.rank), [x])) for x in views]
     kinds = [(x.dtype.name, x.rank) for x in outputs]
     return _Plan(inputs, kinds, len(draft.results), wanted, saved)
@@ -93,8 +105,11 @@ def _make_plan(text: str, tensors: list[Tensor], integers: list[Any]) -> _Plan:
 def _call(text: str, tensors: list[Tensor], integers: list[Any], floats: list[Tensor]) -> Any:
     if not is_recording():
         return flatten([filled(text, tensors, integers, map(float, floats)).run()])
-    with errors_of(from_text(text).name):
-        plan = _make_plan(text, tensors, integers)
+    try:
+        with errors_of(from_text(text).name):
+            plan = _make_plan(text, tensors, integers)
+    except AxisError as error:  # the compiler may show its repr, which lacks the message
+        raise AxisError(str(error)) from None
     outputs = _Compiled.apply((text, integers, floats), plan, *tensors)  # type: ignore[no-untyped-call]
     return list(outputs[: plan.result_count])
 

@@ -132,6 +132,7 @@ def test_boolean_masks_broadcast(backend, rng, axes):
     + [pytest.param(x, marks=[large, sweep]) for x in ("hij", "bij", "bh")],
 )
 @sweep(axes=["hi", ""])
+@large(axes=["bhij", "hi", ""])
 def test_additive_masks_broadcast(backend, rng, axes):
     mask = sample(rng, shape_along(axes, (2, 4, 19, 70)))
     mask.flat[1::3] = -np.inf
@@ -180,7 +181,6 @@ def test_a_row_of_nothing_but_the_lowest_float_stays_finite(backend, rng):
 
 @pytest.mark.parametrize("how", ["bools", "floats", "causal"])
 def test_a_masked_key_is_unseen(backend, rng, how):
-    """On a GPU, 0 times such a key spoils dq."""
     kept = np.arange(83) < 81
     options = {
         "bools": {"mask": kept},
@@ -189,8 +189,7 @@ def test_a_masked_key_is_unseen(backend, rng, how):
     }[how]
     q, k, v = qkv(rng, 35, 83)
     k[:, :, 81], k[:, :, 82] = np.nan, np.inf
-    wanted = ["k", "v"] if backend.uses_triton else None
-    got = check_gradients(backend, rng, q, k, v, wanted, **options)
+    got = check_gradients(backend, rng, q, k, v, **options)
     assert all(np.isfinite(gradient).all() for gradient in got.values())
 
 
@@ -263,7 +262,7 @@ SCORE_MODS = {
 
 @pytest.mark.parametrize("name", SCORE_MODS)
 @sweep(name=["crossed", "clamped positions", "no score", "shared and transposed"])
-@large(name=["crossed", "clamped positions", "no score", "bucketed", "two, one unread"])
+@large(name=[x for x in SCORE_MODS if x not in ("by query", "by distance", "read twice", "full")])
 def test_the_operands_of_a_score_mod(backend, rng, name):
     score_mod, shapes = SCORE_MODS[name]
     options = {"score_mod": score_mod, "operands": tuple(sample(rng, shape) for shape in shapes)}

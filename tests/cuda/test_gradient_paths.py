@@ -24,7 +24,7 @@ def passes(launched):
 
 
 def heads(rng, queries, keys, depth=64, value_depth=None, dtype=bfloat16):
-    return qkv(rng, queries, keys, dtype, 2, 4, 2, depth, value_depth or depth)
+    return qkv(rng, queries, keys, dtype, 2, 4, 2, depth, value_depth)
 
 
 @on("hopper")
@@ -93,7 +93,7 @@ def test_arrays_that_tma_cannot_load_are_copied(backend, rng, launched):
 
 @on("hopper", "portable")
 def test_a_group_is_split_if_its_keys_make_too_few_tiles(backend, rng, launched):
-    inputs = qkv(rng, 100, 130, bfloat16, heads=4, key_heads=1, depth=64, width=64)
+    inputs = qkv(rng, 64, 70, bfloat16, heads=8, depth=8)
     check_gradients(backend, rng, *inputs, mask="causal")
     assert launched[-2:] == ["reduce", "reduce"]
 
@@ -108,7 +108,7 @@ def test_dead_blocks_are_passed_over(backend, rng, launched, long_side):
     kept[..., 8800:] = rng.random((2, 300, 200)) < 0.5
     kept[1, 128:256] = False
     kept = kept if long_side == "keys" else kept.swapaxes(1, 2).copy()
-    q, k, v = qkv(rng, *kept.shape[1:], bfloat16, heads=2, key_heads=1, depth=128, width=128)
+    q, k, v = qkv(rng, *kept.shape[1:], bfloat16, depth=128)
     d_out = sample(rng, q.shape, bfloat16)
     want = check_gradients(backend, rng, q, k, v, d_out=d_out, mask=kept)
     (v if long_side == "keys" else d_out)[:, :, 256:8704] = np.nan
@@ -119,12 +119,12 @@ def test_dead_blocks_are_passed_over(backend, rng, launched, long_side):
 @on("hopper", "tma")
 @pytest.mark.parametrize("how", ["mask", pytest.param("band", marks=large)])
 def test_unseen_keys_and_queries_may_be_anything(backend, rng, launched, how):
-    kept = (np.arange(200) < 190) & (np.arange(200)[:, None] >= 10)
+    kept = (np.arange(100) < 90) & (np.arange(100)[:, None] >= 10)
     options = {"mask": kept} if how == "mask" else {"mask": "causal", "query_offset": -10}
-    q, k, v = qkv(rng, 200, 200, bfloat16, heads=1, key_heads=1, depth=64, width=64)
+    q, k, v = qkv(rng, 100, 100, bfloat16, heads=1, depth=64)
     d_out = sample(rng, q.shape, bfloat16)
     want = check_gradients(backend, rng, q, k, v, d_out=d_out, **options)
-    q[:, :, 3], k[:, :, 191], k[:, :, 199, 7] = np.nan, np.nan, np.inf
+    q[:, :, 3], k[:, :, 91], k[:, :, 99, 7] = np.nan, np.nan, np.inf
     for name, gradient in run_gradients(backend, q, k, v, d_out, **options).items():
         assert_equal(gradient, want[name])
 

@@ -174,6 +174,8 @@ def _sweep(
     while tile.steps > 0:
         own = lap * TEAMS + TEAM
         wait_for(work.q, own)
+        if tile.last * TILE.keys >= work.lengths.keys:  # rows that see nothing may hold anything
+            _clean(_rows(work, own)[1])
         if not TILE.mirrored:
             statistics = statistics_of(work.q, own, accumulator_layout(TILE.keys), 0)
         if CREW.holds_rows:
@@ -294,7 +296,7 @@ def _unpacked(words, COLUMNS: gl.constexpr, DTYPE: gl.constexpr):
 @gluon.jit
 def _start_sums(work, terms, sums, step):
     blocks = (block_of(work.k, step, 0, False), block_of(work.v, step, 0, False))
-    if terms.is_spoilt:
+    if terms.is_spoilt:  # the other team has its scores by now, and no product reads the block
         _clean(blocks[0])
     pending = ()
     in_use = ()
@@ -308,7 +310,6 @@ def _start_sums(work, terms, sums, step):
 
 @gluon.jit
 def _clean(block):
-    """In the team's turn: the other has its scores by then, and no product is reading the block."""
     ROWS: gl.constexpr = block.shape[0]
     for first in gl.static_range(0, ROWS, _CLEANED_ROWS):
         rows = block.slice(first, _CLEANED_ROWS, 0)

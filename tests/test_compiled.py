@@ -28,6 +28,8 @@ STEP = sk.op(lambda x, y: (x[0] * y[0], x[1] * y[0] + y[1]))
 ALIBI = sk.op(lambda score, b, h, i, j, slopes: score + slopes[h] * (j - i))
 BIASED_GELU = sk.op(lambda product, bias: sk.math.gelu(product + bias))
 SCALE = 2.0
+# Inductor would spend most of these tests' time on probing the C++ compiler.
+QUICK = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
 
 
 def attend(x, **options):
@@ -161,8 +163,8 @@ def test_a_size_that_depends_on_data(matrix):
             assert_same(function, expert, x := matrix(), x.new_tensor(least))
 
 
-@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_inductor_with_numbers_that_change(matrix, mode):
+@pytest.mark.parametrize("cuda_graphs", [False, True], ids=["launches", "graphs"])
+def test_inductor_with_numbers_that_change(matrix, cuda_graphs):
     def layer(x, scale, offset):
         mixed = attend(x, mask="causal", scale=scale, query_offset=offset)[0, 0]
         gated = sk.scan(STEP, (scale, mixed), (1, 0), 0)[1]
@@ -175,9 +177,10 @@ def test_inductor_with_numbers_that_change(matrix, mode):
             results.append((result.clone(), *torch.autograd.grad(result.sum(), x)))
         torch.testing.assert_close(*results, rtol=1e-5, atol=1e-4)
 
-    if mode == "reduce-overhead" and not matrix().is_cuda:
+    if cuda_graphs and not matrix().is_cuda:
         pytest.skip("only a GPU has CUDA graphs")
-    function = compiled(layer, backend="inductor", mode=mode, dynamic=True)
+    options = QUICK | {"triton.cudagraphs": cuda_graphs}  # which is mode="reduce-overhead"
+    function = compiled(layer, backend="inductor", options=options, dynamic=True)
     assert_right(20, 0.3, 2)
     with without_recompiling():
         for numbers in [(27, 0.1, 5), (27, 0.2, 5), (27, 0.4, 5), (27, 0.7, 5), (27, 0.7, 3)]:
@@ -358,10 +361,12 @@ def test_export(matrix, tmp_path, strict):
     assert_same(torch.export.load(tmp_path / "layer.pt2").module(), Layer(), matrix(27))
 
 
-TOTAL = """
+TOTAL = f"""
 import torch
 op = sk.op(lambda value: value * factor)
-total = torch.compile(lambda x: sk.reduce(lambda a, b: a + b, x, 0, prologue=op), fullgraph=True)
+@torch.compile(fullgraph=True, options={QUICK})
+def total(x):
+    return sk.reduce(lambda a, b: a + b, x, 0, prologue=op)
 print(total(torch.tensor([1.0, 2.0])).item())
 """
 

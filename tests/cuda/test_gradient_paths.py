@@ -14,7 +14,7 @@ from planning import on
 from references import EXP_EPSILONS, qkv
 
 pytestmark = pytest.mark.gradients
-large = pytest.mark.large
+large, sweep = pytest.mark.large, pytest.mark.sweep
 
 BOTH_ON_HOPPER = ["hopper_attention_gradients"] * 2
 
@@ -48,6 +48,7 @@ def test_every_band(backend, rng, launched, depth, options):
 
 @on("hopper-wide")
 @pytest.mark.parametrize(("depth", "value_depth"), [(96, 24), (8, 128)])
+@sweep(depth=[8])
 def test_unequal_depths(backend, rng, launched, depth, value_depth):
     inputs = heads(rng, 300, 333, depth, value_depth, np.float16)
     check_gradients(backend, rng, *inputs, mask="causal", scale=-0.2)
@@ -56,6 +57,7 @@ def test_unequal_depths(backend, rng, launched, depth, value_depth):
 
 @on("hopper")
 @pytest.mark.parametrize("name", ["ALiBi", "Softcap", "Relative position bias", "Packed documents"])
+@sweep(name=["ALiBi", "Relative position bias"])
 def test_functions_on_the_deepest_heads(backend, rng, launched, name):
     """They leave the fewest registers, and the least shared memory."""
     variant = variants.gallery(2, 4, 400)[name]
@@ -153,6 +155,7 @@ def test_the_same_bits_whichever_program_draws_a_tile(backend, rng, launched):
 @large
 @on("portable-wide")
 @pytest.mark.parametrize(("dtype", "depth"), [(bfloat16, 31), (np.float16, 256), (np.float32, 96)])
+@sweep(depth=[256])
 def test_the_tiles_of_other_gpus(backend, rng, launched, dtype, depth):
     options = variants.relative_bias(sample(rng, (4, 41))) | {"mask": "causal"}
     check_gradients(backend, rng, *heads(rng, 300, 333, depth, dtype=dtype), **options)

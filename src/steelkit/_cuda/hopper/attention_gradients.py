@@ -132,6 +132,9 @@ def hopper_attention_gradients(
     )
     first = [make_exit(result, CREW.staged, result.block_shape[3]) for result in results]
     second = [make_exit(result, CREW.staged, result.block_shape[3]) for result in results]
+    # Beside two sums, a score_mod needs every register that the scout and the feeder can spare.
+    FEED_REGISTERS: gl.constexpr = 24 if TILE.mirrored and FUNCTIONS.score_mod is not None else 40
+    TEAM_REGISTERS: gl.constexpr = 240 if FEED_REGISTERS == 24 else 232
     follow_earlier_kernels()
     gl.warp_specialize(
         [
@@ -141,7 +144,7 @@ def hopper_attention_gradients(
             (scout, (work, own, statistics, survey, schedule, TILE)),
         ],
         worker_num_warps=[4, 1, 1],
-        worker_num_regs=[232, 40, 40],
+        worker_num_regs=[TEAM_REGISTERS, FEED_REGISTERS, FEED_REGISTERS],
     )
     keep_ring(work.q)
     keep_ring(work.k)

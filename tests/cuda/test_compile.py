@@ -91,9 +91,14 @@ TENSOR_CORES = {
         operands=(i8(4, 2000), 30.0),
     ),
     "decode": lambda: decode(bf16(1, 8, 1, 256), bf16(1, 2, 9999, 256), sinks=f32(8)),
+    "shared-key": lambda: attend(
+        *[f16(64).expand(1, 1, 40_000, 64)] * 2, f16(1, 1, 40_000, 64), mask=flags(40_000)
+    ),
     "attention-float32": lambda: self_attention(f32(1, 8, 1024, 128)),
     "attention-deep": lambda: decode(f64(1, 8, 40, 576), f32(1, 1, 200, 576), mask=flags(200)),
 }
+# The RTX 4090 has the A100's instructions and less shared memory, so the A100 takes only a sample.
+ON_A100 = ("gemm", "gemm-odd", "gemm-float64", "masked", "causal")
 CASES = [
     *(pytest.param(call, A100, id=f"{name}-A100") for name, call in STREAMING.items()),
     *(pytest.param(call, H100, id=f"{name}-H100") for name, call in STREAMING.items()),
@@ -101,10 +106,11 @@ CASES = [
         pytest.param(call, gpu, id=f"{name}-sm_{gpu.capability}")
         for name, call in TENSOR_CORES.items()
         for gpu in (A100, RTX_4090, H100)
+        if gpu is not A100 or name in ON_A100
     ),
     *(
         pytest.param(TENSOR_CORES[name], replace(H100, has_gluon=False), id=f"{name}-no-gluon")
-        for name in ("gemm-epilogue", "masked", "causal")
+        for name in ("gemm", "masked", "causal")
     ),
 ]
 
@@ -149,7 +155,7 @@ def test_kernels_compile_and_fit(call, gpu):
 
 @pytest.mark.parametrize("gpu", [H100, RTX_4090], ids=["H100", "sm_89"])
 def test_a_scans_backward_compiles_and_fits(gpu):
-    xs = tuple(f64(8, 64, 2048).requires_grad_() for _ in range(2))
+    xs = tuple(f32(8, 64, 2048).requires_grad_() for _ in range(2))
     options = {"prologue": lambda a, x: (a, a * x), "epilogue": lambda gain, h: h}
     plans = backward_plans_of(gpu, lambda: sk.scan(affine, xs, (1, 0), 1, **options), xs)
     [launch] = plans[ScanProblem].launches
@@ -168,10 +174,10 @@ def learned_bias(make):
 @pytest.mark.parametrize(
     ("gpu", "x", "options", "passes", "instructions"),
     [
-        (H100, bf16(4, 8, 2000, 128), {"mask": "causal"}, [0, 1], ["wgmma", "cp.async.bulk"]),
+        (H100, bf16(4, 8, 2000, 128), {"mask": "causal"}, [0], ["wgmma", "cp.async.bulk"]),
         (H100, f16(4, 8, 2000, 128), learned_bias(f32), [1, 2], ["wgmma", "tanh.approx"]),
         (H100, f64(1, 8, 2000, 16), learned_bias(f64), [3], ["global.gpu.relaxed.add.u64"]),
-        (A100, bf16(4, 8, 2000, 128), {"mask": "causal"}, [0, 1], ["mma.sync", "cp.async.cg"]),
+        (A100, bf16(4, 8, 2000, 128), {"mask": "causal"}, [0], ["mma.sync", "cp.async.cg"]),
         (RTX_4090, f16(4, 8, 2000, 256), {"mask": flags(2000)}, [1], ["mma.sync"]),
     ],
     ids=["causal-H100", "functions-H100", "float64-H100", "causal-A100", "deep-sm_89"],

@@ -59,6 +59,8 @@ class _Work(NamedTuple):
     """What stays the same while a program sweeps its keys."""
 
     queries: object  # a block, or the whole array if the depth is sliced
+    k: object
+    v: object
     rows: object
     head: object  # the batch indices of k and v
     first_column: object
@@ -107,7 +109,7 @@ def attention(
     key_head = stack // lengths.stacks_per_key_head
     first_column = column_tile * TILE.value_depth
     unit = unit.to(ARITHMETIC.accumulator)
-    work = _Work(queries, rows, (batch, key_head), first_column, lengths, rules, unit)
+    work = _Work(queries, k, v, rows, (batch, key_head), first_column, lengths, rules, unit)
     softmax = Softmax(
         tl.full((TILE.rows,), float("-inf"), ARITHMETIC.accumulator),
         tl.zeros((TILE.rows,), ARITHMETIC.accumulator),
@@ -119,7 +121,7 @@ def attention(
     softmax = sweep(
         _attend,
         softmax,
-        (work, k, v, TILE, ARITHMETIC, FUNCTIONS),
+        (work, TILE, ARITHMETIC, FUNCTIONS),
         survey,
         place,
         reach,
@@ -143,8 +145,6 @@ def attention(
 def _attend(
     softmax,
     work,
-    k,
-    v,
     TILE: AttentionTile,
     ARITHMETIC: Arithmetic,
     FUNCTIONS: ScoreFunctions,
@@ -154,7 +154,7 @@ def _attend(
     """Take one more tile of keys into the softmax."""
     first_key = tile * TILE.keys
     key = along(first_key, TILE.keys, 1)
-    scores = _scores(work, k, first_key, TILE, ARITHMETIC)
+    scores = _scores(work, first_key, TILE, ARITHMETIC)
     scores = modified(scores, work.rules, work.rows, key, (), FUNCTIONS)[0]
     if MASKED:
         scores = hide_unseen(scores, work.rules, work.rows, key, work.lengths, FUNCTIONS)
@@ -166,23 +166,29 @@ def _attend(
     weights = fast_exp2((scores - origin[:, None]) * (work.unit * LOG2_E))
     shrink = fast_exp2((softmax.peak - origin) * (work.unit * LOG2_E))
     values = load_block(
-        v, work.head, first_key, work.first_column, TILE.keys, TILE.value_depth, TILE.v_transposed
+        work.v,
+        work.head,
+        first_key,
+        work.first_column,
+        TILE.keys,
+        TILE.value_depth,
+        TILE.v_transposed,
     )
     weighted = multiply_add(weights, values, softmax.weighted * shrink[:, None], ARITHMETIC)
     return Softmax(peak, softmax.total * shrink + tl.sum(weights, 1), weighted)
 
 
 @triton.jit
-def _scores(work, k, first_key, TILE: AttentionTile, ARITHMETIC: Arithmetic):
+def _scores(work, first_key, TILE: AttentionTile, ARITHMETIC: Arithmetic):
     scores = tl.zeros((TILE.rows, TILE.keys), ARITHMETIC.accumulator)
     if TILE.whole_depth:
-        keys = load_block(k, work.head, 0, first_key, TILE.depth, TILE.keys, TILE.k_transposed)
+        keys = load_block(work.k, work.head, 0, first_key, TILE.depth, TILE.keys, TILE.k_transposed)
         scores = multiply_add(work.queries, keys, scores, ARITHMETIC)
     else:
         for first in range(0, work.lengths.depth, TILE.depth):
             queries = _load_queries(work.queries, work.rows, first, work.lengths, TILE)
             keys = load_block(
-                k, work.head, first, first_key, TILE.depth, TILE.keys, TILE.k_transposed
+                work.k, work.head, first, first_key, TILE.depth, TILE.keys, TILE.k_transposed
             )
             scores = multiply_add(queries, keys, scores, ARITHMETIC)
     return scores

@@ -44,7 +44,11 @@ def reach_of_band(row_tile, lengths, band, ROWS: tl.constexpr, KEYS: tl.constexp
 
 @triton.jit
 def sweep(VISIT: tl.constexpr, state, arguments, survey, place, reach, split, splits):
-    """`state = VISIT(state, *arguments, tile, MASKED)`, for one split of a row's live tiles."""
+    """`state = VISIT(state, *arguments, tile, MASKED)`, for one split of a row's live tiles.
+
+    Run-time values go in a tuple within `arguments`. With one directly in it, Triton 3.6 would lose
+    the constants of the tuples beside it.
+    """
     if survey is None:
         first, first_clear, stop_clear, stop = _share_of_reach(reach, split, splits)
         for tile in range(first_clear, stop_clear):

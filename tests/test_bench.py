@@ -65,6 +65,7 @@ def test_every_kind_of_case_is_checked_and_timed(capsys, device):
     assert all(re.search(r"\d [µm]s .* [\d.]+x .*\d [µm]s", row) for row in rows)
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_the_other_kinds_of_case_on_the_cpu(capsys, monkeypatch):
     kinds = [
         ("gemm", half_weights, (SIZES, "nt")),
@@ -82,7 +83,8 @@ def test_the_other_kinds_of_case_on_the_cpu(capsys, monkeypatch):
     monkeypatch.setitem(cases.CASES, "cpu", chosen)
     monkeypatch.setattr(settings, "_CROWDED_STINT_SECONDS", 0.002)
     threads = sk.get_num_threads()
-    assert _cli.main([*ON_CPU, "--json"]) == 0
+    with torch.compiler.set_stance("force_eager"):  # or the peer compiles for half a minute
+        assert _cli.main([*ON_CPU, "--json"]) == 0
     *raced, alone = json.loads(capsys.readouterr().out)["rows"]
     assert all(row["is_right"] and row["peers"] and not row["failed_peers"] for row in raced)
     assert (alone["label"], alone["is_right"], alone["peers"]) == ("load sum", None, [])

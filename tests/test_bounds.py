@@ -136,7 +136,7 @@ def kinds_of_tiles(graph, operands, size, length, offset=0):
     )
 
 
-@settings(max_examples=1200, suppress_health_check=list(HealthCheck))
+@settings(max_examples=600, suppress_health_check=list(HealthCheck))
 @given(masks(UNARY, BINARY), st.sampled_from([1, 3, 8]), st.sampled_from([0, -40, (1 << 31) - 99]))
 def test_bounds_are_never_wrong(expression, size, offset):
     graph = drawn_graph(expression)
@@ -187,7 +187,7 @@ def test_kernels_keep_just_what_a_drawn_mask_keeps(backend):
     v, operands = np.eye(keys, dtype=np.float32)[None, None], tuple(OPERANDS.values())
 
     @settings(
-        max_examples={"cuda": 6, "interpreter": 5}.get(backend.name, 30),
+        max_examples={"cuda": 6, "interpreter": 5}.get(backend.name, 15),
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )

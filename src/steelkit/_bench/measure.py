@@ -30,7 +30,7 @@ def measure(arena: Arena, case: Case, trial: Trial) -> Row:
     results, is_right = flatten([result]), None
     if trial.reference:
         pairs = zip(results, flatten([trial.reference(*inputs[0])]), strict=True)
-        is_right = all(_agrees(arena, *pair) for pair in pairs)
+        is_right = all(_agrees(arena, *pair, trial.kin_axes) for pair in pairs)
 
     on_host = case.family == "host"
     moving = trial.traffic / arena.roofline.bandwidth()
@@ -79,11 +79,12 @@ def measure(arena: Arena, case: Case, trial: Trial) -> Row:
     )
 
 
-def _agrees(arena: Arena, result: Any, reference: Any) -> bool:
+def _agrees(arena: Arena, result: Any, reference: Any, kin_axes: tuple[int, ...]) -> bool:
     dtype = parse_dtype(result.dtype)
     result, reference = (arena.cast(x, DType.float64) for x in (result, reference))
     # A row's errors follow its own size: causal attention's first rows are far above the typical.
     squares = reference.reshape(reference.shape or 1) ** 2
-    typical = (squares.mean() + squares.mean(-1)[..., None]) ** 0.5
+    of_kin = squares.mean(kin_axes, keepdims=True) if kin_axes else 0
+    typical = (squares.mean() + squares.mean(-1)[..., None] + of_kin) ** 0.5
     allowed = _TOLERANCES[dtype.bits] * (abs(reference) + typical) if dtype.is_float else 0
     return result.shape == reference.shape and bool((abs(result - reference) <= allowed).all())

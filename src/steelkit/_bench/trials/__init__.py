@@ -18,6 +18,7 @@ class Trial(NamedTuple):
     flops: float = 0  # of matrix products
     convert: Callable[..., Sequence[Any]] = lambda *arrays: arrays  # the inputs, for steelkit
     timers: tuple[Timer, dict[str, Timer]] | None = None  # ours and the peers', if not the arena's
+    kin_axes: tuple[int, ...] = ()  # along which elements have like errors, though not like sizes
 
 
 def in_float64(arena: Arena, formula: Formula) -> Callable[..., Any]:

@@ -57,7 +57,7 @@ def test_unequal_depths(backend, rng, launched, depth, value_depth):
 
 @on("hopper")
 @pytest.mark.parametrize("name", ["ALiBi", "Softcap", "Relative position bias", "Packed documents"])
-@sweep(name=["ALiBi", "Relative position bias"])
+@sweep(name=["Relative position bias"])
 def test_functions_on_the_deepest_heads(backend, rng, launched, name):
     """They leave the fewest registers, and the least shared memory."""
     variant = variants.gallery(2, 4, 400)[name]

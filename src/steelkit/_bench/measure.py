@@ -17,9 +17,14 @@ _OURS = "steelkit"
 _CACHES_OF_INPUT = 3
 _MAX_INPUT_SETS = 128
 
-# Relative to an element's size plus the typical one's: two roundings to a half, or float32's
+# Relative to an element's size plus the typical one's: each rounding to a half, or float32's
 # rounding over sums of some thousands of terms.
-_TOLERANCES = {16: 2.0**-5, 32: 1e-4, 64: 1e-12}
+_TOLERANCES = {
+    DType.float16: 2**-6,
+    DType.bfloat16: 2**-6,
+    DType.float32: 1e-4,
+    DType.float64: 1e-12,
+}
 
 
 def measure(arena: Arena, case: Case, trial: Trial) -> Row:
@@ -30,7 +35,7 @@ def measure(arena: Arena, case: Case, trial: Trial) -> Row:
     results, is_right = flatten([result]), None
     if trial.reference:
         pairs = zip(results, flatten([trial.reference(*inputs[0])]), strict=True)
-        is_right = all(_agrees(arena, *pair, trial.kin_axes) for pair in pairs)
+        is_right = all(_agrees(arena, trial, *pair) for pair in pairs)
 
     on_host = case.family == "host"
     moving = trial.traffic / arena.roofline.bandwidth()
@@ -79,12 +84,13 @@ def measure(arena: Arena, case: Case, trial: Trial) -> Row:
     )
 
 
-def _agrees(arena: Arena, result: Any, reference: Any, kin_axes: tuple[int, ...]) -> bool:
+def _agrees(arena: Arena, trial: Trial, result: Any, reference: Any) -> bool:
     dtype = parse_dtype(result.dtype)
     result, reference = (arena.cast(x, DType.float64) for x in (result, reference))
     # A row's errors follow its own size: causal attention's first rows are far above the typical.
     squares = reference.reshape(reference.shape or 1) ** 2
-    of_kin = squares.mean(kin_axes, keepdims=True) if kin_axes else 0
+    of_kin = sum(squares.mean(axes, keepdims=True) for axes in trial.kin_axes)
     typical = (squares.mean() + squares.mean(-1)[..., None] + of_kin) ** 0.5
-    allowed = _TOLERANCES[dtype.bits] * (abs(reference) + typical) if dtype.is_float else 0
+    tolerance = _TOLERANCES.get(dtype, 0) * (trial.half_roundings if dtype.is_half else 1)
+    allowed = tolerance * (abs(reference) + typical)
     return result.shape == reference.shape and bool((abs(result - reference) <= allowed).all())

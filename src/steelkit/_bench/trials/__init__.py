@@ -18,7 +18,9 @@ class Trial(NamedTuple):
     flops: float = 0  # of matrix products
     convert: Callable[..., Sequence[Any]] = lambda *arrays: arrays  # the inputs, for steelkit
     timers: tuple[Timer, dict[str, Timer]] | None = None  # ours and the peers', if not the arena's
-    kin_axes: tuple[int, ...] = ()  # along which elements have like errors, though not like sizes
+    # Each names axes along which elements have errors of one size, whatever their own sizes.
+    kin_axes: tuple[tuple[int, ...], ...] = ()
+    half_roundings: int = 2  # on the way to an element, if the result is a half
 
 
 def in_float64(arena: Arena, formula: Formula) -> Callable[..., Any]:

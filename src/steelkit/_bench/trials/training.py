@@ -87,10 +87,13 @@ def _by_batch(answer: Formula) -> Formula:
 def _of_attention(arena: Arena, forward: Trial, answer: Formula, left_out: str | None) -> Trial:
     peers = {name: peer for name, peer in forward.peers.items() if name != left_out}
     trial = _both_passes(arena, forward, 3, _by_batch(answer), peers)
-    # Where one key has nearly all the weight, a row of dq cancels to far less than its terms. The
-    # other heads' rows at that position show the size of those.
+    # Where one key has nearly all the weight, a row of dq cancels to far less than its terms. Other
+    # rows at that position, or of that head, show the size of those.
     return trial._replace(
-        traffic=3 * forward.traffic, flops=_ATTENTION_WORK * forward.flops, kin_axes=(0, 1, 3)
+        traffic=3 * forward.traffic,
+        flops=_ATTENTION_WORK * forward.flops,
+        kin_axes=((0, 1, 3), (0, 2, 3)),
+        half_roundings=4,  # the result, the weights, the scores' gradient, and the gradient itself
     )
 
 

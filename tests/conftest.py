@@ -24,7 +24,7 @@ MARKERS = {
     "every_library": "also runs on PyTorch's CPU tensors by default",
     "gradients": "needs autograd, so runs on PyTorch's CPU tensors in place of NumPy's arrays",
     "large": "too much work for Triton's interpreter",
-    "sweep": "needs more kernel variants than a GPU compiles in reasonable time",
+    "sweep": "needs more kernel variants than compile for a GPU in reasonable time",
 }
 
 hypothesis.settings.register_profile("steelkit", derandomize=True, database=None, deadline=None)
@@ -38,7 +38,7 @@ def pytest_addoption(parser):
         choices=list(BACKENDS),
         help="run only the tests of the backend fixture, on this back end; may be repeated",
     )
-    parser.addoption("--sweep", action="store_true", help="run tests marked sweep on a GPU too")
+    parser.addoption("--sweep", action="store_true", help="run all the tests marked sweep")
 
 
 def pytest_configure(config):
@@ -81,7 +81,8 @@ def pytest_collection_modifyitems(config, items):
 
     def is_wanted(item):
         if "backend" not in getattr(item, "fixturenames", ()):
-            return not config.getoption("backend")
+            is_left_out = item.get_closest_marker("sweep") and not config.getoption("sweep")
+            return not config.getoption("backend") and not is_left_out
         left_out = set(BACKENDS[item.callspec.params["backend"]].left_out)
         if config.getoption("sweep"):
             left_out.discard("sweep")

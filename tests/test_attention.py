@@ -95,7 +95,7 @@ def test_mixed_dtypes(backend, rng, queries, keys, dtypes):
         (576, 512, np.float16),
         (7, 576, np.float32),
         *(pytest.param(d, w, np.float32, marks=sweep) for d, w in [(17, 3), (192, 128), (575, 65)]),
-        pytest.param(576, 576, np.float64, marks=sweep),
+        pytest.param(576, 576, np.float64, marks=[sweep, large]),
     ],
 )
 @sweep(depth=[7, 256])

@@ -97,17 +97,21 @@ TENSOR_CORES = {
     "attention-float32": lambda: self_attention(f32(1, 8, 1024, 128)),
     "attention-deep": lambda: decode(f64(1, 8, 40, 576), f32(1, 1, 200, 576), mask=flags(200)),
 }
-# The RTX 4090 has the A100's instructions and less shared memory, so the A100 takes only a sample.
-ON_A100 = ("gemm", "gemm-odd", "gemm-float64", "masked", "causal")
+# The rest are left to --sweep. The RTX 4090 has the A100's instructions and less shared memory.
+ON_A100 = ("sum-ragged", "softmax", "scan-rows", "gemv", "gemm", "gemm-odd", "masked", "causal")
+SLOWEST = ("window", "bias", "attention-float32")
+
+
+def case(name, gpu, suffix):
+    is_left_out = name in SLOWEST or (gpu is A100 and name not in ON_A100)
+    marks = [pytest.mark.sweep] * is_left_out
+    return pytest.param((STREAMING | TENSOR_CORES)[name], gpu, id=f"{name}-{suffix}", marks=marks)
+
+
 CASES = [
-    *(pytest.param(call, A100, id=f"{name}-A100") for name, call in STREAMING.items()),
-    *(pytest.param(call, H100, id=f"{name}-H100") for name, call in STREAMING.items()),
-    *(
-        pytest.param(call, gpu, id=f"{name}-sm_{gpu.capability}")
-        for name, call in TENSOR_CORES.items()
-        for gpu in (A100, RTX_4090, H100)
-        if gpu is not A100 or name in ON_A100
-    ),
+    *(case(name, A100, "A100") for name in STREAMING),
+    *(case(name, H100, "H100") for name in STREAMING),
+    *(case(x, gpu, f"sm_{gpu.capability}") for x in TENSOR_CORES for gpu in (A100, RTX_4090, H100)),
     *(
         pytest.param(TENSOR_CORES[name], replace(H100, has_gluon=False), id=f"{name}-no-gluon")
         for name in ("gemm", "masked", "causal")

@@ -23,8 +23,8 @@ def pullback_of(call: Call, wanted: tuple[int, ...]) -> "Pullback":
     """For a call on plain arrays that no framework is watching, and the places of some of them."""
     inputs = call.inputs
     key = signature((call.state, call.options, len(call.arrays), wanted), inputs)
-    if key in _pullbacks:
-        return _pullbacks[key]
+    if known := _pullbacks.get(key):
+        return known
     with errors_of(call.name):
         library, _ = common_place(inputs)
         pullback = Pullback(call.with_inputs(describe_all(inputs, library)), library, wanted)

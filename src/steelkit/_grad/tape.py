@@ -143,11 +143,8 @@ class Tape:
                 assignments.append((stored[gradient], gradient))
         write(self.draft, assignments)
         for view, gradient in sums:
-            is_stored = gradient in stored and stored[gradient].dtype in (
-                view.dtype,
-                gradient.dtype,
-            )
-            terms = read(stored[gradient]) if is_stored else gradient
+            copy = stored.get(gradient)  # which saves computing it again, if it is precise enough
+            terms = read(copy) if copy and copy.dtype in (view.dtype, gradient.dtype) else gradient
             write_sum(self.draft, self._distinct_target(view), terms)
 
     def _at_hand(self, view: View, gradient: Expression) -> View | None:

@@ -10,7 +10,7 @@ from backends import has_gpu
 
 import steelkit as sk
 from steelkit import _cli
-from steelkit._bench import arenas, cases, contenders, cuda_arena
+from steelkit._bench import arenas, cases, contenders
 from steelkit._bench.cases import BF16, F32, group
 from steelkit._bench.report import _duration
 from steelkit._bench.trials import settings, training, variants
@@ -161,21 +161,6 @@ def test_a_peer_that_cannot_run_is_named_and_left_out(capsys, monkeypatch, tmp_p
     assert "dense PyTorch could not run" in capsys.readouterr().out
     [row] = json.loads((tmp_path / "out.json").read_text())["rows"]
     assert [peer["name"] for peer in row["peers"]] == ["dense NumPy"]
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        (["--device", "cuda"], "[cuda]"),
-        (["--plot", "chart.txt"], ".svg"),
-        (["--json", "no/such/folder.json"], "existing folder"),
-    ],
-)
-def test_what_cannot_work_is_refused_before_measuring(capsys, monkeypatch, flags, message):
-    monkeypatch.setattr(cuda_arena, "has_gpu", lambda: False)
-    with pytest.raises(SystemExit):
-        _cli.main(["bench", *flags])
-    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

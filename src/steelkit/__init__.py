@@ -7,6 +7,8 @@ from steelkit._api.reductions import all, any, logsumexp, max, min, prod, reduce
 from steelkit._api.runtime import get_num_threads, op, set_num_threads
 from steelkit._api.scans import cummax, cummin, cumprod, cumsum, logcumsumexp, scan
 
+__version__ = "0.1.0"
+
 __all__ = [
     "addmm",
     "all",

@@ -1,10 +1,12 @@
 """The `steelkit` command."""
 
 import argparse
-import importlib.util
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+
+from steelkit import __version__, _cache, _info, _threads
+from steelkit._extras import require
 
 FAMILIES = ("gemm", "masked", "attention", "scan", "reduce", "training", "host")
 
@@ -15,19 +17,33 @@ _CHART_SUFFIXES = (".svg", ".png", ".pdf")
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
-    needed = ["rich", "threadpoolctl", *(["matplotlib"] if options.plot else [])]
-    if not all(map(importlib.util.find_spec, needed)):
-        parser.error('bench needs an extra; in the checkout, run: pip install ".[bench]"')
+    try:
+        _threads.count()  # which checks STEELKIT_NUM_THREADS
+        if options.run is _bench:
+            _prepare_bench(options)
+    except (ModuleNotFoundError, ValueError) as error:
+        parser.error(str(error))
+    status: int = options.run(options)
+    return status
+
+
+def _prepare_bench(options: argparse.Namespace) -> None:
+    """Choose the device. What cannot work is refused now, and not after minutes of measuring."""
+    if options.plot:
+        require("bench", "matplotlib")
+    if options.device == "cuda":
+        require("cuda", "torch", "triton")
+    if options.device != "cpu":
+        obstacle = _info.why_no_gpus() or _info.gpus()[0].obstacle
+        if obstacle and options.device == "cuda":
+            raise ValueError(f"--device cuda: {obstacle}")
+        options.device = "cpu" if obstacle else "cuda"
+
+
+def _bench(options: argparse.Namespace) -> int:
     from steelkit._bench import run
-    from steelkit._bench.cuda_arena import has_gpu
 
-    if options.device == "cuda" and not has_gpu():
-        parser.error('--device cuda needs an NVIDIA GPU and the extra: pip install ".[cuda]"')
-    if options.plot and options.plot.suffix.lower() not in _CHART_SUFFIXES:
-        parser.error(f"--plot takes a file that ends in one of {', '.join(_CHART_SUFFIXES)}")
-
-    device = options.device or ("cuda" if has_gpu() else "cpu")
-    report = run(device, options.family or FAMILIES, options.quick)
+    report = run(options.device, options.family or FAMILIES, options.quick)
     if options.json == _STANDARD_OUTPUT:
         print(report.to_json(), end="")
     else:
@@ -41,31 +57,65 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 1 if any(row.is_right is False for row in report.rows) else 0
 
 
+def _print_info(options: argparse.Namespace) -> int:
+    for label, value in _info.facts():
+        print(f"{label:16}{value}")
+    return 0
+
+
+def _clear_cache(options: argparse.Namespace) -> int:
+    try:
+        removed = _cache.clear()
+    except OSError as error:
+        print(f"steelkit: cannot remove {error.filename}: {error.strerror}", file=sys.stderr)
+        return 1
+    print(f"Removed {_info.amount(removed)}, from {_cache.directory()}")
+    if note := _info.note_on_tritons_cache():
+        print(note)
+    return 0
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="steelkit")
+    parser.add_argument("--version", action="version", version=f"steelkit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
+
     summary = "check the kernels against float64, and time them beside the installed peers"
     bench = commands.add_parser("bench", help=summary, description=summary)
+    bench.set_defaults(run=_bench)
     bench.add_argument("--quick", action="store_true", help="a few cases, in under a minute")
     bench.add_argument("--device", choices=("cpu", "cuda"), help="by default, the best present")
     bench.add_argument("--family", choices=FAMILIES, action="append", help="may be repeated")
-    for flag, default, meaning in (
+    for flag, default, kind, meaning in (
         (
             "--json",
             _STANDARD_OUTPUT,
+            _new_file,
             "save the results; with no FILE, print them in place of the table",
         ),
-        ("--plot", Path("bench.svg"), "draw a chart; with no FILE, in bench.svg"),
+        ("--plot", Path("bench.svg"), _new_chart, "draw a chart; with no FILE, in bench.svg"),
     ):
-        bench.add_argument(
-            flag, nargs="?", const=default, type=_new_file, metavar="FILE", help=meaning
-        )
+        bench.add_argument(flag, nargs="?", const=default, type=kind, metavar="FILE", help=meaning)
+
+    summary = "show the devices, the kernels that each gets, the versions and the cache"
+    commands.add_parser("info", help=summary, description=summary).set_defaults(run=_print_info)
+
+    summary = "remove the kernels that are cached on disk, and no other file"
+    cache = commands.add_parser("cache", help=f"`cache clear`: {summary}", description=summary)
+    cache.set_defaults(run=_clear_cache)
+    cache.add_argument("action", choices=("clear",))
     return parser
 
 
 def _new_file(text: str) -> Path:
-    """Checked now, and not after minutes of measuring."""
     path = Path(text)
     if path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"{text} is not a file in an existing folder")
+    return path
+
+
+def _new_chart(text: str) -> Path:
+    path = _new_file(text)
+    if path.suffix.lower() not in _CHART_SUFFIXES:
+        raise argparse.ArgumentTypeError(f"{text} must end in one of {', '.join(_CHART_SUFFIXES)}")
     return path

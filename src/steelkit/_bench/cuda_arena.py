@@ -13,12 +13,6 @@ from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
 
 
-def has_gpu() -> bool:
-    if not (is_installed("torch") and is_installed("triton")):
-        return False
-    return bool(importlib.import_module("torch").cuda.is_available())
-
-
 class CudaArena(Arena):
     _FULL_ROUNDS = 11  # the clock swings by several percent under the power limit
     PEAK_SIDE = 8192

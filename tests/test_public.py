@@ -2,7 +2,9 @@
 
 import doctest
 import inspect
+import operator
 import pkgutil
+import typing
 
 import numpy as np
 import pytest
@@ -46,6 +48,10 @@ def public(names):
     return {name for name in names if not name.startswith("_")}
 
 
+def parameters_of(function):
+    return inspect.signature(function).parameters
+
+
 def test_nothing_else_is_public():
     assert public(dir(sk)) == set(sk.__all__) == {*FUNCTIONS, "math"}
     assert public(dir(sk.math)) == set(sk.math.__all__) == MATH
@@ -54,21 +60,26 @@ def test_nothing_else_is_public():
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_signatures(name):
-    parameters = inspect.signature(getattr(sk, name)).parameters.values()
+    parameters = parameters_of(getattr(sk, name)).values()
     bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
     assert str(bare) == f"({FUNCTIONS[name]})"
 
 
-def test_every_function_is_documented_under_its_own_name():
-    for module, names in [(sk, FUNCTIONS), (sk.math, MATH)]:
-        for name in names:
-            assert getattr(module, name).__name__ == name
-            assert getattr(module, name).__doc__
+@pytest.mark.parametrize("path", [*FUNCTIONS, *(f"math.{name}" for name in sorted(MATH))])
+def test_every_function_has_types_and_an_example_that_runs(path):
+    function = operator.attrgetter(path)(sk)
+    assert function.__name__ == path.removeprefix("math.")
+    assert typing.get_type_hints(function).keys() == {*parameters_of(function), "return"}
+    [example] = doctest.DocTestFinder().find(function, globs={"sk": sk, "np": np})
+    assert any(f"sk.{path}(" in line.source for line in example.examples)
+    assert doctest.DocTestRunner().run(example).failed == 0
 
 
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS if "threads" not in name])
-def test_docstring_examples(name):
-    [example] = doctest.DocTestFinder().find(getattr(sk, name), globs={"sk": sk, "np": np})
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted > 0
-    assert failed == 0
+@pytest.mark.parametrize("function", [sk.reduce, sk.scan, sk.scaled_dot_product_attention])
+def test_overloads_take_every_keyword(function):
+    overloads = typing.get_overloads(function)
+    assert overloads
+    for overload in overloads:
+        [options] = typing.get_args(overload.__annotations__["options"])
+        names = {*parameters_of(overload), *options.__annotations__} - {"options"}
+        assert names == parameters_of(function).keys()

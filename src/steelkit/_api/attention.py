@@ -1,27 +1,55 @@
 """Fused attention."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
-from steelkit._arrays.library import Array
+from steelkit._api.hints import ArrayLike, Function, Kind
 from steelkit._ops.attention import attention
 
+Mask: TypeAlias = Literal["causal"] | ArrayLike[Any] | Function
 
+
+class _Options(TypedDict, total=False):
+    scale: float | None
+    mask: Mask | None
+    window_size: int
+    sinks: ArrayLike[Any] | None
+    query_offset: int | None
+    score_mod: Function | None
+    operands: Sequence[Any]
+    force_fused: bool
+
+
+@overload
 def scaled_dot_product_attention(
-    q: Array,
-    k: Array,
-    v: Array,
+    q: ArrayLike[Kind], k: ArrayLike[Kind], v: ArrayLike[Kind],
+    *, return_lse: Literal[False] = False, **options: Unpack[_Options],
+) -> Kind: ...  # fmt: skip
+@overload
+def scaled_dot_product_attention(
+    q: ArrayLike[Kind], k: ArrayLike[Kind], v: ArrayLike[Kind],
+    *, return_lse: Literal[True], **options: Unpack[_Options],
+) -> tuple[Kind, Kind]: ...  # fmt: skip
+@overload
+def scaled_dot_product_attention(
+    q: ArrayLike[Kind], k: ArrayLike[Kind], v: ArrayLike[Kind],
+    *, return_lse: bool, **options: Unpack[_Options],
+) -> Kind | tuple[Kind, Kind]: ...  # fmt: skip
+def scaled_dot_product_attention(
+    q: ArrayLike[Kind],
+    k: ArrayLike[Kind],
+    v: ArrayLike[Kind],
     *,
     scale: float | None = None,
-    mask: Array | str | Callable[..., Any] | None = None,
+    mask: Mask | None = None,
     window_size: int = -1,
-    sinks: Array | None = None,
+    sinks: ArrayLike[Any] | None = None,
     query_offset: int | None = None,
-    score_mod: Callable[..., Any] | None = None,
+    score_mod: Function | None = None,
     operands: Sequence[Any] = (),
     return_lse: bool = False,
     force_fused: bool = False,
-) -> Array:
+) -> Any:
     """`softmax(scale * q @ k.T) @ v`, without ever storing the scores.
 
     q is (B, H, Lq, D), k is (B, Hkv, Lk, D) and v is (B, Hkv, Lk, Dv); H is a multiple of Hkv.

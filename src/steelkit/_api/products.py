@@ -1,23 +1,23 @@
 """Matrix products."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any
 
-from steelkit._arrays.library import Array
+from steelkit._api.hints import ArrayLike, DTypeLike, Function, Kind, Out, Precision
 from steelkit._ops import products
 
 
 def matmul(
-    a: Array,
-    b: Array,
+    a: ArrayLike[Kind],
+    b: ArrayLike[Kind],
     /,
     *,
-    epilogue: Callable[..., Any] | None = None,
+    epilogue: Function | None = None,
     operands: Sequence[Any] = (),
-    precision: Literal["full", "tf32"] = "full",
-    dtype: Any = None,
-    out: Array | None = None,
-) -> Array:
+    precision: Precision = "full",
+    dtype: DTypeLike = None,
+    out: Out[Kind] | None = None,
+) -> Kind:
     """`a @ b`, with NumPy's rules for batches and vectors, and an optional fused epilogue.
 
     `epilogue(product, *operands)` maps each element before it is rounded and stored. Operands are
@@ -31,17 +31,17 @@ def matmul(
 
 
 def addmm(
-    c: Array,
-    a: Array,
-    b: Array,
+    c: ArrayLike[Kind],
+    a: ArrayLike[Kind],
+    b: ArrayLike[Kind],
     /,
     alpha: float = 1.0,
     beta: float = 1.0,
     *,
-    precision: Literal["full", "tf32"] = "full",
-    dtype: Any = None,
-    out: Array | None = None,
-) -> Array:
+    precision: Precision = "full",
+    dtype: DTypeLike = None,
+    out: Out[Kind] | None = None,
+) -> Kind:
     """`alpha * (a @ b) + beta * c`. `c` broadcasts to the product, and is not read if `beta` is 0.
 
     >>> sk.addmm([10.0, 20.0], np.eye(2), [1.0, 2.0], alpha=2)
@@ -51,20 +51,20 @@ def addmm(
 
 
 def block_masked_mm(
-    a: Array,
-    b: Array,
+    a: ArrayLike[Kind],
+    b: ArrayLike[Kind],
     /,
     block_size: int = 64,
-    mask_out: Array | None = None,
-    mask_lhs: Array | None = None,
-    mask_rhs: Array | None = None,
+    mask_out: ArrayLike[Kind] | None = None,
+    mask_lhs: ArrayLike[Kind] | None = None,
+    mask_rhs: ArrayLike[Kind] | None = None,
     *,
-    epilogue: Callable[..., Any] | None = None,
+    epilogue: Function | None = None,
     operands: Sequence[Any] = (),
-    precision: Literal["full", "tf32"] = "full",
-    dtype: Any = None,
-    out: Array | None = None,
-) -> Array:
+    precision: Precision = "full",
+    dtype: DTypeLike = None,
+    out: Out[Kind] | None = None,
+) -> Kind:
     """`matmul` with square blocks of `a`, `b` and the product masked, before the epilogue.
 
     `block_size` is 32, 64 or 128, and a mask has a value for each block, partial ones included.

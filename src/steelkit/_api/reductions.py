@@ -1,23 +1,32 @@
 """Reductions. `axis` is an axis, a tuple or list of them, or None for all."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypedDict, Unpack, overload
 
-from steelkit._arrays.library import Array
+from steelkit._api.hints import (
+    ArrayLike,
+    ArrayLikes,
+    Axes,
+    DTypeLike,
+    Function,
+    GivesTuple,
+    GivesValue,
+    Identity,
+    Kind,
+    Number,
+    Out,
+)
 from steelkit._ops import monoids, reductions
-
-Axes: TypeAlias = int | Sequence[int] | None
 
 
 def sum(
-    a: Array,
+    a: ArrayLike[Kind],
     /,
     axis: Axes = None,
     keepdims: bool = False,
     *,
-    dtype: Any = None,
-    out: Array | None = None,
-) -> Array:
+    dtype: DTypeLike = None,
+    out: Out[Kind] | None = None,
+) -> Kind:
     """The sum. Floats are added pairwise, and halves in float32. `dtype` casts the input first.
 
     >>> sk.sum([[1, 2], [3, 4]], axis=0)
@@ -27,14 +36,14 @@ def sum(
 
 
 def prod(
-    a: Array,
+    a: ArrayLike[Kind],
     /,
     axis: Axes = None,
     keepdims: bool = False,
     *,
-    dtype: Any = None,
-    out: Array | None = None,
-) -> Array:
+    dtype: DTypeLike = None,
+    out: Out[Kind] | None = None,
+) -> Kind:
     """The product. `dtype` casts the input first.
 
     >>> sk.prod([[1, 2], [3, 4]], axis=0)
@@ -44,8 +53,13 @@ def prod(
 
 
 def min(
-    a: Array, /, axis: Axes = None, keepdims: bool = False, *, out: Array | None = None
-) -> Array:
+    a: ArrayLike[Kind],
+    /,
+    axis: Axes = None,
+    keepdims: bool = False,
+    *,
+    out: Out[Kind] | None = None,
+) -> Kind:
     """The least element, or NaN if there is one. An empty axis is an error.
 
     >>> sk.min([[1, 2], [3, 0]], axis=1)
@@ -55,8 +69,13 @@ def min(
 
 
 def max(
-    a: Array, /, axis: Axes = None, keepdims: bool = False, *, out: Array | None = None
-) -> Array:
+    a: ArrayLike[Kind],
+    /,
+    axis: Axes = None,
+    keepdims: bool = False,
+    *,
+    out: Out[Kind] | None = None,
+) -> Kind:
     """The greatest element, or NaN if there is one. An empty axis is an error.
 
     >>> sk.max([[1, 2], [3, 0]], axis=1)
@@ -66,8 +85,13 @@ def max(
 
 
 def all(
-    a: Array, /, axis: Axes = None, keepdims: bool = False, *, out: Array | None = None
-) -> Array:
+    a: ArrayLike[Kind],
+    /,
+    axis: Axes = None,
+    keepdims: bool = False,
+    *,
+    out: Out[Kind] | None = None,
+) -> Kind:
     """Whether every element is nonzero. NaN is.
 
     >>> sk.all([[1, 2], [3, 0]], axis=1)
@@ -77,8 +101,13 @@ def all(
 
 
 def any(
-    a: Array, /, axis: Axes = None, keepdims: bool = False, *, out: Array | None = None
-) -> Array:
+    a: ArrayLike[Kind],
+    /,
+    axis: Axes = None,
+    keepdims: bool = False,
+    *,
+    out: Out[Kind] | None = None,
+) -> Kind:
     """Whether any element is nonzero. NaN is.
 
     >>> sk.any([[0, 0], [3, 0]], axis=1)
@@ -88,8 +117,13 @@ def any(
 
 
 def logsumexp(
-    a: Array, /, axis: Axes = None, keepdims: bool = False, *, out: Array | None = None
-) -> Array:
+    a: ArrayLike[Kind],
+    /,
+    axis: Axes = None,
+    keepdims: bool = False,
+    *,
+    out: Out[Kind] | None = None,
+) -> Kind:
     """`log(sum(exp(a)))`, in one pass and without overflow.
 
     >>> sk.logsumexp([1000.0, -np.inf])
@@ -99,8 +133,8 @@ def logsumexp(
 
 
 def softmax(
-    a: Array, /, axis: Axes = None, *, precise: bool = False, out: Array | None = None
-) -> Array:
+    a: ArrayLike[Kind], /, axis: Axes = None, *, precise: bool = False, out: Out[Kind] | None = None
+) -> Kind:
     """`exp(a) / sum(exp(a))`, without overflow.
 
     `precise` is accepted for MLX's sake: the work is always done in float32 or wider.
@@ -111,16 +145,42 @@ def softmax(
     return reductions.softmax(a, axis, out)
 
 
+class _Options(TypedDict, total=False):
+    prologue: Function | None
+    dtype: DTypeLike
+
+
+# The result has the structure of what `epilogue` gives, or else of `identity`.
+@overload
 def reduce(
-    combine: Callable[..., Any],
-    xs: Any,
-    identity: Any,
+    combine: Function, xs: ArrayLikes[Kind], identity: Number, axis: Axes = None,
+    keepdims: bool = False, *, epilogue: None = None, **options: Unpack[_Options],
+) -> Kind: ...  # fmt: skip
+@overload
+def reduce(
+    combine: Function, xs: ArrayLikes[Kind], identity: tuple[Number, ...], axis: Axes = None,
+    keepdims: bool = False, *, epilogue: None = None, **options: Unpack[_Options],
+) -> tuple[Kind, ...]: ...  # fmt: skip
+@overload
+def reduce(
+    combine: Function, xs: ArrayLikes[Kind], identity: Identity, axis: Axes = None,
+    keepdims: bool = False, *, epilogue: GivesValue, **options: Unpack[_Options],
+) -> Kind: ...  # fmt: skip
+@overload
+def reduce(
+    combine: Function, xs: ArrayLikes[Kind], identity: Identity, axis: Axes = None,
+    keepdims: bool = False, *, epilogue: GivesTuple, **options: Unpack[_Options],
+) -> tuple[Kind, ...]: ...  # fmt: skip
+def reduce(
+    combine: Function,
+    xs: ArrayLikes[Kind],
+    identity: Identity,
     axis: Axes = None,
     keepdims: bool = False,
     *,
-    prologue: Callable[..., Any] | None = None,
-    epilogue: Callable[..., Any] | None = None,
-    dtype: Any = None,
+    prologue: Function | None = None,
+    epilogue: Function | None = None,
+    dtype: DTypeLike = None,
 ) -> Any:
     """Reduce with your own operator, which must be associative and commutative.
 

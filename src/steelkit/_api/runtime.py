@@ -1,15 +1,18 @@
 """User functions and threads."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import ParamSpec, TypeVar, cast
 
 from steelkit import _threads
 from steelkit._expr.trace import Op
 from steelkit._stand_ins import has_stand_in
 
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
 
 @has_stand_in
-def op(function: Callable[..., Any]) -> Callable[..., Any]:
+def op(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """`function`, to be traced only at its first use. That freezes the values it captured.
 
     A plain function is traced at every call, which takes a few microseconds for each operation.
@@ -20,14 +23,25 @@ def op(function: Callable[..., Any]) -> Callable[..., Any]:
     """
     if not callable(function):
         raise TypeError(f"op: expected a function, got {type(function).__name__}")
-    return Op(function)
+    return cast("Callable[Parameters, Result]", Op(function))
 
 
 def set_num_threads(n: int) -> None:
-    """Let CPU kernels use `n` threads, the caller's included. Results do not depend on it."""
+    """Let CPU kernels use `n` threads, the caller's included. Results do not depend on it.
+
+    >>> before = sk.get_num_threads()
+    >>> sk.set_num_threads(1)
+    >>> sk.get_num_threads()
+    1
+    >>> sk.set_num_threads(before)
+    """
     _threads.set_count(n)
 
 
 def get_num_threads() -> int:
-    """How many threads CPU kernels use: by default, as many as this process has cores for."""
+    """How many threads CPU kernels use: by default, as many as this process has cores for.
+
+    >>> sk.get_num_threads() >= 1
+    True
+    """
     return _threads.count()

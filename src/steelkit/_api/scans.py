@@ -4,23 +4,33 @@
 a result leaves out its own element, so the first is the operator's identity.
 """
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
-from steelkit._arrays.library import Array
+from steelkit._api.hints import (
+    ArrayLike,
+    ArrayLikes,
+    DTypeLike,
+    Function,
+    GivesTuple,
+    GivesValue,
+    Identity,
+    Kind,
+    Number,
+    Out,
+)
 from steelkit._ops import monoids, scans
 
 
 def cumsum(
-    a: Array,
+    a: ArrayLike[Kind],
     /,
     axis: int | None = None,
     *,
     reverse: bool = False,
     inclusive: bool = True,
-    dtype: Any = None,
-    out: Array | None = None,
-) -> Array:
+    dtype: DTypeLike = None,
+    out: Out[Kind] | None = None,
+) -> Kind:
     """The running sum, with halves added in float32. `dtype` casts the input first.
 
     >>> sk.cumsum([1, 2, 3], inclusive=False)
@@ -30,15 +40,15 @@ def cumsum(
 
 
 def cumprod(
-    a: Array,
+    a: ArrayLike[Kind],
     /,
     axis: int | None = None,
     *,
     reverse: bool = False,
     inclusive: bool = True,
-    dtype: Any = None,
-    out: Array | None = None,
-) -> Array:
+    dtype: DTypeLike = None,
+    out: Out[Kind] | None = None,
+) -> Kind:
     """The running product. `dtype` casts the input first.
 
     >>> sk.cumprod([2, 3, 4], reverse=True)
@@ -48,14 +58,14 @@ def cumprod(
 
 
 def cummin(
-    a: Array,
+    a: ArrayLike[Kind],
     /,
     axis: int | None = None,
     *,
     reverse: bool = False,
     inclusive: bool = True,
-    out: Array | None = None,
-) -> Array:
+    out: Out[Kind] | None = None,
+) -> Kind:
     """The running minimum. A NaN persists.
 
     >>> sk.cummin([2, 3, 1])
@@ -65,14 +75,14 @@ def cummin(
 
 
 def cummax(
-    a: Array,
+    a: ArrayLike[Kind],
     /,
     axis: int | None = None,
     *,
     reverse: bool = False,
     inclusive: bool = True,
-    out: Array | None = None,
-) -> Array:
+    out: Out[Kind] | None = None,
+) -> Kind:
     """The running maximum. A NaN persists.
 
     >>> sk.cummax([2, 1, 3])
@@ -82,14 +92,14 @@ def cummax(
 
 
 def logcumsumexp(
-    a: Array,
+    a: ArrayLike[Kind],
     /,
     axis: int | None = None,
     *,
     reverse: bool = False,
     inclusive: bool = True,
-    out: Array | None = None,
-) -> Array:
+    out: Out[Kind] | None = None,
+) -> Kind:
     """`log(cumsum(exp(a)))`, without overflow.
 
     >>> sk.logcumsumexp([-np.inf, 1000.0])
@@ -100,18 +110,47 @@ def logcumsumexp(
     )
 
 
+class _Options(TypedDict, total=False):
+    reverse: bool
+    inclusive: bool
+    initial: ArrayLikes[Any] | None
+    prologue: Function | None
+    dtype: DTypeLike
+
+
+# The result has the structure of what `epilogue` gives, or else of `identity`.
+@overload
 def scan(
-    combine: Callable[..., Any],
-    xs: Any,
-    identity: Any,
+    combine: Function, xs: ArrayLikes[Kind], identity: Number, axis: int | None,
+    *, epilogue: None = None, **options: Unpack[_Options],
+) -> Kind: ...  # fmt: skip
+@overload
+def scan(
+    combine: Function, xs: ArrayLikes[Kind], identity: tuple[Number, ...], axis: int | None,
+    *, epilogue: None = None, **options: Unpack[_Options],
+) -> tuple[Kind, ...]: ...  # fmt: skip
+@overload
+def scan(
+    combine: Function, xs: ArrayLikes[Kind], identity: Identity, axis: int | None,
+    *, epilogue: GivesValue, **options: Unpack[_Options],
+) -> Kind: ...  # fmt: skip
+@overload
+def scan(
+    combine: Function, xs: ArrayLikes[Kind], identity: Identity, axis: int | None,
+    *, epilogue: GivesTuple, **options: Unpack[_Options],
+) -> tuple[Kind, ...]: ...  # fmt: skip
+def scan(
+    combine: Function,
+    xs: ArrayLikes[Kind],
+    identity: Identity,
     axis: int | None,
     *,
     reverse: bool = False,
     inclusive: bool = True,
-    initial: Any = None,
-    prologue: Callable[..., Any] | None = None,
-    epilogue: Callable[..., Any] | None = None,
-    dtype: Any = None,
+    initial: ArrayLikes[Any] | None = None,
+    prologue: Function | None = None,
+    epilogue: Function | None = None,
+    dtype: DTypeLike = None,
 ) -> Any:
     """Scan with your own operator. `combine(earlier, later)` must be associative.
 

@@ -82,7 +82,7 @@ def documents(mean_length: int) -> Variant:
 
 
 def _ours(variant: Variant) -> Callable[..., Any]:
-    mask = "causal" if variant.is_band else variant.mask
+    mask: Any = "causal" if variant.is_band else variant.mask
     score_mod = variant.score_mod and functools.partial(variant.score_mod, sk.math)
     return lambda q, k, v, *operands: sk.scaled_dot_product_attention(
         q, k, v, mask=mask, score_mod=score_mod, operands=operands

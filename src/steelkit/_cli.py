@@ -58,8 +58,7 @@ def _bench(options: argparse.Namespace) -> int:
 
 
 def _print_info(options: argparse.Namespace) -> int:
-    for label, value in _info.facts():
-        print(f"{label:16}{value}")
+    print("".join(f"{label:16}{value}\n" for label, value in _info.facts()), end="")
     return 0
 
 

@@ -15,6 +15,18 @@ def test_a_lazily_negated_tensor():
     assert sk.cumsum(torch.ones(2), out=negated).tolist() == [1, 2]
 
 
+def test_flushing_subnormals_on_one_thread_changes_no_result():
+    x = torch.full((4, 1 << 16), 1e-42)
+    want = 4 * x[0]
+    assert torch.set_flush_denormal(True)
+    try:
+        got = sk.sum(x, 0)
+        assert not (x[0, :4] + x[0, :4]).view(torch.int32).any()  # the caller's mode is back
+    finally:
+        torch.set_flush_denormal(False)
+    assert torch.equal(got, want)
+
+
 def test_inference_mode():
     with torch.inference_mode():
         x = torch.ones(3)

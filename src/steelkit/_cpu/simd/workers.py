@@ -14,6 +14,7 @@ import struct
 from collections.abc import Callable
 
 from steelkit._cpu.simd.control import loop, loop_while, when
+from steelkit._cpu.simd.float_mode import default_float_mode
 from steelkit._cpu.simd.function import current
 from steelkit._cpu.simd.memory import Pointer
 from steelkit._cpu.simd.routines import call_address, words_at
@@ -159,7 +160,8 @@ def work_in_pool(pool: Value, seat: Value) -> None:
 
 def run_items(job: Value, slots: Value, first: Index, stop: Value, scratch: Value) -> None:
     kernel = words_at(job)[Job.KERNEL].load()
-    call_address(kernel, job + 8 * Job.WORDS, slots, first, stop, scratch)
+    with default_float_mode():
+        call_address(kernel, job + 8 * Job.WORDS, slots, first, stop, scratch)
 
 
 def _spin(condition: Callable[[], Value], limit: int) -> Value:

@@ -26,31 +26,33 @@ def has_gpu():
 
 def poison_allocations(monkeypatch):
     """Fill new results with POISON, lest recycled memory hide an element that is never written."""
-
-    def patch(library, fill):
-        original = library.allocator
-
-        def allocator(*arguments):
-            allocate = original(*arguments)
-
-            def allocate_poisoned():
-                array = allocate()
-                fill(array.reshape(-1))
-                return array
-
-            return allocate_poisoned
-
-        monkeypatch.setattr(library, "allocator", allocator)
-
-    patch(NumPyLibrary, lambda flat: flat.view(np.uint8).fill(POISON))
-    patch(TorchLibrary, lambda flat: flat.numel() and flat.view(torch.uint8).fill_(POISON))
+    poison_allocations_of(monkeypatch, NumPyLibrary, lambda array: array.reshape(-1))
+    poison_allocations_of(monkeypatch, TorchLibrary, lambda array: array.reshape(-1), torch.uint8)
     monkeypatch.setattr(program, "_programs", _poisoning_programs)
+
+
+def poison_allocations_of(monkeypatch, library, flat_view, byte=np.uint8):
+    original = library.allocator
+
+    def allocator(*arguments):
+        allocate = original(*arguments)
+
+        def allocate_poisoned():
+            array = allocate()
+            if 0 not in array.shape:
+                flat_view(array).view(byte)[...] = POISON
+            return array
+
+        return allocate_poisoned
+
+    monkeypatch.setattr(library, "allocator", allocator)
 
 
 class NumPyBackend:
     library = "numpy"
     left_out = ("gradients",)  # the markers of tests that this back end does not run
     uses_triton = False
+    takes_out = True
 
     def __init__(self, name):
         self.name = name
@@ -67,11 +69,13 @@ class NumPyBackend:
         Layouts, the memory around each array, and overlaps are all carried over. The call must
         give arrays of this back end, and must write nothing but `out`: if it raises, not even that.
         """
+        if keywords.get("out") is not None and not self.takes_out:
+            pytest.skip("these arrays cannot be out")
         memory = _Memory(self)
         placed = {name: _map_arrays(memory.place, value) for name, value in keywords.items()}
         try:
             result = function(*_map_arrays(memory.place, arguments), **placed)
-            values = tuple(map(self.numpy, _flatten([result])))
+            values = tuple(map(self.numpy, flatten([result])))
             if keywords.get("out") is not None:
                 assert result is placed["out"]
                 memory.expect(keywords["out"], *values)
@@ -94,11 +98,15 @@ class NumPyBackend:
         total = self.array(np.ones(1, first)) + self.array(np.ones(1, second))
         return self.numpy(total).dtype
 
-    def sum_dtype(self, dtype):
-        return np.ones(1, dtype).sum().dtype
+    def total_dtype(self, name, dtype):
+        """That of this library's own sum, prod, cumsum or cumprod."""
+        return getattr(np, name)(np.ones(1, dtype)).dtype
 
     def upload(self, buffer):
         return buffer
+
+    def read_buffer(self, buffer):
+        return self.numpy(buffer)
 
     def view(self, buffer, offset, like):
         return like
@@ -136,14 +144,19 @@ class TorchBackend(NumPyBackend):
         """Of each input, given that of each result, or None for one that is not used."""
         memory = _Memory(self)
         tensors = [memory.place(array).requires_grad_() for array in inputs]
-        pairs = zip(_flatten([function(*tensors)]), _flatten([cotangents]), strict=True)
+        pairs = zip(flatten([function(*tensors)]), flatten([cotangents]), strict=True)
         used = [(result, memory.place(given)) for result, given in pairs if given is not None]
         results, seeds = zip(*used, strict=True)
         gradients = torch.autograd.grad(results, tensors, seeds)
         memory.assert_as_expected()
         return tuple(map(self.numpy, gradients))
 
-    def sum_dtype(self, dtype):
+    def check_two_orders(self, function, inputs):
+        tensors = [self.array(x).requires_grad_() for x in inputs]
+        assert torch.autograd.gradcheck(function, tensors, fast_mode=True)
+        assert torch.autograd.gradgradcheck(function, tensors, fast_mode=True)
+
+    def total_dtype(self, name, dtype):
         return np.dtype(np.int64 if np.dtype(dtype).kind in "biu" else dtype)
 
     def upload(self, buffer):
@@ -209,7 +222,7 @@ class _Memory:
 
     def assert_as_expected(self):
         for key, expected in self.expected.items():
-            changed = np.flatnonzero(self.backend.numpy(self.buffers[key]) != expected)
+            changed = np.flatnonzero(self.backend.read_buffer(self.buffers[key]) != expected)
             assert changed.size == 0, f"a stray write, at bytes {changed} of an argument's buffer"
 
 
@@ -229,5 +242,5 @@ def _map_arrays(function, value):
     return function(value) if isinstance(value, np.ndarray) else value
 
 
-def _flatten(values):
+def flatten(values):
     return [part for value in values for part in (value if isinstance(value, tuple) else [value])]

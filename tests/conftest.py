@@ -1,7 +1,7 @@
 """The `backend` fixture, through which every back end runs the same tests.
 
-By default a test runs on NumPy arrays, and on CUDA tensors if there is a GPU. PyTorch's CPU tensors
-share NumPy's kernels, so only tests marked `every_library` run on them too. `--backend=NAME` runs
+By default a test runs on NumPy arrays, and on CUDA tensors if there is a GPU. The other libraries
+share their kernels, so only tests marked `every_library` run on those too. `--backend=NAME` runs
 every test that takes the fixture on that back end, and no other tests.
 
 A back end leaves out the tests with some MARKERS. With keywords, as in `sweep(axis=[0, 2])`, it
@@ -16,13 +16,19 @@ import hypothesis
 import numpy as np
 import pytest
 
-pytest.register_assert_rewrite("backends", "numerics")
+pytest.register_assert_rewrite("backends", "other_backends", "numerics")
 
-from backends import BACKENDS, has_gpu, poison_allocations  # noqa: E402
+import backends  # noqa: E402
+from backends import has_gpu, poison_allocations  # noqa: E402
+from other_backends import OTHER_BACKENDS, is_at_hand  # noqa: E402
+
+BACKENDS = backends.BACKENDS | OTHER_BACKENDS
 
 MARKERS = {
-    "every_library": "also runs on PyTorch's CPU tensors by default",
+    "every_library": "runs on every kind of array by default",
     "gradients": "needs autograd, so runs on PyTorch's CPU tensors in place of NumPy's arrays",
+    "tensors": "uses more of PyTorch than `backend.gradients`",
+    "out": "needs arrays that can be written",
     "large": "too much work for Triton's interpreter",
     "sweep": "needs more kernel variants than compile for a GPU in reasonable time",
 }
@@ -52,6 +58,11 @@ def pytest_configure(config):
     chosen = set(config.getoption("backend") or ())
     if "cuda" in chosen and not has_gpu():
         raise pytest.UsageError("--backend=cuda needs a GPU and a CUDA build of PyTorch")
+    for name in chosen & OTHER_BACKENDS.keys():
+        if not is_at_hand(name):
+            raise pytest.UsageError(f"--backend={name} needs its library, and perhaps a GPU")
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # workers and libraries share the GPU
+    os.environ["JAX_NUM_CPU_DEVICES"] = "2"
     if "interpreter" in chosen:
         if chosen != {"interpreter"}:
             raise pytest.UsageError("--backend=interpreter needs a process of its own")
@@ -68,7 +79,7 @@ def pytest_generate_tests(metafunc):
     if not names:
         names = ["torch" if metafunc.definition.get_closest_marker("gradients") else "numpy"]
         if metafunc.definition.get_closest_marker("every_library"):
-            names.append("torch")
+            names += ["torch", *filter(is_at_hand, OTHER_BACKENDS)]
         if has_gpu():
             names.append("cuda")
     metafunc.parametrize("backend", dict.fromkeys(names), indirect=True)

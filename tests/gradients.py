@@ -33,9 +33,7 @@ def check_gradients(backend, rng, ours, formula, inputs, roundings, sizes=None, 
 
 def check_two_orders(backend, function, *inputs):
     """Against finite differences."""
-    tensors = [backend.array(np.array(x, np.float64)).requires_grad_() for x in inputs]
-    assert torch.autograd.gradcheck(function, tensors, fast_mode=True)
-    assert torch.autograd.gradgradcheck(function, tensors, fast_mode=True)
+    backend.check_two_orders(function, [np.array(x, np.float64) for x in inputs])
 
 
 def _as_tuple(results):

@@ -44,7 +44,7 @@ def install():
     program._prepare = prepare
 
 
-def _interpreted(plan, ordinal):
+def _interpreted(plan, library, device):
     def poisoned(view):
         array = torch.empty(view.size, dtype=torch_dtype(view.dtype))
         array.view(torch.uint8).fill_(0x7F)

@@ -216,7 +216,7 @@ def check_reduction(backend, name, x, axis=None, keepdims=False, **options):
     elif name in ("min", "max"):
         assert_equal(got, getattr(np, name)(wide(x) if is_float(x.dtype) else x, **axes), x.dtype)
     elif not is_float(x.dtype):
-        assert_equal(got, getattr(np, name)(x, dtype=backend.sum_dtype(x.dtype), **axes))
+        assert_equal(got, getattr(np, name)(x, dtype=backend.total_dtype(name, x.dtype), **axes))
     elif name == "sum":
         error = SUM_EPSILONS * epsilon(x.dtype) * np.sum(abs(wide(x)), **axes)
         assert_close(got, np.sum(extended(x), **axes), error, x.dtype)
@@ -259,7 +259,8 @@ def check_scan(backend, name, x, axis=None, out=None, **flags):
         assert_equal(got, running(ufunc, exact, identity), x.dtype.name)
     elif not is_float(x.dtype):
         ufunc = np.add if name == "cumsum" else np.multiply
-        assert_equal(got, running(ufunc, x.astype(backend.sum_dtype(x.dtype)), ufunc.identity))
+        dtype = backend.total_dtype(name, x.dtype)
+        assert_equal(got, running(ufunc, x.astype(dtype), ufunc.identity))
     elif name == "cumsum":
         error = CUMSUM_EPSILONS * epsilon(x.dtype) * running(np.add, abs(wide(x)), 0)
         assert_close(got, running(np.add, extended(x), 0), error, x.dtype)

@@ -77,6 +77,10 @@ def test_more_than_32_axes(backend):
 def spread(backend, values, stride):
     """Rows that lie `stride` items apart, in memory that is otherwise never touched."""
     rows, columns = values.shape
+    if backend.name == "cupy":
+        x = backend.module.empty((rows, stride), values.dtype)[:, :columns]
+        x[...] = backend.array(values)
+        return x
     if backend.name == "cuda":
         small = backend.array(values)
         return small.new_empty_strided(small.shape, (stride, 1)).copy_(small)
@@ -93,10 +97,11 @@ def test_offsets_beyond_32_bits_in_scans_and_reductions(backend, rng):
     values = sample(rng, (5, 37), np.int8)
     x = spread(backend, values, 1 << 30)
     for axis in (0, 1):
-        assert_equal(backend.numpy(sk.cumsum(x, axis)), values.cumsum(axis))
-        assert_equal(backend.numpy(sk.sum(x, axis)), values.sum(axis))
-    sk.cummax(backend.array(values), 0, out=x)
-    assert_equal(backend.numpy(x), np.maximum.accumulate(values))
+        assert_equal(backend.numpy(sk.cumsum(x, axis, dtype=np.int64)), values.cumsum(axis))
+        assert_equal(backend.numpy(sk.sum(x, axis, dtype=np.int64)), values.sum(axis))
+    if backend.takes_out:
+        sk.cummax(backend.array(values), 0, out=x)
+        assert_equal(backend.numpy(x), np.maximum.accumulate(values))
 
 
 @large
@@ -118,7 +123,7 @@ def test_offsets_beyond_32_bits_in_products_and_attention(backend, rng):
 @large
 def test_more_than_four_billion_elements(backend):
     x = np.broadcast_to(np.ones(65537, np.uint8), (65537, 65537))
-    assert backend.run(sk.sum, x) == 65537**2
+    assert backend.run(sk.sum, x, dtype=np.uint64) == 65537**2
 
 
 @pytest.mark.parametrize("layout", [contiguous, transposed, padded, odd_address])
@@ -148,8 +153,9 @@ def test_result_dtypes_are_those_of_the_library(backend, dtype):
     """Empty, so that nothing is compiled."""
     x = np.ones((0, 2), dtype)
     floating = dtype if dtype in FLOATS else np.float32
+    totals = ("sum", "prod", "cumsum", "cumprod")
     groups = [
-        (backend.sum_dtype(dtype), [sk.sum, sk.prod, sk.cumsum, sk.cumprod]),
+        *((backend.total_dtype(name, dtype), [getattr(sk, name)]) for name in totals),
         (dtype, [sk.min, sk.max, sk.cummin, sk.cummax]),
         (np.bool, [sk.all, sk.any]),
         (floating, [sk.logsumexp, sk.softmax, sk.logcumsumexp]),
@@ -177,12 +183,13 @@ def test_a_dtype_may_be_spelled_as_either_library_does(backend, spelling):
 
 
 def test_results_are_new_row_major_and_writable(backend, rng):
-    x = backend.array(sample(rng, (3, 5)))
+    values = sample(rng, (3, 5))
+    x = backend.array(values)
     first, second = (backend.numpy(sk.sum(x, ())) for _ in range(2))
     assert first.flags.c_contiguous
-    assert first.flags.writeable
+    assert first.flags.writeable or not backend.takes_out
     assert not np.shares_memory(first, second)
-    assert not np.shares_memory(first, backend.numpy(x))
+    assert not np.shares_memory(first, values)
 
 
 @large
@@ -248,7 +255,7 @@ def test_tensors_on_two_devices_are_refused_by_name():
 
 @large
 def test_work_stays_in_order_on_the_callers_stream(backend):
-    ones = backend.array(np.ones((1024, 1024), np.float16))
+    ones = sk.sum(backend.array(np.ones((1024, 1024), np.float16)), ())
     on_side_stream = contextlib.nullcontext()
     if backend.name == "cuda":
         torch.cuda.synchronize()

@@ -359,6 +359,7 @@ def test_empty_axes(backend, rng, batch, queries, keys):
 
 @large
 @sweep
+@pytest.mark.tensors
 def test_gradcheck(backend, rng):
     def attend(q, k, v, mask, sinks, table):
         def score_mod(score, b, h, i, j, table):

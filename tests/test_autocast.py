@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import steelkit as sk
 from steelkit._interop.pytorch import autocast
 
-pytestmark = [pytest.mark.gradients, pytest.mark.large]
+pytestmark = [pytest.mark.gradients, pytest.mark.tensors, pytest.mark.large]
 
 HALF = torch.bfloat16
 

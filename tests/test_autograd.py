@@ -34,6 +34,7 @@ def recurrence(a, b):
 
 
 @pytest.mark.gradients
+@pytest.mark.tensors
 @pytest.mark.large
 @pytest.mark.parametrize("name", ["matmul", "block_masked_mm", "softmax", "scan", "prefill"])
 def test_recording_changes_no_bit_and_gradients_have_the_same_every_time(backend, rng, name):

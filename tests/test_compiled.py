@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import steelkit as sk
 from steelkit._expr.trace import flatten
 
-pytestmark = [pytest.mark.gradients, pytest.mark.large]
+pytestmark = [pytest.mark.gradients, pytest.mark.tensors, pytest.mark.large]
 
 STEP = sk.op(lambda x, y: (x[0] * y[0], x[1] * y[0] + y[1]))
 ALIBI = sk.op(lambda score, b, h, i, j, slopes: score + slopes[h] * (j - i))

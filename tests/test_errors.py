@@ -30,10 +30,6 @@ def assert_refused(kind, phrases, function, /, *arguments, **keywords):
         assert [phrase for phrase in phrases if phrase not in message] == [], message
 
 
-def from_package(package):
-    return type("Array", (), {"__module__": package, "__array__": lambda *_, **__: ones(2)})()
-
-
 NO_ARRAYS = {
     "None": None,
     "str": "12",
@@ -48,8 +44,7 @@ NO_ARRAYS = {
     "records": np.zeros(2, "f4,f4"),
     "masked": np.ma.array([1.0, 2.0], mask=[True, False]),
     "sparse": torch.ones(2).to_sparse(),
-    "jax": from_package("jaxlib._jax"),
-    "mlx": from_package("mlx.core"),
+    "tensors in a list": [[torch.ones(()), 1.0]],
 }
 
 

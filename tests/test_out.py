@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import steelkit as sk
 
-pytestmark = pytest.mark.every_library
+pytestmark = [pytest.mark.every_library, pytest.mark.out]
 each_call = pytest.mark.parametrize("call", WITH_OUT.values(), ids=WITH_OUT)
 
 
@@ -110,7 +110,7 @@ def test_read_only_out_is_refused_even_after_a_writable_one():
 
 @pytest.mark.parametrize("out", [[0.0], 0.0, np.float64(0), (np.zeros(()),)], ids=repr)
 def test_out_must_be_an_array(out):
-    with pytest.raises(TypeError, match=r"^sum: out must be a NumPy or PyTorch array"):
+    with pytest.raises(TypeError, match=r"^sum: out must be a NumPy, PyTorch or CuPy array"):
         sk.sum(np.ones(3), out=out)
 
 

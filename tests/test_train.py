@@ -40,6 +40,7 @@ def losses(model, batches):
 
 
 @pytest.mark.gradients
+@pytest.mark.tensors
 @pytest.mark.large
 def test_the_losses_are_those_of_plain_pytorch_in_float64(backend):
     torch.manual_seed(0)

@@ -64,15 +64,15 @@ class DType(Enum):
 
 @has_stand_in
 def parse_dtype(spelling: object) -> DType:
-    """The DType for a NumPy or PyTorch dtype, or for anything else that `numpy.dtype` reads."""
+    """The DType for a dtype of PyTorch or MLX, or for anything else that `numpy.dtype` reads."""
     if isinstance(spelling, DType):
         return spelling
     if isinstance(spelling, np.dtype) and spelling.type.__name__ in DType.__members__:
         return DType[spelling.type.__name__]  # `dtype.name` would be a fifth of planning a call
     if isinstance(spelling, str) and spelling in DType.__members__:
         return DType[spelling]
-    if type(spelling).__module__ == "torch":
-        name = str(spelling).removeprefix("torch.")
+    if type(spelling).__module__ in ("torch", "mlx.core"):
+        name = str(spelling).rpartition(".")[2]
     else:
         try:
             name = "None" if spelling is None else np.dtype(spelling).name  # type: ignore[call-overload]

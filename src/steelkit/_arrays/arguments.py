@@ -1,30 +1,39 @@
 """From whatever a user passed to plain arrays of one library on one device."""
 
 import functools
+import importlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
+from steelkit._arrays import dlpack
 from steelkit._arrays.library import CPU, Array, Device, Library
 from steelkit._arrays.numpy_arrays import NUMPY
 from steelkit._arrays.view import Operand, Scalar
 from steelkit._dtypes import DType
 
-# NumPy could read these, but the result would be of another kind and their transforms would
-# silently lose track of it.
-_UNSUPPORTED_LIBRARIES = ("cupy", "jax", "jaxlib", "mlx")
 _INT64 = range(-(1 << 63), 1 << 63)
+_MAX_AXES = 64  # in NumPy
+
+# By the package and name of an array's class, or of a base of it: its adapter's module and name.
+_ADAPTERS = {
+    ("numpy", "ndarray"): ("numpy_arrays", "NUMPY"),
+    ("torch", "Tensor"): ("torch_arrays", "TORCH"),
+    ("cupy", "ndarray"): ("cupy_arrays", "CUPY"),
+    ("mlx", "array"): ("mlx_arrays", "MLX"),
+    ("jaxlib", "ArrayImpl"): ("jax_arrays", "JAX"),
+    ("jax", "Tracer"): ("jax_arrays", "JAX"),
+}
 
 
 def _find_library(kind: type) -> Library | None:
-    if issubclass(kind, ndarray):
-        return NUMPY
-    if any((base.__module__, base.__name__) == ("torch", "Tensor") for base in kind.__mro__):
-        from steelkit._arrays.torch_arrays import TORCH
-
-        return TORCH
+    """An adapter imports its library, so it is loaded only once one of its arrays has been seen."""
+    for base in kind.__mro__:
+        if adapter := _ADAPTERS.get((base.__module__.partition(".")[0], base.__name__)):
+            module, name = adapter
+            return getattr(importlib.import_module(f"steelkit._arrays.{module}"), name)  # type: ignore[no-any-return]
     return None
 
 
@@ -58,7 +67,7 @@ def common_place(arguments: Sequence[Any]) -> tuple[Library, Device]:
             library.check(argument)
             places[library, library.device(argument)] = argument
     if len(places) > 1:
-        found = " and ".join(f"a {library.name} array on {device}" for library, device in places)
+        found = " and ".join(library.mention(device) for library, device in places)
         raise ValueError(f"got {found}; all arrays must be of one library and on one device")
     return next(iter(places), (NUMPY, CPU))
 
@@ -81,6 +90,12 @@ def as_operand(argument: Any, library: Library, device: Device) -> Any:
     return argument
 
 
+def rank_of(argument: Any) -> int:
+    if not hasattr(argument, "ndim") and dlpack.device_of(argument):
+        return dlpack.export(argument).view.rank
+    return np.ndim(argument)
+
+
 def describe(argument: Any, slot: int, library: Library) -> Operand:
     """The View or Scalar for what `as_operand` returned."""
     scalar_dtypes = {bool: DType.bool, int: DType.int64, float: DType.float64}
@@ -90,9 +105,11 @@ def describe(argument: Any, slot: int, library: Library) -> Operand:
 
 
 def _read_with_numpy(argument: Any) -> ndarray:
-    package = type(argument).__module__.partition(".")[0]
-    if package in _UNSUPPORTED_LIBRARIES:
-        raise TypeError(f"{package} arrays are not supported; pass a NumPy or PyTorch array")
+    if device := dlpack.device_of(argument):
+        if device != CPU:
+            raise ValueError(f"the {type(argument).__name__} is on {device}, not on the CPU")
+        return dlpack.to_numpy(argument)
+    _check_members(argument, _MAX_AXES)
     try:
         array = np.asarray(argument)
     except ValueError as error:
@@ -103,3 +120,20 @@ def _read_with_numpy(argument: Any) -> ndarray:
         raise TypeError(f"expected an array of numbers, got {type(argument).__name__}")
     NUMPY.check(array)
     return array
+
+
+def _check_members(argument: Any, depth: int) -> None:
+    """NumPy would copy a framework's arrays out of a list, and they would lose their gradients."""
+    if not isinstance(argument, (list, tuple)):
+        return
+    if depth == 0:
+        raise TypeError(f"expected an array of numbers, got lists more than {_MAX_AXES} deep")
+    kinds = set(map(type, argument))
+    for kind in kinds:
+        if (library := library_of(kind)) and library is not NUMPY:
+            raise TypeError(
+                f"got a {type(argument).__name__} of {library.name} arrays; stack them into one"
+            )
+    if any(issubclass(kind, (list, tuple)) for kind in kinds):
+        for member in argument:
+            _check_members(member, depth - 1)

@@ -38,9 +38,9 @@ class Library(ABC):
     """
 
     name: str
+    interop: str | None = None  # the module of `_interop` that has its transforms
 
-    def openmp(self) -> OpenMP | None:
-        return None
+    # Describing arguments.
 
     @abstractmethod
     def signature(self, array: Array) -> Hashable:
@@ -56,39 +56,24 @@ class Library(ABC):
     @abstractmethod
     def device(self, array: Array) -> Device: ...
 
-    @abstractmethod
-    def is_plain(self, array: Array) -> bool: ...
+    def mention(self, device: Device) -> str:
+        """One of its arrays, in a message."""
+        return f"a {self.name} array on {device}"
 
-    @abstractmethod
-    def plain_copy(self, array: Array) -> Array: ...
+    def is_plain(self, array: Array) -> bool:
+        return True
+
+    def plain_copy(self, array: Array) -> Array:
+        raise NotImplementedError
 
     @abstractmethod
     def view(self, array: Array, slot: int) -> View:
         """The layout of a plain array."""
 
     @abstractmethod
-    def byte_strides(self, array: Array) -> Shape: ...
-
-    @abstractmethod
-    def address(self, array: Array) -> int: ...
-
-    @abstractmethod
     def from_numpy(self, array: np.ndarray, device: Device) -> Array: ...
 
-    @abstractmethod
-    def allocator(self, shape: Shape, dtype: DType, device: Device) -> Callable[[], Array]:
-        """A function that returns a new, uninitialised, row-major array each time."""
-
-    @abstractmethod
-    def permute(self, array: Array, order: Shape) -> Array:
-        """The same memory, with the axes in another order."""
-
-    @abstractmethod
-    def begin_write(self, array: Array) -> None:
-        """Raise if the array is read-only; else tell its library that it is about to change."""
-
-    @abstractmethod
-    def assign(self, target: Array, source: Array) -> None: ...
+    # The dtypes of results.
 
     @abstractmethod
     def promote(self, first: DType, second: DType) -> DType:
@@ -96,4 +81,47 @@ class Library(ABC):
 
     @abstractmethod
     def sum_dtype(self, dtype: DType) -> DType:
-        """The dtype of this library's `sum`, `prod`, `cumsum` and `cumprod`."""
+        """The dtype of this library's `sum` and `prod`."""
+
+    def cumsum_dtype(self, dtype: DType) -> DType:
+        return self.sum_dtype(dtype)
+
+    def cumprod_dtype(self, dtype: DType) -> DType:
+        return self.cumsum_dtype(dtype)
+
+    def storable(self, dtype: DType) -> DType:
+        """The nearest dtype that this library's arrays can have."""
+        return dtype
+
+    # Running kernels. JAX does not lend its memory, and has them run on another library's arrays.
+
+    def address(self, array: Array) -> int:
+        raise NotImplementedError
+
+    def allocator(self, shape: Shape, dtype: DType, device: Device) -> Callable[[], Array]:
+        """A function that returns a new, uninitialised, row-major array each time."""
+        raise NotImplementedError
+
+    def permute(self, array: Array, order: Shape) -> Array:
+        """The same memory, with the axes in another order."""
+        return array.transpose(order)
+
+    def openmp(self) -> OpenMP | None:
+        return None
+
+    def stream(self, ordinal: int) -> int:
+        """The CUDA stream that this thread's work on a GPU goes to, and its new arrays are for."""
+        raise NotImplementedError
+
+    # Taking `out`.
+
+    is_mutable = True
+
+    def byte_strides(self, array: Array) -> Shape:
+        return tuple(array.strides)
+
+    def begin_write(self, array: Array) -> None:  # noqa: B027
+        """Raise if the array is read-only; else tell its library that it is about to change."""
+
+    def assign(self, target: Array, source: Array) -> None:
+        target[...] = source

@@ -16,6 +16,11 @@ DATA_POINTER_OFFSET = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
 
 
+def without_repeats(array: Array) -> Array:
+    """With size 1 on its broadcast axes, so that a copy is no larger than the original."""
+    return array[(*(slice(None if step else 1) for step in array.strides), ...)]
+
+
 class NumPyLibrary(Library):
     name = "NumPy"
 
@@ -36,17 +41,12 @@ class NumPyLibrary(Library):
         return array.dtype.isnative and not any(step % array.itemsize for step in array.strides)
 
     def plain_copy(self, array: Array) -> Array:
-        # Broadcast axes stay broadcast, so that the copy is no larger than the original.
-        distinct = array[(*(slice(None if step else 1) for step in array.strides), ...)]
-        copy = np.array(distinct, parse_dtype(array.dtype).numpy, order="C")
+        copy = np.array(without_repeats(array), parse_dtype(array.dtype).numpy, order="C")
         return np.broadcast_to(copy, array.shape)
 
     def view(self, array: Array, slot: int) -> View:
         strides = tuple(step // array.itemsize for step in array.strides)
         return View(slot, parse_dtype(array.dtype), array.shape, strides)
-
-    def byte_strides(self, array: Array) -> Shape:
-        return tuple(array.strides)
 
     def address(self, array: Array) -> int:
         return _pointer_at(id(array) + DATA_POINTER_OFFSET).value
@@ -57,15 +57,9 @@ class NumPyLibrary(Library):
     def allocator(self, shape: Shape, dtype: DType, device: Device) -> Callable[[], Array]:
         return functools.partial(np.empty, shape, dtype.numpy)
 
-    def permute(self, array: Array, order: Shape) -> Array:
-        return array.transpose(order)
-
     def begin_write(self, array: Array) -> None:
         if not array.flags.writeable:
             raise ValueError("out is read-only; pass a writable array")
-
-    def assign(self, target: Array, source: Array) -> None:
-        np.copyto(target, source)
 
     def promote(self, first: DType, second: DType) -> DType:
         return parse_dtype(np.add.resolve_dtypes((first.numpy, second.numpy, None))[-1])

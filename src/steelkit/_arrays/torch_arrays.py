@@ -96,10 +96,14 @@ def _find_openmp() -> OpenMP | None:
 
 class TorchLibrary(Library):
     name = "PyTorch"
+    interop = "pytorch"
 
     def openmp(self) -> OpenMP | None:
         # After a fork, GNU's runtime waits for ever on the threads that its parent had.
         return None if _threads.is_forked else _find_openmp()
+
+    def stream(self, ordinal: int) -> int:
+        return torch._C._cuda_getCurrentRawStream(ordinal)
 
     def signature(self, array: Array) -> Hashable:
         # This is a third of a small call's own time, so the usual tensor is told by few questions.

@@ -6,13 +6,13 @@ Graphs that `codegen` has written as Triton functions, and `launch` runs them.
 """
 
 from steelkit import _debug
-from steelkit._arrays.library import Device
+from steelkit._arrays.library import Device, Library
 from steelkit._cuda import hardware, launch
 from steelkit._cuda.planners import plan_for
 from steelkit._problems import Problem
 
 
-def prepare(problem: Problem, device: Device) -> launch.LoadedPlan:
+def prepare(problem: Problem, library: Library, device: Device) -> launch.LoadedPlan:
     plan = plan_for(problem, hardware.describe(device.ordinal))
     _debug.log(_debug.PLANS, plan)
-    return launch.LoadedPlan(plan, device.ordinal)
+    return launch.LoadedPlan(plan, library, device)

@@ -1,4 +1,4 @@
-"""Running a Plan on the current stream of its device, with nothing that waits for the GPU."""
+"""Running a Plan on the current stream of its arrays' library, without waiting for the GPU."""
 
 import ctypes
 import itertools
@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
+from steelkit._arrays.library import Device, Library
 from steelkit._arrays.view import Scalar, View
 from steelkit._cuda import driver
 from steelkit._cuda.compiler import binary_for, parameters_of
 from steelkit._cuda.plan import Descriptor, Launch, Plan
+from steelkit._dtypes import DType
 from steelkit._integers import round_up
 
 _SCRATCH_ALIGNMENT = 256
@@ -24,8 +26,8 @@ class LoadedPlan:
     Cells have 64 bits, of which a narrower parameter reads the low ones.
     """
 
-    def __init__(self, plan: Plan, ordinal: int) -> None:
-        self._ordinal = ordinal
+    def __init__(self, plan: Plan, library: Library, device: Device) -> None:
+        self._library, self._ordinal = library, device.ordinal
         self._lock = threading.Lock()
         self._fixed: list[Any] = []
         self._addresses: dict[tuple[int, int], Any] = {}  # by slot and offset
@@ -34,33 +36,29 @@ class LoadedPlan:
         self._tensor_maps: list[tuple[driver.TensorMap, Any]] = []
 
         sizes = (round_up(len(view.span), _SCRATCH_ALIGNMENT) for view in plan.scratch)
-        *self._scratch_starts, self._scratch_bytes = itertools.accumulate(sizes, initial=0)
-        with torch.cuda.device(ordinal):
+        *self._scratch_starts, scratch_bytes = itertools.accumulate(sizes, initial=0)
+        self._allocate_scratch = library.allocator((scratch_bytes,), DType.uint8, device)
+        with torch.cuda.device(device.ordinal):
             self._kernels = [self._load(launch, plan) for launch in plan.launches]
 
     def __call__(self, slots: Sequence[Any]) -> None:
         if torch._C._cuda_getDevice() != self._ordinal:
             with torch.cuda.device(self._ordinal):
                 return self(slots)
-        stream = torch._C._cuda_getCurrentRawStream(self._ordinal)
-        scratch = self._scratch_bytes and torch._C._cuda_cudaCachingAllocator_raw_alloc(
-            self._scratch_bytes, stream
-        )
-        try:
-            with self._lock:
-                for (slot, offset), cell in self._addresses.items():
-                    cell.value = slots[slot].data_ptr() + offset
-                for slot, cell in self._scalars.items():
-                    cell.value = slots[slot]
-                for offset, cell in self._scratch.items():
-                    cell.value = scratch + offset
-                for tensor_map, cell in self._tensor_maps:
-                    tensor_map.point_at(cell.value)
-                for kernel in self._kernels:
-                    kernel.launch(stream)
-        finally:
-            if scratch:  # PyTorch reuses it only on this stream, behind the launches
-                torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
+        address_of, stream = self._library.address, self._library.stream(self._ordinal)
+        # Once this is dropped, its library reuses it only on this stream, behind the launches.
+        scratch = self._allocate_scratch() if self._scratch else None
+        with self._lock:
+            for (slot, offset), cell in self._addresses.items():
+                cell.value = address_of(slots[slot]) + offset
+            for slot, cell in self._scalars.items():
+                cell.value = slots[slot]
+            for offset, cell in self._scratch.items():
+                cell.value = address_of(scratch) + offset
+            for tensor_map, cell in self._tensor_maps:
+                tensor_map.point_at(cell.value)
+            for kernel in self._kernels:
+                kernel.launch(stream)
         return None
 
     def _load(self, launch: Launch, plan: Plan) -> driver.Kernel:

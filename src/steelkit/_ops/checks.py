@@ -18,7 +18,7 @@ from steelkit._stand_ins import has_stand_in
 
 AnyOperand = TypeVar("AnyOperand", bound=Operand)
 
-_LIBRARIES = ("steelkit", "numpy", "torch")
+_LIBRARIES = ("steelkit", "numpy", "torch", "jax", "cupy", "mlx")
 
 
 def integer(name: str, what: str, value: Any) -> int:

@@ -56,6 +56,14 @@ class Draft:
             )
         return self.results[-1]
 
+    def axis_order(self, slot: int) -> Shape | None:
+        """How to permute a slot's array into the result that it holds; None if there is no need."""
+        result = next((result for result in self.results if result.slot == slot), None)
+        if result is None or result == self.allocations[slot]:
+            return None
+        in_memory = by_falling_stride(range(result.rank), [result])
+        return tuple(map(in_memory.index, range(result.rank)))
+
     def map(self, function: Graph, inputs: Sequence[Operand], outputs: Sequence[View]) -> None:
         """State outputs = function(inputs), with the inputs broadcast."""
         if outputs[0].size:

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from steelkit._arrays.library import Library
+from steelkit._arrays.numpy_arrays import NUMPY
 from steelkit._arrays.view import Operand, only_views
 from steelkit._dtypes import DType
 from steelkit._expr.trace import UNCHANGED, Op, Structure, Trace, flatten, structure_of, trace
@@ -92,7 +94,7 @@ def _trace_stage(
     return checks.traced(name, role, function, (None,) * (structure or 1))
 
 
-def specialise_monoid(monoid: Monoid, inputs: Sequence[Operand]) -> Fold:
+def specialise_monoid(monoid: Monoid, inputs: Sequence[Operand], library: Library = NUMPY) -> Fold:
     input_types = [type_of(operand) for operand in inputs]
     floats = {item.dtype for item in only_views(inputs) or inputs if item.dtype.is_float}
     default_float = DType.float64 if DType.float64 in floats else DType.float32
@@ -102,7 +104,7 @@ def specialise_monoid(monoid: Monoid, inputs: Sequence[Operand]) -> Fold:
 
     def stored(kind: Type) -> DType:
         """A float32 goes back to a half if all floating inputs were that half."""
-        dtype = settle(kind)
+        dtype = library.storable(settle(kind))
         return next((only for only in floats if floats == {only} and only.widened is dtype), dtype)
 
     carry = [settle(kind) for kind in _carry_types(monoid, input_types)]

@@ -1,13 +1,10 @@
 """Running a call: through a cached Program, which is drafted and planned only once."""
 
 import contextlib
-import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
-
-import numpy as np
 
 from steelkit._arrays.arguments import (
     as_array,
@@ -18,10 +15,10 @@ from steelkit._arrays.arguments import (
     signature,
 )
 from steelkit._arrays.library import Array, Device, Library
-from steelkit._arrays.numpy_arrays import NUMPY
-from steelkit._arrays.view import Operand, by_falling_stride, only_views
-from steelkit._expr.trace import Structure
+from steelkit._arrays.view import Operand, only_views
+from steelkit._extras import require
 from steelkit._ops.draft import Draft
+from steelkit._ops.outs import check_out
 from steelkit._problems import Problem
 from steelkit._stand_ins import has_stand_in
 
@@ -63,6 +60,10 @@ class Call(NamedTuple):
         count = len(self.arrays)
         return Call(self.name, self.state, inputs[:count], inputs[count:], self.options, self.out)
 
+    def without_arrays(self) -> "Call":
+        """With None in their places, so that it can be kept."""
+        return self.with_inputs([None if library_of(type(x)) else x for x in self.inputs])
+
     def run(self) -> Any:
         return call(*self)
 
@@ -97,7 +98,7 @@ class Program:
         return False
 
 
-_programs: dict[Hashable, Program] = {}
+_programs: dict[Hashable, Any] = {}  # Programs, and what frameworks keep in their place
 
 
 @has_stand_in
@@ -115,16 +116,10 @@ def call(
     # Only plain, accepted arguments are ever stored under, so any others miss.
     program = _programs.get(signature(head, arguments))
     if program is None:
-        if hand_over := _watcher(arguments):
-            return hand_over(Call(name, state, arrays, operands, options, out))
-        with errors_of(name):
-            arguments = made_plain(arrays, operands, out)
-            key = signature(head, arguments)
-            program = _programs.get(key) or remember(
-                _programs,
-                key,
-                _build(name, state, arguments, len(arrays), options, out is not None),
-            )
+        missed = Call(name, state, arrays, operands, options, out)
+        if hand_over := _watcher(name, arguments):
+            return hand_over(missed)
+        arguments, program = kept_for(missed, build)
     if out is None:
         return program.run(arguments)
 
@@ -137,13 +132,24 @@ def call(
     return out
 
 
-def _watcher(arguments: Sequence[Any]) -> Callable[[Call], Any] | None:
-    """What must have this call first, if a framework is recording or transforming it."""
-    if {library_of(type(argument)) for argument in arguments} <= {None, NUMPY}:
-        return None
-    from steelkit._interop import pytorch  # the one import that points up
+def kept_for(call: Call, make: Callable[[Call, list[Any]], T]) -> tuple[list[Any], T]:
+    """The arguments made plain, and what `make` gave for the first such Call and arguments.
 
-    return pytorch.watcher(arguments)
+    Later calls go straight to its method `run`. A framework whose transforms do not show in a
+    signature keeps something of its own here, in place of a Program.
+    """
+    with errors_of(call.name):
+        arguments = made_plain(call.arrays, call.operands, call.out)
+        key = signature((call.state, call.options, len(call.arrays), call.out is None), arguments)
+        return arguments, _programs.get(key) or remember(_programs, key, make(call, arguments))
+
+
+def _watcher(name: str, arguments: Sequence[Any]) -> Callable[[Call], Any] | None:
+    """What must have this call first, if a framework is recording or transforming it."""
+    from steelkit._interop import watcher  # the one import that points up
+
+    with errors_of(name):
+        return watcher(arguments)
 
 
 def made_plain(arrays: Sequence[Any], operands: Sequence[Any], out: Any) -> list[Any]:
@@ -152,7 +158,7 @@ def made_plain(arrays: Sequence[Any], operands: Sequence[Any], out: Any) -> list
     arguments = [x if x is OMITTED else as_array(x, library, device) for x in arrays]
     arguments += [x if x is OMITTED else as_operand(x, library, device) for x in operands]
     if out is not None:
-        _check_writable_layout(out)
+        check_out(out)
         arguments.append(out if library.is_plain(out) else library.plain_copy(out))
     return arguments
 
@@ -183,27 +189,30 @@ def remember(cache: dict[Hashable, T], key: Hashable, value: T) -> T:
     return value
 
 
-def _build(
-    name: str,
-    state: State,
-    arguments: Sequence[Any],
-    array_count: int,
-    options: tuple[Hashable, ...],
-    has_out: bool,
-) -> Program:
-    library, device = common_place(arguments)
+def draft_of(call: Call, arguments: Sequence[Any], library: Library) -> Draft:
+    """`arguments` are those of the Call, made plain."""
     described = describe_all(arguments, library)
-    views = only_views(described)
-    draft = Draft(name, library, len(arguments), views[-1] if has_out else None)
-    state(
-        draft, described[:array_count], described[array_count : len(described) - has_out], *options
-    )
+    out = None if call.out is None else only_views(described)[-1]
+    draft = Draft(call.name, library, len(arguments), out)
+    stated = call.with_inputs(described[: len(call.inputs)])
+    call.state(draft, stated.arrays, stated.operands, *call.options)
+    return draft
+
+
+def steps_of(draft: Draft, library: Library, device: Device) -> tuple[Step, ...]:
+    """Plan and compile, for slots that hold this library's arrays."""
+    return tuple(_prepare(problem, library, device) for problem in draft.problems)
+
+
+def build(call: Call, arguments: Sequence[Any]) -> Program:
+    library, device = common_place(arguments)
+    draft = draft_of(call, arguments, library)
     return Program(
         library,
         tuple(_allocator(draft, slot, device) for slot in draft.allocations),
-        tuple(_prepare(problem, library, device) for problem in draft.problems),
-        _picker([result.slot for result in draft.results], draft.structure),
-        tuple((view.slot, view.span) for view in views),
+        steps_of(draft, library, device),
+        picker(draft),
+        tuple((view.slot, view.span) for view in only_views(describe_all(arguments, library))),
     )
 
 
@@ -211,17 +220,14 @@ def _allocator(draft: Draft, slot: int, device: Device) -> Callable[[], Array]:
     view, library = draft.allocations[slot], draft.library
     if view is None:
         return lambda: None
-    allocate = library.allocator(view.shape, view.dtype, device)
-    result = next((result for result in draft.results if result.slot == slot), view)
-    if result == view:
-        return allocate
-    in_memory = by_falling_stride(range(result.rank), [result])
-    order = tuple(map(in_memory.index, range(result.rank)))
-    return lambda: library.permute(allocate(), order)
+    allocate, order = library.allocator(view.shape, view.dtype, device), draft.axis_order(slot)
+    return allocate if order is None else lambda: library.permute(allocate(), order)
 
 
-def _picker(wanted: Sequence[int], structure: Structure) -> Callable[[list[Any]], Any]:
-    if structure is None:
+def picker(draft: Draft) -> Callable[[list[Any]], Any]:
+    """What finds a call's results among its slots."""
+    wanted = [result.slot for result in draft.results]
+    if draft.structure is None:
         return operator.itemgetter(*wanted)
     return lambda slots: tuple(slots[slot] for slot in wanted)
 
@@ -229,37 +235,10 @@ def _picker(wanted: Sequence[int], structure: Structure) -> Callable[[list[Any]]
 def _prepare(problem: Problem, library: Library, device: Device) -> Step:
     # Back ends load LLVM and Triton, so they are imported on first use.
     if device.kind == "cuda":
+        require("cuda", "torch", "triton")
         from steelkit import _cuda
 
-        return _cuda.prepare(problem, device)
+        return _cuda.prepare(problem, library, device)
     from steelkit import _cpu
 
     return _cpu.prepare(problem, library)
-
-
-def _check_writable_layout(out: Any) -> None:
-    library = library_of(type(out))
-    if library is None:
-        raise TypeError(f"out must be a NumPy or PyTorch array, not {type(out).__name__}")
-    if _overlaps_itself(out.shape, library.byte_strides(out), out.itemsize):
-        raise ValueError(
-            f"out, of shape {tuple(out.shape)}, has elements that share memory, as a broadcast "
-            "array has; pass an array in which each element has its own"
-        )
-
-
-def _overlaps_itself(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
-    if 0 in shape:
-        return False
-    axes = sorted((abs(step), size) for step, size in zip(strides, shape, strict=True) if size > 1)
-    reaches = list(
-        itertools.accumulate(((size - 1) * step for step, size in axes), initial=itemsize)
-    )
-    tangled = [axis for axis, (step, _) in enumerate(axes) if step < reaches[axis]]
-    if not tangled:
-        return False
-    if axes[0][0] < itemsize:
-        return True
-    # Axes interleave, which only as_strided can arrange: list their offsets.
-    grids = np.ix_(*(np.arange(size) * step for step, size in axes[: tangled[-1] + 1]))
-    return bool((np.diff(np.sort(sum(grids), axis=None)) < itemsize).any())

@@ -89,7 +89,7 @@ def state_reduction(
 ) -> None:
     shape, inputs = checks.broadcast_together("in xs, the shapes", inputs)
     reduced = reduced_axes(draft, axes, shape)
-    fold = specialise_monoid(monoid, inputs)
+    fold = specialise_monoid(monoid, inputs, draft.library)
     outputs = [
         draft.result(result_shape(shape, reduced, keepdims), dtype)
         for dtype in fold.epilogue.output_dtypes

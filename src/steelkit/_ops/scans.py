@@ -65,7 +65,11 @@ def state_built_in(
     dtype: DType | None,
     *options: Any,
 ) -> None:
-    state_scan(draft, (), arrays, monoid(draft.library, arrays[0].dtype, dtype), 1, *options)
+    library, given = draft.library, arrays[0].dtype
+    rules = {monoids.add: library.cumsum_dtype, monoids.multiply: library.cumprod_dtype}
+    if dtype is None and monoid in rules:
+        dtype = rules[monoid](given)
+    state_scan(draft, (), arrays, monoid(library, given, dtype), 1, *options)
 
 
 def state_scan(
@@ -84,7 +88,7 @@ def state_scan(
         shape, axis = (math.prod(shape),), 0
     axis = checks.axis_index(draft, axis, shape)
     initial = [_initial(part, shape, axis) for part in operands[input_count:]]
-    fold = specialise_monoid(monoid, inputs)
+    fold = specialise_monoid(monoid, inputs, draft.library)
     outputs = [draft.result(shape, dtype) for dtype in fold.epilogue.output_dtypes]
     draft.structure = monoid.epilogue.structure
     if 0 in shape:

@@ -5,8 +5,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from steelkit._arrays.arguments import rank_of
 from steelkit._arrays.view import Operand, View
 from steelkit._dtypes import DType
 from steelkit._expr.bounds import FIRST_OPERAND
@@ -57,12 +56,12 @@ def trace_both(name: str, mask: Any, score_mod: Any, operands: Sequence[Any]) ->
 @has_stand_in
 def kinds_of(name: str, operands: Sequence[Any]) -> list[Indexed | None]:
     with errors_of(name):
-        return [None if _is_number(x) else Indexed(np.ndim(x)) for x in operands]
+        return [None if _is_number(x) else Indexed(rank_of(x)) for x in operands]
 
 
 def _is_number(operand: Any) -> bool:
     """A compiler's symbol for one is too."""
-    return isinstance(operand, int | float) or not (hasattr(operand, "shape") or np.ndim(operand))
+    return isinstance(operand, int | float) or not (hasattr(operand, "shape") or rank_of(operand))
 
 
 def _check_arity(

@@ -5,40 +5,46 @@ OLDEST_TRITON := .venv-test/triton-3.6
 
 # Modules are byte-compiled on first import. pip would take minutes to compile all of PyTorch.
 unexport PYTHONDONTWRITEBYTECODE
-INSTALL := install --quiet --no-compile
 
-# So that lint runs while Triton is installed.
+# uv installs in a fraction of pip's time. It is told of any local wheels that pip knows.
+INSTALL := $(TEST)/uv pip install --quiet --python $(TEST)/python \
+	$(addprefix --find-links=,$(PIP_FIND_LINKS))
+PYTEST := $(TEST)/pytest -q -n auto --dist worksteal
+
+# So that lint and the wheel's check, which use one core, run beside the suites.
 MAKEFLAGS += --jobs=2
 
-.PHONY: run lint test
+.PHONY: run test lint wheel suites
 
 run: .venv-run/installed
 	$(RUN)/steelkit bench --quick
 
-lint: .venv-test/tools
+test: lint suites wheel
+
+lint: .venv-test/installed
 	$(TEST)/ruff check .
 	$(TEST)/ruff format --check .
 	$(TEST)/mypy
 	$(TEST)/lint-imports
 
-test: lint .venv-test/installed
-	$(TEST)/pytest -q -n auto
-	$(TEST)/pytest -q -n auto --backend=interpreter
-	PYTHONPATH=$(OLDEST_TRITON) $(TEST)/pytest -q -n auto tests/cuda/test_compile.py \
-		--sweep -k "not A100 and not sm_8"
+suites: .venv-test/installed
+	$(PYTEST)
+	$(PYTEST) --backend=interpreter
+	PYTHONPATH=$(OLDEST_TRITON) $(PYTEST) tests/cuda/test_compile.py --sweep -k "not A100 and not sm_8"
+
+wheel: .venv-test/installed
+	STEELKIT_NUM_THREADS=1 tests/check_wheel.sh $(TEST)/uv $(PYTHON)
 
 .venv-run/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(RUN)/pip $(INSTALL) --editable ".[bench]"
-	touch $@
-
-.venv-test/tools: pyproject.toml
-	$(PYTHON) -m venv $(@D)
-	$(TEST)/pip $(INSTALL) --editable ".[dev]"
+	$(RUN)/pip install --quiet --no-compile --editable .
 	touch $@
 
 # Triton comes last, over any that PyTorch pins: older interpreters fail on run-time loop bounds.
-.venv-test/installed: .venv-test/tools
-	$(TEST)/pip $(INSTALL) --no-deps "triton~=3.9.0"
-	$(TEST)/pip $(INSTALL) --no-deps --upgrade --target $(OLDEST_TRITON) "triton~=3.6.0"
+.venv-test/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(TEST)/pip install --quiet uv
+	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) --no-deps "triton~=3.9.0"
+	$(INSTALL) --no-deps --target $(OLDEST_TRITON) "triton~=3.6.0"
 	touch $@

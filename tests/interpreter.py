@@ -8,6 +8,7 @@ Triton 3.9, and TRITON_INTERPRET=1 before Triton is imported.
 import dataclasses
 import functools
 
+import interpreter_types
 import ml_dtypes
 import numpy as np
 import torch
@@ -108,6 +109,7 @@ def _complete_interpreter():
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     _patch_language_once()
+    interpreter_types.build_each_once()
     for name, function in FLOATING.items():
         name = {"divide": "div_rn", "sqrt": "sqrt_rn"}.get(name, name)
         setattr(libdevice, name, _elementwise(function))

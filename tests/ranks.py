@@ -26,7 +26,7 @@ import torch.distributed.tensor.debug
 import torch.distributed.tensor.experimental  # noqa: F401
 from torch.distributed.device_mesh import init_device_mesh
 
-import steelkit._cpu  # noqa: F401
+from steelkit._cpu.simd import compiler
 
 PATIENCE = datetime.timedelta(seconds=120)  # with a rank that is compiling on a busy machine
 
@@ -66,5 +66,7 @@ def passes(mesh, directory, options):
 
 if __name__ == "__main__":
     gc.freeze()  # or each rank's collections go through, and so copy, all that is loaded
+    # One rank compiles a kernel, and the others then find it in the cache.
+    compiler.lock = multiprocessing.get_context("fork").RLock()
     meshes, directory, *options = sys.argv[1:]
     sys.exit(not all(passes(mesh, directory, options) for mesh in meshes.split(",")))

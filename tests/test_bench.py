@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+import threadpoolctl
 import torch
 from backends import has_gpu
 
@@ -55,6 +56,8 @@ def small_and_brief(monkeypatch):
     monkeypatch.setattr(arenas, "_IDLE_CHECKS", 0)
     for name, value in brief.items():
         monkeypatch.setattr(arenas.CpuArena, name, value)
+    with threadpoolctl.threadpool_limits():  # which undoes an arena's
+        yield
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"] if has_gpu() else ["cpu"])

@@ -19,4 +19,8 @@ for name, value in SETTINGS.items():
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or each full collection, and the exit, goes through all that was imported
+    gc.freeze()  # or each full collection goes through all that was imported
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report what was frozen as leaked

@@ -53,9 +53,9 @@ def parameters_of(function):
 
 
 def test_nothing_else_is_public():
-    assert public(dir(sk)) == set(sk.__all__) == {*FUNCTIONS, "math"}
+    assert public(dir(sk)) - {"torch"} == set(sk.__all__) == {*FUNCTIONS, "math"}
     assert public(dir(sk.math)) == set(sk.math.__all__) == MATH
-    assert public(module.name for module in pkgutil.iter_modules(sk.__path__)) == {"math"}
+    assert public(module.name for module in pkgutil.iter_modules(sk.__path__)) == {"math", "torch"}
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

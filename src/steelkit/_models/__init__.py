@@ -1,0 +1,55 @@
+"""PyTorch models on steelkit's kernels. Only the subpackage needs transformers."""
+
+import importlib.metadata
+import importlib.util
+import warnings
+
+from torch import nn
+
+from steelkit._models.linear import AcceleratedLinear
+
+_OLDEST_TRANSFORMERS = (5, 4)  # earlier ones describe their masks in other terms
+
+
+def _has_transformers() -> bool:
+    if importlib.util.find_spec("transformers") is None:
+        return False
+    version = importlib.metadata.version("transformers")
+    if tuple(map(int, version.split(".")[:2])) >= _OLDEST_TRANSFORMERS:
+        return True
+    warnings.warn(
+        f"with transformers {version}, steelkit can accelerate only nn.Linear; for attention and "
+        f"Conv1D it needs {'.'.join(map(str, _OLDEST_TRANSFORMERS))} or later",
+        stacklevel=1,
+    )
+    return False
+
+
+_HAS_TRANSFORMERS = _has_transformers()
+
+# A layer is changed by giving it a subclass, so its parameters, hooks and names stay as they are,
+# and its copies need no care. Pickles name these classes, and `Stock`, so they must not move.
+_ACCELERATED: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: AcceleratedLinear}
+
+if _HAS_TRANSFORMERS:
+    from steelkit._models.transformers import conv1d, switch
+
+    _ACCELERATED[conv1d.Conv1D] = conv1d.AcceleratedConv1D
+
+
+def accelerate(model: nn.Module) -> None:
+    for layer in model.modules():
+        # A subclass, or a layer that was given a `forward` of its own, may compute anything.
+        if type(layer) in _ACCELERATED and "forward" not in vars(layer):
+            layer.__class__ = _ACCELERATED[type(layer)]
+    if _HAS_TRANSFORMERS:
+        switch.to_steelkit(model)
+
+
+def restore(model: nn.Module) -> None:
+    stock = {accelerated: kind for kind, accelerated in _ACCELERATED.items()}
+    for layer in model.modules():
+        if type(layer) in stock:
+            layer.__class__ = stock[type(layer)]
+    if _HAS_TRANSFORMERS:
+        switch.back(model)

@@ -1,0 +1,112 @@
+"""Which calls of an accelerated model are ours: those in which its own code is slower.
+
+Each call is judged anew, as a model may since have been moved, cast or set to train.
+docs/transformers.md has the figures behind these rules.
+"""
+
+import platform
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from steelkit._arrays.torch_arrays import is_recording
+from steelkit._ops.attention import MAX_DEPTH
+
+_HALVES = (torch.bfloat16, torch.float16)
+_FLOATS = (torch.float32, *_HALVES)
+
+_IS_X86 = platform.machine() == "x86_64"
+# PyTorch multiplies these with instructions that we do not use, which only a few rows cannot feed.
+NATIVE_HALVES = (
+    *([torch.bfloat16] if torch.cpu._is_avx512_bf16_supported() else []),
+    *([torch.float16] if torch.cpu._is_amx_tile_supported() else []),  # which came with avx512_fp16
+)
+_FEW_ROWS = 2
+
+_MIN_WEIGHTS = 1 << 16
+_MAX_FLOAT32_ROWS = 1023  # with more, BLAS is at the roofline too
+_MIN_AUTOCAST_ROWS = 32  # PyTorch keeps a weight's cast, and we make it at each call
+_MIN_WATCHED_WEIGHTS = 1 << 19  # which pay for our Python, under autograd or the compiler
+
+# Attention's work is its scores times the head size.
+_MIN_WORK = 1 << 19
+_MIN_WATCHED_WORK = 1 << 21
+_MIN_HALF_DECODING_WORK = 1 << 15
+
+_GPU_DEPTHS = (64, 128, 256)
+_MIN_GPU_QUERIES = 1024
+_MIN_GPU_QUERIES_OVER_SDPA = 4096  # from here the lead over cuDNN pays for transposing the result
+
+
+def wins_product(x: Tensor, weight: Tensor) -> bool:
+    """On the H100 a plain product is only as fast as cuBLAS's, so none there is ours."""
+    if not (_IS_X86 and _is_plain(x) and _is_plain(weight) and x.is_cpu and weight.is_cpu):
+        return False
+    dtype = _working_dtype(weight)
+    if dtype not in _FLOATS or dtype != _working_dtype(x):
+        return False
+    rows = x.shape[:-1].numel()
+    if dtype in NATIVE_HALVES and rows > _FEW_ROWS:
+        return False
+    if dtype == torch.float32 and rows > _MAX_FLOAT32_ROWS:
+        return False
+    if dtype != weight.dtype and rows < _MIN_AUTOCAST_ROWS:
+        return False
+    has_fast_peer = dtype == torch.float32 or dtype in NATIVE_HALVES
+    is_costly = has_fast_peer and _is_watched(x, weight)
+    return weight.numel() >= (_MIN_WATCHED_WEIGHTS if is_costly else _MIN_WEIGHTS)
+
+
+def can_attend(q: Tensor, v: Tensor) -> bool:
+    on_our_device = q.is_cpu or q.is_cuda
+    return (
+        on_our_device and _is_plain(q) and q.ndim == 4 and max(q.shape[3], v.shape[3]) <= MAX_DEPTH
+    )
+
+
+def wins_attention(
+    q: Tensor, k: Tensor, v: Tensor, stock: str, is_causal: bool, has_extras: bool
+) -> bool:
+    """`stock` is "sdpa" or "eager". The extras are dropout and a bias of positions."""
+    dtype, (_, _, queries, depth) = _working_dtype(q), q.shape
+    if q.is_cpu:
+        if not _IS_X86 or dtype not in _FLOATS or (dtype in NATIVE_HALVES and queries > _FEW_ROWS):
+            return False
+        work = q.numel() * k.shape[2]
+        if _is_watched(q, k, v):
+            return work >= _MIN_WATCHED_WORK
+        return work >= (_MIN_HALF_DECODING_WORK if queries == 1 and dtype in _HALVES else _MIN_WORK)
+
+    if dtype not in _HALVES or depth not in _GPU_DEPTHS or has_extras or not _is_hopper(q):
+        return False
+    if stock == "eager":
+        return queries >= _MIN_GPU_QUERIES
+    is_long = queries >= _MIN_GPU_QUERIES_OVER_SDPA and depth >= 128
+    return is_long and is_causal and not _is_watched(q, k, v)
+
+
+def _is_hopper(x: Tensor) -> bool:
+    return torch.cuda.get_device_capability(x.device) == (9, 0)
+
+
+def _is_plain(x: Tensor) -> bool:
+    """No quantized, sharded, sparse or nested tensor, nor one that is traced or transformed."""
+    if type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided or x.is_nested:
+        return False
+    return torch.compiler.is_dynamo_compiling() or not (
+        is_recording()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def _working_dtype(x: Tensor) -> torch.dtype:
+    device = "cuda" if x.is_cuda else "cpu"
+    is_cast = x.dtype in _FLOATS and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_cast else x.dtype
+
+
+def _is_watched(*tensors: Tensor) -> bool:
+    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    return needs_gradient or torch.compiler.is_compiling()

@@ -1,0 +1,198 @@
+"""`accelerate` on plain modules, and which calls it leaves alone."""
+
+import doctest
+import importlib.metadata
+import subprocess
+import sys
+
+import pytest
+import torch
+from models import assert_agree, no_stock_code, take_every_call, twin
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+import steelkit.torch
+from steelkit import _models
+from steelkit._models import linear, speed
+from steelkit.torch import accelerate, restore
+
+
+@pytest.fixture
+def every_call_is_ours(monkeypatch):
+    take_every_call(monkeypatch)
+
+
+@pytest.mark.usefixtures("every_call_is_ours")
+class TestLayers:
+    @pytest.mark.parametrize(
+        "shape", [(3, 7, 32), (0, 32), pytest.param((32,), marks=pytest.mark.sweep)]
+    )
+    @torch.no_grad()
+    def test_a_layer_follows_its_weights_however_they_change(self, shape):
+        layer, x = accelerate(nn.Linear(32, 32)), torch.randn(shape)
+        changes = [
+            lambda: layer.weight.mul_(2),
+            lambda: setattr(layer, "weight", nn.Parameter(torch.randn(32, 32))),
+            lambda: setattr(layer.weight, "data", torch.randn(32, 32).T),
+            lambda: setattr(layer, "bias", None),
+        ]
+        for change in changes:
+            change()
+            want = nn.functional.linear(x, layer.weight, layer.bias)
+            with no_stock_code():
+                torch.testing.assert_close(layer(x), want, rtol=0, atol=32 * 2**-23 * 32)
+
+    def test_gradients_pass_hooks_and_operations_in_place(self):
+        stock = nn.Sequential(nn.Linear(32, 1024), nn.ReLU(inplace=True))
+        stock[0].register_forward_hook(lambda layer, inputs, out: out.add_(0.5))
+        ours, x = accelerate(twin(stock)), torch.randn(1024, 32)  # a result in huge pages
+        want = torch.autograd.grad(stock(x).square().sum(), [*stock.parameters()])
+        with no_stock_code():
+            got = torch.autograd.grad(ours(x).square().sum(), [*ours.parameters()])
+        for pair in zip(got, want, strict=True):
+            assert_agree(*pair)
+
+    @torch.no_grad()
+    def test_layers_that_compute_something_else_keep_doing_so(self):
+        class Doubled(nn.Linear):
+            def forward(self, x):
+                return 2 * super().forward(x)
+
+        class Quantized(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, function, types, args=(), kwargs=None):
+                out = super().__torch_function__(function, types, args, kwargs)
+                return out.round() if function is nn.functional.linear else out
+
+        patched, quantized, pruned, normed = (nn.Linear(32, 32) for _ in range(4))
+        patched.forward = torch.sin
+        layers = accelerate(nn.ModuleList([Doubled(32, 32), patched, quantized, pruned, normed]))
+        assert (type(layers[0]), type(patched)) == (Doubled, nn.Linear)
+
+        x = torch.randn(20, 32)
+        quantized(x)  # so that a verdict is kept for a plain weight of this shape
+        quantized.weight = nn.Parameter(quantized.weight.as_subclass(Quantized))
+        prune.l1_unstructured(pruned, "weight", 0.5)
+        parametrizations.weight_norm(normed)
+        for layer in (quantized, pruned, normed):
+            assert torch.equal(layer(x), nn.functional.linear(x, layer.weight, layer.bias))
+
+    def test_what_we_cannot_do_is_left_to_pytorch(self):
+        stock, x = nn.Linear(32, 32), torch.randn(20, 32)
+        ours = accelerate(twin(stock))
+        runs = [
+            lambda layer: layer(x.to_sparse()),
+            lambda layer: torch.vmap(layer)(x),
+            lambda layer: torch.func.jvp(layer, (x,), (x,))[1],
+            lambda layer: torch.fx.symbolic_trace(layer)(x),
+            lambda layer: layer.double()(x.double()),
+        ]
+        for run in runs:
+            assert torch.equal(run(ours), run(stock))
+        with pytest.raises(RuntimeError, match="same dtype"):
+            ours(x)
+        assert ours.to("meta")(x.double().to("meta")).is_meta
+
+    @torch.no_grad()
+    def test_multihead_attention_is_not_disturbed(self):
+        stock, x = nn.MultiheadAttention(32, 2), torch.randn(5, 32)
+        assert torch.equal(accelerate(twin(stock))(x, x, x)[0], stock(x, x, x)[0])
+
+
+F32, BF16 = torch.float32, torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("dtype", "side", "rows", "mode", "is_ours"),
+    [
+        (F32, 576, 1, "inference", True),
+        (F32, 64, 512, "inference", False),
+        (torch.float64, 576, 512, "inference", False),
+        (F32, 576, 4096, "inference", False),
+        (BF16, 576, 4096, "inference", True),
+        (F32, 576, 64, "training", False),
+        (F32, 1024, 64, "training", True),
+        (BF16, 576, 8, "training", True),
+        (F32, 576, 1, "autocast", False),
+        (F32, 576, 512, "autocast", True),
+        (BF16, 576, 1, "native bfloat16", True),
+        (BF16, 576, 512, "native bfloat16", False),
+        (F32, 576, 512, "native bfloat16", True),
+    ],
+)
+def test_the_rule_for_products(monkeypatch, dtype, side, rows, mode, is_ours):
+    monkeypatch.setattr(speed, "_IS_X86", True)
+    monkeypatch.setattr(speed, "NATIVE_HALVES", (BF16,) if mode == "native bfloat16" else ())
+    weight = torch.empty(side, side, dtype=dtype, requires_grad=mode == "training")
+    with torch.autocast("cpu", enabled=mode == "autocast"):
+        assert speed.wins_product(torch.empty(rows, side, dtype=dtype), weight) == is_ours
+
+
+@pytest.mark.parametrize(
+    ("dtype", "queries", "keys", "mode", "is_ours"),
+    [
+        (F32, 1, 512, "inference", False),
+        (F32, 1, 4096, "inference", True),
+        (BF16, 1, 512, "inference", True),
+        (BF16, 8, 8, "inference", False),
+        (F32, 32, 32, "inference", True),
+        (F32, 32, 32, "training", False),
+        (F32, 128, 128, "training", True),
+        (BF16, 1, 512, "native bfloat16", True),
+        (BF16, 512, 512, "native bfloat16", False),
+    ],
+)
+def test_the_rule_for_attention(monkeypatch, dtype, queries, keys, mode, is_ours):
+    monkeypatch.setattr(speed, "_IS_X86", True)
+    monkeypatch.setattr(speed, "NATIVE_HALVES", (BF16,) if mode == "native bfloat16" else ())
+    q = torch.empty(1, 9, queries, 64, dtype=dtype, requires_grad=mode == "training")
+    k = torch.empty(1, 3, keys, 64, dtype=dtype)
+    assert speed.wins_attention(q, k, k, "sdpa", queries > 1, False) == is_ours
+
+
+@torch.no_grad()
+def test_a_small_layer_runs_its_own_code(monkeypatch):
+    monkeypatch.setattr(linear, "_verdicts", {})
+    with pytest.raises(pytest.fail.Exception, match="`forward` ran"), no_stock_code():
+        accelerate(nn.Linear(8, 8))(torch.ones(8))
+
+
+@pytest.mark.parametrize("function", [accelerate, restore])
+def test_docstring_examples_and_bad_arguments(function):
+    [example] = doctest.DocTestFinder().find(function, globs={})
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert (failed, attempted > 0) == (0, True)
+    with pytest.raises(
+        TypeError, match=f"{function.__name__}: expected a torch.nn.Module, got str"
+    ):
+        function("gpt2")
+
+
+def test_nothing_else_is_public():
+    assert steelkit.torch.__all__ == ["accelerate", "restore"]
+
+
+def test_an_old_transformers_is_left_alone_with_a_warning(monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "4.57.1")
+    with pytest.warns(UserWarning, match=r"transformers 4\.57\.1.* only nn\.Linear.* needs 5\.4"):
+        assert not _models._has_transformers()
+
+
+WITHOUT_FRAMEWORKS = """
+import sys
+sys.modules["torch"] = sys.modules["transformers"] = None
+try:
+    import steelkit.torch
+except ModuleNotFoundError as error:
+    print(error)
+del sys.modules["torch"]
+import steelkit.torch, torch
+print(steelkit.torch.accelerate(torch.nn.Linear(2, 2)))
+"""
+
+
+def test_it_names_the_extra_that_brings_torch_and_needs_no_transformers():
+    command = [sys.executable, "-c", WITHOUT_FRAMEWORKS]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert 'pip install "steelkit[torch]"' in printed
+    assert "AcceleratedLinear" in printed

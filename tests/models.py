@@ -74,9 +74,7 @@ def assert_agree(got, want):
 def take_every_call(monkeypatch):
     """Have an accelerated model run on steelkit whatever the size, and the processor."""
     monkeypatch.setattr(linear, "_verdicts", {})
-    monkeypatch.setattr(speed, "_IS_X86", True)
-    monkeypatch.setattr(speed, "NATIVE_HALVES", ())
-    monkeypatch.setattr(speed, "_MAX_FLOAT32_ROWS", math.inf)
+    monkeypatch.setattr(speed, "RIVAL", speed.Rival(max_float32_rows=math.inf))
     for name in vars(speed):
         if name.startswith("_MIN_"):
             monkeypatch.setattr(speed, name, 0)

@@ -14,6 +14,7 @@ from torch.nn.utils import parametrizations, prune
 import steelkit.torch
 from steelkit import _models
 from steelkit._models import linear, speed
+from steelkit._models.speed import AMX, PLAIN_X86, ZEN
 from steelkit.torch import accelerate, restore
 
 
@@ -103,48 +104,51 @@ F32, BF16 = torch.float32, torch.bfloat16
 
 
 @pytest.mark.parametrize(
-    ("dtype", "side", "rows", "mode", "is_ours"),
+    ("rival", "dtype", "side", "rows", "mode", "is_ours"),
     [
-        (F32, 576, 1, "inference", True),
-        (F32, 64, 512, "inference", False),
-        (torch.float64, 576, 512, "inference", False),
-        (F32, 576, 4096, "inference", False),
-        (BF16, 576, 4096, "inference", True),
-        (F32, 576, 64, "training", False),
-        (F32, 1024, 64, "training", True),
-        (BF16, 576, 8, "training", True),
-        (F32, 576, 1, "autocast", False),
-        (F32, 576, 512, "autocast", True),
-        (BF16, 576, 1, "native bfloat16", True),
-        (BF16, 576, 512, "native bfloat16", False),
-        (F32, 576, 512, "native bfloat16", True),
+        (PLAIN_X86, F32, 576, 1, "inference", True),
+        (PLAIN_X86, F32, 64, 512, "inference", False),
+        (PLAIN_X86, torch.float64, 576, 512, "inference", False),
+        (PLAIN_X86, F32, 576, 4096, "inference", False),
+        (PLAIN_X86, BF16, 576, 4096, "inference", True),
+        (PLAIN_X86, F32, 576, 64, "training", False),
+        (PLAIN_X86, F32, 1024, 64, "training", True),
+        (PLAIN_X86, BF16, 576, 8, "training", True),
+        (PLAIN_X86, F32, 576, 1, "autocast", False),
+        (PLAIN_X86, F32, 576, 512, "autocast", True),
+        (ZEN, BF16, 576, 1, "inference", True),
+        (ZEN, BF16, 1024, 1, "training", False),
+        (ZEN, BF16, 576, 512, "inference", False),
+        (ZEN, F32, 576, 4096, "inference", True),
+        (AMX, torch.float16, 576, 512, "inference", False),
+        (None, F32, 576, 1, "inference", False),
     ],
 )
-def test_the_rule_for_products(monkeypatch, dtype, side, rows, mode, is_ours):
-    monkeypatch.setattr(speed, "_IS_X86", True)
-    monkeypatch.setattr(speed, "NATIVE_HALVES", (BF16,) if mode == "native bfloat16" else ())
+def test_the_rule_for_products(monkeypatch, rival, dtype, side, rows, mode, is_ours):
+    monkeypatch.setattr(speed, "RIVAL", rival)
     weight = torch.empty(side, side, dtype=dtype, requires_grad=mode == "training")
     with torch.autocast("cpu", enabled=mode == "autocast"):
         assert speed.wins_product(torch.empty(rows, side, dtype=dtype), weight) == is_ours
 
 
 @pytest.mark.parametrize(
-    ("dtype", "queries", "keys", "mode", "is_ours"),
+    ("rival", "dtype", "queries", "keys", "mode", "is_ours"),
     [
-        (F32, 1, 512, "inference", False),
-        (F32, 1, 4096, "inference", True),
-        (BF16, 1, 512, "inference", True),
-        (BF16, 8, 8, "inference", False),
-        (F32, 32, 32, "inference", True),
-        (F32, 32, 32, "training", False),
-        (F32, 128, 128, "training", True),
-        (BF16, 1, 512, "native bfloat16", True),
-        (BF16, 512, 512, "native bfloat16", False),
+        (PLAIN_X86, F32, 1, 512, "inference", False),
+        (PLAIN_X86, F32, 1, 4096, "inference", True),
+        (PLAIN_X86, BF16, 1, 512, "inference", True),
+        (PLAIN_X86, BF16, 8, 8, "inference", False),
+        (PLAIN_X86, F32, 32, 32, "inference", True),
+        (PLAIN_X86, F32, 32, 32, "training", False),
+        (PLAIN_X86, F32, 128, 128, "training", True),
+        (ZEN, BF16, 512, 512, "inference", True),
+        (AMX, BF16, 1, 512, "inference", True),
+        (AMX, BF16, 512, 512, "inference", False),
+        (None, F32, 512, 512, "inference", False),
     ],
 )
-def test_the_rule_for_attention(monkeypatch, dtype, queries, keys, mode, is_ours):
-    monkeypatch.setattr(speed, "_IS_X86", True)
-    monkeypatch.setattr(speed, "NATIVE_HALVES", (BF16,) if mode == "native bfloat16" else ())
+def test_the_rule_for_attention(monkeypatch, rival, dtype, queries, keys, mode, is_ours):
+    monkeypatch.setattr(speed, "RIVAL", rival)
     q = torch.empty(1, 9, queries, 64, dtype=dtype, requires_grad=mode == "training")
     k = torch.empty(1, 3, keys, 64, dtype=dtype)
     assert speed.wins_attention(q, k, k, "sdpa", queries > 1, False) == is_ours

@@ -4,7 +4,9 @@ Each call is judged anew, as a model may since have been moved, cast or set to t
 docs/transformers.md has the figures behind these rules.
 """
 
+import math
 import platform
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,16 +18,33 @@ from steelkit._ops.attention import MAX_DEPTH
 _HALVES = (torch.bfloat16, torch.float16)
 _FLOATS = (torch.float32, *_HALVES)
 
-_IS_X86 = platform.machine() == "x86_64"
-# PyTorch multiplies these with instructions that we do not use, which only a few rows cannot feed.
-NATIVE_HALVES = (
-    *([torch.bfloat16] if torch.cpu._is_avx512_bf16_supported() else []),
-    *([torch.float16] if torch.cpu._is_amx_tile_supported() else []),  # which came with avx512_fp16
-)
-_FEW_ROWS = 2
 
+class Rival(NamedTuple):
+    """What PyTorch is good at on a kind of CPU, with instructions that we do not use."""
+
+    fast_products: tuple[torch.dtype, ...] = ()  # but for a few rows, which memory bounds
+    fast_attention: tuple[torch.dtype, ...] = ()
+    max_float32_rows: float = 1023  # with more, BLAS is at the roofline too
+
+
+PLAIN_X86 = Rival()
+ZEN = Rival((torch.bfloat16,), max_float32_rows=math.inf)  # MKL has half our speed on Zen 5
+AMX = Rival(_HALVES, _HALVES)
+
+
+def _rival() -> Rival | None:
+    """None where nothing has been timed."""
+    if platform.machine() != "x86_64":
+        return None
+    if torch.cpu._is_amx_tile_supported():
+        return AMX
+    return ZEN if torch.cpu._is_avx512_bf16_supported() else PLAIN_X86
+
+
+RIVAL = _rival()
+
+_FEW_ROWS = 4
 _MIN_WEIGHTS = 1 << 16
-_MAX_FLOAT32_ROWS = 1023  # with more, BLAS is at the roofline too
 _MIN_AUTOCAST_ROWS = 32  # PyTorch keeps a weight's cast, and we make it at each call
 _MIN_WATCHED_WEIGHTS = 1 << 19  # which pay for our Python, under autograd or the compiler
 
@@ -41,20 +60,19 @@ _MIN_GPU_QUERIES_OVER_SDPA = 4096  # from here the lead over cuDNN pays for tran
 
 def wins_product(x: Tensor, weight: Tensor) -> bool:
     """On the H100 a plain product is only as fast as cuBLAS's, so none there is ours."""
-    if not (_IS_X86 and _is_plain(x) and _is_plain(weight) and x.is_cpu and weight.is_cpu):
+    if not (RIVAL and _is_plain(x) and _is_plain(weight) and x.is_cpu and weight.is_cpu):
         return False
     dtype = _working_dtype(weight)
     if dtype not in _FLOATS or dtype != _working_dtype(x):
         return False
-    rows = x.shape[:-1].numel()
-    if dtype in NATIVE_HALVES and rows > _FEW_ROWS:
+    rows, is_watched = x.shape[:-1].numel(), _is_watched(x, weight)
+    if dtype in RIVAL.fast_products and (rows > _FEW_ROWS or is_watched):
         return False
-    if dtype == torch.float32 and rows > _MAX_FLOAT32_ROWS:
+    if dtype == torch.float32 and rows > RIVAL.max_float32_rows:
         return False
     if dtype != weight.dtype and rows < _MIN_AUTOCAST_ROWS:
         return False
-    has_fast_peer = dtype == torch.float32 or dtype in NATIVE_HALVES
-    is_costly = has_fast_peer and _is_watched(x, weight)
+    is_costly = dtype == torch.float32 and is_watched
     return weight.numel() >= (_MIN_WATCHED_WEIGHTS if is_costly else _MIN_WEIGHTS)
 
 
@@ -71,7 +89,9 @@ def wins_attention(
     """`stock` is "sdpa" or "eager". The extras are dropout and a bias of positions."""
     dtype, (_, _, queries, depth) = _working_dtype(q), q.shape
     if q.is_cpu:
-        if not _IS_X86 or dtype not in _FLOATS or (dtype in NATIVE_HALVES and queries > _FEW_ROWS):
+        if not RIVAL or dtype not in _FLOATS:
+            return False
+        if dtype in RIVAL.fast_attention and queries > _FEW_ROWS:
             return False
         work = q.numel() * k.shape[2]
         if _is_watched(q, k, v):

@@ -134,8 +134,8 @@ def test_the_rule_for_products(monkeypatch, rival, dtype, side, rows, mode, is_o
 @pytest.mark.parametrize(
     ("rival", "dtype", "queries", "keys", "mode", "is_ours"),
     [
-        (PLAIN_X86, F32, 1, 512, "inference", False),
-        (PLAIN_X86, F32, 1, 4096, "inference", True),
+        (PLAIN_X86, F32, 1, 128, "inference", False),
+        (PLAIN_X86, F32, 1, 512, "inference", True),
         (PLAIN_X86, BF16, 1, 512, "inference", True),
         (PLAIN_X86, BF16, 8, 8, "inference", False),
         (PLAIN_X86, F32, 32, 32, "inference", True),

@@ -49,7 +49,7 @@ _MIN_AUTOCAST_ROWS = 32  # PyTorch keeps a weight's cast, and we make it at each
 _MIN_WATCHED_WEIGHTS = 1 << 19  # which pay for our Python, under autograd or the compiler
 
 # Attention's work is its scores times the head size.
-_MIN_WORK = 1 << 19
+_MIN_WORK = 1 << 18
 _MIN_WATCHED_WORK = 1 << 21
 _MIN_HALF_DECODING_WORK = 1 << 15
 

@@ -112,7 +112,7 @@ def test_sequences_packed_by_their_positions_do_not_see_one_another():
 @pytest.mark.parametrize("stock", ["sdpa", "eager"])
 @pytest.mark.parametrize("padded", [False, True])
 def test_calls_that_are_left_alone_match_the_stock_model(monkeypatch, stock, padded):
-    monkeypatch.setattr(speed, "_IS_X86", False)
+    monkeypatch.setattr(speed, "RIVAL", None)
     for name in ("llama", "mistral", "t5"):
         want = generated_logits(tiny(name, stock), batch(padded))
         with forbidden((variants, "attend"), (program, "build")):
@@ -138,7 +138,7 @@ def test_a_loss_on_rows_of_padding_has_the_gradients_of_sdpa():
 
 
 def test_a_model_with_dropout_trains_and_checkpointing_finds_the_same_draws(monkeypatch):
-    monkeypatch.setattr(speed, "_MAX_FLOAT32_ROWS", 0)  # which spares compiling
+    monkeypatch.setattr(speed, "RIVAL", speed.Rival(max_float32_rows=0))  # which spares compiling
     model, inputs = accelerate(tiny("gpt2", resid_pdrop=0.0, embd_pdrop=0.0)).train(), batch(False)
 
     def seeded(seed):
@@ -262,7 +262,7 @@ def test_a_keyword_that_we_do_not_know_goes_to_the_attention_that_was_replaced()
 
 
 def test_a_softcap_is_never_left_to_sdpa(monkeypatch):
-    monkeypatch.setattr(speed, "_IS_X86", False)
+    monkeypatch.setattr(speed, "RIVAL", None)
     model = tiny("gemma2", "eager")
     want = logits(model, batch())
     model.config._attn_implementation = "sdpa"

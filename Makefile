@@ -9,17 +9,23 @@ unexport PYTHONDONTWRITEBYTECODE
 # uv installs in a fraction of pip's time. It is told of any local wheels that pip knows.
 INSTALL := $(TEST)/uv pip install --quiet --python $(TEST)/python \
 	$(addprefix --find-links=,$(PIP_FIND_LINKS))
-PYTEST := $(TEST)/pytest -q -n auto --dist worksteal
+PYTEST := $(TEST)/pytest -q
 
-# So that lint and the wheel's check, which use one core, run beside the suites.
-MAKEFLAGS += --jobs=2
+# The main suite runs beside the other checks, so that no core waits for a suite to start or end.
+MAKEFLAGS += --jobs=2 --output-sync
 
-.PHONY: run test lint wheel suites
+.PHONY: run test sweep suite lint interpreter oldest-triton wheel
 
 run: .venv-run/installed
 	$(RUN)/steelkit bench --quick
 
-test: lint suites wheel
+test: suite lint interpreter oldest-triton wheel
+
+sweep: PYTEST += --sweep
+sweep: test
+
+suite: .venv-test/installed
+	$(PYTEST) -n auto --dist worksteal
 
 lint: .venv-test/installed
 	$(TEST)/ruff check .
@@ -27,10 +33,11 @@ lint: .venv-test/installed
 	$(TEST)/mypy
 	$(TEST)/lint-imports
 
-suites: .venv-test/installed
-	$(PYTEST)
+interpreter: .venv-test/installed
 	$(PYTEST) --backend=interpreter
-	PYTHONPATH=$(OLDEST_TRITON) $(PYTEST) tests/cuda/test_compile.py --sweep -k "not A100 and not sm_8"
+
+oldest-triton: .venv-test/installed
+	PYTHONPATH=$(OLDEST_TRITON) $(PYTEST) tests/cuda/test_compile.py -k "not A100 and not sm_8"
 
 wheel: .venv-test/installed
 	STEELKIT_NUM_THREADS=1 tests/check_wheel.sh $(TEST)/uv $(PYTHON)

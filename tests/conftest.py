@@ -5,7 +5,8 @@ share their kernels, so only tests marked `every_library` run on those too. `--b
 every test that takes the fixture on that back end, and no other tests.
 
 A back end leaves out the tests with some MARKERS. With keywords, as in `sweep(axis=[0, 2])`, it
-leaves out only the cases in which a parameter has one of those values.
+leaves out only the cases in which a parameter has one of those values. All tests marked `sweep` run
+under `--sweep`. Without it, a back end that needs no GPU runs a fixed sample of its own.
 """
 
 import os
@@ -30,8 +31,9 @@ MARKERS = {
     "tensors": "uses more of PyTorch than `backend.gradients`",
     "out": "needs arrays that can be written",
     "large": "too much work for Triton's interpreter",
-    "sweep": "needs more kernel variants than compile for a GPU in reasonable time",
+    "sweep": "one of more kernel variants than a quick run can compile",
 }
+SAMPLED = 4  # one in so many
 
 hypothesis.settings.register_profile("steelkit", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("steelkit")
@@ -97,6 +99,8 @@ def pytest_collection_modifyitems(config, items):
         left_out = set(BACKENDS[item.callspec.params["backend"]].left_out)
         if config.getoption("sweep"):
             left_out.discard("sweep")
+        elif zlib.crc32(item.nodeid.encode()) % SAMPLED:
+            left_out.add("sweep")
         return not any(applies(mark, item) for mark in item.iter_markers() if mark.name in left_out)
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])

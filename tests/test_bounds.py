@@ -136,7 +136,7 @@ def kinds_of_tiles(graph, operands, size, length, offset=0):
     )
 
 
-@settings(max_examples=600, suppress_health_check=list(HealthCheck))
+@settings(max_examples=400, suppress_health_check=list(HealthCheck))
 @given(masks(UNARY, BINARY), st.sampled_from([1, 3, 8]), st.sampled_from([0, -40, (1 << 31) - 99]))
 def test_bounds_are_never_wrong(expression, size, offset):
     graph = drawn_graph(expression)

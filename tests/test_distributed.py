@@ -6,12 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 LIMIT = 280  # seconds, just short of pytest's own, so that the ranks are stopped and heard
 
 
-def test_on_meshes(tmp_path):
+@pytest.mark.parametrize("meshes", ["3,2x2", pytest.param("2", marks=pytest.mark.sweep)])
+def test_on_meshes(tmp_path, meshes):
     """One after another, so that they share PyTorch's import and their kernels."""
-    command = [sys.executable, Path(__file__).with_name("ranks.py"), "2,3,2x2", tmp_path]
+    command = [sys.executable, Path(__file__).with_name("ranks.py"), meshes, tmp_path]
     with subprocess.Popen(command, start_new_session=True) as launcher:
         try:
             launcher.wait(LIMIT)

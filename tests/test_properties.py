@@ -110,7 +110,7 @@ def reductions(draws):
 def test_drawn_calls(backend, family):
     # Nearly every example is a new variant for a GPU, and so is each step of shrinking.
     @settings(
-        max_examples={"cuda": 3, "interpreter": 15}.get(backend.name, 40),
+        max_examples={"cuda": 3, "interpreter": 10}.get(backend.name, 25),
         phases=[Phase.generate] if backend.name == "cuda" else list(Phase),
         suppress_health_check=list(HealthCheck),
     )

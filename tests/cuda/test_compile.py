@@ -99,12 +99,17 @@ TENSOR_CORES = {
 }
 # The rest are left to --sweep. The RTX 4090 has the A100's instructions and less shared memory.
 ON_A100 = ("sum-ragged", "softmax", "scan-rows", "gemv", "gemm", "gemm-odd", "masked", "causal")
-SLOWEST = ("window", "bias", "attention-float32")
+ON_RTX_4090 = ("gemm", "gemm-float64", "masked", "causal")
+SLOWEST = ("window", "bias", "functions", "attention-float32", "attention-deep", "gemm-epilogue")
+
+
+def swept(*values):
+    return pytest.param(*values, marks=pytest.mark.sweep)
 
 
 def case(name, gpu, suffix):
-    is_left_out = name in SLOWEST or (gpu is A100 and name not in ON_A100)
-    marks = [pytest.mark.sweep] * is_left_out
+    quick = ON_A100 if gpu is A100 else ON_RTX_4090 if gpu is RTX_4090 else [name]
+    marks = [pytest.mark.sweep] * (name in SLOWEST or name not in quick)
     return pytest.param((STREAMING | TENSOR_CORES)[name], gpu, id=f"{name}-{suffix}", marks=marks)
 
 
@@ -157,7 +162,7 @@ def test_kernels_compile_and_fit(call, gpu):
         assert ("griddepcontrol.wait" in binary.asm["ptx"]) == (gpu.capability >= 90)
 
 
-@pytest.mark.parametrize("gpu", [H100, RTX_4090], ids=["H100", "sm_89"])
+@pytest.mark.parametrize("gpu", [H100, swept(RTX_4090)], ids=["H100", "sm_89"])
 def test_a_scans_backward_compiles_and_fits(gpu):
     xs = tuple(f32(8, 64, 2048).requires_grad_() for _ in range(2))
     options = {"prologue": lambda a, x: (a, a * x), "epilogue": lambda gain, h: h}
@@ -179,10 +184,10 @@ def learned_bias(make):
     ("gpu", "x", "options", "passes", "instructions"),
     [
         (H100, bf16(4, 8, 2000, 128), {"mask": "causal"}, [0], ["wgmma", "cp.async.bulk"]),
-        (H100, f16(4, 8, 2000, 128), learned_bias(f32), [1, 2], ["wgmma", "tanh.approx"]),
+        swept(H100, f16(4, 8, 2000, 128), learned_bias(f32), [1, 2], ["wgmma", "tanh.approx"]),
         (H100, f64(1, 8, 2000, 16), learned_bias(f64), [3], ["global.gpu.relaxed.add.u64"]),
         (A100, bf16(4, 8, 2000, 128), {"mask": "causal"}, [0], ["mma.sync", "cp.async.cg"]),
-        (RTX_4090, f16(4, 8, 2000, 256), {"mask": flags(2000)}, [1], ["mma.sync"]),
+        swept(RTX_4090, f16(4, 8, 2000, 256), {"mask": flags(2000)}, [1], ["mma.sync"]),
     ],
     ids=["causal-H100", "functions-H100", "float64-H100", "causal-A100", "deep-sm_89"],
 )
@@ -196,7 +201,7 @@ def test_attentions_backward_compiles_and_fits(gpu, x, options, passes, instruct
         assert all(instruction in binary.asm["ptx"] for instruction in instructions)
 
 
-@pytest.mark.parametrize("name", ["causal", "functions"])
+@pytest.mark.parametrize("name", ["causal", swept("functions")])
 def test_no_barrier_stands_where_the_warps_of_attention_part_ways(name):
     text = binaries(TENSOR_CORES[name], H100)[-1].asm["ttgir"]
     branches = re.findall(r"selp\.s32.*?\n( +)[^\n]*scf\.if(.*?)\n\1}", text, re.S)
@@ -215,7 +220,7 @@ def test_no_barrier_stands_where_the_warps_of_attention_part_ways(name):
         (TENSOR_CORES["gemm-odd"], A100, ["mma.sync", "cp.async.cg"]),
         (TENSOR_CORES["masked"], H100, ["wgmma.mma_async", "cp.async.bulk.tensor"]),
         (TENSOR_CORES["causal"], H100, ["wgmma.mma_async", "cp.async.bulk.tensor"]),
-        (TENSOR_CORES["functions"], H100, ["wgmma.mma_async", "tanh.approx"]),
+        swept(TENSOR_CORES["functions"], H100, ["wgmma.mma_async", "tanh.approx"]),
         (STREAMING["sum-ragged"], H100, ["ld.global.v4"]),
         (STREAMING["scan-long"], H100, ["ld.global.v4"]),
         (STREAMING["masked-gemv"], H100, ["ld.global.v4"]),

@@ -100,7 +100,7 @@ def make_mask(**request: Any) -> Tensor | None:
     # A step of decoding into a static cache must not wait for the device, and may be compiled.
     is_static_step = request["q_length"] == 1 and not request.get("allow_is_causal_skip", True)
     if is_static_step or is_tracing():
-        return masking_utils.eager_mask(**request)
+        return masking_utils.eager_mask(**request)  # type: ignore[no-any-return]
 
     pattern = _as_band(**request)
     if pattern is None:

@@ -19,10 +19,10 @@ MAKEFLAGS += --jobs=2 --output-sync
 run: .venv-run/installed
 	$(RUN)/steelkit bench --quick
 
-test: suite lint interpreter oldest-triton wheel
+test: suite lint interpreter wheel
 
 sweep: PYTEST += --sweep
-sweep: test
+sweep: test oldest-triton
 
 suite: .venv-test/installed
 	$(PYTEST) -n auto --dist worksteal

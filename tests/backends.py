@@ -51,6 +51,7 @@ def poison_allocations_of(monkeypatch, library, flat_view, byte=np.uint8):
 class NumPyBackend:
     library = "numpy"
     left_out = ("gradients",)  # the markers of tests that this back end does not run
+    sampled = 1  # without --sweep, it runs one in so many tests
     uses_triton = False
     takes_out = True
 
@@ -184,6 +185,7 @@ class InterpreterBackend(TorchBackend):
     """The GPU's kernels, on CPU tensors in Triton's interpreter."""
 
     left_out = ("large",)
+    sampled = 2
     uses_triton = True
 
 

@@ -31,9 +31,9 @@ MARKERS = {
     "tensors": "uses more of PyTorch than `backend.gradients`",
     "out": "needs arrays that can be written",
     "large": "too much work for Triton's interpreter",
-    "sweep": "one of more kernel variants than a quick run can compile",
+    "sweep": "too slow for a quick run, most often as one of many variants of a kernel",
 }
-SAMPLED = 4  # one in so many
+SAMPLED = 4  # one in so many of the cases marked `sweep`
 
 hypothesis.settings.register_profile("steelkit", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("steelkit")
@@ -96,10 +96,13 @@ def pytest_collection_modifyitems(config, items):
         if "backend" not in getattr(item, "fixturenames", ()):
             is_left_out = item.get_closest_marker("sweep") and not config.getoption("sweep")
             return not config.getoption("backend") and not is_left_out
-        left_out = set(BACKENDS[item.callspec.params["backend"]].left_out)
+        backend, lot = BACKENDS[item.callspec.params["backend"]], zlib.crc32(item.nodeid.encode())
+        left_out = set(backend.left_out)
         if config.getoption("sweep"):
             left_out.discard("sweep")
-        elif zlib.crc32(item.nodeid.encode()) % SAMPLED:
+        elif lot % backend.sampled:
+            return False
+        elif lot % SAMPLED:
             left_out.add("sweep")
         return not any(applies(mark, item) for mark in item.iter_markers() if mark.name in left_out)
 

@@ -42,6 +42,7 @@ def test_the_gallery_on_many_tiles(backend, rng, name, dtype):
     check_attention(backend, *inputs, **variants.gallery(2, 2, 777)[name], return_lse=True)
 
 
+@pytest.mark.sweep
 def test_the_gallery_is_drawn(tmp_path):
     variants.draw(tmp_path / "masks.svg")
     picture = (tmp_path / "masks.svg").read_text()

@@ -69,6 +69,7 @@ def test_every_kind_of_case_is_checked_and_timed(capsys, device):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.sweep
 def test_the_other_kinds_of_case_on_the_cpu(capsys, monkeypatch):
     kinds = [
         ("gemm", half_weights, (SIZES, "nt")),

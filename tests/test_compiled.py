@@ -371,6 +371,7 @@ print(total(torch.tensor([1.0, 2.0])).item())
 """
 
 
+@pytest.mark.sweep
 def test_a_first_use_in_a_process_that_shares_inductors_cache(capsys):
     exec(TOTAL, {"sk": sk, "factor": 2.0})
     assert capsys.readouterr().out == "6.0\n"

@@ -53,6 +53,7 @@ def test_logits_and_greedy_tokens_match_transformers(config, reference, prompt):
     np.testing.assert_allclose(np.stack(logits), want, rtol=0, atol=1e-2)
 
 
+@pytest.mark.sweep
 def test_sparsity_is_the_model_with_its_weakest_blocks_zeroed(config, reference, prompt):
     size, sparsity = example["BLOCK_SIZE"], 0.05
     for name, weight in reference.named_parameters():

@@ -185,7 +185,7 @@ def learned_bias(make):
     [
         (H100, bf16(4, 8, 2000, 128), {"mask": "causal"}, [0], ["wgmma", "cp.async.bulk"]),
         swept(H100, f16(4, 8, 2000, 128), learned_bias(f32), [1, 2], ["wgmma", "tanh.approx"]),
-        (H100, f64(1, 8, 2000, 16), learned_bias(f64), [3], ["global.gpu.relaxed.add.u64"]),
+        swept(H100, f64(1, 8, 2000, 16), learned_bias(f64), [3], ["global.gpu.relaxed.add.u64"]),
         (A100, bf16(4, 8, 2000, 128), {"mask": "causal"}, [0], ["mma.sync", "cp.async.cg"]),
         swept(RTX_4090, f16(4, 8, 2000, 256), {"mask": flags(2000)}, [1], ["mma.sync"]),
     ],

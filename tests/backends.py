@@ -24,6 +24,10 @@ def has_gpu():
     return torch.cuda.is_available()
 
 
+def swept(*values):
+    return pytest.param(*values, marks=pytest.mark.sweep)
+
+
 def poison_allocations(monkeypatch):
     """Fill new results with POISON, lest recycled memory hide an element that is never written."""
     poison_allocations_of(monkeypatch, NumPyLibrary, lambda array: array.reshape(-1))

@@ -7,11 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from backends import swept
 
 LIMIT = 280  # seconds, just short of pytest's own, so that the ranks are stopped and heard
 
 
-@pytest.mark.parametrize("meshes", ["3,2x2", pytest.param("2", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("meshes", ["3,2x2", swept("2")])
 def test_on_meshes(tmp_path, meshes):
     """One after another, so that they share PyTorch's import and their kernels."""
     command = [sys.executable, Path(__file__).with_name("ranks.py"), meshes, tmp_path]

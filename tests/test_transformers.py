@@ -7,7 +7,7 @@ import json
 import pytest
 import torch
 import transformers
-from backends import has_gpu
+from backends import has_gpu, swept
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from models import (
@@ -27,10 +27,6 @@ from steelkit._models import speed
 from steelkit._models.transformers import variants
 from steelkit._ops import program
 from steelkit.torch import accelerate, restore
-
-
-def swept(*values):
-    return pytest.param(*values, marks=pytest.mark.sweep)
 
 
 @pytest.fixture(autouse=True)

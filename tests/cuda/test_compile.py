@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import triton.language as tl
+from backends import swept
 from planning import (
     A100,
     H100,
@@ -103,12 +104,8 @@ ON_RTX_4090 = ("gemm", "gemm-float64", "masked", "causal")
 SLOWEST = ("window", "bias", "functions", "attention-float32", "attention-deep", "gemm-epilogue")
 
 
-def swept(*values):
-    return pytest.param(*values, marks=pytest.mark.sweep)
-
-
 def case(name, gpu, suffix):
-    quick = ON_A100 if gpu is A100 else ON_RTX_4090 if gpu is RTX_4090 else [name]
+    quick = {A100: ON_A100, RTX_4090: ON_RTX_4090, H100: STREAMING | TENSOR_CORES}[gpu]
     marks = [pytest.mark.sweep] * (name in SLOWEST or name not in quick)
     return pytest.param((STREAMING | TENSOR_CORES)[name], gpu, id=f"{name}-{suffix}", marks=marks)
 

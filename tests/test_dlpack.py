@@ -32,6 +32,17 @@ def test_memory_is_read_in_place_and_given_back(kind):
     assert alive() is None
 
 
+def test_a_negative_stride_that_was_divided_without_its_sign():
+    class LikeCuPy(Producer):
+        def __dlpack__(self, stream=None):
+            capsule = self.array.__dlpack__()
+            tensor = dlpack._DLTensor.from_address(dlpack._capsule_pointer(capsule, b"dltensor"))
+            tensor.strides[0] = (2**64 - 8) // 8
+            return capsule
+
+    assert_equal(sk.cumsum(LikeCuPy(np.arange(3.0)[::-1])), [2.0, 3.0, 3.0])
+
+
 def test_bfloat16_and_read_only_arrays():
     assert_equal(sk.sum(Producer(torch.ones(3, dtype=torch.bfloat16))), 3, bfloat16)
     assert_equal(sk.sum(Producer(np.broadcast_to(2.0, 3))), 6.0)

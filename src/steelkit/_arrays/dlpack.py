@@ -100,7 +100,10 @@ def export(producer: Any, stream: int | None = None) -> Exported:
     tensor = _DLTensor.from_address(start)
     view = View.contiguous(0, tensor.dtype(), tuple(tensor.shape[: tensor.ndim]))
     if tensor.strides:
-        view = View(0, view.dtype, view.shape, tuple(tensor.strides[: tensor.ndim]))
+        # CuPy divides a negative stride by the item size as an unsigned number, so count in bytes.
+        size = view.dtype.itemsize
+        strides = (c_int64(step * size).value // size for step in tensor.strides[: tensor.ndim])
+        view = View(0, view.dtype, view.shape, tuple(strides))
     return Exported(capsule, tensor.data + tensor.byte_offset, view)
 
 

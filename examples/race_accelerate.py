@@ -132,7 +132,8 @@ def attend(layer: Any, *heads: torch.Tensor) -> torch.Tensor:
 
 
 def race_attention(options: argparse.Namespace, dtype: torch.dtype) -> None:
-    lengths = [(n, n) for n in (8, 32, 128, 512, 2048)]
+    longest = (4096, 8192) if options.device == "cuda" else ()
+    lengths = [(n, n) for n in (8, 32, 128, 512, 2048, *longest)]
     lengths = lengths if options.train else [(1, 16), (1, 128), (1, 512), (1, 4096), *lengths]
     print("queries x keys:", *(f"{f'{queries}x{keys}':>9}" for queries, keys in lengths))
     for heads, key_heads, depth in ATTENTION_SIZES:

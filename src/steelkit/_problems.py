@@ -7,7 +7,7 @@ values in the dtypes of the Views it is paired with, so a kernel only loads, app
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from steelkit._arrays.view import Operand, Shape, View, by_falling_stride, merge_axes, only_views
 from steelkit._dtypes import DType
@@ -199,10 +199,52 @@ class BlockMasks:
 
 
 @dataclass(frozen=True)
+class Packing:
+    """How a product's `b`, of uint32 words, stands for weights: `scale * code + bias`.
+
+    Along one axis of its matrices the words are a little-endian stream of codes, and each group of
+    codes has one scale and one bias. The number of codes along that axis is a multiple of a group.
+    """
+
+    bits: int  # of a code: 2, 3, 4, 5, 6 or 8
+    group_size: int  # 32, 64 or 128
+    along_depth: bool  # the streams run down the columns of `b`, and not along its rows
+    scales: View  # shaped like the weights, but with groups in place of codes; any float dtype
+    biases: View
+
+    def transpose(self) -> "Packing":
+        """That of `b.transpose()`."""
+        scales, biases = self.scales.transpose(), self.biases.transpose()
+        return Packing(self.bits, self.group_size, not self.along_depth, scales, biases)
+
+
+@dataclass(frozen=True)
+class Segments:
+    """For each member of a product's one batch axis, the range of m, n or k that it takes.
+
+    The two matrices that have this axis are broadcast along the batch. So along m, the ranges of
+    rows of one `a` meet different matrices of `b`, and rows of `out` in no range are not written.
+    Along k, an empty range gives zeros.
+
+    A user's ranges are not trusted. One that leaves the axis, or along m or n overlaps another, is
+    a ValueError on the CPU, and gives NaN on a GPU. One that ends before it starts is empty.
+    """
+
+    axis: Literal["m", "n", "k"]
+    bounds: View  # (batch, 2), of any integer dtype: a start and a stop
+    unit: int = 1  # the rows, columns or depth that a step of the bounds stands for
+    fault: View | None = None  # given if a GroupProblem made the bounds; if set, all of out is NaN
+
+    def transpose(self) -> "Segments":
+        return replace(self, axis="k" if self.axis == "k" else "n" if self.axis == "m" else "m")
+
+
+@dataclass(frozen=True)
 class ProductProblem:
     """out = epilogue(a @ b, *operands). All Views share one or more leading batch axes.
 
-    `a` and `b` may have any two dtypes of which at least one is a float.
+    `a` and `b` may have any two dtypes of which at least one is a float. There is at most one of
+    `masks`, `packing` and `segments`. With segments, the epilogue only rounds.
     """
 
     a: View  # (*batch, m, k)
@@ -213,6 +255,8 @@ class ProductProblem:
     operands: tuple[Operand, ...]  # shaped like out
     masks: BlockMasks | None
     allow_tf32: bool
+    packing: Packing | None = None  # then `b` has words in place of codes, and `a` is a float
+    segments: Segments | None = None
 
     @property
     def outputs(self) -> tuple[View, ...]:
@@ -229,6 +273,7 @@ class ProductProblem:
 
     def transpose(self) -> "ProductProblem":
         """The same work, stated as out.T = b.T @ a.T."""
+        assert self.packing is None
         masks = self.masks
         if masks is not None:
             swapped = (mask and mask.transpose() for mask in (masks.out, masks.rhs, masks.lhs))
@@ -240,7 +285,47 @@ class ProductProblem:
             out=self.out.transpose(),
             operands=tuple(operand.transpose() for operand in self.operands),
             masks=masks,
+            segments=self.segments and self.segments.transpose(),
         )
+
+
+@dataclass(frozen=True)
+class GroupProblem:
+    """A stable sort of positions by their indices, which should lie in `range(len(bounds))`.
+
+    An index outside it, or out of order where there is no `order`, is a ValueError on the CPU. On
+    a GPU it sets `fault`, and the other outputs are still those of some indices that are in range.
+    """
+
+    what: str  # the function and its argument, for an error
+    indices: View  # (positions,), of any integer dtype
+    bounds: View  # (groups, 2), int64, row-major: where each index starts and stops, once sorted
+    order: View | None  # (positions,), int64, dense: the positions by index; None if said to be so
+    places: View | None  # likewise: the inverse of `order`
+    fault: View  # (1,), bool
+
+    @property
+    def outputs(self) -> tuple[View, ...]:
+        return only_views([self.bounds, self.order, self.places, self.fault])
+
+
+@dataclass(frozen=True)
+class TakeProblem:
+    """out[p] = source[indices[p]], where an index counts through all the source's batch axes.
+
+    With `bounds`, out[p] is instead the sum, in order, of source[indices[q]] for q in bounds[p].
+    An index out of range is a ValueError on the CPU. On a GPU it reads as NaN, or -1 for integers.
+    """
+
+    what: str  # the function and its argument, for an error
+    source: View  # (*batch, rows, columns)
+    indices: View  # (positions,), of any integer dtype
+    out: View  # (positions or groups, rows, columns); a sum is rounded to its dtype once
+    bounds: View | None = None  # a GroupProblem's
+
+    @property
+    def outputs(self) -> tuple[View, ...]:
+        return (self.out,)
 
 
 @dataclass(frozen=True)
@@ -349,6 +434,8 @@ Problem: TypeAlias = (
     | NormaliseProblem
     | ScanProblem
     | ProductProblem
+    | GroupProblem
+    | TakeProblem
     | AttentionProblem
     | AttentionGradientProblem
 )

@@ -14,12 +14,20 @@ import steelkit as sk
 _PRODUCT = "epilogue=None, operands=(), precision='full', dtype=None, out=None"
 _STAGES = "prologue=None, epilogue=None, dtype=None"
 _DIRECTION = "reverse=False, inclusive=True"
+_FORMAT = "group_size=None, bits=None, mode='affine'"
 
 SIGNATURES = {
     "matmul": f"a, b, /, *, {_PRODUCT}",
     "addmm": "c, a, b, /, alpha=1.0, beta=1.0, *, precision='full', dtype=None, out=None",
     "block_masked_mm": (
         f"a, b, /, block_size=64, mask_out=None, mask_lhs=None, mask_rhs=None, *, {_PRODUCT}"
+    ),
+    "gather_mm": "a, b, /, lhs_indices=None, rhs_indices=None, *, sorted_indices=False",
+    "segmented_mm": "a, b, /, segments",
+    "quantize": f"w, /, {_FORMAT}",
+    "dequantize": f"w, /, scales, biases=None, {_FORMAT}, *, dtype=None",
+    "quantized_matmul": (
+        f"x, w, /, scales, biases=None, transpose=True, {_FORMAT}, *, epilogue=None, operands=()"
     ),
     "scaled_dot_product_attention": (
         "q, k, v, *, scale=None, mask=None, window_size=-1, sinks=None, query_offset=None, "

@@ -2,7 +2,9 @@
 
 from steelkit import math
 from steelkit._api.attention import scaled_dot_product_attention
+from steelkit._api.gathered import gather_mm, segmented_mm
 from steelkit._api.products import addmm, block_masked_mm, matmul
+from steelkit._api.quantized import dequantize, quantize, quantized_matmul
 from steelkit._api.reductions import all, any, logsumexp, max, min, prod, reduce, softmax, sum
 from steelkit._api.runtime import get_num_threads, op, set_num_threads
 from steelkit._api.scans import cummax, cummin, cumprod, cumsum, logcumsumexp, scan
@@ -18,6 +20,8 @@ __all__ = [
     "cummin",
     "cumprod",
     "cumsum",
+    "dequantize",
+    "gather_mm",
     "get_num_threads",
     "logcumsumexp",
     "logsumexp",
@@ -27,9 +31,12 @@ __all__ = [
     "min",
     "op",
     "prod",
+    "quantize",
+    "quantized_matmul",
     "reduce",
     "scaled_dot_product_attention",
     "scan",
+    "segmented_mm",
     "set_num_threads",
     "softmax",
     "sum",

@@ -1,0 +1,39 @@
+"""Products whose matrices, or parts of them, are picked by indices."""
+
+from steelkit._api.hints import ArrayLike, Kind
+from steelkit._ops import gathered
+
+
+def gather_mm(
+    a: ArrayLike[Kind],
+    b: ArrayLike[Kind],
+    /,
+    lhs_indices: ArrayLike[Kind] | None = None,
+    rhs_indices: ArrayLike[Kind] | None = None,
+    *,
+    sorted_indices: bool = False,
+) -> Kind:
+    """`a[lhs_indices] @ b[rhs_indices]`, without a copy of the operand with the larger matrices.
+
+    An index counts through all the batch axes of its operand. The two arrays of indices broadcast
+    together, and one that is left out picks every matrix in its place. `sorted_indices` promises
+    that the only one given never falls, which saves sorting it. An index out of range, or a broken
+    promise, is a ValueError on the CPU and gives NaN on a GPU.
+
+    >>> tokens, experts = np.ones((3, 1, 2)), np.stack([np.eye(2), 10 * np.eye(2)])
+    >>> sk.gather_mm(tokens, experts, rhs_indices=[1, 0, 1])[:, 0, 0]
+    array([10.,  1., 10.])
+    """
+    return gathered.gather_mm(a, b, lhs_indices, rhs_indices, sorted_indices)
+
+
+def segmented_mm(a: ArrayLike[Kind], b: ArrayLike[Kind], /, segments: ArrayLike[Kind]) -> Kind:
+    """`a[:, start:end] @ b[start:end]` for each pair along the last axis of `segments`.
+
+    `a` and `b` have two axes, and the other axes of `segments` lead the result's. An empty range
+    gives zeros. One that leaves the matrices is a ValueError on the CPU and gives NaN on a GPU.
+
+    >>> sk.segmented_mm(np.ones((1, 5)), np.ones((5, 1)), [[0, 2], [2, 2], [2, 5]])[:, 0, 0]
+    array([2., 0., 3.])
+    """
+    return gathered.segmented_mm(a, b, segments)

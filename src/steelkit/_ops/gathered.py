@@ -1,0 +1,207 @@
+"""gather_mm and segmented_mm, as products over segments.
+
+In gather_mm the operand with the larger matrices is the *experts*, and stays where it is. The other
+is the *tokens*, which are sorted by expert, so that all that share one are the rows of one product.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from steelkit._arrays.view import Operand, Shape, View
+from steelkit._dtypes import DType
+from steelkit._expr.symbolic import constant, to_graph
+from steelkit._ops import checks
+from steelkit._ops.draft import Draft
+from steelkit._ops.matrices import (
+    conversion,
+    copied,
+    flattened,
+    flattened_or_copied,
+    with_batches_merged,
+)
+from steelkit._ops.program import call, optional
+from steelkit._problems import GroupProblem, ProductProblem, Segments, TakeProblem
+
+
+def gather_mm(a: Any, b: Any, lhs_indices: Any, rhs_indices: Any, sorted_indices: Any) -> Any:
+    arrays = (a, b, optional(lhs_indices), optional(rhs_indices))
+    return call("gather_mm", state_gathered, arrays, (), (bool(sorted_indices),))
+
+
+def segmented_mm(a: Any, b: Any, segments: Any) -> Any:
+    return call("segmented_mm", state_segmented, (a, b, segments))
+
+
+class _Side(NamedTuple):
+    """An operand of gather_mm."""
+
+    matrices: View
+    indices: View | None
+    what: str  # the indices, in an error
+
+    @property
+    def picked_shape(self) -> Shape:
+        return self.indices.shape if self.indices else self.matrices.shape[:-2]
+
+    def transpose(self) -> "_Side":
+        return self._replace(matrices=self.matrices.transpose())
+
+
+def state_gathered(
+    draft: Draft, arrays: Sequence[Any], _: Sequence[Operand], said_sorted: bool
+) -> None:
+    a, b, lhs_indices, rhs_indices = arrays
+    if a.rank == 0 or b.rank == 0:
+        raise ValueError(f"got shapes {a.shape} and {b.shape}, but each needs at least one axis")
+    _check_depths(a, b)
+    left = _side(draft, "lhs_indices", a if a.rank > 1 else a.insert_axis(0), lhs_indices)
+    right = _side(draft, "rhs_indices", b if b.rank > 1 else b.insert_axis(1), rhs_indices)
+    batch = checks.broadcast_shape(
+        "the shapes of the indices (or of the batch, for an operand that has none)",
+        [left.picked_shape, right.picked_shape],
+    )
+    columns = b.shape[-1:] if b.rank > 1 else ()
+    out = draft.result((*batch, *a.shape[-2:-1], *columns), checks.float_result(draft, (a, b)))
+    if out.size == 0 or a.shape[-1] == 0:
+        draft.map(to_graph([constant(0, out.dtype)]), [], [out])
+        return
+
+    out = out if b.rank > 1 else out.insert_axis(-1)
+    out = out if a.rank > 1 else out.insert_axis(-2)
+    tokens, experts = left, right
+    if out.shape[-2] > out.shape[-1]:
+        tokens, experts, out = right.transpose(), left.transpose(), out.transpose()
+    if tokens.indices and not tokens.matrices.dtype.is_float:  # a bad index must read as NaN
+        tokens = tokens._replace(matrices=copied(draft, tokens.matrices, out.dtype.widened))
+    if experts.indices:
+        _state_by_expert(draft, tokens, experts, out, said_sorted)
+    else:
+        _state_batched(draft, tokens, experts.matrices, out)
+
+
+def _check_depths(a: View, b: View) -> None:
+    columns, rows = a.shape[-1], b.shape[-2:][0]
+    if rows != columns:
+        raise ValueError(
+            f"cannot multiply shapes {a.shape} and {b.shape}: a has {columns} columns, "
+            f"so b needs {columns} rows, not {rows}"
+        )
+
+
+def _check_integers(what: str, view: View) -> None:
+    if not view.dtype.is_integer:
+        raise ValueError(f"{what} is {view.dtype}, but must hold integers")
+
+
+def _side(draft: Draft, what: str, matrices: View, indices: View | None) -> _Side:
+    if indices:
+        _check_integers(what, indices)
+        if indices.size and 0 in matrices.shape[:-2]:
+            raise ValueError(
+                f"{what} has shape {indices.shape}, but its operand, of shape {matrices.shape}, "
+                "has no matrix to pick"
+            )
+    return _Side(matrices, indices, f"{draft.name}: {what}")
+
+
+def _state_batched(draft: Draft, tokens: _Side, experts: View, out: View) -> None:
+    rows = tokens.matrices
+    if indices := tokens.indices:
+        taken = _taken(draft, tokens.what, rows, flattened_or_copied(draft, indices, indices.rank))
+        rows = View.contiguous(taken.slot, taken.dtype, (*indices.shape, *rows.shape[-2:]))
+    a, b = (x.broadcast_to((*out.shape[:-2], *x.shape[-2:])) for x in (rows, experts))
+    draft.problems.append(with_batches_merged(_product(a, b, out)))
+
+
+def _state_by_expert(
+    draft: Draft, tokens: _Side, experts: _Side, out: View, said_sorted: bool
+) -> None:
+    assert experts.indices is not None
+    batch, (unit, columns) = out.shape[:-2], out.shape[-2:]
+    weights = flattened_or_copied(draft, experts.matrices, experts.matrices.rank - 2)
+    # Broadcasting may repeat sorted indices out of order.
+    in_order = said_sorted and not tokens.indices and experts.indices.size == math.prod(batch)
+    indices = flattened_or_copied(draft, experts.indices.broadcast_to(batch), len(batch))
+    groups = state_groups(draft, experts.what, indices, weights.shape[0], in_order)
+
+    rows = _rows_in_order(draft, tokens, batch, groups.order)
+    segments = Segments("m", groups.bounds, unit, groups.fault)
+    in_place = flattened(out, len(batch) + 1) if in_order else None
+    products = in_place or draft.temporary((rows.shape[0], columns), out.dtype)
+    draft.problems.append(over_segments(rows, weights, products, segments))
+
+    if groups.places:
+        source = View.contiguous(products.slot, out.dtype, (indices.size, unit, columns))
+        target = flattened_or_copied(draft, out, len(batch))  # a result's batch needs no copy
+        draft.problems.append(TakeProblem(experts.what, source, groups.places, target))
+    elif not in_place:
+        source = View.contiguous(products.slot, out.dtype, out.shape)
+        draft.map(conversion(out.dtype, out.dtype), [source], [out])
+
+
+def state_groups(
+    draft: Draft, what: str, indices: View, count: int, in_order: bool = False
+) -> GroupProblem:
+    bounds, fault = draft.temporary((count, 2), DType.int64), draft.temporary((1,), DType.bool)
+    order = None if in_order else draft.temporary(indices.shape, DType.int64)
+    places = None if in_order else draft.temporary(indices.shape, DType.int64)
+    problem = GroupProblem(what, indices, bounds, order, places, fault)
+    draft.problems.append(problem)
+    return problem
+
+
+def _rows_in_order(draft: Draft, tokens: _Side, batch: Shape, order: View | None) -> View:
+    """The tokens' matrices, one below the other."""
+    matrices = tokens.matrices
+    if tokens.indices:
+        assert order is not None
+        as_matrices = tokens.indices.broadcast_to(batch).insert_axis(-1).insert_axis(-1)
+        indices = flattened_or_copied(draft, _taken(draft, tokens.what, as_matrices, order), 3)
+        matrices = _taken(draft, tokens.what, matrices, indices)
+    else:
+        matrices = matrices.broadcast_to((*batch, *matrices.shape[-2:]))
+        matrices = _taken(draft, tokens.what, matrices, order) if order else matrices
+    return flattened_or_copied(draft, matrices, matrices.rank - 1)
+
+
+def _taken(draft: Draft, what: str, source: View, indices: View) -> View:
+    out = draft.temporary((*indices.shape, *source.shape[-2:]), source.dtype)
+    source = flattened(source, source.rank - 2) or source
+    draft.problems.append(TakeProblem(what, source, indices, out))
+    return out
+
+
+def state_segmented(draft: Draft, arrays: Sequence[View], _: Sequence[Operand]) -> None:
+    a, b, segments = arrays
+    if a.rank != 2 or b.rank != 2:
+        raise ValueError(f"got shapes {a.shape} and {b.shape}, but each must have two axes")
+    _check_depths(a, b)
+    _check_integers("segments", segments)
+    if segments.shape[-1:] != (2,):
+        raise ValueError(
+            f"segments has shape {segments.shape}, but its last axis must be 2: a start and an end"
+        )
+    batch = segments.shape[:-1]
+    out = draft.result((*batch, a.shape[0], b.shape[1]), checks.float_result(draft, (a, b)))
+    if out.size == 0 or a.shape[1] == 0:
+        draft.map(to_graph([constant(0, out.dtype)]), [], [out])
+        return
+    bounds, out = (flattened_or_copied(draft, view, len(batch)) for view in (segments, out))
+    draft.problems.append(over_segments(a, b, out, Segments("k", bounds)))
+
+
+def over_segments(a: View, b: View, out: View, segments: Segments) -> ProductProblem:
+    """The two arrays that have the segments' axis are given without the batch's."""
+    count = segments.bounds.shape[0]
+    a, b, out = (view.broadcast_to((count, *view.shape[-2:])) for view in (a, b, out))
+    return _product(a, b, out, segments)
+
+
+def _product(a: View, b: View, out: View, segments: Segments | None = None) -> ProductProblem:
+    is_double = DType.float64 in (a.dtype, b.dtype, out.dtype)
+    accumulator = DType.float64 if is_double else DType.float32
+    rounding = conversion(accumulator, out.dtype)
+    return ProductProblem(
+        a, b, out, accumulator, rounding, (), None, allow_tf32=False, segments=segments
+    )

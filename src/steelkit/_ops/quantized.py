@@ -1,0 +1,241 @@
+"""MLX's affine format: quantize and dequantize as maps, and quantized_matmul as a product."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from steelkit._arrays.view import Operand, Shape, View
+from steelkit._dtypes import DType
+from steelkit._expr.graph import Graph
+from steelkit._expr.symbolic import apply, constant, parameters, to_graph, where
+from steelkit._expr.trace import UNCHANGED, Trace, trace
+from steelkit._expr.typing import Type, specialise, type_of
+from steelkit._ops import checks
+from steelkit._ops.codes import WORD_BITS, in_groups, pack, unpacked
+from steelkit._ops.draft import Draft
+from steelkit._ops.matrices import conversion, copied, with_batches_merged
+from steelkit._ops.program import call
+from steelkit._problems import Fold, Packing, ProductProblem, ReduceProblem
+
+BITS = (2, 3, 4, 5, 6, 8)
+GROUP_SIZES = (32, 64, 128)
+_LEAST_SCALE = 1e-7  # MLX's, which keeps a constant group from dividing by zero
+
+
+def quantize(w: Any, group_size: Any, bits: Any, mode: Any) -> Any:
+    return call("quantize", state_quantize, (w,), (), _format("quantize", group_size, bits, mode))
+
+
+def dequantize(
+    w: Any, scales: Any, biases: Any, group_size: Any, bits: Any, mode: Any, dtype: Any
+) -> Any:
+    name = "dequantize"
+    options = (*_format(name, group_size, bits, mode), checks.optional_dtype(name, dtype))
+    return call(name, state_dequantize, (w, scales, _given(name, biases)), (), options)
+
+
+def quantized_matmul(
+    x: Any,
+    weights: tuple[Any, Any, Any],
+    transpose: Any,
+    group_size: Any,
+    bits: Any,
+    mode: Any,
+    epilogue: Callable[..., Any] | None,
+    operands: Any,
+) -> Any:
+    name, (w, scales, biases) = "quantized_matmul", weights
+    group_size, bits = _format(name, group_size, bits, mode)
+    operands, traced = checks.operand_tuple(name, operands), None
+    if epilogue is not None:
+        traced = checks.traced(name, "epilogue", epilogue, (None,) * (1 + len(operands)))
+    elif operands:
+        raise ValueError(f"{name}: got operands but no epilogue to take them")
+    options = (group_size, bits, bool(transpose), traced)
+    return call(name, state_product, (x, w, scales, _given(name, biases)), operands, options)
+
+
+def _format(name: str, group_size: Any, bits: Any, mode: Any) -> tuple[int, int]:
+    if not isinstance(mode, str) or mode != "affine":
+        raise ValueError(f'{name}: mode must be "affine", the only one supported, got {mode!r}')
+    return (
+        64 if group_size is None else checks.integer(name, "group_size", group_size),
+        4 if bits is None else checks.integer(name, "bits", bits),
+    )
+
+
+def _given(name: str, biases: Any) -> Any:
+    if biases is None:
+        raise ValueError(f'{name}: mode "affine" needs biases; pass all three results of quantize')
+    return biases
+
+
+def _check_format(w: View, group_size: int, bits: int) -> None:
+    if group_size not in GROUP_SIZES:
+        raise ValueError(f"group_size must be 32, 64 or 128, got {group_size}")
+    if bits not in BITS:
+        raise ValueError(f"bits must be 2, 3, 4, 5, 6 or 8, got {bits}")
+    if w.rank < 2:
+        raise ValueError(f"w has shape {w.shape}, but needs at least two axes")
+
+
+def _check_float(what: str, dtype: DType) -> None:
+    if not dtype.is_float:
+        raise ValueError(f"{what} is {dtype}, but must be float16, bfloat16, float32 or float64")
+
+
+def _weights_shape(w: View, scales: View, biases: View, group_size: int, bits: int) -> Shape:
+    """Of the weights that the three arrays stand for, if they fit together."""
+    _check_format(w, group_size, bits)
+    if w.dtype is not DType.uint32:
+        raise ValueError(f"w is {w.dtype}, but must be the uint32 words that quantize gives")
+    words_in_group = group_size * bits // WORD_BITS
+    groups, rest = divmod(w.shape[-1], words_in_group)
+    advice = "pass the group_size and bits that w was quantized with"
+    if rest:
+        raise ValueError(
+            f"w has shape {w.shape}, but with group_size={group_size} and bits={bits} its rows "
+            f"must be a multiple of {words_in_group} words; {advice}"
+        )
+    for what, view in (("scales", scales), ("biases", biases)):
+        _check_float(what, view.dtype)
+        if view.shape != (*w.shape[:-1], groups):
+            raise ValueError(
+                f"{what} has shape {view.shape}, but w of shape {w.shape} with "
+                f"group_size={group_size} and bits={bits} needs {(*w.shape[:-1], groups)}; {advice}"
+            )
+    return *w.shape[:-1], groups * group_size
+
+
+def state_quantize(
+    draft: Draft, arrays: Sequence[View], _: Sequence[Operand], group_size: int, bits: int
+) -> None:
+    [w] = arrays
+    _check_format(w, group_size, bits)
+    _check_float("w", w.dtype)
+    *rows, length = w.shape
+    if length % group_size:
+        raise ValueError(
+            f"w has shape {w.shape}, but its last axis must be a multiple of "
+            f"group_size={group_size}; pad it, or choose another group_size"
+        )
+    words = draft.result((*rows, length * bits // WORD_BITS), DType.uint32)
+    stored = [draft.result((*rows, length // group_size), w.dtype) for _ in ("scales", "biases")]
+    draft.structure = len(draft.results)
+    if w.size == 0:
+        return
+
+    # Codes are found with the scale and bias as they are before rounding to a half.
+    exact = [draft.temporary(x.shape, w.dtype.widened) if w.dtype.is_half else x for x in stored]
+    groups, by_group = in_groups(w, group_size), [x.insert_axis(-1) for x in exact]
+    fold = _scale_and_bias(w.dtype, bits)
+    draft.problems.append(ReduceProblem.arranged(fold, [groups], by_group, groups.shape, [w.rank]))
+    if w.dtype.is_half:
+        for source, target in zip(exact, stored, strict=True):
+            draft.map(conversion(source.dtype, target.dtype), [source], [target])
+    codes = draft.temporary(w.shape, DType.uint8)
+    draft.map(_nearest_code(w.dtype, bits), [groups, *by_group], [in_groups(codes, group_size)])
+    pack(draft, codes, words, bits)
+
+
+def _scale_and_bias(dtype: DType, bits: int) -> Fold:
+    """Code 0 is the weight furthest from zero, and the scale is stretched until zero is a level."""
+    wide = dtype.widened
+    weight = parameters([dtype])[0].widened()
+    low, high, other_low, other_high = parameters([wide] * 4)
+    extremes = apply("minimum", low, other_low), apply("maximum", high, other_high)
+
+    starts_low = abs(low) > abs(high)
+    edge = where(starts_low, low, high)
+    step = apply("maximum", (high - low) / ((1 << bits) - 1), _LEAST_SCALE)
+    scale = where(starts_low, step, -step)
+    steps_to_edge = apply("rint", edge / scale)
+    is_tiny = steps_to_edge.equals(0)
+    return Fold(
+        prologue=to_graph([weight, weight]),
+        combine=to_graph(extremes),
+        identity=to_graph([constant(math.inf, wide), constant(-math.inf, wide)]),
+        epilogue=to_graph([where(is_tiny, scale, edge / steps_to_edge), where(is_tiny, 0, edge)]),
+    )
+
+
+def _nearest_code(dtype: DType, bits: int) -> Graph:
+    weight, scale, bias = parameters([dtype, dtype.widened, dtype.widened])
+    code = apply("rint", (weight.widened() - bias) / scale)
+    return to_graph([apply("minimum", code, (1 << bits) - 1).to(DType.uint8)])  # which stops at 0
+
+
+def state_dequantize(
+    draft: Draft,
+    arrays: Sequence[View],
+    _: Sequence[Operand],
+    group_size: int,
+    bits: int,
+    dtype: DType | None,
+) -> None:
+    w, scales, biases = arrays
+    shape = _weights_shape(w, scales, biases, group_size, bits)
+    natural = checks.float_result(draft, (scales, biases))
+    _check_float("dtype", dtype or natural)
+    out = draft.result(shape, dtype or natural)
+    codes = in_groups(unpacked(draft, w, bits), group_size)
+
+    # MLX rounds the product and then the sum, in the dtype of the scales whatever `dtype` is.
+    code, scale, bias = (
+        x.to(natural.widened) for x in parameters([codes.dtype, scales.dtype, biases.dtype])
+    )
+    product = (code * scale).to(natural).widened()
+    unfused = where(product.equals(product), product, scale - scale)  # or a GPU would use an FMA
+    weight = (unfused + bias).to(natural).widened().to(out.dtype)
+    inputs = [codes, scales.insert_axis(-1), biases.insert_axis(-1)]
+    draft.map(to_graph([weight]), inputs, [in_groups(out, group_size)])
+
+
+def state_product(
+    draft: Draft,
+    arrays: Sequence[View],
+    operands: Sequence[Operand],
+    group_size: int,
+    bits: int,
+    transpose: bool,
+    epilogue: Trace | None,
+) -> None:
+    x, *weights = arrays
+    weights_shape = _weights_shape(weights[0], weights[1], weights[2], group_size, bits)
+    depth, columns = weights_shape[:-3:-1] if transpose else weights_shape[-2:]
+    if x.shape[-1:] != (depth,):
+        raise ValueError(
+            f"x has shape {x.shape}, but w stands for weights of shape {weights_shape}, so with "
+            f"transpose={transpose} the last axis of x must be {depth}"
+        )
+    batch = checks.broadcast_shape(
+        f"in x of shape {x.shape} and weights of shape {weights_shape}, the batches",
+        [x.shape[:-2], weights_shape[:-2]],
+    )
+    natural = checks.float_result(draft, (x, *weights[1:]))
+    epilogue = epilogue or trace(UNCHANGED, (None,))
+    if epilogue.structure is not None:
+        raise ValueError("the epilogue returned a tuple, but must return one value")
+    out = draft.result((*batch, *x.shape[-2:-1], columns), natural)
+    operands = [
+        checks.broadcast(f"operands[{number}]", operand, out.shape, "the shape of the result")
+        for number, operand in enumerate(operands)
+    ]
+    graph = specialise(epilogue, [Type(natural.widened), *map(type_of, operands)], [natural])
+    if out.size == 0 or depth == 0:
+        draft.map(graph.given([0.0]), operands, [out])
+        return
+
+    if not x.dtype.is_float:
+        x = copied(draft, x, natural.widened)
+    if x.rank == 1:
+        x, out = x.insert_axis(-2), out.insert_axis(-2)
+        operands = [operand.insert_axis(-2) for operand in operands]
+    if transpose:
+        weights = [view.transpose() for view in weights]
+    a, b, scales, biases = (view.broadcast_to((*batch, *view.shape[-2:])) for view in (x, *weights))
+    packing = Packing(bits, group_size, transpose, scales, biases)
+    problem = ProductProblem(
+        a, b, out, natural.widened, graph, tuple(operands), None, allow_tf32=False, packing=packing
+    )
+    draft.problems.append(with_batches_merged(problem))

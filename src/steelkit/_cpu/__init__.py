@@ -12,27 +12,42 @@ from steelkit._cpu import (
     elementwise,
     gemm,
     gemv,
+    indices,
     reduce,
     scan,
+    segments,
+    take,
 )
 from steelkit._cpu.plan import Plan
 from steelkit._cpu.simd import target
 from steelkit._problems import (
     AttentionGradientProblem,
     AttentionProblem,
+    GroupProblem,
     MapProblem,
     NormaliseProblem,
     Problem,
     ProductProblem,
     ReduceProblem,
     ScanProblem,
+    TakeProblem,
 )
 
 
 def prepare(problem: Problem, library: Library) -> Callable[[list[Any]], None]:
-    plan = make_plan(problem, target.host())
-    _debug.log(_debug.PLANS, f"plan {plan}")
-    return plan.bind(library)
+    def planned(problem: Problem) -> Callable[[list[Any]], None]:
+        plan = make_plan(problem, target.host())
+        _debug.log(_debug.PLANS, f"plan {plan}")
+        return plan.bind(library)
+
+    match problem:
+        case GroupProblem():
+            return indices.prepare_grouping(problem, library)
+        case TakeProblem():
+            return take.with_check(planned(problem), problem, library)
+        case ProductProblem() if problem.segments:
+            return segments.prepare(problem, library, planned)
+    return planned(problem)
 
 
 def make_plan(problem: Problem, cpu: target.Target) -> Plan:
@@ -46,6 +61,8 @@ def make_plan(problem: Problem, cpu: target.Target) -> Plan:
             scan.add_to(plan, problem)
         case ProductProblem():
             (gemv if gemv.suits(problem) else gemm).add_to(plan, problem)
+        case TakeProblem():
+            take.add_to(plan, problem)
         case AttentionProblem():
             (decoding if decoding.suits(problem, cpu) else attention).add_to(plan, problem)
         case AttentionGradientProblem():

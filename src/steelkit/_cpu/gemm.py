@@ -1,9 +1,9 @@
 """GEMM on the CPU: out = epilogue(a @ b), with or without block masks.
 
 An item is a rectangle of the result. For each *chunk* of K it packs its part of `b` into panels
-that stay in L2, widening halves and undoing any layout on the way. Then each *strip* of the rows
-of `a` meets all the panels, in a tile of registers, while the next strips are fetched. The sums
-wait in scratch memory, so a half result is rounded only once.
+that stay in L2, widening halves, unpacking codes and undoing any layout on the way. Then each
+*strip* of the rows of `a` meets all the panels, in a tile of registers, while the next strips are
+fetched. The sums wait in scratch memory, so a half result is rounded only once.
 
 Dead blocks are neither packed nor multiplied. K is always summed in the same order, so the bits
 do not depend on the rectangles. Bound by the FMA units; packing `b` costs about 24 / rows.
@@ -17,7 +17,7 @@ from steelkit._cpu import tiles
 from steelkit._cpu.gemm_tiles import MIN_SIDE, Tiling, rectangle
 from steelkit._cpu.lookahead import Lookahead
 from steelkit._cpu.plan import FMAS_FOR_EACH_READ, Plan
-from steelkit._cpu.products import Flags, LiveRanges, Product, Setting, splitting
+from steelkit._cpu.products import Flags, LiveRanges, Product, Setting, grain, splitting
 from steelkit._cpu.simd import (
     Index,
     Lanes,
@@ -35,6 +35,8 @@ from steelkit._cpu.simd import (
 from steelkit._cpu.simd.memory import Pointer, is_known, load_only_after
 from steelkit._cpu.simd.target import CACHE_LINE_BYTES, Target
 from steelkit._cpu.simd.values import as_index
+from steelkit._cpu.unpacking import unpack
+from steelkit._cpu.weights import Weights
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
 from steelkit._problems import ProductProblem
@@ -47,7 +49,7 @@ _CACHED_ELEMENTS = 1 << 16  # an `a` as small as this is not worth fetching ahea
 
 
 def add_to(plan: Plan, problem: ProductProblem) -> None:
-    if _is_better_transposed(problem, plan.target):
+    if problem.packing is None and _is_better_transposed(problem, plan.target):
         problem = problem.transpose()
     m, n, _ = problem.sizes
     squares = ceil_div(m, MIN_SIDE) * ceil_div(n, MIN_SIDE)
@@ -57,10 +59,13 @@ def add_to(plan: Plan, problem: ProductProblem) -> None:
         grid = (*splits.batch_shape, ceil_div(m, rows), ceil_div(n, columns))
         items, work = math.prod(grid), min(rows, m) * min(columns, n) * splits.depth
         # A small product also packs and stores, for about as long again.
-        grain = plan.grain(items, ceil_div(2 * work, FMAS_FOR_EACH_READ))
-        depth = tiling.chunk_depth(splits.depth, splits.setting.block_size or splits.setting.width)
+        tasks = items, grain(plan, problem, items, ceil_div(2 * work, FMAS_FOR_EACH_READ))
+        unit = splits.setting.block_size or splits.setting.width
+        if problem.packing and problem.packing.along_depth:
+            unit = problem.packing.group_size
+        depth = tiling.chunk_depth(splits.depth, unit)
         arguments = grid, (rows, columns), depth, splits.arguments
-        plan.launches.append(gemm(items, grain, *arguments, setting=splits.setting, tiling=tiling))
+        plan.launches.append(gemm(*tasks, *arguments, setting=splits.setting, tiling=tiling))
 
 
 def _is_better_transposed(problem: ProductProblem, target: Target) -> bool:
@@ -83,6 +88,11 @@ def gemm(
     tiling: Tiling,
 ) -> None:
     product = Product(item, grid, size, arguments, setting)
+    with product.unless_empty():
+        _multiply(product, chunk_depth, setting, tiling)
+
+
+def _multiply(product: Product, chunk_depth: Value, setting: Setting, tiling: Tiling) -> None:
     row_length = tiles.padded(tiling.max_columns + setting.width, setting.dtype)
     sums = scratch(setting.dtype, tiling.max_rows, row_length)
     # A *band* is the strips that are packed, and fetched ahead, together.
@@ -90,7 +100,8 @@ def gemm(
     if tiles.runs_down_columns(product.a):
         band_rows = min(_TRANSPOSED_BAND_ROWS, setting.block_size or _TRANSPOSED_BAND_ROWS)
 
-    for start in loop(0, product.depth, chunk_depth):
+    # An empty range of K still has a chunk, which stores its zeros.
+    for start in loop(0, larger(product.depth, 1), chunk_depth):
         chunk = _Chunk(product, setting, tiling, start, chunk_depth, band_rows)
         for top in loop(0, product.rows, band_rows):
             height = smaller(band_rows, product.rows - top)
@@ -217,6 +228,10 @@ class _Chunk:
     def _pack_b(self) -> tiles.Panels:
         product, tiling, (dtype, width, *_) = self._product, self._tiling, self._setting
         panels = tiles.Panels.allocate(dtype, tiling.max_depth, tiling.max_columns + width, width)
+        if isinstance(product.b, Weights):
+            size, room = (self._depth, product.columns), (tiling.max_depth, tiling.max_columns)
+            unpack(panels, product.b[self._start :, :], size, room, width)
+            return panels
         for k, depth in self._blocks(self._depth, product.b_is_masked):
             for left, count in self._blocks(product.columns, product.b_is_masked):
                 flags = product.b_flags(self._start + k, left)

@@ -4,7 +4,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from steelkit._cpu.products import BLOCK_UNIT, Splits
+from steelkit._cpu.products import BLOCK_UNIT, RangesProblem, Splits
 from steelkit._cpu.simd.target import Target
 from steelkit._integers import ceil_div, round_up
 from steelkit._problems import ProductProblem
@@ -60,6 +60,8 @@ def rectangle(
 ) -> tuple[int, int]:
     """The item size that should finish soonest: large to pack little, small to share evenly."""
     (m, n, k), masks, batch = problem.sizes, problem.masks, math.prod(splits.batch_shape)
+    if isinstance(problem, RangesProblem):  # as much work, in members of the longest kind
+        batch = max(batch * problem.ranges.mean // problem.ranges.longest, 1)
     width = splits.setting.width
     b_cost = _PACKING_COST if n * k > _CACHED_ELEMENTS else _CACHED_PACKING_COST
     a_cost = _STREAMING_COST if problem.a.strides[-1] == 1 else 2 * _PACKING_COST
@@ -78,5 +80,7 @@ def rectangle(
 
     row_unit = masks.block_size if masks else tiling.strip_rows
     column_unit = masks.block_size if masks and (masks.rhs or masks.out) else width
+    if problem.packing and not problem.packing.along_depth:
+        column_unit = problem.packing.group_size
     heights, widths = sides(m, row_unit, tiling.max_rows), sides(n, column_unit, tiling.max_columns)
     return min(itertools.product(heights, widths), key=time)

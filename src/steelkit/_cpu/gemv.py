@@ -2,7 +2,8 @@
 
 The large operand is called `b`; if it is on the left, the problem is transposed. Each element of
 it is used so few times that packing would not pay, so it is read in place, in several streams, and
-widened in registers. Vectors run along its contiguous axis: K in `gemv_dot`, N in `gemv_axpy`.
+widened or unpacked in registers. Vectors run along its contiguous axis, or that of its codes: K in
+`gemv_dot`, N in `gemv_axpy`.
 
 Dead blocks are never read, and the bits do not depend on how the columns are shared out. Bound by
 memory bandwidth: time follows the live part of `b`.
@@ -13,9 +14,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from steelkit._cpu import tiles
-from steelkit._cpu.pairs import Pairs
 from steelkit._cpu.plan import MIN_TASK_WORK, Plan
-from steelkit._cpu.products import BLOCK_UNIT, Flags, LiveRanges, Product, Setting, splitting
+from steelkit._cpu.products import BLOCK_UNIT, Flags, LiveRanges, Product, Setting, grain, splitting
 from steelkit._cpu.simd import (
     Index,
     Lanes,
@@ -29,12 +29,12 @@ from steelkit._cpu.simd import (
     vectors,
     when,
 )
-from steelkit._cpu.simd.target import PREFETCH_BYTES
+from steelkit._cpu.streams import Streams, streams_of
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div, round_up
 from steelkit._problems import ProductProblem
 
-_MAX_ROWS = 8
+MAX_ROWS = 8
 _MAX_STREAMS = 4
 _CACHED_BYTES = 16384  # of `a`, which stay in L1 beside the streams
 _MIN_DOT_DEPTH = 8  # below this, gathering across columns beats adding across lanes
@@ -48,18 +48,22 @@ _AXPY_CHUNK_DEPTH = 1024
 
 
 def suits(problem: ProductProblem) -> bool:
-    return min(problem.sizes[:2]) <= _MAX_ROWS
+    m, n, _ = problem.sizes
+    return (m if problem.packing else min(m, n)) <= MAX_ROWS
 
 
 def add_to(plan: Plan, problem: ProductProblem) -> None:
-    if problem.sizes[0] > problem.sizes[1]:
+    if problem.packing is None and problem.sizes[0] > problem.sizes[1]:
         problem = problem.transpose()
     m, n, k = problem.sizes
     k_stride, n_stride = map(abs, problem.b.strides[-2:])
     registers = plan.target.vector_registers
     rows_at_once = ceil_div(m, ceil_div(m, registers // 4))
 
-    by_dots = n == 1 or (k >= _MIN_DOT_DEPTH and k_stride <= n_stride)
+    if problem.packing:
+        by_dots = problem.packing.along_depth
+    else:
+        by_dots = n == 1 or (k >= _MIN_DOT_DEPTH and k_stride <= n_stride)
     if by_dots:
         columns = problem.masks.block_size if problem.masks else _DOT_COLUMNS
         min_depth = _MIN_DOT_SPLIT
@@ -77,7 +81,7 @@ def add_to(plan: Plan, problem: ProductProblem) -> None:
             columns = round_up(share, _DOT_COLUMN_UNIT if by_dots else BLOCK_UNIT)
         grid = (*splits.batch_shape, 1, ceil_div(n, columns))
         items = math.prod(grid)
-        work = items, plan.grain(items, min(columns, n) * splits.depth)
+        work = items, grain(plan, problem, items, min(columns, n) * splits.depth)
         arguments = grid, (m, columns), splits.arguments
         constants = {"setting": splits.setting, "rows_at_once": rows_at_once}
         if by_dots:
@@ -118,9 +122,16 @@ def gemv_dot(
 ) -> None:
     """Each output is a dot product along a contiguous column of `b`."""
     product = Product(item, grid, rectangle, arguments, setting)
-    dtype, width, block_size, _ = setting
-    pairs, max_depth = Pairs(product.b, dtype, width), _CACHED_BYTES // dtype.itemsize
-    max_rows, max_columns = round_up(_MAX_ROWS, rows_at_once), (block_size or _DOT_COLUMNS) + width
+    with product.unless_empty():
+        _multiply_by_dots(product, chunk_depth, setting, rows_at_once, streams)
+
+
+def _multiply_by_dots(
+    product: Product, chunk_depth: Value, setting: Setting, rows_at_once: int, streams: int
+) -> None:
+    dtype, width, block_size, *_ = setting
+    b, max_depth = streams_of(product.b.T, dtype, width), _CACHED_BYTES // dtype.itemsize
+    max_rows, max_columns = round_up(MAX_ROWS, rows_at_once), (block_size or _DOT_COLUMNS) + width
     packed_a = scratch(dtype, max_rows, tiles.padded(max_depth, dtype))
     # The lanes of each dot product are added last.
     dots = scratch(dtype, max_rows, tiles.padded((max_columns + streams) * width, dtype))
@@ -130,7 +141,7 @@ def gemv_dot(
     run = ceil_div(product.columns, streams)
     # What a stream reads next is further along its column, unless chunks or masks cut that up.
     next_line = 1 if block_size else (product.depth > chunk_depth).to(DType.int64)
-    further = (1 - next_line) * (PREFETCH_BYTES // product.b.dtype.itemsize)
+    further = (1 - next_line) * b.prefetch_distance
 
     def flags(k: Index) -> Flags:
         return product.a_flags(0, k) + product.b_flags(k, 0)
@@ -140,19 +151,20 @@ def gemv_dot(
             for start, stop in live:
                 for k, lanes in vectors(start, stop, 2 * width):
                     values = flags(start).scale(source[k].load(lanes).to(dtype))
-                    for half, vector in enumerate(pairs.split(*tiles.zeroed([values], lanes))):
+                    for half, vector in enumerate(b.pairs.split(*tiles.zeroed([values], lanes))):
                         packed_a[row, k - chunk + half * width].store(vector)
 
-    def multiply(a: Tensor, lines: Sequence[Tensor], live: LiveRanges) -> tiles.Tile:
+    def multiply(a: Tensor, lines: Sequence[Streams], live: LiveRanges) -> tiles.Tile:
         tile = tiles.zero_tile(rows_at_once, streams, dtype, width)
-        ahead = [line[next_line, further:].settled() for line in lines]
+        ahead = [line.starting_at(next_line, further) for line in lines]
         for start, stop in live:
-            for k, lanes in vectors(start, stop, 2 * width):
+            for step in b.steps(start, stop):
                 for line in ahead:
-                    line[k].prefetch(width=2 * width)
-                halves = zip(*(pairs.load(line[0, k], lanes) for line in lines), strict=True)
+                    line.prefetch(0, step)
+                halves = zip(*(line.load(0, step) for line in lines), strict=True)
                 for half, right in enumerate(halves):
-                    left = (a[i, k + half * width].load(Lanes(width)) for i in range(rows_at_once))
+                    k = step.position + half * width
+                    left = (a[i, k].load(Lanes(width)) for i in range(rows_at_once))
                     tiles.add_outer_product(tile, left, right)
         return tile
 
@@ -163,8 +175,8 @@ def gemv_dot(
             pack_a(chunk, live)
             for step in loop(0, run):
                 columns = [stream * run + step for stream in range(streams)]
-                last = product.columns - 1
-                lines = [product.b.T[smaller(column, last) :].settled() for column in columns]
+                lines = [b.starting_at(smaller(x, product.columns - 1), 0) for x in columns]
+                lines = [line.opened(1, chunk, stop, (1, max_depth)) for line in lines]
                 for top in loop(0, product.rows, rows_at_once):
                     tile = multiply(packed_a[top:, -chunk:], lines, live)
                     for i, cells in enumerate(tile):
@@ -192,25 +204,32 @@ def gemv_axpy(
 ) -> None:
     """The outputs gather multiples of the contiguous rows of `b`, several rows at a time."""
     product = Product(item, grid, rectangle, arguments, setting)
-    dtype, width, block_size, _ = setting
-    pairs, max_rows = Pairs(product.b, dtype, width), round_up(_MAX_ROWS, rows_at_once)
+    with product.unless_empty():
+        _multiply_by_rows(product, setting, rows_at_once)
+
+
+def _multiply_by_rows(product: Product, setting: Setting, rows_at_once: int) -> None:
+    dtype, width, block_size, *_ = setting
+    b, max_rows = streams_of(product.b, dtype, width), round_up(MAX_ROWS, rows_at_once)
     row_length = tiles.padded(_AXPY_MAX_COLUMNS, dtype)
     sums, totals = (scratch(dtype, max_rows, row_length) for _ in range(2))
     packed_a = scratch(dtype, max_rows, tiles.padded(_AXPY_CHUNK_DEPTH, dtype))
     columns = round_up(product.columns, 2 * width)
     _fill_with_zeros(totals, product.rows, columns, width)
 
-    def add_rows(a: Tensor, first: Value, last: Value, live: LiveRanges, sums: Tensor) -> None:
+    def add_rows(
+        a: Tensor, lines: Streams, first: Value, count: Value, live: LiveRanges, sums: Tensor
+    ) -> None:
         for start, stop in live:
             flags = product.a_flags(0, first) + product.b_flags(first, start)
-            for column, lanes in vectors(start, stop, 2 * width):
+            for step in b.steps(start, stop):
                 tile = tiles.zero_tile(rows_at_once, 2, dtype, width)
-                for k in loop(first, last):
-                    product.b[k + _AXPY_STREAMS, column].prefetch(level=2, width=2 * width)
-                    right = [flags.scale(half) for half in pairs.load(product.b[k, column], lanes)]
+                for k in loop(0, count):
+                    lines.prefetch(k + _AXPY_STREAMS, step, level=2)
+                    right = [flags.scale(half) for half in lines.load(k, step)]
                     left = (a[i, k].load() for i in range(rows_at_once))
                     tiles.add_outer_product(tile, left, right)
-                for place, cell in tiles.cells(tile, sums[:, column:], width):
+                for place, cell in tiles.cells(tile, sums[:, step.position :], width):
                     place.store(place.load(Lanes(width)) + cell.value)
 
     def add_block(first: Value, stop: Value) -> None:
@@ -224,9 +243,10 @@ def gemv_axpy(
             for k, lanes in vectors(first, stop, width):
                 packed_a[row, k - first].store(source[k].load(lanes))
         for k in loop(first, stop, _AXPY_STREAMS):
+            count, room = smaller(_AXPY_STREAMS, stop - k), (_AXPY_STREAMS, _AXPY_MAX_COLUMNS)
+            lines = b.starting_at(k, 0).opened(count, 0, product.columns, room)
             for top in loop(0, product.rows, rows_at_once):
-                last = smaller(k + _AXPY_STREAMS, stop)
-                add_rows(packed_a[top:, -first:], k, last, live, sums[top:])
+                add_rows(packed_a[top:, k - first :], lines, k, count, live, sums[top:])
 
     block_depth = block_size or _AXPY_CHUNK_DEPTH
     for chunk in loop(0, product.depth, _AXPY_CHUNK_DEPTH):
@@ -238,7 +258,7 @@ def gemv_axpy(
             for column in loop(0, columns, 2 * width):
                 halves = [sums[row, column + at].load(Lanes(width)) for at in (0, width)]
                 total = totals[row, column]
-                total.store(total.load(Lanes(2 * width)) + pairs.join(*halves))
+                total.store(total.load(Lanes(2 * width)) + b.pairs.join(*halves))
 
     for row in loop(0, product.rows):
         product.finish_row(row, totals[row])

@@ -11,11 +11,14 @@ from steelkit._dtypes import DType
 
 
 class Pairs:
-    def __init__(self, stream: Tensor, dtype: DType, width: int) -> None:
-        self._dtype, self._width = dtype, width
-        self._alternates = (stream.dtype, dtype) == (DType.bfloat16, DType.float32)
+    def __init__(self, dtype: DType, width: int, alternates: bool) -> None:
+        self._dtype, self._width, self._alternates = dtype, width, alternates
         lanes = [*range(2 * width)]
         self._order = lanes[::2] + lanes[1::2] if self._alternates else lanes
+
+    @staticmethod
+    def of(stream: Tensor, dtype: DType, width: int) -> "Pairs":
+        return Pairs(dtype, width, (stream.dtype, dtype) == (DType.bfloat16, DType.float32))
 
     def load(self, place: Place, lanes: Lanes) -> list[Value]:
         """Two vectors, with zeros in the lanes that do not exist."""

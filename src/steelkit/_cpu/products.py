@@ -1,4 +1,4 @@
-"""What GEMM and GEMV share: their arguments, block masks, epilogue, and the splitting of K.
+"""What GEMM and GEMV share: their arguments, masks, ranges and epilogue, and the splitting of K.
 
 A product with too few outputs to feed many threads has K cut into *splits*, by the problem alone.
 Each split then stores its plain sums, and `join_splits` adds them in order and runs the epilogue.
@@ -9,11 +9,12 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from steelkit._arrays.view import Scalar, Shape
 from steelkit._cpu.elementwise import load_each
-from steelkit._cpu.plan import Plan
+from steelkit._cpu.plan import MIN_TASK_WORK, Plan
 from steelkit._cpu.simd import (
     Index,
     Lanes,
@@ -29,8 +30,11 @@ from steelkit._cpu.simd import (
     smaller,
     unravel,
     vectors,
+    when,
     where,
 )
+from steelkit._cpu.simd.routines import words_at
+from steelkit._cpu.weights import Encoding, Weights
 from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph, identity_graph
 from steelkit._integers import ceil_div, round_up
@@ -47,6 +51,42 @@ class Setting(NamedTuple):
     width: int
     block_size: int  # 0 without masks
     epilogue: Graph
+    encoding: Encoding | None  # of a packed `b`
+    ranged_axis: str | None  # "m", "n" or "k"
+
+
+class Ranges(NamedTuple):
+    """Some of a product's segments, checked and sorted by falling length."""
+
+    table: Scalar  # the address of three int64 for each: its batch element, start and length
+    members: int
+    longest: int  # or a little more
+    mean: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RangesProblem(ProductProblem):
+    """To a planner, a batch with a member for each range, all as long as the longest."""
+
+    ranges: Ranges
+
+    @property
+    def batch_shape(self) -> Shape:
+        return (self.ranges.members,)
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        assert self.segments is not None
+        sizes = dict(zip("mnk", super().sizes, strict=True))
+        sizes[self.segments.axis] = self.ranges.longest
+        return sizes["m"], sizes["n"], sizes["k"]
+
+
+def grain(plan: Plan, problem: ProductProblem, items: int, work_of_each: int) -> int:
+    """How many items make a task. Those of ranges are uneven, so their tasks are kept small."""
+    if isinstance(problem, RangesProblem) and problem.ranges.mean < problem.ranges.longest:
+        return ceil_div(MIN_TASK_WORK, work_of_each)
+    return plan.grain(items, work_of_each)
 
 
 class Splits(NamedTuple):
@@ -63,7 +103,8 @@ def splitting(plan: Plan, problem: ProductProblem, items: int, min_depth: int) -
     """Surrounds the planning of a kernel that can have `items` for each batch element and split."""
     (m, n, k), batch_shape = problem.sizes, problem.batch_shape
     wanted = min(ceil_div(_ENOUGH_ITEMS, items * math.prod(batch_shape)), max(k // min_depth, 1))
-    depth = round_up(ceil_div(k, wanted), BLOCK_UNIT)
+    table = problem.ranges.table if isinstance(problem, RangesProblem) else None
+    depth = round_up(k if table else ceil_div(k, wanted), BLOCK_UNIT)
     count, width = ceil_div(k, depth), plan.target.lanes(problem.accumulator)
     if count == 1:
         first = replace(problem, out=problem.out.insert_axis(-3))
@@ -73,20 +114,28 @@ def splitting(plan: Plan, problem: ProductProblem, items: int, min_depth: int) -
             problem, out=partials, epilogue=identity_graph([partials.dtype]), operands=()
         )
 
-    masks = problem.masks
+    masks, packing, segments = problem.masks, problem.packing, problem.segments
     flags = (masks.out, masks.lhs, masks.rhs) if masks else (None, None, None)
-    arguments = (m, n, k, depth), first.a, first.b, first.out, first.operands, flags
-    setting = Setting(problem.accumulator, width, masks.block_size if masks else 0, first.epilogue)
+    b: Any = problem.b
+    if packing:
+        b = (b, packing.scales, packing.biases), packing.group_size.bit_length() - 1
+    arguments = (m, n, k, depth), first.a, b, first.out, first.operands, flags, table
+    setting = Setting(
+        problem.accumulator,
+        width,
+        masks.block_size if masks else 0,
+        first.epilogue,
+        Encoding(packing.bits, packing.along_depth) if packing else None,
+        segments.axis if segments else None,
+    )
     yield Splits((*batch_shape, count), min(depth, k), arguments, setting)
 
     if count > 1:
         rows = math.prod(batch_shape) * m
         arrays = first.out, problem.operands, problem.out
-        grid, grain = (*batch_shape, m), plan.grain(rows, count * n)
+        work, grid = (rows, plan.grain(rows, count * n)), (*batch_shape, m)
         plan.launches.append(
-            join_splits(
-                rows, grain, grid, count, n, *arrays, epilogue=problem.epilogue, width=width
-            )
+            join_splits(*work, grid, count, n, *arrays, epilogue=problem.epilogue, width=width)
         )
 
 
@@ -193,14 +242,28 @@ class Product:
         arguments: Sequence[Any],
         setting: Setting,
     ) -> None:
-        (m, n, k, split_depth), a, b, out, operands, masks = arguments
+        (m, n, k, split_depth), a, b, out, operands, masks, table = arguments
         *batch, split, down, across = unravel(item, grid)
         top, left, front = down * rectangle[0], across * rectangle[1], split * split_depth
+        if setting.ranged_axis:
+            member, start, length = (
+                words_at(table.load())[3 * batch[0] + at].load() for at in range(3)
+            )
+            batch, stop = [member], start + length
+            match setting.ranged_axis:
+                case "m":
+                    top, m = top + start, stop
+                case "n":
+                    left, n = left + start, stop
+                case "k":
+                    front, k = front + start, stop
+        if setting.encoding:
+            b = Weights(b[0], b[1], setting.encoding)
         self.rows = smaller(rectangle[0], m - top)
         self.columns = smaller(rectangle[1], n - left)
         self.depth = smaller(split_depth, k - front)
         self.a: Tensor = a[*batch, top:, front:]
-        self.b: Tensor = b[*batch, front:, left:]
+        self.b: Tensor | Weights = b[*batch, front:, left:]
         self.out: Tensor = out[*batch, split, top:, left:]
         self._operands: list[Source] = [operand[*batch, top:, left:] for operand in operands]
         self._out_mask, self._lhs_mask, self._rhs_mask = (mask and mask[*batch] for mask in masks)
@@ -214,6 +277,12 @@ class Product:
         self.stores_plain_sums = is_plain and not self.masks_columns
         self._setting, self._top, self._left, self._front = setting, top, left, front
 
+    def unless_empty(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds the work on an item, which may lie past the end of a short range."""
+        if self._setting.ranged_axis in ("m", "n"):
+            return when((self.rows > 0) & (self.columns > 0))
+        return contextlib.nullcontext()
+
     def out_flags(self, row: Index, column: Index) -> Flags:
         return self._flags(self._out_mask, self._top + row, self._left + column)
 
@@ -225,7 +294,7 @@ class Product:
 
     def finish_row(self, row: Index, sums: Tensor) -> None:
         """Store the epilogue of one row of sums."""
-        _, width, _, epilogue = self._setting
+        width, epilogue = self._setting.width, self._setting.epilogue
         for column, lanes in vectors(0, self.columns, width):
             product = self.out_flags(row, column).scale(sums[column].load(Lanes(width)))
             _store_result(epilogue, product, self._operands, self.out, (row, column), lanes)

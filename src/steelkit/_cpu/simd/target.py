@@ -55,6 +55,12 @@ class Target:
         # Arm's own hint, `yield`, takes no time on most cores. A barrier takes as long as `pause`.
         return ("llvm.x86.sse2.pause", []) if self.is_x86 else ("llvm.aarch64.isb", [15])
 
+    @property
+    def permute_intrinsic(self) -> str | None:
+        """What picks float32 lanes of one register by the low bits of another's, if anything."""
+        names = {64: "llvm.x86.avx512.permvar.sf.512", 32: "llvm.x86.avx2.permps"}
+        return names.get(self.vector_bytes)
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 

@@ -1,0 +1,93 @@
+"""Matrices picked by index on the CPU, or sums of them in a fixed order.
+
+An item is a piece of one row of the result. The indices are checked first. Bandwidth-bound.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from steelkit._arrays.library import Library
+from steelkit._cpu.elementwise import vector_width
+from steelkit._cpu.indices import Step, checked_indices, finder
+from steelkit._cpu.plan import Plan
+from steelkit._cpu.simd import (
+    Lanes,
+    Tensor,
+    Value,
+    constant,
+    kernel,
+    loop,
+    scratch,
+    smaller,
+    unravel,
+    vectors,
+)
+from steelkit._dtypes import DType
+from steelkit._integers import ceil_div
+from steelkit._problems import TakeProblem
+
+_PIECE = 2048  # elements, whose sums stay in L1
+
+
+def add_to(plan: Plan, problem: TakeProblem) -> None:
+    source, out = problem.source, problem.out
+    if abs(out.strides[-2]) == 1:
+        source, out = source.transpose(), out.transpose()
+    *outer, length = out.shape
+    grid = (*outer, ceil_div(length, _PIECE))
+    items, terms = math.prod(grid), ceil_div(problem.indices.size, out.shape[0])
+    grain = plan.grain(items, min(length, _PIECE) * terms)
+    width = vector_width(plan.target, [source.dtype, out.dtype])
+    arrays = source, problem.indices, problem.bounds, out
+    plan.launches.append(take(items, grain, grid, source.shape[:-2], length, *arrays, width=width))
+
+
+def with_check(run: Step, problem: TakeProblem, library: Library) -> Step:
+    find_indices, count = finder(problem.indices, library), math.prod(problem.source.shape[:-2])
+
+    def check_and_run(slots: list[Any]) -> None:
+        checked_indices(problem.what, find_indices(slots), count)
+        run(slots)
+
+    return check_and_run
+
+
+@kernel
+def take(
+    item: Value,
+    grid: Sequence[Value],
+    batch_shape: Sequence[Value],
+    length: Value,
+    source: Tensor,
+    indices: Tensor,
+    bounds: Tensor | None,
+    out: Tensor,
+    *,
+    width: int,
+) -> None:
+    position, row, piece = unravel(item, grid)
+    left = piece * _PIECE
+    columns, target = smaller(_PIECE, length - left), out[position, row, left:]
+
+    def picked(position: Value) -> Tensor:
+        batch = unravel(indices[position].load().to(DType.int64), batch_shape)
+        return source[*batch, row, left:]  # type: ignore[no-any-return]
+
+    if bounds is None:
+        line = picked(position)
+        for column, lanes in vectors(0, columns, width):
+            target[column].store(line[column].load(lanes), lanes)
+        return
+
+    dtype = DType.float64 if out.dtype is DType.float64 else source.dtype.widened
+    sums = scratch(dtype, _PIECE)
+    for column in loop(0, columns, width):
+        sums[column].store(constant(0, dtype, width))
+    for term in loop(bounds[position, 0].load(), bounds[position, 1].load()):
+        line = picked(term)
+        for column, lanes in vectors(0, columns, width):
+            total = sums[column].load(Lanes(width)) + line[column].load(lanes).to(dtype)
+            sums[column].store(total)
+    for column, lanes in vectors(0, columns, width):
+        target[column].store(sums[column].load(Lanes(width)), lanes)

@@ -13,9 +13,11 @@ import steelkit as sk
 from steelkit import _cli
 from steelkit._bench import arenas, cases, contenders
 from steelkit._bench.cases import BF16, F32, group
+from steelkit._bench.cuda_arena import CudaArena
 from steelkit._bench.report import _duration
 from steelkit._bench.trials import settings, training, variants
 from steelkit._bench.trials.attention import decoding, prefill
+from steelkit._bench.trials.experts import sorted_experts
 from steelkit._bench.trials.folds import along_axis, recurrence, small_sum, tiny_call
 from steelkit._bench.trials.products import (
     fused_product,
@@ -24,6 +26,7 @@ from steelkit._bench.trials.products import (
     product,
     tiny_product,
 )
+from steelkit._bench.trials.quantized import four_bits
 from steelkit._dtypes import DType
 
 SIZES, SHAPE = (40, 24, 56), (30, 50)
@@ -113,6 +116,21 @@ def test_both_passes_give_the_same_gradients_on_every_side(trial, arguments):
     for side in (contenders.Contender(trial.ours, trial.convert), *peers):
         got = [gradient.double() for gradient in side.function(*side.convert(*inputs))]
         torch.testing.assert_close(got, trial.reference(*inputs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"] if has_gpu() else ["cpu"])
+@pytest.mark.parametrize(
+    ("trial", "arguments"), [(four_bits, [(5, 24, 128)]), (sorted_experts, [(3, *SIZES), True])]
+)
+def test_the_peers_of_packed_and_picked_weights_compute_the_same(device, trial, arguments):
+    arena, dtype = (CudaArena, BF16) if device == "cuda" else (arenas.CpuArena, F32)
+    trial = trial(arena(quick=True), dtype, *arguments)
+    inputs = trial.make_inputs()
+    want = torch.asarray(trial.reference(*inputs))
+    for side in (contenders.Contender(trial.ours), *trial.peers.values()):
+        got = side.function(*side.convert(*inputs))
+        got = torch.asarray(got if device == "cuda" else np.asarray(got)).reshape(want.shape)
+        assert (got - want).norm() <= (0.02 if dtype.is_half else 1e-5) * want.norm()
 
 
 @pytest.mark.parametrize(

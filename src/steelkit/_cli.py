@@ -8,7 +8,17 @@ from pathlib import Path
 from steelkit import __version__, _cache, _info, _threads
 from steelkit._extras import require
 
-FAMILIES = ("gemm", "masked", "attention", "scan", "reduce", "training", "host")
+FAMILIES = (
+    "gemm",
+    "masked",
+    "quantized",
+    "experts",
+    "attention",
+    "scan",
+    "reduce",
+    "training",
+    "host",
+)
 
 _STANDARD_OUTPUT = Path("-")
 _CHART_SUFFIXES = (".svg", ".png", ".pdf")

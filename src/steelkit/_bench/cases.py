@@ -7,6 +7,7 @@ from steelkit._bench.arenas import Arena
 from steelkit._bench.contenders import is_installed
 from steelkit._bench.trials import Trial, training, variants
 from steelkit._bench.trials.attention import decoding, prefill
+from steelkit._bench.trials.experts import sorted_experts
 from steelkit._bench.trials.folds import along_axis, recurrence, small_sum, tiny_call
 from steelkit._bench.trials.products import (
     fused_product,
@@ -15,6 +16,7 @@ from steelkit._bench.trials.products import (
     product,
     tiny_product,
 )
+from steelkit._bench.trials.quantized import four_bits
 from steelkit._bench.trials.settings import beside_busy_process, between_torch_ops, new_process
 from steelkit._bench.trials.variants import ALIBI, RELATIVE, SOFTCAP
 from steelkit._dtypes import DType
@@ -91,6 +93,7 @@ _CROWDED = [
     (prefill, F32, (1, 8, 1024, 64), True),
 ]
 _NARROW_ON_CPU = [((1 << 22, 3), 0), ((1 << 22, 3), 1)]
+_QUANTIZED_ON_CPU = [(4096, 14336), (4093, 14272)]
 _HAS_TORCH = is_installed("torch")
 _KERNELS = ("sum", "cumsum", "GEMV", "GEMM", "attention", "attention variant")
 
@@ -184,6 +187,25 @@ _CPU = [
         "Masked, all live",
         masked_product,
         *((F32, sizes, "nn", 64, 1) for sizes in (_cube(2048), (4096, 1, 4096))),
+    ),
+    *group(
+        "quantized",
+        "4-bit weights, one row",
+        four_bits,
+        *((F32, (1, *sizes)) for sizes in _QUANTIZED_ON_CPU),
+    ),
+    *group(
+        "quantized",
+        "4-bit weights, many rows",
+        four_bits,
+        *((F32, (m, *sizes)) for m, sizes in zip((256, 251), _QUANTIZED_ON_CPU, strict=True)),
+    ),
+    *group(
+        "experts",
+        "Experts",
+        sorted_experts,
+        *((F32, (8, 256, 1024, 1024), is_skewed) for is_skewed in (False, True)),
+        (F32, (7, 201, 1031, 1021), True),
     ),
     *group(
         "attention",
@@ -293,6 +315,27 @@ _CUDA = [
         masked_product,
         *((BF16, (16384, 1, 16384), x, 64, live) for live in (0.25, 0.1) for x in ("nn", "tn")),
         quick=1,
+    ),
+    *group(
+        "quantized",
+        "4-bit weights, few rows",
+        four_bits,
+        *((BF16, (m, 28672, 8192)) for m in (1, 16)),
+        *((BF16, (m, 28600, 8128)) for m in (1, 13)),
+    ),
+    *group(
+        "quantized",
+        "4-bit weights, many rows",
+        four_bits,
+        (BF16, (1024, 28672, 8192)),
+        (BF16, (1001, 28600, 8128)),
+    ),
+    *group(
+        "experts",
+        "Experts",
+        sorted_experts,
+        *((BF16, (32, 512, 2048, 2048), is_skewed) for is_skewed in (False, True)),
+        (BF16, (30, 501, 2000, 2064), True),
     ),
     *group(
         "attention",

@@ -43,17 +43,25 @@ def split_epilogue(draft: Draft, problem: ProductProblem) -> tuple[ProductProble
 
 def gradient_dtype(problem: ProductProblem) -> DType:
     """Beside matrices of one half, a gradient is rounded to it, so that tensor cores can work."""
-    first, *others = {x.dtype for x in (problem.a, problem.b) if x.dtype.is_float}
+    packing = problem.packing
+    factors = (problem.a, packing.scales, packing.biases) if packing else (problem.a, problem.b)
+    first, *others = {x.dtype for x in factors if x.dtype.is_float}
     return first if not others and first.widened is problem.accumulator else problem.accumulator
+
+
+def gradient_of(tape: Tape, problem: ProductProblem) -> View:
+    """Of its `out`, in the `gradient_dtype`."""
+    gradient, dtype = tape.gradient(problem.out), gradient_dtype(problem)
+    if gradient.dtype is not dtype:
+        given, gradient = gradient, tape.draft.temporary_like(problem.out, dtype)
+        write(tape.draft, [(gradient, read(given))])
+    return gradient
 
 
 def pull_back_product(tape: Tape, problem: ProductProblem) -> None:
     """For a product with no epilogue."""
     masks = problem.masks or BlockMasks(1, None, None, None)
-    gradient, dtype = tape.gradient(problem.out), gradient_dtype(problem)
-    if gradient.dtype is not dtype:
-        given, gradient = gradient, tape.draft.temporary_like(problem.out, dtype)
-        write(tape.draft, [(gradient, read(given))])
+    gradient = gradient_of(tape, problem)
 
     def values(matrix: View, mask: View | None) -> _Factor:
         return _Factor(tape.value(matrix), mask and tape.value(mask))

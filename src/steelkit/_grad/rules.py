@@ -4,18 +4,22 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from steelkit._arrays.view import View
-from steelkit._grad import attention, maps, products, reductions, scans
+from steelkit._grad import attention, gathered, maps, products, quantized, reductions, scans
 from steelkit._grad.tape import Tape
 from steelkit._ops.draft import Draft
 from steelkit._problems import (
     AttentionGradientProblem,
     AttentionProblem,
+    GroupProblem,
     MapProblem,
     NormaliseProblem,
+    Packing,
     Problem,
     ProductProblem,
     ReduceProblem,
     ScanProblem,
+    Segments,
+    TakeProblem,
 )
 
 
@@ -54,13 +58,14 @@ def pull_back(tape: Tape, problems: Sequence[Problem]) -> None:
     for problem in problems:
         if isinstance(problem, ProductProblem):  # so that its epilogue's rule stores just that
             tape.gradient_dtypes[problem.out.slot] = products.gradient_dtype(problem)
+    sorts = [problem for problem in problems if isinstance(problem, GroupProblem)]
     for problem in reversed(problems):
         if any(map(tape.is_reached, problem.outputs)):
-            _apply_rule(tape, problem)
+            _apply_rule(tape, problem, sorts)
             tape.sum_targets()
 
 
-def _apply_rule(tape: Tape, problem: Problem) -> None:
+def _apply_rule(tape: Tape, problem: Problem, sorts: Sequence[GroupProblem]) -> None:
     match problem:
         case MapProblem():
             maps.pull_back_map(tape, problem)
@@ -70,8 +75,14 @@ def _apply_rule(tape: Tape, problem: Problem) -> None:
             reductions.pull_back_softmax(tape, problem)
         case ScanProblem():
             scans.pull_back_scan(tape, problem)
+        case ProductProblem(packing=Packing() as packing):
+            quantized.pull_back_packed(tape, problem, packing)
+        case ProductProblem(segments=Segments() as segments):
+            gathered.pull_back_segmented(tape, problem, segments)
         case ProductProblem():
             products.pull_back_product(tape, problem)
+        case TakeProblem():
+            gathered.pull_back_take(tape, problem, sorts)
         case AttentionProblem():
             attention.pull_back_attention(tape, problem)
         case AttentionGradientProblem():

@@ -12,7 +12,7 @@ from typing import Any
 
 from steelkit._dtypes import DType
 from steelkit._expr.trace import Trace
-from steelkit._ops import attention, monoids, products, reductions, scans
+from steelkit._ops import attention, gathered, monoids, products, quantized, reductions, scans
 from steelkit._ops.folds import Monoid
 from steelkit._ops.program import MAX_PROGRAMS, OMITTED, Call
 from steelkit._ops.score_functions import Traces
@@ -24,6 +24,11 @@ FORMAT = 1
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "product": products.state_product,
     "addmm": products.state_addmm,
+    "gathered product": gathered.state_gathered,
+    "segmented product": gathered.state_segmented,
+    "packed product": quantized.state_packed_product,
+    "quantize": quantized.state_quantize,
+    "dequantize": quantized.state_dequantize,
     "attention": attention.state_attention,
     "reduction": reductions.state_reduction,
     "built-in reduction": reductions.state_built_in,

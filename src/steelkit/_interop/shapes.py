@@ -7,21 +7,41 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from steelkit._ops import attention, products, reductions, scans
-from steelkit._ops.program import Call
+from steelkit._ops import attention, gathered, products, quantized, reductions, scans
+from steelkit._ops.codes import WORD_BITS
+from steelkit._ops.program import OMITTED, Call
 
 Sizes: TypeAlias = tuple[Any, ...]
 
 
+def output_shapes(
+    call: Call, ranks: Sequence[int], broadcast: Callable[..., Sequence[Any]]
+) -> list[Sizes]:
+    """Of the results and residuals. Most have the shape of the first, or its leading axes."""
+    if call.state is not quantized.state_quantize:
+        return [result_shape(call, broadcast)[:rank] for rank in ranks]
+    (*rows, length), (group_size, bits) = call.arrays[0].shape, call.options
+    return [(*rows, length * bits // WORD_BITS), *[(*rows, length // group_size)] * 2]
+
+
 def result_shape(call: Call, broadcast: Callable[..., Sequence[Any]]) -> Sizes:
-    """Of the first result. Other results, and residuals, have this shape or its leading axes."""
     shapes = [tuple(getattr(argument, "shape", ())) for argument in call.inputs]
     first = shapes[0]
     match call.state:
         case products.state_product | products.state_addmm:
-            second = shapes[1]
-            columns = second[-1:] if len(second) > 1 else ()
-            return *broadcast(first[:-2], second[:-2]), *first[-2:-1], *columns
+            return *broadcast(first[:-2], shapes[1][:-2]), *_rows_and_columns(*shapes[:2])
+        case gathered.state_gathered:
+            sides = zip(shapes, call.arrays[2:], strict=False)
+            picked = (x[:-2] if indices is OMITTED else indices.shape for x, indices in sides)
+            return *broadcast(*picked), *_rows_and_columns(*shapes[:2])
+        case gathered.state_segmented:
+            return *shapes[2][:-1], *_rows_and_columns(*shapes[:2])
+        case quantized.state_packed_product:
+            (*batch, rows, groups), (group_size, _, transpose, _) = shapes[2], call.options
+            columns = rows if transpose else groups * group_size
+            return *broadcast(first[:-2], batch), *first[-2:-1], columns
+        case quantized.state_dequantize:
+            return *first[:-1], shapes[1][-1] * call.options[0]
         case attention.state_attention:
             return *first[:3], shapes[2][3]
         case reductions.state_reduction | reductions.state_built_in:
@@ -32,6 +52,11 @@ def result_shape(call: Call, broadcast: Callable[..., Sequence[Any]]) -> Sizes:
             return (math.prod(shape),) if call.options[2] is None else shape
     assert call.state is reductions.state_softmax
     return first
+
+
+def _rows_and_columns(a: Sizes, b: Sizes) -> Sizes:
+    """Of a product, in which a vector has no axis."""
+    return *a[-2:-1], *(b[-1:] if len(b) > 1 else ())
 
 
 def _reduced(shape: Sizes, axes: Any, keepdims: Any) -> Sizes:

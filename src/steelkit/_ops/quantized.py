@@ -52,7 +52,7 @@ def quantized_matmul(
     elif operands:
         raise ValueError(f"{name}: got operands but no epilogue to take them")
     options = (group_size, bits, bool(transpose), traced)
-    return call(name, state_product, (x, w, scales, _given(name, biases)), operands, options)
+    return call(name, state_packed_product, (x, w, scales, _given(name, biases)), operands, options)
 
 
 def _format(name: str, group_size: Any, bits: Any, mode: Any) -> tuple[int, int]:
@@ -191,7 +191,7 @@ def state_dequantize(
     draft.map(to_graph([weight]), inputs, [in_groups(out, group_size)])
 
 
-def state_product(
+def state_packed_product(
     draft: Draft,
     arrays: Sequence[View],
     operands: Sequence[Operand],

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from steelkit._dtypes import DType
-from steelkit._ops import attention, products, reductions, scans
+from steelkit._ops import attention, gathered, products, quantized, reductions, scans
 from steelkit._ops.program import Call
 
 # As in ATen/autocast_mode.h. Products and attention go to the lower precision on both devices.
@@ -36,6 +36,10 @@ def recast(call: Call) -> Call:
         return _lowered(call, 3, device)
     if state is products.state_product or state is products.state_addmm:
         return _lowered(call, 2, device) if call.options[2] is None else call
+    if state is gathered.state_gathered or state is gathered.state_segmented:
+        return _lowered(call, 2, device)
+    if state is quantized.state_packed_product:
+        return _lowered(call, 4, device)
     if call.name not in IN_FLOAT32[device] or call.arrays[0].dtype not in _HALVES:
         return call
     if state is reductions.state_built_in:

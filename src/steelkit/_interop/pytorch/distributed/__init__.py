@@ -9,9 +9,16 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 
 from steelkit._expr.trace import restructure
-from steelkit._interop.pytorch.distributed import attention, products, reductions, scans
+from steelkit._interop.pytorch.distributed import (
+    attention,
+    local_products,
+    products,
+    reductions,
+    scans,
+)
 from steelkit._interop.pytorch.distributed.arguments import checked
 from steelkit._interop.pytorch.distributed.shards import forward_versions
+from steelkit._ops import gathered, quantized
 from steelkit._ops import reductions as plain_reductions
 from steelkit._ops import scans as plain_scans
 from steelkit._ops.attention import state_attention
@@ -22,6 +29,11 @@ from steelkit._ops.program import Call, State
 _FAMILIES: dict[State, Callable[[Call, Draft], Sequence[DTensor]]] = {
     state_product: products.multiply,
     state_addmm: products.multiply,
+    gathered.state_gathered: local_products.multiply_gathered,
+    gathered.state_segmented: local_products.multiply_segmented,
+    quantized.state_packed_product: local_products.multiply_packed,
+    quantized.state_quantize: local_products.convert,
+    quantized.state_dequantize: local_products.convert,
     state_attention: attention.attend,
     plain_reductions.state_built_in: reductions.reduce,
     plain_reductions.state_reduction: reductions.reduce,

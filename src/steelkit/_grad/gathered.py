@@ -1,0 +1,73 @@
+"""The gradients of products over segments, and of taking matrices by index."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from steelkit._arrays.view import View
+from steelkit._expr.symbolic import constant, where
+from steelkit._grad.products import gradient_of
+from steelkit._grad.tape import Tape, read, write
+from steelkit._ops.gathered import state_groups
+from steelkit._ops.matrices import conversion
+from steelkit._problems import GroupProblem, ProductProblem, Segments, TakeProblem
+
+# What each axis of a product is in that for the gradient of `a`, and in that for `b`.
+_AxisMap = dict[str, Literal["m", "n", "k"]]
+_FOR_A: _AxisMap = {"m": "m", "n": "k", "k": "n"}
+_FOR_B: _AxisMap = {"m": "k", "n": "n", "k": "m"}
+
+
+def pull_back_segmented(tape: Tape, problem: ProductProblem, segments: Segments) -> None:
+    fault = segments.fault and tape.value(segments.fault)
+    segments = replace(segments, bounds=tape.value(segments.bounds), fault=fault)
+    out = problem.out if segments.axis == "k" else problem.out.narrow(0, 0, 1)
+    gradient = gradient_of(tape, replace(problem, out=out)).broadcast_to(problem.out.shape)
+    a, b = tape.value(problem.a), tape.value(problem.b)
+
+    for factor, left, right, axis in (
+        (problem.a, gradient, b.transpose(), _FOR_A[segments.axis]),
+        (problem.b, a.transpose(), gradient, _FOR_B[segments.axis]),
+    ):
+        if not tape.wants(factor):
+            continue
+        target = tape.target(factor if axis == "k" else factor.narrow(0, 0, 1))
+        if axis != "k" and fault is None:  # a user's ranges may leave gaps
+            write(tape.draft, [(target, constant(0, target.dtype))])
+        product = replace(problem, a=left, b=right, out=target.broadcast_to(factor.shape))
+        rounding = conversion(problem.accumulator, target.dtype)
+        tape.state(replace(product, epilogue=rounding, segments=replace(segments, axis=axis)))
+
+
+def pull_back_take(tape: Tape, problem: TakeProblem, sorts: Sequence[GroupProblem]) -> None:
+    """`sorts` are those of the same call."""
+    source, gradient = problem.source, tape.gradient(problem.out)
+    if not tape.wants(source):
+        return
+    shape = (math.prod(source.shape[:-2]), *source.shape[-2:])
+    if readers := _only_readers(problem, sorts):
+        taken = tape.draft.temporary(shape, gradient.dtype)
+        tape.state(TakeProblem(problem.what, gradient, tape.value(readers), taken))
+        tape.add([source], [read(View.contiguous(taken.slot, taken.dtype, source.shape))])
+        return
+
+    # The readers of each matrix are added in the order of their positions, so the bits never vary.
+    groups = state_groups(tape.draft, problem.what, tape.value(problem.indices), shape[0])
+    assert groups.order is not None
+    sums = tape.draft.temporary(shape, gradient.dtype.widened)
+    tape.state(TakeProblem(problem.what, gradient, groups.order, sums, groups.bounds))
+    total = read(View.contiguous(sums.slot, sums.dtype, source.shape))
+    tape.add([source], [where(read(groups.fault), math.nan, total)])
+
+
+def _only_readers(problem: TakeProblem, sorts: Sequence[GroupProblem]) -> View | None:
+    """For each matrix of the source, where in `out` it went, if each is known to be read once."""
+    if problem.indices.size != math.prod(problem.source.shape[:-2]):
+        return None
+    for sort in sorts:
+        if problem.indices == sort.order:
+            return sort.indices if problem.bounds else sort.places
+        if problem.indices == sort.places:
+            return sort.order
+    return None

@@ -1,0 +1,42 @@
+"""The gradients of a product with packed weights."""
+
+from dataclasses import replace
+
+from steelkit._arrays.view import View
+from steelkit._grad.products import gradient_of
+from steelkit._grad.tape import Tape, read
+from steelkit._ops.codes import in_groups, unpacked
+from steelkit._ops.matrices import conversion
+from steelkit._problems import Packing, ProductProblem
+
+
+def pull_back_packed(tape: Tape, problem: ProductProblem, packing: Packing) -> None:
+    """For a product with no epilogue."""
+    gradient, words = gradient_of(tape, problem), tape.value(problem.b)
+    if tape.wants(problem.a):
+        values = replace(
+            packing, scales=tape.value(packing.scales), biases=tape.value(packing.biases)
+        )
+        target = tape.target(problem.a)
+        _multiply(tape, problem, gradient, words.transpose(), target, values.transpose())
+    if not (tape.wants(packing.scales) or tape.wants(packing.biases)):
+        return
+
+    # These sum the gradient of the weights over each group, so all of that is stored.
+    left, right = tape.value(problem.a).transpose(), gradient
+    if packing.along_depth:
+        left, right = right.transpose(), left.transpose()
+        words, packing = words.transpose(), packing.transpose()
+    codes = unpacked(tape.draft, words, packing.bits)
+    of_weights = tape.draft.temporary(codes.shape, problem.accumulator)
+    _multiply(tape, problem, left, right, of_weights, None)
+    term, code = (read(in_groups(view, packing.group_size)) for view in (of_weights, codes))
+    by_weight = [x.insert_axis(-1, packing.group_size) for x in (packing.scales, packing.biases)]
+    tape.add(by_weight, [term * code.to(term.dtype), term])
+
+
+def _multiply(
+    tape: Tape, forward: ProductProblem, a: View, b: View, out: View, packing: Packing | None
+) -> None:
+    rounding = conversion(forward.accumulator, out.dtype)
+    tape.state(replace(forward, a=a, b=b, out=out, epilogue=rounding, operands=(), packing=packing))

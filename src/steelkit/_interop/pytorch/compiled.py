@@ -55,7 +55,7 @@ def record(call: Call) -> Any:
     results = compiled_ops.CALL(text, given.tensors, given.integers, given.floats)
     if call.out is not None:
         return _assign(call, results[0])
-    is_tuple = isinstance(options[0], Monoid) and options[0].epilogue.structure is not None
+    is_tuple = any(isinstance(x, Monoid) and x.epilogue.structure is not None for x in options)
     return tuple(results) if is_tuple or len(results) > 1 else results[0]
 
 

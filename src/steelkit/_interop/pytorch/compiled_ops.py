@@ -24,7 +24,7 @@ from steelkit._expr.trace import flatten
 from steelkit._grad.pullback import Pullback, pullback_of
 from steelkit._interop.descriptions import Hole, filled, from_text
 from steelkit._interop.pytorch.autograd import needs_gradient
-from steelkit._interop.shapes import result_shape
+from steelkit._interop.shapes import output_shapes
 from steelkit._ops import reductions, scans
 from steelkit._ops.draft import Draft
 from steelkit._ops.program import MAX_PROGRAMS, OMITTED, Call, errors_of, optional
@@ -167,10 +167,11 @@ def _forward(
 def _fake_forward(
     text: str, tensors: list[Tensor], integers: list[Any], floats: list[Tensor], plan_text: str
 ) -> list[Tensor]:
-    shape = result_shape(filled(text, tensors, integers, floats), torch.broadcast_shapes)
+    dtypes, ranks = zip(*_read(plan_text).outputs, strict=True)
+    shapes = output_shapes(filled(text, tensors, integers, floats), ranks, torch.broadcast_shapes)
     return [
-        tensors[0].new_empty(shape[:rank], dtype=torch_dtype(DType[dtype]))
-        for dtype, rank in _read(plan_text).outputs
+        tensors[0].new_empty(shape, dtype=torch_dtype(DType[dtype]))
+        for dtype, shape in zip(dtypes, shapes, strict=True)
     ]
 
 

@@ -17,13 +17,25 @@ from steelkit._expr import trace as tracing
 from steelkit._expr.trace import Indexed, Op, Parameters, Step, Trace
 from steelkit._interop.pytorch import autocast, autograd, compiled
 from steelkit._interop.pytorch.compiled_functions import trace_plain
-from steelkit._ops import attention, checks, folds, products, program, reductions, scans
+from steelkit._ops import (
+    attention,
+    checks,
+    folds,
+    gathered,
+    products,
+    program,
+    quantized,
+    reductions,
+    scans,
+)
 from steelkit._ops.program import Call, State
 
 # Where tracing gives up, the call runs eagerly. The compiler must not then start again inside it.
 _SKIP_WITH_CALLEES = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
 for _entry in (
     *(products.matmul, products.addmm, products.block_masked_mm, attention.attention),
+    *(gathered.gather_mm, gathered.segmented_mm),
+    *(quantized.quantize, quantized.dequantize, quantized.quantized_matmul),
     *(reductions.built_in, reductions.reduce, reductions.softmax, scans.built_in, scans.scan),
     *(program.call, elementwise.interpret, autograd.Recorded.backward),
 ):

@@ -142,7 +142,7 @@ class TorchBackend(NumPyBackend):
     def numpy(self, array):
         assert isinstance(array, torch.Tensor)
         assert array.device.type == self.device
-        bits = array.resolve_neg().view(getattr(torch, f"int{8 * array.itemsize}"))
+        bits = array.resolve_conj().resolve_neg().view(getattr(torch, f"int{8 * array.itemsize}"))
         return bits.cpu().numpy().view(str(array.dtype).removeprefix("torch."))
 
     def gradients(self, function, inputs, cotangents):

@@ -148,9 +148,11 @@ def test_c_must_broadcast_to_the_product_even_if_it_is_not_read(beta):
     assert_refused(ValueError, phrases, sk.addmm, ones(3, 2, 5), ones(2, 3), ones(3, 5), beta=beta)
 
 
-@pytest.mark.parametrize("alpha", [1j, "1", None, ones(2)], ids=repr)
-def test_alpha_must_be_a_real_number(alpha):
-    assert_refused(ValueError, ["alpha", "real number"], sk.addmm, 0, ones(2), ones(2), alpha)
+@pytest.mark.parametrize("alpha", ["1", None, ones(2)], ids=repr)
+def test_alpha_must_be_a_number(alpha):
+    assert_refused(
+        ValueError, ["alpha", "real or complex number"], sk.addmm, 0, ones(2), ones(2), alpha
+    )
 
 
 @pytest.mark.parametrize(

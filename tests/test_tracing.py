@@ -128,7 +128,6 @@ def test_python_control_flow_on_plain_values_unrolls(backend):
         (lambda x: np.nextafter(x, 0), r"numpy\.nextafter cannot be traced"),
         (lambda x: np.exp(x, dtype=np.float64), "without keywords"),
         (np.where, "missing 2 required"),
-        (lambda x: x * 1j, "works on numbers, but met complex"),
         (lambda x: None, "works on numbers, but met NoneType"),
         (lambda x, y: x, "missing 1 required"),
         (lambda x: x & 1, "integers or bools, not float32"),

@@ -25,12 +25,14 @@ class DType(Enum):
     bfloat16 = ("f", 16, "bf16")
     float32 = ("f", 32, "f32")
     float64 = ("f", 64, "f64")
+    complex64 = ("c", 64, "c64")
 
     def __init__(self, kind: str, bits: int, short_name: str) -> None:
         self.bits = bits
         self.itemsize = bits // 8
         self.short_name = short_name
         self.is_float = kind == "f"
+        self.is_complex = kind == "c"
         self.is_integer = kind in "iu"
         self.is_signed = kind == "i"
         self.is_half = self.is_float and bits == 16
@@ -47,14 +49,21 @@ class DType(Enum):
         return DType.float32 if self.is_half else self
 
     @property
+    def parts(self) -> tuple["DType", ...]:
+        """The real types that a value is made of. Graphs and Problems hold only those."""
+        return (DType.float32, DType.float32) if self.is_complex else (self,)
+
+    @property
     def numpy(self) -> np.dtype[Any]:
         if self is DType.bfloat16:
             importlib.import_module("ml_dtypes")  # which teaches NumPy the name, but loads slowly
         return np.dtype(self.name)
 
     @property
-    def limits(self) -> tuple[float, float]:
+    def limits(self) -> tuple[Any, Any]:
         """The least and the greatest value, infinities included."""
+        if self.is_complex:
+            return complex(-np.inf, -np.inf), complex(np.inf, np.inf)
         if self.is_float:
             return -np.inf, np.inf
         if self.is_signed:

@@ -34,7 +34,7 @@ class Library(ABC):
     """The adapter for one library's arrays.
 
     An array is *plain* when a View describes it fully: memory read through the View gives its
-    values. Byte-swapped arrays and lazily negated tensors are not.
+    values. Byte-swapped arrays and lazily negated or conjugated tensors are not.
     """
 
     name: str
@@ -77,7 +77,7 @@ class Library(ABC):
 
     @abstractmethod
     def promote(self, first: DType, second: DType) -> DType:
-        """The dtype of `first + second` in this library, where at least one is a float."""
+        """The dtype of `first + second` in this library, where one is a float or complex."""
 
     @abstractmethod
     def sum_dtype(self, dtype: DType) -> DType:

@@ -121,7 +121,8 @@ class TorchLibrary(Library):
             return "refused"
         if _lacks_memory(array, address):
             return "refused"
-        return array.dtype, shape, array.stride(), array.device, address % 16, array.is_neg()
+        is_lazy = array.is_neg() or array.is_conj()
+        return array.dtype, shape, array.stride(), array.device, address % 16, is_lazy
 
     def check(self, array: Array) -> None:
         if is_recording():
@@ -149,10 +150,10 @@ class TorchLibrary(Library):
         return Device("cuda", array.device.index) if array.is_cuda else CPU
 
     def is_plain(self, array: Array) -> bool:
-        return not array.is_neg()
+        return not (array.is_neg() or array.is_conj())
 
     def plain_copy(self, array: Array) -> Array:
-        return array.resolve_neg()
+        return array.resolve_conj().resolve_neg()
 
     def view(self, array: Array, slot: int) -> View:
         aligned = array.data_ptr() % 16 == 0
@@ -188,7 +189,7 @@ class TorchLibrary(Library):
         return parse_dtype(torch.promote_types(torch_dtype(first), torch_dtype(second)))
 
     def sum_dtype(self, dtype: DType) -> DType:
-        return dtype if dtype.is_float else DType.int64
+        return dtype if dtype.is_float or dtype.is_complex else DType.int64
 
 
 TORCH = TorchLibrary()

@@ -95,6 +95,21 @@ class View:
             [(size if step else min(size, 1), step) for size, step in self.axes()]
         )
 
+    def as_real(self) -> Self:
+        """If it is complex: the same memory as floats, with a last axis over the two parts."""
+        if not self.dtype.is_complex:
+            return self
+        axes = [*((size, 2 * step) for size, step in self.axes()), (2, 1)]
+        return replace(self.with_axes(axes), dtype=DType.float32, offset=2 * self.offset)
+
+    @property
+    def parts(self) -> tuple[Self, ...]:
+        """The real and the imaginary parts, if it is complex; else itself alone."""
+        if not self.dtype.is_complex:
+            return (self,)
+        floats = self.as_real()
+        return tuple(floats.narrow(-1, at, 1).with_axes(floats.axes()[:-1]) for at in range(2))
+
     def broadcasts_to(self, shape: Shape) -> bool:
         pairs = zip(reversed(self.shape), reversed(shape), strict=False)
         return self.rank <= len(shape) and all(size in (1, wanted) for size, wanted in pairs)
@@ -110,6 +125,10 @@ class Scalar:
 
     slot: int
     dtype: DType  # bool, int64 or float64
+
+    @property
+    def parts(self) -> tuple[Self, ...]:
+        return (self,)
 
     def permute(self, order: Iterable[int]) -> Self:
         return self
@@ -128,6 +147,7 @@ class Scalar:
 
 
 Operand: TypeAlias = View | Scalar
+_Operand = TypeVar("_Operand", bound=Operand)
 _Item = TypeVar("_Item", bound=Operand | None)
 
 
@@ -158,6 +178,11 @@ def merge_axes(operands: Sequence[_Item], start: int, stop: int) -> list[_Item]:
 
 def only_views(operands: Sequence[Operand | None]) -> tuple[View, ...]:
     return tuple(operand for operand in operands if isinstance(operand, View))
+
+
+def in_parts(operands: Iterable[_Operand]) -> tuple[_Operand, ...]:
+    """As a Problem takes them: with two real Views for each complex one."""
+    return tuple(part for operand in operands for part in operand.parts)  # type: ignore[misc]
 
 
 def by_falling_stride(axes: Sequence[int], operands: Sequence[Operand]) -> list[int]:

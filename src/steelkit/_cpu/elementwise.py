@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from steelkit._cpu.complex_parts import in_pairs, join, split
 from steelkit._cpu.plan import MIN_TASK_WORK, Plan
 from steelkit._cpu.simd import (
     Index,
@@ -40,8 +41,8 @@ def add_to(plan: Plan, problem: MapProblem) -> None:
         plan.grain(items, min(length, MIN_TASK_WORK)),
         grid,
         length,
-        problem.inputs,
-        problem.outputs,
+        in_pairs(problem.inputs),
+        in_pairs(problem.outputs),
         function=problem.function,
         width=vector_width(plan.target, problem.function.output_dtypes),
     )
@@ -59,7 +60,7 @@ def width_to_hold(count: int) -> int:
 
 
 def load_each(sources: Sequence[Source], position: Any, lanes: Lanes) -> list[Value]:
-    return [source[position].load(lanes) for source in sources]
+    return [part for source in sources for part in split(source[position].load(lanes))]
 
 
 def prefetch_each(sources: Sequence[Source], position: Any, width: int) -> None:
@@ -77,8 +78,10 @@ def prefetch_along(lines: Sequence[Source], position: Index, count: int) -> None
 def store_each(
     targets: Sequence[Tensor], position: Any, values: Sequence[Value], lanes: Lanes
 ) -> None:
-    for target, value in zip(targets, values, strict=True):
-        target[position].store(value, lanes)
+    remaining = iter(values)
+    for target in targets:
+        target[position].store(join([next(remaining) for _ in target.dtype.parts]), lanes)
+    assert next(remaining, None) is None
 
 
 @kernel

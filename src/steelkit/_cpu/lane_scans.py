@@ -6,11 +6,12 @@ scans a run of its own, and only the runs' totals are scanned across lanes.
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from steelkit._cpu import tiles
 from steelkit._cpu.carries import Carries, Carry, Running, VectorFold
-from steelkit._cpu.elementwise import prefetch_along
+from steelkit._cpu.elementwise import load_each, prefetch_along, store_each
 from steelkit._cpu.simd import Lanes, Source, Tensor, Value, loop, scratch, smaller, vectors
 from steelkit._cpu.simd.values import powers_of_two_below
 
@@ -58,8 +59,10 @@ class Row(NamedTuple):
         for first in loop(start, stop, width * width):
             count = smaller(width * width, stop - first)
             pairs = zip(squares, lines, strict=True)
-            runs = [square.load(first, count) if square else line for square, line in pairs]
-            inputs, operands = runs[: len(self.inputs)], runs[len(self.inputs) :]
+            runs = [square.load(first, count) if square else [line] for square, line in pairs]
+            inputs, operands = (
+                [*chain(*part)] for part in (runs[: len(self.inputs)], runs[len(self.inputs) :])
+            )
             totals = Running(folding.identity)
             for step in loop(0, width):
                 prefetch_along(lines, first + step * width, width)
@@ -69,7 +72,8 @@ class Row(NamedTuple):
                 prefixes[step * width] = totals.carry if self.inclusive else before
             earlier_runs = self._advance(local, totals.carry, inclusive=False)
             if self.outputs:
-                seeds, targets = folding.combine(base, earlier_runs), [x.runs for x in results]
+                seeds = folding.combine(base, earlier_runs)
+                targets = [part for square in results for part in square.runs]
                 # In two loops, since a core overlaps only chains of instructions that are short.
                 for at in loop(0, width * width, width):
                     prefixes[at] = folding.combine(seeds, prefixes[at])
@@ -90,22 +94,31 @@ class Row(NamedTuple):
 
 
 class _Square:
-    """A piece of a line in scratch memory: as it lies, and as `runs` with a lane for each."""
+    """A piece of a line in scratch memory: as it lies, and as `runs` with a lane for each.
+
+    A complex line has two of both, for its parts.
+    """
 
     def __init__(self, line: Tensor, width: int) -> None:
         self._line, self._width = line, width
-        self._piece, self.runs = (scratch(line.dtype, width * width) for _ in range(2))
+        self._pieces, self.runs = (
+            [scratch(part, width * width) for part in line.dtype.parts] for _ in range(2)
+        )
 
-    def load(self, first: Value, count: Value) -> Tensor:
+    def load(self, first: Value, count: Value) -> Sequence[Source]:
         for at, lanes in vectors(0, count, self._width):
-            self._piece[at].store(self._line[first + at].load(lanes))
-        self._transpose(self._piece, self.runs)
+            parts = load_each([self._line], first + at, lanes)
+            store_each(self._pieces, at, parts, Lanes(self._width))
+        for piece, runs in zip(self._pieces, self.runs, strict=True):
+            self._transpose(piece, runs)
         return self.runs
 
     def store(self, first: Value, count: Value) -> None:
-        self._transpose(self.runs, self._piece)
+        for piece, runs in zip(self._pieces, self.runs, strict=True):
+            self._transpose(runs, piece)
         for at, lanes in vectors(0, count, self._width):
-            self._line[first + at].store(self._piece[at].load(Lanes(self._width)), lanes)
+            parts = load_each(self._pieces, at, Lanes(self._width))
+            store_each([self._line], first + at, parts, lanes)
 
     def _transpose(self, source: Tensor, target: Tensor) -> None:
         starts = range(0, self._width**2, self._width)

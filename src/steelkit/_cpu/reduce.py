@@ -32,6 +32,7 @@ from steelkit._cpu.carries import (
     strip_for_cores,
     width_for_groups,
 )
+from steelkit._cpu.complex_parts import in_pairs
 from steelkit._cpu.elementwise import (
     load_each,
     prefetch_along,
@@ -105,6 +106,7 @@ class _Layout(NamedTuple):
 
 
 def add_to(plan: Plan, problem: ReduceProblem | NormaliseProblem) -> None:
+    problem = replace(problem, inputs=in_pairs(problem.inputs), outputs=in_pairs(problem.outputs))
     layout, rank = _Layout.choose(problem, plan.target), problem.kept_rank
     if isinstance(problem, NormaliseProblem) and layout.segments == 1:
         outputs = problem.outputs if layout.by_rows else _columns_last(problem.outputs, rank)

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from steelkit._arrays.view import Operand, View
+from steelkit._arrays.view import Operand, View, only_views
 from steelkit._cpu.carries import (
     Carries,
     Cascade,
@@ -30,6 +30,7 @@ from steelkit._cpu.carries import (
     strip_for_cores,
     width_for_groups,
 )
+from steelkit._cpu.complex_parts import in_pairs
 from steelkit._cpu.elementwise import (
     load_each,
     prefetch_along,
@@ -75,6 +76,8 @@ class _Layout(NamedTuple):
 
 
 def add_to(plan: Plan, problem: ScanProblem) -> None:
+    inputs, operands, outputs = map(in_pairs, _streams(problem))
+    problem = replace(problem, inputs=inputs, operands=operands, outputs=only_views(outputs))
     kept, length, arrays = problem.kept_shape, problem.length, problem.streams
     width = min(vector_width(plan.target, problem.fold.carry), _MAX_LANES)
     if kept[-1] > 1 and interleaves(arrays, -2, -1):

@@ -19,7 +19,7 @@ from steelkit._stand_ins import has_stand_in
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_CONSTANTS = (bool, int, float, type(None))
+_CONSTANTS = (bool, int, float, complex, type(None))
 
 
 def elementwise(function: Function) -> Function:
@@ -59,7 +59,17 @@ def interpret(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     traced = trace(on_symbols, (None,) * (len(arrays) + 1))
     types = [*(type_of(describe(array, 0, NUMPY)) for array in arrays), Type(DType.bool)]
     [kind] = result_types(traced, types)
-    [result] = evaluate(specialise(traced, types, [kind.dtype]), arrays)
+    parts = [part for x in arrays for part in ((x.real, x.imag) if np.iscomplexobj(x) else (x,))]
+    result, *imag = evaluate(specialise(traced, types, [kind.dtype]), parts)
+    if imag:
+        result = _joined(result, *imag)
     if kind.weak and not arrays:
         return result.item()
     return (result.copy() if any(np.may_share_memory(result, x) for x in arrays) else result)[()]
+
+
+def _joined(real: np.ndarray, imag: np.ndarray) -> np.ndarray:
+    """Unlike `real + 1j * imag`, this makes no NaN of an infinity."""
+    result = np.empty(np.broadcast_shapes(real.shape, imag.shape), np.complex64)
+    result.real, result.imag = real, imag
+    return result

@@ -109,5 +109,6 @@ class Graph:
 
 def identity_graph(dtypes: Sequence[DType]) -> Graph:
     """The graph that returns its arguments."""
-    nodes = tuple(Node("input", dtype, value=number) for number, dtype in enumerate(dtypes))
+    parts = [part for dtype in dtypes for part in dtype.parts]
+    nodes = tuple(Node("input", part, value=number) for number, part in enumerate(parts))
     return Graph(nodes, tuple(range(len(nodes))))

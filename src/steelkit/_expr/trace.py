@@ -91,6 +91,9 @@ class _Tape:
                     "each axis an index, as in slopes[h] or bias[b, h, i, j]"
                 )
             return value.position
+        if isinstance(value, complex):
+            parts = (self.position(float(value.real)), self.position(float(value.imag)))
+            return self.record(("complex", *parts)).position
         # NumPy hands a scalar to a comparison as an array without axes.
         if isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0:
             dtype = parse_dtype(value.dtype)
@@ -184,6 +187,19 @@ class Symbol:
 
     def __invert__(self) -> "Symbol":
         return apply("invert", self)
+
+    @property
+    def real(self) -> "Symbol":
+        return apply("real", self)
+
+    @property
+    def imag(self) -> "Symbol":
+        return apply("imag", self)
+
+    def conjugate(self) -> "Symbol":
+        return apply("conjugate", self)
+
+    conj = conjugate
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         from steelkit._expr.ufuncs import apply_ufunc  # which is written with Symbols

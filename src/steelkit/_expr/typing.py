@@ -3,19 +3,22 @@
 Halves are widened to float32 on the way in. Python numbers are *weak*, as in NumPy 2: they take
 the type of what they meet. Other values promote as in PyTorch. An integer constant that does not
 fit that type is refused; with a run-time one, the result is the exact one, wrapped.
+
+A complex value is two float32 nodes, so a Graph takes and gives its real and imaginary parts.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from steelkit._arrays.view import Operand, Scalar
 from steelkit._dtypes import DType
-from steelkit._expr import lowerings
+from steelkit._expr import complexes, lowerings
 from steelkit._expr.evaluate import convert
 from steelkit._expr.graph import Graph, Node
 from steelkit._expr.primitives import BITWISE, COMPARISONS, FLOATING, PRIMITIVES
-from steelkit._expr.trace import Trace, trace
+from steelkit._expr.trace import Trace, flatten, trace
 
 _ON_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
 _DIVISIONS = {
@@ -45,6 +48,17 @@ class Term(NamedTuple):
     type: Type
 
 
+class Pair(NamedTuple):
+    """The Terms of a complex value."""
+
+    real: Term
+    imag: Term
+
+    @property
+    def type(self) -> Type:
+        return Type(DType.complex64)
+
+
 def type_of(operand: Operand) -> Type:
     return Type(operand.dtype, weak=isinstance(operand, Scalar))
 
@@ -54,6 +68,13 @@ def _category(dtype: DType) -> int:
 
 
 def promote(first: Type, second: Type) -> Type:
+    if first.dtype.is_complex or second.dtype.is_complex:
+        if Type(DType.float64) in (first, second):
+            raise TypeError(
+                "float64 and a complex number would give complex128, which is not supported; "
+                "convert the float64 value to float32"
+            )
+        return Type(DType.complex64)
     lower, higher = sorted((first, second), key=lambda t: (_category(t.dtype), not t.weak))
     if higher.weak and not lower.weak:
         return Type(DType.float32 if higher.dtype.is_float else higher.dtype)
@@ -74,21 +95,25 @@ class GraphBuilder:
         self._nodes: list[Node] = []
         self._positions: dict[str, int] = {}
 
-    def inputs(self, types: Sequence[Type]) -> list[Term]:
-        terms = [
-            self._add(Node("input", kind.dtype, value=number), kind.weak)
-            for number, kind in enumerate(types)
-        ]
-        return [self._widen(term) for term in terms]
+    def inputs(self, types: Sequence[Type]) -> list[Any]:
+        numbers = itertools.count()
+
+        def declare(kind: Type) -> Term | Pair:
+            if kind.dtype.is_complex:
+                return Pair(*(declare(Type(part)) for part in kind.dtype.parts))  # type: ignore[arg-type]
+            return self._add(Node("input", kind.dtype, value=next(numbers)), kind.weak)
+
+        terms = [*map(declare, types)]
+        return [term if isinstance(term, Pair) else self._widen(term) for term in terms]
 
     def call(self, function: Trace, arguments: Sequence[Term]) -> list[Any]:
-        """The function's results: Terms, or Python numbers where it returned those."""
+        """The function's results: Terms, Pairs, or Python numbers where it returned those."""
         return function.replay(arguments, self._apply)
 
     def finish(self, results: Sequence[Any], dtypes: Sequence[DType]) -> Graph:
         """The graph that gives `results`, cast to `dtypes`."""
         pairs = zip(results, dtypes, strict=True)
-        outputs = [self._cast(result, dtype).position for result, dtype in pairs]
+        outputs = [term.position for pair in pairs for term in self._cast_parts(*pair)]
         return Graph(tuple(self._nodes), ()).giving(outputs)
 
     def _add(self, node: Node, weak: bool = False) -> Term:
@@ -98,23 +123,52 @@ class GraphBuilder:
         return Term(position, Type(node.dtype, weak))
 
     def _cast(self, value: Any, dtype: DType, weak: bool = False) -> Term:
+        if isinstance(value, Pair):
+            value = self._as_real(value, dtype)
         if not isinstance(value, Term):
             return self._add(Node("constant", dtype, value=convert(value, dtype)), weak)
         if value.type.dtype is dtype:
             return Term(value.position, Type(dtype, weak))
         return self._add(Node("cast", dtype, (value.position,)), weak)
 
+    def _cast_parts(self, value: Any, dtype: DType) -> Sequence[Term]:
+        if not dtype.is_complex:
+            return [self._cast(value, dtype)]
+        if isinstance(value, Pair):
+            return value
+        return Pair(self._cast(value, DType.float32), self._cast(0, DType.float32))
+
+    def _as_real(self, value: Pair, dtype: DType) -> Term:
+        if dtype is DType.bool:
+            return self._apply("not_equal", value, 0)  # type: ignore[no-any-return]
+        if self._nodes[value.imag.position] != Node("constant", DType.float32):
+            raise ValueError(
+                f"a complex value would lose its imaginary part as {dtype}; take x.real or "
+                "abs(x), or make the result complex64"
+            )
+        return value.real
+
     def _widen(self, term: Term) -> Term:
         return self._cast(term, term.type.dtype.widened, term.type.weak)
 
     def _apply(self, op: str, *arguments: Any) -> Any:
         if op == "cast":
-            return self._widen(self._cast(*arguments))
+            parts = self._cast_parts(*arguments)
+            return parts if isinstance(parts, Pair) else self._widen(*parts)
+        if op == "complex":
+            return Pair(*(self._cast(part, DType.float32) for part in arguments))
         if op == "lookup":
             return self._look_up(*arguments)
         if op == "where":
-            condition = self._cast(arguments[0], DType.bool)
-            return self._primitive(op, common_type(arguments[1:]), arguments[1:], condition)
+            return self._where(self._cast(arguments[0], DType.bool), arguments[1:])
+        if any(isinstance(argument, Pair) for argument in arguments):
+            return self._apply_to_complex(op, arguments)
+        if op in ("real", "conjugate"):
+            return arguments[0]
+        if op == "imag":
+            return self._cast(0, *common_type(arguments))
+        if op == "angle":
+            return self._apply("atan2", 0, *arguments)
         if op in COMPARISONS:
             return self._compare(op, *arguments)
         kind = common_type(arguments)
@@ -143,6 +197,24 @@ class GraphBuilder:
         if op == "power":
             return self._power(kind, *arguments)
         return self._primitive(op, kind, arguments)
+
+    def _where(self, condition: Term, branches: Sequence[Any]) -> Any:
+        kind = common_type(branches)
+        if not kind.dtype.is_complex:
+            return self._primitive("where", kind, branches, condition)
+        by_part = zip(*(self._cast_parts(branch, kind.dtype) for branch in branches), strict=True)
+        return Pair(*(self._where(condition, parts) for parts in by_part))
+
+    def _apply_to_complex(self, op: str, arguments: Sequence[Any]) -> Any:
+        common_type(arguments)  # which refuses float64
+        rule, arguments = _complex_rule(op, arguments)
+        values = [x if isinstance(x, Pair) else (self._cast(x, DType.float32),) for x in arguments]
+        traced = trace(
+            lambda *symbols: rule(*(complexes.Complex(*parts) for parts in symbols)),
+            tuple(map(len, values)),
+        )
+        results = self.call(traced, flatten(values))
+        return results[0] if traced.structure is None else self._apply("complex", *results)
 
     def _extremum(self, op: str, kind: Type, arguments: Sequence[Any]) -> Term:
         """With a weak integer. Only that one, which a whole tile shares, takes 64 bits."""
@@ -235,13 +307,26 @@ class GraphBuilder:
         return [self._cast(argument, *kind) for argument in arguments]
 
 
+def _complex_rule(op: str, arguments: Sequence[Any]) -> tuple[Callable[..., Any], Sequence[Any]]:
+    """The rule for an operation, and the arguments that it takes."""
+    if op in complexes.RULES:
+        return complexes.RULES[op], arguments
+    if op == "power" and isinstance(exponent := arguments[1], int | float) and exponent % 1 == 0:
+        return functools.partial(complexes.whole_power, exponent=int(exponent)), arguments[:1]
+    raise TypeError(
+        f"`{op}` is not defined on these complex values; use + - * /, ** with a constant whole "
+        "number, == !=, abs, x.real, x.imag, x.conj(), np.angle, or sk.math's where, maximum, "
+        "minimum, exp, expm1, log and sqrt"
+    )
+
+
 def common_type(values: Sequence[Any]) -> Type:
     """The type that Terms and Python numbers promote to."""
     return functools.reduce(promote, map(_type_of_value, values))
 
 
 def _type_of_value(value: Any) -> Type:
-    if isinstance(value, Term):
+    if isinstance(value, Term | Pair):
         return value.type
     if isinstance(value, float):
         return Type(DType.float64, weak=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from steelkit._arrays.view import View
-from steelkit._expr.composites import exp, gap_between, logaddexp, maximum, minimum, where
+from steelkit._expr.composites import logaddexp, maximum, minimum, where
 from steelkit._expr.graph import Graph
 from steelkit._expr.trace import trace
 from steelkit._expr.typing import Type, specialise
@@ -46,13 +46,6 @@ def _later_if_less(earlier: Any, later: Any) -> Any:
     return where((later <= earlier) | (later != later), later, earlier)
 
 
-def _add_exponentials(x: Any, y: Any) -> Any:
-    x_leads = x[0] > y[0]
-    peak, leading = (where(x_leads, *pair) for pair in zip(x, y, strict=True))
-    lower, trailing = (where(x_leads, *pair) for pair in zip(y, x, strict=True))
-    return peak, leading + trailing * exp(gap_between(lower, peak))
-
-
 def with_ties_decided(fold: Fold) -> Fold:
     """The same values, from a combine that takes one side at a tie, as its derivative then does.
 
@@ -63,7 +56,7 @@ def with_ties_decided(fold: Fold) -> Fold:
             return replace(fold, combine=_combine(fold, _partwise(choice)))
     is_pair = len(fold.carry) == 2 and _is_on_floats(fold)
     if is_pair and fold.combine == _combine(fold, monoids.add_exponentials):
-        return replace(fold, combine=_combine(fold, _add_exponentials))
+        return replace(fold, combine=_combine(fold, monoids.add_exponentials_smoothly))
     return fold
 
 

@@ -15,6 +15,12 @@ def is_one_to_one(view: View) -> bool:
     return True
 
 
+def are_apart(first: View, second: View) -> bool:
+    """Whether one is the other shifted, so that they surely share no element."""
+    both = first.with_axes([*first.axes(), (2, abs(first.offset - second.offset))])
+    return first.axes() == second.axes() and is_one_to_one(both)
+
+
 def relocate(view: View, whole: View, other: View) -> View | None:
     """The part of `other` that `view` is of `whole`; None if no strides can say it.
 

@@ -1,25 +1,17 @@
 """Dropping the work that no result needs. Rules state all that might be, and rely on this."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from steelkit._arrays.view import Scalar, View
 from steelkit._expr.graph import Graph
-from steelkit._ops.draft import Draft
+from steelkit._ops.draft import Draft, operands_in
 from steelkit._problems import MapProblem, Problem, ScanProblem
 
 
 def slots_in(item: Any) -> Iterator[int]:
     """Of all that a Problem reads or writes."""
-    if isinstance(item, View | Scalar):
-        yield item.slot
-    elif isinstance(item, tuple):
-        for part in item:
-            yield from slots_in(part)
-    elif dataclasses.is_dataclass(item) and not isinstance(item, Graph):
-        yield from slots_in(tuple(getattr(item, field.name) for field in dataclasses.fields(item)))
+    return (operand.slot for operand in operands_in(item))
 
 
 def drop_needless(draft: Draft) -> set[int]:

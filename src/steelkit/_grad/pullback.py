@@ -11,7 +11,7 @@ from steelkit._expr.trace import restructure
 from steelkit._grad import rules
 from steelkit._grad.layouts import is_one_to_one
 from steelkit._grad.liveness import drop_needless, slots_in
-from steelkit._grad.tape import Tape, read, write
+from steelkit._grad.tape import Tape
 from steelkit._ops.draft import Draft
 from steelkit._ops.program import Call, describe_all, errors_of, remember
 from steelkit._problems import Problem
@@ -115,7 +115,7 @@ class Pullback:
         # The forward pass is stated again, and all but what was not saved is dropped at the end.
         draft.problems = []
         for at in overlapping:
-            write(draft, [(inputs[at], read(given[at]))])
+            draft.copy(given[at], inputs[at])
         pairs = [(x, value) for x, value in zip(outputs, values, strict=True) if value]
         saved = {x.slot: _laid_out_like(draft, value, x) for x, value in pairs}
         draft.problems += problems
@@ -142,7 +142,7 @@ def _laid_out_like(draft: Draft, value: View, model: View) -> View:
     if value.strides == model.strides:
         return value
     copy = draft.temporary_like(model, model.dtype)
-    write(draft, [(copy, read(value))])
+    draft.copy(value, copy)
     return copy
 
 

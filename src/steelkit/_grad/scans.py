@@ -18,7 +18,7 @@ from steelkit._expr.derivatives import pull_back
 from steelkit._expr.symbolic import Expression, call, constant, meanings, parameters, to_graph
 from steelkit._grad.affine import AffineMaps, Matrix, Vector, transform
 from steelkit._grad.folds import carries_of, in_log_space, new_carries, with_ties_decided
-from steelkit._grad.tape import AnyOperand, Tape, as_function, read, write
+from steelkit._grad.tape import AnyOperand, Tape, as_function, in_memory_order, read, write
 from steelkit._ops.draft import Draft
 from steelkit._problems import Fold, MapProblem, Problem, ScanProblem
 
@@ -183,7 +183,7 @@ def _scan_between(tape: Tape, backward: _Backward, at_last: Vector) -> Vector:
     [shaped] = _steps(problem, problem.outputs[:1], steps)
     holders = [holder(part) for part in carry[: len(maps.live)]]
     outputs, values = zip(*stores, strict=True)
-    operands = tuple(x for x in meanings(values) if not isinstance(x, int))
+    operands = in_memory_order([x for x in meanings(values) if not isinstance(x, int)])
     epilogue = to_graph(values, [*range(len(carry)), *operands])
     prologue, inputs = as_function(maps.pack(matrix, offset))
     seed, initial = as_function(maps.starting_at(at_last))

@@ -1,4 +1,8 @@
-"""What the rules work on: the values of a forward pass, and the gradients gathered so far."""
+"""What the rules work on: the values of a forward pass, and the gradients gathered so far.
+
+Problems see a complex array as floats, and so does a Tape. Its gradient is thus that by the real
+parts plus i times that by the imaginary parts, as in PyTorch and MLX.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +14,7 @@ from steelkit._dtypes import DType
 from steelkit._expr.derivatives import zero_like
 from steelkit._expr.graph import Graph
 from steelkit._expr.symbolic import Expression, constant, leaf, meanings, to_graph
-from steelkit._grad.layouts import relocate
+from steelkit._grad.layouts import are_apart, relocate
 from steelkit._ops.draft import Draft
 from steelkit._problems import Fold, Problem, ReduceProblem
 
@@ -24,8 +28,14 @@ def read(operand: Operand) -> Expression:
 
 def as_function(outputs: Sequence[Expression]) -> tuple[Graph, tuple[Operand, ...]]:
     """The Graph of some Expressions, and the arrays that it reads."""
-    inputs = tuple(meanings(outputs))
+    inputs = in_memory_order(meanings(outputs))
     return to_graph(outputs, inputs), inputs
+
+
+def in_memory_order(operands: Sequence[Operand]) -> tuple[Operand, ...]:
+    """The parts of a complex array then follow one another, and a kernel can load them as one."""
+    slots = [operand.slot for operand in operands]
+    return tuple(sorted(operands, key=lambda x: (slots.index(x.slot), getattr(x, "offset", 0))))
 
 
 def write(draft: Draft, assignments: Iterable[tuple[View, Expression]]) -> None:
@@ -52,6 +62,14 @@ class _Share(NamedTuple):
     is_own: bool = False  # `values` was allocated for this array, and like it
 
 
+class _Patchwork(NamedTuple):
+    """A share that is filled piece by piece, as by the two parts of a complex array."""
+
+    values: View
+    pieces: list[View]
+    clearing: Problem  # sets all to 0 first, and is dropped if the pieces leave no gap
+
+
 class Tape:
     def __init__(
         self, draft: Draft, arrays: Mapping[int, View], saved: Mapping[int, View], active: set[int]
@@ -61,7 +79,10 @@ class Tape:
         """
         self.draft = draft
         self.gradient_dtypes: dict[int, DType] = {}  # where they differ from the arrays' own
-        self._arrays, self._saved, self._active = arrays, saved, active
+        self._arrays = {slot: whole.as_real() for slot, whole in arrays.items()}
+        self._complex = {slot: whole for slot, whole in arrays.items() if whole.dtype.is_complex}
+        self._saved, self._active = saved, active
+        self._patchworks: dict[int, _Patchwork] = {}
         self._shares: dict[int, list[_Share]] = defaultdict(list)
         self._unsummed: list[tuple[View, View]] = []
 
@@ -89,7 +110,7 @@ class Tape:
         first, *others = self._shares[view.slot]
         if not others and (found := relocate(view, first.cover, first.values)):
             return found
-        return self._within(view, self.total(self._arrays[view.slot]))
+        return self._within(view, self._total(self._arrays[view.slot]))
 
     def read_gradients(self, views: Iterable[View]) -> list[Expression]:
         return [
@@ -99,7 +120,15 @@ class Tape:
 
     def total(self, whole: View) -> View:
         """The gradient of a whole array, as a new array with its axes in the same order."""
+        found = self._total(whole.as_real())
+        if not whole.dtype.is_complex:
+            return found
+        halved = [(size, stride // 2) for size, stride in found.axes()[:-1]]
+        return replace(found.with_axes(halved), dtype=whole.dtype)
+
+    def _total(self, whole: View) -> View:
         shares = self._shares.pop(whole.slot, [])
+        self._patchworks.pop(whole.slot, None)
         if len(shares) == 1 and shares[0].is_own:
             self._shares[whole.slot] = shares
             return shares[0].values
@@ -109,7 +138,7 @@ class Tape:
         return total
 
     def seed(self, whole: View, gradient: View) -> None:
-        self._shares[whole.slot].append(_Share(whole, gradient))
+        self._shares[whole.slot].append(_Share(whole.as_real(), gradient.as_real()))
 
     def target(self, view: View, like: View | None = None) -> View:
         """An array, all of which the rule must fill with its share of the gradient of `view`.
@@ -156,16 +185,27 @@ class Tape:
 
     def _distinct_target(self, view: View) -> View:
         whole = self._arrays[view.slot]
-        share = self._new_share(whole)
-        if view.without_repeats().size < whole.size:
+        piece = view.without_repeats()
+        if piece.size == whole.size:
+            return self._within(view, self._new_share(whole))
+        patchwork = self._patchworks.get(view.slot)
+        if not patchwork or not all(are_apart(piece, other) for other in patchwork.pieces):
+            share = self._new_share(whole)
             write(self.draft, [(share, constant(0, share.dtype))])
-        return self._within(view, share)
+            patchwork = self._patchworks[view.slot] = _Patchwork(share, [], self.draft.problems[-1])
+        patchwork.pieces.append(piece)
+        if len(patchwork.pieces) * piece.size == whole.size:
+            self.draft.problems.remove(patchwork.clearing)
+        return self._within(view, patchwork.values)
 
     def _gradient_dtype(self, view: View) -> DType:
         return self.gradient_dtypes.get(view.slot, view.dtype)
 
     def _new_share(self, whole: View) -> View:
-        values = self.draft.temporary_like(whole, self._gradient_dtype(whole))
+        if model := self._complex.get(whole.slot):  # since it may become a result
+            values = self.draft.temporary_like(model, model.dtype).as_real()
+        else:
+            values = self.draft.temporary_like(whole, self._gradient_dtype(whole))
         self._shares[whole.slot].append(_Share(whole, values, is_own=True))
         return values
 

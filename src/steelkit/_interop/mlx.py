@@ -26,7 +26,7 @@ class _Runner:
     def __init__(self, call: Call, inputs: Sequence[Any]) -> None:
         self._call = call.with_inputs(inputs).without_arrays()
         self._places = [at for at, x in enumerate(inputs) if isinstance(x, mx.array)]
-        self._floats = [at for at in self._places if mx.issubdtype(inputs[at].dtype, mx.floating)]
+        self._floats = [at for at in self._places if mx.issubdtype(inputs[at].dtype, mx.inexact)]
         self._program: Program | None = None
 
     def run(self, inputs: list[Any]) -> Any:

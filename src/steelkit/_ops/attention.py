@@ -8,7 +8,7 @@ from steelkit._arrays.view import Operand, View, only_views
 from steelkit._expr.trace import trace
 from steelkit._expr.typing import specialise, type_of
 from steelkit._ops import checks, score_functions
-from steelkit._ops.draft import Draft
+from steelkit._ops.draft import Draft, refuse_complex
 from steelkit._ops.program import call, optional
 from steelkit._problems import AttentionProblem
 
@@ -63,6 +63,7 @@ def state_attention(
 ) -> None:
     q, k, v, mask, sinks = arrays
     _check_shapes(q, k, v, sinks)
+    refuse_complex([*arrays, *operands])
     batch, heads, queries, depth = q.shape
     keys = k.shape[2]
     if mask is not None:

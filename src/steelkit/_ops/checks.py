@@ -12,7 +12,7 @@ import numpy as np
 from steelkit._arrays.view import Operand, Shape, View, only_views
 from steelkit._dtypes import DType, parse_dtype
 from steelkit._expr.trace import Parameters, Trace, trace
-from steelkit._ops.draft import Draft
+from steelkit._ops.draft import Draft, refuse_complex
 from steelkit._ops.program import errors_of
 from steelkit._stand_ins import has_stand_in
 
@@ -34,7 +34,22 @@ def is_number(value: Any) -> bool:
     """Whether `value` is a real scalar. NumPy's bool and bfloat16 do not say so themselves."""
     if isinstance(value, numbers.Real):
         return True
-    return isinstance(value, np.generic) and value.dtype.name in DType.__members__
+    is_known = isinstance(value, np.generic) and value.dtype.name in DType.__members__
+    return is_known and not is_complex(value)
+
+
+def is_complex(value: Any) -> bool:
+    return isinstance(value, (complex, np.complex64))
+
+
+@has_stand_in
+def number(name: str, what: str, value: Any) -> complex:
+    """As a float, unless it is complex."""
+    if type(value) is float or is_number(value):
+        return float(value)
+    if not is_complex(value):
+        raise ValueError(f"{name}: {what} must be a real or complex number, got {value!r}")
+    return complex(value)
 
 
 @has_stand_in
@@ -115,9 +130,15 @@ def broadcast(what: str, operand: AnyOperand, shape: Shape, meaning: str) -> Any
 
 
 def float_result(draft: Draft, views: Sequence[View]) -> DType:
-    """The dtype of a product or of attention: that of the sum of their matrices."""
+    """The dtype of a real product or of attention: that of the sum of their matrices."""
+    refuse_complex(views)
+    return inexact_result(draft, views)
+
+
+def inexact_result(draft: Draft, views: Sequence[View]) -> DType:
+    """Like `float_result`, but it may be complex."""
     dtypes = [view.dtype for view in views]
-    floats = [dtype for dtype in dtypes if dtype.is_float]
+    floats = [dtype for dtype in dtypes if dtype.is_float or dtype.is_complex]
     if not floats:
         raise ValueError(
             f"got dtypes {', '.join(map(str, dtypes))}, but needs floats; convert at least one "
@@ -126,5 +147,17 @@ def float_result(draft: Draft, views: Sequence[View]) -> DType:
     result = floats[0]
     for dtype in dtypes:
         mixed_halves = result.is_half and dtype.is_half and dtype is not result
-        result = DType.float32 if mixed_halves else draft.library.promote(result, dtype)
+        result = DType.float32 if mixed_halves else _promote(draft, result, dtype)
     return result
+
+
+def _promote(draft: Draft, first: DType, second: DType) -> DType:
+    try:
+        return draft.library.promote(first, second)
+    except ValueError:
+        if not (first.is_complex or second.is_complex):
+            raise
+        raise ValueError(
+            f"{draft.library.name} promotes {first} and {second} to complex128, which is not "
+            "supported; convert the real array to float32"
+        ) from None

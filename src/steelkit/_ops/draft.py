@@ -1,12 +1,13 @@
 """The record that an operation fills in the first time it meets a kind of call."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
 
 from steelkit._arrays.library import Library
-from steelkit._arrays.view import Operand, Shape, View, by_falling_stride
+from steelkit._arrays.view import Operand, Scalar, Shape, View, by_falling_stride, in_parts
 from steelkit._dtypes import DType
-from steelkit._expr.graph import Graph
+from steelkit._expr.graph import Graph, identity_graph
 from steelkit._expr.trace import Structure
 from steelkit._problems import MapProblem, Problem
 
@@ -67,4 +68,30 @@ class Draft:
     def map(self, function: Graph, inputs: Sequence[Operand], outputs: Sequence[View]) -> None:
         """State outputs = function(inputs), with the inputs broadcast."""
         if outputs[0].size:
-            self.problems.append(MapProblem.arranged(function, inputs, outputs))
+            self.problems.append(MapProblem.arranged(function, in_parts(inputs), in_parts(outputs)))
+
+    def copy(self, source: View, target: View) -> None:
+        self.map(identity_graph([source.dtype]), [source], [target])
+
+
+def operands_in(item: Any) -> Iterator[Operand]:
+    """All that a Problem reads or writes."""
+    if isinstance(item, View | Scalar):
+        yield item
+    elif isinstance(item, tuple):
+        for part in item:
+            yield from operands_in(part)
+    elif is_dataclass(item) and not isinstance(item, Graph):
+        yield from operands_in(tuple(getattr(item, field.name) for field in fields(item)))
+
+
+def has_complex(operands: Iterable[Operand | None]) -> bool:
+    return any(operand and operand.dtype.is_complex for operand in operands)
+
+
+def refuse_complex(operands: Iterable[Operand | None]) -> None:
+    if has_complex(operands):
+        raise ValueError(
+            "got complex64, but needs real numbers; only matmul, addmm, softmax, the reductions "
+            "and the scans take complex ones"
+        )

@@ -14,7 +14,7 @@ from steelkit._ops import checks
 from steelkit._problems import Fold
 from steelkit._stand_ins import has_stand_in
 
-_FROZEN = frozenset({Op, type(None), bool, int, float})
+_FROZEN = frozenset({Op, type(None), bool, int, float, complex})
 
 
 class Monoid(NamedTuple):
@@ -25,6 +25,14 @@ class Monoid(NamedTuple):
     identity: Trace
     epilogue: Trace
     dtypes: tuple[DType | None, ...]  # of the results, where they are not left to the rule
+
+
+class Typed(NamedTuple):
+    """A Fold, and the dtypes whose real parts it works on."""
+
+    fold: Fold
+    carry: list[DType]
+    results: list[DType]
 
 
 @has_stand_in
@@ -66,7 +74,7 @@ def trace_afresh(
     combined = checks.traced(name, "combine", combine, (carry, carry))
     check_structure(name, "combine returns", combined.structure, carry)
     check_structure(name, "identity is", structure_of(identity), carry)
-    if not all(map(checks.is_number, flatten([identity]))):
+    if not all(checks.is_number(x) or checks.is_complex(x) for x in flatten([identity])):
         raise ValueError(f"{name}: identity must be made of numbers, got {identity!r}")
     last = _trace_stage(name, "epilogue", epilogue, carry)
 
@@ -95,8 +103,13 @@ def _trace_stage(
 
 
 def specialise_monoid(monoid: Monoid, inputs: Sequence[Operand], library: Library = NUMPY) -> Fold:
+    return type_monoid(monoid, inputs, library).fold
+
+
+def type_monoid(monoid: Monoid, inputs: Sequence[Operand], library: Library) -> Typed:
     input_types = [type_of(operand) for operand in inputs]
-    floats = {item.dtype for item in only_views(inputs) or inputs if item.dtype.is_float}
+    parts = (part for item in only_views(inputs) or inputs for part in item.dtype.parts)
+    floats = {part for part in parts if part.is_float}
     default_float = DType.float64 if DType.float64 in floats else DType.float32
 
     def settle(kind: Type) -> DType:
@@ -109,21 +122,25 @@ def specialise_monoid(monoid: Monoid, inputs: Sequence[Operand], library: Librar
 
     carry = [settle(kind) for kind in _carry_types(monoid, input_types)]
     carry_types = [Type(dtype) for dtype in carry]
-    results = zip(monoid.dtypes, result_types(monoid.epilogue, carry_types), strict=True)
-    return Fold(
+    kinds = zip(monoid.dtypes, result_types(monoid.epilogue, carry_types), strict=True)
+    results = [named or stored(kind) for named, kind in kinds]
+    fold = Fold(
         specialise(monoid.prologue, input_types, carry),
         specialise(monoid.combine, carry_types * 2, carry),
         specialise(monoid.identity, [], carry),
-        specialise(
-            monoid.epilogue, carry_types, [named or stored(kind) for named, kind in results]
-        ),
+        specialise(monoid.epilogue, carry_types, results),
     )
+    return Typed(fold, carry, results)
 
 
 def _carry_types(monoid: Monoid, inputs: Sequence[Type]) -> list[Type]:
-    """The prologue's types. A weak one, like the 0 of `(x, 0)`, is what `combine` makes of it."""
+    """The prologue's types. A weak one, like the 0 of `(x, 0)`, is what `combine` makes of it.
+
+    So is a real one that `combine` makes complex.
+    """
     carry = result_types(monoid.prologue, inputs)
-    for _ in range(sum(kind.weak for kind in carry)):
-        combined = result_types(monoid.combine, carry * 2)
-        carry = [new if old.weak else old for old, new in zip(carry, combined, strict=True)]
+    has_complex = any(kind.dtype.is_complex for kind in carry)
+    for _ in range(sum(kind.weak or has_complex for kind in carry)):
+        pairs = zip(carry, result_types(monoid.combine, carry * 2), strict=True)
+        carry = [new if old.weak or new.dtype.is_complex else old for old, new in pairs]
     return carry

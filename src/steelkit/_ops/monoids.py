@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from steelkit._arrays.library import Library
 from steelkit._dtypes import DType
-from steelkit._expr.composites import exp, floating, log, maximum, minimum, where
+from steelkit._expr.composites import exp, floating, gap_between, log, maximum, minimum, where
 from steelkit._expr.trace import apply, cast
 from steelkit._ops.folds import Monoid, trace_monoid
 
@@ -59,21 +59,37 @@ def add_exponentials(x: Any, y: Any) -> Any:
     return maximum(x_peak, y_peak), leading + trailing * shrink
 
 
-def _exponentials(epilogue: Callable[..., Any], dtype: DType | None = None) -> Monoid:
+def add_exponentials_smoothly(x: Any, y: Any) -> Any:
+    """The same, a little slower, with a derivative that is right at equal peaks."""
+    x_leads = x[0] > y[0]
+    peak, leading = (where(x_leads, *pair) for pair in zip(x, y, strict=True))
+    lower, trailing = (where(x_leads, *pair) for pair in zip(y, x, strict=True))
+    return peak, leading + trailing * exp(gap_between(lower, peak))
+
+
+def _exponentials(given: DType, epilogue: Callable[..., Any], dtype: Any) -> Monoid:
+    """A peak is real. The imaginary part of an element turns its total."""
+
     def prologue(x: Any) -> Any:
         return floating(x), 1.0
 
+    def complex_prologue(x: Any) -> Any:
+        return x.real, apply("complex", apply("cos", x.imag), apply("sin", x.imag))
+
+    if given.is_complex:
+        return _monoid(add_exponentials_smoothly, (-math.inf, 0), complex_prologue, epilogue, dtype)
     return _monoid(add_exponentials, (-math.inf, 0), prologue, epilogue, dtype)
 
 
 def log_add_exp(library: Library, given: DType, named: DType | None) -> Monoid:
-    return _exponentials(lambda peak, total: peak + log(total), named)
+    return _exponentials(given, lambda peak, total: peak + log(total), named)
 
 
 def softmax_normaliser(given: DType) -> Monoid:
     """The peak, and what to multiply exp(x - peak) by: NaN, if the peak is infinite."""
-    carry = given.widened if given.is_float else DType.float32
-    return _exponentials(lambda peak, total: (peak, 1 / total + (peak - peak)), carry)
+    wide = given.widened if given.is_float else DType.float32
+    dtypes = wide, given if given.is_complex else wide
+    return _exponentials(given, lambda peak, total: (peak, 1 / total + (peak - peak)), dtypes)
 
 
 def softmax_element(x: Any, peak: Any, factor: Any) -> Any:

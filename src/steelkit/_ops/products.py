@@ -9,7 +9,8 @@ from steelkit._expr.trace import UNCHANGED, Trace, cast, trace
 from steelkit._expr.typing import Type, specialise, type_of
 from steelkit._integers import ceil_div
 from steelkit._ops import checks
-from steelkit._ops.draft import Draft
+from steelkit._ops.complex_products import state_complex_product
+from steelkit._ops.draft import Draft, has_complex, refuse_complex
 from steelkit._ops.program import call, optional
 from steelkit._problems import BlockMasks, ProductProblem
 
@@ -65,7 +66,7 @@ def _options(
 def addmm(
     c: Any, a: Any, b: Any, alpha: Any, beta: Any, precision: str, dtype: Any, out: Any
 ) -> Any:
-    alpha, beta = checks.real("addmm", "alpha", alpha), checks.real("addmm", "beta", beta)
+    alpha, beta = checks.number("addmm", "alpha", alpha), checks.number("addmm", "beta", beta)
     options = (beta != 0, _allows_tf32("addmm", precision), checks.optional_dtype("addmm", dtype))
     return call("addmm", state_addmm, (a, b), (c, alpha, beta), options, out)
 
@@ -86,10 +87,13 @@ def state_addmm(
 ) -> None:
     c, alpha, beta = operands
     checks.broadcast("c", c, _Shapes(*arrays).result, "the shape of a @ b")
-    accumulator = checks.float_result(draft, arrays).widened
+    accumulator = checks.inexact_result(draft, arrays).widened
+    addend = c.dtype if c.dtype.is_complex else accumulator.parts[0]
+    if complexes := [view for view in only_views(operands) if view.dtype.is_complex]:
+        dtype = dtype or checks.inexact_result(draft, [*arrays, *complexes])
 
     def scale_and_add(product: Any, alpha: Any, beta: Any, c: Any) -> Any:
-        return alpha * product + beta * cast(c, accumulator)
+        return alpha * product + beta * cast(c, addend)
 
     if reads_c:
         epilogue, operands = trace(scale_and_add, (None,) * 4), [alpha, beta, c]
@@ -147,7 +151,7 @@ def state_product(
     a, b, *masks = arrays
     epilogue = epilogue or trace(UNCHANGED, (None,))
     shapes = _Shapes(a, b)
-    natural = checks.float_result(draft, (a, b))
+    natural = checks.inexact_result(draft, (a, b))
     if epilogue.structure is not None:
         raise ValueError("the epilogue returned a tuple, but must return one value")
     masks = _block_masks(shapes, block_size, masks or [None] * 3)
@@ -156,9 +160,12 @@ def state_product(
         for number, operand in enumerate(operands)
     ]
     out = draft.result(shapes.result, dtype or natural)
+    given = [a, b, out, *masks, *operands]
+    if any(masks):
+        refuse_complex(given)
     graph = specialise(epilogue, [Type(natural.widened), *map(type_of, operands)], [out.dtype])
     if out.size == 0 or shapes.k == 0:
-        draft.map(graph.given([0.0]), operands, [out])
+        draft.map(graph.given([0.0] * len(natural.parts)), operands, [out])
         return
 
     a = shapes.as_matrices("mk", a.broadcast_to(shapes.as_given("mk")))
@@ -169,6 +176,10 @@ def state_product(
     if not any(masks):
         b, by_row = _fold_batch_into_rows(b, by_row)
     a, out, *operands = by_row
+    if has_complex(given):
+        accumulator = natural.parts[0].widened
+        state_complex_product(draft, a, b, out, accumulator, graph, operands, allow_tf32)
+        return
     block_masks = BlockMasks(block_size, *masks) if any(masks) else None
     draft.problems.append(
         ProductProblem(a, b, out, natural.widened, graph, tuple(operands), block_masks, allow_tf32)

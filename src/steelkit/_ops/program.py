@@ -17,7 +17,7 @@ from steelkit._arrays.arguments import (
 from steelkit._arrays.library import Array, Device, Library
 from steelkit._arrays.view import Operand, only_views
 from steelkit._extras import require
-from steelkit._ops.draft import Draft
+from steelkit._ops.draft import Draft, has_complex, operands_in, refuse_complex
 from steelkit._ops.outs import check_out
 from steelkit._problems import Problem
 from steelkit._stand_ins import has_stand_in
@@ -196,6 +196,9 @@ def draft_of(call: Call, arguments: Sequence[Any], library: Library) -> Draft:
     draft = Draft(call.name, library, len(arguments), out)
     stated = call.with_inputs(described[: len(call.inputs)])
     call.state(draft, stated.arrays, stated.operands, *call.options)
+    if has_complex([*described, *draft.allocations.values()]):
+        # A function that takes complex numbers has stated its Problems on their parts.
+        refuse_complex(operands_in(tuple(draft.problems)))
     return draft
 
 

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from steelkit._arrays.view import Operand, Shape, View
+from steelkit._arrays.numpy_arrays import NUMPY
+from steelkit._arrays.view import Operand, Shape, View, in_parts
 from steelkit._dtypes import DType
 from steelkit._expr.evaluate import evaluate
 from steelkit._expr.trace import flatten, structure_of, trace
 from steelkit._expr.typing import Type, specialise, type_of
 from steelkit._ops import checks, monoids
 from steelkit._ops.draft import Draft
-from steelkit._ops.folds import Monoid, specialise_monoid, trace_monoid
+from steelkit._ops.folds import Monoid, trace_monoid, type_monoid
 from steelkit._ops.program import call
 from steelkit._problems import Fold, NormaliseProblem, ReduceProblem
 
@@ -89,11 +90,8 @@ def state_reduction(
 ) -> None:
     shape, inputs = checks.broadcast_together("in xs, the shapes", inputs)
     reduced = reduced_axes(draft, axes, shape)
-    fold = specialise_monoid(monoid, inputs, draft.library)
-    outputs = [
-        draft.result(result_shape(shape, reduced, keepdims), dtype)
-        for dtype in fold.epilogue.output_dtypes
-    ]
+    fold, _, dtypes = type_monoid(monoid, inputs, draft.library)
+    outputs = [draft.result(result_shape(shape, reduced, keepdims), dtype) for dtype in dtypes]
     draft.structure = monoid.epilogue.structure
     if not keepdims:
         for axis in reduced:
@@ -110,13 +108,14 @@ def state_softmax(
 ) -> None:
     [a] = arrays
     reduced = reduced_axes(draft, axes, a.shape)
-    out = draft.result(a.shape, dtype or (a.dtype if a.dtype.is_float else DType.float32))
+    natural = a.dtype if a.dtype.is_float or a.dtype.is_complex else DType.float32
+    out = draft.result(a.shape, dtype or natural)
     if out.size == 0:
         return
-    fold = specialise_monoid(monoids.softmax_normaliser(a.dtype), arrays)
-    types = [type_of(a), *map(Type, fold.epilogue.output_dtypes)]
+    fold, _, dtypes = type_monoid(monoids.softmax_normaliser(a.dtype), arrays, NUMPY)
+    types = [type_of(a), *map(Type, dtypes)]
     element = specialise(trace(monoids.softmax_element, (None,) * 3), types, [out.dtype])
-    axes_of = ReduceProblem.arranged(fold, arrays, [out], a.shape, reduced)
+    axes_of = ReduceProblem.arranged(fold, a.parts, out.parts, a.shape, reduced)
     draft.problems.append(
         NormaliseProblem(fold, element, axes_of.inputs, axes_of.outputs, axes_of.kept_rank)
     )
@@ -141,4 +140,5 @@ def state_fold(
         identity = [part.item() for part in evaluate(fold.identity, [])]
         draft.map(fold.epilogue.given(identity), [], outputs)
         return
-    draft.problems.append(ReduceProblem.arranged(fold, inputs, outputs, shape, reduced))
+    problem = ReduceProblem.arranged(fold, in_parts(inputs), in_parts(outputs), shape, reduced)
+    draft.problems.append(problem)

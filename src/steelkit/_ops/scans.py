@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from steelkit._arrays.view import Operand, Shape, View, merge_axes
+from steelkit._arrays.view import Operand, Shape, View, in_parts, merge_axes
 from steelkit._dtypes import DType
-from steelkit._expr.graph import identity_graph
 from steelkit._expr.trace import UNCHANGED, flatten, structure_of, trace
 from steelkit._expr.typing import specialise, type_of
 from steelkit._ops import checks, monoids
 from steelkit._ops.draft import Draft
-from steelkit._ops.folds import Monoid, check_structure, specialise_monoid, trace_monoid
+from steelkit._ops.folds import Monoid, check_structure, trace_monoid, type_monoid
 from steelkit._ops.program import call
 from steelkit._problems import ScanProblem
 
@@ -88,8 +87,8 @@ def state_scan(
         shape, axis = (math.prod(shape),), 0
     axis = checks.axis_index(draft, axis, shape)
     initial = [_initial(part, shape, axis) for part in operands[input_count:]]
-    fold = specialise_monoid(monoid, inputs, draft.library)
-    outputs = [draft.result(shape, dtype) for dtype in fold.epilogue.output_dtypes]
+    fold, carry, dtypes = type_monoid(monoid, inputs, draft.library)
+    outputs = [draft.result(shape, dtype) for dtype in dtypes]
     draft.structure = monoid.epilogue.structure
     if 0 in shape:
         return
@@ -97,9 +96,9 @@ def state_scan(
     seed = fold.identity
     if initial:
         unchanged = trace(UNCHANGED, (len(initial),))
-        seed = specialise(unchanged, [*map(type_of, initial)], fold.carry)
+        seed = specialise(unchanged, [*map(type_of, initial)], carry)
     problem = ScanProblem(
-        fold, tuple(inputs), tuple(outputs), seed, tuple(initial), reverse, inclusive
+        fold, in_parts(inputs), in_parts(outputs), seed, in_parts(initial), reverse, inclusive
     )
     draft.problems.append(problem.arranged(axis))
 
@@ -118,5 +117,5 @@ def _flatten(draft: Draft, operand: Operand) -> Operand:
     if merged.rank == 1:
         return merged
     copy = draft.temporary(operand.shape, operand.dtype)
-    draft.map(identity_graph([operand.dtype]), [operand], [copy])
+    draft.copy(operand, copy)
     return View.contiguous(copy.slot, copy.dtype, (copy.size,))

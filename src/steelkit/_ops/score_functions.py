@@ -95,7 +95,8 @@ def specialise_both(
 def _mask(function: Trace, types: Sequence[Type]) -> Graph:
     builder = GraphBuilder()
     keeps = _call(builder, "mask", function, builder.inputs(types))
-    if common_type(keeps).dtype.is_float:  # as a truth, -inf would keep and 0 would not
+    dtype = common_type(keeps).dtype
+    if dtype.is_float or dtype.is_complex:  # as a truth, -inf would keep and 0 would not
         raise ValueError(
             "mask returned a float, but must be true for a key to keep; return a comparison, "
             "or add the float in score_mod"

@@ -68,7 +68,7 @@ def _primal(outline: _Outline, arrays: Sequence[Any]) -> Any:
 
 def _forward(outline: _Outline, primals: Sequence[CustomVJPPrimal | None]) -> tuple[Any, Any]:
     call = outline.filled([primal and primal.value for primal in primals])
-    wanted = tuple(at for at, x in enumerate(primals) if x and x.perturbed and _is_float(x.value))
+    wanted = tuple(at for at, x in enumerate(primals) if x and x.perturbed and _is_inexact(x.value))
     pullback = pullback_of(call, wanted)
     outputs = pullback.forward(call.inputs).run()
     values = [*call.inputs, *outputs]
@@ -80,7 +80,7 @@ def _backward(outline: _Outline, kept: Any, cotangents: Any) -> tuple[list[Any]]
     (static, arrays), inputs = kept, outline.call.inputs
     pullback, found = static.pullback, [None] * len(inputs)
     gradients = [
-        OMITTED if isinstance(x, SymbolicZero) or not _is_float(x) else jnp.asarray(x)
+        OMITTED if isinstance(x, SymbolicZero) or not _is_inexact(x) else _conjugated(x)
         for x in (cotangents if isinstance(cotangents, tuple) else [cotangents])
     ]
     if pullback.wanted and any(gradient is not OMITTED for gradient in gradients):
@@ -88,7 +88,7 @@ def _backward(outline: _Outline, kept: Any, cotangents: Any) -> tuple[list[Any]]
         saved = [jnp.asarray(arrays[at]) if at in arrays else inputs[at] for at in pullback.saved]
         results = pullback.backward(saved, gradients).run()
         for at, gradient in zip(pullback.wanted, results, strict=True):
-            found[at] = gradient
+            found[at] = _conjugated(gradient)
     return (found,)
 
 
@@ -96,8 +96,13 @@ _differentiable = jax.custom_vjp(_primal, nondiff_argnums=(0,))
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def _is_float(array: Any) -> bool:
-    return bool(jnp.issubdtype(jax.typeof(array).dtype, jnp.floating))
+def _is_inexact(array: Any) -> bool:
+    return bool(jnp.issubdtype(jax.typeof(array).dtype, jnp.inexact))
+
+
+def _conjugated(gradient: Any) -> Any:
+    """JAX's gradient of a complex array is the conjugate of a Pullback's."""
+    return jnp.conj(gradient) if jnp.iscomplexobj(gradient) else jnp.asarray(gradient)
 
 
 def _unsharded(array: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steelkit._arrays.torch_arrays import NO_FORWARD_MODE
+from steelkit._arrays.torch_arrays import NO_FORWARD_MODE, TORCH
 from steelkit._grad.pullback import Pullback, pullback_of
 from steelkit._ops.program import OMITTED, Call, errors_of, made_plain, optional
 
@@ -26,7 +26,7 @@ def check_out(call: Call) -> None:
 def _is_usual(argument: Any) -> bool:
     """Whether it needs no conversion. It is checked when its signature is first met."""
     if isinstance(argument, Tensor):
-        return not argument.is_neg()
+        return TORCH.is_plain(argument)
     return argument is OMITTED or type(argument) is float
 
 

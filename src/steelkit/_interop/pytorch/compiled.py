@@ -28,7 +28,7 @@ def can_record(call: Call) -> bool:
     return (
         descriptions.name_of(call.state) is not None
         and any(isinstance(x, Tensor) for x in inputs)
-        and all(_is_plain_tensor(x) or isinstance(x, Omitted) or _is_numbers(x) for x in inputs)
+        and all(_can_pass(x) for x in inputs)
         and (call.out is None or _is_plain_tensor(call.out))
         and not isinstance(_functorch.peek_interpreter_stack(), _functorch.CInterpreter)
     )
@@ -71,7 +71,9 @@ class _Arguments:
     def array(self, value: Any) -> Any:
         if isinstance(value, Omitted):
             return value
-        if not isinstance(value, Tensor):
+        if isinstance(value, complex):
+            value = torch.tensor(value, dtype=torch.complex64, device=self.device)
+        elif not isinstance(value, Tensor):
             dtype = torch.float64 if _has_float(value) else None  # as NumPy would read it
             value = torch.tensor(value, dtype=dtype, device=self.device)
         self.tensors.append(value)
@@ -98,6 +100,10 @@ def _fixed(value: Any) -> Any:
     if type(value) is tuple:
         return tuple([_fixed(part) for part in value])
     return guard_scalar(value) if isinstance(value, _NUMBERS) else value
+
+
+def _can_pass(value: Any) -> bool:
+    return _is_plain_tensor(value) or isinstance(value, (Omitted, complex)) or _is_numbers(value)
 
 
 def _is_plain_tensor(value: Any) -> bool:

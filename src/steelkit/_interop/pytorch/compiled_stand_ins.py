@@ -136,6 +136,10 @@ def real(name: str, what: str, value: Any) -> float:
     return float(value)
 
 
+def number(name: str, what: str, value: Any) -> complex:
+    return value if isinstance(value, complex) else real(name, what, value)
+
+
 def kinds_of(name: str, operands: Sequence[Any]) -> list[Indexed | None]:
     return [None if isinstance(x, (int, float)) else Indexed(_rank(x)) for x in operands]
 
@@ -151,6 +155,7 @@ STAND_INS: dict[str, Callable[..., Any]] = {
     "constant_step": constant_step,
     "interpret": interpret,
     "kinds_of": kinds_of,
+    "number": number,
     "op": op,
     "optional_dtype": optional_dtype,
     "parse_dtype": _constant(parse_dtype),

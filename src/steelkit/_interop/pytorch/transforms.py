@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 
+from steelkit._arrays.torch_arrays import TORCH
 from steelkit._grad.pullback import Pullback, pullback_of
 from steelkit._interop.pytorch.autograd import Recorded, keep_for_backward, needs_gradient
 from steelkit._ops.program import Call, errors_of, made_plain
@@ -43,7 +44,7 @@ def record(call: Call) -> Any:
             raise ValueError("out= cannot be used under torch.func; leave it out")
     # One forward pass serves every transform, so it prepares for the gradients that any may want.
     wanted = tuple(at for at, each in enumerate(layers) if any(x.requires_grad for x in each))
-    inputs = [x.resolve_neg() if isinstance(x, Tensor) else x for x in call.inputs]
+    inputs = [TORCH.plain_copy(x) if isinstance(x, Tensor) else x for x in call.inputs]
 
     def forward(*unwrapped: Any) -> tuple[Any, ...]:
         bare = call.with_inputs(unwrapped)

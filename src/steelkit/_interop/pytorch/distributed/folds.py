@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ class Stages(NamedTuple):
 
 
 def stages_of(call: Call, fold: Fold) -> Stages:
-    if call.options[0] is monoids.log_add_exp:
+    if call.options[0] is monoids.log_add_exp and not call.arrays[0].is_complex():
         return _in_log_space(call.arrays[0].dtype, fold)
     return of_carries(fold)
 
@@ -58,6 +58,24 @@ def _in_log_space(given: torch.dtype, fold: Fold) -> Stages:
 @functools.lru_cache(maxsize=256)
 def is_extremum(fold: Fold) -> bool:
     return combines_by(fold, maximum) or combines_by(fold, minimum)
+
+
+def in_parts(values: Sequence[Any]) -> list[Any]:
+    """As a Problem's Graphs take them: with two real tensors for each complex one."""
+    parts: list[Any] = []
+    for value in values:
+        is_complex = isinstance(value, Tensor) and value.is_complex()
+        parts += torch.view_as_real(value.resolve_conj()).unbind(-1) if is_complex else [value]
+    return parts
+
+
+def from_parts(parts: Sequence[Tensor], results: Sequence[View]) -> list[Tensor]:
+    """The inverse, for tensors with the dtypes of these results."""
+    rest = iter(parts)
+    return [
+        torch.complex(next(rest), next(rest)) if result.dtype.is_complex else next(rest)
+        for result in results
+    ]
 
 
 def gather(

@@ -25,7 +25,9 @@ from steelkit._interop.pytorch.distributed import local
 from steelkit._interop.pytorch.distributed.arguments import common_shape
 from steelkit._interop.pytorch.distributed.folds import (
     Stages,
+    from_parts,
     gather,
+    in_parts,
     is_extremum,
     of_carries,
     stages_of,
@@ -43,7 +45,8 @@ def reduce(call: Call, draft: Draft) -> Sequence[DTensor]:
     if split.divides(*reduced):
         [problem] = draft.problems
         assert isinstance(problem, ReduceProblem)
-        results = _reduce_shards(split, stages_of(call, problem.fold), inputs, reduced)
+        parts = _reduce_shards(split, stages_of(call, problem.fold), in_parts(inputs), reduced)
+        results = from_parts(parts, draft.results)
         results = results if keepdims else [result.squeeze(reduced) for result in results]
     else:
         results = flatten([call.with_inputs(inputs).run()])
@@ -53,10 +56,15 @@ def reduce(call: Call, draft: Draft) -> Sequence[DTensor]:
 
 def softmax(call: Call, draft: Draft) -> Sequence[DTensor]:
     split, inputs, reduced = _deal(call, draft, call.options[0], NormaliseProblem)
-    if split.divides(*reduced):
-        out = _Softmax.apply(*inputs, split, reduced, *draft.problems)  # type: ignore[no-untyped-call]
-    else:
+    if not split.divides(*reduced):
         out = call.with_inputs(inputs).run()
+    elif inputs[0].is_complex():  # for which autograd goes through the two passes
+        [problem] = draft.problems
+        assert isinstance(problem, NormaliseProblem)
+        parts = _normalise(split, reduced, problem.fold, problem.function, in_parts(inputs))
+        [out] = from_parts(parts, draft.results)
+    else:
+        out = _Softmax.apply(*inputs, split, reduced, *draft.problems)  # type: ignore[no-untyped-call]
     return [split.whole(out, [*split.sizes])]
 
 
@@ -143,13 +151,12 @@ class _Extremum(torch.autograd.Function):
 
 def _normalise(
     split: Split, reduced: Sequence[int], fold: Fold, function: Graph, inputs: Sequence[Tensor]
-) -> Tensor:
+) -> Sequence[Tensor]:
     """A NormaliseProblem, in two passes with a collective between them."""
     labels, rest = _kept(split, reduced), split.without(*reduced)
     totals = _reduce_shards(split, of_carries(fold), inputs, reduced)
     shared = [split.local(rest.whole(total, labels), labels) for total in totals]
-    [out] = local.apply(function, [*inputs, *shared])
-    return out
+    return local.apply(function, [*inputs, *shared])
 
 
 class _Softmax(torch.autograd.Function):
@@ -159,7 +166,7 @@ class _Softmax(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, split: Split, reduced: Sequence[int], problem: NormaliseProblem
     ) -> Tensor:
-        out = _normalise(split, reduced, problem.fold, problem.function, [x])
+        [out] = _normalise(split, reduced, problem.fold, problem.function, [x])
         ctx.axes = split, reduced
         ctx.save_for_backward(out)
         return out
@@ -169,4 +176,4 @@ class _Softmax(torch.autograd.Function):
         [out], (split, reduced) = ctx.saved_tensors, ctx.axes
         dtype = parse_dtype(out.dtype)
         fold, function = softmax_gradient(dtype, dtype, dtype)
-        return _normalise(split, reduced, fold, function, [out, gradient]), None, None, None
+        return *_normalise(split, reduced, fold, function, [out, gradient]), None, None, None

@@ -19,7 +19,14 @@ from steelkit._grad.folds import combines_by
 from steelkit._interop.pytorch import autograd
 from steelkit._interop.pytorch.distributed import local
 from steelkit._interop.pytorch.distributed.arguments import common_shape
-from steelkit._interop.pytorch.distributed.folds import Stages, gather, is_extremum, stages_of
+from steelkit._interop.pytorch.distributed.folds import (
+    Stages,
+    from_parts,
+    gather,
+    in_parts,
+    is_extremum,
+    stages_of,
+)
 from steelkit._interop.pytorch.distributed.split import Split
 from steelkit._ops import checks, scans
 from steelkit._ops.draft import Draft
@@ -45,7 +52,8 @@ def scan(call: Call, draft: Draft) -> Sequence[DTensor]:
     initial = [split.local(part, kept) for part in initial]
 
     if problem and split.divides(axis):
-        results = _scan_shards(call, problem, split, axis, inputs, initial)
+        parts = _scan_shards(call, problem, split, axis, in_parts(inputs), in_parts(initial))
+        results = from_parts(parts, draft.results)
     else:
         results = flatten([call.with_inputs([*inputs, *initial]).run()])
     return [split.whole(result, [*split.sizes]) for result in results]

@@ -15,6 +15,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 # Values are of order 1 to 100, and sums have up to a few hundred terms, in float64.
 TOLERANCE = 1e-11
+COMPLEX_TOLERANCE = 1e-3  # the same in complex64, on both sides
 
 
 def normal(*shape):
@@ -53,7 +54,8 @@ def collectives(mesh, expected):
 def assert_matches(got, want):
     """Also, ranks that hold the same part hold the same bits."""
     whole = got.detach().full_tensor()
-    torch.testing.assert_close(whole, want.detach(), rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True)
+    bound = COMPLEX_TOLERANCE if want.is_complex() else TOLERANCE
+    torch.testing.assert_close(whole, want.detach(), rtol=bound, atol=bound, equal_nan=True)
     own = whole.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
     dist.broadcast(first := own.clone(), 0)
     assert torch.equal(own, first)
@@ -63,7 +65,7 @@ def check(mesh, ours, formula, arrays, given, result, sends=None, gradients=None
     """`given`, `result` and `gradients` have placements: of the arrays, of all results, and of the
     gradients of the floats. `sends` and `sends_back` name the collectives of the two passes.
     """
-    leaves = [x.clone().requires_grad_(x.is_floating_point()) for x in arrays]
+    leaves = [x.clone().requires_grad_(x.is_floating_point() or x.is_complex()) for x in arrays]
     placed = [
         place(mesh, x, words).requires_grad_(x.requires_grad)
         for x, words in zip(leaves, given.split(), strict=True)

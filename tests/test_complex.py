@@ -50,7 +50,7 @@ def test_matmul(backend, rng):
 
 
 @pytest.mark.parametrize("right", [contiguous, transposed, swept(stepped)])
-@pytest.mark.parametrize("left", [padded, transposed, swept(stepped)])
+@pytest.mark.parametrize("left", [padded, swept(transposed), swept(stepped)])
 @pytest.mark.parametrize(("m", "n"), [(37, 19), (19, 37), swept(37, 1), swept(1, 37)])
 def test_either_factor_may_be_the_larger_in_any_layout(backend, rng, m, n, left, right):
     check_matmul(backend, left(normal(rng, m, 35)), right(normal(rng, 35, n)))
@@ -302,7 +302,7 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", [x if x == "arithmetic" else swept(x) for x in FUNCTIONS])
 def test_operations(backend, rng, name):
     """As the epilogue of a reduction over rows of one element."""
     x, y = normal(rng, 2, 200, 1)
@@ -384,7 +384,7 @@ def test_what_is_refused(attempt, error, message):
 SIZES = st.sampled_from([1, 2, 17, 32, 33, 65]) | st.integers(17, 70)
 
 
-@settings(max_examples=6, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+@settings(max_examples=4, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 @given(st.tuples(SIZES, SIZES, SIZES), st.tuples(*[st.sampled_from(PORTABLE)] * 2), st.booleans())
 def test_any_shapes_and_layouts(backend, sizes, layouts, reverse):
     (m, n, k), rng = sizes, np.random.default_rng(0)

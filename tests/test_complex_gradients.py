@@ -153,6 +153,7 @@ def test_second_derivatives(backend, rng, ours, formula):
     check(backend, rng, penalty(ours), penalty(formula), inputs, 256, False)
 
 
+@pytest.mark.sweep
 @pytest.mark.large
 @pytest.mark.tensors
 def test_under_the_compiler(backend, rng):

@@ -112,7 +112,7 @@ def test_what_is_not_supported_says_so(x, transformed, message):
 def test_what_would_lose_a_gradient_is_refused(x):
     with pytest.raises(TypeError, match=r"^sum: got a list of MLX arrays"):
         sk.sum([[x[0, 0], 1.0]])
-    with pytest.raises(ValueError, match="alpha must be a real number"):
+    with pytest.raises(ValueError, match="alpha must be a real or complex number"):
         sk.addmm(0.0, x.T, x, alpha=x[0, 0])
     with pytest.raises(TypeError, match=r"sk\.math takes traced values and NumPy arrays"):
         sk.math.exp(x)

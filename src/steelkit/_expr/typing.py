@@ -34,6 +34,7 @@ _EXTREMA = ("maximum", "minimum")
 # Where wrapping an argument differs from wrapping the result.
 _BY_VALUE = {*_EXTREMA, "power", *_DIVISIONS, *_SHIFTS}
 _MAX_MULTIPLIED_FLOAT_POWER = 4  # each multiplication adds half an ulp
+_COMPLEX_POWERS = range(-64, 65)
 
 
 class Type(NamedTuple):
@@ -311,12 +312,12 @@ def _complex_rule(op: str, arguments: Sequence[Any]) -> tuple[Callable[..., Any]
     """The rule for an operation, and the arguments that it takes."""
     if op in complexes.RULES:
         return complexes.RULES[op], arguments
-    if op == "power" and isinstance(exponent := arguments[1], int | float) and exponent % 1 == 0:
+    if op == "power" and (exponent := arguments[1]) in _COMPLEX_POWERS:
         return functools.partial(complexes.whole_power, exponent=int(exponent)), arguments[:1]
     raise TypeError(
         f"`{op}` is not defined on these complex values; use + - * /, ** with a constant whole "
-        "number, == !=, abs, x.real, x.imag, x.conj(), np.angle, or sk.math's where, maximum, "
-        "minimum, exp, expm1, log and sqrt"
+        "number up to 64, == !=, abs, x.real, x.imag, x.conj(), np.angle, or sk.math's where, "
+        "maximum, minimum, exp, expm1, log and sqrt"
     )
 
 

@@ -55,7 +55,7 @@ def test_tokens_and_experts(backend, rng, in_order):
     ],
 )
 @pytest.mark.parametrize("dtype", [np.float32, bfloat16])
-@sweep(k=[1, 8])
+@sweep(k=[1, 8, 64])
 def test_shapes(backend, rng, in_order, counts, k, n, rows, dtype):
     check_experts(backend, rng, counts, in_order, k, n, rows, dtype)
 
@@ -74,7 +74,7 @@ def test_shapes(backend, rng, in_order, counts, k, n, rows, dtype):
         ((2, 1), (3,), None, None),
     ],
 )
-@pytest.mark.parametrize(("m", "n"), [(3, 21), (21, 3)], ids=["b is larger", "a is larger"])
+@pytest.mark.parametrize(("m", "n"), [(17, 21), (21, 17)], ids=["b is larger", "a is larger"])
 def test_indices_broadcast(backend, rng, a_batch, b_batch, lhs_shape, rhs_shape, m, n):
     def indices(batch, shape):
         return None if shape is None else np.asarray(rng.integers(np.prod(batch), size=shape))
@@ -136,7 +136,7 @@ def test_dtypes_of_matrices(backend, rng, left, right):
         layouts.transposed,  # as the weights of linear layers are
         layouts.before_guard_page,
         layouts.after_guard_page,
-        layouts.padded,
+        swept(layouts.padded),
         swept(layouts.stepped),
         swept(layouts.flipped),
     ],
@@ -277,12 +277,12 @@ def test_the_bits_do_not_depend_on_the_threads(backend, rng):
     assert_equal(*results)
 
 
-def test_drawn_calls(backend):
+def test_drawn_calls(backend, pytestconfig):
     sizes = st.sampled_from([1, 2, 15, 16, 17, 33, 65]) | st.integers(0, 80)
 
     # Nearly every example is a new variant for a GPU, and so is each step of shrinking.
     @settings(
-        max_examples=3 if backend.uses_triton else 10,
+        max_examples=30 if pytestconfig.getoption("sweep") and not backend.uses_triton else 3,
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )

@@ -130,6 +130,7 @@ def test_second_derivatives_of_gathers(backend, rng, name):
 
 
 @pytest.mark.large
+@pytest.mark.sweep
 def test_second_derivatives_of_segments(backend, rng):
     ours, _ = segmented([[20, 33], [1, 4], [9, 9]])
     check_two_orders(backend, ours, sample(rng, (19, 35)), sample(rng, (35, 21)))

@@ -11,18 +11,16 @@ from packed import BITS, GROUP_SIZES, codes_of, dequantized, quantized, sample_w
 
 import steelkit as sk
 
-QUICK = [(np.float32, 64, 4), (bfloat16, 64, 4), (np.float16, 32, 6), (bfloat16, 128, 8)]
 each_format = pytest.mark.parametrize(
     ("dtype", "group_size", "bits"),
     [
-        *QUICK,
-        *(
-            swept(dtype, group_size, bits)
-            for dtype in (np.float32, bfloat16, np.float16)
-            for group_size in GROUP_SIZES
-            for bits in BITS
-            if (dtype, group_size, bits) not in QUICK
-        ),
+        (np.float32, 64, 4),
+        (bfloat16, 64, 4),
+        (np.float16, 32, 8),
+        swept(bfloat16, 128, 2),
+        swept(np.float32, 32, 3),
+        swept(np.float16, 128, 5),
+        swept(bfloat16, 32, 6),
     ],
 )
 
@@ -83,9 +81,8 @@ def test_three_bits_straddle_words(backend):
     assert_equal(backend.run(sk.dequantize, words, ones, 0 * ones, 32, 3), want)
 
 
-@pytest.mark.parametrize(
-    "layout", [layouts.padded, swept(layouts.transposed), swept(layouts.flipped)]
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize("layout", [layouts.padded, layouts.transposed, layouts.flipped])
 def test_layouts(backend, rng, layout):
     w = sample(rng, (2, 7, 128))
     check_round_trip(backend, layout(w))

@@ -63,6 +63,7 @@ def on_tensors(test):
 
 @on_tensors
 @pytest.mark.parametrize("make", CALLS)
+@pytest.mark.sweep(make=[dequantize, transposed_product, plain_product, segments])
 def test_one_graph_serves_all_lengths(backend, rng, make):
     def tensors(rows):
         x, *others = map(backend.array, make(rng, rows)[1:])
@@ -77,7 +78,7 @@ def test_one_graph_serves_all_lengths(backend, rng, make):
 
 
 @on_tensors
-@pytest.mark.parametrize("make", [plain_product, experts, segments])
+@pytest.mark.parametrize("make", [plain_product, experts, swept(segments)])
 def test_autocast_lowers_products(backend, rng, make):
     function, *arrays = make(rng, 20)
     tensors = [*map(backend.array, arrays)]

@@ -55,7 +55,7 @@ def test_halves(backend, rng, bits):
     check_all_gradients(backend, rng, (37, 128), (45, 128), True, bfloat16, bits)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
+@pytest.mark.parametrize("dtype", [swept(np.float32), bfloat16])
 def test_an_adapter_is_trained_through_frozen_weights(backend, rng, dtype):
     weights = sample_weights(rng, (45, 128), dtype)
 

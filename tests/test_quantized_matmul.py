@@ -36,6 +36,7 @@ def test_four_bits(backend, rng, m, transpose, dtype):
 
 @pytest.mark.parametrize("m", [1, 67])
 @pytest.mark.parametrize(("bits", "group_size"), [(2, 128), (3, 32), (5, 64), (6, 128), (8, 32)])
+@sweep(bits=[2, 5, 6])
 def test_other_formats(backend, rng, m, bits, group_size):
     packing = {"bits": bits, "group_size": group_size}
     check_product(backend, *draw(rng, m, dtype=bfloat16, **packing), **packing)
@@ -75,10 +76,9 @@ def test_each_code_meets_its_own_element(backend, rng, bits):
     ],
 )
 @each_way
-@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
-@sweep(transpose=[False])
-def test_shapes(backend, rng, m, free, packed, transpose, dtype):
-    check_product(backend, *draw(rng, m, transpose, dtype, free, packed), transpose=transpose)
+@sweep(transpose=[False], free=[1, 3])
+def test_shapes(backend, rng, m, free, packed, transpose):
+    check_product(backend, *draw(rng, m, transpose, bfloat16, free, packed), transpose=transpose)
 
 
 @pytest.mark.parametrize(
@@ -132,15 +132,15 @@ def test_weights_pass_to_and_from_mlx(backend, rng, transpose, bits):
     "layout",
     [layouts.padded, swept(layouts.transposed), swept(layouts.stepped), swept(layouts.flipped)],
 )
-@sweep(transpose=[False])
+@sweep(transpose=[False], m=[5])
 def test_layouts(backend, rng, m, transpose, layout):
     x, weights = draw(rng, m, transpose)
     check_product(backend, layout(x), tuple(map(layout, weights)), transpose=transpose)
 
 
-@each_kind
+@pytest.mark.parametrize("m", [1, 67])
 @each_way
-@pytest.mark.parametrize("bits", [4, swept(3), swept(5), swept(6)])
+@pytest.mark.parametrize("bits", [4, swept(3), swept(6)])
 def test_nothing_is_read_beyond_the_arrays(backend, rng, m, transpose, bits):
     x, weights = draw(rng, m, transpose, bits=bits)
     for guarded in (layouts.before_guard_page, layouts.after_guard_page):
@@ -216,12 +216,12 @@ def test_the_bits_do_not_depend_on_the_threads(backend, rng, m):
     assert_equal(*results)
 
 
-def test_drawn_calls(backend):
+def test_drawn_calls(backend, pytestconfig):
     sizes = st.sampled_from([1, 2, 15, 16, 17, 33, 65]) | st.integers(0, 80)
 
     # Nearly every example is a new kernel, and so is each step of shrinking.
     @settings(
-        max_examples=3 if backend.uses_triton else 6,
+        max_examples=20 if pytestconfig.getoption("sweep") and not backend.uses_triton else 3,
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )

@@ -10,11 +10,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from steelkit._cuda.hopper.rings import allocate_wide_blocks, as_matrix, columns_of, place_of
+from steelkit._cuda.kernels.operands import Positions, below, store
 from steelkit._cuda.versions import tma_copies
 
 _, _tma_store = tma_copies()
 
 TEAM_WARPS = gl.constexpr(4)
+_COLUMNS_AT_ONCE = gl.constexpr(32)  # whose positions stay in registers through all the products
 
 
 class Corner(NamedTuple):
@@ -76,6 +78,27 @@ def store_tile(values, out, tile, FIRST: gl.constexpr = 0, TRANSPOSED: gl.conste
             place = place_of(out.descriptor, tile.batch, tile.row, tile.column + column, TRANSPOSED)
             source = columns_of(block, column % WIDTH, out.descriptor, TRANSPOSED)
             _tma_store(out.descriptor, place, source)
+
+
+@gluon.jit
+def store_from_registers(values, out, tile, sizes, FIRST: gl.constexpr = 0):
+    """To a Strided array. It takes no shared memory and needs no alignment, but is slower."""
+    COLUMNS: gl.constexpr = values.shape[1]
+    if COLUMNS > _COLUMNS_AT_ONCE:
+        left, right = halves(values)
+        store_from_registers(left, out, tile, sizes, FIRST)
+        store_from_registers(right, out, tile, sizes, FIRST + COLUMNS // 2)
+    else:
+        rows = gl.arange(0, values.shape[0], gl.SliceLayout(1, accumulator_layout(COLUMNS)))
+        columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, accumulator_layout(COLUMNS)))
+        groups = (
+            Positions(tile.batch, True),
+            below(tile.row + rows[:, None], sizes.m),
+            below(tile.column + columns[None, :] + FIRST, sizes.n),
+        )
+        store(
+            out, groups, gl.convert_layout(values, accumulator_layout(COLUMNS), assert_trivial=True)
+        )
 
 
 @gluon.jit

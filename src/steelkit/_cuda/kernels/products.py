@@ -38,6 +38,8 @@ class ProductTile(NamedTuple):
     slices: int  # the epilogue takes this many in turn, to save registers and shared memory
     a_transposed: bool
     b_transposed: bool
+    bits: int = 0  # of a code, if an operand is quantized
+    group_size: int = 0
 
 
 @triton.jit

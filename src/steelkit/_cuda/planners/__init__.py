@@ -9,20 +9,28 @@ from steelkit._cuda.plan import Plan
 from steelkit._cuda.planners.attention import plan_attention
 from steelkit._cuda.planners.attention_gradients import plan_attention_gradients
 from steelkit._cuda.planners.elementwise import plan_map
+from steelkit._cuda.planners.indexing import plan_group, plan_take
 from steelkit._cuda.planners.masked_product import plan_masked_product
 from steelkit._cuda.planners.normalise import plan_normalise
+from steelkit._cuda.planners.packed_product import plan_packed_product
 from steelkit._cuda.planners.product import plan_product
 from steelkit._cuda.planners.reduction import plan_reduction
 from steelkit._cuda.planners.scan import plan_scan
+from steelkit._cuda.planners.segmented_product import plan_segmented_product
 from steelkit._problems import (
     AttentionGradientProblem,
     AttentionProblem,
+    BlockMasks,
+    GroupProblem,
     MapProblem,
     NormaliseProblem,
+    Packing,
     Problem,
     ProductProblem,
     ReduceProblem,
     ScanProblem,
+    Segments,
+    TakeProblem,
 )
 
 
@@ -37,10 +45,18 @@ def plan_for(problem: Problem, hardware: Hardware) -> Plan:
             plan_normalise(plan, problem)
         case ScanProblem():
             plan_scan(plan, problem)
-        case ProductProblem(masks=None):
-            plan_product(plan, problem)
-        case ProductProblem():
+        case ProductProblem(masks=BlockMasks()):
             plan_masked_product(plan, problem)
+        case ProductProblem(packing=Packing() as packing):
+            plan_packed_product(plan, problem, packing)
+        case ProductProblem(segments=Segments()):
+            plan_segmented_product(plan, problem)
+        case ProductProblem():
+            plan_product(plan, problem)
+        case GroupProblem():
+            plan_group(plan, problem)
+        case TakeProblem():
+            plan_take(plan, problem)
         case AttentionProblem():
             plan_attention(plan, problem)
         case AttentionGradientProblem():

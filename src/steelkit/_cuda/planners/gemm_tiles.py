@@ -89,7 +89,7 @@ def choose_tiling(
     use_tma = hardware.has_tma and is_large(problem, hardware)
     is_pipelined = has_wide_rows(largest([problem.a, problem.b]))
     # The largest tiles leave room for one program only, which must then hide its own epilogue.
-    may_persist = use_tma and problem.masks is None and itemsize == 2
+    may_persist = use_tma and not (problem.masks or problem.segments) and itemsize == 2
     may_persist &= hardware.shared_bytes > 200 << 10
     max_area = 128 * 256 if may_persist else _MAX_AREAS[itemsize] // accumulators
     tile = _fastest_tile(problem, hardware, limits, max_area)
@@ -109,6 +109,8 @@ def choose_tiling(
     if is_masked_gemv:  # lists differ in length, and many short shares of them even out
         wanted = max(wanted, hardware.processors * (_MASKED_STREAM_BYTES // stage_bytes))
     splits = clamp(wanted // tiles, 1, steps // _LEAST_STEPS_PER_SPLIT)
+    if problem.segments and problem.segments.axis == "m":  # whose other rows must not be written
+        splits = 1
     persistent = may_persist and area >= 128 * 128
 
     room = hardware.shared_bytes - BARRIER_BYTES
@@ -173,5 +175,12 @@ def _fastest_tile(
 
 
 def count_tiles(problem: ProductProblem, tile: Tile) -> int:
-    m, n, _ = problem.sizes
-    return math.prod(problem.batch_shape) * ceil_div(m, tile[0]) * ceil_div(n, tile[1])
+    return count_row_tiles(problem, tile[0]) * ceil_div(problem.sizes[1], tile[1])
+
+
+def count_row_tiles(problem: ProductProblem, rows: int) -> int:
+    """Segments of m have at most so many, as each may end in a ragged one."""
+    m, batch = problem.sizes[0], math.prod(problem.batch_shape)
+    if problem.segments and problem.segments.axis == "m" and not problem.out.strides[0]:
+        return m // rows + min(batch, m // problem.segments.unit)
+    return batch * ceil_div(m, rows)

@@ -1,10 +1,13 @@
 """Plans for the products that `hopper.gemm` can take."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
+from steelkit._arrays.view import View
 from steelkit._cuda.kernels.live_blocks import LiveBlocks
 from steelkit._cuda.kernels.products import ProductTile
+from steelkit._cuda.kernels.segments import Schedule
 from steelkit._cuda.plan import Constant, Descriptor, Function, Launch, Plan
 from steelkit._cuda.planners import gemm_tiles, hopper_tiles
 from steelkit._cuda.planners.hopper_tiles import DEPTH, HopperTiling
@@ -14,10 +17,15 @@ from steelkit._integers import ceil_div
 from steelkit._problems import ProductProblem
 
 START_REGISTERS = 168  # of each thread: the file, shared out evenly among three groups of warps
+TEAM_REGISTERS = 232  # once the feeder's group has given up most of its own
 
 
 def plan_hopper_gemm(
-    plan: Plan, problem: ProductProblem, tiling: HopperTiling, live: LiveBlocks | None = None
+    plan: Plan,
+    problem: ProductProblem,
+    tiling: HopperTiling,
+    live: LiveBlocks | None = None,
+    schedule: Schedule | None = None,
 ) -> None:
     from steelkit._cuda.hopper.gemm import Crew, hopper_gemm
     from steelkit._cuda.hopper.widths import part_widths
@@ -33,6 +41,11 @@ def plan_hopper_gemm(
     assert is_transposed(b) or b_widths[-1] >= DEPTH, "the parts must have one swizzle"
 
     tiles, rows = tiling.count_tiles(problem), tiling.m // tiling.layers
+    axis = problem.segments.axis if problem.segments else ""
+    if axis == "m":
+        out = _windows(out, rows)
+    elif axis == "k":
+        a, b = _windows(a.transpose(), DEPTH).transpose(), _windows(b, DEPTH)
     teams = 2 if tiles > hardware.processors else tiling.layers
     buffers = hopper_tiles.choose_buffers(problem, tiling, teams, hardware)
     copied = math.gcd(tiling.n, buffers.slice_width)
@@ -51,6 +64,8 @@ def plan_hopper_gemm(
         "tiles": tiles,
         "steps": ceil_div(k, DEPTH),
         "live": (live,) if live else (),
+        "schedule": (schedule,) if schedule else (),
+        "factors": (),
         "EPILOGUE": Function(problem.epilogue, 1 + len(problem.operands)),
         "TILE": ProductTile(*tile, gemm_tiles.bands_columns(problem), 1, *layouts),
         "CREW": Crew(
@@ -63,9 +78,18 @@ def plan_hopper_gemm(
             buffers.slice_width,
             tiling.is_swapped,
             problem.masks.block_size if problem.masks else DEPTH,
+            TEAM_REGISTERS,
+            axis,
         ),
     }
     traits, programs = gemm_tiles.gemm_traits(problem, *tile), min(tiles, hardware.processors)
     plan.launches.append(
         Launch(hopper_gemm, traits, programs, arguments, registers=START_REGISTERS)
     )
+
+
+def _windows(matrix: View, lines: int) -> View:
+    """A batch whose member w is the rows before row w. No row before the first is ever touched."""
+    _, (rows, stride), columns = matrix.axes()
+    windows = matrix.with_axes([(rows + 1, stride), (lines, stride), columns])
+    return replace(windows, offset=matrix.offset - lines * stride)

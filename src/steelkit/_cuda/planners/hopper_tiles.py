@@ -124,7 +124,8 @@ def _arrangements(problem: ProductProblem, tile: Tile) -> list[HopperTiling]:
         return [plain]
     arrangements = [plain] if is_transposed(problem.b) and tile[1] % (_LINE // 2) == 0 else []
     loads_tiles = any(all(view.strides[-2:]) for view in only_views(problem.operands))
-    if is_transposed(problem.a.transpose()) and not (problem.masks or loads_tiles):
+    is_plain = not (problem.masks or problem.segments or loads_tiles)
+    if is_transposed(problem.a.transpose()) and is_plain:
         arrangements.append(HopperTiling(*tile, layers=2, is_swapped=True))
     return arrangements
 
@@ -140,7 +141,8 @@ def _pairs(problem: ProductProblem, alone: HopperTiling) -> dict[HopperTiling, f
     shares_b, shares_a = replace(alone, down=2), replace(alone, across=2)
     best_first = [shares_b, shares_a] if (alone.n, n) > (alone.m, m) else [shares_a, shares_b]
     pairs = dict(zip(best_first, _PAIR_SPEEDS, strict=True))
-    if masks and (masks.out or masks.lhs):
+    cuts_rows = problem.segments and problem.segments.axis == "m"
+    if cuts_rows or (masks and (masks.out or masks.lhs)):
         del pairs[shares_b]
     if masks and (masks.out or masks.rhs):
         del pairs[shares_a]

@@ -1,10 +1,12 @@
 """Batches of matrices as the tensor-core kernels take them, and the arithmetic used on them."""
 
+import math
 from dataclasses import replace
 
 from steelkit._arrays.view import View, merge_axes
 from steelkit._cuda.hardware import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Hardware
 from steelkit._cuda.kernels.matrices import Arithmetic, Matrices
+from steelkit._cuda.kernels.packed import Packed
 from steelkit._cuda.plan import Descriptor, Plan
 from steelkit._cuda.planners.elementwise import plan_map, plan_zeros
 from steelkit._cuda.planners.operands import (
@@ -17,7 +19,7 @@ from steelkit._cuda.planners.operands import (
 from steelkit._dtypes import DType
 from steelkit._expr.graph import identity_graph
 from steelkit._integers import round_up
-from steelkit._problems import MapProblem
+from steelkit._problems import MapProblem, Packing
 
 LEAST_BLOCK = 16  # the tensor cores' shortest side
 
@@ -152,3 +154,15 @@ def pointer_matrices(view: View) -> Matrices:
     batch_strides = tuple(extent(stride, width) for stride in view.strides[:-2])
     strides = stride_of(view, -2), stride_of(view, -1)
     return Matrices(view, batch_strides, *strides, rows, extent(columns, width))
+
+
+def packed_argument(words: View, packing: Packing) -> Packed:
+    """For `unpack_block`, which must be told whether the codes run along the depth."""
+    if packing.along_depth:
+        words, packing = words.transpose(), packing.transpose()
+    *lines, (length, stride) = words.axes()
+    unit = packing.bits // math.gcd(packing.bits, words.dtype.bits)
+    units = [*lines, (length // unit, stride * unit)]
+    each_word = (words.narrow(-1, word, 1).with_axes(units) for word in range(unit))
+    factors = map(pointer_matrices, (packing.scales, packing.biases))
+    return Packed(tuple(map(pointer_matrices, each_word)), *factors)

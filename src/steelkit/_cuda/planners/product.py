@@ -11,6 +11,7 @@ from steelkit._cuda.hardware import Hardware
 from steelkit._cuda.kernels.gemm import gemm
 from steelkit._cuda.kernels.matrices import Arithmetic
 from steelkit._cuda.kernels.products import ProductTile
+from steelkit._cuda.kernels.segments import Schedule
 from steelkit._cuda.plan import Descriptor, Function, Launch, Plan
 from steelkit._cuda.planners import gemm_tiles, hopper_gemm, hopper_tiles
 from steelkit._cuda.planners.gemm_tiles import Tile
@@ -22,6 +23,7 @@ from steelkit._cuda.planners.matrices import (
     is_transposed,
     matrices_argument,
     needs_column_major,
+    packed_argument,
 )
 from steelkit._cuda.planners.operands import (
     all_strided,
@@ -50,7 +52,7 @@ class Destination(NamedTuple):
 
 def plan_product(plan: Plan, problem: ProductProblem) -> None:
     problem = _stack_vectors(problem.transpose() if problem.sizes[1] == 1 else problem)
-    m, n, k = problem.sizes
+    m, n, _ = problem.sizes
     if m * n <= _MAX_TINY_AREA or (m == 1 and not gemv_on_tensor_cores(problem, plan.hardware)):
         _plan_as_reduction(plan, problem)
         return
@@ -60,12 +62,24 @@ def plan_product(plan: Plan, problem: ProductProblem) -> None:
         hopper_gemm.plan_hopper_gemm(plan, problem, hopper_tiling)
         return
     arithmetic = arithmetic_of(plan, problem)
-    tiling = gemm_tiles.choose_tiling(problem, arithmetic, plan.hardware)
+    plan_gemm(
+        plan, problem, arithmetic, gemm_tiles.choose_tiling(problem, arithmetic, plan.hardware)
+    )
+
+
+def plan_gemm(
+    plan: Plan,
+    problem: ProductProblem,
+    arithmetic: Arithmetic,
+    tiling: gemm_tiles.GemmTiling,
+    schedule: Schedule | None = None,
+) -> None:
     tiles = tile_count(problem, tiling)
     with destination(plan, problem, tiling.splits) as target:
         arguments = gemm_arguments(plan, problem, target, arithmetic, tiling) | {
             "tiles": tiles,
-            "steps": ceil_div(k, tiling.k * tiling.splits),
+            "steps": ceil_div(problem.sizes[2], tiling.k * tiling.splits),
+            "schedule": (schedule,) if schedule else (),
             "PERSISTENT": tiling.persistent,
         }
         programs = min(tiles, plan.hardware.processors) if tiling.persistent else tiles
@@ -124,12 +138,17 @@ def gemm_arguments(
     m, n, _ = problem.sizes
     a, b, hardware, use_tma = problem.a, problem.b, plan.hardware, tiling.use_tma
     a = in_fast_layout(plan, a, n, use_tma=use_tma)
-    b = in_fast_layout(
-        plan, b, m, use_tma=use_tma, column_major=needs_column_major(arithmetic, hardware)
-    )
+    if problem.packing:
+        b_argument: Any = packed_argument(b, problem.packing)
+        b_transposed = problem.packing.along_depth
+    else:
+        column_major = needs_column_major(arithmetic, hardware)
+        b = in_fast_layout(plan, b, m, use_tma=use_tma, column_major=column_major)
+        b_argument = matrices_argument(b, (tiling.k, tiling.n), hardware, use_tma=use_tma)
+        b_transposed = is_transposed(b)
     arguments = output_arguments(problem, target, (tiling.m, tiling.n)) | {
         "a": matrices_argument(a, (tiling.m, tiling.k), hardware, use_tma=use_tma),
-        "b": matrices_argument(b, (tiling.k, tiling.n), hardware, use_tma=use_tma),
+        "b": b_argument,
         "TILE": ProductTile(
             tiling.m,
             tiling.n,
@@ -137,11 +156,15 @@ def gemm_arguments(
             gemm_tiles.bands_columns(problem),
             tiling.slices,
             is_transposed(a),
-            is_transposed(b),
+            b_transposed,
+            *((problem.packing.bits, problem.packing.group_size) if problem.packing else ()),
         ),
         "ARITHMETIC": arithmetic,
     }
-    if tiling.use_tma and tiling.splits == 1 and can_store_by_tma(problem.out, plan.hardware):
+    stores_whole_tiles = tiling.splits == 1 and not (
+        problem.segments and problem.segments.axis == "m"
+    )
+    if use_tma and stores_whole_tiles and can_store_by_tma(problem.out, hardware):
         arguments["out"] = Descriptor(problem.out, (tiling.m, tiling.n // tiling.slices))
     return arguments
 

@@ -1,0 +1,103 @@
+"""Plans for a GroupProblem and a TakeProblem."""
+
+import math
+
+from steelkit._arrays.view import View, by_falling_stride, merge_axes
+from steelkit._cuda.hardware import WARP_THREADS
+from steelkit._cuda.kernels.grouping import Keys, find_bounds, sort_by_digit
+from steelkit._cuda.kernels.take import take
+from steelkit._cuda.plan import Launch, Plan
+from steelkit._cuda.planners.operands import (
+    clamp,
+    dtype_names,
+    extent,
+    extents,
+    power_of_two_above,
+    strided,
+    vector_width,
+)
+from steelkit._dtypes import DType
+from steelkit._integers import ceil_div
+from steelkit._problems import GroupProblem, TakeProblem
+
+_DIGIT_BITS = 8  # a program for each digit reads all the keys
+_KEYS_AT_ONCE, _KEY_WARPS = 4096, 16
+_TAKEN_AT_ONCE = 2048
+
+
+def plan_group(plan: Plan, problem: GroupProblem) -> None:
+    (count,), (groups, _) = problem.indices.shape, problem.bounds.shape
+    indices = problem.indices if problem.order is None else _plan_sort(plan, problem)
+    searched = _KEY_WARPS * WARP_THREADS
+    arguments = {
+        "keys": _keys(indices, groups),
+        "bounds": problem.bounds,
+        "fault": problem.fault,
+        "halvings": count.bit_length(),
+        "WIDTH": _KEYS_AT_ONCE,
+        "GROUPS": searched,
+    }
+    programs = ceil_div(groups, searched) + 1
+    plan.launches.append(
+        Launch(find_bounds, dtype_names([indices]), programs, arguments, _KEY_WARPS)
+    )
+
+
+def _plan_sort(plan: Plan, problem: GroupProblem) -> View:
+    """Gives the sorted indices."""
+    indices, groups = problem.indices, problem.bounds.shape[0]
+    bits = max((groups - 1).bit_length(), 1)
+    digit_bits = ceil_div(bits, ceil_div(bits, _DIGIT_BITS))
+    order: tuple[View | None, ...] = ()
+    for shift in range(0, bits, digit_bits):
+        is_last = shift + digit_bits >= bits
+        sorted_keys = plan.allocate(indices.shape, DType.int64)
+        sorted_order = problem.order if is_last else plan.allocate(indices.shape, DType.int64)
+        arguments = {
+            "keys": _keys(indices, groups),
+            "order": order,
+            "sorted_keys": sorted_keys,
+            "sorted_order": sorted_order,
+            "places": (problem.places,) if is_last and problem.places else (),
+            "shift": shift,
+            "WIDTH": _KEYS_AT_ONCE,
+        }
+        traits = dtype_names([indices])
+        plan.launches.append(Launch(sort_by_digit, traits, 1 << digit_bits, arguments, _KEY_WARPS))
+        indices, order = sorted_keys, (sorted_order,)
+    return indices
+
+
+def _keys(indices: View, groups: int) -> Keys:
+    return Keys(strided(indices, 1, hints=False), indices.shape[0], groups)
+
+
+def plan_take(plan: Plan, problem: TakeProblem) -> None:
+    [source] = merge_axes([problem.source], 0, problem.source.rank - 2)
+    batch_shape, out = source.shape[:-2], problem.out
+    # The two share their matrices' axes, which are put in the order of the result's memory.
+    inner = by_falling_stride([-2, -1], [out])
+    matrices = [view.with_axes([view.axes()[axis] for axis in inner]) for view in (source, out)]
+    source_matrix, out_matrix = merge_axes(matrices, 0, 2)
+    source = source.with_axes([*source.axes()[:-2], *source_matrix.axes()])
+    out = out.with_axes([out.axes()[0], *out_matrix.axes()])
+
+    width, elements = vector_width(source, out), out_matrix.size
+    columns = clamp(power_of_two_above(elements), 1, _TAKEN_AT_ONCE)
+    rows = min(_TAKEN_AT_ONCE // columns, 4 * WARP_THREADS)
+    arguments = {
+        "source": strided(source, len(batch_shape), out_matrix.rank),
+        "indices": strided(problem.indices, 1, hints=False),
+        "out": strided(out, 1, out_matrix.rank),
+        "bounds": (problem.bounds,) if problem.bounds else (),
+        "batch_shape": batch_shape,
+        "matrix_shape": extents(out_matrix.shape, width),
+        "sizes": (math.prod(batch_shape), out.shape[0], extent(elements, width)),
+        "SUM": max(source.dtype.widened, out.dtype.widened, key=lambda dtype: dtype.bits),
+        "ROWS": rows,
+        "COLUMNS": columns,
+    }
+    programs = ceil_div(out.shape[0], rows) * ceil_div(elements, columns)
+    plan.launches.append(
+        Launch(take, f"{dtype_names([source, out])}_{rows}x{columns}", programs, arguments)
+    )

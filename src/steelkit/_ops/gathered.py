@@ -137,7 +137,7 @@ def _state_by_expert(
         draft.problems.append(TakeProblem(experts.what, source, groups.places, target))
     elif not in_place:
         source = View.contiguous(products.slot, out.dtype, out.shape)
-        draft.map(conversion(out.dtype, out.dtype), [source], [out])
+        draft.copy(source, out)
 
 
 def state_groups(

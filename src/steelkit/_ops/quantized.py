@@ -12,7 +12,7 @@ from steelkit._expr.trace import UNCHANGED, Trace, trace
 from steelkit._expr.typing import Type, specialise, type_of
 from steelkit._ops import checks
 from steelkit._ops.codes import WORD_BITS, in_groups, pack, unpacked
-from steelkit._ops.draft import Draft
+from steelkit._ops.draft import Draft, refuse_complex
 from steelkit._ops.matrices import conversion, copied, with_batches_merged
 from steelkit._ops.program import call
 from steelkit._problems import Fold, Packing, ProductProblem, ReduceProblem
@@ -213,6 +213,7 @@ def state_packed_product(
         [x.shape[:-2], weights_shape[:-2]],
     )
     natural = checks.float_result(draft, (x, *weights[1:]))
+    refuse_complex(operands)
     epilogue = epilogue or trace(UNCHANGED, (None,))
     if epilogue.structure is not None:
         raise ValueError("the epilogue returned a tuple, but must return one value")

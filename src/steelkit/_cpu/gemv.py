@@ -28,7 +28,9 @@ from steelkit._cpu.simd import (
     smaller,
     vectors,
     when,
+    where,
 )
+from steelkit._cpu.simd.function import current
 from steelkit._cpu.streams import Streams, streams_of
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div, round_up
@@ -36,6 +38,7 @@ from steelkit._problems import ProductProblem
 
 MAX_ROWS = 8
 _MAX_STREAMS = 4
+_MAX_STEP_VECTORS = 8
 _CACHED_BYTES = 16384  # of `a`, which stay in L1 beside the streams
 _MIN_DOT_DEPTH = 8  # below this, gathering across columns beats adding across lanes
 _DOT_COLUMNS = 128  # the most in an item, without masks
@@ -86,14 +89,20 @@ def add_to(plan: Plan, problem: ProductProblem) -> None:
         constants = {"setting": splits.setting, "rows_at_once": rows_at_once}
         if by_dots:
             # Each stream has its sums, and a pair of registers to be widened in.
-            streams = min(_MAX_STREAMS, registers * 3 // 4 // (rows_at_once + 2), n)
-            chunk_depth = (
-                _CACHED_BYTES // problem.accumulator.itemsize // m // BLOCK_UNIT * BLOCK_UNIT
-            )
+            fitting = registers * 3 // 4 // (rows_at_once + 2)
+            if problem.packing:  # and one more for its scale, but it loads nothing ahead
+                fitting = (registers - 2) // (rows_at_once + 3)
+            streams = min(_MAX_STREAMS, fitting, n)
+            chunk_depth = _chunk_elements(splits.setting, streams) // m // BLOCK_UNIT * BLOCK_UNIT
             launch = gemv_dot(*work, *arguments, chunk_depth, streams=streams, **constants)
         else:
             launch = gemv_axpy(*work, *arguments, **constants)
         plan.launches.append(launch)
+
+
+def _chunk_elements(setting: Setting, streams: int) -> int:
+    """Of `a`. L2 can keep up with unpacking, and long chunks start less often."""
+    return _CACHED_BYTES // setting.dtype.itemsize * (streams if setting.encoding else 1)
 
 
 def _fill_with_zeros(matrix: Tensor, rows: Index, columns: Value, width: int) -> None:
@@ -130,18 +139,20 @@ def _multiply_by_dots(
     product: Product, chunk_depth: Value, setting: Setting, rows_at_once: int, streams: int
 ) -> None:
     dtype, width, block_size, *_ = setting
-    b, max_depth = streams_of(product.b.T, dtype, width), _CACHED_BYTES // dtype.itemsize
+    b, max_depth = streams_of(product.b.T, dtype, width), _chunk_elements(setting, streams)
     max_rows, max_columns = round_up(MAX_ROWS, rows_at_once), (block_size or _DOT_COLUMNS) + width
     packed_a = scratch(dtype, max_rows, tiles.padded(max_depth, dtype))
     # The lanes of each dot product are added last.
-    dots = scratch(dtype, max_rows, tiles.padded((max_columns + streams) * width, dtype))
+    dots = scratch(dtype, max_rows, tiles.padded(max_columns * width, dtype))
     all_rows = round_up(product.rows, rows_at_once)
-    _fill_with_zeros(dots, all_rows, round_up(product.columns + streams - 1, width) * width, width)
+    _fill_with_zeros(dots, all_rows, round_up(product.columns + 1, width) * width, width)
     # Each stream takes a run of neighbouring columns, which are often neighbours in memory.
+    # The last runs overlap those before, and a column that is met twice is counted once.
     run = ceil_div(product.columns, streams)
+    firsts = [smaller(stream * run, product.columns - run) for stream in range(streams)]
+    origins = [b.from_row(first) for first in firsts]
     # What a stream reads next is further along its column, unless chunks or masks cut that up.
     next_line = 1 if block_size else (product.depth > chunk_depth).to(DType.int64)
-    further = (1 - next_line) * b.prefetch_distance
 
     def flags(k: Index) -> Flags:
         return product.a_flags(0, k) + product.b_flags(k, 0)
@@ -156,14 +167,14 @@ def _multiply_by_dots(
 
     def multiply(a: Tensor, lines: Sequence[Streams], live: LiveRanges) -> tiles.Tile:
         tile = tiles.zero_tile(rows_at_once, streams, dtype, width)
-        ahead = [line.starting_at(next_line, further) for line in lines]
+        ahead = [line.ahead(next_line, 1 - next_line) for line in lines]
         for start, stop in live:
-            for step in b.steps(start, stop):
+            for step in b.steps(start, stop, _MAX_STEP_VECTORS):
                 for line in ahead:
                     line.prefetch(0, step)
-                halves = zip(*(line.load(0, step) for line in lines), strict=True)
-                for half, right in enumerate(halves):
-                    k = step.position + half * width
+                by_line = (line.load(0, step) for line in lines)
+                for number, right in enumerate(zip(*by_line, strict=True)):
+                    k = step.position + number * width
                     left = (a[i, k].load(Lanes(width)) for i in range(rows_at_once))
                     tiles.add_outer_product(tile, left, right)
         return tile
@@ -174,11 +185,14 @@ def _multiply_by_dots(
             live = LiveRanges((chunk, stop), max_depth, block_size, flags, product.only_selects)
             pack_a(chunk, live)
             for step in loop(0, run):
-                columns = [stream * run + step for stream in range(streams)]
-                lines = [b.starting_at(smaller(x, product.columns - 1), 0) for x in columns]
-                lines = [line.opened(1, chunk, stop, (1, max_depth)) for line in lines]
+                lines = [origin.from_row(step) for origin in origins]
+                opened = b.opened(lines, 1, (chunk, stop), (1, max_depth))
+                columns = [
+                    where(first + step < stream * run, product.columns, first + step)
+                    for stream, first in enumerate(firsts)
+                ]
                 for top in loop(0, product.rows, rows_at_once):
-                    tile = multiply(packed_a[top:, -chunk:], lines, live)
+                    tile = multiply(packed_a[top:, -chunk:], opened, live)
                     for i, cells in enumerate(tile):
                         for column, cell in zip(columns, cells, strict=True):
                             place = dots[top + i, column * width]
@@ -216,14 +230,16 @@ def _multiply_by_rows(product: Product, setting: Setting, rows_at_once: int) -> 
     packed_a = scratch(dtype, max_rows, tiles.padded(_AXPY_CHUNK_DEPTH, dtype))
     columns = round_up(product.columns, 2 * width)
     _fill_with_zeros(totals, product.rows, columns, width)
+    # Half the registers hold sums.
+    step_vectors = 4 if 8 * rows_at_once <= current().target.vector_registers else 2
 
     def add_rows(
         a: Tensor, lines: Streams, first: Value, count: Value, live: LiveRanges, sums: Tensor
     ) -> None:
         for start, stop in live:
             flags = product.a_flags(0, first) + product.b_flags(first, start)
-            for step in b.steps(start, stop):
-                tile = tiles.zero_tile(rows_at_once, 2, dtype, width)
+            for step in b.steps(start, stop, step_vectors):
+                tile = tiles.zero_tile(rows_at_once, step.lanes.width // width, dtype, width)
                 for k in loop(0, count):
                     lines.prefetch(k + _AXPY_STREAMS, step, level=2)
                     right = [flags.scale(half) for half in lines.load(k, step)]
@@ -244,7 +260,7 @@ def _multiply_by_rows(product: Product, setting: Setting, rows_at_once: int) -> 
                 packed_a[row, k - first].store(source[k].load(lanes))
         for k in loop(first, stop, _AXPY_STREAMS):
             count, room = smaller(_AXPY_STREAMS, stop - k), (_AXPY_STREAMS, _AXPY_MAX_COLUMNS)
-            lines = b.starting_at(k, 0).opened(count, 0, product.columns, room)
+            [lines] = b.opened([b.from_row(k)], count, (0, product.columns), room)
             for top in loop(0, product.rows, rows_at_once):
                 add_rows(packed_a[top:, k - first :], lines, k, count, live, sums[top:])
 

@@ -118,14 +118,14 @@ def splitting(plan: Plan, problem: ProductProblem, items: int, min_depth: int) -
     flags = (masks.out, masks.lhs, masks.rhs) if masks else (None, None, None)
     b: Any = problem.b
     if packing:
-        b = (b, packing.scales, packing.biases), packing.group_size.bit_length() - 1
+        b = b, packing.scales, packing.biases
     arguments = (m, n, k, depth), first.a, b, first.out, first.operands, flags, table
     setting = Setting(
         problem.accumulator,
         width,
         masks.block_size if masks else 0,
         first.epilogue,
-        Encoding(packing.bits, packing.along_depth) if packing else None,
+        Encoding(packing.bits, packing.group_size, packing.along_depth) if packing else None,
         segments.axis if segments else None,
     )
     yield Splits((*batch_shape, count), min(depth, k), arguments, setting)
@@ -258,7 +258,7 @@ class Product:
                 case "k":
                     front, k = front + start, stop
         if setting.encoding:
-            b = Weights(b[0], b[1], setting.encoding)
+            b = Weights(b[0], b[1], b[2], setting.encoding)
         self.rows = smaller(rectangle[0], m - top)
         self.columns = smaller(rectangle[1], n - left)
         self.depth = smaller(split_depth, k - front)

@@ -1,9 +1,9 @@
-"""The rows of a large matrix, read in place and in order, two vectors at a step.
+"""The rows of a large matrix, read in place and in order, a few pairs of vectors at a step.
 
 A kernel that reads through `Streams` does not know whether the elements are stored or packed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from steelkit._cpu import tiles, weights
@@ -13,40 +13,52 @@ from steelkit._cpu.simd.target import PREFETCH_BYTES
 from steelkit._cpu.weights import RUN, Weights
 from steelkit._dtypes import DType
 
+Span: TypeAlias = tuple[Index, Index]
+
+_WORDS_AHEAD = 96  # less than for dense rows, since a word lasts several times as long
+
 
 class Step(NamedTuple):
-    base: Index
-    offset: int  # within a run of codes
-    lanes: Lanes
-
-    @property
-    def position(self) -> Index:
-        return self.base + self.offset
+    position: Index
+    lanes: Lanes  # of all its vectors together
+    # For packed weights, the step starts at code `skipped` of the run at `word`.
+    group: Index = 0
+    word: Index = 0
+    skipped: int = 0
 
 
 class DenseStreams:
     def __init__(self, matrix: Tensor, dtype: DType, width: int) -> None:
         self._matrix, self._dtype, self._width = matrix, dtype, width
         self.pairs = Pairs.of(matrix, dtype, width)
-        self.prefetch_distance = PREFETCH_BYTES // matrix.dtype.itemsize
 
-    def starting_at(self, row: Index, column: Index) -> "DenseStreams":
-        return DenseStreams(self._matrix[row:, column:].settled(), self._dtype, self._width)
+    def from_row(self, row: Index) -> "DenseStreams":
+        return DenseStreams(self._matrix[row:].settled(), self._dtype, self._width)
 
-    def opened(self, rows: Index, start: Index, stop: Index, room: tuple[int, int]) -> "Streams":
-        """Ready to load a range of the first rows. `room` is the most rows and columns."""
-        return self
+    def ahead(self, rows: Index, is_further: Index) -> "DenseStreams":
+        """For prefetching: some rows down, and with an `is_further` of 1 some way along them."""
+        columns = is_further * (PREFETCH_BYTES // self._matrix.dtype.itemsize)
+        return DenseStreams(self._matrix[rows:, columns:].settled(), self._dtype, self._width)
 
-    def steps(self, start: Index, stop: Index) -> Iterator[Step]:
+    def opened(
+        self, parts: Sequence["Streams"], rows: Index, span: Span, room: tuple[int, int]
+    ) -> Sequence["Streams"]:
+        """Parts of the matrix, made ready to load a span of their first rows.
+
+        `room` is the most rows and columns that can be.
+        """
+        return parts
+
+    def steps(self, start: Index, stop: Index, max_vectors: int) -> Iterator[Step]:
         for position, lanes in vectors(start, stop, 2 * self._width):
-            yield Step(position, 0, lanes)
+            yield Step(position, lanes)
 
-    def load(self, row: Index, step: Step) -> list[Value]:
-        """Two vectors, in the order of `pairs`."""
-        return self.pairs.load(self._matrix[row, step.base], step.lanes)
+    def load(self, row: Index, step: Step) -> Iterable[Value]:
+        """Pairs of vectors, each in the order of `pairs`."""
+        return self.pairs.load(self._matrix[row, step.position], step.lanes)
 
     def prefetch(self, row: Index, step: Step, level: int = 1) -> None:
-        self._matrix[row, step.base].prefetch(level, 2 * self._width)
+        self._matrix[row, step.position].prefetch(level, step.lanes.width)
 
 
 class PackedStreams:
@@ -56,43 +68,62 @@ class PackedStreams:
         assert not matrix.encoding.along_columns
         self._matrix, self._dtype, self._width = matrix, dtype, width
         self.pairs = Pairs(dtype, width, weights.alternates(matrix.encoding.bits))
-        self.prefetch_distance = PREFETCH_BYTES * 8 // matrix.encoding.bits // RUN * RUN
 
-    def starting_at(self, row: Index, column: Index) -> "PackedStreams":
-        matrix = self._matrix[row:, column:]
-        matrix.words = matrix.words.settled()
-        return PackedStreams(matrix, self._dtype, self._width)
+    def from_row(self, row: Index) -> "PackedStreams":
+        matrix = self._matrix[row:, :]
+        return self._with(matrix.words.settled(), matrix.scales, matrix.biases)
 
-    def opened(self, rows: Index, start: Index, stop: Index, room: tuple[int, int]) -> "Streams":
-        """Scales and biases are widened into scratch memory, from where a load spreads them."""
-        matrix, dtype, width = self._matrix, self._dtype, self._width
-        first, last = matrix.group_of(start), matrix.group_of(stop)
-        row_length = tiles.padded(room[1] // RUN + width, dtype)
-        sources = matrix.scales, matrix.biases
-        widened = [scratch(dtype, room[0], row_length)[:, -first:] for _ in sources]
-        for row in loop(0, rows):
-            for group, lanes in vectors(first, last, width):
-                for source, target in zip(sources, widened, strict=True):
-                    source[row + room[0], group].prefetch()
-                    target[row, group].store(source[row, group].load(lanes))
-        staged = Weights([matrix.words, *widened], matrix.group_shift, matrix.encoding)
-        return PackedStreams(staged, dtype, width)
-
-    def steps(self, start: Index, stop: Index) -> Iterator[Step]:
-        for base in loop(start, stop, RUN):
-            for offset in range(0, RUN, 2 * self._width):
-                yield Step(base, offset, Lanes(2 * self._width))
-
-    def load(self, row: Index, step: Step) -> list[Value]:
+    def ahead(self, rows: Index, is_further: Index) -> "PackedStreams":
         matrix = self._matrix
-        run, group = matrix.words[row, matrix.word_of(step.base) :], matrix.group_of(step.base)
-        scale, bias = matrix.scales[row, group].load(), matrix.biases[row, group].load()
-        bits = matrix.encoding.bits
-        return weights.unpack_along(run, step.offset, bits, scale, bias, self._width)
+        words = matrix.words[rows:, is_further * _WORDS_AHEAD :]
+        return self._with(words.settled(), matrix.scales, matrix.biases)
+
+    def opened(
+        self, parts: Sequence["Streams"], rows: Index, span: Span, room: tuple[int, int]
+    ) -> Sequence["Streams"]:
+        """Scales and biases are widened into scratch memory, from where a load spreads them."""
+        encoding, dtype, width = self._matrix.encoding, self._dtype, self._width
+        matrices = [part._matrix for part in parts if isinstance(part, PackedStreams)]
+        start, stop = map(encoding.group_of, span)
+        row_length = tiles.padded(room[1] // encoding.group_size + width, dtype)
+        # With one origin for all, an inner loop needs one register to find them.
+        widened = scratch(dtype, len(parts), 2, room[0], row_length)[:, :, :, -start:].settled()
+        for row in loop(0, rows):
+            for group, lanes in vectors(start, stop, width):
+                for number, matrix in enumerate(matrices):
+                    for kind, source in enumerate((matrix.scales, matrix.biases)):
+                        source[row + room[0], group].prefetch()
+                        widened[number, kind, row, group].store(source[row, group].load(lanes))
+        return [
+            self._with(matrix.words, widened[number, 0], widened[number, 1])
+            for number, matrix in enumerate(matrices)
+        ]
+
+    def steps(self, start: Index, stop: Index, max_vectors: int) -> Iterator[Step]:
+        """A step is a whole group if it may be, so that all its vectors share one table."""
+        encoding = self._matrix.encoding
+        size = min(encoding.group_size, max_vectors * self._width)
+        unrolled = max(size, RUN)
+        runs_shift = (encoding.group_size // unrolled).bit_length() - 1
+        for number in loop(*(encoding.group_of(x) << runs_shift for x in (start, stop))):
+            group, word = number >> runs_shift, number * (unrolled // RUN * encoding.bits)
+            for skipped in range(0, unrolled, size):
+                yield Step(number * unrolled + skipped, Lanes(size), group, word, skipped)
+
+    def load(self, row: Index, step: Step) -> Iterable[Value]:
+        matrix, codes = self._matrix, range(step.skipped, step.skipped + step.lanes.width)
+        scale, bias = matrix.scales[row, step.group].load(), matrix.biases[row, step.group].load()
+        words, bits = matrix.words[row, step.word :], matrix.encoding.bits
+        return weights.unpack_along(words, codes, bits, scale, bias, self._width)
 
     def prefetch(self, row: Index, step: Step, level: int = 1) -> None:
-        if step.offset == 0:
-            self._matrix.words[row, self._matrix.word_of(step.base)].prefetch(level)
+        if step.skipped == 0:
+            words = max(step.lanes.width // RUN, 1) * self._matrix.encoding.bits
+            self._matrix.words[row, step.word].prefetch(level, words)
+
+    def _with(self, words: Tensor, scales: Tensor, biases: Tensor) -> "PackedStreams":
+        matrix = Weights(words, scales, biases, self._matrix.encoding)
+        return PackedStreams(matrix, self._dtype, self._width)
 
 
 Streams: TypeAlias = DenseStreams | PackedStreams

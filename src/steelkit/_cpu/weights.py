@@ -3,16 +3,17 @@
 Both give the weights themselves, each from one fused multiply-add. Applying a scale or a bias to a
 group's sum instead would cancel, and make NaN of an infinite activation, to save a fifth at most.
 
-The unit is a *run* of 32 codes, which fills whole words and has one scale. No word outside the run
-is read.
+The unit is a *run* of 32 codes, which fills whole words and has one scale. Only the words of whole
+runs are read, so none past an array's end.
 """
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from steelkit._cpu.elementwise import width_to_hold
 from steelkit._cpu.simd import Index, Lanes, Tensor, Value, fma
 from steelkit._cpu.simd.function import current
-from steelkit._cpu.simd.values import as_index, call, constant, from_lanes, llvm_type
+from steelkit._cpu.simd.values import call, constant, from_lanes, llvm_type
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
 
@@ -21,41 +22,38 @@ _WORD_BITS = 32
 
 
 class Encoding(NamedTuple):
-    """What a kernel is compiled for. The size of a group comes at run time."""
-
     bits: int
+    group_size: int
     along_columns: bool  # the codes run down the columns of a matrix, and not along its rows
+
+    @property
+    def words_in_group(self) -> int:
+        return self.group_size * self.bits // _WORD_BITS
+
+    def group_of(self, position: Index) -> Index:
+        return position >> self.group_size.bit_length() - 1
 
 
 class Weights:
     """Matrices of packed weights. Along the codes, an origin is the start of a group."""
 
-    def __init__(self, arrays: Sequence[Tensor], group_shift: Value, encoding: Encoding) -> None:
-        self.words, self.scales, self.biases = self._arrays = arrays
-        self.group_shift, self.encoding = group_shift, encoding
+    def __init__(self, words: Tensor, scales: Tensor, biases: Tensor, encoding: Encoding) -> None:
+        self.words, self.scales, self.biases, self.encoding = words, scales, biases, encoding
 
     def __getitem__(self, indices: tuple[Any, ...]) -> "Weights":
         """As for a Tensor, but both axes of the matrices take a slice."""
-        axis = len(indices) - 1 - self.encoding.along_columns
-        start = 0 if indices[axis].start is None else indices[axis].start
-        starts = self.word_of(start), *[self.group_of(start)] * 2
-        arrays = [
-            array[*indices[:axis], first:, *indices[axis + 1 :]]
-            for array, first in zip(self._arrays, starts, strict=True)
-        ]
-        return Weights(arrays, self.group_shift, self.encoding)
+        encoding = self.encoding
+        axis = len(indices) - 1 - encoding.along_columns
+        before, start, after = indices[:axis], indices[axis].start, indices[axis + 1 :]
+        group = 0 if start is None else encoding.group_of(start)
+        words = self.words[*before, group * encoding.words_in_group :, *after]
+        scales, biases = (x[*before, group:, *after] for x in (self.scales, self.biases))
+        return Weights(words, scales, biases, encoding)
 
     @property
     def T(self) -> "Weights":
-        encoding = Encoding(self.encoding.bits, not self.encoding.along_columns)
-        return Weights([array.T for array in self._arrays], self.group_shift, encoding)
-
-    def word_of(self, position: Index) -> Index:
-        """For the first code of a run."""
-        return (position >> 5) * self.encoding.bits
-
-    def group_of(self, position: Index) -> Value:
-        return as_index(position) >> self.group_shift
+        encoding = self.encoding._replace(along_columns=not self.encoding.along_columns)
+        return Weights(self.words.T, self.scales.T, self.biases.T, encoding)
 
 
 def unpack_across(words: Sequence[Value], scales: Value, biases: Value) -> Iterator[Value]:
@@ -75,21 +73,29 @@ def alternates(bits: int) -> bool:
 
 
 def unpack_along(
-    run: Tensor, first: int, bits: int, scale: Value, bias: Value, width: int
-) -> list[Value]:
-    """Two vectors of neighbouring weights, from code number `first` of a run's words on."""
-    if alternates(bits):
-        both = _fields(run, first * bits, 2 * bits, width)
-        fields = [both, both >> bits]
-    else:
-        fields = [_fields(run, (first + half) * bits, bits, width) for half in (0, width)]
+    words: Tensor, codes: range, bits: int, scale: Value, bias: Value, width: int
+) -> Iterator[Value]:
+    """The weights of some codes in one group, which fill pairs of vectors."""
+    permute, table = current().target.permute_intrinsic, None
+    if permute and scale.dtype is DType.float32 and width >= 1 << bits:
+        # A register holds every weight that the group can have, and a permute ignores higher bits.
+        every_code = _vector([lane % (1 << bits) for lane in range(width)], scale.dtype)
+        table = fma(every_code, scale, bias)
 
-    permute = current().target.permute_intrinsic
-    if permute is None or scale.dtype is not DType.float32 or width < 1 << bits:
-        return [_weights_of(field, bits, scale, bias) for field in fields]
-    # A register holds every weight that the group can have, and a permute ignores higher bits.
-    table = fma(_vector([lane % (1 << bits) for lane in range(width)], scale.dtype), scale, bias)
-    return [Value(table.dtype, width, call(permute, table.type, table, field)) for field in fields]
+    limit = ceil_div(codes.stop, RUN) * bits
+    for first in codes[:: 2 * width]:
+        if alternates(bits):
+            both = _fields(words, limit, first * bits, 2 * bits, width)
+            fields = [both, both >> bits]
+        else:
+            fields = [
+                _fields(words, limit, at * bits, bits, width) for at in (first, first + width)
+            ]
+        for field in fields:
+            if permute and table is not None:
+                yield Value(table.dtype, width, call(permute, table.type, table, field))
+            else:
+                yield _weights_of(field, bits, scale, bias)
 
 
 def _weights_of(fields: Value, bits: int, scale: Value, bias: Value) -> Value:
@@ -97,11 +103,18 @@ def _weights_of(fields: Value, bits: int, scale: Value, bias: Value) -> Value:
     return fma(codes.to(scale.dtype), scale, bias)
 
 
-def _fields(run: Tensor, start: int, size: int, width: int) -> Value:
-    """Consecutive fields of `size` bits, from bit `start` on, each at the bottom of a lane."""
-    first, start = divmod(start, _WORD_BITS)
-    words: Value = run[first].load(Lanes(ceil_div(start + size * width, _WORD_BITS)))
-    starts = [start + size * lane for lane in range(width)]
+def _fields(source: Tensor, limit: int, start: int, size: int, width: int) -> Value:
+    """Consecutive fields of `size` bits, from bit `start` on, each at the bottom of a lane.
+
+    Only the first `limit` words may be read.
+    """
+    first = start // _WORD_BITS
+    count = ceil_div(start + size * width, _WORD_BITS) - first
+    if width_to_hold(count) <= limit:  # one load, where an odd count takes two and a shuffle
+        count = width_to_hold(count)
+        first = min(first, limit - count)
+    words: Value = source[first].load(Lanes(count))
+    starts = [start - first * _WORD_BITS + size * lane for lane in range(width)]
     if size == 8:
         return _bitcast(words, DType.uint8).shuffle([at // 8 for at in starts]).to(DType.uint32)
     if all(at % _WORD_BITS + size <= _WORD_BITS for at in starts):

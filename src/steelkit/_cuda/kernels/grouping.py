@@ -13,6 +13,9 @@ from steelkit._cuda.kernels.operands import Positions, below, load
 from steelkit._cuda.kernels.overlap import follow_earlier_kernels
 from steelkit._cuda.kernels.segments import any_of
 
+PROBE_BITS = tl.constexpr(5)  # a round of a search costs one wait for memory, however wide it is
+_PROBES = tl.constexpr(1 << PROBE_BITS.value)
+
 
 class Keys(NamedTuple):
     indices: Any  # Strided
@@ -63,7 +66,7 @@ def _digits(indices, keys, shift):
 
 
 @triton.jit
-def find_bounds(keys, bounds, fault, halvings, WIDTH: tl.constexpr, GROUPS: tl.constexpr):
+def find_bounds(keys, bounds, fault, rounds, WIDTH: tl.constexpr, GROUPS: tl.constexpr):
     """The last program checks the keys, and the others search them for GROUPS indices each."""
     follow_earlier_kernels()
     if tl.program_id(0) == tl.num_programs(0) - 1:
@@ -78,10 +81,13 @@ def find_bounds(keys, bounds, fault, halvings, WIDTH: tl.constexpr, GROUPS: tl.c
         group = tl.program_id(0).to(keys.count.dtype) * GROUPS + tl.arange(0, GROUPS)
         # Even on keys that are out of order, a greater index never ends at an earlier place.
         stop = tl.zeros_like(group)
-        for halving in range(halvings):
-            further = stop + (tl.cast(1, stop.dtype) << halvings - 1 - halving)
-            probe = below(further - 1, keys.count)
-            stop = tl.where(probe.inside & (_read(keys, probe) <= group), further, stop)
+        ahead = tl.arange(0, _PROBES)[None, :].to(tl.int64)
+        for done in range(rounds):
+            shift = (rounds - 1 - done) * PROBE_BITS
+            further = stop[:, None] + (ahead << shift)
+            probes = Positions((further - 1,), (ahead > 0) & (further <= keys.count))
+            passed = probes.inside & (_read(keys, probes) <= group[:, None])
+            stop += tl.sum(passed.to(stop.dtype), 1) << shift
         stop = tl.where(group == keys.groups - 1, keys.count, stop)
         tl.store(bounds + 2 * group + 1, stop, group < keys.groups)
         tl.store(bounds + 2 * group + 2, stop, group < keys.groups - 1)

@@ -4,7 +4,7 @@ import math
 
 from steelkit._arrays.view import View, by_falling_stride, merge_axes
 from steelkit._cuda.hardware import WARP_THREADS
-from steelkit._cuda.kernels.grouping import Keys, find_bounds, sort_by_digit
+from steelkit._cuda.kernels.grouping import PROBE_BITS, Keys, find_bounds, sort_by_digit
 from steelkit._cuda.kernels.take import take
 from steelkit._cuda.plan import Launch, Plan
 from steelkit._cuda.planners.operands import (
@@ -28,16 +28,15 @@ _TAKEN_AT_ONCE = 2048
 def plan_group(plan: Plan, problem: GroupProblem) -> None:
     (count,), (groups, _) = problem.indices.shape, problem.bounds.shape
     indices = problem.indices if problem.order is None else _plan_sort(plan, problem)
-    searched = _KEY_WARPS * WARP_THREADS
     arguments = {
         "keys": _keys(indices, groups),
         "bounds": problem.bounds,
         "fault": problem.fault,
-        "halvings": count.bit_length(),
+        "rounds": ceil_div(count.bit_length(), PROBE_BITS.value),
         "WIDTH": _KEYS_AT_ONCE,
-        "GROUPS": searched,
+        "GROUPS": _KEY_WARPS,
     }
-    programs = ceil_div(groups, searched) + 1
+    programs = ceil_div(groups, _KEY_WARPS) + 1
     plan.launches.append(
         Launch(find_bounds, dtype_names([indices]), programs, arguments, _KEY_WARPS)
     )

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from calls import CALLS
 from numerics import assert_equal, assert_same_bits, sample
+from packed import sample_weights
 
 import steelkit as sk
 from steelkit._ops import program
@@ -14,11 +15,18 @@ from steelkit._ops import program
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
 
-@pytest.fixture
-def set_threads():
-    before = sk.get_num_threads()
-    yield sk.set_num_threads
-    sk.set_num_threads(before)
+def assert_the_threads_change_no_bit(backend, function, *arguments):
+    before, results = sk.get_num_threads(), []
+    try:
+        for threads in (1, 2, 3, 8):
+            sk.set_num_threads(threads)
+            assert sk.get_num_threads() == threads
+            program._programs.clear()  # so that each count has a plan of its own
+            results.append(backend.numpy(function(*map(backend.array, arguments))))
+    finally:
+        sk.set_num_threads(before)
+    for result in results[1:]:
+        assert_same_bits(result, results[0])
 
 
 @pytest.fixture
@@ -47,16 +55,22 @@ def test_the_same_bits_run_after_run(backend, rng, call):
 @pytest.mark.sweep
 @each_call
 @pytest.mark.parametrize("shape", [(4099, 300), (70001, 5)], ids=str)
-def test_the_same_bits_for_any_number_of_threads(backend, rng, set_threads, call, shape):
-    x = backend.array(sample(rng, shape))
-    results = []
-    for threads in (1, 2, 3, 8):
-        set_threads(threads)
-        assert sk.get_num_threads() == threads
-        program._programs.clear()  # so that each count has a plan of its own
-        results.append(backend.numpy(call(x)))
-    for result in results[1:]:
-        assert_same_bits(result, results[0])
+def test_the_same_bits_for_any_number_of_threads(backend, rng, call, shape):
+    assert_the_threads_change_no_bit(backend, call, sample(rng, shape))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("rows", [1, 40])
+def test_packed_weights_give_the_same_bits_for_any_number_of_threads(backend, rng, rows):
+    x, weights = sample(rng, (rows, 2112)), sample_weights(rng, (515, 2112))
+    assert_the_threads_change_no_bit(backend, sk.quantized_matmul, x, *weights)
+
+
+@pytest.mark.large
+def test_experts_give_the_same_bits_for_any_number_of_threads(backend, rng):
+    chosen = rng.permutation(np.repeat(np.arange(4, dtype=np.int32), [300, 0, 3, 257]))
+    arrays = sample(rng, (len(chosen), 1, 520)), sample(rng, (4, 520, 392)), chosen
+    assert_the_threads_change_no_bit(backend, lambda a, b, i: sk.gather_mm(a, b, None, i), *arrays)
 
 
 @pytest.mark.every_library

@@ -7,7 +7,7 @@ from backends import swept
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
-from numerics import assert_close, assert_equal, dot_error, sample, wide
+from numerics import assert_close, dot_error, sample, wide
 from other_backends import OTHER_BACKENDS
 from picked import check_gathered, check_segmented, gathered_product, in_segments, picked
 
@@ -261,20 +261,6 @@ def test_mlx_agrees_with_the_references(rng):
     a, b, segments = a[0, 0], b[0, 0], np.array([[[0, 3], [3, 3]], [[2, 19], [9, 4]]], "u4")
     got = theirs.numpy(mx.segmented_mm(*map(theirs.array, (a, b, segments))))
     assert_close(got, in_segments(a, segments) @ b, dot_error(a, b, np.float32), np.float32)
-
-
-@large
-def test_the_bits_do_not_depend_on_the_threads(backend, rng):
-    indices = routed(rng, [300, 0, 3, 257], in_order=False)
-    a, b = sample(rng, (len(indices), 1, 520)), sample(rng, (4, 520, 392))
-    threads, results = sk.get_num_threads(), []
-    try:
-        for count in (1, 3):
-            sk.set_num_threads(count)
-            results.append(backend.run(sk.gather_mm, a, b, None, indices))
-    finally:
-        sk.set_num_threads(threads)
-    assert_equal(*results)
 
 
 def test_drawn_calls(backend, pytestconfig):

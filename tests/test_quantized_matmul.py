@@ -202,20 +202,6 @@ def test_empty_sizes_still_run_the_epilogue(backend, rng, x_shape, w_shape, tran
     assert_equal(got, np.full(shape, 2, np.float32))
 
 
-@large
-@pytest.mark.parametrize("m", [1, 40])
-def test_the_bits_do_not_depend_on_the_threads(backend, rng, m):
-    x, weights = draw(rng, m, free=515, packed=2112)
-    threads, results = sk.get_num_threads(), []
-    try:
-        for count in (1, 3):
-            sk.set_num_threads(count)
-            results.append(backend.run(sk.quantized_matmul, x, *weights))
-    finally:
-        sk.set_num_threads(threads)
-    assert_equal(*results)
-
-
 def test_drawn_calls(backend, pytestconfig):
     sizes = st.sampled_from([1, 2, 15, 16, 17, 33, 65]) | st.integers(0, 80)
 

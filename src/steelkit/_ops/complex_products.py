@@ -7,10 +7,11 @@ way the larger factor is read in place, and a complex term takes four multiplica
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from steelkit._arrays.view import Operand, View, in_parts, merge_axes
+from steelkit._arrays.view import View, in_parts, merge_axes
 from steelkit._dtypes import DType
-from steelkit._expr.graph import Graph, identity_graph
+from steelkit._expr.graph import identity_graph
 from steelkit._expr.symbolic import Expression, call, constant, parameters, to_graph
 from steelkit._ops.draft import Draft
 from steelkit._problems import ProductProblem
@@ -18,17 +19,10 @@ from steelkit._problems import ProductProblem
 _FEW_COLUMNS = 8  # up to which a product is bound by reading the other factor
 
 
-def state_complex_product(
-    draft: Draft,
-    a: View,
-    b: View,
-    out: View,
-    accumulator: DType,
-    epilogue: Graph,
-    operands: Sequence[Operand],
-    allow_tf32: bool,
-) -> None:
-    """With the arguments of a ProductProblem, any of which may be complex."""
+def state_complex_product(draft: Draft, problem: ProductProblem) -> None:
+    """For a Problem that no back end takes, since some of its arrays are complex."""
+    a, b, out = problem.a, problem.b, problem.out
+    accumulator, epilogue = problem.accumulator, problem.epilogue
     if _elements(a) >= _elements(b):
         a, b = _with_parts_in_depth(draft, a, b)
     else:
@@ -40,9 +34,8 @@ def state_complex_product(
     *batch, m, n = out.shape
     sums = in_place or draft.temporary((*batch, left.shape[-2], right.shape[-1]), accumulator)
     unchanged = identity_graph([accumulator])
-    draft.problems.append(
-        ProductProblem(left, right, sums, accumulator, unchanged, (), None, allow_tf32)
-    )
+    real = replace(problem, a=left, b=right, out=sums, epilogue=unchanged, operands=())
+    draft.problems.append(real)
     if in_place:
         return
     blocks = [
@@ -50,7 +43,7 @@ def state_complex_product(
         for row in range(len(a.dtype.parts))
         for column in range(len(b.dtype.parts))
     ]
-    inputs = [*blocks, *in_parts(operands)]
+    inputs = [*blocks, *in_parts(problem.operands)]
     values = parameters([operand.dtype for operand in inputs])
     product, others = _combined(values[: len(blocks)]), values[len(blocks) :]
     draft.map(to_graph(call(epilogue, [*product, *others])), inputs, [out])

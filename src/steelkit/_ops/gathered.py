@@ -14,6 +14,7 @@ from steelkit._expr.symbolic import constant, to_graph
 from steelkit._ops import checks
 from steelkit._ops.draft import Draft
 from steelkit._ops.matrices import (
+    check_factors,
     conversion,
     copied,
     flattened,
@@ -52,9 +53,7 @@ def state_gathered(
     draft: Draft, arrays: Sequence[Any], _: Sequence[Operand], said_sorted: bool
 ) -> None:
     a, b, lhs_indices, rhs_indices = arrays
-    if a.rank == 0 or b.rank == 0:
-        raise ValueError(f"got shapes {a.shape} and {b.shape}, but each needs at least one axis")
-    _check_depths(a, b)
+    check_factors(a, b)
     left = _side(draft, "lhs_indices", a if a.rank > 1 else a.insert_axis(0), lhs_indices)
     right = _side(draft, "rhs_indices", b if b.rank > 1 else b.insert_axis(1), rhs_indices)
     batch = checks.broadcast_shape(
@@ -78,15 +77,6 @@ def state_gathered(
         _state_by_expert(draft, tokens, experts, out, said_sorted)
     else:
         _state_batched(draft, tokens, experts.matrices, out)
-
-
-def _check_depths(a: View, b: View) -> None:
-    columns, rows = a.shape[-1], b.shape[-2:][0]
-    if rows != columns:
-        raise ValueError(
-            f"cannot multiply shapes {a.shape} and {b.shape}: a has {columns} columns, "
-            f"so b needs {columns} rows, not {rows}"
-        )
 
 
 def _check_integers(what: str, view: View) -> None:
@@ -176,7 +166,7 @@ def state_segmented(draft: Draft, arrays: Sequence[View], _: Sequence[Operand]) 
     a, b, segments = arrays
     if a.rank != 2 or b.rank != 2:
         raise ValueError(f"got shapes {a.shape} and {b.shape}, but each must have two axes")
-    _check_depths(a, b)
+    check_factors(a, b)
     _check_integers("segments", segments)
     if segments.shape[-1:] != (2,):
         raise ValueError(

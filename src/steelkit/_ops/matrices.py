@@ -1,14 +1,25 @@
-"""Laying out batches of matrices so that a product has as few batch axes as it can."""
+"""The factors of a product: their shapes, and layouts with as few batch axes as can be."""
 
 from dataclasses import replace
 from typing import Any
 
-from steelkit._arrays.view import View, merge_axes, only_views
+from steelkit._arrays.view import View, merge_axes
 from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph
 from steelkit._expr.symbolic import parameters, to_graph
 from steelkit._ops.draft import Draft
-from steelkit._problems import ProductProblem
+from steelkit._problems import BlockMasks, ProductProblem
+
+
+def check_factors(a: View, b: View) -> None:
+    if a.rank == 0 or b.rank == 0:
+        raise ValueError(f"got shapes {a.shape} and {b.shape}, but each needs at least one axis")
+    columns, rows = a.shape[-1], b.shape[-2] if b.rank > 1 else b.shape[0]
+    if rows != columns:
+        raise ValueError(
+            f"cannot multiply shapes {a.shape} and {b.shape}: a has {columns} columns, "
+            f"so b needs {columns} rows, not {rows}"
+        )
 
 
 def conversion(source: DType, target: DType) -> Graph:
@@ -35,21 +46,39 @@ def flattened_or_copied(draft: Draft, view: View, count: int) -> View:
 
 
 def with_batches_merged(problem: ProductProblem) -> ProductProblem:
-    """From any number of batch axes. A batch that shares its `b` becomes one tall product."""
-    assert problem.masks is None
-    packing, rank = problem.packing, len(problem.batch_shape)
-    weights = [problem.b, packing.scales, packing.biases] if packing else [problem.b]
-    count = len(weights)
-    merged: list[Any] = merge_axes([*weights, problem.a, problem.out, *problem.operands], 0, rank)
-
-    weights, inner = merged[:count], merged[0].rank - 3
-    by_row = merge_axes(merged[count:], inner, inner + 2)
-    is_shared = all(view.strides[inner] == 0 for view in weights)
-    if is_shared and only_views(by_row)[0].rank < weights[0].rank:
-        weights = [x.with_axes([*x.axes()[:inner], *x.axes()[-2:]]) for x in weights]
-        merged = merge_axes([*weights, *by_row], 0, inner)
-
+    """From any number of batch axes, even none."""
+    masks, packing = problem.masks, problem.packing
+    by_row: list[Any] = [problem.a, problem.out, *problem.operands]
+    others: list[Any] = [problem.b]
+    if masks:
+        others += masks.out, masks.lhs, masks.rhs
     if packing:
-        packing = replace(packing, scales=merged[1], biases=merged[2])
-    a, out, *operands = merged[count:]
-    return replace(problem, a=a, b=merged[0], out=out, operands=tuple(operands), packing=packing)
+        others += packing.scales, packing.biases
+
+    by_row, others = _merged_together(by_row, others, len(problem.batch_shape))
+    if not masks:
+        by_row, others = _batch_folded_into_rows(by_row, others)
+
+    (a, out, *operands), (b, *extras) = by_row, others
+    if masks:
+        masks = BlockMasks(masks.block_size, *extras)
+    if packing:
+        packing = replace(packing, scales=extras[0], biases=extras[1])
+    return replace(
+        problem, a=a, b=b, out=out, operands=tuple(operands), masks=masks, packing=packing
+    )
+
+
+def _merged_together(first: list[Any], second: list[Any], rank: int) -> tuple[list[Any], list[Any]]:
+    merged = merge_axes([*first, *second], 0, rank)
+    return merged[: len(first)], merged[len(first) :]
+
+
+def _batch_folded_into_rows(by_row: list[Any], weights: list[View]) -> tuple[list[Any], list[View]]:
+    """Make one tall product of a batch that shares its `b`, where the strides allow."""
+    inner = weights[0].rank - 3
+    folded = merge_axes(by_row, inner, inner + 2)
+    if any(view.strides[inner] for view in weights) or folded[0].rank == weights[0].rank:
+        return by_row, weights
+    weights = [view.with_axes([*view.axes()[:inner], *view.axes()[-2:]]) for view in weights]
+    return _merged_together(folded, weights, inner)

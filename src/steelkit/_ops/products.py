@@ -3,14 +3,15 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from steelkit._arrays.view import Operand, Shape, View, merge_axes, only_views
+from steelkit._arrays.view import Operand, Shape, View, only_views
 from steelkit._dtypes import DType
-from steelkit._expr.trace import UNCHANGED, Trace, cast, trace
-from steelkit._expr.typing import Type, specialise, type_of
+from steelkit._expr.trace import Trace, cast, trace
 from steelkit._integers import ceil_div
 from steelkit._ops import checks
 from steelkit._ops.complex_products import state_complex_product
 from steelkit._ops.draft import Draft, has_complex, refuse_complex
+from steelkit._ops.epilogues import broadcast_operands, traced_epilogue, typed_epilogue
+from steelkit._ops.matrices import check_factors, with_batches_merged
 from steelkit._ops.program import call, optional
 from steelkit._problems import BlockMasks, ProductProblem
 
@@ -55,11 +56,7 @@ def block_masked_mm(
 def _options(
     name: str, epilogue: Callable[..., Any] | None, operands: Any, precision: str, dtype: Any
 ) -> tuple[Hashable, ...]:
-    operands, traced = checks.operand_tuple(name, operands), None
-    if epilogue is not None:
-        traced = checks.traced(name, "epilogue", epilogue, (None,) * (1 + len(operands)))
-    elif operands:
-        raise ValueError(f"{name}: got operands but no epilogue to take them")
+    traced = traced_epilogue(name, epilogue, operands)
     return traced, _allows_tf32(name, precision), checks.optional_dtype(name, dtype)
 
 
@@ -106,18 +103,10 @@ class _Shapes:
     """The shapes of a @ b, under NumPy's rules for batches and for 1-D operands."""
 
     def __init__(self, a: View, b: View) -> None:
-        if a.rank == 0 or b.rank == 0:
-            raise ValueError(
-                f"got shapes {a.shape} and {b.shape}, but each needs at least one axis"
-            )
+        check_factors(a, b)
         self.has_m, self.has_n = a.rank > 1, b.rank > 1
         self.m, self.k = a.shape[-2:] if self.has_m else (1, a.shape[0])
-        depth, self.n = b.shape[-2:] if self.has_n else (b.shape[0], 1)
-        if depth != self.k:
-            raise ValueError(
-                f"cannot multiply shapes {a.shape} and {b.shape}: a has {self.k} columns, "
-                f"so b needs {self.k} rows, not {depth}"
-            )
+        self.n = b.shape[-1] if self.has_n else 1
         self.batch = checks.broadcast_shape(
             f"in shapes {a.shape} and {b.shape}, the batches", [a.shape[:-2], b.shape[:-2]]
         )
@@ -149,41 +138,33 @@ def state_product(
     block_size: int = 64,
 ) -> None:
     a, b, *masks = arrays
-    epilogue = epilogue or trace(UNCHANGED, (None,))
     shapes = _Shapes(a, b)
     natural = checks.inexact_result(draft, (a, b))
-    if epilogue.structure is not None:
-        raise ValueError("the epilogue returned a tuple, but must return one value")
     masks = _block_masks(shapes, block_size, masks or [None] * 3)
-    operands = [
-        checks.broadcast(f"operands[{number}]", operand, shapes.result, "the shape of the result")
-        for number, operand in enumerate(operands)
-    ]
     out = draft.result(shapes.result, dtype or natural)
+    operands = broadcast_operands(operands, out)
     given = [a, b, out, *masks, *operands]
     if any(masks):
         refuse_complex(given)
-    graph = specialise(epilogue, [Type(natural.widened), *map(type_of, operands)], [out.dtype])
+    graph = typed_epilogue(epilogue, natural.widened, operands, out)
     if out.size == 0 or shapes.k == 0:
         draft.map(graph.given([0.0] * len(natural.parts)), operands, [out])
         return
 
-    a = shapes.as_matrices("mk", a.broadcast_to(shapes.as_given("mk")))
-    b = shapes.as_matrices("kn", b.broadcast_to(shapes.as_given("kn")))
-    by_row = [a, *(shapes.as_matrices("mn", item) for item in (out, *operands))]
-    merged: list[Any] = merge_axes([b, *masks, *by_row], 0, len(shapes.batch))
-    b, masks, by_row = merged[0], merged[1:4], merged[4:]
-    if not any(masks):
-        b, by_row = _fold_batch_into_rows(b, by_row)
-    a, out, *operands = by_row
-    if has_complex(given):
-        accumulator = natural.parts[0].widened
-        state_complex_product(draft, a, b, out, accumulator, graph, operands, allow_tf32)
-        return
-    block_masks = BlockMasks(block_size, *masks) if any(masks) else None
-    draft.problems.append(
-        ProductProblem(a, b, out, natural.widened, graph, tuple(operands), block_masks, allow_tf32)
+    problem = ProductProblem(
+        a=shapes.as_matrices("mk", a.broadcast_to(shapes.as_given("mk"))),
+        b=shapes.as_matrices("kn", b.broadcast_to(shapes.as_given("kn"))),
+        out=shapes.as_matrices("mn", out),
+        accumulator=natural.parts[0].widened,
+        epilogue=graph,
+        operands=tuple(shapes.as_matrices("mn", operand) for operand in operands),
+        masks=BlockMasks(block_size, *masks) if any(masks) else None,
+        allow_tf32=allow_tf32,
     )
+    if has_complex(given):
+        state_complex_product(draft, with_batches_merged(problem))
+    else:
+        draft.problems.append(with_batches_merged(problem))
 
 
 def _block_masks(
@@ -200,15 +181,3 @@ def _block_masks(
 
     roles = (("mask_out", "mn"), ("mask_lhs", "mk"), ("mask_rhs", "kn"))
     return [mask and blocks(*role, mask) for role, mask in zip(roles, masks, strict=True)]
-
-
-def _fold_batch_into_rows(b: View, by_row: list[Any]) -> tuple[View, list[Any]]:
-    """Make one tall product of a batch that shares its `b`, where the strides allow."""
-    inner_batch = b.rank - 3
-    folded = merge_axes(by_row, inner_batch, inner_batch + 2)
-    if b.strides[inner_batch] != 0 or only_views(folded)[0].rank == b.rank:
-        return b, by_row
-    b_axes = b.axes()
-    del b_axes[inner_batch]
-    b, *by_row = merge_axes([b.with_axes(b_axes), *folded], 0, inner_batch)
-    return b, by_row

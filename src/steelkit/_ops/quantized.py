@@ -8,11 +8,11 @@ from steelkit._arrays.view import Operand, Shape, View
 from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph
 from steelkit._expr.symbolic import apply, constant, parameters, to_graph, where
-from steelkit._expr.trace import UNCHANGED, Trace, trace
-from steelkit._expr.typing import Type, specialise, type_of
+from steelkit._expr.trace import Trace
 from steelkit._ops import checks
 from steelkit._ops.codes import WORD_BITS, in_groups, pack, unpacked
 from steelkit._ops.draft import Draft, refuse_complex
+from steelkit._ops.epilogues import broadcast_operands, traced_epilogue, typed_epilogue
 from steelkit._ops.matrices import conversion, copied, with_batches_merged
 from steelkit._ops.program import call
 from steelkit._problems import Fold, Packing, ProductProblem, ReduceProblem
@@ -46,12 +46,7 @@ def quantized_matmul(
 ) -> Any:
     name, (w, scales, biases) = "quantized_matmul", weights
     group_size, bits = _format(name, group_size, bits, mode)
-    operands, traced = checks.operand_tuple(name, operands), None
-    if epilogue is not None:
-        traced = checks.traced(name, "epilogue", epilogue, (None,) * (1 + len(operands)))
-    elif operands:
-        raise ValueError(f"{name}: got operands but no epilogue to take them")
-    options = (group_size, bits, bool(transpose), traced)
+    options = (group_size, bits, bool(transpose), traced_epilogue(name, epilogue, operands))
     return call(name, state_packed_product, (x, w, scales, _given(name, biases)), operands, options)
 
 
@@ -214,15 +209,9 @@ def state_packed_product(
     )
     natural = checks.float_result(draft, (x, *weights[1:]))
     refuse_complex(operands)
-    epilogue = epilogue or trace(UNCHANGED, (None,))
-    if epilogue.structure is not None:
-        raise ValueError("the epilogue returned a tuple, but must return one value")
     out = draft.result((*batch, *x.shape[-2:-1], columns), natural)
-    operands = [
-        checks.broadcast(f"operands[{number}]", operand, out.shape, "the shape of the result")
-        for number, operand in enumerate(operands)
-    ]
-    graph = specialise(epilogue, [Type(natural.widened), *map(type_of, operands)], [natural])
+    operands = broadcast_operands(operands, out)
+    graph = typed_epilogue(epilogue, natural.widened, operands, out)
     if out.size == 0 or depth == 0:
         draft.map(graph.given([0.0]), operands, [out])
         return

@@ -74,6 +74,11 @@ def test_vectors_batches_and_empty_axes(backend, rng, a, b):
     check_matmul(backend, normal(rng, *a), normal(rng, *b))
 
 
+def test_gather_mm_without_indices_is_matmul(backend, rng):
+    a, b = normal(rng, 3, 37, 35), normal(rng, 35, 19)
+    assert_equal(backend.run(sk.gather_mm, a, b), backend.run(sk.matmul, a, b))
+
+
 def test_a_factor_may_be_broadcast(backend, rng):
     a, b = np.broadcast_to(normal(rng, 35), (37, 35)), np.broadcast_to(normal(rng, 35, 1), (35, 19))
     check_matmul(backend, a, b)

@@ -7,7 +7,7 @@ from backends import swept
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
-from numerics import assert_close, dot_error, sample, wide
+from numerics import assert_close, assert_equal, dot_error, sample, wide
 from other_backends import OTHER_BACKENDS
 from picked import check_gathered, check_segmented, gathered_product, in_segments, picked
 
@@ -164,6 +164,12 @@ def test_a_nan_reaches_only_the_products_that_read_it(backend, rng, in_order):
 )
 def test_empty_gathers(backend, rng, a_shape, b_shape, count):
     check_gathered(backend, sample(rng, a_shape), sample(rng, b_shape), None, np.ones(count, int))
+
+
+@pytest.mark.every_library
+def test_an_empty_list_picks_nothing(backend, rng):
+    a, b = sample(rng, (2, 3, 4)), sample(rng, (2, 4, 5))
+    assert_equal(backend.run(sk.gather_mm, a, b, [], []), np.ones((0, 3, 5)), np.float32)
 
 
 def check_refused_or_nan(backend, what, wrong, function, *arguments, **keywords):

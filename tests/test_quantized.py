@@ -101,6 +101,17 @@ def test_another_dtype_is_a_conversion_afterwards(backend, rng):
     assert_same_bits(got, dequantized(*parts).astype(np.float32))
 
 
+@pytest.mark.parametrize(
+    ("of_scales", "of_biases"), [(np.float16, np.float32), swept(np.float32, bfloat16)]
+)
+def test_scales_and_biases_of_two_dtypes_round_as_in_mlx(backend, rng, of_scales, of_biases):
+    mx, theirs = pytest.importorskip("mlx.core"), OTHER_BACKENDS["mlx"]
+    words, scales, biases = sample_weights(rng, (5, 128))
+    parts = words, scales.astype(of_scales), biases.astype(of_biases)
+    want = theirs.numpy(mx.dequantize(*map(theirs.array, parts)))
+    assert_same_bits(backend.run(sk.dequantize, *parts), want)
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_a_weight_that_is_not_finite_spoils_its_group_alone(backend, rng, value):
     w = sample(rng, (3, 128))

@@ -104,7 +104,7 @@ def test_batches_of_quantized_weights():
         ((ones(2, 3, 4), ones(2, 4, 6), None, [0, 1, 1]), ["(2,)", "(3,)", "broadcast"]),
         ((ones(1, 3, 4), ones(0, 4, 6), None, [0]), ["rhs_indices", "(0, 4, 6)", "no matrix"]),
         ((ones(3, 4, dtype=int), ones(4, 6, dtype=int)), ["int64", "needs floats"]),
-        ((ones(3, 4), ones(4, 6, dtype=np.complex64)), ["complex64"]),
+        ((ones(3, 4), ones(4, 6, dtype=np.complex64), [0]), ["complex64"]),
     ],
 )
 def test_gathers(arguments, phrases):

@@ -21,6 +21,7 @@ from steelkit._ops.matrices import (
     flattened_or_copied,
     with_batches_merged,
 )
+from steelkit._ops.products import state_product
 from steelkit._ops.program import call, optional
 from steelkit._problems import GroupProblem, ProductProblem, Segments, TakeProblem
 
@@ -53,6 +54,9 @@ def state_gathered(
     draft: Draft, arrays: Sequence[Any], _: Sequence[Operand], said_sorted: bool
 ) -> None:
     a, b, lhs_indices, rhs_indices = arrays
+    if not (lhs_indices or rhs_indices):  # as in MLX, this is matmul, and so may be complex
+        state_product(draft, (a, b), (), epilogue=None, allow_tf32=False, dtype=None)
+        return
     check_factors(a, b)
     left = _side(draft, "lhs_indices", a if a.rank > 1 else a.insert_axis(0), lhs_indices)
     right = _side(draft, "rhs_indices", b if b.rank > 1 else b.insert_axis(1), rhs_indices)
@@ -80,7 +84,7 @@ def state_gathered(
 
 
 def _check_integers(what: str, view: View) -> None:
-    if not view.dtype.is_integer:
+    if view.size and not view.dtype.is_integer:  # NumPy reads an empty list as float64
         raise ValueError(f"{what} is {view.dtype}, but must hold integers")
 
 
@@ -96,10 +100,10 @@ def _side(draft: Draft, what: str, matrices: View, indices: View | None) -> _Sid
 
 
 def _state_batched(draft: Draft, tokens: _Side, experts: View, out: View) -> None:
-    rows = tokens.matrices
-    if indices := tokens.indices:
-        taken = _taken(draft, tokens.what, rows, flattened_or_copied(draft, indices, indices.rank))
-        rows = View.contiguous(taken.slot, taken.dtype, (*indices.shape, *rows.shape[-2:]))
+    indices, matrices = tokens.indices, tokens.matrices
+    assert indices is not None
+    taken = _taken(draft, tokens.what, matrices, flattened_or_copied(draft, indices, indices.rank))
+    rows = View.contiguous(taken.slot, taken.dtype, (*indices.shape, *matrices.shape[-2:]))
     a, b = (x.broadcast_to((*out.shape[:-2], *x.shape[-2:])) for x in (rows, experts))
     draft.problems.append(with_batches_merged(_product(a, b, out)))
 

@@ -175,13 +175,13 @@ def state_dequantize(
     out = draft.result(shape, dtype or natural)
     codes = in_groups(unpacked(draft, w, bits), group_size)
 
-    # MLX rounds the product and then the sum, in the dtype of the scales whatever `dtype` is.
-    code, scale, bias = (
-        x.to(natural.widened) for x in parameters([codes.dtype, scales.dtype, biases.dtype])
-    )
-    product = (code * scale).to(natural).widened()
+    # MLX rounds the product to the dtype of the scales, and then the sum, whatever `dtype` is.
+    code, scale, bias = parameters([codes.dtype, scales.dtype, biases.dtype])
+    scale = scale.widened()
+    product = (code.to(scale.dtype) * scale).to(scales.dtype).widened()
     unfused = where(product.equals(product), product, scale - scale)  # or a GPU would use an FMA
-    weight = (unfused + bias).to(natural).widened().to(out.dtype)
+    total = unfused.to(natural.widened) + bias.to(natural.widened)
+    weight = total.to(natural).widened().to(out.dtype)
     inputs = [codes, scales.insert_axis(-1), biases.insert_axis(-1)]
     draft.map(to_graph([weight]), inputs, [in_groups(out, group_size)])
 

@@ -198,6 +198,10 @@ class CuPyBackend(_OtherBackend):
         assert isinstance(array, self.module.ndarray)
         return array.get()
 
+    def total_dtype(self, name, dtype):
+        """CuPy cannot compile its own scans of bfloat16."""
+        return np.dtype(dtype) if dtype == bfloat16 else super().total_dtype(name, dtype)
+
     def upload(self, buffer):
         return self.module.array(buffer)
 

@@ -183,6 +183,7 @@ def _sweep(
             statistics = statistics_of(work.q, own, accumulator_layout(TILE.keys), 0)
         if CREW.holds_rows:
             rows = [block.load(factor_layout(TILE.keys)) for block in _rows(work, own)]
+            hopper.fence_async_shared()  # or the next rows may overtake these loads
             release(work.q, own)
 
         for done in range(tile.steps):

@@ -124,6 +124,7 @@ def word_of(ring, step, NUMBER: gl.constexpr):
 
 @gluon.jit
 def release(ring, step, wanted=True, PROGRAMS: gl.constexpr = 1):
+    """It does not wait for loads from TMA's blocks: use their values first, or fence them."""
     arrive(ring.free, slot_of(ring, step), wanted, PROGRAMS)
 
 

@@ -20,7 +20,10 @@ from steelkit._integers import ceil_div
 from steelkit._problems import Packing, ProductProblem
 
 _LEAST_TOKENS = 8
-_FEW_TOKENS = 32
+_FEW_TOKENS = 64  # up to which two programs fit on a processor, and hide each other's waits
+_DEPTHS = {64: 128, 256: 128}  # by tokens, where registers or shared memory allow no more
+_DEEPEST = 256
+_FEW_BYTES_AHEAD = 48 << 10  # of weights: a longer ring takes the L1 cache that holds the scales
 _MAX_STAGES = 8
 _REGISTER_FILE = 1 << 16
 _GROUP_THREADS = 128
@@ -63,9 +66,8 @@ def choose_tiling(
     # An operand that varies with the token takes registers, as the sums do.
     by_token = any(view.strides[-2] for view in only_views(problem.operands))
     tokens = clamp(power_of_two_above(m), _LEAST_TOKENS, LONGEST_SIDE // (1 + 3 * by_token))
-    is_few = tokens <= _FEW_TOKENS
-    depth = min(256 if is_few else 128, 4 * packing.group_size)
-    residents = 2 if is_few else 1
+    depth = min(_DEPTHS.get(tokens, _DEEPEST), 4 * packing.group_size)
+    residents = 2 if tokens * (1 + by_token) <= _FEW_TOKENS else 1
     tiles = math.prod(problem.batch_shape) * ceil_div(m, tokens) * ceil_div(n, 128)
     most_splits = ceil_div(k, depth) // _LEAST_STEPS_PER_SPLIT
     splits = clamp(hardware.processors * residents // tiles, 1, most_splits)
@@ -76,9 +78,11 @@ def choose_tiling(
 
 
 def with_stages(tiling: PackedTiling, packing: Packing, hardware: Hardware) -> PackedTiling:
-    stage_bytes = tiling.depth * (tiling.lines * packing.bits // 8 + 2 * tiling.tokens)
+    weight_bytes = tiling.depth * tiling.lines * packing.bits // 8
+    stage_bytes = weight_bytes + 2 * tiling.depth * tiling.tokens
     room = (hardware.shared_bytes + _RESERVED_BYTES) // tiling.residents - _RESERVED_BYTES
-    return replace(tiling, stages=min((room - BARRIER_BYTES) // stage_bytes, _MAX_STAGES))
+    wanted = ceil_div(_FEW_BYTES_AHEAD, weight_bytes) if tiling.residents > 1 else _MAX_STAGES
+    return replace(tiling, stages=min((room - BARRIER_BYTES) // stage_bytes, wanted, _MAX_STAGES))
 
 
 def plan_hopper_packed(

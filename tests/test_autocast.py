@@ -50,6 +50,13 @@ def test_products_and_attention_have_the_dtype_of_pytorch(x, name):
     assert torch.equal(ours(x), before)
 
 
+def test_a_real_factor_is_not_rounded_beside_a_complex_one(x):
+    z = x * 1j
+    with region(x):
+        got = sk.matmul(z, x)
+    assert torch.equal(got, sk.matmul(z, x))
+
+
 def test_the_dtype_is_that_of_the_region(x):
     for dtype in (HALF, torch.float16):
         with region(x, dtype):

@@ -200,6 +200,12 @@ def test_an_index_out_of_range(backend, rng, index):
     check_gathered(backend, a, b, right, right)
 
 
+def test_an_error_says_in_which_order_it_counts_positions(rng):
+    a, b = sample(rng, (3, 1, 45)), sample(rng, (3, 45, 83))
+    with pytest.raises(ValueError, match=r"lhs_indices, once sorted by .* has 3 at position 1"):
+        sk.gather_mm(a, b, [3, 0], [2, 1])
+
+
 def test_a_broken_promise_of_order(backend, rng):
     a, b, indices = sample(rng, (4, 1, 45)), sample(rng, (5, 45, 83)), np.array([0, 3, 2, 4])
     arguments = sk.gather_mm, a, b, None, indices

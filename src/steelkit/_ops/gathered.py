@@ -152,7 +152,8 @@ def _rows_in_order(draft: Draft, tokens: _Side, batch: Shape, order: View | None
         assert order is not None
         as_matrices = tokens.indices.broadcast_to(batch).insert_axis(-1).insert_axis(-1)
         indices = flattened_or_copied(draft, _taken(draft, tokens.what, as_matrices, order), 3)
-        matrices = _taken(draft, tokens.what, matrices, indices)
+        what = f"{tokens.what}, once sorted by the other indices,"  # as an error counts positions
+        matrices = _taken(draft, what, matrices, indices)
     else:
         matrices = matrices.broadcast_to((*batch, *matrices.shape[-2:]))
         matrices = _taken(draft, tokens.what, matrices, order) if order else matrices

@@ -15,6 +15,8 @@ IN_FLOAT32 = {
     "cuda": ("sum", "prod", "cumsum", "cumprod", "softmax", "logsumexp"),
 }
 _HALVES = (torch.float16, torch.bfloat16)
+# Beside one of these, rounding the other matrix would lose precision and gain no speed.
+_NEVER_LOWERED = (torch.float64, torch.complex64)
 
 is_enabled = torch._C._is_any_autocast_enabled
 
@@ -54,7 +56,7 @@ def recast(call: Call) -> Call:
 def _lowered(call: Call, count: int, device: str) -> Call:
     """With its first arrays, the matrices, cast. Masks and operands are read as they are."""
     matrices, dtype = call.arrays[:count], torch.get_autocast_dtype(device)
-    if not all(isinstance(x, Tensor) and x.dtype != torch.float64 for x in matrices):
+    if not all(isinstance(x, Tensor) and x.dtype not in _NEVER_LOWERED for x in matrices):
         return call
     lowered = [x.to(dtype) if x.is_floating_point() else x for x in matrices]
     return Call(

@@ -78,6 +78,23 @@ def test_inner_loops_are_full_of_fmas_and_spill_no_vector(name, processor):
 
 
 @pytest.mark.parametrize("processor", TARGETS)
+@pytest.mark.parametrize(("rows", "bits"), [(1, 4), (2, 8), (3, 4)])
+@pytest.mark.sweep(processor=["apple"])
+def test_packed_weights_are_multiplied_in_registers(rows, bits, processor):
+    target, scales = TARGETS[processor], X[:, :10]
+    words = X.view(np.uint32)[:, : 20 * bits]
+
+    def call():
+        return sk.quantized_matmul(X[:rows], words, scales, scales, bits=bits)
+
+    [[launch]] = (plan.launches for plan in plans_of(call, target))
+    loops = innermost_loops(assembly(launch.emit(target), target))
+    busiest = max(loops, key=lambda loop: len(VECTOR_FMA.findall(loop)))
+    assert 5 * len(VECTOR_FMA.findall(busiest)) > busiest.count("\n")
+    assert not VECTOR_SPILL.search(busiest), busiest
+
+
+@pytest.mark.parametrize("processor", TARGETS)
 def test_the_five_products_of_attentions_backward_pass_spill_no_vector(processor):
     target, heads = TARGETS[processor], trained(1, 10, 600, 80)
     [launch] = plan_of_attention_gradients(target, heads, heads, heads).launches

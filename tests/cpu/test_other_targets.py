@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from backends import BACKENDS
 from numerics import assert_equal, assert_same_bits, sample
+from packed import check_product, sample_weights
 from plans import plans_of
 from references import check_attention, check_masked, check_matmul, check_reduction, check_scan
 
@@ -31,6 +32,7 @@ def test_each_kernel_on_narrower_vectors(monkeypatch, rng, name):
     for rows in (1, 67):
         check_matmul(NUMPY, a[:rows], b)
         check_masked(NUMPY, a[:rows], b.T.copy().T, 32, mask_rhs=sample(rng, (10, 5), np.bool))
+        check_product(NUMPY, a[:rows, :256], sample_weights(rng, (37, 256), bits=3), bits=3)
     for queries in (1, 45):
         q, k = sample(rng, (1, 2, queries, 21)), sample(rng, (1, 1, 301, 21))
         check_attention(NUMPY, q, k, k, mask="causal")
@@ -57,6 +59,7 @@ def calls_on(x):
     """`x` is a matrix whose sides are multiples of 512."""
     q, tall, keys = x.reshape(-1, 8, 512, 32)[:1], x.reshape(-1, 32), x.reshape(1, 1, -1, 32)
     mask = np.ones((len(x) // 64, 1), bool)
+    words, scales = x.view(np.uint32)[:, : x.shape[1] // 8], x[:, : x.shape[1] // 64]
     return {
         "gemm": lambda: sk.matmul(x, x.T),
         "masked gemm": lambda: sk.block_masked_mm(x, x.T, mask_lhs=mask),
@@ -64,6 +67,7 @@ def calls_on(x):
         "deep gemm": lambda: sk.matmul(tall.T, tall),
         "gemv": lambda: sk.matmul(x, x[0]),
         "transposed gemv": lambda: sk.matmul(x[:, 0], x),
+        "packed gemv": lambda: sk.quantized_matmul(x[0], words, scales, scales),
         "attention": lambda: sk.scaled_dot_product_attention(q, q, q, mask="causal"),
         "decoding": lambda: sk.scaled_dot_product_attention(q[:, :4, :1], keys, keys),
         "sum": lambda: sk.sum(x),

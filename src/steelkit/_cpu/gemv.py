@@ -6,14 +6,15 @@ widened or unpacked in registers. Vectors run along its contiguous axis, or that
 `gemv_dot`, N in `gemv_axpy`.
 
 Dead blocks are never read, and the bits do not depend on how the columns are shared out. Bound by
-memory bandwidth: time follows the live part of `b`.
+memory bandwidth, so that time follows the live part of `b`; if that is packed, by arithmetic.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from steelkit._cpu import tiles
+from steelkit._cpu import factoring, tiles
+from steelkit._cpu.factoring import FactoredDots
 from steelkit._cpu.plan import MIN_TASK_WORK, Plan
 from steelkit._cpu.products import BLOCK_UNIT, Flags, LiveRanges, Product, Setting, grain, splitting
 from steelkit._cpu.simd import (
@@ -31,17 +32,21 @@ from steelkit._cpu.simd import (
     where,
 )
 from steelkit._cpu.simd.function import current
-from steelkit._cpu.streams import Streams, streams_of
+from steelkit._cpu.simd.memory import load_only_after
+from steelkit._cpu.simd.target import Target
+from steelkit._cpu.streams import MAX_STEP_VECTORS, Span, Step, Streams, streams_of
+from steelkit._cpu.weights import Encoding
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div, round_up
-from steelkit._problems import ProductProblem
+from steelkit._problems import Packing, ProductProblem
 
 MAX_ROWS = 8
 _MAX_STREAMS = 4
-_MAX_STEP_VECTORS = 8
 _CACHED_BYTES = 16384  # of `a`, which stay in L1 beside the streams
+_PACKED_CACHED_BYTES = 65536  # L2 can keep up with unpacking, and long chunks start less often
 _MIN_DOT_DEPTH = 8  # below this, gathering across columns beats adding across lanes
 _DOT_COLUMNS = 128  # the most in an item, without masks
+_PACKED_DOT_COLUMNS = 384  # more, since `a` takes longer to prepare and `b` less long to read
 _DOT_COLUMN_UNIT = 16
 _MIN_DOT_SPLIT = 1 << 14
 _AXPY_MAX_COLUMNS = 4096
@@ -68,7 +73,7 @@ def add_to(plan: Plan, problem: ProductProblem) -> None:
     else:
         by_dots = n == 1 or (k >= _MIN_DOT_DEPTH and k_stride <= n_stride)
     if by_dots:
-        columns = problem.masks.block_size if problem.masks else _DOT_COLUMNS
+        columns = problem.masks.block_size if problem.masks else _dot_columns(problem.packing)
         min_depth = _MIN_DOT_SPLIT
     else:
         # Long rows stream best, so K is split before N is.
@@ -88,21 +93,30 @@ def add_to(plan: Plan, problem: ProductProblem) -> None:
         arguments = grid, (m, columns), splits.arguments
         constants = {"setting": splits.setting, "rows_at_once": rows_at_once}
         if by_dots:
-            # Each stream has its sums, and a pair of registers to be widened in.
-            fitting = registers * 3 // 4 // (rows_at_once + 2)
-            if problem.packing:  # and one more for its scale, but it loads nothing ahead
-                fitting = (registers - 2) // (rows_at_once + 3)
-            streams = min(_MAX_STREAMS, fitting, n)
-            chunk_depth = _chunk_elements(splits.setting, streams) // m // BLOCK_UNIT * BLOCK_UNIT
+            streams = min(_MAX_STREAMS, _fitting_streams(plan.target, problem, rows_at_once), n)
+            chunk_depth = _chunk_elements(splits.setting) // m // BLOCK_UNIT * BLOCK_UNIT
             launch = gemv_dot(*work, *arguments, chunk_depth, streams=streams, **constants)
         else:
             launch = gemv_axpy(*work, *arguments, **constants)
         plan.launches.append(launch)
 
 
-def _chunk_elements(setting: Setting, streams: int) -> int:
-    """Of `a`. L2 can keep up with unpacking, and long chunks start less often."""
-    return _CACHED_BYTES // setting.dtype.itemsize * (streams if setting.encoding else 1)
+def _fitting_streams(target: Target, problem: ProductProblem, rows: int) -> int:
+    """Each stream has registers for its sums, and more as the comments say."""
+    registers, packing = target.vector_registers, problem.packing
+    if packing is None:
+        return registers * 3 // 4 // (rows + 2)  # a pair to be widened in
+    if factoring.pays(target, packing.bits, problem.accumulator, rows):
+        return (registers - 3) // (2 * rows + 1)  # a step's sums, and its codes
+    return (registers - 2) // (rows + 3)  # its scale, its bias and its weights
+
+
+def _dot_columns(packing: Packing | Encoding | None) -> int:
+    return _PACKED_DOT_COLUMNS if packing else _DOT_COLUMNS
+
+
+def _chunk_elements(setting: Setting) -> int:
+    return (_PACKED_CACHED_BYTES if setting.encoding else _CACHED_BYTES) // setting.dtype.itemsize
 
 
 def _fill_with_zeros(matrix: Tensor, rows: Index, columns: Value, width: int) -> None:
@@ -138,9 +152,10 @@ def gemv_dot(
 def _multiply_by_dots(
     product: Product, chunk_depth: Value, setting: Setting, rows_at_once: int, streams: int
 ) -> None:
-    dtype, width, block_size, *_ = setting
-    b, max_depth = streams_of(product.b.T, dtype, width), _chunk_elements(setting, streams)
-    max_rows, max_columns = round_up(MAX_ROWS, rows_at_once), (block_size or _DOT_COLUMNS) + width
+    dtype, width, block_size, _, encoding, _ = setting
+    b, max_depth = streams_of(product.b.T, dtype, width), _chunk_elements(setting)
+    max_rows = round_up(MAX_ROWS, rows_at_once)
+    max_columns = (block_size or _dot_columns(encoding)) + width
     packed_a = scratch(dtype, max_rows, tiles.padded(max_depth, dtype))
     # The lanes of each dot product are added last.
     dots = scratch(dtype, max_rows, tiles.padded(max_columns * width, dtype))
@@ -157,7 +172,7 @@ def _multiply_by_dots(
     def flags(k: Index) -> Flags:
         return product.a_flags(0, k) + product.b_flags(k, 0)
 
-    def pack_a(chunk: Value, live: LiveRanges) -> None:
+    def pack_a(chunk: Index, live: LiveRanges) -> None:
         for row, source in _rows_of_a(product, rows_at_once):
             for start, stop in live:
                 for k, lanes in vectors(start, stop, 2 * width):
@@ -165,38 +180,70 @@ def _multiply_by_dots(
                     for half, vector in enumerate(b.pairs.split(*tiles.zeroed([values], lanes))):
                         packed_a[row, k - chunk + half * width].store(vector)
 
-    def multiply(a: Tensor, lines: Sequence[Streams], live: LiveRanges) -> tiles.Tile:
-        tile = tiles.zero_tile(rows_at_once, streams, dtype, width)
+    def steps(lines: Sequence[Streams], live: LiveRanges, max_vectors: int) -> Iterator[Step]:
         ahead = [line.ahead(next_line, 1 - next_line) for line in lines]
         for start, stop in live:
-            for step in b.steps(start, stop, _MAX_STEP_VECTORS):
+            for step in b.steps(start, stop, max_vectors):
                 for line in ahead:
                     line.prefetch(0, step)
-                by_line = (line.load(0, step) for line in lines)
-                for number, right in enumerate(zip(*by_line, strict=True)):
-                    k = step.position + number * width
-                    left = (a[i, k].load(Lanes(width)) for i in range(rows_at_once))
-                    tiles.add_outer_product(tile, left, right)
-        return tile
+                yield step
+
+    def add_step(tile: tiles.Tile, a: Tensor, lines: Sequence[Streams], step: Step) -> None:
+        by_line = (line.load(0, step) for line in lines)
+        for number, right in enumerate(zip(*by_line, strict=True)):
+            k = step.position + number * width
+            left = (a[i, k].load(Lanes(width)) for i in range(rows_at_once))
+            tiles.add_outer_product(tile, left, right)
+            if encoding:
+                load_only_after([cell.value for row in tile for cell in row])
+
+    def tiles_of(span: Span) -> Iterator[tuple[tiles.Tile, Value, Sequence[Streams]]]:
+        """Each tile, with its first row and its lines. Once filled, it is added to the dots."""
+        for offset in loop(0, run):
+            lines = [origin.from_row(offset) for origin in origins]
+            opened = b.opened(lines, 1, span, (1, max_depth))
+            columns = [
+                where(first + offset < stream * run, product.columns, first + offset)
+                for stream, first in enumerate(firsts)
+            ]
+            for top in loop(0, product.rows, rows_at_once):
+                tile = tiles.zero_tile(rows_at_once, streams, dtype, width)
+                yield tile, top, opened
+                for i, cells in enumerate(tile):
+                    for column, cell in zip(columns, cells, strict=True):
+                        place = dots[top + i, column * width]
+                        place.store(place.load(Lanes(width)) + cell.value)
+
+    def add_chunk(span: Span, live: LiveRanges) -> None:
+        pack_a(span[0], live)
+        for tile, top, lines in tiles_of(span):
+            for step in steps(lines, live, MAX_STEP_VECTORS):
+                add_step(tile, packed_a[top:, -span[0] :], lines, step)
+
+    def add_factored_chunk(span: Span, live: LiveRanges, factored: FactoredDots) -> None:
+        is_safe = factoring.is_safe(product.a, product.rows, span, dtype, width)
+        with when(is_safe):
+            for row, source in _rows_of_a(product, rows_at_once):
+                factored.pack(row, source)
+        with when(~is_safe):
+            pack_a(span[0], live)
+        for tile, top, lines in tiles_of(span):
+            with when(is_safe):
+                for step in steps(lines, live, MAX_STEP_VECTORS):
+                    factored.add_step(tile, lines, step)
+            with when(~is_safe):  # rare, so its steps are short and quick to compile
+                for step in steps(lines, live, 2):
+                    add_step(tile, packed_a[top:, -span[0] :], lines, step)
 
     with when(product.out_flags(0, 0).is_live):
         for chunk in loop(0, product.depth, chunk_depth):
-            stop = smaller(chunk + chunk_depth, product.depth)
-            live = LiveRanges((chunk, stop), max_depth, block_size, flags, product.only_selects)
-            pack_a(chunk, live)
-            for step in loop(0, run):
-                lines = [origin.from_row(step) for origin in origins]
-                opened = b.opened(lines, 1, (chunk, stop), (1, max_depth))
-                columns = [
-                    where(first + step < stream * run, product.columns, first + step)
-                    for stream, first in enumerate(firsts)
-                ]
-                for top in loop(0, product.rows, rows_at_once):
-                    tile = multiply(packed_a[top:, -chunk:], opened, live)
-                    for i, cells in enumerate(tile):
-                        for column, cell in zip(columns, cells, strict=True):
-                            place = dots[top + i, column * width]
-                            place.store(place.load(Lanes(width)) + cell.value)
+            span = chunk, smaller(chunk + chunk_depth, product.depth)
+            live = LiveRanges(span, max_depth, block_size, flags, product.only_selects)
+            if encoding and factoring.pays(current().target, encoding.bits, dtype, rows_at_once):
+                factored = FactoredDots(encoding, dtype, width, span, max_depth)
+                add_factored_chunk(span, live, factored)
+            else:
+                add_chunk(span, live)
 
     sums = scratch(dtype, max_columns)
     for row in loop(0, product.rows):

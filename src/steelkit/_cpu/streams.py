@@ -8,14 +8,15 @@ from typing import NamedTuple, TypeAlias
 
 from steelkit._cpu import tiles, weights
 from steelkit._cpu.pairs import Pairs
-from steelkit._cpu.simd import Index, Lanes, Tensor, Value, loop, scratch, vectors
+from steelkit._cpu.simd import Index, Lanes, Tensor, Value, loop, scratch, smaller, vectors, when
 from steelkit._cpu.simd.target import PREFETCH_BYTES
 from steelkit._cpu.weights import RUN, Weights
 from steelkit._dtypes import DType
 
 Span: TypeAlias = tuple[Index, Index]
 
-_WORDS_AHEAD = 96  # less than for dense rows, since a word lasts several times as long
+MAX_STEP_VECTORS = 8
+_WORDS_AHEAD = 128  # less than for dense rows, since a word lasts several times as long
 
 
 class Step(NamedTuple):
@@ -25,6 +26,11 @@ class Step(NamedTuple):
     group: Index = 0
     word: Index = 0
     skipped: int = 0
+    number: Index = 0  # of the steps before it in the row
+
+    @property
+    def codes(self) -> range:
+        return range(self.skipped, self.skipped + self.lanes.width)
 
 
 class DenseStreams:
@@ -89,7 +95,7 @@ class PackedStreams:
         # With one origin for all, an inner loop needs one register to find them.
         widened = scratch(dtype, len(parts), 2, room[0], row_length)[:, :, :, -start:].settled()
         for row in loop(0, rows):
-            for group, lanes in vectors(start, stop, width):
+            for group, lanes in _overlapping_vectors(start, stop, width):
                 for number, matrix in enumerate(matrices):
                     for kind, source in enumerate((matrix.scales, matrix.biases)):
                         source[row + room[0], group].prefetch()
@@ -108,13 +114,21 @@ class PackedStreams:
         for number in loop(*(encoding.group_of(x) << runs_shift for x in (start, stop))):
             group, word = number >> runs_shift, number * (unrolled // RUN * encoding.bits)
             for skipped in range(0, unrolled, size):
-                yield Step(number * unrolled + skipped, Lanes(size), group, word, skipped)
+                position, before = number * unrolled + skipped, number * (unrolled // size)
+                yield Step(position, Lanes(size), group, word, skipped, before + skipped // size)
 
     def load(self, row: Index, step: Step) -> Iterable[Value]:
-        matrix, codes = self._matrix, range(step.skipped, step.skipped + step.lanes.width)
-        scale, bias = matrix.scales[row, step.group].load(), matrix.biases[row, step.group].load()
-        words, bits = matrix.words[row, step.word :], matrix.encoding.bits
-        return weights.unpack_along(words, codes, bits, scale, bias, self._width)
+        words, bits = self._matrix.words[row, step.word :], self._matrix.encoding.bits
+        return weights.unpack_along(words, step.codes, bits, *self.factors(row, step), self._width)
+
+    def factors(self, row: Index, step: Step) -> tuple[Value, Value]:
+        matrix = self._matrix
+        return matrix.scales[row, step.group].load(), matrix.biases[row, step.group].load()
+
+    def fields(self, step: Step, first: int, codes_in_lane: int) -> Value:
+        """The first row's codes, from some way into a step."""
+        words, bits = self._matrix.words[0, step.word :], self._matrix.encoding.bits
+        return weights.load_fields(words, step.codes[first:], bits, codes_in_lane, self._width)
 
     def prefetch(self, row: Index, step: Step, level: int = 1) -> None:
         if step.skipped == 0:
@@ -124,6 +138,15 @@ class PackedStreams:
     def _with(self, words: Tensor, scales: Tensor, biases: Tensor) -> "PackedStreams":
         matrix = Weights(words, scales, biases, self._matrix.encoding)
         return PackedStreams(matrix, self._dtype, self._width)
+
+
+def _overlapping_vectors(start: Index, stop: Index, width: int) -> Iterator[tuple[Index, Lanes]]:
+    """Like `vectors`, but only a short range is ragged: few CPUs can mask a load of halves."""
+    with when(stop - start >= width):
+        for position in loop(start, stop, width):
+            yield smaller(position, stop - width), Lanes(width)
+    with when(stop - start < width):
+        yield start, Lanes(width, stop - start)
 
 
 Streams: TypeAlias = DenseStreams | PackedStreams

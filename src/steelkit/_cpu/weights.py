@@ -1,7 +1,6 @@
 """Quantized weights, `scale * code + bias`, and the two ways of unpacking them in registers.
 
-Both give the weights themselves, each from one fused multiply-add. Applying a scale or a bias to a
-group's sum instead would cancel, and make NaN of an infinite activation, to save a fifth at most.
+Both give the weights themselves, each from one fused multiply-add.
 
 The unit is a *run* of 32 codes, which fills whole words and has one scale. Only the words of whole
 runs are read, so none past an array's end.
@@ -13,12 +12,13 @@ from typing import Any, NamedTuple
 from steelkit._cpu.elementwise import width_to_hold
 from steelkit._cpu.simd import Index, Lanes, Tensor, Value, fma
 from steelkit._cpu.simd.function import current
+from steelkit._cpu.simd.target import Target
 from steelkit._cpu.simd.values import call, constant, from_lanes, llvm_type
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
 
 RUN = 32
-_WORD_BITS = 32
+WORD_BITS = 32
 
 
 class Encoding(NamedTuple):
@@ -28,7 +28,7 @@ class Encoding(NamedTuple):
 
     @property
     def words_in_group(self) -> int:
-        return self.group_size * self.bits // _WORD_BITS
+        return self.group_size * self.bits // WORD_BITS
 
     def group_of(self, position: Index) -> Index:
         return position >> self.group_size.bit_length() - 1
@@ -60,10 +60,10 @@ def unpack_across(words: Sequence[Value], scales: Value, biases: Value) -> Itera
     """The 32 weights of a run, in turn, where each lane has the words of another run."""
     bits = len(words)
     for code in range(RUN):
-        word, shift = divmod(code * bits, _WORD_BITS)
+        word, shift = divmod(code * bits, WORD_BITS)
         field = words[word] >> shift
-        if shift + bits > _WORD_BITS:
-            field |= words[word + 1] << (_WORD_BITS - shift)
+        if shift + bits > WORD_BITS:
+            field |= words[word + 1] << (WORD_BITS - shift)
         yield _weights_of(field, bits, scales, biases)
 
 
@@ -72,25 +72,28 @@ def alternates(bits: int) -> bool:
     return bits < 8
 
 
+def fit_a_table(target: Target, bits: int, dtype: DType) -> bool:
+    """Whether a register can hold every weight that a group can have, to be picked by a permute."""
+    can_permute = target.permute_intrinsic is not None and dtype is DType.float32
+    return can_permute and target.lanes(dtype) >= 1 << bits
+
+
 def unpack_along(
     words: Tensor, codes: range, bits: int, scale: Value, bias: Value, width: int
 ) -> Iterator[Value]:
     """The weights of some codes in one group, which fill pairs of vectors."""
     permute, table = current().target.permute_intrinsic, None
-    if permute and scale.dtype is DType.float32 and width >= 1 << bits:
-        # A register holds every weight that the group can have, and a permute ignores higher bits.
+    if fit_a_table(current().target, bits, scale.dtype):  # and a permute ignores higher bits
         every_code = _vector([lane % (1 << bits) for lane in range(width)], scale.dtype)
         table = fma(every_code, scale, bias)
 
-    limit = ceil_div(codes.stop, RUN) * bits
     for first in codes[:: 2 * width]:
         if alternates(bits):
-            both = _fields(words, limit, first * bits, 2 * bits, width)
+            both = load_fields(words, range(first, codes.stop), bits, 2, width)
             fields = [both, both >> bits]
         else:
-            fields = [
-                _fields(words, limit, at * bits, bits, width) for at in (first, first + width)
-            ]
+            starts = first, first + width
+            fields = [load_fields(words, range(at, codes.stop), bits, 1, width) for at in starts]
         for field in fields:
             if permute and table is not None:
                 yield Value(table.dtype, width, call(permute, table.type, table, field))
@@ -103,26 +106,28 @@ def _weights_of(fields: Value, bits: int, scale: Value, bias: Value) -> Value:
     return fma(codes.to(scale.dtype), scale, bias)
 
 
-def _fields(source: Tensor, limit: int, start: int, size: int, width: int) -> Value:
-    """Consecutive fields of `size` bits, from bit `start` on, each at the bottom of a lane.
+def load_fields(source: Tensor, codes: range, bits: int, codes_in_lane: int, width: int) -> Value:
+    """The first of some codes, a few neighbours at the bottom of each lane, under any other bits.
 
-    Only the first `limit` words may be read.
+    Only the runs up to the last of the codes may be read.
     """
-    first = start // _WORD_BITS
-    count = ceil_div(start + size * width, _WORD_BITS) - first
+    start, size, limit = codes.start * bits, codes_in_lane * bits, ceil_div(codes.stop, RUN) * bits
+    first = start // WORD_BITS
+    count = ceil_div(start + size * width, WORD_BITS) - first
     if width_to_hold(count) <= limit:  # one load, where an odd count takes two and a shuffle
         count = width_to_hold(count)
         first = min(first, limit - count)
     words: Value = source[first].load(Lanes(count))
-    starts = [start - first * _WORD_BITS + size * lane for lane in range(width)]
-    if size == 8:
-        return _bitcast(words, DType.uint8).shuffle([at // 8 for at in starts]).to(DType.uint32)
-    if all(at % _WORD_BITS + size <= _WORD_BITS for at in starts):
-        picks = [at // _WORD_BITS for at in starts]
+    starts = [start - first * WORD_BITS + size * lane for lane in range(width)]
+    if size in (8, 16):
+        parts = _bitcast(words, DType.uint8 if size == 8 else DType.uint16)
+        return parts.shuffle([at // size for at in starts]).to(DType.uint32)
+    if all(at % WORD_BITS + size <= WORD_BITS for at in starts):
+        picks = [at // WORD_BITS for at in starts]
         lanes = words.spread(width) if words.width == 1 else words.shuffle(picks)
-        return lanes >> _vector([at % _WORD_BITS for at in starts], DType.uint32)
-    # A field that crosses words still lies within two bytes.
-    picks = [byte for at in starts for byte in (at // 8, (at + size - 1) // 8) * 2]
+        return lanes >> _vector([at % WORD_BITS for at in starts], DType.uint32)
+    # A field that crosses words still lies within four bytes.
+    picks = [min(at // 8 + byte, (at + size - 1) // 8) for at in starts for byte in range(4)]
     lanes = _bitcast(_bitcast(words, DType.uint8).shuffle(picks), DType.uint32)
     return lanes >> _vector([at % 8 for at in starts], DType.uint32)
 

@@ -3,8 +3,9 @@
     pip install ".[examples]"
     python examples/generate.py --prompt "Why is the sky blue?"
 
-The bfloat16 weights are multiplied as they are stored, with float32 activations. The same code runs
-on NumPy arrays and, with `--device cuda`, on PyTorch's CUDA tensors.
+The bfloat16 weights are multiplied as they are stored, with float32 activations. With `--bits 4`,
+each matrix is quantized as it is loaded. The same code runs on NumPy arrays and, with
+`--device cuda`, on PyTorch's CUDA tensors.
 """
 
 import argparse
@@ -31,6 +32,7 @@ CHAT = (
     "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
     "<|im_end|>\n<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
 )
+BITS = (2, 3, 4, 5, 6, 8)
 BLOCK_SIZE = 32
 TOP_P = 0.9
 
@@ -43,23 +45,33 @@ def load_config() -> dict[str, Any]:
     return json.loads(Path(hf_hub_download(REPOSITORY, "config.json")).read_text())
 
 
+def read_weights(xp: Any, device: str) -> Iterator[tuple[str, Array]]:
+    path = hf_hub_download(REPOSITORY, "model.safetensors")
+    with safe_open(path, "numpy" if xp is np else "pt", device) as file:
+        for key in file.offset_keys():
+            name = key.removeprefix("model.").removesuffix(".weight")
+            # Small products are mostly overhead, so the three that read the same input become one.
+            if name.endswith("q_proj"):
+                parts = [file.get_tensor(key.replace("q_proj", f"{part}_proj")) for part in "qkv"]
+                yield name.replace("q_proj", "qkv_proj"), xp.concatenate(parts)
+            elif not name.endswith(("k_proj", "v_proj")):
+                yield name, file.get_tensor(key)
+
+
 class Model:
     """A Llama-style decoder, with a cache of keys and values for `capacity` tokens."""
 
     def __init__(
-        self, config: dict[str, Any], capacity: int, device: str = "cpu", sparsity: float = 0
+        self,
+        config: dict[str, Any],
+        capacity: int,
+        device: str = "cpu",
+        sparsity: float = 0,
+        bits: int | None = None,
     ) -> None:
         self.xp = xp = np if device == "cpu" else importlib.import_module("torch")
-        path = hf_hub_download(REPOSITORY, "model.safetensors")
-        with safe_open(path, "numpy" if xp is np else "pt", device) as file:
-            self.weights = {
-                name.removeprefix("model.").removesuffix(".weight"): file.get_tensor(name)
-                for name in file.offset_keys()
-            }
-        # Small products are mostly overhead, so the three that read the same input become one.
-        for layer in range(config["num_hidden_layers"]):
-            parts = [self.weights.pop(f"layers.{layer}.self_attn.{part}_proj") for part in "qkv"]
-            self.weights[f"layers.{layer}.self_attn.qkv_proj"] = xp.concatenate(parts)
+        self.float32, self.bits = {"dtype": xp.float32, "device": device}, bits
+        self.weights = {name: self.stored(weight) for name, weight in read_weights(xp, device)}
         self.masks = {
             name: self.strongest_blocks(weight, sparsity)
             for name, weight in self.weights.items()
@@ -69,9 +81,6 @@ class Model:
         width, epsilon = config["hidden_size"], config["rms_norm_eps"]
         self.inverse_rms = sk.op(lambda squares: sk.math.rsqrt(squares / width + epsilon))
         self.head_size = width // config["num_attention_heads"]
-        self.float32 = {"dtype": xp.float32, "device": device}
-        for name in filter(lambda name: name.endswith("norm"), self.weights):
-            self.weights[name] = xp.asarray(self.weights[name], **self.float32)
 
         frequencies = config["rope_theta"] ** -np.linspace(
             0, 1, self.head_size // 2, endpoint=False
@@ -90,6 +99,15 @@ class Model:
         self.keys, self.values = (xp.empty(shape, **self.float32) for _ in range(2))
         self.length = 0
 
+    def stored(self, weight: Array) -> Array | tuple[Array, Array, Array]:
+        if weight.ndim == 1:
+            return self.xp.asarray(weight, **self.float32)
+        return sk.quantize(weight, bits=self.bits) if self.bits else weight
+
+    def weight_bytes(self) -> int:
+        groups = (x if isinstance(x, tuple) else (x,) for x in self.weights.values())
+        return sum(array.nbytes for group in groups for array in group)
+
     def strongest_blocks(self, weight: Array, sparsity: float) -> Array:
         """A block mask for `weight.T` that drops the blocks of least norm."""
         blocks = weight.reshape(len(weight) // BLOCK_SIZE, BLOCK_SIZE, -1, BLOCK_SIZE)
@@ -98,18 +116,33 @@ class Model:
 
     def __call__(self, tokens: Sequence[int]) -> Array:
         """Append tokens to the sequence, and return the logits of the next one."""
-        embeddings = self.weights["embed_tokens"]
-        x = self.xp.asarray(embeddings[list(tokens)], **self.float32)
+        return self.logits(self.append(tokens)[-1])
+
+    def append(self, tokens: Sequence[int]) -> Array:
+        """The last layer's output for each of the new tokens."""
+        x = self.xp.asarray(self.embed(list(tokens)), **self.float32)
         for layer in range(len(self.keys)):
             x = self.mlp(layer, self.attention(layer, x))
         self.length += len(tokens)
-        return sk.matmul(embeddings, self.normalise("norm", x[-1]))
+        return x
+
+    def embed(self, tokens: list[int]) -> Array:
+        if not self.bits:
+            return self.weights["embed_tokens"][tokens]
+        words, scales, biases = self.weights["embed_tokens"]
+        rows = words.view(self.xp.int32)[tokens].view(words.dtype)  # PyTorch does little on uint32
+        return sk.dequantize(rows, scales[tokens], biases[tokens], bits=self.bits)
+
+    def logits(self, x: Array) -> Array:
+        return self.linear("embed_tokens", self.normalise("norm", x))
 
     def normalise(self, name: str, x: Array) -> Array:
         scale = sk.reduce(add, x, 0, -1, keepdims=True, prologue=square, epilogue=self.inverse_rms)
         return x * scale * self.weights[name]
 
     def linear(self, name: str, x: Array, **options: Any) -> Array:
+        if self.bits:
+            return sk.quantized_matmul(x, *self.weights[name], bits=self.bits, **options)
         weight = self.weights[name].T
         if name in self.masks:
             return sk.block_masked_mm(x, weight, BLOCK_SIZE, mask_rhs=self.masks[name], **options)
@@ -175,7 +208,9 @@ def parse_arguments() -> argparse.Namespace:
         "--temperature", type=float, default=0.2, help="0 picks the likeliest token"
     )
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--sparsity", type=float, default=0, help="the share of MLP blocks to drop")
+    smaller = parser.add_mutually_exclusive_group()
+    smaller.add_argument("--sparsity", type=float, default=0, help="share of MLP blocks to drop")
+    smaller.add_argument("--bits", type=int, choices=BITS, help="quantize the weights to this many")
     parser.add_argument("--max-tokens", type=int, default=256)
     parser.add_argument("--seed", type=int)
     options = parser.parse_args()
@@ -196,7 +231,7 @@ def main() -> None:
     capacity, limit = len(prompt) + options.max_tokens, config["max_position_embeddings"]
     if capacity > limit:
         raise SystemExit(f"the prompt and --max-tokens make {capacity} tokens, but {limit} fit")
-    model = Model(config, capacity, options.device, options.sparsity)
+    model = Model(config, capacity, options.device, options.sparsity, options.bits)
 
     stream, times = DecodeStream(skip_special_tokens=True), [time.perf_counter()]
     for token in generate(model, prompt, options.max_tokens, options.temperature, options.seed):
@@ -206,7 +241,8 @@ def main() -> None:
             break
 
     first, *later = np.diff(times)
-    print(f"\n\n{len(prompt)} prompt tokens in {first:.2f} s, with any compiling")
+    print(f"\n\n{model.weight_bytes() / 1e6:.0f} MB of weights")
+    print(f"{len(prompt)} prompt tokens in {first:.2f} s, with any compiling")
     if later:
         print(f"{len(later)} more at {1 / np.median(later):.1f} tokens a second (median)")
 

@@ -79,7 +79,6 @@ def test_inner_loops_are_full_of_fmas_and_spill_no_vector(name, processor):
 
 @pytest.mark.parametrize("processor", TARGETS)
 @pytest.mark.parametrize(("rows", "bits"), [(1, 4), (2, 8), (3, 4)])
-@pytest.mark.sweep(processor=["apple"])
 def test_packed_weights_are_multiplied_in_registers(rows, bits, processor):
     target, scales = TARGETS[processor], X[:, :10]
     words = X.view(np.uint32)[:, : 20 * bits]

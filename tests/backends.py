@@ -56,6 +56,7 @@ class NumPyBackend:
     library = "numpy"
     left_out = ("gradients",)  # the markers of tests that this back end does not run
     sampled = 1  # without --sweep, it runs one in so many tests
+    sweep_sampled = 8  # and one in so many of the cases marked `sweep`
     uses_triton = False
     takes_out = True
 
@@ -189,7 +190,7 @@ class InterpreterBackend(TorchBackend):
     """The GPU's kernels, on CPU tensors in Triton's interpreter."""
 
     left_out = ("large",)
-    sampled = 2
+    sampled, sweep_sampled = 2, 4
     uses_triton = True
 
 

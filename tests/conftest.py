@@ -33,7 +33,6 @@ MARKERS = {
     "large": "too much work for Triton's interpreter",
     "sweep": "too slow for a quick run, most often as one of many variants of a kernel",
 }
-SAMPLED = 4  # one in so many of the cases marked `sweep`
 
 hypothesis.settings.register_profile("steelkit", derandomize=True, database=None, deadline=None)
 hypothesis.settings.load_profile("steelkit")
@@ -102,7 +101,7 @@ def pytest_collection_modifyitems(config, items):
             left_out.discard("sweep")
         elif lot % backend.sampled:
             return False
-        elif lot % SAMPLED:
+        elif lot % backend.sweep_sampled:
             left_out.add("sweep")
         return not any(applies(mark, item) for mark in item.iter_markers() if mark.name in left_out)
 
@@ -115,6 +114,12 @@ def backend(request, monkeypatch):
     poison_allocations(monkeypatch)
     BACKENDS[request.param].prepare(monkeypatch)
     return BACKENDS[request.param]
+
+
+@pytest.fixture
+def examples(pytestconfig):
+    """How many of a test's drawn examples to run on a CPU: all under `--sweep`, or else a share."""
+    return lambda count: count if pytestconfig.getoption("sweep") else count * 2 // 5
 
 
 @pytest.fixture

@@ -31,6 +31,17 @@ def _same_numbers_on_all_ranks():
     torch.manual_seed(0)
 
 
+def on_a_line(*values):
+    """A case whose way through a 2-D mesh is that of another."""
+    return pytest.param(*values, marks=pytest.mark.line)
+
+
+@pytest.fixture(autouse=True)
+def _skip_repeats_on_a_grid(request):
+    if request.node.get_closest_marker("line"):
+        request.getfixturevalue("line")
+
+
 @pytest.fixture
 def line(mesh):
     if mesh.ndim > 1:
@@ -60,9 +71,9 @@ def layer_formula(a, b, bias):
     ("given", "result", "sends", "gradients", "sends_back"),
     [
         ("0 R R", "0", "", "0 P P", ""),
-        ("R 1 0", "1", "", "P 1 0", ""),
+        on_a_line("R 1 0", "1", "", "P 1 0", ""),
         ("1 0 R", "R", "all_reduce", "1 0 R", ""),
-        ("1 R R", "R", "all_reduce", "1 0 R", ""),
+        on_a_line("1 R R", "R", "all_reduce", "1 0 R", ""),
         ("1 0 0", "1", "reduce_scatter", "1 0 0", "all_gather"),
         ("0 1 R", "0", "all_gather", "0 1 P", "reduce_scatter"),  # b is the smaller
         ("P R P", "R", "all_reduce all_reduce", "R R R", ""),
@@ -137,8 +148,8 @@ def masked_formula(a, b, *masks):
     ("blocks", "given", "result", "sends"),
     [
         (3.2, "0 R R R R", "0", ""),
-        (3.2, "R 1 R R R", "1", ""),
-        (3.2, "1 0 R 1 0", "R", None),
+        on_a_line(3.2, "R 1 R R R", "1", ""),
+        on_a_line(3.2, "1 0 R 1 0", "R", None),
         (12, "0 R 0 0 R", "0", ""),  # shards end at the edges of blocks
     ],
 )
@@ -206,7 +217,7 @@ REDUCTIONS = {
 }
 
 
-@pytest.mark.parametrize("ours", REDUCTIONS)
+@pytest.mark.parametrize("ours", [sk.sum, sk.max, *map(on_a_line, (sk.prod, sk.min, sk.logsumexp))])
 @pytest.mark.parametrize("rows", [N, 1])
 def test_reductions_over_a_sharded_axis(mesh, ours, rows):
     """The values have ties, in unequal numbers on the ranks."""
@@ -313,7 +324,7 @@ def recurrence_formula(a, b, start, reverse=False, inclusive=True):
     return h.flip(0) if reverse else h
 
 
-@pytest.mark.parametrize("length", [N, 1])
+@pytest.mark.parametrize("length", [N, on_a_line(1)])
 @pytest.mark.parametrize("options", [{}, {"reverse": True, "inclusive": False}])
 def test_a_scan_that_does_not_commute(mesh, length, options):
     arrays = 1 - normal(length, N).abs() / 16, normal(length, N), normal(N)
@@ -420,9 +431,9 @@ def variant_arrays(key_heads):
 @pytest.mark.parametrize(
     ("given", "result", "sends", "gradients", "sends_back"),
     [
-        ("0 0 0 R R 0", "0", "", "0 0 0 P P", ""),
+        on_a_line("0 0 0 R R 0", "0", "", "0 0 0 P P", ""),
         ("1 1 1 0 0 R", "1", "", "1 1 1 0 0", ""),
-        ("2 R R R R R", "2", "", "2 P P P P", ""),
+        on_a_line("2 R R R R R", "2", "", "2 P P P P", ""),
         ("R 2 2 R R R", "R", "all_gather all_reduce", "P 2 2 P P", "all_gather"),
     ],
 )

@@ -393,12 +393,12 @@ def test_the_same_bits_run_after_run_and_for_any_number_of_threads(
             assert_same_bits(gradient, results[0][name])
 
 
-def test_drawn_calls(backend):
+def test_drawn_calls(backend, examples):
     sizes = st.sampled_from([1, 2, 15, 16, 17, 31, 32, 33, 64, 65, 129]) | st.integers(1, 100)
 
     # Nearly every example is a new variant for a GPU, and so is each step of shrinking.
     @settings(
-        max_examples={"cuda": 3, "interpreter": 2}.get(backend.name, 6),
+        max_examples={"cuda": 3, "interpreter": 2}.get(backend.name, examples(8)),
         phases=[Phase.generate] if backend.name == "cuda" else list(Phase),
         suppress_health_check=list(HealthCheck),
     )

@@ -136,12 +136,17 @@ def kinds_of_tiles(graph, operands, size, length, offset=0):
     )
 
 
-@settings(max_examples=400, suppress_health_check=list(HealthCheck))
-@given(masks(UNARY, BINARY), st.sampled_from([1, 3, 8]), st.sampled_from([0, -40, (1 << 31) - 99]))
-def test_bounds_are_never_wrong(expression, size, offset):
-    graph = drawn_graph(expression)
-    bounded, exact = kinds_of_tiles(graph, list(OPERANDS.values()), size, LENGTH, offset)
-    assert ((bounded == exact) | (bounded == MIXED)).all()
+def test_bounds_are_never_wrong(examples):
+    sizes, offsets = st.sampled_from([1, 3, 8]), st.sampled_from([0, -40, (1 << 31) - 99])
+
+    @settings(max_examples=examples(400), suppress_health_check=list(HealthCheck))
+    @given(masks(UNARY, BINARY), sizes, offsets)
+    def check(expression, size, offset):
+        graph = drawn_graph(expression)
+        bounded, exact = kinds_of_tiles(graph, list(OPERANDS.values()), size, LENGTH, offset)
+        assert ((bounded == exact) | (bounded == MIXED)).all()
+
+    check()
 
 
 def test_bounds_round_as_the_mask_does():
@@ -180,14 +185,14 @@ def test_bounds_settle_the_usual_masks(variant):
     assert (exact != MIXED).mean() > 0.5
 
 
-def test_kernels_keep_just_what_a_drawn_mask_keeps(backend):
+def test_kernels_keep_just_what_a_drawn_mask_keeps(backend, examples):
     """With equal scores and the identity as values, a row's result shows its keys."""
     queries, keys = 150, 256
     q, k = np.zeros((1, 2, queries, 16), np.float32), np.zeros((1, 1, keys, 16), np.float32)
     v, operands = np.eye(keys, dtype=np.float32)[None, None], tuple(OPERANDS.values())
 
     @settings(
-        max_examples={"cuda": 6, "interpreter": 5}.get(backend.name, 15),
+        max_examples={"cuda": 6, "interpreter": 5}.get(backend.name, examples(15)),
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )

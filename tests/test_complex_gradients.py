@@ -118,8 +118,9 @@ def test_built_ins(backend, rng, name):
     check(backend, rng, ours, FORMULAS[name], (x,), 6 * 20, False)
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("name", ["abs", "angle", "exp", "expm1", "log", "sqrt", "reciprocal"])
+@pytest.mark.parametrize(
+    "name", ["sqrt", *map(swept, ["abs", "angle", "exp", "expm1", "log", "reciprocal"])]
+)
 def test_operations(backend, rng, name):
     x = turns(rng, 19, 20)
     x[0, :3] = [1j, 1, 0 if name == "abs" else 1 + 1j]

@@ -107,10 +107,10 @@ def reductions(draws):
 
 
 @pytest.mark.parametrize("family", [products, masked_products, attention, scans, reductions])
-def test_drawn_calls(backend, family):
+def test_drawn_calls(backend, examples, family):
     # Nearly every example is a new variant for a GPU, and so is each step of shrinking.
     @settings(
-        max_examples={"cuda": 3, "interpreter": 10}.get(backend.name, 25),
+        max_examples={"cuda": 3, "interpreter": 10}.get(backend.name, examples(25)),
         phases=[Phase.generate] if backend.name == "cuda" else list(Phase),
         suppress_health_check=list(HealthCheck),
     )

@@ -1,5 +1,6 @@
 """What needs a process of its own: imports, the environment, the cache on disk, and fork."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -62,6 +63,12 @@ def python(tmp_path):
     return Python(tmp_path / "not" / "yet" / "made")
 
 
+@pytest.fixture
+def warm_python():
+    """For tests that are not about compiling: with the cache that the whole suite shares."""
+    return Python(os.environ["STEELKIT_CACHE_DIR"])
+
+
 def test_no_framework_is_loaded_and_llvm_only_on_demand(python):
     program = f"""
         import sys
@@ -87,21 +94,21 @@ def test_closures_from_one_factory_are_told_apart_across_processes(python):
         assert python.run(program.format(operation))[0].strip() == want
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [
-        lambda entry: entry[: len(entry) // 2],
-        lambda entry: b"",
-        lambda entry: entry[:-99] + bytes([entry[-99] ^ 1]) + entry[-98:],
-    ],
-    ids=["truncated", "empty", "one-bit"],
-)
-def test_a_damaged_entry_is_rebuilt(python, damage):
-    python.run(SUM)
-    for entry in python.entries():
+DAMAGES = [
+    lambda entry: entry[: len(entry) // 2],
+    lambda entry: b"",
+    lambda entry: entry[:-99] + bytes([entry[-99] ^ 1]) + entry[-98:],
+]
+
+
+def test_a_damaged_entry_is_rebuilt(python):
+    calls = SUM, "assert sk.max(np.arange(5.0)) == 4"
+    python.run(*calls)
+    assert len(python.entries()) >= len(DAMAGES)
+    for entry, damage in zip(python.entries(), itertools.cycle(DAMAGES)):
         entry.write_bytes(damage(entry.read_bytes()))
-    assert python.events(SUM) == {"plan", "compile"}
-    assert python.events(SUM) == {"plan", "load"}
+    assert python.events(*calls) == {"plan", "compile"}
+    assert python.events(*calls) == {"plan", "load"}
 
 
 def test_an_entry_under_the_name_of_another_is_not_trusted(python):
@@ -164,7 +171,7 @@ def test_threaded_calls_before_and_after_a_fork(python):
     assert output.split() == ["0", "0"]
 
 
-def test_a_fork_after_pytorch_has_started_its_threads(python):
+def test_a_fork_after_pytorch_has_started_its_threads(warm_python):
     program = """
         import torch
         torch.set_num_threads(2)
@@ -172,12 +179,12 @@ def test_a_fork_after_pytorch_has_started_its_threads(python):
         check(torch.from_numpy)
         print(in_child(lambda: check(torch.from_numpy)))
     """
-    output, _ = python.run(THREADED_CALLS, FORK, program, STEELKIT_NUM_THREADS="2")
+    output, _ = warm_python.run(THREADED_CALLS, FORK, program, STEELKIT_NUM_THREADS="2")
     assert output.split() == ["0"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="PyTorch's builds for Linux have OpenMP")
-def test_tensors_use_pytorchs_threads_if_it_has_about_as_many(python):
+def test_tensors_use_pytorchs_threads_if_it_has_about_as_many(warm_python):
     program = """
         import threading, torch
         for theirs in (4, 2, 1):
@@ -185,7 +192,7 @@ def test_tensors_use_pytorchs_threads_if_it_has_about_as_many(python):
             check(torch.from_numpy)
             print(sum(thread.name == "steelkit" for thread in threading.enumerate()))
     """
-    output, _ = python.run(THREADED_CALLS, program, STEELKIT_NUM_THREADS="4")
+    output, _ = warm_python.run(THREADED_CALLS, program, STEELKIT_NUM_THREADS="4")
     assert output.split() == ["0", "0", "3"]
 
 
@@ -202,14 +209,14 @@ def test_a_fork_while_another_thread_compiles_and_computes(python):
     assert output.split() == ["0", "0", "0"]
 
 
-def test_the_process_may_end_while_a_daemon_computes(python):
+def test_the_process_may_end_while_a_daemon_computes(warm_python):
     program = """
         import threading, time
         check()
         threading.Thread(target=lambda: [*iter(check, 0)], daemon=True).start()
         time.sleep(0.05)
     """
-    assert python.run(THREADED_CALLS, program, STEELKIT_NUM_THREADS="2") == ("", "")
+    assert warm_python.run(THREADED_CALLS, program, STEELKIT_NUM_THREADS="2") == ("", "")
 
 
 def test_debug_level_two_adds_the_source(python):
@@ -226,7 +233,7 @@ def test_the_number_of_threads_comes_from_the_environment(python):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's affinity and list of threads")
-def test_a_process_with_one_core_starts_no_threads(python):
+def test_a_process_with_one_core_starts_no_threads(warm_python):
     program = """
         import os
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
@@ -234,15 +241,15 @@ def test_a_process_with_one_core_starts_no_threads(python):
         check()
         print(sk.get_num_threads(), len(os.listdir("/proc/self/task")) - before)
     """
-    assert python.run(THREADED_CALLS, program)[0].split() == ["1", "0"]
+    assert warm_python.run(THREADED_CALLS, program)[0].split() == ["1", "0"]
 
 
 @pytest.mark.parametrize(
     ("variable", "value"),
     [("STEELKIT_NUM_THREADS", "0"), ("STEELKIT_NUM_THREADS", "many"), ("STEELKIT_DEBUG", "yes")],
 )
-def test_a_bad_setting_is_refused_by_name(python, variable, value):
-    _, errors = python.run(SUM, "sk.get_num_threads()", status=1, **{variable: value})
+def test_a_bad_setting_is_refused_by_name(warm_python, variable, value):
+    _, errors = warm_python.run(SUM, "sk.get_num_threads()", status=1, **{variable: value})
     message = errors.splitlines()[-1]
     assert message.startswith("ValueError")
     assert variable in message

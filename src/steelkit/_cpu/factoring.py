@@ -50,7 +50,8 @@ class FactoredDots:
         self._bits, self._dtype, self._width, self._span = encoding.bits, dtype, width, span
         self._step_vectors = min(encoding.group_size // width, MAX_STEP_VECTORS)
         fitting = 1 << (WORD_BITS // self._bits).bit_length() - 1
-        self._codes_in_lane = min(self._step_vectors, fitting)
+        # A load can widen whole bytes, which then need no mask.
+        self._codes_in_lane = 1 if self._bits == 8 else min(self._step_vectors, fitting)
         # Each step's vectors of `a`, and then their sum.
         steps = max_depth // (self._step_vectors * width)
         memory = scratch(dtype, _MAX_ROWS, steps, self._step_vectors + 1, width)

@@ -16,7 +16,8 @@ from steelkit._dtypes import DType
 Span: TypeAlias = tuple[Index, Index]
 
 MAX_STEP_VECTORS = 8
-_WORDS_AHEAD = 128  # less than for dense rows, since a word lasts several times as long
+_WORDS_AHEAD = 96  # less than for dense rows, since a word lasts several times as long
+_MIN_SCALE_ROWS_AHEAD = 4  # the scales of several short rows share a cache line
 
 
 class Step(NamedTuple):
@@ -98,7 +99,7 @@ class PackedStreams:
             for group, lanes in _overlapping_vectors(start, stop, width):
                 for number, matrix in enumerate(matrices):
                     for kind, source in enumerate((matrix.scales, matrix.biases)):
-                        source[row + room[0], group].prefetch()
+                        source[row + max(room[0], _MIN_SCALE_ROWS_AHEAD), group].prefetch()
                         widened[number, kind, row, group].store(source[row, group].load(lanes))
         return [
             self._with(matrix.words, widened[number, 0], widened[number, 1])

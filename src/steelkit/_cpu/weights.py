@@ -107,9 +107,9 @@ def _weights_of(fields: Value, bits: int, scale: Value, bias: Value) -> Value:
 
 
 def load_fields(source: Tensor, codes: range, bits: int, codes_in_lane: int, width: int) -> Value:
-    """The first of some codes, a few neighbours at the bottom of each lane, under any other bits.
+    """Each lane gets the next `codes_in_lane` codes in its low bits, and perhaps others above.
 
-    Only the runs up to the last of the codes may be read.
+    Nothing is read past the run that holds the last of `codes`.
     """
     start, size, limit = codes.start * bits, codes_in_lane * bits, ceil_div(codes.stop, RUN) * bits
     first = start // WORD_BITS

@@ -196,6 +196,12 @@ _CPU = [
     ),
     *group(
         "quantized",
+        "4-bit weights, few rows",
+        four_bits,
+        *((F32, (m, *_QUANTIZED_ON_CPU[0])) for m in (4, 16)),
+    ),
+    *group(
+        "quantized",
         "4-bit weights, many rows",
         four_bits,
         *((F32, (m, *sizes)) for m, sizes in zip((256, 251), _QUANTIZED_ON_CPU, strict=True)),
@@ -206,6 +212,7 @@ _CPU = [
         sorted_experts,
         *((F32, (8, 256, 1024, 1024), is_skewed) for is_skewed in (False, True)),
         (F32, (7, 201, 1031, 1021), True),
+        (F32, (8, 4, 2048, 2048), True),
     ),
     *group(
         "attention",

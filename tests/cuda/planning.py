@@ -25,6 +25,7 @@ def _maker(dtype):
 f64, f32, bf16, f16, i8, flags = map(
     _maker, (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.bool)
 )
+u32 = _maker(torch.uint32)
 
 
 def on(*models):

@@ -21,6 +21,7 @@ from planning import (
     flags,
     i8,
     plans_of,
+    u32,
 )
 from triton.compiler import code_generator
 
@@ -46,6 +47,12 @@ def self_attention(x, **options):
 
 def decode(q, keys, **options):
     return attend(q, keys, keys, **options)
+
+
+def packed(make, m, n, k, bits=4, transpose=True):
+    lines, length = (n, k) if transpose else (k, n)
+    weights = u32(lines, length * bits // 32), *[make(lines, length // 64)] * 2
+    return sk.quantized_matmul(make(m, k), *weights, transpose, bits=bits)
 
 
 STREAMING = {
@@ -80,6 +87,11 @@ TENSOR_CORES = {
     "gemm-strided-batch": lambda: sk.matmul(f32(40, 40, 3, 3).permute(3, 2, 1, 0), f32(3, 40, 40)),
     "masked": lambda: masked(bf16(2048, 2048), bf16(2048, 2048), 64, mask_lhs=flags(32, 32)),
     "masked-scaled": lambda: masked(f16(2048, 2048), f16(2048, 2048), 128, mask_out=f32(16, 16)),
+    "packed": lambda: packed(bf16, 1, 4096, 4096),
+    "packed-many-rows": lambda: packed(f16, 1000, 4096, 4096, bits=5),
+    "packed-float32": lambda: packed(f32, 1000, 4096, 4096, bits=6, transpose=False),
+    "experts": lambda: sk.gather_mm(bf16(4096, 1, 512), bf16(8, 512, 1024), None, i8(4096)),
+    "segments": lambda: sk.segmented_mm(bf16(4096, 1024).T, bf16(4096, 1024), u32(8, 2)),
     "causal": lambda: self_attention(bf16(4, 8, 2048, 128), mask="causal"),
     "window": lambda: self_attention(
         f16(4, 8, 2000, 200), window_size=500, sinks=f32(8), return_lse=True
@@ -100,8 +112,10 @@ TENSOR_CORES = {
 }
 # The rest are left to --sweep. The RTX 4090 has the A100's instructions and less shared memory.
 ON_A100 = ("sum-ragged", "softmax", "scan-rows", "gemv", "gemm", "gemm-odd", "masked", "causal")
+ON_A100 += ("packed",)
 ON_RTX_4090 = ("gemm", "gemm-float64", "masked", "causal")
 SLOWEST = ("window", "bias", "functions", "attention-float32", "attention-deep", "gemm-epilogue")
+SLOWEST += ("packed-many-rows", "packed-float32", "segments")
 
 
 def case(name, gpu, suffix):

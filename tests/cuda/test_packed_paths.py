@@ -17,7 +17,9 @@ def draw(rng, m, n, k, dtype=bfloat16, batch=(), **packing):
 
 @on("hopper")
 @pytest.mark.parametrize("dtype", [bfloat16, np.float16])
-@pytest.mark.parametrize(("bits", "group_size"), [(2, 64), (4, 32), (4, 128), (8, 64)])
+@pytest.mark.parametrize(
+    ("bits", "group_size"), [(2, 64), (3, 64), (4, 32), (4, 128), (5, 32), (6, 128), (8, 64)]
+)
 @pytest.mark.parametrize("m", [5, 384])
 def test_each_code_meets_its_own_element_and_scale(
     backend, rng, launched, dtype, bits, group_size, m

@@ -17,7 +17,9 @@ from planning import (
     i8,
     kernel_names,
     plan_of,
+    plans_of,
     scratch_bytes,
+    u32,
 )
 
 import steelkit as sk
@@ -367,3 +369,22 @@ def test_a_newer_triton_than_is_known_gets_the_portable_kernels(monkeypatch):
     monkeypatch.setattr(versions, "VERSION", (99, 0))
     with pytest.warns(UserWarning, match="untested with Triton"):
         assert not versions.knows_gluon.__wrapped__()
+
+
+@each_gpu
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+@pytest.mark.parametrize("m", [1, 50, 1000])
+def test_packed_weights_are_never_copied(gpu, bits, m):
+    x, words, scales = bf16(m, 8192), u32(28600, 256 * bits), bf16(28600, 128)
+    plan = plan_of(gpu, sk.quantized_matmul, x, words, scales, scales, bits=bits)
+    assert ("hopper_gemm" in kernel_names(plan)) == gpu.has_gluon
+    assert scratch_bytes(plan) <= x.nbytes + words.nbytes / 8
+
+
+@each_gpu
+def test_sorted_tokens_are_multiplied_in_place(gpu):
+    tokens, experts = bf16(16384, 1, 2048), bf16(32, 2048, 2048).mT
+    plans = plans_of(gpu, sk.gather_mm, tokens, experts, None, i8(16384), sorted_indices=True)
+    product = "hopper_gemm" if gpu.has_gluon else "gemm"
+    assert [*map(kernel_names, plans)] == [["find_bounds"], ["list_segments", product]]
+    assert sum(map(scratch_bytes, plans)) < 8 << 10

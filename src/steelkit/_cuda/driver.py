@@ -12,6 +12,7 @@ from typing import Any
 
 from steelkit._arrays.view import View
 from steelkit._cuda.hardware import VECTOR_BYTES, WARP_THREADS
+from steelkit._cuda.plan import Descriptor
 from steelkit._dtypes import DType
 from steelkit._integers import round_up
 
@@ -20,7 +21,7 @@ _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _TENSOR_MAP_BYTES = 128
 _TENSOR_MAP_TYPES = {DType.float16: 6, DType.float32: 7, DType.float64: 8, DType.bfloat16: 9}
-_L2_PROMOTION_128B = 2
+_L2_PROMOTIONS = {128: 2, 256: 3}
 
 # Drivers up to 13.1 may set a bit in the map of a small array that is right only for a large one.
 # CUTLASS and Triton clear it too.
@@ -97,9 +98,10 @@ class Kernel:
 
 
 class TensorMap:
-    """A TMA descriptor for a View, with the box and swizzle that Triton's `layout` asks for."""
+    """A TMA descriptor, with the box and swizzle that Triton's `layout` asks for."""
 
-    def __init__(self, view: View, layout: Mapping[str, Any], ordinal: int) -> None:
+    def __init__(self, descriptor: Descriptor, layout: Mapping[str, Any], ordinal: int) -> None:
+        view = descriptor.view
         self._buffer = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
         self.address = round_up(ctypes.addressof(self._buffer), _TENSOR_MAP_BYTES)
         self._words = (c_uint64 * (_TENSOR_MAP_BYTES // 8)).from_address(self.address)
@@ -118,7 +120,7 @@ class TensorMap:
             (c_uint * view.rank)(*[1] * view.rank),  # every element
             0,  # not interleaved
             layout["swizzle"],
-            _L2_PROMOTION_128B,
+            _L2_PROMOTIONS[descriptor.fetched_bytes],
             0,  # zeros past the edges
         )
         version = c_int()

@@ -68,7 +68,7 @@ class LoadedPlan:
         def place(parameter: Any) -> int:
             if not isinstance(parameter, Descriptor):
                 return ctypes.addressof(self._cell(parameter))
-            tensor_map = driver.TensorMap(parameter.view, next(layouts), self._ordinal)
+            tensor_map = driver.TensorMap(parameter, next(layouts), self._ordinal)
             self._tensor_maps.append((tensor_map, self._cell(parameter.view)))
             return tensor_map.address
 

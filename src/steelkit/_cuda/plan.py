@@ -59,6 +59,7 @@ class Descriptor:
 
     view: View
     block: tuple[int, int]
+    fetched_bytes: int = 128  # at once, from memory into L2
 
 
 @dataclass(frozen=True)

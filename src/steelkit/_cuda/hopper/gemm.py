@@ -223,11 +223,11 @@ def _block_number(live, in_lists, entry, exists):
 
 @gluon.jit
 def _load_step(ring, step, a, b, tile, depth, TILE: ProductTile, CREW: Crew):
-    CODES: gl.constexpr = 32 // TILE.bits if TILE.bits else 1  # in an element of `a`
+    column = depth // 32 * TILE.bits if TILE.bits else depth
     slot, full = rings.claim_for_loads(ring, step, (a,) * CREW.layers + b)
     for layer in gl.static_range(CREW.layers):
         top = tile.row + layer * (TILE.m // CREW.layers)
-        place = rings.place_of(a, tile.batch, top, depth // CODES, TILE.a_transposed)
+        place = rings.place_of(a, tile.batch, top, column, TILE.a_transposed)
         pairs.load_for(CREW.across, step, a, place, full, ring.buffers[1 + layer].index(slot))
     whole = ring.buffers[0].index(slot)
     for part in gl.static_range(len(b)):

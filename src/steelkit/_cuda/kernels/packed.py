@@ -4,6 +4,7 @@ Here a *line* is a row of words. Its codes are read in *units*: the fewest words
 number of them, which is one word for 2, 4 or 8 bits, and otherwise three or five.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import triton
@@ -20,6 +21,11 @@ class Packed(NamedTuple):
     words: Any  # Matrices over lines and units, for each word of a unit
     scales: Any  # Matrices over lines and groups
     biases: Any
+
+
+@triton.constexpr_function
+def unit_words(bits):
+    return bits // math.gcd(bits, _WORD_BITS.value)
 
 
 @triton.jit

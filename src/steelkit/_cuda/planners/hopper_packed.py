@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from steelkit._arrays.view import View, only_views
 from steelkit._cuda.hardware import Hardware
+from steelkit._cuda.kernels.packed import unit_words
 from steelkit._cuda.kernels.products import ProductTile, Sizes
 from steelkit._cuda.plan import Constant, Descriptor, Function, Launch, Plan
 from steelkit._cuda.planners.gemm_tiles import BARRIER_BYTES, LONGEST_SIDE, WARPGROUP_ROWS
@@ -23,14 +24,15 @@ _LEAST_TOKENS = 8
 _FEW_TOKENS = 64  # up to which two programs fit on a processor, and hide each other's waits
 _DEPTHS = {64: 128, 256: 128}  # by tokens, where registers or shared memory allow no more
 _DEEPEST = 256
-_FEW_BYTES_AHEAD = 48 << 10  # of weights: a longer ring takes the L1 cache that holds the scales
+_FEW_BYTES_AHEAD = 32 << 10  # of weights: beside a longer ring, the scales arrive late
 _MAX_STAGES = 8
+_FETCHED_BYTES = 256  # of a line: 3% faster than a step's 128
 _REGISTER_FILE = 1 << 16
 _GROUP_THREADS = 128
 _FEEDER_REGISTERS = 40
 _RESERVED_BYTES = 1024  # of shared memory, for each program
 _SHUFFLED_AT_ONCE = 4096
-_LEAST_STEPS_PER_SPLIT = 4
+_LEAST_STEPS_PER_SPLIT = 2
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class PackedTiling:
     def lines(self) -> int:
         return self.layers * WARPGROUP_ROWS
 
+    def block_words(self, packing: Packing) -> int:
+        """Of a line. With 3, 5 or 6 bits, a block reaches into the next step."""
+        return power_of_two_above(self.depth * packing.bits // 32)
+
 
 def choose_tiling(
     problem: ProductProblem, packing: Packing, hardware: Hardware
@@ -56,7 +62,6 @@ def choose_tiling(
     is_possible = (
         hardware.has_gluon
         and packing.along_depth
-        and packing.bits in (2, 4, 8)
         and half.is_half
         and half is packing.scales.dtype is packing.biases.dtype
         and can_describe(_words(problem), hardware)
@@ -78,10 +83,10 @@ def choose_tiling(
 
 
 def with_stages(tiling: PackedTiling, packing: Packing, hardware: Hardware) -> PackedTiling:
-    weight_bytes = tiling.depth * tiling.lines * packing.bits // 8
+    weight_bytes = tiling.lines * tiling.block_words(packing) * 4
     stage_bytes = weight_bytes + 2 * tiling.depth * tiling.tokens
     room = (hardware.shared_bytes + _RESERVED_BYTES) // tiling.residents - _RESERVED_BYTES
-    wanted = ceil_div(_FEW_BYTES_AHEAD, weight_bytes) if tiling.residents > 1 else _MAX_STAGES
+    wanted = max(_FEW_BYTES_AHEAD // weight_bytes, 2) if tiling.residents > 1 else _MAX_STAGES
     return replace(tiling, stages=min((room - BARRIER_BYTES) // stage_bytes, wanted, _MAX_STAGES))
 
 
@@ -98,6 +103,7 @@ def plan_hopper_packed(
         strided(view.transpose().insert_axis(-3), rank, 1, 1, hints=False)
         for view in (packing.scales, packing.biases)
     )
+    words_block = (WARPGROUP_ROWS, tiling.block_words(packing))
     across = ceil_div(m, tiling.tokens)
     tiles = math.prod(batch) * ceil_div(n, tiling.lines * tiling.down) * tiling.down * across
     programs = min(tiles, plan.hardware.processors * tiling.residents)
@@ -111,7 +117,7 @@ def plan_hopper_packed(
         out = target.out.permute([*range(rank - 1), -1, -2, -3])
         operands = [operand.transpose().insert_axis(-3) for operand in target.operands]
         arguments = {
-            "a": Descriptor(_words(problem), (WARPGROUP_ROWS, tiling.depth * packing.bits // 32)),
+            "a": Descriptor(_words(problem), words_block, _FETCHED_BYTES),
             "b": (Descriptor(shuffled, (tiling.tokens, tiling.depth)),),
             "out": strided(out, rank, 1, 1),
             "operands": all_strided(operands, rank, 1, 1),
@@ -158,7 +164,7 @@ def _plan_shuffle(plan: Plan, a: View, bits: int, depth: int) -> View:
         "out": strided(out, len(stored), 1, 1),
         "batch_shape": stored,
         "steps": steps,
-        "BITS": bits,
+        "PAIRS": 16 * unit_words(bits) // bits,
         "ROWS": rows,
         "DEPTH": depth,
     }

@@ -1,12 +1,11 @@
 """Batches of matrices as the tensor-core kernels take them, and the arithmetic used on them."""
 
-import math
 from dataclasses import replace
 
 from steelkit._arrays.view import View, merge_axes
 from steelkit._cuda.hardware import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Hardware
 from steelkit._cuda.kernels.matrices import Arithmetic, Matrices
-from steelkit._cuda.kernels.packed import Packed
+from steelkit._cuda.kernels.packed import Packed, unit_words
 from steelkit._cuda.plan import Descriptor, Plan
 from steelkit._cuda.planners.elementwise import plan_map, plan_zeros
 from steelkit._cuda.planners.operands import (
@@ -161,7 +160,7 @@ def packed_argument(words: View, packing: Packing) -> Packed:
     if packing.along_depth:
         words, packing = words.transpose(), packing.transpose()
     *lines, (length, stride) = words.axes()
-    unit = packing.bits // math.gcd(packing.bits, words.dtype.bits)
+    unit = unit_words(packing.bits)
     units = [*lines, (length // unit, stride * unit)]
     each_word = (words.narrow(-1, word, 1).with_axes(units) for word in range(unit))
     factors = map(pointer_matrices, (packing.scales, packing.biases))

@@ -13,7 +13,7 @@ from steelkit._problems import Packing, ProductProblem
 
 _LEAST_CODES = 32  # of a tile's side along the lines: a whole number of words, for any bits
 _FEW_ROWS = 32
-_PROGRAMS = 4  # for each processor, when unpacking takes longer than multiplying
+_PROGRAMS = 16  # for each processor, when unpacking takes longer than multiplying
 _LEAST_STEPS_PER_SPLIT = 4
 
 

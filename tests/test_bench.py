@@ -26,7 +26,7 @@ from steelkit._bench.trials.products import (
     product,
     tiny_product,
 )
-from steelkit._bench.trials.quantized import four_bits
+from steelkit._bench.trials.quantized import packed_product
 from steelkit._dtypes import DType
 
 SIZES, SHAPE = (40, 24, 56), (30, 50)
@@ -120,7 +120,12 @@ def test_both_passes_give_the_same_gradients_on_every_side(trial, arguments):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"] if has_gpu() else ["cpu"])
 @pytest.mark.parametrize(
-    ("trial", "arguments"), [(four_bits, [(5, 24, 128)]), (sorted_experts, [(3, *SIZES), True])]
+    ("trial", "arguments"),
+    [
+        (packed_product, [(5, 24, 128)]),
+        (packed_product, [(5, 128, 24), 5, False]),
+        (sorted_experts, [(3, *SIZES), True]),
+    ],
 )
 def test_the_peers_of_packed_and_picked_weights_compute_the_same(device, trial, arguments):
     arena, dtype = (CudaArena, BF16) if device == "cuda" else (arenas.CpuArena, F32)

@@ -16,7 +16,7 @@ from steelkit._bench.trials.products import (
     product,
     tiny_product,
 )
-from steelkit._bench.trials.quantized import four_bits
+from steelkit._bench.trials.quantized import packed_product
 from steelkit._bench.trials.settings import beside_busy_process, between_torch_ops, new_process
 from steelkit._bench.trials.variants import ALIBI, RELATIVE, SOFTCAP
 from steelkit._dtypes import DType
@@ -191,19 +191,19 @@ _CPU = [
     *group(
         "quantized",
         "4-bit weights, one row",
-        four_bits,
+        packed_product,
         *((F32, (1, *sizes)) for sizes in _QUANTIZED_ON_CPU),
     ),
     *group(
         "quantized",
         "4-bit weights, few rows",
-        four_bits,
+        packed_product,
         *((F32, (m, *_QUANTIZED_ON_CPU[0])) for m in (4, 16)),
     ),
     *group(
         "quantized",
         "4-bit weights, many rows",
-        four_bits,
+        packed_product,
         *((F32, (m, *sizes)) for m, sizes in zip((256, 251), _QUANTIZED_ON_CPU, strict=True)),
     ),
     *group(
@@ -326,16 +326,26 @@ _CUDA = [
     *group(
         "quantized",
         "4-bit weights, few rows",
-        four_bits,
+        packed_product,
         *((BF16, (m, 28672, 8192)) for m in (1, 16)),
         *((BF16, (m, 28600, 8128)) for m in (1, 13)),
     ),
     *group(
         "quantized",
         "4-bit weights, many rows",
-        four_bits,
+        packed_product,
         (BF16, (1024, 28672, 8192)),
         (BF16, (1001, 28600, 8128)),
+    ),
+    *group(
+        "quantized",
+        "Other packed weights",
+        packed_product,
+        *((BF16, (1, 28672, 8192), bits) for bits in (2, 3, 5, 6, 8)),
+        *((BF16, (1, n, 4096)) for n in (4096, 14336)),
+        (BF16, (128, 28672, 8192)),
+        (BF16, (1024, 8192, 28672), 4, False),
+        (F32, (1, 28672, 8192)),
     ),
     *group(
         "experts",

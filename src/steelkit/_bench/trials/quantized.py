@@ -1,5 +1,6 @@
-"""Trials of products with 4-bit weights, against dense ones in the dtype of `x`."""
+"""Trials of products with quantized weights, against dense ones in the dtype of `x`."""
 
+import functools
 import importlib
 from collections.abc import Sequence
 from typing import Any
@@ -15,56 +16,66 @@ _GROUP_SIZE = 64
 _MAX_ROWS_FOR_MLX = 16  # its CPU kernel takes seconds for more
 
 
-def four_bits(arena: Arena, dtype: DType, sizes: Sequence[int]) -> Trial:
-    """Sizes are (m, n, k), and the weights are (n, k), as in a linear layer."""
+def packed_product(
+    arena: Arena, dtype: DType, sizes: Sequence[int], bits: int = 4, transpose: bool = True
+) -> Trial:
+    """Sizes are (m, n, k). With `transpose` the weights are (n, k), as in a linear layer."""
     m, n, k = sizes
-    groups = k // _GROUP_SIZE
+    lines, length = (n, k) if transpose else (k, n)
+    top = 2**bits - 1
 
     def make_inputs() -> list[Any]:
         """Codes spread as those of normal weights do."""
-        codes = arena.cast((arena.normal(DType.float32, n, k) * 3 + 8).clip(0, 15), DType.uint8)
-        words = (codes[:, ::2] | codes[:, 1::2] << 4).view(arena.module.uint32)
-        scales = 1 / 3 + arena.normal(DType.float32, n, groups) / 30
-        by_group = arena.cast(scales, dtype), arena.cast(-7.5 * scales, dtype)
+        levels = arena.normal(DType.float32, lines, length) * (top / 5) + (top + 1) / 2
+        words = _words(arena, arena.cast(levels.clip(0, top), DType.uint8), bits)
+        scales = (5 + arena.normal(DType.float32, lines, length // _GROUP_SIZE) / 2) / top
+        by_group = arena.cast(scales, dtype), arena.cast(-top / 2 * scales, dtype)
         return [arena.normal(dtype, m, k), words, *by_group]
 
-    def dense(wanted: DType, x: Any, *weights: Any) -> tuple[Any, Any]:
-        return arena.cast(x, wanted), _dequantized(arena, wanted, *weights)
+    def dense(wanted: DType, x: Any, words: Any, scales: Any, biases: Any) -> tuple[Any, Any]:
+        weights = arena.cast(_codes(arena, words, bits), wanted.widened).reshape(*scales.shape, -1)
+        weights *= scales[..., None]
+        weights += biases[..., None]
+        return arena.cast(x, wanted), arena.cast(weights.reshape(lines, length), wanted)
+
+    def product(module: Any, x: Any, w: Any) -> Any:
+        return x @ (w.T if transpose else w)
 
     def on_dense(peer: Contender) -> Contender:
         return peer._replace(convert=lambda *arrays: peer.convert(*dense(dtype, *arrays)))
 
-    def reference(*arrays: Any) -> Any:
-        return _linear(arena.module, *dense(DType.float64, *arrays))
-
-    vendors = arena.vendors(_linear, "cuBLAS")
+    options: dict[str, Any] = {"transpose": transpose, "bits": bits}
+    vendors = arena.vendors(product, "cuBLAS")
     peers = {f"{dtype.short_name} {name}": on_dense(peer) for name, peer in vendors.items()}
     if isinstance(arena, CudaArena):
-        peers["PyTorch int4"] = _pytorch_int4(arena.module)
+        if (dtype, bits, transpose) == (DType.bfloat16, 4, True):
+            peers["PyTorch int4"] = _pytorch_int4(arena.module)
     elif is_installed("mlx") and m <= _MAX_ROWS_FOR_MLX:
-        peers["MLX"] = _mlx()
+        peers["MLX"] = _mlx(options)
     return Trial(
-        label("4-bit matmul", dtype, *sizes),
+        label(f"{bits}-bit matmul" if transpose else f"{bits}-bit matmul nn", dtype, *sizes),
         make_inputs,
-        sk.quantized_matmul,
+        functools.partial(sk.quantized_matmul, **options),
         peers,
-        reference,
-        traffic=n * k // 2 + (2 * n * groups + m * k + m * n) * dtype.itemsize,
+        lambda *arrays: product(arena.module, *dense(DType.float64, *arrays)),
+        traffic=n * k * bits // 8 + (2 * n * k // _GROUP_SIZE + m * k + m * n) * dtype.itemsize,
         flops=2 * m * n * k,
     )
 
 
-def _linear(module: Any, x: Any, w: Any) -> Any:
-    return x @ w.T
+def _words(arena: Arena, codes: Any, bits: int) -> Any:
+    """Eight codes fill the first `bits` bytes of an int64."""
+    module, lines = arena.module, len(codes)
+    eights: Any = sum(arena.cast(codes[:, i::8], DType.int64) << i * bits for i in range(8))
+    octets = eights.view(module.uint8).reshape(lines, -1, 8)[..., :bits]
+    return octets.reshape(lines, -1).view(module.uint32)
 
 
-def _dequantized(arena: Arena, dtype: DType, words: Any, scales: Any, biases: Any) -> Any:
+def _codes(arena: Arena, words: Any, bits: int) -> Any:
     octets = words.view(arena.module.uint8)
-    codes = arena.module.stack([octets & 15, octets >> 4], -1).reshape(*scales.shape, _GROUP_SIZE)
-    weights = arena.cast(codes, dtype.widened)
-    weights *= scales[..., None]
-    weights += biases[..., None]
-    return arena.cast(weights.reshape(len(words), -1), dtype)
+    eights = sum(arena.cast(octets[:, i::bits], DType.int64) << i * 8 for i in range(bits))
+    codes = [arena.cast(eights >> i * bits & 2**bits - 1, DType.uint8) for i in range(8)]
+    return arena.module.stack(codes, -1)
 
 
 def _pytorch_int4(torch: Any) -> Contender:
@@ -80,11 +91,11 @@ def _pytorch_int4(torch: Any) -> Contender:
     return Contender(torch._weight_int4pack_mm, convert)
 
 
-def _mlx() -> Contender:
+def _mlx(options: dict[str, Any]) -> Contender:
     mx = importlib.import_module("mlx.core")
 
     def multiply(*arrays: Any) -> Any:
-        result = mx.quantized_matmul(*arrays, stream=mx.cpu)
+        result = mx.quantized_matmul(*arrays, **options, stream=mx.cpu)
         mx.eval(result)
         return result
 

@@ -4,7 +4,8 @@ import layouts
 import numpy as np
 import pytest
 from backends import swept
-from hypothesis import HealthCheck, Phase, given, settings
+from drawing import SIZES, few_examples
+from hypothesis import given
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 from numerics import assert_close, assert_equal, dot_error, sample, wide
@@ -276,16 +277,9 @@ def test_mlx_agrees_with_the_references(rng):
 
 
 def test_drawn_calls(backend, pytestconfig):
-    sizes = st.sampled_from([1, 2, 15, 16, 17, 33, 65]) | st.integers(0, 80)
-
-    # Nearly every example is a new variant for a GPU, and so is each step of shrinking.
-    @settings(
-        max_examples=30 if pytestconfig.getoption("sweep") and not backend.uses_triton else 3,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
+    @few_examples(backend, pytestconfig, 30)
     @given(
-        st.tuples(sizes, sizes, sizes),
+        st.tuples(SIZES, SIZES, SIZES),
         st.lists(st.integers(0, 20), min_size=1, max_size=5),
         st.sampled_from(layouts.PORTABLE),
         st.booleans(),

@@ -4,7 +4,8 @@ import layouts
 import numpy as np
 import pytest
 from backends import swept
-from hypothesis import HealthCheck, Phase, given, settings
+from drawing import SIZES, few_examples
+from hypothesis import given
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 from numerics import assert_close, assert_equal, epsilon, sample, wide
@@ -203,16 +204,9 @@ def test_empty_sizes_still_run_the_epilogue(backend, rng, x_shape, w_shape, tran
 
 
 def test_drawn_calls(backend, pytestconfig):
-    sizes = st.sampled_from([1, 2, 15, 16, 17, 33, 65]) | st.integers(0, 80)
-
-    # Nearly every example is a new kernel, and so is each step of shrinking.
-    @settings(
-        max_examples=20 if pytestconfig.getoption("sweep") and not backend.uses_triton else 3,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
+    @few_examples(backend, pytestconfig, 20)
     @given(
-        st.tuples(sizes, sizes, st.integers(1, 5)),
+        st.tuples(SIZES, SIZES, st.integers(1, 5)),
         st.sampled_from([(), (2,)]),
         st.sampled_from(layouts.PORTABLE),
         st.fixed_dictionaries(

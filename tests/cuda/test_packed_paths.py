@@ -40,6 +40,15 @@ def test_every_count_of_tokens_with_every_edge_ragged(backend, rng, launched, m)
     assert launched == ["shuffle_depth", "hopper_gemm"]
 
 
+@on("hopper")
+@pytest.mark.parametrize(("bits", "group_size"), [(2, 32), (3, 32), (5, 64), (6, 64), (8, 128)])
+@pytest.mark.parametrize("m", [20, 40, 100])
+def test_other_widths_fit_beside_more_tokens(backend, rng, launched, bits, group_size, m):
+    packing = {"bits": bits, "group_size": group_size}
+    check_product(backend, *draw(rng, m, 531, 1408, **packing), **packing)
+    assert launched == ["shuffle_depth", "hopper_gemm"]
+
+
 @on("hopper", "hopper-wide", "tma")
 def test_a_deep_product_is_split(backend, rng, launched):
     check_product(backend, *draw(rng, 3, 37, 2368))

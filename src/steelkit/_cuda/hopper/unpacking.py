@@ -150,9 +150,8 @@ def _own_words(block, WORDS: gl.constexpr):
         return _unstack(block.load(_words_layout(WORDS, OWN)).reshape(_ROWS, QUARTERS, OWN))
     else:
         # No layout has quarters that are no power of two, so each thread reads all, and picks.
-        row = _unstack(
-            block.load(_words_layout(block.shape[1], 0)).reshape(_ROWS, 1, block.shape[1])
-        )
+        whole = block.load(_words_layout(block.shape[1], 0))
+        row = _unstack(whole.reshape(_ROWS, 1, block.shape[1]))
         words = ()
         for number in gl.static_range(OWN):
             word = row[number]
@@ -199,8 +198,8 @@ def _pairs(words, BITS: gl.constexpr, FIRST: gl.constexpr, STEP: gl.constexpr, C
         SHIFT: gl.constexpr = FIRST * BITS % 16
         codes = _abreast(words, unit_words(BITS), FIRST * BITS // 16) >> SHIFT
         if SHIFT + BITS > 16:
-            rest = _abreast(words, unit_words(BITS), FIRST * BITS // 16 + 1) << 16 - SHIFT
-            codes = rest ^ (codes ^ rest) & (0xFFFF >> SHIFT) * 0x10001
+            rest = _abreast(words, unit_words(BITS), FIRST * BITS // 16 + 1) << (16 - SHIFT)
+            codes = _blend(codes, rest, (0xFFFF >> SHIFT) * 0x10001)
         return codes
 
 
@@ -210,9 +209,14 @@ def _abreast(words, UNIT: gl.constexpr, NUMBER: gl.constexpr):
     FIRST: gl.constexpr = NUMBER // UNIT * 2 * UNIT + NUMBER % UNIT  # in halves of words
     low, high = words[FIRST // 2], words[(FIRST + UNIT) // 2]
     if FIRST % 2 == 0:
-        return high ^ (low ^ high) & 0xFFFF
+        return _blend(low, high, 0xFFFF)
     else:
-        return low >> 16 | high << 16
+        return (low >> 16) | (high << 16)
+
+
+@gluon.jit
+def _blend(inside, outside, MASK: gl.constexpr):
+    return outside ^ ((inside ^ outside) & MASK)
 
 
 @gluon.constexpr_function

@@ -20,6 +20,7 @@ from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
 from steelkit._problems import Packing, ProductProblem
 
+_LAYERS = 2
 _LEAST_TOKENS = 8
 _FEW_TOKENS = 64  # up to which two programs fit on a processor, and hide each other's waits
 _DEPTHS = {64: 128, 256: 128}  # by tokens, where registers or shared memory allow no more
@@ -73,16 +74,16 @@ def choose_tiling(
     tokens = clamp(power_of_two_above(m), _LEAST_TOKENS, LONGEST_SIDE // (1 + 3 * by_token))
     depth = min(_DEPTHS.get(tokens, _DEEPEST), 4 * packing.group_size)
     residents = 2 if tokens * (1 + by_token) <= _FEW_TOKENS else 1
-    tiles = math.prod(problem.batch_shape) * ceil_div(m, tokens) * ceil_div(n, 128)
+    by_tokens, by_lines = ceil_div(m, tokens), ceil_div(n, _LAYERS * WARPGROUP_ROWS)
+    tiles = math.prod(problem.batch_shape) * by_tokens * by_lines
     most_splits = ceil_div(k, depth) // _LEAST_STEPS_PER_SPLIT
     splits = clamp(hardware.processors * residents // tiles, 1, most_splits)
     down = 2 if tokens >= 128 and hardware.processors % 2 == 0 else 1
-    return with_stages(
-        PackedTiling(2, tokens, depth, splits, residents, down, 0), packing, hardware
-    )
+    tiling = PackedTiling(_LAYERS, tokens, depth, splits, residents, down, stages=0)
+    return _with_stages(tiling, packing, hardware)
 
 
-def with_stages(tiling: PackedTiling, packing: Packing, hardware: Hardware) -> PackedTiling:
+def _with_stages(tiling: PackedTiling, packing: Packing, hardware: Hardware) -> PackedTiling:
     weight_bytes = tiling.lines * tiling.block_words(packing) * 4
     stage_bytes = weight_bytes + 2 * tiling.depth * tiling.tokens
     room = (hardware.shared_bytes + _RESERVED_BYTES) // tiling.residents - _RESERVED_BYTES

@@ -193,6 +193,7 @@ _CPU = [
         "4-bit weights, one row",
         packed_product,
         *((F32, (1, *sizes)) for sizes in _QUANTIZED_ON_CPU),
+        quick=1,
     ),
     *group(
         "quantized",
@@ -213,6 +214,7 @@ _CPU = [
         *((F32, (8, 256, 1024, 1024), is_skewed) for is_skewed in (False, True)),
         (F32, (7, 201, 1031, 1021), True),
         (F32, (8, 4, 2048, 2048), True),
+        quick=1,
     ),
     *group(
         "attention",
@@ -329,6 +331,7 @@ _CUDA = [
         packed_product,
         *((BF16, (m, 28672, 8192)) for m in (1, 16)),
         *((BF16, (m, 28600, 8128)) for m in (1, 13)),
+        quick=1,
     ),
     *group(
         "quantized",
@@ -353,6 +356,7 @@ _CUDA = [
         sorted_experts,
         *((BF16, (32, 512, 2048, 2048), is_skewed) for is_skewed in (False, True)),
         (BF16, (30, 501, 2000, 2064), True),
+        quick=1,
     ),
     *group(
         "attention",

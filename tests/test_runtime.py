@@ -219,6 +219,27 @@ def test_the_process_may_end_while_a_daemon_computes(warm_python):
     assert warm_python.run(THREADED_CALLS, program, STEELKIT_NUM_THREADS="2") == ("", "")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Linux fills the highest gap first")
+def test_a_kernel_loads_when_free_pages_are_gigabytes_apart(warm_python):
+    program = """
+        import ctypes, mmap
+        libc, page = ctypes.CDLL(None), mmap.PAGESIZE
+        libc.mmap.restype = ctypes.c_void_p
+
+        def reserve(size):
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANON
+            return libc.mmap(None, ctypes.c_size_t(size), 0, flags, -1, ctypes.c_long(0))
+
+        start = reserve(64 << 30)
+        while reserve(page) > start:
+            pass
+        for offset in range(4 << 30, 64 << 30, 4 << 30):
+            libc.munmap(ctypes.c_void_p(start + offset), ctypes.c_size_t(page))
+        assert np.isclose(sk.logsumexp(np.zeros(3, np.float32)), np.log(3))
+    """
+    warm_python.run(SUM, program)
+
+
 def test_debug_level_two_adds_the_source(python):
     _, brief = python.run(SUM, STEELKIT_DEBUG="1")
     _, full = python.run(SUM, STEELKIT_DEBUG="2", STEELKIT_CACHE_DIR=f"{python.cache}-other")

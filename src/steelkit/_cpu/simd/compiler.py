@@ -99,5 +99,6 @@ def _initialise() -> None:
 
 @functools.cache
 def _linker() -> Any:
+    """JITLink maps a kernel in one piece. The default may put its constants out of its reach."""
     _initialise()
-    return llvm.create_lljit_compiler()
+    return llvm.create_lljit_compiler(use_jit_link=True)

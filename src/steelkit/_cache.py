@@ -21,9 +21,22 @@ def directory() -> Path:
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("steelkit")
 
 
-def key_for(*parts: str) -> str:
-    """The key of an entry that depends on `parts`, and on nothing else."""
+def digest(*parts: str) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _digest_of_sources() -> str:
+    """A frozen application has none to tell its versions apart, and so shares no entry."""
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    return hashlib.sha256(b"\0".join(sources) or os.urandom(16)).hexdigest()
+
+
+_SOURCES = _digest_of_sources()  # as a back end is imported, so that it is the code that will run
+
+
+def key_for(*parts: str) -> str:
+    """The key of an entry that depends on steelkit's sources and `parts`, and on nothing else."""
+    return digest(_SOURCES, *parts)
 
 
 def read(key: str) -> bytes | None:

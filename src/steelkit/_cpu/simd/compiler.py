@@ -6,7 +6,6 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import llvmlite
@@ -23,12 +22,7 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 _libraries: list[Any] = []  # machine code lives as long as its library does
 _library_numbers = itertools.count()
 
-# Read as the modules are imported, so that it is the code that will run. A frozen application has
-# no sources to tell its versions apart, and so shares no kernel with another process.
-_SOURCES = [path.read_text("utf-8") for path in sorted(Path(__file__).parents[2].rglob("*.py"))]
-_TOOLCHAIN = _cache.key_for(
-    llvmlite.__version__, str(llvm.llvm_version_info), *(_SOURCES or [os.urandom(16).hex()])
-)
+_TOOLCHAIN = f"llvmlite {llvmlite.__version__}, LLVM {llvm.llvm_version_info}"
 
 
 class Source(NamedTuple):

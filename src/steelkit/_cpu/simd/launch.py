@@ -77,7 +77,7 @@ class Launch:
             for item in loop(Value(DType.int64, 1, "%first"), Value(DType.int64, 1, "%stop")):
                 self.body(item, *arguments, **self.constants)
         dtypes = dict.fromkeys(operand.dtype.short_name for operand in self.operands())
-        variant = _cache.key_for(repr(kinds), repr(self.constants))[:4]
+        variant = _cache.digest(repr(kinds), repr(self.constants))[:4]
         name = "_".join([self.body.__name__, *dtypes, variant])
         return compiler.Source(name, function.module(name, _PARAMETERS), function.scratch_bytes)
 

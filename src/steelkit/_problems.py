@@ -16,6 +16,8 @@ from steelkit._expr.graph import Graph, identity_graph
 from steelkit._expr.symbolic import constant, parameters, to_graph
 from steelkit._integers import ceil_div
 
+WORD_BITS = 32  # of the uint32 words that hold quantized weights
+
 
 @dataclass(frozen=True)
 class MapProblem:

@@ -19,8 +19,9 @@ from steelkit._cpu.simd import Index, Lanes, Tensor, Value, Variable, constant, 
 from steelkit._cpu.simd.memory import load_only_after
 from steelkit._cpu.simd.target import Target
 from steelkit._cpu.streams import MAX_STEP_VECTORS, PackedStreams, Span, Step, Streams
-from steelkit._cpu.weights import WORD_BITS, Encoding
+from steelkit._cpu.weights import Encoding
 from steelkit._dtypes import DType
+from steelkit._problems import WORD_BITS
 
 _MAX_ROWS = 2  # each row pays for the factors, and all share the cost of unpacking
 _MAX_SIZE = 2.0**90  # of an activation or its inverse, which leaves a word's 32 bits to spare

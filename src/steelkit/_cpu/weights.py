@@ -16,9 +16,9 @@ from steelkit._cpu.simd.target import Target
 from steelkit._cpu.simd.values import call, constant, from_lanes, llvm_type
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
+from steelkit._problems import WORD_BITS
 
 RUN = 32
-WORD_BITS = 32
 
 
 class Encoding(NamedTuple):

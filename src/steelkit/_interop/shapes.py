@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from steelkit._ops import attention, gathered, products, quantized, reductions, scans
-from steelkit._ops.codes import WORD_BITS
 from steelkit._ops.program import OMITTED, Call
+from steelkit._problems import WORD_BITS
 
 Sizes: TypeAlias = tuple[Any, ...]
 

@@ -12,8 +12,7 @@ from steelkit._arrays.view import View
 from steelkit._dtypes import DType
 from steelkit._expr.symbolic import Expression, apply, parameters, to_graph
 from steelkit._ops.draft import Draft
-
-WORD_BITS = 32
+from steelkit._problems import WORD_BITS
 
 
 def in_groups(view: View, size: int) -> View:

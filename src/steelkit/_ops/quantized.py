@@ -10,12 +10,12 @@ from steelkit._expr.graph import Graph
 from steelkit._expr.symbolic import apply, constant, parameters, to_graph, where
 from steelkit._expr.trace import Trace
 from steelkit._ops import checks
-from steelkit._ops.codes import WORD_BITS, in_groups, pack, unpacked
+from steelkit._ops.codes import in_groups, pack, unpacked
 from steelkit._ops.draft import Draft, refuse_complex
 from steelkit._ops.epilogues import broadcast_operands, traced_epilogue, typed_epilogue
 from steelkit._ops.matrices import conversion, copied, with_batches_merged
 from steelkit._ops.program import call
-from steelkit._problems import Fold, Packing, ProductProblem, ReduceProblem
+from steelkit._problems import WORD_BITS, Fold, Packing, ProductProblem, ReduceProblem
 
 BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)

@@ -12,8 +12,9 @@ import triton.language as tl
 
 from steelkit._cuda.kernels.matrices import Arithmetic, hide_origin, load_block
 from steelkit._cuda.kernels.products import ProductTile
+from steelkit._problems import WORD_BITS
 
-_WORD_BITS = tl.constexpr(32)
+_WORD_BITS = tl.constexpr(WORD_BITS)
 _TWO_TO_23 = tl.constexpr(0x4B000000)  # as a float32, whose last bit then counts ones
 
 

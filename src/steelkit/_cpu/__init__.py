@@ -1,24 +1,16 @@
-"""The CPU back end: a file for each kernel, with its planner, written in the language of `simd`."""
+"""The CPU back end: a folder for each family of kernels, written in the language of `simd`."""
 
 from collections.abc import Callable
 from typing import Any
 
 from steelkit import _debug
 from steelkit._arrays.library import Library
-from steelkit._cpu import (
-    attention,
-    attention_gradients,
-    decoding,
-    elementwise,
-    gemm,
-    gemv,
-    indices,
-    reduce,
-    scan,
-    segments,
-    take,
-)
+from steelkit._cpu import elementwise
+from steelkit._cpu.attention import decoding, forward, gradients
+from steelkit._cpu.folds import reduce, scan
+from steelkit._cpu.indexing import indices, take
 from steelkit._cpu.plan import Plan
+from steelkit._cpu.products import gemm, gemv, segments
 from steelkit._cpu.simd import target
 from steelkit._problems import (
     AttentionGradientProblem,
@@ -64,7 +56,7 @@ def make_plan(problem: Problem, cpu: target.Target) -> Plan:
         case TakeProblem():
             take.add_to(plan, problem)
         case AttentionProblem():
-            (decoding if decoding.suits(problem, cpu) else attention).add_to(plan, problem)
+            (decoding if decoding.suits(problem, cpu) else forward).add_to(plan, problem)
         case AttentionGradientProblem():
-            attention_gradients.add_to(plan, problem)
+            gradients.add_to(plan, problem)
     return plan

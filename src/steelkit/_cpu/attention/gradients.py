@@ -14,16 +14,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from steelkit._arrays.view import Shape
-from steelkit._cpu import elementwise, tile_kinds, tiles
-from steelkit._cpu.gradient_tiles import KeyTile, RowState, RowTile
+from steelkit._cpu import elementwise, tiles
+from steelkit._cpu.attention import tile_kinds
+from steelkit._cpu.attention.gradient_tiles import KeyTile, RowState, RowTile
+from steelkit._cpu.attention.scatters import Destination, Sums
+from steelkit._cpu.attention.score_functions import Context, Functions, Rules, context_of
+from steelkit._cpu.attention.softmax import QueryRows
+from steelkit._cpu.attention.strips import KEY_TILE, Block, Setting
 from steelkit._cpu.plan import FMAS_FOR_EACH_READ, MIN_TASK_WORK, Plan
-from steelkit._cpu.scatters import Destination, Sums
-from steelkit._cpu.score_functions import Context, Functions, Rules, context_of
 from steelkit._cpu.simd import Tensor, Value, kernel, loop, smaller, unravel, when, where
 from steelkit._cpu.simd.function import current
 from steelkit._cpu.simd.target import Target
-from steelkit._cpu.softmax import QueryRows
-from steelkit._cpu.strips import KEY_TILE, Block, Setting
 from steelkit._expr.graph import Graph, identity_graph
 from steelkit._integers import ceil_div
 from steelkit._problems import AttentionGradientProblem, AttentionProblem, MapProblem

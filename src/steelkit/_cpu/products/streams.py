@@ -6,11 +6,12 @@ A kernel that reads through `Streams` does not know whether the elements are sto
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from steelkit._cpu import tiles, weights
-from steelkit._cpu.pairs import Pairs
+from steelkit._cpu import tiles
+from steelkit._cpu.products import weights
+from steelkit._cpu.products.pairs import Pairs
+from steelkit._cpu.products.weights import RUN, Weights
 from steelkit._cpu.simd import Index, Lanes, Tensor, Value, loop, scratch, smaller, vectors, when
 from steelkit._cpu.simd.target import PREFETCH_BYTES
-from steelkit._cpu.weights import RUN, Weights
 from steelkit._dtypes import DType
 
 Span: TypeAlias = tuple[Index, Index]

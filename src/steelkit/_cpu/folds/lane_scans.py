@@ -10,8 +10,8 @@ from itertools import chain
 from typing import NamedTuple
 
 from steelkit._cpu import tiles
-from steelkit._cpu.carries import Carries, Carry, Running, VectorFold
 from steelkit._cpu.elementwise import load_each, prefetch_along, store_each
+from steelkit._cpu.folds.carries import Carries, Carry, Running, VectorFold
 from steelkit._cpu.simd import Lanes, Source, Tensor, Value, loop, scratch, smaller, vectors
 from steelkit._cpu.simd.values import powers_of_two_below
 

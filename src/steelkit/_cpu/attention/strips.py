@@ -11,8 +11,10 @@ import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from steelkit._cpu import softmax, tile_kinds, tiles
-from steelkit._cpu.score_functions import Rules
+from steelkit._cpu import tiles
+from steelkit._cpu.attention import softmax, tile_kinds
+from steelkit._cpu.attention.score_functions import Rules
+from steelkit._cpu.attention.softmax import QueryRows
 from steelkit._cpu.simd import (
     Index,
     Lanes,
@@ -28,7 +30,6 @@ from steelkit._cpu.simd import (
     when,
     where,
 )
-from steelkit._cpu.softmax import QueryRows
 from steelkit._dtypes import DType
 from steelkit._expr.bounds import CLEAR, DEAD, MIXED
 from steelkit._expr.graph import Graph

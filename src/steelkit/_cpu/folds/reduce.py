@@ -20,7 +20,16 @@ from typing import Any, NamedTuple
 
 from steelkit._arrays.view import Operand, Shape, View, only_views
 from steelkit._cpu import elementwise
-from steelkit._cpu.carries import (
+from steelkit._cpu.complex_parts import in_pairs
+from steelkit._cpu.elementwise import (
+    load_each,
+    prefetch_along,
+    prefetch_each,
+    store_each,
+    vector_width,
+    width_to_hold,
+)
+from steelkit._cpu.folds.carries import (
     Cascade,
     Running,
     VectorFold,
@@ -31,15 +40,6 @@ from steelkit._cpu.carries import (
     strip_columns,
     strip_for_cores,
     width_for_groups,
-)
-from steelkit._cpu.complex_parts import in_pairs
-from steelkit._cpu.elementwise import (
-    load_each,
-    prefetch_along,
-    prefetch_each,
-    store_each,
-    vector_width,
-    width_to_hold,
 )
 from steelkit._cpu.plan import Plan
 from steelkit._cpu.simd import (

@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from steelkit._arrays.view import View
-from steelkit._cpu import softmax
+from steelkit._cpu.attention import softmax
+from steelkit._cpu.attention.score_functions import Context, context_of
+from steelkit._cpu.attention.softmax import QueryRows
 from steelkit._cpu.plan import Plan
-from steelkit._cpu.score_functions import Context, context_of
 from steelkit._cpu.simd import (
     Lanes,
     Partial,
@@ -31,7 +32,6 @@ from steelkit._cpu.simd import (
     when,
     where,
 )
-from steelkit._cpu.softmax import QueryRows
 from steelkit._dtypes import DType
 from steelkit._expr.bounds import CLEAR, DEAD, MIXED, Bounds, bounds_of
 from steelkit._expr.graph import Graph

@@ -18,9 +18,9 @@ import numpy as np
 from steelkit._arrays.library import Library
 from steelkit._arrays.numpy_arrays import NUMPY
 from steelkit._arrays.view import Scalar
-from steelkit._cpu import gemv
-from steelkit._cpu.indices import Step, finder
-from steelkit._cpu.products import Ranges, RangesProblem
+from steelkit._cpu.indexing.indices import Step, finder
+from steelkit._cpu.products import gemv
+from steelkit._cpu.products.items import Ranges, RangesProblem
 from steelkit._dtypes import DType
 from steelkit._integers import round_up
 from steelkit._problems import ProductProblem, Segments

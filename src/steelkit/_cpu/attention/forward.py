@@ -11,9 +11,18 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from steelkit._cpu import softmax, tile_kinds, tiles
+from steelkit._cpu import tiles
+from steelkit._cpu.attention import softmax, tile_kinds
+from steelkit._cpu.attention.score_functions import (
+    Context,
+    Functions,
+    Rules,
+    context_of,
+    functions_of,
+)
+from steelkit._cpu.attention.softmax import QueryRows
+from steelkit._cpu.attention.strips import KEY_TILE, MAX_STRIPS, Block, Keys, Setting, Strip
 from steelkit._cpu.plan import FMAS_FOR_EACH_READ, MIN_TASK_WORK, Plan
-from steelkit._cpu.score_functions import Context, Functions, Rules, context_of, functions_of
 from steelkit._cpu.simd import (
     Tensor,
     Value,
@@ -28,8 +37,6 @@ from steelkit._cpu.simd import (
     unravel,
     vectors,
 )
-from steelkit._cpu.softmax import QueryRows
-from steelkit._cpu.strips import KEY_TILE, MAX_STRIPS, Block, Keys, Setting, Strip
 from steelkit._integers import ceil_div, round_up
 from steelkit._problems import AttentionProblem
 

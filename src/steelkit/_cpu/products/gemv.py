@@ -13,10 +13,21 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from steelkit._cpu import factoring, tiles
-from steelkit._cpu.factoring import FactoredDots
+from steelkit._cpu import tiles
 from steelkit._cpu.plan import MIN_TASK_WORK, Plan
-from steelkit._cpu.products import BLOCK_UNIT, Flags, LiveRanges, Product, Setting, grain, splitting
+from steelkit._cpu.products import factoring
+from steelkit._cpu.products.factoring import FactoredDots
+from steelkit._cpu.products.items import (
+    BLOCK_UNIT,
+    Flags,
+    LiveRanges,
+    Product,
+    Setting,
+    grain,
+    splitting,
+)
+from steelkit._cpu.products.streams import MAX_STEP_VECTORS, Span, Step, Streams, streams_of
+from steelkit._cpu.products.weights import Encoding
 from steelkit._cpu.simd import (
     Index,
     Lanes,
@@ -34,8 +45,6 @@ from steelkit._cpu.simd import (
 from steelkit._cpu.simd.function import current
 from steelkit._cpu.simd.memory import load_only_after
 from steelkit._cpu.simd.target import Target
-from steelkit._cpu.streams import MAX_STEP_VECTORS, Span, Step, Streams, streams_of
-from steelkit._cpu.weights import Encoding
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div, round_up
 from steelkit._problems import Packing, ProductProblem

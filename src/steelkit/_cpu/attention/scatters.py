@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steelkit._arrays.view import Shape, View
-from steelkit._cpu import elementwise, reduce
+from steelkit._cpu import elementwise
+from steelkit._cpu.attention.strips import Keys, Strip
+from steelkit._cpu.folds import reduce
 from steelkit._cpu.plan import Plan
 from steelkit._cpu.simd import Tensor, Value, Variable, constant, loop, when, where
-from steelkit._cpu.strips import Keys, Strip
 from steelkit._dtypes import DType
 from steelkit._expr.bounds import BATCH, FIRST_OPERAND, HEAD, KEY, QUERY
 from steelkit._expr.evaluate import evaluate

@@ -14,12 +14,13 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from steelkit._cpu import tiles, weights
+from steelkit._cpu import tiles
+from steelkit._cpu.products import weights
+from steelkit._cpu.products.streams import MAX_STEP_VECTORS, PackedStreams, Span, Step, Streams
+from steelkit._cpu.products.weights import Encoding
 from steelkit._cpu.simd import Index, Lanes, Tensor, Value, Variable, constant, fma, loop, scratch
 from steelkit._cpu.simd.memory import load_only_after
 from steelkit._cpu.simd.target import Target
-from steelkit._cpu.streams import MAX_STEP_VECTORS, PackedStreams, Span, Step, Streams
-from steelkit._cpu.weights import Encoding
 from steelkit._dtypes import DType
 from steelkit._problems import WORD_BITS
 

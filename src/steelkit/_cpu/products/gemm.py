@@ -14,10 +14,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from steelkit._cpu import tiles
-from steelkit._cpu.gemm_tiles import MIN_SIDE, Tiling, rectangle
-from steelkit._cpu.lookahead import Lookahead
 from steelkit._cpu.plan import FMAS_FOR_EACH_READ, Plan
-from steelkit._cpu.products import Flags, LiveRanges, Product, Setting, grain, splitting
+from steelkit._cpu.products.gemm_tiles import MIN_SIDE, Tiling, rectangle
+from steelkit._cpu.products.items import Flags, LiveRanges, Product, Setting, grain, splitting
+from steelkit._cpu.products.lookahead import Lookahead
+from steelkit._cpu.products.unpacking import unpack
+from steelkit._cpu.products.weights import Weights
 from steelkit._cpu.simd import (
     Index,
     Lanes,
@@ -35,8 +37,6 @@ from steelkit._cpu.simd import (
 from steelkit._cpu.simd.memory import Pointer, is_known, load_only_after
 from steelkit._cpu.simd.target import CACHE_LINE_BYTES, Target
 from steelkit._cpu.simd.values import as_index
-from steelkit._cpu.unpacking import unpack
-from steelkit._cpu.weights import Weights
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
 from steelkit._problems import ProductProblem

@@ -4,7 +4,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from steelkit._cpu.products import BLOCK_UNIT, RangesProblem, Splits
+from steelkit._cpu.products.items import BLOCK_UNIT, RangesProblem, Splits
 from steelkit._cpu.simd.target import Target
 from steelkit._integers import ceil_div, round_up
 from steelkit._problems import ProductProblem

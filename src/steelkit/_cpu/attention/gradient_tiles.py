@@ -16,7 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from steelkit._cpu import tiles
-from steelkit._cpu.scatters import Sums
+from steelkit._cpu.attention.scatters import Sums
+from steelkit._cpu.attention.strips import KEY_TILE, MAX_STRIPS, Block, Keys, Setting, Strip
 from steelkit._cpu.simd import (
     Lanes,
     Tensor,
@@ -32,7 +33,6 @@ from steelkit._cpu.simd import (
 )
 from steelkit._cpu.simd.elementary import softmax_weight
 from steelkit._cpu.simd.target import Target
-from steelkit._cpu.strips import KEY_TILE, MAX_STRIPS, Block, Keys, Setting, Strip
 from steelkit._dtypes import DType
 from steelkit._integers import round_up
 

@@ -17,7 +17,16 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from steelkit._arrays.view import Operand, View, only_views
-from steelkit._cpu.carries import (
+from steelkit._cpu.complex_parts import in_pairs
+from steelkit._cpu.elementwise import (
+    load_each,
+    prefetch_along,
+    prefetch_each,
+    store_each,
+    vector_width,
+    width_to_hold,
+)
+from steelkit._cpu.folds.carries import (
     Carries,
     Cascade,
     Running,
@@ -30,16 +39,7 @@ from steelkit._cpu.carries import (
     strip_for_cores,
     width_for_groups,
 )
-from steelkit._cpu.complex_parts import in_pairs
-from steelkit._cpu.elementwise import (
-    load_each,
-    prefetch_along,
-    prefetch_each,
-    store_each,
-    vector_width,
-    width_to_hold,
-)
-from steelkit._cpu.lane_scans import Row, scan_steps
+from steelkit._cpu.folds.lane_scans import Row, scan_steps
 from steelkit._cpu.plan import MIN_TASK_WORK, Plan
 from steelkit._cpu.simd import (
     Index,

@@ -1,10 +1,10 @@
 """Filling GEMM's panels from quantized weights. Bound by the vector units: see `weights`."""
 
 from steelkit._cpu import tiles
+from steelkit._cpu.products.streams import PackedStreams
+from steelkit._cpu.products.weights import RUN, Weights, unpack_across
 from steelkit._cpu.simd import Lanes, Value, loop, scratch, smaller, vectors
 from steelkit._cpu.simd.target import CACHE_LINE_BYTES
-from steelkit._cpu.streams import PackedStreams
-from steelkit._cpu.weights import RUN, Weights, unpack_across
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from steelkit._arrays.view import Scalar, Shape
 from steelkit._cpu.elementwise import load_each
 from steelkit._cpu.plan import MIN_TASK_WORK, Plan
+from steelkit._cpu.products.weights import Encoding, Weights
 from steelkit._cpu.simd import (
     Index,
     Lanes,
@@ -34,7 +35,6 @@ from steelkit._cpu.simd import (
     where,
 )
 from steelkit._cpu.simd.routines import words_at
-from steelkit._cpu.weights import Encoding, Weights
 from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph, identity_graph
 from steelkit._integers import ceil_div, round_up

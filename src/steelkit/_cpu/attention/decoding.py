@@ -13,9 +13,17 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from steelkit._cpu import softmax, tiles
+from steelkit._cpu import tiles
+from steelkit._cpu.attention import softmax
+from steelkit._cpu.attention.score_functions import (
+    Context,
+    Functions,
+    Rules,
+    context_of,
+    functions_of,
+)
+from steelkit._cpu.attention.softmax import QueryRows
 from steelkit._cpu.plan import Plan
-from steelkit._cpu.score_functions import Context, Functions, Rules, context_of, functions_of
 from steelkit._cpu.simd import (
     Index,
     Lanes,
@@ -37,7 +45,6 @@ from steelkit._cpu.simd import (
 )
 from steelkit._cpu.simd.target import Target
 from steelkit._cpu.simd.values import lane_numbers
-from steelkit._cpu.softmax import QueryRows
 from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph
 from steelkit._integers import ceil_div, round_up

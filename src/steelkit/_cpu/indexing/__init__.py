@@ -1,0 +1,1 @@
+"""What `gather_mm` does around its product: checking and sorting indices, and taking matrices."""

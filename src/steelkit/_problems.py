@@ -273,6 +273,10 @@ class ProductProblem:
         """m, n and k."""
         return self.out.shape[-2], self.out.shape[-1], self.a.shape[-1]
 
+    @property
+    def segmented_axis(self) -> Literal["m", "n", "k", ""]:
+        return self.segments.axis if self.segments else ""
+
     def transpose(self) -> "ProductProblem":
         """The same work, stated as out.T = b.T @ a.T."""
         assert self.packing is None

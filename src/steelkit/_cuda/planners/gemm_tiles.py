@@ -109,7 +109,7 @@ def choose_tiling(
     if is_masked_gemv:  # lists differ in length, and many short shares of them even out
         wanted = max(wanted, hardware.processors * (_MASKED_STREAM_BYTES // stage_bytes))
     splits = clamp(wanted // tiles, 1, steps // _LEAST_STEPS_PER_SPLIT)
-    if problem.segments and problem.segments.axis == "m":  # whose other rows must not be written
+    if problem.segmented_axis == "m":  # whose other rows must not be written
         splits = 1
     persistent = may_persist and area >= 128 * 128
 
@@ -181,6 +181,7 @@ def count_tiles(problem: ProductProblem, tile: Tile) -> int:
 def count_row_tiles(problem: ProductProblem, rows: int) -> int:
     """Segments of m have at most so many, as each may end in a ragged one."""
     m, batch = problem.sizes[0], math.prod(problem.batch_shape)
-    if problem.segments and problem.segments.axis == "m" and not problem.out.strides[0]:
+    if problem.segmented_axis == "m" and not problem.out.strides[0]:
+        assert problem.segments is not None
         return m // rows + min(batch, m // problem.segments.unit)
     return batch * ceil_div(m, rows)

@@ -41,7 +41,7 @@ def plan_hopper_gemm(
     assert is_transposed(b) or b_widths[-1] >= DEPTH, "the parts must have one swizzle"
 
     tiles, rows = tiling.count_tiles(problem), tiling.m // tiling.layers
-    axis = problem.segments.axis if problem.segments else ""
+    axis = problem.segmented_axis
     if axis == "m":
         out = _windows(out, rows)
     elif axis == "k":

@@ -141,8 +141,7 @@ def _pairs(problem: ProductProblem, alone: HopperTiling) -> dict[HopperTiling, f
     shares_b, shares_a = replace(alone, down=2), replace(alone, across=2)
     best_first = [shares_b, shares_a] if (alone.n, n) > (alone.m, m) else [shares_a, shares_b]
     pairs = dict(zip(best_first, _PAIR_SPEEDS, strict=True))
-    cuts_rows = problem.segments and problem.segments.axis == "m"
-    if cuts_rows or (masks and (masks.out or masks.lhs)):
+    if problem.segmented_axis == "m" or (masks and (masks.out or masks.lhs)):
         del pairs[shares_b]
     if masks and (masks.out or masks.rhs):
         del pairs[shares_a]

@@ -161,9 +161,7 @@ def gemm_arguments(
         ),
         "ARITHMETIC": arithmetic,
     }
-    stores_whole_tiles = tiling.splits == 1 and not (
-        problem.segments and problem.segments.axis == "m"
-    )
+    stores_whole_tiles = tiling.splits == 1 and problem.segmented_axis != "m"
     if use_tma and stores_whole_tiles and can_store_by_tma(problem.out, hardware):
         arguments["out"] = Descriptor(problem.out, (tiling.m, tiling.n // tiling.slices))
     return arguments

@@ -24,8 +24,7 @@ _MAX_PIECE_ROWS = 128  # half a piece is wasted at the end of each segment
 
 
 def plan_segmented_product(plan: Plan, problem: ProductProblem) -> None:
-    assert problem.segments is not None
-    axis = problem.segments.axis
+    axis = problem.segmented_axis
     if axis == "n" or (axis == "k" and is_transposed(problem.out)):
         problem = problem.transpose()
     assert problem.segments is not None

@@ -12,9 +12,9 @@ from backends import has_gpu
 import steelkit as sk
 from steelkit import _cli
 from steelkit._bench import arenas, cases, contenders
-from steelkit._bench.cases import BF16, F32, group
+from steelkit._bench.cases.groups import BF16, F32, group
 from steelkit._bench.cuda_arena import CudaArena
-from steelkit._bench.report import _duration
+from steelkit._bench.report import Report, Row, _duration
 from steelkit._bench.trials import settings, training, variants
 from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.experts import sorted_experts
@@ -176,6 +176,13 @@ def test_json_and_chart_hold_every_case(capsys, tmp_path):
         assert row["failed_peers"] == {}
         assert row["peers"][0]["speed_up"] <= row["peers"][1]["speed_up"]
         assert f">{row['group']}<" in chart.read_text()
+
+
+def test_the_groups_of_a_family_stand_together():
+    measured = [("scan", "cumsum"), ("reduce", "sum"), ("scan", "cumprod"), ("scan", "cumsum")]
+    rows = [Row(*names, "", True, 1, 1, 1, "B/s", 1, [], {}) for names in measured]
+    groups = Report("", {}, {}, rows).groups()
+    assert [*groups.items()] == [("cumsum", rows[::3]), ("cumprod", [rows[2]]), ("sum", [rows[1]])]
 
 
 def test_a_peer_that_cannot_run_is_named_and_left_out(capsys, monkeypatch, tmp_path):

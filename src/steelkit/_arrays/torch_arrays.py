@@ -57,7 +57,7 @@ def is_recording() -> bool:
     return _is_tracing() or any(map(torch._C._get_dispatch_mode, _RECORDING_MODES))
 
 
-def _from_numpy(array: np.ndarray, dtype: DType, device: Device) -> torch.Tensor:
+def as_tensor(array: np.ndarray, dtype: DType, device: Device) -> torch.Tensor:
     """Through integers, as PyTorch does not know NumPy's bfloat16. torch.func must not wrap it."""
     with torch._C._DisableFuncTorch():
         bits = torch.from_numpy(array.view(f"i{dtype.itemsize}"))
@@ -166,13 +166,13 @@ class TorchLibrary(Library):
         return array.data_ptr()  # type: ignore[no-any-return]
 
     def from_numpy(self, array: np.ndarray, device: Device) -> Array:
-        return _from_numpy(array.copy(), parse_dtype(array.dtype), device)
+        return as_tensor(array.copy(), parse_dtype(array.dtype), device)
 
     def allocator(self, shape: Shape, dtype: DType, device: Device) -> Callable[[], Array]:
         if device != CPU:
             return _cuda_allocator(shape, dtype, device.ordinal)
         if math.prod(shape) * dtype.itemsize >= _HUGE_PAGE_BYTES:
-            return lambda: _from_numpy(np.empty(shape, dtype.numpy), dtype, CPU)
+            return lambda: as_tensor(np.empty(shape, dtype.numpy), dtype, CPU)
         return _direct_allocator(shape, dtype, "cpu")
 
     def permute(self, array: Array, order: Shape) -> Array:

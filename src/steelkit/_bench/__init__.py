@@ -1,6 +1,7 @@
 """`steelkit bench`: each case is checked against float64, then timed beside its peers.
 
-`cases` lists the shapes, `trials` turns each into calls, and an arena times those.
+`cases` lists the shapes, and `trials` turns each into steelkit's call and its `contenders`.
+`measure` checks the answer, has the device's arena time them all, and makes a row of the `report`.
 """
 
 from collections.abc import Sequence

@@ -51,6 +51,7 @@ class Arena(ABC):
         return {name: library(formula) for name, library in self.libraries.items()}
 
     def multiplies_in(self, dtype: DType) -> DType:
+        """The dtype whose peak rate bounds a product of `dtype`."""
         return dtype
 
     def race(self, timers: Mapping[str, Timer]) -> dict[str, list[float]]:

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from steelkit._arrays.library import CPU
+from steelkit._dtypes import parse_dtype
+
 # Called as formula(module, *arrays), where the module is `torch` or has NumPy's functions.
 Formula: TypeAlias = Callable[..., Any]
 
@@ -32,10 +35,9 @@ def is_torch(module: Any) -> bool:
 
 def as_tensors(*arrays: Any) -> list[Any]:
     """PyTorch's views of NumPy's arrays, bfloat16 too."""
-    import torch
+    from steelkit._arrays.torch_arrays import as_tensor
 
-    bits = (torch.from_numpy(array.view(f"i{array.itemsize}")) for array in arrays)
-    return [x.view(getattr(torch, array.dtype.name)) for x, array in zip(bits, arrays, strict=True)]
+    return [as_tensor(array, parse_dtype(array.dtype), CPU) for array in arrays]
 
 
 def cpu_numpy(formula: Formula) -> Contender:
@@ -48,10 +50,8 @@ def cpu_torch(formula: Formula) -> Contender:
 
 def cpu_jax(formula: Formula) -> Contender:
     module = importlib.import_module("jax")
-    function, [cpu, *_] = (
-        module.jit(functools.partial(formula, module.numpy)),
-        module.devices("cpu"),
-    )
+    function = module.jit(functools.partial(formula, module.numpy))
+    cpu = module.devices("cpu")[0]
     return Contender(
         lambda *arrays: module.block_until_ready(function(*arrays)),
         lambda *arrays: module.device_put(arrays, cpu),

@@ -19,7 +19,7 @@ class CudaArena(Arena):
     COPY_BYTES = 512 << 20
     _STINT_SECONDS = 0.004
     _HOT_STINT_SECONDS = 0.05  # the card throttles on power, and takes this long to settle
-    _HOPELESS_SECONDS = 0.03  # a call that takes longer is timed just once
+    _LONG_CALL_SECONDS = 0.03  # one that takes longer is timed just once, and is put in no graph
     _LEAST_CALLS_IN_GRAPH = 4
 
     def __init__(self, quick: bool) -> None:
@@ -46,7 +46,7 @@ class CudaArena(Arena):
         by_clock = self._by_clock(contender, inputs)
         by_clock(1)
         once = by_clock(1)
-        if once > self._HOPELESS_SECONDS:
+        if once > self._LONG_CALL_SECONDS:
             return lambda: once
         run = by_clock if contender.wait else self._by_graph(contender, inputs)
         calls = round(stint_seconds / run(len(inputs))) + 1

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from steelkit._bench.arenas import Arena
-from steelkit._bench.cases import Case
+from steelkit._bench.cases.groups import Case
 from steelkit._bench.contenders import Contender
 from steelkit._bench.report import Peer, Row
 from steelkit._bench.trials import Trial

@@ -47,8 +47,9 @@ class Report:
         return f"{self.machine}; " + ", ".join(map(" ".join, self.versions.items()))
 
     def groups(self) -> dict[str, list[Row]]:
-        groups = defaultdict(list)
-        for row in self.rows:
+        """Those of one family stand together, in whatever order they were measured."""
+        families, groups = [row.family for row in self.rows], defaultdict(list)
+        for row in sorted(self.rows, key=lambda row: families.index(row.family)):
             groups[row.group].append(row)
         return groups
 

@@ -1,0 +1,178 @@
+"""The cases for a GPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from steelkit._bench.cases.groups import BF16, F16, F32, F64, LAYOUTS, cube, fold_groups, group
+from steelkit._bench.trials import training, variants
+from steelkit._bench.trials.attention import decoding, prefill
+from steelkit._bench.trials.experts import sorted_experts
+from steelkit._bench.trials.folds import small_sum
+from steelkit._bench.trials.products import (
+    fused_product,
+    masked_product,
+    product,
+)
+from steelkit._bench.trials.quantized import packed_product
+from steelkit._bench.trials.variants import ALIBI, RELATIVE, SOFTCAP
+from steelkit._dtypes import DType
+
+_MLP_UP = (16384, 3072, 768)
+_TRANSFORMER_PRODUCTS = [_MLP_UP, (16384, 768, 3072), (8192, 14336, 4096), (8192, 4096, 14336)]
+
+
+def _prefills(*shapes: Sequence[int]) -> list[tuple[Any, ...]]:
+    return [(BF16, shape, causal) for shape in shapes for causal in (True, False)]
+
+
+CASES = [
+    *group(
+        "gemm",
+        "GEMM, large",
+        product,
+        *((BF16, cube(4096), layout) for layout in LAYOUTS),
+        (BF16, cube(8192)),
+        *((BF16, *pair) for pair in zip(_TRANSFORMER_PRODUCTS, LAYOUTS, strict=True)),
+        (BF16, (5000, 4800, 4160)),
+        quick=1,
+    ),
+    *group(
+        "gemm",
+        "GEMM, small and batched",
+        product,
+        *((BF16, cube(side)) for side in (512, 768, 1024, 1280, 1536, 1792, 2048, 2304)),
+        *((BF16, (batch, *cube(side)), "nn") for batch, side in ((512, 64), (64, 256), (32, 512))),
+    ),
+    *group(
+        "gemm",
+        "GEMM, few rows",
+        product,
+        *((BF16, (m, n, 4096)) for n in (14336, 4096) for m in (1, 16, 128)),
+    ),
+    *group("gemm", "GEMM, unaligned rows", product, *((BF16, cube(x)) for x in (3000, 4097, 5000))),
+    *group("gemm", "GEMM, float32", product, (F32, cube(4096))),
+    *group(
+        "gemm",
+        "GEMM + epilogue",
+        fused_product,
+        *((BF16, _MLP_UP, name) for name in ("bias + GELU", "SwiGLU gate", "residual")),
+        quick=1,
+    ),
+    *group(
+        "masked",
+        "Masked GEMM",
+        masked_product,
+        *((BF16, cube(8192), "nt", x, live) for live in (0.25, 0.1, 0.5) for x in (128, 64)),
+        quick=1,
+    ),
+    *group(
+        "masked",
+        "Masked GEMV",
+        masked_product,
+        *((BF16, (16384, 1, 16384), x, 64, live) for live in (0.25, 0.1) for x in ("nn", "tn")),
+        quick=1,
+    ),
+    *group(
+        "quantized",
+        "4-bit weights, few rows",
+        packed_product,
+        *((BF16, (m, 28672, 8192)) for m in (1, 16)),
+        *((BF16, (m, 28600, 8128)) for m in (1, 13)),
+        quick=1,
+    ),
+    *group(
+        "quantized",
+        "4-bit weights, many rows",
+        packed_product,
+        (BF16, (1024, 28672, 8192)),
+        (BF16, (1001, 28600, 8128)),
+    ),
+    *group(
+        "quantized",
+        "Other packed weights",
+        packed_product,
+        *((BF16, (1, 28672, 8192), bits) for bits in (2, 3, 5, 6, 8)),
+        *((BF16, (1, n, 4096)) for n in (4096, 14336)),
+        (BF16, (128, 28672, 8192)),
+        (BF16, (1024, 8192, 28672), 4, False),
+        (F32, (1, 28672, 8192)),
+    ),
+    *group(
+        "experts",
+        "Experts",
+        sorted_experts,
+        *((BF16, (32, 512, 2048, 2048), is_skewed) for is_skewed in (False, True)),
+        (BF16, (30, 501, 2000, 2064), True),
+        quick=1,
+    ),
+    *group(
+        "attention",
+        "Attention, depth 128",
+        prefill,
+        *_prefills((4, 16, 4096, 128), (16, 16, 1024, 128), (4, 16, 4001, 128)),
+        *_prefills((1, 16, 16384, 128)),
+        quick=1,
+    ),
+    *group("attention", "Attention, depth 64", prefill, *_prefills((4, 32, 4096, 64))),
+    *group("attention", "Attention, depth 256", prefill, *_prefills((4, 8, 4096, 256))),
+    *group(
+        "attention",
+        "Decoding",
+        decoding,
+        *((BF16, (b, 8, keys, 128), 4) for b, keys in ((1, 32768), (1, 131072), (20, 4001))),
+        quick=1,
+    ),
+    *group(
+        "attention",
+        "Attention variants",
+        variants.against_pytorch,
+        *((BF16, (4, 16, x, 128), y) for y in (ALIBI, SOFTCAP) for x in (4096, 4001)),
+        (BF16, (4, 16, 4096, 128), RELATIVE),
+        (BF16, (1, 16, 16384, 128), variants.window(1024)),
+        (BF16, (1, 16, 16001, 128), variants.window(1000)),
+        (BF16, (1, 16, 16384, 128), variants.documents(2048)),
+        (BF16, (4, 16, 4096, 128), variants.documents(1024)),
+    ),
+    *group(
+        "attention",
+        "Causal as a function",
+        variants.against_band,
+        *((BF16, (4, 16, length, 128)) for length in (4096, 4001, 512)),
+    ),
+    *group(
+        "attention",
+        "Ten times the length",
+        variants.against_tenths,
+        (BF16, (1, 16, 163840, 128), variants.window(256)),
+    ),
+    *fold_groups(
+        8192,
+        (8, 4096, 2048),
+        [DType.int8, F16, DType.int32, F64],
+        [((1 << 22, 2), 0), ((1 << 23, 3), 1)],
+    ),
+    *group(
+        "training",
+        "Attention, both passes",
+        training.attention,
+        *_prefills((4, 16, 4096, 128)),
+        *((BF16, x, True) for x in ((4, 16, 4001, 128), (16, 16, 1024, 128), (4, 32, 4096, 64))),
+    ),
+    *group(
+        "training",
+        "Variants, both passes",
+        training.variant,
+        *((BF16, (4, 16, x, 128), y) for y in (ALIBI, SOFTCAP) for x in (4096, 4001)),
+    ),
+    *group(
+        "training",
+        "Recurrence, both passes",
+        training.recurrence,
+        *((F32, shape) for shape in ((8, 4096, 2048), (7, 4001, 2000))),
+    ),
+    *group("training", "Layer, both passes", training.layer, (BF16, _MLP_UP)),
+    *group("host", "Host time", small_sum, (F32, (64, 64), 1)),
+    *group("host", "Host time", product, (F32, cube(16))),
+    *group("host", "Host time", small_sum, (F32, (1 << 20,), 0)),
+    *group("host", "Host time", product, (BF16, cube(512))),
+]

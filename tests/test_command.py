@@ -77,7 +77,6 @@ def test_info_describes_the_machine_and_each_gpus_kernels(run, plug_in, cache, m
         r"cuda:1 +A100, sm_80.*\n +kernels +portable Triton kernels$",
         r"cuda:2 +T4, sm_75.*\n +kernels +none: .*capability 8.0",
         f"cache +{re.escape(str(cache))}: 1 kernel, 0.25 MB",
-        " +Triton keeps GPU kernels in",
     ]:
         assert re.search(f"^{line}", printed, re.M), line
 
@@ -125,6 +124,12 @@ def test_a_bad_setting_is_named_without_a_traceback(run, monkeypatch):
     monkeypatch.setattr(_threads, "_count", None)
     monkeypatch.setenv("STEELKIT_NUM_THREADS", "many")
     assert "STEELKIT_NUM_THREADS" in run("info", status=2)
+
+
+def test_info_says_why_a_cache_is_not_used(run, cache):
+    cache.mkdir()
+    cache.chmod(0o777)
+    assert f"{cache}: not used: other users can write to it" in run("info")
 
 
 def test_clear_removes_kernels_and_nothing_of_the_users(run, cache):

@@ -79,8 +79,6 @@ def _clear_cache(options: argparse.Namespace) -> int:
         print(f"steelkit: cannot remove {error.filename}: {error.strerror}", file=sys.stderr)
         return 1
     print(f"Removed {_info.amount(removed)}, from {_cache.directory()}")
-    if note := _info.note_on_tritons_cache():
-        print(note)
     return 0
 
 

@@ -1,7 +1,6 @@
 """`steelkit info`: the devices, which kernels each gets, the versions, and the cache."""
 
 import importlib.metadata
-import importlib.util
 import platform
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -38,9 +37,9 @@ def facts() -> Iterator[tuple[str, str]]:
         for ordinal, gpu in enumerate(gpus()):
             yield f"cuda:{ordinal}", gpu.name
             yield "  kernels", gpu.kernels or f"none: {gpu.obstacle}"
-    yield "cache", f"{_cache.directory()}: {amount(_cache.files())}"
-    if note := note_on_tritons_cache():
-        yield "", note
+    obstacle = _cache.obstacle()
+    contents = f"not used: {obstacle}" if obstacle else amount(_cache.files())
+    yield "cache", f"{_cache.directory()}: {contents}"
 
 
 def why_no_gpus() -> str | None:
@@ -64,17 +63,6 @@ def gpus() -> list[Gpu]:
 def amount(files: Mapping[Path, int]) -> str:
     kernels = "1 kernel" if len(files) == 1 else f"{len(files)} kernels"
     return f"{kernels}, {sum(files.values()) / 1e6:.2f} MB"
-
-
-def note_on_tritons_cache() -> str | None:
-    if importlib.util.find_spec("triton") is None:
-        return None
-    from triton import knobs
-
-    return (
-        f"Triton keeps GPU kernels in {knobs.cache.dir}, with those of other programs; "
-        "steelkit neither counts nor clears that."
-    )
 
 
 def _packages() -> Iterator[str]:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
+import numpy as np
 
 from steelkit import _cache, _debug
 from steelkit._cpu.simd.target import Target
@@ -22,7 +24,10 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 _libraries: list[Any] = []  # machine code lives as long as its library does
 _library_numbers = itertools.count()
 
-_TOOLCHAIN = f"llvmlite {llvmlite.__version__}, LLVM {llvm.llvm_version_info}"
+# NumPy computes some constants, and the entry reads Python's objects.
+_TOOLCHAIN = repr(
+    (llvmlite.__version__, llvm.llvm_version_info, np.__version__, sys.version, sys.abiflags)
+)
 
 
 class Source(NamedTuple):

@@ -89,6 +89,11 @@ class View:
         aligned = self.aligned and skipped * self.dtype.itemsize % 16 == 0
         return replace(self.with_axes(axes), aligned=aligned, offset=self.offset + skipped)
 
+    def flattened(self, count: int) -> Self | None:
+        """With its first `count` axes as one; None if no stride can say that."""
+        [merged] = merge_axes([self], 0, count)
+        return merged if merged.rank == self.rank - count + 1 else None
+
     def without_repeats(self) -> Self:
         """With size 1 on its broadcast axes."""
         return self.with_axes(
@@ -147,7 +152,7 @@ class Scalar:
 
 
 Operand: TypeAlias = View | Scalar
-_Operand = TypeVar("_Operand", bound=Operand)
+AnyOperand = TypeVar("AnyOperand", bound=Operand)
 _Item = TypeVar("_Item", bound=Operand | None)
 
 
@@ -180,7 +185,7 @@ def only_views(operands: Sequence[Operand | None]) -> tuple[View, ...]:
     return tuple(operand for operand in operands if isinstance(operand, View))
 
 
-def in_parts(operands: Iterable[_Operand]) -> tuple[_Operand, ...]:
+def in_parts(operands: Iterable[AnyOperand]) -> tuple[AnyOperand, ...]:
     """As a Problem takes them: with two real Views for each complex one."""
     return tuple(part for operand in operands for part in operand.parts)  # type: ignore[misc]
 

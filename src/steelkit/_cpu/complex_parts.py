@@ -6,14 +6,11 @@ kernel is given one View of 64-bit elements in their place, and parts them in re
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
 
-from steelkit._arrays.view import Operand, View
+from steelkit._arrays.view import AnyOperand, Operand, View
 from steelkit._cpu.simd import Value
 from steelkit._cpu.simd.values import from_lanes
 from steelkit._dtypes import DType
-
-AnyOperand = TypeVar("AnyOperand", bound=Operand)
 
 
 def in_pairs(operands: Sequence[AnyOperand]) -> tuple[AnyOperand, ...]:

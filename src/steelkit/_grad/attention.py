@@ -69,7 +69,7 @@ def pull_back_attention(tape: Tape, problem: AttentionProblem) -> None:
 
 def _zeros(tape: Tape, like: View) -> View:
     row = tape.draft.temporary(like.shape[-1:], like.dtype)
-    write(tape.draft, [(row, constant(0, row.dtype))])
+    tape.draft.clear(row)
     return row.broadcast_to(like.shape)
 
 

@@ -1,5 +1,6 @@
 """What the rules of reductions and scans share: telling operators apart, and finding carries."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -33,9 +34,14 @@ def _is_on_floats(fold: Fold) -> bool:
     return all(dtype.is_float for dtype in fold.carry)
 
 
+@functools.lru_cache(maxsize=256)  # calls on DTensors ask each time
 def combines_by(fold: Fold, operator: Callable[[Any, Any], Any]) -> bool:
     """Whether the combine applies this operator to each part."""
     return _is_on_floats(fold) and fold.combine == _combine(fold, _partwise(operator))
+
+
+def is_extremum(fold: Fold) -> bool:
+    return combines_by(fold, maximum) or combines_by(fold, minimum)
 
 
 def _later_if_greater(earlier: Any, later: Any) -> Any:
@@ -83,10 +89,8 @@ def new_carries(draft: Draft, fold: Fold, like: View) -> tuple[View, ...]:
 
 def carries_of(tape: Tape, problem: Folding) -> Sequence[View]:
     """The carry from which the outputs were made. What no output holds is computed again."""
-    epilogue, computed = (
-        problem.fold.epilogue,
-        new_carries(tape.draft, problem.fold, problem.outputs[0]),
-    )
+    epilogue = problem.fold.epilogue
+    computed = new_carries(tape.draft, problem.fold, problem.outputs[0])
     inputs = tuple(map(tape.value, problem.inputs))
     again = replace(problem, fold=problem.fold.to_carries(), inputs=inputs, outputs=computed)
     if isinstance(again, ScanProblem):

@@ -6,11 +6,10 @@ from dataclasses import replace
 from typing import Literal
 
 from steelkit._arrays.view import View
-from steelkit._expr.symbolic import constant, where
-from steelkit._grad.products import gradient_of
-from steelkit._grad.tape import Tape, read, write
+from steelkit._expr.symbolic import where
+from steelkit._grad.products import gradient_of, product_like
+from steelkit._grad.tape import Tape, read
 from steelkit._ops.gathered import state_groups
-from steelkit._ops.matrices import conversion
 from steelkit._problems import GroupProblem, ProductProblem, Segments, TakeProblem
 
 # What each axis of a product is in that for the gradient of `a`, and in that for `b`.
@@ -34,19 +33,18 @@ def pull_back_segmented(tape: Tape, problem: ProductProblem, segments: Segments)
             continue
         target = tape.target(factor if axis == "k" else factor.narrow(0, 0, 1))
         if axis != "k" and fault is None:  # a user's ranges may leave gaps
-            write(tape.draft, [(target, constant(0, target.dtype))])
-        product = replace(problem, a=left, b=right, out=target.broadcast_to(factor.shape))
-        rounding = conversion(problem.accumulator, target.dtype)
-        tape.state(replace(product, epilogue=rounding, segments=replace(segments, axis=axis)))
+            tape.draft.clear(target)
+        product = product_like(problem, left, right, target.broadcast_to(factor.shape))
+        tape.state(replace(product, segments=replace(segments, axis=axis)))
 
 
-def pull_back_take(tape: Tape, problem: TakeProblem, sorts: Sequence[GroupProblem]) -> None:
-    """`sorts` are those of the same call."""
+def pull_back_take(tape: Tape, problem: TakeProblem, groupings: Sequence[GroupProblem]) -> None:
+    """`groupings` are those of the same call."""
     source, gradient = problem.source, tape.gradient(problem.out)
     if not tape.wants(source):
         return
     shape = (math.prod(source.shape[:-2]), *source.shape[-2:])
-    if readers := _only_readers(problem, sorts):
+    if readers := _only_readers(problem, groupings):
         taken = tape.draft.temporary(shape, gradient.dtype)
         tape.state(TakeProblem(problem.what, gradient, tape.value(readers), taken))
         tape.add([source], [read(View.contiguous(taken.slot, taken.dtype, source.shape))])
@@ -61,13 +59,13 @@ def pull_back_take(tape: Tape, problem: TakeProblem, sorts: Sequence[GroupProble
     tape.add([source], [where(read(groups.fault), math.nan, total)])
 
 
-def _only_readers(problem: TakeProblem, sorts: Sequence[GroupProblem]) -> View | None:
+def _only_readers(problem: TakeProblem, groupings: Sequence[GroupProblem]) -> View | None:
     """For each matrix of the source, where in `out` it went, if each is known to be read once."""
     if problem.indices.size != math.prod(problem.source.shape[:-2]):
         return None
-    for sort in sorts:
-        if problem.indices == sort.order:
-            return sort.indices if problem.bounds else sort.places
-        if problem.indices == sort.places:
-            return sort.order
+    for groups in groupings:
+        if problem.indices == groups.order:
+            return groups.indices if problem.bounds else groups.places
+        if problem.indices == groups.places:
+            return groups.order
     return None

@@ -8,11 +8,9 @@ from typing import NamedTuple
 from steelkit._arrays.view import View, merge_axes, only_views
 from steelkit._dtypes import DType
 from steelkit._expr.derivatives import times
-from steelkit._expr.graph import identity_graph
-from steelkit._expr.symbolic import constant, parameters, to_graph
-from steelkit._grad.tape import Tape, read, write
+from steelkit._grad.tape import Tape, read
 from steelkit._integers import round_up
-from steelkit._ops.draft import Draft
+from steelkit._ops.draft import Draft, conversion
 from steelkit._problems import BlockMasks, MapProblem, ProductProblem
 
 
@@ -25,9 +23,13 @@ class _Factor(NamedTuple):
 
 
 def has_epilogue(problem: ProductProblem) -> bool:
-    return problem.epilogue != to_graph(
-        [parameters([problem.accumulator])[0].to(problem.out.dtype)]
-    )
+    return problem.epilogue != conversion(problem.accumulator, problem.out.dtype)
+
+
+def product_like(model: ProductProblem, a: View, b: View, out: View) -> ProductProblem:
+    """Of other matrices, and with no epilogue."""
+    rounding = conversion(model.accumulator, out.dtype)
+    return replace(model, a=a, b=b, out=out, epilogue=rounding, operands=())
 
 
 def split_epilogue(draft: Draft, problem: ProductProblem) -> tuple[ProductProblem, MapProblem]:
@@ -36,7 +38,7 @@ def split_epilogue(draft: Draft, problem: ProductProblem) -> tuple[ProductProble
     slot = draft.temporary(whole.shape, problem.accumulator).slot
     product = replace(problem.out, slot=slot, dtype=problem.accumulator)
     return (
-        replace(problem, out=product, epilogue=identity_graph([product.dtype]), operands=()),
+        product_like(problem, problem.a, problem.b, product),
         MapProblem.arranged(problem.epilogue, [product, *problem.operands], [problem.out]),
     )
 
@@ -54,7 +56,7 @@ def gradient_of(tape: Tape, problem: ProductProblem) -> View:
     gradient, dtype = tape.gradient(problem.out), gradient_dtype(problem)
     if gradient.dtype is not dtype:
         given, gradient = gradient, tape.draft.temporary_like(problem.out, dtype)
-        write(tape.draft, [(gradient, read(given))])
+        tape.draft.copy(given, gradient)
     return gradient
 
 
@@ -66,11 +68,8 @@ def pull_back_product(tape: Tape, problem: ProductProblem) -> None:
     def values(matrix: View, mask: View | None) -> _Factor:
         return _Factor(tape.value(matrix), mask and tape.value(mask))
 
-    a, b, g = (
-        values(problem.a, masks.lhs),
-        values(problem.b, masks.rhs),
-        values(gradient, masks.out),
-    )
+    a, b = values(problem.a, masks.lhs), values(problem.b, masks.rhs)
+    g = values(gradient, masks.out)
     backward = _Backward(tape, problem, masks.block_size)
     backward.to_factor(_Factor(problem.a, masks.lhs), g, b.transpose())
     backward.to_factor(_Factor(problem.b, masks.rhs), a.transpose(), g)
@@ -121,11 +120,8 @@ class _Backward(NamedTuple):
     def _multiply(self, result: _Factor, left: _Factor, right: _Factor) -> None:
         views = merge_axes([*result, *left, *right], 0, result.matrix.rank - 2)
         (out, a, b), masks = only_views(views[::2]), views[1::2]
-        rounding = to_graph([parameters([self.forward.accumulator])[0].to(out.dtype)])
         blocks = BlockMasks(self.block_size, *masks) if any(masks) else None
-        self.tape.state(
-            replace(self.forward, a=a, b=b, out=out, epilogue=rounding, operands=(), masks=blocks)
-        )
+        self.tape.state(replace(product_like(self.forward, a, b, out), masks=blocks))
 
     def _deepened(self, factor: _Factor, axes: Sequence[int]) -> _Factor:
         """With the matrices along some batch axes side by side, each filled up to whole blocks."""
@@ -140,8 +136,8 @@ class _Backward(NamedTuple):
         if merged.rank > len(kept) + 1 or depth > view.shape[-1]:
             copy = draft.temporary((*view.shape[:-1], depth), view.dtype)
             if depth > view.shape[-1]:
-                write(draft, [(copy, constant(0, copy.dtype))])
-            write(draft, [(copy.narrow(-1, 0, view.shape[-1]), read(view))])
+                draft.clear(copy)
+            draft.copy(view, copy.narrow(-1, 0, view.shape[-1]))
             [merged] = merge_axes([copy], len(kept), view.rank)
         for axis in axes:
             merged = merged.insert_axis(axis)

@@ -2,11 +2,9 @@
 
 from dataclasses import replace
 
-from steelkit._arrays.view import View
-from steelkit._grad.products import gradient_of
+from steelkit._grad.products import gradient_of, product_like
 from steelkit._grad.tape import Tape, read
 from steelkit._ops.codes import in_groups, unpacked
-from steelkit._ops.matrices import conversion
 from steelkit._problems import Packing, ProductProblem
 
 
@@ -17,8 +15,8 @@ def pull_back_packed(tape: Tape, problem: ProductProblem, packing: Packing) -> N
         values = replace(
             packing, scales=tape.value(packing.scales), biases=tape.value(packing.biases)
         )
-        target = tape.target(problem.a)
-        _multiply(tape, problem, gradient, words.transpose(), target, values.transpose())
+        product = product_like(problem, gradient, words.transpose(), tape.target(problem.a))
+        tape.state(replace(product, packing=values.transpose()))
     if not (tape.wants(packing.scales) or tape.wants(packing.biases)):
         return
 
@@ -29,14 +27,7 @@ def pull_back_packed(tape: Tape, problem: ProductProblem, packing: Packing) -> N
         words, packing = words.transpose(), packing.transpose()
     codes = unpacked(tape.draft, words, packing.bits)
     of_weights = tape.draft.temporary(codes.shape, problem.accumulator)
-    _multiply(tape, problem, left, right, of_weights, None)
+    tape.state(replace(product_like(problem, left, right, of_weights), packing=None))
     term, code = (read(in_groups(view, packing.group_size)) for view in (of_weights, codes))
     by_weight = [x.insert_axis(-1, packing.group_size) for x in (packing.scales, packing.biases)]
     tape.add(by_weight, [term * code.to(term.dtype), term])
-
-
-def _multiply(
-    tape: Tape, forward: ProductProblem, a: View, b: View, out: View, packing: Packing | None
-) -> None:
-    rounding = conversion(forward.accumulator, out.dtype)
-    tape.state(replace(forward, a=a, b=b, out=out, epilogue=rounding, operands=(), packing=packing))

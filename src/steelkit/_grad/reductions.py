@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from steelkit._arrays.view import View, only_views
 from steelkit._dtypes import DType
-from steelkit._expr.composites import logaddexp, maximum, minimum
+from steelkit._expr.composites import logaddexp
 from steelkit._expr.derivatives import pull_back
 from steelkit._expr.graph import Graph
 from steelkit._expr.symbolic import Expression, apply, call, parameters, to_graph, where
@@ -20,6 +20,7 @@ from steelkit._grad.folds import (
     carries_of,
     combines_by,
     in_log_space,
+    is_extremum,
     new_carries,
     with_ties_decided,
 )
@@ -43,8 +44,7 @@ def simplify_reduction(draft: Draft, problem: ReduceProblem) -> list[Problem]:
     fold = problem.fold
     if combines_by(fold, operator.add) or combines_by(fold, logaddexp):
         return [problem]
-    is_extremum = combines_by(fold, maximum) or combines_by(fold, minimum)
-    if is_extremum and all(node.op in ("input", "cast") for node in fold.prologue.nodes):
+    if is_extremum(fold) and all(node.op in ("input", "cast") for node in fold.prologue.nodes):
         return [problem]
 
     # Stored, since two kernels might round one prologue differently, and an extremum is found by
@@ -52,14 +52,12 @@ def simplify_reduction(draft: Draft, problem: ReduceProblem) -> list[Problem]:
     shape = (*problem.kept_shape, *problem.reduced_shape)
     elements = tuple(draft.temporary(shape, dtype) for dtype in fold.carry)
     prologue = MapProblem.arranged(fold.prologue, problem.inputs, elements)
-    if is_extremum:
+    if is_extremum(fold):
         return [prologue, replace(problem, fold=fold.from_carries(), inputs=elements)]
     length = math.prod(problem.reduced_shape)
     flat = tuple(View.contiguous(x.slot, x.dtype, (*problem.kept_shape, length)) for x in elements)
-    carries, bare = (
-        new_carries(draft, fold, flat[0]),
-        with_ties_decided(fold).from_carries().to_carries(),
-    )
+    carries = new_carries(draft, fold, flat[0])
+    bare = with_ties_decided(fold).from_carries().to_carries()
     scan = ScanProblem(bare, flat, carries, fold.identity, (), reverse=False, inclusive=True)
     totals = [carry.narrow(-1, length - 1, 1) for carry in carries]
     outputs = [x.with_axes([*x.axes()[: problem.kept_rank], (1, 0)]) for x in problem.outputs]

@@ -1,7 +1,7 @@
 """Which rule differentiates which Problem, and what must first be restated for it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 from steelkit._arrays.view import View
 from steelkit._grad import attention, gathered, maps, products, quantized, reductions, scans
@@ -58,14 +58,14 @@ def pull_back(tape: Tape, problems: Sequence[Problem]) -> None:
     for problem in problems:
         if isinstance(problem, ProductProblem):  # so that its epilogue's rule stores just that
             tape.gradient_dtypes[problem.out.slot] = products.gradient_dtype(problem)
-    sorts = [problem for problem in problems if isinstance(problem, GroupProblem)]
+    groupings = [problem for problem in problems if isinstance(problem, GroupProblem)]
     for problem in reversed(problems):
         if any(map(tape.is_reached, problem.outputs)):
-            _apply_rule(tape, problem, sorts)
+            _apply_rule(tape, problem, groupings)
             tape.sum_targets()
 
 
-def _apply_rule(tape: Tape, problem: Problem, sorts: Sequence[GroupProblem]) -> None:
+def _apply_rule(tape: Tape, problem: Problem, groupings: Sequence[GroupProblem]) -> None:
     match problem:
         case MapProblem():
             maps.pull_back_map(tape, problem)
@@ -82,7 +82,7 @@ def _apply_rule(tape: Tape, problem: Problem, sorts: Sequence[GroupProblem]) -> 
         case ProductProblem():
             products.pull_back_product(tape, problem)
         case TakeProblem():
-            gathered.pull_back_take(tape, problem, sorts)
+            gathered.pull_back_take(tape, problem, groupings)
         case AttentionProblem():
             attention.pull_back_attention(tape, problem)
         case AttentionGradientProblem():
@@ -90,3 +90,7 @@ def _apply_rule(tape: Tape, problem: Problem, sorts: Sequence[GroupProblem]) -> 
                 "a second derivative through attention is not supported; detach its inputs, or "
                 "write it with sk.matmul and sk.softmax"
             )
+        case GroupProblem():
+            pass  # it gives only integers
+        case _:
+            assert_never(problem)  # without a rule, the gradient would silently be 0

@@ -12,13 +12,13 @@ neighbour, and are elementwise passes over one slice.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from steelkit._arrays.view import Operand, View
+from steelkit._arrays.view import AnyOperand, Operand, View
 from steelkit._dtypes import DType
 from steelkit._expr.derivatives import pull_back
 from steelkit._expr.symbolic import Expression, call, constant, meanings, parameters, to_graph
 from steelkit._grad.affine import AffineMaps, Matrix, Vector, transform
 from steelkit._grad.folds import carries_of, in_log_space, new_carries, with_ties_decided
-from steelkit._grad.tape import AnyOperand, Tape, as_function, in_memory_order, read, write
+from steelkit._grad.tape import Tape, as_function, in_memory_order, read, write
 from steelkit._ops.draft import Draft
 from steelkit._problems import Fold, MapProblem, Problem, ScanProblem
 
@@ -48,10 +48,8 @@ def _as_inclusive(problem: ScanProblem) -> list[Problem]:
     if not rest:
         return [start]
     inputs = _steps(problem, problem.inputs, range(len(rest)))
-    initial, outputs = (
-        _steps(problem, problem.initial, rest),
-        _steps(problem, problem.outputs, rest),
-    )
+    initial = _steps(problem, problem.initial, rest)
+    outputs = _steps(problem, problem.outputs, rest)
     return [
         start,
         replace(problem, inputs=inputs, initial=initial, outputs=outputs, inclusive=True),

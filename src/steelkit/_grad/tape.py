@@ -7,9 +7,9 @@ parts plus i times that by the imaginary parts, as in PyTorch and MLX.
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeGuard, TypeVar
+from typing import NamedTuple, TypeGuard
 
-from steelkit._arrays.view import Operand, View
+from steelkit._arrays.view import AnyOperand, Operand, View
 from steelkit._dtypes import DType
 from steelkit._expr.derivatives import zero_like
 from steelkit._expr.graph import Graph
@@ -17,8 +17,6 @@ from steelkit._expr.symbolic import Expression, constant, leaf, meanings, to_gra
 from steelkit._grad.layouts import are_apart, relocate
 from steelkit._ops.draft import Draft
 from steelkit._problems import Fold, Problem, ReduceProblem
-
-AnyOperand = TypeVar("AnyOperand", bound=Operand)
 
 
 def read(operand: Operand) -> Expression:
@@ -191,7 +189,7 @@ class Tape:
         patchwork = self._patchworks.get(view.slot)
         if not patchwork or not all(are_apart(piece, other) for other in patchwork.pieces):
             share = self._new_share(whole)
-            write(self.draft, [(share, constant(0, share.dtype))])
+            self.draft.clear(share)
             patchwork = self._patchworks[view.slot] = _Patchwork(share, [], self.draft.problems[-1])
         patchwork.pieces.append(piece)
         if len(patchwork.pieces) * piece.size == whole.size:
@@ -215,7 +213,7 @@ class Tape:
         if found := relocate(whole, share.cover, share.values):
             return found
         copy = self.draft.temporary_like(whole, share.values.dtype)
-        write(self.draft, [(self._within(share.cover, copy), read(share.values))])
+        self.draft.copy(share.values, self._within(share.cover, copy))
         return copy
 
     def _within(self, view: View, like_whole: View) -> View:

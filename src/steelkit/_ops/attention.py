@@ -124,7 +124,7 @@ def _band(queries: int, keys: int, causal: bool, window_size: int, offset: int) 
 
 
 def _state_no_keys(draft: Draft, out: View, lse: View | None, sinks: View | None) -> None:
-    draft.map(specialise(trace(lambda: 0, ()), [], [out.dtype]), [], [out])
+    draft.clear(out)
     if lse is not None:
         inputs = [view.insert_axis(-1) for view in only_views([sinks])]
         logit = trace(lambda sink=-math.inf: sink, (None,) * len(inputs))

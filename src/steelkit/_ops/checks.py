@@ -5,18 +5,16 @@ import numbers
 import operator
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from steelkit._arrays.view import Operand, Shape, View, only_views
+from steelkit._arrays.view import AnyOperand, Operand, Shape, View, only_views
 from steelkit._dtypes import DType, parse_dtype
 from steelkit._expr.trace import Parameters, Trace, trace
 from steelkit._ops.draft import Draft, refuse_complex
 from steelkit._ops.program import errors_of
 from steelkit._stand_ins import has_stand_in
-
-AnyOperand = TypeVar("AnyOperand", bound=Operand)
 
 _LIBRARIES = ("steelkit", "numpy", "torch", "jax", "cupy", "mlx")
 

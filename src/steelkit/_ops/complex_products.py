@@ -82,9 +82,7 @@ def _real_matrix(draft: Draft, matrix: View) -> View:
         return matrix
     if widened := _widened(matrix):
         return widened
-    source = _once_for_batch(matrix)
-    copy = draft.temporary(source.shape, source.dtype)
-    draft.copy(source, copy)
+    copy = draft.copied(_once_for_batch(matrix), matrix.dtype)
     return _real_matrix(draft, copy.broadcast_to(matrix.shape))
 
 

@@ -7,7 +7,8 @@ from typing import Any
 from steelkit._arrays.library import Library
 from steelkit._arrays.view import Operand, Scalar, Shape, View, by_falling_stride, in_parts
 from steelkit._dtypes import DType
-from steelkit._expr.graph import Graph, identity_graph
+from steelkit._expr.graph import Graph
+from steelkit._expr.symbolic import constant, parameters, to_graph
 from steelkit._expr.trace import Structure
 from steelkit._problems import MapProblem, Problem
 
@@ -71,7 +72,28 @@ class Draft:
             self.problems.append(MapProblem.arranged(function, in_parts(inputs), in_parts(outputs)))
 
     def copy(self, source: View, target: View) -> None:
-        self.map(identity_graph([source.dtype]), [source], [target])
+        """Converted to the target's dtype."""
+        self.map(conversion(source.dtype, target.dtype), [source], [target])
+
+    def clear(self, target: View) -> None:
+        self.map(to_graph([constant(0, part) for part in target.dtype.parts]), [], [target])
+
+    def copied(self, source: View, dtype: DType) -> View:
+        """As a new row-major array."""
+        copy = self.temporary(source.shape, dtype)
+        self.copy(source, copy)
+        return copy
+
+    def flattened(self, view: View, count: int) -> View:
+        """With its first `count` axes as one: a copy, where no stride can say that."""
+        flat = view.flattened(count) or self.copied(view, view.dtype).flattened(count)
+        assert flat is not None
+        return flat
+
+
+def conversion(source: DType, target: DType) -> Graph:
+    pairs = zip(parameters(source.parts), target.parts, strict=True)
+    return to_graph([value.to(part) for value, part in pairs])
 
 
 def operands_in(item: Any) -> Iterator[Operand]:

@@ -10,17 +10,9 @@ from typing import Any, NamedTuple
 
 from steelkit._arrays.view import Operand, Shape, View
 from steelkit._dtypes import DType
-from steelkit._expr.symbolic import constant, to_graph
 from steelkit._ops import checks
-from steelkit._ops.draft import Draft
-from steelkit._ops.matrices import (
-    check_factors,
-    conversion,
-    copied,
-    flattened,
-    flattened_or_copied,
-    with_batches_merged,
-)
+from steelkit._ops.draft import Draft, conversion
+from steelkit._ops.matrices import check_factors, with_batches_merged
 from steelkit._ops.products import state_product
 from steelkit._ops.program import call, optional
 from steelkit._problems import GroupProblem, ProductProblem, Segments, TakeProblem
@@ -51,7 +43,7 @@ class _Side(NamedTuple):
 
 
 def state_gathered(
-    draft: Draft, arrays: Sequence[Any], _: Sequence[Operand], said_sorted: bool
+    draft: Draft, arrays: Sequence[Any], _: Sequence[Operand], sorted_indices: bool
 ) -> None:
     a, b, lhs_indices, rhs_indices = arrays
     if not (lhs_indices or rhs_indices):  # as in MLX, this is matmul, and so may be complex
@@ -67,7 +59,7 @@ def state_gathered(
     columns = b.shape[-1:] if b.rank > 1 else ()
     out = draft.result((*batch, *a.shape[-2:-1], *columns), checks.float_result(draft, (a, b)))
     if out.size == 0 or a.shape[-1] == 0:
-        draft.map(to_graph([constant(0, out.dtype)]), [], [out])
+        draft.clear(out)
         return
 
     out = out if b.rank > 1 else out.insert_axis(-1)
@@ -76,9 +68,9 @@ def state_gathered(
     if out.shape[-2] > out.shape[-1]:
         tokens, experts, out = right.transpose(), left.transpose(), out.transpose()
     if tokens.indices and not tokens.matrices.dtype.is_float:  # a bad index must read as NaN
-        tokens = tokens._replace(matrices=copied(draft, tokens.matrices, out.dtype.widened))
+        tokens = tokens._replace(matrices=draft.copied(tokens.matrices, out.dtype.widened))
     if experts.indices:
-        _state_by_expert(draft, tokens, experts, out, said_sorted)
+        _state_by_expert(draft, tokens, experts, out, sorted_indices)
     else:
         _state_batched(draft, tokens, experts.matrices, out)
 
@@ -102,32 +94,32 @@ def _side(draft: Draft, what: str, matrices: View, indices: View | None) -> _Sid
 def _state_batched(draft: Draft, tokens: _Side, experts: View, out: View) -> None:
     indices, matrices = tokens.indices, tokens.matrices
     assert indices is not None
-    taken = _taken(draft, tokens.what, matrices, flattened_or_copied(draft, indices, indices.rank))
+    taken = _taken(draft, tokens.what, matrices, draft.flattened(indices, indices.rank))
     rows = View.contiguous(taken.slot, taken.dtype, (*indices.shape, *matrices.shape[-2:]))
     a, b = (x.broadcast_to((*out.shape[:-2], *x.shape[-2:])) for x in (rows, experts))
     draft.problems.append(with_batches_merged(_product(a, b, out)))
 
 
 def _state_by_expert(
-    draft: Draft, tokens: _Side, experts: _Side, out: View, said_sorted: bool
+    draft: Draft, tokens: _Side, experts: _Side, out: View, sorted_indices: bool
 ) -> None:
     assert experts.indices is not None
     batch, (unit, columns) = out.shape[:-2], out.shape[-2:]
-    weights = flattened_or_copied(draft, experts.matrices, experts.matrices.rank - 2)
+    weights = draft.flattened(experts.matrices, experts.matrices.rank - 2)
     # Broadcasting may repeat sorted indices out of order.
-    in_order = said_sorted and not tokens.indices and experts.indices.size == math.prod(batch)
-    indices = flattened_or_copied(draft, experts.indices.broadcast_to(batch), len(batch))
+    in_order = sorted_indices and not tokens.indices and experts.indices.size == math.prod(batch)
+    indices = draft.flattened(experts.indices.broadcast_to(batch), len(batch))
     groups = state_groups(draft, experts.what, indices, weights.shape[0], in_order)
 
     rows = _rows_in_order(draft, tokens, batch, groups.order)
     segments = Segments("m", groups.bounds, unit, groups.fault)
-    in_place = flattened(out, len(batch) + 1) if in_order else None
+    in_place = out.flattened(len(batch) + 1) if in_order else None
     products = in_place or draft.temporary((rows.shape[0], columns), out.dtype)
     draft.problems.append(over_segments(rows, weights, products, segments))
 
     if groups.places:
         source = View.contiguous(products.slot, out.dtype, (indices.size, unit, columns))
-        target = flattened_or_copied(draft, out, len(batch))  # a result's batch needs no copy
+        target = draft.flattened(out, len(batch))  # a result's batch needs no copy
         draft.problems.append(TakeProblem(experts.what, source, groups.places, target))
     elif not in_place:
         source = View.contiguous(products.slot, out.dtype, out.shape)
@@ -151,18 +143,18 @@ def _rows_in_order(draft: Draft, tokens: _Side, batch: Shape, order: View | None
     if tokens.indices:
         assert order is not None
         as_matrices = tokens.indices.broadcast_to(batch).insert_axis(-1).insert_axis(-1)
-        indices = flattened_or_copied(draft, _taken(draft, tokens.what, as_matrices, order), 3)
+        indices = draft.flattened(_taken(draft, tokens.what, as_matrices, order), 3)
         what = f"{tokens.what}, once sorted by the other indices,"  # as an error counts positions
         matrices = _taken(draft, what, matrices, indices)
     else:
         matrices = matrices.broadcast_to((*batch, *matrices.shape[-2:]))
         matrices = _taken(draft, tokens.what, matrices, order) if order else matrices
-    return flattened_or_copied(draft, matrices, matrices.rank - 1)
+    return draft.flattened(matrices, matrices.rank - 1)
 
 
 def _taken(draft: Draft, what: str, source: View, indices: View) -> View:
     out = draft.temporary((*indices.shape, *source.shape[-2:]), source.dtype)
-    source = flattened(source, source.rank - 2) or source
+    source = source.flattened(source.rank - 2) or source
     draft.problems.append(TakeProblem(what, source, indices, out))
     return out
 
@@ -180,9 +172,9 @@ def state_segmented(draft: Draft, arrays: Sequence[View], _: Sequence[Operand]) 
     batch = segments.shape[:-1]
     out = draft.result((*batch, a.shape[0], b.shape[1]), checks.float_result(draft, (a, b)))
     if out.size == 0 or a.shape[1] == 0:
-        draft.map(to_graph([constant(0, out.dtype)]), [], [out])
+        draft.clear(out)
         return
-    bounds, out = (flattened_or_copied(draft, view, len(batch)) for view in (segments, out))
+    bounds, out = (draft.flattened(view, len(batch)) for view in (segments, out))
     draft.problems.append(over_segments(a, b, out, Segments("k", bounds)))
 
 

@@ -4,10 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 from steelkit._arrays.view import View, merge_axes
-from steelkit._dtypes import DType
-from steelkit._expr.graph import Graph
-from steelkit._expr.symbolic import parameters, to_graph
-from steelkit._ops.draft import Draft
 from steelkit._problems import BlockMasks, ProductProblem
 
 
@@ -20,29 +16,6 @@ def check_factors(a: View, b: View) -> None:
             f"cannot multiply shapes {a.shape} and {b.shape}: a has {columns} columns, "
             f"so b needs {columns} rows, not {rows}"
         )
-
-
-def conversion(source: DType, target: DType) -> Graph:
-    return to_graph([parameters([source])[0].to(target)])
-
-
-def copied(draft: Draft, view: View, dtype: DType) -> View:
-    """As a new row-major array."""
-    copy = draft.temporary(view.shape, dtype)
-    draft.map(conversion(view.dtype, dtype), [view], [copy])
-    return copy
-
-
-def flattened(view: View, count: int) -> View | None:
-    """With its first `count` axes as one; None if no stride can say that."""
-    [merged] = merge_axes([view], 0, count)
-    return merged if merged.rank == view.rank - count + 1 else None
-
-
-def flattened_or_copied(draft: Draft, view: View, count: int) -> View:
-    flat = flattened(view, count) or flattened(copied(draft, view, view.dtype), count)
-    assert flat is not None
-    return flat
 
 
 def with_batches_merged(problem: ProductProblem) -> ProductProblem:

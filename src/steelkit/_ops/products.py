@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from steelkit._arrays.view import Operand, Shape, View, only_views
+from steelkit._arrays.view import AnyOperand, Operand, Shape, View, only_views
 from steelkit._dtypes import DType
 from steelkit._expr.trace import Trace, cast, trace
 from steelkit._integers import ceil_div
@@ -117,7 +117,7 @@ class _Shapes:
         sizes = (ceil_div(getattr(self, axis), block_size) for axis in axes if self._has(axis))
         return (*self.batch, *sizes)
 
-    def as_matrices(self, axes: str, operand: checks.AnyOperand) -> checks.AnyOperand:
+    def as_matrices(self, axes: str, operand: AnyOperand) -> AnyOperand:
         """An array of the shape `as_given`, with any missing axis put back."""
         for position, axis in zip((-1, -2), reversed(axes), strict=True):
             if not self._has(axis):

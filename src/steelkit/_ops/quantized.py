@@ -13,7 +13,7 @@ from steelkit._ops import checks
 from steelkit._ops.codes import in_groups, pack, unpacked
 from steelkit._ops.draft import Draft, refuse_complex
 from steelkit._ops.epilogues import broadcast_operands, traced_epilogue, typed_epilogue
-from steelkit._ops.matrices import conversion, copied, with_batches_merged
+from steelkit._ops.matrices import with_batches_merged
 from steelkit._ops.program import call
 from steelkit._problems import WORD_BITS, Fold, Packing, ProductProblem, ReduceProblem
 
@@ -127,7 +127,7 @@ def state_quantize(
     draft.problems.append(ReduceProblem.arranged(fold, [groups], by_group, groups.shape, [w.rank]))
     if w.dtype.is_half:
         for source, target in zip(exact, stored, strict=True):
-            draft.map(conversion(source.dtype, target.dtype), [source], [target])
+            draft.copy(source, target)
     codes = draft.temporary(w.shape, DType.uint8)
     draft.map(_nearest_code(w.dtype, bits), [groups, *by_group], [in_groups(codes, group_size)])
     pack(draft, codes, words, bits)
@@ -217,7 +217,7 @@ def state_packed_product(
         return
 
     if not x.dtype.is_float:
-        x = copied(draft, x, natural.widened)
+        x = draft.copied(x, natural.widened)
     if x.rank == 1:
         x, out = x.insert_axis(-2), out.insert_axis(-2)
         operands = [operand.insert_axis(-2) for operand in operands]

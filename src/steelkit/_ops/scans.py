@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from steelkit._arrays.view import Operand, Shape, View, in_parts, merge_axes
+from steelkit._arrays.view import Operand, Shape, View, in_parts
 from steelkit._dtypes import DType
 from steelkit._expr.trace import UNCHANGED, flatten, structure_of, trace
 from steelkit._expr.typing import specialise, type_of
@@ -83,7 +83,7 @@ def state_scan(
 ) -> None:
     shape, inputs = checks.broadcast_together("in xs, the shapes", operands[:input_count])
     if axis is None:
-        inputs = [_flatten(draft, operand) for operand in inputs]
+        inputs = [draft.flattened(x, x.rank) if isinstance(x, View) else x for x in inputs]
         shape, axis = (math.prod(shape),), 0
     axis = checks.axis_index(draft, axis, shape)
     initial = [_initial(part, shape, axis) for part in operands[input_count:]]
@@ -107,15 +107,3 @@ def _initial(part: Operand, shape: Shape, axis: int) -> Operand:
     kept_shape = shape[:axis] + shape[axis + 1 :]
     part = checks.broadcast("initial", part, kept_shape, "the shape of xs without the axis")
     return part.insert_axis(axis, shape[axis])
-
-
-def _flatten(draft: Draft, operand: Operand) -> Operand:
-    """The elements in row-major order along one axis: a copy, where strides cannot say that."""
-    if not isinstance(operand, View):
-        return operand
-    [merged] = merge_axes([operand], 0, operand.rank)
-    if merged.rank == 1:
-        return merged
-    copy = draft.temporary(operand.shape, operand.dtype)
-    draft.copy(operand, copy)
-    return View.contiguous(copy.slot, copy.dtype, (copy.size,))

@@ -10,10 +10,8 @@ from torch import Tensor
 from steelkit._arrays.torch_arrays import TORCH
 from steelkit._arrays.view import View
 from steelkit._dtypes import DType, parse_dtype
-from steelkit._expr.composites import maximum, minimum
 from steelkit._expr.graph import Graph
 from steelkit._expr.symbolic import parameters, to_graph
-from steelkit._grad.folds import combines_by
 from steelkit._interop.pytorch.distributed.split import PIECE, Labels, Split
 from steelkit._ops import monoids
 from steelkit._ops.folds import specialise_monoid
@@ -53,11 +51,6 @@ def _in_log_space(given: torch.dtype, fold: Fold) -> Stages:
 
     [summary] = parameters([wide])
     return Stages(over(parse_dtype(given)), over(wide), to_graph([summary.to(stored)]))
-
-
-@functools.lru_cache(maxsize=256)
-def is_extremum(fold: Fold) -> bool:
-    return combines_by(fold, maximum) or combines_by(fold, minimum)
 
 
 def in_parts(values: Sequence[Any]) -> list[Any]:

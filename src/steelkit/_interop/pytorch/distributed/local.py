@@ -10,7 +10,7 @@ from steelkit._expr.graph import Graph
 from steelkit._ops import checks
 from steelkit._ops.draft import Draft
 from steelkit._ops.program import State, call
-from steelkit._ops.reductions import state_fold
+from steelkit._ops.reductions import result_shape, state_fold
 from steelkit._problems import Fold
 
 
@@ -39,7 +39,7 @@ def _state_reduction(
     draft: Draft, _: Sequence[View], inputs: Sequence[Operand], fold: Fold, axes: Sequence[int]
 ) -> None:
     shape, inputs = checks.broadcast_together("the shapes", inputs)
-    kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    kept = result_shape(shape, axes, keepdims=True)
     outputs = [draft.result(kept, dtype) for dtype in fold.epilogue.output_dtypes]
     state_fold(draft, fold, inputs, outputs, shape, axes)
     draft.structure = len(outputs)

@@ -19,7 +19,7 @@ from steelkit._expr.graph import Graph
 from steelkit._expr.symbolic import Expression, constant, parameters, to_graph, where
 from steelkit._expr.symbolic import call as call_graph
 from steelkit._expr.trace import flatten
-from steelkit._grad.folds import combines_by
+from steelkit._grad.folds import combines_by, is_extremum
 from steelkit._grad.reductions import softmax_gradient
 from steelkit._interop.pytorch.distributed import local
 from steelkit._interop.pytorch.distributed.arguments import common_shape
@@ -28,7 +28,6 @@ from steelkit._interop.pytorch.distributed.folds import (
     from_parts,
     gather,
     in_parts,
-    is_extremum,
     of_carries,
     stages_of,
 )
@@ -88,7 +87,7 @@ def _reduce_shards(
     """The results, with the reduced axes kept. All ranks along those axes get the same."""
     labels, rest = _kept(split, reduced), split.without(*reduced)
     own = local.reduce(stages.of_elements, inputs, reduced)
-    if _is_sum(stages.of_elements):
+    if combines_by(stages.of_elements, operator.add):
         totals = [rest.local(split.whole(part, labels), labels) for part in own]
         return local.apply(stages.finish, totals)
 
@@ -105,11 +104,6 @@ def _reduce_shards(
     if splits_ties:
         totals = [*map(_Extremum.apply, parts[:count], parts[count:], totals)]
     return local.apply(stages.finish, totals)
-
-
-@functools.lru_cache(maxsize=256)
-def _is_sum(fold: Fold) -> bool:
-    return combines_by(fold, operator.add)
 
 
 @functools.lru_cache(maxsize=256)

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from steelkit._arrays.view import Operand, View
 from steelkit._expr.graph import Graph, identity_graph
 from steelkit._expr.trace import flatten
-from steelkit._grad.folds import combines_by
+from steelkit._grad.folds import combines_by, is_extremum
 from steelkit._interop.pytorch import autograd
 from steelkit._interop.pytorch.distributed import local
 from steelkit._interop.pytorch.distributed.arguments import common_shape
@@ -24,7 +24,6 @@ from steelkit._interop.pytorch.distributed.folds import (
     from_parts,
     gather,
     in_parts,
-    is_extremum,
     stages_of,
 )
 from steelkit._interop.pytorch.distributed.split import Split

@@ -8,15 +8,10 @@ import pytest
 import torch
 from ml_dtypes import bfloat16
 
-from steelkit._arrays.numpy_arrays import NumPyLibrary
-from steelkit._arrays.torch_arrays import TorchLibrary
 from steelkit._cpu.simd import target
 from steelkit._ops import program
 
-POISON = 0xFF  # as every byte of an element: NaN in each float type, and no valid bool
 _MAX_WATCHED_BYTES = 32 << 20
-
-_poisoning_programs = {}
 
 
 @functools.cache
@@ -26,30 +21,6 @@ def has_gpu():
 
 def swept(*values):
     return pytest.param(*values, marks=pytest.mark.sweep)
-
-
-def poison_allocations(monkeypatch):
-    """Fill new results with POISON, lest recycled memory hide an element that is never written."""
-    poison_allocations_of(monkeypatch, NumPyLibrary, lambda array: array.reshape(-1))
-    poison_allocations_of(monkeypatch, TorchLibrary, lambda array: array.reshape(-1), torch.uint8)
-    monkeypatch.setattr(program, "_programs", _poisoning_programs)
-
-
-def poison_allocations_of(monkeypatch, library, flat_view, byte=np.uint8):
-    original = library.allocator
-
-    def allocator(*arguments):
-        allocate = original(*arguments)
-
-        def allocate_poisoned():
-            array = allocate()
-            if 0 not in array.shape:
-                flat_view(array).view(byte)[...] = POISON
-            return array
-
-        return allocate_poisoned
-
-    monkeypatch.setattr(library, "allocator", allocator)
 
 
 class NumPyBackend:

@@ -20,7 +20,8 @@ import pytest
 pytest.register_assert_rewrite("backends", "other_backends", "numerics")
 
 import backends  # noqa: E402
-from backends import has_gpu, poison_allocations  # noqa: E402
+from backends import has_gpu  # noqa: E402
+from guards import watch_memory  # noqa: E402
 from other_backends import OTHER_BACKENDS, is_at_hand  # noqa: E402
 
 BACKENDS = backends.BACKENDS | OTHER_BACKENDS
@@ -111,7 +112,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture
 def backend(request, monkeypatch):
-    poison_allocations(monkeypatch)
+    watch_memory(monkeypatch)
     BACKENDS[request.param].prepare(monkeypatch)
     return BACKENDS[request.param]
 

@@ -4,7 +4,7 @@ import ctypes
 import mmap
 
 import numpy as np
-from backends import POISON
+from guards import POISON
 
 
 def poisoned(shape, dtype):

@@ -7,7 +7,8 @@ import importlib.util
 import numpy as np
 import pytest
 import torch
-from backends import BACKENDS, NumPyBackend, flatten, has_gpu, poison_allocations_of
+from backends import BACKENDS, NumPyBackend, flatten, has_gpu
+from guards import poison_allocations
 from ml_dtypes import bfloat16
 
 _MAX_COPIED_ELEMENTS = 1 << 28
@@ -148,7 +149,7 @@ class MlxBackend(_FunctionalBackend):
     def prepare(self, monkeypatch):
         from steelkit._arrays.mlx_arrays import MlxLibrary
 
-        poison_allocations_of(monkeypatch, MlxLibrary, lambda array: self._bits(array).reshape(-1))
+        poison_allocations(monkeypatch, MlxLibrary, lambda array: self._bits(array).reshape(-1))
 
     def _bits(self, array):
         return np.asarray(array.view(getattr(self.module, f"uint{8 * array.itemsize}")))
@@ -192,7 +193,7 @@ class CuPyBackend(_OtherBackend):
     def prepare(self, monkeypatch):
         from steelkit._arrays.cupy_arrays import CuPyLibrary
 
-        poison_allocations_of(monkeypatch, CuPyLibrary, lambda array: array.reshape(-1))
+        poison_allocations(monkeypatch, CuPyLibrary, lambda array: array.reshape(-1))
 
     def numpy(self, array):
         assert isinstance(array, self.module.ndarray)

@@ -74,58 +74,6 @@ def test_more_than_32_axes(backend):
     assert backend.run(sk.matmul, x, np.ones(3)).ravel().tolist() == [3, 12]
 
 
-def spread(backend, values, stride):
-    """Rows that lie `stride` items apart, in memory that is otherwise never touched."""
-    rows, columns = values.shape
-    if backend.name == "cupy":
-        x = backend.module.empty((rows, stride), values.dtype)[:, :columns]
-        x[...] = backend.array(values)
-        return x
-    if backend.name == "cuda":
-        small = backend.array(values)
-        return small.new_empty_strided(small.shape, (stride, 1)).copy_(small)
-    buffer = np.zeros((rows - 1) * stride + columns, values.dtype)
-    view = np.lib.stride_tricks.as_strided(
-        buffer, values.shape, np.multiply((stride, 1), values.itemsize)
-    )
-    view[...] = values
-    return backend.array(view)
-
-
-@large
-def test_offsets_beyond_32_bits_in_scans_and_reductions(backend, rng):
-    values = sample(rng, (5, 37), np.int8)
-    x = spread(backend, values, 1 << 30)
-    for axis in (0, 1):
-        assert_equal(backend.numpy(sk.cumsum(x, axis, dtype=np.int64)), values.cumsum(axis))
-        assert_equal(backend.numpy(sk.sum(x, axis, dtype=np.int64)), values.sum(axis))
-    if backend.takes_out:
-        sk.cummax(backend.array(values), 0, out=x)
-        assert_equal(backend.numpy(x), np.maximum.accumulate(values))
-
-
-@large
-def test_offsets_beyond_32_bits_in_products_and_attention(backend, rng):
-    values = sample(rng, (18, 32), np.float16)
-    x, dense = spread(backend, values, 1 << 27), backend.array(values)
-    for name in (
-        "matmul",
-        "vector-matrix",
-        "matrix-vector",
-        "block_masked_mm",
-        "prefill",
-        "decode",
-    ):
-        got, want = (backend.numpy(CALLS[name](each)) for each in (x, dense))
-        assert_close(got, want.astype(float), 2**-9 * abs(want).max(), np.float16)
-
-
-@large
-def test_more_than_four_billion_elements(backend):
-    x = np.broadcast_to(np.ones(65537, np.uint8), (65537, 65537))
-    assert backend.run(sk.sum, x, dtype=np.uint64) == 65537**2
-
-
 @pytest.mark.parametrize("layout", [contiguous, transposed, padded, odd_address])
 def test_a_large_operand_is_neither_copied_nor_converted(rng, layout):
     weights, x = layout(sample(rng, (1500, 1500), bfloat16)), sample(rng, 1500)

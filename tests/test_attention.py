@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 from layouts import (
-    after_guard_page,
-    before_guard_page,
     flipped,
     padded,
     shifted,
@@ -279,7 +277,7 @@ def test_scores_far_below_zero_are_not_lost(backend, rng, queries, keys):
         transposed,
         stepped,
         flipped,
-        *(pytest.param(x, marks=sweep) for x in (padded, before_guard_page, after_guard_page)),
+        pytest.param(padded, marks=sweep),
     ],
 )
 @sweep(layout=[transposed])

@@ -7,7 +7,7 @@ import torch
 from attention_gradients import check_gradients, run_gradients
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from layouts import PORTABLE, before_guard_page, padded, shifted, stepped, transposed
+from layouts import PORTABLE, padded, shifted, stepped, transposed
 from ml_dtypes import bfloat16
 from numerics import assert_close, assert_equal, assert_same_bits, epsilon, sample
 from references import EXP_EPSILONS, qkv
@@ -218,7 +218,7 @@ def test_scores_far_below_zero_are_not_lost(backend, rng):
         transposed,
         stepped,
         shifted,
-        *(pytest.param(x, marks=sweep) for x in (padded, before_guard_page)),
+        pytest.param(padded, marks=sweep),
     ],
 )
 def test_layouts(backend, rng, layout):

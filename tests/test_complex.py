@@ -20,8 +20,6 @@ from hypothesis import strategies as st
 from layouts import (
     NUMPY_ONLY,
     PORTABLE,
-    after_guard_page,
-    before_guard_page,
     contiguous,
     padded,
     poisoned,
@@ -167,7 +165,7 @@ def test_sum_and_cumsum(backend, rng):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("layout", [*PORTABLE, *NUMPY_ONLY, before_guard_page, after_guard_page])
+@pytest.mark.parametrize("layout", [*PORTABLE, *NUMPY_ONLY])
 @pytest.mark.parametrize("axis", [0, 1, None])
 def test_layouts(backend, rng, layout, axis):
     x = layout(normal(rng, 37, 45))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from layouts import before_guard_page, contiguous, flipped, poisoned, stepped, transposed
+from layouts import contiguous, flipped, poisoned, stepped, transposed
 from ml_dtypes import bfloat16
 from numerics import assert_close, assert_equal, dot_error, epsilon, sample, wide
 
@@ -108,9 +108,9 @@ def test_operands_follow_the_axes_of_the_result(backend, rng, a_shape, b_shape, 
     assert_equal(got, a @ b - operand)
 
 
-@pytest.mark.parametrize("layout", [transposed, stepped, flipped, before_guard_page])
+@pytest.mark.parametrize("layout", [transposed, stepped, flipped])
 @pytest.mark.parametrize("out_layout", [contiguous, transposed])
-@pytest.mark.sweep(layout=[stepped, before_guard_page])
+@pytest.mark.sweep(layout=[stepped])
 def test_operand_layouts(backend, rng, layout, out_layout):
     a, b, operand = whole(rng, (35, 21)), whole(rng, (21, 37)), whole(rng, (35, 37))
     out = out_layout(poisoned((35, 37), np.float32))

@@ -135,8 +135,6 @@ def test_dtypes_of_matrices(backend, rng, left, right):
     "layout",
     [
         layouts.transposed,  # as the weights of linear layers are
-        layouts.before_guard_page,
-        layouts.after_guard_page,
         swept(layouts.padded),
         swept(layouts.stepped),
         swept(layouts.flipped),

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from layouts import before_guard_page, contiguous, flipped, padded, poisoned, stepped, transposed
+from layouts import contiguous, flipped, padded, poisoned, stepped, transposed
 from ml_dtypes import bfloat16
 from numerics import assert_close, assert_equal, dot_error, epsilon, sample, wide
 from references import check_masked, masked_product
@@ -83,7 +83,7 @@ def test_dtypes_with_masks_of_both_kinds(backend, rng, m, a_dtype, b_dtype):
         transposed,
         stepped,
         flipped,
-        *(pytest.param(x, marks=sweep) for x in (padded, before_guard_page)),
+        pytest.param(padded, marks=sweep),
     ],
 )
 @sweep(layout=[stepped])

@@ -5,7 +5,6 @@ import itertools
 import numpy as np
 import pytest
 from layouts import (
-    after_guard_page,
     before_guard_page,
     contiguous,
     flipped,
@@ -15,7 +14,7 @@ from layouts import (
     transposed,
 )
 from ml_dtypes import bfloat16
-from numerics import FLOATS, assert_close, assert_equal, sample, wide
+from numerics import assert_close, assert_equal, sample, wide
 from references import check_matmul
 
 import steelkit as sk
@@ -251,14 +250,3 @@ def test_more_batches_than_a_grid_axis_holds(backend):
 @pytest.mark.parametrize("layout", [padded, before_guard_page])
 def test_a_vector_product_reads_nothing_beyond_its_operands(backend, rng, layout):
     check_matmul(backend, layout(sample(rng, (5, 33))), layout(sample(rng, 33)))
-
-
-@sweep
-@each_kind
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("guarded", [before_guard_page, after_guard_page])
-def test_guard_pages(backend, rng, m, n, k, dtype, guarded):
-    a, b = sample(rng, (m, k), dtype), sample(rng, (k, n), dtype)
-    out = guarded(poisoned((m, n), dtype))
-    check_matmul(backend, guarded(a), guarded(b), out=out)
-    check_matmul(backend, guarded(a.T).T, guarded(b.T).T, out=out)

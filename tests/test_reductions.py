@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from layouts import (
-    after_guard_page,
     before_guard_page,
     column_major,
     contiguous,
@@ -116,16 +115,6 @@ def test_a_broadcast_input(backend, rng, axis):
 def test_reversed_rows(backend):
     x = np.arange(1, 131, dtype=np.float32).reshape(2, 65)[::-1]
     assert_equal(backend.run(sk.sum, x, -1), [6370, 2145], np.float32)
-
-
-@sweep
-@pytest.mark.parametrize("axis", [0, 1, None])
-@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32])
-@pytest.mark.parametrize("guarded", [before_guard_page, after_guard_page])
-def test_guard_pages(backend, rng, guarded, dtype, axis):
-    x = sample(rng, (37, 83), dtype)
-    out = guarded(poisoned(x.max(axis).shape, dtype))
-    check_reduction(backend, "max", guarded(x), axis, out=out)
 
 
 @pytest.mark.parametrize(

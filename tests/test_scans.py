@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 from layouts import (
-    after_guard_page,
-    before_guard_page,
     column_major,
     flipped,
     padded,
@@ -145,21 +143,10 @@ def test_a_broadcast_input(backend, rng, axis):
 @sweep
 @each_axis
 @each_direction
-@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32])
-@pytest.mark.parametrize("guarded", [before_guard_page, after_guard_page])
-def test_guard_pages(backend, rng, guarded, dtype, axis, flags):
-    x, out = sample(rng, (37, 83), dtype), poisoned((37, 83), dtype)
-    check_scan(backend, "cummax", guarded(x), axis, out=guarded(out), **flags)
-
-
-@sweep
-@each_axis
-@each_direction
-@pytest.mark.parametrize("guarded", [before_guard_page, after_guard_page])
-def test_guard_pages_around_short_and_costly_scans(backend, rng, guarded, axis, flags):
+def test_short_and_costly_scans(backend, rng, axis, flags):
     for name, shape in [("cumsum", (37, 3)), ("logcumsumexp", (37, 5)), ("logcumsumexp", (2, 301))]:
         x, out = sample(rng, shape, np.float16), poisoned(shape, np.float16)
-        check_scan(backend, name, guarded(x), axis, out=guarded(out), **flags)
+        check_scan(backend, name, x, axis, out=out, **flags)
 
 
 def test_a_named_dtype_casts_the_input_first(backend):

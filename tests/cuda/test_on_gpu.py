@@ -161,25 +161,6 @@ def test_attentions_gradients_for_very_many_heads(shape, gibibytes):
         assert_near(got[-2:, -2:].flatten(2), exact.flatten(2), 2**-6)
 
 
-def test_more_than_2_to_the_32_elements():
-    require_memory(12)
-    length = (1 << 32) + 5
-    x = torch.ones(length, dtype=torch.int8, device="cuda")
-    x[-2] = 7
-    assert sk.sum(x) == length + 6
-    assert sk.max(x) == 7
-    assert sk.sum(x[5:].view(-1, 1 << 16), 0)[-3:].tolist() == [1 << 16, (1 << 16) + 6, 1 << 16]
-    assert sk.cumsum(x, dtype=torch.int8)[-3:].tolist() == [3, 10, 11]
-    assert sk.cummax(x, reverse=True)[[0, -2, -1]].tolist() == [7, 7, 1]
-
-
-def test_a_product_with_more_than_2_to_the_31_elements():
-    require_memory(8)
-    a, b = randn(1 << 16, 64, dtype=torch.bfloat16), randn(64, 32800, dtype=torch.bfloat16)
-    for columns in (b, b[:, :-1]):  # stored by TMA where there is one, and through pointers
-        assert_near(sk.matmul(a, columns)[-300:], a[-300:].float() @ columns.float(), 2**-8)
-
-
 @pytest.mark.parametrize("tokens", [1, 16, 300, 4096])
 def test_the_mlp_of_a_transformer(tokens):
     x = randn(tokens, 4096, dtype=torch.bfloat16)

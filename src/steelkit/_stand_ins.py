@@ -7,14 +7,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def has_stand_in(function: Function) -> Function:
-    """Have the compiler trace the function of the same name in `compiled_stand_ins` instead.
+    """Have the compiler trace the function of the same name in `compiled.stand_ins` instead.
 
     The function is only marked, so calls pay nothing, and PyTorch need not have been imported.
     """
     name = function.__name__
 
     def stand_in(*arguments: Any, **keywords: Any) -> Any:
-        from steelkit._interop.pytorch.compiled_stand_ins import STAND_INS
+        from steelkit._interop.pytorch.compiled.stand_ins import STAND_INS
 
         return STAND_INS[name](*arguments, **keywords)
 

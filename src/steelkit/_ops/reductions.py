@@ -42,7 +42,7 @@ def reduce(
 
 
 def softmax(a: Any, axis: Any, out: Any) -> Any:
-    return call("softmax", state_softmax, (a,), (), (_axes("softmax", axis),), out)
+    return call("softmax", state_softmax, (a,), (), (_axes("softmax", axis), None), out)
 
 
 def _axes(name: str, axis: Any) -> Axes:
@@ -104,7 +104,7 @@ def state_softmax(
     arrays: Sequence[View],
     operands: Sequence[Operand],
     axes: Axes,
-    dtype: DType | None = None,
+    dtype: DType | None,  # which only autocast names
 ) -> None:
     [a] = arrays
     reduced = reduced_axes(draft, axes, a.shape)

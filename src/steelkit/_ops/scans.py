@@ -62,13 +62,15 @@ def state_built_in(
     operands: Sequence[Operand],
     monoid: monoids.BuiltIn,
     dtype: DType | None,
-    *options: Any,
+    axis: int | None,
+    reverse: bool,
+    inclusive: bool,
 ) -> None:
     library, given = draft.library, arrays[0].dtype
     rules = {monoids.add: library.cumsum_dtype, monoids.multiply: library.cumprod_dtype}
     if dtype is None and monoid in rules:
         dtype = rules[monoid](given)
-    state_scan(draft, (), arrays, monoid(library, given, dtype), 1, *options)
+    state_scan(draft, (), arrays, monoid(library, given, dtype), 1, axis, reverse, inclusive)
 
 
 def state_scan(

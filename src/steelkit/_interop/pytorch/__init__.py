@@ -4,18 +4,18 @@ Each layer takes a Call, removes what is its own, and runs the Calls that are le
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from steelkit._arrays.torch_arrays import is_recording
+from steelkit._interop import Watcher
 from steelkit._interop.pytorch import autocast, autograd, transforms
-from steelkit._interop.pytorch import compiled_ops as compiled_ops  # which registers the ops
-from steelkit._ops.program import Call
+from steelkit._interop.pytorch.compiled import ops as ops  # which registers them
 
 
-def watcher(arguments: Sequence[Any]) -> Callable[[Call], Any] | None:
+def watcher(arguments: Sequence[Any]) -> Watcher:
     """The outermost layer that has work to do on a call with these arguments."""
     if autocast.is_enabled():
         return autocast.run
@@ -24,9 +24,9 @@ def watcher(arguments: Sequence[Any]) -> Callable[[Call], Any] | None:
 
         return distribute
     if is_recording() and not torch._C._is_tracing():
-        from steelkit._interop.pytorch.compiled import record_or_refuse  # which loads slowly
+        from steelkit._interop.pytorch.compiled import recording  # which loads slowly
 
-        return record_or_refuse
+        return recording.record_or_refuse
     if any(map(transforms.is_watched, arguments)):
         return transforms.record
     if any(map(autograd.needs_gradient, arguments)):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from steelkit._dtypes import DType
+from steelkit._interop.options import place_of
 from steelkit._ops import attention, gathered, products, quantized, reductions, scans
 from steelkit._ops.program import Call
 
@@ -17,6 +18,17 @@ IN_FLOAT32 = {
 _HALVES = (torch.float16, torch.bfloat16)
 # Beside one of these, rounding the other matrix would lose precision and gain no speed.
 _NEVER_LOWERED = (torch.float64, torch.complex64)
+# Found beforehand, since torch.compile traces `recast`, and cannot read a signature.
+_PLACES_OF_DTYPE = [
+    (state, place_of(state, "dtype"))
+    for state in (
+        products.state_product,
+        products.state_addmm,
+        reductions.state_built_in,
+        reductions.state_softmax,
+        scans.state_built_in,
+    )
+]
 
 is_enabled = torch._C._is_any_autocast_enabled
 
@@ -34,23 +46,29 @@ def recast(call: Call) -> Call:
     device, state = call.arrays[0].device.type, call.state
     if device not in IN_FLOAT32 or not torch.is_autocast_enabled(device):
         return call
+    place = _place_of_dtype(call)
+    if place is not None and call.options[place] is not None:
+        return call
     if state is attention.state_attention:
         return _lowered(call, 3, device)
     if state is products.state_product or state is products.state_addmm:
-        return _lowered(call, 2, device) if call.options[2] is None else call
+        return _lowered(call, 2, device)
     if state is gathered.state_gathered or state is gathered.state_segmented:
         return _lowered(call, 2, device)
     if state is quantized.state_packed_product:
         return _lowered(call, 4, device)
     if call.name not in IN_FLOAT32[device] or call.arrays[0].dtype not in _HALVES:
         return call
-    if state is reductions.state_built_in:
-        return _in_float32(call, 3)
-    if state is scans.state_built_in:
-        return _in_float32(call, 1)
-    if state is reductions.state_softmax:
-        return Call(call.name, state, call.arrays, (), (call.options[0], DType.float32))
-    return call
+    assert place is not None
+    options = (*call.options[:place], DType.float32, *call.options[place + 1 :])
+    return Call(call.name, state, call.arrays, call.operands, options)  # the input needs no copy
+
+
+def _place_of_dtype(call: Call) -> int | None:
+    for state, place in _PLACES_OF_DTYPE:
+        if state is call.state:
+            return place
+    return None
 
 
 def _lowered(call: Call, count: int, device: str) -> Call:
@@ -62,10 +80,3 @@ def _lowered(call: Call, count: int, device: str) -> Call:
     return Call(
         call.name, call.state, [*lowered, *call.arrays[count:]], call.operands, call.options
     )
-
-
-def _in_float32(call: Call, place: int) -> Call:
-    """With float32 as the dtype at this place in its options. The input needs no copy."""
-    before, named, after = call.options[:place], call.options[place], call.options[place + 1 :]
-    options = (*before, DType.float32 if named is None else named, *after)
-    return Call(call.name, call.state, call.arrays, call.operands, options)

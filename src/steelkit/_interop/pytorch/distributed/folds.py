@@ -12,6 +12,7 @@ from steelkit._arrays.view import View
 from steelkit._dtypes import DType, parse_dtype
 from steelkit._expr.graph import Graph
 from steelkit._expr.symbolic import parameters, to_graph
+from steelkit._interop.options import option
 from steelkit._interop.pytorch.distributed.split import PIECE, Labels, Split
 from steelkit._ops import monoids
 from steelkit._ops.folds import specialise_monoid
@@ -30,7 +31,7 @@ class Stages(NamedTuple):
 
 
 def stages_of(call: Call, fold: Fold) -> Stages:
-    if call.options[0] is monoids.log_add_exp and not call.arrays[0].is_complex():
+    if option(call, "monoid") is monoids.log_add_exp and not call.arrays[0].is_complex():
         return _in_log_space(call.arrays[0].dtype, fold)
     return of_carries(fold)
 

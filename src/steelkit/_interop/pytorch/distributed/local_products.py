@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from steelkit._expr.trace import flatten
+from steelkit._interop.options import option
 from steelkit._interop.pytorch.distributed.shards import shard_of
 from steelkit._interop.pytorch.distributed.split import Labels, Split
 from steelkit._ops.draft import Draft
@@ -26,7 +27,7 @@ def convert(call: Call, draft: Draft) -> Sequence[DTensor]:
 
 
 def multiply_packed(call: Call, draft: Draft) -> Sequence[DTensor]:
-    rows, is_transposed = _if_matrix(call.arrays[0], "m"), call.options[2]
+    rows, is_transposed = _if_matrix(call.arrays[0], "m"), option(call, "transpose")
     batch, column = range(draft.results[0].rank - len(rows) - 1), "n" if is_transposed else None
     of_weights, result = [*batch, column, None], [*batch, *rows, column]
     labels = [[*batch, *rows, None], *[of_weights] * 3, *[result] * len(call.operands)]

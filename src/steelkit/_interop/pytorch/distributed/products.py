@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.functional import pad
 
 from steelkit._arrays.view import View
+from steelkit._interop.options import option
 from steelkit._interop.pytorch.distributed import local
 from steelkit._interop.pytorch.distributed.split import Label, Labels, Split
 from steelkit._ops.draft import Draft
@@ -31,7 +32,7 @@ def multiply(call: Call, draft: Draft) -> Sequence[DTensor]:
     problem = next((x for x in draft.problems if isinstance(x, ProductProblem)), None)
     toll = out.size * problem.accumulator.itemsize if problem else math.inf
     split = Split.choose(sizes, [*arrays, *operands], {"k": toll})
-    block: Any = call.options[3] if len(arrays) > 2 else 1
+    block = option(call, "block_size") if len(arrays) > 2 else 1
     grains = {label: block for label in "mnk" if label in sizes}
     is_masked = any(isinstance(mask, DTensor) for mask in call.arrays[2:])
     is_ragged = is_masked and not all(split.starts_at_multiples(x, block) for x in grains)

@@ -21,6 +21,7 @@ from steelkit._expr.symbolic import call as call_graph
 from steelkit._expr.trace import flatten
 from steelkit._grad.folds import combines_by, is_extremum
 from steelkit._grad.reductions import softmax_gradient
+from steelkit._interop.options import option
 from steelkit._interop.pytorch.distributed import local
 from steelkit._interop.pytorch.distributed.arguments import common_shape
 from steelkit._interop.pytorch.distributed.folds import (
@@ -39,8 +40,8 @@ from steelkit._problems import Fold, NormaliseProblem, ReduceProblem
 
 
 def reduce(call: Call, draft: Draft) -> Sequence[DTensor]:
-    _, axes, keepdims, *_ = call.options
-    split, inputs, reduced = _deal(call, draft, axes, ReduceProblem)
+    keepdims = option(call, "keepdims")
+    split, inputs, reduced = _deal(call, draft, ReduceProblem)
     if split.divides(*reduced):
         [problem] = draft.problems
         assert isinstance(problem, ReduceProblem)
@@ -54,7 +55,7 @@ def reduce(call: Call, draft: Draft) -> Sequence[DTensor]:
 
 
 def softmax(call: Call, draft: Draft) -> Sequence[DTensor]:
-    split, inputs, reduced = _deal(call, draft, call.options[0], NormaliseProblem)
+    split, inputs, reduced = _deal(call, draft, NormaliseProblem)
     if not split.divides(*reduced):
         out = call.with_inputs(inputs).run()
     elif inputs[0].is_complex():  # for which autograd goes through the two passes
@@ -67,10 +68,10 @@ def softmax(call: Call, draft: Draft) -> Sequence[DTensor]:
     return [split.whole(out, [*split.sizes])]
 
 
-def _deal(call: Call, draft: Draft, axes: Any, kind: type) -> tuple[Split, list[Any], list[int]]:
+def _deal(call: Call, draft: Draft, kind: type) -> tuple[Split, list[Any], list[int]]:
     """An axis is labelled by its number. Returns the split, this rank's inputs and the axes."""
     shape = common_shape(call.inputs)
-    reduced, labels = reduced_axes(draft, axes, shape), range(len(shape))
+    reduced, labels = reduced_axes(draft, option(call, "axes"), shape), range(len(shape))
     has_work = any(isinstance(problem, kind) for problem in draft.problems)
     tolls = dict.fromkeys(() if has_work else reduced, math.inf)
     split = Split.choose(dict(enumerate(shape)), [(x, labels) for x in call.inputs], tolls)

@@ -16,6 +16,7 @@ from steelkit._arrays.view import Operand, View
 from steelkit._expr.graph import Graph, identity_graph
 from steelkit._expr.trace import flatten
 from steelkit._grad.folds import combines_by, is_extremum
+from steelkit._interop.options import option
 from steelkit._interop.pytorch import autograd
 from steelkit._interop.pytorch.distributed import local
 from steelkit._interop.pytorch.distributed.arguments import common_shape
@@ -34,8 +35,8 @@ from steelkit._problems import Fold, ScanProblem
 
 
 def scan(call: Call, draft: Draft) -> Sequence[DTensor]:
-    axis: Any = call.options[-3]
-    count: Any = 1 if call.arrays else call.options[1]
+    axis = option(call, "axis")
+    count = 1 if call.arrays else option(call, "input_count")
     xs, initial = call.inputs[:count], call.inputs[count:]
     shape = common_shape(xs)
     problem = next((x for x in draft.problems if isinstance(x, ScanProblem)), None)

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
-from steelkit._interop import descriptions
-from steelkit._interop.descriptions import Hole
-from steelkit._interop.pytorch import autograd, compiled_ops
+from steelkit._interop.pytorch import autograd
+from steelkit._interop.pytorch.compiled import descriptions, ops
+from steelkit._interop.pytorch.compiled.descriptions import Hole
 from steelkit._ops.attention import state_attention
 from steelkit._ops.folds import Monoid
 from steelkit._ops.program import Call, Omitted
@@ -52,7 +52,7 @@ def record(call: Call) -> Any:
     options = tuple([take(option) for option in call.options])
     text = _to_text(descriptions.outline(Call(call.name, call.state, arrays, operands, options)))
 
-    results = compiled_ops.CALL(text, given.tensors, given.integers, given.floats)
+    results = ops.CALL(text, given.tensors, given.integers, given.floats)
     if call.out is not None:
         return _assign(call, results[0])
     is_tuple = any(isinstance(x, Monoid) and x.epilogue.structure is not None for x in options)

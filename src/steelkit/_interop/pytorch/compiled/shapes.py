@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from steelkit._interop.options import option
 from steelkit._ops import attention, gathered, products, quantized, reductions, scans
 from steelkit._ops.program import OMITTED, Call
 from steelkit._problems import WORD_BITS
@@ -20,8 +21,9 @@ def output_shapes(
     """Of the results and residuals. Most have the shape of the first, or its leading axes."""
     if call.state is not quantized.state_quantize:
         return [result_shape(call, broadcast)[:rank] for rank in ranks]
-    (*rows, length), (group_size, bits) = call.arrays[0].shape, call.options
-    return [(*rows, length * bits // WORD_BITS), *[(*rows, length // group_size)] * 2]
+    *rows, length = call.arrays[0].shape
+    words, groups = length * option(call, "bits") // WORD_BITS, length // option(call, "group_size")
+    return [(*rows, words), (*rows, groups), (*rows, groups)]
 
 
 def result_shape(call: Call, broadcast: Callable[..., Sequence[Any]]) -> Sizes:
@@ -37,19 +39,20 @@ def result_shape(call: Call, broadcast: Callable[..., Sequence[Any]]) -> Sizes:
         case gathered.state_segmented:
             return *shapes[2][:-1], *_rows_and_columns(*shapes[:2])
         case quantized.state_packed_product:
-            (*batch, rows, groups), (group_size, _, transpose, _) = shapes[2], call.options
-            columns = rows if transpose else groups * group_size
+            *batch, rows, groups = shapes[2]
+            columns = rows if option(call, "transpose") else groups * option(call, "group_size")
             return *broadcast(first[:-2], batch), *first[-2:-1], columns
         case quantized.state_dequantize:
-            return *first[:-1], shapes[1][-1] * call.options[0]
+            return *first[:-1], shapes[1][-1] * option(call, "group_size")
         case attention.state_attention:
             return *first[:3], shapes[2][3]
         case reductions.state_reduction | reductions.state_built_in:
-            return _reduced(tuple(broadcast(*shapes)), *call.options[1:3])
+            shape = tuple(broadcast(*shapes))
+            return _reduced(shape, option(call, "axes"), option(call, "keepdims"))
         case scans.state_scan | scans.state_built_in:
-            count: Any = call.options[1] if call.state is scans.state_scan else 1
+            count = option(call, "input_count") if call.state is scans.state_scan else 1
             shape = tuple(broadcast(*shapes[:count]))
-            return (math.prod(shape),) if call.options[2] is None else shape
+            return (math.prod(shape),) if option(call, "axis") is None else shape
     assert call.state is reductions.state_softmax
     return first
 

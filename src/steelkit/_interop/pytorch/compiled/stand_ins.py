@@ -15,8 +15,9 @@ from steelkit._dtypes import DType, parse_dtype
 from steelkit._expr import elementwise
 from steelkit._expr import trace as tracing
 from steelkit._expr.trace import Indexed, Op, Parameters, Step, Trace
-from steelkit._interop.pytorch import autocast, autograd, compiled
-from steelkit._interop.pytorch.compiled_functions import trace_plain
+from steelkit._interop.pytorch import autocast, autograd
+from steelkit._interop.pytorch.compiled import recording
+from steelkit._interop.pytorch.compiled.functions import trace_plain
 from steelkit._ops import (
     attention,
     checks,
@@ -42,7 +43,7 @@ for _entry in (
     set_code_exec_strategy(_entry.__code__, _SKIP_WITH_CALLEES)
 
 _disable: Any = torch.compiler.disable
-_run_eagerly = _disable(Call.run, reason=compiled.ONLY_TENSORS)
+_run_eagerly = _disable(Call.run, reason=recording.ONLY_TENSORS)
 _interpret_eagerly = _disable(elementwise.interpret, reason="sk.math on arrays is not compiled")
 
 
@@ -92,9 +93,9 @@ def call(
     out: Any = None,
 ) -> Any:
     whole = Call(name, state, arrays, operands, options, out)
-    if not compiled.can_record(whole):
+    if not recording.can_record(whole):
         return _run_eagerly(whole)
-    return compiled.record(autocast.recast(whole))
+    return recording.record(autocast.recast(whole))
 
 
 def traced(name: str, role: str, function: Callable[..., Any], structures: Parameters) -> Trace:

@@ -2,7 +2,7 @@
 
 A graph is recorded with `steelkit::call`, which gives the Call's results. Compiling turns that into
 `steelkit::forward`, which also gives residuals, and `steelkit::backward`. Those two are opaque, and
-run the same Programs as an eager call. They share a *plan*, which holds for all sizes.
+run the same Programs as an eager call. They share a *manifest*, which holds for all sizes.
 """
 
 import functools
@@ -17,14 +17,14 @@ from numpy.exceptions import AxisError
 from torch import Tensor
 
 from steelkit._arrays.arguments import describe
-from steelkit._arrays.torch_arrays import TORCH, is_recording, torch_dtype
+from steelkit._arrays.torch_arrays import NO_FORWARD_MODE, TORCH, is_recording, torch_dtype
 from steelkit._arrays.view import View, by_falling_stride
 from steelkit._dtypes import DType, parse_dtype
 from steelkit._expr.trace import flatten
 from steelkit._grad.pullback import Pullback, pullback_of
-from steelkit._interop.descriptions import Hole, filled, from_text
 from steelkit._interop.pytorch.autograd import needs_gradient
-from steelkit._interop.shapes import output_shapes
+from steelkit._interop.pytorch.compiled.descriptions import Hole, filled, from_text
+from steelkit._interop.pytorch.compiled.shapes import output_shapes
 from steelkit._ops import reductions, scans
 from steelkit._ops.draft import Draft
 from steelkit._ops.program import MAX_PROGRAMS, OMITTED, Call, errors_of, optional
@@ -33,7 +33,7 @@ _UNKNOWN_SIZE = 64  # the example for a size that depends on data
 _FOLDS = (scans.state_scan, scans.state_built_in, reductions.state_reduction)
 
 
-class _Plan(NamedTuple):
+class _Manifest(NamedTuple):
     """A *place* counts the Call's inputs, and then the outputs."""
 
     inputs: list[tuple[int, str, list[int]]]  # each tensor's place, dtype, and axes by stride
@@ -51,8 +51,8 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=MAX_PROGRAMS)
-def _read(plan_text: str) -> _Plan:
-    return _Plan(*json.loads(plan_text))
+def _read(manifest_text: str) -> _Manifest:
+    return _Manifest(*json.loads(manifest_text))
 
 
 def _on_views(text: str, views: Iterable[View], integers: Iterable[int]) -> Call:
@@ -76,7 +76,7 @@ def _lengthened(view: View) -> View:
     return View.contiguous(view.slot, view.dtype, shape)
 
 
-def _make_plan(text: str, tensors: list[Tensor], integers: list[Any]) -> _Plan:
+def _make_manifest(text: str, tensors: list[Tensor], integers: list[Any]) -> _Manifest:
     """Also checks the Call. Sizes 0 and 1, which may plan otherwise, get graphs of their own."""
     places = [at for at, argument in enumerate(from_text(text).inputs) if argument is Hole.ARRAY]
     views = [
@@ -99,7 +99,7 @@ def _make_plan(text: str, tensors: list[Tensor], integers: list[Any]) -> _Plan:
         saved = [at for at in sorted(read) if at in places or at >= len(call.inputs)]
     inputs = [(x.slot, x.dtype.name, by_falling_stride(range(x.rank), [x])) for x in views]
     kinds = [(x.dtype.name, x.rank) for x in outputs]
-    return _Plan(inputs, kinds, len(draft.results), wanted, saved)
+    return _Manifest(inputs, kinds, len(draft.results), wanted, saved)
 
 
 def _call(text: str, tensors: list[Tensor], integers: list[Any], floats: list[Tensor]) -> Any:
@@ -107,31 +107,33 @@ def _call(text: str, tensors: list[Tensor], integers: list[Any], floats: list[Te
         return flatten([filled(text, tensors, integers, map(float, floats)).run()])
     try:
         with errors_of(from_text(text).name):
-            plan = _make_plan(text, tensors, integers)
+            manifest = _make_manifest(text, tensors, integers)
     except AxisError as error:  # the compiler may show its repr, which lacks the message
         raise AxisError(str(error)) from None
-    outputs = _Compiled.apply((text, integers, floats), plan, *tensors)  # type: ignore[no-untyped-call]
-    return list(outputs[: plan.result_count])
+    outputs = _Compiled.apply((text, integers, floats), manifest, *tensors)  # type: ignore[no-untyped-call]
+    return list(outputs[: manifest.result_count])
 
 
 class _Compiled(torch.autograd.Function):
     """Runs only while a graph is being recorded."""
 
     @staticmethod
-    def forward(ctx: Any, given: tuple[Any, ...], plan: _Plan, *tensors: Tensor) -> Any:
+    def forward(ctx: Any, given: tuple[Any, ...], manifest: _Manifest, *tensors: Tensor) -> Any:
         text, integers, floats = given
-        outputs = _overload("forward", floats)(text, tensors, integers, floats, json.dumps(plan))
-        values = {at: x for (at, _, _), x in zip(plan.inputs, tensors, strict=True)}
+        outputs = _overload("forward", floats)(
+            text, tensors, integers, floats, json.dumps(manifest)
+        )
+        values = {at: x for (at, _, _), x in zip(manifest.inputs, tensors, strict=True)}
         values.update(enumerate(outputs, len(from_text(text).inputs)))
-        ctx.save_for_backward(*(values[at] for at in plan.saved))
-        ctx.given, ctx.plan = given, plan
+        ctx.save_for_backward(*(values[at] for at in manifest.saved))
+        ctx.given, ctx.manifest = given, manifest
         ctx.layouts = [number for x in tensors for number in (*x.shape, *x.stride())]
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        (text, integers, floats), plan = ctx.given, ctx.plan
+        (text, integers, floats), manifest = ctx.given, ctx.manifest
         if torch.is_grad_enabled():
             raise ValueError(f"{from_text(text).name}: a second derivative cannot be compiled")
         reached = {number: x for number, x in enumerate(gradients) if x is not None}
@@ -139,35 +141,35 @@ class _Compiled(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         tensors = [*ctx.saved_tensors, *reached.values()]
         found = _overload("backward", floats)(
-            text, tensors, integers, floats, json.dumps(plan), [*reached], ctx.layouts
+            text, tensors, integers, floats, json.dumps(manifest), [*reached], ctx.layouts
         )
-        by_place = dict(zip(plan.wanted, found, strict=True))
-        return None, None, *(by_place.get(at) for at, _, _ in plan.inputs)
+        by_place = dict(zip(manifest.wanted, found, strict=True))
+        return None, None, *(by_place.get(at) for at, _, _ in manifest.inputs)
 
     @staticmethod
     def jvp(ctx: Any, *_: Any) -> Any:
         name = from_text(ctx.given[0]).name
-        raise ValueError(f"{name}: forward-mode differentiation is not supported; use backward()")
+        raise ValueError(f"{name}: {NO_FORWARD_MODE}")
 
 
 def _forward(
-    text: str, tensors: list[Tensor], integers: list[int], floats: list[Tensor], plan_text: str
+    text: str, tensors: list[Tensor], integers: list[int], floats: list[Tensor], manifest_text: str
 ) -> list[Tensor]:
-    call, plan = filled(text, tensors, integers, map(float, floats)), _read(plan_text)
-    if plan.wanted:
-        call = pullback_of(call, tuple(plan.wanted)).forward(call.inputs)
+    call, manifest = filled(text, tensors, integers, map(float, floats)), _read(manifest_text)
+    if manifest.wanted:
+        call = pullback_of(call, tuple(manifest.wanted)).forward(call.inputs)
     outputs = flatten([call.run()])
     # A size that depends on data may turn out to be 0, and then no residual is made, or read.
-    for dtype, rank in plan.outputs[len(outputs) :]:
+    for dtype, rank in manifest.outputs[len(outputs) :]:
         shape = outputs[0].shape[:rank]
         outputs.append(outputs[0].new_full(shape, math.nan, dtype=torch_dtype(DType[dtype])))
     return outputs
 
 
 def _fake_forward(
-    text: str, tensors: list[Tensor], integers: list[Any], floats: list[Tensor], plan_text: str
+    text: str, tensors: list[Tensor], integers: list[Any], floats: list[Tensor], manifest_text: str
 ) -> list[Tensor]:
-    dtypes, ranks = zip(*_read(plan_text).outputs, strict=True)
+    dtypes, ranks = zip(*_read(manifest_text).outputs, strict=True)
     shapes = output_shapes(filled(text, tensors, integers, floats), ranks, torch.broadcast_shapes)
     return [
         tensors[0].new_empty(shape, dtype=torch_dtype(DType[dtype]))
@@ -180,30 +182,31 @@ def _backward(
     tensors: list[Tensor],
     integers: list[int],
     floats: list[Tensor],
-    plan_text: str,
+    manifest_text: str,
     reached: list[int],
     layouts: list[int],
 ) -> list[Tensor]:
     """`tensors` are those that were saved, and then the gradients of the outputs `reached`."""
-    call, plan = filled(text, repeat(Hole.ARRAY), integers, map(float, floats)), _read(plan_text)
-    pullback = _pullback(text, call.options, plan_text, tuple(layouts))
+    call = filled(text, repeat(Hole.ARRAY), integers, map(float, floats))
+    manifest = _read(manifest_text)
+    pullback = _pullback(text, call.options, manifest_text, tuple(layouts))
     values = {at: x for at, x in enumerate(call.inputs) if x is not Hole.ARRAY}
-    values.update(zip(plan.saved, tensors, strict=False))
-    given = dict(zip(reached, tensors[len(plan.saved) :], strict=True))
+    values.update(zip(manifest.saved, tensors, strict=False))
+    given = dict(zip(reached, tensors[len(manifest.saved) :], strict=True))
     gradients = [optional(given.get(number)) for number in range(len(pullback.outputs))]
     found = pullback.backward([values[at] for at in pullback.saved], gradients).run()
-    orders = [order for at, _, order in plan.inputs if at in plan.wanted]
+    orders = [order for at, _, order in manifest.inputs if at in manifest.wanted]
     return [*map(_in_order, found, orders)]
 
 
 @functools.lru_cache(maxsize=MAX_PROGRAMS)
 def _pullback(
-    text: str, options: tuple[Hashable, ...], plan_text: str, layouts: tuple[int, ...]
+    text: str, options: tuple[Hashable, ...], manifest_text: str, layouts: tuple[int, ...]
 ) -> Pullback:
-    plan = _read(plan_text)
-    views = [View(at, dtype, *layout) for at, dtype, _, *layout in plan.with_layouts(layouts)]
+    manifest = _read(manifest_text)
+    views = [View(at, dtype, *layout) for at, dtype, _, *layout in manifest.with_layouts(layouts)]
     call = _on_views(text, views, repeat(1))._replace(options=options)
-    return Pullback(call, TORCH, tuple(plan.wanted))
+    return Pullback(call, TORCH, tuple(manifest.wanted))
 
 
 def _in_order(gradient: Tensor, order: list[int]) -> Tensor:
@@ -219,15 +222,15 @@ def _fake_backward(
     tensors: list[Tensor],
     integers: list[Any],
     floats: list[Tensor],
-    plan_text: str,
+    manifest_text: str,
     reached: list[int],
     layouts: list[Any],
 ) -> list[Tensor]:
-    plan = _read(plan_text)
+    manifest = _read(manifest_text)
     return [
         torch.empty_permuted(shape, order, dtype=torch_dtype(dtype), device=tensors[0].device)
-        for at, dtype, order, shape, _ in plan.with_layouts(layouts)
-        if at in plan.wanted
+        for at, dtype, order, shape, _ in manifest.with_layouts(layouts)
+        if at in manifest.wanted
     ]
 
 
@@ -239,7 +242,7 @@ def _register(name: str, more: str, run: Callable[..., Any], fake: Callable[...,
     always = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
     # A float is read on the host, so a CUDA graph would keep its first value.
     for overload, tags in (("", always), (".with_floats", (*always, torch.Tag.cudagraph_unsafe))):
-        _library.define(f"{name}{overload}({_HOLES}, str plan{more}) -> Tensor[]", tags=tags)
+        _library.define(f"{name}{overload}({_HOLES}, str manifest{more}) -> Tensor[]", tags=tags)
         _library.impl(name + overload, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"steelkit::{name}{overload}", fake, lib=_library)
 

@@ -18,7 +18,7 @@ from steelkit._ops.program import MAX_PROGRAMS, OMITTED, Call
 from steelkit._ops.score_functions import Traces
 
 # Graphs outlive a release in caches and exported programs. Raise this if a text's meaning changes.
-FORMAT = 1
+FORMAT = 2
 
 # All the functions that a text can name.
 FUNCTIONS: dict[str, Callable[..., Any]] = {

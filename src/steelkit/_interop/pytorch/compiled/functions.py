@@ -22,7 +22,7 @@ _ADVICE = (
     "Wrap the function in sk.op, outside the compiled code, and pass any sizes and tensors that "
     "it captures in operands="
 )
-_LIBRARIES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/", inspect.__file__
+_LIBRARIES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[3]}/", inspect.__file__
 _FORMULAS = ("composites.py", "math.py")  # steelkit's own functions of Symbols
 
 

@@ -112,6 +112,7 @@ def test_the_pool_and_the_entry_need_only_posix_and_python():
         called |= set(re.findall(r"\sbl?\s+_(\w+)", text))
     assert {re.match(r"Py|pthread|\w+", name)[0] for name in called} == {
         "Py",
+        "clock_gettime",
         "pthread",
         "sched_yield",
     }

@@ -19,6 +19,7 @@ from steelkit._integers import ceil_div
 
 # In elements read: some ten microseconds, which is worth handing to another thread.
 MIN_TASK_WORK = 1 << 15
+_MAX_TASK_WORK = 1 << 20  # signals are heard between tasks, and a user's function may be slow
 FMAS_FOR_EACH_READ = 8  # in the time that an element takes to read or pack
 _TASKS_FOR_EACH_CORE = 8  # so that a late or slow thread holds up little
 
@@ -40,7 +41,8 @@ class Plan:
     def grain(self, items: int, work_of_each: int) -> int:
         """How many items make a task."""
         even_share = items // (self.target.cores * _TASKS_FOR_EACH_CORE)
-        return max(even_share, ceil_div(MIN_TASK_WORK, work_of_each))
+        most = _MAX_TASK_WORK // work_of_each
+        return max(min(even_share, most), ceil_div(MIN_TASK_WORK, work_of_each))
 
     def bind(self, library: Library) -> Callable[[list[Any]], None]:
         """Compile the kernels, and return the function that runs them on a call's slots."""
@@ -52,12 +54,11 @@ class Plan:
             make_job(kernel.address, launch.items, launch.grain, launch.words(positions))
             for kernel, launch in zip(kernels, self.launches, strict=True)
         ]
-        scratch_bytes = max(kernel.scratch_bytes for kernel in kernels)
         readings = [_reading(operand, library) for operand in given]
         is_shared = any(launch.items > launch.grain for launch in self.launches)
 
         def runner(readings: Iterable[tuple[int, Reading]]) -> Callable[[list[Any]], None]:
-            script = Script([*readings], jobs, scratch_bytes)
+            script = Script([*readings], jobs, kernels)
             return script.runner(functools.partial(pool_for, library) if is_shared else None)
 
         if library is NUMPY and not self.workspace:  # the entry can read the call's own slots

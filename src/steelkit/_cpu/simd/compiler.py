@@ -6,7 +6,9 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import llvmlite
@@ -21,7 +23,7 @@ from steelkit._cpu.simd.target import Target
 lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
-_libraries: list[Any] = []  # machine code lives as long as its library does
+_unused_libraries: list[Any] = []  # which wait for the lock, to be unloaded
 _library_numbers = itertools.count()
 
 # NumPy computes some constants, and the entry reads Python's objects.
@@ -36,7 +38,10 @@ class Source(NamedTuple):
     scratch_bytes: int
 
 
-class Compiled(NamedTuple):
+@dataclass(frozen=True)
+class Compiled:
+    """The code stays at its address for as long as this object lives."""
+
     address: int
     scratch_bytes: int
 
@@ -59,11 +64,14 @@ def load(identity: str, target: Target, emit: Callable[[], Source]) -> Compiled:
         name = symbol.decode()
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         library = builder.export_symbol(name).link(_linker(), f"steelkit{next(_library_numbers)}")
-        _libraries.append(library)
+        compiled = Compiled(int(library[name]), int(size))
+        weakref.finalize(compiled, _unused_libraries.append, library).atexit = False
+        while _unused_libraries:
+            _unused_libraries.pop().close()
     _debug.log(_debug.PLANS, f"{action} {name} in {(time.perf_counter() - started) * 1e3:.0f} ms")
     if _debug.enabled(_debug.SOURCE):
         _debug.log(_debug.SOURCE, f"source of {name}:\n{emit().text}")
-    return Compiled(int(library[name]), int(size))
+    return compiled
 
 
 def optimise(source: str, target: Target) -> Any:

@@ -8,6 +8,7 @@ CPython's stable ABI.
 import ctypes
 import enum
 import functools
+import os
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -16,12 +17,14 @@ from typing import Any
 import numpy as np
 
 from steelkit._arrays.numpy_arrays import DATA_POINTER_OFFSET
-from steelkit._cpu.simd import routines, target
+from steelkit._cpu.simd import interrupts, routines, target, workers
+from steelkit._cpu.simd.compiler import Compiled
 from steelkit._cpu.simd.control import loop, loop_while, when
+from steelkit._cpu.simd.interrupts import Run
 from steelkit._cpu.simd.pool import Pool
 from steelkit._cpu.simd.routines import call_address, words_at
 from steelkit._cpu.simd.values import Index, Value, Variable, as_index, call
-from steelkit._cpu.simd.workers import Job, State, run_items
+from steelkit._cpu.simd.workers import Job, State
 from steelkit._dtypes import DType
 from steelkit._integers import round_up
 
@@ -42,51 +45,57 @@ class _Header(enum.IntEnum):
 
 
 class Script:
-    """Memory for a run is the words that were read from the slots, then each thread's scratch."""
+    """Memory for a run is a Run and the words read from the slots, then each thread's scratch."""
 
     def __init__(
-        self, readings: Sequence[tuple[int, Reading]], jobs: Sequence[bytes], scratch_bytes: int
+        self,
+        readings: Sequence[tuple[int, Reading]],
+        jobs: Sequence[bytes],
+        kernels: Sequence[Compiled],
     ) -> None:
-        self._words_bytes = round_up(8 * len(readings), _PAGE_BYTES)
-        self._scratch_bytes = round_up(scratch_bytes, _PAGE_BYTES)
+        self._kernels = kernels  # the jobs have only their addresses
+        words_bytes = round_up(8 * (Run.SLOTS + len(readings)), _PAGE_BYTES)
+        scratch_bytes = round_up(max(kernel.scratch_bytes for kernel in kernels), _PAGE_BYTES)
         body = b"".join([*(struct.pack("2q", *pair) for pair in readings), *jobs])
-        sizes = len(readings), self._words_bytes, self._scratch_bytes
+        sizes = len(readings), words_bytes, scratch_bytes
         self._text = struct.pack("4q", 8 * _Header.READINGS + len(body), *sizes) + body
 
     def runner(self, find_pool: Callable[[], Pool] | None) -> Callable[[list[Any]], None]:
         """The function that runs the jobs on a call's slots. With no pool, the caller does."""
-        enter, text = _built_in(), self._text
-        words_bytes, scratch_bytes = self._words_bytes, self._scratch_bytes
-        size_alone = words_bytes + scratch_bytes
+        enter = _built_in()
 
         def run_alone(slots: list[Any]) -> None:
-            _, address, size = _memory.block
-            enter(text, slots, address if size >= size_alone else _memory.grow(size_alone), 0)
+            while needed := enter(self._text, slots, _memory.block, 0):
+                _memory.replace(needed)
 
         if find_pool is None:
             return run_alone
 
         def run_in_pool(slots: list[Any]) -> None:
-            pool, (_, address, size) = find_pool(), _memory.block
-            needed = words_bytes + pool.threads * scratch_bytes
-            enter(text, slots, address if size >= needed else _memory.grow(needed), pool.address)
+            pool = find_pool()
+            while needed := enter(self._text, slots, _memory.block, pool.address):
+                _memory.replace(needed)
 
         return run_in_pool
 
 
 class _Memory(threading.local):
-    """For all the threads that work on this thread's jobs. It goes when this thread does."""
+    """For all the threads that work on this thread's jobs. It goes when this thread does.
 
-    block: tuple[Any, int, int] = (None, 0, 0)  # an array, and the address and size of its pages
+    A run holds its block as an argument: at exit, Python drops these even for a busy daemon.
+    """
 
-    def grow(self, size: int) -> int:
-        array = np.empty(size + _PAGE_BYTES, np.uint8)  # for which NumPy asks for huge pages
-        address = round_up(array.ctypes.data, _PAGE_BYTES)
-        self.block = array, address, size
-        return address
+    block = np.zeros(2 * _PAGE_BYTES, np.uint8)  # used from its first whole page; this has 0 BYTES
+
+    def replace(self, size: int) -> None:
+        block = np.empty(size + _PAGE_BYTES, np.uint8)  # for which NumPy asks for huge pages
+        run = np.ndarray(Run.SLOTS, np.uint64, block, -block.ctypes.data % _PAGE_BYTES)
+        run[Run.BYTES], run[Run.MAIN_THREAD] = size, threading.main_thread().ident
+        self.block = block
 
 
 _memory = _Memory()
+os.register_at_fork(after_in_child=lambda: vars(_memory).clear())  # its main thread may be another
 
 
 class _PyMethodDef(ctypes.Structure):
@@ -102,7 +111,7 @@ _DEFINITION = _PyMethodDef(b"run_kernels", None, _METH_FASTCALL, None)  # outliv
 
 
 @functools.cache
-def _built_in() -> Callable[[bytes, list[Any], int, int], None]:
+def _built_in() -> Callable[[bytes, list[Any], np.ndarray, int], int]:
     _DEFINITION.address = routines.address_of(follow_script, target.host())
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
     make = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
@@ -114,37 +123,67 @@ def _python(function: str, *words: Index) -> Value:
 
 
 def follow_script(unused_module: Value, arguments: Value, unused_count: Value) -> Value:
-    """Called as run_kernels(script, slots, the address of memory, the address of a pool or 0)."""
-    text, slots, *addresses = (words_at(arguments)[number].load() for number in range(4))
-    script = _python("PyBytes_AsString", text)
-    memory, pool = (_python("PyLong_AsVoidPtr", address) for address in addresses)
+    """Called as run_kernels(script, slots, a block of memory, the address of a pool or 0).
+
+    Returns 0, or, having done nothing, the bytes of memory that it needs.
+    """
+    text, slots, block, address = (words_at(arguments)[number].load() for number in range(4))
+    script, pool = _python("PyBytes_AsString", text), _python("PyLong_AsVoidPtr", address)
+    memory = (_data_of(block) + (_PAGE_BYTES - 1)) & -_PAGE_BYTES
+    header, threads, result = words_at(script), Variable(1), Variable(0)
+    with when(pool != 0):
+        threads.value = words_at(pool)[State.THREADS].load()
+    needed = header[_Header.WORDS_BYTES].load()
+    needed += threads.value * header[_Header.SCRATCH_BYTES].load()
+    fits = needed <= words_at(memory)[Run.BYTES].load()
+    with when(~fits):
+        result.value = _python("PyLong_FromLong", needed)
+    with when(fits):
+        _read_slots(script, slots, memory)
+        _run_jobs(script, memory, pool)
+        with when(~interrupts.is_stopped(memory)):  # else null, for the handler's exception
+            result.value = _python("PyLong_FromLong", 0)
+    return result.value
+
+
+def _read_slots(script: Value, slots: Value, memory: Value) -> None:
+    readings = words_at(script)[_Header.READINGS :]
+    for number in loop(0, words_at(script)[_Header.WORD_COUNT].load()):
+        item = _python("PyList_GetItem", slots, readings[2 * number].load())
+        words_at(memory)[Run.SLOTS + number].store(_read(item, readings[2 * number + 1].load()))
+
+
+def _run_jobs(script: Value, memory: Value, pool: Value) -> None:
     size, word_count, words_bytes, scratch_bytes = (
         words_at(script)[word].load() for word in range(_Header.READINGS)
     )
-    readings, scratch = words_at(script)[_Header.READINGS :], memory + words_bytes
-    for number in loop(0, word_count):
-        item = _python("PyList_GetItem", slots, readings[2 * number].load())
-        words_at(memory)[number].store(_read(item, readings[2 * number + 1].load()))
-
-    thread = _python("PyEval_SaveThread")
+    scratch, end = memory + words_bytes, script + size
     job = Variable(script + 8 * _Header.READINGS + 16 * word_count)
-    for _ in loop_while(lambda: job.value < script + size):
+    interrupts.begin(memory)
+    thread = _python("PyEval_SaveThread")
+    for _ in loop_while(lambda: (job.value < end) & ~interrupts.is_stopped(memory)):
         words = words_at(job.value)
         is_shared = (pool != 0) & (words[Job.TASKS].load() > 1)
         with when(is_shared):
             submit = words_at(pool)[State.SUBMIT].load()
             call_address(submit, pool, job.value, memory, scratch, scratch_bytes)
         with when(~is_shared):
-            run_items(job.value, memory, 0, words[Job.ITEMS].load(), scratch)
+            workers.run_alone(job.value, memory, scratch)
         job.value += words[Job.BYTES].load()
+        with when(job.value < end):
+            interrupts.check_signals(memory)
     call("PyEval_RestoreThread", "void", thread)
-    return _python("PyLong_FromLong", 0)
+
+
+def _data_of(array: Value) -> Value:
+    address: Value = words_at(array + DATA_POINTER_OFFSET)[0].load()
+    return address
 
 
 def _read(item: Value, reading: Value) -> Value:
     word = Variable(0)
     with when(reading == Reading.NUMPY_ARRAY):
-        word.value = words_at(item + DATA_POINTER_OFFSET)[0].load()
+        word.value = _data_of(item)
     with when(reading == Reading.INTEGER):
         word.value = _python("PyLong_AsUnsignedLongLongMask", item)
     with when(reading == Reading.FLOAT):

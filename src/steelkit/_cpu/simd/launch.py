@@ -21,6 +21,9 @@ from steelkit._cpu.simd.target import Target
 from steelkit._cpu.simd.values import Value
 from steelkit._dtypes import DType
 
+# Besides those that Programs hold. Each takes two of the 65,530 mappings that Linux allows.
+MAX_KERNELS = 1024
+
 # `words` holds what a plan fixes; `slots`, the addresses and scalars of one call.
 _PARAMETERS = "ptr noalias %words, ptr noalias %slots, i64 %first, i64 %stop, ptr noalias %scratch"
 
@@ -34,7 +37,7 @@ class _TupleKind(NamedTuple):
     parts: tuple[Hashable, ...]
 
 
-_compiled: dict[Hashable, compiler.Compiled] = {}
+_compiled: dict[Hashable, compiler.Compiled] = {}  # from the least recently used
 
 
 @dataclass(frozen=True)
@@ -66,9 +69,12 @@ class Launch:
         variant = (self.body.__name__, _kind(self.arguments), *self.constants.items())
         key = (variant, target)
         with compiler.lock:
-            if key not in _compiled:
-                _compiled[key] = compiler.load(repr(variant), target, lambda: self.emit(target))
-            return _compiled[key]
+            _compiled[key] = compiled = _compiled.pop(key, None) or compiler.load(
+                repr(variant), target, lambda: self.emit(target)
+            )
+            if len(_compiled) > MAX_KERNELS:
+                del _compiled[next(iter(_compiled))]
+        return compiled
 
     def emit(self, target: Target) -> compiler.Source:
         function, kinds = Function(target), _kind(self.arguments)

@@ -7,6 +7,7 @@ from ours. So its arrays are worked on by its threads.
 import ctypes
 import os
 import threading
+import warnings
 from typing import Any
 
 from steelkit import _threads
@@ -26,10 +27,24 @@ class Pool:
             state[State.JOIN_TEAM] = _address_of(workers.join_team)
             return
         _callable(workers.initialise_pool, 1)(state)
-        # The frames of these threads keep the state alive, through the interpreter's exit too.
+        try:
+            self._start_workers()
+        except BaseException:  # Ctrl-C, for one
+            self.retire()
+            raise
+
+    def _start_workers(self) -> None:
+        """Callers wait for tasks and not for workers, so a seat may stay empty."""
         work = _callable(workers.work_in_pool, 2)
-        for seat in range(1, threads):
-            threading.Thread(None, work, "steelkit", (state, seat), daemon=True).start()
+        for seat in range(1, self.threads):
+            try:
+                # The thread's frame keeps the state alive, through the interpreter's exit too.
+                threading.Thread(None, work, "steelkit", (self._state, seat), daemon=True).start()
+            except RuntimeError as error:
+                message = f"steelkit has only {seat} of its {self.threads} threads ({error})"
+                remedy = "ask for fewer with STEELKIT_NUM_THREADS or set_num_threads"
+                warnings.warn(f"{message}; {remedy}", RuntimeWarning, stacklevel=1)
+                return
 
     def retire(self) -> None:
         _callable(workers.retire_pool, 1)(self._state)

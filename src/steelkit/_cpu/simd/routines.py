@@ -1,6 +1,5 @@
 """Routines: native functions of 64-bit words, of which the pool and the entry are made."""
 
-import functools
 import inspect
 from collections.abc import Callable
 
@@ -13,6 +12,8 @@ from steelkit._dtypes import DType
 
 Routine = Callable[..., Value | None]
 
+_compiled: dict[tuple[Routine, Target], compiler.Compiled] = {}
+
 
 def emit(routine: Routine, target: Target) -> compiler.Source:
     function, name = Function(target), routine.__name__
@@ -22,9 +23,12 @@ def emit(routine: Routine, target: Target) -> compiler.Source:
     return compiler.Source(name, function.module(name, ", ".join(map(str, words)), result), 0)
 
 
-@functools.cache
 def address_of(routine: Routine, target: Target) -> int:
-    return compiler.load(routine.__name__, target, lambda: emit(routine, target)).address
+    key = routine, target
+    with compiler.lock:
+        if key not in _compiled:
+            _compiled[key] = compiler.load(routine.__name__, target, lambda: emit(routine, target))
+        return _compiled[key].address
 
 
 def words_at(address: Value) -> Tensor:
@@ -36,3 +40,27 @@ def call_address(address: Value, *words: Index) -> Value:
     arguments = ", ".join(str(as_index(word)) for word in words)
     callee = Pointer.from_address(address).name
     return Value(DType.int64, 1, current().instruction(f"call i64 {callee}({arguments})"))
+
+
+class SharedWords:
+    """Words that threads share. Access is sequentially consistent, so no wake-up can be lost."""
+
+    def __init__(self, address: Value) -> None:
+        self._words = words_at(address)
+
+    def __getitem__(self, word: Index) -> Value:
+        pointer = self._words[word].pointer
+        return Value.emit(DType.int64, 1, f"load atomic i64, {pointer} seq_cst, align 8")
+
+    def __setitem__(self, word: Index, value: Index) -> None:
+        self.update("xchg", word, value)
+
+    def prepare(self, word: Index, value: Index) -> None:
+        """A store that others may rely on only after a later one. It does not wait for the line."""
+        pointer = self._words[word].pointer
+        current().statement(f"store atomic {as_index(value)}, {pointer} monotonic, align 8")
+
+    def update(self, operation: str, word: Index, value: Index) -> Value:
+        """Change a word, and return what it was."""
+        operands = f"{self._words[word].pointer}, {as_index(value)}"
+        return Value.emit(DType.int64, 1, f"atomicrmw {operation} {operands} seq_cst")

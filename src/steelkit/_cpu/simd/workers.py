@@ -16,9 +16,10 @@ from collections.abc import Callable
 from steelkit._cpu.simd.control import loop, loop_while, when
 from steelkit._cpu.simd.float_mode import default_float_mode
 from steelkit._cpu.simd.function import current
+from steelkit._cpu.simd.interrupts import Run, check_signals, is_stopped
 from steelkit._cpu.simd.memory import Pointer
-from steelkit._cpu.simd.routines import call_address, words_at
-from steelkit._cpu.simd.values import Index, Value, Variable, as_index, call, constant, smaller
+from steelkit._cpu.simd.routines import SharedWords, call_address, words_at
+from steelkit._cpu.simd.values import Index, Value, Variable, call, constant, larger, smaller
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
 
@@ -39,7 +40,7 @@ class State(enum.IntEnum):
     THREADS, RETIRED, SUBMIT = range(3)
     GOMP_PARALLEL, OMP_GET_THREAD_NUM, JOIN_TEAM = range(3, 6)  # or zeros
     TAKEN = 16
-    UNCLAIMED, JOB, SLOTS, SCRATCH, SCRATCH_BYTES = range(32, 37)
+    UNCLAIMED, JOB, MEMORY, SCRATCH, SCRATCH_BYTES = range(32, 37)
     UNFINISHED = 48
     SLEEPERS = 64
     MUTEX = 80  # 40 to 64 bytes, by the C library
@@ -52,28 +53,7 @@ def make_job(kernel: int, items: int, grain: int, words: bytes) -> bytes:
     return struct.pack("5q", size, kernel, items, grain, ceil_div(items, grain)) + words
 
 
-class _Shared:
-    """Access to the pool's state. It is sequentially consistent, so no wake-up can be lost."""
-
-    def __init__(self, address: Value) -> None:
-        self._words = words_at(address)
-
-    def __getitem__(self, word: Index) -> Value:
-        return self._atomic(f"load atomic i64, {self._words[word].pointer} seq_cst, align 8")
-
-    def __setitem__(self, word: Index, value: Index) -> None:
-        self.update("xchg", word, value)
-
-    def prepare(self, word: Index, value: Index) -> None:
-        """A store that others may rely on only after a later one. It does not wait for the line."""
-        pointer = self._words[word].pointer
-        current().statement(f"store atomic {as_index(value)}, {pointer} monotonic, align 8")
-
-    def update(self, operation: str, word: Index, value: Index) -> Value:
-        """Change a word, and return what it was."""
-        pointer = self._words[word].pointer
-        return self._atomic(f"atomicrmw {operation} {pointer}, {as_index(value)} seq_cst")
-
+class _PoolState(SharedWords):
     def pthread(self, function: str, *words: State | None) -> None:
         pointers = (
             Pointer("null") if word is None else self._words[word].pointer for word in words
@@ -93,56 +73,54 @@ class _Shared:
                 for _ in loop(self[State.THREADS] - 1 - self[State.SLEEPERS], wanted):
                     self.pthread("cond_signal", State.CONDITION)
 
-    @staticmethod
-    def _atomic(instruction: str) -> Value:
-        return Value.emit(DType.int64, 1, instruction)
-
 
 def initialise_pool(pool: Value) -> None:
-    state = _Shared(pool)
+    state = _PoolState(pool)
     state.pthread("mutex_init", State.MUTEX, None)
     state.pthread("cond_init", State.CONDITION, None)
 
 
 def retire_pool(pool: Value) -> None:
-    state = _Shared(pool)
+    state = _PoolState(pool)
     state[State.RETIRED] = 1
     state.wake_sleepers(state[State.THREADS])
 
 
-def submit_job(pool: Value, job: Value, slots: Value, scratch: Value, scratch_bytes: Value) -> None:
+def submit_job(
+    pool: Value, job: Value, memory: Value, scratch: Value, scratch_bytes: Value
+) -> None:
     """Each thread has `scratch_bytes` of `scratch`."""
-    state, words = _Shared(pool), words_at(job)
+    state, words = _PoolState(pool), words_at(job)
     has_pool = state.update("xchg", State.TAKEN, 1) == 0
     with when(~has_pool):
-        run_items(job, slots, 0, words[Job.ITEMS].load(), scratch)
+        run_alone(job, memory, scratch)
     with when(has_pool):
         threads, tasks = state[State.THREADS], words[Job.TASKS].load()
         for share in loop(0, threads):
             state.prepare(State.SHARES + share * SHARE_WORDS, share * tasks // threads)
         state.prepare(State.UNFINISHED, tasks)
-        for word, value in enumerate((job, slots, scratch, scratch_bytes), State.JOB):
+        for word, value in enumerate((job, memory, scratch, scratch_bytes), State.JOB):
             state.prepare(word, value)
         state[State.UNCLAIMED] = tasks
         with when(state[State.GOMP_PARALLEL] != 0):
             call_address(state[State.GOMP_PARALLEL], state[State.JOIN_TEAM], pool, threads, 0)
         state.wake_sleepers(tasks - 1)
         _claim_tasks(state, 0)
-        for _ in loop_while(lambda: state[State.UNFINISHED] > 0):
-            with when(_spin(lambda: state[State.UNFINISHED] > 0, _SPINS_BEFORE_YIELD)):
-                call("sched_yield", "i32")
+        _await_tasks(state)
         state[State.TAKEN] = 0
 
 
 def join_team(pool: Value) -> None:
     """What each thread of an OpenMP team does."""
-    state = _Shared(pool)
+    state = _PoolState(pool)
     seat = call_address(state[State.OMP_GET_THREAD_NUM]).to(DType.int32)
     _claim_tasks(state, seat.to(DType.int64))
+    with when(seat == 0):  # the caller, which would hear no signal at the team's barrier
+        _await_tasks(state)
 
 
 def work_in_pool(pool: Value, seat: Value) -> None:
-    state = _Shared(pool)
+    state = _PoolState(pool)
 
     def is_idle() -> Value:
         return (state[State.UNCLAIMED] <= 0) & (state[State.RETIRED] == 0)
@@ -158,8 +136,19 @@ def work_in_pool(pool: Value, seat: Value) -> None:
             state.pthread("mutex_unlock", State.MUTEX)
 
 
-def run_items(job: Value, slots: Value, first: Index, stop: Value, scratch: Value) -> None:
-    kernel = words_at(job)[Job.KERNEL].load()
+def run_alone(job: Value, memory: Value, scratch: Value) -> None:
+    tasks, task = words_at(job)[Job.TASKS].load(), Variable(0)
+    for _ in loop_while(lambda: (task.value < tasks) & ~is_stopped(memory)):
+        _run_task(job, memory, task.value, scratch)
+        task.value += 1
+        with when(task.value < tasks):
+            check_signals(memory)
+
+
+def _run_task(job: Value, memory: Value, task: Value, scratch: Value) -> None:
+    kernel, items, grain = (words_at(job)[x].load() for x in (Job.KERNEL, Job.ITEMS, Job.GRAIN))
+    first, slots = task * grain, memory + 8 * Run.SLOTS
+    stop = smaller(first + grain, items)
     with default_float_mode():
         call_address(kernel, job + 8 * Job.WORDS, slots, first, stop, scratch)
 
@@ -174,21 +163,28 @@ def _spin(condition: Callable[[], Value], limit: int) -> Value:
     return rounds.value == limit
 
 
-def _claim_tasks(state: _Shared, seat: Index) -> None:
+def _claim_tasks(state: _PoolState, seat: Index) -> None:
     for _ in loop_while(lambda: state[State.UNCLAIMED] > 0):
         # The job is read only after a claim, which keeps it from ending or being replaced.
         with when(state.update("sub", State.UNCLAIMED, 1) > 0):
-            job = state[State.JOB]
-            items, grain, tasks = (
-                words_at(job)[word].load() for word in (Job.ITEMS, Job.GRAIN, Job.TASKS)
-            )
-            first = _find_task(state, seat, tasks) * grain
-            scratch = state[State.SCRATCH] + seat * state[State.SCRATCH_BYTES]
-            run_items(job, state[State.SLOTS], first, smaller(first + grain, items), scratch)
+            job, memory = state[State.JOB], state[State.MEMORY]
+            task = _find_task(state, seat, words_at(job)[Job.TASKS].load())
+            _run_task(job, memory, task, state[State.SCRATCH] + seat * state[State.SCRATCH_BYTES])
+            check_signals(memory)
+            with when(is_stopped(memory)):
+                withdrawn = larger(state.update("xchg", State.UNCLAIMED, 0), 0)
+                state.update("sub", State.UNFINISHED, withdrawn)
             state.update("sub", State.UNFINISHED, 1)
 
 
-def _find_task(state: _Shared, seat: Index, tasks: Value) -> Value:
+def _await_tasks(state: _PoolState) -> None:
+    for _ in loop_while(lambda: state[State.UNFINISHED] > 0):
+        with when(_spin(lambda: state[State.UNFINISHED] > 0, _SPINS_BEFORE_YIELD)):
+            call("sched_yield", "i32")
+            check_signals(state[State.MEMORY])
+
+
+def _find_task(state: _PoolState, seat: Index, tasks: Value) -> Value:
     """The next task of the first share that has one. A claim guarantees that one does."""
     threads, share, task = state[State.THREADS], Variable(seat), Variable(0)
 

@@ -20,7 +20,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from steelkit._arrays.library import Device
 from steelkit._arrays.torch_arrays import torch_dtype
 from steelkit._arrays.view import Scalar, View
-from steelkit._cuda import compiler, driver, hardware, launch
+from steelkit._cuda import compiler, driver, hardware, launch, variants
 from steelkit._cuda.hardware import Hardware
 from steelkit._cuda.kernels import overlap
 from steelkit._cuda.plan import Descriptor, Multiple
@@ -75,10 +75,10 @@ def _value(argument, slots):
 
 
 def _run(each, slots):
-    variant = compiler.variant_of(each)
+    variant = variants.variant_of(each)
     constants, factors = dict(variant.constants), dict(variant.factors)
-    given = compiler.positional_arguments(each)
-    bound = compiler.map_leaves(lambda leaf: _value(leaf, slots), given)
+    given = variants.positional_arguments(each)
+    bound = variants.map_leaves(lambda leaf: _value(leaf, slots), given)
 
     def typed(kind, value, path):
         if isinstance(kind, tuple):

@@ -9,7 +9,7 @@ import dataclasses
 import pytest
 
 from steelkit import _cuda
-from steelkit._cuda import compiler, hardware
+from steelkit._cuda import hardware, variants
 from steelkit._ops import program
 
 
@@ -30,7 +30,7 @@ def launched(backend, request, monkeypatch):
     if "portable" in model:
         gpu = WithoutTma(gpu.capability, gpu.processors, shared_bytes=99 << 10)
     if "wide" in model:
-        monkeypatch.setattr(compiler, "_MAX_NARROW_INT", -1)
+        monkeypatch.setattr(variants, "_MAX_NARROW_INT", -1)
     names, plan_for = [], _cuda.plan_for
 
     def plan_and_record(problem, _):

@@ -1,5 +1,6 @@
 """Every kernel compiles, and fits, for each kind of GPU. None of this needs one."""
 
+import functools
 import inspect
 import re
 from dataclasses import replace
@@ -27,6 +28,7 @@ from triton.compiler import code_generator
 
 import steelkit as sk
 from steelkit._cuda import compiler, ptx
+from steelkit._cuda.variants import variant_of
 from steelkit._expr.primitives import FLOATING
 from steelkit._problems import ScanProblem
 
@@ -160,17 +162,28 @@ def no_two_calls_are_mixed_up(monkeypatch):
     monkeypatch.setattr(generator, "call_JitFunction", checked)
 
 
-def binaries(call, gpu):
-    launches = [launch for plan in plans_of(gpu, call) for launch in plan.launches]
-    return [compiler.binary_for(launch, gpu) for launch in launches]
+compile_once = functools.cache(compiler.compile_variant)
+
+
+def compiled(launch, gpu):
+    return compile_once(variant_of(launch), gpu)
+
+
+def kernels_of(call, gpu):
+    return [compiled(launch, gpu) for plan in plans_of(gpu, call) for launch in plan.launches]
 
 
 @pytest.mark.parametrize(("call", "gpu"), CASES)
 def test_kernels_compile_and_fit(call, gpu):
-    for binary in binaries(call, gpu):
-        assert binary.metadata.shared <= gpu.shared_bytes
-        assert f".target sm_{gpu.capability}" in binary.asm["ptx"]
-        assert ("griddepcontrol.wait" in binary.asm["ptx"]) == (gpu.capability >= 90)
+    for binary, listings in kernels_of(call, gpu):
+        assert binary.shared_bytes <= gpu.shared_bytes
+        assert f".target sm_{gpu.capability}" in listings["ptx"]
+        assert binary.starts_early == (gpu.capability >= 90)
+
+
+def test_a_kernel_that_cannot_fit_is_refused():
+    with pytest.raises(ValueError, match=r"needs \d+ bytes of shared memory, but the GPU has 1;"):
+        kernels_of(lambda: sk.sum(f32(4096)), replace(H100, shared_bytes=1))
 
 
 @pytest.mark.parametrize("gpu", [H100, swept(RTX_4090)], ids=["H100", "sm_89"])
@@ -180,7 +193,7 @@ def test_a_scans_backward_compiles_and_fits(gpu):
     plans = backward_plans_of(gpu, lambda: sk.scan(affine, xs, (1, 0), 1, **options), xs)
     [launch] = plans[ScanProblem].launches
     assert launch.arguments["STAGES"] > 1
-    assert compiler.binary_for(launch, gpu).metadata.shared <= gpu.shared_bytes
+    assert compiled(launch, gpu).binary.shared_bytes <= gpu.shared_bytes
 
 
 def learned_bias(make):
@@ -207,14 +220,14 @@ def test_attentions_backward_compiles_and_fits(gpu, x, options, passes, instruct
     plan = backward_plan_of(gpu, x, x, x, **options)
     launches = [launch for launch in plan.launches if "gradients" in launch.name]
     for number in passes:
-        binary = compiler.binary_for(launches[number], gpu)
-        assert binary.metadata.shared <= gpu.shared_bytes
-        assert all(instruction in binary.asm["ptx"] for instruction in instructions)
+        binary, listings = compiled(launches[number], gpu)
+        assert binary.shared_bytes <= gpu.shared_bytes
+        assert all(instruction in listings["ptx"] for instruction in instructions)
 
 
 @pytest.mark.parametrize("name", ["causal", swept("functions")])
 def test_no_barrier_stands_where_the_warps_of_attention_part_ways(name):
-    text = binaries(TENSOR_CORES[name], H100)[-1].asm["ttgir"]
+    text = kernels_of(TENSOR_CORES[name], H100)[-1].listings["ttgir"]
     branches = re.findall(r"selp\.s32.*?\n( +)[^\n]*scf\.if(.*?)\n\1}", text, re.S)
     assert len(branches) == 2
     for _, body in branches:
@@ -238,7 +251,7 @@ def test_no_barrier_stands_where_the_warps_of_attention_part_ways(name):
     ],
 )
 def test_the_fast_instructions_are_used(call, gpu, instructions):
-    texts = [binary.asm["ptx"] for binary in binaries(call, gpu)]
+    texts = [listings["ptx"] for _, listings in kernels_of(call, gpu)]
     assert any(all(instruction in text for instruction in instructions) for text in texts)
 
 
@@ -258,27 +271,15 @@ def test_a_mark_without_its_instruction_is_an_error(marks):
 
 @pytest.mark.parametrize("name", ["gemm", "causal"])
 def test_no_barrier_shares_its_memory(name):
-    text = binaries(TENSOR_CORES[name], H100)[-1].asm["ttgir"]
+    text = kernels_of(TENSOR_CORES[name], H100)[-1].listings["ttgir"]
     barriers = re.findall(r"(%\w+) = ttg.local_alloc [^\n]*x1xi64", text)
     assert barriers
     assert set(barriers) == set(re.findall(r"ttg.local_dealloc (%\w+)", text))
 
 
 def test_names_say_what_a_kernel_is():
-    [binary] = binaries(TENSOR_CORES["gemm"], H100)
+    [(binary, _)] = kernels_of(TENSOR_CORES["gemm"], H100)
     assert re.fullmatch(r"hopper_gemm_nt_bf16_128x256x64_[0-9a-f]{4}", binary.name)
-
-
-def test_debug_shows_compiles_and_then_source(monkeypatch, capsys):
-    def add_constant(constant):
-        return lambda: sk.reduce(np.add, f32(8), 0, epilogue=lambda total: total + constant)
-
-    monkeypatch.setenv("STEELKIT_DEBUG", "1")
-    binaries(add_constant(1234.5), H100)
-    assert re.fullmatch(r"steelkit: compiled reduce_\w+ in [\d.]+ s\n", capsys.readouterr().err)
-    monkeypatch.setenv("STEELKIT_DEBUG", "2")
-    binaries(add_constant(6789.5), H100)
-    assert "6789.5" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("make", [f32, f64])
@@ -288,8 +289,8 @@ def test_every_float_function_compiles(make):
     def everything(x):
         return sum(ufunc(*[x, x + 1][: ufunc.nin]) for ufunc in ufuncs) + sk.math.gelu(x)
 
-    [binary] = binaries(lambda: sk.reduce(np.add, make(8), 0, epilogue=everything), H100)
-    assert ".extern .func" not in binary.asm["ptx"]
+    [(_, listings)] = kernels_of(lambda: sk.reduce(np.add, make(8), 0, epilogue=everything), H100)
+    assert ".extern .func" not in listings["ptx"]
 
 
 @pytest.mark.parametrize(
@@ -302,5 +303,5 @@ def test_every_float_function_compiles(make):
     ],
 )
 def test_division_is_approximate_only_where_a_half_hides_it(epilogue, make, is_approximate):
-    [binary] = binaries(lambda: sk.reduce(np.add, make(8), 0, epilogue=epilogue), H100)
-    assert ("div.rn" not in binary.asm["ptx"]) == is_approximate
+    [(_, listings)] = kernels_of(lambda: sk.reduce(np.add, make(8), 0, epilogue=epilogue), H100)
+    assert ("div.rn" not in listings["ptx"]) == is_approximate

@@ -1,18 +1,27 @@
 """What a loaded Plan hands to the driver, which is replaced here so that no GPU is needed."""
 
 import ctypes
+import functools
 import weakref
+from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
-from planning import H100, f32, plan_of
+from planning import H100, bf16, f32, plan_of
 
 import steelkit as sk
 from steelkit._arrays.library import CPU
 from steelkit._arrays.torch_arrays import TorchLibrary
+from steelkit._arrays.view import View
 from steelkit._cuda import driver, launch
+from steelkit._cuda.binaries import binary_for
+from steelkit._cuda.binary import DescriptorLayout
+from steelkit._cuda.plan import Descriptor
+from steelkit._dtypes import DType
 
 STREAM = 7
+SWIZZLE_128_BYTES = 3
 
 
 class HostLibrary(TorchLibrary):
@@ -23,32 +32,96 @@ class HostLibrary(TorchLibrary):
         allocate = super().allocator(shape, dtype, device)
 
         def watched():
-            self.newest = weakref.ref(array := allocate())
+            array = allocate()
+            self.newest, self.newest_address = weakref.ref(array), array.data_ptr()
             return array
 
         return watched
 
 
-def test_each_launch_gets_its_calls_addresses_and_the_librarys_stream_and_scratch(monkeypatch):
-    library, launched = HostLibrary(), []
+@pytest.fixture
+def cuda(monkeypatch):
+    """A driver that notes its launches. The first word of a tensor map is its array's address."""
+    launches = []
 
-    class Kernel:
-        def __init__(self, binary, ordinal, programs, parameters):
-            self.cells = [*map(ctypes.c_uint64.from_address, parameters)]
+    def note_launch(configuration, function, pointers, extra):
+        given = configuration._obj
+        launches.append(
+            SimpleNamespace(
+                shape=(given.grid[0], given.block[0], given.shared_bytes),
+                stream=given.stream,
+                attributes=[(x.id, x.value[0]) for x in given.attributes[: given.attribute_count]],
+                values=[ctypes.c_uint64.from_address(pointer).value for pointer in pointers],
+            )
+        )
+        return 0
 
-        def launch(self, stream):
-            launched.append((stream, library.newest().data_ptr(), {x.value for x in self.cells}))
+    def encode(words, dtype, rank, base, *rest):
+        words[0] = base.value
+        return 0
 
-    monkeypatch.setattr(driver, "Kernel", Kernel)
+    succeeding = "cuModuleLoadData", "cuModuleGetFunction", "cuFuncSetAttribute"
+    fake = SimpleNamespace(
+        launches=launches,
+        cuLaunchKernelEx=note_launch,
+        cuTensorMapEncodeTiled=mock.Mock(side_effect=encode),
+        cuDriverGetVersion=lambda version: 0,
+        cuGetErrorString=lambda status, message: 0,
+        **{name: mock.Mock(return_value=0) for name in succeeding},
+    )
+    monkeypatch.setattr(driver, "_library", lambda: fake)
+    monkeypatch.setattr(driver, "_load", functools.cache(driver._load.__wrapped__))
     monkeypatch.setattr(torch.cuda, "device", mock.MagicMock())
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+    return fake
+
+
+def test_each_launch_gets_its_calls_addresses_and_the_librarys_stream_and_scratch(cuda):
+    library = HostLibrary()
     run = launch.LoadedPlan(plan_of(H100, sk.sum, f32(1_000_003)), library, CPU)
 
     for x, total in [(f32(1_000_003), f32(1)) for _ in range(2)]:
-        launched.clear()
+        cuda.launches.clear()
         run([x, total])
-        (first_stream, scratch, first), (second_stream, _, second) = launched
-        assert first_stream == second_stream == STREAM
-        assert {x.data_ptr(), scratch} <= first
-        assert {scratch, total.data_ptr()} <= second
+        first, second = cuda.launches
+        assert first.stream == second.stream == STREAM
+        assert {x.data_ptr(), library.newest_address} <= set(first.values)
+        assert {library.newest_address, total.data_ptr()} <= set(second.values)
         assert library.newest() is None
+
+
+def test_a_hopper_kernel_gets_its_warps_its_memory_and_its_tensor_maps(cuda):
+    arrays = [bf16(64, 64) for _ in range(3)]
+    plan = plan_of(H100, sk.matmul, *arrays[:2])
+    launch.LoadedPlan(plan, HostLibrary(), CPU)(arrays)
+
+    [planned], [made] = plan.launches, cuda.launches
+    binary = binary_for(planned, H100)
+    assert cuda.cuModuleLoadData.call_args.args[1] == binary.cubin
+    assert cuda.cuModuleGetFunction.call_args.args[2].startswith(b"hopper_gemm")
+    assert cuda.cuFuncSetAttribute.call_args.args[2] == binary.shared_bytes > 0
+    assert made.shape == (1, 2 * 128, binary.shared_bytes)  # a team, and the feeder's group
+    assert made.attributes == [(driver._PROGRAMMATIC_STREAM_SERIALIZATION, 1)]
+    assert {array.data_ptr() for array in arrays} <= set(made.values)
+    maps = [call.args for call in cuda.cuTensorMapEncodeTiled.call_args_list]
+    assert [(list(x[6]), x[9]) for x in maps] == [([64, 64, 1], SWIZZLE_128_BYTES)] * 3
+
+
+def test_a_tensor_map_is_encoded_again_after_a_move_or_an_interruption(cuda):
+    descriptor = Descriptor(View.contiguous(0, DType.float16, (64, 64)), (64, 64))
+    tensor_map = driver.TensorMap(descriptor, DescriptorLayout((64, 64), SWIZZLE_128_BYTES), 0)
+    for address in (1024, 1024, 2048):
+        tensor_map.point_at(address)
+    assert cuda.cuTensorMapEncodeTiled.call_count == 2
+
+    interrupt = mock.patch.object(cuda, "cuTensorMapEncodeTiled", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        tensor_map.point_at(4096)
+    tensor_map.point_at(4096)
+    assert ctypes.c_uint64.from_address(tensor_map.address).value == 4096
+
+
+def test_no_memory_for_a_kernel_is_a_memory_error(cuda):
+    cuda.cuModuleLoadData.return_value = driver._ERROR_OUT_OF_MEMORY
+    with pytest.raises(MemoryError, match="cuModuleLoadData"):
+        launch.LoadedPlan(plan_of(H100, sk.sum, f32(1_000_003)), HostLibrary(), CPU)

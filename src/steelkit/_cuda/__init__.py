@@ -1,8 +1,9 @@
 """The NVIDIA back end.
 
 `planners` turn a Problem and a `hardware` description into a `plan`: launches of the Triton
-`kernels`, and their scratch arrays. `compiler` makes a binary for each class of launch, with the
-Graphs that `codegen` has written as Triton functions, and `launch` runs them.
+`kernels` or those of `hopper`, and their scratch arrays. Launches fall into `variants`, and the
+`compiler` makes a `binary` of each, with the Graphs that `codegen` has written as Triton functions.
+`binaries` keeps those, and `launch` runs them through the `driver`.
 """
 
 from steelkit import _debug

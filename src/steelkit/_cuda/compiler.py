@@ -1,107 +1,92 @@
-"""From a Launch to a binary, which serves every Launch of the same Variant.
+"""From a Variant to a Binary, through the stages of Triton's compiler.
 
-Triton's dispatcher is not used. It would cost more than the launch itself, and it specialises on
-values by rules of its own; here a binary assumes just what its Variant says.
+They are run from here because `triton.compile` always goes through Triton's own cache, which has
+no checksums and no bound, and can be turned off only for the whole process.
 """
 
+import functools
 import hashlib
-import itertools
-import threading
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+import os
+from typing import Any, NamedTuple
 
 import triton
+from triton import knobs
+from triton._C import libtriton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
-from steelkit import _cache, _debug
-from steelkit._arrays.view import Scalar, View
 from steelkit._cuda import ptx, versions
+from steelkit._cuda.binary import Binary, DescriptorLayout
 from steelkit._cuda.codegen import triton_dtype, triton_function
-from steelkit._cuda.driver import described_axes
-from steelkit._cuda.hardware import VECTOR_BYTES, WARP_THREADS, Hardware
-from steelkit._cuda.plan import Constant, Descriptor, FoldFunctions, Function, Launch, Multiple
+from steelkit._cuda.hardware import WARP_THREADS, Hardware
+from steelkit._cuda.plan import FoldFunctions, Function
+from steelkit._cuda.variants import Variant
 from steelkit._dtypes import DType
 
-Path: TypeAlias = tuple[int, ...]  # the number of a parameter, then positions in nested tuples
-
-# Kernels add and round up their ints, so 32-bit ones need headroom.
-_MAX_NARROW_INT = 1 << 30
-_MAX_NARROW_OFFSET = (1 << 31) - 1
-
-_UNUSED_SCRATCH_POINTERS = (0, 0)  # Triton adds these to every kernel
+_OPTIONS = {"enable_fp_fusion": True, "enable_reflect_ftz": False}  # libdevice keeps subnormals
 
 
-@dataclass(frozen=True)
-class Variant:
-    """All that a binary depends on. No size is part of it."""
-
-    kernel: Callable[..., None]
-    is_gluon: bool
-    name: str
-    signature: tuple[Any, ...]  # Triton's names for the types, nested as the arguments are
-    constants: tuple[tuple[Path, Any], ...]
-    factors: tuple[tuple[Path, int], ...]  # of ints, and of addresses
-    warps: int
-    stages: int
-    registers: int | None
+class Compiled(NamedTuple):
+    binary: Binary
+    listings: dict[str, str]  # by stage, from Triton's first IR to "ptx"
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    if not isinstance(tree, tuple):
-        return function(tree)
-    items = [map_leaves(function, item) for item in tree]
-    return tree._make(items) if hasattr(tree, "_make") else tuple(items)
+def toolchain(capability: int) -> list[str]:
+    """All that decides the code outside steelkit."""
+    backend, build = _backend(capability), os.stat(libtriton.__file__)
+    return [
+        # Nightly builds share a version, and hashing one would take a second.
+        f"Triton {triton.__version__}, {build.st_size} bytes of {int(build.st_mtime)}",
+        backend.hash(),  # the version of ptxas
+        backend.parse_options(dict(_OPTIONS)).hash(),  # with its flags, and libdevice
+        repr(sorted(libtriton.get_cache_invalidating_env_vars().items())),
+        repr((knobs.compilation.instrumentation_mode, knobs.runtime.add_stages_inspection_hook)),
+    ]
 
 
-def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if isinstance(tree, tuple):
-        for position, item in enumerate(tree):
-            yield from leaves(item, (*path, position))
+def compile_variant(variant: Variant, hardware: Hardware) -> Compiled:
+    backend, source = _backend(hardware.capability), source_of(variant)
+    settings = _OPTIONS | {"num_warps": variant.warps, "maxnreg": variant.registers}
+    # A planner cannot foresee the shared memory that a user's function makes Triton take.
+    for stages in range(variant.stages, 0, -1):
+        options = backend.parse_options(settings | {"num_stages": stages})
+        listings, metadata = _lower_to_ptx(source, backend, options)
+        if metadata["shared"] <= hardware.shared_bytes:
+            break
     else:
-        yield path, tree
+        raise ValueError(
+            f"the kernel {variant.name} needs {metadata['shared']} bytes of shared memory, but the "
+            f"GPU has {hardware.shared_bytes}; use fewer arrays or results in one call"
+        )
 
-
-def positional_arguments(launch: Launch) -> tuple[Any, ...]:
-    """The arguments in the kernel's order, with all that is compiled in marked as a Constant."""
-    assert launch.arguments.keys() == set(launch.kernel.arg_names)
-
-    def argument(name: str) -> Any:
-        value = launch.arguments[name]
-        return map_leaves(lambda x: Constant(x) if name.isupper() or x is None else x, value)
-
-    return tuple(map(argument, launch.kernel.arg_names))
-
-
-def variant_of(launch: Launch) -> Variant:
-    arguments = positional_arguments(launch)
-    found = list(leaves(arguments))
-    index_type = "i64" if any(_needs_wide_indices(leaf) for _, leaf in found) else "i32"
-    is_gluon = launch.kernel.is_gluon()
-    return Variant(
-        launch.kernel.fn,
-        is_gluon,
-        launch.name,
-        map_leaves(lambda leaf: _type_of(leaf, index_type, is_gluon), arguments),
-        tuple((path, leaf.value) for path, leaf in found if isinstance(leaf, Constant)),
-        tuple((path, _factor(leaf)) for path, leaf in found if _factor(leaf) > 1),
-        launch.warps,
-        launch.stages,
-        launch.registers,
+    text = listings["ptx"] = ptx.amend(listings["ptx"])
+    uses_scratch = metadata["global_scratch_size"] or metadata["profile_scratch_size"]
+    # Triton does not promise how a binary takes its arguments, so a change must not go unseen.
+    if ptx.count_parameters(text) != variant.parameter_count or uses_scratch:
+        raise ptx.unknown_output(f"gave {variant.name} parameters")
+    layouts = metadata["tensordesc_meta"] or ()
+    binary = Binary(
+        metadata["name"],
+        bytes(backend.make_cubin(text, metadata, options, hardware.capability)),
+        metadata["shared"],
+        metadata["num_warps"],
+        tuple(DescriptorLayout(tuple(each["block_size"]), each["swizzle"]) for each in layouts),
+        ptx.waits_for_earlier_kernels(text),
     )
+    return Compiled(binary, listings)
 
 
-def parameters_of(launch: Launch) -> list[View | Scalar | Descriptor | float]:
-    """What the binary takes at run time, in order."""
-    parameters: list[Any] = []
-    for _, leaf in leaves(positional_arguments(launch)):
-        if isinstance(leaf, Descriptor):
-            parameters += itertools.chain([leaf], *described_axes(leaf.view))
-        elif not isinstance(leaf, Constant):
-            parameters.append(leaf.value if isinstance(leaf, Multiple) else leaf)
-    return [*parameters, *_UNUSED_SCRATCH_POINTERS]
+def source_of(variant: Variant) -> Any:
+    """The kernel as Triton's front end takes it, with a function generated for each Graph."""
+    digest = hashlib.sha256(repr((variant.signature, variant.constants, variant.factors)).encode())
+    jit, make_source = versions.front_end(variant.is_gluon)
+    kernel = jit(variant.kernel, repr=lambda _: f"{variant.name}_{digest.hexdigest()[:4]}")
+    return make_source(
+        kernel,
+        dict(zip(kernel.arg_names, variant.signature, strict=True)),
+        {path: constant_value(value, variant.is_gluon) for path, value in variant.constants},
+        {path: [["tt.divisibility", factor]] for path, factor in variant.factors},
+    )
 
 
 def constant_value(value: Any, for_gluon: bool = False) -> Any:
@@ -113,102 +98,24 @@ def constant_value(value: Any, for_gluon: bool = False) -> Any:
     return triton_dtype(value) if isinstance(value, DType) else value
 
 
-_binaries: dict[tuple[Variant, Hardware], Any] = {}
-_compiling = threading.Lock()
+@functools.cache
+def _backend(capability: int) -> Any:
+    return make_backend(GPUTarget("cuda", capability, WARP_THREADS))
 
 
-def binary_for(launch: Launch, hardware: Hardware) -> Any:
-    """Triton's CompiledKernel."""
-    key = (variant_of(launch), hardware)
-    with _compiling:
-        if key not in _binaries:
-            binary = _compile(*key)
-            _check_parameters(binary, len(parameters_of(launch)))
-            _binaries[key] = binary
-        return _binaries[key]
+def _lower_to_ptx(source: Any, backend: Any, options: Any) -> tuple[dict[str, str], dict[str, Any]]:
+    """The text that each stage gives, and what the stages have found out about the kernel."""
+    context = libtriton.ir.context()
+    libtriton.ir.load_dialects(context)
+    backend.load_dialects(context)
+    helpers, modules = backend.get_codegen_implementation(options), backend.get_module_map()
+    code = source.make_ir(backend.target, options, helpers, modules, context)
 
-
-def _check_parameters(binary: Any, count: int) -> None:
-    """Triton does not promise how a binary takes its arguments, so a change must not go unseen."""
-    heading = binary.asm["ptx"].partition(".entry")[2].partition(")")[0]
-    uses_scratch = binary.metadata.global_scratch_size or binary.metadata.profile_scratch_size
-    if heading.count(".param") != count or uses_scratch:
-        raise RuntimeError(
-            f"Triton {triton.__version__} gave {binary.name} parameters that steelkit does not "
-            "know; turn off Triton's instrumentation, or install a version from 3.6 to 3.9"
-        )
-
-
-def _compile(variant: Variant, hardware: Hardware) -> Any:
-    started = time.perf_counter()
-    digest = hashlib.sha256(repr((variant.signature, variant.constants, variant.factors)).encode())
-    name = f"{variant.name}_{digest.hexdigest()[:4]}"
-    jit, make_source = versions.front_end(variant.is_gluon)
-    kernel = jit(variant.kernel, repr=lambda _: name)
-    source = make_source(
-        kernel,
-        dict(zip(kernel.arg_names, variant.signature, strict=True)),
-        {path: constant_value(value, variant.is_gluon) for path, value in variant.constants},
-        {path: [["tt.divisibility", factor]] for path, factor in variant.factors},
-    )
-    target = GPUTarget("cuda", hardware.capability, WARP_THREADS)
-    options = {
-        "num_warps": variant.warps,
-        "maxnreg": variant.registers,
-        "enable_fp_fusion": True,
-        "enable_reflect_ftz": False,  # libdevice keeps subnormals
-    }
-    # A planner cannot foresee the shared memory that a user's function makes Triton take.
-    for stages in range(variant.stages, 0, -1):
-        binary = triton.compile(source, target, options | {"num_stages": stages})
-        if binary.metadata.shared <= hardware.shared_bytes:
-            break
-    if (amended := ptx.amend(binary.asm["ptx"])) != binary.asm["ptx"]:
-        binary.asm["ptx"], binary.kernel = amended, _assemble(amended, target, options)
-    _debug.log(_debug.PLANS, f"compiled {name} in {time.perf_counter() - started:.2f} s")
-    return binary
-
-
-def _assemble(text: str, target: GPUTarget, options: dict[str, Any]) -> bytes:
-    backend = make_backend(target)
-    key = _cache.key_for("cubin", backend.hash(), text)
-    if (cubin := _cache.read(key)) is None:
-        cubin = bytes(backend.make_cubin(text, {}, backend.parse_options(options), target.arch))
-        _cache.write(key, cubin)
-    return cubin
-
-
-def _needs_wide_indices(leaf: Any) -> bool:
-    if isinstance(leaf, View):
-        return len(leaf.span) // leaf.dtype.itemsize > _MAX_NARROW_OFFSET
-    value = leaf.value if isinstance(leaf, Multiple) else leaf
-    return isinstance(value, int) and abs(value) > _MAX_NARROW_INT
-
-
-def _type_of(leaf: Any, index_type: str, is_gluon: bool) -> str:
-    match leaf:
-        case Constant():
-            return "constexpr"
-        case View():
-            return f"*{_element_type(leaf.dtype)}"
-        case Scalar():
-            return _element_type(leaf.dtype)
-        case Descriptor(view, block):
-            shape = [1] * (view.rank - 2) + list(block)
-            layout = f",{versions.shared_layout(shape, triton_dtype(view.dtype))}" * is_gluon
-            return f"tensordesc<{_element_type(view.dtype)}{shape}{layout}>"
-        case float():
-            return "fp64"
-        case _:
-            return index_type
-
-
-def _element_type(dtype: DType) -> str:
-    name = dtype.short_name
-    return f"fp{dtype.bits}" if name.startswith("f") else name
-
-
-def _factor(leaf: Any) -> int:
-    if isinstance(leaf, View) and leaf.aligned:
-        return VECTOR_BYTES
-    return leaf.factor if isinstance(leaf, Multiple) else 1
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options, source.language)
+    del stages["cubin"]
+    listings, metadata = {}, {"target": backend.target, **vars(options)}
+    for name, stage in stages.items():
+        code = stage(code, metadata)
+        listings[name] = str(code)
+    return listings, metadata

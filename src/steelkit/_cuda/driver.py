@@ -6,16 +6,18 @@ than a small kernel runs. Here they are built once, and a call changes only the 
 
 import ctypes
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from ctypes import POINTER, Structure, byref, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from steelkit._arrays.view import View
+from steelkit._cuda.binary import Binary, DescriptorLayout
 from steelkit._cuda.hardware import VECTOR_BYTES, WARP_THREADS
 from steelkit._cuda.plan import Descriptor
 from steelkit._dtypes import DType
 from steelkit._integers import round_up
 
+_ERROR_OUT_OF_MEMORY = 2
 _ERROR_INVALID_CONTEXT = 201
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
@@ -61,13 +63,14 @@ def _call(name: str, ordinal: int, *arguments: Any) -> None:
     if status:
         message = c_char_p()
         _library().cuGetErrorString(status, byref(message))
-        raise RuntimeError(f"CUDA error {status} in {name}: {(message.value or b'').decode()}")
+        error = MemoryError if status == _ERROR_OUT_OF_MEMORY else RuntimeError
+        raise error(f"CUDA error {status} in {name}: {(message.value or b'').decode()}")
 
 
 @functools.cache
-def _load(binary: Any, ordinal: int) -> c_void_p:
-    module, function, shared_bytes = c_void_p(), c_void_p(), binary.metadata.shared
-    _call("cuModuleLoadData", ordinal, byref(module), binary.kernel)
+def _load(binary: Binary, ordinal: int) -> c_void_p:
+    module, function, shared_bytes = c_void_p(), c_void_p(), binary.shared_bytes
+    _call("cuModuleLoadData", ordinal, byref(module), binary.cubin)
     _call("cuModuleGetFunction", ordinal, byref(function), module, binary.name.encode())
     _call("cuFuncSetAttribute", ordinal, function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
     return function
@@ -76,16 +79,16 @@ def _load(binary: Any, ordinal: int) -> c_void_p:
 class Kernel:
     """A binary, loaded on the current device, and the addresses of its parameters' values."""
 
-    def __init__(self, binary: Any, ordinal: int, programs: int, parameters: Sequence[int]) -> None:
-        # A kernel that waits for the one before it may be started while that is still running.
-        starts_early = "griddepcontrol.wait" in binary.asm["ptx"]
+    def __init__(
+        self, binary: Binary, ordinal: int, programs: int, parameters: Sequence[int]
+    ) -> None:
         self._configuration = _Configuration(
             (programs, 1, 1),
-            (binary.metadata.num_warps * WARP_THREADS, 1, 1),
-            binary.metadata.shared,
+            (binary.warps * WARP_THREADS, 1, 1),
+            binary.shared_bytes,
             None,
-            ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (starts_early,))),
-            starts_early,
+            ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (binary.starts_early,))),
+            binary.starts_early,
         )
         pointers = (c_void_p * len(parameters))(*parameters)
         self._arguments = (byref(self._configuration), _load(binary, ordinal), pointers, None)
@@ -98,14 +101,15 @@ class Kernel:
 
 
 class TensorMap:
-    """A TMA descriptor, with the box and swizzle that Triton's `layout` asks for."""
+    """A TMA descriptor, which is encoded anew only when its array has moved."""
 
-    def __init__(self, descriptor: Descriptor, layout: Mapping[str, Any], ordinal: int) -> None:
+    def __init__(self, descriptor: Descriptor, layout: DescriptorLayout, ordinal: int) -> None:
         view = descriptor.view
         self._buffer = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
         self.address = round_up(ctypes.addressof(self._buffer), _TENSOR_MAP_BYTES)
         self._words = (c_uint64 * (_TENSOR_MAP_BYTES // 8)).from_address(self.address)
         self._base, self._ordinal = c_void_p(), ordinal
+        self._encoded_base: int | None = None
 
         sizes, strides = described_axes(view)
         stride_bytes = [stride * view.dtype.itemsize for stride in strides[:-1]]
@@ -116,10 +120,10 @@ class TensorMap:
             self._base,
             (c_uint64 * view.rank)(*reversed(sizes)),
             (c_uint64 * view.rank)(*reversed(stride_bytes)),
-            (c_uint * view.rank)(*reversed(layout["block_size"])),
+            (c_uint * view.rank)(*reversed(layout.box)),
             (c_uint * view.rank)(*[1] * view.rank),  # every element
             0,  # not interleaved
-            layout["swizzle"],
+            layout.swizzle,
             _L2_PROMOTIONS[descriptor.fetched_bytes],
             0,  # zeros past the edges
         )
@@ -129,12 +133,14 @@ class TensorMap:
         self._needs_repair = is_small and version.value <= _LAST_FAULTY_DRIVER
 
     def point_at(self, address: int) -> None:
-        if address == self._base.value:
+        if address == self._encoded_base:
             return
+        self._encoded_base = None  # until the end, which an error or Ctrl-C may prevent
         self._base.value = address
         _call("cuTensorMapEncodeTiled", self._ordinal, *self._arguments)
         if self._needs_repair:
             self._words[1] &= ~_LARGE_ARRAY_BIT
+        self._encoded_base = address
 
 
 def described_axes(view: View) -> tuple[list[int], list[int]]:

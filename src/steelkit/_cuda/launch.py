@@ -11,8 +11,9 @@ import torch
 from steelkit._arrays.library import Device, Library
 from steelkit._arrays.view import Scalar, View
 from steelkit._cuda import driver
-from steelkit._cuda.compiler import binary_for, parameters_of
+from steelkit._cuda.binaries import binary_for
 from steelkit._cuda.plan import Descriptor, Launch, Plan
+from steelkit._cuda.variants import parameters_of
 from steelkit._dtypes import DType
 from steelkit._integers import round_up
 
@@ -63,7 +64,7 @@ class LoadedPlan:
 
     def _load(self, launch: Launch, plan: Plan) -> driver.Kernel:
         binary = binary_for(launch, plan.hardware)
-        layouts = iter(binary.metadata.tensordesc_meta or ())
+        layouts = iter(binary.descriptor_layouts)
 
         def place(parameter: Any) -> int:
             if not isinstance(parameter, Descriptor):

@@ -1,4 +1,4 @@
-"""Three edits to a kernel's PTX, for what Hopper can do and Gluon in Triton 3.6 cannot say.
+"""Reading a kernel's PTX, and three edits for what Hopper can do and Gluon 3.6 cannot say.
 
 Inline assembly cannot be given a block of shared memory or a descriptor. So a kernel leaves a
 *mark*, a comment, beside the instruction that Triton writes for it, and `amend` does the rest.
@@ -29,11 +29,23 @@ def amend(ptx: str) -> str:
     """Raises if Triton has not written what a mark expects."""
     amended = _narrow_products(_multicast(_INIT_AND_ADDRESS.sub(r"\1, \2;", ptx)))
     if _MARK in amended:
-        raise RuntimeError(
-            f"Triton {triton.__version__} wrote PTX that steelkit does not know; turn off Triton's "
-            "instrumentation, or install a version from 3.6 to 3.9"
-        )
+        raise unknown_output("wrote PTX")
     return amended
+
+
+def count_parameters(ptx: str) -> int:
+    return ptx.partition(".entry")[2].partition(")")[0].count(".param")
+
+
+def waits_for_earlier_kernels(ptx: str) -> bool:
+    return "griddepcontrol.wait" in ptx
+
+
+def unknown_output(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"Triton {triton.__version__} {what} that steelkit does not know; turn off Triton's "
+        "instrumentation, or install a version from 3.6 to 3.9"
+    )
 
 
 def _multicast(ptx: str) -> str:

@@ -47,6 +47,9 @@ def pytest_addoption(parser):
         help="run only the tests of the backend fixture, on this back end; may be repeated",
     )
     parser.addoption("--sweep", action="store_true", help="run all the tests marked sweep")
+    parser.addoption(
+        "--kernel-cache", metavar="FOLDER", help="keep compiled kernels here, for later runs"
+    )
 
 
 def pytest_configure(config):
@@ -55,7 +58,7 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):  # xdist's workers inherit the environment
         cache = tempfile.TemporaryDirectory(prefix="steelkit-tests-")
         config.add_cleanup(cache.cleanup)
-        os.environ["STEELKIT_CACHE_DIR"] = cache.name
+        os.environ["STEELKIT_CACHE_DIR"] = config.getoption("kernel_cache") or cache.name
 
     chosen = set(config.getoption("backend") or ())
     if "cuda" in chosen and not has_gpu():

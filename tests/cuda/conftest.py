@@ -8,14 +8,7 @@ import dataclasses
 
 import pytest
 
-from steelkit import _cuda
-from steelkit._cuda import hardware, variants
 from steelkit._ops import program
-
-
-class WithoutTma(hardware.Hardware):
-    has_tma = False
-    has_fast_tf32 = False
 
 
 @pytest.fixture
@@ -23,6 +16,14 @@ def launched(backend, request, monkeypatch):
     """The names of the kernels that have been planned."""
     if not backend.uses_triton:
         pytest.skip("for the GPU's kernels")
+    # Only now, since this file may be read before Triton has been told to interpret.
+    from steelkit import _cuda
+    from steelkit._cuda import hardware, variants
+
+    class WithoutTma(hardware.Hardware):
+        has_tma = False
+        has_fast_tf32 = False
+
     model, real = getattr(request, "param", "tma").split("-"), hardware.describe(0)
     if "hopper" in model and not real.has_gluon:
         pytest.skip("needs a Hopper GPU")

@@ -1,4 +1,4 @@
-"""`python tests/ranks.py 3,2x2 DIRECTORY [pytest's options]` runs `on_ranks.py` on such meshes.
+"""`python tests/ranks.py 3,2x2 DIRECTORY [pytest's options]` runs `on_ranks/` on such meshes.
 
 The ranks meet through a file in the directory, where each leaves its log, and talk over loopback.
 """
@@ -28,6 +28,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from steelkit._cpu.simd import compiler
 
+TESTS = sorted(Path(__file__).parent.glob("on_ranks/[!_]*.py"))
 PATIENCE = datetime.timedelta(seconds=120)  # with a rank that is compiling on a busy machine
 
 
@@ -44,8 +45,8 @@ def run_rank(rank, shape, prefix, options):
             return made
 
     # After a failure the ranks may be out of step, so they stop at the first.
-    fixed = ["-xq", "--noconftest", "-p", "no:cacheprovider", "-W", "ignore"]
-    status = pytest.main([*fixed, *options, Path(__file__).with_name("on_ranks.py")], [Fixtures()])
+    fixed = ["-xq", "--noconftest", "-p", "no:cacheprovider", "-p", "on_ranks", "-W", "ignore"]
+    status = pytest.main([*fixed, *options, *TESTS], [Fixtures()])
     if status == pytest.ExitCode.OK:
         dist.barrier()
         dist.destroy_process_group()

@@ -8,14 +8,24 @@ sharded, R for replicated or P for a partial sum. A single word stands for all d
 import contextlib
 from collections import Counter
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
+# This length shards unevenly, and a length of 1 leaves all ranks but the first empty. Shards are
+# mostly longer than 16, below which each size is another kernel.
+N = 71
+
 # Values are of order 1 to 100, and sums have up to a few hundred terms, in float64.
 TOLERANCE = 1e-11
 COMPLEX_TOLERANCE = 1e-3  # the same in complex64, on both sides
+
+
+def on_a_line(*values):
+    """A case whose way through a 2-D mesh is that of another."""
+    return pytest.param(*values, marks=pytest.mark.line)
 
 
 def normal(*shape):

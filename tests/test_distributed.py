@@ -1,4 +1,4 @@
-"""DTensors, in gloo processes that each run all the tests of `on_ranks.py`."""
+"""DTensors, in gloo processes that each run all the tests of `on_ranks/`."""
 
 import os
 import signal

@@ -20,7 +20,7 @@ from steelkit._arrays.numpy_arrays import NUMPY, NumPyLibrary
 from steelkit._arrays.torch_arrays import TorchLibrary
 from steelkit._arrays.view import View
 from steelkit._ops import program
-from steelkit._ops.draft import operands_in
+from steelkit._problems import operands_in
 
 POISON = 0xFF  # as every byte of an element: NaN in each float type, and no valid bool
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from steelkit._expr.graph import Graph
-from steelkit._ops.draft import Draft, operands_in
-from steelkit._problems import MapProblem, Problem, ScanProblem
+from steelkit._ops.draft import Draft
+from steelkit._problems import MapProblem, Problem, ScanProblem, operands_in
 
 
 def slots_in(item: Any) -> Iterator[int]:

@@ -1,11 +1,10 @@
 """The record that an operation fills in the first time it meets a kind of call."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import fields, is_dataclass, replace
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from steelkit._arrays.library import Library
-from steelkit._arrays.view import Operand, Scalar, Shape, View, by_falling_stride, in_parts
+from steelkit._arrays.view import Operand, Shape, View, by_falling_stride, in_parts
 from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph
 from steelkit._expr.symbolic import constant, parameters, to_graph
@@ -94,17 +93,6 @@ class Draft:
 def conversion(source: DType, target: DType) -> Graph:
     pairs = zip(parameters(source.parts), target.parts, strict=True)
     return to_graph([value.to(part) for value, part in pairs])
-
-
-def operands_in(item: Any) -> Iterator[Operand]:
-    """All that a Problem reads or writes."""
-    if isinstance(item, View | Scalar):
-        yield item
-    elif isinstance(item, tuple):
-        for part in item:
-            yield from operands_in(part)
-    elif is_dataclass(item) and not isinstance(item, Graph):
-        yield from operands_in(tuple(getattr(item, field.name) for field in fields(item)))
 
 
 def has_complex(operands: Iterable[Operand | None]) -> bool:

@@ -17,9 +17,9 @@ from steelkit._arrays.arguments import (
 from steelkit._arrays.library import Array, Device, Library
 from steelkit._arrays.view import Operand, only_views
 from steelkit._extras import require
-from steelkit._ops.draft import Draft, has_complex, operands_in, refuse_complex
+from steelkit._ops.draft import Draft, has_complex, refuse_complex
 from steelkit._ops.outs import check_out
-from steelkit._problems import Problem
+from steelkit._problems import Problem, operands_in
 from steelkit._stand_ins import has_stand_in
 
 MAX_PROGRAMS = 2048

@@ -1,0 +1,60 @@
+"""What a back end is asked to compute: checked, broadcast, and with axes merged.
+
+No axis of a Problem is empty, and no output overlaps itself or an input. A Graph takes and gives
+values in the dtypes of the Views it is paired with, so a kernel only loads, applies it, and stores.
+"""
+
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+from typing import Any, TypeAlias
+
+from steelkit._arrays.view import Operand, Scalar, View
+from steelkit._expr.graph import Graph
+from steelkit._problems.attention import AttentionGradientProblem, AttentionProblem, Scatter
+from steelkit._problems.folds import Fold, NormaliseProblem, ReduceProblem, ScanProblem
+from steelkit._problems.indexing import GroupProblem, TakeProblem
+from steelkit._problems.maps import MapProblem
+from steelkit._problems.products import WORD_BITS, BlockMasks, Packing, ProductProblem, Segments
+
+__all__ = [
+    "WORD_BITS",
+    "AttentionGradientProblem",
+    "AttentionProblem",
+    "BlockMasks",
+    "Fold",
+    "GroupProblem",
+    "MapProblem",
+    "NormaliseProblem",
+    "Packing",
+    "Problem",
+    "ProductProblem",
+    "ReduceProblem",
+    "ScanProblem",
+    "Scatter",
+    "Segments",
+    "TakeProblem",
+    "operands_in",
+]
+
+Problem: TypeAlias = (
+    MapProblem
+    | ReduceProblem
+    | NormaliseProblem
+    | ScanProblem
+    | ProductProblem
+    | GroupProblem
+    | TakeProblem
+    | AttentionProblem
+    | AttentionGradientProblem
+)
+
+
+def operands_in(item: Any) -> Iterator[Operand]:
+    """All that a Problem reads or writes."""
+    if isinstance(item, View | Scalar):
+        yield item
+    elif isinstance(item, tuple):
+        for part in item:
+            yield from operands_in(part)
+    elif is_dataclass(item) and not isinstance(item, Graph):
+        yield from operands_in(tuple(getattr(item, field.name) for field in fields(item)))

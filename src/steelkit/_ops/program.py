@@ -80,10 +80,17 @@ class Program:
 
     def run(self, slots: list[Any]) -> Any:
         """`slots` holds the arguments, and is given the arrays that the call allocates."""
-        for allocate in self.allocators:
-            slots.append(allocate())
-        for step in self.steps:
-            step(slots)
+        try:
+            for allocate in self.allocators:
+                slots.append(allocate())
+            for step in self.steps:
+                step(slots)
+        except RuntimeError as error:
+            if self.library.name == "PyTorch":
+                from steelkit._arrays.torch_errors import raise_if_out_of_memory
+
+                raise_if_out_of_memory(error)
+            raise
         return self.pick_results(slots)
 
     def out_may_overlap(self, arguments: Sequence[Any]) -> bool:

@@ -26,7 +26,8 @@ def codes_of(words, bits):
 
 
 def quantized(w, group_size=64, bits=4):
-    groups = w.astype(widened(w.dtype)).reshape(*w.shape[:-1], -1, group_size)
+    *rows, length = w.shape
+    groups = w.astype(widened(w.dtype)).reshape(*rows, length // group_size, group_size)
     low, high, top = groups.min(-1), groups.max(-1), 2**bits - 1
     starts_low = abs(low) > abs(high)
     edge = np.where(starts_low, low, high)

@@ -1,0 +1,248 @@
+"""Drawn products: dense, masked, picked by index, and with quantized weights."""
+
+import math
+
+import numpy as np
+import packed
+from ml_dtypes import bfloat16, finfo
+from numerics import FLOATS, HALVES
+from picked import picked
+
+from fuzz.draws import ANY_DTYPE, COMMON_FLOATS, FINITE_VALUES, Call, few_values, normal
+from fuzz.estimates import (
+    Estimate,
+    cast,
+    dot,
+    exact,
+    magnitude,
+    may_overflow,
+    open_where,
+    precise,
+    through,
+)
+from fuzz.functions import Function, Grower, arguments_of
+
+TF32_ERROR = 2 * 2**-10  # each factor keeps ten bits
+
+
+def _sizes(draws, batch=()):
+    return draws.sizes(
+        3, (1 << 24) // max(math.prod(batch), 1), longest=draws.choose([263, 263, 1031])
+    )
+
+
+def _dtypes(draws):
+    first = draws.choose(COMMON_FLOATS)
+    second = draws.choose([first] * 4 + [draws.choose([*FLOATS, *FLOATS, np.int8, np.bool])])
+    return (second, first) if draws.chance() else (first, second)
+
+
+def _factors(draws, dtypes, flavours=None):
+    batch = draws.batch()
+    m, n, k = _sizes(draws, batch)
+    a = draws.array((*draws.broadcastable(batch), m, k), dtypes[0], flavours)
+    return a, draws.array((*draws.broadcastable(batch), k, n), dtypes[1], flavours)
+
+
+def _dense(draws, a, b, options):
+    """The product's Estimate, and the dtype that it is stored in."""
+    dtype = draws.backend.promote(a.dtype, b.dtype)
+    product = dot(a, b, dtype)
+    if options.get("precision") == "tf32" and draws.backend.uses_triton:
+        size = magnitude(precise(a, dtype)) @ magnitude(precise(b, dtype))
+        product = product._replace(error=product.error + TF32_ERROR * size)
+    return product, dtype
+
+
+def _number(draws):
+    return draws.vary(draws.choose([[0.5, -2.25, 0.1, 0.0, np.inf], [3, 0, 1, 100]]))
+
+
+def _with_epilogue(draws, product, dtype, options):
+    """The Estimate of what is stored. An epilogue, if one is drawn, goes into `options`."""
+    if draws.chance():
+        shape = product.value.shape
+        operands = tuple(
+            _number(draws)
+            if draws.chance(4)
+            else draws.array(draws.broadcastable(shape), draws.choose(ANY_DTYPE))
+            for _ in range(draws.choose(range(4)))
+        )
+        arguments = arguments_of([product, *operands])
+        epilogue = Function([Grower(draws, arguments).expression(arguments[0])])
+        options |= {"epilogue": epilogue, "operands": operands}
+        approximates = draws.backend.uses_triton and dtype in HALVES
+        [product] = epilogue.estimate(product, *operands, approximates=approximates)
+        product = product.map(lambda x: np.broadcast_to(x, shape))
+    return cast(product, dtype)
+
+
+def _options(draws):
+    options = {"precision": "tf32"} if draws.chance(8) else {}
+    return options | ({"dtype": draws.choose(FLOATS)} if draws.chance(6) else {})
+
+
+def matmul(draws):
+    a, b = _factors(draws, _dtypes(draws))
+    if a.ndim == 2 and draws.chance(6):
+        a = draws.array(a.shape[1:], a.dtype)
+    if b.ndim == 2 and draws.chance(6):
+        b = draws.array(b.shape[:1], b.dtype)
+    options = _options(draws)
+    product, dtype = _dense(draws, a, b, options)
+    expected = _with_epilogue(draws, product, options.get("dtype", dtype), options)
+    return Call("matmul", (a, b), options, expected, takes_out=True)
+
+
+def complex_matmul(draws):
+    dtypes = draws.choose([(np.complex64,) * 2, (np.complex64, np.float32)])
+    a, b = _factors(draws, dtypes[:: draws.choose([1, -1])], FINITE_VALUES)
+    return Call("matmul", (a, b), {}, dot(a, b, np.complex64), takes_out=True)
+
+
+def addmm(draws):
+    (a, b), options = _factors(draws, _dtypes(draws)), _options(draws)
+    product, dtype = _dense(draws, a, b, options)
+    c = draws.array(draws.broadcastable(product.value.shape), draws.choose([dtype, *FLOATS]))
+    alpha, beta = draws.vary([1.0, -0.5, 3.0]), draws.choose([1.0, 0.0, -2.5])
+    total = through(lambda x: alpha * x, [product], product.dtype, epsilons=1)
+    if beta:
+        added = through(
+            lambda x: beta * x, [cast(exact(c), product.dtype)], product.dtype, epsilons=1
+        )
+        total = through(np.add, [total, added], product.dtype, epsilons=1)
+    expected = cast(total, options.get("dtype", dtype))
+    return Call("addmm", (c, a, b, alpha, beta), options, expected, takes_out=True)
+
+
+def block_masked_mm(draws):
+    (a, b), block_size = _factors(draws, _dtypes(draws)), draws.choose([32, 64, 128])
+    batch, (m, k), n = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2:], b.shape[-1]
+    options, factors = _options(draws), {}
+    for name, sizes in [("mask_out", (m, n)), ("mask_lhs", (m, k)), ("mask_rhs", (k, n))]:
+        blocks, mask = (*batch, *(-(-size // block_size) for size in sizes)), np.ones(())
+        if draws.chance():
+            dtype = draws.choose([np.bool, np.bool, np.float32, bfloat16, np.int8])
+            mask = options[name] = draws.array(draws.broadcastable(blocks), dtype, [few_values])
+        whole = np.broadcast_to(mask.astype(float), blocks).repeat(block_size, -2)
+        factors[name] = whole.repeat(block_size, -1)[..., : sizes[0], : sizes[1]]
+
+    product, dtype = _dense(draws, a[..., :0], b[..., :0, :], options)
+    for start in range(0, k, block_size):
+        block = slice(start, start + block_size)
+        part, _ = _dense(draws, a[..., block], b[..., block, :], options)
+        factor = factors["mask_lhs"][..., start, None] * factors["mask_rhs"][..., start, None, :]
+        part = _masked(part, factor)
+        product = through(np.add, [product, part], product.dtype, epsilons=1)
+    if any(options[name].dtype != np.bool for name in options.keys() & {"mask_lhs", "mask_rhs"}):
+        # A mask may multiply its operand before the product does.
+        large_a, large_b = (may_overflow(4 * magnitude(exact(x).value), dtype) for x in (a, b))
+        is_open = large_a.any(-1, keepdims=True) | large_b.any(-2, keepdims=True)
+        product = product._replace(error=open_where(is_open, product.error))
+    product = _masked(product, factors["mask_out"])
+    expected = _with_epilogue(draws, product, options.get("dtype", dtype), options)
+    return Call("block_masked_mm", (a, b, block_size), options, expected, takes_out=True)
+
+
+def _masked(x, factor):
+    """Under a 0, nothing of `x` is seen."""
+    scaled = through(lambda value: factor * value, [x], x.dtype, epsilons=1)
+    return scaled.map(lambda part: np.where(factor != 0, part, 0))
+
+
+def _indices(draws, shape, count):
+    dtype = draws.choose([np.int32, np.int64, np.uint32, np.uint8, np.int16, np.uint64])
+    some = draws.rng.integers(min(count, np.iinfo(dtype).max), size=draws.vary([64, 64, 2, 1]))
+    return np.asarray(draws.rng.choice(some, shape), dtype)
+
+
+def gather_mm(draws):
+    tokens, *sizes = draws.sizes(4, 1 << 22, longest=263)
+    (m, n, k), dtypes = sizes, _dtypes(draws)
+    m = draws.choose([m, 1])
+    shape = draws.choose([(tokens,), (tokens,), (tokens // 2, 2), ()])
+    by_index = draws.choose([(False, True), (False, True), (True, True), (True, False)])
+    factors, indices = [], []
+    for matrix, dtype, has_indices in zip([(m, k), (k, n)], dtypes, by_index, strict=True):
+        stack = draws.choose([(5,), (2, 3), (1,), (19,), ()])
+        batch = draws.choose([shape, shape, draws.broadcastable(shape)])
+        factors.append(draws.array((*(stack if has_indices else batch), *matrix), dtype))
+        indices.append(_indices(draws, batch, math.prod(stack)) if has_indices else None)
+    options = {"sorted_indices": by_index == (False, True) and draws.chance()}
+    if options["sorted_indices"]:
+        indices[1] = np.sort(indices[1], axis=None).reshape(indices[1].shape)
+    product, dtype = _dense(draws, *map(picked, factors, indices), {})
+    return Call("gather_mm", (*factors, *indices), options, cast(product, dtype))
+
+
+def segmented_mm(draws):
+    shape, dtypes = draws.choose([(3,), (8,), (2, 2), (), (0,)]), _dtypes(draws)
+    m, n, k = _sizes(draws, shape)
+    a, b = draws.array((m, k), dtypes[0]), draws.array((k, n), dtypes[1])
+    segments = _indices(draws, (*shape, 2), k + 1)
+    segments = np.sort(segments) if draws.vary([True, True, False]) else segments
+    value, error = np.zeros((2, *shape, m, n), np.longdouble)
+    for place in np.ndindex(shape):
+        inside = slice(*segments[place].tolist())
+        (value[place], error[place], _), _ = _dense(draws, a[:, inside], b[inside], {})
+    expected = Estimate(value, error, draws.backend.promote(a.dtype, b.dtype))
+    return Call("segmented_mm", (a, b, segments), {}, expected)
+
+
+def _format(draws):
+    return {"group_size": draws.choose([64, 32, 128]), "bits": draws.choose([4, *packed.BITS])}
+
+
+def _weights(draws, shape, dtype, group_size, bits, flavours):
+    *rows, length = shape
+    words = draws.array((*rows, length * bits // 32), np.uint32)
+    groups = (*rows, length // group_size)
+    return words, draws.array(groups, dtype, flavours), draws.array(groups, dtype, flavours)
+
+
+def quantized_matmul(draws):
+    batch, packing, transpose = draws.batch(1), _format(draws), not draws.chance(4)
+    m, rows, length = _sizes(draws, batch)
+    length = -(-length // packing["group_size"]) * packing["group_size"]
+    dtype = draws.choose(COMMON_FLOATS)
+    shape = (*(batch if draws.chance(4) else ()), rows, length)
+    weights = _weights(draws, shape, dtype, **packing, flavours=[normal, normal, few_values])
+    x_dtype = draws.choose([dtype, dtype, *FLOATS[:3]])
+    x = draws.array((*batch, draws.choose([m, 1]), length if transpose else rows), x_dtype)
+    dtype = draws.backend.promote(x.dtype, dtype)
+
+    # A kernel may add the terms `scale * code` and `bias` apart.
+    words, scales, biases = weights[0], *(precise(part, dtype) for part in weights[1:])
+    values = packed.dequantized(words, scales, biases, **packing)
+    sizes = packed.dequantized(words, abs(scales), abs(biases), **packing)
+    values, sizes = (values.mT, sizes.mT) if transpose else (values, sizes)
+    product = dot(x, values, dtype, sizes)
+    if packed.rounds_weights(draws.backend, x, weights):
+        spacing = np.maximum(abs(values), float(finfo(dtype).tiny)) * float(finfo(dtype).eps)
+        product = product._replace(error=product.error + magnitude(exact(x).value) @ spacing / 2)
+    # So an infinite x may meet terms of both signs.
+    has_infinity = np.isinf(x).any(-1, keepdims=True)
+    product = product._replace(error=open_where(has_infinity, product.error))
+
+    options = {"transpose": transpose, **packing}
+    expected = _with_epilogue(draws, product, dtype, options)
+    return Call("quantized_matmul", (x, *weights), options, expected)
+
+
+def _shape_of_weights(draws, group_size):
+    rows, groups = draws.sizes(2, (1 << 16) // group_size)
+    return (*draws.batch(1), rows, max(groups, 1) * group_size)
+
+
+def quantize(draws):
+    packing = _format(draws)
+    shape = _shape_of_weights(draws, packing["group_size"])
+    w = draws.array(shape, draws.choose(FLOATS), FINITE_VALUES)
+    return Call("quantize", (w,), packing, tuple(map(exact, packed.quantized(w, **packing))))
+
+
+def dequantize(draws):
+    packing = _format(draws)
+    shape = _shape_of_weights(draws, packing["group_size"])
+    weights = _weights(draws, shape, draws.choose(FLOATS), **packing, flavours=None)
+    return Call("dequantize", weights, packing, exact(packed.dequantized(*weights, **packing)))

@@ -1,0 +1,97 @@
+"""The one generator of calls. See `make fuzz` for a long run."""
+
+import collections
+import contextlib
+
+import hypothesis
+import numpy as np
+import pytest
+from backends import flatten
+from hypothesis import strategies as st
+from layouts import poisoned
+
+import steelkit as sk
+from fuzz import FORMS, REPEATS, attention, folds, peers, products
+from fuzz.draws import Draws
+from fuzz.estimates import Estimate, assert_within, exact, open_where
+
+FAMILIES = [
+    *[products.matmul, products.block_masked_mm, products.quantized_matmul] * 2,
+    *[products.matmul, products.addmm, products.complex_matmul],
+    *[products.gather_mm, products.gather_mm, products.segmented_mm],
+    *[products.quantize, products.dequantize],
+    *[attention.attention, folds.user_fold] * 4,
+    *[folds.reduction, folds.scan] * 3,
+    folds.softmax,
+]
+
+# Peers add in one running sum, and their approximations are coarser.
+PEER_SLACK = 100
+MAX_PEER_ELEMENTS = 1 << 15
+
+
+def in_layouts(draws, call):
+    def laid_out(x):
+        if isinstance(x, tuple):
+            return tuple(map(laid_out, x))
+        return draws.laid_out(x) if isinstance(x, np.ndarray) else x
+
+    arguments = laid_out(call.arguments)
+    options = {name: laid_out(value) for name, value in call.options.items()}
+    if call.takes_out and draws.backend.takes_out and isinstance(call.expected, Estimate):
+        shape = np.broadcast_shapes(np.shape(call.expected.value), call.expected.error.shape)
+        fresh, first = draws.laid_out(poisoned(shape, call.expected.dtype)), arguments[0]
+        fits = (first.shape, first.dtype, first.flags.writeable) == (shape, fresh.dtype, True)
+        options["out"] = draws.choose([None, None, None, fresh, first if fits else fresh])
+    return call._replace(arguments=arguments, options=options)
+
+
+def as_tuple(results):
+    return (results,) if isinstance(results, Estimate | np.ndarray) else results
+
+
+def check(draws, call, tally):
+    is_small = sum(map(np.size, flatten(call.arguments))) <= MAX_PEER_ELEMENTS
+    is_refused = isinstance(call.expected, type)
+    answers = peers.answers(call) if is_small and not is_refused else {}
+    call = in_layouts(draws, call)
+    hypothesis.note(str(call))
+    with pytest.raises(call.expected) if is_refused else contextlib.nullcontext():
+        results = draws.backend.run(getattr(sk, call.name), *call.arguments, **call.options)
+    tally.update(["calls", f"calls of {call.name}"])
+    if is_refused:
+        return
+
+    results = [x.astype(x.dtype.newbyteorder("=")) for x in as_tuple(results)]  # `out` may not be
+    pairs = list(zip(results, as_tuple(call.expected), strict=True))
+    for got, want in pairs:
+        tally["elements"] += got.size
+        tally["elements held to the reference"] += assert_within(got, want)
+    for peer, theirs in answers.items():
+        hypothesis.note(f"against {peer}")
+        for (got, want), their in zip(pairs, theirs, strict=False):
+            error = open_where(np.isinf(want.error), PEER_SLACK * want.error)
+            assert_within(got, Estimate(exact(their).value, error, want.dtype))
+        tally[f"calls held to {peer}"] += 1
+
+
+def test_drawn_calls(backend, shard, pytestconfig, record_property):
+    tally = collections.Counter()
+
+    @hypothesis.seed(f"{backend} {shard} {pytestconfig.getoption('seed', 0)}")
+    @hypothesis.settings(
+        max_examples=FORMS,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(st.data())
+    @np.errstate(all="ignore")
+    def check_a_form(data):
+        draws = Draws(backend, data)
+        for _ in range(REPEATS):
+            draws.start_call()
+            check(draws, draws.choose(FAMILIES)(draws), tally)
+
+    check_a_form()
+    record_property("tally", dict(tally))
+    assert tally["elements held to the reference"] > 0

@@ -10,7 +10,7 @@ from planning import on
 from references import check_attention, check_matmul, masked_product
 
 import steelkit as sk
-from steelkit._cuda.planners import hopper_tiles
+from steelkit._cuda.planners.products import hopper_tiles
 
 attend = sk.scaled_dot_product_attention
 

@@ -25,8 +25,8 @@ from planning import (
 import steelkit as sk
 from steelkit._cuda import versions
 from steelkit._cuda.plan import Descriptor
-from steelkit._cuda.planners.reduction import MAX_LAPS
-from steelkit._cuda.planners.scatters import choose_limbs
+from steelkit._cuda.planners.attention.scatters import choose_limbs
+from steelkit._cuda.planners.folds.reduction import MAX_LAPS
 from steelkit._cuda.variants import leaves, variant_of
 from steelkit._dtypes import DType
 

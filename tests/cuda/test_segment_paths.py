@@ -9,7 +9,8 @@ from picked import check_segmented
 from planning import on
 
 import steelkit as sk
-from steelkit._cuda.planners import hopper_tiles, indexing, segmented_product
+from steelkit._cuda.planners import indexing
+from steelkit._cuda.planners.products import hopper_tiles, segmented
 
 COUNTS = [0, 1, 63, 64, 65, 0, 128, 700, 129, 3, 0]
 
@@ -62,7 +63,7 @@ def test_a_deep_range_is_split(backend, rng, launched):
 def test_indices_are_sorted_in_several_passes_and_blocks(backend, rng, launched, monkeypatch):
     monkeypatch.setattr(indexing, "_DIGIT_BITS", 2)
     monkeypatch.setattr(indexing, "_KEYS_AT_ONCE", 16)
-    monkeypatch.setattr(segmented_product, "_SEGMENTS_AT_ONCE", 8)
+    monkeypatch.setattr(segmented, "_SEGMENTS_AT_ONCE", 8)
     indices, b = rng.integers(19, size=50), np.arange(19.0).reshape(-1, 1, 1)
     a = np.arange(50.0).reshape(-1, 1, 1)
     assert_equal(backend.run(sk.gather_mm, a, b, None, indices), a * b[indices])

@@ -6,17 +6,17 @@ depth ends in a reduction. Tile rules come from sweeps on an H100; `docs/gpu.md`
 
 from steelkit._cuda.hardware import Hardware
 from steelkit._cuda.plan import Plan
-from steelkit._cuda.planners.attention import plan_attention
-from steelkit._cuda.planners.attention_gradients import plan_attention_gradients
+from steelkit._cuda.planners.attention.forward import plan_attention
+from steelkit._cuda.planners.attention.gradients import plan_attention_gradients
 from steelkit._cuda.planners.elementwise import plan_map
+from steelkit._cuda.planners.folds.normalise import plan_normalise
+from steelkit._cuda.planners.folds.reduction import plan_reduction
+from steelkit._cuda.planners.folds.scan import plan_scan
 from steelkit._cuda.planners.indexing import plan_group, plan_take
-from steelkit._cuda.planners.masked_product import plan_masked_product
-from steelkit._cuda.planners.normalise import plan_normalise
-from steelkit._cuda.planners.packed_product import plan_packed_product
-from steelkit._cuda.planners.product import plan_product
-from steelkit._cuda.planners.reduction import plan_reduction
-from steelkit._cuda.planners.scan import plan_scan
-from steelkit._cuda.planners.segmented_product import plan_segmented_product
+from steelkit._cuda.planners.products.dense import plan_product
+from steelkit._cuda.planners.products.masked import plan_masked_product
+from steelkit._cuda.planners.products.packed import plan_packed_product
+from steelkit._cuda.planners.products.segmented import plan_segmented_product
 from steelkit._problems import (
     AttentionGradientProblem,
     AttentionProblem,

@@ -4,8 +4,8 @@ import math
 
 from steelkit._arrays.view import View, by_falling_stride, merge_axes
 from steelkit._cuda.hardware import WARP_THREADS
-from steelkit._cuda.kernels.grouping import PROBE_BITS, Keys, find_bounds, sort_by_digit
-from steelkit._cuda.kernels.take import take
+from steelkit._cuda.kernels.indexing.grouping import PROBE_BITS, Keys, find_bounds, sort_by_digit
+from steelkit._cuda.kernels.indexing.take import take
 from steelkit._cuda.plan import Launch, Plan
 from steelkit._cuda.planners.operands import (
     clamp,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from steelkit._arrays.view import View, merge_axes
 from steelkit._cuda.hardware import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Hardware
 from steelkit._cuda.kernels.matrices import Arithmetic, Matrices
-from steelkit._cuda.kernels.packed import Packed, unit_words
+from steelkit._cuda.kernels.products.packed import Packed, unit_words
 from steelkit._cuda.plan import Descriptor, Plan
 from steelkit._cuda.planners.elementwise import plan_map, plan_zeros
 from steelkit._cuda.planners.operands import (

@@ -1,0 +1,1 @@
+"""Attention's forward and backward passes, and the warps that feed them."""

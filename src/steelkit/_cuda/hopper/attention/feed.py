@@ -1,0 +1,196 @@
+"""What keeps attention's teams supplied: a *scout* and a feeder, of one warp each.
+
+The scout picks a tile and loads its queries, which takes several trips to memory; the feeder loads
+the keys and values. It asks for the next tile only a few steps before that is needed, or a program
+would draw work that an idle one could have had.
+
+Under a mask the feeder passes over dead blocks of keys, and sends a *note* with each of the others:
+one word, in the second buffer of the ring of keys.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from steelkit._cuda.hopper.barriers import arrive, wait
+from steelkit._cuda.hopper.rings import claim, fill, place_of, set_word, word_of
+from steelkit._cuda.hopper.tickets import next_tile, post_ticket, read_ticket
+from steelkit._cuda.kernels.attention.forward import AttentionTile
+from steelkit._cuda.kernels.attention.key_tiles import (
+    DEAD,
+    LOOKAHEAD,
+    MIXED,
+    consult,
+    kinds_of,
+    reach_of_band,
+)
+from steelkit._cuda.kernels.matrices import banded
+from steelkit._cuda.kernels.operands import digits
+
+TEAMS = gl.constexpr(2)
+TEAM_ROWS = gl.constexpr(64)
+TICKET_FIELDS = gl.constexpr(5)
+ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+
+_STEPS_OF_NOTICE = gl.constexpr(4)
+
+
+class Schedule(NamedTuple):
+    heads: Any  # of all batches
+    together: Any  # heads whose keys stay in L2 while their tiles are taken
+    tiles: Any
+    counter: Any
+
+
+class Ticket(NamedTuple):
+    steps: Any  # 0 if no tile is left
+    last: Any  # block of keys, where the steps begin
+    first_row: Any
+    head: Any  # the batch indices of q
+
+
+class Note(NamedTuple):
+    block: Any
+    is_mixed: Any  # by the mask
+    is_edge: Any  # else neither mixed nor cut by the band, and one branch skips all masking
+
+
+@gluon.jit
+def scout(work, q, survey, schedule, TILE: AttentionTile):
+    lengths = work.lengths
+    row_tiles = gl.cdiv(lengths.rows, TILE.rows)
+    number = gl.program_id(0).to(row_tiles.dtype)
+    lap = 0
+    while number < schedule.tiles:
+        # The last rows go first: under a causal band they have the most keys.
+        flat_head, tiles_from_end = banded(number, schedule.heads, row_tiles, schedule.together)
+        batch, head = digits(flat_head, (lengths.stacks,))
+        row_tile = row_tiles - 1 - tiles_from_end
+        post_tile(work, survey, lap, batch, head, row_tile, TILE)
+        for team in gl.static_range(TEAMS):
+            place = place_of(q, (batch, head), row_tile * TILE.rows + team * TEAM_ROWS, 0, False)
+            fill(work.q, lap * TEAMS + team, q, place)
+        wait(work.requests, 0, lap & 1)
+        number = next_tile(number, schedule.counter)
+        lap += 1
+    post_ticket(work.tickets, lap, (0,))
+
+
+@gluon.jit
+def feed(work, k, v, survey, TILE: AttentionTile):
+    """Keys go a step ahead of their values, in the order in which the teams ask for them."""
+    lap = 0
+    step = 0
+    v_place = place_of(v, (0, 0), 0, 0, TILE.v_transposed)
+    tile = read_tile(work, lap, 0)
+    while tile.steps > 0:
+        key_head = (tile.head[0], tile.head[1] // work.lengths.stacks_per_key_head)
+        block = tile.last + 1
+        for done in range(tile.steps):
+            block = next_block(work, survey, tile, block, done, step, TILE)
+            fill(work.k, step, k, place_of(k, key_head, 0, block * TILE.keys, TILE.k_transposed))
+            if step > 0:
+                fill(work.v, step - 1, v, v_place)
+            v_place = place_of(v, key_head, block * TILE.keys, 0, TILE.v_transposed)
+            step += 1
+        lap += 1
+        tile = read_tile(work, lap, 0)
+    fill(work.v, step - 1, v, v_place)
+
+
+@gluon.jit
+def post_tile(work, survey, lap, batch, head, row_tile, TILE: gl.constexpr):
+    lengths = work.lengths
+    reach = reach_of_band(row_tile, lengths, work.rules.band, TILE.rows, TILE.keys)
+    if survey is None:
+        steps = reach.stop - reach.first
+        stop = reach.stop
+    else:
+        kinds, reach = consult(survey, (batch, head, row_tile), reach)
+        steps, stop = _count_live(kinds, reach)
+    # Rows that see no key take a step too, with a block that lies past the end.
+    last = gl.where(steps > 0, stop - 1, gl.cdiv(lengths.keys, TILE.keys))
+    fields = (gl.maximum(steps, 1), last, row_tile * TILE.rows, batch, head)
+    post_ticket(work.tickets, lap, fields)
+
+
+@gluon.jit
+def next_block(work, survey, tile, block, done, step, TILE: gl.constexpr):
+    """The live block before this one. Sends its note, and in good time asks for another tile."""
+    arrive(work.requests, 0, done == gl.maximum(tile.steps - _STEPS_OF_NOTICE, 0))
+    if survey is None:
+        block -= 1
+    else:
+        kinds = kinds_of(survey, tile.head + (tile.first_row // TILE.rows,))
+        block, is_mixed = _live_before(kinds, block, gl.cdiv(work.lengths.keys, TILE.keys))
+        early, late = cuts_of_band(work, tile, block * TILE.keys, TILE.rows, TILE.keys)
+        claim(work.k, step)
+        set_word(work.k, step, 1, _packed(block, is_mixed, is_mixed | early | late))
+    return block
+
+
+@gluon.jit
+def take_turn(work, turn, TEAM: gl.constexpr):
+    """Turns count from 1. The first team has the first."""
+    wait(work.turns, TEAM, (turn + TEAM) & 1)
+
+
+@gluon.jit
+def pass_turn(work, TEAM: gl.constexpr):
+    arrive(work.turns, 1 - TEAM)
+
+
+@gluon.jit
+def read_tile(work, lap, TEAM: gl.constexpr):
+    """A tile's ticket, with the team's own first row."""
+    fields = [field.to(work.lengths.rows.dtype) for field in read_ticket(work.tickets, lap)]
+    return Ticket(fields[0], fields[1], fields[2] + TEAM * TEAM_ROWS, fields[3:])
+
+
+@gluon.jit
+def read_note(work, tile, done, step):
+    """Before the step's keys are released. After the last tile no block is mixed."""
+    if len(work.k.buffers) > 1:
+        word = gl.where(tile.steps > 0, word_of(work.k, step, 1), 0)
+        return Note((word >> 2).to(tile.last.dtype), (word & 2) != 0, (word & 1) != 0)
+    else:
+        return Note(tile.last - done, False, True)
+
+
+@gluon.jit
+def cuts_of_band(work, tile, first_key, ROWS: gl.constexpr, KEYS: gl.constexpr):
+    """Whether some row does not see the block's first key, and whether some does not its last."""
+    lowest, highest = work.rules.band
+    stop = gl.minimum(tile.first_row + highest + 1, work.lengths.keys)
+    return first_key < tile.first_row + ROWS - 1 + lowest, first_key + KEYS > stop
+
+
+@gluon.jit
+def _packed(block, is_mixed, is_edge):
+    return 4 * block + 2 * is_mixed.to(gl.int32) + is_edge.to(gl.int32)
+
+
+@gluon.jit
+def _count_live(kinds, reach):
+    """How many blocks are not dead, and where the last of those ends."""
+    counts = gl.zeros([LOOKAHEAD], reach.stop.dtype, ONE_WARP)
+    stops = gl.zeros_like(counts)
+    for first in range(reach.first, reach.stop, LOOKAHEAD):
+        block = first + gl.arange(0, LOOKAHEAD, ONE_WARP)
+        is_live = gl.load(kinds + block, block < reach.stop, other=DEAD) != DEAD
+        counts += is_live.to(gl.int32)
+        stops = gl.where(is_live, block + 1, stops)
+    return gl.sum(counts, 0), gl.max(stops, 0)
+
+
+@gluon.jit
+def _live_before(kinds, stop, blocks):
+    """The last block before `stop` that is not dead, and whether it is mixed."""
+    found = gl.where(stop > blocks, 2 * blocks, -1)  # one past the end counts as clear
+    while found < 0:
+        stop -= LOOKAHEAD
+        block = stop + gl.arange(0, LOOKAHEAD, ONE_WARP)
+        kind = gl.load(kinds + block, block >= 0, other=DEAD)
+        found = gl.max(gl.where(kind == DEAD, -1, 2 * block + (kind == MIXED).to(gl.int32)), 0)
+    return found >> 1, (found & 1) != 0

@@ -1,0 +1,1 @@
+"""The GEMM, which also takes block masks, packed weights and segments."""

@@ -1,0 +1,219 @@
+"""One pass of attention's backward: dq, or mirrored dk and dv, or what `scatters` adds up.
+
+A program takes a tile of its own side's rows through the tiles of the swept side that it sees, and
+through the heads that add to the same rows. It computes their scores again, so nothing is stored
+for each score and no float is added atomically.
+
+A head too deep for shared memory is multiplied a slice at a time, and results too wide for the
+registers are shared among programs, each of which computes the scores anew.
+
+Bound by the tensor cores: three products for each tile of dq, and four for one of dk and dv.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from steelkit._cuda.kernels.attention.key_tiles import reach_of_band, sweep
+from steelkit._cuda.kernels.attention.scatters import scatter_tile
+from steelkit._cuda.kernels.attention.score_gradients import (
+    GradientTile,
+    finite_part,
+    load_statistics,
+    weighed,
+    weights_of,
+)
+from steelkit._cuda.kernels.attention.scores import ScoreFunctions, hide_unseen, modified
+from steelkit._cuda.kernels.matrices import (
+    Arithmetic,
+    banded,
+    hide_origin,
+    load_block,
+    multiply_add,
+)
+from steelkit._cuda.kernels.operands import Positions, along, below, digits, store
+from steelkit._cuda.kernels.overlap import follow_earlier_kernels
+
+
+class Widths(NamedTuple):
+    """Of blocks, for the two arrays of a side."""
+
+    depths: tuple[int, int]
+    whole_depth: bool  # else the depths are taken in slices
+    columns: tuple[int, ...]  # of each result
+    whole_columns: bool  # the results are as wide as the depths, and use the same blocks
+
+
+class _Work(NamedTuple):
+    """What stays the same while a program sweeps one head."""
+
+    own: object  # blocks, or the whole arrays if the depth is sliced
+    own_head: object
+    swept: object
+    swept_head: object
+    statistics: object  # of the rows, or if mirrored the whole arrays
+    scatters: object
+    first_row: object
+    rows: object
+    column_tile: object
+    lengths: object
+    rules: object
+    scale: object
+
+
+@triton.jit
+def attention_gradients(
+    own,
+    swept,
+    statistics,
+    survey,
+    results,
+    scatters,
+    lengths,
+    sharing,
+    rules,
+    scale,
+    stacks,
+    stacks_together,
+    column_tiles,
+    result_depths,
+    TILE: GradientTile,
+    WIDTHS: Widths,
+    ARITHMETIC: Arithmetic,
+    FUNCTIONS: ScoreFunctions,
+    READS: tl.constexpr,
+):
+    follow_earlier_kernels()
+    row_tiles = tl.cdiv(lengths.rows, TILE.rows)
+    number, column_tile = digits(tl.program_id(0).to(stacks.dtype), (column_tiles,))
+    flat_stack, row_tile = banded(number, stacks, row_tiles, stacks_together)
+    if not TILE.mirrored:  # under a causal band, the last queries and the first keys take longest
+        row_tile = row_tiles - 1 - row_tile
+    batch, stack = digits(flat_stack, (lengths.stacks // sharing.summed,))
+    first_row = row_tile * TILE.rows
+    row = along(first_row, TILE.rows, 0)
+    scale = scale.to(ARITHMETIC.accumulator)
+
+    own_head = (batch, stack * sharing.summed // sharing.own)
+    if WIDTHS.whole_depth:
+        own = (
+            load_block(own[0], own_head, first_row, 0, TILE.rows, WIDTHS.depths[0], False),
+            load_block(own[1], own_head, first_row, 0, TILE.rows, WIDTHS.depths[1], False),
+        )
+    if not TILE.mirrored:
+        queries = Positions((batch, stack, row), row < lengths.rows)
+        statistics = load_statistics(statistics, queries)
+    sums = ()
+    for result in tl.static_range(len(results)):
+        sums = sums + (tl.zeros((TILE.rows, WIDTHS.columns[result]), ARITHMETIC.accumulator),)
+
+    reach = reach_of_band(row_tile, lengths, rules.band, TILE.rows, TILE.keys)
+    for member in range(sharing.summed):
+        head = stack * sharing.summed + member
+        work = _Work(
+            own,
+            own_head,
+            swept,
+            (batch, head // lengths.stacks_per_key_head),
+            statistics,
+            scatters,
+            first_row,
+            Positions((batch, head, row), row < lengths.rows),
+            column_tile,
+            lengths,
+            rules,
+            scale,
+        )
+        sums = sweep(
+            _visit,
+            sums,
+            (work, TILE, WIDTHS, ARITHMETIC, FUNCTIONS, READS),
+            survey,
+            (batch, head, row_tile),
+            reach,
+            0,
+            1,
+        )
+
+    rows = Positions((batch, stack, row), row < lengths.rows)
+    for result in tl.static_range(len(results)):
+        column = along(column_tile * WIDTHS.columns[result], WIDTHS.columns[result], 1)
+        total = sums[result] * scale if result == 0 else sums[result]
+        store(results[result], (rows, below(column, result_depths[result])), total)
+
+
+@triton.jit
+def _visit(
+    sums,
+    work,
+    TILE: GradientTile,
+    WIDTHS: Widths,
+    ARITHMETIC: Arithmetic,
+    FUNCTIONS: ScoreFunctions,
+    READS: tl.constexpr,
+    tile,
+    MASKED: tl.constexpr,
+):
+    """Add one more tile's terms to the sums."""
+    rules, rows = work.rules, work.rows
+    first_key = tile * TILE.keys
+    key = along(first_key, TILE.keys, 1)
+    statistics = work.statistics
+    if TILE.mirrored:
+        queries = Positions(rows.indices[:2] + (key,), key < work.lengths.keys)
+        statistics = load_statistics(statistics, queries)
+
+    products, first = _products(work, first_key, 0, TILE, WIDTHS, ARITHMETIC)
+    changed = modified(products, rules, rows, key, (), FUNCTIONS)
+    scores = changed[0]
+    if MASKED:
+        scores = hide_unseen(scores, rules, rows, key, work.lengths, FUNCTIONS)
+    weights = hide_origin(weights_of(scores, statistics.origin, rules, work.scale))
+    d_weights, second = _products(work, first_key, 1, TILE, WIDTHS, ARITHMETIC)
+    excess = d_weights - statistics.baseline
+
+    if len(sums) == 0:
+        scatter_tile(work, first_key, products, weights, excess, READS)
+        return sums
+    else:
+        d_products = weighed(weights, excess * changed[1]) if len(changed) > 1 else weights * excess
+        if not WIDTHS.whole_columns:
+            first = _columns(work, first_key, 0, TILE, WIDTHS)
+        if MASKED:
+            first = finite_part(first)
+        updated = (multiply_add(hide_origin(d_products), first, sums[0], ARITHMETIC),)
+        if TILE.mirrored:
+            if not WIDTHS.whole_columns:
+                second = _columns(work, first_key, 1, TILE, WIDTHS)
+            updated = updated + (multiply_add(weights, second, sums[1], ARITHMETIC),)
+        return updated
+
+
+@triton.jit
+def _products(
+    work, first_key, WHICH: tl.constexpr, TILE: GradientTile, WIDTHS: Widths, ARITHMETIC: Arithmetic
+):
+    """Of the rows of one array of each side; and the swept block, if it is whole."""
+    DEPTH: tl.constexpr = WIDTHS.depths[WHICH]
+    own, swept = work.own[WHICH], work.swept[WHICH]
+    products = tl.zeros((TILE.rows, TILE.keys), ARITHMETIC.accumulator)
+    if WIDTHS.whole_depth:
+        block = load_block(swept, work.swept_head, first_key, 0, TILE.keys, DEPTH, False)
+        return multiply_add(own, tl.trans(block), products, ARITHMETIC), block
+    else:
+        for first in range(0, swept.columns, DEPTH):
+            left = load_block(own, work.own_head, work.first_row, first, TILE.rows, DEPTH, False)
+            right = load_block(swept, work.swept_head, first, first_key, DEPTH, TILE.keys, True)
+            products = multiply_add(left, right, products, ARITHMETIC)
+        return products, ()
+
+
+@triton.jit
+def _columns(work, first_key, WHICH: tl.constexpr, TILE: GradientTile, WIDTHS: Widths):
+    """The program's share of a swept block."""
+    COLUMNS: tl.constexpr = WIDTHS.columns[WHICH]
+    first = work.column_tile * COLUMNS
+    return load_block(
+        work.swept[WHICH], work.swept_head, first_key, first, TILE.keys, COLUMNS, False
+    )

@@ -1,0 +1,1 @@
+"""Matrix products: dense, block-masked, with packed weights, and over segments."""

@@ -1,0 +1,91 @@
+"""What the plans for attention's kernels share."""
+
+from steelkit._cuda.hardware import Hardware
+from steelkit._cuda.kernels.attention.scores import Rules, ScoreFunctions
+from steelkit._cuda.kernels.attention.softmax import Extras, Lengths
+from steelkit._cuda.kernels.matrices import Arithmetic
+from steelkit._cuda.plan import Function
+from steelkit._cuda.planners.matrices import choose_arithmetic
+from steelkit._cuda.planners.operands import divisor, extent, strided, table, vector_width
+from steelkit._expr.bounds import FIRST_OPERAND
+from steelkit._integers import ceil_div
+from steelkit._problems import AttentionProblem
+
+ROW_AXES = 3  # batch, head and query
+
+_CACHED_BYTES = 16 << 20  # of keys and values, for the heads that are worked on together
+
+# A scale in this range can be left to the exponent: it keeps the order of the scores, and times
+# log2(e) it is still a normal float32.
+_FOLDABLE_SCALES = (1e-30, 1e30)
+
+
+class Mirrored(AttentionProblem):
+    """Its rows are the keys of another, whose queries it sweeps. Its q gives only the sizes."""
+
+
+def arithmetic(problem: AttentionProblem, hardware: Hardware) -> Arithmetic:
+    """The weights are an operand too, and have the result's precision."""
+    views = [problem.q, problem.k, problem.v, problem.out]
+    return choose_arithmetic(views, problem.accumulator, problem.q.shape[3], hardware)
+
+
+def exponent_scale(problem: AttentionProblem) -> float | None:
+    """The scale, if it can be left to the exponent."""
+    least, greatest = _FOLDABLE_SCALES
+    adds_mask = problem.mask is not None and problem.mask.dtype.is_float
+    is_foldable = least < problem.scale < greatest and not adds_mask and not problem.score_mod
+    return float(problem.scale) if is_foldable else None
+
+
+def rules(problem: AttentionProblem) -> Rules:
+    return Rules(
+        problem.band,
+        None if exponent_scale(problem) else float(problem.scale),
+        problem.mask and strided(problem.mask, ROW_AXES, 1),
+        (0, problem.query_offset) if isinstance(problem, Mirrored) else (problem.query_offset, 0),
+        tuple(map(table, problem.operands)),
+    )
+
+
+def functions(problem: AttentionProblem) -> ScoreFunctions:
+    mask, score_mod = problem.mask_function, problem.score_mod
+    arity = FIRST_OPERAND + len(problem.operands)
+    return ScoreFunctions(
+        mask and Function(mask, arity),
+        score_mod and Function(score_mod, arity + 1, gives_half_scores=problem.out.dtype.is_half),
+    )
+
+
+def keys_reached(problem: AttentionProblem) -> int:
+    """How many keys the band lets some query see, at most."""
+    lowest, highest = problem.band
+    return min(problem.k.shape[2], highest - lowest + problem.q.shape[2])
+
+
+def heads_together(problem: AttentionProblem) -> int:
+    """How many heads have keys and values that stay in L2 together."""
+    key_head_bytes = sum(x.shape[2] * x.shape[3] * x.dtype.itemsize for x in (problem.k, problem.v))
+    return ceil_div(_CACHED_BYTES, key_head_bytes) * problem.group
+
+
+def lengths(problem: AttentionProblem, fold: int) -> Lengths:
+    _, heads, queries, depth = problem.q.shape
+    keys, value_depth = problem.v.shape[2:]
+    return Lengths(
+        heads // fold,
+        divisor(problem.group // fold),
+        divisor(fold),
+        queries * fold,
+        extent(keys, vector_width(problem.mask) if problem.mask else 1),
+        extent(depth, vector_width(problem.q)),
+        extent(value_depth, vector_width(problem.out)),
+    )
+
+
+def extras(problem: AttentionProblem) -> Extras:
+    lse, sinks = problem.lse, problem.sinks
+    return Extras(
+        (strided(lse, ROW_AXES, hints=False),) if lse else (),
+        (strided(sinks.insert_axis(0).insert_axis(-1), ROW_AXES, hints=False),) if sinks else (),
+    )

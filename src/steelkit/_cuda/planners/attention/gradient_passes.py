@@ -1,0 +1,114 @@
+"""The passes of attention's backward, and what their plans for either kernel share."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from steelkit._arrays.view import View
+from steelkit._cuda.hardware import Hardware
+from steelkit._cuda.kernels.attention.score_gradients import GradientTile, Sharing, Statistics
+from steelkit._cuda.plan import Plan
+from steelkit._cuda.planners.attention import arguments as shared
+from steelkit._cuda.planners.attention.arguments import ROW_AXES, Mirrored
+from steelkit._cuda.planners.attention.survey import plan_survey
+from steelkit._cuda.planners.operands import divisor, strided
+from steelkit._expr.bounds import KEY, QUERY
+from steelkit._expr.graph import Graph
+from steelkit._integers import ceil_div
+from steelkit._problems import AttentionGradientProblem, AttentionProblem
+
+# Under a causal band the longest tile takes twice the mean, so fewer tiles leave processors idle.
+_LEAST_WAVES = 1.9
+
+
+@dataclass(frozen=True)
+class Pass:
+    attention: AttentionProblem  # its score_mod also gives the slope, unless that is 1
+    own: tuple[View, View]
+    swept: tuple[View, View]
+    statistics: Statistics
+    results: tuple[View, ...]
+
+    @property
+    def mirrored(self) -> bool:
+        return isinstance(self.attention, Mirrored)
+
+    @property
+    def name(self) -> str:
+        return ("scatters", "dq", "dk_dv")[len(self.results)]
+
+    @property
+    def heads(self) -> int:
+        return self.attention.q.shape[1]
+
+    @property
+    def summed(self) -> int:
+        return self.heads // self.results[0].shape[1] if self.results else 1
+
+    @property
+    def stacks(self) -> int:
+        """Of the heads that are summed, in all batches."""
+        return self.own[0].shape[0] * self.heads // self.summed
+
+    def row_tiles(self, rows: int) -> int:
+        return ceil_div(self.own[0].shape[2], rows)
+
+    def stacks_together(self, rows: int, hardware: Hardware) -> int:
+        """As many as stay in L2, but enough for their short tiles to fill the gaps."""
+        cached = ceil_div(shared.heads_together(self.attention), self.summed)
+        least = ceil_div(least_tiles(hardware), self.row_tiles(rows))
+        return ceil_div(self.stacks, max(self.stacks // max(cached, least), 1))
+
+
+def least_tiles(hardware: Hardware) -> int:
+    return round(_LEAST_WAVES * hardware.processors)
+
+
+def by_queries(problem: AttentionGradientProblem, results: tuple[View, ...]) -> Pass:
+    forward, graph = problem.forward, problem.score_and_slope
+    assert forward.lse is not None
+    lines = [strided(view, ROW_AXES, hints=False) for view in (forward.lse, problem.baseline)]
+    if graph is not None:
+        slope = graph.nodes[graph.outputs[1]]
+        if slope.op != "constant" or slope.value != 1:
+            forward = replace(forward, score_mod=graph)
+    own, swept = (forward.q, problem.d_out), (forward.k, forward.v)
+    return Pass(forward, own, swept, Statistics(*lines), results)
+
+
+def by_keys(problem: AttentionGradientProblem, results: tuple[View, ...]) -> Pass:
+    plain = by_queries(problem, ())
+    forward, (lowest, highest) = plain.attention, plain.attention.band
+    mirrored = replace(
+        Mirrored(**vars(forward)),
+        q=forward.k.with_axes([*forward.q.axes()[:2], *forward.k.axes()[2:]]),
+        k=forward.q,
+        v=problem.d_out,
+        band=(-highest, -lowest),
+        mask=forward.mask and forward.mask.transpose(),
+        mask_function=forward.mask_function and _mirrored(forward.mask_function),
+        score_mod=forward.score_mod and _mirrored(forward.score_mod),
+    )
+    return Pass(mirrored, plain.swept, plain.own, plain.statistics, results)
+
+
+def _mirrored(graph: Graph) -> Graph:
+    swap: dict[float, int] = {QUERY: KEY, KEY: QUERY}
+    nodes = (
+        node._replace(value=swap.get(node.value, node.value)) if node.op == "input" else node
+        for node in graph.nodes
+    )
+    return Graph(tuple(nodes), graph.outputs)
+
+
+def common_arguments(plan: Plan, each: Pass, rows: int, keys: int) -> dict[str, Any]:
+    """Also plans the survey."""
+    attention = each.attention
+    return {
+        "statistics": each.statistics,
+        "survey": plan_survey(plan, attention, 1, rows, keys),
+        "lengths": shared.lengths(attention, fold=1),
+        "sharing": Sharing(divisor(each.heads // each.own[0].shape[1]), divisor(each.summed)),
+        "rules": shared.rules(attention),
+        "scale": float(attention.scale),
+        "TILE": GradientTile(rows, keys, each.mirrored),
+    }

@@ -1,0 +1,1 @@
+"""Plans for reductions, softmax and scans."""

@@ -1,0 +1,95 @@
+"""Plans for the products that `hopper_gemm` can take."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from steelkit._arrays.view import View
+from steelkit._cuda.kernels.products.live_blocks import LiveBlocks
+from steelkit._cuda.kernels.products.segments import Schedule
+from steelkit._cuda.kernels.products.tiles import ProductTile
+from steelkit._cuda.plan import Constant, Descriptor, Function, Launch, Plan
+from steelkit._cuda.planners.matrices import in_fast_layout, is_transposed, matrices_argument
+from steelkit._cuda.planners.operands import all_strided
+from steelkit._cuda.planners.products import gemm_tiles, hopper_tiles
+from steelkit._cuda.planners.products.hopper_tiles import DEPTH, HopperTiling
+from steelkit._integers import ceil_div
+from steelkit._problems import ProductProblem
+
+START_REGISTERS = 168  # of each thread: the file, shared out evenly among three groups of warps
+TEAM_REGISTERS = 232  # once the feeder's group has given up most of its own
+
+
+def plan_hopper_gemm(
+    plan: Plan,
+    problem: ProductProblem,
+    tiling: HopperTiling,
+    live: LiveBlocks | None = None,
+    schedule: Schedule | None = None,
+) -> None:
+    from steelkit._cuda.hopper.products.gemm import Crew, hopper_gemm
+    from steelkit._cuda.hopper.products.widths import part_widths
+
+    out, problem = problem.out, tiling.view_of(problem)
+    (m, n, k), hardware = problem.sizes, plan.hardware
+    # Smaller tiles are bound by their loads.
+    a_has_slack = tiling.layers == 2 and (tiling.m < tiling.n or tiling.across == 2)
+    b_has_slack = tiling.layers == 2 and (tiling.n < tiling.m or tiling.down == 2)
+    a = in_fast_layout(plan, problem.a, n, use_tma=True, has_slack=a_has_slack)
+    b = in_fast_layout(plan, problem.b, m, use_tma=True, has_slack=b_has_slack)
+    b_widths = part_widths(tiling.n)
+    assert is_transposed(b) or b_widths[-1] >= DEPTH, "the parts must have one swizzle"
+
+    tiles, rows = tiling.count_tiles(problem), tiling.m // tiling.layers
+    axis = problem.segmented_axis
+    if axis == "m":
+        out = _windows(out, rows)
+    elif axis == "k":
+        a, b = _windows(a.transpose(), DEPTH).transpose(), _windows(b, DEPTH)
+    teams = 2 if tiles > hardware.processors else tiling.layers
+    buffers = hopper_tiles.choose_buffers(problem, tiling, teams, hardware)
+    copied = math.gcd(tiling.n, buffers.slice_width)
+    operands: list[Any] = list(all_strided(problem.operands, len(problem.batch_shape), 1, 1))
+    if (landing := hopper_tiles.landing_operand(problem, tiling, hardware)) is not None:
+        operands[landing] = Descriptor(operands[landing].base, (rows, tiling.n))
+
+    tile, layouts = (tiling.m, tiling.n, DEPTH), (is_transposed(a), is_transposed(b))
+    sizes = gemm_tiles.sizes_argument(problem, tiling.span, splits=1)
+    arguments = {
+        "a": matrices_argument(a, (rows, DEPTH), hardware, use_tma=True),
+        "b": tuple(matrices_argument(b, (DEPTH, x), hardware, use_tma=True) for x in b_widths),
+        "out": Descriptor(out, (copied, rows) if tiling.is_swapped else (rows, copied)),
+        "operands": tuple(operands),
+        "sizes": sizes._replace(splits=Constant(1)),
+        "tiles": tiles,
+        "steps": ceil_div(k, DEPTH),
+        "live": (live,) if live else (),
+        "schedule": (schedule,) if schedule else (),
+        "factors": (),
+        "EPILOGUE": Function(problem.epilogue, 1 + len(problem.operands)),
+        "TILE": ProductTile(*tile, gemm_tiles.bands_columns(problem), 1, *layouts),
+        "CREW": Crew(
+            tiling.down,
+            tiling.across,
+            teams,
+            tiling.layers,
+            buffers.stages,
+            buffers.staged,
+            buffers.slice_width,
+            tiling.is_swapped,
+            problem.masks.block_size if problem.masks else DEPTH,
+            TEAM_REGISTERS,
+            axis,
+        ),
+    }
+    traits, programs = gemm_tiles.gemm_traits(problem, *tile), min(tiles, hardware.processors)
+    plan.launches.append(
+        Launch(hopper_gemm, traits, programs, arguments, registers=START_REGISTERS)
+    )
+
+
+def _windows(matrix: View, lines: int) -> View:
+    """A batch whose member w is the rows before row w. No row before the first is ever touched."""
+    _, (rows, stride), columns = matrix.axes()
+    windows = matrix.with_axes([(rows + 1, stride), (lines, stride), columns])
+    return replace(windows, offset=matrix.offset - lines * stride)

@@ -1,0 +1,174 @@
+"""Plans for the quantized products that `hopper_gemm` can take.
+
+Only the tensor cores' left operand can come from registers, so the kernel computes the transposed
+product: a tile's rows are *lines* of weights, and its columns are *tokens*, the rows of `a`.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from steelkit._arrays.view import View, only_views
+from steelkit._cuda.hardware import Hardware
+from steelkit._cuda.kernels.products.packed import unit_words
+from steelkit._cuda.kernels.products.tiles import ProductTile, Sizes
+from steelkit._cuda.plan import Constant, Descriptor, Function, Launch, Plan
+from steelkit._cuda.planners.matrices import can_describe, pointer_matrices
+from steelkit._cuda.planners.operands import all_strided, clamp, power_of_two_above, strided
+from steelkit._cuda.planners.products.dense import destination
+from steelkit._cuda.planners.products.gemm_tiles import BARRIER_BYTES, LONGEST_SIDE, WARPGROUP_ROWS
+from steelkit._dtypes import DType
+from steelkit._integers import ceil_div
+from steelkit._problems import Packing, ProductProblem
+
+_LAYERS = 2
+_LEAST_TOKENS = 8
+_FEW_TOKENS = 64  # up to which two programs fit on a processor, and hide each other's waits
+_DEPTHS = {64: 128, 256: 128}  # by tokens, where registers or shared memory allow no more
+_DEEPEST = 256
+_FEW_BYTES_AHEAD = 32 << 10  # of weights: beside a longer ring, the scales arrive late
+_MAX_STAGES = 8
+_FETCHED_BYTES = 256  # of a line: 3% faster than a step's 128
+_REGISTER_FILE = 1 << 16
+_GROUP_THREADS = 128
+_FEEDER_REGISTERS = 40
+_RESERVED_BYTES = 1024  # of shared memory, for each program
+_SHUFFLED_AT_ONCE = 4096
+_LEAST_STEPS_PER_SPLIT = 2
+
+
+@dataclass(frozen=True)
+class PackedTiling:
+    layers: int  # of 64 lines, each with a team
+    tokens: int
+    depth: int  # of a step
+    splits: int
+    residents: int  # programs on each processor
+    down: int  # 2 for a pair that shares its tokens
+    stages: int
+
+    @property
+    def lines(self) -> int:
+        return self.layers * WARPGROUP_ROWS
+
+    def block_words(self, packing: Packing) -> int:
+        """Of a line. With 3, 5 or 6 bits, a block reaches into the next step."""
+        return power_of_two_above(self.depth * packing.bits // 32)
+
+
+def choose_tiling(
+    problem: ProductProblem, packing: Packing, hardware: Hardware
+) -> PackedTiling | None:
+    """None if the portable kernel is needed."""
+    (m, n, k), half = problem.sizes, problem.a.dtype
+    is_possible = (
+        hardware.has_gluon
+        and packing.along_depth
+        and half.is_half
+        and half is packing.scales.dtype is packing.biases.dtype
+        and can_describe(_words(problem), hardware)
+    )
+    if not is_possible:
+        return None
+    # An operand that varies with the token takes registers, as the sums do.
+    by_token = any(view.strides[-2] for view in only_views(problem.operands))
+    tokens = clamp(power_of_two_above(m), _LEAST_TOKENS, LONGEST_SIDE // (1 + 3 * by_token))
+    depth = min(_DEPTHS.get(tokens, _DEEPEST), 4 * packing.group_size)
+    residents = 2 if tokens * (1 + by_token) <= _FEW_TOKENS else 1
+    by_tokens, by_lines = ceil_div(m, tokens), ceil_div(n, _LAYERS * WARPGROUP_ROWS)
+    tiles = math.prod(problem.batch_shape) * by_tokens * by_lines
+    most_splits = ceil_div(k, depth) // _LEAST_STEPS_PER_SPLIT
+    splits = clamp(hardware.processors * residents // tiles, 1, most_splits)
+    down = 2 if tokens >= 128 and hardware.processors % 2 == 0 else 1
+    tiling = PackedTiling(_LAYERS, tokens, depth, splits, residents, down, stages=0)
+    return _with_stages(tiling, packing, hardware)
+
+
+def _with_stages(tiling: PackedTiling, packing: Packing, hardware: Hardware) -> PackedTiling:
+    weight_bytes = tiling.lines * tiling.block_words(packing) * 4
+    stage_bytes = weight_bytes + 2 * tiling.depth * tiling.tokens
+    room = (hardware.shared_bytes + _RESERVED_BYTES) // tiling.residents - _RESERVED_BYTES
+    wanted = max(_FEW_BYTES_AHEAD // weight_bytes, 2) if tiling.residents > 1 else _MAX_STAGES
+    return replace(tiling, stages=min((room - BARRIER_BYTES) // stage_bytes, wanted, _MAX_STAGES))
+
+
+def plan_hopper_packed(
+    plan: Plan, problem: ProductProblem, packing: Packing, tiling: PackedTiling
+) -> None:
+    from steelkit._cuda.hopper.products.gemm import Crew, hopper_gemm
+    from steelkit._cuda.hopper.products.unpacking import Factors
+
+    (m, n, k), batch = problem.sizes, (*problem.batch_shape, tiling.splits)
+    rank, tile = len(batch), (tiling.lines, tiling.tokens, tiling.depth)
+    shuffled = _plan_shuffle(plan, problem.a, packing.bits, tiling.depth).insert_axis(-3)
+    scales, biases = (
+        strided(view.transpose().insert_axis(-3), rank, 1, 1, hints=False)
+        for view in (packing.scales, packing.biases)
+    )
+    words_block = (WARPGROUP_ROWS, tiling.block_words(packing))
+    across = ceil_div(m, tiling.tokens)
+    tiles = math.prod(batch) * ceil_div(n, tiling.lines * tiling.down) * tiling.down * across
+    programs = min(tiles, plan.hardware.processors * tiling.residents)
+    # A wave takes all the tokens of a few lines, or a rough square if there are many tokens.
+    band = max(programs // tiling.down // min(across, 8), 1)
+
+    groups = tiling.layers + 1
+    registers = min(_REGISTER_FILE // (tiling.residents * groups * _GROUP_THREADS) // 8 * 8, 168)
+    of_team = min((registers * groups - _FEEDER_REGISTERS) // tiling.layers // 8 * 8, 232)
+    with destination(plan, problem, tiling.splits) as target:
+        out = target.out.permute([*range(rank - 1), -1, -2, -3])
+        operands = [operand.transpose().insert_axis(-3) for operand in target.operands]
+        arguments = {
+            "a": Descriptor(_words(problem), words_block, _FETCHED_BYTES),
+            "b": (Descriptor(shuffled, (tiling.tokens, tiling.depth)),),
+            "out": strided(out, rank, 1, 1),
+            "operands": all_strided(operands, rank, 1, 1),
+            "sizes": Sizes(batch, n, m, Constant(1), band),
+            "tiles": tiles,
+            "steps": ceil_div(k, tiling.depth * tiling.splits),
+            "live": (),
+            "schedule": (),
+            "factors": (Factors(scales, biases, k // packing.group_size),),
+            "EPILOGUE": Function(target.epilogue, 1 + len(operands)),
+            "TILE": ProductTile(*tile, False, 1, False, True, packing.bits, packing.group_size),
+            "CREW": Crew(
+                tiling.down,
+                1,
+                tiling.layers,
+                tiling.layers,
+                tiling.stages,
+                0,
+                0,
+                False,
+                tiling.depth,
+                of_team,
+                "",
+            ),
+        }
+        traits = f"q{packing.bits}_{problem.a.dtype.short_name}_{'x'.join(map(str, tile))}"
+        plan.launches.append(Launch(hopper_gemm, traits, programs, arguments, registers=registers))
+
+
+def _words(problem: ProductProblem) -> View:
+    """Line by line, with an axis for the splits. TMA moves their bits as it would a float's."""
+    return replace(problem.b.transpose().insert_axis(-3), dtype=DType.float32)
+
+
+def _plan_shuffle(plan: Plan, a: View, bits: int, depth: int) -> View:
+    from steelkit._cuda.hopper.products.unpacking import shuffle_depth
+
+    *batch, (m, _), (k, _) = a.axes()
+    stored, steps = tuple(size if stride else 1 for size, stride in batch), ceil_div(k, depth)
+    out = plan.allocate((*stored, m, steps * depth), a.dtype)
+    rows = clamp(power_of_two_above(m), _LEAST_TOKENS, _SHUFFLED_AT_ONCE // depth)
+    arguments = {
+        "source": pointer_matrices(a),
+        "out": strided(out, len(stored), 1, 1),
+        "batch_shape": stored,
+        "steps": steps,
+        "PAIRS": 16 * unit_words(bits) // bits,
+        "ROWS": rows,
+        "DEPTH": depth,
+    }
+    programs = math.prod(stored) * ceil_div(m, rows) * steps
+    plan.launches.append(Launch(shuffle_depth, a.dtype.short_name, programs, arguments))
+    return out

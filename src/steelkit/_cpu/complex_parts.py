@@ -13,7 +13,7 @@ from steelkit._cpu.simd.values import from_lanes
 from steelkit._dtypes import DType
 
 
-def in_pairs(operands: Sequence[AnyOperand]) -> tuple[AnyOperand, ...]:
+def as_complex(operands: Sequence[AnyOperand]) -> tuple[AnyOperand, ...]:
     """With one complex View for each two in a row that are its parts."""
     found: list[AnyOperand] = []
     for operand in operands:
@@ -36,11 +36,10 @@ def split(value: Value) -> list[Value]:
     """The parts of a complex value, or a real one alone."""
     if not value.dtype.is_complex:
         return [value]
-    count = 2 * value.width
-    floats = Value.emit(DType.float32, count, f"bitcast {value} to <{count} x float>")
+    floats = value.bits_as(DType.float32)
     if value.width == 1:
         return [floats.lane(0), floats.lane(1)]
-    return [floats.shuffle(range(first, count, 2)) for first in range(2)]
+    return [floats.shuffle(range(first, floats.width, 2)) for first in range(2)]
 
 
 def join(parts: Sequence[Value]) -> Value:
@@ -53,5 +52,4 @@ def join(parts: Sequence[Value]) -> Value:
         floats = from_lanes([real, imag], 2)
     else:
         floats = real.shuffle([lane // 2 + lane % 2 * width for lane in range(2 * width)], imag)
-    whole = Value(DType.complex64, width, "")
-    return Value.emit(whole.dtype, width, f"bitcast {floats} to {whole.type}")
+    return floats.bits_as(DType.complex64)

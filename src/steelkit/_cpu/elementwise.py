@@ -5,13 +5,11 @@ An item is a piece of one row, and vectors run along it. Bandwidth-bound for a c
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
-from steelkit._cpu.complex_parts import in_pairs, join, split
+from steelkit._cpu.complex_parts import as_complex
+from steelkit._cpu.elements import load_each, store_each, vector_width
 from steelkit._cpu.plan import MIN_TASK_WORK, Plan
 from steelkit._cpu.simd import (
-    Index,
-    Lanes,
     Source,
     Tensor,
     Value,
@@ -21,15 +19,9 @@ from steelkit._cpu.simd import (
     unravel,
     vectors,
 )
-from steelkit._cpu.simd.memory import is_known
-from steelkit._cpu.simd.target import PREFETCH_BYTES, Target
-from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph
 from steelkit._integers import ceil_div
 from steelkit._problems import MapProblem
-
-_MAX_LANES = 32  # wider vectors of bytes only make the code for ragged edges longer
-_SINGLE_STREAM_BYTES = 4 * PREFETCH_BYTES
 
 
 def add_to(plan: Plan, problem: MapProblem) -> None:
@@ -41,47 +33,12 @@ def add_to(plan: Plan, problem: MapProblem) -> None:
         plan.grain(items, min(length, MIN_TASK_WORK)),
         grid,
         length,
-        in_pairs(problem.inputs),
-        in_pairs(problem.outputs),
+        as_complex(problem.inputs),
+        as_complex(problem.outputs),
         function=problem.function,
         width=vector_width(plan.target, problem.function.output_dtypes),
     )
     plan.launches.append(launch)
-
-
-def vector_width(target: Target, dtypes: Sequence[DType]) -> int:
-    """As many lanes as keep the widest of `dtypes` in one register."""
-    return min(_MAX_LANES, *(target.lanes(dtype.widened) for dtype in dtypes))
-
-
-def width_to_hold(count: int) -> int:
-    """The narrowest vector with `count` lanes. A mostly masked store stalls the loads after it."""
-    return 1 << (count - 1).bit_length()
-
-
-def load_each(sources: Sequence[Source], position: Any, lanes: Lanes) -> list[Value]:
-    return [part for source in sources for part in split(source[position].load(lanes))]
-
-
-def prefetch_each(sources: Sequence[Source], position: Any, width: int) -> None:
-    for source in sources:
-        source[position].prefetch(level=2, width=width)
-
-
-def prefetch_along(lines: Sequence[Source], position: Index, count: int) -> None:
-    """Ask for the `count` elements that a single stream will soon reach."""
-    for line in lines:
-        if isinstance(line, Tensor) and any(is_known(line.strides[0], step) for step in (1, -1)):
-            line[position + _SINGLE_STREAM_BYTES // line.dtype.itemsize].prefetch(width=count)
-
-
-def store_each(
-    targets: Sequence[Tensor], position: Any, values: Sequence[Value], lanes: Lanes
-) -> None:
-    remaining = iter(values)
-    for target in targets:
-        target[position].store(join([next(remaining) for _ in target.dtype.parts]), lanes)
-    assert next(remaining, None) is None
 
 
 @kernel

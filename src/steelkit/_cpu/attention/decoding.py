@@ -23,7 +23,7 @@ from steelkit._cpu.attention.score_functions import (
     functions_of,
 )
 from steelkit._cpu.attention.softmax import QueryRows
-from steelkit._cpu.plan import Plan
+from steelkit._cpu.plan import ENOUGH_ITEMS, Plan
 from steelkit._cpu.simd import (
     Index,
     Lanes,
@@ -45,13 +45,13 @@ from steelkit._cpu.simd import (
 )
 from steelkit._cpu.simd.target import Target
 from steelkit._cpu.simd.values import lane_numbers
+from steelkit._cpu.transposes import sum_each
 from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph
 from steelkit._integers import ceil_div, round_up
 from steelkit._problems import AttentionProblem
 
 _KEY_TILE = 64
-_ENOUGH_ITEMS = 64
 _MIN_SPLIT_KEYS = 256
 
 
@@ -81,7 +81,7 @@ def add_to(plan: Plan, problem: AttentionProblem) -> None:
 
     first_key = max(problem.band[0], 0)
     seen = max(min(problem.band[1] + queries, keys) - first_key, 1)
-    wanted_splits = ceil_div(_ENOUGH_ITEMS, batch * key_heads)
+    wanted_splits = ceil_div(ENOUGH_ITEMS, batch * key_heads)
     split_keys = round_up(max(ceil_div(seen, wanted_splits), _MIN_SPLIT_KEYS), _KEY_TILE)
     splits = ceil_div(seen, split_keys)
     partials = None
@@ -233,7 +233,7 @@ class _Rows:
             old_peak = self._peaks[i].load()
             peaks, totals = Variable(old_peak.spread(width)), Variable(constant(0, dtype, width))
             for key in loop(0, count, width):
-                dots = tiles.sum_each(
+                dots = sum_each(
                     [self._products[i, key + j, 0].load(self._lanes) for j in range(width)]
                 )
                 if score_mod:
@@ -293,7 +293,7 @@ class _Rows:
                 tile, [self._weights[i, key].load() for i in range(rows)], right
             )
         for i, row in enumerate(tile):
-            for place, cell in tiles.cells([row], sums[i:], width):
+            for place, cell in tiles.cells([row], sums[i:]):
                 place.store(fma(place.load(self._lanes), self._fades[i].load(), cell.value))
 
 
@@ -324,7 +324,7 @@ def _merge(
     peak = Variable(sink)
     for split in loop(0, splits):
         peak.value = larger(partials[split, value_depth].load(), peak.value)
-    fades, total = scratch(dtype, _ENOUGH_ITEMS), Variable(softmax.weight(sink, peak.value))
+    fades, total = scratch(dtype, ENOUGH_ITEMS), Variable(softmax.weight(sink, peak.value))
     for split in loop(0, splits):
         fade = softmax.weight(partials[split, value_depth].load(), peak.value)
         fades[split].store(fade)

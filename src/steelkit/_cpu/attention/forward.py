@@ -22,6 +22,7 @@ from steelkit._cpu.attention.score_functions import (
 )
 from steelkit._cpu.attention.softmax import QueryRows
 from steelkit._cpu.attention.strips import KEY_TILE, MAX_STRIPS, Block, Keys, Setting, Strip
+from steelkit._cpu.panels import pack, padded
 from steelkit._cpu.plan import FMAS_FOR_EACH_READ, MIN_TASK_WORK, Plan
 from steelkit._cpu.simd import (
     Tensor,
@@ -96,14 +97,14 @@ def attention(
     kinds = None if kinds is None else kinds[batch, key_head]
     block = Block(setting, rules, rows, kinds, first_row, stop_row, setting.strip_rows)
     memory = _Memory.allocate(setting)
-    key_tile = scratch(dtype, KEY_TILE + tile_rows, tiles.padded(depth, dtype))
-    value_tile = scratch(dtype, KEY_TILE, tiles.padded(round_up(value_depth, tile_rows), dtype))
+    key_tile = scratch(dtype, KEY_TILE + tile_rows, padded(depth, dtype))
+    value_tile = scratch(dtype, KEY_TILE, padded(round_up(value_depth, tile_rows), dtype))
 
     for strip in block.strips():
         _Softmax(setting, strip, memory).begin(q, scale.to(dtype), sinks)
     for origin, count in block.live_tiles():
-        tiles.pack(key_tile, k[batch, key_head, origin:], count, depth, width)
-        tiles.pack(value_tile, v[batch, key_head, origin:], count, value_depth, width)
+        pack(key_tile, k[batch, key_head, origin:], count, depth, width)
+        pack(value_tile, v[batch, key_head, origin:], count, value_depth, width)
         for strip in block.strips():
             running = _Softmax(setting, strip, memory)
             running.attend(strip.in_reach(origin, count), key_tile, value_tile)
@@ -194,6 +195,6 @@ class _Softmax:
             tile = tiles.product(
                 values.T[column:], weights, keys.start, keys.stop, tile_rows, tile_vectors, width
             )
-            cells = tiles.cells(tile, self._state.sums[column:], width)
+            cells = tiles.cells(tile, self._state.sums[column:])
             for (place, cell), fade in zip(cells, [*fades] * tile_rows, strict=True):
                 place.store(fma(place.load(self._strip.lanes), fade, cell.value))

@@ -18,6 +18,7 @@ import numpy as np
 from steelkit._cpu import tiles
 from steelkit._cpu.attention.scatters import Sums
 from steelkit._cpu.attention.strips import KEY_TILE, MAX_STRIPS, Block, Keys, Setting, Strip
+from steelkit._cpu.panels import Adjustment, pack, padded
 from steelkit._cpu.simd import (
     Lanes,
     Tensor,
@@ -47,16 +48,16 @@ class KeyTile:
         self._setting, self.for_queries, self.for_keys = setting, for_queries, for_keys
         dtype, _, depth, value_depth, *_ = setting
         self.k, self.scaled_k, self.dk, self.v, self.dv = (
-            scratch(dtype, _KEY_ROWS, tiles.padded(columns, dtype))
+            scratch(dtype, _KEY_ROWS, padded(columns, dtype))
             for columns in (depth, depth, depth, value_depth, value_depth)
         )
 
     def pack(self, k: Tensor, v: Tensor, count: Value, scale: Value) -> None:
         _, width, depth, value_depth, *_ = self._setting
-        tiles.pack(self.k, k, count, depth, width)
-        tiles.pack(self.v, v, count, value_depth, width)
+        pack(self.k, k, count, depth, width)
+        pack(self.v, v, count, value_depth, width)
         if self.for_queries:
-            tiles.pack(self.scaled_k, self.k, count, depth, width, lambda x: _finite(x * scale))
+            pack(self.scaled_k, self.k, count, depth, width, lambda x: _finite(x * scale))
         if self.for_keys:
             tiles.clear(self.dk, _KEY_ROWS, round_up(depth, width), width)
             tiles.clear(self.dv, _KEY_ROWS, round_up(value_depth, width), width)
@@ -94,7 +95,7 @@ class RowState(NamedTuple):
             *(scratch(dtype, strips, rows) for _ in range(2)),
             *(scratch(dtype, strips, size, rows) for size in (depth, value_depth)),
             *(
-                scratch(dtype, strips, round_up(rows, tiles.MAX_ROWS), tiles.padded(size, dtype))
+                scratch(dtype, strips, round_up(rows, tiles.MAX_ROWS), padded(size, dtype))
                 for size in (depth, value_depth, depth)
             ),
         )
@@ -124,9 +125,9 @@ class RowTile:
                 state.baseline[lane].store(baseline[place].load())
                 _copy_row(state.q[lane], q[place], depth, width, lambda x: x * scale)
                 _copy_row(state.d_out[lane], d_out[place], value_depth, width, lambda x: x)
-            tiles.pack(state.q_transposed, state.q.T, depth, rows, width)
-            tiles.pack(state.d_out_transposed, state.d_out.T, value_depth, rows, width)
-            tiles.pack(state.q, state.q, rows, depth, width, _finite)
+            pack(state.q_transposed, state.q.T, depth, rows, width)
+            pack(state.d_out_transposed, state.d_out.T, value_depth, rows, width)
+            pack(state.q, state.q, rows, depth, width, _finite)
             tiles.clear(state.dq, round_up(rows, tiles.MAX_ROWS), round_up(depth, width), width)
 
     def visit(self, in_reach: Keys, tile: KeyTile, scatters: Sequence[Sums]) -> None:
@@ -191,9 +192,7 @@ def _finite(x: Value) -> Value:
     return where(abs(x) < math.inf, x, 0)
 
 
-def _copy_row(
-    target: Tensor, source: Tensor, length: int, width: int, adjust: tiles.Adjustment
-) -> None:
+def _copy_row(target: Tensor, source: Tensor, length: int, width: int, adjust: Adjustment) -> None:
     for column, lanes in vectors(0, length, width):
         target[column].store(adjust(source[column].load(lanes).to(target.dtype)))
 

@@ -21,7 +21,7 @@ from steelkit._cpu.attention.scatters import Destination, Sums
 from steelkit._cpu.attention.score_functions import Context, Functions, Rules, context_of
 from steelkit._cpu.attention.softmax import QueryRows
 from steelkit._cpu.attention.strips import KEY_TILE, Block, Setting
-from steelkit._cpu.plan import FMAS_FOR_EACH_READ, MIN_TASK_WORK, Plan
+from steelkit._cpu.plan import ENOUGH_ITEMS, FMAS_FOR_EACH_READ, MIN_TASK_WORK, Plan
 from steelkit._cpu.simd import Tensor, Value, kernel, loop, smaller, unravel, when, where
 from steelkit._cpu.simd.function import current
 from steelkit._cpu.simd.target import Target
@@ -29,7 +29,7 @@ from steelkit._expr.graph import Graph, identity_graph
 from steelkit._integers import ceil_div
 from steelkit._problems import AttentionGradientProblem, AttentionProblem, MapProblem
 
-_FEW_TASKS, _ENOUGH_TASKS = 8, 64
+_FEW_TASKS = 8
 _MIN_STRIPS_IN_PART = 2
 # Each turn packs the rows again, which for a part of this many keys adds about 2% to the time.
 _KEYS_IN_PART = 1024
@@ -97,7 +97,7 @@ def _grid(problem: AttentionProblem, strips: int, destinations: Sequence[Destina
 
     takes_copies = [not all(each.is_shared[axis] for each in destinations) for axis in (0, 1)]
     for axis in sorted((0, 1), key=takes_copies.__getitem__):
-        enough = ceil_div(_ENOUGH_TASKS, math.prod(grid))
+        enough = ceil_div(ENOUGH_ITEMS, math.prod(grid))
         cut(axis, min(sizes[axis], enough) if takes_copies[axis] else sizes[axis])
     reach = min(sizes[2], problem.band[1] - problem.band[0] + 1)
     cut(2, min(_parts(math.prod(grid), reach), strips // _MIN_STRIPS_IN_PART))
@@ -107,9 +107,9 @@ def _grid(problem: AttentionProblem, strips: int, destinations: Sequence[Destina
 def _parts(tasks: int, keys: int) -> int:
     """For rows that can see so many keys. The fewer the tasks, the more a part may cost."""
     if tasks >= _FEW_TASKS:
-        return min(keys // _KEYS_IN_PART, ceil_div(_ENOUGH_TASKS, tasks))
+        return min(keys // _KEYS_IN_PART, ceil_div(ENOUGH_ITEMS, tasks))
     return max(
-        min(2 * keys // _KEYS_IN_PART, ceil_div(_ENOUGH_TASKS, tasks)),
+        min(2 * keys // _KEYS_IN_PART, ceil_div(ENOUGH_ITEMS, tasks)),
         min(4 * keys // _KEYS_IN_PART, ceil_div(_FEW_TASKS, tasks)),
     )
 

@@ -15,6 +15,7 @@ from steelkit._cpu import tiles
 from steelkit._cpu.attention import softmax, tile_kinds
 from steelkit._cpu.attention.score_functions import Rules
 from steelkit._cpu.attention.softmax import QueryRows
+from steelkit._cpu.panels import Adjustment, pack_transposed
 from steelkit._cpu.simd import (
     Index,
     Lanes,
@@ -178,7 +179,7 @@ class Strip:
         _, width, _, _, tile_rows, tile_vectors = self._setting
         for key in loop(keys.start, keys.stop, tile_rows):
             sums = tiles.product(left[key:], right, 0, depth, tile_rows, tile_vectors, width)
-            for place, cell in tiles.cells(sums, tile[key:], width):
+            for place, cell in tiles.cells(sums, tile[key:]):
                 place.store(cell.value)
 
     def each(self, tile: Tensor, keys: Keys) -> Iterator[tuple[Value, int, Value]]:
@@ -207,7 +208,7 @@ class Strip:
         return Keys(keys.origin, first.value, end.value)
 
     def pack_rows(
-        self, target: Tensor, source: Tensor, start: Index, length: Index, adjust: tiles.Adjustment
+        self, target: Tensor, source: Tensor, start: Index, length: Index, adjust: Adjustment
     ) -> None:
         """target[j, lane] = adjust(source[the lane's place, start + j])."""
 
@@ -215,7 +216,7 @@ class Strip:
             return source[*self.place(lane), start:]
 
         setting = self._setting
-        tiles.pack_transposed(target, line, setting.strip_rows, length, setting.width, adjust)
+        pack_transposed(target, line, setting.strip_rows, length, setting.width, adjust)
 
     def _for_rows(self, function: Graph) -> dict[int, Partial]:
         """For each vector of the strip, the function with its rows given."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from steelkit._arrays.view import Operand, View, only_views
-from steelkit._cpu.elementwise import load_each, store_each
+from steelkit._cpu.elements import load_each, store_each
 from steelkit._cpu.simd import (
     Index,
     Lanes,

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from steelkit._cpu import tiles
-from steelkit._cpu.elementwise import load_each, prefetch_along, store_each
+from steelkit._cpu.elements import load_each, prefetch_along, store_each
 from steelkit._cpu.folds.carries import Carries, Carry, Running, VectorFold
 from steelkit._cpu.simd import Lanes, Source, Tensor, Value, loop, scratch, smaller, vectors
 from steelkit._cpu.simd.values import powers_of_two_below
+from steelkit._cpu.transposes import transposed
 
 
 def scan_steps(folding: VectorFold, carry: Carry, run: int = 0) -> Carry:
@@ -122,6 +122,6 @@ class _Square:
 
     def _transpose(self, source: Tensor, target: Tensor) -> None:
         starts = range(0, self._width**2, self._width)
-        square = tiles.transposed([source[at].load(Lanes(self._width)) for at in starts])
+        square = transposed([source[at].load(Lanes(self._width)) for at in starts])
         for at, vector in zip(starts, square, strict=True):
             target[at].store(vector)

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 
 from steelkit._arrays.view import Operand, Shape, View, only_views
 from steelkit._cpu import elementwise
-from steelkit._cpu.complex_parts import in_pairs
-from steelkit._cpu.elementwise import (
+from steelkit._cpu.complex_parts import as_complex
+from steelkit._cpu.elements import (
     load_each,
     prefetch_along,
     prefetch_each,
@@ -41,7 +41,7 @@ from steelkit._cpu.folds.carries import (
     strip_for_cores,
     width_for_groups,
 )
-from steelkit._cpu.plan import Plan
+from steelkit._cpu.plan import ENOUGH_ITEMS, Plan
 from steelkit._cpu.simd import (
     Lanes,
     Source,
@@ -65,7 +65,6 @@ _ACCUMULATORS = 4  # independent chains, to hide the operator's latency
 _LEAF_STEPS = 16
 _LEAF_ROWS = 8  # as many streams as prefetchers follow well
 _WHOLE_ROW_VECTORS = 4  # a row this short is taken as one vector, to read memory in order
-_ENOUGH_ITEMS = 64
 _MIN_SEGMENT_WORK = 1 << 16
 _MIN_SEGMENT_ROWS = 256  # which keeps the partial results under 1% of the input
 
@@ -95,7 +94,7 @@ class _Layout(NamedTuple):
             strip = min(columns, strip_columns(fold, width))
             leaf_length, min_leaves = _LEAF_ROWS, _MIN_SEGMENT_ROWS // _LEAF_ROWS
         leaf_grid = (*outer, ceil_div(length, leaf_length))
-        wanted = ceil_div(_ENOUGH_ITEMS, math.prod(kept) * ceil_div(columns, strip))
+        wanted = ceil_div(ENOUGH_ITEMS, math.prod(kept) * ceil_div(columns, strip))
         worthwhile = ceil_div(_MIN_SEGMENT_WORK, strip * min(length, leaf_length))
         segment_leaves = max(ceil_div(math.prod(leaf_grid), wanted), worthwhile, min_leaves)
         return _Layout(by_rows, width, group, leaf_grid, segment_leaves)
@@ -106,7 +105,9 @@ class _Layout(NamedTuple):
 
 
 def add_to(plan: Plan, problem: ReduceProblem | NormaliseProblem) -> None:
-    problem = replace(problem, inputs=in_pairs(problem.inputs), outputs=in_pairs(problem.outputs))
+    problem = replace(
+        problem, inputs=as_complex(problem.inputs), outputs=as_complex(problem.outputs)
+    )
     layout, rank = _Layout.choose(problem, plan.target), problem.kept_rank
     if isinstance(problem, NormaliseProblem) and layout.segments == 1:
         outputs = problem.outputs if layout.by_rows else _columns_last(problem.outputs, rank)

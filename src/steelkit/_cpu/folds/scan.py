@@ -17,8 +17,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from steelkit._arrays.view import Operand, View, only_views
-from steelkit._cpu.complex_parts import in_pairs
-from steelkit._cpu.elementwise import (
+from steelkit._cpu.complex_parts import as_complex
+from steelkit._cpu.elements import (
     load_each,
     prefetch_along,
     prefetch_each,
@@ -76,7 +76,7 @@ class _Layout(NamedTuple):
 
 
 def add_to(plan: Plan, problem: ScanProblem) -> None:
-    inputs, operands, outputs = map(in_pairs, _streams(problem))
+    inputs, operands, outputs = map(as_complex, _streams(problem))
     problem = replace(problem, inputs=inputs, operands=operands, outputs=only_views(outputs))
     kept, length, arrays = problem.kept_shape, problem.length, problem.streams
     width = min(vector_width(plan.target, problem.fold.carry), _MAX_LANES)

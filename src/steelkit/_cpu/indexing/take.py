@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from steelkit._arrays.library import Library
-from steelkit._cpu.elementwise import vector_width
+from steelkit._cpu.elements import vector_width
 from steelkit._cpu.indexing.indices import Step, checked_indices, finder
 from steelkit._cpu.plan import Plan
 from steelkit._cpu.simd import (

@@ -19,7 +19,6 @@ from steelkit._cpu.products import weights
 from steelkit._cpu.products.streams import MAX_STEP_VECTORS, PackedStreams, Span, Step, Streams
 from steelkit._cpu.products.weights import Encoding
 from steelkit._cpu.simd import Index, Lanes, Tensor, Value, Variable, constant, fma, loop, scratch
-from steelkit._cpu.simd.memory import load_only_after
 from steelkit._cpu.simd.target import Target
 from steelkit._dtypes import DType
 from steelkit._problems import WORD_BITS
@@ -83,7 +82,7 @@ class FactoredDots:
                     codes = self._masked(field, code)
                     for row, x in zip(sums, left, strict=True):
                         row[j].value = fma(x, codes, row[j].value) if first + code else x * codes
-                load_only_after([cell.value for row in sums for cell in row])
+                tiles.fence(sums)
         for j, line in enumerate(packed_lines):
             scale, bias = line.factors(0, step)
             for i, row in enumerate(tile):

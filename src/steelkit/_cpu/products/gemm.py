@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from steelkit._cpu import tiles
+from steelkit._cpu.panels import Panels, pack, padded, runs_down_columns
 from steelkit._cpu.plan import FMAS_FOR_EACH_READ, Plan
 from steelkit._cpu.products.gemm_tiles import MIN_SIDE, Tiling, rectangle
 from steelkit._cpu.products.items import Flags, LiveRanges, Product, Setting, grain, splitting
@@ -34,7 +35,7 @@ from steelkit._cpu.simd import (
     when,
     where,
 )
-from steelkit._cpu.simd.memory import Pointer, is_known, load_only_after
+from steelkit._cpu.simd.memory import Pointer, is_known
 from steelkit._cpu.simd.target import CACHE_LINE_BYTES, Target
 from steelkit._cpu.simd.values import as_index
 from steelkit._dtypes import DType
@@ -93,11 +94,11 @@ def gemm(
 
 
 def _multiply(product: Product, chunk_depth: Value, setting: Setting, tiling: Tiling) -> None:
-    row_length = tiles.padded(tiling.max_columns + setting.width, setting.dtype)
+    row_length = padded(tiling.max_columns + setting.width, setting.dtype)
     sums = scratch(setting.dtype, tiling.max_rows, row_length)
     # A *band* is the strips that are packed, and fetched ahead, together.
     band_rows = tiling.strip_rows
-    if tiles.runs_down_columns(product.a):
+    if runs_down_columns(product.a):
         band_rows = min(_TRANSPOSED_BAND_ROWS, setting.block_size or _TRANSPOSED_BAND_ROWS)
 
     # An empty range of K still has a chunk, which stores its zeros.
@@ -159,17 +160,17 @@ class _Chunk:
         if a.dtype is dtype and is_known(a.strides[1], 1) and not product.a_is_scaled:
             return lambda row: [a[smaller(row + i, height - 1)].settled() for i in range(rows)]
 
-        if tiles.runs_down_columns(a):
-            panels = tiles.Panels.allocate(dtype, depth, self._band_rows, rows)
+        if runs_down_columns(a):
+            panels = Panels.allocate(dtype, depth, self._band_rows, rows)
             for k, stop in live:
                 scale = product.a_flags(top, self._start + k).scale
-                tiles.pack(panels.starting_at(k, 0), a.T[k:], stop - k, height, rows, scale)
+                pack(panels.starting_at(k, 0), a.T[k:], stop - k, height, rows, scale)
             return lambda row: tiles.first_rows(panels.panel(row).T, rows)
 
-        band = scratch(dtype, self._band_rows, tiles.padded(depth, dtype))
+        band = scratch(dtype, self._band_rows, padded(depth, dtype))
         for k, stop in live:
             scale = product.a_flags(top, self._start + k).scale
-            tiles.pack(band[:, k:], a[:, k:], height, stop - k, width, scale)
+            pack(band[:, k:], a[:, k:], height, stop - k, width, scale)
         return lambda row: tiles.first_rows(band[row:], rows)
 
     def look_ahead(self, top: Value, row: Value, sums: Tensor) -> None:
@@ -225,9 +226,9 @@ class _Chunk:
         for column in loop(middle, left + count, narrow * width):
             yield column, narrow
 
-    def _pack_b(self) -> tiles.Panels:
+    def _pack_b(self) -> Panels:
         product, tiling, (dtype, width, *_) = self._product, self._tiling, self._setting
-        panels = tiles.Panels.allocate(dtype, tiling.max_depth, tiling.max_columns + width, width)
+        panels = Panels.allocate(dtype, tiling.max_depth, tiling.max_columns + width, width)
         if isinstance(product.b, Weights):
             size, room = (self._depth, product.columns), (tiling.max_depth, tiling.max_columns)
             unpack(panels, product.b[self._start :, :], size, room, width)
@@ -238,7 +239,7 @@ class _Chunk:
                 with when(flags.is_live):
                     source = product.b[self._start + k :, left:]
                     target = panels.starting_at(k, left)
-                    tiles.pack(target, source, depth, count, width, flags.scale)
+                    pack(target, source, depth, count, width, flags.scale)
         return panels
 
     def _multiply_tile(
@@ -256,15 +257,15 @@ class _Chunk:
                     self._lookahead.step()
                     _add_unrolled(tile, [row[k:] for row in strip], panels.starting_at(k, 0))
                 for k in loop(whole, stop):
-                    tiles.add_products(tile, strip, panels, k)
+                    tiles.add_step(tile, strip, panels, k)
         return tile
 
     def _add_to_sums(self, tile: tiles.Tile, sums: Tensor, target: Tensor) -> None:
         width = self._setting.width
         with when(self._start > 0):
-            for place, cell in tiles.cells(tile, sums, width):
+            for place, cell in tiles.cells(tile, sums):
                 cell.value += place.load(Lanes(width))
-        for place, cell in tiles.cells(tile, target, width):
+        for place, cell in tiles.cells(tile, target):
             place.store(cell.value)
 
     def _blocks(self, extent: Value, is_masked: bool) -> Iterator[tuple[Index, Value]]:
@@ -277,9 +278,9 @@ class _Chunk:
             yield 0, extent
 
 
-def _add_unrolled(tile: tiles.Tile, strip: Sequence[Tensor], panels: tiles.Panels) -> None:
+def _add_unrolled(tile: tiles.Tile, strip: Sequence[Tensor], panels: Panels) -> None:
     for k in range(_UNROLL):
-        tiles.add_products(tile, strip, panels, k)
+        tiles.add_step(tile, strip, panels, k)
         if k * tile[0][0].width * panels.dtype.itemsize % CACHE_LINE_BYTES == 0:
             panels.prefetch(k + _PANEL_ROWS_AHEAD, len(tile[0]))
-        load_only_after([cell.value for row in tile for cell in row])
+        tiles.fence(tile)

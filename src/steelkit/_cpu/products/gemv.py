@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from steelkit._cpu import tiles
+from steelkit._cpu.panels import padded
 from steelkit._cpu.plan import MIN_TASK_WORK, Plan
 from steelkit._cpu.products import factoring
 from steelkit._cpu.products.factoring import FactoredDots
@@ -43,8 +44,8 @@ from steelkit._cpu.simd import (
     where,
 )
 from steelkit._cpu.simd.function import current
-from steelkit._cpu.simd.memory import load_only_after
 from steelkit._cpu.simd.target import Target
+from steelkit._cpu.transposes import sum_each
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div, round_up
 from steelkit._problems import Packing, ProductProblem
@@ -165,9 +166,9 @@ def _multiply_by_dots(
     b, max_depth = streams_of(product.b.T, dtype, width), _chunk_elements(setting)
     max_rows = round_up(MAX_ROWS, rows_at_once)
     max_columns = (block_size or _dot_columns(encoding)) + width
-    packed_a = scratch(dtype, max_rows, tiles.padded(max_depth, dtype))
+    packed_a = scratch(dtype, max_rows, padded(max_depth, dtype))
     # The lanes of each dot product are added last.
-    dots = scratch(dtype, max_rows, tiles.padded(max_columns * width, dtype))
+    dots = scratch(dtype, max_rows, padded(max_columns * width, dtype))
     all_rows = round_up(product.rows, rows_at_once)
     _fill_with_zeros(dots, all_rows, round_up(product.columns + 1, width) * width, width)
     # Each stream takes a run of neighbouring columns, which are often neighbours in memory.
@@ -204,7 +205,7 @@ def _multiply_by_dots(
             left = (a[i, k].load(Lanes(width)) for i in range(rows_at_once))
             tiles.add_outer_product(tile, left, right)
             if encoding:
-                load_only_after([cell.value for row in tile for cell in row])
+                tiles.fence(tile)
 
     def tiles_of(span: Span) -> Iterator[tuple[tiles.Tile, Value, Sequence[Streams]]]:
         """Each tile, with its first row and its lines. Once filled, it is added to the dots."""
@@ -258,7 +259,7 @@ def _multiply_by_dots(
     for row in loop(0, product.rows):
         for left in loop(0, product.columns, width):
             square = [dots[row, (left + j) * width].load(Lanes(width)) for j in range(width)]
-            sums[left].store(tiles.sum_each(square))
+            sums[left].store(sum_each(square))
         product.finish_row(row, sums)
 
 
@@ -281,9 +282,9 @@ def gemv_axpy(
 def _multiply_by_rows(product: Product, setting: Setting, rows_at_once: int) -> None:
     dtype, width, block_size, *_ = setting
     b, max_rows = streams_of(product.b, dtype, width), round_up(MAX_ROWS, rows_at_once)
-    row_length = tiles.padded(_AXPY_MAX_COLUMNS, dtype)
+    row_length = padded(_AXPY_MAX_COLUMNS, dtype)
     sums, totals = (scratch(dtype, max_rows, row_length) for _ in range(2))
-    packed_a = scratch(dtype, max_rows, tiles.padded(_AXPY_CHUNK_DEPTH, dtype))
+    packed_a = scratch(dtype, max_rows, padded(_AXPY_CHUNK_DEPTH, dtype))
     columns = round_up(product.columns, 2 * width)
     _fill_with_zeros(totals, product.rows, columns, width)
     # Half the registers hold sums.
@@ -301,7 +302,7 @@ def _multiply_by_rows(product: Product, setting: Setting, rows_at_once: int) -> 
                     right = [flags.scale(half) for half in lines.load(k, step)]
                     left = (a[i, k].load() for i in range(rows_at_once))
                     tiles.add_outer_product(tile, left, right)
-                for place, cell in tiles.cells(tile, sums[:, step.position :], width):
+                for place, cell in tiles.cells(tile, sums[:, step.position :]):
                     place.store(place.load(Lanes(width)) + cell.value)
 
     def add_block(first: Value, stop: Value) -> None:

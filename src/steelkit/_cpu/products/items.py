@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from steelkit._arrays.view import Scalar, Shape
-from steelkit._cpu.elementwise import load_each
-from steelkit._cpu.plan import MIN_TASK_WORK, Plan
+from steelkit._cpu.elements import load_each
+from steelkit._cpu.plan import ENOUGH_ITEMS, MIN_TASK_WORK, Plan
 from steelkit._cpu.products.weights import Encoding, Weights
 from steelkit._cpu.simd import (
     Index,
@@ -40,7 +40,6 @@ from steelkit._expr.graph import Graph, identity_graph
 from steelkit._integers import ceil_div, round_up
 from steelkit._problems import ProductProblem
 
-_ENOUGH_ITEMS = 64
 BLOCK_UNIT = 128  # a whole number of mask blocks, whatever their size
 
 
@@ -102,7 +101,7 @@ class Splits(NamedTuple):
 def splitting(plan: Plan, problem: ProductProblem, items: int, min_depth: int) -> Iterator[Splits]:
     """Surrounds the planning of a kernel that can have `items` for each batch element and split."""
     (m, n, k), batch_shape = problem.sizes, problem.batch_shape
-    wanted = min(ceil_div(_ENOUGH_ITEMS, items * math.prod(batch_shape)), max(k // min_depth, 1))
+    wanted = min(ceil_div(ENOUGH_ITEMS, items * math.prod(batch_shape)), max(k // min_depth, 1))
     table = problem.ranges.table if isinstance(problem, RangesProblem) else None
     depth = round_up(k if table else ceil_div(k, wanted), BLOCK_UNIT)
     count, width = ceil_div(k, depth), plan.target.lanes(problem.accumulator)

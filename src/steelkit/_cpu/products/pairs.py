@@ -5,7 +5,6 @@ the even elements and one of the odd, in half the instructions that keeping thei
 """
 
 from steelkit._cpu.simd import Lanes, Place, Tensor, Value
-from steelkit._cpu.simd.values import llvm_type
 from steelkit._cpu.tiles import zeroed
 from steelkit._dtypes import DType
 
@@ -25,8 +24,7 @@ class Pairs:
         [loaded] = zeroed([place.load(lanes)], lanes)
         if not self._alternates:
             return self.split(loaded.to(self._dtype))
-        bitcast = f"bitcast {loaded} to {llvm_type(DType.uint32, self._width)}"
-        words = Value.emit(DType.uint32, self._width, bitcast)
+        words = loaded.bits_as(DType.uint32)
         return [half.bits_as(self._dtype) for half in (words << 16, words & 0xFFFF0000)]
 
     def split(self, both: Value) -> list[Value]:

@@ -6,7 +6,7 @@ A kernel that reads through `Streams` does not know whether the elements are sto
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from steelkit._cpu import tiles
+from steelkit._cpu.panels import padded
 from steelkit._cpu.products import weights
 from steelkit._cpu.products.pairs import Pairs
 from steelkit._cpu.products.weights import RUN, Weights
@@ -93,7 +93,7 @@ class PackedStreams:
         encoding, dtype, width = self._matrix.encoding, self._dtype, self._width
         matrices = [part._matrix for part in parts if isinstance(part, PackedStreams)]
         start, stop = map(encoding.group_of, span)
-        row_length = tiles.padded(room[1] // encoding.group_size + width, dtype)
+        row_length = padded(room[1] // encoding.group_size + width, dtype)
         # With one origin for all, an inner loop needs one register to find them.
         widened = scratch(dtype, len(parts), 2, room[0], row_length)[:, :, :, -start:].settled()
         for row in loop(0, rows):

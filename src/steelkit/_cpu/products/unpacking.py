@@ -1,6 +1,6 @@
 """Filling GEMM's panels from quantized weights. Bound by the vector units: see `weights`."""
 
-from steelkit._cpu import tiles
+from steelkit._cpu.panels import Panels, pack
 from steelkit._cpu.products.streams import PackedStreams
 from steelkit._cpu.products.weights import RUN, Weights, unpack_across
 from steelkit._cpu.simd import Lanes, Value, loop, scratch, smaller, vectors
@@ -14,13 +14,13 @@ _WORDS_IN_LINE = CACHE_LINE_BYTES // DType.uint32.itemsize
 
 
 def unpack(
-    panels: tiles.Panels,
+    panels: Panels,
     source: Weights,
     size: tuple[Value, Value],
     room: tuple[int, int],
     width: int,
 ) -> None:
-    """Like `tiles.pack`, for `size` rows and columns, which are at most `room`."""
+    """Like `panels.pack`, for `size` rows and columns, which are at most `room`."""
     if source.encoding.along_columns:
         _unpack_columns(panels, source, *size, room[0], width)
     else:
@@ -28,7 +28,7 @@ def unpack(
 
 
 def _unpack_rows(
-    panels: tiles.Panels, source: Weights, rows: Value, columns: Value, max_columns: int, width: int
+    panels: Panels, source: Weights, rows: Value, columns: Value, max_columns: int, width: int
 ) -> None:
     streams, room = PackedStreams(source, panels.dtype, width), (_ROWS_AT_ONCE, max_columns)
     for top in loop(0, rows, _ROWS_AT_ONCE):
@@ -45,7 +45,7 @@ def _unpack_rows(
 
 
 def _unpack_columns(
-    panels: tiles.Panels, source: Weights, rows: Value, columns: Value, max_rows: int, width: int
+    panels: Panels, source: Weights, rows: Value, columns: Value, max_rows: int, width: int
 ) -> None:
     """The words are transposed, since they are several times fewer than the weights."""
     encoding, dtype = source.encoding, panels.dtype
@@ -53,7 +53,7 @@ def _unpack_columns(
     words = scratch(DType.uint32, max_rows // RUN * bits, width)
     for left, lanes in vectors(0, columns, width):
         panel, count = source[:, left:], width if lanes.valid is None else lanes.valid
-        tiles.pack(words, panel.words, groups * encoding.words_in_group, count, width)
+        pack(words, panel.words, groups * encoding.words_in_group, count, width)
         for group in loop(0, groups):
             factors = [x[group, 0].load(lanes).to(dtype) for x in (panel.scales, panel.biases)]
             for run in loop(group * runs, (group + 1) * runs):

@@ -9,11 +9,11 @@ runs are read, so none past an array's end.
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from steelkit._cpu.elementwise import width_to_hold
+from steelkit._cpu.elements import width_to_hold
 from steelkit._cpu.simd import Index, Lanes, Tensor, Value, fma
 from steelkit._cpu.simd.function import current
 from steelkit._cpu.simd.target import Target
-from steelkit._cpu.simd.values import call, constant, from_lanes, llvm_type
+from steelkit._cpu.simd.values import call, constant, from_lanes
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
 from steelkit._problems import WORD_BITS
@@ -120,7 +120,7 @@ def load_fields(source: Tensor, codes: range, bits: int, codes_in_lane: int, wid
     words: Value = source[first].load(Lanes(count))
     starts = [start - first * WORD_BITS + size * lane for lane in range(width)]
     if size in (8, 16):
-        parts = _bitcast(words, DType.uint8 if size == 8 else DType.uint16)
+        parts = words.bits_as(DType.uint8 if size == 8 else DType.uint16)
         return parts.shuffle([at // size for at in starts]).to(DType.uint32)
     if all(at % WORD_BITS + size <= WORD_BITS for at in starts):
         picks = [at // WORD_BITS for at in starts]
@@ -128,13 +128,8 @@ def load_fields(source: Tensor, codes: range, bits: int, codes_in_lane: int, wid
         return lanes >> _vector([at % WORD_BITS for at in starts], DType.uint32)
     # A field that crosses words still lies within four bytes.
     picks = [min(at // 8 + byte, (at + size - 1) // 8) for at in starts for byte in range(4)]
-    lanes = _bitcast(_bitcast(words, DType.uint8).shuffle(picks), DType.uint32)
+    lanes = words.bits_as(DType.uint8).shuffle(picks).bits_as(DType.uint32)
     return lanes >> _vector([at % 8 for at in starts], DType.uint32)
-
-
-def _bitcast(vector: Value, dtype: DType) -> Value:
-    width = vector.width * vector.dtype.itemsize // dtype.itemsize
-    return Value.emit(dtype, width, f"bitcast {vector} to {llvm_type(dtype, width)}")
 
 
 def _vector(numbers: Sequence[int], dtype: DType) -> Value:

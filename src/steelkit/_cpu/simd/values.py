@@ -103,7 +103,9 @@ class Value:
         return Value.emit(dtype, self.width, f"{opcode} {self} to {llvm_type(dtype, self.width)}")
 
     def bits_as(self, dtype: DType) -> Value:
-        return self.convert("bitcast", dtype)
+        """The same bits, in as many lanes as they fill."""
+        width = self.width * self.dtype.itemsize // dtype.itemsize
+        return Value.emit(dtype, width, f"bitcast {self} to {llvm_type(dtype, width)}")
 
     def spread(self, width: int) -> Value:
         """A scalar in every lane; a vector as it is."""

@@ -7,7 +7,7 @@ from steelkit import _debug
 from steelkit._arrays.library import Library
 from steelkit._cpu import elementwise
 from steelkit._cpu.attention import decoding, forward, gradients
-from steelkit._cpu.folds import reduce, scan
+from steelkit._cpu.folds import reduce_planner, scan_planner
 from steelkit._cpu.indexing import indices, take
 from steelkit._cpu.plan import Plan
 from steelkit._cpu.products import gemm, gemv, segments
@@ -48,9 +48,9 @@ def make_plan(problem: Problem, cpu: target.Target) -> Plan:
         case MapProblem():
             elementwise.add_to(plan, problem)
         case ReduceProblem() | NormaliseProblem():
-            reduce.add_to(plan, problem)
+            reduce_planner.add_to(plan, problem)
         case ScanProblem():
-            scan.add_to(plan, problem)
+            scan_planner.add_to(plan, problem)
         case ProductProblem():
             (gemv if gemv.suits(problem) else gemm).add_to(plan, problem)
         case TakeProblem():

@@ -13,7 +13,7 @@ import numpy as np
 from steelkit._arrays.view import Shape, View
 from steelkit._cpu import elementwise
 from steelkit._cpu.attention.strips import Keys, Strip
-from steelkit._cpu.folds import reduce
+from steelkit._cpu.folds import reduce_planner
 from steelkit._cpu.plan import Plan
 from steelkit._cpu.simd import Tensor, Value, Variable, constant, loop, when, where
 from steelkit._dtypes import DType
@@ -68,7 +68,9 @@ class Destination:
             elementwise.add_to(plan, MapProblem(identity_graph([sums.dtype]), (sums,), (target,)))
         else:
             fold = Fold.sum_of(identity_graph([sums.dtype]), target.dtype)
-            reduce.add_to(plan, ReduceProblem.arranged(fold, [copies], [target], copies.shape, [0]))
+            reduce_planner.add_to(
+                plan, ReduceProblem.arranged(fold, [copies], [target], copies.shape, [0])
+            )
 
     def _copies(self, grid: Sequence[int]) -> View:
         pairs = zip(self.is_shared, grid, strict=True)

@@ -6,12 +6,12 @@ scans a run of its own, and only the runs' totals are scanned across lanes.
 """
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import NamedTuple
 
 from steelkit._cpu.elements import load_each, prefetch_along, store_each
 from steelkit._cpu.folds.carries import Carries, Carry, Running, VectorFold
 from steelkit._cpu.simd import Lanes, Source, Tensor, Value, loop, scratch, smaller, vectors
+from steelkit._cpu.simd.memory import Uniform
 from steelkit._cpu.simd.values import powers_of_two_below
 from steelkit._cpu.transposes import transposed
 
@@ -53,16 +53,14 @@ class Row(NamedTuple):
         """The same as `scan_across_lanes`."""
         folding, width, whole = self.folding, self.folding.width, Lanes(self.folding.width)
         lines = [*self.inputs, *self.operands]
-        squares = [_Square(line, width) if isinstance(line, Tensor) else None for line in lines]
+        input_squares = _squares(self.inputs, width)
+        operand_squares = _squares(self.operands, width)
         results = [_Square(line, width) for line in self.outputs]
         prefixes, local = Carries(folding, width * width), Running(folding.identity)
         for first in loop(start, stop, width * width):
             count = smaller(width * width, stop - first)
-            pairs = zip(squares, lines, strict=True)
-            runs = [square.load(first, count) if square else [line] for square, line in pairs]
-            inputs, operands = (
-                [*chain(*part)] for part in (runs[: len(self.inputs)], runs[len(self.inputs) :])
-            )
+            inputs = _load_runs(input_squares, first, count)
+            operands = _load_runs(operand_squares, first, count)
             totals = Running(folding.identity)
             for step in loop(0, width):
                 prefetch_along(lines, first + step * width, width)
@@ -125,3 +123,15 @@ class _Square:
         square = transposed([source[at].load(Lanes(self._width)) for at in starts])
         for at, vector in zip(starts, square, strict=True):
             target[at].store(vector)
+
+
+def _squares(lines: Sequence[Source], width: int) -> list[_Square | Uniform]:
+    """A scalar is the same in any order, and so needs no square."""
+    return [_Square(line, width) if isinstance(line, Tensor) else line for line in lines]
+
+
+def _load_runs(squares: Sequence[_Square | Uniform], first: Value, count: Value) -> list[Source]:
+    runs: list[Source] = []
+    for square in squares:
+        runs += square.load(first, count) if isinstance(square, _Square) else [square]
+    return runs

@@ -10,7 +10,7 @@ from numerics import assert_same_bits, sample
 from plans import plan_of_attention_gradients, trained
 from references import qkv
 
-from steelkit._cpu.attention import gradients, scatters
+from steelkit._cpu.attention import gradient_planner, scatters
 from steelkit._cpu.simd import target
 from steelkit._ops import program
 
@@ -98,7 +98,7 @@ def test_parts_and_turns_at_each_vector_width(monkeypatch, rng, name, room):
     """Without room for copies, a task takes several batches."""
     BACKENDS[name].prepare(monkeypatch)
     monkeypatch.setattr(program, "_programs", {})
-    monkeypatch.setattr(gradients, "_KEYS_IN_PART", 128)
+    monkeypatch.setattr(gradient_planner, "_KEYS_IN_PART", 128)
     monkeypatch.setattr(scatters, "_MIN_ROOM", room)
     inputs = qkv(rng, 101, 301, batch=2, heads=6, key_heads=2, depth=21, width=43)
     check_gradients(TORCH, rng, *inputs, **variant(rng, 101, 301), through="both")

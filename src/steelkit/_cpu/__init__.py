@@ -6,7 +6,7 @@ from typing import Any
 from steelkit import _debug
 from steelkit._arrays.library import Library
 from steelkit._cpu import elementwise
-from steelkit._cpu.attention import decoding, forward, gradients
+from steelkit._cpu.attention import decoding_planner, forward_planner, gradient_planner
 from steelkit._cpu.folds import reduce_planner, scan_planner
 from steelkit._cpu.indexing import indices, take
 from steelkit._cpu.plan import Plan
@@ -55,8 +55,10 @@ def make_plan(problem: Problem, cpu: target.Target) -> Plan:
             (gemv if gemv.suits(problem) else gemm).add_to(plan, problem)
         case TakeProblem():
             take.add_to(plan, problem)
+        case AttentionProblem() if decoding_planner.suits(problem, cpu):
+            decoding_planner.add_to(plan, problem)
         case AttentionProblem():
-            (decoding if decoding.suits(problem, cpu) else forward).add_to(plan, problem)
+            forward_planner.add_to(plan, problem)
         case AttentionGradientProblem():
-            gradients.add_to(plan, problem)
+            gradient_planner.add_to(plan, problem)
     return plan

@@ -2,9 +2,8 @@
 
 There are too few queries to fill the lanes, so vectors run along the head for both products, and
 along the keys for the softmax between them. Keys and values are read once, in place, for all the
-heads of a group. To feed many threads the keys are cut into *splits*, by the problem alone; each
-leaves its peak, total and sums, and `merge_splits` joins them in order. With so few rows,
-evaluating a mask is as cheap as bounding it, so that is how dead tiles are found.
+heads of a group. To feed many threads an item has one *split* of the keys: see `merge_splits`.
+With so few rows, evaluating a mask is as cheap as bounding it, so that is how dead tiles are found.
 
 Bound by memory bandwidth.
 """
@@ -15,15 +14,13 @@ from typing import Any, NamedTuple
 
 from steelkit._cpu import tiles
 from steelkit._cpu.attention import softmax
+from steelkit._cpu.attention.merge_splits import merge_row
+from steelkit._cpu.attention.query_rows import QueryRows
 from steelkit._cpu.attention.score_functions import (
     Context,
     Functions,
     Rules,
-    context_of,
-    functions_of,
 )
-from steelkit._cpu.attention.softmax import QueryRows
-from steelkit._cpu.plan import ENOUGH_ITEMS, Plan
 from steelkit._cpu.simd import (
     Index,
     Lanes,
@@ -43,74 +40,24 @@ from steelkit._cpu.simd import (
     when,
     where,
 )
-from steelkit._cpu.simd.target import Target
 from steelkit._cpu.simd.values import lane_numbers
 from steelkit._cpu.transposes import sum_each
 from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph
 from steelkit._integers import ceil_div, round_up
-from steelkit._problems import AttentionProblem
 
-_KEY_TILE = 64
-_MIN_SPLIT_KEYS = 256
+KEY_TILE = 64
 
 
 class Setting(NamedTuple):
+    """What `decode` is compiled for."""
+
     dtype: DType
     width: int
     depth: int
     value_depth: int
     rows: int  # of an item, and of its register tiles
     tile_columns: int  # keys, or vectors of values, in a register tile
-
-
-def suits(problem: AttentionProblem, target: Target) -> bool:
-    return problem.q.shape[2] * problem.group <= target.lanes(problem.accumulator)
-
-
-def add_to(plan: Plan, problem: AttentionProblem) -> None:
-    (batch, heads, queries, depth), (_, key_heads, keys, value_depth) = (
-        problem.q.shape,
-        problem.v.shape,
-    )
-    dtype, rows = problem.accumulator, queries * problem.group
-    registers = plan.target.vector_registers
-    item_rows = ceil_div(rows, ceil_div(rows, registers // 4))
-    tile_columns = 4 if (item_rows + 1) * 4 < registers else 2
-    setting = Setting(dtype, plan.target.lanes(dtype), depth, value_depth, item_rows, tile_columns)
-
-    first_key = max(problem.band[0], 0)
-    seen = max(min(problem.band[1] + queries, keys) - first_key, 1)
-    wanted_splits = ceil_div(ENOUGH_ITEMS, batch * key_heads)
-    split_keys = round_up(max(ceil_div(seen, wanted_splits), _MIN_SPLIT_KEYS), _KEY_TILE)
-    splits = ceil_div(seen, split_keys)
-    partials = None
-    if splits > 1:
-        partials = plan.temporary((batch, heads, queries, splits, value_depth + 2), dtype)
-
-    grid = (batch, key_heads, splits, ceil_div(rows, item_rows))
-    ending = (problem.sinks, problem.out, problem.lse)
-    plan.launches.append(
-        decode(
-            math.prod(grid),
-            plan.grain(math.prod(grid), min(seen, split_keys) * (depth + value_depth)),
-            grid,
-            (rows, keys, problem.group, first_key, split_keys),
-            problem.band,
-            problem.scale,
-            (problem.q, problem.k, problem.v, problem.mask),
-            context_of(problem),
-            partials,
-            None if partials else ending,
-            functions=functions_of(problem),
-            setting=setting,
-        )
-    )
-    if partials:
-        items = batch * heads * queries
-        work = items, plan.grain(items, splits * value_depth)
-        arguments = (batch, heads, queries), (splits, value_depth), partials
-        plan.launches.append(merge_splits(*work, *arguments, ending, width=setting.width))
 
 
 @kernel
@@ -137,11 +84,11 @@ def decode(
     start = first_key + split * split_keys
     stop = smaller(start + split_keys, rows.seen_by_any(first_row, first_row + height - 1)[1])
     rules = Rules(band, mask, functions, Context(context, batch))
-    state = _Rows(setting, rules, rows, first_row, height)
+    state = _Softmax(setting, rules, rows, first_row, height)
 
     state.begin(q, scale.to(setting.dtype))
-    for origin in loop(start, stop, _KEY_TILE):
-        count = smaller(_KEY_TILE, stop - origin)
+    for origin in loop(start, stop, KEY_TILE):
+        count = smaller(KEY_TILE, stop - origin)
         with when(state.find_biases(origin, count)):
             state.score(k[batch, key_head, origin:], count)
             state.weigh(origin, count)
@@ -153,10 +100,10 @@ def decode(
         else:
             only_split = scratch(setting.dtype, 1, setting.value_depth + 2)
             state.save(i, only_split[0])
-            _merge(only_split, index, (1, setting.value_depth), ending, setting.width)
+            merge_row(only_split, index, (1, setting.value_depth), ending, setting.width)
 
 
-class _Rows:
+class _Softmax:
     """The running softmax of an item's rows. Past the last row, it repeats that one."""
 
     def __init__(
@@ -167,8 +114,8 @@ class _Rows:
         dtype, width, depth, value_depth, count, _ = setting
         self._lanes = Lanes(width)
         self._queries = scratch(dtype, count, round_up(depth, width))
-        self._products = scratch(dtype, count, _KEY_TILE, width)  # their lanes not yet added
-        self._biases, self._weights = (scratch(dtype, count, _KEY_TILE) for _ in range(2))
+        self._products = scratch(dtype, count, KEY_TILE, width)  # their lanes not yet added
+        self._biases, self._weights = (scratch(dtype, count, KEY_TILE) for _ in range(2))
         self._sums = scratch(dtype, count, round_up(value_depth, width))
         self._peaks, self._totals, self._fades = (scratch(dtype, count) for _ in range(3))
 
@@ -218,7 +165,7 @@ class _Rows:
             tile = tiles.zero_tile(rows, columns, dtype, width)
             for at, lanes in vectors(0, depth, width):
                 for line in lines:
-                    line[_KEY_TILE, at].prefetch(2)
+                    line[KEY_TILE, at].prefetch(level=2)
                 right = tiles.zeroed([line[0, at].load(lanes).to(dtype) for line in lines], lanes)
                 left = (self._queries[i, at].load(self._lanes) for i in range(rows))
                 tiles.add_outer_product(tile, left, right)
@@ -256,16 +203,14 @@ class _Rows:
         _, width, _, value_depth, _, columns = self._setting
         whole = value_depth - value_depth % (columns * width)
         for left in loop(0, whole, columns * width):
-            self._add_columns(
-                values[:, left:], self._sums[:, left:], count, [self._lanes] * columns
-            )
+            self._add_columns(values, left, count, [self._lanes] * columns)
         rest = [min(width, value_depth - at) for at in range(whole, value_depth, width)]
         if rest:
             ragged = [Lanes(width, None if valid == width else valid) for valid in rest]
-            self._add_columns(values[:, whole:], self._sums[:, whole:], count, ragged)
+            self._add_columns(values, whole, count, ragged)
 
     def save(self, i: Value, partial: Tensor) -> None:
-        """Store a row's weighted sums of the values, then its peak and its total."""
+        """Store a row as `merge_splits` reads it."""
         _, width, _, value_depth, *_ = self._setting
         for column, lanes in vectors(0, value_depth, width):
             partial[column].store(self._sums[i, column].load(self._lanes), lanes)
@@ -280,61 +225,18 @@ class _Rows:
         return context.begin(function).given(context.rows(*self._index(i)[1:]))
 
     def _add_columns(
-        self, values: Tensor, sums: Tensor, count: Value, columns: Sequence[Lanes]
+        self, values: Tensor, first: Index, count: Value, columns: Sequence[Lanes]
     ) -> None:
         dtype, width, _, _, rows, _ = self._setting
+        values, sums = values[:, first:], self._sums[:, first:]
         tile = tiles.zero_tile(rows, len(columns), dtype, width)
         for key in loop(0, count):
-            values[key + _KEY_TILE, 0].prefetch(2, len(columns) * width)
+            values[key + KEY_TILE, 0].prefetch(level=2, width=len(columns) * width)
             right = [
                 values[key, j * width].load(lanes).to(dtype) for j, lanes in enumerate(columns)
             ]
-            tiles.add_outer_product(
-                tile, [self._weights[i, key].load() for i in range(rows)], right
-            )
+            left = [self._weights[i, key].load() for i in range(rows)]
+            tiles.add_outer_product(tile, left, right)
         for i, row in enumerate(tile):
             for place, cell in tiles.cells([row], sums[i:]):
                 place.store(fma(place.load(self._lanes), self._fades[i].load(), cell.value))
-
-
-@kernel
-def merge_splits(
-    item: Value,
-    grid: Sequence[Value],
-    sizes: Sequence[Value],
-    partials: Tensor,
-    ending: Sequence[Any],
-    *,
-    width: int,
-) -> None:
-    """An item is one query of one head. `ending` is the sinks, the result and its lse."""
-    index = unravel(item, grid)
-    _merge(partials[index], index, sizes, ending, width)
-
-
-def _merge(
-    partials: Tensor,
-    index: Sequence[Value],
-    sizes: Sequence[Index],
-    ending: Sequence[Any],
-    width: int,
-) -> None:
-    (splits, value_depth), (sinks, out, lse), dtype = sizes, ending, partials.dtype
-    sink = softmax.sink_logit(sinks, index[1], dtype)
-    peak = Variable(sink)
-    for split in loop(0, splits):
-        peak.value = larger(partials[split, value_depth].load(), peak.value)
-    fades, total = scratch(dtype, ENOUGH_ITEMS), Variable(softmax.weight(sink, peak.value))
-    for split in loop(0, splits):
-        fade = softmax.weight(partials[split, value_depth].load(), peak.value)
-        fades[split].store(fade)
-        total.value = fma(partials[split, value_depth + 1].load(), fade, total.value)
-
-    factor = softmax.normaliser(total.value)
-    for column, lanes in vectors(0, value_depth, width):
-        sums = Variable(constant(0, dtype, width))
-        for split in loop(0, splits):
-            sums.value = fma(partials[split, column].load(lanes), fades[split].load(), sums.value)
-        out[*index, column].store(sums.value * factor, lanes)
-    if lse is not None:
-        lse[index].store(softmax.log_sum_exp(peak.value, total.value))

@@ -7,23 +7,19 @@ register tile: scores = k @ q.T, then out.T += v.T @ weights.
 Bound by the FMA units; the softmax adds about 8 / depth to their work.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from steelkit._cpu import tiles
-from steelkit._cpu.attention import softmax, tile_kinds
+from steelkit._cpu.attention import softmax
+from steelkit._cpu.attention.query_rows import QueryRows
 from steelkit._cpu.attention.score_functions import (
     Context,
     Functions,
     Rules,
-    context_of,
-    functions_of,
 )
-from steelkit._cpu.attention.softmax import QueryRows
 from steelkit._cpu.attention.strips import KEY_TILE, MAX_STRIPS, Block, Keys, Setting, Strip
 from steelkit._cpu.panels import pack, padded
-from steelkit._cpu.plan import FMAS_FOR_EACH_READ, MIN_TASK_WORK, Plan
 from steelkit._cpu.simd import (
     Tensor,
     Value,
@@ -38,38 +34,7 @@ from steelkit._cpu.simd import (
     unravel,
     vectors,
 )
-from steelkit._integers import ceil_div, round_up
-from steelkit._problems import AttentionProblem
-
-
-def add_to(plan: Plan, problem: AttentionProblem) -> None:
-    (batch, _, queries, depth), (_, key_heads, keys, value_depth) = problem.q.shape, problem.v.shape
-    tile = (8, 2) if plan.target.vector_registers >= 32 else (4, 3)
-    width = plan.target.lanes(problem.accumulator)
-    setting = Setting(problem.accumulator, width, depth, value_depth, *tile)
-    rows = queries * problem.group
-    # A strip's bits do not depend on its neighbours, so items may follow the machine.
-    all_strips = batch * key_heads * ceil_div(rows, setting.strip_rows)
-    item_rows = setting.strip_rows * min(ceil_div(all_strips, 4 * plan.target.cores), MAX_STRIPS)
-    grid = (batch, key_heads, ceil_div(rows, item_rows))
-    work = min(rows, item_rows) * keys * (depth + value_depth) // FMAS_FOR_EACH_READ + 1
-    kinds = None
-    if problem.has_mask:
-        kinds = tile_kinds.add_to(plan, problem, setting.strip_rows, KEY_TILE)
-    launch = attention(
-        math.prod(grid),
-        ceil_div(MIN_TASK_WORK, work),  # no coarser, since items differ so in their work
-        grid,
-        (rows, item_rows, keys, problem.group),
-        problem.band,
-        problem.scale,
-        (problem.q, problem.k, problem.v, problem.mask, kinds, problem.sinks),
-        context_of(problem),
-        (problem.out, problem.lse),
-        functions=functions_of(problem),
-        setting=setting,
-    )
-    plan.launches.append(launch)
+from steelkit._integers import round_up
 
 
 @kernel

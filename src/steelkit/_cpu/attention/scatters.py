@@ -3,6 +3,8 @@
 Tasks that run together differ in batch, key head or part. Where a target's indices keep them apart,
 they share it. Along any other of those axes each has a float64 copy, and the copies are summed at
 the end. A target too large for that gets fewer tasks, which take the batches or heads in turn.
+
+Bound by adding the terms one at a time, unless all those of a row in a tile have one place.
 """
 
 from collections.abc import Sequence

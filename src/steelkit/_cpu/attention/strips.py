@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from steelkit._cpu import tiles
 from steelkit._cpu.attention import softmax, tile_kinds
+from steelkit._cpu.attention.query_rows import QueryRows
 from steelkit._cpu.attention.score_functions import Rules
-from steelkit._cpu.attention.softmax import QueryRows
 from steelkit._cpu.panels import Adjustment, pack_transposed
 from steelkit._cpu.simd import (
     Index,
@@ -40,6 +40,8 @@ MAX_STRIPS = 8
 
 
 class Setting(NamedTuple):
+    """What a tiled kernel is compiled for."""
+
     dtype: DType
     width: int
     depth: int
@@ -79,8 +81,8 @@ class Block:
     def live_tiles(self) -> Iterator[tuple[Value, Value]]:
         """The first key, and the number of keys, of each tile that some strip may visit."""
         start, stop = self.rows.seen_by_any(self._first, self._stop - 1)
-        for run in self._live_spans(start, stop, tile_kinds.RUN):
-            run_stop = smaller(run + tile_kinds.RUN * KEY_TILE, stop)
+        for run in self._live_spans(start, stop, tile_kinds.READ_AT_ONCE):
+            run_stop = smaller(run + tile_kinds.READ_AT_ONCE * KEY_TILE, stop)
             for origin in self._live_spans(larger(run, start), run_stop, 1):
                 yield origin, smaller(KEY_TILE, stop - origin)
 

@@ -3,6 +3,8 @@
 An item is a block of tiles. A mask function is first bounded over each tile, several tiles to a
 vector. The tiles that this leaves open, and all those of an array, are then gone through score by
 score, until one that is kept and one that is changed have been met.
+
+Bound by that search, which covers the whole of a tile that turns out dead or clear.
 """
 
 import math
@@ -11,8 +13,8 @@ from typing import Any, NamedTuple
 
 from steelkit._arrays.view import View
 from steelkit._cpu.attention import softmax
+from steelkit._cpu.attention.query_rows import QueryRows
 from steelkit._cpu.attention.score_functions import Context, context_of
-from steelkit._cpu.attention.softmax import QueryRows
 from steelkit._cpu.plan import Plan
 from steelkit._cpu.simd import (
     Lanes,
@@ -42,7 +44,7 @@ from steelkit._problems import AttentionProblem
 _BLOCK_COLUMNS = 256
 _MAX_BLOCK_ROWS = 64
 
-RUN = 32  # a row of kinds can be read this many at a time; those past its end are anything
+READ_AT_ONCE = 32  # a row of kinds is padded to a multiple of this, with anything
 
 
 class Setting(NamedTuple):
@@ -56,7 +58,7 @@ def add_to(plan: Plan, problem: AttentionProblem, rows: int, keys: int) -> View:
     """The kinds of the tiles that the band reaches, by batch, key head, row tile and key tile."""
     *outer, row_tiles, key_tiles = problem.shape_of_tile_kinds(problem.group, rows, keys)
     setting = Setting(rows, keys, *map(plan.target.lanes, (DType.float32, DType.float64)))
-    padded = round_up(key_tiles, RUN)
+    padded = round_up(key_tiles, READ_AT_ONCE)
     kinds = plan.temporary((*outer, row_tiles, padded), DType.int8)
     block_rows = min(ceil_div(row_tiles, 4 * plan.target.cores), _MAX_BLOCK_ROWS)
     grid = (*outer, ceil_div(row_tiles, block_rows), ceil_div(key_tiles, _BLOCK_COLUMNS))
@@ -206,10 +208,8 @@ class _Ends:
     def include(self, inputs: dict[int, Value]) -> None:
         results = self._function.results(inputs, 1)
         for (least, greatest), result in zip(self._pairs, results, strict=True):
-            least.value, greatest.value = (
-                smaller(least.value, result),
-                larger(greatest.value, result),
-            )
+            ends = smaller(least.value, result), larger(greatest.value, result)
+            least.value, greatest.value = ends
 
     def values(self) -> list[Value]:
         return [end.value for pair in self._pairs for end in pair]

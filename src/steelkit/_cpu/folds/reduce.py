@@ -16,12 +16,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from steelkit._cpu.elements import (
-    load_each,
-    prefetch_along,
-    prefetch_each,
-    store_each,
-)
+from steelkit._cpu.elements import load_each, prefetch_along, prefetch_each, store_each
 from steelkit._cpu.folds.carries import Cascade, Running, VectorFold
 from steelkit._cpu.folds.layouts import strip_columns
 from steelkit._cpu.simd import (

@@ -13,12 +13,7 @@ they store only the last carry of each split.
 from collections.abc import Sequence
 from typing import Any
 
-from steelkit._cpu.elements import (
-    load_each,
-    prefetch_along,
-    prefetch_each,
-    store_each,
-)
+from steelkit._cpu.elements import load_each, prefetch_along, prefetch_each, store_each
 from steelkit._cpu.folds.carries import Carries, Cascade, Running, VectorFold
 from steelkit._cpu.folds.lane_scans import Row, scan_steps
 from steelkit._cpu.folds.layouts import strip_columns

@@ -10,7 +10,7 @@ from steelkit._cpu.attention import decoding_planner, forward_planner, gradient_
 from steelkit._cpu.folds import reduce_planner, scan_planner
 from steelkit._cpu.indexing import indices, take
 from steelkit._cpu.plan import Plan
-from steelkit._cpu.products import gemm, gemv, segments
+from steelkit._cpu.products import gemm_planner, gemv_planner, segments
 from steelkit._cpu.simd import target
 from steelkit._problems import (
     AttentionGradientProblem,
@@ -51,8 +51,10 @@ def make_plan(problem: Problem, cpu: target.Target) -> Plan:
             reduce_planner.add_to(plan, problem)
         case ScanProblem():
             scan_planner.add_to(plan, problem)
+        case ProductProblem() if gemv_planner.suits(problem):
+            gemv_planner.add_to(plan, problem)
         case ProductProblem():
-            (gemv if gemv.suits(problem) else gemm).add_to(plan, problem)
+            gemm_planner.add_to(plan, problem)
         case TakeProblem():
             take.add_to(plan, problem)
         case AttentionProblem() if decoding_planner.suits(problem, cpu):

@@ -16,11 +16,7 @@ from steelkit._cpu import tiles
 from steelkit._cpu.attention import softmax
 from steelkit._cpu.attention.merge_splits import merge_row
 from steelkit._cpu.attention.query_rows import QueryRows
-from steelkit._cpu.attention.score_functions import (
-    Context,
-    Functions,
-    Rules,
-)
+from steelkit._cpu.attention.score_functions import Context, Functions, Rules
 from steelkit._cpu.simd import (
     Index,
     Lanes,

@@ -13,11 +13,7 @@ from typing import Any, NamedTuple
 from steelkit._cpu import tiles
 from steelkit._cpu.attention import softmax
 from steelkit._cpu.attention.query_rows import QueryRows
-from steelkit._cpu.attention.score_functions import (
-    Context,
-    Functions,
-    Rules,
-)
+from steelkit._cpu.attention.score_functions import Context, Functions, Rules
 from steelkit._cpu.attention.strips import KEY_TILE, MAX_STRIPS, Block, Keys, Setting, Strip
 from steelkit._cpu.panels import pack, padded
 from steelkit._cpu.simd import (

@@ -9,16 +9,15 @@ Dead blocks are neither packed nor multiplied. K is always summed in the same or
 do not depend on the rectangles. Bound by the FMA units; packing `b` costs about 24 / rows.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from steelkit._cpu import tiles
 from steelkit._cpu.panels import Panels, pack, padded, runs_down_columns
-from steelkit._cpu.plan import FMAS_FOR_EACH_READ, Plan
-from steelkit._cpu.products.gemm_tiles import MIN_SIDE, Tiling, rectangle
-from steelkit._cpu.products.items import Flags, LiveRanges, Product, Setting, grain, splitting
+from steelkit._cpu.products.gemm_tiles import Tiling
+from steelkit._cpu.products.items import Product, Setting
 from steelkit._cpu.products.lookahead import Lookahead
+from steelkit._cpu.products.masks import Flags, LiveBlocks
 from steelkit._cpu.products.unpacking import unpack
 from steelkit._cpu.products.weights import Weights
 from steelkit._cpu.simd import (
@@ -36,64 +35,35 @@ from steelkit._cpu.simd import (
     where,
 )
 from steelkit._cpu.simd.memory import Pointer, is_known
-from steelkit._cpu.simd.target import CACHE_LINE_BYTES, Target
+from steelkit._cpu.simd.target import CACHE_LINE_BYTES
 from steelkit._cpu.simd.values import as_index
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
-from steelkit._problems import ProductProblem
 
-_MIN_SPLIT_DEPTH = 1024
 _UNROLL = 4
 _PANEL_ROWS_AHEAD = 4  # as many steps as L2 takes to answer
 _TRANSPOSED_BAND_ROWS = 64  # a few cache lines from each column of `a`
 _CACHED_ELEMENTS = 1 << 16  # an `a` as small as this is not worth fetching ahead
 
 
-def add_to(plan: Plan, problem: ProductProblem) -> None:
-    if problem.packing is None and _is_better_transposed(problem, plan.target):
-        problem = problem.transpose()
-    m, n, _ = problem.sizes
-    squares = ceil_div(m, MIN_SIDE) * ceil_div(n, MIN_SIDE)
-    with splitting(plan, problem, squares, _MIN_SPLIT_DEPTH) as splits:
-        tiling = Tiling.choose(problem, plan.target)
-        rows, columns = rectangle(problem, splits, tiling, plan.target.cores)
-        grid = (*splits.batch_shape, ceil_div(m, rows), ceil_div(n, columns))
-        items, work = math.prod(grid), min(rows, m) * min(columns, n) * splits.depth
-        # A small product also packs and stores, for about as long again.
-        tasks = items, grain(plan, problem, items, ceil_div(2 * work, FMAS_FOR_EACH_READ))
-        unit = splits.setting.block_size or splits.setting.width
-        if problem.packing and problem.packing.along_depth:
-            unit = problem.packing.group_size
-        depth = tiling.chunk_depth(splits.depth, unit)
-        arguments = grid, (rows, columns), depth, splits.arguments
-        plan.launches.append(gemm(*tasks, *arguments, setting=splits.setting, tiling=tiling))
-
-
-def _is_better_transposed(problem: ProductProblem, target: Target) -> bool:
-    """Vectors should run along the result's rows in memory, unless that leaves lanes idle."""
-    m, n, _ = problem.sizes
-    if min(m, n) < target.lanes(problem.accumulator):
-        return n < m
-    return problem.out.strides[-2] == 1
-
-
 @kernel
 def gemm(
     item: Value,
     grid: Sequence[Value],
-    size: Sequence[Value],
+    rectangle: Sequence[Value],
     chunk_depth: Value,
     arguments: Sequence[Any],
     *,
     setting: Setting,
     tiling: Tiling,
 ) -> None:
-    product = Product(item, grid, size, arguments, setting)
+    product = Product(item, grid, rectangle, arguments, setting)
     with product.unless_empty():
-        _multiply(product, chunk_depth, setting, tiling)
+        _multiply(product, chunk_depth, tiling)
 
 
-def _multiply(product: Product, chunk_depth: Value, setting: Setting, tiling: Tiling) -> None:
+def _multiply(product: Product, chunk_depth: Value, tiling: Tiling) -> None:
+    setting = product.setting
     row_length = padded(tiling.max_columns + setting.width, setting.dtype)
     sums = scratch(setting.dtype, tiling.max_rows, row_length)
     # A *band* is the strips that are packed, and fetched ahead, together.
@@ -103,10 +73,10 @@ def _multiply(product: Product, chunk_depth: Value, setting: Setting, tiling: Ti
 
     # An empty range of K still has a chunk, which stores its zeros.
     for start in loop(0, larger(product.depth, 1), chunk_depth):
-        chunk = _Chunk(product, setting, tiling, start, chunk_depth, band_rows)
+        chunk = _Chunk(product, tiling, start, chunk_depth, band_rows)
         for top in loop(0, product.rows, band_rows):
             height = smaller(band_rows, product.rows - top)
-            live = chunk.live_ranges(top)
+            live = chunk.live_blocks(top)
             strip_at = chunk.strips_of_a(top, height, live)
             for row in loop(0, height, tiling.strip_rows):
                 chunk.look_ahead(top, row, sums)
@@ -123,15 +93,9 @@ class _Chunk:
     """The work on one range of K, which begins with packing `b`."""
 
     def __init__(
-        self,
-        product: Product,
-        setting: Setting,
-        tiling: Tiling,
-        start: Value,
-        depth: Value,
-        band_rows: int,
+        self, product: Product, tiling: Tiling, start: Value, depth: Value, band_rows: int
     ) -> None:
-        self._product, self._setting, self._tiling = product, setting, tiling
+        self._product, self._setting, self._tiling = product, product.setting, tiling
         self._start, self._depth = start, smaller(depth, product.depth - start)
         self._band_rows = band_rows
         self.is_last = start + depth >= product.depth
@@ -139,7 +103,7 @@ class _Chunk:
         self._lookahead = Lookahead(tiling.max_depth // _UNROLL)
         self._panels = self._pack_b()
 
-    def live_ranges(self, top: Value) -> LiveRanges:
+    def live_blocks(self, top: Value) -> LiveBlocks:
         """The blocks of K that the mask of `a` keeps for a band."""
         product = self._product
 
@@ -148,10 +112,10 @@ class _Chunk:
 
         size = self._setting.block_size if product.a_is_masked or product.b_is_masked else 0
         joins = not (product.a_is_scaled or product.b_is_masked)
-        return LiveRanges((0, self._depth), self._tiling.max_depth, size, flags, joins)
+        return LiveBlocks((0, self._depth), self._tiling.max_depth, size, flags, joins)
 
     def strips_of_a(
-        self, top: Value, height: Value, live: LiveRanges
+        self, top: Value, height: Value, live: LiveBlocks
     ) -> Callable[[Value], list[Tensor]]:
         """From the first row of a strip in the band, to its rows. Only some `a` need packing."""
         product, (dtype, width, *_) = self._product, self._setting
@@ -181,7 +145,7 @@ class _Chunk:
         with when(product.rows * product.depth > _CACHED_ELEMENTS):
             with when(next_band < product.rows):
                 height = smaller(self._band_rows, product.rows - next_band)
-                for start, stop in self.live_ranges(next_band):
+                for start, stop in self.live_blocks(next_band):
                     share = ceil_div(stop - start, self._band_rows // rows)
                     k = self._start + start + row // rows * share
                     lookahead.add(product.a[next_band:, k:], height, share)
@@ -206,7 +170,7 @@ class _Chunk:
         return Tensor(Pointer.from_address(address), sums.dtype, (stride, 1)), is_stored
 
     def multiply_strip(
-        self, top: Value, strip: Sequence[Tensor], live: LiveRanges, sums: Tensor, target: Tensor
+        self, top: Value, strip: Sequence[Tensor], live: LiveBlocks, sums: Tensor, target: Tensor
     ) -> None:
         product = self._product
         for left, count in self._blocks(product.columns, product.masks_columns):
@@ -243,7 +207,7 @@ class _Chunk:
         return panels
 
     def _multiply_tile(
-        self, top: Value, strip: Sequence[Tensor], live: LiveRanges, column: Value, vectors: int
+        self, top: Value, strip: Sequence[Tensor], live: LiveBlocks, column: Value, vectors: int
     ) -> tiles.Tile:
         product, (dtype, width, *_) = self._product, self._setting
         tile = tiles.zero_tile(len(strip), vectors, dtype, width)
@@ -261,10 +225,9 @@ class _Chunk:
         return tile
 
     def _add_to_sums(self, tile: tiles.Tile, sums: Tensor, target: Tensor) -> None:
-        width = self._setting.width
         with when(self._start > 0):
             for place, cell in tiles.cells(tile, sums):
-                cell.value += place.load(Lanes(width))
+                cell.value += place.load(Lanes(cell.width))
         for place, cell in tiles.cells(tile, target):
             place.store(cell.value)
 

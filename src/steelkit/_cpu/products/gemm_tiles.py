@@ -1,22 +1,15 @@
-"""How the CPU's GEMM is cut up: tiles for the registers, blocks for L2, items for threads."""
+"""The tile rules of the CPU's GEMM: what fits the registers, and what fits L2."""
 
-import itertools
 import math
 from typing import NamedTuple
 
-from steelkit._cpu.products.items import BLOCK_UNIT, RangesProblem, Splits
+from steelkit._cpu.products.masks import BLOCK_UNIT
 from steelkit._cpu.simd.target import Target
 from steelkit._integers import ceil_div, round_up
 from steelkit._problems import ProductProblem
 
-MIN_SIDE = 32  # of a rectangle that is cut to feed more cores
-
-_PACKING_COST, _STREAMING_COST = 24, 12  # of an element, in FMAs
-_CACHED_ELEMENTS, _CACHED_PACKING_COST = 1 << 17, 8  # for a `b` that is in L2 already
-_SUMS_BYTES = 3 << 20
-_EDGE_COST = 0.1  # what a narrow tile adds to the time of its columns
+_SUMS_BYTES = 3 << 20  # of a rectangle
 _MAX_ROWS = 4096
-_STRAGGLING = 0.05  # the part of an item by which the last thread is expected to end late
 
 
 class Tiling(NamedTuple):
@@ -53,34 +46,3 @@ class Tiling(NamedTuple):
     def edge_vectors(self) -> int:
         """The width of a second tile. Tiles of three vectors and of two add up to any width."""
         return min(self.tile_vectors, 2)
-
-
-def rectangle(
-    problem: ProductProblem, splits: Splits, tiling: Tiling, cores: int
-) -> tuple[int, int]:
-    """The item size that should finish soonest: large to pack little, small to share evenly."""
-    (m, n, k), masks, batch = problem.sizes, problem.masks, math.prod(splits.batch_shape)
-    if isinstance(problem, RangesProblem):  # as much work, in members of the longest kind
-        batch = max(batch * problem.ranges.mean // problem.ranges.longest, 1)
-    width = splits.setting.width
-    b_cost = _PACKING_COST if n * k > _CACHED_ELEMENTS else _CACHED_PACKING_COST
-    a_cost = _STREAMING_COST if problem.a.strides[-1] == 1 else 2 * _PACKING_COST
-
-    def sides(size: int, unit: int, limit: int) -> list[int]:
-        fewest = ceil_div(size, limit // unit * unit)
-        counts = range(fewest, max(fewest, min(size // MIN_SIDE, fewest + 2 * cores)) + 1)
-        return sorted({round_up(ceil_div(size, count), unit) for count in counts})
-
-    def time(size: tuple[int, int]) -> float:
-        rows, columns = size
-        rounds: float = ceil_div(batch * ceil_div(m, rows) * ceil_div(n, columns), cores)
-        rounds += _STRAGGLING if cores > 1 else 0
-        edges = -ceil_div(columns, width) % tiling.tile_vectors * tiling.edge_vectors * width
-        return rounds * (rows * (columns + _EDGE_COST * edges) + a_cost * rows + b_cost * columns)
-
-    row_unit = masks.block_size if masks else tiling.strip_rows
-    column_unit = masks.block_size if masks and (masks.rhs or masks.out) else width
-    if problem.packing and not problem.packing.along_depth:
-        column_unit = problem.packing.group_size
-    heights, widths = sides(m, row_unit, tiling.max_rows), sides(n, column_unit, tiling.max_columns)
-    return min(itertools.product(heights, widths), key=time)

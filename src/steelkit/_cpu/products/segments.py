@@ -1,9 +1,9 @@
-"""Products of which each batch element takes a range of one axis, as each expert takes its rows.
+"""Products in which each member of a batch has a segment of one axis, as each expert has its rows.
 
-The best kernel depends on the lengths of the ranges, which only a call knows. So each call sorts
-them, longest first, and cuts that list where the kernel changes: GEMM has the long ranges, and a
-GEMV for 8, 4, 2 or 1 rows the others. Plans for the pieces are made when first needed, and kept.
-An empty range of rows or columns is in no piece, and costs nothing.
+The best kernel depends on the lengths, which only a call knows. So each call sorts the segments,
+longest first, and cuts that list into *pieces* where the kernel changes: GEMM has the long ones,
+and a GEMV for 8, 4, 2 or 1 rows the others. Plans for the pieces are made when first needed, and
+kept. An empty segment of rows or columns is in no piece, and costs nothing.
 """
 
 import bisect
@@ -11,26 +11,61 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from steelkit._arrays.library import Library
 from steelkit._arrays.numpy_arrays import NUMPY
-from steelkit._arrays.view import Scalar
+from steelkit._arrays.view import Scalar, Shape
 from steelkit._cpu.indexing.indices import Step, finder
+from steelkit._cpu.plan import MIN_TASK_WORK, Plan
 from steelkit._cpu.products import gemv
-from steelkit._cpu.products.items import Ranges, RangesProblem
 from steelkit._dtypes import DType
-from steelkit._integers import round_up
+from steelkit._integers import ceil_div, round_up
 from steelkit._problems import ProductProblem, Segments
 
 _MAX_PLANS = 256  # for each Problem
 _LENGTH_BITS = 3  # a plan serves all the lengths that round up to the same few leading bits
 
 
+class Piece(NamedTuple):
+    """Some of a product's segments, checked and sorted by falling length."""
+
+    table: Scalar  # the address of three int64 for each: its batch element, start and length
+    members: int
+    longest: int  # or a little more
+    mean: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SegmentedProblem(ProductProblem):
+    """To a planner, a batch with a member for each segment, all as long as the longest."""
+
+    piece: Piece
+
+    @property
+    def batch_shape(self) -> Shape:
+        return (self.piece.members,)
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        assert self.segments is not None
+        sizes = dict(zip("mnk", super().sizes, strict=True))
+        sizes[self.segments.axis] = self.piece.longest
+        return sizes["m"], sizes["n"], sizes["k"]
+
+
+def grain(plan: Plan, problem: ProductProblem, items: int, work_of_each: int) -> int:
+    """How many items make a task. Uneven segments make uneven items, so those tasks are small."""
+    if isinstance(problem, SegmentedProblem) and problem.piece.mean < problem.piece.longest:
+        return ceil_div(MIN_TASK_WORK, work_of_each)
+    return plan.grain(items, work_of_each)
+
+
 def prepare(
-    problem: ProductProblem, library: Library, prepare_piece: Callable[[RangesProblem], Step]
+    problem: ProductProblem, library: Library, prepare_piece: Callable[[SegmentedProblem], Step]
 ) -> Step:
     segments = problem.segments
     assert segments is not None
@@ -42,8 +77,8 @@ def prepare(
 
     @functools.lru_cache(_MAX_PLANS)
     def step_for(count: int, longest: int, mean: int) -> Step:
-        ranges = Ranges(Scalar(table_slot, DType.int64), count, longest, mean)
-        return prepare_piece(RangesProblem(**fields, ranges=ranges))
+        piece = Piece(Scalar(table_slot, DType.int64), count, longest, mean)
+        return prepare_piece(SegmentedProblem(**fields, piece=piece))
 
     def run(slots: list[Any]) -> None:
         bounds = find_bounds(slots)
@@ -54,11 +89,10 @@ def prepare(
         while first < len(lengths) and (lengths[first] or segments.axis == "k"):
             longest, shorter = _piece_of(lengths[first], segments.axis)
             stop = bisect.bisect_left(lengths, -shorter, first, key=operator.neg)
-            mean = (
-                longest if longest <= gemv.MAX_ROWS else sum(lengths[first:stop]) // (stop - first)
-            )
+            count = stop - first
+            mean = longest if longest <= gemv.MAX_ROWS else sum(lengths[first:stop]) // count
             address = NUMPY.address(table) + first * table.strides[0]
-            step_for(stop - first, longest, _rounded(mean))([*slots[:table_slot], address])
+            step_for(count, longest, _rounded(mean))([*slots[:table_slot], address])
             first = stop
 
     return run
@@ -79,7 +113,7 @@ def _rounded(length: int) -> int:
 
 
 def _table(bounds: np.ndarray, unit: int) -> np.ndarray:
-    """The batch element, start and length of each range, longest first."""
+    """The batch element, start and length of each segment, longest first."""
     starts = bounds[:, 0]
     shortfalls = starts - bounds[:, 1]
     table = np.empty((len(bounds), 3), np.int64)
@@ -89,7 +123,7 @@ def _table(bounds: np.ndarray, unit: int) -> np.ndarray:
 
 
 def _checked(given: np.ndarray, extent: int, segments: Segments) -> np.ndarray:
-    """As int64, and with no range that ends before it starts."""
+    """As int64, and with no segment that ends before it starts."""
     bounds = given.astype(np.int64)
     [outside, _] = (bounds.view(np.uint64) > extent).nonzero()  # a negative bound is too large
     if len(outside):

@@ -2,52 +2,26 @@
 
 import math
 
+import mpmath
 import numpy as np
 import pytest
+import torch
+import ulps
 from expressions import all_pairs, check_each, each_result, in_kernel
 from ml_dtypes import bfloat16, finfo
 from numerics import HALVES, assert_close, assert_equal, assert_same_bits, wide
 from references import extended
+from ulps import UNARY, hard_arguments, special_values
 
 import steelkit as sk
 
 ULPS = 6  # CUDA documents up to 5 for its own functions, and a composite adds a rounding or two
 
 each_float = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+needs_long_doubles = pytest.mark.skipif(
+    np.finfo(np.longdouble).nmant < 63, reason="needs floats wider than float64"
+)
 
-
-def through_python(function):
-    return lambda x: np.vectorize(function, otypes=[float])(wide(x))
-
-
-def sigmoid(x):
-    return 1 / (1 + np.exp(-x))
-
-
-def gelu_tanh_exponent(x):
-    return 2 * np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)
-
-
-MATH = {
-    "exp": np.exp,
-    "exp2": np.exp2,
-    "expm1": np.expm1,
-    "log": np.log,
-    "log1p": np.log1p,
-    "sqrt": np.sqrt,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "tanh": np.tanh,
-    "erf": through_python(math.erf),
-    "sin": np.sin,
-    "cos": np.cos,
-    "floor": np.floor,
-    "sigmoid": sigmoid,
-    "relu": lambda x: np.maximum(x, 0),
-    "silu": lambda x: x * sigmoid(x),
-    "gelu": lambda x: x / 2 * through_python(math.erfc)(-x / np.sqrt(2)),
-    "gelu_tanh": lambda x: x * sigmoid(gelu_tanh_exponent(x)),
-    "softplus": lambda x: np.logaddexp(x, 0),
-}
 UNARY_UFUNCS = [
     *(np.cbrt, np.log2, np.log10, np.tan, np.arcsin, np.arccos, np.arctan),
     *(np.sinh, np.cosh, np.arcsinh, np.arccosh, np.arctanh),
@@ -57,69 +31,96 @@ UNARY_UFUNCS = [
 BINARY_UFUNCS = [np.divide, np.power, np.hypot, np.arctan2, np.logaddexp]
 
 
-def special_values(dtype):
+def tolerance(want, dtype):
+    """A few ulps, and a flush to zero of a subnormal result."""
     info = np.finfo(dtype)
-    magnitudes = np.array([0, info.tiny, info.eps, 0.5, 1, 2, 3, 100, info.max, np.inf], dtype)
-    return np.concatenate([magnitudes, -magnitudes, np.array([np.nan], dtype)])
+    return ULPS * wide(np.spacing(np.minimum(abs(want), info.max / 2).astype(dtype))) + info.tiny
 
 
-def arguments(rng, dtype, count=400):
-    """Every normal binade, and more densely where functions bend, cross 0 or overflow."""
-    info = np.finfo(dtype)
-    signs = rng.choice([-1, 1], count)
-    near = signs * 2 ** rng.uniform(-info.nmant, -1, count)
-    groups = [
-        special_values(dtype),
-        signs * 2 ** rng.uniform(info.minexp, info.maxexp - 0.01, count),
-        signs * 2 ** rng.uniform(-30, 30, count),
-        *(rng.uniform(-reach, reach, count) for reach in (1, 4, 16, 160, 1100)),
-        *(centre + near for centre in (-1, 1, np.log(info.max) * signs, info.maxexp)),
-        np.pi / 2 * rng.integers(-3000, 3000, count),
-    ]
-    return np.concatenate(groups).astype(dtype)
+def each_float32(step, device):
+    """Each `step`th bit pattern, in pieces."""
+    piece = step << (26 if device == "cuda" else 16)
+    for start in range(-(1 << 31), 1 << 31, piece):
+        bits = torch.arange(start, min(start + piece, 1 << 31), step, device=device)
+        yield bits.int().view(torch.float32)
 
 
-def tolerance(name, want, x, dtype):
-    """A few ulps, and a flush to zero of a subnormal result or of a factor of it."""
-    info, x = np.finfo(dtype), np.nan_to_num(extended(x))
-    # In their left tails these are exp(-u), which turns u's rounding errors into u times as many.
-    steepness = {"gelu": 4 * x * x, "gelu_tanh": 6 * abs(gelu_tanh_exponent(x))}.get(name, 0)
-    ulps = ULPS + np.where(x < 0, np.minimum(steepness, 1e4), 0)
-    flushed = info.tiny * (np.clip(-x, 1, 1e4) if name in ("silu", "gelu", "gelu_tanh") else 1)
-    return ulps * wide(np.spacing(np.minimum(abs(want), info.max / 2).astype(dtype))) + flushed
+def assert_documented(worst, title):
+    print(f"\n{title}\n{worst}")
+    bounds = ulps.documented_bounds()
+    assert {name: seen for name, seen in worst.seen.items() if seen[0] > bounds[name]} == {}
 
 
-def check_unary(results, x):
-    def check(name, got):
-        want = MATH.get(name, getattr(np, name, None))(extended(x))
-        assert_close(got, want, tolerance(name, want, x, x.dtype), x.dtype)
+@pytest.fixture
+def count(backend, pytestconfig):
+    """Of each kind of argument."""
+    if backend.name == "interpreter":
+        return 400
+    return 20_000 if backend.uses_triton or pytestconfig.getoption("sweep") else 2000
 
-    check_each(results, check)
+
+def test_float32_errors_are_as_documented(backend, rng, count, pytestconfig):
+    worst = ulps.Worst()
+    tried = [hard_arguments(rng, np.float32, count)]
+    if backend.name == "cuda":
+        for x in each_float32(1, "cuda"):
+            y = x.flip(0)
+            worst.add(ulps.each_function(x, y), x, y)
+    elif not backend.uses_triton:
+        step = 251 if pytestconfig.getoption("sweep") else 16381
+        tried += [x.numpy() for x in each_float32(step, "cpu")]
+    for x in tried:
+        y = rng.permutation(x)
+        results = backend.run(ulps.each_function, x, y)
+        worst.add(map(torch.tensor, results), torch.tensor(x), torch.tensor(y))
+    assert_documented(worst, f"float32 on {backend}")
 
 
+@needs_long_doubles
+def test_float64_errors_are_as_documented(backend, rng, count):
+    any_bits = rng.integers(0, 1 << 64, count, np.uint64).view(np.float64)
+    worst, x = ulps.Worst(), np.append(hard_arguments(rng, np.float64, count), any_bits)
+    y = rng.permutation(x)
+    worst.add(backend.run(ulps.each_function, x, y), x, y)
+    assert_documented(worst, f"float64 on {backend}")
+
+
+@needs_long_doubles
+def test_the_references_for_erf_are_within_a_tenth_of_an_ulp():
+    x = np.append(np.linspace(-6, 6, 97), [1e-30, 1.499, 12.0]).astype(np.longdouble)
+    with mpmath.workprec(100):
+        for ours, exact in [(ulps.long_erf, mpmath.erf), (ulps.long_erfc, mpmath.erfc)]:
+            for argument, got in zip(x, ours(x), strict=True):
+                want = np.longdouble(str(exact(float(argument))))
+                assert abs(got - want) <= 2**-53 / 10 * abs(want)
+
+
+@needs_long_doubles
 @each_float
-def test_math_in_kernels(backend, rng, dtype):
-    x = arguments(rng, dtype)
-    check_unary(each_result(backend, {name: getattr(sk.math, name) for name in MATH}, x), x)
-
-
-@each_float
-@pytest.mark.parametrize("name", MATH)
+@pytest.mark.parametrize("name", UNARY)
 def test_math_on_plain_arrays(rng, name, dtype):
-    x = arguments(rng, dtype)
-    check_unary([(name, getattr(sk.math, name)(x))], x)
+    x = hard_arguments(rng, dtype)
+    got = getattr(sk.math, name)(x)
+    assert got.dtype == dtype
+    with np.errstate(all="ignore"):
+        assert ulps.errors(name, got, x).max() <= ULPS
 
 
 @each_float
 def test_unary_ufuncs(backend, rng, dtype):
-    x = arguments(rng, dtype)
-    check_unary(each_result(backend, {ufunc.__name__: ufunc for ufunc in UNARY_UFUNCS}, x), x)
+    x = hard_arguments(rng, dtype)
+
+    def check(ufunc, got):
+        want = ufunc(extended(x))
+        assert_close(got, want, tolerance(want, dtype), dtype)
+
+    check_each(each_result(backend, {ufunc: ufunc for ufunc in UNARY_UFUNCS}, x), check)
 
 
 @each_float
 def test_binary_ufuncs(backend, rng, dtype):
     x, y = (
-        np.concatenate([special, rng.permutation(arguments(rng, dtype, 150))])
+        np.concatenate([special, rng.permutation(hard_arguments(rng, dtype, 150))])
         for special in all_pairs(special_values(dtype))
     )
     functions = {ufunc: ufunc for ufunc in BINARY_UFUNCS} | {np.logaddexp: sk.math.logaddexp}
@@ -128,19 +129,19 @@ def test_binary_ufuncs(backend, rng, dtype):
         want = ufunc(extended(x), extended(y))
         # logaddexp adds up to log 2 to the larger argument, and the two may cancel.
         size = np.maximum(abs(want), 1) if ufunc is np.logaddexp else want
-        assert_close(got, want, tolerance(ufunc.__name__, size, x, dtype), dtype)
+        assert_close(got, want, tolerance(size, dtype), dtype)
 
     check_each(each_result(backend, functions, x, y), check)
 
 
 @each_float
 def test_constant_powers(backend, rng, dtype):
-    x = arguments(rng, dtype, 50)
+    x = hard_arguments(rng, dtype, 50)
     exponents = [0, 1, 2, 3.0, 4, 5, 0.5, 1.5, -1, -2]
 
     def check(exponent, got):
         want = np.sqrt(extended(x)) if exponent == 0.5 else extended(x) ** exponent
-        assert_close(got, want, tolerance("power", want, x, dtype), dtype)
+        assert_close(got, want, tolerance(want, dtype), dtype)
 
     check_each(each_result(backend, {p: lambda x, p=p: x**p for p in exponents}, x), check)
 
@@ -148,14 +149,14 @@ def test_constant_powers(backend, rng, dtype):
 @pytest.mark.parametrize("dtype", HALVES)
 def test_a_result_stored_as_a_half_is_within_an_ulp_of_it(backend, rng, dtype):
     x = np.concatenate([rng.uniform(-reach, reach, 300) for reach in (0.01, 1, 9)]).astype(dtype)
-    results = in_kernel(backend, lambda x: tuple(getattr(sk.math, name)(x) for name in MATH), x)
+    results = in_kernel(backend, lambda x: tuple(getattr(sk.math, name)(x) for name in UNARY), x)
 
     def check(name, got):
-        want = MATH[name](wide(x))
+        want = UNARY[name](torch.from_numpy(wide(x))).numpy()
         error = float(finfo(dtype).eps) * abs(want) + float(finfo(dtype).tiny)
         assert_close(got, want, error, dtype)
 
-    check_each(zip(MATH, results, strict=True), check)
+    check_each(zip(UNARY, results, strict=True), check)
 
 
 def test_selection_passes_nan_on(backend):
@@ -178,7 +179,7 @@ def test_selection_passes_nan_on(backend):
 @pytest.mark.parametrize("dtype", [np.bool, np.int8, np.int64, np.float16, bfloat16])
 def test_plain_halves_and_integers_are_computed_in_float32(dtype):
     x = np.arange(3).astype(dtype)
-    for name in MATH.keys() - {"floor", "relu"}:
+    for name in UNARY.keys() - {"floor", "relu"}:
         function = getattr(sk.math, name)
         assert_same_bits(function(x), function(x.astype(np.float32)))
 

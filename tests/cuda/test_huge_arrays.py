@@ -317,29 +317,29 @@ def test_attention_with_a_huge_mask():
     assert_near(pick(attend(q, k, v, mask=mask), 2, rows), want)
 
 
-def check_attention_gradients(inputs, wanted):
+def check_attention_gradients(*inputs):
     """The result is its own cotangent, to save memory."""
     batches = near_marks(len(inputs[0]), 4 * 1024 * 128)
     small = [pick(x, 0, batches).double().requires_grad_() for x in inputs]
-    out = attend(*(x.requires_grad_(at in wanted) for at, x in enumerate(inputs)))
-    got = torch.autograd.grad(out, [inputs[at] for at in wanted], out.detach())
+    out = attend(*(x.requires_grad_() for x in inputs))
+    got = [pick(x, 0, batches) for x in torch.autograd.grad(out, inputs, out.detach())]
     d_out = pick(out.detach(), 0, batches).double()
-    want = torch.autograd.grad(plain_attention(*small), [small[at] for at in wanted], d_out)
+    want = torch.autograd.grad(plain_attention(*small), small, d_out)
     for gradient, exact in zip(got, want, strict=True):
-        assert_near(pick(gradient, 0, batches), exact)
+        assert_near(gradient, exact)
 
 
 @on_both
 def test_the_gradients_for_very_many_queries():
     batch = beyond(4 * 1024 * 128, 4)
     q, k, v = normal(batch, 4, 1024, 128), normal(batch, 1, 64, 128), normal(batch, 1, 64, 64)
-    check_attention_gradients([q, k, v], wanted=[0, 1, 2])
+    check_attention_gradients(q, k, v)
 
 
 @on_both
 def test_the_gradients_for_very_many_keys():
     x = normal(beyond(4 * 1024 * 128, 5), 4, 1024, 128)
-    check_attention_gradients([normal(len(x) - 1, 4, 64, 128), x[:-1], x[1:]], wanted=[0, 1])
+    check_attention_gradients(normal(len(x) - 1, 4, 32, 128), x[:-1], x[1:, ..., :64])
 
 
 def pieces(line):

@@ -76,7 +76,7 @@ class _Rooms(threading.local):
     def take(self, size):
         assert size <= _ROOM_BYTES
         if self._taken == len(self._rooms):
-            self._rooms.append(_new_room())
+            self._rooms.append(new_room())
         room = self._rooms[self._taken]
         self._taken += 1
         return room[:size] if self.end == "low" else room[_ROOM_BYTES - size :]
@@ -90,7 +90,7 @@ def is_guarding():
     return _rooms.end is not None
 
 
-def _new_room():
+def new_room():
     pages = mmap.mmap(-1, _ROOM_BYTES + 2 * _GUARD_BYTES, mmap.MAP_PRIVATE)
     room = np.frombuffer(pages, np.uint8, _ROOM_BYTES, offset=_GUARD_BYTES)
     for guard in (room.ctypes.data - _GUARD_BYTES, room.ctypes.data + _ROOM_BYTES):

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from steelkit._cpu.simd.target import Target
+from steelkit._cpu.simd.target import CACHE_LINE_BYTES, Target
+from steelkit._integers import round_up
 
 _current: ContextVar["Function"] = ContextVar("function")
 
@@ -40,6 +41,12 @@ class Function:
     def stack_slot(self, llvm_type: str) -> str:
         name = f"%slot{next(self._numbers)}"
         self._stack_slots.append(f"{name} = alloca {llvm_type}")
+        return name
+
+    def reserve_scratch(self, size: int) -> str:
+        """The name of a pointer to so many bytes, in cache lines of their own."""
+        name = self.instruction(f"getelementptr i8, ptr %scratch, i64 {self.scratch_bytes}")
+        self.scratch_bytes += round_up(size, CACHE_LINE_BYTES)
         return name
 
     def label(self, purpose: str) -> str:

@@ -18,7 +18,6 @@ from steelkit._cpu.simd.values import (
     smaller,
 )
 from steelkit._dtypes import DType
-from steelkit._integers import round_up
 
 SCALAR = Lanes(1)
 
@@ -220,7 +219,5 @@ def load_only_after(vectors: Sequence[Value]) -> None:
 
 def scratch(dtype: DType, *shape: int) -> Tensor:
     """Uninitialised row-major memory that belongs to the running thread."""
-    function = current()
-    pointer = Pointer("%scratch").advanced(function.scratch_bytes, DType.uint8)
-    function.scratch_bytes += round_up(math.prod(shape) * dtype.itemsize, CACHE_LINE_BYTES)
+    pointer = Pointer(current().reserve_scratch(math.prod(shape) * dtype.itemsize))
     return Tensor(pointer, dtype, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])

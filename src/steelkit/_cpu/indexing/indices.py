@@ -1,4 +1,4 @@
-"""A call's indices and ranges, which are read and checked in NumPy before a kernel trusts them.
+"""A call's indices and segments, which are read and checked in NumPy before a kernel trusts them.
 
 They are few beside the products that they steer, so time goes to NumPy's calls, not its loops.
 """

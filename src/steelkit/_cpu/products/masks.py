@@ -33,7 +33,7 @@ class Flags:
 
 
 class LiveBlocks:
-    """The live blocks of a range, listed once so that walking them mispredicts few branches."""
+    """The live blocks of a span, listed once so that walking them mispredicts few branches."""
 
     def __init__(
         self,

@@ -339,7 +339,7 @@ def test_the_gradients_for_very_many_queries():
 @on_both
 def test_the_gradients_for_very_many_keys():
     x = normal(beyond(4 * 1024 * 128, 5), 4, 1024, 128)
-    check_attention_gradients(normal(len(x) - 1, 4, 32, 128), x[:-1], x[1:, ..., :64])
+    check_attention_gradients(normal(len(x) - 1, 4, 64, 128), x[:-1], x[1:, ..., :64])
 
 
 def pieces(line):

@@ -1,5 +1,6 @@
 """From whatever a user passed to plain arrays of one library on one device."""
 
+import array
 import functools
 import importlib
 from collections.abc import Callable, Hashable, Sequence
@@ -10,12 +11,13 @@ from numpy import ndarray
 
 from steelkit._arrays import dlpack
 from steelkit._arrays.library import CPU, Array, Device, Library
-from steelkit._arrays.numpy_arrays import NUMPY
+from steelkit._arrays.numpy_arrays import NUMPY, refuse_mask
 from steelkit._arrays.view import Operand, Scalar
 from steelkit._dtypes import DType
 
 _INT64 = range(-(1 << 63), 1 << 63)
 _MAX_AXES = 64  # in NumPy
+_FLAT_SEQUENCES = (str, bytes, bytearray, memoryview, range, array.array)
 
 # By the package and name of an array's class, or of a base of it: its adapter's module and name.
 _ADAPTERS = {
@@ -111,31 +113,37 @@ def _read_with_numpy(argument: Any) -> ndarray:
         if device != CPU:
             raise ValueError(f"the {type(argument).__name__} is on {device}, not on the CPU")
         return dlpack.to_numpy(argument)
-    _check_members(argument, _MAX_AXES)
+    if _may_hold_arrays(type(argument)):
+        _check_members(argument, _MAX_AXES)
     try:
-        array = np.asarray(argument)
+        values = np.asanyarray(argument)  # which keeps a mask, to be refused
     except ValueError as error:
         raise TypeError(
             f"expected an array of numbers, but NumPy cannot read it: {error}"
         ) from None
-    if array.dtype.kind in "OSU":
+    if values.dtype.kind in "OSU":
         raise TypeError(f"expected an array of numbers, got {type(argument).__name__}")
-    NUMPY.check(array)
-    return array
+    NUMPY.check(values)
+    return np.asarray(values)
 
 
-def _check_members(argument: Any, depth: int) -> None:
-    """NumPy would copy a framework's arrays out of a list, and they would lose their gradients."""
-    if not isinstance(argument, (list, tuple)):
-        return
+def _may_hold_arrays(kind: type) -> bool:
+    return issubclass(kind, Sequence) and not issubclass(kind, _FLAT_SEQUENCES)
+
+
+def _check_members(sequence: Sequence[Any], depth: int) -> None:
+    """NumPy would copy arrays out of a list, and they would lose their gradients or their masks."""
     if depth == 0:
         raise TypeError(f"expected an array of numbers, got lists more than {_MAX_AXES} deep")
-    kinds = set(map(type, argument))
-    for kind in kinds:
+    for kind in set(map(type, sequence)):
         if (library := library_of(kind)) and library is not NUMPY:
             raise TypeError(
-                f"got a {type(argument).__name__} of {library.name} arrays; stack them into one"
+                f"got a {type(sequence).__name__} of {library.name} arrays; stack them into one"
             )
-    if any(issubclass(kind, (list, tuple)) for kind in kinds):
-        for member in argument:
-            _check_members(member, depth - 1)
+        members = (member for member in sequence if type(member) is kind)
+        if _may_hold_arrays(kind):
+            for member in members:
+                _check_members(member, depth - 1)
+        elif hasattr(kind, "__array__") and not issubclass(kind, np.generic):
+            for member in members:
+                refuse_mask(np.asanyarray(member))

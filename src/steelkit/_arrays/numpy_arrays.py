@@ -21,6 +21,11 @@ def without_repeats(array: Array) -> Array:
     return array[(*(slice(None if step else 1) for step in array.strides), ...)]
 
 
+def refuse_mask(array: Array) -> None:
+    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):  # which loads slowly
+        raise TypeError("the mask of a numpy.ma array would be ignored; pass array.filled(...)")
+
+
 class NumPyLibrary(Library):
     name = "NumPy"
 
@@ -28,8 +33,7 @@ class NumPyLibrary(Library):
         return array.__class__, array.dtype, array.shape, array.strides
 
     def check(self, array: Array) -> None:
-        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
-            raise TypeError("the mask of a numpy.ma array would be ignored; pass array.filled(...)")
+        refuse_mask(array)
         if array.dtype.kind in "OSUTMm" or array.dtype.fields is not None:
             raise TypeError(f"expected an array of numbers, got one of dtype {array.dtype}")
         parse_dtype(array.dtype)

@@ -166,7 +166,9 @@ compile_once = functools.cache(compiler.compile_variant)
 
 
 def compiled(launch, gpu):
-    return compile_once(variant_of(launch), gpu)
+    variant = variant_of(launch)
+    assert " at 0x" not in variant.text, "no other process would find it in the cache"
+    return compile_once(variant, gpu)
 
 
 def kernels_of(call, gpu):

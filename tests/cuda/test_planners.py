@@ -365,6 +365,13 @@ def test_limbs_neither_overflow_nor_lose_an_ulp(dtype, precision):
         assert terms * 2.0 ** (-count * bits) <= 2.0**-precision
 
 
+def test_more_programs_than_a_grid_holds_are_refused():
+    """Cut to 32 bits, their number would be 1, and the other results would never be written."""
+    x = bf16(1, 1, 1, 1).expand((1 << 32) + 1, 1, 1, 1)
+    with pytest.raises(ValueError, match="would need 4294967297 programs"):
+        plan_of(H100, attend, x, x, x)
+
+
 def test_a_newer_triton_than_is_known_gets_the_portable_kernels(monkeypatch):
     monkeypatch.setattr(versions, "VERSION", (99, 0))
     with pytest.warns(UserWarning, match="untested with Triton"):

@@ -11,6 +11,8 @@ VECTOR_BYTES = 16  # the widest load of one thread, and the alignment that TMA a
 SECTOR_BYTES = 32  # the least that moves between the caches
 LINE_BYTES = 128  # a cache line
 WARP_THREADS = 32
+WARPGROUP_ROWS = 64  # the fewest that Hopper's fast instructions take
+BARRIER_BYTES = 1024  # of a program's shared memory, with room to spare
 
 
 @dataclass(frozen=True)

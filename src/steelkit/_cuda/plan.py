@@ -17,6 +17,8 @@ from steelkit._cuda.hardware import Hardware
 from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph
 
+_MAX_PROGRAMS = (1 << 31) - 1
+
 
 @dataclass(frozen=True)
 class Multiple:
@@ -71,6 +73,13 @@ class Launch:
     warps: int = 4
     stages: int = 1  # of the software pipeline
     registers: int | None = None  # the most for each thread
+
+    def __post_init__(self) -> None:
+        if self.programs > _MAX_PROGRAMS:  # the driver would be given only the low 32 bits
+            raise ValueError(
+                f"the GPU would need {self.programs} programs for this call, but can start at "
+                f"most {_MAX_PROGRAMS}; make it in parts of the batch"
+            )
 
     @property
     def name(self) -> str:

@@ -9,22 +9,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
+from steelkit._cuda.hopper.layouts import accumulator_layout, accumulator_positions, halves
 from steelkit._cuda.hopper.rings import allocate_wide_blocks, as_matrix, columns_of, place_of
-from steelkit._cuda.kernels.operands import Positions, below, store
+from steelkit._cuda.kernels.operands import store
 from steelkit._cuda.versions import tma_copies
 
 _, _tma_store = tma_copies()
 
-TEAM_WARPS = gl.constexpr(4)
 _COLUMNS_AT_ONCE = gl.constexpr(32)  # whose positions stay in registers through all the products
-
-
-class Corner(NamedTuple):
-    """Where a tile begins."""
-
-    batch: Any
-    row: Any
-    column: Any
 
 
 class Exit(NamedTuple):
@@ -37,17 +29,6 @@ def make_exit(
     descriptor, BLOCKS: gl.constexpr, COLUMNS: gl.constexpr, TRANSPOSED: gl.constexpr = False
 ):
     return Exit(descriptor, allocate_wide_blocks(descriptor, BLOCKS, COLUMNS, TRANSPOSED))
-
-
-@gluon.constexpr_function
-def accumulator_layout(columns):
-    return gl.NVMMADistributedLayout([3, 0], [TEAM_WARPS.value, 1], [16, columns, 16])
-
-
-@gluon.jit
-def halves(values):
-    """The left and the right one."""
-    return values.reshape(values.shape[0], 2, values.shape[1] // 2).permute(0, 2, 1).split()
 
 
 @gluon.jit
@@ -89,13 +70,7 @@ def store_from_registers(values, out, tile, sizes, FIRST: gl.constexpr = 0):
         store_from_registers(left, out, tile, sizes, FIRST)
         store_from_registers(right, out, tile, sizes, FIRST + COLUMNS // 2)
     else:
-        rows = gl.arange(0, values.shape[0], gl.SliceLayout(1, accumulator_layout(COLUMNS)))
-        columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, accumulator_layout(COLUMNS)))
-        groups = (
-            Positions(tile.batch, True),
-            below(tile.row + rows[:, None], sizes.m),
-            below(tile.column + columns[None, :] + FIRST, sizes.n),
-        )
+        groups = accumulator_positions(tile, sizes, values.shape[0], COLUMNS, FIRST)
         store(
             out, groups, gl.convert_layout(values, accumulator_layout(COLUMNS), assert_trivial=True)
         )

@@ -67,6 +67,11 @@ def below(indices, size):
 
 
 @triton.jit
+def any_of(flags):
+    return tl.max(flags.to(tl.int32)) > 0
+
+
+@triton.jit
 def offset(indices, strides):
     total = indices[0] * strides[0]
     for axis in tl.static_range(1, len(strides)):

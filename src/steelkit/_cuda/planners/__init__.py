@@ -13,7 +13,7 @@ from steelkit._cuda.planners.folds.normalise import plan_normalise
 from steelkit._cuda.planners.folds.reduction import plan_reduction
 from steelkit._cuda.planners.folds.scan import plan_scan
 from steelkit._cuda.planners.indexing import plan_group, plan_take
-from steelkit._cuda.planners.products.dense import plan_product
+from steelkit._cuda.planners.products.dense import plan_dense_product
 from steelkit._cuda.planners.products.masked import plan_masked_product
 from steelkit._cuda.planners.products.packed import plan_packed_product
 from steelkit._cuda.planners.products.segmented import plan_segmented_product
@@ -52,7 +52,7 @@ def plan_for(problem: Problem, hardware: Hardware) -> Plan:
         case ProductProblem(segments=Segments()):
             plan_segmented_product(plan, problem)
         case ProductProblem():
-            plan_product(plan, problem)
+            plan_dense_product(plan, problem)
         case GroupProblem():
             plan_group(plan, problem)
         case TakeProblem():

@@ -8,20 +8,17 @@ from steelkit._cuda.kernels.elementwise import elementwise
 from steelkit._cuda.plan import Function, Launch, Plan
 from steelkit._cuda.planners.operands import (
     all_strided,
-    clamp,
     distance,
     dtype_names,
     extent,
     extents,
     is_ragged,
     largest,
-    power_of_two_above,
-    power_of_two_below,
     vector_width,
 )
 from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph, Node
-from steelkit._integers import ceil_div
+from steelkit._integers import ceil_div, clamp, power_of_two_above, power_of_two_below
 from steelkit._problems import MapProblem
 
 _WARPS = 4

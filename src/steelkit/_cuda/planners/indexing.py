@@ -7,17 +7,9 @@ from steelkit._cuda.hardware import WARP_THREADS
 from steelkit._cuda.kernels.indexing.grouping import PROBE_BITS, Keys, find_bounds, sort_by_digit
 from steelkit._cuda.kernels.indexing.take import take
 from steelkit._cuda.plan import Launch, Plan
-from steelkit._cuda.planners.operands import (
-    clamp,
-    dtype_names,
-    extent,
-    extents,
-    power_of_two_above,
-    strided,
-    vector_width,
-)
+from steelkit._cuda.planners.operands import dtype_names, extent, extents, strided, vector_width
 from steelkit._dtypes import DType
-from steelkit._integers import ceil_div
+from steelkit._integers import ceil_div, clamp, power_of_two_above
 from steelkit._problems import GroupProblem, TakeProblem
 
 _DIGIT_BITS = 8  # a program for each digit reads all the keys

@@ -1,10 +1,10 @@
-"""Batches of matrices as the tensor-core kernels take them, and the arithmetic used on them."""
+"""Batches of matrices as the tensor-core kernels take them, copied first where that pays."""
 
 from dataclasses import replace
 
 from steelkit._arrays.view import View, merge_axes
 from steelkit._cuda.hardware import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Hardware
-from steelkit._cuda.kernels.matrices import Arithmetic, Matrices
+from steelkit._cuda.kernels.matrices import Matrices
 from steelkit._cuda.kernels.products.packed import Packed, unit_words
 from steelkit._cuda.plan import Descriptor, Plan
 from steelkit._cuda.planners.elementwise import plan_map, plan_zeros
@@ -15,7 +15,6 @@ from steelkit._cuda.planners.operands import (
     stride_of,
     vector_width,
 )
-from steelkit._dtypes import DType
 from steelkit._expr.graph import identity_graph
 from steelkit._integers import round_up
 from steelkit._problems import MapProblem, Packing
@@ -29,23 +28,6 @@ _MAX_TMA_STRIDE_BYTES = 1 << 40
 # Narrow loads are not pipelined, and rows that split sectors cost a third more.
 _LEAST_REUSE_TO_COPY = 256
 _LEAST_REUSE_TO_PAD = 2560
-
-# A tf32x3 product is off by a few float32 roundings, which only a longer sum's own errors hide.
-_LEAST_TF32X3_DEPTH = 64
-
-
-def choose_arithmetic(
-    views: list[View], accumulator: DType, depth: int, hardware: Hardware, allow_tf32: bool = False
-) -> Arithmetic:
-    dtypes = {view.dtype for view in views}
-    operand = dtypes.pop() if len(dtypes) == 1 and views[0].dtype.is_float else accumulator
-    if operand is not DType.float32:
-        return Arithmetic(operand, accumulator, "ieee")
-    # TF32 holds every half exactly.
-    if allow_tf32 or all(view.dtype.is_half or view.dtype.bits == 8 for view in views):
-        return Arithmetic(operand, accumulator, "tf32")
-    in_three_parts = hardware.has_fast_tf32 and depth >= _LEAST_TF32X3_DEPTH
-    return Arithmetic(operand, accumulator, "tf32x3" if in_three_parts else "ieee")
 
 
 def is_transposed(view: View) -> bool:
@@ -114,8 +96,8 @@ def in_fast_layout(
 
 
 def padded_copy(plan: Plan, view: View, use_tma: bool) -> View:
-    *batch, (rows, _), (columns, _) = view.axes()
-    stored = (*(size if stride else 1 for size, stride in batch), rows)
+    rows, columns = view.shape[-2:]
+    stored = (*view.without_repeats().shape[:-2], rows)
     unit_bytes = LINE_BYTES if columns * view.dtype.itemsize > LINE_BYTES else VECTOR_BYTES
     padded = (*stored, round_up(columns, unit_bytes // view.dtype.itemsize))
 
@@ -130,11 +112,6 @@ def padded_copy(plan: Plan, view: View, use_tma: bool) -> View:
     plan_map(plan, MapProblem(identity_graph([view.dtype]), (source,), (target,)))
     readable = trimmed(copy) if for_tma else copy
     return readable.broadcast_to((*view.shape[:-1], readable.shape[-1]))
-
-
-def needs_column_major(arithmetic: Arithmetic, hardware: Hardware) -> bool:
-    """Of a right operand. Hopper's tensor cores transpose halves for free, but not TF32."""
-    return arithmetic.precision != "ieee" and hardware.capability == 90
 
 
 def matrices_argument(

@@ -10,28 +10,13 @@ from steelkit._cuda.kernels.operands import Strided, Table
 from steelkit._cuda.plan import Constant, Multiple
 
 
-def power_of_two_above(size: int) -> int:
-    """The least that is at least `size`."""
-    return 1 << (size - 1).bit_length()
-
-
-def power_of_two_below(size: int) -> int:
-    """The greatest that is at most `size`, or 1."""
-    return 1 << max(size.bit_length() - 1, 0)
-
-
-def clamp(value: int, least: int, greatest: int) -> int:
-    """`least` wins if the two cross."""
-    return max(least, min(value, greatest))
-
-
 def largest(views: Iterable[View]) -> View:
     """The one that has the most bytes to be read, and so decides how tiles lie."""
     return max(views, key=lambda view: stored_size(view) * view.dtype.itemsize)
 
 
 def stored_size(view: View) -> int:
-    return math.prod(size for size, stride in view.axes() if stride)
+    return view.without_repeats().size
 
 
 def distance(view: View, axis: int) -> float:

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from steelkit._cuda.hopper.barriers import arrive, wait
-from steelkit._cuda.hopper.rings import claim, fill, place_of, set_word, word_of
+from steelkit._cuda.hardware import WARPGROUP_ROWS
+from steelkit._cuda.hopper.barriers import arrive, keep, wait
+from steelkit._cuda.hopper.rings import claim, fill, keep_ring, place_of, set_word, word_of
 from steelkit._cuda.hopper.tickets import next_tile, post_ticket, read_ticket
 from steelkit._cuda.kernels.attention.forward import AttentionTile
 from steelkit._cuda.kernels.attention.key_tiles import (
@@ -29,7 +30,7 @@ from steelkit._cuda.kernels.matrices import banded
 from steelkit._cuda.kernels.operands import digits
 
 TEAMS = gl.constexpr(2)
-TEAM_ROWS = gl.constexpr(64)
+TEAM_ROWS = gl.constexpr(WARPGROUP_ROWS)
 TICKET_FIELDS = gl.constexpr(5)
 ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
@@ -37,8 +38,8 @@ _STEPS_OF_NOTICE = gl.constexpr(4)
 
 
 class Schedule(NamedTuple):
-    heads: Any  # of all batches
-    together: Any  # heads whose keys stay in L2 while their tiles are taken
+    stacks: Any  # of all batches
+    stacks_together: Any  # whose keys stay in L2 while their tiles are taken
     tiles: Any
     counter: Any
 
@@ -64,7 +65,9 @@ def scout(work, q, survey, schedule, TILE: AttentionTile):
     lap = 0
     while number < schedule.tiles:
         # The last rows go first: under a causal band they have the most keys.
-        flat_head, tiles_from_end = banded(number, schedule.heads, row_tiles, schedule.together)
+        flat_head, tiles_from_end = banded(
+            number, schedule.stacks, row_tiles, schedule.stacks_together
+        )
         batch, head = digits(flat_head, (lengths.stacks,))
         row_tile = row_tiles - 1 - tiles_from_end
         post_tile(work, survey, lap, batch, head, row_tile, TILE)
@@ -128,6 +131,16 @@ def next_block(work, survey, tile, block, done, step, TILE: gl.constexpr):
         claim(work.k, step)
         set_word(work.k, step, 1, _packed(block, is_mixed, is_mixed | early | late))
     return block
+
+
+@gluon.jit
+def keep_barriers(work):
+    keep_ring(work.q)
+    keep_ring(work.k)
+    keep_ring(work.v)
+    keep_ring(work.tickets)
+    keep(work.requests)
+    keep(work.turns)
 
 
 @gluon.jit

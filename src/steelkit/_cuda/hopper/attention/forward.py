@@ -1,8 +1,9 @@
-"""Attention for halves. Two teams take 64 rows of a tile each, and share its keys.
+"""out = softmax(mask(score_mod(scale * q @ k.T))) @ v for halves, and its lse.
 
-A *step* starts two products: the scores of one block of keys, and the weights of the block before
-times its values. The teams take turns, so that one weighs its scores while the other's products
-run. Steps go on from tile to tile, so results are stored during the next tile's first step.
+Two teams take 64 rows of a tile each, and share its keys. A *step* starts two products: the scores
+of one block of keys, and the weights of the block before times its values. The teams take turns, so
+that one weighs its scores while the other's products run. Steps go on from tile to tile, so results
+are stored during the next tile's first step.
 
 Bound by the tensor cores, or for shallow heads by the exponentials.
 """
@@ -18,6 +19,7 @@ from steelkit._cuda.hopper.attention.feed import (
     TEAMS,
     TICKET_FIELDS,
     feed,
+    keep_barriers,
     pass_turn,
     read_tile,
     scout,
@@ -25,35 +27,23 @@ from steelkit._cuda.hopper.attention.feed import (
 )
 from steelkit._cuda.hopper.attention.scores import Parts, apply_rules, prepare_keys, query_numbers
 from steelkit._cuda.hopper.attention.softmax import Units, begin, finish, take_in
-from steelkit._cuda.hopper.barriers import keep, make_barriers
+from steelkit._cuda.hopper.barriers import make_barriers
+from steelkit._cuda.hopper.crews import FEEDER_REGISTERS, TEAM_WARPS, AttentionCrew, team_registers
+from steelkit._cuda.hopper.layouts import Corner, accumulator_layout
 from steelkit._cuda.hopper.rings import (
     allocate_blocks,
     allocate_words,
     block_of,
-    keep_ring,
     make_ring,
     release,
     wait_for,
 )
-from steelkit._cuda.hopper.stores import (
-    TEAM_WARPS,
-    Corner,
-    accumulator_layout,
-    finish_stores,
-    make_exit,
-    store_tile,
-)
+from steelkit._cuda.hopper.stores import finish_stores, make_exit, store_tile
 from steelkit._cuda.hopper.tickets import make_tickets
 from steelkit._cuda.kernels.attention.forward import AttentionTile
 from steelkit._cuda.kernels.attention.scores import ScoreFunctions
 from steelkit._cuda.kernels.operands import Positions
 from steelkit._cuda.kernels.overlap import follow_earlier_kernels
-
-
-class Crew(NamedTuple):
-    query_stages: int
-    key_stages: int  # and as many of values
-    staged: int  # slices of the result that each team can have on their way out
 
 
 class _Work(NamedTuple):
@@ -84,7 +74,7 @@ def hopper_attention(
     rules,
     units,
     TILE: AttentionTile,
-    CREW: Crew,
+    CREW: AttentionCrew,
     FUNCTIONS: ScoreFunctions,
     PARTS: Parts,
 ):
@@ -112,14 +102,9 @@ def hopper_attention(
             (scout, (work, q, survey, schedule, TILE)),
         ],
         worker_num_warps=[4, 1, 1],
-        worker_num_regs=[232, 40, 40],
+        worker_num_regs=[team_registers(), FEEDER_REGISTERS, FEEDER_REGISTERS],
     )
-    keep_ring(work.q)
-    keep_ring(work.k)
-    keep_ring(work.v)
-    keep_ring(work.tickets)
-    keep(work.requests)
-    keep(work.turns)
+    keep_barriers(work)
 
 
 @gluon.jit

@@ -37,7 +37,7 @@ def scout(work, own, statistics, survey, schedule, TILE: GradientTile):
     number = gl.program_id(0).to(row_tiles.dtype)
     lap = 0
     while number < schedule.tiles:
-        stack, row_tile = banded(number, schedule.heads, row_tiles, schedule.together)
+        stack, row_tile = banded(number, schedule.stacks, row_tiles, schedule.stacks_together)
         if not TILE.mirrored:  # under a causal band, these take longest
             row_tile = row_tiles - 1 - row_tile
         for member in range(sharing.summed):

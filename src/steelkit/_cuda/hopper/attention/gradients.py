@@ -19,6 +19,7 @@ from steelkit._cuda.hopper.attention.feed import (
     TEAMS,
     TICKET_FIELDS,
     Ticket,
+    keep_barriers,
     pass_turn,
     read_tile,
     take_turn,
@@ -36,25 +37,18 @@ from steelkit._cuda.hopper.attention.scores import (
     hides_some,
     prepare_keys,
 )
-from steelkit._cuda.hopper.attention.softmax import factor_layout
-from steelkit._cuda.hopper.barriers import assembly, keep, make_barriers
+from steelkit._cuda.hopper.barriers import assembly, make_barriers
+from steelkit._cuda.hopper.crews import FEEDER_REGISTERS, TEAM_WARPS, GradientCrew, team_registers
+from steelkit._cuda.hopper.layouts import Corner, accumulator_layout, factor_layout
 from steelkit._cuda.hopper.rings import (
     allocate_blocks,
     allocate_words,
     block_of,
-    keep_ring,
     make_ring,
     release,
     wait_for,
 )
-from steelkit._cuda.hopper.stores import (
-    TEAM_WARPS,
-    Corner,
-    accumulator_layout,
-    finish_stores,
-    make_exit,
-    store_tile,
-)
+from steelkit._cuda.hopper.stores import finish_stores, make_exit, store_tile
 from steelkit._cuda.hopper.tickets import make_tickets
 from steelkit._cuda.kernels.attention.score_gradients import (
     GradientTile,
@@ -68,15 +62,9 @@ from steelkit._cuda.versions import team_barrier
 
 _team_meets = team_barrier()
 
+_LEAST_REGISTERS = gl.constexpr(24)  # that a thread can be left with
 _CLEANED_ROWS = gl.constexpr(16)  # at a time
 _IN_VECTORS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [TEAM_WARPS.value, 1], [1, 0]))
-
-
-class GradientCrew(NamedTuple):
-    own_slots: int  # for one team's rows each
-    swept_stages: int
-    staged: int  # slices of each result that a team can have on their way out
-    holds_rows: bool  # in registers, which halves the products' reads of shared memory
 
 
 class _Work(NamedTuple):
@@ -119,7 +107,7 @@ def hopper_attention_gradients(
     FUNCTIONS: ScoreFunctions,
     PARTS: Parts,
 ):
-    q = (allocate_blocks(own[0], CREW.own_slots), allocate_blocks(own[1], CREW.own_slots))
+    q = (allocate_blocks(own[0], TEAMS), allocate_blocks(own[1], TEAMS))
     k = (allocate_blocks(swept[0], CREW.swept_stages),)
     v = (allocate_blocks(swept[1], CREW.swept_stages),)
     if survey is not None:
@@ -127,7 +115,7 @@ def hopper_attention_gradients(
     if TILE.mirrored:
         v = v + allocate_statistics(CREW.swept_stages, TILE.keys)
     else:
-        q = q + allocate_statistics(CREW.own_slots, TEAM_ROWS)
+        q = q + allocate_statistics(TEAMS, TEAM_ROWS)
     work = _Work(
         make_ring(q, TEAM_WARPS),
         make_ring(k, TEAMS * TEAM_WARPS),
@@ -143,8 +131,8 @@ def hopper_attention_gradients(
     first = [make_exit(result, CREW.staged, result.block_shape[3]) for result in results]
     second = [make_exit(result, CREW.staged, result.block_shape[3]) for result in results]
     # Beside two sums, a score_mod needs every register that the scout and the feeder can spare.
-    FEED_REGISTERS: gl.constexpr = 24 if TILE.mirrored and FUNCTIONS.score_mod is not None else 40
-    TEAM_REGISTERS: gl.constexpr = 240 if FEED_REGISTERS == 24 else 232
+    IS_TIGHT: gl.constexpr = TILE.mirrored and FUNCTIONS.score_mod is not None
+    OF_FEEDER: gl.constexpr = _LEAST_REGISTERS if IS_TIGHT else FEEDER_REGISTERS
     follow_earlier_kernels()
     gl.warp_specialize(
         [
@@ -154,14 +142,9 @@ def hopper_attention_gradients(
             (scout, (work, own, statistics, survey, schedule, TILE)),
         ],
         worker_num_warps=[4, 1, 1],
-        worker_num_regs=[TEAM_REGISTERS, FEED_REGISTERS, FEED_REGISTERS],
+        worker_num_regs=[team_registers(1, OF_FEEDER), OF_FEEDER, OF_FEEDER],
     )
-    keep_ring(work.q)
-    keep_ring(work.k)
-    keep_ring(work.v)
-    keep_ring(work.tickets)
-    keep(work.requests)
-    keep(work.turns)
+    keep_barriers(work)
 
 
 @gluon.jit

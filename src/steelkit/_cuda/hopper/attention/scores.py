@@ -11,7 +11,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from steelkit._cuda.hopper.attention.feed import TEAM_ROWS, cuts_of_band, read_note
-from steelkit._cuda.hopper.stores import TEAM_WARPS, accumulator_layout
+from steelkit._cuda.hopper.crews import TEAM_WARPS
+from steelkit._cuda.hopper.layouts import accumulator_layout
 from steelkit._cuda.kernels.attention.scores import (
     ScoreFunctions,
     mask_values,

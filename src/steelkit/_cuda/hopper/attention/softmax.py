@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from steelkit._cuda.hopper.stores import accumulator_layout
+from steelkit._cuda.hopper.layouts import accumulator_layout, factor_layout
 from steelkit._cuda.kernels.attention.softmax import conclude, finite_peak
 from steelkit._cuda.kernels.functions import fast_exp2
 
@@ -81,12 +81,6 @@ def finish(rows, sums, positions, extras, units):
     """The result, from the sums of all blocks."""
     total = gl.convert_layout(gl.sum(rows.total, 1), rows.peak.type.layout, assert_trivial=True)
     return sums * _column(conclude(extras, positions, True, rows.peak, total, units.scale), sums)
-
-
-@gluon.constexpr_function
-def factor_layout(columns):
-    """Of the left factor of a product that has this many columns."""
-    return gl.DotOperandLayout(0, accumulator_layout(columns), 2)
 
 
 @gluon.jit

@@ -2,10 +2,8 @@
 
 Two teams share a large tile, in two *layers* of rows. They take small tiles in turn, so that one's
 epilogue is hidden behind the other's products. The operands of the epilogue are asked for before
-the products, and so arrive behind them. Only the feeder works out where a tile lies: its divisions
-take half as long as a step.
-
-The feeder can also follow a Schedule of segments, and `a` can be words that the teams unpack.
+the products, and so arrive behind them. The product may be over segments, and `a` may be words that
+the teams unpack.
 
 Bound by the tensor cores, or with small tiles by the 64 bytes a processor can take in each cycle.
 """
@@ -20,37 +18,18 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from steelkit._cuda.hopper import rings
 from steelkit._cuda.hopper.barriers import arrive, keep, make_barriers, wait
+from steelkit._cuda.hopper.crews import FEEDER_REGISTERS, TEAM_WARPS, GemmCrew
+from steelkit._cuda.hopper.layouts import Corner, accumulator_layout, accumulator_positions
 from steelkit._cuda.hopper.products import pairs, widths
-from steelkit._cuda.hopper.products.unpacking import add_unpacked, first_depth
-from steelkit._cuda.hopper.stores import (
-    TEAM_WARPS,
-    Corner,
-    accumulator_layout,
-    finish_stores,
-    make_exit,
-    store_from_registers,
-    store_tile,
-)
-from steelkit._cuda.hopper.tickets import make_tickets, post_ticket, read_ticket
+from steelkit._cuda.hopper.products.feed import feed, window
+from steelkit._cuda.hopper.products.unpacking import add_unpacked
+from steelkit._cuda.hopper.stores import finish_stores, make_exit, store_from_registers, store_tile
+from steelkit._cuda.hopper.tickets import make_tickets, read_ticket
 from steelkit._cuda.kernels.matrices import corner
-from steelkit._cuda.kernels.operands import Positions, below, load, locate
+from steelkit._cuda.kernels.operands import load
 from steelkit._cuda.kernels.overlap import follow_earlier_kernels
-from steelkit._cuda.kernels.products.segments import count_pieces, place_piece, read_entry
-from steelkit._cuda.kernels.products.tiles import ProductTile, place_tile
-
-
-class Crew(NamedTuple):
-    down: int  # programs, one above the other: a pair shares its blocks of `b`
-    across: int  # or side by side, and shares those of `a`
-    teams: int
-    layers: int
-    stages: int
-    staged: int  # slices of the result that each team can have on their way out
-    slice_columns: int
-    out_transposed: bool
-    block: int  # the depth that an entry of a list stands for
-    registers: int  # of a thread of the second team
-    segments: str  # their axis, "m" or "k"; or empty
+from steelkit._cuda.kernels.products.segments import count_pieces
+from steelkit._cuda.kernels.products.tiles import ProductTile
 
 
 class _Work(NamedTuple):
@@ -74,20 +53,20 @@ def hopper_gemm(
     tiles,
     steps,
     live,
-    schedule,
+    segment_list,
     factors,
     EPILOGUE: gl.constexpr,
     TILE: ProductTile,
-    CREW: Crew,
+    CREW: GemmCrew,
 ):
-    """`b` has a descriptor for each part. `live`, `schedule` and `factors` hold one item or none.
+    """`live`, `segment_list` and `factors` hold one item or none, and `b` one for each part.
 
-    With Factors, `out` is Strided. With a Schedule, the arrays that segments cut are `_window`s.
+    With Factors, `out` is Strided. With a SegmentList, the arrays that it cuts are in `window`s.
     """
     PROGRAMS: gl.constexpr = CREW.down * CREW.across
-    if CREW.segments == "m":
+    if CREW.segmented_axis == "m":
         follow_earlier_kernels()
-        tiles = count_pieces(schedule[0], sizes, TILE.n * CREW.across) * CREW.across
+        tiles = count_pieces(segment_list[0], sizes, TILE.n * CREW.across) * CREW.across
     buffers = (
         rings.allocate_wide_blocks(b[0], CREW.stages, next_power_of_2(TILE.n), TILE.b_transposed),
     )
@@ -95,7 +74,7 @@ def hopper_gemm(
         buffers = buffers + (rings.allocate_blocks(a, CREW.stages),)
     work = _Work(
         rings.make_ring(buffers, TEAM_WARPS * CREW.layers * PROGRAMS),
-        make_tickets(3 + len(sizes.batch) + (CREW.segments == "m"), TEAM_WARPS * CREW.teams),
+        make_tickets(3 + len(sizes.batch) + (CREW.segmented_axis == "m"), TEAM_WARPS * CREW.teams),
         make_barriers(CREW.teams, TEAM_WARPS),
         make_barriers(CREW.teams, 1),
         sizes,
@@ -110,12 +89,12 @@ def hopper_gemm(
                     _multiply,
                     (work, factors, operands, first, EPILOGUE, TILE, CREW, gl.constexpr(0)),
                 ),
-                (_feed, (work, a, b, steps, live, schedule, TILE, CREW)),
+                (feed, (work, a, b, steps, live, segment_list, TILE, CREW)),
                 (pairs.meet, (PROGRAMS,)),  # the rest of the feeder's group of four warps
                 (pairs.meet, (PROGRAMS,)),
             ],
             worker_num_warps=[1, 1, 2],
-            worker_num_regs=[40, 40, 40],
+            worker_num_regs=[FEEDER_REGISTERS, FEEDER_REGISTERS, FEEDER_REGISTERS],
         )
     else:
         second = _exit(out, CREW)
@@ -129,12 +108,12 @@ def hopper_gemm(
                     _multiply,
                     (work, factors, operands, second, EPILOGUE, TILE, CREW, gl.constexpr(1)),
                 ),
-                (_feed, (work, a, b, steps, live, schedule, TILE, CREW)),
+                (feed, (work, a, b, steps, live, segment_list, TILE, CREW)),
                 (pairs.meet, (PROGRAMS,)),
                 (pairs.meet, (PROGRAMS,)),
             ],
             worker_num_warps=[4, 1, 1, 2],
-            worker_num_regs=[CREW.registers, 40, 40, 40],
+            worker_num_regs=[CREW.registers, FEEDER_REGISTERS, FEEDER_REGISTERS, FEEDER_REGISTERS],
         )
     rings.keep_ring(work.ring)
     rings.keep_ring(work.tickets)
@@ -143,99 +122,11 @@ def hopper_gemm(
 
 
 @gluon.jit
-def _exit(out, CREW: Crew):
+def _exit(out, CREW: GemmCrew):
     if CREW.staged > 0:
-        return make_exit(out, CREW.staged, CREW.slice_columns, CREW.out_transposed)
+        return make_exit(out, CREW.staged, CREW.slice_width, CREW.is_swapped)
     else:
         return out
-
-
-@gluon.jit
-def _feed(work, a, b, dense_steps, live, schedule, TILE: ProductTile, CREW: Crew):
-    STEPS: gl.constexpr = CREW.block // TILE.k  # for each block
-    lap = 0
-    step = 0
-    pairs.meet(CREW.down * CREW.across)
-    for number in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
-        tile, last_row = _place(number, work.sizes, schedule, TILE, CREW)
-        in_lists = (
-            Positions(tile.batch + (tile.row // CREW.block, tile.column // CREW.block), True),
-        )
-        if len(live) > 0:
-            follow_earlier_kernels()
-            steps = gl.load(locate(live[0].counts, in_lists)) * STEPS
-        elif CREW.segments == "k":
-            follow_earlier_kernels()
-            _, start, stop = read_entry(schedule[0], tile.batch[0], work.tiles)
-            steps = gl.cdiv(stop - start, TILE.k).to(gl.int32)
-        else:
-            steps = dense_steps.to(gl.int32)
-        post_ticket(work.tickets, lap, (steps, tile.row, tile.column) + tile.batch + last_row)
-        follow_earlier_kernels()  # only now, or the divisions would be put off until after it
-        block = _block_number(live, in_lists, 0, True)
-        for done in range(steps):
-            depth = block * CREW.block + done % STEPS * TILE.k
-            block = _block_number(live, in_lists, (done + 1) // STEPS, done + 1 < steps)
-            source = tile
-            if CREW.segments == "k":
-                outer, depth = _window(start + depth, stop, TILE.k)
-                source = Corner(outer, tile.row, tile.column)
-            elif TILE.bits:
-                depth += first_depth(tile, steps, TILE)
-            _load_step(work.ring, step, a, b, source, depth, TILE, CREW)
-            step += 1
-        lap += 1
-    pairs.part_ways(CREW.down * CREW.across, work.ring, step)
-
-
-@gluon.jit
-def _place(number, sizes, schedule, TILE: ProductTile, CREW: Crew):
-    """A tile, and a tuple that holds the stop of its segment of rows, if it has one."""
-    ROWS: gl.constexpr = TILE.m * CREW.down
-    COLUMNS: gl.constexpr = TILE.n * CREW.across
-    of_pair = number // (CREW.down * CREW.across)
-    if CREW.segments == "m":
-        batch, row, column, stop = place_piece(of_pair, schedule[0], sizes, COLUMNS)
-        last_row = (stop,)
-    else:
-        batch, row, column, _ = place_tile(of_pair, sizes, ROWS, COLUMNS, TILE.bands_columns)
-        last_row = ()
-    row, column = row + number % CREW.down * TILE.m, column + number % CREW.across * TILE.n
-    return Corner(batch, row, column), last_row
-
-
-@gluon.jit
-def _window(first, stop, LINES: gl.constexpr):
-    """The window and the line at which a block starts, if lines from `stop` on are left out.
-
-    Window w is the LINES lines before line w, so TMA's own check of its edge cuts the block short.
-    """
-    end = gl.minimum(first + LINES, stop)
-    return (end,), gl.minimum(first + LINES - end, LINES)
-
-
-@gluon.jit
-def _block_number(live, in_lists, entry, exists):
-    if len(live) > 0:
-        return gl.load(locate(live[0].blocks, in_lists) + entry, exists, other=0)
-    else:
-        return entry
-
-
-@gluon.jit
-def _load_step(ring, step, a, b, tile, depth, TILE: ProductTile, CREW: Crew):
-    column = depth // 32 * TILE.bits if TILE.bits else depth
-    slot, full = rings.claim_for_loads(ring, step, (a,) * CREW.layers + b)
-    for layer in gl.static_range(CREW.layers):
-        top = tile.row + layer * (TILE.m // CREW.layers)
-        place = rings.place_of(a, tile.batch, top, column, TILE.a_transposed)
-        pairs.load_for(CREW.across, step, a, place, full, ring.buffers[1 + layer].index(slot))
-    whole = ring.buffers[0].index(slot)
-    for part in gl.static_range(len(b)):
-        left = tile.column + widths.part_start(TILE.n, part)
-        place = rings.place_of(b[part], tile.batch, depth, left, TILE.b_transposed)
-        block = rings.columns_of(whole, widths.part_start(TILE.n, part), b[part], TILE.b_transposed)
-        pairs.load_for(CREW.down, step, b[part], place, full, block)
 
 
 @gluon.jit
@@ -246,7 +137,7 @@ def _multiply(
     out,
     EPILOGUE: gl.constexpr,
     TILE: ProductTile,
-    CREW: Crew,
+    CREW: GemmCrew,
     TEAM: gl.constexpr,
 ):
     ROWS: gl.constexpr = TILE.m // CREW.layers
@@ -266,21 +157,22 @@ def _multiply(
             phase = lap // TURNS & 1
             requests = ()
             for part in gl.static_range(widths.count_parts(TILE.n)):
-                groups = _positions(tile, work.sizes, ROWS, TILE.n, part)
+                left = Corner(tile.batch, tile.row, tile.column + widths.part_start(TILE.n, part))
+                groups = accumulator_positions(
+                    left, work.sizes, ROWS, widths.part_width(TILE.n, part)
+                )
                 requests = requests + ([_request(x, tile, groups, out, landed) for x in operands],)
 
             products = _products(work, factors, tile, step, steps, phase, TILE, CREW, TEAM)
 
-            if CREW.segments == "m":
-                outer, row = _window(tile.row, place[2 + RANK], ROWS)
+            if CREW.segmented_axis == "m":
+                outer, row = window(tile.row, place[2 + RANK], ROWS)
                 tile = Corner(outer, row, tile.column)
             for part in gl.static_range(len(products)):
                 values = [_receive(x, products[part], landed, phase) for x in requests[part]]
                 result = gl.broadcast(EPILOGUE(products[part], *values)[0], products[part])[0]
                 if CREW.staged > 0:
-                    store_tile(
-                        result, out, tile, widths.part_start(TILE.n, part), CREW.out_transposed
-                    )
+                    store_tile(result, out, tile, widths.part_start(TILE.n, part), CREW.is_swapped)
                 else:
                     store_from_registers(result, out, tile, work.sizes)
         step += steps
@@ -290,7 +182,7 @@ def _multiply(
 
 @gluon.jit
 def _products(
-    work, factors, tile, first, steps, phase, TILE: ProductTile, CREW: Crew, TEAM: gl.constexpr
+    work, factors, tile, first, steps, phase, TILE: ProductTile, CREW: GemmCrew, TEAM: gl.constexpr
 ):
     """The parts of the team's layer."""
     PROGRAMS: gl.constexpr = CREW.down * CREW.across
@@ -315,18 +207,6 @@ def _products(
         sums = hopper.warpgroup_mma_wait(0, (sums,))
         rings.release(work.ring, first + steps - 1, steps > 0, PROGRAMS)
     return widths.parts_of(sums, TILE.n)
-
-
-@gluon.jit
-def _positions(tile, sizes, ROWS: gl.constexpr, WIDTH: gl.constexpr, PART: gl.constexpr):
-    COLUMNS: gl.constexpr = widths.part_width(WIDTH, PART)
-    rows = gl.arange(0, ROWS, gl.SliceLayout(1, accumulator_layout(COLUMNS)))[:, None]
-    columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, accumulator_layout(COLUMNS)))[None, :]
-    return (
-        Positions(tile.batch, True),
-        below(tile.row + rows, sizes.m),
-        below(tile.column + widths.part_start(WIDTH, PART) + columns, sizes.n),
-    )
 
 
 @gluon.jit

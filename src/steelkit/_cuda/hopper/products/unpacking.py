@@ -8,31 +8,18 @@ does not care for the order of the depth, if `shuffle_depth` gives the other ope
 
 from typing import Any, NamedTuple
 
-import triton
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.language.extra.cuda import gdc_launch_dependents
 
+from steelkit._cuda.hardware import WARPGROUP_ROWS
 from steelkit._cuda.hopper import rings
-from steelkit._cuda.kernels.matrices import load_block
-from steelkit._cuda.kernels.operands import (
-    Positions,
-    along,
-    at,
-    below,
-    digits,
-    locate,
-    store,
-    unravel,
-)
-from steelkit._cuda.kernels.overlap import follow_earlier_kernels
-from steelkit._cuda.kernels.products.packed import unit_words
+from steelkit._cuda.kernels.operands import Positions, at, locate
+from steelkit._cuda.kernels.products.packed import WORD_BITS, unit_words
 from steelkit._cuda.kernels.products.tiles import ProductTile
 
 QUARTERS = gl.constexpr(4)  # the threads that share a row
-_ROWS = gl.constexpr(64)
+_ROWS = gl.constexpr(WARPGROUP_ROWS)
 _SLICE = gl.constexpr(64)  # of the depth: one is unpacked while the one before it is multiplied
 _STEPS_AHEAD = gl.constexpr(4)  # whose factors are loaded together
 
@@ -41,23 +28,6 @@ class Factors(NamedTuple):
     scales: Any  # Strided over the batch, the rows and the groups
     biases: Any
     groups: Any  # in a row
-
-
-@triton.jit
-def shuffle_depth(
-    source, out, batch_shape, steps, PAIRS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr
-):
-    """Copy a step of some rows, with zeros past their end. A unit has so many PAIRS of codes."""
-    gdc_launch_dependents()  # at once: this copy is too short to hide the product's start
-    follow_earlier_kernels()
-    program = tl.program_id(0).to(steps.dtype)
-    matrix, down, step = digits(program, (tl.cdiv(source.rows, ROWS), steps))
-    batch = unravel(matrix, batch_shape)
-    block = load_block(source, batch, down * ROWS, step * DEPTH, ROWS, DEPTH, False)
-    by_half = block.reshape(ROWS, QUARTERS, DEPTH // (QUARTERS * 2 * PAIRS), 2, PAIRS)
-    rows = below(along(down * ROWS, ROWS, 0), source.rows)
-    groups = (Positions(batch, True), rows, at(along(step * DEPTH, DEPTH, 1)))
-    store(out, groups, by_half.permute(0, 2, 4, 1, 3).reshape(ROWS, DEPTH))
 
 
 @gluon.jit
@@ -95,7 +65,9 @@ def _add_step(sums, ring, step, scale, bias, LAYER: gl.constexpr, TILE: ProductT
     SLICES: gl.constexpr = TILE.k // _SLICE
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, sums.type.layout, 2)
     rings.wait_for(ring, step)
-    words = _own_words(rings.block_of(ring, step, 1 + LAYER, False), TILE.k * TILE.bits // 32)
+    words = _own_words(
+        rings.block_of(ring, step, 1 + LAYER, False), TILE.k * TILE.bits // WORD_BITS
+    )
     other = rings.block_of(ring, step, 0, False)
     for number in gl.static_range(SLICES):
         weights = _weights(words, scale, bias, TILE.bits, other.dtype, number)

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from steelkit._cuda import ptx
 from steelkit._cuda.hopper.barriers import assembly
-from steelkit._cuda.hopper.stores import accumulator_layout, halves
+from steelkit._cuda.hopper.layouts import accumulator_layout, halves
 
 
 @gluon.constexpr_function

@@ -1,4 +1,4 @@
-"""Attention with an online softmax: no score leaves the registers.
+"""out = softmax(mask(score_mod(scale * q @ k.T))) @ v, online: no score leaves the registers.
 
 A program takes a tile of rows through one split of the keys that its band reaches. Tiles that the
 band or the mask removes are never loaded, and those that neither touches skip all masking. With
@@ -33,15 +33,7 @@ from steelkit._cuda.kernels.matrices import (
     load_block,
     multiply_add,
 )
-from steelkit._cuda.kernels.operands import (
-    Positions,
-    along,
-    at,
-    below,
-    digits,
-    load,
-    store,
-)
+from steelkit._cuda.kernels.operands import Positions, along, at, below, digits, load, store
 from steelkit._cuda.kernels.overlap import follow_earlier_kernels
 
 

@@ -15,7 +15,7 @@ import triton.language as tl
 from steelkit._cuda.kernels.attention.key_tiles import CLEAR, DEAD, MIXED, reach_of_band
 from steelkit._cuda.kernels.attention.scores import ScoreFunctions, mask_values, positions_of
 from steelkit._cuda.kernels.attention.softmax import fold_rows
-from steelkit._cuda.kernels.operands import Positions, along, locate, unravel
+from steelkit._cuda.kernels.operands import Positions, along, any_of, locate, unravel
 from steelkit._cuda.kernels.overlap import follow_earlier_kernels
 
 _SPAN_STEP = tl.constexpr(1024)
@@ -142,7 +142,7 @@ def _examine(
             kept = values
             changed = ~values
         inside = rows.inside & (key < lengths.keys)
-        any_kept |= tl.max((inside & kept).to(tl.int32)) > 0
-        any_changed |= tl.max((inside & changed).to(tl.int32)) > 0
+        any_kept |= any_of(inside & kept)
+        any_changed |= any_of(inside & changed)
         row += TILE.examined_rows
     return tl.where(any_kept, tl.where(any_changed, MIXED, CLEAR), DEAD)

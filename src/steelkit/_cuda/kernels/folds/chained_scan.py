@@ -1,4 +1,4 @@
-"""A scan in one pass, with a program for each tile, for axes too long or too few to be walked.
+"""What `walking_scan` gives, with a program for each tile, for axes too long or too few to walk.
 
 The tiles of an axis are the leaves of a tree in which a node has RADIX children. Each program
 publishes its tile's total, and the one that completes a node publishes the node's. What precedes a

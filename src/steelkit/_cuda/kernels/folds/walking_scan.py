@@ -1,7 +1,8 @@
-"""A scan in which each program walks the whole axis, tile by tile, for some kept positions.
+"""outputs[t] = epilogue(the fold of the seed and prologue(inputs[:t + 1]), *operands[t]).
 
-The carry has two levels, the tiles of the current run and the runs before it, so that no chain of
-roundings is longer than RUN while the axis has at most RUN squared tiles.
+A program walks the whole axis, tile by tile, for some kept positions. The carry has two levels, the
+tiles of the current run and the runs before it, so that no chain of roundings is longer than RUN
+while the axis has at most RUN squared tiles.
 
 Bound by memory bandwidth, if there are enough kept positions to give every processor work.
 """

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from steelkit._cuda.kernels.operands import Positions, below, load
+from steelkit._cuda.kernels.operands import Positions, any_of, below, load
 from steelkit._cuda.kernels.overlap import follow_earlier_kernels
-from steelkit._cuda.kernels.products.segments import any_of
 
 PROBE_BITS = tl.constexpr(5)  # a round of a search costs one wait for memory, however wide it is
 _PROBES = tl.constexpr(1 << PROBE_BITS.value)

@@ -2,7 +2,7 @@
 
 A program takes every `num_programs`-th tile. If it is PERSISTENT, Triton fuses the two loops, so
 that the first blocks of the next tile are on their way during the epilogue. `b` may be Packed, and
-`schedule` may hold the Schedule of a product over segments.
+`segment_list` may hold the SegmentList of a product over segments.
 
 Bound by the tensor cores for large tiles, and by reading the larger operand for skinny ones.
 """
@@ -27,7 +27,7 @@ def gemm(
     sizes,
     tiles,
     steps,
-    schedule,
+    segment_list,
     EPILOGUE: tl.constexpr,
     TILE: ProductTile,
     ARITHMETIC: Arithmetic,
@@ -36,13 +36,13 @@ def gemm(
     """Each split takes `steps` blocks of the depth; the last may run past its end, into zeros."""
     follow_earlier_kernels()
     number = tl.program_id(0)
-    if len(schedule) > 0:
-        if schedule[0].along_depth:
+    if len(segment_list) > 0:
+        if segment_list[0].along_depth:
             _tile_of_range(
-                a, b, out, operands, sizes, number, schedule[0], EPILOGUE, TILE, ARITHMETIC
+                a, b, out, operands, sizes, number, segment_list[0], EPILOGUE, TILE, ARITHMETIC
             )
-        elif number < count_pieces(schedule[0], sizes, TILE.n):
-            batch, row, column, stop = place_piece(number, schedule[0], sizes, TILE.n)
+        elif number < count_pieces(segment_list[0], sizes, TILE.n):
+            batch, row, column, stop = place_piece(number, segment_list[0], sizes, TILE.n)
             piece = Sizes(sizes.batch, stop, sizes.n, sizes.splits, sizes.band)
             _tile(
                 a,
@@ -91,14 +91,14 @@ def _tile_of_range(
     operands,
     sizes,
     number,
-    schedule,
+    segment_list,
     EPILOGUE: tl.constexpr,
     TILE: ProductTile,
     ARITHMETIC: Arithmetic,
 ):
     """Blocks keep their alignment, so the one at each end of the range is partly zeroed."""
     batch, row, column, split = place_tile(number, sizes, TILE.m, TILE.n, TILE.bands_columns)
-    _, start, stop = read_entry(schedule, batch[0], sizes.n)
+    _, start, stop = read_entry(segment_list, batch[0], sizes.n)
     share = tl.cdiv(stop - start, sizes.splits)
     start, stop = (
         tl.minimum(start + split * share, stop),

@@ -26,13 +26,13 @@ def masked_gemm(
     EPILOGUE: tl.constexpr,
     TILE: ProductTile,
     ARITHMETIC: Arithmetic,
-    BLOCK: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
 ):
     follow_earlier_kernels()
-    STEPS: tl.constexpr = BLOCK // TILE.k  # for each block
+    STEPS: tl.constexpr = BLOCK_SIZE // TILE.k  # for each block
     number = tl.program_id(0)
     batch, row, column, split = place_tile(number, sizes, TILE.m, TILE.n, TILE.bands_columns)
-    place = Positions(batch + (row // BLOCK, column // BLOCK), True)
+    place = Positions(batch + (row // BLOCK_SIZE, column // BLOCK_SIZE), True)
     count = share_of_list(live, place, split, sizes.splits)
     blocks = locate(live.blocks, (place,)) + split
 
@@ -41,7 +41,7 @@ def masked_gemm(
     # The first needs no bound, as a list has room for at least one entry for each split.
     block = tl.load(blocks).to(count.dtype)
     for step in range(count * STEPS):
-        depth = block * BLOCK + step % STEPS * TILE.k
+        depth = block * BLOCK_SIZE + step % STEPS * TILE.k
         following = (step + 1) // STEPS
         entry = blocks + following * sizes.splits
         block = tl.load(entry, following < count, other=0).to(count.dtype)

@@ -37,23 +37,23 @@ def masked_gemv(
     EPILOGUE: tl.constexpr,
     TILE: FoldTile,
     ACCUMULATOR: tl.constexpr,
-    BLOCK: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
 ):
     follow_earlier_kernels()
     program = tl.program_id(0).to(k.dtype)
     number, split, tile = digits(program, (sizes.splits, tl.cdiv(sizes.m, TILE.kept)))
     batch = Positions(unravel(number, sizes.batch), True)
     rows = below(along(tile * TILE.kept, TILE.kept, 1 - TILE.axis), sizes.m)
-    place = Positions(batch.indices + (tile * TILE.kept // BLOCK, 0), True)
+    place = Positions(batch.indices + (tile * TILE.kept // BLOCK_SIZE, 0), True)
     count = share_of_list(live, place, split, sizes.splits)
 
     lane = along(0, TILE.span, TILE.axis)
     sums = tl.zeros((rows.inside & (lane >= 0)).shape, ACCUMULATOR)
-    for position in range(0, count * BLOCK, TILE.span):
-        is_listed = (position + lane) // BLOCK < count
-        entry = split + (position + lane) // BLOCK * sizes.splits
+    for position in range(0, count * BLOCK_SIZE, TILE.span):
+        is_listed = (position + lane) // BLOCK_SIZE < count
+        entry = split + (position + lane) // BLOCK_SIZE * sizes.splits
         block = tl.load(locate(live.blocks, (place,)) + entry, is_listed, other=0)
-        depth = block.to(k.dtype) * BLOCK + (position + lane) % BLOCK
+        depth = block.to(k.dtype) * BLOCK_SIZE + (position + lane) % BLOCK_SIZE
         depths = Positions((depth,), is_listed & (depth < k))
         factors = load(vector, (batch, rows, depths)).to(ACCUMULATOR)
         terms = load(matrix, (batch, rows, depths)).to(ACCUMULATOR) * factors

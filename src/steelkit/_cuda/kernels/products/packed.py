@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from steelkit import _problems
 from steelkit._cuda.kernels.matrices import Arithmetic, hide_origin, load_block
 from steelkit._cuda.kernels.products.tiles import ProductTile
-from steelkit._problems import WORD_BITS
 
-_WORD_BITS = tl.constexpr(WORD_BITS)
+WORD_BITS = tl.constexpr(_problems.WORD_BITS)
 _TWO_TO_23 = tl.constexpr(0x4B000000)  # as a float32, whose last bit then counts ones
 
 
@@ -26,7 +26,7 @@ class Packed(NamedTuple):
 
 @triton.constexpr_function
 def unit_words(bits):
-    return bits // math.gcd(bits, _WORD_BITS.value)
+    return bits // math.gcd(bits, WORD_BITS.value)
 
 
 @triton.jit
@@ -49,7 +49,7 @@ def _lines(
     TILE: ProductTile,
     ARITHMETIC: Arithmetic,
 ):
-    CODES: tl.constexpr = len(packed.words) * _WORD_BITS // TILE.bits  # in a unit
+    CODES: tl.constexpr = len(packed.words) * WORD_BITS // TILE.bits  # in a unit
     GROUPS: tl.constexpr = (LENGTH + TILE.group_size - 1) // TILE.group_size
     WIDE: tl.constexpr = ARITHMETIC.accumulator
     unit, group = start // CODES, start // TILE.group_size
@@ -68,10 +68,10 @@ def _codes(words, BITS: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr, C
         evens = _codes(words, BITS, FIRST, 2 * STEP, COUNT // 2)
         return tl.join(evens, _codes(words, BITS, FIRST + STEP, 2 * STEP, COUNT // 2))
     else:
-        WORD: tl.constexpr = FIRST * BITS // _WORD_BITS
-        SHIFT: tl.constexpr = FIRST * BITS % _WORD_BITS
+        WORD: tl.constexpr = FIRST * BITS // WORD_BITS
+        SHIFT: tl.constexpr = FIRST * BITS % WORD_BITS
         code = words[WORD] >> SHIFT
-        if SHIFT + BITS > _WORD_BITS:
-            code |= words[WORD + 1] << _WORD_BITS - SHIFT
+        if SHIFT + BITS > WORD_BITS:
+            code |= words[WORD + 1] << WORD_BITS - SHIFT
         # A conversion instruction has a quarter of the speed.
         return (code & (1 << BITS) - 1 | _TWO_TO_23).to(tl.float32, bitcast=True) - 2.0**23

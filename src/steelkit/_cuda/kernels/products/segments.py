@@ -1,7 +1,7 @@
-"""The schedule of a product over segments: a table of checked ranges, made on the GPU.
+"""The list that a product over segments follows: checked ranges, made on the GPU.
 
 Along k an entry is a segment. Along m it is a *piece* of one, as high as a tile, so rows that share
-a matrix of `b` share a tile, and an empty segment costs nothing. One program makes the table, in
+a matrix of `b` share a tile, and an empty segment costs nothing. One program makes the list, in
 about the time of a launch.
 """
 
@@ -11,13 +11,13 @@ import triton
 import triton.language as tl
 
 from steelkit._cuda.kernels.matrices import banded
-from steelkit._cuda.kernels.operands import at, below, load
+from steelkit._cuda.kernels.operands import any_of, at, below, load
 from steelkit._cuda.kernels.overlap import follow_earlier_kernels
 
 ENTRY_FIELDS = tl.constexpr(3)  # the segment, a start and a stop
 
 
-class Schedule(NamedTuple):
+class SegmentList(NamedTuple):
     entries: Any
     count: Any  # points at the number of entries
     along_depth: Any  # a constant
@@ -32,7 +32,7 @@ class Ranges(NamedTuple):
 
 @triton.jit
 def list_segments(
-    ranges, fault, schedule, capacity, factor, ROWS: tl.constexpr, WIDTH: tl.constexpr
+    ranges, fault, segment_list, capacity, factor, ROWS: tl.constexpr, WIDTH: tl.constexpr
 ):
     """`fault` holds a pointer if a sort made the ranges. `factor` becomes 1, or NaN on a fault."""
     follow_earlier_kernels()
@@ -42,32 +42,27 @@ def list_segments(
         segment = below(first + tl.arange(0, WIDTH), ranges.count)
         start, stop, strays = _clamped(ranges, segment)
         is_bad |= strays & segment.inside
-        if schedule.along_depth:
+        if segment_list.along_depth:
             pieces = segment.inside.to(tl.int64)
         else:
             pieces = tl.where(segment.inside, tl.cdiv(stop - start, ROWS), 0)
         entry = listed + tl.cumsum(pieces, 0) - pieces
         for piece in range(tl.max(pieces)):
-            # Only ranges that overlap can overfill the table.
+            # Only ranges that overlap can overfill the list.
             exists = (piece < pieces) & (entry + piece < capacity)
-            fields = schedule.entries + (entry + piece) * ENTRY_FIELDS
+            fields = segment_list.entries + (entry + piece) * ENTRY_FIELDS
             tl.store(fields, segment.indices[0], exists)
             tl.store(fields + 1, start + piece * ROWS, exists)
             tl.store(fields + 2, stop, exists)
         listed += tl.sum(pieces)
-    tl.store(schedule.count, tl.minimum(listed, capacity))
+    tl.store(segment_list.count, tl.minimum(listed, capacity))
 
     fails = any_of(is_bad)
     if len(fault) > 0:
         fails |= tl.load(fault[0])
-    elif not schedule.along_depth:
+    elif not segment_list.along_depth:
         fails |= _overlap(ranges, WIDTH)
     tl.store(factor, tl.where(fails, float("nan"), 1.0))
-
-
-@triton.jit
-def any_of(flags):
-    return tl.max(flags.to(tl.int32)) > 0
 
 
 @triton.jit
@@ -102,22 +97,22 @@ def _overlap(ranges, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def read_entry(schedule, entry, like):
+def read_entry(segment_list, entry, like):
     """Its fields, as integers `like` another."""
-    fields = schedule.entries + tl.cast(entry, tl.int64) * ENTRY_FIELDS
+    fields = segment_list.entries + tl.cast(entry, tl.int64) * ENTRY_FIELDS
     return [tl.load(fields + field).to(like.dtype) for field in (0, 1, 2)]
 
 
 @triton.jit
-def count_pieces(schedule, sizes, COLUMNS: tl.constexpr):
+def count_pieces(segment_list, sizes, COLUMNS: tl.constexpr):
     """The tiles of a product over segments of m."""
-    return tl.load(schedule.count).to(sizes.n.dtype) * tl.cdiv(sizes.n, COLUMNS)
+    return tl.load(segment_list.count).to(sizes.n.dtype) * tl.cdiv(sizes.n, COLUMNS)
 
 
 @triton.jit
-def place_piece(number, schedule, sizes, COLUMNS: tl.constexpr):
+def place_piece(number, segment_list, sizes, COLUMNS: tl.constexpr):
     """The batch indices, first row and first column of such a tile, and where its segment stops."""
-    down = tl.load(schedule.count).to(sizes.n.dtype)
+    down = tl.load(segment_list.count).to(sizes.n.dtype)
     entry, column = banded(number, down, tl.cdiv(sizes.n, COLUMNS), sizes.band)
-    segment, row, stop = read_entry(schedule, entry, sizes.n)
+    segment, row, stop = read_entry(segment_list, entry, sizes.n)
     return (segment,), row, column * COLUMNS, stop

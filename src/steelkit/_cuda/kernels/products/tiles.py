@@ -34,10 +34,10 @@ class ProductTile(NamedTuple):
     m: int
     n: int
     k: int
-    bands_columns: bool
-    slices: int  # the epilogue takes this many in turn, to save registers and shared memory
-    a_transposed: bool
-    b_transposed: bool
+    bands_columns: bool = False
+    slices: int = 1  # the epilogue takes this many in turn, to save registers and shared memory
+    a_transposed: bool = False
+    b_transposed: bool = False
     bits: int = 0  # of a code, if an operand is quantized
     group_size: int = 0
 

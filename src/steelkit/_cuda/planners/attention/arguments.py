@@ -5,7 +5,7 @@ from steelkit._cuda.kernels.attention.scores import Rules, ScoreFunctions
 from steelkit._cuda.kernels.attention.softmax import Extras, Lengths
 from steelkit._cuda.kernels.matrices import Arithmetic
 from steelkit._cuda.plan import Function
-from steelkit._cuda.planners.matrices import choose_arithmetic
+from steelkit._cuda.planners.arithmetic import choose_arithmetic
 from steelkit._cuda.planners.operands import divisor, extent, strided, table, vector_width
 from steelkit._expr.bounds import FIRST_OPERAND
 from steelkit._integers import ceil_div

@@ -8,6 +8,7 @@ from steelkit._cuda.kernels.attention.merge_splits import merge_splits
 from steelkit._cuda.kernels.attention.softmax import Softmax
 from steelkit._cuda.kernels.matrices import Arithmetic, Matrices
 from steelkit._cuda.plan import Descriptor, Launch, Plan
+from steelkit._cuda.planners.arithmetic import needs_column_major
 from steelkit._cuda.planners.attention import arguments as shared
 from steelkit._cuda.planners.attention import forward_tiles, hopper_forward
 from steelkit._cuda.planners.attention.arguments import ROW_AXES
@@ -18,7 +19,6 @@ from steelkit._cuda.planners.matrices import (
     in_fast_layout,
     is_transposed,
     matrices_argument,
-    needs_column_major,
 )
 from steelkit._cuda.planners.operands import divisor, dtype_names, extent, strided, vector_width
 from steelkit._integers import ceil_div

@@ -2,19 +2,17 @@
 
 from dataclasses import dataclass
 
-from steelkit._cuda.hardware import Hardware
+from steelkit._cuda.hardware import BARRIER_BYTES, WARPGROUP_ROWS, Hardware
 from steelkit._cuda.kernels.matrices import Arithmetic
 from steelkit._cuda.planners.attention.arguments import keys_reached
 from steelkit._cuda.planners.matrices import LEAST_BLOCK
-from steelkit._cuda.planners.operands import clamp, power_of_two_above
-from steelkit._cuda.planners.products.gemm_tiles import WARPGROUP_ROWS
-from steelkit._integers import ceil_div
+from steelkit._integers import ceil_div, clamp, power_of_two_above
 from steelkit._problems import AttentionProblem
 
 MAX_SPLITS = 128
 
-_MAX_HEAD_BYTES = 512  # of one row of a block of queries, keys or values
-_SLICE_BYTES = 128  # of the depth in each step, if a head is deeper than that
+MAX_HEAD_BYTES = 512  # of one row of a block of queries, keys or values
+SLICE_BYTES = 128  # of the depth in each step, if a head is deeper than that
 _LEAST_UNFOLDED_QUERIES = 256  # these fill tiles by themselves, which TMA can then load
 _STREAMED_STEP_BYTES = 64 << 10
 _MOST_STREAMING_WAVES = 5
@@ -57,10 +55,10 @@ def choose_tiling(
     fold = problem.group if queries < _LEAST_UNFOLDED_QUERIES else 1
     stacks, rows = batch * heads // fold, queries * fold
     itemsize: int = arithmetic.operand.itemsize
-    widest = _MAX_HEAD_BYTES // itemsize
+    widest = MAX_HEAD_BYTES // itemsize
     tile_depth = max(power_of_two_above(depth), LEAST_BLOCK)
     if tile_depth > widest:
-        tile_depth = _SLICE_BYTES // itemsize
+        tile_depth = SLICE_BYTES // itemsize
     tile_value_depth = clamp(power_of_two_above(value_depth), LEAST_BLOCK, widest)
 
     most_rows, tile_keys, stages = _best_tile(itemsize, max(tile_depth, tile_value_depth), hardware)
@@ -76,7 +74,7 @@ def choose_tiling(
         pipeline = stages * tile_keys * (tile_depth + tile_value_depth)
         return (tile_rows * tile_depth + pipeline) * itemsize
 
-    while shared_bytes() > hardware.shared_bytes - 1024:
+    while shared_bytes() > hardware.shared_bytes - BARRIER_BYTES:
         if stages > 2:
             stages -= 1
         elif tile_rows > 64:

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from steelkit._arrays.view import View
-from steelkit._cuda.hardware import LINE_BYTES, Hardware
+from steelkit._cuda.hardware import LINE_BYTES, WARPGROUP_ROWS, Hardware
+from steelkit._cuda.hopper.crews import AttentionCrew, start_registers
 from steelkit._cuda.kernels.attention.forward import AttentionTile
 from steelkit._cuda.plan import Descriptor, Launch, Plan
 from steelkit._cuda.planners.attention import arguments as shared
@@ -19,11 +20,9 @@ from steelkit._cuda.planners.matrices import (
     matrices_argument,
     reaches_tma,
 )
-from steelkit._cuda.planners.operands import dtype_names, power_of_two_above
-from steelkit._cuda.planners.products.gemm_tiles import WARPGROUP_ROWS
-from steelkit._cuda.planners.products.hopper_gemm import START_REGISTERS
+from steelkit._cuda.planners.operands import dtype_names
 from steelkit._dtypes import DType
-from steelkit._integers import ceil_div
+from steelkit._integers import ceil_div, power_of_two_above
 from steelkit._problems import AttentionProblem
 
 ROWS = 2 * WARPGROUP_ROWS
@@ -68,6 +67,15 @@ def _count_tiles(problem: AttentionProblem) -> int:
     return batch * heads * ceil_div(queries, ROWS)
 
 
+def slice_width(result: View) -> int:
+    """The columns that one copy stores: a cache line."""
+    return LINE_BYTES // result.dtype.itemsize
+
+
+def block_depth(view: View) -> int:
+    return max(power_of_two_above(view.shape[3]), slice_width(view))
+
+
 def plan_counter(plan: Plan, problem: AttentionProblem, tiles: int) -> tuple[View, ...]:
     """The one from which tiles are drawn, or none if they can be dealt out in turn."""
     lowest, highest = problem.band
@@ -78,7 +86,7 @@ def plan_counter(plan: Plan, problem: AttentionProblem, tiles: int) -> tuple[Vie
 
 def plan_hopper_attention(plan: Plan, problem: AttentionProblem, tiling: HopperTiling) -> None:
     from steelkit._cuda.hopper.attention.feed import Schedule
-    from steelkit._cuda.hopper.attention.forward import Crew, hopper_attention
+    from steelkit._cuda.hopper.attention.forward import hopper_attention
     from steelkit._cuda.hopper.attention.scores import Parts
     from steelkit._cuda.hopper.attention.softmax import Units
 
@@ -88,8 +96,7 @@ def plan_hopper_attention(plan: Plan, problem: AttentionProblem, tiling: HopperT
         in_fast_layout(plan, view, queries * problem.group, use_tma=True)
         for view in (problem.k.transpose(), problem.v)
     )
-    slice_width = LINE_BYTES // out.dtype.itemsize
-    depth, value_depth = (max(power_of_two_above(x.shape[3]), slice_width) for x in (q, v))
+    depth, value_depth = block_depth(q), block_depth(v)
 
     tiles = _count_tiles(problem)
     counter = plan_counter(plan, problem, tiles)
@@ -97,26 +104,26 @@ def plan_hopper_attention(plan: Plan, problem: AttentionProblem, tiling: HopperT
     scale = shared.exponent_scale(problem) or 1.0
     binary_scale = scale * math.log2(math.e)
     layouts = is_transposed(k_t), is_transposed(v)
-    staged = min(value_depth // slice_width, 2)
+    staged = min(value_depth // slice_width(out), 2)
     functions, parts = cut_parts(shared.functions(problem), len(problem.operands))
     arguments = {
         "q": Descriptor(q, (WARPGROUP_ROWS, depth)),
         "k": matrices_argument(k_t, (depth, tiling.keys), hardware, use_tma=True),
         "v": matrices_argument(v, (tiling.keys, value_depth), hardware, use_tma=True),
         "survey": plan_survey(plan, problem, 1, ROWS, tiling.keys),
-        "out": Descriptor(out, (WARPGROUP_ROWS, slice_width)),
+        "out": Descriptor(out, (WARPGROUP_ROWS, slice_width(out))),
         "extras": shared.extras(problem),
         "schedule": Schedule(batch * heads, ceil_div(batch * heads, groups), tiles, counter),
         "lengths": shared.lengths(problem, fold=1),
         "rules": shared.rules(problem),
         "units": Units(scale, binary_scale, 2.0 ** math.floor(math.log2(binary_scale))),
         "TILE": AttentionTile(ROWS, tiling.keys, depth, value_depth, True, *layouts),
-        "CREW": Crew(tiling.query_stages, tiling.key_stages, staged),
+        "CREW": AttentionCrew(tiling.query_stages, tiling.key_stages, staged),
         "FUNCTIONS": functions,
         "PARTS": Parts(*parts),
     }
     traits = f"{dtype_names([q])}_{ROWS}x{tiling.keys}x{depth}"
     programs = min(tiles, hardware.processors)
     plan.launches.append(
-        Launch(hopper_attention, traits, programs, arguments, registers=START_REGISTERS)
+        Launch(hopper_attention, traits, programs, arguments, registers=start_registers())
     )

@@ -1,16 +1,20 @@
 """Plans for the passes that `hopper_attention_gradients` can take, and its tile rules."""
 
-from steelkit._arrays.view import View, only_views
-from steelkit._cuda.hardware import LINE_BYTES, Hardware
+from steelkit._arrays.view import only_views
+from steelkit._cuda.hardware import WARPGROUP_ROWS, Hardware
+from steelkit._cuda.hopper.crews import GradientCrew, start_registers
 from steelkit._cuda.plan import Descriptor, Launch, Plan
 from steelkit._cuda.planners.attention import arguments as shared
 from steelkit._cuda.planners.attention.gradient_passes import Pass, common_arguments
-from steelkit._cuda.planners.attention.hopper_forward import ROWS, plan_counter
+from steelkit._cuda.planners.attention.hopper_forward import (
+    ROWS,
+    block_depth,
+    plan_counter,
+    slice_width,
+)
 from steelkit._cuda.planners.attention.score_parts import cut_parts
 from steelkit._cuda.planners.matrices import can_store_by_tma
-from steelkit._cuda.planners.operands import dtype_names, power_of_two_above, vector_width
-from steelkit._cuda.planners.products.gemm_tiles import WARPGROUP_ROWS
-from steelkit._cuda.planners.products.hopper_gemm import START_REGISTERS
+from steelkit._cuda.planners.operands import dtype_names, vector_width
 from steelkit._problems import AttentionGradientProblem
 
 _MAX_DEPTH = 128  # dk and dv then take half of the registers
@@ -31,44 +35,42 @@ def can_take(problem: AttentionGradientProblem, hardware: Hardware) -> bool:
     )
 
 
-def _line(view: View) -> int:
-    return LINE_BYTES // view.dtype.itemsize
-
-
-def _depth(view: View) -> int:
-    return max(power_of_two_above(view.shape[3]), _line(view))
-
-
-def _choose_tiling(each: Pass, has_parts: bool) -> tuple[int, int, int, int, bool]:
-    """The keys of a block, and a GradientCrew. Parts need shared memory of their own."""
-    if max(map(_depth, each.own)) <= 64:
-        return (64, 2, 4, 1, True) if each.mirrored else (128, 2, 3, 1, True)
-    staged = 1 if has_parts else 2
-    return (64, 2, 3, staged, False) if each.mirrored else (64, 2, 4, staged, True)
+def _choose_tiling(each: Pass, has_parts: bool) -> tuple[int, GradientCrew]:
+    """The keys of a block, and the crew. Parts need shared memory of their own."""
+    is_shallow = max(map(block_depth, each.own)) <= 64
+    keys = 128 if is_shallow and not each.mirrored else 64
+    if is_shallow:
+        stages = 4 if each.mirrored else 3
+        return keys, GradientCrew(swept_stages=stages, staged=1, holds_rows=True)
+    return keys, GradientCrew(
+        swept_stages=3 if each.mirrored else 4,
+        staged=1 if has_parts else 2,
+        holds_rows=not each.mirrored,
+    )
 
 
 def plan_pass(plan: Plan, each: Pass) -> None:
     from steelkit._cuda.hopper.attention.feed import Schedule
-    from steelkit._cuda.hopper.attention.gradients import GradientCrew, hopper_attention_gradients
+    from steelkit._cuda.hopper.attention.gradients import hopper_attention_gradients
     from steelkit._cuda.hopper.attention.scores import Parts
 
     attention, hardware = each.attention, plan.hardware
     tiles = each.stacks * each.row_tiles(ROWS)
     together = each.stacks_together(ROWS, hardware)
     functions, parts = cut_parts(shared.functions(attention), len(attention.operands))
-    keys, own_slots, swept_stages, staged, holds_rows = _choose_tiling(each, any(parts))
+    keys, crew = _choose_tiling(each, any(parts))
     arguments = {
         "schedule": Schedule(each.stacks, together, tiles, plan_counter(plan, attention, tiles)),
         **common_arguments(plan, each, ROWS, keys),
-        "own": tuple(Descriptor(view, (WARPGROUP_ROWS, _depth(view))) for view in each.own),
-        "swept": tuple(Descriptor(view, (keys, _depth(view))) for view in each.swept),
-        "results": tuple(Descriptor(x, (WARPGROUP_ROWS, _line(x))) for x in each.results),
-        "CREW": GradientCrew(own_slots, swept_stages, staged, holds_rows),
+        "own": tuple(Descriptor(view, (WARPGROUP_ROWS, block_depth(view))) for view in each.own),
+        "swept": tuple(Descriptor(view, (keys, block_depth(view))) for view in each.swept),
+        "results": tuple(Descriptor(x, (WARPGROUP_ROWS, slice_width(x))) for x in each.results),
+        "CREW": crew,
         "FUNCTIONS": functions,
         "PARTS": Parts(*parts),
     }
-    traits = f"{each.name}_{dtype_names(each.own)}_{ROWS}x{keys}x{_depth(each.own[0])}"
+    traits = f"{each.name}_{dtype_names(each.own)}_{ROWS}x{keys}x{block_depth(each.own[0])}"
     programs = min(tiles, hardware.processors)
     plan.launches.append(
-        Launch(hopper_attention_gradients, traits, programs, arguments, registers=START_REGISTERS)
+        Launch(hopper_attention_gradients, traits, programs, arguments, registers=start_registers())
     )

@@ -11,10 +11,10 @@ from steelkit._cuda.kernels.attention.tile_kinds import (
 )
 from steelkit._cuda.plan import Function, Launch, Plan
 from steelkit._cuda.planners.attention import arguments as shared
-from steelkit._cuda.planners.operands import clamp, strided
+from steelkit._cuda.planners.operands import strided
 from steelkit._dtypes import DType
 from steelkit._expr.bounds import FIRST_OPERAND, bounds_of
-from steelkit._integers import ceil_div
+from steelkit._integers import ceil_div, clamp
 from steelkit._problems import AttentionProblem
 
 _EXAMINED_ROWS = 32

@@ -7,16 +7,9 @@ from typing import Any
 from steelkit._arrays.view import Operand, Shape, View
 from steelkit._cuda.kernels.folds.carries import FoldTile
 from steelkit._cuda.plan import FoldFunctions, Function
-from steelkit._cuda.planners.operands import (
-    distance,
-    dtype_names,
-    extent,
-    extents,
-    power_of_two_above,
-    vector_width,
-)
+from steelkit._cuda.planners.operands import distance, dtype_names, extent, extents, vector_width
 from steelkit._expr.graph import Graph, Node, identity_graph
-from steelkit._integers import ceil_div
+from steelkit._integers import ceil_div, power_of_two_above
 from steelkit._problems import Fold
 
 

@@ -16,8 +16,8 @@ from steelkit._cuda.planners.folds.arguments import (
     kept_within,
 )
 from steelkit._cuda.planners.folds.reduction import plan_reduction
-from steelkit._cuda.planners.operands import all_strided, clamp, largest, power_of_two_above
-from steelkit._integers import ceil_div
+from steelkit._cuda.planners.operands import all_strided, largest
+from steelkit._integers import ceil_div, clamp, power_of_two_above
 from steelkit._problems import NormaliseProblem
 
 _BYTES_PER_THREAD = 64  # of the inputs; more would cost resident threads

@@ -19,15 +19,13 @@ from steelkit._cuda.planners.folds.arguments import (
 )
 from steelkit._cuda.planners.operands import (
     all_strided,
-    clamp,
     is_ragged,
     largest,
     load_width,
-    power_of_two_above,
     stored_size,
 )
 from steelkit._dtypes import DType
-from steelkit._integers import ceil_div
+from steelkit._integers import ceil_div, clamp, power_of_two_above
 from steelkit._problems import ReduceProblem
 
 # Each lap adds a rounding to a running sum; this many keep float32 well within 1e-6.

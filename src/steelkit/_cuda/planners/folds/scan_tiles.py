@@ -9,14 +9,8 @@ from steelkit._cuda.kernels.folds.carries import FoldTile
 from steelkit._cuda.kernels.folds.walking_scan import RUN
 from steelkit._cuda.planners.elementwise import elements_per_thread
 from steelkit._cuda.planners.folds.arguments import carry_words, folded_tile_axis, kept_within
-from steelkit._cuda.planners.operands import (
-    clamp,
-    largest,
-    load_width,
-    power_of_two_above,
-    vector_width,
-)
-from steelkit._integers import ceil_div
+from steelkit._cuda.planners.operands import largest, load_width, vector_width
+from steelkit._integers import ceil_div, clamp, power_of_two_above
 from steelkit._problems import ScanProblem
 
 _SHORT_WALK = 4  # tiles; clearing the board and looking back cost as much

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from steelkit._cuda.hardware import Hardware
+from steelkit._cuda.hardware import BARRIER_BYTES, WARPGROUP_ROWS, Hardware
 from steelkit._cuda.kernels.matrices import Arithmetic
 from steelkit._cuda.kernels.products.tiles import Sizes
 from steelkit._cuda.planners.matrices import (
@@ -13,21 +13,13 @@ from steelkit._cuda.planners.matrices import (
     has_wide_rows,
     is_transposed,
 )
-from steelkit._cuda.planners.operands import (
-    clamp,
-    dtype_names,
-    extent,
-    largest,
-    power_of_two_above,
-    vector_width,
-)
-from steelkit._integers import ceil_div
+from steelkit._cuda.planners.operands import dtype_names, extent, largest, vector_width
+from steelkit._integers import ceil_div, clamp, power_of_two_above
 from steelkit._problems import ProductProblem
 
 Tile: TypeAlias = tuple[int, int]
 
 LONGEST_SIDE = 256
-WARPGROUP_ROWS = 64  # the fewest that Hopper's fast instructions take
 
 # The speed of each tile on an H100, as a share of the best. Small ones load more for each product.
 _TILE_SPEEDS = {
@@ -48,7 +40,6 @@ _LEAST_DEPTH_TO_SPLIT = 2048
 _BAND_LINES = 2048  # rows or columns: the tiles that run together then form a rough square
 _MASKED_BAND_BYTES = 16 << 20  # masked tiles do not move in step, so a band must stay in L2
 _MAX_STAGES = 6
-BARRIER_BYTES = 1024  # of shared memory, with room to spare
 _MASKED_STREAM_BYTES = 80 << 10  # a step of all the programs of one processor
 _UNPIPELINED_PROGRAMS = 6  # for each processor, to hide narrow loads
 
@@ -131,6 +122,13 @@ def needs_splits(problem: ProductProblem, hardware: Hardware) -> bool:
     """Whether even small tiles would leave most of the GPU idle, for long enough to matter."""
     leaves_idle = 3 * count_tiles(problem, (WARPGROUP_ROWS,) * 2) <= hardware.processors
     return leaves_idle and problem.sizes[2] >= _LEAST_DEPTH_TO_SPLIT
+
+
+def gemv_on_tensor_cores(problem: ProductProblem, hardware: Hardware) -> bool:
+    """For m = 1. They widen halves at no cost, which outweighs a tile that is nearly empty."""
+    a, b = problem.a, problem.b
+    fills_tiles = min(b.shape[-2:]) >= 64 and is_large(problem, hardware)
+    return a.dtype is b.dtype and b.dtype.is_half and has_wide_rows(b) and fills_tiles
 
 
 def bands_columns(problem: ProductProblem) -> bool:

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from steelkit._arrays.view import View
+from steelkit._cuda.hopper.crews import GemmCrew, start_registers, team_registers
 from steelkit._cuda.kernels.products.live_blocks import LiveBlocks
-from steelkit._cuda.kernels.products.segments import Schedule
+from steelkit._cuda.kernels.products.segments import SegmentList
 from steelkit._cuda.kernels.products.tiles import ProductTile
 from steelkit._cuda.plan import Constant, Descriptor, Function, Launch, Plan
 from steelkit._cuda.planners.matrices import in_fast_layout, is_transposed, matrices_argument
@@ -16,18 +17,15 @@ from steelkit._cuda.planners.products.hopper_tiles import DEPTH, HopperTiling
 from steelkit._integers import ceil_div
 from steelkit._problems import ProductProblem
 
-START_REGISTERS = 168  # of each thread: the file, shared out evenly among three groups of warps
-TEAM_REGISTERS = 232  # once the feeder's group has given up most of its own
-
 
 def plan_hopper_gemm(
     plan: Plan,
     problem: ProductProblem,
     tiling: HopperTiling,
     live: LiveBlocks | None = None,
-    schedule: Schedule | None = None,
+    segment_list: SegmentList | None = None,
 ) -> None:
-    from steelkit._cuda.hopper.products.gemm import Crew, hopper_gemm
+    from steelkit._cuda.hopper.products.gemm import hopper_gemm
     from steelkit._cuda.hopper.products.widths import part_widths
 
     out, problem = problem.out, tiling.view_of(problem)
@@ -53,7 +51,7 @@ def plan_hopper_gemm(
     if (landing := hopper_tiles.landing_operand(problem, tiling, hardware)) is not None:
         operands[landing] = Descriptor(operands[landing].base, (rows, tiling.n))
 
-    tile, layouts = (tiling.m, tiling.n, DEPTH), (is_transposed(a), is_transposed(b))
+    tile = tiling.m, tiling.n, DEPTH
     sizes = gemm_tiles.sizes_argument(problem, tiling.span, splits=1)
     arguments = {
         "a": matrices_argument(a, (rows, DEPTH), hardware, use_tma=True),
@@ -64,27 +62,32 @@ def plan_hopper_gemm(
         "tiles": tiles,
         "steps": ceil_div(k, DEPTH),
         "live": (live,) if live else (),
-        "schedule": (schedule,) if schedule else (),
+        "segment_list": (segment_list,) if segment_list else (),
         "factors": (),
         "EPILOGUE": Function(problem.epilogue, 1 + len(problem.operands)),
-        "TILE": ProductTile(*tile, gemm_tiles.bands_columns(problem), 1, *layouts),
-        "CREW": Crew(
-            tiling.down,
-            tiling.across,
-            teams,
-            tiling.layers,
-            buffers.stages,
-            buffers.staged,
-            buffers.slice_width,
-            tiling.is_swapped,
-            problem.masks.block_size if problem.masks else DEPTH,
-            TEAM_REGISTERS,
-            axis,
+        "TILE": ProductTile(
+            *tile,
+            bands_columns=gemm_tiles.bands_columns(problem),
+            a_transposed=is_transposed(a),
+            b_transposed=is_transposed(b),
+        ),
+        "CREW": GemmCrew(
+            down=tiling.down,
+            across=tiling.across,
+            teams=teams,
+            layers=tiling.layers,
+            stages=buffers.stages,
+            block_size=problem.masks.block_size if problem.masks else DEPTH,
+            registers=team_registers(),
+            staged=buffers.staged,
+            slice_width=buffers.slice_width,
+            is_swapped=tiling.is_swapped,
+            segmented_axis=axis,
         ),
     }
     traits, programs = gemm_tiles.gemm_traits(problem, *tile), min(tiles, hardware.processors)
     plan.launches.append(
-        Launch(hopper_gemm, traits, programs, arguments, registers=START_REGISTERS)
+        Launch(hopper_gemm, traits, programs, arguments, registers=start_registers())
     )
 
 

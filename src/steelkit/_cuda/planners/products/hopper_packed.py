@@ -8,19 +8,21 @@ import math
 from dataclasses import dataclass, replace
 
 from steelkit._arrays.view import View, only_views
-from steelkit._cuda.hardware import Hardware
+from steelkit._cuda.hardware import BARRIER_BYTES, WARPGROUP_ROWS, Hardware
+from steelkit._cuda.hopper.crews import GemmCrew, start_registers, team_registers
 from steelkit._cuda.kernels.products.packed import unit_words
 from steelkit._cuda.kernels.products.tiles import ProductTile, Sizes
 from steelkit._cuda.plan import Constant, Descriptor, Function, Launch, Plan
 from steelkit._cuda.planners.matrices import can_describe, pointer_matrices
-from steelkit._cuda.planners.operands import all_strided, clamp, power_of_two_above, strided
-from steelkit._cuda.planners.products.dense import destination
-from steelkit._cuda.planners.products.gemm_tiles import BARRIER_BYTES, LONGEST_SIDE, WARPGROUP_ROWS
+from steelkit._cuda.planners.operands import all_strided, strided
+from steelkit._cuda.planners.products.gemm_tiles import LONGEST_SIDE
+from steelkit._cuda.planners.products.sums import destination
 from steelkit._dtypes import DType
-from steelkit._integers import ceil_div
-from steelkit._problems import Packing, ProductProblem
+from steelkit._integers import ceil_div, clamp, power_of_two_above
+from steelkit._problems import WORD_BITS, Packing, ProductProblem
 
-_LAYERS = 2
+_LAYERS = 2  # each with a team
+_LINES = _LAYERS * WARPGROUP_ROWS
 _LEAST_TOKENS = 8
 _FEW_TOKENS = 64  # up to which two programs fit on a processor, and hide each other's waits
 _DEPTHS = {64: 128, 256: 128}  # by tokens, where registers or shared memory allow no more
@@ -28,9 +30,6 @@ _DEEPEST = 256
 _FEW_BYTES_AHEAD = 32 << 10  # of weights: beside a longer ring, the scales arrive late
 _MAX_STAGES = 8
 _FETCHED_BYTES = 256  # of a line: 3% faster than a step's 128
-_REGISTER_FILE = 1 << 16
-_GROUP_THREADS = 128
-_FEEDER_REGISTERS = 40
 _RESERVED_BYTES = 1024  # of shared memory, for each program
 _SHUFFLED_AT_ONCE = 4096
 _LEAST_STEPS_PER_SPLIT = 2
@@ -38,7 +37,6 @@ _LEAST_STEPS_PER_SPLIT = 2
 
 @dataclass(frozen=True)
 class PackedTiling:
-    layers: int  # of 64 lines, each with a team
     tokens: int
     depth: int  # of a step
     splits: int
@@ -46,13 +44,9 @@ class PackedTiling:
     down: int  # 2 for a pair that shares its tokens
     stages: int
 
-    @property
-    def lines(self) -> int:
-        return self.layers * WARPGROUP_ROWS
-
     def block_words(self, packing: Packing) -> int:
         """Of a line. With 3, 5 or 6 bits, a block reaches into the next step."""
-        return power_of_two_above(self.depth * packing.bits // 32)
+        return power_of_two_above(self.depth * packing.bits // WORD_BITS)
 
 
 def choose_tiling(
@@ -74,17 +68,17 @@ def choose_tiling(
     tokens = clamp(power_of_two_above(m), _LEAST_TOKENS, LONGEST_SIDE // (1 + 3 * by_token))
     depth = min(_DEPTHS.get(tokens, _DEEPEST), 4 * packing.group_size)
     residents = 2 if tokens * (1 + by_token) <= _FEW_TOKENS else 1
-    by_tokens, by_lines = ceil_div(m, tokens), ceil_div(n, _LAYERS * WARPGROUP_ROWS)
+    by_tokens, by_lines = ceil_div(m, tokens), ceil_div(n, _LINES)
     tiles = math.prod(problem.batch_shape) * by_tokens * by_lines
     most_splits = ceil_div(k, depth) // _LEAST_STEPS_PER_SPLIT
     splits = clamp(hardware.processors * residents // tiles, 1, most_splits)
     down = 2 if tokens >= 128 and hardware.processors % 2 == 0 else 1
-    tiling = PackedTiling(_LAYERS, tokens, depth, splits, residents, down, stages=0)
+    tiling = PackedTiling(tokens, depth, splits, residents, down, stages=0)
     return _with_stages(tiling, packing, hardware)
 
 
 def _with_stages(tiling: PackedTiling, packing: Packing, hardware: Hardware) -> PackedTiling:
-    weight_bytes = tiling.lines * tiling.block_words(packing) * 4
+    weight_bytes = _LINES * tiling.block_words(packing) * 4
     stage_bytes = weight_bytes + 2 * tiling.depth * tiling.tokens
     room = (hardware.shared_bytes + _RESERVED_BYTES) // tiling.residents - _RESERVED_BYTES
     wanted = max(_FEW_BYTES_AHEAD // weight_bytes, 2) if tiling.residents > 1 else _MAX_STAGES
@@ -94,11 +88,11 @@ def _with_stages(tiling: PackedTiling, packing: Packing, hardware: Hardware) -> 
 def plan_hopper_packed(
     plan: Plan, problem: ProductProblem, packing: Packing, tiling: PackedTiling
 ) -> None:
-    from steelkit._cuda.hopper.products.gemm import Crew, hopper_gemm
+    from steelkit._cuda.hopper.products.gemm import hopper_gemm
     from steelkit._cuda.hopper.products.unpacking import Factors
 
     (m, n, k), batch = problem.sizes, (*problem.batch_shape, tiling.splits)
-    rank, tile = len(batch), (tiling.lines, tiling.tokens, tiling.depth)
+    rank, tile = len(batch), (_LINES, tiling.tokens, tiling.depth)
     shuffled = _plan_shuffle(plan, problem.a, packing.bits, tiling.depth).insert_axis(-3)
     scales, biases = (
         strided(view.transpose().insert_axis(-3), rank, 1, 1, hints=False)
@@ -106,14 +100,11 @@ def plan_hopper_packed(
     )
     words_block = (WARPGROUP_ROWS, tiling.block_words(packing))
     across = ceil_div(m, tiling.tokens)
-    tiles = math.prod(batch) * ceil_div(n, tiling.lines * tiling.down) * tiling.down * across
+    tiles = math.prod(batch) * ceil_div(n, _LINES * tiling.down) * tiling.down * across
     programs = min(tiles, plan.hardware.processors * tiling.residents)
     # A wave takes all the tokens of a few lines, or a rough square if there are many tokens.
     band = max(programs // tiling.down // min(across, 8), 1)
 
-    groups = tiling.layers + 1
-    registers = min(_REGISTER_FILE // (tiling.residents * groups * _GROUP_THREADS) // 8 * 8, 168)
-    of_team = min((registers * groups - _FEEDER_REGISTERS) // tiling.layers // 8 * 8, 232)
     with destination(plan, problem, tiling.splits) as target:
         out = target.out.permute([*range(rank - 1), -1, -2, -3])
         operands = [operand.transpose().insert_axis(-3) for operand in target.operands]
@@ -126,24 +117,23 @@ def plan_hopper_packed(
             "tiles": tiles,
             "steps": ceil_div(k, tiling.depth * tiling.splits),
             "live": (),
-            "schedule": (),
+            "segment_list": (),
             "factors": (Factors(scales, biases, k // packing.group_size),),
             "EPILOGUE": Function(target.epilogue, 1 + len(operands)),
-            "TILE": ProductTile(*tile, False, 1, False, True, packing.bits, packing.group_size),
-            "CREW": Crew(
-                tiling.down,
-                1,
-                tiling.layers,
-                tiling.layers,
-                tiling.stages,
-                0,
-                0,
-                False,
-                tiling.depth,
-                of_team,
-                "",
+            "TILE": ProductTile(
+                *tile, b_transposed=True, bits=packing.bits, group_size=packing.group_size
+            ),
+            "CREW": GemmCrew(
+                down=tiling.down,
+                across=1,
+                teams=_LAYERS,
+                layers=_LAYERS,
+                stages=tiling.stages,
+                block_size=tiling.depth,
+                registers=team_registers(tiling.residents),
             ),
         }
+        registers = start_registers(tiling.residents)
         traits = f"q{packing.bits}_{problem.a.dtype.short_name}_{'x'.join(map(str, tile))}"
         plan.launches.append(Launch(hopper_gemm, traits, programs, arguments, registers=registers))
 
@@ -154,10 +144,10 @@ def _words(problem: ProductProblem) -> View:
 
 
 def _plan_shuffle(plan: Plan, a: View, bits: int, depth: int) -> View:
-    from steelkit._cuda.hopper.products.unpacking import shuffle_depth
+    from steelkit._cuda.hopper.products.shuffle_depth import shuffle_depth
 
-    *batch, (m, _), (k, _) = a.axes()
-    stored, steps = tuple(size if stride else 1 for size, stride in batch), ceil_div(k, depth)
+    m, k = a.shape[-2:]
+    stored, steps = a.without_repeats().shape[:-2], ceil_div(k, depth)
     out = plan.allocate((*stored, m, steps * depth), a.dtype)
     rows = clamp(power_of_two_above(m), _LEAST_TOKENS, _SHUFFLED_AT_ONCE // depth)
     arguments = {

@@ -4,17 +4,17 @@ import math
 from dataclasses import dataclass, replace
 
 from steelkit._arrays.view import View, only_views
-from steelkit._cuda.hardware import WARP_THREADS, Hardware
+from steelkit._cuda.hardware import BARRIER_BYTES, WARPGROUP_ROWS, Hardware
+from steelkit._cuda.hopper.crews import TEAM_THREADS
 from steelkit._cuda.planners.matrices import (
     can_describe,
     can_store_by_tma,
     is_transposed,
     reaches_tma,
 )
-from steelkit._cuda.planners.operands import power_of_two_above
 from steelkit._cuda.planners.products import gemm_tiles
-from steelkit._cuda.planners.products.gemm_tiles import LONGEST_SIDE, WARPGROUP_ROWS, Tile
-from steelkit._integers import ceil_div
+from steelkit._cuda.planners.products.gemm_tiles import LONGEST_SIDE, Tile
+from steelkit._integers import ceil_div, power_of_two_above
 from steelkit._problems import ProductProblem
 
 DEPTH = 64  # of a step: the widest swizzle, in halves
@@ -24,7 +24,6 @@ _SHALLOW_DEPTH = 2048  # up to which more stages, or a pair for one tile, cost m
 _MAX_SHALLOW_STAGES = 6
 _MAX_STAGES = 12
 _STAGING_BYTES = 32 << 10  # for each tile that is being worked on
-_TEAM_THREADS = 4 * WARP_THREADS
 _DATA_REGISTERS = 180  # of a thread, for the accumulator and the epilogue's operands
 
 # The speed of each tile on an H100, as a share of the best. Small ones load more for each product.
@@ -156,7 +155,7 @@ def _time(problem: ProductProblem, tiling: HopperTiling, speed: float, hardware:
 
 
 def _registers(problem: ProductProblem, tiling: HopperTiling, hardware: Hardware) -> float:
-    sums = tiling.m * tiling.n / (tiling.layers * _TEAM_THREADS)
+    sums = tiling.m * tiling.n / (tiling.layers * TEAM_THREADS)
 
     def held(view: View) -> float:
         by_row, by_column = view.strides[-2:]
@@ -196,7 +195,7 @@ def choose_buffers(
     slice_width = fitting if is_divisible else math.gcd(tiling.n, fitting)
     slice_bytes = slice_width * column_bytes * teams // tiling.layers
     stage_bytes = (tiling.m + power_of_two_above(tiling.n)) * DEPTH * problem.a.dtype.itemsize
-    room = hardware.shared_bytes - gemm_tiles.BARRIER_BYTES
+    room = hardware.shared_bytes - BARRIER_BYTES
     stages = min((room - least_staged * slice_bytes) // stage_bytes, _MAX_STAGES)
     if stages * DEPTH < k <= _SHALLOW_DEPTH:
         stages = min(stages, _MAX_SHALLOW_STAGES)

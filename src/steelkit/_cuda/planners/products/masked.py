@@ -3,7 +3,7 @@
 import math
 
 from steelkit._arrays.view import View
-from steelkit._cuda.hardware import WARP_THREADS, Hardware
+from steelkit._cuda.hardware import WARP_THREADS, WARPGROUP_ROWS, Hardware
 from steelkit._cuda.kernels.folds.carries import FoldTile
 from steelkit._cuda.kernels.products.live_blocks import LiveBlocks, live_blocks
 from steelkit._cuda.kernels.products.masked_gemm import masked_gemm
@@ -11,26 +11,18 @@ from steelkit._cuda.kernels.products.masked_gemv import masked_gemv
 from steelkit._cuda.plan import Launch, Plan
 from steelkit._cuda.planners.folds.arguments import fold_traits
 from steelkit._cuda.planners.matrices import is_transposed
-from steelkit._cuda.planners.operands import (
-    clamp,
-    dtype_names,
-    extent,
-    load_width,
-    strided,
-    vector_width,
-)
+from steelkit._cuda.planners.operands import dtype_names, extent, load_width, strided, vector_width
 from steelkit._cuda.planners.products import gemm_tiles, hopper_gemm, hopper_tiles
-from steelkit._cuda.planners.products.dense import (
+from steelkit._cuda.planners.products.gemm import (
     arithmetic_of,
-    destination,
+    count_split_tiles,
     gemm_arguments,
-    gemv_on_tensor_cores,
     output_arguments,
-    tile_count,
 )
-from steelkit._cuda.planners.products.gemm_tiles import WARPGROUP_ROWS
+from steelkit._cuda.planners.products.gemm_tiles import gemv_on_tensor_cores
+from steelkit._cuda.planners.products.sums import destination
 from steelkit._dtypes import DType
-from steelkit._integers import ceil_div
+from steelkit._integers import ceil_div, clamp
 from steelkit._problems import ProductProblem
 
 _LIST_WIDTH = 256  # mask values that a program looks at together
@@ -64,9 +56,9 @@ def _plan_gemm(plan: Plan, problem: ProductProblem) -> None:
     tiling = gemm_tiles.choose_tiling(problem, arithmetic, plan.hardware, limits, accumulators)
     with destination(plan, problem, tiling.splits) as target:
         arguments = gemm_arguments(plan, problem, target, arithmetic, tiling)
-        arguments |= {"live": live, "BLOCK": _block_size(problem)}
+        arguments |= {"live": live, "BLOCK_SIZE": _block_size(problem)}
         traits = gemm_tiles.gemm_traits(problem, tiling.m, tiling.n, tiling.k)
-        programs = tile_count(problem, tiling)
+        programs = count_split_tiles(problem, tiling)
         plan.launches.append(
             Launch(masked_gemm, traits, programs, arguments, tiling.warps, tiling.stages)
         )
@@ -106,7 +98,7 @@ def _plan_gemv(plan: Plan, problem: ProductProblem) -> None:
             "live": live,
             "TILE": tile,
             "ACCUMULATOR": problem.accumulator,
-            "BLOCK": _block_size(problem),
+            "BLOCK_SIZE": _block_size(problem),
         }
         traits = fold_traits([problem.a, problem.b, problem.out], tile)
         programs = math.prod(problem.batch_shape) * splits * ceil_div(m, tile.kept)

@@ -3,12 +3,12 @@
 from steelkit._cuda.hardware import Hardware
 from steelkit._cuda.kernels.matrices import Arithmetic
 from steelkit._cuda.plan import Plan
-from steelkit._cuda.planners.matrices import LEAST_BLOCK, choose_arithmetic
-from steelkit._cuda.planners.operands import clamp, power_of_two_above
+from steelkit._cuda.planners.arithmetic import choose_arithmetic
+from steelkit._cuda.planners.matrices import LEAST_BLOCK
 from steelkit._cuda.planners.products import gemm_tiles, hopper_packed
-from steelkit._cuda.planners.products.dense import plan_gemm
+from steelkit._cuda.planners.products.gemm import plan_gemm
 from steelkit._cuda.planners.products.gemm_tiles import GemmTiling
-from steelkit._integers import ceil_div
+from steelkit._integers import ceil_div, clamp, power_of_two_above
 from steelkit._problems import Packing, ProductProblem
 
 _LEAST_CODES = 32  # of a tile's side along the lines: a whole number of words, for any bits

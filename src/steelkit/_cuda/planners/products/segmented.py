@@ -7,12 +7,17 @@ from dataclasses import replace
 
 from steelkit._arrays.view import View
 from steelkit._cuda.hardware import Hardware
-from steelkit._cuda.kernels.products.segments import ENTRY_FIELDS, Ranges, Schedule, list_segments
+from steelkit._cuda.kernels.products.segments import (
+    ENTRY_FIELDS,
+    Ranges,
+    SegmentList,
+    list_segments,
+)
 from steelkit._cuda.plan import Constant, Launch, Plan
 from steelkit._cuda.planners.matrices import is_transposed
 from steelkit._cuda.planners.operands import dtype_names, strided
 from steelkit._cuda.planners.products import gemm_tiles, hopper_gemm, hopper_tiles
-from steelkit._cuda.planners.products.dense import arithmetic_of, plan_gemm
+from steelkit._cuda.planners.products.gemm import arithmetic_of, plan_gemm
 from steelkit._cuda.planners.products.gemm_tiles import LONGEST_SIDE
 from steelkit._dtypes import DType
 from steelkit._expr.symbolic import parameters, to_graph
@@ -41,8 +46,8 @@ def plan_segmented_product(plan: Plan, problem: ProductProblem) -> None:
     typical = _with_average_segments(problem, segments)
     limits = (_MAX_PIECE_ROWS if segments.axis == "m" else LONGEST_SIDE, LONGEST_SIDE, LONGEST_SIDE)
     if fast := _hopper_tiling(typical, segments, plan.hardware, limits):
-        schedule = _plan_list(plan, problem, segments, factor, fast.m)
-        hopper_gemm.plan_hopper_gemm(plan, problem, fast, schedule=schedule)
+        segment_list = _plan_list(plan, problem, segments, factor, fast.m)
+        hopper_gemm.plan_hopper_gemm(plan, problem, fast, segment_list=segment_list)
         return
     arithmetic = arithmetic_of(plan, typical)
     tiling = gemm_tiles.choose_tiling(typical, arithmetic, plan.hardware, limits)
@@ -79,20 +84,20 @@ def _hopper_tiling(
 
 def _plan_list(
     plan: Plan, problem: ProductProblem, segments: Segments, factor: View, rows: int
-) -> Schedule:
+) -> SegmentList:
     (m, _, k), (count,), along_depth = problem.sizes, problem.batch_shape, segments.axis == "k"
     capacity = count if along_depth else gemm_tiles.count_row_tiles(problem, rows)
     entries = plan.allocate((capacity, ENTRY_FIELDS.value), DType.int64)
-    schedule = Schedule(entries, plan.allocate((), DType.int64), Constant(along_depth))
+    segment_list = SegmentList(entries, plan.allocate((), DType.int64), Constant(along_depth))
     size = (k if along_depth else m) // segments.unit
     arguments = {
         "ranges": Ranges(strided(segments.bounds, 1, 1, hints=False), count, size, segments.unit),
         "fault": (segments.fault,) if segments.fault else (),
-        "schedule": schedule,
+        "segment_list": segment_list,
         "capacity": capacity,
         "factor": factor,
         "ROWS": 0 if along_depth else rows,
         "WIDTH": _SEGMENTS_AT_ONCE,
     }
     plan.launches.append(Launch(list_segments, dtype_names([segments.bounds]), 1, arguments))
-    return schedule
+    return segment_list

@@ -11,7 +11,7 @@ import triton.language as tl
 from steelkit._cuda.hardware import WARP_THREADS
 
 TEAM_WARPS = tl.constexpr(4)
-TEAM_THREADS = TEAM_WARPS.value * WARP_THREADS
+TEAM_THREADS: int = TEAM_WARPS.value * WARP_THREADS
 FEEDER_REGISTERS = tl.constexpr(40)  # of each thread in its group of four warps
 
 _GROUPS = 3  # of four warps: two teams, and the feeder's

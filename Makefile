@@ -14,7 +14,7 @@ PYTEST := $(TEST)/pytest -q
 # The main suite runs beside the other checks, so that no core waits for a suite to start or end.
 MAKEFLAGS += --jobs=2 --output-sync
 
-.PHONY: run test sweep suite lint interpreter oldest-triton wheel
+.PHONY: run test sweep fuzz suite lint interpreter oldest-triton wheel
 
 run: .venv-run/installed
 	$(RUN)/steelkit bench --quick
@@ -23,6 +23,14 @@ test: suite lint interpreter wheel
 
 sweep: PYTEST += --sweep
 sweep: test oldest-triton
+
+# Calls for each back end. With a GPU: make fuzz BACKENDS=cuda CALLS=5000
+BACKENDS ?= numpy torch mlx sse2
+CALLS ?= 25000
+SEED ?= 0
+fuzz: .venv-test/installed
+	$(PYTEST) tests/fuzz -n auto --sweep --calls $(CALLS) --seed $(SEED) \
+		$(addprefix --backend=,$(BACKENDS))
 
 suite: .venv-test/installed
 	$(PYTEST) -n auto --dist worksteal

@@ -7,6 +7,7 @@ Triton 3.9, and TRITON_INTERPRET=1 before Triton is imported.
 
 import dataclasses
 import functools
+from types import SimpleNamespace
 
 import interpreter_types
 import ml_dtypes
@@ -70,7 +71,10 @@ def _value(argument, slots):
             return value
         case Descriptor(view, block):
             block = [1] * (view.rank - 2) + list(block)
-            return TensorDescriptor(slots[view.slot], *driver.described_axes(view), block)
+            base = SimpleNamespace(
+                data_ptr=lambda: _value(view, slots), dtype=torch_dtype(view.dtype)
+            )
+            return TensorDescriptor(base, *driver.described_axes(view), block)
     return argument
 
 

@@ -127,8 +127,9 @@ def _scores(q, k, dtype, in_halves, **options):
     elif mask is not None and mask.dtype == np.bool:
         kept = exact(kept.value & mask)
     elif mask is not None:
-        kept = exact(kept.value & (mask != -np.inf))
-        scores = through(np.add, [scores, cast(exact(mask), scores.dtype)], scores.dtype, 1)
+        added = cast(exact(mask), scores.dtype)
+        kept = exact(kept.value & (added.value != -np.inf))
+        scores = through(np.add, [scores, added], scores.dtype, epsilons=1)
     value = np.broadcast_to(np.where(kept.value, scores.value, -np.inf), shape)
     return Estimate(value, np.where(kept.value, scores.error, 0) + kept.error, scores.dtype)
 

@@ -9,9 +9,10 @@ import pytest
 from backends import flatten
 from hypothesis import strategies as st
 from layouts import poisoned
+from numerics import is_float
 
 import steelkit as sk
-from fuzz import FORMS, REPEATS, attention, folds, peers, products
+from fuzz import FORMS, REPEATS, attention, folds, machines, peers, products
 from fuzz.draws import Draws
 from fuzz.estimates import Estimate, assert_within, exact, open_where
 
@@ -71,11 +72,15 @@ def check(draws, call, tally):
         hypothesis.note(f"against {peer}")
         for (got, want), their in zip(pairs, theirs, strict=False):
             error = open_where(np.isinf(want.error), PEER_SLACK * want.error)
-            assert_within(got, Estimate(exact(their).value, error, want.dtype))
+            # The libraries wrap their sums of integers at different widths.
+            value = exact(their if is_float(got.dtype) else their.astype(got.dtype)).value
+            assert_within(got, Estimate(value, error, want.dtype))
         tally[f"calls held to {peer}"] += 1
 
 
-def test_drawn_calls(backend, shard, pytestconfig, record_property):
+def test_drawn_calls(backend, shard, monkeypatch, pytestconfig, record_property):
+    if shard % 3 == 2:
+        machines.plan_for_another(backend, monkeypatch)
     tally = collections.Counter()
 
     @hypothesis.seed(f"{backend} {shard} {pytestconfig.getoption('seed', 0)}")

@@ -1,0 +1,31 @@
+"""Plans for a machine unlike this one, which reach other tiles and cuts of the work."""
+
+import dataclasses
+
+from steelkit._cpu import tiles
+from steelkit._cpu.simd import target
+from steelkit._ops import program
+
+
+class WithWideVectors(target.Target):
+    """Gets the kernels of AVX-512, whose vectors LLVM splits into those of this processor."""
+
+    vector_bytes = 64
+    permute_intrinsic = None
+
+
+def plan_for_another(backend, monkeypatch):
+    """A CPU of many cores and wide vectors, or a GPU so small that small shapes fill it."""
+    monkeypatch.setattr(program, "_programs", {})
+    if backend.uses_triton:
+        from steelkit._cuda import hardware
+
+        gpu = dataclasses.replace(hardware.describe(0), processors=2)
+        monkeypatch.setattr(hardware, "describe", lambda ordinal: gpu)
+    else:
+        here = target.host()
+        # The features stand twice, so that the cache keeps these kernels apart.
+        cpu = WithWideVectors(here.triple, here.cpu, f"{here.features},{here.features}", cores=32)
+        monkeypatch.setattr(target, "host", lambda: cpu)
+        # This only orders instructions, and needs each vector to fit a register.
+        monkeypatch.setattr(tiles, "load_only_after", lambda vectors: None)

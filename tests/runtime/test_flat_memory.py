@@ -41,12 +41,13 @@ def assert_flat(warm_up, work):
 @pytest.mark.usefixtures("with_views")
 def test_over_many_calls(backend, pytestconfig):
     x = backend.array(np.ones((16, 16), np.float32))
+    add_shift = sk.op(lambda acc, shift: acc + shift)
 
     def call(times):
         for number in range(times // 4):
             sk.sum(x, 1)
             sk.cumsum(x, 1)
-            sk.matmul(x, x, epilogue=lambda acc, shift: acc + shift, operands=(number + 0.5,))
+            sk.matmul(x, x, epilogue=add_shift, operands=(number + 0.5,))
             sk.softmax(x, 1)
 
     calls = 1_000_000 if pytestconfig.getoption("sweep") else 8000

@@ -83,12 +83,14 @@ def test_no_room_for_scratch_a_copy_or_threads(warm_python):
 def test_no_room_for_a_small_tensor(warm_python):
     """Large ones come from NumPy."""
     program = """
-        import torch
+        import torch, weakref
         x = torch.ones(1 << 19)
         results = [sk.cumsum(x)]
         allow_more(50 << 20)
         assert fails(lambda: results.extend(sk.cumsum(x) for _ in range(1000)))
-        results.clear()
+        last = weakref.ref(results.pop())
+        assert last() is None
+        allow_more(50 << 20)  # malloc may not reuse an aligned block for another of its size
         assert sk.cumsum(x)[-1] == 1 << 19
     """
     warm_python.run(LIMIT, program, STEELKIT_NUM_THREADS="1", OMP_NUM_THREADS="1")

@@ -68,6 +68,26 @@ def test_a_long_call_stops_and_nothing_writes_afterwards(convert):
     assert not out.any()
 
 
+def product_with_depth(length):
+    a = repeated(torch.ones(1), 256, 16 * length)
+    return lambda: sk.matmul(a, a.T)
+
+
+def attention_to_keys(length):
+    q, k = (repeated(torch.ones(64), 1, 1, rows, 64) for rows in (256, length))
+    return lambda: sk.scaled_dot_product_attention(q, k, k)
+
+
+@pytest.mark.parametrize("make_call", [product_with_depth, attention_to_keys])
+def test_tasks_that_would_take_minutes_stop_halfway(monkeypatch, make_call):
+    monkeypatch.setattr(_threads, "_count", 2)
+    make_call(1 << 12)()
+    started = time.monotonic()
+    with pytest.raises(Interrupted), signalled(interrupt, delay=0.1):
+        make_call(1 << 29)()
+    assert time.monotonic() - started < 5
+
+
 def test_a_handler_may_use_steelkit_and_the_call_goes_on(convert, rng):
     """Small integers, whose product is exact."""
     a, b = (rng.integers(-9, 9, x).astype(np.float32) for x in [(192, 4096), (4096, 192)])

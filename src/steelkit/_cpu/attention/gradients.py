@@ -18,7 +18,17 @@ from steelkit._cpu.attention.query_rows import QueryRows
 from steelkit._cpu.attention.scatters import Sums
 from steelkit._cpu.attention.score_functions import Context, Functions, Rules
 from steelkit._cpu.attention.strips import KEY_TILE, Block, Setting
-from steelkit._cpu.simd import Tensor, Value, kernel, loop, smaller, unravel, when, where
+from steelkit._cpu.simd import (
+    Tensor,
+    Value,
+    checkpoint,
+    kernel,
+    loop,
+    smaller,
+    unravel,
+    when,
+    where,
+)
 from steelkit._cpu.simd.function import current
 from steelkit._expr.graph import Graph
 
@@ -61,6 +71,7 @@ def attention_gradients(
                 tiles.clear(dv[origin:], count, setting.value_depth, setting.width)
 
         for first in loop(row_part * setting.strip_rows, row_count, strips * step):
+            checkpoint()
             stop = smaller(first + (strips - 1) * step + setting.strip_rows, row_count)
             block = Block(setting, rules, rows, kinds, first, stop, step)
             for strip in block.strips():

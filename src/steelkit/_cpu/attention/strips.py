@@ -23,6 +23,7 @@ from steelkit._cpu.simd import (
     Tensor,
     Value,
     Variable,
+    checkpoint,
     constant,
     larger,
     loop,
@@ -85,6 +86,8 @@ class Block:
             run_stop = smaller(run + tile_kinds.READ_AT_ONCE * KEY_TILE, stop)
             for origin in self._live_spans(larger(run, start), run_stop, 1):
                 yield origin, smaller(KEY_TILE, stop - origin)
+            with when(run_stop < stop):
+                checkpoint()
 
     def _live_spans(self, start: Value, stop: Value, tile_count: int) -> Iterator[Value]:
         """The first key of each aligned span of tiles in which some strip has a live one."""

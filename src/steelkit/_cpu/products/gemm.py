@@ -25,6 +25,7 @@ from steelkit._cpu.simd import (
     Lanes,
     Tensor,
     Value,
+    checkpoint,
     constant,
     kernel,
     larger,
@@ -73,6 +74,8 @@ def _multiply(product: Product, chunk_depth: Value, tiling: Tiling) -> None:
 
     # An empty range of K still has a chunk, which stores its zeros.
     for start in loop(0, larger(product.depth, 1), chunk_depth):
+        with when(start > 0):
+            checkpoint()
         chunk = _Chunk(product, tiling, start, chunk_depth, band_rows)
         for top in loop(0, product.rows, band_rows):
             height = smaller(band_rows, product.rows - top)

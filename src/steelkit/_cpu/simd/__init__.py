@@ -6,6 +6,7 @@ specialises, while `for i in loop(0, n)` and `with when(condition)` happen at ru
 
 from steelkit._cpu.simd.control import Lanes, loop, loop_while, unravel, vectors, when
 from steelkit._cpu.simd.graphs import Partial, apply
+from steelkit._cpu.simd.interrupts import checkpoint
 from steelkit._cpu.simd.launch import Launch, kernel
 from steelkit._cpu.simd.memory import Place, Source, Table, Tensor, scratch
 from steelkit._cpu.simd.values import Index, Value, Variable, constant, fma, larger, smaller, where
@@ -22,6 +23,7 @@ __all__ = [
     "Value",
     "Variable",
     "apply",
+    "checkpoint",
     "constant",
     "fma",
     "kernel",

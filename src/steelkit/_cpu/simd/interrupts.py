@@ -1,7 +1,7 @@
 """Ctrl-C in a long call: the main thread lets Python's signal handlers run between its tasks.
 
-The other threads work on meanwhile. If a handler raises, they take no new task, and the call ends
-with that exception once those under way are done. Otherwise the result is as if nothing happened.
+The other threads work on meanwhile. If a handler raises, each stops at the end of its task or at a
+`checkpoint`, and the call ends with that exception. Otherwise the result is as if nothing happened.
 """
 
 import enum
@@ -44,6 +44,17 @@ def check_signals(memory: Value) -> None:
             with when(due != 0):
                 _run_handlers(run)
             run.prepare(Run.NEXT_CHECK, _nanoseconds() + _NANOSECONDS_BETWEEN_CHECKS)
+
+
+def checkpoint() -> None:
+    """Where a kernel whose items may be long hears signals, and returns if the run is stopped.
+
+    It calls the C library, so it belongs outside the loops that keep vectors in registers.
+    """
+    memory, function = Value(DType.int64, 1, "%memory"), current()
+    check_signals(memory)
+    with when(is_stopped(memory)):
+        function.statement(f"ret void\n{function.label('never')}:")
 
 
 def _run_handlers(run: SharedWords) -> None:

@@ -25,7 +25,10 @@ from steelkit._dtypes import DType
 MAX_KERNELS = 1024
 
 # `words` holds what a plan fixes; `slots`, the addresses and scalars of one call.
-_PARAMETERS = "ptr noalias %words, ptr noalias %slots, i64 %first, i64 %stop, ptr noalias %scratch"
+_PARAMETERS = (
+    "ptr noalias %words, ptr noalias %slots, i64 %first, i64 %stop, ptr noalias %scratch, "
+    "i64 %memory"
+)
 
 
 class _TensorKind(NamedTuple):

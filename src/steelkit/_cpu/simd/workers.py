@@ -150,7 +150,7 @@ def _run_task(job: Value, memory: Value, task: Value, scratch: Value) -> None:
     first, slots = task * grain, memory + 8 * Run.SLOTS
     stop = smaller(first + grain, items)
     with default_float_mode():
-        call_address(kernel, job + 8 * Job.WORDS, slots, first, stop, scratch)
+        call_address(kernel, job + 8 * Job.WORDS, slots, first, stop, scratch, memory)
 
 
 def _spin(condition: Callable[[], Value], limit: int) -> Value:

@@ -23,7 +23,7 @@ from steelkit._arrays.torch_arrays import torch_dtype
 from steelkit._arrays.view import Scalar, View
 from steelkit._cuda import compiler, driver, hardware, launch, variants
 from steelkit._cuda.hardware import Hardware
-from steelkit._cuda.kernels import overlap
+from steelkit._cuda.kernels import matrices, overlap
 from steelkit._cuda.plan import Descriptor, Multiple
 from steelkit._expr.primitives import FLOATING
 from steelkit._ops import program
@@ -150,6 +150,10 @@ def _elementwise(function):
 
 
 def _known_assembly(assembly, constraints, arguments, *details):
+    if assembly is matrices.ROUND_TO_TF32:
+        bits = arguments[0].to(tl.int32, bitcast=True)
+        has_room = (bits & 0x7FFFFFFF) < 0x7F7FF000
+        return (tl.where(has_room, bits + 0x1000, bits) & -0x2000).to(tl.float32, bitcast=True)
     if assembly.startswith("ex2."):
         return tl.exp2(*arguments)
     if assembly.startswith("rcp."):

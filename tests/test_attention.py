@@ -241,6 +241,14 @@ def test_a_masked_key_is_unseen(backend, rng, queries, keys, how, bad):
 
 
 @each_phase
+def test_a_mask_that_rounds_to_minus_infinity_hides_a_key(backend, rng, queries, keys):
+    (q, k, v), kept = qkv(rng, queries, keys), np.arange(keys) > 0
+    want = backend.run(sk.scaled_dot_product_attention, q, k, v, mask=np.where(kept, 0, -np.inf))
+    k[:, :, 0], mask = np.nan, np.where(kept, 0, np.finfo(np.float64).min)
+    assert_equal(backend.run(sk.scaled_dot_product_attention, q, k, v, mask=mask), want)
+
+
+@each_phase
 def test_a_nan_that_is_seen_spoils_just_the_rows_that_see_it(backend, rng, queries, keys):
     q, k, v = qkv(rng, queries, keys, batch=2)
     k[0, 0, -1, 3] = q[1, 1, 0, 5] = np.nan

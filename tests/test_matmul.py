@@ -232,6 +232,15 @@ def test_float32_keeps_all_its_bits(backend):
 
 
 @each_kind
+def test_the_greatest_floats_stay_finite(backend, m, n, k):
+    """Rounded to fewer bits they would be infinite, and 0 times that is NaN."""
+    greatest = np.finfo(np.float32).max
+    a, b = np.ones((m, k), np.float32), np.ones((k, n), np.float32)
+    a[:, :2], b[:2] = (greatest, 0), [[0.25], [-greatest]]
+    check_matmul(backend, a, b)
+
+
+@each_kind
 def test_infinity_and_nan_reach_only_their_own_row_and_column(backend, m, n, k):
     a, b = np.ones((m, k), np.float32), np.ones((k, n), np.float32)
     want = np.full((m, n), k, np.float32)

@@ -79,7 +79,7 @@ def attention(draws):
     if modifies_scores or mask is Function:
         _add_functions(draws, shape, dtype, options, modifies_scores, mask is Function)
 
-    expected = _expected(q, k, v, dtype, draws.backend.uses_triton and dtype in HALVES, **options)
+    expected = _expected(draws.backend, q, k, v, dtype, **options)
     return Call("scaled_dot_product_attention", (q, k, v), options, expected)
 
 
@@ -107,10 +107,10 @@ def _add_functions(draws, shape, dtype, options, modifies_scores, masks):
         options["mask"] = OverFeatures([grower.condition(value)])
 
 
-def _scores(q, k, dtype, in_halves, **options):
+def _scores(backend, q, k, dtype, in_halves, **options):
     """With -inf where a key is masked."""
     (_, heads, queries, depth), keys = q.shape, k.shape[2]
-    scores = dot(q, k.repeat(heads // k.shape[1], axis=1).mT, dtype)
+    scores = dot(backend, q, k.repeat(heads // k.shape[1], axis=1).mT, dtype)
     scale, shape = options.get("scale", depth**-0.5), scores.value.shape
     scores = through(lambda x: scale * x, [scores], scores.dtype, epsilons=2)
     offset = options.get("query_offset", keys - queries)
@@ -134,9 +134,10 @@ def _scores(q, k, dtype, in_halves, **options):
     return Estimate(value, np.where(kept.value, scores.error, 0) + kept.error, scores.dtype)
 
 
-def _expected(q, k, v, dtype, in_halves, return_lse, sinks=None, **options):
+def _expected(backend, q, k, v, dtype, return_lse, sinks=None, **options):
     """Each probability lies between what the least and the greatest scores would give it."""
-    scores = _scores(q, k, dtype, in_halves, **options)
+    in_halves = backend.uses_triton and dtype in HALVES
+    scores = _scores(backend, q, k, dtype, in_halves, **options)
     sinks = -np.inf if sinks is None else precise(sinks, dtype)[:, None, None]
     is_open = np.isinf(np.broadcast_to(scores.error, scores.value.shape)).any(-1, keepdims=True)
     spread = magnitude(scores.error) + 4 * epsilon(dtype) * magnitude(scores.value)

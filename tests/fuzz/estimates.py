@@ -11,6 +11,8 @@ import numpy as np
 from ml_dtypes import finfo
 from numerics import HALVES, epsilon, is_float, widened
 
+TF32_SPACING = 2.0**-136  # of its subnormals
+
 
 class Estimate(NamedTuple):
     value: np.ndarray  # integers and bools are exact, and keep their dtype
@@ -110,15 +112,28 @@ def traced(x):
     return x._replace(dtype=np.dtype(np.float32)) if x.dtype in HALVES else x
 
 
-def dot(a, b, dtype, sizes=None):
+def dot(backend, a, b, dtype, sizes=None):
     """`a @ b`, accumulated for `dtype`. `sizes` stands for `abs(b)` where its terms may cancel.
 
     Roundings of random signs add like a random walk, and each term may underflow.
     """
+    if a.ndim == 1:
+        return dot(backend, a[None], b, dtype).map(lambda x: x[..., 0, :] if b.ndim > 1 else x[0])
+    if b.ndim == 1:
+        return dot(backend, a, b[:, None], dtype).map(lambda x: x[..., 0])
     a, b, terms = precise(a, dtype), precise(b, dtype), a.shape[-1]
     size = magnitude(a) @ magnitude(b if sizes is None else sizes)
     error = (2 * np.sqrt(terms) + 4) * epsilon(dtype) * size + terms * tiny(dtype)
+    if backend.uses_triton and widened(dtype) == np.float32:
+        error = error + _lost_below_tf32(a, b) + _lost_below_tf32(b.mT, a.mT).mT
     return traced(Estimate(a @ b, open_where(may_overflow(size, dtype), error), np.dtype(dtype)))
+
+
+def _lost_below_tf32(a, b):
+    """What `a` makes of the bits of `b` that TF32 lacks. An infinity may meet 0 for them."""
+    lost = np.fmod(magnitude(b), TF32_SPACING) != 0
+    vanishes = np.isinf(a).any(-1, keepdims=True) & lost.any(-2, keepdims=True)
+    return open_where(vanishes, TF32_SPACING * (magnitude(a) @ lost))
 
 
 def assert_within(got, want):

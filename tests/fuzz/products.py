@@ -47,7 +47,7 @@ def _factors(draws, dtypes, flavours=None):
 def _dense(draws, a, b, options):
     """The product's Estimate, and the dtype that it is stored in."""
     dtype = draws.backend.promote(a.dtype, b.dtype)
-    product = dot(a, b, dtype)
+    product = dot(draws.backend, a, b, dtype)
     if options.get("precision") == "tf32" and draws.backend.uses_triton:
         size = magnitude(precise(a, dtype)) @ magnitude(precise(b, dtype))
         product = product._replace(error=product.error + TF32_ERROR * size)
@@ -97,7 +97,7 @@ def matmul(draws):
 def complex_matmul(draws):
     dtypes = draws.choose([(np.complex64,) * 2, (np.complex64, np.float32)])
     a, b = _factors(draws, dtypes[:: draws.choose([1, -1])], FINITE_VALUES)
-    return Call("matmul", (a, b), {}, dot(a, b, np.complex64), takes_out=True)
+    return Call("matmul", (a, b), {}, dot(draws.backend, a, b, np.complex64), takes_out=True)
 
 
 def addmm(draws):
@@ -216,7 +216,7 @@ def quantized_matmul(draws):
     values = packed.dequantized(words, scales, biases, **packing)
     sizes = packed.dequantized(words, abs(scales), abs(biases), **packing)
     values, sizes = (values.mT, sizes.mT) if transpose else (values, sizes)
-    product = dot(x, values, dtype, sizes)
+    product = dot(draws.backend, x, values, dtype, sizes)
     if packed.rounds_weights(draws.backend, x, weights):
         spacing = np.maximum(abs(values), float(finfo(dtype).tiny)) * float(finfo(dtype).eps)
         product = product._replace(error=product.error + magnitude(exact(x).value) @ spacing / 2)

@@ -10,6 +10,18 @@ import triton.language as tl
 
 from steelkit._cuda.kernels.operands import along, offset
 
+# To the nearest, but never up to infinity, as `cvt.rna` and so Triton's own "tf32x3" would take the
+# greatest floats. 0x1000 is half of TF32's last place.
+ROUND_TO_TF32 = tl.constexpr("""{
+    .reg .pred has_room;
+    .reg .b32 size, bits;
+    abs.f32 size, $1;
+    setp.lt.f32 has_room, size, 0f7F7FF000;
+    mov.b32 bits, $1;
+    @has_room add.u32 bits, bits, 0x1000;
+    and.b32 $0, bits, 0xFFFFE000;
+}""")
+
 
 class Matrices(NamedTuple):
     base: Any
@@ -60,13 +72,27 @@ def corner(descriptor, batch, row, column):
 
 @triton.jit
 def multiply_add(a, b, accumulator, ARITHMETIC: Arithmetic):
-    return tl.dot(
-        _convert(a, ARITHMETIC.operand),
-        _convert(b, ARITHMETIC.operand),
-        accumulator,
-        input_precision=ARITHMETIC.precision,
-        out_dtype=ARITHMETIC.accumulator,
-    )
+    a, b = _convert(a, ARITHMETIC.operand), _convert(b, ARITHMETIC.operand)
+    if ARITHMETIC.precision == "tf32x3":
+        return accumulator + _in_three_parts(a, b)
+    else:
+        precision: tl.constexpr = ARITHMETIC.precision
+        return tl.dot(a, b, accumulator, precision, out_dtype=ARITHMETIC.accumulator)
+
+
+@triton.jit
+def _in_three_parts(a, b):
+    """Each factor is a TF32 head and a TF32 tail. Only the product of the tails is left out."""
+    a_head, b_head = _head(a), _head(b)
+    with_tails = tl.dot(a - a_head, b_head, input_precision="tf32")
+    with_tails = tl.dot(a_head, b - b_head, with_tails, "tf32")
+    # An infinity's tail is NaN. The heads alone give the right infinity or NaN.
+    return tl.dot(a_head, b_head, tl.where(with_tails != with_tails, 0.0, with_tails), "tf32")
+
+
+@triton.jit
+def _head(block):
+    return tl.inline_asm_elementwise(ROUND_TO_TF32, "=r,r", [block], tl.float32, True, 1)
 
 
 @triton.jit

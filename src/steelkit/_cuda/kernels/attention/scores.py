@@ -72,6 +72,7 @@ def mask_values(rules, rows, key, parts, lengths, FUNCTIONS: ScoreFunctions):
 def masked(scores, values):
     """-inf where a key is unseen, by selection and not addition, which would keep a NaN."""
     if values.dtype.is_floating():
-        return tl.where(values != float("-inf"), scores + values.to(scores.dtype), float("-inf"))
+        added = values.to(scores.dtype)
+        return tl.where(added != float("-inf"), scores + added, float("-inf"))
     else:
         return tl.where(values, scores, float("-inf"))

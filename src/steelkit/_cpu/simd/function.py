@@ -17,6 +17,7 @@ class Function:
         self.target = target
         self.scratch_bytes = 0
         self.declarations: set[str] = set()
+        self.subroutines: dict[str, str] = {}  # the definition of each, by name
         self._stack_slots: list[str] = []
         self._body: list[str] = []
         self._numbers = itertools.count()
@@ -54,10 +55,13 @@ class Function:
 
     def module(self, name: str, parameters: str, result: Any = None) -> str:
         """The finished IR. A `result` is the Value to return."""
+        own = self.definition(name, parameters, result)
+        return "\n".join([own, *self.subroutines.values(), *sorted(self.declarations)])
+
+    def definition(self, name: str, parameters: str, result: Any) -> str:
         returns, end = ("void", "void") if result is None else (result.type, result)
         head = f"define {returns} @{name}({parameters}) nounwind {{"
-        lines = [head, *self._stack_slots, *self._body, f"ret {end}", "}"]
-        return "\n".join([*lines, *sorted(self.declarations)])
+        return "\n".join([head, *self._stack_slots, *self._body, f"ret {end}", "}"])
 
 
 def current() -> Function:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from steelkit._cpu.simd import elementary
+from steelkit._cpu.simd.function import Function, current
 from steelkit._cpu.simd.values import Value, constant, intrinsic, larger, smaller, where
 from steelkit._expr.graph import Graph, Node
 from steelkit._expr.primitives import FLOATING
@@ -51,6 +52,11 @@ _RULES: dict[str, Callable[..., Value]] = {
     "cos": elementary.cos,
 }
 
+# These take dozens of instructions, or a loop. LLVM's time grows with the square of their number,
+# so a function with very many calls one copy of each.
+_LONG_OPS = {*FLOATING, "quotient"} - {"divide", "copysign", "floor", "rint", "sqrt"}
+_MAX_INLINED = 64
+
 
 def apply(graph: Graph, inputs: Sequence[Any], width: int) -> list[Value]:
     """The graph's outputs as vectors. What depends on scalars alone is computed on scalars."""
@@ -68,12 +74,14 @@ class Partial:
 
     def given(self, inputs: Mapping[int, Any]) -> "Partial":
         values = dict(self._values)
+        is_long = sum(node.op in _LONG_OPS for node in self.graph.nodes) > _MAX_INLINED
         for at, node in enumerate(self.graph.nodes):
             if node.op == "input":
                 if node.value in inputs:
                     values[at] = inputs[int(node.value)]
             elif at not in values and all(argument in values for argument in node.arguments):
-                values[at] = _emit(node, [values[argument] for argument in node.arguments])
+                emit = _emit_call if is_long and node.op in _LONG_OPS else _emit
+                values[at] = emit(node, [values[argument] for argument in node.arguments])
         return Partial(self.graph, values)
 
     def results(self, last_inputs: Mapping[int, Any], width: int) -> list[Value]:
@@ -91,3 +99,17 @@ def _emit(node: Node, arguments: list[Any]) -> Any:
     if node.op == "cast":
         return arguments[0].to(node.dtype)
     return _RULES[node.op](*arguments)
+
+
+def _emit_call(node: Node, arguments: list[Value]) -> Value:
+    caller, width = current(), max(argument.width for argument in arguments)
+    name = f"shared_{node.op}_{node.dtype}x{width}"
+    parameters = [Value(node.dtype, width, f"%x{number}") for number in range(len(arguments))]
+    if name not in caller.subroutines:
+        callee = Function(caller.target)
+        callee.declarations = caller.declarations
+        with callee.emitting():
+            result = _emit(node, parameters)
+        caller.subroutines[name] = callee.definition(name, ", ".join(map(str, parameters)), result)
+    passed = ", ".join(str(argument.spread(width)) for argument in arguments)
+    return Value.emit(node.dtype, width, f"call {parameters[0].type} @{name}({passed})")

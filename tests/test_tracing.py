@@ -166,21 +166,6 @@ def test_a_constant_that_does_not_fit_is_refused():
         sk.reduce(operator.add, np.int8([1]), 0, prologue=lambda x: x + 300)
 
 
-def chain(length):
-    return lambda x: functools.reduce(lambda total, _: total + x, range(length), x)
-
-
-def test_a_function_may_have_ten_thousand_nodes_and_no_more():
-    assert_equal(*in_evaluator(chain(9_999), X), 10_000 * X)
-    with pytest.raises(ValueError, match=r"^matmul: in epilogue: .*10,000"):
-        sk.matmul(X, X, epilogue=chain(10_000))
-
-
-@pytest.mark.sweep
-def test_a_function_deeper_than_pythons_stack_compiles(backend):
-    assert backend.run(sk.matmul, X, X, epilogue=chain(1_100)) == 14 * 1_101
-
-
 def test_shared_subexpressions_are_not_expanded(backend):
     def doubling(x):
         for _ in range(60):

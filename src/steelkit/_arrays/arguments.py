@@ -105,7 +105,10 @@ def describe(argument: Any, slot: int, library: Library) -> Operand:
     scalar_dtypes = {bool: DType.bool, int: DType.int64, float: DType.float64}
     if type(argument) in scalar_dtypes:
         return Scalar(slot, scalar_dtypes[type(argument)])
-    return library.view(argument, slot)
+    view = library.view(argument, slot)
+    if view.rank > _MAX_AXES:
+        raise ValueError(f"got an array of {view.rank:,} axes, but at most {_MAX_AXES} are allowed")
+    return view
 
 
 def _read_with_numpy(argument: Any) -> ndarray:

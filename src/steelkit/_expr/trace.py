@@ -5,6 +5,7 @@ A Trace has no types, so taking one is cheap enough to do at every call, and one
 
 import functools
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -112,6 +113,8 @@ class _Tape:
 def constant_step(number: float) -> Step:
     if isinstance(number, float):
         return "float", number.hex()
+    if abs(number) > sys.float_info.max:
+        raise ValueError(f"an integer of {number.bit_length():,} bits fits no dtype")
     return ("bool", number) if isinstance(number, bool) else ("int", int(number))
 
 

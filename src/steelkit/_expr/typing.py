@@ -35,6 +35,7 @@ _EXTREMA = ("maximum", "minimum")
 _BY_VALUE = {*_EXTREMA, "power", *_DIVISIONS, *_SHIFTS}
 _MAX_MULTIPLIED_FLOAT_POWER = 4  # each multiplication adds half an ulp
 _COMPLEX_POWERS = range(-64, 65)
+MAX_NODES = 30_000  # counting each time that one is made; an integer `**` makes hundreds
 
 
 class Type(NamedTuple):
@@ -95,6 +96,7 @@ class GraphBuilder:
     def __init__(self) -> None:
         self._nodes: list[Node] = []
         self._positions: dict[str, int] = {}
+        self._added = 0
 
     def inputs(self, types: Sequence[Type]) -> list[Any]:
         numbers = itertools.count()
@@ -118,6 +120,12 @@ class GraphBuilder:
         return Graph(tuple(self._nodes), ()).giving(outputs)
 
     def _add(self, node: Node, weak: bool = False) -> Term:
+        self._added += 1
+        if self._added > MAX_NODES:
+            raise ValueError(
+                f"a traced function may expand to at most {MAX_NODES:,} primitives; use fewer "
+                "integer powers, divisions and complex operations, which take many each"
+            )
         position = self._positions.setdefault(str(node), len(self._nodes))
         if position == len(self._nodes):
             self._nodes.append(node)

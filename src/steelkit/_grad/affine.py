@@ -13,6 +13,8 @@ from steelkit._expr.symbolic import Expression, constant, parameters, to_graph
 Vector: TypeAlias = Sequence[Expression]
 Matrix: TypeAlias = Sequence[Vector]
 
+MAX_CARRY = 160  # composing takes the cube of the number of rows, and compiling far longer
+
 
 def transform(matrix: Matrix, vector: Vector, offset: Vector) -> list[Expression]:
     def entry(row: Vector, start: Expression) -> Expression:
@@ -43,6 +45,11 @@ class AffineMaps:
 
         self._entries = [(i, j) for i in self.live for j in self.live if varies(i, j)]
         rows = [*self.live, *(i for i, _ in self._entries)]
+        if len(rows) > MAX_CARRY:
+            raise ValueError(
+                f"the gradient of combine would carry {len(rows):,} values, but may carry at most "
+                f"{MAX_CARRY}; n parts that all depend on each other take n * (n + 1)"
+            )
         self.carry = [self._dtypes[row] for row in rows]
         earlier, later = parameters(self.carry), parameters(self.carry, len(rows))
         self.combine = to_graph(self._compose(earlier, later))

@@ -16,6 +16,8 @@ from steelkit._ops.draft import Draft, refuse_complex
 from steelkit._ops.program import errors_of
 from steelkit._stand_ins import has_stand_in
 
+MAX_WIDTH = 64  # of operands, xs, a carry and a function's results: each is a kernel's argument
+
 _LIBRARIES = ("steelkit", "numpy", "torch", "jax", "cupy", "mlx")
 
 
@@ -71,18 +73,32 @@ def operand_tuple(name: str, operands: Any) -> Sequence[Any]:
             f"{name}: operands must be a tuple, got {type(operands).__name__}; "
             "write operands=(x,) for one"
         )
+    if len(operands) > MAX_WIDTH:
+        raise too_wide(f"{name}: operands has", len(operands))
     return operands
+
+
+def too_wide(what: str, width: int) -> ValueError:
+    return ValueError(f"{what} {width:,} values, but a tuple may have at most {MAX_WIDTH}")
 
 
 @has_stand_in
 def traced(name: str, role: str, function: Callable[..., Any], structures: Parameters) -> Trace:
     """The trace of a user's function, which is called its `role` in errors."""
     try:
-        return trace(function, structures)
+        found = trace(function, structures)
+    except RecursionError as error:
+        raise ValueError(
+            f"{name}: {role} recurses deeper than Python allows; write a loop of fixed length"
+            f"{_line_of_user(error)}"
+        ) from None
     except (AttributeError, IndexError, TypeError, ValueError) as error:
         if type(error) in (AttributeError, IndexError, TypeError, ValueError):
             error.args = (f"{name}: in {role}: {error}{_line_of_user(error)}",)
         raise
+    if len(found.outputs) > MAX_WIDTH:
+        raise too_wide(f"{name}: {role} returns", len(found.outputs))
+    return found
 
 
 def _line_of_user(error: Exception) -> str:

@@ -69,6 +69,8 @@ def trace_afresh(
 ) -> Monoid:
     if structure == 0:
         raise ValueError(f"{name}: xs is an empty tuple; pass at least one array")
+    if structure and structure > checks.MAX_WIDTH:
+        raise checks.too_wide(f"{name}: xs has", structure)
     first = _trace_stage(name, "prologue", prologue, structure)
     carry = first.structure
     combined = checks.traced(name, "combine", combine, (carry, carry))
@@ -142,5 +144,8 @@ def _carry_types(monoid: Monoid, inputs: Sequence[Type]) -> list[Type]:
     has_complex = any(kind.dtype.is_complex for kind in carry)
     for _ in range(sum(kind.weak or has_complex for kind in carry)):
         pairs = zip(carry, result_types(monoid.combine, carry * 2), strict=True)
-        carry = [new if old.weak or new.dtype.is_complex else old for old, new in pairs]
+        combined = [new if old.weak or new.dtype.is_complex else old for old, new in pairs]
+        if combined == carry:
+            break
+        carry = combined
     return carry

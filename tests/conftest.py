@@ -95,9 +95,12 @@ def pytest_collection_modifyitems(config, items):
         cases = mark.kwargs.items()
         return not cases or any(item.callspec.params[name] in values for name, values in cases)
 
+    def has_any(names, item):
+        return any(applies(mark, item) for mark in item.iter_markers() if mark.name in names)
+
     def is_wanted(item):
         if "backend" not in getattr(item, "fixturenames", ()):
-            is_left_out = item.get_closest_marker("sweep") and not config.getoption("sweep")
+            is_left_out = has_any({"sweep"}, item) and not config.getoption("sweep")
             return not config.getoption("backend") and not is_left_out
         backend, lot = BACKENDS[item.callspec.params["backend"]], zlib.crc32(item.nodeid.encode())
         left_out = set(backend.left_out)
@@ -107,7 +110,7 @@ def pytest_collection_modifyitems(config, items):
             return False
         elif lot % backend.sweep_sampled:
             left_out.add("sweep")
-        return not any(applies(mark, item) for mark in item.iter_markers() if mark.name in left_out)
+        return not has_any(left_out, item)
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
@@ -118,12 +121,6 @@ def backend(request, monkeypatch):
     watch_memory(monkeypatch)
     BACKENDS[request.param].prepare(monkeypatch)
     return BACKENDS[request.param]
-
-
-@pytest.fixture
-def examples(pytestconfig):
-    """How many of a test's drawn examples to run on a CPU: all under `--sweep`, or else a share."""
-    return lambda count: count if pytestconfig.getoption("sweep") else count * 2 // 5
 
 
 @pytest.fixture

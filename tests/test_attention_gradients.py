@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 from attention_gradients import check_gradients, run_gradients
-from hypothesis import HealthCheck, Phase, given, settings
+from drawing import few_examples
+from hypothesis import given
 from hypothesis import strategies as st
 from layouts import PORTABLE, padded, shifted, stepped, transposed
 from ml_dtypes import bfloat16
@@ -393,15 +394,10 @@ def test_the_same_bits_run_after_run_and_for_any_number_of_threads(
             assert_same_bits(gradient, results[0][name])
 
 
-def test_drawn_calls(backend, examples):
+def test_drawn_calls(backend, pytestconfig):
     sizes = st.sampled_from([1, 2, 15, 16, 17, 31, 32, 33, 64, 65, 129]) | st.integers(1, 100)
 
-    # Nearly every example is a new variant for a GPU, and so is each step of shrinking.
-    @settings(
-        max_examples={"cuda": 3, "interpreter": 2}.get(backend.name, examples(8)),
-        phases=[Phase.generate] if backend.name == "cuda" else list(Phase),
-        suppress_health_check=list(HealthCheck),
-    )
+    @few_examples(backend, pytestconfig, 8)
     @given(st.data())
     def check(data):
         def one_of(*choices):

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import attention_variants as variants
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, assume, given, settings
+from drawing import few_examples
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
 
@@ -136,10 +137,11 @@ def kinds_of_tiles(graph, operands, size, length, offset=0):
     )
 
 
-def test_bounds_are_never_wrong(examples):
+def test_bounds_are_never_wrong(pytestconfig):
+    count = 400 if pytestconfig.getoption("sweep") else 160
     sizes, offsets = st.sampled_from([1, 3, 8]), st.sampled_from([0, -40, (1 << 31) - 99])
 
-    @settings(max_examples=examples(400), suppress_health_check=list(HealthCheck))
+    @settings(max_examples=count, suppress_health_check=list(HealthCheck))
     @given(masks(UNARY, BINARY), sizes, offsets)
     def check(expression, size, offset):
         graph = drawn_graph(expression)
@@ -185,17 +187,13 @@ def test_bounds_settle_the_usual_masks(variant):
     assert (exact != MIXED).mean() > 0.5
 
 
-def test_kernels_keep_just_what_a_drawn_mask_keeps(backend, examples):
+def test_kernels_keep_just_what_a_drawn_mask_keeps(backend, pytestconfig):
     """With equal scores and the identity as values, a row's result shows its keys."""
     queries, keys = 150, 256
     q, k = np.zeros((1, 2, queries, 16), np.float32), np.zeros((1, 1, keys, 16), np.float32)
     v, operands = np.eye(keys, dtype=np.float32)[None, None], tuple(OPERANDS.values())
 
-    @settings(
-        max_examples={"cuda": 6, "interpreter": 5}.get(backend.name, examples(15)),
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
+    @few_examples(backend, pytestconfig, 15, usually=6)
     @given(masks(EXACT_UNARY, EXACT_BINARY))
     def check(expression):
         b, h, i, j = np.indices((1, 2, queries, keys), np.int32, sparse=True)

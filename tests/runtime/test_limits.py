@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from numerics import assert_close, assert_equal, sample
+from numerics import assert_close, assert_equal, epsilon, sample, wide
 
 import steelkit as sk
 
@@ -124,6 +124,7 @@ def test_an_array_may_have_64_axes_and_no_more():
         sk.cumsum(x.detach()[None], -1)
 
 
+@sweep
 @large
 def test_64_arrays_of_many_axes(backend, rng):
     """No two axes merge, so their strides take a GPU's kernel past 4 kB of parameters."""
@@ -139,12 +140,20 @@ def test_a_scan_of_64_parts(backend, rng):
     assert_equal(np.stack(backend.run(sk.scan, add_parts, tuple(x), (0,) * 64, 1)), x.cumsum(2))
 
 
-@sweep
-@large
 def test_64_operands(backend, rng):
     a, b, *operands = small_integers(rng, 66, 19, 19)
     got = backend.run(sk.matmul, a, b, epilogue=lambda *xs: sum(xs), operands=tuple(operands))
     assert_equal(got, a @ b + sum(operands))
+
+
+@pytest.mark.parametrize("mask", [None, [[True], [False]]], ids=["dense", "masked"])
+def test_a_long_epilogue_rounds_once(backend, rng, mask):
+    a, b = small_integers(rng, 2, 35, 19), small_integers(rng, 19, 37) + 1 / 512
+    a, b, out = a.astype(np.float16), b.astype(np.float16), np.zeros((2, 37, 35), np.float16).mT
+    options = {"mask_out": mask, "epilogue": repeated(operator.sub, 300), "out": out}
+    got = backend.run(sk.block_masked_mm, a / 8, b, 32, **options)
+    want = -299 * (wide(a) / 8 @ wide(b)) * (1 if mask is None else np.arange(35)[:, None] < 32)
+    assert_close(got, want, 300 * epsilon(np.float32) * abs(want), np.float16)
 
 
 @large

@@ -14,6 +14,7 @@ from steelkit._cuda.planners.folds.reduction import plan_reduction
 from steelkit._cuda.planners.folds.scan import plan_scan
 from steelkit._cuda.planners.indexing import plan_group, plan_take
 from steelkit._cuda.planners.products.dense import plan_dense_product
+from steelkit._cuda.planners.products.long_epilogues import has_long_epilogue, without_epilogue
 from steelkit._cuda.planners.products.masked import plan_masked_product
 from steelkit._cuda.planners.products.packed import plan_packed_product
 from steelkit._cuda.planners.products.segmented import plan_segmented_product
@@ -36,6 +37,15 @@ from steelkit._problems import (
 
 def plan_for(problem: Problem, hardware: Hardware) -> Plan:
     plan = Plan(hardware)
+    if isinstance(problem, ProductProblem) and has_long_epilogue(problem):
+        for part in without_epilogue(plan, problem):
+            _add_to(plan, part)
+    else:
+        _add_to(plan, problem)
+    return plan
+
+
+def _add_to(plan: Plan, problem: Problem) -> None:
     match problem:
         case MapProblem():
             plan_map(plan, problem)
@@ -61,4 +71,3 @@ def plan_for(problem: Problem, hardware: Hardware) -> Plan:
             plan_attention(plan, problem)
         case AttentionGradientProblem():
             plan_attention_gradients(plan, problem)
-    return plan

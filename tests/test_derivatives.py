@@ -9,9 +9,10 @@ import steelkit as sk
 from steelkit._dtypes import DType, parse_dtype
 from steelkit._expr.derivatives import RULES, pull_back
 from steelkit._expr.evaluate import evaluate
+from steelkit._expr.expressions import constant, parameters, to_graph
 from steelkit._expr.primitives import ARITHMETIC, FLOATING
-from steelkit._expr.symbolic import constant, parameters, to_graph
-from steelkit._expr.trace import MAX_STEPS, trace
+from steelkit._expr.symbols import MAX_STEPS
+from steelkit._expr.trace import trace
 from steelkit._expr.typing import Type, specialise
 
 F = torch.nn.functional

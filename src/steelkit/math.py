@@ -10,7 +10,7 @@ from steelkit._api.hints import DTypeLike as _DTypeLike
 from steelkit._api.hints import Value as _Value
 from steelkit._dtypes import parse_dtype as _parse_dtype
 from steelkit._expr import composites as _composites
-from steelkit._expr import trace as _trace
+from steelkit._expr import symbols as _symbols
 from steelkit._expr.elementwise import elementwise as _elementwise
 
 __all__ = [
@@ -50,7 +50,7 @@ def cast(x: _Value, dtype: _DTypeLike) -> _Any:
     >>> sk.math.cast([1.9, -1.9, 300.0], np.int8)
     array([  1,  -1, 127], dtype=int8)
     """
-    return _elementwise(lambda value: _trace.cast(value, _parse_dtype(dtype)))(x)
+    return _elementwise(lambda value: _symbols.cast(value, _parse_dtype(dtype)))(x)
 
 
 @_elementwise
@@ -100,7 +100,7 @@ def exp(x: _Value) -> _Any:
     >>> sk.math.exp([0.0, 1.0])
     array([1.        , 2.71828183])
     """
-    return _trace.apply("exp", x)
+    return _symbols.apply("exp", x)
 
 
 @_elementwise
@@ -110,7 +110,7 @@ def exp2(x: _Value) -> _Any:
     >>> sk.math.exp2([-1.0, 10.0])
     array([5.000e-01, 1.024e+03])
     """
-    return _trace.apply("exp2", x)
+    return _symbols.apply("exp2", x)
 
 
 @_elementwise
@@ -120,7 +120,7 @@ def expm1(x: _Value) -> _Any:
     >>> sk.math.expm1([1e-20])
     array([1.e-20])
     """
-    return _trace.apply("expm1", x)
+    return _symbols.apply("expm1", x)
 
 
 @_elementwise
@@ -130,7 +130,7 @@ def log(x: _Value) -> _Any:
     >>> sk.math.log([1.0, 2.0])
     array([0.        , 0.69314718])
     """
-    return _trace.apply("log", x)
+    return _symbols.apply("log", x)
 
 
 @_elementwise
@@ -140,7 +140,7 @@ def log1p(x: _Value) -> _Any:
     >>> sk.math.log1p([1e-20])
     array([1.e-20])
     """
-    return _trace.apply("log1p", x)
+    return _symbols.apply("log1p", x)
 
 
 @_elementwise
@@ -160,7 +160,7 @@ def sqrt(x: _Value) -> _Any:
     >>> sk.math.sqrt([4.0, 9.0])
     array([2., 3.])
     """
-    return _trace.apply("sqrt", x)
+    return _symbols.apply("sqrt", x)
 
 
 @_elementwise
@@ -180,7 +180,7 @@ def tanh(x: _Value) -> _Any:
     >>> sk.math.tanh([0.0, 1.0, np.inf])
     array([0.        , 0.76159416, 1.        ])
     """
-    return _trace.apply("tanh", x)
+    return _symbols.apply("tanh", x)
 
 
 @_elementwise
@@ -190,7 +190,7 @@ def erf(x: _Value) -> _Any:
     >>> sk.math.erf([0.0, 1.0, np.inf])
     array([0.        , 0.84270079, 1.        ])
     """
-    return _trace.apply("erf", x)
+    return _symbols.apply("erf", x)
 
 
 @_elementwise
@@ -200,7 +200,7 @@ def sin(x: _Value) -> _Any:
     >>> sk.math.sin([0.0, np.pi / 2])
     array([0., 1.])
     """
-    return _trace.apply("sin", x)
+    return _symbols.apply("sin", x)
 
 
 @_elementwise
@@ -210,7 +210,7 @@ def cos(x: _Value) -> _Any:
     >>> sk.math.cos([0.0, np.pi])
     array([ 1., -1.])
     """
-    return _trace.apply("cos", x)
+    return _symbols.apply("cos", x)
 
 
 @_elementwise
@@ -220,7 +220,7 @@ def floor(x: _Value) -> _Any:
     >>> sk.math.floor([-1.5, 1.5])
     array([-2.,  1.])
     """
-    return _trace.apply("floor", x)
+    return _symbols.apply("floor", x)
 
 
 @_elementwise

@@ -20,7 +20,8 @@ import numpy as np
 from steelkit._dtypes import DType
 from steelkit._expr.composites import maximum, minimum, where
 from steelkit._expr.graph import Graph, Node
-from steelkit._expr.trace import Indexed, Symbol, Table, apply, as_symbols, cast, trace
+from steelkit._expr.symbols import Symbol, Table, apply, as_symbols, cast
+from steelkit._expr.trace import Indexed, trace
 from steelkit._expr.typing import Type, specialise
 
 BATCH, HEAD, QUERY, KEY, FIRST_OPERAND = range(5)  # the numbers of a mask's inputs

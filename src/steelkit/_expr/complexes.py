@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from steelkit._expr.composites import exp, log, where
-from steelkit._expr.trace import Symbol, apply
+from steelkit._expr.symbols import Symbol, apply
 
 
 class Complex(NamedTuple):

@@ -7,7 +7,7 @@ Their derivatives are those of the primitives. So a smooth function picks its br
 import math
 from typing import Any
 
-from steelkit._expr.trace import Symbol, apply
+from steelkit._expr.symbols import Symbol, apply
 
 _GELU_SLOPE = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
 

@@ -9,8 +9,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from steelkit._expr.expressions import Expression, apply, constant, nodes_of, where
 from steelkit._expr.graph import Graph
-from steelkit._expr.symbolic import Expression, apply, constant, nodes_of, where
 
 # From the gradient g of a result r, r itself and the arguments, to the gradient of each argument.
 Rule: TypeAlias = Callable[..., Sequence[Expression]]

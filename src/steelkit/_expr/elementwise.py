@@ -13,7 +13,8 @@ from steelkit._arrays.library import CPU
 from steelkit._arrays.numpy_arrays import NUMPY
 from steelkit._dtypes import DType
 from steelkit._expr.evaluate import evaluate
-from steelkit._expr.trace import Symbol, as_symbols, trace
+from steelkit._expr.symbols import Symbol, as_symbols
+from steelkit._expr.trace import trace
 from steelkit._expr.typing import Type, result_types, specialise, type_of
 from steelkit._stand_ins import has_stand_in
 

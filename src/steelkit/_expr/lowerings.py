@@ -4,7 +4,7 @@ Both arguments of each function have the same dtype.
 """
 
 from steelkit._expr.composites import maximum, minimum, where
-from steelkit._expr.trace import Symbol, apply
+from steelkit._expr.symbols import Symbol, apply
 
 
 def _safe_divisor(y: Symbol) -> Symbol:

@@ -11,7 +11,7 @@ import numpy as np
 from steelkit._expr import composites
 from steelkit._expr.composites import maximum, minimum, where
 from steelkit._expr.primitives import PRIMITIVES
-from steelkit._expr.trace import Symbol, apply, as_symbols
+from steelkit._expr.symbols import Symbol, apply, as_symbols
 
 
 def _step(op: str) -> Callable[..., Symbol]:

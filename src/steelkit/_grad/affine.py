@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from steelkit._expr.derivatives import zero_like
-from steelkit._expr.symbolic import Expression, constant, parameters, to_graph
+from steelkit._expr.expressions import Expression, constant, parameters, to_graph
 
 Vector: TypeAlias = Sequence[Expression]
 Matrix: TypeAlias = Sequence[Vector]

@@ -8,8 +8,7 @@ from steelkit._arrays.view import View
 from steelkit._dtypes import DType
 from steelkit._expr.bounds import BATCH, FIRST_OPERAND, HEAD, KEY
 from steelkit._expr.derivatives import gradients_of_nodes, pull_back
-from steelkit._expr.graph import Graph
-from steelkit._expr.symbolic import (
+from steelkit._expr.expressions import (
     Expression,
     apply,
     call,
@@ -19,6 +18,7 @@ from steelkit._expr.symbolic import (
     to_graph,
     where,
 )
+from steelkit._expr.graph import Graph
 from steelkit._grad.tape import Tape, read, write, write_sum
 from steelkit._ops.draft import Draft
 from steelkit._problems import AttentionGradientProblem, AttentionProblem, Scatter

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 from steelkit._arrays.view import View
-from steelkit._expr.symbolic import where
+from steelkit._expr.expressions import where
 from steelkit._grad.products import gradient_of, product_like
 from steelkit._grad.tape import Tape, read
 from steelkit._ops.gathered import state_groups

@@ -14,8 +14,8 @@ from steelkit._arrays.view import View, only_views
 from steelkit._dtypes import DType
 from steelkit._expr.composites import logaddexp
 from steelkit._expr.derivatives import pull_back
+from steelkit._expr.expressions import Expression, apply, call, parameters, to_graph, where
 from steelkit._expr.graph import Graph
-from steelkit._expr.symbolic import Expression, apply, call, parameters, to_graph, where
 from steelkit._grad.folds import (
     carries_of,
     combines_by,

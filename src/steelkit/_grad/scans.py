@@ -15,7 +15,7 @@ from dataclasses import replace
 from steelkit._arrays.view import AnyOperand, Operand, View
 from steelkit._dtypes import DType
 from steelkit._expr.derivatives import pull_back
-from steelkit._expr.symbolic import Expression, call, constant, meanings, parameters, to_graph
+from steelkit._expr.expressions import Expression, call, constant, meanings, parameters, to_graph
 from steelkit._grad.affine import AffineMaps, Matrix, Vector, transform
 from steelkit._grad.folds import carries_of, in_log_space, new_carries, with_ties_decided
 from steelkit._grad.tape import Tape, as_function, in_memory_order, read, write

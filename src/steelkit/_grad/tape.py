@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeGuard
 from steelkit._arrays.view import AnyOperand, Operand, View
 from steelkit._dtypes import DType
 from steelkit._expr.derivatives import zero_like
+from steelkit._expr.expressions import Expression, constant, leaf, meanings, to_graph
 from steelkit._expr.graph import Graph
-from steelkit._expr.symbolic import Expression, constant, leaf, meanings, to_graph
 from steelkit._grad.layouts import are_apart, relocate
 from steelkit._ops.draft import Draft
 from steelkit._problems import Fold, Problem, ReduceProblem

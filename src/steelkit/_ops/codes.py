@@ -10,7 +10,7 @@ import operator
 
 from steelkit._arrays.view import View
 from steelkit._dtypes import DType
-from steelkit._expr.symbolic import Expression, apply, parameters, to_graph
+from steelkit._expr.expressions import Expression, apply, parameters, to_graph
 from steelkit._ops.draft import Draft
 from steelkit._problems import WORD_BITS
 

@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from steelkit._arrays.view import View, in_parts, merge_axes
 from steelkit._dtypes import DType
+from steelkit._expr.expressions import Expression, call, constant, parameters, to_graph
 from steelkit._expr.graph import identity_graph
-from steelkit._expr.symbolic import Expression, call, constant, parameters, to_graph
 from steelkit._ops.draft import Draft
 from steelkit._problems import ProductProblem
 

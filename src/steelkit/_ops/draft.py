@@ -6,8 +6,8 @@ from dataclasses import replace
 from steelkit._arrays.library import Library
 from steelkit._arrays.view import Operand, Shape, View, by_falling_stride, in_parts
 from steelkit._dtypes import DType
+from steelkit._expr.expressions import constant, parameters, to_graph
 from steelkit._expr.graph import Graph
-from steelkit._expr.symbolic import constant, parameters, to_graph
 from steelkit._expr.trace import Structure
 from steelkit._problems import MapProblem, Problem
 

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 from steelkit._arrays.library import Library
 from steelkit._dtypes import DType
 from steelkit._expr.composites import exp, floating, gap_between, log, maximum, minimum, where
-from steelkit._expr.trace import apply, cast
+from steelkit._expr.symbols import apply, cast
 from steelkit._ops.folds import Monoid, trace_monoid
 
 BuiltIn: TypeAlias = Callable[[Library, DType, DType | None], Monoid]

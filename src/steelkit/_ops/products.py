@@ -5,7 +5,8 @@ from typing import Any
 
 from steelkit._arrays.view import AnyOperand, Operand, Shape, View, only_views
 from steelkit._dtypes import DType
-from steelkit._expr.trace import Trace, cast, trace
+from steelkit._expr.symbols import cast
+from steelkit._expr.trace import Trace, trace
 from steelkit._integers import ceil_div
 from steelkit._ops import checks
 from steelkit._ops.complex_products import state_complex_product

@@ -6,8 +6,8 @@ from typing import Any
 
 from steelkit._arrays.view import Operand, Shape, View
 from steelkit._dtypes import DType
+from steelkit._expr.expressions import apply, constant, parameters, to_graph, where
 from steelkit._expr.graph import Graph
-from steelkit._expr.symbolic import apply, constant, parameters, to_graph, where
 from steelkit._expr.trace import Trace
 from steelkit._ops import checks
 from steelkit._ops.codes import in_groups, pack, unpacked

@@ -6,8 +6,8 @@ from itertools import islice
 
 from steelkit._arrays.view import Operand, Shape, View, by_falling_stride, merge_axes, only_views
 from steelkit._dtypes import DType
+from steelkit._expr.expressions import constant, parameters, to_graph
 from steelkit._expr.graph import Graph, identity_graph
-from steelkit._expr.symbolic import constant, parameters, to_graph
 from steelkit._problems.maps import MapProblem
 
 

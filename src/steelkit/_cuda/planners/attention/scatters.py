@@ -15,8 +15,8 @@ from steelkit._cuda.planners.attention.score_parts import DISTANCE, sources_with
 from steelkit._cuda.planners.elementwise import plan_map, plan_zeros
 from steelkit._dtypes import DType
 from steelkit._expr.bounds import BATCH, FIRST_OPERAND, HEAD, KEY, QUERY
+from steelkit._expr.expressions import constant, parameters, to_graph
 from steelkit._expr.graph import Graph
-from steelkit._expr.symbolic import constant, parameters, to_graph
 from steelkit._integers import ceil_div
 from steelkit._problems import AttentionProblem, MapProblem, Scatter
 

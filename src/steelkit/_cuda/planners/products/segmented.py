@@ -20,7 +20,7 @@ from steelkit._cuda.planners.products import gemm_tiles, hopper_gemm, hopper_til
 from steelkit._cuda.planners.products.gemm import arithmetic_of, plan_gemm
 from steelkit._cuda.planners.products.gemm_tiles import LONGEST_SIDE
 from steelkit._dtypes import DType
-from steelkit._expr.symbolic import parameters, to_graph
+from steelkit._expr.expressions import parameters, to_graph
 from steelkit._integers import ceil_div
 from steelkit._problems import ProductProblem, Segments
 

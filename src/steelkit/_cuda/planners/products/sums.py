@@ -9,8 +9,8 @@ from steelkit._arrays.view import Operand, View, merge_axes
 from steelkit._cuda.plan import Plan
 from steelkit._cuda.planners.folds.reduction import plan_reduction
 from steelkit._cuda.planners.operands import distance, largest
+from steelkit._expr.expressions import parameters, to_graph
 from steelkit._expr.graph import Graph, identity_graph
-from steelkit._expr.symbolic import parameters, to_graph
 from steelkit._problems import Fold, ProductProblem, ReduceProblem
 
 

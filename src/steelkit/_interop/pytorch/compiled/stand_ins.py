@@ -12,9 +12,8 @@ from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_co
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from steelkit._dtypes import DType, parse_dtype
-from steelkit._expr import elementwise
-from steelkit._expr import trace as tracing
-from steelkit._expr.trace import Indexed, Op, Parameters, Step, Trace
+from steelkit._expr import elementwise, symbols
+from steelkit._expr.trace import Indexed, Op, Parameters, Trace
 from steelkit._interop.pytorch import autocast, autograd
 from steelkit._interop.pytorch.compiled import recording
 from steelkit._interop.pytorch.compiled.functions import trace_plain
@@ -75,12 +74,12 @@ def _parts_of_trace(name: str, role: str, function: Any, structures: Parameters)
 
 
 @_constant
-def _interpret(function: Callable[..., Any], numbers: tuple[float, ...]) -> Step:
+def _interpret(function: Callable[..., Any], numbers: tuple[float, ...]) -> symbols.Step:
     """As a Step, since the compiler would make a symbol of a float."""
-    return tracing.constant_step(elementwise.interpret(function, numbers))
+    return symbols.constant_step(elementwise.interpret(function, numbers))
 
 
-_constant_step = _constant(tracing.constant_step)
+_constant_step = _constant(symbols.constant_step)
 _optional_dtype = _constant(checks.optional_dtype)
 
 
@@ -115,7 +114,7 @@ def op(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def constant_step(number: float) -> Step:
+def constant_step(number: float) -> symbols.Step:
     return _constant_step(guard_scalar(number))  # type: ignore[no-any-return]
 
 

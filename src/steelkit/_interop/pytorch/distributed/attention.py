@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor
 
 from steelkit._arrays.view import Operand
 from steelkit._dtypes import DType
+from steelkit._expr.expressions import parameters, to_graph
 from steelkit._expr.graph import Graph
-from steelkit._expr.symbolic import parameters, to_graph
 from steelkit._expr.trace import flatten
 from steelkit._interop.pytorch.distributed import local, positions
 from steelkit._interop.pytorch.distributed.folds import gather

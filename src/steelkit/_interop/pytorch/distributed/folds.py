@@ -10,8 +10,8 @@ from torch import Tensor
 from steelkit._arrays.torch_arrays import TORCH
 from steelkit._arrays.view import View
 from steelkit._dtypes import DType, parse_dtype
+from steelkit._expr.expressions import parameters, to_graph
 from steelkit._expr.graph import Graph
-from steelkit._expr.symbolic import parameters, to_graph
 from steelkit._interop.options import option
 from steelkit._interop.pytorch.distributed.split import PIECE, Labels, Split
 from steelkit._ops import monoids

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from steelkit._expr.trace import Trace, apply, as_symbols, trace
+from steelkit._expr.symbols import apply, as_symbols
+from steelkit._expr.trace import Trace, trace
 from steelkit._interop.pytorch.distributed.split import Label, Labels
 from steelkit._ops.score_functions import Traces
 

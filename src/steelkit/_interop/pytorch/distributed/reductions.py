@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from steelkit._dtypes import DType, parse_dtype
+from steelkit._expr.expressions import Expression, constant, parameters, to_graph, where
+from steelkit._expr.expressions import call as call_graph
 from steelkit._expr.graph import Graph
-from steelkit._expr.symbolic import Expression, constant, parameters, to_graph, where
-from steelkit._expr.symbolic import call as call_graph
 from steelkit._expr.trace import flatten
 from steelkit._grad.folds import combines_by, is_extremum
 from steelkit._grad.reductions import softmax_gradient

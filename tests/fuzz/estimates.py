@@ -115,7 +115,8 @@ def traced(x):
 def dot(backend, a, b, dtype, sizes=None):
     """`a @ b`, accumulated for `dtype`. `sizes` stands for `abs(b)` where its terms may cancel.
 
-    Roundings of random signs add like a random walk, and each term may underflow.
+    Roundings add like a random walk, but those of equal terms may all go one way. Each term may
+    underflow.
     """
     if a.ndim == 1:
         return dot(backend, a[None], b, dtype).map(lambda x: x[..., 0, :] if b.ndim > 1 else x[0])
@@ -123,7 +124,8 @@ def dot(backend, a, b, dtype, sizes=None):
         return dot(backend, a, b[:, None], dtype).map(lambda x: x[..., 0])
     a, b, terms = precise(a, dtype), precise(b, dtype), a.shape[-1]
     size = magnitude(a) @ magnitude(b if sizes is None else sizes)
-    error = (2 * np.sqrt(terms) + 4) * epsilon(dtype) * size + terms * tiny(dtype)
+    epsilons = terms / 2 if (a == a[..., :1]).all() else 2 * np.sqrt(terms)
+    error = (epsilons + 4) * epsilon(dtype) * size + terms * tiny(dtype)
     if backend.uses_triton and widened(dtype) == np.float32:
         error = error + _lost_below_tf32(a, b) + _lost_below_tf32(b.mT, a.mT).mT
     return traced(Estimate(a @ b, open_where(may_overflow(size, dtype), error), np.dtype(dtype)))

@@ -134,7 +134,7 @@ def _may_hold_arrays(kind: type) -> bool:
     return issubclass(kind, Sequence) and not issubclass(kind, _FLAT_SEQUENCES)
 
 
-def _check_members(sequence: Sequence[Any], depth: int) -> None:
+def _check_members(sequence: Any, depth: int) -> None:
     """NumPy would copy arrays out of a list, and they would lose their gradients or their masks."""
     if depth == 0:
         raise TypeError(f"expected an array of numbers, got lists more than {_MAX_AXES} deep")

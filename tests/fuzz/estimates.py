@@ -93,8 +93,10 @@ def cast(x, dtype):
         return Estimate(x.value != 0, open_where(is_doubtful, 0), dtype)
     if not is_float(dtype):
         return through(lambda value: _to_integer(value, dtype), [x], dtype)
-    if dtype in HALVES and widened(x.dtype) == np.float64:  # the reference rounds twice
-        x = x._replace(error=x.error + epsilon(dtype) * magnitude(x.value))
+    if dtype in HALVES and (x.dtype == np.float64 or x.dtype.kind in "iu"):
+        # NumPy rounds these twice, by way of float32.
+        value = precise(x.value, np.float64)
+        x = Estimate(value, x.error + epsilon(dtype) * magnitude(value), np.dtype(np.float64))
     return through(lambda value: precise(rounded(value, dtype), dtype), [x], dtype)
 
 

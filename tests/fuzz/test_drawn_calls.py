@@ -9,7 +9,7 @@ import pytest
 from backends import flatten
 from hypothesis import strategies as st
 from layouts import poisoned
-from numerics import is_float
+from numerics import SUM_EPSILONS, is_float
 
 import steelkit as sk
 from fuzz import FORMS, REPEATS, attention, folds, machines, peers, products
@@ -26,8 +26,6 @@ FAMILIES = [
     folds.softmax,
 ]
 
-# Peers add in one running sum, and their approximations are coarser.
-PEER_SLACK = 100
 MAX_PEER_ELEMENTS = 1 << 15
 
 
@@ -52,9 +50,11 @@ def as_tuple(results):
 
 
 def check(draws, call, tally):
-    is_small = sum(map(np.size, flatten(call.arguments))) <= MAX_PEER_ELEMENTS
+    size = sum(map(np.size, flatten(call.arguments)))
+    # Peers' approximations are coarser, and their running sums lose up to half an epsilon a term.
+    peer_slack = 100 + size / 2 / SUM_EPSILONS
     is_refused = isinstance(call.expected, type)
-    answers = peers.answers(call) if is_small and not is_refused else {}
+    answers = peers.answers(call) if size <= MAX_PEER_ELEMENTS and not is_refused else {}
     call = in_layouts(draws, call)
     hypothesis.note(str(call))
     with pytest.raises(call.expected) if is_refused else contextlib.nullcontext():
@@ -71,7 +71,7 @@ def check(draws, call, tally):
     for peer, theirs in answers.items():
         hypothesis.note(f"against {peer}")
         for (got, want), their in zip(pairs, theirs, strict=False):
-            error = open_where(np.isinf(want.error), PEER_SLACK * want.error)
+            error = open_where(np.isinf(want.error), peer_slack * want.error)
             # The libraries wrap their sums of integers at different widths.
             value = exact(their if is_float(got.dtype) else their.astype(got.dtype)).value
             assert_within(got, Estimate(value, error, want.dtype))

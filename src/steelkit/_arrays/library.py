@@ -102,6 +102,9 @@ class Library(ABC):
         """A function that returns a new, uninitialised, row-major array each time."""
         raise NotImplementedError
 
+    def raise_if_out_of_memory(self, error: RuntimeError) -> None:  # noqa: B027
+        """Raise a MemoryError, if that is what this library means by `error`."""
+
     def permute(self, array: Array, order: Shape) -> Array:
         """The same memory, with the axes in another order."""
         return array.transpose(order)

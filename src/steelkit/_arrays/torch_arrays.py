@@ -94,9 +94,17 @@ def _find_openmp() -> OpenMP | None:
     return OpenMP((parallel, thread_number), torch.get_num_threads)
 
 
+class OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
+    """With PyTorch's own message, which programs that search for a batch size read."""
+
+
 class TorchLibrary(Library):
     name = "PyTorch"
     interop = "pytorch"
+
+    def raise_if_out_of_memory(self, error: RuntimeError) -> None:
+        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            raise OutOfMemoryError(*error.args) from None
 
     def openmp(self) -> OpenMP | None:
         # After a fork, GNU's runtime waits for ever on the threads that its parent had.

@@ -1,7 +1,7 @@
 """The CPU back end: a folder for each family of kernels, written in the language of `simd`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, assert_never
 
 from steelkit import _debug
 from steelkit._arrays.library import Library
@@ -63,4 +63,8 @@ def make_plan(problem: Problem, cpu: target.Target) -> Plan:
             forward_planner.add_to(plan, problem)
         case AttentionGradientProblem():
             gradient_planner.add_to(plan, problem)
+        case GroupProblem():
+            raise AssertionError("the host groups indices, with no plan")
+        case _:
+            assert_never(problem)
     return plan

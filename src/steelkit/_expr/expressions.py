@@ -52,7 +52,7 @@ class Expression:
     __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
     __and__, __or__ = _operator("and"), _operator("or")
-    equals, differs = _operator("equal"), _operator("not_equal")
+    equals = _operator("equal")
 
     def __neg__(self) -> "Expression":
         return apply("negative", self)

@@ -86,10 +86,7 @@ class Program:
             for step in self.steps:
                 step(slots)
         except RuntimeError as error:
-            if self.library.name == "PyTorch":
-                from steelkit._arrays.torch_errors import raise_if_out_of_memory
-
-                raise_if_out_of_memory(error)
+            self.library.raise_if_out_of_memory(error)
             raise
         return self.pick_results(slots)
 

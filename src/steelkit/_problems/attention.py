@@ -47,10 +47,10 @@ class AttentionProblem:
     def has_mask(self) -> bool:
         return self.mask is not None or self.mask_function is not None
 
-    def shape_of_tile_kinds(self, fold: int, rows: int, keys: int) -> Shape:
+    def shape_of_tile_kinds(self, stack_heads: int, rows: int, keys: int) -> Shape:
         """Batches, stacks, row tiles and key tiles; 1 where the mask is the same for all.
 
-        A *stack* is `fold` heads as one matrix, whose rows go by position first, then by head.
+        A *stack* is some heads as one matrix, whose rows go by position first, then by head.
         """
         batch, heads, queries, _ = self.q.shape
         if self.mask_function is not None:
@@ -58,10 +58,11 @@ class AttentionProblem:
         else:
             assert self.mask is not None
             by_batch, by_head, by_query = map(bool, self.mask.strides[:3])
+        by_row = by_query or (by_head and stack_heads > 1)
         return (
             batch if by_batch else 1,
-            heads // fold if by_head else 1,
-            ceil_div(queries * fold, rows) if by_query or (by_head and fold > 1) else 1,
+            heads // stack_heads if by_head else 1,
+            ceil_div(queries * stack_heads, rows) if by_row else 1,
             ceil_div(self.k.shape[2], keys),
         )
 

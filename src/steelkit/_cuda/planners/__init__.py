@@ -4,6 +4,8 @@ Each adds its launches to a Plan, so that one can finish with another: a product
 depth ends in a reduction. Tile rules come from sweeps on an H100; `docs/gpu.md` gives the reasons.
 """
 
+from typing import assert_never
+
 from steelkit._cuda.hardware import Hardware
 from steelkit._cuda.plan import Plan
 from steelkit._cuda.planners.attention.forward import plan_attention
@@ -71,3 +73,5 @@ def _add_to(plan: Plan, problem: Problem) -> None:
             plan_attention(plan, problem)
         case AttentionGradientProblem():
             plan_attention_gradients(plan, problem)
+        case _:
+            assert_never(problem)

@@ -23,7 +23,7 @@ from steelkit._cuda.kernels.attention.softmax import (
     Softmax,
     conclude,
     finite_peak,
-    fold_rows,
+    rows_of_stack,
 )
 from steelkit._cuda.kernels.functions import fast_exp2
 from steelkit._cuda.kernels.matrices import (
@@ -90,7 +90,7 @@ def attention(
     batch, stack = digits(flat_stack, (lengths.stacks,))
     row_tile = row_tiles - 1 - tiles_from_end
     first_row = row_tile * TILE.rows
-    rows = fold_rows(batch, stack, along(first_row, TILE.rows, 0), lengths)
+    rows = rows_of_stack(batch, stack, along(first_row, TILE.rows, 0), lengths)
 
     if isinstance(q, tl.tensor_descriptor):
         queries = load_block(q, (batch, stack), first_row, 0, TILE.rows, TILE.depth, False)

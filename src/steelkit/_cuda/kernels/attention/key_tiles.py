@@ -32,8 +32,8 @@ class Survey(NamedTuple):
 
 @triton.jit
 def reach_of_band(row_tile, lengths, band, ROWS: tl.constexpr, KEYS: tl.constexpr):
-    first_query = row_tile * ROWS // lengths.fold
-    last_query = (tl.minimum((row_tile + 1) * ROWS, lengths.rows) - 1) // lengths.fold
+    first_query = row_tile * ROWS // lengths.stack_heads
+    last_query = (tl.minimum((row_tile + 1) * ROWS, lengths.rows) - 1) // lengths.stack_heads
     lowest, highest = band
     first = _clamp(first_query + lowest, 0, lengths.keys) // KEYS
     first_clear = tl.cdiv(_clamp(last_query + lowest, 0, lengths.keys), KEYS)

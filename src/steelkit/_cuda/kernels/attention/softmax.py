@@ -1,8 +1,8 @@
 """What attention's kernels share: the rows of a tile, and their running softmax.
 
-Where there are few queries, the heads that read one key head are folded into the rows of one
+Where there are few queries, the heads that read one key head are stacked into the rows of one
 matrix, query by query, so that a block of keys is loaded once for all of them. A *stack* is such a
-matrix, of `fold` heads.
+matrix.
 """
 
 from typing import Any, NamedTuple
@@ -18,8 +18,8 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 class Lengths(NamedTuple):
     stacks: Any  # for each batch
     stacks_per_key_head: Any
-    fold: Any
-    rows: Any  # queries times fold
+    stack_heads: Any
+    rows: Any  # queries times stack_heads
     keys: Any
     depth: Any
     value_depth: Any
@@ -39,10 +39,10 @@ class Extras(NamedTuple):
 
 
 @triton.jit
-def fold_rows(batch, stack, row, lengths):
+def rows_of_stack(batch, stack, row, lengths):
     """The batch, head and query of some rows of a stack."""
-    head = stack * lengths.fold + row % lengths.fold
-    return Positions((batch, head, row // lengths.fold), row < lengths.rows)
+    head = stack * lengths.stack_heads + row % lengths.stack_heads
+    return Positions((batch, head, row // lengths.stack_heads), row < lengths.rows)
 
 
 @triton.jit

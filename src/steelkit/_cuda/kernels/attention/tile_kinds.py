@@ -14,7 +14,7 @@ import triton.language as tl
 
 from steelkit._cuda.kernels.attention.key_tiles import CLEAR, DEAD, MIXED, reach_of_band
 from steelkit._cuda.kernels.attention.scores import ScoreFunctions, mask_values, positions_of
-from steelkit._cuda.kernels.attention.softmax import fold_rows
+from steelkit._cuda.kernels.attention.softmax import rows_of_stack
 from steelkit._cuda.kernels.operands import Positions, along, any_of, locate, unravel
 from steelkit._cuda.kernels.overlap import follow_earlier_kernels
 
@@ -97,7 +97,7 @@ def live_spans(kinds, spans, key_tiles):
 @triton.jit
 def _rows(batch, stack, row, lengths):
     """Those past the end repeat the last."""
-    return fold_rows(batch, stack, tl.minimum(row, lengths.rows - 1), lengths)
+    return rows_of_stack(batch, stack, tl.minimum(row, lengths.rows - 1), lengths)
 
 
 @triton.jit
@@ -133,7 +133,7 @@ def _examine(
     any_kept = False
     any_changed = False
     while (row < stop) & ~(any_kept & any_changed):
-        rows = fold_rows(batch, stack, along(row, TILE.examined_rows, 0), lengths)
+        rows = rows_of_stack(batch, stack, along(row, TILE.examined_rows, 0), lengths)
         values = mask_values(rules, rows, key, (), lengths, FUNCTIONS)
         if values.dtype.is_floating():
             kept = values != float("-inf")

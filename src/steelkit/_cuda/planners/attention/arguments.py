@@ -69,14 +69,14 @@ def heads_together(problem: AttentionProblem) -> int:
     return ceil_div(_CACHED_BYTES, key_head_bytes) * problem.group
 
 
-def lengths(problem: AttentionProblem, fold: int) -> Lengths:
+def lengths(problem: AttentionProblem, stack_heads: int) -> Lengths:
     _, heads, queries, depth = problem.q.shape
     keys, value_depth = problem.v.shape[2:]
     return Lengths(
-        heads // fold,
-        divisor(problem.group // fold),
-        divisor(fold),
-        queries * fold,
+        heads // stack_heads,
+        divisor(problem.group // stack_heads),
+        divisor(stack_heads),
+        queries * stack_heads,
         extent(keys, vector_width(problem.mask) if problem.mask else 1),
         extent(depth, vector_width(problem.q)),
         extent(value_depth, vector_width(problem.out)),

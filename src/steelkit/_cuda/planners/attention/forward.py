@@ -40,24 +40,27 @@ def plan_attention(plan: Plan, problem: AttentionProblem) -> None:
 
     unit = shared.exponent_scale(problem) or 1.0
     partial = _partial_softmax(plan, problem, splits) if splits > 1 else None
-    stacks, column_tiles = batch * heads // tiling.fold, ceil_div(value_depth, tiling.value_depth)
-    stacks_together = shared.heads_together(problem) // tiling.fold
+    stacks, column_tiles = (
+        batch * heads // tiling.stack_heads,
+        ceil_div(value_depth, tiling.value_depth),
+    )
+    stacks_together = shared.heads_together(problem) // tiling.stack_heads
 
     def blocks_of(view: View, *block: int) -> Descriptor | Matrices:
         return matrices_argument(view, (block[0], block[1]), plan.hardware, use_tma=tiling.use_tma)
 
     whole_depth = tiling.depth >= depth
-    takes_block = tiling.use_tma and whole_depth and tiling.fold == 1
+    takes_block = tiling.use_tma and whole_depth and tiling.stack_heads == 1
     takes_block &= can_describe(q, plan.hardware)
     arguments = {
         "q": blocks_of(q, tiling.rows, tiling.depth) if takes_block else strided(q, ROW_AXES, 1),
         "k": blocks_of(k_t, tiling.depth, tiling.keys),
         "v": blocks_of(v, tiling.keys, tiling.value_depth),
-        "survey": plan_survey(plan, problem, tiling.fold, tiling.rows, tiling.keys),
+        "survey": plan_survey(plan, problem, tiling.stack_heads, tiling.rows, tiling.keys),
         "out": None if partial else strided(problem.out, ROW_AXES, 1),
         "extras": None if partial else shared.extras(problem),
         "partial": partial,
-        "lengths": shared.lengths(problem, tiling.fold),
+        "lengths": shared.lengths(problem, tiling.stack_heads),
         "rules": shared.rules(problem),
         "unit": unit,
         "stacks": stacks,
@@ -76,7 +79,7 @@ def plan_attention(plan: Plan, problem: AttentionProblem) -> None:
         "ARITHMETIC": arithmetic,
         "FUNCTIONS": shared.functions(problem),
     }
-    programs = stacks * ceil_div(queries * tiling.fold, tiling.rows) * splits * column_tiles
+    programs = stacks * ceil_div(queries * tiling.stack_heads, tiling.rows) * splits * column_tiles
     traits = f"{dtype_names([q, k_t, v])}_{tiling.rows}x{tiling.keys}x{tiling.depth}"
     plan.launches.append(
         Launch(attention, traits, programs, arguments, tiling.warps, tiling.stages)

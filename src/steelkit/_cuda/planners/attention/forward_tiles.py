@@ -13,7 +13,7 @@ MAX_SPLITS = 128
 
 MAX_HEAD_BYTES = 512  # of one row of a block of queries, keys or values
 SLICE_BYTES = 128  # of the depth in each step, if a head is deeper than that
-_LEAST_UNFOLDED_QUERIES = 256  # these fill tiles by themselves, which TMA can then load
+_LEAST_UNSTACKED_QUERIES = 256  # these fill tiles by themselves, which TMA can then load
 _STREAMED_STEP_BYTES = 64 << 10
 _MOST_STREAMING_WAVES = 5
 
@@ -24,7 +24,7 @@ _STEPS_PER_MERGE = 2
 
 @dataclass(frozen=True)
 class AttentionTiling:
-    fold: int  # heads in the rows of one tile
+    stack_heads: int  # heads in the rows of one tile
     rows: int
     keys: int
     depth: int
@@ -52,8 +52,8 @@ def choose_tiling(
 ) -> AttentionTiling:
     batch, heads, queries, depth = problem.q.shape
     value_depth = problem.v.shape[3]
-    fold = problem.group if queries < _LEAST_UNFOLDED_QUERIES else 1
-    stacks, rows = batch * heads // fold, queries * fold
+    stack_heads = problem.group if queries < _LEAST_UNSTACKED_QUERIES else 1
+    stacks, rows = batch * heads // stack_heads, queries * stack_heads
     itemsize: int = arithmetic.operand.itemsize
     widest = MAX_HEAD_BYTES // itemsize
     tile_depth = max(power_of_two_above(depth), LEAST_BLOCK)
@@ -90,7 +90,15 @@ def choose_tiling(
     use_tma = tile_rows >= WARPGROUP_ROWS or is_streaming
     warps = 8 if tile_rows == 128 else 4
     return AttentionTiling(
-        fold, tile_rows, tile_keys, tile_depth, tile_value_depth, warps, stages, splits, use_tma
+        stack_heads,
+        tile_rows,
+        tile_keys,
+        tile_depth,
+        tile_value_depth,
+        warps,
+        stages,
+        splits,
+        use_tma,
     )
 
 

@@ -106,7 +106,7 @@ def common_arguments(plan: Plan, each: Pass, rows: int, keys: int) -> dict[str, 
     return {
         "statistics": each.statistics,
         "survey": plan_survey(plan, attention, 1, rows, keys),
-        "lengths": shared.lengths(attention, fold=1),
+        "lengths": shared.lengths(attention, stack_heads=1),
         "sharing": Sharing(divisor(each.heads // each.own[0].shape[1]), divisor(each.summed)),
         "rules": shared.rules(attention),
         "scale": float(attention.scale),

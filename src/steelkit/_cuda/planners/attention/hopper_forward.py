@@ -28,7 +28,7 @@ from steelkit._problems import AttentionProblem
 ROWS = 2 * WARPGROUP_ROWS
 
 _MAX_DEPTH = 256
-_LEAST_QUERIES = 96  # fewer fill tiles better when a group's heads are folded together
+_LEAST_QUERIES = 96  # fewer fill tiles better when a group's heads are stacked
 _LEAST_KEYS_TO_SPLIT = 1024
 
 
@@ -114,7 +114,7 @@ def plan_hopper_attention(plan: Plan, problem: AttentionProblem, tiling: HopperT
         "out": Descriptor(out, (WARPGROUP_ROWS, slice_width(out))),
         "extras": shared.extras(problem),
         "schedule": Schedule(batch * heads, ceil_div(batch * heads, groups), tiles, counter),
-        "lengths": shared.lengths(problem, fold=1),
+        "lengths": shared.lengths(problem, stack_heads=1),
         "rules": shared.rules(problem),
         "units": Units(scale, binary_scale, 2.0 ** math.floor(math.log2(binary_scale))),
         "TILE": AttentionTile(ROWS, tiling.keys, depth, value_depth, True, *layouts),

@@ -25,11 +25,11 @@ _FEW_COLUMNS, _MANY_COLUMNS = 2, 32
 
 
 def plan_survey(
-    plan: Plan, problem: AttentionProblem, fold: int, rows: int, keys: int
+    plan: Plan, problem: AttentionProblem, stack_heads: int, rows: int, keys: int
 ) -> Survey | None:
     if not problem.has_mask:
         return None
-    *outer, row_tiles, key_tiles = shape = problem.shape_of_tile_kinds(fold, rows, keys)
+    *outer, row_tiles, key_tiles = shape = problem.shape_of_tile_kinds(stack_heads, rows, keys)
     kinds = plan.allocate(shape, DType.int8)
     spans = plan.allocate((*outer, row_tiles, 2), DType.int32)
     has_spans = int(key_tiles > LOOKAHEAD.value)
@@ -47,7 +47,7 @@ def plan_survey(
     arguments = {
         "kinds": survey.kinds,
         "rules": rules,
-        "lengths": shared.lengths(problem, fold),
+        "lengths": shared.lengths(problem, stack_heads),
         "grid": grid,
         "row_tiles": row_tiles,
         "TILE": SurveyTile(rows, keys, columns, min(rows, _EXAMINED_ROWS)),

@@ -31,11 +31,9 @@ _WAIT = gl.constexpr("""{
     @!done bra.uni again;
     over:
 }""")
-# One lane arrives for all. `bar.warp.sync` orders what the others have read and written before it.
 _ARRIVE = gl.constexpr("""{
     .reg .pred arrives;
     .reg .u32 lane;
-    bar.warp.sync 0xffffffff;
     mov.u32 lane, %laneid;
     setp.lt.u32 arrives, lane, $2;
     @arrives mbarrier.arrive.shared::cta.b64 _, [$1];
@@ -43,7 +41,6 @@ _ARRIVE = gl.constexpr("""{
 _ARRIVE_IN_PAIR = gl.constexpr("""{
     .reg .pred arrives;
     .reg .u32 lane, barrier;
-    bar.warp.sync 0xffffffff;
     mov.u32 lane, %laneid;
     setp.lt.u32 arrives, lane, $2;
     @arrives mapa.shared::cluster.u32 barrier, $1, lane;

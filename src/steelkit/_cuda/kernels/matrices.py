@@ -74,7 +74,7 @@ def corner(descriptor, batch, row, column):
 def multiply_add(a, b, accumulator, ARITHMETIC: Arithmetic):
     a, b = _convert(a, ARITHMETIC.operand), _convert(b, ARITHMETIC.operand)
     if ARITHMETIC.precision == "tf32x3":
-        return accumulator + _in_three_parts(a, b)
+        return _in_three_parts(a, b) + accumulator
     else:
         precision: tl.constexpr = ARITHMETIC.precision
         return tl.dot(a, b, accumulator, precision, out_dtype=ARITHMETIC.accumulator)
@@ -83,16 +83,18 @@ def multiply_add(a, b, accumulator, ARITHMETIC: Arithmetic):
 @triton.jit
 def _in_three_parts(a, b):
     """Each factor is a TF32 head and a TF32 tail. Only the product of the tails is left out."""
-    a_head, b_head = _head(a), _head(b)
-    with_tails = tl.dot(a - a_head, b_head, input_precision="tf32")
-    with_tails = tl.dot(a_head, b - b_head, with_tails, "tf32")
+    a_head, a_tail = _head_and_tail(a)
+    b_head, b_tail = _head_and_tail(b)  # cutting it between the products would cost 6%
+    with_tails = tl.dot(a_tail, b_head, input_precision="tf32")
+    with_tails = tl.dot(a_head, b_tail, with_tails, "tf32")
     # An infinity's tail is NaN. The heads alone give the right infinity or NaN.
     return tl.dot(a_head, b_head, tl.where(with_tails != with_tails, 0.0, with_tails), "tf32")
 
 
 @triton.jit
-def _head(block):
-    return tl.inline_asm_elementwise(ROUND_TO_TF32, "=r,r", [block], tl.float32, True, 1)
+def _head_and_tail(block):
+    head = tl.inline_asm_elementwise(ROUND_TO_TF32, "=r,r", [block], tl.float32, True, 1)
+    return head, block - head
 
 
 @triton.jit

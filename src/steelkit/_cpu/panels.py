@@ -1,4 +1,4 @@
-"""Packing: copying a matrix of any layout and dtype into scratch memory, as a tile wants it."""
+"""Staging: copying a matrix of any layout and dtype into scratch memory, as a tile wants it."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -54,7 +54,7 @@ def runs_down_columns(matrix: Tensor) -> bool:
     return is_known(matrix.strides[0], 1) and not is_known(matrix.strides[1], 1)
 
 
-def pack(
+def stage(
     target: Matrix,
     source: Tensor,
     rows: Index,
@@ -67,7 +67,7 @@ def pack(
     Whole vectors are stored, so the target's rows must have room for them.
     """
     if runs_down_columns(source):
-        pack_transposed(target, lambda column: source.T[column], columns, rows, width, adjust)
+        stage_transposed(target, lambda column: source.T[column], columns, rows, width, adjust)
         return
     for row in loop(0, rows):
         for column, lanes in vectors(0, columns, width):
@@ -75,7 +75,7 @@ def pack(
             target[row, column].store(adjust(source[row, column].load(lanes).to(target.dtype)))
 
 
-def pack_transposed(
+def stage_transposed(
     target: Matrix,
     line: Callable[[Value], Tensor],
     lines: Index,
@@ -83,7 +83,7 @@ def pack_transposed(
     width: int,
     adjust: Adjustment,
 ) -> None:
-    """Like `pack`, with target[j, i] from line(i)[j]. The last line repeats to fill a vector."""
+    """Like `stage`, with target[j, i] from line(i)[j]. The last line repeats to fill a vector."""
 
     def read(place: Place, count: int) -> Value:
         return adjust(place.load(Lanes(count)).to(target.dtype))

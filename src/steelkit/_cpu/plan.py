@@ -20,7 +20,7 @@ from steelkit._integers import ceil_div
 # In elements read: some ten microseconds, which is worth handing to another thread.
 MIN_TASK_WORK = 1 << 15
 _MAX_TASK_WORK = 1 << 20  # signals are heard between tasks, and a user's function may be slow
-FMAS_FOR_EACH_READ = 8  # in the time that an element takes to read or pack
+FMAS_FOR_EACH_READ = 8  # in the time that an element takes to read or stage
 ENOUGH_ITEMS = 64  # for a cut that changes the order of a sum, and so may not follow the cores
 _TASKS_FOR_EACH_CORE = 8  # so that a late or slow thread holds up little
 

@@ -15,7 +15,7 @@ from steelkit._cpu.attention import softmax
 from steelkit._cpu.attention.query_rows import QueryRows
 from steelkit._cpu.attention.score_functions import Context, Functions, Rules
 from steelkit._cpu.attention.strips import KEY_TILE, MAX_STRIPS, Block, Keys, Setting, Strip
-from steelkit._cpu.panels import pack, padded
+from steelkit._cpu.panels import padded, stage
 from steelkit._cpu.simd import (
     Tensor,
     Value,
@@ -64,8 +64,8 @@ def attention(
     for strip in block.strips():
         _Softmax(setting, strip, memory).begin(q, scale.to(dtype), sinks)
     for origin, count in block.live_tiles():
-        pack(key_tile, k[batch, key_head, origin:], count, depth, width)
-        pack(value_tile, v[batch, key_head, origin:], count, value_depth, width)
+        stage(key_tile, k[batch, key_head, origin:], count, depth, width)
+        stage(value_tile, v[batch, key_head, origin:], count, value_depth, width)
         for strip in block.strips():
             running = _Softmax(setting, strip, memory)
             running.attend(strip.in_reach(origin, count), key_tile, value_tile)
@@ -110,7 +110,7 @@ class _Softmax:
             state.totals[offset].store(softmax.weight(peak, peak))
             for column in loop(0, round_up(value_depth, tile_rows)):
                 state.sums[column, offset].store(constant(0, dtype, width))
-        strip.pack_rows(state.queries, q, 0, depth, lambda query: query * scale)
+        strip.stage_rows(state.queries, q, 0, depth, lambda query: query * scale)
 
     def attend(self, in_reach: Keys, key_tile: Tensor, value_tile: Tensor) -> None:
         scores = self._strip.new_tile()

@@ -21,7 +21,7 @@ from steelkit._problems import AttentionGradientProblem, AttentionProblem, MapPr
 
 _FEW_TASKS = 8
 _MIN_STRIPS_IN_PART = 2
-# Each turn packs the rows again, which for a part of this many keys adds about 2% to the time.
+# Each turn stages the rows again, which for a part of this many keys adds about 2% to the time.
 _KEYS_IN_PART = 1024
 
 

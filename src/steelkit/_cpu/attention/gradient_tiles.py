@@ -4,7 +4,7 @@
     dv += p.T @ d_out               dk += d_score.T @ q               dq += d_score @ k
 
 The first two have a query in each lane, and the others run along the head. So q and d_out are
-packed both ways round, and no tile of scores is ever transposed.
+staged both ways round, and no tile of scores is ever transposed.
 
 Bound by the FMA units; the exponentials add about 4 / depth to their work.
 """
@@ -18,7 +18,7 @@ import numpy as np
 from steelkit._cpu import tiles
 from steelkit._cpu.attention.scatters import Sums
 from steelkit._cpu.attention.strips import KEY_TILE, MAX_STRIPS, Block, Keys, Setting, Strip
-from steelkit._cpu.panels import Adjustment, pack, padded
+from steelkit._cpu.panels import Adjustment, padded, stage
 from steelkit._cpu.simd import (
     Lanes,
     Tensor,
@@ -42,7 +42,7 @@ _MIN_STRIPS = 2
 
 
 class KeyTile:
-    """A packed tile of keys and values, and one block's share of their gradients."""
+    """A staged tile of keys and values, and one block's share of their gradients."""
 
     def __init__(self, setting: Setting, for_queries: bool, for_keys: bool) -> None:
         self._setting, self.for_queries, self.for_keys = setting, for_queries, for_keys
@@ -52,12 +52,12 @@ class KeyTile:
             for columns in (depth, depth, depth, value_depth, value_depth)
         )
 
-    def pack(self, k: Tensor, v: Tensor, count: Value, scale: Value) -> None:
+    def stage(self, k: Tensor, v: Tensor, count: Value, scale: Value) -> None:
         _, width, depth, value_depth, *_ = self._setting
-        pack(self.k, k, count, depth, width)
-        pack(self.v, v, count, value_depth, width)
+        stage(self.k, k, count, depth, width)
+        stage(self.v, v, count, value_depth, width)
         if self.for_queries:
-            pack(self.scaled_k, self.k, count, depth, width, lambda x: _finite(x * scale))
+            stage(self.scaled_k, self.k, count, depth, width, lambda x: _finite(x * scale))
         if self.for_keys:
             tiles.clear(self.dk, _KEY_ROWS, round_up(depth, width), width)
             tiles.clear(self.dv, _KEY_ROWS, round_up(value_depth, width), width)
@@ -72,7 +72,7 @@ class KeyTile:
 class RowState(NamedTuple):
     """For each strip of a block. Both copies of q are scaled."""
 
-    is_packed: Tensor
+    is_staged: Tensor
     lse: Tensor
     baseline: Tensor
     q_transposed: Tensor
@@ -102,22 +102,22 @@ class RowState(NamedTuple):
 
 
 class RowTile:
-    """One strip's packed rows, and their dq."""
+    """One strip's staged rows, and their dq."""
 
     def __init__(self, block: Block, strip: Strip, states: RowState) -> None:
         self._setting, self._rules, self._strip = block.setting, block.rules, strip
         self._state = RowState(*(array[strip.index] for array in states))
-        self._is_packed = states.is_packed[strip.index]
+        self._is_staged = states.is_staged[strip.index]
 
     def begin(self) -> None:
-        self._is_packed.store(constant(False, DType.bool))
+        self._is_staged.store(constant(False, DType.bool))
 
-    def pack(self, inputs: Sequence[Tensor], scale: Value) -> None:
+    def stage(self, inputs: Sequence[Tensor], scale: Value) -> None:
         """This waits for the first visit, since under a sparse mask most turns have none."""
         strip, state, (q, d_out, lse, baseline) = self._strip, self._state, inputs
         (_, width, depth, value_depth, *_), rows = self._setting, self._setting.strip_rows
-        with when(~self._is_packed.load()):
-            self._is_packed.store(constant(True, DType.bool))
+        with when(~self._is_staged.load()):
+            self._is_staged.store(constant(True, DType.bool))
             strip.locate()
             for lane in loop(0, rows):
                 place = strip.place(lane)
@@ -125,9 +125,9 @@ class RowTile:
                 state.baseline[lane].store(baseline[place].load())
                 _copy_row(state.q[lane], q[place], depth, width, lambda x: x * scale)
                 _copy_row(state.d_out[lane], d_out[place], value_depth, width, lambda x: x)
-            pack(state.q_transposed, state.q.T, depth, rows, width)
-            pack(state.d_out_transposed, state.d_out.T, value_depth, rows, width)
-            pack(state.q, state.q, rows, depth, width, _finite)
+            stage(state.q_transposed, state.q.T, depth, rows, width)
+            stage(state.d_out_transposed, state.d_out.T, value_depth, rows, width)
+            stage(state.q, state.q, rows, depth, width, _finite)
             tiles.clear(state.dq, round_up(rows, tiles.MAX_ROWS), round_up(depth, width), width)
 
     def visit(self, in_reach: Keys, tile: KeyTile, scatters: Sequence[Sums]) -> None:
@@ -152,7 +152,7 @@ class RowTile:
         for lane in loop(0, where(is_first, strip.height, 0)):
             batch, head, position = strip.place(lane)
             tiles.clear(dq[batch, head, position:], 1, depth, width)
-        for lane in loop(0, where(self._is_packed.load(), strip.height, 0)):
+        for lane in loop(0, where(self._is_staged.load(), strip.height, 0)):
             _add_row(dq[strip.place(lane)], self._state.dq[lane], depth, width)
 
     def _to_probabilities(self, scores: Tensor, keys: Keys) -> None:

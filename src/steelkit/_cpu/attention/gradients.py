@@ -78,11 +78,11 @@ def attention_gradients(
                 RowTile(block, strip, states).begin()
             for origin, count in block.live_tiles():
                 with when(origin // KEY_TILE % parts == key_part):
-                    tile.pack(k[origin:], v[origin:], count, scale)
+                    tile.stage(k[origin:], v[origin:], count, scale)
                     for strip in block.strips():
                         own, in_reach = RowTile(block, strip, states), strip.in_reach(origin, count)
                         with when(in_reach.start < in_reach.stop):
-                            own.pack(row_inputs, scale)
+                            own.stage(row_inputs, scale)
                             own.visit(in_reach, tile, scatters)
                     if tile.for_keys:
                         tile.add_to(dk[origin:], dv[origin:], count)

@@ -1,7 +1,7 @@
 """How attention's tiled kernels, forward and backward, walk the scores.
 
 A *strip* is as many rows as a register tile has lanes, and a *block* is a few strips that share
-each packed tile of keys. Scores are held transposed, with a query in each lane. A strip visits only
+each staged tile of keys. Scores are held transposed, with a query in each lane. A strip visits only
 the keys in its band, and the tiles that `tile_kinds` found live; only a mixed one is masked.
 """
 
@@ -15,7 +15,7 @@ from steelkit._cpu import tiles
 from steelkit._cpu.attention import softmax, tile_kinds
 from steelkit._cpu.attention.query_rows import QueryRows
 from steelkit._cpu.attention.score_functions import Rules
-from steelkit._cpu.panels import Adjustment, pack_transposed
+from steelkit._cpu.panels import Adjustment, stage_transposed
 from steelkit._cpu.simd import (
     Index,
     Lanes,
@@ -150,7 +150,7 @@ class Strip:
         return Keys(origin, larger(start - origin, 0), end)
 
     def score(
-        self, keys: Keys, packed: Tensor, queries: Tensor, products: Tensor, *results: Tensor
+        self, keys: Keys, staged: Tensor, queries: Tensor, products: Tensor, *results: Tensor
     ) -> Iterator[Keys]:
         """Those of `keys` that are worth a visit, if any, once their tiles are filled in.
 
@@ -166,7 +166,7 @@ class Strip:
             keys = Keys(keys.origin, start.value, stop.value)
 
         with when(keys.start < keys.stop):
-            self.multiply(products, keys, packed, queries, self._setting.depth)
+            self.multiply(products, keys, staged, queries, self._setting.depth)
             if (score_mod := self._rules.functions.score_mod) is not None:
                 for key, offset, values in self.results(score_mod, products, keys):
                     for tile, value in zip(results, values, strict=True):
@@ -212,7 +212,7 @@ class Strip:
             end.value = where(is_kept, key + 1, end.value)
         return Keys(keys.origin, first.value, end.value)
 
-    def pack_rows(
+    def stage_rows(
         self, target: Tensor, source: Tensor, start: Index, length: Index, adjust: Adjustment
     ) -> None:
         """target[j, lane] = adjust(source[the lane's place, start + j])."""
@@ -221,7 +221,7 @@ class Strip:
             return source[*self.place(lane), start:]
 
         setting = self._setting
-        pack_transposed(target, line, setting.strip_rows, length, setting.width, adjust)
+        stage_transposed(target, line, setting.strip_rows, length, setting.width, adjust)
 
     def _for_rows(self, function: Graph) -> dict[int, Partial]:
         """For each vector of the strip, the function with its rows given."""
@@ -236,7 +236,7 @@ class Strip:
         (_, mask, functions, context), (origin, start, stop) = self._rules, keys
         if mask is not None:
             to_bias = functools.partial(softmax.as_bias, mask.dtype)
-            self.pack_rows(biases[start:], mask, origin + start, stop - start, to_bias)
+            self.stage_rows(biases[start:], mask, origin + start, stop - start, to_bias)
         if functions.mask is not None:
             by_offset = self._for_rows(functions.mask)
             for key in loop(start, stop):

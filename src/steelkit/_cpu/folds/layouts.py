@@ -36,10 +36,10 @@ def interleaves(operands: Sequence[Operand], outer_axis: int, inner_axis: int) -
     """Whether the inner axis is short, and runs on through the outer one in every array."""
     views = only_views(operands)
     size = views[0].shape[inner_axis] if views else 0
-    is_packed = (
+    is_gapless = (
         (view.strides[outer_axis], view.strides[inner_axis]) == (size, 1) for view in views
     )
-    return 1 < size <= _MAX_INTERLEAVED and all(is_packed)
+    return 1 < size <= _MAX_INTERLEAVED and all(is_gapless)
 
 
 def run_together(operands: Sequence[Operand], other_axis: int) -> tuple[Operand, ...]:

@@ -58,16 +58,16 @@ class FactoredDots:
         memory = scratch(dtype, _MAX_ROWS, steps, self._step_vectors + 1, width)
         self._a = memory[:, -self._step_of(span[0]) :].settled()
 
-    def pack(self, row: Value, source: Tensor) -> None:
+    def stage(self, row: Value, source: Tensor) -> None:
         width, count = self._width, self._codes_in_lane
         for k in loop(*self._span, self._step_vectors * width):
-            packed, vectors = self._a[row, self._step_of(k)], []
+            staged, vectors = self._a[row, self._step_of(k)], []
             for first in range(0, self._step_vectors, count):
                 values = source[k + first * width].load(Lanes(count * width)).to(self._dtype)
                 for code in range(count):
                     vectors.append(values.shuffle(range(code, count * width, count)))
-                    packed[first + code, 0].store(vectors[-1] * 2.0 ** -self._shift_left_in(code))
-            packed[self._step_vectors, 0].store(functools.reduce(operator.add, vectors))
+                    staged[first + code, 0].store(vectors[-1] * 2.0 ** -self._shift_left_in(code))
+            staged[self._step_vectors, 0].store(functools.reduce(operator.add, vectors))
 
     def add_step(self, tile: tiles.Tile, lines: Sequence[Streams], step: Step) -> None:
         """tile[i][j] += the product of row i and line j, over one step."""

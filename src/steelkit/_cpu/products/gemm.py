@@ -1,19 +1,19 @@
 """GEMM on the CPU: out = epilogue(a @ b), with or without block masks.
 
-An item is a rectangle of the result. For each *chunk* of K it packs its part of `b` into panels
+An item is a rectangle of the result. For each *chunk* of K it stages its part of `b` into panels
 that stay in L2, widening halves, unpacking codes and undoing any layout on the way. Then each
 *strip* of the rows of `a` meets all the panels, in a tile of registers, while the next strips are
 fetched. The sums wait in scratch memory, so a half result is rounded only once.
 
-Dead blocks are neither packed nor multiplied. K is always summed in the same order, so the bits
-do not depend on the rectangles. Bound by the FMA units; packing `b` costs about 24 / rows.
+Dead blocks are neither staged nor multiplied. K is always summed in the same order, so the bits
+do not depend on the rectangles. Bound by the FMA units; staging `b` costs about 24 / rows.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from steelkit._cpu import tiles
-from steelkit._cpu.panels import Panels, pack, padded, runs_down_columns
+from steelkit._cpu.panels import Panels, padded, runs_down_columns, stage
 from steelkit._cpu.products.gemm_tiles import Tiling
 from steelkit._cpu.products.items import Product, Setting
 from steelkit._cpu.products.lookahead import Lookahead
@@ -67,7 +67,7 @@ def _multiply(product: Product, chunk_depth: Value, tiling: Tiling) -> None:
     setting = product.setting
     row_length = padded(tiling.max_columns + setting.width, setting.dtype)
     sums = scratch(setting.dtype, tiling.max_rows, row_length)
-    # A *band* is the strips that are packed, and fetched ahead, together.
+    # A *band* is the strips that are staged, and fetched ahead, together.
     band_rows = tiling.strip_rows
     if runs_down_columns(product.a):
         band_rows = min(_TRANSPOSED_BAND_ROWS, setting.block_size or _TRANSPOSED_BAND_ROWS)
@@ -93,7 +93,7 @@ def _multiply(product: Product, chunk_depth: Value, tiling: Tiling) -> None:
 
 
 class _Chunk:
-    """The work on one range of K, which begins with packing `b`."""
+    """The work on one range of K, which begins with staging `b`."""
 
     def __init__(
         self, product: Product, tiling: Tiling, start: Value, depth: Value, band_rows: int
@@ -104,7 +104,7 @@ class _Chunk:
         self.is_last = start + depth >= product.depth
         self.is_only = product.depth <= depth
         self._lookahead = Lookahead(tiling.max_depth // _UNROLL)
-        self._panels = self._pack_b()
+        self._panels = self._stage_b()
 
     def live_blocks(self, top: Value) -> LiveBlocks:
         """The blocks of K that the mask of `a` keeps for a band."""
@@ -120,7 +120,7 @@ class _Chunk:
     def strips_of_a(
         self, top: Value, height: Value, live: LiveBlocks
     ) -> Callable[[Value], list[Tensor]]:
-        """From the first row of a strip in the band, to its rows. Only some `a` need packing."""
+        """From the first row of a strip in the band, to its rows. Only some `a` need staging."""
         product, (dtype, width, *_) = self._product, self._setting
         rows, depth = self._tiling.strip_rows, self._tiling.max_depth
         a = product.a[top:, self._start :]
@@ -131,13 +131,13 @@ class _Chunk:
             panels = Panels.allocate(dtype, depth, self._band_rows, rows)
             for k, stop in live:
                 scale = product.a_flags(top, self._start + k).scale
-                pack(panels.starting_at(k, 0), a.T[k:], stop - k, height, rows, scale)
+                stage(panels.starting_at(k, 0), a.T[k:], stop - k, height, rows, scale)
             return lambda row: tiles.first_rows(panels.panel(row).T, rows)
 
         band = scratch(dtype, self._band_rows, padded(depth, dtype))
         for k, stop in live:
             scale = product.a_flags(top, self._start + k).scale
-            pack(band[:, k:], a[:, k:], height, stop - k, width, scale)
+            stage(band[:, k:], a[:, k:], height, stop - k, width, scale)
         return lambda row: tiles.first_rows(band[row:], rows)
 
     def look_ahead(self, top: Value, row: Value, sums: Tensor) -> None:
@@ -193,7 +193,7 @@ class _Chunk:
         for column in loop(middle, left + count, narrow * width):
             yield column, narrow
 
-    def _pack_b(self) -> Panels:
+    def _stage_b(self) -> Panels:
         product, tiling, (dtype, width, *_) = self._product, self._tiling, self._setting
         panels = Panels.allocate(dtype, tiling.max_depth, tiling.max_columns + width, width)
         if isinstance(product.b, Weights):
@@ -206,7 +206,7 @@ class _Chunk:
                 with when(flags.is_live):
                     source = product.b[self._start + k :, left:]
                     target = panels.starting_at(k, left)
-                    pack(target, source, depth, count, width, flags.scale)
+                    stage(target, source, depth, count, width, flags.scale)
         return panels
 
     def _multiply_tile(

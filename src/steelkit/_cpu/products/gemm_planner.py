@@ -14,8 +14,8 @@ from steelkit._problems import ProductProblem
 
 _MIN_SIDE = 32  # of a rectangle that is cut to feed more cores
 _MIN_SPLIT_DEPTH = 1024
-_PACKING_COST, _STREAMING_COST = 24, 12  # of an element, in FMAs
-_CACHED_ELEMENTS, _CACHED_PACKING_COST = 1 << 17, 8  # for a `b` that is in L2 already
+_STAGING_COST, _STREAMING_COST = 24, 12  # of an element, in FMAs
+_CACHED_ELEMENTS, _CACHED_STAGING_COST = 1 << 17, 8  # for a `b` that is in L2 already
 _EDGE_COST = 0.1  # what a narrow tile adds to the time of its columns
 _STRAGGLING = 0.05  # the part of an item by which the last thread is expected to end late
 
@@ -30,7 +30,7 @@ def add_to(plan: Plan, problem: ProductProblem) -> None:
         rows, columns = _rectangle(problem, splits, tiling, plan.target.cores)
         grid = (*splits.batch_shape, ceil_div(m, rows), ceil_div(n, columns))
         items, work = math.prod(grid), min(rows, m) * min(columns, n) * splits.depth
-        # A small product also packs and stores, for about as long again.
+        # A small product also stages and stores, for about as long again.
         tasks = items, grain(plan, problem, items, ceil_div(2 * work, FMAS_FOR_EACH_READ))
         unit = splits.setting.block_size or splits.setting.width
         if problem.packing and problem.packing.along_depth:
@@ -51,13 +51,13 @@ def _is_better_transposed(problem: ProductProblem, target: Target) -> bool:
 def _rectangle(
     problem: ProductProblem, splits: Splits, tiling: Tiling, cores: int
 ) -> tuple[int, int]:
-    """The item size that should finish soonest: large to pack little, small to share evenly."""
+    """The item size that should finish soonest: large to stage little, small to share evenly."""
     (m, n, k), masks, batch = problem.sizes, problem.masks, math.prod(splits.batch_shape)
     if isinstance(problem, SegmentedProblem):  # as much work, in members of the longest kind
         batch = max(batch * problem.piece.mean // problem.piece.longest, 1)
     width = splits.setting.width
-    b_cost = _PACKING_COST if n * k > _CACHED_ELEMENTS else _CACHED_PACKING_COST
-    a_cost = _STREAMING_COST if problem.a.strides[-1] == 1 else 2 * _PACKING_COST
+    b_cost = _STAGING_COST if n * k > _CACHED_ELEMENTS else _CACHED_STAGING_COST
+    a_cost = _STREAMING_COST if problem.a.strides[-1] == 1 else 2 * _STAGING_COST
 
     def sides(size: int, unit: int, limit: int) -> list[int]:
         fewest = ceil_div(size, limit // unit * unit)

@@ -1,6 +1,6 @@
 """What `gemv_dot` and `gemv_axpy` share. Both give out = epilogue(a @ b) for a few rows of `a`.
 
-Each element of `b` is used so few times that packing would not pay, so it is read in place, in
+Each element of `b` is used so few times that staging would not pay, so it is read in place, in
 several streams, and widened or unpacked in registers. Vectors run along its contiguous axis, or
 that of its codes. Dead blocks are never read, and the bits do not depend on how the columns are
 shared out.

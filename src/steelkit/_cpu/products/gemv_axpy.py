@@ -52,7 +52,7 @@ class _Sums:
         self._b = streams_of(product.b, dtype, width)
         max_rows, row_length = round_up(gemv.MAX_ROWS, rows_at_once), padded(MAX_COLUMNS, dtype)
         self._sums, self._totals = (scratch(dtype, max_rows, row_length) for _ in range(2))
-        self._packed_a = scratch(dtype, max_rows, padded(_CHUNK_DEPTH, dtype))
+        self._staged_a = scratch(dtype, max_rows, padded(_CHUNK_DEPTH, dtype))
         self._columns = round_up(product.columns, 2 * width)
         gemv.fill_with_zeros(self._totals, product.rows, self._columns, width)
 
@@ -83,12 +83,12 @@ class _Sums:
         live = LiveBlocks(span, MAX_COLUMNS, block_size, flags, product.only_selects)
         for row, source in gemv.rows_of_a(product, self._rows_at_once):
             for k, lanes in vectors(first, stop, width):
-                self._packed_a[row, k - first].store(source[k].load(lanes))
+                self._staged_a[row, k - first].store(source[k].load(lanes))
         for k in loop(first, stop, _STREAMS):
             count = smaller(_STREAMS, stop - k)
             [lines] = b.opened([b.from_row(k)], count, span, (_STREAMS, MAX_COLUMNS))
             for top in loop(0, product.rows, self._rows_at_once):
-                a = self._packed_a[top:, k - first :]
+                a = self._staged_a[top:, k - first :]
                 self._add_lines(a, lines, k, count, live, self._sums[top:])
 
     def _add_lines(

@@ -1,6 +1,6 @@
 """out = epilogue(a @ b) for a few rows, where `b` is contiguous along K: see `gemv`.
 
-An item is some columns of the result, each a dot product. For each *chunk* of K it packs the rows
+An item is some columns of the result, each a dot product. For each *chunk* of K it stages the rows
 of `a`, then reads a few *lines*, which are columns of `b`, side by side. The lanes of each dot
 product are added last.
 
@@ -86,7 +86,7 @@ class _Dots:
         self._max_depth = chunk_elements(product.setting)
         self._max_columns = (block_size or max_columns(encoding is not None)) + width
         max_rows = round_up(gemv.MAX_ROWS, rows_at_once)
-        self._packed_a = scratch(dtype, max_rows, padded(self._max_depth, dtype))
+        self._staged_a = scratch(dtype, max_rows, padded(self._max_depth, dtype))
         self._dots = scratch(dtype, max_rows, padded(self._max_columns * width, dtype))
         rows, columns = round_up(product.rows, rows_at_once), round_up(product.columns + 1, width)
         gemv.fill_with_zeros(self._dots, rows, columns * width, width)
@@ -105,10 +105,10 @@ class _Dots:
             factored = FactoredDots(encoding, dtype, width, span, self._max_depth)
             self._add_factored_chunk(span, live, factored)
             return
-        self._pack_a(span[0], live)
+        self._stage_a(span[0], live)
         for tile, top, lines in self._tiles(span):
             for step in self._steps(lines, live, MAX_STEP_VECTORS):
-                self._add_step(tile, self._packed_a[top:, -span[0] :], lines, step)
+                self._add_step(tile, self._staged_a[top:, -span[0] :], lines, step)
 
     def finish(self) -> None:
         product, (dtype, width, *_) = self._product, self._setting
@@ -124,21 +124,21 @@ class _Dots:
         is_safe = factoring.is_safe(product.a, product.rows, span, dtype, width)
         with when(is_safe):
             for row, source in gemv.rows_of_a(product, self._rows_at_once):
-                factored.pack(row, source)
+                factored.stage(row, source)
         with when(~is_safe):
-            self._pack_a(span[0], live)
+            self._stage_a(span[0], live)
         for tile, top, lines in self._tiles(span):
             with when(is_safe):
                 for step in self._steps(lines, live, MAX_STEP_VECTORS):
                     factored.add_step(tile, lines, step)
             with when(~is_safe):
                 for step in self._steps(lines, live, _RARE_STEP_VECTORS):
-                    self._add_step(tile, self._packed_a[top:, -span[0] :], lines, step)
+                    self._add_step(tile, self._staged_a[top:, -span[0] :], lines, step)
 
     def _flags(self, k: Index) -> Flags:
         return self._product.a_flags(0, k) + self._product.b_flags(k, 0)
 
-    def _pack_a(self, origin: Index, live: LiveBlocks) -> None:
+    def _stage_a(self, origin: Index, live: LiveBlocks) -> None:
         """Scaled by both masks, and in the order of lanes that `b` is read in."""
         dtype, width, *_ = self._setting
         for row, source in gemv.rows_of_a(self._product, self._rows_at_once):
@@ -147,7 +147,7 @@ class _Dots:
                     values = self._flags(start).scale(source[k].load(lanes).to(dtype))
                     halves = self._b.pairs.split(*tiles.zeroed([values], lanes))
                     for half, vector in enumerate(halves):
-                        self._packed_a[row, k - origin + half * width].store(vector)
+                        self._staged_a[row, k - origin + half * width].store(vector)
 
     def _tiles(self, span: Span) -> Iterator[tuple[tiles.Tile, Value, Sequence[Streams]]]:
         """Each tile, with its first row and its lines. Once filled, it is added to the dots."""

@@ -1,6 +1,6 @@
 """Filling GEMM's panels from quantized weights. Bound by the vector units: see `weights`."""
 
-from steelkit._cpu.panels import Panels, pack
+from steelkit._cpu.panels import Panels, stage
 from steelkit._cpu.products.streams import PackedStreams
 from steelkit._cpu.products.weights import RUN, Weights, unpack_across
 from steelkit._cpu.simd import Lanes, Value, loop, scratch, smaller, vectors
@@ -20,7 +20,7 @@ def unpack(
     room: tuple[int, int],
     width: int,
 ) -> None:
-    """Like `panels.pack`, for `size` rows and columns, which are at most `room`."""
+    """Like `panels.stage`, for `size` rows and columns, which are at most `room`."""
     if source.encoding.along_columns:
         _unpack_columns(panels, source, *size, room[0], width)
     else:
@@ -53,7 +53,7 @@ def _unpack_columns(
     words = scratch(DType.uint32, max_rows // RUN * bits, width)
     for left, lanes in vectors(0, columns, width):
         panel, count = source[:, left:], width if lanes.valid is None else lanes.valid
-        pack(words, panel.words, groups * encoding.words_in_group, count, width)
+        stage(words, panel.words, groups * encoding.words_in_group, count, width)
         for group in loop(0, groups):
             factors = [x[group, 0].load(lanes).to(dtype) for x in (panel.scales, panel.biases)]
             for run in loop(group * runs, (group + 1) * runs):

@@ -72,10 +72,10 @@ START_UNDER_LOAD = """
 def test_spawned_workers_while_another_thread_computes(warm_python):
     program = """
         with multiprocessing.get_context("spawn").Pool(2) as pool:
-            print(*pool.map(sk.sum, [x, 2 * x]))
+            print(*map(int, pool.map(sk.sum, [x, 2 * x])))
     """
     output, _ = warm_python.run(THREADED_CALLS, START_UNDER_LOAD, program, STEELKIT_NUM_THREADS="2")
-    assert output.split() == ["750000.0", "1.5e+06"]
+    assert output.split() == ["750000", "1500000"]
 
 
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.sweep)])

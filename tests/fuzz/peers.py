@@ -5,6 +5,7 @@ Peers round halves at every step, so they are given float32 in their place.
 
 import importlib
 import importlib.util
+import math
 
 import numpy as np
 import torch
@@ -102,6 +103,8 @@ def _mlx_agrees(name, arrays, arguments, options):
         keeps_a_key = mask is None or (isinstance(mask, str) and q.shape[2] <= k.shape[2])
         return keeps_a_key and _are_moderate(arrays)
     if name == "block_masked_mm":
+        if _masks_a_shared_operand(*arguments[:2], options):
+            return False
         return _are_moderate(arrays) and all(x.ndim >= 2 for x in arrays) and arguments[2] < 128
     if name == "addmm":
         return _are_moderate(arrays)
@@ -110,6 +113,12 @@ def _mlx_agrees(name, arrays, arguments, options):
     if name == "segmented_mm":
         return bool((np.diff(arguments[2].astype(int)) >= 0).all())
     return is_float(arrays[0].dtype)
+
+
+def _masks_a_shared_operand(a, b, options):
+    batch = math.prod(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+    operands = {"mask_lhs": a, "mask_rhs": b}
+    return any(name in options and math.prod(x.shape[:-2]) < batch for name, x in operands.items())
 
 
 PEERS = {"NumPy": from_numpy, "PyTorch": from_pytorch}

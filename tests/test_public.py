@@ -4,7 +4,11 @@ import doctest
 import inspect
 import operator
 import pkgutil
+import re
+import subprocess
+import sys
 import typing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,8 +28,8 @@ SIGNATURES = {
     ),
     "gather_mm": "a, b, /, lhs_indices=None, rhs_indices=None, *, sorted_indices=False",
     "segmented_mm": "a, b, /, segments",
-    "quantize": f"w, /, {_FORMAT}",
-    "dequantize": f"w, /, scales, biases=None, {_FORMAT}, *, dtype=None",
+    "quantize": f"w, /, {_FORMAT}, *, global_scale=None",
+    "dequantize": f"w, /, scales, biases=None, {_FORMAT}, global_scale=None, dtype=None",
     "quantized_matmul": (
         f"x, w, /, scales, biases=None, transpose=True, {_FORMAT}, *, epilogue=None, operands=()"
     ),
@@ -91,3 +95,12 @@ def test_overloads_take_every_keyword(function):
         [options] = typing.get_args(overload.__annotations__["options"])
         names = {*parameters_of(overload), *options.__annotations__} - {"options"}
         assert names == parameters_of(function).keys()
+
+
+def test_windows_is_told_of_wsl():
+    program = "import os, sys; sys.platform = 'win32'; del os.register_at_fork; import steelkit"
+    source = Path(sk.__file__).parents[1]
+    run = subprocess.run(
+        [sys.executable, "-c", program], cwd=source, capture_output=True, text=True
+    )
+    assert re.match(r"ImportError: .*Windows.*WSL", run.stderr.splitlines()[-1])

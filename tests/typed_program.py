@@ -59,6 +59,7 @@ def folds_have_the_structure_of_their_last_stage(x: torch.Tensor, array: NDArray
 
 def mistakes_are_caught(x: torch.Tensor) -> None:
     sk.sum("text")  # type: ignore[arg-type]
+    sk.sum(x, dim=0)  # type: ignore[call-arg]
     sk.matmul(x, x, precision="half")  # type: ignore[arg-type]
     sk.scaled_dot_product_attention(x, x, x, mask="casual")  # type: ignore[arg-type]
     sk.scaled_dot_product_attention(x, x, x, is_causal=True)  # type: ignore[call-overload]

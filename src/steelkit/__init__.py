@@ -1,5 +1,13 @@
 """JIT kernels for products, attention, scans and reductions, open to your own operators."""
 
+import sys as _sys
+
+if _sys.platform == "win32":
+    raise ImportError(
+        "steelkit does not run on Windows, as its kernels need POSIX threads and signals; install "
+        "it in WSL (the Windows Subsystem for Linux), which can also use an NVIDIA GPU"
+    )
+
 from steelkit import math
 from steelkit._api.attention import scaled_dot_product_attention
 from steelkit._api.gathered import gather_mm, segmented_mm

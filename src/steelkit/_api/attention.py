@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
 from steelkit._api.hints import ArrayLike, Function, Kind
+from steelkit._api.keywords import NoKeywords, public, refusal
 from steelkit._ops.attention import attention
 
 Mask: TypeAlias = Literal["causal"] | ArrayLike[Any] | Function
@@ -35,6 +36,7 @@ def scaled_dot_product_attention(
     q: ArrayLike[Kind], k: ArrayLike[Kind], v: ArrayLike[Kind],
     *, return_lse: bool, **options: Unpack[_Options],
 ) -> Kind | tuple[Kind, Kind]: ...  # fmt: skip
+@public
 def scaled_dot_product_attention(
     q: ArrayLike[Kind],
     k: ArrayLike[Kind],
@@ -49,6 +51,7 @@ def scaled_dot_product_attention(
     operands: Sequence[Any] = (),
     return_lse: bool = False,
     force_fused: bool = False,
+    **unknown: Unpack[NoKeywords],
 ) -> Any:
     """`softmax(scale * q @ k.T) @ v`, without ever storing the scores.
 
@@ -76,6 +79,8 @@ def scaled_dot_product_attention(
     >>> sk.scaled_dot_product_attention(q, k, v, mask=in_document, operands=([0, 1],)).ravel()
     array([2., 4.])
     """
+    if unknown:
+        raise refusal("scaled_dot_product_attention", unknown)
     return attention(
         q, k, v, scale, mask, window_size, sinks, query_offset, score_mod, operands, return_lse
     )

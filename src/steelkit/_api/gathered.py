@@ -1,9 +1,13 @@
 """Products whose matrices, or parts of them, are picked by indices."""
 
+from typing import Unpack
+
 from steelkit._api.hints import ArrayLike, Kind
+from steelkit._api.keywords import NoKeywords, public, refusal
 from steelkit._ops import gathered
 
 
+@public
 def gather_mm(
     a: ArrayLike[Kind],
     b: ArrayLike[Kind],
@@ -12,6 +16,7 @@ def gather_mm(
     rhs_indices: ArrayLike[Kind] | None = None,
     *,
     sorted_indices: bool = False,
+    **unknown: Unpack[NoKeywords],
 ) -> Kind:
     """`a[lhs_indices] @ b[rhs_indices]`, without a copy of the operand with the larger matrices.
 
@@ -24,10 +29,19 @@ def gather_mm(
     >>> sk.gather_mm(tokens, experts, rhs_indices=[1, 0, 1])[:, 0, 0]
     array([10.,  1., 10.])
     """
+    if unknown:
+        raise refusal("gather_mm", unknown)
     return gathered.gather_mm(a, b, lhs_indices, rhs_indices, sorted_indices)
 
 
-def segmented_mm(a: ArrayLike[Kind], b: ArrayLike[Kind], /, segments: ArrayLike[Kind]) -> Kind:
+@public
+def segmented_mm(
+    a: ArrayLike[Kind],
+    b: ArrayLike[Kind],
+    /,
+    segments: ArrayLike[Kind],
+    **unknown: Unpack[NoKeywords],
+) -> Kind:
     """`a[:, start:end] @ b[start:end]` for each pair along the last axis of `segments`.
 
     `a` and `b` have two axes, and the other axes of `segments` lead the result's. An empty range
@@ -36,4 +50,6 @@ def segmented_mm(a: ArrayLike[Kind], b: ArrayLike[Kind], /, segments: ArrayLike[
     >>> sk.segmented_mm(np.ones((1, 5)), np.ones((5, 1)), [[0, 2], [2, 2], [2, 5]])[:, 0, 0]
     array([2., 0., 3.])
     """
+    if unknown:
+        raise refusal("segmented_mm", unknown)
     return gathered.segmented_mm(a, b, segments)

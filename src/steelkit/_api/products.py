@@ -1,12 +1,14 @@
 """Matrix products."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 from steelkit._api.hints import ArrayLike, DTypeLike, Function, Kind, Out, Precision
+from steelkit._api.keywords import NoKeywords, public, refusal
 from steelkit._ops import products
 
 
+@public
 def matmul(
     a: ArrayLike[Kind],
     b: ArrayLike[Kind],
@@ -17,6 +19,7 @@ def matmul(
     precision: Precision = "full",
     dtype: DTypeLike = None,
     out: Out[Kind] | None = None,
+    **unknown: Unpack[NoKeywords],
 ) -> Kind:
     """`a @ b`, with NumPy's rules for batches and vectors, and an optional fused epilogue.
 
@@ -27,9 +30,12 @@ def matmul(
     >>> sk.matmul(np.eye(2), [1.0, -2.0], epilogue=lambda x, c: sk.math.relu(x + c), operands=(1,))
     array([2., 0.])
     """
+    if unknown:
+        raise refusal("matmul", unknown)
     return products.matmul(a, b, epilogue, operands, precision, dtype, out)
 
 
+@public
 def addmm(
     c: ArrayLike[Kind],
     a: ArrayLike[Kind],
@@ -41,15 +47,19 @@ def addmm(
     precision: Precision = "full",
     dtype: DTypeLike = None,
     out: Out[Kind] | None = None,
+    **unknown: Unpack[NoKeywords],
 ) -> Kind:
     """`alpha * (a @ b) + beta * c`. `c` broadcasts to the product, and is not read if `beta` is 0.
 
     >>> sk.addmm([10.0, 20.0], np.eye(2), [1.0, 2.0], alpha=2)
     array([12., 24.])
     """
+    if unknown:
+        raise refusal("addmm", unknown)
     return products.addmm(c, a, b, alpha, beta, precision, dtype, out)
 
 
+@public
 def block_masked_mm(
     a: ArrayLike[Kind],
     b: ArrayLike[Kind],
@@ -64,6 +74,7 @@ def block_masked_mm(
     precision: Precision = "full",
     dtype: DTypeLike = None,
     out: Out[Kind] | None = None,
+    **unknown: Unpack[NoKeywords],
 ) -> Kind:
     """`matmul` with square blocks of `a`, `b` and the product masked, before the epilogue.
 
@@ -74,6 +85,8 @@ def block_masked_mm(
     >>> sk.block_masked_mm(np.ones((1, 96)), np.ones(96), 32, mask_lhs=[[True, False, True]])
     array([64.])
     """
+    if unknown:
+        raise refusal("block_masked_mm", unknown)
     masks = (mask_out, mask_lhs, mask_rhs)
     return products.block_masked_mm(
         a, b, block_size, masks, epilogue, operands, precision, dtype, out

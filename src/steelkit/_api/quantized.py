@@ -1,32 +1,41 @@
 """Quantized weights, in MLX's affine format."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 from steelkit._api.hints import ArrayLike, DTypeLike, Function, Kind
+from steelkit._api.keywords import NoKeywords, public, refusal
 from steelkit._ops import quantized
 
 
+@public
 def quantize(
     w: ArrayLike[Kind],
     /,
     group_size: int | None = None,
     bits: int | None = None,
     mode: Literal["affine"] = "affine",
+    *,
+    global_scale: None = None,
+    **unknown: Unpack[NoKeywords],
 ) -> tuple[Kind, Kind, Kind]:
     """The uint32 words, scales and biases that stand for `w` as `scale * code + bias`.
 
     Along the last axis, each `group_size` weights (32, 64 or 128; by default 64) share a scale and
     a bias, which have the dtype of `w`. A code has `bits` bits (2, 3, 4, 5, 6 or 8; by default 4),
     and a row of words is a little-endian stream of codes. All three are MLX's, bit for bit.
+    `global_scale` belongs to MLX's other modes, and must be None.
 
     >>> words, scales, biases = sk.quantize(np.arange(64.0).reshape(1, 64) % 16)
     >>> words.shape, hex(words[0, 0]), scales, biases
     ((1, 8), '0x89abcdef', array([[-1.]]), array([[15.]]))
     """
-    return quantized.quantize(w, group_size, bits, mode)
+    if unknown:
+        raise refusal("quantize", unknown)
+    return quantized.quantize(w, group_size, bits, mode, global_scale)
 
 
+@public
 def dequantize(
     w: ArrayLike[Kind],
     /,
@@ -35,8 +44,9 @@ def dequantize(
     group_size: int | None = None,
     bits: int | None = None,
     mode: Literal["affine"] = "affine",
-    *,
+    global_scale: None = None,
     dtype: DTypeLike = None,
+    **unknown: Unpack[NoKeywords],
 ) -> Kind:
     """The weights that the results of `quantize` stand for, with the same `group_size` and `bits`.
 
@@ -45,9 +55,12 @@ def dequantize(
     >>> sk.dequantize(*sk.quantize(np.arange(64.0).reshape(1, 64) % 16))[0, :4]
     array([0., 1., 2., 3.])
     """
-    return quantized.dequantize(w, scales, biases, group_size, bits, mode, dtype)
+    if unknown:
+        raise refusal("dequantize", unknown)
+    return quantized.dequantize(w, scales, biases, group_size, bits, mode, global_scale, dtype)
 
 
+@public
 def quantized_matmul(
     x: ArrayLike[Kind],
     w: ArrayLike[Kind],
@@ -61,6 +74,7 @@ def quantized_matmul(
     *,
     epilogue: Function | None = None,
     operands: Sequence[Any] = (),
+    **unknown: Unpack[NoKeywords],
 ) -> Kind:
     """`x @ weights.mT`, or `x @ weights` if not `transpose`, for the results of `quantize`.
 
@@ -71,6 +85,8 @@ def quantized_matmul(
     >>> sk.quantized_matmul(np.ones(64), *weights, epilogue=lambda y, c: y + c, operands=([0, 1],))
     array([480., 481.])
     """
+    if unknown:
+        raise refusal("quantized_matmul", unknown)
     return quantized.quantized_matmul(
         x, (w, scales, biases), transpose, group_size, bits, mode, epilogue, operands
     )

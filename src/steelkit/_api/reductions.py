@@ -15,9 +15,11 @@ from steelkit._api.hints import (
     Number,
     Out,
 )
+from steelkit._api.keywords import NoKeywords, public, refusal
 from steelkit._ops import monoids, reductions
 
 
+@public
 def sum(
     a: ArrayLike[Kind],
     /,
@@ -26,15 +28,19 @@ def sum(
     *,
     dtype: DTypeLike = None,
     out: Out[Kind] | None = None,
+    **unknown: Unpack[NoKeywords],
 ) -> Kind:
     """The sum. Floats are added pairwise, and halves in float32. `dtype` casts the input first.
 
     >>> sk.sum([[1, 2], [3, 4]], axis=0)
     array([4, 6])
     """
+    if unknown:
+        raise refusal("sum", unknown)
     return reductions.built_in("sum", monoids.add, a, axis, keepdims, dtype, out)
 
 
+@public
 def prod(
     a: ArrayLike[Kind],
     /,
@@ -43,15 +49,19 @@ def prod(
     *,
     dtype: DTypeLike = None,
     out: Out[Kind] | None = None,
+    **unknown: Unpack[NoKeywords],
 ) -> Kind:
     """The product. `dtype` casts the input first.
 
     >>> sk.prod([[1, 2], [3, 4]], axis=0)
     array([3, 8])
     """
+    if unknown:
+        raise refusal("prod", unknown)
     return reductions.built_in("prod", monoids.multiply, a, axis, keepdims, dtype, out)
 
 
+@public
 def min(
     a: ArrayLike[Kind],
     /,
@@ -59,15 +69,19 @@ def min(
     keepdims: bool = False,
     *,
     out: Out[Kind] | None = None,
+    **unknown: Unpack[NoKeywords],
 ) -> Kind:
     """The least element, or NaN if there is one. An empty axis is an error.
 
     >>> sk.min([[1, 2], [3, 0]], axis=1)
     array([1, 0])
     """
+    if unknown:
+        raise refusal("min", unknown)
     return reductions.built_in("min", monoids.least, a, axis, keepdims, None, out)
 
 
+@public
 def max(
     a: ArrayLike[Kind],
     /,
@@ -75,15 +89,19 @@ def max(
     keepdims: bool = False,
     *,
     out: Out[Kind] | None = None,
+    **unknown: Unpack[NoKeywords],
 ) -> Kind:
     """The greatest element, or NaN if there is one. An empty axis is an error.
 
     >>> sk.max([[1, 2], [3, 0]], axis=1)
     array([2, 3])
     """
+    if unknown:
+        raise refusal("max", unknown)
     return reductions.built_in("max", monoids.greatest, a, axis, keepdims, None, out)
 
 
+@public
 def all(
     a: ArrayLike[Kind],
     /,
@@ -91,15 +109,19 @@ def all(
     keepdims: bool = False,
     *,
     out: Out[Kind] | None = None,
+    **unknown: Unpack[NoKeywords],
 ) -> Kind:
     """Whether every element is nonzero. NaN is.
 
     >>> sk.all([[1, 2], [3, 0]], axis=1)
     array([ True, False])
     """
+    if unknown:
+        raise refusal("all", unknown)
     return reductions.built_in("all", monoids.every, a, axis, keepdims, None, out)
 
 
+@public
 def any(
     a: ArrayLike[Kind],
     /,
@@ -107,15 +129,19 @@ def any(
     keepdims: bool = False,
     *,
     out: Out[Kind] | None = None,
+    **unknown: Unpack[NoKeywords],
 ) -> Kind:
     """Whether any element is nonzero. NaN is.
 
     >>> sk.any([[0, 0], [3, 0]], axis=1)
     array([False,  True])
     """
+    if unknown:
+        raise refusal("any", unknown)
     return reductions.built_in("any", monoids.some, a, axis, keepdims, None, out)
 
 
+@public
 def logsumexp(
     a: ArrayLike[Kind],
     /,
@@ -123,17 +149,27 @@ def logsumexp(
     keepdims: bool = False,
     *,
     out: Out[Kind] | None = None,
+    **unknown: Unpack[NoKeywords],
 ) -> Kind:
     """`log(sum(exp(a)))`, in one pass and without overflow.
 
     >>> sk.logsumexp([1000.0, -np.inf])
     array(1000.)
     """
+    if unknown:
+        raise refusal("logsumexp", unknown)
     return reductions.built_in("logsumexp", monoids.log_add_exp, a, axis, keepdims, None, out)
 
 
+@public
 def softmax(
-    a: ArrayLike[Kind], /, axis: Axes = None, *, precise: bool = False, out: Out[Kind] | None = None
+    a: ArrayLike[Kind],
+    /,
+    axis: Axes = None,
+    *,
+    precise: bool = False,
+    out: Out[Kind] | None = None,
+    **unknown: Unpack[NoKeywords],
 ) -> Kind:
     """`exp(a) / sum(exp(a))`, without overflow.
 
@@ -142,6 +178,8 @@ def softmax(
     >>> sk.softmax([1000.0, 1000.0, -np.inf])
     array([0.5, 0.5, 0. ])
     """
+    if unknown:
+        raise refusal("softmax", unknown)
     return reductions.softmax(a, axis, out)
 
 
@@ -171,6 +209,7 @@ def reduce(
     combine: Function, xs: ArrayLikes[Kind], identity: Identity, axis: Axes = None,
     keepdims: bool = False, *, epilogue: GivesTuple, **options: Unpack[_Options],
 ) -> tuple[Kind, ...]: ...  # fmt: skip
+@public
 def reduce(
     combine: Function,
     xs: ArrayLikes[Kind],
@@ -181,6 +220,7 @@ def reduce(
     prologue: Function | None = None,
     epilogue: Function | None = None,
     dtype: DTypeLike = None,
+    **unknown: Unpack[NoKeywords],
 ) -> Any:
     """Reduce with your own operator, which must be associative and commutative.
 
@@ -192,4 +232,6 @@ def reduce(
     >>> sk.reduce(lambda x, y: x + y, [3.0, 4.0], 0, prologue=np.square, epilogue=sk.math.sqrt)
     array(5.)
     """
+    if unknown:
+        raise refusal("reduce", unknown)
     return reductions.reduce(combine, xs, identity, axis, keepdims, prologue, epilogue, dtype)

@@ -18,9 +18,11 @@ from steelkit._api.hints import (
     Number,
     Out,
 )
+from steelkit._api.keywords import NoKeywords, public, refusal
 from steelkit._ops import monoids, scans
 
 
+@public
 def cumsum(
     a: ArrayLike[Kind],
     /,
@@ -30,15 +32,19 @@ def cumsum(
     inclusive: bool = True,
     dtype: DTypeLike = None,
     out: Out[Kind] | None = None,
+    **unknown: Unpack[NoKeywords],
 ) -> Kind:
     """The running sum, with halves added in float32. `dtype` casts the input first.
 
     >>> sk.cumsum([1, 2, 3], inclusive=False)
     array([0, 1, 3])
     """
+    if unknown:
+        raise refusal("cumsum", unknown)
     return scans.built_in("cumsum", monoids.add, a, axis, reverse, inclusive, dtype, out)
 
 
+@public
 def cumprod(
     a: ArrayLike[Kind],
     /,
@@ -48,15 +54,19 @@ def cumprod(
     inclusive: bool = True,
     dtype: DTypeLike = None,
     out: Out[Kind] | None = None,
+    **unknown: Unpack[NoKeywords],
 ) -> Kind:
     """The running product. `dtype` casts the input first.
 
     >>> sk.cumprod([2, 3, 4], reverse=True)
     array([24, 12,  4])
     """
+    if unknown:
+        raise refusal("cumprod", unknown)
     return scans.built_in("cumprod", monoids.multiply, a, axis, reverse, inclusive, dtype, out)
 
 
+@public
 def cummin(
     a: ArrayLike[Kind],
     /,
@@ -65,15 +75,19 @@ def cummin(
     reverse: bool = False,
     inclusive: bool = True,
     out: Out[Kind] | None = None,
+    **unknown: Unpack[NoKeywords],
 ) -> Kind:
     """The running minimum. A NaN persists.
 
     >>> sk.cummin([2, 3, 1])
     array([2, 2, 1])
     """
+    if unknown:
+        raise refusal("cummin", unknown)
     return scans.built_in("cummin", monoids.least, a, axis, reverse, inclusive, None, out)
 
 
+@public
 def cummax(
     a: ArrayLike[Kind],
     /,
@@ -82,15 +96,19 @@ def cummax(
     reverse: bool = False,
     inclusive: bool = True,
     out: Out[Kind] | None = None,
+    **unknown: Unpack[NoKeywords],
 ) -> Kind:
     """The running maximum. A NaN persists.
 
     >>> sk.cummax([2, 1, 3])
     array([2, 2, 3])
     """
+    if unknown:
+        raise refusal("cummax", unknown)
     return scans.built_in("cummax", monoids.greatest, a, axis, reverse, inclusive, None, out)
 
 
+@public
 def logcumsumexp(
     a: ArrayLike[Kind],
     /,
@@ -99,12 +117,15 @@ def logcumsumexp(
     reverse: bool = False,
     inclusive: bool = True,
     out: Out[Kind] | None = None,
+    **unknown: Unpack[NoKeywords],
 ) -> Kind:
     """`log(cumsum(exp(a)))`, without overflow.
 
     >>> sk.logcumsumexp([-np.inf, 1000.0])
     array([ -inf, 1000.])
     """
+    if unknown:
+        raise refusal("logcumsumexp", unknown)
     return scans.built_in(
         "logcumsumexp", monoids.log_add_exp, a, axis, reverse, inclusive, None, out
     )
@@ -139,6 +160,7 @@ def scan(
     combine: Function, xs: ArrayLikes[Kind], identity: Identity, axis: int | None,
     *, epilogue: GivesTuple, **options: Unpack[_Options],
 ) -> tuple[Kind, ...]: ...  # fmt: skip
+@public
 def scan(
     combine: Function,
     xs: ArrayLikes[Kind],
@@ -151,6 +173,7 @@ def scan(
     prologue: Function | None = None,
     epilogue: Function | None = None,
     dtype: DTypeLike = None,
+    **unknown: Unpack[NoKeywords],
 ) -> Any:
     """Scan with your own operator. `combine(earlier, later)` must be associative.
 
@@ -161,6 +184,8 @@ def scan(
     >>> sk.scan(step, (0.5, [1.0, 2.0, 3.0]), (1, 0), axis=0, epilogue=lambda gain, h: h)
     array([1.  , 2.5 , 4.25])
     """
+    if unknown:
+        raise refusal("scan", unknown)
     return scans.scan(
         combine, xs, identity, axis, reverse, inclusive, initial, prologue, epilogue, dtype
     )

@@ -1,7 +1,7 @@
 """MLX's affine format: quantize and dequantize as maps, and quantized_matmul as a product."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from steelkit._arrays.view import Operand, Shape, View
@@ -22,15 +22,24 @@ GROUP_SIZES = (32, 64, 128)
 _LEAST_SCALE = 1e-7  # MLX's, which keeps a constant group from dividing by zero
 
 
-def quantize(w: Any, group_size: Any, bits: Any, mode: Any) -> Any:
-    return call("quantize", state_quantize, (w,), (), _format("quantize", group_size, bits, mode))
+def quantize(w: Any, group_size: Any, bits: Any, mode: Any, global_scale: Any) -> Any:
+    options = _format("quantize", group_size, bits, mode, global_scale)
+    return call("quantize", state_quantize, (w,), (), options)
 
 
 def dequantize(
-    w: Any, scales: Any, biases: Any, group_size: Any, bits: Any, mode: Any, dtype: Any
+    w: Any,
+    scales: Any,
+    biases: Any,
+    group_size: Any,
+    bits: Any,
+    mode: Any,
+    global_scale: Any,
+    dtype: Any,
 ) -> Any:
     name = "dequantize"
-    options = (*_format(name, group_size, bits, mode), checks.optional_dtype(name, dtype))
+    options: tuple[Hashable, ...] = _format(name, group_size, bits, mode, global_scale)
+    options += (checks.optional_dtype(name, dtype),)
     return call(name, state_dequantize, (w, scales, _given(name, biases)), (), options)
 
 
@@ -50,9 +59,16 @@ def quantized_matmul(
     return call(name, state_packed_product, (x, w, scales, _given(name, biases)), operands, options)
 
 
-def _format(name: str, group_size: Any, bits: Any, mode: Any) -> tuple[int, int]:
+def _format(
+    name: str, group_size: Any, bits: Any, mode: Any, global_scale: Any = None
+) -> tuple[int, int]:
     if not isinstance(mode, str) or mode != "affine":
         raise ValueError(f'{name}: mode must be "affine", the only one supported, got {mode!r}')
+    if global_scale is not None:
+        raise ValueError(
+            f'{name}: mode "affine" has no global_scale, but got a {type(global_scale).__name__}; '
+            "leave it out, or pass None"
+        )
     return (
         64 if group_size is None else checks.integer(name, "group_size", group_size),
         4 if bits is None else checks.integer(name, "bits", bits),

@@ -110,14 +110,13 @@ def gradients(q, k, v, d_out, d_lse, uses_triton, **options):
         grouped = x.map(lambda part: part.reshape(batch, key_heads, group, keys, part.shape[-1]))
         return grouped.summed(functools.partial(np.sum, axis=2), eps)
 
-    # As in `check_attention`; and the lse is rounded before it is taken from each score.
+    # As in `check_attention`; and log_sum, at most that of all the keys and a sink, is rounded.
     score_error = (np.sqrt(depth) + 4) * eps * magnitudes[..., None]
     function_error = score_error + EXP_EPSILONS * eps
     if uses_triton and dtype in HALVES and score_mod:
         score_error = score_error + APPROXIMATION_ERROR * magnitudes[..., None]
         function_error = score_error + np.sqrt(APPROXIMATION_ERROR * float(finfo(dtype).eps))
-    lse = np.where(np.isinf(lse), 0, lse)[..., None]
-    relative = 2 * score_error + (np.sqrt(keys) + 2 * EXP_EPSILONS + 2 * abs(lse)) * eps
+    relative = 2 * score_error + (np.sqrt(keys) + 2 * EXP_EPSILONS + 2 * np.log1p(keys)) * eps
     p = Bounded(exact, relative * exact + np.where(is_seen, eps**3, 0))  # less may count as 0
 
     out = as_factor(p).dot(v, eps).rounded(dtype)
@@ -144,8 +143,11 @@ def gradients(q, k, v, d_out, d_lse, uses_triton, **options):
     if _is_float_array(mask := options.get("mask")):
         found["mask"] = _scattered(mask, [(np.arange(mask.size).reshape(mask.shape), d_score)], eps)
     if (sinks := options.get("sinks")) is not None:
-        share = np.exp(wide(sinks)[:, None, None] - lse)
-        terms = Bounded(-share, relative * share + float(finfo(widened(dtype)).tiny))
+        sink, lse = wide(sinks)[:, None, None], lse[..., None]
+        below = np.where(sink == -np.inf, sink, np.where(sink == lse, 0, sink - lse))
+        share = np.exp(below)
+        error = (relative + 2 * eps * abs(np.nan_to_num(below))) * share
+        terms = Bounded(-share, error + float(finfo(widened(dtype)).tiny))
         places = np.arange(heads)[:, None, None]
         found["sinks"] = _scattered(sinks, [(places, terms.times(baseline))], eps)
 

@@ -140,25 +140,35 @@ def attention(
     return probabilities, wide(lse), np.where(probabilities > 0, magnitudes, 0).max(-1, initial=0)
 
 
+def _weighted_sums(probabilities, values):
+    """probabilities @ values, except that 0 times a NaN or an infinity is 0."""
+    sums = probabilities @ np.where(np.isfinite(values), values, 0)
+    for special in (np.inf, -np.inf, np.nan):
+        is_there = np.isnan(values) if np.isnan(special) else values == special
+        if is_there.any():
+            sums += np.where(probabilities @ is_there > 0, special, 0)
+    return sums
+
+
+@np.errstate(invalid="ignore", over="ignore")
 def check_attention(backend, q, k, v, return_lse=False, **options):
     """Scores that are off by d move the lse by at most d, and each probability by 2d of itself."""
     dtype = functools.reduce(backend.promote, (q.dtype, k.dtype, v.dtype))
     got = backend.run(sk.scaled_dot_product_attention, q, k, v, return_lse=return_lse, **options)
 
-    with np.errstate(invalid="ignore"):
-        probabilities, lse, magnitudes = attention(q, k, v, **options)
+    probabilities, lse, magnitudes = attention(q, k, v, **options)
     values = wide(v).repeat(q.shape[1] // v.shape[1], axis=1)
     score_error = (np.sqrt(q.shape[3]) + 4) * epsilon(dtype) * magnitudes
     if backend.uses_triton and dtype in HALVES and options.get("score_mod"):
         score_error += APPROXIMATION_ERROR * magnitudes
     sum_error = (np.sqrt(k.shape[2]) + EXP_EPSILONS) * epsilon(dtype)
-    error = 2 * (score_error + sum_error)[..., None] * (probabilities @ abs(values))
+    error = 2 * (score_error + sum_error)[..., None] * _weighted_sums(probabilities, abs(values))
     if backend.uses_triton and dtype in HALVES:  # probabilities are rounded to the half
         spacing = np.maximum(probabilities * float(finfo(dtype).eps), _subnormal(dtype))
-        error += np.where(probabilities > 0, spacing / 2, 0) @ abs(values)
+        error += _weighted_sums(np.where(probabilities > 0, spacing / 2, 0), abs(values))
 
     out = got[0] if return_lse else got
-    assert_close(out, probabilities @ values, error, dtype)
+    assert_close(out, _weighted_sums(probabilities, values), error, dtype)
     if return_lse:
         lse_error = score_error + sum_error + 2 * epsilon(dtype) * abs(lse)
         assert_close(got[1], lse, lse_error, widened(dtype))

@@ -1,10 +1,12 @@
 """The gradients of attention. A back end has the kernels; this states their inputs."""
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
-from steelkit._arrays.view import View
+from steelkit._arrays.view import View, only_views
 from steelkit._dtypes import DType
 from steelkit._expr.bounds import BATCH, FIRST_OPERAND, HEAD, KEY
 from steelkit._expr.derivatives import gradients_of_nodes, pull_back
@@ -24,21 +26,24 @@ from steelkit._ops.draft import Draft
 from steelkit._problems import AttentionGradientProblem, AttentionProblem, Scatter
 
 
-def with_lse(draft: Draft, problem: AttentionProblem) -> AttentionProblem:
-    return replace(problem, lse=draft.temporary(problem.out.shape[:-1], problem.accumulator))
+def with_statistics(draft: Draft, problem: AttentionProblem) -> AttentionProblem:
+    row_max, log_sum = (draft.temporary(problem.q.shape[:3], problem.accumulator) for _ in range(2))
+    return replace(problem, row_max=row_max, log_sum=log_sum)
 
 
 def pull_back_attention(tape: Tape, problem: AttentionProblem) -> None:
-    assert problem.lse is not None
-    out, lse = tape.value(problem.out), tape.value(problem.lse)
+    """`row_max` counts as a constant, and so `log_sum` has the derivatives of the lse."""
+    assert problem.row_max is not None and problem.log_sum is not None
+    out, row_max, log_sum = map(tape.value, (problem.out, problem.row_max, problem.log_sum))
     d_out = tape.gradient(problem.out) if tape.is_reached(problem.out) else _zeros(tape, out)
     baseline = _baseline(tape, problem, d_out)
     if tape.wants(problem.sinks):
-        sinks = problem.sinks.insert_axis(-1).broadcast_to(lse.shape)
+        sinks = problem.sinks.insert_axis(-1).broadcast_to(baseline.shape)
         sink = read(sinks).to(problem.accumulator)
-        share = where(sink.equals(-math.inf), 0, apply("exp", sink - read(lse)))
+        below_max = where(sink.equals(read(row_max)), 0, sink - read(row_max))  # both may be +inf
         # A sink is a key without a value.
-        tape.add([sinks], [-share * read(baseline)])
+        d_sink = -apply("exp", below_max - read(log_sum)) * read(baseline)
+        tape.add([sinks], [where(sink.equals(-math.inf), 0, d_sink)])
 
     afterwards: list[tuple[View, View]] = []
 
@@ -61,7 +66,8 @@ def pull_back_attention(tape: Tape, problem: AttentionProblem) -> None:
     dk, dv = map(for_matrix, (problem.k, problem.v)) if wants_keys else (None, None)
     scatters = tuple(scatter(view, reads) for view, reads in _reads(tape, problem) if reads)
     if dq or dk or scatters:
-        forward, slope = replace(problem, out=out, lse=lse, sinks=None), _score_and_slope(problem)
+        forward = replace(problem, out=out, lse=None, sinks=None, row_max=row_max, log_sum=log_sum)
+        slope = _score_and_slope(problem)
         tape.state(AttentionGradientProblem(forward, d_out, baseline, slope, dq, dk, dv, scatters))
     for view, gradient in afterwards:
         tape.add([view], [read(gradient)])
@@ -74,15 +80,15 @@ def _zeros(tape: Tape, like: View) -> View:
 
 
 def _baseline(tape: Tape, problem: AttentionProblem, d_out: View) -> View:
-    assert problem.lse is not None
     wide = problem.accumulator
-    dots = tape.draft.temporary(problem.lse.shape, wide)
-    terms = read(d_out).to(wide) * read(tape.value(problem.out)).to(wide)
+    dots, out = tape.draft.temporary(d_out.shape[:-1], wide), read(tape.value(problem.out)).to(wide)
+    terms = where(out.equals(0), 0, read(d_out).to(wide) * out)  # a row with no key ignores d_out
     write_sum(tape.draft, dots.insert_axis(-1, d_out.shape[-1]), terms)
-    if not tape.is_reached(problem.lse):
+    reached = [*filter(tape.is_reached, only_views([problem.lse, problem.log_sum]))]
+    if not reached:
         return dots
-    baseline = tape.draft.temporary(dots.shape, wide)
-    write(tape.draft, [(baseline, read(dots) - read(tape.gradient(problem.lse)))])
+    baseline, d_lses = tape.draft.temporary(dots.shape, wide), tape.read_gradients(reached)
+    write(tape.draft, [(baseline, functools.reduce(operator.sub, d_lses, read(dots)))])
     return baseline
 
 

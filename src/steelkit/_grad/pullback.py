@@ -82,10 +82,10 @@ class Pullback:
         problems, draft.problems, number = draft.problems, [], len(draft.results)
         for problem in problems:
             stage = rules.simplify(draft, problem)
-            keeps_residual = stage.residual is not None and number in self._kept
-            draft.problems += stage.problems if keeps_residual else [problem]
-            draft.results += only_views([stage.residual] if keeps_residual else [])
-            number += stage.residual is not None
+            kept = [x for at, x in enumerate(stage.residuals, number) if at in self._kept]
+            draft.problems += stage.problems if kept else [problem]
+            draft.results += kept
+            number += len(stage.residuals)
         draft.structure = len(draft.results)
         drop_needless(draft)
 
@@ -134,7 +134,7 @@ class Pullback:
         self._restate(draft, inputs)
         stages = [rules.simplify(draft, problem) for problem in draft.problems]
         problems = [problem for stage in stages for problem in stage.problems]
-        return problems, [*draft.results, *only_views([stage.residual for stage in stages])]
+        return problems, [*draft.results, *(x for stage in stages for x in stage.residuals)]
 
 
 def _laid_out_like(draft: Draft, value: View, model: View) -> View:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, assert_never
 
-from steelkit._arrays.view import View
+from steelkit._arrays.view import View, only_views
 from steelkit._grad import attention, gathered, maps, products, quantized, reductions, scans
 from steelkit._grad.tape import Tape
 from steelkit._ops.draft import Draft
@@ -31,7 +31,7 @@ class Simplified(NamedTuple):
     """Problems that have rules, and the outputs of one that may not."""
 
     problems: Sequence[Problem]
-    residual: View | None = None  # an array of theirs that is cheaper to keep than to compute again
+    residuals: Sequence[View] = ()  # their arrays that are cheaper to keep than to compute again
 
 
 def simplify(draft: Draft, problem: Problem) -> Simplified:
@@ -44,10 +44,11 @@ def simplify(draft: Draft, problem: Problem) -> Simplified:
             parts = scans.simplify_scan(draft, problem)
         case ProductProblem() if products.has_epilogue(problem):
             product, epilogue = products.split_epilogue(draft, problem)
-            return Simplified([product, epilogue], draft.allocations[product.out.slot])
-        case AttentionProblem(lse=None):
-            problem = attention.with_lse(draft, problem)
-            return Simplified([problem], problem.lse)
+            whole = draft.allocations[product.out.slot]
+            return Simplified([product, epilogue], only_views([whole]))
+        case AttentionProblem(row_max=None):
+            problem = attention.with_statistics(draft, problem)
+            return Simplified([problem], only_views([problem.row_max, problem.log_sum]))
         case _:
             parts = [problem]
     return Simplified(parts)

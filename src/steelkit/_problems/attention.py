@@ -13,8 +13,13 @@ from steelkit._integers import ceil_div
 class AttentionProblem:
     """out = softmax(mask(score_mod(scale * q @ k.T))) @ v. Head h reads key head `h // group`.
 
-    Query row r sees key j if `band[0] <= j - r <= band[1]` and the mask keeps it. A row that sees
-    none gives zeros, and an lse of -inf or its sink. The score of an unseen key may be NaN.
+    Query row r sees key j if `band[0] <= j - r <= band[1]`, the mask keeps it, and its score is not
+    -inf. A key has no effect on a row that does not see it, whatever its k and v hold. A row that
+    sees none gives zeros, and an lse of -inf or its sink. A sink of +inf takes all the weight.
+
+    A key's weight is `exp((score - row_max) - log_sum)`. The two terms of the lse are kept apart,
+    because a large `row_max` would round `log_sum` away. A row with no key and no sink has -inf in
+    both, and one whose sink is +inf has +inf and 0.
 
     Both functions take b, h, i and j, where i is `r + query_offset`, and then the operands. They
     are safe to call with any positions, so a tile may reach past the ends.
@@ -34,10 +39,13 @@ class AttentionProblem:
     score_mod: Graph | None  # also takes the score, last, and gives the new one
     operands: tuple[Operand, ...]  # whole arrays, of any shape
     query_offset: int
+    # Given together, and laid out like the lse.
+    row_max: View | None = None  # the row's greatest score or sink, or any value near that
+    log_sum: View | None = None
 
     @property
     def outputs(self) -> tuple[View, ...]:
-        return only_views([self.out, self.lse])
+        return only_views([self.out, self.lse, self.row_max, self.log_sum])
 
     @property
     def group(self) -> int:
@@ -88,16 +96,18 @@ class Scatter:
 class AttentionGradientProblem:
     """The backward pass of attention. With `score` as it went into the softmax, for each seen key:
 
-        p = exp(score - lse)                    dv += p * d_out
+        p = exp((score - row_max) - log_sum)    dv += p * d_out
         d_score = p * (d_out . v - baseline)    dq += scale * slope * d_score * k, and dk likewise
 
-    An unseen key, or one whose score is -inf, adds nothing, whatever its slope or weight is. No
-    float is added in an order that changes from run to run, or with the number of threads.
+    Each score must be rounded as it was in the forward pass, or a large one gets another weight.
+    A row and a key that it does not see add nothing, whatever the arrays, the slope or a Scatter's
+    weight hold for them. No float is added in an order that changes from run to run, or with the
+    number of threads.
     """
 
-    forward: AttentionProblem  # its lse is read; its out and sinks are not
+    forward: AttentionProblem  # its row_max and log_sum are read; its out, lse and sinks are not
     d_out: View  # shaped like out, in its dtype, with any strides
-    baseline: View  # like lse: d_out . out, less the gradient of lse
+    baseline: View  # like log_sum: d_out . out, less the gradient of lse
     score_and_slope: Graph | None  # the score_mod, also giving its derivative by the score
     # Shaped like q, k and v, in float dtypes. They are dense, and their last axis is contiguous.
     dq: View | None

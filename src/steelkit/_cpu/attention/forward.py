@@ -107,25 +107,28 @@ class _Softmax:
             state.peaks[lane].store(softmax.sink_logit(sinks, strip.place(lane)[1], dtype))
         for offset in strip.offsets:
             peak = state.peaks[offset].load(strip.lanes)
-            state.totals[offset].store(softmax.weight(peak, peak))
+            state.totals[offset].store(softmax.sink_weight(peak, peak))
             for column in loop(0, round_up(value_depth, tile_rows)):
                 state.sums[column, offset].store(constant(0, dtype, width))
         strip.stage_rows(state.queries, q, 0, depth, lambda query: query * scale)
 
     def attend(self, in_reach: Keys, key_tile: Tensor, value_tile: Tensor) -> None:
-        scores = self._strip.new_tile()
-        for keys in self._strip.score(in_reach, key_tile, self._state.queries, scores, scores):
+        strip, scores = self._strip, self._strip.new_tile()
+
+        def multiply(keys: Keys) -> None:
+            strip.multiply(scores, keys, key_tile, self._state.queries, self._setting.depth)
+
+        for keys in strip.score(in_reach, multiply, scores, scores):
             self._add_values(scores, value_tile, keys, self._weigh(scores, keys))
 
-    def finish(self, out: Tensor, lse: Tensor | None) -> None:
+    def finish(self, out: Tensor, *statistics: Tensor | None) -> None:
         state, setting = self._state, self._setting
         for lane in loop(0, self._strip.height):
             index, total = self._strip.place(lane), state.totals[lane].load()
             factor = softmax.normaliser(total)
             for column, lanes in vectors(0, setting.value_depth, setting.width):
                 out[*index, column].store(state.sums.T[lane, column].load(lanes) * factor, lanes)
-            if lse is not None:
-                lse[index].store(softmax.log_sum_exp(state.peaks[lane].load(), total))
+            softmax.store_statistics(statistics, index, state.peaks[lane].load(), total)
 
     def _weigh(self, scores: Tensor, keys: Keys) -> list[Value]:
         """Turn scores into weights. Returns the factors that bring old sums to the new peaks."""
@@ -140,7 +143,7 @@ class _Softmax:
             scores[key, offset].store(weight)
             totals[offset].value += weight
 
-        fades = [softmax.weight(old_peaks[offset], peaks[offset].value) for offset in strip.offsets]
+        fades = [softmax.fade(old_peaks[offset], peaks[offset].value) for offset in strip.offsets]
         for offset, fade in zip(strip.offsets, fades, strict=True):
             state.peaks[offset].store(peaks[offset].value)
             state.totals[offset].store(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from steelkit._arrays.view import Shape
 from steelkit._cpu import elementwise
-from steelkit._cpu.attention import tile_kinds
+from steelkit._cpu.attention import decoding_planner, tile_kinds
 from steelkit._cpu.attention.gradients import attention_gradients
 from steelkit._cpu.attention.scatters import Destination
 from steelkit._cpu.attention.score_functions import Functions, context_of
@@ -49,7 +49,7 @@ def add_to(plan: Plan, problem: AttentionGradientProblem) -> None:
             (batch, key_heads, rows, keys, forward.group),
             forward.band,
             forward.scale,
-            (forward.q, problem.d_out, forward.lse, problem.baseline),
+            (forward.q, problem.d_out, forward.row_max, forward.log_sum, problem.baseline),
             (forward.k, forward.v, kinds),
             forward.mask,
             context_of(forward),
@@ -58,6 +58,7 @@ def add_to(plan: Plan, problem: AttentionGradientProblem) -> None:
             functions=Functions(forward.mask_function, problem.score_and_slope),
             reads=tuple(scatter.reads for scatter in problem.scatters),
             setting=setting,
+            was_decoded=decoding_planner.suits(forward, plan.target),
         )
         plan.launches.append(launch)
 

@@ -1,7 +1,7 @@
 """Where a strip of rows meets a tile of keys in attention's backward pass. That is five products:
 
-    p.T = exp(k @ q.T - lse)        d_score.T = p.T * (v @ d_out.T - baseline)
-    dv += p.T @ d_out               dk += d_score.T @ q               dq += d_score @ k
+    p.T = exp(k @ q.T - row_max - log_sum)      d_score.T = p.T * (v @ d_out.T - baseline)
+    dv += p.T @ d_out                           dk += d_score.T @ q           dq += d_score @ k
 
 The first two have a query in each lane, and the others run along the head. So q and d_out are
 staged both ways round, and no tile of scores is ever transposed.
@@ -9,6 +9,7 @@ staged both ways round, and no tile of scores is ever transposed.
 Bound by the FMA units; the exponentials add about 4 / depth to their work.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,10 +25,10 @@ from steelkit._cpu.simd import (
     Tensor,
     Value,
     constant,
+    fma,
     larger,
     loop,
     scratch,
-    smaller,
     vectors,
     when,
     where,
@@ -73,7 +74,8 @@ class RowState(NamedTuple):
     """For each strip of a block. Both copies of q are scaled."""
 
     is_staged: Tensor
-    lse: Tensor
+    row_max: Tensor
+    log_sum: Tensor
     baseline: Tensor
     q_transposed: Tensor
     d_out_transposed: Tensor
@@ -92,7 +94,7 @@ class RowState(NamedTuple):
         (dtype, _, depth, value_depth, *_), rows = setting, setting.strip_rows
         return RowState(
             scratch(DType.bool, strips),
-            *(scratch(dtype, strips, rows) for _ in range(2)),
+            *(scratch(dtype, strips, rows) for _ in range(3)),
             *(scratch(dtype, strips, size, rows) for size in (depth, value_depth)),
             *(
                 scratch(dtype, strips, round_up(rows, tiles.MAX_ROWS), padded(size, dtype))
@@ -114,14 +116,18 @@ class RowTile:
 
     def stage(self, inputs: Sequence[Tensor], scale: Value) -> None:
         """This waits for the first visit, since under a sparse mask most turns have none."""
-        strip, state, (q, d_out, lse, baseline) = self._strip, self._state, inputs
+        strip, state, (q, d_out, row_max, log_sum, baseline) = self._strip, self._state, inputs
         (_, width, depth, value_depth, *_), rows = self._setting, self._setting.strip_rows
         with when(~self._is_staged.load()):
             self._is_staged.store(constant(True, DType.bool))
             strip.locate()
             for lane in loop(0, rows):
                 place = strip.place(lane)
-                state.lse[lane].store(where(lane < strip.height, lse[place].load(), math.inf))
+                # A lane past the last row gets no weights.
+                state.row_max[lane].store(
+                    where(lane < strip.height, row_max[place].load(), math.inf)
+                )
+                state.log_sum[lane].store(log_sum[place].load())
                 state.baseline[lane].store(baseline[place].load())
                 _copy_row(state.q[lane], q[place], depth, width, lambda x: x * scale)
                 _copy_row(state.d_out[lane], d_out[place], value_depth, width, lambda x: x)
@@ -130,11 +136,15 @@ class RowTile:
             stage(state.q, state.q, rows, depth, width, _finite)
             tiles.clear(state.dq, round_up(rows, tiles.MAX_ROWS), round_up(depth, width), width)
 
-    def visit(self, in_reach: Keys, tile: KeyTile, scatters: Sequence[Sums]) -> None:
+    def visit(
+        self, in_reach: Keys, tile: KeyTile, scatters: Sequence[Sums], was_decoded: bool
+    ) -> None:
         strip, (_, mask, functions, _) = self._strip, self._rules
         products, d_scores = strip.new_tile(), strip.new_tile()
         p, *slopes = [strip.new_tile(), strip.new_tile()] if functions.score_mod else [products]
-        for keys in strip.score(in_reach, tile.k, self._state.q_transposed, products, p, *slopes):
+        multiply = self._multiply_as_decode if was_decoded else self._multiply
+        find_products = functools.partial(multiply, products, tile.k)
+        for keys in strip.score(in_reach, find_products, products, p, *slopes):
             self._to_probabilities(p, keys)
             if functions.score_mod or (mask and mask.dtype.is_float):
                 keys = strip.trimmed(keys, p, 0)  # a bias such as ALiBi's leaves far keys nothing
@@ -155,16 +165,40 @@ class RowTile:
         for lane in loop(0, where(self._is_staged.load(), strip.height, 0)):
             _add_row(dq[strip.place(lane)], self._state.dq[lane], depth, width)
 
+    def _multiply(self, products: Tensor, k: Tensor, keys: Keys) -> None:
+        self._strip.multiply(products, keys, k, self._state.q_transposed, self._setting.depth)
+
+    def _multiply_as_decode(self, products: Tensor, k: Tensor, keys: Keys) -> None:
+        """With the roundings of `decode`, which has a sum for each lane, and adds those in pairs.
+
+        Its rows fit in the strip's first vector.
+        """
+        (dtype, width, depth, *_), strip, q = self._setting, self._strip, self._state.q_transposed
+        for key in loop(keys.start, keys.stop):
+            [cells] = tiles.zero_tile(1, width, dtype, width)
+            for first, lanes in vectors(0, depth, width):
+                for at, cell in enumerate(cells[: lanes.valid]):
+                    query = q[first + at, 0].load(strip.lanes)
+                    cell.value = fma(query, k[key, first + at].load(), cell.value)
+            sums = [cell.value for cell in cells]
+            while len(sums) > 1:
+                sums = [x + y for x, y in zip(sums[::2], sums[1::2], strict=True)]
+            for offset in strip.offsets:
+                products[key, offset].store(constant(0, dtype, width) if offset else sums[0])
+
     def _to_probabilities(self, scores: Tensor, keys: Keys) -> None:
         """One below epsilon cubed counts as 0: its products would be subnormal, which is slow."""
         strip, limits = self._strip, np.finfo(scores.dtype.numpy)
-        lse = {offset: self._state.lse[offset].load(strip.lanes) for offset in strip.offsets}
-        least = {  # above -inf, even if the lse is -inf or NaN
-            offset: larger(value + 3 * math.log(limits.eps), float(limits.min))
-            for offset, value in lse.items()
+        row_max, log_sum = (
+            {offset: array[offset].load(strip.lanes) for offset in strip.offsets}
+            for array in (self._state.row_max, self._state.log_sum)
+        )
+        least = {  # above -inf, even if log_sum is -inf or NaN
+            at: larger(row_max[at] + (log_sum[at] + 3 * math.log(limits.eps)), float(limits.min))
+            for at in strip.offsets
         }
         for key, offset, score in strip.each(scores, keys):
-            p = softmax_weight(smaller(0, score - lse[offset]))
+            p = softmax_weight((score - row_max[offset]) - log_sum[offset])
             scores[key, offset].store(where(score < least[offset], 0, p))
 
     def _find_d_scores(self, d_scores: Tensor, p: Tensor, values: Tensor, keys: Keys) -> None:
@@ -188,7 +222,7 @@ class RowTile:
 
 
 def _finite(x: Value) -> Value:
-    """So that 0 times an unseen NaN is 0. One that is seen has made the lse NaN."""
+    """So that 0 times an unseen NaN is 0. One that is seen has made log_sum NaN."""
     return where(abs(x) < math.inf, x, 0)
 
 

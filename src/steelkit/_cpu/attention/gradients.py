@@ -51,6 +51,7 @@ def attention_gradients(
     functions: Functions,
     reads: tuple[tuple[Graph, ...], ...],
     setting: Setting,
+    was_decoded: bool,
 ) -> None:
     first_batch, first_head, row_part = task = unravel(item, grid)
     (batches, key_heads, row_count, keys, group), parts, dq = sizes, grid[-1], outputs[0]
@@ -83,7 +84,7 @@ def attention_gradients(
                         own, in_reach = RowTile(block, strip, states), strip.in_reach(origin, count)
                         with when(in_reach.start < in_reach.stop):
                             own.stage(row_inputs, scale)
-                            own.visit(in_reach, tile, scatters)
+                            own.visit(in_reach, tile, scatters, was_decoded)
                     if tile.for_keys:
                         tile.add_to(dk[origin:], dv[origin:], count)
             for strip in block.strips() if tile.for_queries else ():

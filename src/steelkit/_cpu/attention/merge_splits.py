@@ -1,7 +1,9 @@
 """Merges the softmax of each split of the keys, in order, and stores attention's results.
 
 A split's *partial* is its weighted sums of the values, then its peak, then its total. An `ending`
-is the sinks, the result and its lse. Bound by reading the partials, which are small and cached.
+is the sinks, the result, and its lse, row_max and log_sum.
+
+Bound by reading the partials, which are small and cached.
 """
 
 from collections.abc import Sequence
@@ -42,18 +44,18 @@ def merge_splits(
 
 def merge_row(
     partials: Tensor,
-    index: Sequence[Value],
+    index: tuple[Value, ...],
     sizes: Sequence[Index],
     ending: Sequence[Any],
     width: int,
 ) -> None:
     """Merge the partials of one query, which are at most ENOUGH_ITEMS."""
-    (splits, value_depth), (sinks, out, lse), dtype = sizes, ending, partials.dtype
+    (splits, value_depth), (sinks, out, *statistics), dtype = sizes, ending, partials.dtype
     sink = softmax.sink_logit(sinks, index[1], dtype)
     peak = Variable(sink)
     for split in loop(0, splits):
         peak.value = larger(partials[split, value_depth].load(), peak.value)
-    fades, total = scratch(dtype, ENOUGH_ITEMS), Variable(softmax.weight(sink, peak.value))
+    fades, total = scratch(dtype, ENOUGH_ITEMS), Variable(softmax.sink_weight(sink, peak.value))
     for split in loop(0, splits):
         fade = softmax.weight(partials[split, value_depth].load(), peak.value)
         fades[split].store(fade)
@@ -65,5 +67,4 @@ def merge_row(
         for split in loop(0, splits):
             sums.value = fma(partials[split, column].load(lanes), fades[split].load(), sums.value)
         out[*index, column].store(sums.value * factor, lanes)
-    if lse is not None:
-        lse[index].store(softmax.log_sum_exp(peak.value, total.value))
+    softmax.store_statistics(statistics, index, peak.value, total.value)

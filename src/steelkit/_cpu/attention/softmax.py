@@ -1,6 +1,7 @@
 """The arithmetic of attention's masks and of its online softmax, which its kernels share."""
 
 import math
+from collections.abc import Sequence
 
 from steelkit._cpu.simd import Index, Tensor, Value, constant, where
 from steelkit._cpu.simd.elementary import log, softmax_weight
@@ -24,6 +25,15 @@ def weight(score: Value, peak: Value) -> Value:
     return softmax_weight(score - where(peak == -math.inf, 0, peak))
 
 
+def fade(old_peak: Value, peak: Value) -> Value:
+    """What brings a sum of weights from one peak to a later one. A sink may make both +inf."""
+    return softmax_weight(where(old_peak == peak, 0, old_peak - peak))
+
+
+def sink_weight(sink: Value, peak: Value) -> Value:
+    return where(sink == -math.inf, 0, fade(sink, peak))
+
+
 def sink_logit(sinks: Tensor | None, head: Index, dtype: DType) -> Value:
     return constant(-math.inf, dtype) if sinks is None else sinks[head].load().to(dtype)
 
@@ -32,5 +42,12 @@ def normaliser(total: Value) -> Value:
     return where(total == 0, 0, 1 / total)
 
 
-def log_sum_exp(peak: Value, total: Value) -> Value:
-    return peak + log(total)
+def store_statistics(
+    targets: Sequence[Tensor | None], index: tuple[Value, ...], peak: Value, total: Value
+) -> None:
+    """Store a row's lse, row_max and log_sum, or those of them that are wanted."""
+    if any(target is not None for target in targets):
+        log_sum = log(total)
+        for target, value in zip(targets, (peak + log_sum, peak, log_sum), strict=True):
+            if target is not None:
+                target[index].store(value)

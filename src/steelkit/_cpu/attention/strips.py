@@ -8,7 +8,7 @@ the keys in its band, and the tiles that `tile_kinds` found live; only a mixed o
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from steelkit._cpu import tiles
@@ -150,12 +150,13 @@ class Strip:
         return Keys(origin, larger(start - origin, 0), end)
 
     def score(
-        self, keys: Keys, staged: Tensor, queries: Tensor, products: Tensor, *results: Tensor
+        self, keys: Keys, multiply: Callable[[Keys], None], products: Tensor, *results: Tensor
     ) -> Iterator[Keys]:
         """Those of `keys` that are worth a visit, if any, once their tiles are filled in.
 
-        `results` are for those of the score_mod. The first is the scores, with -inf for each key
-        that is unseen; without a score_mod, it must be `products` itself.
+        `multiply` fills in the products of some keys with the queries. `results` are for those of
+        the score_mod. The first is the scores, with -inf for each key that is unseen; without a
+        score_mod, it must be `products` itself.
         """
         scores, biases, is_mixed = results[0], None, self.kind(keys.origin) == MIXED
         if self._block.kinds is not None:
@@ -166,7 +167,7 @@ class Strip:
             keys = Keys(keys.origin, start.value, stop.value)
 
         with when(keys.start < keys.stop):
-            self.multiply(products, keys, staged, queries, self._setting.depth)
+            multiply(keys)
             if (score_mod := self._rules.functions.score_mod) is not None:
                 for key, offset, values in self.results(score_mod, products, keys):
                     for tile, value in zip(results, values, strict=True):

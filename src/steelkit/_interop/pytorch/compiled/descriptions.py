@@ -17,8 +17,9 @@ from steelkit._ops.folds import Monoid
 from steelkit._ops.program import MAX_PROGRAMS, OMITTED, Call
 from steelkit._ops.score_functions import Traces
 
-# Graphs outlive a release in caches and exported programs. Raise this if a text's meaning changes.
-FORMAT = 2
+# Graphs outlive a release in caches and exported programs. Raise FORMAT if a Call's residuals
+# change, so that caches miss. Raise both if an older text can no longer be run.
+FORMAT, _OLDEST_FORMAT = 3, 2
 
 # All the functions that a text can name.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -98,7 +99,7 @@ def filled(
 
 
 def _call(version: int, *parts: Any) -> Call:
-    if version != FORMAT:
+    if not _OLDEST_FORMAT <= version <= FORMAT:
         raise ValueError("this graph was made with another version of steelkit; make it again")
     return Call(*parts)
 

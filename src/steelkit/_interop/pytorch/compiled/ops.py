@@ -158,7 +158,8 @@ def _forward(
     call, manifest = filled(text, tensors, integers, map(float, floats)), _read(manifest_text)
     if manifest.wanted:
         call = pullback_of(call, tuple(manifest.wanted)).forward(call.inputs)
-    outputs = flatten([call.run()])
+    # An exported graph may have room for fewer residuals: see `_run_again`.
+    outputs = flatten([call.run()])[: len(manifest.outputs)]
     # A size that depends on data may turn out to be 0, and then no residual is made, or read.
     for dtype, rank in manifest.outputs[len(outputs) :]:
         shape = outputs[0].shape[:rank]
@@ -192,11 +193,23 @@ def _backward(
     pullback = _pullback(text, call.options, manifest_text, tuple(layouts))
     values = {at: x for at, x in enumerate(call.inputs) if x is not Hole.ARRAY}
     values.update(zip(manifest.saved, tensors, strict=False))
+    if len(pullback.outputs) > len(manifest.outputs):
+        values.update(_run_again(pullback, values, len(call.inputs)))
     given = dict(zip(reached, tensors[len(manifest.saved) :], strict=True))
     gradients = [optional(given.get(number)) for number in range(len(pullback.outputs))]
     found = pullback.backward([values[at] for at in pullback.saved], gradients).run()
     orders = [order for at, _, order in manifest.inputs if at in manifest.wanted]
     return [*map(_in_order, found, orders)]
+
+
+def _run_again(pullback: Pullback, values: dict[int, Any], count: int) -> Iterable[tuple[int, Any]]:
+    """The outputs by place, for an exported graph that has not saved all the residuals."""
+    if not all(at in values for at in range(count)):
+        raise ValueError(
+            f"{pullback.name}: this backward graph was exported with another version of steelkit; "
+            "export it again"
+        )
+    return enumerate(pullback.forward([values[at] for at in range(count)]).run(), count)
 
 
 @functools.lru_cache(maxsize=MAX_PROGRAMS)

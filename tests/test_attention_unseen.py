@@ -47,7 +47,8 @@ def _keeping(how, kept):
         return kept[b, h, i, j]
 
     def hide(score, b, h, i, j, kept):
-        return sk.math.where(kept[b, h, i, j], score, -np.inf)
+        where = np.where if isinstance(score, np.ndarray) else sk.math.where  # it may be complex
+        return where(kept[b, h, i, j], score, -np.inf)
 
     return {
         "bools": {"mask": kept},

@@ -22,19 +22,12 @@ from steelkit._expr.expressions import (
 )
 from steelkit._expr.graph import Graph
 from steelkit._grad.tape import Tape, read, write, write_sum
-from steelkit._ops.draft import Draft
 from steelkit._problems import AttentionGradientProblem, AttentionProblem, Scatter
-
-
-def with_statistics(draft: Draft, problem: AttentionProblem) -> AttentionProblem:
-    row_max, log_sum = (draft.temporary(problem.q.shape[:3], problem.accumulator) for _ in range(2))
-    return replace(problem, row_max=row_max, log_sum=log_sum)
 
 
 def pull_back_attention(tape: Tape, problem: AttentionProblem) -> None:
     """`row_max` counts as a constant, and so `log_sum` has the derivatives of the lse."""
-    assert problem.row_max is not None and problem.log_sum is not None
-    out, row_max, log_sum = map(tape.value, (problem.out, problem.row_max, problem.log_sum))
+    out, row_max, log_sum, origin = map(tape.value, (problem.out, *problem.statistics))
     d_out = tape.gradient(problem.out) if tape.is_reached(problem.out) else _zeros(tape, out)
     baseline = _baseline(tape, problem, d_out)
     if tape.wants(problem.sinks):
@@ -66,7 +59,8 @@ def pull_back_attention(tape: Tape, problem: AttentionProblem) -> None:
     dk, dv = map(for_matrix, (problem.k, problem.v)) if wants_keys else (None, None)
     scatters = tuple(scatter(view, reads) for view, reads in _reads(tape, problem) if reads)
     if dq or dk or scatters:
-        forward = replace(problem, out=out, lse=None, sinks=None, row_max=row_max, log_sum=log_sum)
+        forward = replace(problem, out=out, lse=None, sinks=None)
+        forward = replace(forward, row_max=row_max, log_sum=log_sum, origin=origin)
         slope = _score_and_slope(problem)
         tape.state(AttentionGradientProblem(forward, d_out, baseline, slope, dq, dk, dv, scatters))
     for view, gradient in afterwards:

@@ -6,6 +6,7 @@ from typing import NamedTuple, assert_never
 from steelkit._arrays.view import View, only_views
 from steelkit._grad import attention, gathered, maps, products, quantized, reductions, scans
 from steelkit._grad.tape import Tape
+from steelkit._ops.attention import with_statistics
 from steelkit._ops.draft import Draft
 from steelkit._problems import (
     AttentionGradientProblem,
@@ -47,8 +48,8 @@ def simplify(draft: Draft, problem: Problem) -> Simplified:
             whole = draft.allocations[product.out.slot]
             return Simplified([product, epilogue], only_views([whole]))
         case AttentionProblem(row_max=None):
-            problem = attention.with_statistics(draft, problem)
-            return Simplified([problem], only_views([problem.row_max, problem.log_sum]))
+            problem = with_statistics(draft, problem)
+            return Simplified([problem], problem.statistics)
         case _:
             parts = [problem]
     return Simplified(parts)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from steelkit._arrays.view import Operand, View, only_views
@@ -89,6 +90,12 @@ def state_attention(
     )
     score_functions.check_ranges(problem)
     draft.problems.append(problem)
+
+
+def with_statistics(draft: Draft, problem: AttentionProblem) -> AttentionProblem:
+    shape, dtype = problem.q.shape[:3], problem.accumulator
+    row_max, log_sum, origin = (draft.temporary(shape, dtype) for _ in range(3))
+    return replace(problem, row_max=row_max, log_sum=log_sum, origin=origin)
 
 
 def _check_shapes(q: View, k: View, v: View, sinks: View | None) -> None:

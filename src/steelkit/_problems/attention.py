@@ -39,13 +39,18 @@ class AttentionProblem:
     score_mod: Graph | None  # also takes the score, last, and gives the new one
     operands: tuple[Operand, ...]  # whole arrays, of any shape
     query_offset: int
-    # Given together, and laid out like the lse.
+    # The *statistics*, which the backward pass reads. They come together, laid out like the lse.
     row_max: View | None = None  # the row's greatest score or sink, or any value near that
     log_sum: View | None = None
+    origin: View | None = None  # what the kernel took from the row's scores, in units of its own
+
+    @property
+    def statistics(self) -> list[View]:
+        return [*only_views([self.row_max, self.log_sum, self.origin])]
 
     @property
     def outputs(self) -> tuple[View, ...]:
-        return only_views([self.out, self.lse, self.row_max, self.log_sum])
+        return only_views([self.out, self.lse, *self.statistics])
 
     @property
     def group(self) -> int:
@@ -105,7 +110,7 @@ class AttentionGradientProblem:
     number of threads.
     """
 
-    forward: AttentionProblem  # its row_max and log_sum are read; its out, lse and sinks are not
+    forward: AttentionProblem  # its statistics are read; its out, lse and sinks are not
     d_out: View  # shaped like out, in its dtype, with any strides
     baseline: View  # like log_sum: d_out . out, less the gradient of lse
     score_and_slope: Graph | None  # the score_mod, also giving its derivative by the score

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from steelkit._cpu import tiles
 from steelkit._cpu.attention import softmax
 from steelkit._cpu.attention.merge_splits import merge_row
+from steelkit._cpu.attention.non_finite import Detector
 from steelkit._cpu.attention.query_rows import QueryRows
 from steelkit._cpu.attention.score_functions import Context, Functions, Rules
 from steelkit._cpu.simd import (
@@ -84,8 +85,8 @@ def decode(
 
     state.begin(q, scale.to(setting.dtype))
     for origin in loop(start, stop, KEY_TILE):
-        count = smaller(KEY_TILE, stop - origin)
-        with when(state.find_biases(origin, count)):
+        count = state.find_biases(origin, smaller(KEY_TILE, stop - origin))
+        with when(count > 0):
             state.score(k[batch, key_head, origin:], count)
             state.weigh(origin, count)
             state.add_values(v[batch, key_head, origin:], count)
@@ -111,7 +112,9 @@ class _Softmax:
         self._lanes = Lanes(width)
         self._queries = scratch(dtype, count, round_up(depth, width))
         self._products = scratch(dtype, count, KEY_TILE, width)  # their lanes not yet added
-        self._biases, self._weights = (scratch(dtype, count, KEY_TILE) for _ in range(2))
+        self._biases, self._scores, self._weights = (
+            scratch(dtype, count, KEY_TILE) for _ in range(3)
+        )
         self._sums = scratch(dtype, count, round_up(value_depth, width))
         self._peaks, self._totals, self._fades = (scratch(dtype, count) for _ in range(3))
 
@@ -128,9 +131,9 @@ class _Softmax:
             self._totals[i].store(constant(0, dtype))
 
     def find_biases(self, origin: Value, count: Value) -> Value:
-        """Note what to add to each score of a tile, and tell whether any key is seen."""
+        """Note what to add to each score of a tile. Returns its count, to the last key kept."""
         (dtype, width, *_), (band, mask, functions, context) = self._setting, self._rules
-        keeps = Variable(constant(False, DType.bool, width))
+        ends = Variable(constant(0, DType.int32, width))
         for i in loop(0, self._setting.rows):
             index = self._index(i)
             function = functions.mask and self._for_row(functions.mask, i)
@@ -150,8 +153,8 @@ class _Softmax:
                 keys, place = lane_numbers(width) + key.to(DType.int32), self._biases[i, key]
                 bias = where((keys >= start) & (keys < stop), place.load(self._lanes), -math.inf)
                 place.store(bias)
-                keeps.value |= bias != -math.inf
-        return keeps.value.any()
+                ends.value = larger(where(bias != -math.inf, keys + 1, 0), ends.value)
+        return ends.value.across(larger).to(DType.int64)
 
     def score(self, keys: Tensor, count: Value) -> None:
         dtype, width, depth, _, rows, columns = self._setting
@@ -183,11 +186,11 @@ class _Softmax:
                     inputs = context.keys(origin + key, width) | context.scores(dots)
                     [dots] = score_mod.results(inputs, width)
                 score = softmax.add_bias(dots, self._biases[i, key].load(self._lanes))
-                self._weights[i, key].store(score)
+                self._scores[i, key].store(score)
                 peaks.value = larger(score, peaks.value)
             peak = peaks.value.across(larger)
             for key in loop(0, count, width):
-                weight = softmax.weight(self._weights[i, key].load(self._lanes), peak)
+                weight = softmax.weight(self._scores[i, key].load(self._lanes), peak)
                 self._weights[i, key].store(weight)
                 totals.value += weight
             fade = softmax.weight(old_peak, peak)
@@ -223,16 +226,35 @@ class _Softmax:
     def _add_columns(
         self, values: Tensor, first: Index, count: Value, columns: Sequence[Lanes]
     ) -> None:
+        """If a sum is not finite, it is made again without the unseen keys: 0 times NaN is NaN."""
         dtype, width, _, _, rows, _ = self._setting
         values, sums = values[:, first:], self._sums[:, first:]
+
+        def load(key: Value) -> list[Value]:
+            return [values[key, j * width].load(lanes).to(dtype) for j, lanes in enumerate(columns)]
+
+        def add_to_sums(i: Index, row: list[Variable]) -> None:
+            for place, cell in tiles.cells([row], sums[i:]):
+                place.store(fma(place.load(self._lanes), self._fades[i].load(), cell.value))
+
         tile = tiles.zero_tile(rows, len(columns), dtype, width)
         for key in loop(0, count):
             values[key + KEY_TILE, 0].prefetch(level=2, width=len(columns) * width)
-            right = [
-                values[key, j * width].load(lanes).to(dtype) for j, lanes in enumerate(columns)
-            ]
+            right = load(key)
             left = [self._weights[i, key].load() for i in range(rows)]
             tiles.add_outer_product(tile, left, right)
-        for i, row in enumerate(tile):
-            for place, cell in tiles.cells([row], sums[i:]):
-                place.store(fma(place.load(self._lanes), self._fades[i].load(), cell.value))
+        # A NaN or an infinity in v spoils its column in every row, so one row tells.
+        detector = Detector(dtype, width)
+        for cell in tile[0]:
+            detector(cell.value)
+        is_spoiled = detector.found_any()
+        with when(~is_spoiled):
+            for number, row in enumerate(tile):
+                add_to_sums(number, row)
+
+        for i in loop(0, where(is_spoiled, rows, 0)):
+            [row] = tiles.zero_tile(1, len(columns), dtype, width)
+            for key in loop(0, count):
+                with when(self._scores[i, key].load() != -math.inf):
+                    tiles.add_outer_product([row], [self._weights[i, key].load()], load(key))
+            add_to_sums(i, row)

@@ -39,7 +39,7 @@ def add_to(plan: Plan, problem: AttentionProblem) -> None:
         partials = plan.temporary((batch, heads, queries, splits, value_depth + 2), dtype)
 
     grid = (batch, key_heads, splits, ceil_div(rows, item_rows))
-    ending = (problem.sinks, problem.out, problem.lse, problem.row_max, problem.log_sum)
+    ending = (problem.sinks, problem.out, problem.lse, *problem.statistics)
     plan.launches.append(
         decode(
             math.prod(grid),

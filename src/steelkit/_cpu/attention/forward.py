@@ -7,11 +7,13 @@ register tile: scores = k @ q.T, then out.T += v.T @ weights.
 Bound by the FMA units; the softmax adds about 8 / depth to their work.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from steelkit._cpu import tiles
 from steelkit._cpu.attention import softmax
+from steelkit._cpu.attention.non_finite import Detector, finite_part, non_finite_part
 from steelkit._cpu.attention.query_rows import QueryRows
 from steelkit._cpu.attention.score_functions import Context, Functions, Rules
 from steelkit._cpu.attention.strips import KEY_TILE, MAX_STRIPS, Block, Keys, Setting, Strip
@@ -29,7 +31,10 @@ from steelkit._cpu.simd import (
     smaller,
     unravel,
     vectors,
+    when,
+    where,
 )
+from steelkit._dtypes import DType
 from steelkit._integers import round_up
 
 
@@ -49,7 +54,7 @@ def attention(
 ) -> None:
     batch, key_head, number = unravel(item, grid)
     (row_count, item_rows, keys, group), (q, k, v, mask, kinds, sinks) = sizes, inputs
-    dtype, width, depth, value_depth, tile_rows, _ = setting
+    dtype, width, depth, _, tile_rows, _ = setting
     rows = QueryRows(batch, key_head, group, band, keys)
     # Late rows come first: under a causal mask they are the longest tasks.
     first_row = (grid[-1] - 1 - number) * item_rows
@@ -59,13 +64,12 @@ def attention(
     block = Block(setting, rules, rows, kinds, first_row, stop_row, setting.strip_rows)
     memory = _Memory.allocate(setting)
     key_tile = scratch(dtype, KEY_TILE + tile_rows, padded(depth, dtype))
-    value_tile = scratch(dtype, KEY_TILE, padded(round_up(value_depth, tile_rows), dtype))
 
     for strip in block.strips():
         _Softmax(setting, strip, memory).begin(q, scale.to(dtype), sinks)
     for origin, count in block.live_tiles():
         stage(key_tile, k[batch, key_head, origin:], count, depth, width)
-        stage(value_tile, v[batch, key_head, origin:], count, value_depth, width)
+        value_tile = _ValueTile(setting, v[batch, key_head, origin:], count)
         for strip in block.strips():
             running = _Softmax(setting, strip, memory)
             running.attend(strip.in_reach(origin, count), key_tile, value_tile)
@@ -92,6 +96,35 @@ class _Memory(NamedTuple):
         )
 
 
+class _ValueTile:
+    """A tile of v, of which the finite part is staged: see `non_finite`."""
+
+    def __init__(self, setting: Setting, source: Tensor, count: Value) -> None:
+        dtype, width, _, value_depth, tile_rows, _ = setting
+        self._source, self._depth = source, value_depth
+        self.finite = scratch(dtype, KEY_TILE, padded(round_up(value_depth, tile_rows), dtype))
+        self._key_has_rest = scratch(DType.bool, KEY_TILE)
+        in_tile = Detector(dtype, width)
+        stage(self.finite, source, count, value_depth, width, in_tile)
+        self.has_rest = in_tile.found_any()
+        for key in loop(0, where(self.has_rest, count, 0)):
+            in_key = Detector(dtype, width)
+            for column, lanes in vectors(0, value_depth, width):
+                place = self.finite[key, column]
+                place.store(finite_part(in_key(place.load(lanes))), lanes)
+            self._key_has_rest[key].store(in_key.found_any())
+
+    def add_rest(self, sums: Tensor, strip: Strip, scores: Tensor, keys: Keys) -> None:
+        """Add the NaNs and infinities to the rows that see them. No weight would change those."""
+        for key, offset, score in strip.each(scores, keys):
+            is_seen = score != -math.inf
+            with when(self._key_has_rest[key].load() & is_seen.any()):
+                for column in loop(0, self._depth):
+                    rest = non_finite_part(self._source[key, column].load().to(sums.dtype))
+                    place = sums[column, offset]
+                    place.store(place.load(strip.lanes) + where(is_seen, rest, 0))
+
+
 class _Softmax:
     """The running softmax of one strip."""
 
@@ -112,14 +145,20 @@ class _Softmax:
                 state.sums[column, offset].store(constant(0, dtype, width))
         strip.stage_rows(state.queries, q, 0, depth, lambda query: query * scale)
 
-    def attend(self, in_reach: Keys, key_tile: Tensor, value_tile: Tensor) -> None:
-        strip, scores = self._strip, self._strip.new_tile()
+    def attend(self, in_reach: Keys, key_tile: Tensor, value_tile: _ValueTile) -> None:
+        strip = self._strip
+        scores, saved_scores = strip.new_tile(), strip.new_tile()
 
         def multiply(keys: Keys) -> None:
             strip.multiply(scores, keys, key_tile, self._state.queries, self._setting.depth)
 
         for keys in strip.score(in_reach, multiply, scores, scores):
-            self._add_values(scores, value_tile, keys, self._weigh(scores, keys))
+            with when(value_tile.has_rest):
+                for key, offset, score in strip.each(scores, keys):
+                    saved_scores[key, offset].store(score)
+            self._add_values(scores, value_tile.finite, keys, self._weigh(scores, keys))
+            with when(value_tile.has_rest):
+                value_tile.add_rest(self._state.sums, strip, saved_scores, keys)
 
     def finish(self, out: Tensor, *statistics: Tensor | None) -> None:
         state, setting = self._state, self._setting

@@ -34,7 +34,7 @@ def add_to(plan: Plan, problem: AttentionProblem) -> None:
         problem.scale,
         (problem.q, problem.k, problem.v, problem.mask, kinds, problem.sinks),
         context_of(problem),
-        (problem.out, problem.lse, problem.row_max, problem.log_sum),
+        (problem.out, problem.lse, *problem.statistics),
         functions=functions_of(problem),
         setting=setting,
     )

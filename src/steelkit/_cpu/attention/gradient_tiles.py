@@ -6,6 +6,9 @@
 The first two have a query in each lane, and the others run along the head. So q and d_out are
 staged both ways round, and no tile of scores is ever transposed.
 
+The last three take only the finite parts of d_out, q and k: see `non_finite`. The rest of q and k
+is never needed, since where it is seen it has made the scores NaN already.
+
 Bound by the FMA units; the exponentials add about 4 / depth to their work.
 """
 
@@ -17,11 +20,11 @@ from typing import NamedTuple
 import numpy as np
 
 from steelkit._cpu import tiles
+from steelkit._cpu.attention.non_finite import Detector, finite_part, non_finite_part
 from steelkit._cpu.attention.scatters import Sums
 from steelkit._cpu.attention.strips import KEY_TILE, MAX_STRIPS, Block, Keys, Setting, Strip
 from steelkit._cpu.panels import Adjustment, padded, stage
 from steelkit._cpu.simd import (
-    Lanes,
     Tensor,
     Value,
     constant,
@@ -48,17 +51,17 @@ class KeyTile:
     def __init__(self, setting: Setting, for_queries: bool, for_keys: bool) -> None:
         self._setting, self.for_queries, self.for_keys = setting, for_queries, for_keys
         dtype, _, depth, value_depth, *_ = setting
-        self.k, self.scaled_k, self.dk, self.v, self.dv = (
+        self.k, self.finite_k, self.dk, self.v, self.dv = (
             scratch(dtype, _KEY_ROWS, padded(columns, dtype))
             for columns in (depth, depth, depth, value_depth, value_depth)
         )
 
-    def stage(self, k: Tensor, v: Tensor, count: Value, scale: Value) -> None:
+    def stage(self, k: Tensor, v: Tensor, count: Value) -> None:
         _, width, depth, value_depth, *_ = self._setting
         stage(self.k, k, count, depth, width)
         stage(self.v, v, count, value_depth, width)
         if self.for_queries:
-            stage(self.scaled_k, self.k, count, depth, width, lambda x: _finite(x * scale))
+            stage(self.finite_k, self.k, count, depth, width, finite_part)
         if self.for_keys:
             tiles.clear(self.dk, _KEY_ROWS, round_up(depth, width), width)
             tiles.clear(self.dv, _KEY_ROWS, round_up(value_depth, width), width)
@@ -74,13 +77,14 @@ class RowState(NamedTuple):
     """For each strip of a block. Both copies of q are scaled."""
 
     is_staged: Tensor
+    d_out_has_rest: Tensor
     row_max: Tensor
     log_sum: Tensor
     baseline: Tensor
     q_transposed: Tensor
     d_out_transposed: Tensor
-    q: Tensor
-    d_out: Tensor
+    finite_q: Tensor
+    finite_d_out: Tensor
     dq: Tensor
 
     @staticmethod
@@ -93,7 +97,7 @@ class RowState(NamedTuple):
     def allocate(setting: Setting, strips: int) -> "RowState":
         (dtype, _, depth, value_depth, *_), rows = setting, setting.strip_rows
         return RowState(
-            scratch(DType.bool, strips),
+            *(scratch(DType.bool, strips) for _ in range(2)),
             *(scratch(dtype, strips, rows) for _ in range(3)),
             *(scratch(dtype, strips, size, rows) for size in (depth, value_depth)),
             *(
@@ -106,21 +110,31 @@ class RowState(NamedTuple):
 class RowTile:
     """One strip's staged rows, and their dq."""
 
-    def __init__(self, block: Block, strip: Strip, states: RowState) -> None:
+    def __init__(
+        self, block: Block, strip: Strip, states: RowState, inputs: Sequence[Tensor]
+    ) -> None:
+        """`inputs` are q, d_out, row_max, log_sum and the baseline."""
+        self._inputs = inputs
         self._setting, self._rules, self._strip = block.setting, block.rules, strip
         self._state = RowState(*(array[strip.index] for array in states))
         self._is_staged = states.is_staged[strip.index]
+        self._d_out_has_rest = states.d_out_has_rest[strip.index]
 
     def begin(self) -> None:
         self._is_staged.store(constant(False, DType.bool))
 
-    def stage(self, inputs: Sequence[Tensor], scale: Value) -> None:
+    def stage(self, scale: Value) -> None:
         """This waits for the first visit, since under a sparse mask most turns have none."""
-        strip, state, (q, d_out, row_max, log_sum, baseline) = self._strip, self._state, inputs
-        (_, width, depth, value_depth, *_), rows = self._setting, self._setting.strip_rows
+        strip, state, (q, d_out, row_max, log_sum, baseline) = (
+            self._strip,
+            self._state,
+            self._inputs,
+        )
+        (dtype, width, depth, value_depth, *_), rows = self._setting, self._setting.strip_rows
         with when(~self._is_staged.load()):
             self._is_staged.store(constant(True, DType.bool))
             strip.locate()
+            in_d_out = Detector(dtype, width)
             for lane in loop(0, rows):
                 place = strip.place(lane)
                 # A lane past the last row gets no weights.
@@ -129,11 +143,14 @@ class RowTile:
                 )
                 state.log_sum[lane].store(log_sum[place].load())
                 state.baseline[lane].store(baseline[place].load())
-                _copy_row(state.q[lane], q[place], depth, width, lambda x: x * scale)
-                _copy_row(state.d_out[lane], d_out[place], value_depth, width, lambda x: x)
-            stage(state.q_transposed, state.q.T, depth, rows, width)
-            stage(state.d_out_transposed, state.d_out.T, value_depth, rows, width)
-            stage(state.q, state.q, rows, depth, width, _finite)
+                _copy_row(state.finite_q[lane], q[place], depth, width, lambda x: x * scale)
+                _copy_row(state.finite_d_out[lane], d_out[place], value_depth, width, in_d_out)
+            stage(state.q_transposed, state.finite_q.T, depth, rows, width)
+            stage(state.d_out_transposed, state.finite_d_out.T, value_depth, rows, width)
+            stage(state.finite_q, state.finite_q, rows, depth, width, finite_part)
+            self._d_out_has_rest.store(in_d_out.found_any())
+            with when(self._d_out_has_rest.load()):
+                stage(state.finite_d_out, state.finite_d_out, rows, value_depth, width, finite_part)
             tiles.clear(state.dq, round_up(rows, tiles.MAX_ROWS), round_up(depth, width), width)
 
     def visit(
@@ -157,13 +174,13 @@ class RowTile:
                     d_scores[key, offset].store(where(d_score == 0, 0, d_score * slope))
                 self._add_products(p, d_scores, tile, keys)
 
-    def add_to(self, dq: Tensor, is_first: Value) -> None:
+    def add_to(self, dq: Tensor, scale: Value, is_first: Value) -> None:
         strip, (_, width, depth, *_) = self._strip, self._setting
         for lane in loop(0, where(is_first, strip.height, 0)):
             batch, head, position = strip.place(lane)
             tiles.clear(dq[batch, head, position:], 1, depth, width)
         for lane in loop(0, where(self._is_staged.load(), strip.height, 0)):
-            _add_row(dq[strip.place(lane)], self._state.dq[lane], depth, width)
+            _add_row(dq[strip.place(lane)], self._state.dq[lane], depth, width, lambda x: x * scale)
 
     def _multiply(self, products: Tensor, k: Tensor, keys: Keys) -> None:
         self._strip.multiply(products, keys, k, self._state.q_transposed, self._setting.depth)
@@ -215,15 +232,20 @@ class RowTile:
         if tile.for_keys:
             for factors in (p, d_scores):  # the last register tile may reach past the keys
                 tiles.clear(factors[keys.stop :], tiles.MAX_ROWS, self._setting.strip_rows, width)
-            tiles.add_product(tile.dv, p, state.d_out, seen, rows, value_depth)
-            tiles.add_product(tile.dk, d_scores, state.q, seen, rows, depth)
+            tiles.add_product(tile.dv, p, state.finite_d_out, seen, rows, value_depth)
+            with when(self._d_out_has_rest.load()):
+                self._add_rest_of_d_out(tile.dv, p, keys)
+            tiles.add_product(tile.dk, d_scores, state.finite_q, seen, rows, depth)
         if tile.for_queries:
-            tiles.add_product(state.dq, d_scores.T, tile.scaled_k, rows, seen, depth)
+            tiles.add_product(state.dq, d_scores.T, tile.finite_k, rows, seen, depth)
 
-
-def _finite(x: Value) -> Value:
-    """So that 0 times an unseen NaN is 0. One that is seen has made log_sum NaN."""
-    return where(abs(x) < math.inf, x, 0)
+    def _add_rest_of_d_out(self, dv: Tensor, p: Tensor, keys: Keys) -> None:
+        (_, d_out, *_), (_, width, _, value_depth, *_) = self._inputs, self._setting
+        for lane in loop(0, self._strip.height):
+            row = d_out[self._strip.place(lane)]
+            for key in loop(keys.start, keys.stop):
+                with when(p[key, lane].load() != 0):
+                    _add_row(dv[key], row, value_depth, width, non_finite_part)
 
 
 def _copy_row(target: Tensor, source: Tensor, length: int, width: int, adjust: Adjustment) -> None:
@@ -231,6 +253,9 @@ def _copy_row(target: Tensor, source: Tensor, length: int, width: int, adjust: A
         target[column].store(adjust(source[column].load(lanes).to(target.dtype)))
 
 
-def _add_row(total: Tensor, terms: Tensor, length: int, width: int) -> None:
+def _add_row(
+    total: Tensor, terms: Tensor, length: int, width: int, adjust: Adjustment = lambda x: x
+) -> None:
     for column, lanes in vectors(0, length, width):
-        total[column].store(total[column].load(lanes) + terms[column].load(Lanes(width)), lanes)
+        term = adjust(terms[column].load(lanes).to(total.dtype))
+        total[column].store(total[column].load(lanes) + term, lanes)

@@ -76,19 +76,20 @@ def attention_gradients(
             stop = smaller(first + (strips - 1) * step + setting.strip_rows, row_count)
             block = Block(setting, rules, rows, kinds, first, stop, step)
             for strip in block.strips():
-                RowTile(block, strip, states).begin()
+                RowTile(block, strip, states, row_inputs).begin()
             for origin, count in block.live_tiles():
                 with when(origin // KEY_TILE % parts == key_part):
-                    tile.stage(k[origin:], v[origin:], count, scale)
+                    tile.stage(k[origin:], v[origin:], count)
                     for strip in block.strips():
-                        own, in_reach = RowTile(block, strip, states), strip.in_reach(origin, count)
+                        own = RowTile(block, strip, states, row_inputs)
+                        in_reach = strip.in_reach(origin, count)
                         with when(in_reach.start < in_reach.stop):
-                            own.stage(row_inputs, scale)
+                            own.stage(scale)
                             own.visit(in_reach, tile, scatters, was_decoded)
                     if tile.for_keys:
                         tile.add_to(dk[origin:], dv[origin:], count)
             for strip in block.strips() if tile.for_queries else ():
-                RowTile(block, strip, states).add_to(dq, is_first=turn == 0)
+                RowTile(block, strip, states, row_inputs).add_to(dq, scale, is_first=turn == 0)
 
     for batch in loop(first_batch, batches, grid[0]):
         for key_head in loop(first_head, key_heads, grid[1]):

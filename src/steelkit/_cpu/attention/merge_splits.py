@@ -1,7 +1,7 @@
 """Merges the softmax of each split of the keys, in order, and stores attention's results.
 
 A split's *partial* is its weighted sums of the values, then its peak, then its total. An `ending`
-is the sinks, the result, and its lse, row_max and log_sum.
+is the sinks, the result, its lse, and any statistics.
 
 Bound by reading the partials, which are small and cached.
 """

@@ -45,9 +45,9 @@ def normaliser(total: Value) -> Value:
 def store_statistics(
     targets: Sequence[Tensor | None], index: tuple[Value, ...], peak: Value, total: Value
 ) -> None:
-    """Store a row's lse, row_max and log_sum, or those of them that are wanted."""
+    """Store a row's lse, if that is not None, and then its statistics, if there are any."""
     if any(target is not None for target in targets):
         log_sum = log(total)
-        for target, value in zip(targets, (peak + log_sum, peak, log_sum), strict=True):
+        for target, value in zip(targets, (peak + log_sum, peak, log_sum, peak), strict=False):
             if target is not None:
                 target[index].store(value)

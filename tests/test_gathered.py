@@ -1,8 +1,12 @@
 """gather_mm and segmented_mm: indices, shapes, layouts, dtypes, and indices that are wrong."""
 
+import math
+from unittest import mock
+
 import layouts
 import numpy as np
 import pytest
+import torch
 from backends import swept
 from drawing import SIZES, few_examples
 from hypothesis import given
@@ -13,6 +17,7 @@ from other_backends import OTHER_BACKENDS
 from picked import check_gathered, check_segmented, gathered_product, in_segments, picked
 
 import steelkit as sk
+from steelkit._arrays.torch_arrays import TORCH
 
 large, sweep = pytest.mark.large, pytest.mark.sweep
 
@@ -49,6 +54,7 @@ def test_tokens_and_experts(backend, rng, in_order):
         ([0, 0, 1, 0], 45, 83, 1),  # one token, as in decoding
         ([1, 0, 1, 2, 0, 0, 1, 0], 45, 83, 1),
         ([64, 128, 64], 64, 64, 1),  # whole tiles
+        ([0] * 70 + [11, 1] + [0] * 200 + [3], 45, 83, 1),  # far more experts than tokens
         ([2, 0, 9], 45, 83, 7),
         pytest.param([1, 0, 2] * 100, 45, 83, 1, marks=large),
         pytest.param([700, 0, 3, 257, 128, 1], 520, 392, 1, marks=large),
@@ -197,6 +203,20 @@ def test_an_index_out_of_range(backend, rng, index):
             backend, f"gather_mm: {what}", 4, sk.gather_mm, *arguments, sorted_indices=in_order
         )
     check_gathered(backend, a, b, right, right)
+
+
+@each_order
+def test_unused_experts_take_no_memory(in_order):
+    def allocated(count):
+        """Elements, in both passes, beyond the gradient of the experts."""
+        a, b = (torch.ones(size, 4, 4, requires_grad=True) for size in (2, count))
+        indices = torch.tensor([3, count - 1])
+        with mock.patch.object(TORCH, "allocator", wraps=TORCH.allocator) as allocator:
+            sk.gather_mm(a, b, None, indices, sorted_indices=in_order).sum().backward()
+        shapes = [call.args[0] for call in allocator.call_args_list]
+        return sum(map(math.prod, shapes)) - b.numel()
+
+    assert allocated(100_003) == allocated(103)
 
 
 def test_an_error_says_in_which_order_it_counts_positions(rng):

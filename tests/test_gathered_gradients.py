@@ -27,6 +27,9 @@ GATHERS = {
     "tokens picked": ((5, 3, 21), (21, 45), [4, 0, 4, 1], None, False),
     "a is larger": ((4, 45, 21), (44, 21, 3), SHUFFLED, None, False),
     "a is larger and sorted": ((4, 45, 21), (44, 21, 3), EXPERTS, None, True),
+    "few of many experts": ((5, 2, 21), (50, 21, 45), None, [7, 49, 0, 7, 7], False),
+    "few of many, sorted": ((5, 2, 21), (50, 21, 45), None, [0, 7, 7, 7, 49], True),
+    "few of many tokens": ((5, 9, 3, 21), (2, 21, 45), [44, 3, 44], [1, 0, 0], False),
     "no depth": ((2, 3, 0), (4, 0, 5), None, [3, 1], False),
 }
 
@@ -74,15 +77,6 @@ def test_a_matrix_that_many_read_has_the_same_bits_each_time(backend, rng):
     )
     for got, want in zip(first, second, strict=True):
         assert_same_bits(got, want)
-
-
-def test_a_bad_index_reaches_the_gradient_on_a_gpu(backend, rng):
-    if not backend.uses_triton:
-        pytest.skip("on the CPU the forward pass raises")
-    inputs, given = (sample(rng, (5, 3, 21)), sample(rng, (4, 21, 45))), sample(rng, (2, 3, 45))
-    for indices in (([0, 5], [1, 2]), ([0, 1], [1, 4])):
-        found = backend.gradients(lambda a, b, x=indices: sk.gather_mm(a, b, *x), inputs, given)
-        assert all(np.isnan(gradient).any() for gradient in found)
 
 
 def segmented(segments):

@@ -393,5 +393,14 @@ def test_sorted_tokens_are_multiplied_in_place(gpu):
     tokens, experts = bf16(16384, 1, 2048), bf16(32, 2048, 2048).mT
     plans = plans_of(gpu, sk.gather_mm, tokens, experts, None, i8(16384), sorted_indices=True)
     product = "hopper_gemm" if gpu.has_gluon else "gemm"
-    assert [*map(kernel_names, plans)] == [["find_bounds"], ["list_segments", product]]
+    names = [["find_bounds"], ["list_segments", product, "spoil_void_rows"]]
+    assert [*map(kernel_names, plans)] == names
     assert sum(map(scratch_bytes, plans)) < 8 << 10
+
+
+@each_gpu
+@pytest.mark.parametrize("side", [3, 4])
+def test_unused_experts_take_no_programs_or_scratch(gpu, side):
+    plans = plans_of(gpu, sk.gather_mm, f32(300, 1, side), f32(10**6, side, side), None, u32(300))
+    assert max(launch.programs for plan in plans for launch in plan.launches) < 400
+    assert sum(map(scratch_bytes, plans)) < 32 << 10

@@ -7,6 +7,7 @@ from ml_dtypes import bfloat16
 from numerics import assert_close, assert_equal, dot_error, sample, wide
 from picked import check_segmented
 from planning import on
+from test_bad_indices import check_experts
 
 import steelkit as sk
 from steelkit._cuda.planners import indexing
@@ -34,7 +35,7 @@ def check_sorted_experts(backend, rng, layout):
 @pytest.mark.parametrize("layout", [contiguous, transposed])
 def test_a_piece_of_rows_stops_at_its_segments_end(backend, rng, launched, tile, layout):
     check_sorted_experts(backend, rng, layout)
-    assert launched == ["find_bounds", "list_segments", "hopper_gemm"]
+    assert launched == ["find_bounds", "list_segments", "hopper_gemm", "spoil_void_rows"]
 
 
 @pytest.mark.large
@@ -49,14 +50,14 @@ def test_a_range_of_depth_stops_at_its_segments_end(backend, rng, launched, tile
     segments = np.array([[0, 1], [1, 1], [1, 65], [70, 500], [3, 131], [499, 501], [501, 0]])
     a, b = sample(rng, (501, 200), bfloat16).T, sample(rng, (501, 264), bfloat16)
     check_segmented(backend, a, b, segments)
-    assert launched == ["list_segments", "hopper_gemm"]
+    assert launched == ["list_segments", "hopper_gemm", "spoil_members"]
 
 
 @on("tma", "portable")
 def test_a_deep_range_is_split(backend, rng, launched):
     a, b = sample(rng, (9, 2500)), sample(rng, (2500, 12))
     check_segmented(backend, a, b, np.array([17, 2491]))
-    assert launched == ["list_segments", "gemm", "reduce"]
+    assert launched == ["list_segments", "gemm", "reduce", "spoil_members"]
 
 
 @on("tma")
@@ -68,3 +69,13 @@ def test_indices_are_sorted_in_several_passes_and_blocks(backend, rng, launched,
     a = np.arange(50.0).reshape(-1, 1, 1)
     assert_equal(backend.run(sk.gather_mm, a, b, None, indices), a * b[indices])
     assert launched.count("sort_by_digit") == 3
+
+
+@pytest.mark.gradients
+@on("tma", "portable-wide")
+@pytest.mark.parametrize("count", [4, 300], ids=["dense", "sparse"])
+def test_void_keys_across_blocks(backend, rng, launched, monkeypatch, count):
+    monkeypatch.setattr(indexing, "_KEYS_AT_ONCE", 16)
+    indices = [0] * 15 + [-1] * 20 + [0] + [1] * 12 + [-1] + [3] * 16 + [-1] * 3
+    check_experts(backend, rng, indices, count, in_order=True)
+    assert "mend_holes" in launched

@@ -22,8 +22,9 @@ def gather_mm(
 
     An index counts through all the batch axes of its operand. The two arrays of indices broadcast
     together, and one that is left out picks every matrix in its place. `sorted_indices` promises
-    that the only one given never falls, which saves sorting it. An index out of range, or a broken
-    promise, is a ValueError on the CPU and gives NaN on a GPU.
+    that the only one given never falls, which saves sorting it. On the CPU, an index out of range
+    or a broken promise is a ValueError. On a GPU the first makes its own product NaN, and the
+    second all.
 
     >>> tokens, experts = np.ones((3, 1, 2)), np.stack([np.eye(2), 10 * np.eye(2)])
     >>> sk.gather_mm(tokens, experts, rhs_indices=[1, 0, 1])[:, 0, 0]
@@ -45,7 +46,7 @@ def segmented_mm(
     """`a[:, start:end] @ b[start:end]` for each pair along the last axis of `segments`.
 
     `a` and `b` have two axes, and the other axes of `segments` lead the result's. An empty range
-    gives zeros. One that leaves the matrices is a ValueError on the CPU and gives NaN on a GPU.
+    gives zeros. One that leaves the matrices is a ValueError on the CPU, and NaN on a GPU.
 
     >>> sk.segmented_mm(np.ones((1, 5)), np.ones((5, 1)), [[0, 2], [2, 2], [2, 5]])[:, 0, 0]
     array([2., 0., 3.])

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Literal
 
 from steelkit._arrays.view import View
-from steelkit._expr.expressions import where
 from steelkit._grad.products import gradient_of, product_like
 from steelkit._grad.tape import Tape, read
 from steelkit._ops.gathered import state_groups
@@ -19,8 +18,8 @@ _FOR_B: _AxisMap = {"m": "k", "n": "n", "k": "m"}
 
 
 def pull_back_segmented(tape: Tape, problem: ProductProblem, segments: Segments) -> None:
-    fault = segments.fault and tape.value(segments.fault)
-    segments = replace(segments, bounds=tape.value(segments.bounds), fault=fault)
+    groups = segments.groups and replace(segments.groups, keys=tape.value(segments.groups.keys))
+    segments = replace(segments, bounds=tape.value(segments.bounds), groups=groups)
     out = problem.out if segments.axis == "k" else problem.out.narrow(0, 0, 1)
     gradient = gradient_of(tape, replace(problem, out=out)).broadcast_to(problem.out.shape)
     a, b = tape.value(problem.a), tape.value(problem.b)
@@ -32,7 +31,8 @@ def pull_back_segmented(tape: Tape, problem: ProductProblem, segments: Segments)
         if not tape.wants(factor):
             continue
         target = tape.target(factor if axis == "k" else factor.narrow(0, 0, 1))
-        if axis != "k" and fault is None:  # a user's ranges may leave gaps
+        has_gaps = segments.is_sparse if axis == "k" else groups is None
+        if has_gaps:
             tape.draft.clear(target)
         product = product_like(problem, left, right, target.broadcast_to(factor.shape))
         tape.state(replace(product, segments=replace(segments, axis=axis)))
@@ -51,21 +51,25 @@ def pull_back_take(tape: Tape, problem: TakeProblem, groupings: Sequence[GroupPr
         return
 
     # The readers of each matrix are added in the order of their positions, so the bits never vary.
-    groups = state_groups(tape.draft, problem.what, tape.value(problem.indices), shape[0])
-    assert groups.order is not None
-    sums = tape.draft.temporary(shape, gradient.dtype.widened)
-    tape.state(TakeProblem(problem.what, gradient, groups.order, sums, groups.bounds))
-    total = read(View.contiguous(sums.slot, sums.dtype, source.shape))
-    tape.add([source], [where(read(groups.fault), math.nan, total)])
+    sort = state_groups(tape.draft, problem.what, tape.value(problem.indices), shape[0])
+    assert sort.order is not None
+    target = tape.target(source)
+    in_place = target.flattened(target.rank - 2)
+    sums = in_place or tape.draft.temporary(shape, target.dtype)
+    if sort.groups.is_sparse:
+        tape.draft.clear(sums)
+    tape.state(TakeProblem(problem.what, gradient, sort.order, sums, sort.groups))
+    if not in_place:
+        tape.draft.copy(View.contiguous(sums.slot, sums.dtype, source.shape), target)
 
 
 def _only_readers(problem: TakeProblem, groupings: Sequence[GroupProblem]) -> View | None:
     """For each matrix of the source, where in `out` it went, if each is known to be read once."""
     if problem.indices.size != math.prod(problem.source.shape[:-2]):
         return None
-    for groups in groupings:
-        if problem.indices == groups.order:
-            return groups.indices if problem.bounds else groups.places
-        if problem.indices == groups.places:
-            return groups.order
+    for sort in groupings:
+        if problem.indices == sort.order:
+            return sort.indices if problem.groups else sort.places
+        if problem.indices == sort.places:
+            return sort.order
     return None

@@ -15,7 +15,11 @@ from steelkit._ops.draft import Draft, conversion
 from steelkit._ops.matrices import check_factors, with_batches_merged
 from steelkit._ops.products import state_product
 from steelkit._ops.program import call, optional
-from steelkit._problems import GroupProblem, ProductProblem, Segments, TakeProblem
+from steelkit._problems import GroupProblem, Groups, ProductProblem, Segments, TakeProblem
+
+# With more matrices than this for each position, groups are sparse. Most of a gradient is then
+# zeros, so clearing all of it first costs little.
+_MAX_DENSE_GROUPS = 4
 
 
 def gather_mm(a: Any, b: Any, lhs_indices: Any, rhs_indices: Any, sorted_indices: Any) -> Any:
@@ -109,18 +113,18 @@ def _state_by_expert(
     # Broadcasting may repeat sorted indices out of order.
     in_order = sorted_indices and not tokens.indices and experts.indices.size == math.prod(batch)
     indices = draft.flattened(experts.indices.broadcast_to(batch), len(batch))
-    groups = state_groups(draft, experts.what, indices, weights.shape[0], in_order)
+    sort = state_groups(draft, experts.what, indices, weights.shape[0], in_order)
 
-    rows = _rows_in_order(draft, tokens, batch, groups.order)
-    segments = Segments("m", groups.bounds, unit, groups.fault)
+    rows = _rows_in_order(draft, tokens, batch, sort.order)
+    segments = Segments("m", sort.groups.bounds, unit, sort.groups)
     in_place = out.flattened(len(batch) + 1) if in_order else None
     products = in_place or draft.temporary((rows.shape[0], columns), out.dtype)
     draft.problems.append(over_segments(rows, weights, products, segments))
 
-    if groups.places:
+    if sort.places:
         source = View.contiguous(products.slot, out.dtype, (indices.size, unit, columns))
         target = draft.flattened(out, len(batch))  # a result's batch needs no copy
-        draft.problems.append(TakeProblem(experts.what, source, groups.places, target))
+        draft.problems.append(TakeProblem(experts.what, source, sort.places, target))
     elif not in_place:
         source = View.contiguous(products.slot, out.dtype, out.shape)
         draft.copy(source, out)
@@ -129,10 +133,14 @@ def _state_by_expert(
 def state_groups(
     draft: Draft, what: str, indices: View, count: int, in_order: bool = False
 ) -> GroupProblem:
-    bounds, fault = draft.temporary((count, 2), DType.int64), draft.temporary((1,), DType.bool)
-    order = None if in_order else draft.temporary(indices.shape, DType.int64)
-    places = None if in_order else draft.temporary(indices.shape, DType.int64)
-    problem = GroupProblem(what, indices, bounds, order, places, fault)
+    ranges = count if count <= _MAX_DENSE_GROUPS * indices.size else indices.size
+    bounds = draft.temporary((ranges, 2), DType.int64)
+    if in_order:
+        groups = Groups(count, indices, bounds, draft.temporary((2,), DType.bool))
+        problem = GroupProblem(what, indices, groups, None, None)
+    else:
+        keys, order, places = (draft.temporary(indices.shape, DType.int64) for _ in range(3))
+        problem = GroupProblem(what, indices, Groups(count, keys, bounds, None), order, places)
     draft.problems.append(problem)
     return problem
 
@@ -180,7 +188,7 @@ def state_segmented(draft: Draft, arrays: Sequence[View], _: Sequence[Operand]) 
 
 def over_segments(a: View, b: View, out: View, segments: Segments) -> ProductProblem:
     """The two arrays that have the segments' axis are given without the batch's."""
-    count = segments.bounds.shape[0]
+    count = segments.groups.count if segments.groups else segments.bounds.shape[0]
     a, b, out = (view.broadcast_to((count, *view.shape[-2:])) for view in (a, b, out))
     return _product(a, b, out, segments)
 

@@ -12,7 +12,7 @@ from steelkit._arrays.view import Operand, Scalar, View
 from steelkit._expr.graph import Graph
 from steelkit._problems.attention import AttentionGradientProblem, AttentionProblem, Scatter
 from steelkit._problems.folds import Fold, NormaliseProblem, ReduceProblem, ScanProblem
-from steelkit._problems.indexing import GroupProblem, TakeProblem
+from steelkit._problems.indexing import GroupProblem, Groups, TakeProblem
 from steelkit._problems.maps import MapProblem
 from steelkit._problems.products import WORD_BITS, BlockMasks, Packing, ProductProblem, Segments
 
@@ -23,6 +23,7 @@ __all__ = [
     "BlockMasks",
     "Fold",
     "GroupProblem",
+    "Groups",
     "MapProblem",
     "NormaliseProblem",
     "Packing",

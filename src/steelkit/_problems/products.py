@@ -6,6 +6,7 @@ from typing import Literal
 from steelkit._arrays.view import Operand, Shape, View
 from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph
+from steelkit._problems.indexing import Groups
 
 WORD_BITS = 32  # of the uint32 words that hold quantized weights
 
@@ -53,13 +54,21 @@ class Segments:
     Along k, an empty range gives zeros.
 
     A user's ranges are not trusted. One that leaves the axis, or along m or n overlaps another, is
-    a ValueError on the CPU, and gives NaN on a GPU. One that ends before it starts is empty.
+    a ValueError on the CPU. A GPU gives NaN for what it covers, or for the overlap. One that ends
+    before it starts is empty.
+
+    With `groups`, a void step is NaN along m or n, and is left out along k. If a key falls, all the
+    members' results are NaN. Sparse groups leave the members that have no range unwritten.
     """
 
     axis: Literal["m", "n", "k"]
-    bounds: View  # (batch, 2), of any integer dtype: a start and a stop
+    bounds: View  # (ranges, 2), of any integer dtype: a start and a stop
     unit: int = 1  # the rows, columns or depth that a step of the bounds stands for
-    fault: View | None = None  # given if a GroupProblem made the bounds; if set, all of out is NaN
+    groups: Groups | None = None  # if the bounds are theirs
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.groups is not None and self.groups.is_sparse
 
     def transpose(self) -> "Segments":
         return replace(self, axis="k" if self.axis == "k" else "n" if self.axis == "m" else "m")

@@ -45,28 +45,41 @@ def checked_indices(what: str, indices: np.ndarray, count: int) -> np.ndarray:
 
 
 def prepare_grouping(problem: GroupProblem, library: Library) -> Step:
-    what, groups = problem.what, problem.bounds.shape[0]
-    views = problem.indices, problem.bounds, problem.fault
-    find_indices, find_bounds, find_fault = (finder(view, library) for view in views)
+    """A bad index raises, so the groups' faults are never read, or written."""
+    what, groups = problem.what, problem.groups
+    views = problem.indices, groups.keys, groups.bounds
+    find_indices, find_keys, find_bounds = (finder(view, library) for view in views)
     find_order, find_places = (
         None if view is None else finder(view, library) for view in (problem.order, problem.places)
     )
-    key_dtype = np.uint16 if groups <= _MAX_RADIX_SORTED else np.int64
+    key_dtype = np.uint16 if groups.count <= _MAX_RADIX_SORTED else np.int64
+    write_bounds = _write_sparse_bounds if groups.is_sparse else _write_dense_bounds
 
     def group(slots: list[Any]) -> None:
-        indices = checked_indices(what, find_indices(slots), groups)
+        keys = checked_indices(what, find_indices(slots), groups.count)
         if find_order is None:
-            _check_sorted(what, indices)
+            _check_sorted(what, keys)
         else:
-            find_order(slots)[:] = order = indices.astype(key_dtype).argsort(kind="stable")
+            find_order(slots)[:] = order = keys.astype(key_dtype).argsort(kind="stable")
+            find_keys(slots)[:] = keys = keys[order]
             if find_places is not None:
                 find_places(slots)[order] = np.arange(len(order))
-        counts, bounds = np.bincount(indices, minlength=groups), find_bounds(slots)
-        bounds[:, 1] = stops = counts.cumsum()
-        bounds[:, 0] = stops - counts
-        find_fault(slots)[0] = False
+        write_bounds(find_bounds(slots), keys)
 
     return group
+
+
+def _write_dense_bounds(bounds: np.ndarray, keys: np.ndarray) -> None:
+    edges = keys.searchsorted(np.arange(len(bounds) + 1))
+    bounds[:, 0], bounds[:, 1] = edges[:-1], edges[1:]
+
+
+def _write_sparse_bounds(bounds: np.ndarray, keys: np.ndarray) -> None:
+    """The first position of each index gets its range, and the others an empty one."""
+    bounds[:, 0] = starts = np.arange(len(keys))
+    bounds[:, 1] = np.where(
+        keys.searchsorted(keys) == starts, keys.searchsorted(keys, "right"), starts
+    )
 
 
 def _check_sorted(what: str, indices: np.ndarray) -> None:

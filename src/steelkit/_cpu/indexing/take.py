@@ -3,6 +3,7 @@
 An item is a piece of one row of the result. The indices are checked first. Bandwidth-bound.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from steelkit._cpu.simd import (
     smaller,
     unravel,
     vectors,
+    when,
 )
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
@@ -34,12 +36,13 @@ def add_to(plan: Plan, problem: TakeProblem) -> None:
     source, out = problem.source, problem.out
     if abs(out.strides[-2]) == 1:
         source, out = source.transpose(), out.transpose()
-    *outer, length = out.shape
-    grid = (*outer, ceil_div(length, _PIECE))
-    items, terms = math.prod(grid), ceil_div(problem.indices.size, out.shape[0])
+    (matrices, rows, length), groups = out.shape, problem.groups
+    grid = (groups.bounds.shape[0] if groups else matrices, rows, ceil_div(length, _PIECE))
+    items, terms = math.prod(grid), ceil_div(problem.indices.size, grid[0])
     grain = plan.grain(items, min(length, _PIECE) * terms)
     width = vector_width(plan.target, [source.dtype, out.dtype])
-    arrays = source, problem.indices, problem.bounds, out
+    keys = groups.keys if groups and groups.is_sparse else None
+    arrays = source, problem.indices, groups and groups.bounds, keys, out
     plan.launches.append(take(items, grain, grid, source.shape[:-2], length, *arrays, width=width))
 
 
@@ -62,32 +65,36 @@ def take(
     source: Tensor,
     indices: Tensor,
     bounds: Tensor | None,
+    keys: Tensor | None,
     out: Tensor,
     *,
     width: int,
 ) -> None:
+    """Sparse groups come with their `keys`."""
     position, row, piece = unravel(item, grid)
     left = piece * _PIECE
-    columns, target = smaller(_PIECE, length - left), out[position, row, left:]
+    columns = smaller(_PIECE, length - left)
 
     def picked(position: Value) -> Tensor:
         batch = unravel(indices[position].load().to(DType.int64), batch_shape)
         return source[*batch, row, left:]  # type: ignore[no-any-return]
 
     if bounds is None:
-        line = picked(position)
+        line, target = picked(position), out[position, row, left:]
         for column, lanes in vectors(0, columns, width):
             target[column].store(line[column].load(lanes), lanes)
         return
 
     dtype = DType.float64 if out.dtype is DType.float64 else source.dtype.widened
-    sums = scratch(dtype, _PIECE)
+    sums, start, stop = scratch(dtype, _PIECE), *(bounds[position, end].load() for end in (0, 1))
     for column in loop(0, columns, width):
         sums[column].store(constant(0, dtype, width))
-    for term in loop(bounds[position, 0].load(), bounds[position, 1].load()):
+    for term in loop(start, stop):
         line = picked(term)
         for column, lanes in vectors(0, columns, width):
             total = sums[column].load(Lanes(width)) + line[column].load(lanes).to(dtype)
             sums[column].store(total)
-    for column, lanes in vectors(0, columns, width):
-        target[column].store(sums[column].load(Lanes(width)), lanes)
+    with contextlib.nullcontext() if keys is None else when(start < stop):
+        target = out[position if keys is None else keys[start].load(), row, left:]
+        for column, lanes in vectors(0, columns, width):
+            target[column].store(sums[column].load(Lanes(width)), lanes)

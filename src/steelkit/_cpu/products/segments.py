@@ -70,6 +70,9 @@ def prepare(
     segments = problem.segments
     assert segments is not None
     find_bounds = finder(segments.bounds, library)
+    find_keys = finder(segments.groups.keys, library) if segments.groups else None
+    is_sparse = segments.is_sparse
+    writes_empty = segments.axis == "k" and not is_sparse
     extent = problem.sizes["mnk".index(segments.axis)] // segments.unit
     # A table's address is passed after the slots that the kernels read.
     table_slot = 1 + max(view.slot for view in (problem.a, problem.b, problem.out))
@@ -82,12 +85,14 @@ def prepare(
 
     def run(slots: list[Any]) -> None:
         bounds = find_bounds(slots)
-        if segments.fault is None:  # else a grouping made them
+        if find_keys is None:
             bounds = _checked(bounds, extent, segments)
         table = _table(bounds, segments.unit)
+        if find_keys and is_sparse:
+            table[:, 0] = find_keys(slots)[table[:, 0]]
         lengths, first = table[:, 2].tolist(), 0
-        while first < len(lengths) and (lengths[first] or segments.axis == "k"):
-            longest, shorter = _piece_of(lengths[first], segments.axis)
+        while first < len(lengths) and (lengths[first] or writes_empty):
+            longest, shorter = _piece_of(lengths[first], segments.axis, writes_empty)
             stop = bisect.bisect_left(lengths, -shorter, first, key=operator.neg)
             count = stop - first
             mean = longest if longest <= gemv.MAX_ROWS else sum(lengths[first:stop]) // count
@@ -98,10 +103,10 @@ def prepare(
     return run
 
 
-def _piece_of(longest: int, axis: str) -> tuple[int, int]:
+def _piece_of(longest: int, axis: str, writes_empty: bool) -> tuple[int, int]:
     """The length that a piece is planned for, and the greatest that is left to the next piece."""
     if axis == "k":
-        return _rounded(longest), -1
+        return _rounded(longest), -1 if writes_empty else 0
     if longest > gemv.MAX_ROWS:
         return _rounded(longest), gemv.MAX_ROWS
     rows = 1 << (longest - 1).bit_length()

@@ -4,13 +4,13 @@ import math
 
 from steelkit._arrays.view import View, by_falling_stride, merge_axes
 from steelkit._cuda.hardware import WARP_THREADS
-from steelkit._cuda.kernels.indexing.grouping import PROBE_BITS, Keys, find_bounds, sort_by_digit
+from steelkit._cuda.kernels.indexing.grouping import Keys, find_bounds, sort_by_digit
 from steelkit._cuda.kernels.indexing.take import take
 from steelkit._cuda.plan import Launch, Plan
 from steelkit._cuda.planners.operands import dtype_names, extent, extents, strided, vector_width
 from steelkit._dtypes import DType
 from steelkit._integers import ceil_div, clamp, power_of_two_above
-from steelkit._problems import GroupProblem, TakeProblem
+from steelkit._problems import GroupProblem, Groups, TakeProblem
 
 _DIGIT_BITS = 8  # a program for each digit reads all the keys
 _KEYS_AT_ONCE, _KEY_WARPS = 4096, 16
@@ -18,31 +18,28 @@ _TAKEN_AT_ONCE = 2048
 
 
 def plan_group(plan: Plan, problem: GroupProblem) -> None:
-    (count,), (groups, _) = problem.indices.shape, problem.bounds.shape
-    indices = problem.indices if problem.order is None else _plan_sort(plan, problem)
+    groups = problem.groups
+    if problem.order:
+        _plan_sort(plan, problem)
     arguments = {
-        "keys": _keys(indices, groups),
-        "bounds": problem.bounds,
-        "fault": problem.fault,
-        "rounds": ceil_div(count.bit_length(), PROBE_BITS.value),
+        "keys": keys_argument(groups),
+        "bounds": groups.bounds,
+        "ranges": groups.bounds.shape[0],
+        "faults": (groups.faults,) if groups.faults else (),
+        "IS_SPARSE": groups.is_sparse,
         "WIDTH": _KEYS_AT_ONCE,
-        "GROUPS": _KEY_WARPS,
     }
-    programs = ceil_div(groups, _KEY_WARPS) + 1
-    plan.launches.append(
-        Launch(find_bounds, dtype_names([indices]), programs, arguments, _KEY_WARPS)
-    )
+    plan.launches.append(Launch(find_bounds, dtype_names([groups.keys]), 1, arguments, _KEY_WARPS))
 
 
-def _plan_sort(plan: Plan, problem: GroupProblem) -> View:
-    """Gives the sorted indices."""
-    indices, groups = problem.indices, problem.bounds.shape[0]
+def _plan_sort(plan: Plan, problem: GroupProblem) -> None:
+    indices, groups = problem.indices, problem.groups.count
     bits = max((groups - 1).bit_length(), 1)
     digit_bits = ceil_div(bits, ceil_div(bits, _DIGIT_BITS))
     order: tuple[View | None, ...] = ()
     for shift in range(0, bits, digit_bits):
         is_last = shift + digit_bits >= bits
-        sorted_keys = plan.allocate(indices.shape, DType.int64)
+        sorted_keys = problem.groups.keys if is_last else plan.allocate(indices.shape, DType.int64)
         sorted_order = problem.order if is_last else plan.allocate(indices.shape, DType.int64)
         arguments = {
             "keys": _keys(indices, groups),
@@ -53,10 +50,13 @@ def _plan_sort(plan: Plan, problem: GroupProblem) -> View:
             "shift": shift,
             "WIDTH": _KEYS_AT_ONCE,
         }
-        traits = dtype_names([indices])
-        plan.launches.append(Launch(sort_by_digit, traits, 1 << digit_bits, arguments, _KEY_WARPS))
+        traits, programs = dtype_names([indices]), (1 << digit_bits) + 1
+        plan.launches.append(Launch(sort_by_digit, traits, programs, arguments, _KEY_WARPS))
         indices, order = sorted_keys, (sorted_order,)
-    return indices
+
+
+def keys_argument(groups: Groups) -> Keys:
+    return _keys(groups.keys, groups.count)
 
 
 def _keys(indices: View, groups: int) -> Keys:
@@ -76,19 +76,22 @@ def plan_take(plan: Plan, problem: TakeProblem) -> None:
     width, elements = vector_width(source, out), out_matrix.size
     columns = clamp(power_of_two_above(elements), 1, _TAKEN_AT_ONCE)
     rows = min(_TAKEN_AT_ONCE // columns, 4 * WARP_THREADS)
+    groups = problem.groups
+    count = groups.bounds.shape[0] if groups else out.shape[0]
     arguments = {
         "source": strided(source, len(batch_shape), out_matrix.rank),
         "indices": strided(problem.indices, 1, hints=False),
         "out": strided(out, 1, out_matrix.rank),
-        "bounds": (problem.bounds,) if problem.bounds else (),
+        "bounds": (groups.bounds,) if groups else (),
+        "keys": (groups.keys,) if groups and groups.is_sparse else (),
         "batch_shape": batch_shape,
         "matrix_shape": extents(out_matrix.shape, width),
-        "sizes": (math.prod(batch_shape), out.shape[0], extent(elements, width)),
+        "sizes": (math.prod(batch_shape), count, extent(elements, width)),
         "SUM": max(source.dtype.widened, out.dtype.widened, key=lambda dtype: dtype.bits),
         "ROWS": rows,
         "COLUMNS": columns,
     }
-    programs = ceil_div(out.shape[0], rows) * ceil_div(elements, columns)
+    programs = ceil_div(count, rows) * ceil_div(elements, columns)
     plan.launches.append(
         Launch(take, f"{dtype_names([source, out])}_{rows}x{columns}", programs, arguments)
     )

@@ -17,6 +17,7 @@ def take(
     indices,
     out,
     bounds,
+    keys,
     batch_shape,
     matrix_shape,
     sizes,
@@ -24,7 +25,10 @@ def take(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """`sizes` counts the source's matrices, those of `out`, and the elements of each."""
+    """`sizes` counts the source's matrices, those to write, and the elements of each.
+
+    `bounds` holds those of any groups, and `keys` their keys if they are sparse.
+    """
     follow_earlier_kernels()
     sources, matrices, elements = sizes
     program, across = tl.program_id(0).to(matrices.dtype), tl.cdiv(elements, COLUMNS)
@@ -39,6 +43,8 @@ def take(
             position = below(start + term, stop)
             terms = _pick(source, indices, position, element, batch_shape, sources)
             values += tl.where(position.inside, terms.to(SUM), 0)
+        if len(keys) > 0:
+            matrix = Positions((tl.load(keys[0] + start, start < stop),), start < stop)
     else:
         values = _pick(source, indices, matrix, element, batch_shape, sources)
     store(out, (matrix, element), values)

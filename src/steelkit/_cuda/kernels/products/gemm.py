@@ -98,7 +98,10 @@ def _tile_of_range(
 ):
     """Blocks keep their alignment, so the one at each end of the range is partly zeroed."""
     batch, row, column, split = place_tile(number, sizes, TILE.m, TILE.n, TILE.bands_columns)
-    _, start, stop = read_entry(segment_list, batch[0], sizes.n)
+    member, start, stop = read_entry(segment_list, batch[0], sizes.n)
+    if member < 0:
+        return
+    batch = (member,)
     share = tl.cdiv(stop - start, sizes.splits)
     start, stop = (
         tl.minimum(start + split * share, stop),

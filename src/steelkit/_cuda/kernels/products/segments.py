@@ -1,8 +1,8 @@
 """The list that a product over segments follows: checked ranges, made on the GPU.
 
 Along k an entry is a segment. Along m it is a *piece* of one, as high as a tile, so rows that share
-a matrix of `b` share a tile, and an empty segment costs nothing. One program makes the list, in
-about the time of a launch.
+a matrix of `b` share a tile, and an empty segment costs nothing. A range that leaves the axis is
+listed as empty, and left to `faults.py`. One program makes the list, in about the time of a launch.
 """
 
 from typing import Any, NamedTuple
@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from steelkit._cuda.kernels.indexing.grouping import read_keys
 from steelkit._cuda.kernels.matrices import banded
-from steelkit._cuda.kernels.operands import any_of, at, below, load
+from steelkit._cuda.kernels.operands import Positions, any_of, at, below, load
 from steelkit._cuda.kernels.overlap import follow_earlier_kernels
 
-ENTRY_FIELDS = tl.constexpr(3)  # the segment, a start and a stop
+ENTRY_FIELDS = tl.constexpr(3)  # the member of the batch, or -1 for none; a start and a stop
 
 
 class SegmentList(NamedTuple):
@@ -32,16 +33,27 @@ class Ranges(NamedTuple):
 
 @triton.jit
 def list_segments(
-    ranges, fault, segment_list, capacity, factor, ROWS: tl.constexpr, WIDTH: tl.constexpr
+    ranges, keys, faults, segment_list, capacity, ROWS: tl.constexpr, WIDTH: tl.constexpr
 ):
-    """`fault` holds a pointer if a sort made the ranges. `factor` becomes 1, or NaN on a fault."""
+    """`keys` holds those of sparse groups. `faults` may hold a pointer to two flags: whether the
+    list overflows, and whether any range may stray or overlap another.
+    """
     follow_earlier_kernels()
     listed = tl.zeros((), tl.int64)
-    is_bad = tl.zeros((WIDTH,), tl.int1)
+    is_suspect = tl.zeros((WIDTH,), tl.int1)
     for first in range(0, ranges.count, WIDTH):
         segment = below(first + tl.arange(0, WIDTH), ranges.count)
-        start, stop, strays = _clamped(ranges, segment)
-        is_bad |= strays & segment.inside
+        start, stop, strays = read_range(ranges, segment)
+        if len(faults) > 0:
+            earlier = Positions((tl.maximum(segment.indices[0] - 1, 0),), segment.inside)
+            steps_back = (segment.indices[0] > 0) & (start < read_range(ranges, earlier)[1])
+            is_suspect |= segment.inside & (strays | steps_back)
+        stop = tl.where(strays, start, stop)
+        member = segment.indices[0]
+        if len(keys) > 0:
+            member = tl.where(start < stop, read_keys(keys[0], below(start, stop)), -1)
+        start, stop = start * ranges.unit, stop * ranges.unit
+
         if segment_list.along_depth:
             pieces = segment.inside.to(tl.int64)
         else:
@@ -51,49 +63,25 @@ def list_segments(
             # Only ranges that overlap can overfill the list.
             exists = (piece < pieces) & (entry + piece < capacity)
             fields = segment_list.entries + (entry + piece) * ENTRY_FIELDS
-            tl.store(fields, segment.indices[0], exists)
+            tl.store(fields, member, exists)
             tl.store(fields + 1, start + piece * ROWS, exists)
             tl.store(fields + 2, stop, exists)
         listed += tl.sum(pieces)
     tl.store(segment_list.count, tl.minimum(listed, capacity))
-
-    fails = any_of(is_bad)
-    if len(fault) > 0:
-        fails |= tl.load(fault[0])
-    elif not segment_list.along_depth:
-        fails |= _overlap(ranges, WIDTH)
-    tl.store(factor, tl.where(fails, float("nan"), 1.0))
+    if len(faults) > 0:
+        tl.store(faults[0], listed > capacity)
+        tl.store(faults[0] + 1, any_of(is_suspect))
 
 
 @triton.jit
-def _clamped(ranges, segment):
+def read_range(ranges, segment):
     """A start and a stop that are safe and in order, and whether the given ones leave the axis."""
     start = load(ranges.bounds, (segment, at(0))).to(tl.int64)
     stop = load(ranges.bounds, (segment, at(1))).to(tl.int64)
     strays = (tl.minimum(start, stop) < 0) | (tl.maximum(start, stop) > ranges.size)
     start = tl.minimum(tl.maximum(start, 0), ranges.size)
     stop = tl.minimum(tl.maximum(stop, start), ranges.size)
-    return start * ranges.unit, stop * ranges.unit, strays
-
-
-@triton.jit
-def _overlap(ranges, WIDTH: tl.constexpr):
-    """Ranges that follow each other, as nearly all do, need not be compared pair by pair."""
-    steps_back = tl.zeros((WIDTH,), tl.int1)
-    for first in range(1, ranges.count, WIDTH):
-        segment = below(first + tl.arange(0, WIDTH), ranges.count)
-        earlier = below(segment.indices[0] - 1, ranges.count - 1)
-        steps_back |= segment.inside & (_clamped(ranges, segment)[0] < _clamped(ranges, earlier)[1])
-
-    meets = tl.zeros((WIDTH,), tl.int1)
-    for first in range(0, tl.where(any_of(steps_back), ranges.count, 0), WIDTH):
-        segment = below(first + tl.arange(0, WIDTH), ranges.count)
-        start, stop, _ = _clamped(ranges, segment)
-        for number in range(first, ranges.count):
-            other = _clamped(ranges, at(number))
-            shared = tl.minimum(stop, other[1]) - tl.maximum(start, other[0])
-            meets |= (shared > 0) & (segment.indices[0] < number)
-    return any_of(meets)
+    return start, stop, strays
 
 
 @triton.jit

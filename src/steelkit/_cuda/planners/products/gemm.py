@@ -70,7 +70,7 @@ def gemm_arguments(
     tiling: gemm_tiles.GemmTiling,
 ) -> dict[str, Any]:
     """Those that the dense and the masked kernel have in common."""
-    m, n, _ = problem.sizes
+    n, b_reuse = problem.sizes[1], gemm_tiles.reuse_of_b(problem)
     a, b, hardware, use_tma = problem.a, problem.b, plan.hardware, tiling.use_tma
     a = in_fast_layout(plan, a, n, use_tma=use_tma)
     if problem.packing:
@@ -78,7 +78,7 @@ def gemm_arguments(
         b_transposed = problem.packing.along_depth
     else:
         column_major = needs_column_major(arithmetic, hardware)
-        b = in_fast_layout(plan, b, m, use_tma=use_tma, column_major=column_major)
+        b = in_fast_layout(plan, b, b_reuse, use_tma=use_tma, column_major=column_major)
         b_argument = matrices_argument(b, (tiling.k, tiling.n), hardware, use_tma=use_tma)
         b_transposed = is_transposed(b)
     arguments = output_arguments(problem, target, (tiling.m, tiling.n)) | {

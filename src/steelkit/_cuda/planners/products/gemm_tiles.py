@@ -100,7 +100,7 @@ def choose_tiling(
     if is_masked_gemv:  # lists differ in length, and many short shares of them even out
         wanted = max(wanted, hardware.processors * (_MASKED_STREAM_BYTES // stage_bytes))
     splits = clamp(wanted // tiles, 1, steps // _LEAST_STEPS_PER_SPLIT)
-    if problem.segmented_axis == "m":  # whose other rows must not be written
+    if problem.segmented_axis == "m" or is_sparse(problem):  # the rest must not be written
         splits = 1
     persistent = may_persist and area >= 128 * 128
 
@@ -172,6 +172,15 @@ def _fastest_tile(
     return min(allowed, key=time)
 
 
+def is_sparse(problem: ProductProblem) -> bool:
+    return problem.segments is not None and problem.segments.is_sparse
+
+
+def reuse_of_b(problem: ProductProblem) -> int:
+    """How many rows meet an element of `b`. Most experts of sparse groups meet none."""
+    return 0 if is_sparse(problem) and problem.segmented_axis == "m" else problem.sizes[0]
+
+
 def count_tiles(problem: ProductProblem, tile: Tile) -> int:
     return count_row_tiles(problem, tile[0]) * ceil_div(problem.sizes[1], tile[1])
 
@@ -182,4 +191,6 @@ def count_row_tiles(problem: ProductProblem, rows: int) -> int:
     if problem.segmented_axis == "m" and not problem.out.strides[0]:
         assert problem.segments is not None
         return m // rows + min(batch, m // problem.segments.unit)
+    if problem.segments and problem.segments.is_sparse:
+        batch = problem.segments.bounds.shape[0]
     return batch * ceil_div(m, rows)

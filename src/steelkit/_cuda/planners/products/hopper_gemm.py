@@ -29,12 +29,12 @@ def plan_hopper_gemm(
     from steelkit._cuda.hopper.products.widths import part_widths
 
     out, problem = problem.out, tiling.view_of(problem)
-    (m, n, k), hardware = problem.sizes, plan.hardware
+    (_, n, k), b_reuse, hardware = problem.sizes, gemm_tiles.reuse_of_b(problem), plan.hardware
     # Smaller tiles are bound by their loads.
     a_has_slack = tiling.layers == 2 and (tiling.m < tiling.n or tiling.across == 2)
     b_has_slack = tiling.layers == 2 and (tiling.n < tiling.m or tiling.down == 2)
     a = in_fast_layout(plan, problem.a, n, use_tma=True, has_slack=a_has_slack)
-    b = in_fast_layout(plan, problem.b, m, use_tma=True, has_slack=b_has_slack)
+    b = in_fast_layout(plan, problem.b, b_reuse, use_tma=True, has_slack=b_has_slack)
     b_widths = part_widths(tiling.n)
     assert is_transposed(b) or b_widths[-1] >= DEPTH, "the parts must have one swizzle"
 

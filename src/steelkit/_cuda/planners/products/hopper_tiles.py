@@ -95,7 +95,7 @@ def choose_tiling(
         and a.dtype.is_half
         and min(m, n, *limits) >= WARPGROUP_ROWS
         and reaches_tma(a, n, hardware)
-        and reaches_tma(b, m, hardware)
+        and reaches_tma(b, gemm_tiles.reuse_of_b(problem), hardware)
         and can_store_by_tma(problem.out, hardware)
     )
     if not is_possible or gemm_tiles.needs_splits(problem, hardware):

@@ -177,6 +177,17 @@ def test_float_masks_are_added_after_scaling(backend, rng, queries, keys, dtype,
     check_attention(backend, *inputs, mask=mask, scale=-0.3, window_size=60, return_lse=True)
 
 
+@pytest.mark.every_library
+@each_phase
+@pytest.mark.parametrize("mask_dtype", [np.int32, np.uint8, pytest.param(np.int64, marks=sweep)])
+@sweep(queries=[1])
+def test_integer_masks_are_added(backend, rng, queries, keys, mask_dtype):
+    """As in MLX."""
+    for shape in [(queries, keys), (2, 1, keys)]:
+        mask = rng.integers(0, 4, shape).astype(mask_dtype)
+        check_attention(backend, *qkv(rng, queries, keys), mask=mask, return_lse=True)
+
+
 @each_phase
 @sweep(queries=[1])
 def test_the_lowest_float_in_a_mask_is_a_number_like_any_other(backend, rng, queries, keys):

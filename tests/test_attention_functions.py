@@ -124,11 +124,48 @@ def test_indices_count_from_the_end_and_are_clamped(backend, rng, queries, keys,
     limits = np.iinfo(dtype)
     choices = [*range(-12, 12), limits.min, limits.max, (1 << 32) + 1, -(1 << 32)]
     choices = np.array([x for x in choices if limits.min <= x <= limits.max], dtype)
-    places = layout(rng.choice(choices, keys - 9))
+    places = layout(rng.choice(choices, keys))
     operands = (layout(sample(rng, (5, 7))), places)
     inputs = qkv(rng, queries, keys)
-    for offset in (None, -keys - 1):
+    for offset in (None, -keys):
         check_attention(backend, *inputs, score_mod=look_up, operands=operands, query_offset=offset)
+
+
+@pytest.mark.parametrize(
+    ("look_up", "shape", "query_offset", "words"),
+    [
+        (lambda b, h, i, j, x: x[h], (2,), None, "axis 0 is indexed by h, which runs from 0 to 3"),
+        (lambda b, h, i, j, x: x[b, j], (2, 9), None, "axis 0 is indexed by b"),
+        (lambda b, h, i, j, x: x[b][j], (3, 8), None, "axis 1 is indexed by j"),
+        (lambda b, h, i, j, x: x[j // 2] + x[j], (5,), None, "at least 9 elements"),
+        (lambda b, h, i, j, x: x[i, j], (5, 9), None, "subtract query_offset, which is 4"),
+        (lambda b, h, i, j, x: x[i], (9,), 5, "by i, which runs from 5 to 9"),
+        (lambda b, h, i, j, x: x[i], (9,), -10, "by i, which runs from -10 to -6"),
+    ],
+)
+@pytest.mark.parametrize("role", ["mask", "score_mod"])
+def test_a_bare_position_past_the_end_is_refused(rng, role, look_up, shape, query_offset, words):
+    functions = {
+        "mask": lambda b, h, i, j, _, x: look_up(b, h, i, j, x) > 0,
+        "score_mod": lambda s, b, h, i, j, _, x: s + sk.op(look_up)(b, h, i, j, x),
+    }
+    options = {role: functions[role], "operands": (1, np.ones(shape)), "query_offset": query_offset}
+    with pytest.raises(ValueError, match=rf"attention: operands\[1\] has shape .*{words}"):
+        attend(*qkv(rng, 5, 9, batch=3, heads=4), **options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "query_offset"),
+    [((3, 4, 9, 9), None), ((1, 1, 1, 1), 100), ((4, 5, 5, 10), 0), ((1, 4, 9, 1), -9)],
+    ids=["exact", "shared", "longer", "negative"],
+)
+def test_bare_positions_that_fit(backend, rng, shape, query_offset):
+    options = {
+        "score_mod": lambda s, b, h, i, j, x: s * x[b, h, i, j],
+        "query_offset": query_offset,
+    }
+    operands = (rng.random(shape, np.float32),)
+    check_attention(backend, *qkv(rng, 5, 9, batch=3, heads=4), **options, operands=operands)
 
 
 @each_phase

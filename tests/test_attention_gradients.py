@@ -150,6 +150,11 @@ def test_additive_masks_of_other_dtypes_and_fewer_axes(backend, rng, dtype, mask
     check_gradients(backend, rng, *qkv(rng, 35, 83, dtype), mask=mask)
 
 
+def test_an_integer_mask(backend, rng):
+    mask = rng.integers(-3, 3, (35, 83))
+    check_gradients(backend, rng, *qkv(rng, 35, 83), mask=mask)
+
+
 @large
 def test_masks_with_whole_tiles_kept_and_dropped(backend, rng):
     kept = (rng.random((2, 4, 5)) < 0.4).repeat(150, 1).repeat(140, 2)
@@ -250,10 +255,19 @@ SCORE_MODS = {
     "read twice": (lambda s, b, h, i, j, t: s + t[i] * t[j], [70]),
     "crossed": (lambda s, b, h, i, j, t: s + t[h, b] - t[b, h] * (j % 3), [(4, 4)]),
     "negative and clamped": (lambda s, b, h, i, j, t: s + t[h - 1, i - j], [(2, 9)]),
-    "clamped positions": (lambda s, b, h, i, j, t: s + t[b, h, i, j], [(1, 3, 60, 40)]),
+    "clamped positions": (lambda s, b, h, i, j, t: s + t[b, h + 1, i - 3, j + 3], [(1, 3, 60, 40)]),
     "two, one unread": (lambda s, b, h, i, j, t, u, _: s * np.tanh(t[h]) + u[j // 2], [4, 35, 3]),
     "no score": (lambda s, b, h, i, j, t: t[j % 5], [5]),
 }
+
+
+def _for_any_shape(name, rng):
+    """Positions that are computed may lie past the end of an operand."""
+    score_mod, shapes = SCORE_MODS[name]
+    return {
+        "score_mod": lambda s, b, h, i, j, *rest: score_mod(s, b + 0, h + 0, i + 0, j + 0, *rest),
+        "operands": tuple(sample(rng, shape) for shape in shapes),
+    }
 
 
 @pytest.mark.parametrize("name", SCORE_MODS)
@@ -271,8 +285,7 @@ def test_the_operands_of_a_score_mod(backend, rng, name):
 @sweep(name=list(SCORE_MODS)[5:])
 def test_operands_that_many_tiles_add_to(backend, rng, name):
     """Rows start before position 0 and end past the tables, so that they meet at both ends."""
-    score_mod, shapes = SCORE_MODS[name]
-    options = {"score_mod": score_mod, "operands": tuple(sample(rng, shape) for shape in shapes)}
+    options = _for_any_shape(name, rng)
     inputs = qkv(rng, 110, 270, batch=2, heads=4, key_heads=2)
     check_gradients(backend, rng, *inputs, **options, query_offset=-40, through="both")
 
@@ -405,8 +418,7 @@ def test_drawn_calls(backend, pytestconfig):
         kept = rng.random([one_of(size, size, 1) for size in shape]) < 0.8
         masks = {"none": None, "causal": "causal", "bools": kept}
         masks["floats"] = np.where(kept, sample(rng, kept.shape), -np.inf)
-        score_mod, shapes = SCORE_MODS[one_of(*SCORE_MODS)]
-        options = {"score_mod": score_mod, "operands": tuple(sample(rng, x) for x in shapes)}
+        options = _for_any_shape(one_of(*SCORE_MODS), rng)
         check_gradients(
             backend,
             rng,

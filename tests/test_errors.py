@@ -198,7 +198,6 @@ def test_shapes_of_attention(q, k, v, reason):
         ({"mask": "casual"}, ["'casual'", '"causal"']),
         ({"mask": ones(6, 5)}, ["(6, 5)", "(2, 4, 5, 6)"]),
         ({"mask": ones(2, 5, 6)}, ["(2, 5, 6)", "(2, 4, 5, 6)"]),
-        ({"mask": ones(5, 6, dtype=np.int64)}, ["int64", "bools", "floats"]),
         ({"window_size": 0}, ["positive", "-1"]),
         ({"window_size": -2}, ["positive", "-1"]),
         ({"window_size": 2.5}, ["window_size", "integer"]),

@@ -59,7 +59,7 @@ def test_the_largest_heads_need_little_scratch_memory():
         (lambda b, h, i, j: (b, h, i, j), (2, 4, 2048, 2048), (2, 4, 2), 0),
         (lambda b, h, i, j: (j, i), (2048, 2048), (1, 1, 8), 0),
         (lambda b, h, i, j: (h, i, j - i), (4, 2048, 512), (1, 4, 4), 1),
-        (lambda b, h, i, j: (i, j), (2047, 2047), (1, 1, 1), 1),  # the last two are clamped to one
+        (lambda b, h, i, j: (i + 1, j + 1), (2048, 2048), (1, 1, 1), 1),  # two are clamped to one
     ],
     ids=["head", "key", "halved", "full", "shared", "relative", "clamped"],
 )

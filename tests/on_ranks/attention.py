@@ -110,3 +110,59 @@ def test_keys_that_are_all_masked(line):
     placed = (place(line, x, words) for x, words in zip((q, k, v), "R22", strict=True))
     _, lse = attention(*placed, mask=place(line, mask, "1"), return_lse=True)
     assert_matches(lse, (q @ k.mT / 4 + mask).logsumexp(-1))
+
+
+@pytest.mark.parametrize("shift", [-1e18, torch.finfo(torch.float64).min])
+def test_sharded_keys_under_a_large_bias(line, shift):
+    """The pieces differ in length, and the bias rounds that out of the lse of each."""
+    k, v = normal(2, 1, 2, N, 16)
+    arrays = torch.zeros(1, 2, N, 16, dtype=torch.float64), k, v, normal(N, N) * 0, normal(2) * 0
+
+    def ours(q, k, v, mask, sinks):
+        return attention(q, k, v, mask=mask + shift, sinks=sinks + shift)
+
+    def formula(q, k, v, mask, sinks):
+        return attention_formula(q, k, v, sinks, lambda s, *_: s + mask)[0]
+
+    check(line, ours, formula, arrays, "R 2 2 1 R", "R")
+
+
+def test_sharded_keys_under_an_infinite_sink(line):
+    q, k, v = normal(3, 1, 2, N, 16)
+    arrays = zip(
+        (q, k, v, torch.tensor([math.inf, 1e300], dtype=torch.float64)), "R22R", strict=True
+    )
+    placed = [place(line, x, words).requires_grad_() for x, words in arrays]
+    out, lse = causal(*placed)
+    assert_matches(out, torch.zeros_like(q))
+    assert_matches(lse, placed[3].full_tensor()[None, :, None].expand(1, 2, N))
+    *others, d_sinks = torch.autograd.grad(out.sum() + lse.sum(), placed)
+    assert_matches(d_sinks, torch.full((2,), N, dtype=torch.float64))
+    for gradient in others:
+        assert_matches(gradient, torch.zeros_like(q))
+
+
+def test_garbage_in_a_sharded_cache_and_in_a_row_with_no_key(line):
+    q, k, v, d_out = normal(4, 1, 2, N, 16)
+    sinks, is_idle, is_unused = normal(2), torch.arange(N)[:, None] == 3, torch.arange(N) >= 30
+    kept = ~is_idle & ~is_unused
+    leaves = [x.clone().requires_grad_() for x in (q, k, v, sinks)]
+    want, _ = attention_formula(*leaves, lambda s, *_: s.where(kept, -math.inf))
+
+    q[:, :, 3] = k[:, :, 30:] = v[:, :, 30:] = math.nan
+    arrays = zip((q, k, v, sinks), "R22R", strict=True)
+    placed = [place(line, x, words).requires_grad_() for x, words in arrays]
+    got = attention(*placed[:3], sinks=placed[3], mask=place(line, kept, "1"))
+    assert_matches(got, want)
+    found = torch.autograd.grad(got, placed, place(line, d_out.masked_fill(is_idle, math.nan), "R"))
+    for gradient, reference in zip(found, torch.autograd.grad(want, leaves, d_out), strict=True):
+        assert_matches(gradient, reference)
+
+
+@pytest.mark.parametrize("given", ["1 1 1 R", "1 1 1 0", "R 2 2 R"])
+def test_an_operand_must_hold_the_global_positions(line, given):
+    """Each rank's own heads would fit."""
+    arrays = zip((*normal(3, 1, 12, N, 16), normal(6)), given.split(), strict=True)
+    q, k, v, slopes = (place(line, x, words) for x, words in arrays)
+    with pytest.raises(ValueError, match="indexed by h, which runs from 0 to 11"):
+        attention(q, k, v, score_mod=lambda s, b, h, i, j, x: s * x[h], operands=(slopes,))

@@ -68,8 +68,6 @@ def state_attention(
     batch, heads, queries, depth = q.shape
     keys = k.shape[2]
     if mask is not None:
-        if mask.dtype.is_integer:
-            raise ValueError(f"mask has dtype {mask.dtype}; pass bools to keep, or floats to add")
         meaning = "the batch, heads, queries and keys"
         mask = checks.broadcast("mask", mask, (batch, heads, queries, keys), meaning)
 
@@ -81,6 +79,8 @@ def state_attention(
     if out.size == 0 or keys == 0:
         _state_no_keys(draft, out, lse, sinks)
         return
+    if mask is not None and mask.dtype.is_integer:  # added, as in MLX
+        mask = draft.copied(mask.without_repeats(), dtype.widened).broadcast_to(mask.shape)
     scale = depth**-0.5 if scale is None else scale
     offset = keys - queries if query_offset is None else query_offset
     band = _band(queries, keys, causal, window_size, offset)
@@ -89,6 +89,8 @@ def state_attention(
         q, k, v, out, lse, dtype.widened, scale, band, mask, sinks, *graphs, *given
     )
     score_functions.check_ranges(problem)
+    if functions:
+        score_functions.check_positions(problem, functions)
     draft.problems.append(problem)
 
 

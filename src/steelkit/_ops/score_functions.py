@@ -1,8 +1,10 @@
 """Attention's mask function and score_mod: traced, checked, and given types."""
 
+import functools
 import inspect
 import traceback
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from steelkit._arrays.arguments import rank_of
@@ -17,7 +19,7 @@ from steelkit._ops.program import errors_of
 from steelkit._problems import AttentionProblem
 from steelkit._stand_ins import has_stand_in
 
-_POSITIONS = ("b", "h", "i", "j")
+MASK_TAKES, SCORE_MOD_TAKES = ("b", "h", "i", "j"), ("score", "b", "h", "i", "j")
 _INT32 = range(-(1 << 31), 1 << 31)
 
 
@@ -48,8 +50,8 @@ def trace_both(name: str, mask: Any, score_mod: Any, operands: Sequence[Any]) ->
         return found
 
     return Traces(
-        traced("mask", mask, _POSITIONS) if callable(mask) else None,
-        None if score_mod is None else traced("score_mod", score_mod, ("score", *_POSITIONS)),
+        traced("mask", mask, MASK_TAKES) if callable(mask) else None,
+        None if score_mod is None else traced("score_mod", score_mod, SCORE_MOD_TAKES),
     )
 
 
@@ -142,3 +144,37 @@ def check_ranges(problem: AttentionProblem) -> None:
                 f"operands[{number}] has shape {shape}, but to be indexed each axis needs from 1 "
                 f"to {_INT32[-1]:,} elements"
             )
+
+
+def check_positions(problem: AttentionProblem, functions: Traces) -> None:
+    """An axis that a bare b, h, i or j indexes must hold all of them, or have length 1."""
+    (batch, heads, queries, _), offset = problem.q.shape, problem.query_offset
+    spans = range(batch), range(heads), range(offset, offset + queries), range(problem.k.shape[2])
+    for (number, axis), names in indices_of(functions).items():
+        operand = problem.operands[number]
+        assert isinstance(operand, View)
+        size = operand.shape[axis]
+        for name, span in zip(MASK_TAKES, spans, strict=True):
+            needed = max(span.stop, -span.start)  # a negative i counts from the end
+            if name in names and 1 < size < needed:
+                remedy = f"give that axis at least {needed} elements, or 1 to share among all"
+                if name == "i" and offset:
+                    remedy += f"; or subtract query_offset, which is {offset}, from i"
+                raise ValueError(
+                    f"operands[{number}] has shape {operand.shape}, but its axis {axis} is indexed "
+                    f"by {name}, which runs from {span[0]} to {span[-1]}; {remedy}"
+                )
+
+
+@functools.lru_cache(maxsize=256)
+def indices_of(functions: Traces) -> Mapping[tuple[int, int], set[str | None]]:
+    """For each axis of each operand, the positions that index it, and None for anything else."""
+    found = defaultdict(set)
+    for function, leading in zip(functions, (MASK_TAKES, SCORE_MOD_TAKES), strict=True):
+        steps = function.steps if function else ()
+        inputs = {at: step[1] for at, step in enumerate(steps) if step[0] == "input"}
+        names = {at: leading[number] for at, number in inputs.items() if number < len(leading)}
+        for _, array, *indices in (step for step in steps if step[0] == "lookup"):
+            for axis, index in enumerate(indices):
+                found[inputs[array] - len(leading), axis].add(names.get(index))
+    return dict(found)

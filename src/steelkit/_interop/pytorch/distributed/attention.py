@@ -1,7 +1,7 @@
 """Attention on DTensors.
 
-Over sharded keys, each rank attends to its own. The ranks gather the lse of each piece, and
-all-reduce their outputs, weighted by the softmax of those.
+Over sharded keys, each rank attends to its own. The ranks gather the row_max and log_sum of each
+piece, and all-reduce their outputs, weighted by each piece's share of the softmax.
 """
 
 import functools
@@ -15,16 +15,17 @@ from torch.distributed.tensor import DTensor
 
 from steelkit._arrays.view import Operand
 from steelkit._dtypes import DType
-from steelkit._expr.expressions import parameters, to_graph
+from steelkit._expr.expressions import constant, parameters, to_graph, where
 from steelkit._expr.graph import Graph
 from steelkit._expr.trace import flatten
 from steelkit._interop.pytorch.distributed import local, positions
 from steelkit._interop.pytorch.distributed.folds import gather
 from steelkit._interop.pytorch.distributed.split import PIECE, Labels, Split
 from steelkit._ops import monoids, reductions
-from steelkit._ops.attention import state_attention
+from steelkit._ops.attention import state_attention, with_statistics
 from steelkit._ops.draft import Draft
 from steelkit._ops.program import Call
+from steelkit._problems import AttentionProblem
 
 _ROWS = ("b", "h", "i")
 _QUERIES, _KEYS, _SCORES = (*_ROWS, None), ("b", "h", "j", None), (*_ROWS, "j")
@@ -40,7 +41,8 @@ def attend(call: Call, draft: Draft) -> Sequence[DTensor]:
     indexed = positions.labels_of_operands(functions, call.operands, sizes)
     arguments = list(zip(call.inputs, [*_ARRAYS, *indexed], strict=True))
     out = draft.results[0]
-    split = Split.choose(sizes, arguments, {"j": out.size * out.dtype.widened.itemsize})
+    toll = out.size * out.dtype.widened.itemsize if sizes["j"] else math.inf
+    split = Split.choose(sizes, arguments, {"j": toll})
 
     group = q.shape[1] // k.shape[1] if q.shape[1] else 0
     keys = [_for_own_heads(split, x, group) for x in (k, v)]
@@ -51,12 +53,12 @@ def attend(call: Call, draft: Draft) -> Sequence[DTensor]:
         operands += [split.span(label).start for label in moved]
     # Like its keys, a rank's queries count from its first key. That leaves i - j as it was.
     offset += split.span("i").start - split.span("j").start
-    merges = split.divides("j")
-    options = (scale, causal, window_size, offset, return_lse or merges, functions)
-    state = state_attention if split.piece("j") == 0 else _state_without_sinks
-    results = flatten([Call(call.name, state, arrays, operands, options).run()])
-    if merges:
-        return _merge(split, q, results[0], results[1], out.dtype, return_lse)
+    if split.divides("j"):
+        options = (split.piece("j") == 0, scale, causal, window_size, offset, False, functions)
+        piece = Call(call.name, _state_piece, arrays, operands, options).run()
+        return _merge(split, q, piece, out.dtype, return_lse)
+    options = (scale, causal, window_size, offset, return_lse, functions)
+    results = flatten([Call(call.name, state_attention, arrays, operands, options).run()])
     return [*map(split.whole, results, (_QUERIES, _ROWS))]
 
 
@@ -72,24 +74,40 @@ def _for_own_heads(split: Split, x: DTensor, group: int) -> Tensor:
     return repeated.narrow(1, heads.start % group // unit, len(heads) // unit)
 
 
-def _state_without_sinks(
-    draft: Draft, arrays: Sequence[Any], operands: Sequence[Operand], *options: Any
+def _state_piece(
+    draft: Draft, arrays: Sequence[Any], operands: Sequence[Operand], is_first: bool, *options: Any
 ) -> None:
-    """The first piece of the keys counts them. The others still give them a gradient, of 0."""
-    state_attention(draft, [*arrays[:-1], None], operands, *options)
+    """Attention to one piece of the keys. Its results are the output and the three statistics.
+
+    The first piece counts the sinks. The others still give them a gradient, of 0.
+    """
+    state_attention(draft, arrays if is_first else [*arrays[:-1], None], operands, *options)
+    [out] = draft.results
+    if draft.problems and isinstance(problem := draft.problems[-1], AttentionProblem):
+        draft.problems[-1] = problem = with_statistics(draft, problem)
+        draft.results += problem.statistics
+    else:  # it has no keys, or no queries
+        statistics = [draft.result(out.shape[:3], out.dtype.widened) for _ in range(3)]
+        draft.map(to_graph([constant(-math.inf, x.dtype) for x in statistics]), [], statistics)
+    draft.structure = len(draft.results)
 
 
 def _merge(
-    split: Split, q: DTensor, out: Tensor, lse: Tensor, dtype: DType, return_lse: bool
+    split: Split, q: DTensor, piece: Sequence[Tensor], dtype: DType, return_lse: bool
 ) -> Sequence[DTensor]:
     pieces, rest = split.in_pieces("j"), split.without("j")
-    [lses] = gather(pieces, rest, [lse], _ROWS, [*range(pieces.sizes[PIECE])])
-    lse = reductions.built_in("logsumexp", monoids.log_add_exp, lses, 0, False, None, None)
+    out, *statistics, _ = piece
+    maxima, log_sums = gather(pieces, rest, statistics, _ROWS, [*range(pieces.sizes[PIECE])])
+    maxima = maxima.detach()  # a piece's log_sum has all the derivatives of its lse
+    row_max = maxima.amax(0)
+    # Each piece's lse, less row_max. Adding the two terms first would round a log_sum away.
+    lses = torch.where(maxima == row_max, 0, maxima - row_max) + log_sums
+    log_sum = reductions.built_in("logsumexp", monoids.log_add_exp, lses, 0, False, None, None)
     # A row that sees no key is 0 in every piece, so any finite weights will do.
-    weights = reductions.softmax(torch.where(lse == -math.inf, 0, lses), 0, None)
+    weights = reductions.softmax(torch.where(log_sum == -math.inf, 0, lses), 0, None)
     [weight] = pieces.local(rest.whole(weights, (None, *_ROWS)), (PIECE, *_ROWS))
     weigh, finish = _merging(dtype)
-    [term] = local.apply(weigh, [out, weight.unsqueeze(-1)])
+    [term] = local.apply(weigh, [out, weight.unsqueeze(-1), weight.detach().unsqueeze(-1)])
     total = split.whole(term, _QUERIES)
 
     # Queries that were sharded where the keys are get their own rows of the sum.
@@ -97,11 +115,15 @@ def _merge(
     [out] = local.apply(finish, [last.local(total, _QUERIES)])
     results = [last.whole(out, _QUERIES)]
     if return_lse:
-        results.append(last.whole(last.local(rest.whole(lse, _ROWS), _ROWS), _ROWS))
+        lse = rest.whole(row_max + log_sum, _ROWS)
+        results.append(last.whole(last.local(lse, _ROWS), _ROWS))
     return results
 
 
 @functools.cache
 def _merging(dtype: DType) -> tuple[Graph, Graph]:
-    [out, weight], [total] = parameters([dtype, dtype.widened]), parameters([dtype.widened])
-    return to_graph([out.widened() * weight]), to_graph([total.to(dtype)])
+    out, weight, detached = parameters([dtype, dtype.widened, dtype.widened])
+    # A row with no key passes nothing to its weight, and so to its sink, whatever its gradient is.
+    term = out.widened() * where(out.widened().equals(0), detached, weight)
+    [total] = parameters([dtype.widened])
+    return to_graph([term]), to_graph([total.to(dtype)])

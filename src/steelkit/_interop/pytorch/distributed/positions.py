@@ -1,7 +1,6 @@
 """Attention's functions on a shard, where they must still see global positions."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,16 +9,14 @@ from torch import Tensor
 from steelkit._expr.symbols import apply, as_symbols
 from steelkit._expr.trace import Trace, trace
 from steelkit._interop.pytorch.distributed.split import Label, Labels
-from steelkit._ops.score_functions import Traces
-
-_MASK_TAKES, _SCORE_MOD_TAKES = ("b", "h", "i", "j"), ("score", "b", "h", "i", "j")
+from steelkit._ops.score_functions import MASK_TAKES, SCORE_MOD_TAKES, Traces, indices_of
 
 
 def labels_of_operands(
     functions: Traces | None, operands: Sequence[Any], sizes: Mapping[Label, int]
 ) -> list[Labels]:
     """An axis that is only ever indexed by b, by h or by j, as in slopes[h], can be sharded."""
-    indices = _indices(functions) if functions else {}
+    indices = indices_of(functions) if functions else {}
 
     def labels(number: int, shape: Sequence[int]) -> Labels:
         found: list[Label] = []
@@ -33,26 +30,12 @@ def labels_of_operands(
 
 
 @functools.lru_cache(maxsize=256)
-def _indices(functions: Traces) -> Mapping[tuple[int, int], set[Label]]:
-    """For each axis of each operand, the positions that index it, and None for anything else."""
-    found = defaultdict(set)
-    for function, leading in zip(functions, (_MASK_TAKES, _SCORE_MOD_TAKES), strict=True):
-        steps = function.steps if function else ()
-        inputs = {at: step[1] for at, step in enumerate(steps) if step[0] == "input"}
-        names = {at: leading[number] for at, number in inputs.items() if number < len(leading)}
-        for _, array, *indices in (step for step in steps if step[0] == "lookup"):
-            for axis, index in enumerate(indices):
-                found[inputs[array] - len(leading), axis].add(names.get(index))
-    return found
-
-
-@functools.lru_cache(maxsize=256)
 def made_global(functions: Traces, moved: Sequence[str], indexed: Sequence[Labels]) -> Traces:
     """With one more operand for each of `moved`: where this rank's positions along it start.
 
     Being run-time numbers, they let all ranks and all lengths share a kernel.
     """
-    pairs = zip(functions, (_MASK_TAKES, _SCORE_MOD_TAKES), strict=True)
+    pairs = zip(functions, (MASK_TAKES, SCORE_MOD_TAKES), strict=True)
     return Traces(*(x and _made_global(x, leading, moved, indexed) for x, leading in pairs))
 
 

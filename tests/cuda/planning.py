@@ -15,6 +15,7 @@ from steelkit._problems import AttentionGradientProblem
 A100 = Hardware(capability=80, processors=108, shared_bytes=163 << 10)
 RTX_4090 = Hardware(capability=89, processors=128, shared_bytes=99 << 10)
 H100 = Hardware(capability=90, processors=132, shared_bytes=227 << 10, has_gluon=True)
+B200 = Hardware(capability=100, processors=148, shared_bytes=227 << 10)
 GPUS = {"A100": A100, "RTX4090": RTX_4090, "H100": H100}
 
 

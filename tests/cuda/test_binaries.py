@@ -54,6 +54,14 @@ def test_a_kernel_is_compiled_once_and_kept_in_steelkits_cache_alone(compiles, t
     assert not (tmp_path / "triton").exists()
 
 
+def test_a_kernel_that_does_not_fit_is_compiled_once_too(compiles):
+    launch = replace(small_launch(), warps=16, registers=255)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="needs 130560 registers, but the GPU has 65536"):
+            as_in_a_new_process(launch)
+    assert compiles.call_count == 1
+
+
 def test_an_entry_holds_all_of_a_binary():
     layouts = DescriptorLayout((1, 64, 32), 3), DescriptorLayout((8, 16), 0)
     binary = Binary("name", bytes(range(256)), 4096, 12, layouts, starts_early=True)

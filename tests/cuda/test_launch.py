@@ -3,22 +3,27 @@
 import ctypes
 import functools
 import weakref
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-from planning import H100, bf16, f32, plan_of
+from backends import swept
+from planning import B200, H100, bf16, f32, plan_of
+from triton.tools import disasm
 
 import steelkit as sk
+from steelkit import _cuda
 from steelkit._arrays.library import CPU
 from steelkit._arrays.torch_arrays import TorchLibrary
 from steelkit._arrays.view import View
-from steelkit._cuda import driver, launch
+from steelkit._cuda import binaries, driver, hardware, launch
 from steelkit._cuda.binaries import binary_for
 from steelkit._cuda.binary import DescriptorLayout
 from steelkit._cuda.plan import Descriptor
 from steelkit._dtypes import DType
+from steelkit._ops import program
 
 STREAM = 7
 SWIZZLE_128_BYTES = 3
@@ -105,6 +110,50 @@ def test_a_hopper_kernel_gets_its_warps_its_memory_and_its_tensor_maps(cuda):
     assert {array.data_ptr() for array in arrays} <= set(made.values)
     maps = [call.args for call in cuda.cuTensorMapEncodeTiled.call_args_list]
     assert [(list(x[6]), x[9]) for x in maps] == [([64, 64, 1], SWIZZLE_128_BYTES)] * 3
+
+
+@pytest.fixture
+def run_on(cuda, monkeypatch):
+    """Makes a call as if on some GPU, and gives the names of the kernels that it loads."""
+
+    def run(gpu, function, *arrays):
+        monkeypatch.setattr(hardware, "describe", lambda ordinal: gpu)
+        monkeypatch.setattr(program, "_programs", {})
+        monkeypatch.setattr(program, "_prepare", lambda x, *_: _cuda.prepare(x, HostLibrary(), CPU))
+        function(*arrays)
+        return [call.args[2].decode() for call in cuda.cuModuleGetFunction.call_args_list]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("function", "arrays"),
+    [
+        (sk.matmul, [bf16(2048, 2048)] * 2),
+        swept(sk.scaled_dot_product_attention, [bf16(1, 200, 256, 64)] * 3),
+    ],
+    ids=["matmul", "attention"],
+)
+def test_tiles_shrink_until_they_fit_in_tensor_memory(run_on, monkeypatch, function, arrays):
+    monkeypatch.setattr(hardware.Hardware, "tensor_memory_columns", 0)
+    monkeypatch.setattr(binaries, "_binaries", {})
+    small = replace(B200, shared_bytes=B200.shared_bytes - 1)  # so that it has its own cache keys
+    [name] = run_on(small, function, *arrays)
+    assert "_32x32x64_" in name
+
+
+@pytest.mark.sweep
+def test_float32_attention_fits_on_blackwell(run_on, cuda):
+    """With Triton 3.6 the first choice of tile takes 608 columns of tensor memory."""
+    names = run_on(B200, sk.scaled_dot_product_attention, *[f32(1, 8, 1024, 128)] * 3)
+    cubin = cuda.cuModuleLoadData.call_args_list[0].args[1]
+    assert names[0].startswith("attention_f32")
+    assert "MMA" in disasm.get_sass(cubin)
+
+
+def test_a_call_that_fits_with_no_tile_is_refused(run_on):
+    with pytest.raises(ValueError, match=r"needs \d+ bytes of shared memory, but the GPU has 1;"):
+        run_on(replace(H100, shared_bytes=1), sk.sum, f32(4096))
 
 
 def test_a_tensor_map_is_encoded_again_after_a_move_or_an_interruption(cuda):

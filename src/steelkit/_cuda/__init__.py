@@ -6,14 +6,27 @@
 `binaries` keeps those, and `launch` runs them through the `driver`.
 """
 
+from dataclasses import replace
+
 from steelkit import _debug
 from steelkit._arrays.library import Device, Library
 from steelkit._cuda import hardware, launch
+from steelkit._cuda.compiler import OutOfResources
 from steelkit._cuda.planners import plan_for
+from steelkit._cuda.planners.matrices import LEAST_BLOCK
 from steelkit._problems import Problem
 
 
 def prepare(problem: Problem, library: Library, device: Device) -> launch.LoadedPlan:
-    plan = plan_for(problem, hardware.describe(device.ordinal))
-    _debug.log(_debug.PLANS, plan)
-    return launch.LoadedPlan(plan, library, device)
+    """Only the compiler knows what a kernel needs. If that is too much, the tiles are halved."""
+    gpu = hardware.describe(device.ordinal)
+    while True:
+        plan = plan_for(problem, gpu)
+        _debug.log(_debug.PLANS, plan)
+        try:
+            return launch.LoadedPlan(plan, library, device)
+        except OutOfResources as error:
+            if gpu.longest_tile_side == LEAST_BLOCK:
+                raise
+            _debug.log(_debug.PLANS, error)
+            gpu = replace(gpu, has_gluon=False, longest_tile_side=gpu.longest_tile_side // 2)

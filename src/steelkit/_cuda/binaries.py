@@ -1,4 +1,7 @@
-"""The Binary for each Variant: from this process, else from the cache on disk, else compiled."""
+"""The Binary for each Variant: from this process, else from the cache on disk, else compiled.
+
+Finding that a Variant does not fit takes as long as compiling it, so that refusal is kept too.
+"""
 
 import os
 import threading
@@ -11,7 +14,9 @@ from steelkit._cuda.hardware import Hardware
 from steelkit._cuda.plan import Launch
 from steelkit._cuda.variants import Variant, variant_of
 
-_binaries: dict[tuple[Variant, Hardware], Binary] = {}
+_REFUSED = b"refused: "  # begins an entry that holds a message
+
+_binaries: dict[tuple[Variant, Hardware], Binary | str] = {}
 _lock = threading.Lock()  # so that threads which need one kernel compile it once
 
 
@@ -30,7 +35,9 @@ def binary_for(launch: Launch, hardware: Hardware) -> Binary:
         with _lock:
             if wanted not in _binaries:
                 _binaries[wanted] = _load_or_compile(*wanted)
-    return _binaries[wanted]
+    if isinstance(found := _binaries[wanted], str):
+        raise compiler.OutOfResources(found)
+    return found
 
 
 def cache_key(variant: Variant, hardware: Hardware) -> str:
@@ -39,14 +46,24 @@ def cache_key(variant: Variant, hardware: Hardware) -> str:
     return _cache.key_for(variant.text, gpu, *compiler.toolchain(hardware.capability))
 
 
-def _load_or_compile(variant: Variant, hardware: Hardware) -> Binary:
+def _load_or_compile(variant: Variant, hardware: Hardware) -> Binary | str:
     started, key = time.perf_counter(), cache_key(variant, hardware)
     if (entry := _cache.read(key)) is None:
-        action, binary = "compiled", compiler.compile_variant(variant, hardware).binary
-        _cache.write(key, binary.to_bytes())
+        action, entry = "compiled", _compile(variant, hardware)
+        _cache.write(key, entry)
     else:
-        action, binary = "loaded", Binary.from_bytes(entry)
+        action = "loaded"
         if _debug.enabled(_debug.SOURCE):
             compiler.source_of(variant)  # which prints what it generates
+    if entry.startswith(_REFUSED):
+        return entry.removeprefix(_REFUSED).decode()
+    binary = Binary.from_bytes(entry)
     _debug.log(_debug.PLANS, f"{action} {binary.name} in {time.perf_counter() - started:.3f} s")
     return binary
+
+
+def _compile(variant: Variant, hardware: Hardware) -> bytes:
+    try:
+        return compiler.compile_variant(variant, hardware).binary.to_bytes()
+    except compiler.OutOfResources as error:
+        return _REFUSED + str(error).encode()

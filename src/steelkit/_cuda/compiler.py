@@ -18,12 +18,16 @@ from triton.compiler import make_backend
 from steelkit._cuda import ptx, versions
 from steelkit._cuda.binary import Binary, DescriptorLayout
 from steelkit._cuda.codegen import triton_dtype, triton_function
-from steelkit._cuda.hardware import WARP_THREADS, Hardware
+from steelkit._cuda.hardware import MAX_THREADS, REGISTER_FILE, WARP_THREADS, Hardware
 from steelkit._cuda.plan import FoldFunctions, Function
 from steelkit._cuda.variants import Variant
 from steelkit._dtypes import DType
 
 _OPTIONS = {"enable_fp_fusion": True, "enable_reflect_ftz": False}  # libdevice keeps subnormals
+
+
+class OutOfResources(ValueError):
+    """A kernel needs more of something than the GPU gives to one program."""
 
 
 class Compiled(NamedTuple):
@@ -47,16 +51,15 @@ def toolchain(capability: int) -> list[str]:
 def compile_variant(variant: Variant, hardware: Hardware) -> Compiled:
     backend, source = _backend(hardware.capability), source_of(variant)
     settings = _OPTIONS | {"num_warps": variant.warps, "maxnreg": variant.registers}
-    # A planner cannot foresee the shared memory that a user's function makes Triton take.
+    # A planner cannot foresee all the memory that Triton takes, least of all for a user's function.
     for stages in range(variant.stages, 0, -1):
         options = backend.parse_options(settings | {"num_stages": stages})
         listings, metadata = _lower_to_ptx(source, backend, options)
-        if metadata["shared"] <= hardware.shared_bytes:
+        if not (shortage := _shortage(metadata, variant.registers, hardware)):
             break
     else:
-        raise ValueError(
-            f"the kernel {variant.name} needs {metadata['shared']} bytes of shared memory, but the "
-            f"GPU has {hardware.shared_bytes}; use fewer arrays or results in one call"
+        raise OutOfResources(
+            f"the kernel {variant.name} {shortage}; use fewer arrays or results in one call"
         )
 
     text = listings["ptx"] = ptx.amend(listings["ptx"])
@@ -96,6 +99,24 @@ def constant_value(value: Any, for_gluon: bool = False) -> Any:
     if isinstance(value, FoldFunctions):
         return FoldFunctions(*map(triton_function, vars(value).values()))
     return triton_dtype(value) if isinstance(value, DType) else value
+
+
+def _shortage(metadata: dict[str, Any], registers: int | None, hardware: Hardware) -> str | None:
+    """The limits that Triton leaves to its launcher. Short of tensor memory, a kernel only traps.
+
+    Unless it is given a number of registers, ptxas itself keeps them within the file.
+    """
+    threads = metadata["num_warps"] * WARP_THREADS
+    limits = {
+        "bytes of shared memory": (metadata["shared"], hardware.shared_bytes),
+        "columns of tensor memory": (metadata["tmem_size"] or 0, hardware.tensor_memory_columns),
+        "threads": (threads, MAX_THREADS),
+        "registers": (threads * (registers or 0), REGISTER_FILE),
+    }
+    for resource, (needed, available) in limits.items():
+        if needed > available:
+            return f"needs {needed} {resource}, but the GPU has {available}"
+    return None
 
 
 @functools.cache

@@ -13,6 +13,8 @@ LINE_BYTES = 128  # a cache line
 WARP_THREADS = 32
 WARPGROUP_ROWS = 64  # the fewest that Hopper's fast instructions take
 BARRIER_BYTES = 1024  # of a program's shared memory, with room to spare
+MAX_THREADS = 1024  # of a program
+REGISTER_FILE = 1 << 16  # the registers of all a program's threads
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Hardware:
     processors: int  # streaming multiprocessors
     shared_bytes: int  # the shared memory that one program may take
     has_gluon: bool = False  # whether the kernels of `hopper` can run
+    longest_tile_side: int = 256  # for the tensor cores; lowered if a kernel turns out not to fit
 
     @property
     def has_tma(self) -> bool:
@@ -31,6 +34,11 @@ class Hardware:
     def has_fast_tf32(self) -> bool:
         """Whether three TF32 products beat one in float32. On consumer chips they do not."""
         return self.capability in (80, 90, 100, 103)
+
+    @property
+    def tensor_memory_columns(self) -> int:
+        """Where Blackwell's data-centre chips keep accumulators. Others' kernels ask for none."""
+        return 576 if self.capability == 107 else 512
 
 
 @functools.cache

@@ -8,14 +8,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from steelkit._cuda.hardware import WARP_THREADS
+from steelkit._cuda.hardware import REGISTER_FILE, WARP_THREADS
 
 TEAM_WARPS = tl.constexpr(4)
 TEAM_THREADS: int = TEAM_WARPS.value * WARP_THREADS
 FEEDER_REGISTERS = tl.constexpr(40)  # of each thread in its group of four warps
 
 _GROUPS = 3  # of four warps: two teams, and the feeder's
-_REGISTER_FILE = 1 << 16
 _REGISTER_STEP = 8
 
 
@@ -48,7 +47,7 @@ class GradientCrew(NamedTuple):
 @triton.constexpr_function
 def start_registers(residents=1):
     """Of each thread: the file, shared out evenly among the programs on a processor."""
-    even = _REGISTER_FILE // (residents * _GROUPS * TEAM_THREADS)
+    even = REGISTER_FILE // (residents * _GROUPS * TEAM_THREADS)
     return even // _REGISTER_STEP * _REGISTER_STEP
 
 

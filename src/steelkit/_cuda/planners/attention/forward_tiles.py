@@ -61,14 +61,16 @@ def choose_tiling(
         tile_depth = SLICE_BYTES // itemsize
     tile_value_depth = clamp(power_of_two_above(value_depth), LEAST_BLOCK, widest)
 
+    longest = hardware.longest_tile_side
     most_rows, tile_keys, stages = _best_tile(itemsize, max(tile_depth, tile_value_depth), hardware)
-    tile_rows = clamp(power_of_two_above(rows), LEAST_BLOCK, most_rows)
+    tile_rows = clamp(power_of_two_above(rows), LEAST_BLOCK, min(most_rows, longest))
     is_streaming = tile_rows < WARPGROUP_ROWS and itemsize == 2 and hardware.has_tma
     if is_streaming:  # one program on each processor, with long runs of keys in flight
         step_keys = _STREAMED_STEP_BYTES // (2 * max(tile_depth, tile_value_depth) * itemsize)
         tile_keys, stages = min(step_keys, 128), 3
     if problem.mask is not None:
         tile_keys = min(tile_keys, 64)
+    tile_keys = min(tile_keys, longest)
 
     def shared_bytes() -> int:
         pipeline = stages * tile_keys * (tile_depth + tile_value_depth)

@@ -71,6 +71,7 @@ def _choose_tiling(each: Pass, itemsize: int, hardware: Hardware) -> _Tiling:
         keys //= 2
     if not each.results:
         rows = 64
+    rows, keys = (min(side, hardware.longest_tile_side) for side in (rows, keys))
 
     def shared_bytes() -> int:
         step = first + second + (0 if whole_columns else sum(columns))

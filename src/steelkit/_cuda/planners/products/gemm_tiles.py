@@ -156,10 +156,11 @@ def _fastest_tile(
     problem: ProductProblem, hardware: Hardware, limits: tuple[int, int, int], max_area: int
 ) -> Tile:
     """The one whose last wave of tiles ends first."""
+    longest = hardware.longest_tile_side
 
     def fitted(tile: Tile) -> Tile:
         rows, columns = (
-            clamp(power_of_two_above(size), LEAST_BLOCK, min(side, limit))
+            clamp(power_of_two_above(size), LEAST_BLOCK, min(side, limit, longest))
             for size, side, limit in zip(problem.sizes, tile, limits, strict=False)
         )
         return rows, columns

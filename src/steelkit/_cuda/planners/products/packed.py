@@ -33,7 +33,9 @@ def _choose_tiling(
 ) -> GemmTiling:
     """A block is unpacked once for all the rows of its tile, so tiles are high."""
     (m, n, k), itemsize = problem.sizes, arithmetic.operand.itemsize
-    rows = clamp(power_of_two_above(m), LEAST_BLOCK, 256 // itemsize)
+    rows = clamp(
+        power_of_two_above(m), LEAST_BLOCK, min(256 // itemsize, hardware.longest_tile_side)
+    )
     columns = clamp(power_of_two_above(n), _LEAST_CODES, 128 if rows == 128 else 64)
     depth = clamp(
         power_of_two_above(k), _LEAST_CODES, (256 if rows <= _FEW_ROWS else 128) // itemsize

@@ -23,8 +23,8 @@ def quantize(
 
     Along the last axis, each `group_size` weights (32, 64 or 128; by default 64) share a scale and
     a bias, which have the dtype of `w`. A code has `bits` bits (2, 3, 4, 5, 6 or 8; by default 4),
-    and a row of words is a little-endian stream of codes. All three are MLX's, bit for bit.
-    `global_scale` belongs to MLX's other modes, and must be None.
+    and a row of words is a little-endian stream of codes. All three are MLX's, bit for bit,
+    unless MLX would overflow. `global_scale` belongs to MLX's other modes, and must be None.
 
     >>> words, scales, biases = sk.quantize(np.arange(64.0).reshape(1, 64) % 16)
     >>> words.shape, hex(words[0, 0]), scales, biases

@@ -6,7 +6,15 @@ from typing import Any
 
 from steelkit._arrays.view import Operand, Shape, View
 from steelkit._dtypes import DType
-from steelkit._expr.expressions import apply, constant, parameters, to_graph, where
+from steelkit._expr.expressions import (
+    Expression,
+    Value,
+    apply,
+    constant,
+    parameters,
+    to_graph,
+    where,
+)
 from steelkit._expr.graph import Graph
 from steelkit._expr.trace import Trace
 from steelkit._ops import checks
@@ -19,7 +27,9 @@ from steelkit._problems import WORD_BITS, Fold, Packing, ProductProblem, ReduceP
 
 BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
+_MAX_CODES = 1 << max(BITS)
 _LEAST_SCALE = 1e-7  # MLX's, which keeps a constant group from dividing by zero
+_NEARLY_ALL = 0.98  # of a dtype's range: it leaves room for twice the rounding of a bfloat16
 
 
 def quantize(w: Any, group_size: Any, bits: Any, mode: Any, global_scale: Any) -> Any:
@@ -158,9 +168,14 @@ def _scale_and_bias(dtype: DType, bits: int) -> Fold:
 
     starts_low = abs(low) > abs(high)
     edge = where(starts_low, low, high)
-    step = apply("maximum", (high - low) / ((1 << bits) - 1), _LEAST_SCALE)
+    step = apply("maximum", _ratio_of_difference(high, low, (1 << bits) - 1), _LEAST_SCALE)
     scale = where(starts_low, step, -step)
     steps_to_edge = apply("rint", edge / scale)
+    # In a symmetric group the division may round below a tie. A level then falls on -edge, and
+    # rounding the scale can push that past the largest float.
+    is_huge = abs(edge) > _NEARLY_ALL * _largest(dtype)
+    middle = 1 << bits - 1
+    steps_to_edge = where(is_huge & (abs(steps_to_edge) < middle), -middle, steps_to_edge)
     is_tiny = steps_to_edge.equals(0)
     return Fold(
         prologue=to_graph([weight, weight]),
@@ -170,9 +185,20 @@ def _scale_and_bias(dtype: DType, bits: int) -> Fold:
     )
 
 
+def _largest(dtype: DType) -> float:
+    import ml_dtypes  # which loads slowly
+
+    return float(ml_dtypes.finfo(dtype.numpy).max)
+
+
+def _ratio_of_difference(x: Expression, y: Expression, divisor: Value) -> Expression:
+    """(x - y) / divisor. Halving all three changes no bit, and the difference cannot overflow."""
+    return (x * 0.5 - y * 0.5) / (divisor * 0.5)
+
+
 def _nearest_code(dtype: DType, bits: int) -> Graph:
     weight, scale, bias = parameters([dtype, dtype.widened, dtype.widened])
-    code = apply("rint", (weight.widened() - bias) / scale)
+    code = apply("rint", _ratio_of_difference(weight.widened(), bias, scale))
     return to_graph([apply("minimum", code, (1 << bits) - 1).to(DType.uint8)])  # which stops at 0
 
 
@@ -191,15 +217,26 @@ def state_dequantize(
     out = draft.result(shape, dtype or natural)
     codes = in_groups(unpacked(draft, w, bits), group_size)
 
-    # MLX rounds the product to the dtype of the scales, and then the sum, whatever `dtype` is.
-    code, scale, bias = parameters([codes.dtype, scales.dtype, biases.dtype])
-    scale = scale.widened()
-    product = (code.to(scale.dtype) * scale).to(scales.dtype).widened()
-    unfused = where(product.equals(product), product, scale - scale)  # or a GPU would use an FMA
-    total = unfused.to(natural.widened) + bias.to(natural.widened)
-    weight = total.to(natural).widened().to(out.dtype)
     inputs = [codes, scales.insert_axis(-1), biases.insert_axis(-1)]
-    draft.map(to_graph([weight]), inputs, [in_groups(out, group_size)])
+    weight = _weight(*parameters([view.dtype for view in inputs]), natural)
+    draft.map(to_graph([weight.widened().to(out.dtype)]), inputs, [in_groups(out, group_size)])
+
+
+def _weight(code: Expression, scale: Expression, bias: Expression, dtype: DType) -> Expression:
+    """MLX rounds the product to the dtype of the scale, and then the sum to `dtype`.
+
+    The product spans the group's whole range, so it may overflow where no weight does. Both terms
+    are then scaled down by a power of two, which rounds them alike.
+    """
+    wide, wide_scale = dtype.widened, scale.widened()
+    is_huge = abs(wide_scale) > _largest(scale.dtype) / _MAX_CODES
+    shrink, grow = (
+        where(is_huge, constant(x, wide_scale.dtype), 1) for x in (1 / _MAX_CODES, _MAX_CODES)
+    )
+    product = (code.to(wide_scale.dtype) * (wide_scale * shrink)).to(scale.dtype).widened()
+    nan = wide_scale - wide_scale
+    unfused = where(product.equals(product), product, nan)  # or a GPU would use an FMA
+    return ((unfused.to(wide) + bias.to(wide) * shrink.to(wide)) * grow.to(wide)).to(dtype)
 
 
 def state_packed_product(

@@ -7,10 +7,12 @@ it, and divided by the power of two that is left in it. So a vector of weights t
 conversion and one FMA, where unpacking takes a shift and another FMA as well.
 
 That would make NaN of an infinite activation, and could overflow or underflow on an extreme one.
-`is_safe` tells when the weights have to be unpacked instead.
+Huge weights can overflow the two terms, too. `is_safe` tells beforehand, and `has_overflowed`
+afterwards, when the weights have to be unpacked instead.
 """
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 
@@ -40,6 +42,11 @@ def is_safe(a: Tensor, rows: Value, span: Span, dtype: DType, width: int) -> Val
             size = abs(a[row, k].load(Lanes(width)).to(dtype))
             is_extreme.value |= (size > _MAX_SIZE) | ((size < 1 / _MAX_SIZE) & (size > 0))
     return ~is_extreme.value.any()
+
+
+def has_overflowed(tile: tiles.Tile) -> Value:
+    total = functools.reduce(operator.add, (cell.value for row in tile for cell in row))
+    return (~(abs(total) < math.inf)).any()
 
 
 class FactoredDots:

@@ -8,6 +8,7 @@ Bound by memory bandwidth, so that time follows the live part of `b`; if that is
 arithmetic.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ from steelkit._cpu.simd import (
     Lanes,
     Tensor,
     Value,
+    Variable,
+    constant,
     kernel,
     loop,
     scratch,
@@ -125,13 +128,17 @@ class _Dots:
         with when(is_safe):
             for row, source in gemv.rows_of_a(product, self._rows_at_once):
                 factored.stage(row, source)
-        with when(~is_safe):
-            self._stage_a(span[0], live)
+        is_staged = Variable(constant(False, DType.bool))
         for tile, top, lines in self._tiles(span):
             with when(is_safe):
                 for step in self._steps(lines, live, MAX_STEP_VECTORS):
                     factored.add_step(tile, lines, step)
-            with when(~is_safe):
+            with when(~is_safe | factoring.has_overflowed(tile)):
+                with when(~is_staged.value):
+                    self._stage_a(span[0], live)
+                    is_staged.value = constant(True, DType.bool)
+                for cell in itertools.chain(*tile):
+                    cell.value = constant(0, dtype, width)
                 for step in self._steps(lines, live, _RARE_STEP_VECTORS):
                     self._add_step(tile, self._staged_a[top:, -span[0] :], lines, step)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from steelkit._cpu.elements import width_to_hold
-from steelkit._cpu.simd import Index, Lanes, Tensor, Value, fma
+from steelkit._cpu.simd import Index, Lanes, Tensor, Value, fma, where
 from steelkit._cpu.simd.function import current
 from steelkit._cpu.simd.target import Target
 from steelkit._cpu.simd.values import call, constant, from_lanes
@@ -85,7 +85,7 @@ def unpack_along(
     permute, table = current().target.permute_intrinsic, None
     if fit_a_table(current().target, bits, scale.dtype):  # and a permute ignores higher bits
         every_code = _vector([lane % (1 << bits) for lane in range(width)], scale.dtype)
-        table = fma(every_code, scale, bias)
+        table = _scaled(every_code, scale, bias)
 
     for first in codes[:: 2 * width]:
         if alternates(bits):
@@ -103,7 +103,15 @@ def unpack_along(
 
 def _weights_of(fields: Value, bits: int, scale: Value, bias: Value) -> Value:
     codes = (fields & ((1 << bits) - 1)).to(DType.int32)
-    return fma(codes.to(scale.dtype), scale, bias)
+    return _scaled(codes.to(scale.dtype), scale, bias)
+
+
+def _scaled(codes: Value, scale: Value, bias: Value) -> Value:
+    """Unless it is fused with the sum, the product may overflow where the weight does not."""
+    if current().target.has_fma:
+        return fma(codes, scale, bias)
+    shrink, grow = (where(abs(scale) > 1, constant(x, scale.dtype), 1) for x in (0.25, 4))
+    return fma(codes, scale * shrink, bias * shrink) * grow
 
 
 def load_fields(source: Tensor, codes: range, bits: int, codes_in_lane: int, width: int) -> Value:

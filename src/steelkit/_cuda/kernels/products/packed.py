@@ -57,7 +57,8 @@ def _lines(
     scales = load_block(packed.scales, batch, line, group, LINES, GROUPS, False)
     biases = load_block(packed.biases, batch, line, group, LINES, GROUPS, False)
     codes = _codes(words, TILE.bits, 0, 1, CODES).reshape(LINES, GROUPS, LENGTH // GROUPS)
-    weights = codes.to(WIDE) * scales.to(WIDE)[:, :, None] + biases.to(WIDE)[:, :, None]
+    # Fused, since the product alone may overflow where the weight does not.
+    weights = tl.fma(codes.to(WIDE), scales.to(WIDE)[:, :, None], biases.to(WIDE)[:, :, None])
     return hide_origin(weights.to(ARITHMETIC.operand).reshape(LINES, LENGTH))
 
 

@@ -1,16 +1,20 @@
 """The `out` argument."""
 
+import contextlib
 import operator
 
 import numpy as np
 import pytest
 import torch
 from calls import WITH_OUT
+from hypothesis import given
+from hypothesis import strategies as st
 from layouts import NUMPY_ONLY, poisoned, read_only, stepped
 from numerics import assert_close, assert_equal, assert_same_bits, sample
 from numpy.lib.stride_tricks import as_strided
 
 import steelkit as sk
+from steelkit._ops.outs import check_out
 
 pytestmark = [pytest.mark.every_library, pytest.mark.out]
 each_call = pytest.mark.parametrize("call", WITH_OUT.values(), ids=WITH_OUT)
@@ -131,3 +135,46 @@ def test_autograd_notices_that_out_was_written():
     sk.cumsum(torch.ones(3), out=saved)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides"),
+    [
+        ((9000, 9000), (1, 1)),
+        ((10**6, 10**6), (10**6 - 1, 1)),
+        ((10**4, 10**4, 10**4), (10**8 - 10**4, 10**4, 1)),
+        ((2,) * 40, range(1, 41)),
+    ],
+)
+def test_a_huge_out_that_overlaps_itself_is_refused_without_listing_it(shape, strides):
+    out = as_strided(np.zeros(1, np.float32), shape, np.multiply(strides, 4))
+    with pytest.raises(ValueError, match="share memory"):
+        check_out(out)
+
+
+def test_a_huge_out_whose_axes_interleave_is_taken_without_listing_it():
+    out = as_strided(np.zeros(1, np.int8), (10**6, 10**6), (10**6, 10**6 + 1))
+    assert check_out(out) is None
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 5), st.integers(-40, 40)), max_size=4),
+    st.sampled_from(["i1", "i2", "i4"]),
+)
+def test_just_the_layouts_that_overlap_are_refused(axes, dtype):
+    shape, strides = [size for size, _ in axes], [step for _, step in axes]
+    out = as_strided(np.zeros(1, dtype), shape, strides)
+    offsets = sorted(np.dot(index, strides) for index in np.ndindex(*shape))
+    overlaps = (np.diff(offsets) < out.itemsize).any()
+    with pytest.raises(ValueError, match="share memory") if overlaps else contextlib.nullcontext():
+        check_out(out)
+
+
+def test_the_compiler_refuses_an_out_that_overlaps_itself():
+    @torch.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+    def fill(out):
+        return sk.cumsum(torch.ones(3, 4), 1, out=out)
+
+    assert fill(torch.zeros(99).as_strided((3, 4), (2, 3))).tolist() == [[1, 2, 3, 4]] * 3
+    with pytest.raises(Exception, match="share memory"):
+        fill(torch.zeros(99).as_strided((3, 4), (3, 1)))

@@ -1,10 +1,10 @@
 """Which arrays can be `out`."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from steelkit._arrays.arguments import library_of
 
@@ -15,25 +15,35 @@ def check_out(out: Any) -> None:
         raise TypeError(f"out must be a NumPy, PyTorch or CuPy array, not {type(out).__name__}")
     if not library.is_mutable:
         raise ValueError(f"{library.name} arrays cannot be out; leave it out, and use the result")
-    if _overlaps_itself(out.shape, library.byte_strides(out), out.itemsize):
-        raise ValueError(
-            f"out, of shape {tuple(out.shape)}, has elements that share memory, as a broadcast "
-            "array has; pass an array in which each element has its own"
-        )
+    layout = tuple(out.shape), tuple(map(abs, library.byte_strides(out))), out.itemsize
+    if axes_interleave(*layout):
+        refuse_overlap(*layout)
 
 
-def _overlaps_itself(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
-    if 0 in shape:
-        return False
-    axes = sorted((abs(step), size) for step, size in zip(strides, shape, strict=True) if size > 1)
-    reaches = list(
-        itertools.accumulate(((size - 1) * step for step, size in axes), initial=itemsize)
-    )
-    tangled = [axis for axis, (step, _) in enumerate(axes) if step < reaches[axis]]
-    if not tangled:
-        return False
-    if axes[0][0] < itemsize:
-        return True
-    # Axes interleave, which only as_strided can arrange: list their offsets.
-    grids = np.ix_(*(np.arange(size) * step for step, size in axes[: tangled[-1] + 1]))
-    return bool((np.diff(np.sort(sum(grids), axis=None)) < itemsize).any())
+def axes_interleave(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    """Whether a step along some axis is shorter than all that the finer axes span.
+
+    Otherwise no elements share memory. torch.compile traces this, so it does not sort.
+    """
+    axes = [(size, step) for size, step in zip(shape, strides, strict=True) if size > 1]
+    for size, step in axes:
+        up_to_this = sum([(length - 1) * other for length, other in axes if other <= step])
+        if step < up_to_this - (size - 1) * step + itemsize:
+            return True
+    return False
+
+
+def refuse_overlap(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> None:
+    """NumPy solves for two indices with one address, and touches no memory."""
+    unit = itemsize if not any(step % itemsize for step in strides) else 1
+    element = np.empty((), f"V{itemsize // unit}")
+    # Two elements differ first along some axis, and may be shifted until one is at its start.
+    axes = sorted(zip((step // unit for step in strides), shape, strict=True), reverse=True)
+    for first in reversed(range(len(axes) if 0 not in shape else 0)):  # the fewest axes first
+        steps, sizes = zip(*axes[first:], strict=True)
+        rest = as_strided(element, sizes, steps)
+        if np.shares_memory(rest[:1], rest[1:]):
+            raise ValueError(
+                f"out, of shape {tuple(shape)}, has elements that share memory, as a broadcast "
+                "array has; pass an array in which each element has its own"
+            )

@@ -28,6 +28,7 @@ from steelkit._ops import (
     reductions,
     scans,
 )
+from steelkit._ops.outs import axes_interleave, refuse_overlap
 from steelkit._ops.program import Call, State
 
 # Where tracing gives up, the call runs eagerly. The compiler must not then start again inside it.
@@ -79,6 +80,12 @@ def _interpret(function: Callable[..., Any], numbers: tuple[float, ...]) -> symb
     return symbols.constant_step(elementwise.interpret(function, numbers))
 
 
+@_constant
+def _refuse_overlap(name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+    with program.errors_of(name):
+        refuse_overlap(shape, strides, 1)
+
+
 _constant_step = _constant(symbols.constant_step)
 _optional_dtype = _constant(checks.optional_dtype)
 
@@ -94,6 +101,9 @@ def call(
     whole = Call(name, state, arrays, operands, options, out)
     if not recording.can_record(whole):
         return _run_eagerly(whole)
+    if out is not None and axes_interleave(out.shape, out.stride(), 1):
+        layout = [tuple([guard_scalar(x) for x in each]) for each in (out.shape, out.stride())]
+        _refuse_overlap(name, *layout)
     return recording.record(autocast.recast(whole))
 
 

@@ -34,7 +34,7 @@ class Library(ABC):
     """The adapter for one library's arrays.
 
     An array is *plain* when a View describes it fully: memory read through the View gives its
-    values. Byte-swapped arrays and lazily negated or conjugated tensors are not.
+    values. Byte-swapped arrays, lazily negated or conjugated tensors, and ZeroTensors are not.
     """
 
     name: str

@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import math
+import mmap
+import sys
 from collections.abc import Callable, Hashable
 
 import numpy as np
@@ -14,8 +16,8 @@ from steelkit._arrays.library import CPU, Array, Device, Library, OpenMP
 from steelkit._arrays.view import Shape, View
 from steelkit._dtypes import DType, parse_dtype
 
-# From this size NumPy asks the kernel for huge pages. PyTorch never does, and faulting in small
-# pages costs as much as a whole scan.
+# From this size a result asks for huge pages, as NumPy's arrays do. PyTorch's allocator does not,
+# and faulting in small pages costs as much as a whole scan.
 _HUGE_PAGE_BYTES = 4 << 20
 
 NO_FORWARD_MODE = "forward-mode differentiation is not supported; use backward() or torch.func.grad"
@@ -52,6 +54,17 @@ def _lacks_memory(tensor: torch.Tensor, address: int) -> bool:
     return address == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
 
 
+def overrides_functions(argument: object) -> bool:
+    """Whether it is of a subclass that PyTorch's own functions would hand this call to."""
+    return (
+        type(argument) not in _USUAL_TYPES
+        and isinstance(argument, torch.Tensor)
+        and type(argument).__torch_function__ is not torch._C._disabled_torch_function_impl
+        and type(argument).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and torch._C._is_torch_function_enabled()
+    )
+
+
 def is_recording() -> bool:
     """Whether PyTorch is making a graph, which would hold a result's allocation but no kernel."""
     return _is_tracing() or any(map(torch._C._get_dispatch_mode, _RECORDING_MODES))
@@ -69,6 +82,21 @@ def _direct_allocator(shape: Shape, dtype: DType, kind: str) -> Callable[[], tor
     empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}")
     layout = torch.empty(shape, dtype=torch_dtype(dtype), device="meta")
     return functools.partial(empty, tuple(shape), layout.stride(), layout.dtype)
+
+
+def _on_huge_pages(allocate: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
+        ("madvise", ctypes.CDLL(None))
+    )
+
+    def allocate_and_advise() -> torch.Tensor:
+        tensor = allocate()
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        # It is only advice, which a kernel without huge pages refuses.
+        madvise(tensor.data_ptr() + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)
+        return tensor
+
+    return allocate_and_advise
 
 
 def _cuda_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], torch.Tensor]:
@@ -117,8 +145,11 @@ class TorchLibrary(Library):
         # This is a third of a small call's own time, so the usual tensor is told by few questions.
         is_watched = _is_tracing() or _count_modes() or forward_ad._current_level >= 0
         is_unusual = is_watched or type(array) not in _USUAL_TYPES
-        if is_unusual and (is_recording() or not _is_dense(array) or _has_tangent(array)):
-            return "refused"
+        if is_unusual:
+            if overrides_functions(array):
+                return "for its class"
+            if is_recording() or not _is_dense(array) or _has_tangent(array):
+                return "refused"
         if array.requires_grad and torch.is_grad_enabled():
             return "for autograd"
         if _is_autocasting():
@@ -147,7 +178,7 @@ class TorchLibrary(Library):
             raise ValueError(NO_FORWARD_MODE)
         if array.device.type not in ("cpu", "cuda"):
             raise ValueError(f"a tensor is on {array.device}; move it to the CPU or a CUDA device")
-        if _lacks_memory(array, array.data_ptr()):
+        if not array._is_zerotensor() and _lacks_memory(array, array.data_ptr()):
             raise ValueError(
                 f"a tensor of shape {tuple(array.shape)} has no memory; it was freed, or is "
                 "inside torch.func.functionalize"
@@ -158,9 +189,11 @@ class TorchLibrary(Library):
         return Device("cuda", array.device.index) if array.is_cuda else CPU
 
     def is_plain(self, array: Array) -> bool:
-        return not (array.is_neg() or array.is_conj())
+        return not (array.is_neg() or array.is_conj() or array._is_zerotensor())
 
     def plain_copy(self, array: Array) -> Array:
+        if array._is_zerotensor():  # autograd's zeros, which have no memory
+            return array.clone()
         return array.resolve_conj().resolve_neg()
 
     def view(self, array: Array, slot: int) -> View:
@@ -179,14 +212,21 @@ class TorchLibrary(Library):
     def allocator(self, shape: Shape, dtype: DType, device: Device) -> Callable[[], Array]:
         if device != CPU:
             return _cuda_allocator(shape, dtype, device.ordinal)
-        if math.prod(shape) * dtype.itemsize >= _HUGE_PAGE_BYTES:
-            return lambda: as_tensor(np.empty(shape, dtype.numpy), dtype, CPU)
-        return _direct_allocator(shape, dtype, "cpu")
+        allocate = _direct_allocator(shape, dtype, "cpu")
+        is_large = math.prod(shape) * dtype.itemsize >= _HUGE_PAGE_BYTES
+        return _on_huge_pages(allocate) if is_large and sys.platform == "linux" else allocate
 
     def permute(self, array: Array, order: Shape) -> Array:
         return array.permute(order)
 
     def begin_write(self, array: Array) -> None:
+        if array.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError(
+                "out is an inference tensor, which cannot be written outside torch.inference_mode; "
+                "make the call inside it, or pass a clone"
+            )
+        if array._is_zerotensor():
+            raise ValueError("out is a ZeroTensor, which is read-only; pass a clone")
         # So that autograd notices if it had saved the old values.
         torch.autograd.graph.increment_version(array)
 

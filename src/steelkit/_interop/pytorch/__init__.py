@@ -1,4 +1,4 @@
-"""PyTorch's autograd, autocast, compiler and DTensor.
+"""PyTorch's subclasses, autograd, autocast, compiler and DTensor.
 
 Each layer takes a Call, removes what is its own, and runs the Calls that are left.
 """
@@ -9,14 +9,16 @@ from typing import Any
 
 import torch
 
-from steelkit._arrays.torch_arrays import is_recording
+from steelkit._arrays.torch_arrays import is_recording, overrides_functions
 from steelkit._interop import Watcher
-from steelkit._interop.pytorch import autocast, autograd, transforms
+from steelkit._interop.pytorch import autocast, autograd, subclasses, transforms
 from steelkit._interop.pytorch.compiled import ops as ops  # which registers them
 
 
 def watcher(arguments: Sequence[Any]) -> Watcher:
     """The outermost layer that has work to do on a call with these arguments."""
+    if any(map(overrides_functions, arguments)):
+        return subclasses.hand_over
     if autocast.is_enabled():
         return autocast.run
     if _has_dtensor(arguments):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from steelkit._arrays.torch_arrays import NO_FORWARD_MODE, TORCH
 from steelkit._grad.pullback import Pullback, pullback_of
-from steelkit._ops.program import OMITTED, Call, errors_of, made_plain, optional
+from steelkit._ops.program import OMITTED, Call, errors_of, made_plain
 
 
 def needs_gradient(argument: Any) -> bool:
@@ -47,6 +47,13 @@ def keep_for_backward(ctx: Any, pullback: Pullback, values: Sequence[Any]) -> No
     ctx.set_materialize_grads(False)
 
 
+def _incoming(gradient: Tensor | None) -> Any:
+    """A lookup with `sparse=True` passes back a sparse gradient."""
+    if gradient is None:
+        return OMITTED
+    return gradient if gradient.layout is torch.strided else gradient.to_dense()
+
+
 class Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *inputs: Any) -> Any:
@@ -62,7 +69,8 @@ class Recorded(torch.autograd.Function):
         if any(gradient is not None for gradient in gradients):
             pairs = zip(ctx.saved_tensors, ctx.numbers, strict=True)
             saved = [number if tensor is None else tensor for tensor, number in pairs]
-            results = ctx.pullback.backward(saved, [*map(optional, gradients)]).run()
+            with torch._C.DisableTorchFunctionSubclass():  # PyTorch's gradients are plain tensors
+                results = ctx.pullback.backward(saved, [*map(_incoming, gradients)]).run()
             for at, gradient in zip(ctx.pullback.wanted, results, strict=True):
                 found[1 + at] = gradient
         return tuple(found)

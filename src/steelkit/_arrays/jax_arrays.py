@@ -34,7 +34,8 @@ class JaxLibrary(Library):
     is_mutable = False
 
     def signature(self, array: Array) -> Hashable:
-        return self, array.dtype, array.shape, _count_devices(array), jax.enable_x64.value
+        kind = array.dtype, array.weak_type
+        return self, kind, array.shape, _count_devices(array), jax.enable_x64.value
 
     def check(self, array: Array) -> None:
         parse_dtype(array.dtype)
@@ -57,9 +58,12 @@ class JaxLibrary(Library):
 
     def from_numpy(self, array: np.ndarray, device: Device) -> Array:
         dtype = self.storable(parse_dtype(array.dtype))
-        stored = array.astype(dtype.numpy)
+        with np.errstate(over="ignore"):
+            stored = array.astype(dtype.numpy)
         if dtype.is_integer and (stored != array).any():
             raise ValueError(f"an integer does not fit {dtype}, and jax_enable_x64 is not set")
+        if dtype.is_float and (np.isinf(stored) != np.isinf(array)).any():
+            raise ValueError(f"a number does not fit {dtype}, and jax_enable_x64 is not set")
         return jnp.asarray(stored)
 
     def promote(self, first: DType, second: DType) -> DType:

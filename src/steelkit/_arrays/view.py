@@ -6,7 +6,7 @@ A plan made for one call therefore serves every later call with the same layouts
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self, TypeAlias, TypeVar
 
 from steelkit._dtypes import DType
@@ -24,6 +24,7 @@ class View:
     strides: Shape
     aligned: bool = False  # the first element is known to lie on a 16-byte boundary
     offset: int = 0  # of the first element, from that of the slot's array
+    is_weak: bool = field(default=False, compare=False)  # it promotes as a Python number does
 
     def __post_init__(self) -> None:
         strides = (0 if size == 1 else step for size, step in self.axes())

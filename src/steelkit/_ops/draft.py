@@ -87,7 +87,7 @@ class Draft:
         """With its first `count` axes as one: a copy, where no stride can say that."""
         flat = view.flattened(count) or self.copied(view, view.dtype).flattened(count)
         assert flat is not None
-        return flat
+        return replace(flat, is_weak=view.is_weak)
 
 
 def conversion(source: DType, target: DType) -> Graph:

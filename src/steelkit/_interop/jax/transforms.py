@@ -12,11 +12,12 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from steelkit._arrays.arguments import library_of
 from steelkit._grad.pullback import Pullback, pullback_of
 from steelkit._interop.jax.callbacks import Callback
+from steelkit._interop.jax.weak_types import without_weak_types
 from steelkit._ops.program import OMITTED, Call, errors_of, kept_for
 
 
 def run(call: Call) -> Any:
-    inputs, runner = kept_for(call, _Runner)
+    inputs, runner = kept_for(without_weak_types(call), _Runner)
     return runner.run(inputs)
 
 

@@ -128,6 +128,12 @@ def test_a_bad_token_spoils_its_product_and_its_experts_gradient(gpu, rng, count
         assert_equal(got, want, np.float32)
 
 
+@pytest.mark.parametrize("rhs", [None, [0, 0]])
+def test_a_bad_token_of_integers_is_nan_too(gpu, rhs):
+    got = gpu.run(sk.gather_mm, np.ones((3, 1, 2), np.int8), np.ones((1, 2, 2), "f4"), [1, 3], rhs)
+    assert_equal(got, [[[2, 2]], [[np.nan, np.nan]]], np.float32)
+
+
 @pytest.mark.gradients
 @pytest.mark.parametrize(
     ("segments", "bad_members", "bad_depth"),

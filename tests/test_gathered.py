@@ -128,6 +128,7 @@ def test_dtypes_of_indices(backend, rng, dtype, in_order):
         swept(np.float16, np.float16),
         swept(np.float64, np.float64),
         swept(np.int8, np.float32),
+        swept(np.bool, np.float32),
         swept(np.float32, np.int8),
     ],
 )

@@ -71,8 +71,6 @@ def state_gathered(
     tokens, experts = left, right
     if out.shape[-2] > out.shape[-1]:
         tokens, experts, out = right.transpose(), left.transpose(), out.transpose()
-    if tokens.indices and not tokens.matrices.dtype.is_float:  # a bad index must read as NaN
-        tokens = tokens._replace(matrices=draft.copied(tokens.matrices, out.dtype.widened))
     if experts.indices:
         _state_by_expert(draft, tokens, experts, out, sorted_indices)
     else:
@@ -98,7 +96,8 @@ def _side(draft: Draft, what: str, matrices: View, indices: View | None) -> _Sid
 def _state_batched(draft: Draft, tokens: _Side, experts: View, out: View) -> None:
     indices, matrices = tokens.indices, tokens.matrices
     assert indices is not None
-    taken = _taken(draft, tokens.what, matrices, draft.flattened(indices, indices.rank))
+    flat = draft.flattened(indices, indices.rank)
+    taken = _taken(draft, tokens.what, matrices, flat, _float_for(matrices, out))
     rows = View.contiguous(taken.slot, taken.dtype, (*indices.shape, *matrices.shape[-2:]))
     a, b = (x.broadcast_to((*out.shape[:-2], *x.shape[-2:])) for x in (rows, experts))
     draft.problems.append(with_batches_merged(_product(a, b, out)))
@@ -115,7 +114,7 @@ def _state_by_expert(
     indices = draft.flattened(experts.indices.broadcast_to(batch), len(batch))
     sort = state_groups(draft, experts.what, indices, weights.shape[0], in_order)
 
-    rows = _rows_in_order(draft, tokens, batch, sort.order)
+    rows = _rows_in_order(draft, tokens, out, sort.order)
     segments = Segments("m", sort.groups.bounds, unit, sort.groups)
     in_place = out.flattened(len(batch) + 1) if in_order else None
     products = in_place or draft.temporary((rows.shape[0], columns), out.dtype)
@@ -145,23 +144,30 @@ def state_groups(
     return problem
 
 
-def _rows_in_order(draft: Draft, tokens: _Side, batch: Shape, order: View | None) -> View:
+def _rows_in_order(draft: Draft, tokens: _Side, out: View, order: View | None) -> View:
     """The tokens' matrices, one below the other."""
-    matrices = tokens.matrices
+    matrices, batch = tokens.matrices, out.shape[:-2]
     if tokens.indices:
         assert order is not None
         as_matrices = tokens.indices.broadcast_to(batch).insert_axis(-1).insert_axis(-1)
         indices = draft.flattened(_taken(draft, tokens.what, as_matrices, order), 3)
         what = f"{tokens.what}, once sorted by the other indices,"  # as an error counts positions
-        matrices = _taken(draft, what, matrices, indices)
+        matrices = _taken(draft, what, matrices, indices, _float_for(matrices, out))
     else:
         matrices = matrices.broadcast_to((*batch, *matrices.shape[-2:]))
         matrices = _taken(draft, tokens.what, matrices, order) if order else matrices
     return draft.flattened(matrices, matrices.rank - 1)
 
 
-def _taken(draft: Draft, what: str, source: View, indices: View) -> View:
-    out = draft.temporary((*indices.shape, *source.shape[-2:]), source.dtype)
+def _float_for(tokens: View, out: View) -> DType:
+    """Picked tokens are floats, so that a bad index can read as NaN."""
+    return tokens.dtype if tokens.dtype.is_float else out.dtype.widened
+
+
+def _taken(
+    draft: Draft, what: str, source: View, indices: View, dtype: DType | None = None
+) -> View:
+    out = draft.temporary((*indices.shape, *source.shape[-2:]), dtype or source.dtype)
     source = source.flattened(source.rank - 2) or source
     draft.problems.append(TakeProblem(what, source, indices, out))
     return out

@@ -59,7 +59,7 @@ class TakeProblem:
     what: str  # the function and its argument, for an error
     source: View  # (*batch, rows, columns)
     indices: View  # (positions,), of any integer dtype
-    out: View  # (positions or groups, rows, columns); a sum is rounded to its dtype once
+    out: View  # (positions or groups, rows, columns); values are converted to its dtype once
     groups: Groups | None = None  # that a sort made
 
     @property

@@ -41,20 +41,21 @@ def take(
         values = tl.zeros((ROWS, COLUMNS), SUM)
         for term in range(tl.max(stop - start)):
             position = below(start + term, stop)
-            terms = _pick(source, indices, position, element, batch_shape, sources)
-            values += tl.where(position.inside, terms.to(SUM), 0)
+            terms = _pick(source, indices, position, element, batch_shape, sources, SUM)
+            values += tl.where(position.inside, terms, 0)
         if len(keys) > 0:
             matrix = Positions((tl.load(keys[0] + start, start < stop),), start < stop)
     else:
-        values = _pick(source, indices, matrix, element, batch_shape, sources)
+        DTYPE: tl.constexpr = out.base.dtype.element_ty
+        values = _pick(source, indices, matrix, element, batch_shape, sources, DTYPE)
     store(out, (matrix, element), values)
 
 
 @triton.jit
-def _pick(source, indices, position, element, batch_shape, sources):
+def _pick(source, indices, position, element, batch_shape, sources, DTYPE: tl.constexpr):
     index = load(indices, (position,)).to(tl.int64)
     exists = (index >= 0) & (index < sources)
     batch = Positions(unravel(index.to(sources.dtype), batch_shape), position.inside & exists)
-    values = load(source, (batch, element))
+    values = load(source, (batch, element)).to(DTYPE)
     missing = tl.full((), float("nan") if values.dtype.is_floating() else -1, tl.float32)
     return tl.where(exists, values, missing.to(values.dtype))

@@ -116,8 +116,8 @@ def _check_shapes(q: View, k: View, v: View, sinks: View | None) -> None:
         raise refuse("the number of query heads must be a multiple of the number of key heads")
     if not (1 <= q.shape[3] <= MAX_DEPTH and 1 <= v.shape[3] <= MAX_DEPTH):
         raise refuse(f"head sizes must be from 1 to {MAX_DEPTH}")
-    if max(q.shape[2], k.shape[2]) >= MAX_LENGTH:
-        raise refuse(f"lengths must be below {MAX_LENGTH:,}")
+    if max(*q.shape[1:3], k.shape[2]) >= MAX_LENGTH:
+        raise refuse(f"heads and lengths must be below {MAX_LENGTH:,}")
     if sinks is not None and sinks.shape != q.shape[1:2]:
         raise ValueError(f"sinks has shape {sinks.shape}, but q {q.shape} needs {q.shape[1:2]}")
 

@@ -91,7 +91,7 @@ def decode(
             state.weigh(origin, count)
             state.add_values(v[batch, key_head, origin:], count)
     for i in loop(0, height):
-        index = rows.index(first_row + i)
+        index = state.index(i)
         if partials is not None:
             state.save(i, partials[*index, split])
         else:
@@ -110,6 +110,7 @@ class _Softmax:
         self._setting, self._rows, self._first, self._height = setting, rows, first, height
         dtype, width, depth, value_depth, count, _ = setting
         self._lanes = Lanes(width)
+        self._heads, self._positions = (scratch(DType.int64, count) for _ in range(2))
         self._queries = scratch(dtype, count, round_up(depth, width))
         self._products = scratch(dtype, count, KEY_TILE, width)  # their lanes not yet added
         self._biases, self._scores, self._weights = (
@@ -121,7 +122,10 @@ class _Softmax:
     def begin(self, q: Tensor, scale: Value) -> None:
         dtype, width, depth, value_depth, count, _ = self._setting
         for i in loop(0, count):
-            query = q[self._index(i)]
+            batch, head, position = self._rows.index(self._first + smaller(i, self._height - 1))
+            self._heads[i].store(head)
+            self._positions[i].store(position)
+            query = q[batch, head, position]
             for column, lanes in vectors(0, depth, width):
                 scaled = query[column].load(lanes).to(dtype) * scale
                 self._queries[i, column].store(*tiles.zeroed([scaled], lanes))
@@ -135,7 +139,7 @@ class _Softmax:
         (dtype, width, *_), (band, mask, functions, context) = self._setting, self._rules
         ends = Variable(constant(0, DType.int32, width))
         for i in loop(0, self._setting.rows):
-            index = self._index(i)
+            index = self.index(i)
             function = functions.mask and self._for_row(functions.mask, i)
             for key in loop(0, count, width):
                 bias = constant(0, dtype, width)
@@ -216,12 +220,13 @@ class _Softmax:
         partial[value_depth].store(self._peaks[i].load())
         partial[value_depth + 1].store(self._totals[i].load())
 
-    def _index(self, i: Index) -> tuple[Value, Value, Value]:
-        return self._rows.index(self._first + smaller(i, self._height - 1))
+    def index(self, i: Index) -> tuple[Value, Value, Value]:
+        """The row's place in q, the mask and the results."""
+        return self._rows.batch, self._heads[i].load(), self._positions[i].load()
 
     def _for_row(self, function: Graph, i: Value) -> Partial:
         context = self._rules.context
-        return context.begin(function).given(context.rows(*self._index(i)[1:]))
+        return context.begin(function).given(context.rows(*self.index(i)[1:]))
 
     def _add_columns(
         self, values: Tensor, first: Index, count: Value, columns: Sequence[Lanes]

@@ -114,7 +114,7 @@ class RowTile:
         self, block: Block, strip: Strip, states: RowState, inputs: Sequence[Tensor]
     ) -> None:
         """`inputs` are q, d_out, row_max, log_sum and the baseline."""
-        self._inputs = inputs
+        self._rows, self._inputs = block.rows, inputs
         self._setting, self._rules, self._strip = block.setting, block.rules, strip
         self._state = RowState(*(array[strip.index] for array in states))
         self._is_staged = states.is_staged[strip.index]
@@ -176,8 +176,8 @@ class RowTile:
 
     def add_to(self, dq: Tensor, scale: Value, is_first: Value) -> None:
         strip, (_, width, depth, *_) = self._strip, self._setting
-        for lane in loop(0, where(is_first, strip.height, 0)):
-            batch, head, position = strip.place(lane)
+        for row in loop(strip.top, strip.top + where(is_first, strip.height, 0)):
+            batch, head, position = self._rows.index(row)
             tiles.clear(dq[batch, head, position:], 1, depth, width)
         for lane in loop(0, where(self._is_staged.load(), strip.height, 0)):
             _add_row(dq[strip.place(lane)], self._state.dq[lane], depth, width, lambda x: x * scale)

@@ -14,7 +14,7 @@ class QueryRows:
     def __init__(
         self, batch: Value, key_head: Value, group: Value, band: Sequence[Value], keys: Value
     ) -> None:
-        self._batch, self._key_head, self._group = batch, key_head, group
+        self.batch, self._key_head, self._group = batch, key_head, group
         self._band, self._keys = band, keys
 
     def position(self, row: Value) -> Value:
@@ -25,7 +25,7 @@ class QueryRows:
 
     def index(self, row: Value) -> tuple[Value, Value, Value]:
         """The row's place in q, the mask and the results."""
-        return self._batch, self.head(row), self.position(row)
+        return self.batch, self.head(row), self.position(row)
 
     def seen_by_any(self, first: Value, last: Value) -> tuple[Value, Value]:
         """The start and stop of the keys that the band shows to some row from `first` to `last`."""

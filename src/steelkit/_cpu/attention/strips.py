@@ -121,15 +121,16 @@ class Strip:
         self.offsets = range(0, block.setting.strip_rows, block.setting.width)
 
     def locate(self) -> None:
-        """Note the head and position of each lane, which masks and functions need."""
+        """Note the head and position of each lane. Lanes past the last row repeat it."""
         for lane in loop(0, self._setting.strip_rows):
-            _, head, position = self.place(lane)
+            _, head, position = self._block.rows.index(self.top + smaller(lane, self.height - 1))
             self._heads[lane].store(head)
             self._positions[lane].store(position)
 
     def place(self, lane: Value) -> tuple[Value, Value, Value]:
-        """In q, the mask and the results. Lanes past the last row repeat it."""
-        return self._block.rows.index(self.top + smaller(lane, self.height - 1))
+        """In q, the mask and the results, once the strip is located."""
+        head, position = (x[lane].load().to(DType.int64) for x in (self._heads, self._positions))
+        return self._block.rows.batch, head, position
 
     def new_tile(self, dtype: DType | None = None) -> Tensor:
         """With room for a register tile that starts at its last key."""

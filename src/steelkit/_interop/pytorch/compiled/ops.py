@@ -25,7 +25,7 @@ from steelkit._grad.pullback import Pullback, pullback_of
 from steelkit._interop.pytorch.autograd import needs_gradient
 from steelkit._interop.pytorch.compiled.descriptions import Hole, filled, from_text
 from steelkit._interop.pytorch.compiled.shapes import output_shapes
-from steelkit._ops import reductions, scans
+from steelkit._ops import attention, reductions, scans
 from steelkit._ops.draft import Draft
 from steelkit._ops.program import MAX_PROGRAMS, OMITTED, Call, errors_of, optional
 
@@ -65,10 +65,22 @@ def _on_views(text: str, views: Iterable[View], integers: Iterable[int]) -> Call
     return call.with_inputs(inputs)
 
 
-def _example(size: Any) -> int:
+def _hint(size: Any) -> Any:
     """A symbol's value in the call that is being recorded. Asking does not tie the graph to it."""
-    hint = size.node.hint if isinstance(size, torch.SymInt) else size
-    return _UNKNOWN_SIZE if hint is None else int(hint)
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def _example(size: Any) -> int:
+    return _UNKNOWN_SIZE if _hint(size) is None else int(_hint(size))
+
+
+def _with_shared_operands(call: Call) -> Call:
+    """Attention's operands with axes of length 1, which any made-up position may index."""
+    operands = [
+        View.contiguous(x.slot, x.dtype, (1,) * x.rank) if isinstance(x, View) else x
+        for x in call.operands
+    ]
+    return call._replace(operands=operands)
 
 
 def _lengthened(view: View) -> View:
@@ -84,6 +96,9 @@ def _make_manifest(text: str, tensors: list[Tensor], integers: list[Any]) -> _Ma
         for at, x in zip(places, tensors, strict=True)
     ]
     call = _on_views(text, views, map(_example, integers))
+    sizes = [*integers, *(size for x in tensors for size in x.shape)]
+    if call.state is attention.state_attention and None in map(_hint, sizes):
+        call = _with_shared_operands(call)  # they are checked when the graph runs
     draft = Draft(call.name, TORCH, len(call.inputs), None)
     call.state(draft, call.arrays, call.operands, *call.options)
 

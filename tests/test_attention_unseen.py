@@ -84,7 +84,9 @@ def test_unseen_keys_reach_no_result(backend, rng, queries, keys, how, dtype):
     q, *cache = qkv(rng, queries, keys, dtype)
     k, v = (_with_garbage(rng, x, is_unused) for x in cache)
     out, lse = check_attention(backend, q, k, v, **options, return_lse=True)
-    assert np.isfinite(out).all() and np.isfinite(lse).all()
+    clean = backend.run(sk.scaled_dot_product_attention, q, *cache, **options, return_lse=True)
+    assert_equal(out, clean[0])
+    assert_equal(lse, clean[1])
 
 
 @pytest.mark.gradients

@@ -59,12 +59,14 @@ def scaled_dot_product_attention(
     Key positions j count from 0, and query positions i from `query_offset`, by default Lk - Lq.
 
     `mask` is "causal", which keeps `j <= i`; an array that broadcasts to (B, H, Lq, Lk), where True
-    keeps and floats are added; or a function `mask(b, h, i, j, *operands)` that is true to keep.
-    `window_size=w` also requires `abs(i - j) < w`. Tiles that are wholly masked are skipped.
+    keeps and numbers, even integers, are added; or a function `mask(b, h, i, j, *operands)` that is
+    true to keep. `window_size=w` also requires `abs(i - j) < w`. Tiles that are wholly masked are
+    skipped. A key has no effect on a query from which it is masked, whatever its k and v hold.
 
     `score_mod(score, b, h, i, j, *operands)` gives a new value for each scaled score, before the
-    mask. `operands` are numbers, and arrays that the functions index: a negative index counts from
-    the end, and one still out of range is clamped.
+    mask. `operands` are numbers, and arrays that the functions index. A negative index counts from
+    the end. A computed one that is still out of range is clamped, but for a bare b, h, i or j that
+    is a ValueError, unless the axis has length 1.
 
     `sinks` gives each head one more logit in the denominator. A row that keeps no key gives zeros.
     With `return_lse` the result is `(out, lse)`, where lse is the log of each row's denominator.

@@ -10,7 +10,7 @@ from steelkit._dtypes import DType, parse_dtype
 from steelkit._expr.derivatives import RULES, pull_back
 from steelkit._expr.evaluate import evaluate
 from steelkit._expr.expressions import constant, parameters, to_graph
-from steelkit._expr.primitives import ARITHMETIC, FLOATING
+from steelkit._expr.primitives import ARITHMETIC, FLOATING, INTERNAL
 from steelkit._expr.symbols import MAX_STEPS
 from steelkit._expr.trace import trace
 from steelkit._expr.typing import Type, specialise
@@ -58,7 +58,7 @@ def slopes(function, *xs, order=1):
 
 
 def test_every_primitive_on_floats_has_a_rule():
-    assert set(RULES) == {*ARITHMETIC, *FLOATING, "where", "cast"}
+    assert set(RULES) == {*ARITHMETIC, *FLOATING, *INTERNAL, "where", "cast"}
 
 
 @pytest.mark.parametrize("name", UNARY | BINARY)
@@ -92,18 +92,46 @@ def test_slopes_are_pytorchs(rng, name):
         (lambda x: x * sk.math.cast(x, np.int32), [2.5], [2]),
         (lambda x: sk.math.cast(x, np.float16) * 3, [1.1], [3]),
         (lambda x, y: sk.math.where(x > y, x, 2 * y), [0, 1], [0, 2]),
+        (np.hypot, [0, 0], [0, 0]),
+        (np.arctan2, [0, 0], [0, 0]),
+        (lambda x, y: sk.math.sqrt(x * x + y * y), [0, 0], [0, 0]),
+        *((lambda x: x % 3, [x], [1]) for x in (-6, -3, -1, -0.0, 3)),
+        *((lambda x: x % -3, [x], [1]) for x in (-3, 0, 1, 6)),
     ],
 )
 def test_kinks_and_ties(function, point, want):
     assert_equal(np.ravel(slopes(function, *np.array(point, np.float32)[:, None])), want, "f4")
 
 
+@pytest.mark.parametrize(
+    ("function", "x", "want"),
+    [
+        (lambda x: sk.math.where(x > 0, sk.math.log(x), 0), [0, -1, 4], [0, 0, 0.25]),
+        (lambda x: sk.math.where(x > 0, sk.math.sqrt(x), x), [0, -1, 4], [1, 1, 0.25]),
+        (lambda x: sk.math.where(x == 0, 1, (x * x + x) / x), [0, 2], [0, 1]),
+        (lambda x: sk.math.where(sk.math.isnan(x), 0, x * x), [np.nan, 3], [0, 6]),
+        (lambda x: sk.math.where(x < 1, np.arctanh(x) * x**0.3, 2 * x), [1, np.inf], [2, 2]),
+        (lambda x: sk.math.maximum(sk.math.log(x), -5), [0, 2], [0, 0.5]),
+        (lambda x: sk.math.clip(1 / x, -5, 5), [0, 2], [0, -0.25]),
+        (lambda x: sk.math.where(x > 0, x, sk.math.sqrt(x)), [-1, 1], [np.nan, 1]),
+    ],
+)
+def test_a_branch_that_is_not_taken_gets_no_gradient(function, x, want):
+    assert_equal(*slopes(function, np.float32(x)), want, np.float32)
+
+
+def test_nor_does_it_get_a_second_one():
+    [got] = slopes(lambda x: sk.math.where(x > 0, sk.math.log(x), 0), np.float32([0, 2]), order=2)
+    assert_equal(got, [0, -0.25], np.float32)
+
+
 @pytest.mark.parametrize("name", ["sigmoid", "silu", "gelu", "gelu_tanh", "softplus", "tanh"])
 @pytest.mark.parametrize("order", [1, 2])
 def test_tails_whose_exponentials_overflow(name, order):
-    [got] = slopes(named(name), np.array([-1e4, -200, 200, 1e4], np.float32), order=order)
+    far = np.float32([200, 1e4, 1e30, np.inf])
+    [got] = slopes(named(name), np.concatenate([-far, far]), order=order)
     rising = order == 1 and name not in ("sigmoid", "tanh")
-    assert_close(got, [0, 0, rising, rising], 1e-30, np.float32)
+    assert_close(got, np.repeat([0, rising], 4), 1e-30, np.float32)
 
 
 def test_smooth_functions_have_no_kink_in_their_second_derivative():

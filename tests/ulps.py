@@ -59,16 +59,21 @@ def _sigmoid(x):
     return 1 / (1 + _library(x).exp(-x))
 
 
+def _gated(x, gate):
+    """With its limit at -inf."""
+    return _library(x).where(x == -math.inf, 0, x * gate)
+
+
 def _gelu(x):
     xp = _library(x)
-    return x / 2 * xp.erfc(-x / xp.sqrt(xp.full_like(x, 2)))
+    return _gated(x, xp.erfc(-x / xp.sqrt(xp.full_like(x, 2))) / 2)
 
 
 def _gelu_tanh(x):
     slope = (
         math.sqrt(8 / math.pi) if _library(x) is torch else np.sqrt(np.longdouble(8)) / _ROOT_OF_PI
     )
-    return x * _sigmoid(slope * (x + x * x * x * 44715 / 1_000_000))
+    return _gated(x, _sigmoid(slope * (x + x * x * x * 44715 / 1_000_000)))
 
 
 # Of float64 tensors, or of NumPy's long doubles.
@@ -78,7 +83,7 @@ UNARY = {
     **{name: _named(name) for name in ("tanh", "erf", "sin", "cos", "floor")},
     "sigmoid": _sigmoid,
     "relu": lambda x: _library(x).clip(x, 0, None),
-    "silu": lambda x: x * _sigmoid(x),
+    "silu": lambda x: _gated(x, _sigmoid(x)),
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
     "softplus": lambda x: _library(x).logaddexp(x, _library(x).zeros_like(x)),

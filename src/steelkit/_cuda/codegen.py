@@ -43,6 +43,7 @@ _TEMPLATES = {name: f"libdevice.{name}({{all}})" for name in FLOATING} | {
     "hypot": "hypot({all})",
     "sqrt": "libdevice.sqrt_rn({all})",
     "where": "tl.where({0}, {1}, {2})",
+    "times": "tl.where(({0} == 0) | ({1} == 0), 0, {0} * {1})",
 }
 
 # Within 2e-5 in float32, a fiftieth of a half's ulp, and several times cheaper.
@@ -53,7 +54,7 @@ _APPROXIMATIONS = {"divide": "{0} / {1}", "exp": f"fast_exp2({{0}} * {math.log2(
 _SCORE_APPROXIMATIONS = _APPROXIMATIONS | {"divide": "{0} * (1 / {1})", "tanh": "fast_tanh({0})"}
 
 # What an approximation may pass through: none of these turns a small error into a jump.
-_CONTINUOUS = {*ARITHMETIC, "divide", "tanh", "where"}
+_CONTINUOUS = {*ARITHMETIC, "divide", "tanh", "times", "where"}
 
 # Triton 3.6 forgets the names of a tuple's fields on the way to a generated function.
 _BASE, _SHAPE, _STRIDES = map(Table._fields.index, ("base", "shape", "strides"))
@@ -122,6 +123,8 @@ def _expression(graph: Graph, node: Node, approximations: dict[str, str]) -> str
         return f"tl.load({' + '.join([f'{array}[{_BASE}]', *steps])})"
     if node.op == "cast":
         return _cast(arguments[0], graph.nodes[node.arguments[0]].dtype, node.dtype)
+    if node.op == "reinterpret":
+        return f"{arguments[0]}.to(tl.{node.dtype}, bitcast=True)"
     if node.op == "negative" and node.dtype.is_float:
         return f"{arguments[0]} * -1.0"  # Triton 3.6 subtracts from zero, which gives no -0.0
     template = approximations.get(node.op, _TEMPLATES[node.op])

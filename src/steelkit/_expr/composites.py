@@ -10,6 +10,7 @@ from typing import Any
 from steelkit._expr.symbols import Symbol, apply
 
 _GELU_SLOPE = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
+_FAR_LEFT = -1e4  # where x times any gate is 0 already, as -inf times that gate would not be
 
 
 def where(condition: Any, x: Any, y: Any) -> Symbol:
@@ -63,18 +64,19 @@ def sigmoid(x: Symbol) -> Symbol:
 
 
 def silu(x: Symbol) -> Symbol:
-    return x / (1 + exp(-floating(x)))
+    return maximum(_FAR_LEFT, x) / (1 + exp(-floating(x)))
 
 
 def gelu(x: Symbol) -> Symbol:
     # With erfc, since 1 + erf cancels for negative x.
-    return 0.5 * x * apply("erfc", x * -math.sqrt(0.5))
+    return 0.5 * maximum(_FAR_LEFT, x) * apply("erfc", x * -math.sqrt(0.5))
 
 
 def gelu_tanh(x: Symbol) -> Symbol:
     # (1 + tanh(u)) / 2 is sigmoid(2u): one exponential, and no cancellation.
     x = floating(x)
-    return x / (1 + apply("exp2", x * (_GELU_SLOPE + _GELU_SLOPE * 0.044715 * x * x)))
+    exponent = x * (_GELU_SLOPE + _GELU_SLOPE * 0.044715 * x * x)
+    return maximum(_FAR_LEFT, x) / (1 + apply("exp2", exponent))
 
 
 def softplus(x: Symbol) -> Symbol:

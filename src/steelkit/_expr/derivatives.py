@@ -3,13 +3,16 @@
 A gradient has the dtype in which its value is computed, so never a half, and is the constant 0
 where nothing flows. At a kink the rules are PyTorch's: `abs` has slope 0, and a tie in `maximum`
 or `minimum` is split evenly.
+
+A branch that is not taken gets a gradient of 0, and its slope may be infinite or NaN. So below such
+a *gate*, gradients are multiplied by `times`, in which 0 wins. Elsewhere that would only cost time.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from steelkit._expr.expressions import Expression, apply, constant, nodes_of, where
+from steelkit._expr.expressions import Expression, apply, constant, nodes_of, times, where
 from steelkit._expr.graph import Graph
 
 # From the gradient g of a result r, r itself and the arguments, to the gradient of each argument.
@@ -17,17 +20,14 @@ Rule: TypeAlias = Callable[..., Sequence[Expression]]
 
 _LOG_2, _LOG_10, _GAUSSIAN = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
 
+_CHOICES = {"where", "maximum", "minimum", "absolute"}
+# A root's infinite slope at 0 meets that of a square, and a vanishing tail an argument's overflow.
+_GATES = {*_CHOICES, "times", "hypot", "sqrt", "pow", "exp", "exp2", "expm1", "erf", "erfc"}
+_WITHOUT_SLOPES = {*_CHOICES, "times", "add", "subtract", "negative", "cast"}
+
 
 def zero_like(value: Expression) -> Expression:
     return constant(0, value.dtype.widened)
-
-
-def times(gradient: Expression, factor: Expression) -> Expression:
-    """Their product, in which 0 beats a factor that is not finite.
-
-    Otherwise the overflow in 1 / (1 + exp(-x)), which its value survives, would give a NaN.
-    """
-    return gradient * where(gradient.equals(0) & ~(abs(factor) < math.inf), 0, factor)
 
 
 def _share(gradient: Expression, loses: Expression, ties: Expression) -> Expression:
@@ -49,8 +49,13 @@ def _power(g: Expression, r: Expression, x: Expression, y: Expression) -> list[E
 
 
 def _angle(g: Expression, r: Expression, y: Expression, x: Expression) -> list[Expression]:
-    radius = apply("hypot", x, y)
+    radius = _or_one(apply("hypot", x, y))
     return [g * (x / radius) / radius, -g * (y / radius) / radius]
+
+
+def _or_one(radius: Expression) -> Expression:
+    """As a divisor that makes slopes 0 at the origin, as that of `abs` is."""
+    return where(radius.equals(0), 1, radius)
 
 
 def _cosine_of_angle(sine: Expression) -> Expression:
@@ -61,6 +66,7 @@ RULES: dict[str, Rule] = {
     "add": lambda g, r, x, y: [g, g],
     "subtract": lambda g, r, x, y: [g, -g],
     "multiply": lambda g, r, x, y: [g * y, g * x],
+    "times": lambda g, r, x, y: [times(g, y), times(g, x)],
     "negative": lambda g, r, x: [-g],
     "absolute": lambda g, r, x: [where(x.equals(0), 0, g * _sign(x))],
     "maximum": lambda g, r, x, y: [_share(g, x < y, x.equals(y)), _share(g, y < x, x.equals(y))],
@@ -69,7 +75,7 @@ RULES: dict[str, Rule] = {
     "divide": lambda g, r, x, y: [g / y, -(g / y) * r],
     "sqrt": lambda g, r, x: [g * 0.5 / r],
     "cbrt": lambda g, r, x: [g / (3 * r * r)],
-    "hypot": lambda g, r, x, y: [g * (x / r), g * (y / r)],
+    "hypot": lambda g, r, x, y: [g * (x / _or_one(r)), g * (y / _or_one(r))],
     "pow": _power,
     "fmod": lambda g, r, x, y: [g, -g * apply("rint", (x - r) / y)],
     "copysign": lambda g, r, x, y: [g * _sign(x) * _sign(y), zero_like(y)],
@@ -82,8 +88,8 @@ RULES: dict[str, Rule] = {
     "log2": lambda g, r, x: [g / (x * _LOG_2)],
     "log10": lambda g, r, x: [g / (x * _LOG_10)],
     "log1p": lambda g, r, x: [g / (1 + x)],
-    "erf": lambda g, r, x: [g * _bell(x)],
-    "erfc": lambda g, r, x: [-g * _bell(x)],
+    "erf": lambda g, r, x: [times(g, _bell(x))],
+    "erfc": lambda g, r, x: [-times(g, _bell(x))],
     "sin": lambda g, r, x: [g * apply("cos", x)],
     "cos": lambda g, r, x: [-g * apply("sin", x)],
     "tan": lambda g, r, x: [g * (1 + r * r)],
@@ -98,14 +104,23 @@ RULES: dict[str, Rule] = {
     "acosh": lambda g, r, x: [g / (apply("sqrt", x - 1) * apply("sqrt", x + 1))],
     "atanh": lambda g, r, x: [g / ((1 - x) * (1 + x))],
     "cast": lambda g, r, x: [g.to(x.dtype.widened)],
+    "reinterpret": lambda g, r, x: [zero_like(x)],
 }
 
 
+def has_gate(graph: Graph) -> bool:
+    return any(node.op in _GATES and node.dtype.is_float for node in graph.nodes)
+
+
 def gradients_of_nodes(
-    graph: Graph, values: Sequence[Expression], gradients: Sequence[Expression]
+    graph: Graph,
+    values: Sequence[Expression],
+    gradients: Sequence[Expression],
+    are_gated: bool = False,
 ) -> list[Expression]:
     """From the value of each node, and the gradient of each output. They stop at a lookup."""
     found = [zero_like(value) for value in values]
+    gated = set(graph.outputs if are_gated else ())
 
     def receive(positions: Sequence[int], shares: Sequence[Expression]) -> None:
         for position, share in zip(positions, shares, strict=True):
@@ -114,17 +129,28 @@ def gradients_of_nodes(
 
     receive(graph.outputs, gradients)
     for position, node in reversed(list(enumerate(graph.nodes))):
-        if node.arguments and node.op != "lookup" and not found[position].is_constant(0):
-            arguments = (values[argument] for argument in node.arguments)
-            receive(node.arguments, RULES[node.op](found[position], values[position], *arguments))
+        gradient = found[position]
+        if not node.arguments or node.op == "lookup" or gradient.is_constant(0):
+            continue
+        rule, known = RULES[node.op], [values[at] for at in (position, *node.arguments)]
+        if position in gated and node.op not in _WITHOUT_SLOPES:
+            slopes = rule(constant(1, gradient.dtype), *known)
+            receive(node.arguments, [times(gradient, x.to(gradient.dtype)) for x in slopes])
+        else:
+            receive(node.arguments, rule(gradient, *known))
+        if position in gated or node.op in _GATES:
+            gated.update(node.arguments)
     return found
 
 
 def pull_back(
-    graph: Graph, arguments: Sequence[Expression], gradients: Sequence[Expression]
+    graph: Graph,
+    arguments: Sequence[Expression],
+    gradients: Sequence[Expression],
+    are_gated: bool = False,
 ) -> list[Expression]:
-    """The gradient of each argument, given that of each output."""
-    of_nodes = gradients_of_nodes(graph, nodes_of(graph, arguments), gradients)
+    """The gradient of each argument, given that of each output, which may have passed a gate."""
+    of_nodes = gradients_of_nodes(graph, nodes_of(graph, arguments), gradients, are_gated)
     found = [zero_like(argument) for argument in arguments]
     for node, gradient in zip(graph.nodes, of_nodes, strict=True):
         if node.op == "input":

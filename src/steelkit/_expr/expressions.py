@@ -5,6 +5,7 @@ leaves stand for anything, such as the Views that a kernel will read. Only what 
 reaches the Graph, so it costs nothing to state more.
 """
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -42,6 +43,9 @@ class Expression:
             return self.arguments[0]  # a half that was only widened
         return Expression("cast", dtype, (self,))
 
+    def bits_as(self, dtype: DType) -> "Expression":
+        return Expression("reinterpret", dtype, (self,))
+
     def widened(self) -> "Expression":
         return self.to(self.dtype.widened)
 
@@ -74,6 +78,12 @@ def parameters(dtypes: Sequence[DType], first: int = 0) -> list[Expression]:
     return [leaf(dtype, number) for number, dtype in enumerate(dtypes, first)]
 
 
+def parameters_of(graph: Graph) -> list[Expression]:
+    """Up to the last that it reads. The dtype of one that it does not read is arbitrary."""
+    dtypes = {int(node.value): node.dtype for node in graph.nodes if node.op == "input"}
+    return parameters([dtypes.get(at, DType.bool) for at in range(max(dtypes, default=-1) + 1)])
+
+
 def constant(number: float, dtype: DType) -> Expression:
     return Expression("constant", dtype, value=convert(number, dtype))
 
@@ -81,12 +91,14 @@ def constant(number: float, dtype: DType) -> Expression:
 def apply(op: str, *values: Value) -> Expression:
     """A primitive. An exact 0 or 1 drops out of a sum or product, even if it meets a NaN."""
     arguments = _of_one_dtype(values)
-    if op in ("add", "multiply"):
+    if op in ("add", "multiply", "times"):
         for one, other in (arguments, reversed(arguments)):
-            if one.is_constant(op == "multiply"):
+            if one.is_constant(op != "add"):
                 return other
-            if op == "multiply" and one.is_constant(0):
+            if op != "add" and one.is_constant(0):
                 return one
+            if op == "times" and one.op == "constant" and math.isfinite(one.value):
+                return apply("multiply", *arguments)
     if op in ("negative", "divide") and arguments[0].is_constant(0):
         return arguments[0]
     return Expression(op, DType.bool if op in COMPARISONS else arguments[0].dtype, arguments)
@@ -95,6 +107,11 @@ def apply(op: str, *values: Value) -> Expression:
 def where(condition: Expression, chosen: Value, otherwise: Value) -> Expression:
     branches = _of_one_dtype([chosen, otherwise])
     return Expression("where", branches[0].dtype, (condition, *branches))
+
+
+def times(x: Value, y: Value) -> Expression:
+    """Their product, in which 0 beats an infinity or NaN."""
+    return apply("times", x, y)
 
 
 def _of_one_dtype(values: Sequence[Value]) -> list[Expression]:

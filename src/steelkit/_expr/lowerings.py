@@ -47,7 +47,9 @@ def float_floor_divide(x: Symbol, y: Symbol) -> Symbol:
 
 def float_remainder(x: Symbol, y: Symbol) -> Symbol:
     rest = apply("fmod", x, y)
-    return apply("copysign", where(_rounded_up(rest, y), rest + y, rest), y)
+    # A zero takes the sign of y. Adding 0.0 clears its own, and unlike copysign keeps the slope.
+    sign = apply("copysign", 1.0, y)
+    return (where(_rounded_up(rest, y), rest + y, rest) * sign + 0.0) * sign
 
 
 def left_shift(x: Symbol, count: Symbol, bits: int) -> Symbol:

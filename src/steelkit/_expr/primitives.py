@@ -92,5 +92,14 @@ FLOATING: Table = {
     "atanh": np.arctanh,
 }
 
+# Floats, and only in Graphs that steelkit writes itself. "times" is a product in which 0 beats an
+# infinity or NaN. "reinterpret" gives the same bits as a signed integer, or those as a float.
+INTERNAL: Table = {
+    "times": lambda x, y: np.where((x == 0) | (y == 0), 0, x * y),
+    "reinterpret": lambda x: x.view(f"{'i' if x.dtype.kind == 'f' else 'f'}{x.itemsize}"),
+}
+
 # The first argument of "where" is bool.
-PRIMITIVES: Table = ARITHMETIC | COMPARISONS | BITWISE | GUARDED | FLOATING | {"where": np.where}
+PRIMITIVES: Table = (
+    ARITHMETIC | COMPARISONS | BITWISE | GUARDED | FLOATING | INTERNAL | {"where": np.where}
+)

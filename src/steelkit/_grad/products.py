@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from steelkit._arrays.view import View, merge_axes, only_views
 from steelkit._dtypes import DType
-from steelkit._expr.derivatives import times
+from steelkit._expr.expressions import times
 from steelkit._grad.tape import Tape, read
 from steelkit._integers import round_up
 from steelkit._ops.draft import Draft, conversion

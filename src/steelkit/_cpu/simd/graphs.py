@@ -40,6 +40,7 @@ _RULES: dict[str, Callable[..., Value]] = {
     "shift_left": operator.lshift,
     "shift_right": operator.rshift,
     "where": where,
+    "times": lambda x, y: where((x == 0) | (y == 0), 0, x * y),
     "exp": elementary.exp,
     "exp2": elementary.exp2,
     "expm1": elementary.expm1,
@@ -98,6 +99,8 @@ def _emit(node: Node, arguments: list[Any]) -> Any:
         return constant(node.value, node.dtype)
     if node.op == "cast":
         return arguments[0].to(node.dtype)
+    if node.op == "reinterpret":
+        return arguments[0].bits_as(node.dtype)
     return _RULES[node.op](*arguments)
 
 

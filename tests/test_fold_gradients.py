@@ -1,5 +1,6 @@
 """The gradients of reductions, softmax and scans."""
 
+import dataclasses
 import functools
 import operator
 
@@ -14,6 +15,9 @@ from ml_dtypes import bfloat16
 from numerics import CUMSUM_EPSILONS, assert_close, assert_equal, epsilon, sample, wide
 
 import steelkit as sk
+from steelkit._dtypes import DType
+from steelkit._expr.expressions import apply, parameters, to_graph
+from steelkit._ops import program, reductions
 from steelkit._ops.monoids import add_exponentials
 
 pytestmark = pytest.mark.gradients
@@ -96,6 +100,16 @@ def test_a_users_extremum_has_the_same_ties(backend):
         (sk.logsumexp, [-np.inf, -np.inf], [0, 0]),
         (sk.logsumexp, [-np.inf, 1000], [0, 1]),
         (sk.softmax, [-np.inf, 1000], [0, 0]),
+        (sk.logsumexp, [-1e9, -1e9], [0.5, 0.5]),
+        (sk.logsumexp, [3e38, 0, 3e38], [0.5, 0, 0.5]),
+        (sk.logsumexp, [np.inf, 0], [1, 0]),
+        (sk.logsumexp, [np.nan, 0], [np.nan, np.nan]),
+        (lambda x: sk.logcumsumexp(x)[3], [-1e9] * 4, [0.25] * 4),
+        (lambda x: sk.reduce(np.logaddexp, x, -np.inf, prologue=np.square), [1e5] * 2, [1e5] * 2),
+        (lambda x: sk.scan(np.logaddexp, x, -np.inf, 0)[3], [1e9] * 4, [0.25] * 4),
+        (lambda x: sk.reduce(np.maximum, x, -np.inf, prologue=np.cbrt), [0, 1], [0, 1 / 3]),
+        (lambda x: sk.reduce(np.maximum, x, 0), [-1, -2], [0, 0]),
+        (lambda x: sk.reduce(np.maximum, x, 0), [0, 0], [0.5, 0.5]),
     ],
 )
 def test_zeros_and_infinities(backend, function, x, want):
@@ -130,6 +144,35 @@ def test_the_pairs_of_logsumexp_are_right_at_ties_under_any_prologue(backend):
 
     got = exact_gradient(backend, doubled, [1, 1, -np.inf, 1, 1], 1)
     assert_close(got, [0.5, 0.5, 0, 0.5, 0.5], 8 * epsilon(np.float32), np.float32)
+
+
+@pytest.mark.parametrize("combine", [np.hypot, lambda a, b: sk.math.sqrt(a * a + b * b)])
+def test_a_norm_whose_first_elements_are_zeros(backend, combine):
+    got = exact_gradient(backend, lambda x: sk.reduce(combine, x, 0), [0, 0, 3, 4], 1)
+    assert_close(got, [0, 0, 0.6, 0.8], 4 * epsilon(np.float32), np.float32)
+
+
+def test_padding_that_an_epilogue_hides_spoils_no_gradient(backend):
+    def hidden(gain, h):
+        return sk.math.where(sk.math.isnan(h), 0, h)
+
+    def total(x):
+        return sk.scan(recurrence, (x, x), (1, 0), 0, epilogue=hidden).sum()
+
+    assert_equal(exact_gradient(backend, total, [2, 3, *[np.nan] * 3], 1), [4, 3, 0, 0, 0], "f4")
+
+
+def test_a_log_softmax_does_not_get_the_gradient_of_softmax(backend, rng):
+    def state(draft, arrays, operands):
+        reductions.state_softmax(draft, arrays, operands, (1,), None)
+        x, peak, factor = parameters([DType.float32] * 3)
+        function = to_graph([x - peak + apply("log", factor)])
+        draft.problems = [dataclasses.replace(*draft.problems, function=function)]
+
+    x, g = sample(rng, (2, 3, 20))
+    [got] = backend.gradients(lambda x: program.call("log_softmax", state, (x,)), (x,), g)
+    [want] = gradients_of(lambda x: x.log_softmax(1), [x], [g])
+    assert_close(got, want, 32 * epsilon(np.float32) * abs(g).sum(1, keepdims=True), np.float32)
 
 
 def test_a_users_reduction_of_tuples(backend, rng):

@@ -40,13 +40,13 @@ COMPARISONS = of_both(
 )
 ON_EVERYTHING = (
     COMPARISONS
-    | of_both(operator.add, operator.mul, np.add, np.multiply, np.maximum, np.minimum)
+    | of_both(operator.mul, np.multiply, np.maximum, np.minimum)
     | of_both(np.fmax, np.fmin, np.logical_and, np.logical_or, np.logical_xor)
     | of_first(abs, np.absolute, np.logical_not, np.isnan, np.isinf, np.isfinite)
 )
-ON_NUMBERS = of_both(operator.sub, np.subtract, np.fmod, operator.mod, np.remainder) | of_first(
-    operator.neg, operator.pos, np.negative, np.positive, np.sign, np.signbit
-)
+ON_NUMBERS = of_both(
+    operator.add, np.add, operator.sub, np.subtract, np.fmod, operator.mod, np.remainder
+) | of_first(operator.neg, operator.pos, np.negative, np.positive, np.sign, np.signbit)
 BITWISE = of_both(
     operator.and_, operator.or_, operator.xor, np.bitwise_and, np.bitwise_or, np.bitwise_xor
 ) | of_first(operator.invert)

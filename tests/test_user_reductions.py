@@ -75,10 +75,10 @@ def test_an_identity_other_than_zero(backend, rng):
     assert_equal(backend.run(sk.reduce, operator.and_, x, -1, 1), np.bitwise_and.reduce(x, 1))
 
 
-def test_the_identity_and_the_combination_are_cast_to_the_carry(backend):
+def test_the_identity_is_cast_to_the_carry_which_combine_may_widen(backend):
     x = np.int8([-7, -3, -100])
     assert_equal(backend.run(sk.reduce, sk.math.maximum, x, -np.inf), -3, np.int8)
-    assert_equal(backend.run(sk.reduce, lambda x, y: (x + y) * 1.0, x, 0), -110, np.int8)
+    assert_equal(backend.run(sk.reduce, lambda x, y: (x + y) * 1.0, x, 0), -110, np.float32)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_a_float32_is_stored_as_a_half_only_if_all_floats_were_that_half(backend
     assert_equal(backend.run(sk.reduce, operator.add, xs, 0, prologue=operator.mul), 20, stored)
 
 
-def test_dtype_names_what_is_stored_and_not_the_carry(backend):
+def test_dtype_names_what_is_stored_and_never_narrows_the_carry(backend):
     x = np.float32([0.5, 0.75, 1.5])
     first, second = backend.run(sk.reduce, add_parts, (x, x), (0, 0), dtype=(np.int8, np.float64))
     assert_equal(first, 2, np.int8)

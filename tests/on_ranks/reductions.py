@@ -53,6 +53,28 @@ def test_reductions_of_integers_and_special_values(line):
     assert_matches(sk.softmax(place(line, x, "0"), 0), x.softmax(0))
 
 
+def test_the_weights_of_huge_scores(line):
+    x = torch.full((N,), -1e300, dtype=torch.float64)
+    check(line, sk.logsumexp, lambda x: x.mean(), [x], "0", "R")
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_zero_beats_a_shard_that_overflows(line, is_trained):
+    x = torch.full((N,), 1e100, dtype=torch.float64)
+    x[N // 2] = 0
+    placed = place(line, x, "0").requires_grad_(is_trained)
+    assert sk.prod(placed).full_tensor() == 0
+    assert not sk.cumprod(placed, 0).full_tensor()[N // 2 :].any()
+
+
+@pytest.mark.parametrize("given", ["0", "1"])
+def test_order_is_kept_over_several_axes(line, given):
+    x = torch.zeros(N, N)
+    x[3, -1], x[4, 0] = 1, 2
+    last = sk.reduce(lambda a, b: sk.math.where(b != 0, b, a), place(line, x, given), 0)
+    assert last.full_tensor() == 2
+
+
 def test_a_user_reduction_exchanges_carries(mesh):
     def ours(x, weight):
         return sk.reduce(

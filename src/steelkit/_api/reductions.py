@@ -222,7 +222,7 @@ def reduce(
     dtype: DTypeLike = None,
     **unknown: Unpack[NoKeywords],
 ) -> Any:
-    """Reduce with your own operator, which must be associative and commutative.
+    """Reduce with your own operator, which must be associative. The first call checks that.
 
     `xs` is an array, or a tuple of arrays that broadcast. `prologue` takes an element of each and
     gives a carry, a value or a tuple; without one, the elements are the carry. `combine(x, y)`

@@ -2,7 +2,8 @@
 
 Halves are widened to float32 on the way in. Python numbers are *weak*, as in NumPy 2: they take
 the type of what they meet. Other values promote as in PyTorch. An integer constant that does not
-fit that type is refused; with a run-time one, the result is the exact one, wrapped.
+fit that type is refused; with a run-time one, the result is the exact one, wrapped. Where integers
+must become floats, they take the call's *default float*: its widest, and at least float32.
 
 A complex value is two float32 nodes, so a Graph takes and gives its real and imaginary parts.
 """
@@ -20,7 +21,7 @@ from steelkit._expr.graph import Graph, Node
 from steelkit._expr.primitives import BITWISE, COMPARISONS, FLOATING, PRIMITIVES
 from steelkit._expr.trace import Trace, flatten, trace
 
-_ON_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
+_ON_BOOLS = {"maximum": "or", "multiply": "and", "minimum": "and"}
 _DIVISIONS = {
     "floor_divide": (lowerings.integer_floor_divide, lowerings.float_floor_divide),
     "remainder": (lowerings.integer_remainder, lowerings.float_remainder),
@@ -40,7 +41,7 @@ MAX_NODES = 30_000  # counting each time that one is made; an integer `**` makes
 
 class Type(NamedTuple):
     dtype: DType
-    weak: bool = False  # then dtype is bool, int64 or float64
+    weak: bool = False  # of a Python number, or of an array that JAX made from one
 
 
 class Term(NamedTuple):
@@ -62,7 +63,11 @@ class Pair(NamedTuple):
 
 
 def type_of(operand: Operand) -> Type:
-    return Type(operand.dtype, weak=isinstance(operand, Scalar))
+    return Type(operand.dtype, weak=isinstance(operand, Scalar) or operand.is_weak)
+
+
+def default_float(types: Sequence[Type]) -> DType:
+    return DType.float64 if Type(DType.float64) in types else DType.float32
 
 
 def _category(dtype: DType) -> int:
@@ -90,16 +95,28 @@ def promote(first: Type, second: Type) -> Type:
     return Type(DType[f"int{2 * wide.bits}"])
 
 
-class GraphBuilder:
-    """Builds one Graph: declare `inputs`, `call` traces on them, and `finish`."""
+def promote_all(types: Sequence[Type], least_float: DType) -> Type:
+    """Where only a weak float makes the result one, that is `least_float`."""
+    kind = functools.reduce(promote, types)
+    return Type(least_float) if kind == Type(DType.float32) and kind not in types else kind
 
-    def __init__(self) -> None:
+
+class GraphBuilder:
+    """Builds one Graph: declare `inputs`, `call` traces on them, and `finish`.
+
+    The default float is `least_float`, unless an input is wider. In a *trial* the inputs' types
+    may yet be widened, so nothing is refused for being too narrow.
+    """
+
+    def __init__(self, least_float: DType = DType.float32, is_trial: bool = False) -> None:
+        self._float, self._is_trial = least_float, is_trial
         self._nodes: list[Node] = []
         self._positions: dict[str, int] = {}
         self._added = 0
 
     def inputs(self, types: Sequence[Type]) -> list[Any]:
         numbers = itertools.count()
+        self._float = default_float([Type(self._float), *types])
 
         def declare(kind: Type) -> Term | Pair:
             if kind.dtype.is_complex:
@@ -158,7 +175,8 @@ class GraphBuilder:
         return value.real
 
     def _widen(self, term: Term) -> Term:
-        return self._cast(term, term.type.dtype.widened, term.type.weak)
+        dtype, weak = term.type
+        return self._cast(term, DType.int64 if weak and dtype.is_integer else dtype.widened, weak)
 
     def _apply(self, op: str, *arguments: Any) -> Any:
         if op == "cast":
@@ -180,11 +198,11 @@ class GraphBuilder:
             return self._apply("atan2", 0, *arguments)
         if op in COMPARISONS:
             return self._compare(op, *arguments)
-        kind = common_type(arguments)
+        kind = self._common_type(arguments)
         if op in ("floor", "rint") and not kind.dtype.is_float:
             return arguments[0]
         if op == "floating" or op in FLOATING:
-            kind = promote(kind, Type(DType.float64, weak=True))
+            kind = self._common_type([*arguments, 0.0])
         if op == "floating":
             return self._cast(arguments[0], *kind)
         if kind.dtype is DType.bool and op not in BITWISE:
@@ -207,8 +225,11 @@ class GraphBuilder:
             return self._power(kind, *arguments)
         return self._primitive(op, kind, arguments)
 
+    def _common_type(self, values: Sequence[Any]) -> Type:
+        return promote_all([*map(_type_of_value, values)], self._float)
+
     def _where(self, condition: Term, branches: Sequence[Any]) -> Any:
-        kind = common_type(branches)
+        kind = self._common_type(branches)
         if not kind.dtype.is_complex:
             return self._primitive("where", kind, branches, condition)
         by_part = zip(*(self._cast_parts(branch, kind.dtype) for branch in branches), strict=True)
@@ -259,6 +280,8 @@ class GraphBuilder:
             return self._primitive(_ON_BOOLS[op], kind, arguments)
         if op == "absolute":
             return arguments[0]
+        if op == "add" or self._is_trial:
+            return self._apply(op, *(self._cast(x, DType.int64, kind.weak) for x in arguments))
         raise TypeError(f"`{op}` is not defined on bools; use ^ or ~, or sk.math.cast them first")
 
     def _compare(self, op: str, *arguments: Any) -> Term:
@@ -266,7 +289,9 @@ class GraphBuilder:
         dtypes = [term.type.dtype for term in arguments if isinstance(term, Term)]
         if DType.uint64 in dtypes and any(dtype.is_signed for dtype in dtypes):
             return self._compare_across_signs(op, *arguments)
-        kind = common_type(arguments)
+        if all(dtype.is_integer for dtype in dtypes):  # as a float32, 10**9 + 1 would equal 1e9
+            arguments = tuple(int(x) if type(x) is float and x % 1 == 0 else x for x in arguments)
+        kind = self._common_type(arguments)
         if kind.dtype.is_integer:
             if any(_overflows(argument, kind.dtype) for argument in arguments):
                 # Every value of the type is on the same side of that number as 0 is.
@@ -308,7 +333,7 @@ class GraphBuilder:
 
     def _unify(self, kind: Type, arguments: Sequence[Any]) -> list[Term]:
         for argument in arguments:
-            if _overflows(argument, kind.dtype):
+            if _overflows(argument, kind.dtype) and not self._is_trial:
                 raise ValueError(
                     f"the constant {argument} does not fit {kind.dtype}; "
                     "widen the other value with sk.math.cast"
@@ -353,12 +378,22 @@ def _overflows(value: Any, dtype: DType) -> bool:
     return dtype.is_integer and isinstance(value, int) and not lowest <= value <= highest
 
 
-def result_types(function: Trace, inputs: Sequence[Type]) -> list[Type]:
-    builder = GraphBuilder()
+def result_types(
+    function: Trace,
+    inputs: Sequence[Type],
+    least_float: DType = DType.float32,
+    is_trial: bool = False,
+) -> list[Type]:
+    builder = GraphBuilder(least_float, is_trial)
     return [_type_of_value(result) for result in builder.call(function, builder.inputs(inputs))]
 
 
-def specialise(function: Trace, inputs: Sequence[Type], outputs: Sequence[DType]) -> Graph:
+def specialise(
+    function: Trace,
+    inputs: Sequence[Type],
+    outputs: Sequence[DType],
+    least_float: DType = DType.float32,
+) -> Graph:
     """The Graph of a function that takes `inputs`, with its results cast to `outputs`."""
-    builder = GraphBuilder()
+    builder = GraphBuilder(least_float)
     return builder.finish(builder.call(function, builder.inputs(inputs)), outputs)

@@ -4,7 +4,7 @@ Entries that stay 0 or 1 under every composition are not carried. So the backwar
 carries one number, and that of a linear recurrence two.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from steelkit._expr.derivatives import zero_like
@@ -12,13 +12,16 @@ from steelkit._expr.expressions import Expression, constant, parameters, to_grap
 
 Vector: TypeAlias = Sequence[Expression]
 Matrix: TypeAlias = Sequence[Vector]
+Multiply: TypeAlias = Callable[[Expression, Expression], Expression]
 
 MAX_CARRY = 160  # composing takes the cube of the number of rows, and compiling far longer
 
 
-def transform(matrix: Matrix, vector: Vector, offset: Vector) -> list[Expression]:
+def transform(
+    matrix: Matrix, vector: Vector, offset: Vector, multiply: Multiply
+) -> list[Expression]:
     def entry(row: Vector, start: Expression) -> Expression:
-        products = (x * y.to(x.dtype) for x, y in zip(row, vector, strict=True))
+        products = (multiply(x, y.to(x.dtype)) for x, y in zip(row, vector, strict=True))
         return sum(products, start)
 
     return [entry(row, start) for row, start in zip(matrix, offset, strict=True)]
@@ -27,7 +30,8 @@ def transform(matrix: Matrix, vector: Vector, offset: Vector) -> list[Expression
 class AffineMaps:
     """The compositions of maps like one given. Each row has a dtype of its own."""
 
-    def __init__(self, matrix: Matrix, offset: Vector) -> None:
+    def __init__(self, matrix: Matrix, offset: Vector, multiply: Multiply) -> None:
+        self._multiply = multiply
         self._dtypes = [entry.dtype for entry in offset]
         indices = range(len(offset))
         # An edge leads from each row to those that it feeds.
@@ -79,6 +83,9 @@ class AffineMaps:
     def _compose(self, earlier: Vector, later: Vector) -> list[Expression]:
         outer, offset = self._matrix(later), self.offset(later)
         zeros = [*map(zero_like, offset)]
-        columns = [transform(outer, x, zeros) for x in zip(*self._matrix(earlier), strict=True)]
+        columns = [
+            transform(outer, x, zeros, self._multiply)
+            for x in zip(*self._matrix(earlier), strict=True)
+        ]
         product = [*zip(*columns, strict=True)]
-        return self.pack(product, transform(outer, self.offset(earlier), offset))
+        return self.pack(product, transform(outer, self.offset(earlier), offset, self._multiply))

@@ -1,23 +1,22 @@
 """What the rules of reductions and scans share: telling operators apart, and finding carries."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from steelkit._arrays.view import View
 from steelkit._expr.composites import logaddexp, maximum, minimum, where
+from steelkit._expr.expressions import apply, call, constant
 from steelkit._expr.graph import Graph
 from steelkit._expr.trace import trace
 from steelkit._expr.typing import Type, specialise
 from steelkit._grad.tape import Tape
 from steelkit._ops import monoids
+from steelkit._ops.carries import specialise_monoid
 from steelkit._ops.draft import Draft
-from steelkit._ops.folds import specialise_monoid, trace_monoid
+from steelkit._ops.recoding import Carry, recoded
 from steelkit._problems import Fold, ReduceProblem, ScanProblem
-
-Folding = TypeVar("Folding", ReduceProblem, ScanProblem)
 
 
 def _combine(fold: Fold, function: Callable[[Any, Any], Any]) -> Graph:
@@ -66,7 +65,7 @@ def with_ties_decided(fold: Fold) -> Fold:
     return fold
 
 
-def in_log_space(draft: Draft, problem: Folding) -> Folding:
+def in_log_space(draft: Draft, problem: ReduceProblem) -> ReduceProblem:
     """With logaddexp in place of logsumexp's (peak, total) pairs, so the carry is the result."""
     inputs, stored = problem.inputs, problem.outputs[0].dtype
     if len(inputs) != 1 or not inputs[0].dtype.is_float:
@@ -74,11 +73,31 @@ def in_log_space(draft: Draft, problem: Folding) -> Folding:
     built_in = monoids.log_add_exp(draft.library, inputs[0].dtype, stored)
     if problem.fold != specialise_monoid(built_in, inputs):
         return problem
-    monoid = trace_monoid("built-in", None, logaddexp, -math.inf, dtype=stored)
-    fold = specialise_monoid(monoid, inputs)
-    if not isinstance(problem, ScanProblem):
-        return replace(problem, fold=fold)
-    return problem if problem.initial else replace(problem, fold=fold, seed=fold.identity)
+    return replace(problem, fold=specialise_monoid(monoids.in_logarithms(stored), inputs))
+
+
+def in_pairs(problem: ScanProblem) -> ScanProblem:
+    """The other way. Beside a huge peak, a rounded logarithm has lost the number of its terms."""
+    if not combines_by(problem.fold, logaddexp):
+        return problem
+    count = len(problem.fold.carry)
+
+    def encode(peaks: Carry) -> Carry:
+        return [*peaks, *(constant(1, peak.dtype) for peak in peaks)]
+
+    def combine(x: Carry, y: Carry) -> Carry:
+        sums = []
+        for part, dtype in enumerate(problem.fold.carry):
+            add = specialise(
+                trace(monoids.add_exponentials_smoothly, (2, 2)), [Type(dtype)] * 4, [dtype] * 2
+            )
+            sums.append(call(add, [*x[part::count], *y[part::count]]))
+        return [*(peak for peak, _ in sums), *(total for _, total in sums)]
+
+    def decode(carry: Carry) -> Carry:
+        return [carry[part] + apply("log", carry[count + part]) for part in range(count)]
+
+    return recoded(problem, encode, combine, decode)
 
 
 def new_carries(draft: Draft, fold: Fold, like: View) -> tuple[View, ...]:
@@ -87,7 +106,7 @@ def new_carries(draft: Draft, fold: Fold, like: View) -> tuple[View, ...]:
     return tuple(draft.temporary_like(distinct, x).broadcast_to(like.shape) for x in fold.carry)
 
 
-def carries_of(tape: Tape, problem: Folding) -> Sequence[View]:
+def carries_of(tape: Tape, problem: ReduceProblem | ScanProblem) -> Sequence[View]:
     """The carry from which the outputs were made. What no output holds is computed again."""
     epilogue = problem.fold.epilogue
     computed = new_carries(tape.draft, problem.fold, problem.outputs[0])

@@ -8,13 +8,11 @@ a product, for one, needs no division.
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import replace
 
 from steelkit._arrays.view import View, only_views
 from steelkit._dtypes import DType
 from steelkit._expr.composites import logaddexp
-from steelkit._expr.derivatives import pull_back
-from steelkit._expr.expressions import Expression, apply, call, parameters, to_graph, where
+from steelkit._expr.expressions import Expression, apply, call, parameters, times, to_graph, where
 from steelkit._expr.graph import Graph
 from steelkit._grad.folds import (
     carries_of,
@@ -25,9 +23,9 @@ from steelkit._grad.folds import (
     with_ties_decided,
 )
 from steelkit._grad.tape import Tape, read, write_sum
-from steelkit._ops import monoids
 from steelkit._ops.draft import Draft
-from steelkit._ops.folds import specialise_monoid
+from steelkit._ops.reductions import softmax_functions
+from steelkit._ops.running_products import for_gradients
 from steelkit._problems import (
     Fold,
     MapProblem,
@@ -42,54 +40,81 @@ def simplify_reduction(draft: Draft, problem: ReduceProblem) -> list[Problem]:
     """Problems with the same outputs, for which there are rules."""
     problem = in_log_space(draft, problem)
     fold = problem.fold
-    if combines_by(fold, operator.add) or combines_by(fold, logaddexp):
+    if combines_by(fold, operator.add):
         return [problem]
-    if is_extremum(fold) and all(node.op in ("input", "cast") for node in fold.prologue.nodes):
+    # Two kernels might round one prologue differently, and these compare elements with the total.
+    has_rule = is_extremum(fold) or combines_by(fold, logaddexp)
+    if has_rule and all(node.op in ("input", "cast") for node in fold.prologue.nodes):
         return [problem]
+    if not has_rule and len(problem.reduced_shape) == 1:
+        return _as_scan(draft, problem)
 
-    # Stored, since two kernels might round one prologue differently, and an extremum is found by
-    # equality. Being row-major, these also have their reduced axes as one.
+    # Being row-major, the stored elements have their reduced axes as one.
     shape = (*problem.kept_shape, *problem.reduced_shape)
     elements = tuple(draft.temporary(shape, dtype) for dtype in fold.carry)
     prologue = MapProblem.arranged(fold.prologue, problem.inputs, elements)
-    if is_extremum(fold):
-        return [prologue, replace(problem, fold=fold.from_carries(), inputs=elements)]
-    length = math.prod(problem.reduced_shape)
+    length = problem.length
     flat = tuple(View.contiguous(x.slot, x.dtype, (*problem.kept_shape, length)) for x in elements)
-    carries = new_carries(draft, fold, flat[0])
-    bare = with_ties_decided(fold).from_carries().to_carries()
-    scan = ScanProblem(bare, flat, carries, fold.identity, (), reverse=False, inclusive=True)
+    outputs = _with_length(problem, length)
+    rest = ReduceProblem(fold.from_carries(), flat, outputs, problem.kept_rank)
+    return [prologue, *simplify_reduction(draft, rest)]
+
+
+def _with_length(problem: ReduceProblem, length: int) -> tuple[View, ...]:
+    """The outputs, with one reduced axis."""
+    return tuple(
+        x.with_axes([*x.axes()[: problem.kept_rank], (length, 0)]) for x in problem.outputs
+    )
+
+
+def _as_scan(draft: Draft, problem: ReduceProblem) -> list[Problem]:
+    problem = for_gradients(problem)
+    fold, length = with_ties_decided(problem.fold), problem.length
+    spanning = (x for x in only_views(problem.inputs) if not x.broadcast_axes)
+    like = next(spanning, None) or View.contiguous(0, DType.bool, problem.outputs[0].shape)
+    carries = new_carries(draft, fold, like)
+    scan = ScanProblem(fold.to_carries(), problem.inputs, carries, fold.identity, (), False, True)
     totals = [carry.narrow(-1, length - 1, 1) for carry in carries]
-    outputs = [x.with_axes([*x.axes()[: problem.kept_rank], (1, 0)]) for x in problem.outputs]
-    return [prologue, scan, MapProblem.arranged(fold.epilogue, totals, outputs)]
+    epilogue = MapProblem.arranged(fold.epilogue, totals, _with_length(problem, 1))
+    return [scan.arranged(problem.kept_rank), epilogue]
 
 
 def pull_back_reduction(tape: Tape, problem: ReduceProblem) -> None:
     fold, inputs = problem.fold, tape.read(problem.inputs)
     carries = carries_of(tape, problem)
     totals, elements = [*map(read, carries)], call(fold.prologue, inputs)
-    shares = pull_back(fold.epilogue, totals, tape.read_gradients(problem.outputs))
-    if combines_by(fold, logaddexp):
-        shares = [*map(_by_exponential, shares, elements, totals)]
-    elif not combines_by(fold, operator.add):
-        shares = [_among_ties(tape, *each) for each in zip(shares, elements, carries, strict=True)]
-    tape.add(problem.inputs, pull_back(fold.prologue, inputs, shares))
+    shares = tape.pull_back(fold.epilogue, totals, tape.read_gradients(problem.outputs))
+    if not combines_by(fold, operator.add):
+        weigh = _by_exponential if combines_by(fold, logaddexp) else _among_ties
+        weights = map(weigh, elements, totals)
+        shares = [_shared_out(tape, *each) for each in zip(shares, weights, carries, strict=True)]
+        tape.is_gated = True
+    tape.add(problem.inputs, tape.pull_back(fold.prologue, inputs, shares))
 
 
-def _by_exponential(gradient: Expression, element: Expression, total: Expression) -> Expression:
-    return gradient * where(element.equals(-math.inf), 0, apply("exp", element - total))
+def _by_exponential(element: Expression, total: Expression) -> Expression:
+    """Their sum is 1 only as far as the total is exact, and a huge one has lost its logarithm."""
+    is_infinite = element.equals(total) & (abs(total) >= math.inf)
+    return where(is_infinite, (total > 0).to(total.dtype), apply("exp", element - total))
 
 
-def _among_ties(tape: Tape, gradient: Expression, element: Expression, total: View) -> Expression:
-    wins = element.equals(read(total)).to(element.dtype)
-    count = tape.draft.temporary_like(total.without_repeats(), total.dtype)
-    write_sum(tape.draft, count.broadcast_to(total.shape), wins)
-    return wins * (gradient / read(count.broadcast_to(total.shape)))
+def _among_ties(element: Expression, total: Expression) -> Expression:
+    return where(total.equals(total), element.equals(total).to(total.dtype), math.nan)
+
+
+def _shared_out(tape: Tape, gradient: Expression, weight: Expression, total: View) -> Expression:
+    """In proportion to the weights of the elements that went into `total`."""
+    whole = tape.draft.temporary_like(total.without_repeats(), total.dtype).broadcast_to(
+        total.shape
+    )
+    write_sum(tape.draft, whole, weight)
+    return times(weight, gradient / read(whole))
 
 
 def simplify_normalise(draft: Draft, problem: NormaliseProblem) -> Sequence[Problem]:
-    first = problem.inputs[0]
-    if problem.fold == specialise_monoid(monoids.softmax_normaliser(first.dtype), [first]):
+    """Softmax has a rule that reads only its result. Any other function is differentiated."""
+    first, stored = problem.inputs[0], problem.outputs[0].dtype
+    if (problem.fold, problem.function) == softmax_functions(first, stored):
         return [problem]
     reduction, elementwise = problem.in_two_passes(draft.temporary)
     return [*simplify_reduction(draft, reduction), elementwise]

@@ -9,17 +9,27 @@ pass, and reads c from the outputs where they hold it. The first and the last st
 neighbour, and are elementwise passes over one slice.
 """
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
 from steelkit._arrays.view import AnyOperand, Operand, View
 from steelkit._dtypes import DType
-from steelkit._expr.derivatives import pull_back
-from steelkit._expr.expressions import Expression, call, constant, meanings, parameters, to_graph
+from steelkit._expr.derivatives import has_gate, pull_back
+from steelkit._expr.expressions import (
+    Expression,
+    call,
+    constant,
+    meanings,
+    parameters,
+    times,
+    to_graph,
+)
 from steelkit._grad.affine import AffineMaps, Matrix, Vector, transform
-from steelkit._grad.folds import carries_of, in_log_space, new_carries, with_ties_decided
+from steelkit._grad.folds import carries_of, in_pairs, new_carries, with_ties_decided
 from steelkit._grad.tape import Tape, as_function, in_memory_order, read, write
 from steelkit._ops.draft import Draft
+from steelkit._ops.running_products import for_gradients
 from steelkit._problems import Fold, MapProblem, Problem, ScanProblem
 
 _POLYNOMIAL = ("input", "constant", "add", "subtract", "multiply", "negative")
@@ -27,7 +37,7 @@ _POLYNOMIAL = ("input", "constant", "add", "subtract", "multiply", "negative")
 
 def simplify_scan(draft: Draft, problem: ScanProblem) -> list[Problem]:
     """Problems with the same outputs, in which scans are inclusive and have no operands."""
-    problem = in_log_space(draft, problem)
+    problem = for_gradients(in_pairs(problem))
     problem = replace(problem, fold=with_ties_decided(problem.fold))
     if problem.operands:
         carries = new_carries(draft, problem.fold, problem.outputs[0])
@@ -93,6 +103,8 @@ class _Backward:
         self._carries = carries_of(tape, problem)
         self._factors = _with_rounded_outputs(tape, problem, self._carries)
         self._gradients = [tape.is_reached(x) and tape.gradient(x) for x in problem.outputs]
+        self.is_gated = tape.is_gated or any(map(has_gate, (self.fold.epilogue, self.fold.combine)))
+        self.multiply = times if self.is_gated else operator.mul
         like = problem.outputs[0]
         self.targets = {
             number: tape.target(operand, like)
@@ -110,7 +122,8 @@ class _Backward:
                 self._gradients, self.fold.epilogue.output_dtypes, strict=True
             )
         ]
-        return pull_back(self.fold.epilogue, self.read(self._carries, steps), gradients)
+        carries = self.read(self._carries, steps)
+        return pull_back(self.fold.epilogue, carries, gradients, self.is_gated)
 
     def from_next(self, steps: range) -> Matrix:
         """What takes G[t+1] to its share of G[t]."""
@@ -125,7 +138,7 @@ class _Backward:
     ) -> tuple[Vector, Vector]:
         """The gradients of the carry `before` some steps, and of their elements."""
         elements = call(self.fold.prologue, self.read(self._inputs, steps))
-        found = pull_back(self.fold.combine, [*before, *elements], gradient)
+        found = pull_back(self.fold.combine, [*before, *elements], gradient, self.is_gated)
         return found[: len(before)], found[len(before) :]
 
     def of_later_inputs(self, steps: range, gradient: Vector) -> list[tuple[View, Expression]]:
@@ -135,7 +148,8 @@ class _Backward:
         return self.of_inputs(steps, self.through_combine(before, steps, gradient)[1])
 
     def of_inputs(self, steps: range, of_elements: Vector) -> list[tuple[View, Expression]]:
-        found = pull_back(self.fold.prologue, self.read(self._inputs, steps), of_elements)
+        inputs = self.read(self._inputs, steps)
+        found = pull_back(self.fold.prologue, inputs, of_elements, self.is_gated)
         targets = _steps(self.problem, [*self.targets.values()], steps)
         return [(x, found[number]) for number, x in zip(self.targets, targets, strict=True)]
 
@@ -148,15 +162,17 @@ def pull_back_scan(tape: Tape, problem: ScanProblem) -> None:
         write(tape.draft, backward.of_later_inputs(last, gradient))
         if length > 2:
             gradient = _scan_between(tape, backward, gradient)
-        gradient = transform(backward.from_next(first), gradient, backward.through_outputs(first))
+        matrix, offset = backward.from_next(first), backward.through_outputs(first)
+        gradient = transform(matrix, gradient, offset, backward.multiply)
 
     # The identity is left out: an operator need not be differentiable there.
     if problem.initial:
         initial = _steps(problem, problem.initial, first)
         values = tape.read(initial)
         of_seed, gradient = backward.through_combine(call(problem.seed, values), first, gradient)
-        tape.add(initial, pull_back(problem.seed, values, of_seed))
+        tape.add(initial, pull_back(problem.seed, values, of_seed, backward.is_gated))
     write(tape.draft, backward.of_inputs(first, gradient))
+    tape.is_gated = backward.is_gated
 
 
 def _scan_between(tape: Tape, backward: _Backward, at_last: Vector) -> Vector:
@@ -164,7 +180,7 @@ def _scan_between(tape: Tape, backward: _Backward, at_last: Vector) -> Vector:
     problem = backward.problem
     steps = range(1, problem.length - 1)
     matrix, offset = backward.from_next(steps), backward.through_outputs(steps)
-    maps = AffineMaps(matrix, offset)
+    maps = AffineMaps(matrix, offset, backward.multiply)
     carry = parameters(maps.carry)
     gradient = maps.offset(carry)
     stores = [(x, value.to(x.dtype)) for x, value in backward.of_later_inputs(steps, gradient)]

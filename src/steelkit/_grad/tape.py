@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeGuard
 
 from steelkit._arrays.view import AnyOperand, Operand, View
 from steelkit._dtypes import DType
-from steelkit._expr.derivatives import zero_like
+from steelkit._expr.derivatives import has_gate, pull_back, zero_like
 from steelkit._expr.expressions import Expression, constant, leaf, meanings, to_graph
 from steelkit._expr.graph import Graph
 from steelkit._grad.layouts import are_apart, relocate
@@ -77,6 +77,7 @@ class Tape:
         """
         self.draft = draft
         self.gradient_dtypes: dict[int, DType] = {}  # where they differ from the arrays' own
+        self.is_gated = False  # the gradients have passed a gate, as `derivatives` calls it
         self._arrays = {slot: whole.as_real() for slot, whole in arrays.items()}
         self._complex = {slot: whole for slot, whole in arrays.items() if whole.dtype.is_complex}
         self._saved, self._active = saved, active
@@ -99,6 +100,14 @@ class Tape:
 
     def read(self, operands: Iterable[Operand]) -> list[Expression]:
         return [read(self.value(operand)) for operand in operands]
+
+    def pull_back(
+        self, graph: Graph, arguments: Sequence[Expression], gradients: Sequence[Expression]
+    ) -> list[Expression]:
+        """Through a Graph, whose gates then hold for all that came before it."""
+        found = pull_back(graph, arguments, gradients, self.is_gated)
+        self.is_gated |= has_gate(graph)
+        return found
 
     def is_reached(self, view: View) -> bool:
         return bool(self._shares[view.slot])

@@ -1,17 +1,14 @@
-"""The operator of a reduction or scan: traced, checked, and given types as a Fold."""
+"""The operator of a reduction or scan, traced and checked. `carries` gives it types."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from steelkit._arrays.library import Library
-from steelkit._arrays.numpy_arrays import NUMPY
-from steelkit._arrays.view import Operand, only_views
+import numpy as np
+
 from steelkit._dtypes import DType
 from steelkit._expr.trace import UNCHANGED, Op, Structure, Trace, flatten, structure_of, trace
-from steelkit._expr.typing import Type, result_types, specialise, type_of
 from steelkit._ops import checks
-from steelkit._problems import Fold
 from steelkit._stand_ins import has_stand_in
 
 _FROZEN = frozenset({Op, type(None), bool, int, float, complex})
@@ -25,14 +22,8 @@ class Monoid(NamedTuple):
     identity: Trace
     epilogue: Trace
     dtypes: tuple[DType | None, ...]  # of the results, where they are not left to the rule
-
-
-class Typed(NamedTuple):
-    """A Fold, and the dtypes whose real parts it works on."""
-
-    fold: Fold
-    carry: list[DType]
-    results: list[DType]
+    widens: bool = False  # integers, as `sum` does
+    is_built_in: bool = False  # so its laws need no trial, and it commutes
 
 
 @has_stand_in
@@ -84,7 +75,8 @@ def trace_afresh(
     if len(dtypes) != len(last.outputs):
         raise ValueError(f"{name}: dtype names {len(dtypes)} types for {len(last.outputs)} results")
     stored = tuple(checks.optional_dtype(name, each) for each in dtypes)
-    return Monoid(first, combined, trace(lambda: identity, ()), last, stored)
+    widens = combine is np.add or combine is np.multiply
+    return Monoid(first, combined, trace(lambda: identity, ()), last, stored, widens)
 
 
 def check_structure(name: str, what: str, found: Structure, carry: Structure) -> None:
@@ -102,50 +94,3 @@ def _trace_stage(
     if function is None:
         return trace(UNCHANGED, (structure,))
     return checks.traced(name, role, function, (None,) * (structure or 1))
-
-
-def specialise_monoid(monoid: Monoid, inputs: Sequence[Operand], library: Library = NUMPY) -> Fold:
-    return type_monoid(monoid, inputs, library).fold
-
-
-def type_monoid(monoid: Monoid, inputs: Sequence[Operand], library: Library) -> Typed:
-    input_types = [type_of(operand) for operand in inputs]
-    parts = (part for item in only_views(inputs) or inputs for part in item.dtype.parts)
-    floats = {part for part in parts if part.is_float}
-    default_float = DType.float64 if DType.float64 in floats else DType.float32
-
-    def settle(kind: Type) -> DType:
-        return default_float if kind.weak and kind.dtype.is_float else kind.dtype
-
-    def stored(kind: Type) -> DType:
-        """A float32 goes back to a half if all floating inputs were that half."""
-        dtype = library.storable(settle(kind))
-        return next((only for only in floats if floats == {only} and only.widened is dtype), dtype)
-
-    carry = [settle(kind) for kind in _carry_types(monoid, input_types)]
-    carry_types = [Type(dtype) for dtype in carry]
-    kinds = zip(monoid.dtypes, result_types(monoid.epilogue, carry_types), strict=True)
-    results = [named or stored(kind) for named, kind in kinds]
-    fold = Fold(
-        specialise(monoid.prologue, input_types, carry),
-        specialise(monoid.combine, carry_types * 2, carry),
-        specialise(monoid.identity, [], carry),
-        specialise(monoid.epilogue, carry_types, results),
-    )
-    return Typed(fold, carry, results)
-
-
-def _carry_types(monoid: Monoid, inputs: Sequence[Type]) -> list[Type]:
-    """The prologue's types. A weak one, like the 0 of `(x, 0)`, is what `combine` makes of it.
-
-    So is a real one that `combine` makes complex.
-    """
-    carry = result_types(monoid.prologue, inputs)
-    has_complex = any(kind.dtype.is_complex for kind in carry)
-    for _ in range(sum(kind.weak or has_complex for kind in carry)):
-        pairs = zip(carry, result_types(monoid.combine, carry * 2), strict=True)
-        combined = [new if old.weak or new.dtype.is_complex else old for old, new in pairs]
-        if combined == carry:
-            break
-        carry = combined
-    return carry

@@ -3,7 +3,6 @@
 Each function here takes the array's library, its dtype and the caller's `dtype=`.
 """
 
-import functools
 import math
 import operator
 from collections.abc import Callable
@@ -11,13 +10,24 @@ from typing import Any, TypeAlias
 
 from steelkit._arrays.library import Library
 from steelkit._dtypes import DType
-from steelkit._expr.composites import exp, floating, gap_between, log, maximum, minimum, where
+from steelkit._expr.composites import (
+    exp,
+    floating,
+    gap_between,
+    log,
+    logaddexp,
+    maximum,
+    minimum,
+    where,
+)
 from steelkit._expr.symbols import apply, cast
 from steelkit._ops.folds import Monoid, trace_monoid
 
 BuiltIn: TypeAlias = Callable[[Library, DType, DType | None], Monoid]
 
-_monoid = functools.partial(trace_monoid, "built-in", None)
+
+def _monoid(*parts: Any, **more: Any) -> Monoid:
+    return trace_monoid("built-in", None, *parts, **more)._replace(is_built_in=True)
 
 
 def _in_type(combine: Callable[..., Any], identity: Any, dtype: DType) -> Monoid:
@@ -83,6 +93,11 @@ def _exponentials(given: DType, epilogue: Callable[..., Any], dtype: Any) -> Mon
 
 def log_add_exp(library: Library, given: DType, named: DType | None) -> Monoid:
     return _exponentials(given, lambda peak, total: peak + log(total), named)
+
+
+def in_logarithms(stored: DType) -> Monoid:
+    """The same for real numbers, with the result itself as the carry."""
+    return _monoid(logaddexp, -math.inf, dtype=stored)
 
 
 def softmax_normaliser(given: DType) -> Monoid:

@@ -19,7 +19,8 @@ from steelkit._arrays.view import Operand, only_views
 from steelkit._extras import require
 from steelkit._ops.draft import Draft, has_complex, refuse_complex
 from steelkit._ops.outs import check_out
-from steelkit._problems import Problem, operands_in
+from steelkit._ops.running_products import with_exponents
+from steelkit._problems import Problem, ReduceProblem, ScanProblem, operands_in
 from steelkit._stand_ins import has_stand_in
 
 MAX_PROGRAMS = 2048
@@ -203,6 +204,11 @@ def draft_of(call: Call, arguments: Sequence[Any], library: Library) -> Draft:
     if has_complex([*described, *draft.allocations.values()]):
         # A function that takes complex numbers has stated its Problems on their parts.
         refuse_complex(operands_in(tuple(draft.problems)))
+    # Only here, since the rules for gradients and for shards know products in their plain form.
+    draft.problems = [
+        with_exponents(x) if isinstance(x, ReduceProblem | ScanProblem) else x
+        for x in draft.problems
+    ]
     return draft
 
 

@@ -7,11 +7,13 @@ from steelkit._arrays.numpy_arrays import NUMPY
 from steelkit._arrays.view import Operand, Shape, View, in_parts
 from steelkit._dtypes import DType
 from steelkit._expr.evaluate import evaluate
+from steelkit._expr.graph import Graph
 from steelkit._expr.trace import flatten, structure_of, trace
 from steelkit._expr.typing import Type, specialise, type_of
 from steelkit._ops import checks, monoids
+from steelkit._ops.carries import type_monoid
 from steelkit._ops.draft import Draft
-from steelkit._ops.folds import Monoid, trace_monoid, type_monoid
+from steelkit._ops.folds import Monoid, trace_monoid
 from steelkit._ops.program import call
 from steelkit._problems import Fold, NormaliseProblem, ReduceProblem
 
@@ -112,13 +114,18 @@ def state_softmax(
     out = draft.result(a.shape, dtype or natural)
     if out.size == 0:
         return
-    fold, _, dtypes = type_monoid(monoids.softmax_normaliser(a.dtype), arrays, NUMPY)
-    types = [type_of(a), *map(Type, dtypes)]
-    element = specialise(trace(monoids.softmax_element, (None,) * 3), types, [out.dtype])
+    fold, element = softmax_functions(a, out.dtype)
     axes_of = ReduceProblem.arranged(fold, a.parts, out.parts, a.shape, reduced)
     draft.problems.append(
         NormaliseProblem(fold, element, axes_of.inputs, axes_of.outputs, axes_of.kept_rank)
     )
+
+
+def softmax_functions(a: Operand, stored: DType) -> tuple[Fold, Graph]:
+    """The fold and the function of its NormaliseProblem."""
+    fold, _, dtypes = type_monoid(monoids.softmax_normaliser(a.dtype), [a], NUMPY)
+    types = [type_of(a), *map(Type, dtypes)]
+    return fold, specialise(trace(monoids.softmax_element, (None,) * 3), types, [stored])
 
 
 def result_shape(shape: Shape, reduced: Sequence[int], keepdims: bool) -> Shape:

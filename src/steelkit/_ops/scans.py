@@ -9,8 +9,9 @@ from steelkit._dtypes import DType
 from steelkit._expr.trace import UNCHANGED, flatten, structure_of, trace
 from steelkit._expr.typing import specialise, type_of
 from steelkit._ops import checks, monoids
+from steelkit._ops.carries import type_monoid
 from steelkit._ops.draft import Draft
-from steelkit._ops.folds import Monoid, check_structure, trace_monoid, type_monoid
+from steelkit._ops.folds import Monoid, check_structure, trace_monoid
 from steelkit._ops.program import call
 from steelkit._problems import ScanProblem
 
@@ -89,7 +90,7 @@ def state_scan(
         shape, axis = (math.prod(shape),), 0
     axis = checks.axis_index(draft, axis, shape)
     initial = [_initial(part, shape, axis) for part in operands[input_count:]]
-    fold, carry, dtypes = type_monoid(monoid, inputs, draft.library)
+    fold, carry, dtypes = type_monoid(monoid, inputs, draft.library, initial)
     outputs = [draft.result(shape, dtype) for dtype in dtypes]
     draft.structure = monoid.epilogue.structure
     if 0 in shape:

@@ -89,13 +89,13 @@ def specialise_both(
     mask, score_mod = traces or (None, None)
     types = [*[Type(DType.int32)] * FIRST_OPERAND, *map(type_of, operands)]
     return (
-        None if mask is None else _mask(mask, types),
+        None if mask is None else _mask(mask, types, accumulator),
         None if score_mod is None else _score_mod(score_mod, types, accumulator),
     )
 
 
-def _mask(function: Trace, types: Sequence[Type]) -> Graph:
-    builder = GraphBuilder()
+def _mask(function: Trace, types: Sequence[Type], accumulator: DType) -> Graph:
+    builder = GraphBuilder(accumulator)
     keeps = _call(builder, "mask", function, builder.inputs(types))
     dtype = common_type(keeps).dtype
     if dtype.is_float or dtype.is_complex:  # as a truth, -inf would keep and 0 would not

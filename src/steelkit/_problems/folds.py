@@ -1,5 +1,6 @@
 """Reductions and scans, and the operator that they share."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -19,6 +20,7 @@ class Fold:
     combine: Graph  # the earlier carry, then the later -> carry
     identity: Graph  # nothing -> carry
     epilogue: Graph  # carry -> one element of each output
+    commutes: bool = True  # if not, a reduction must keep its elements in order
 
     @property
     def carry(self) -> tuple[DType, ...]:
@@ -29,8 +31,9 @@ class Fold:
         """The sum of what a Graph gives, stored as `dtype`."""
         [carry] = terms.output_dtypes
         x, y = parameters([carry, carry])
-        stages = x + y, constant(0, carry), x.to(dtype)
-        return cls(terms, *(to_graph([stage]) for stage in stages))
+        return cls(
+            terms, to_graph([x + y]), to_graph([constant(0, carry)]), to_graph([x.to(dtype)])
+        )
 
     def to_carries(self) -> "Fold":
         """For a first pass, which stores carries as they are."""
@@ -43,10 +46,11 @@ class Fold:
 
 @dataclass(frozen=True)
 class ReduceProblem:
-    """outputs = epilogue(the combination, in any order, of prologue(inputs) over the reduced axes).
+    """outputs = epilogue(the combination of prologue(inputs) over the reduced axes).
 
     All Views have one shape: `kept_rank` kept axes, then the reduced ones, along which the outputs
     have stride 0. Each group has at least one axis, and is sorted so that the inputs' strides fall.
+    Under a fold that does not commute, the reduced axes stay as given, and count row-major.
     """
 
     fold: Fold
@@ -65,7 +69,8 @@ class ReduceProblem:
     ) -> "ReduceProblem":
         """From arrays that broadcast to `shape`, with the axes in any order."""
         kept = [axis for axis in range(len(shape)) if axis not in reduced]
-        order = by_falling_stride(kept, inputs) + by_falling_stride(reduced, inputs)
+        order = by_falling_stride(kept, inputs)
+        order += by_falling_stride(reduced, inputs) if fold.commutes else reduced
         operands = [operand.broadcast_to(shape).permute(order) for operand in (*inputs, *outputs)]
         operands = merge_axes(operands, len(kept), len(shape))
         reduced_rank = only_views(operands)[0].rank - len(kept)
@@ -80,6 +85,10 @@ class ReduceProblem:
     @property
     def reduced_shape(self) -> Shape:
         return self.outputs[0].shape[self.kept_rank :]
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.reduced_shape)
 
 
 @dataclass(frozen=True)

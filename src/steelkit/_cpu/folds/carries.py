@@ -69,6 +69,18 @@ class VectorFold:
         store_each(outputs, position, apply(self.fold.epilogue, arguments, lanes.width), lanes)
 
 
+class OrderedFold(VectorFold):
+    """For a reduction that does not commute, whose vectors run along the folded axis.
+
+    A vector's steps are carries in order. Two vectors combine as one sequence, each step with its
+    neighbour, into half as many.
+    """
+
+    def combine(self, earlier: Carry, later: Carry) -> Carry:
+        evens, odds = (self.pick(earlier, range(at, 2 * self.steps, 2), later) for at in (0, 1))
+        return super().combine(evens, odds)
+
+
 class Running:
     """A carry in registers."""
 

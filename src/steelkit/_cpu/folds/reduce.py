@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from steelkit._cpu.elements import load_each, prefetch_along, prefetch_each, store_each
-from steelkit._cpu.folds.carries import Cascade, Running, VectorFold
+from steelkit._cpu.folds.carries import Cascade, OrderedFold, Running, VectorFold
 from steelkit._cpu.folds.layouts import strip_columns
 from steelkit._cpu.simd import (
     Lanes,
@@ -78,17 +78,21 @@ def reduce_rows(
     number, *kept = unravel(item, grid)
     length, *_ = sizes
     split = _Split(number, leaf_grid, split_leaves)
-    folding, step = VectorFold(fold, width, group), width * _ACCUMULATORS
-    cascade = Cascade(folding, width)
+    folding = (VectorFold if fold.commutes else OrderedFold)(fold, width, group)
+    cascade, step = Cascade(folding, width), width * _ACCUMULATORS
 
     for leaf, outer, start, stop in split.leaves(length, width * LEAF_VECTORS):
         rows = [source[*kept, *outer] for source in inputs]
-        chains = [Running(folding.identity) for _ in range(_ACCUMULATORS)]
+        chains = [Running(folding.identity) for _ in range(_ACCUMULATORS if fold.commutes else 1)]
         unrolled_stop = stop - (stop - start) % step
         for first in loop(start, unrolled_stop, step):
             prefetch_along(rows, first, step)
-            for offset, chain in zip(range(0, step, width), chains, strict=True):
-                element = folding.read(rows, first + offset, Lanes(width))
+            elements = [
+                folding.read(rows, first + at, Lanes(width)) for at in range(0, step, width)
+            ]
+            while len(elements) > len(chains):
+                elements = [*map(folding.combine, elements[::2], elements[1::2])]
+            for chain, element in zip(chains, elements, strict=True):
                 chain.carry = folding.combine(chain.carry, element)
         total = Running(functools.reduce(folding.combine, (chain.carry for chain in chains)))
         for position, lanes in vectors(unrolled_stop, stop, width):
@@ -98,7 +102,7 @@ def reduce_rows(
     carry = cascade.total(split.count, 0)
     for distance in reversed(powers_of_two_below(folding.steps)):
         partners = folding.pick(carry, (at ^ distance for at in range(folding.steps)))
-        carry = folding.combine(carry, partners)
+        carry = folding.combine(carry, partners if fold.commutes else folding.identity)
     carry = [part.first_lanes(group) for part in carry]
     if function is None:
         folding.write(outputs, (number, *kept), carry, Lanes(group))

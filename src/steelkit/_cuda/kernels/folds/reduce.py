@@ -4,13 +4,15 @@ A program takes some kept positions through one chunk, in a few laps. Each lap l
 at once and combines them as a tree, so rounding errors grow only with the number of laps. If there
 are several chunks, the outputs are carries, and another launch reduces those.
 
-Bound by memory bandwidth: threads exchange nothing until the last lap is done.
+Bound by memory bandwidth: threads exchange nothing until the last lap is done. Only a fold that
+does not commute is ORDERED. Its tiles interleave, so that the tree combines neighbours, and each
+lap ends in a scan, since Triton's own reduction takes the elements in any order.
 """
 
 import triton
 import triton.language as tl
 
-from steelkit._cuda.kernels.folds.carries import FoldTile, select, spread
+from steelkit._cuda.kernels.folds.carries import FoldTile, last_of, select, spread
 from steelkit._cuda.kernels.operands import (
     Positions,
     along,
@@ -37,6 +39,7 @@ def reduce(
     TILE: FoldTile,
     UNROLL: tl.constexpr,
     PEELED: tl.constexpr,
+    ORDERED: tl.constexpr,
 ):
     """If PEELED, whole laps go without a bound, which costs a selection and can narrow loads."""
     follow_earlier_kernels()
@@ -55,13 +58,21 @@ def reduce(
     start = chunk * chunk_length
     stop = tl.minimum(start + chunk_length, length)
     tile = kept.inside & (along(0, TILE.span, TILE.axis) >= 0)
-    carry = spread(FOLD.identity(), tile)
-    if PEELED:
-        whole = start + (stop - start) // REACH * REACH
-        carry = _fold_laps(carry, inputs, kept, shape, start, whole, FOLD, TILE, UNROLL, False)
-        start = whole
-    carry = _fold_laps(carry, inputs, kept, shape, start, stop, FOLD, TILE, UNROLL, True)
-    total = tl.reduce(carry, TILE.axis, FOLD.combine, keep_dims=True)
+    if ORDERED:
+        total = spread(FOLD.identity(), kept.inside)
+        for first in range(start, stop, REACH):
+            steps = first + along(0, TILE.span, TILE.axis) * UNROLL
+            lap = _fold_tiles(inputs, kept, shape, steps, stop, FOLD, 1, UNROLL, True)
+            lap = tl.associative_scan(spread(lap, tile), TILE.axis, FOLD.combine)
+            total = spread(FOLD.combine(*total, *last_of(lap, TILE.axis)), kept.inside)
+    else:
+        carry = spread(FOLD.identity(), tile)
+        if PEELED:
+            whole = start + (stop - start) // REACH * REACH
+            carry = _fold_laps(carry, inputs, kept, shape, start, whole, FOLD, TILE, UNROLL, False)
+            start = whole
+        carry = _fold_laps(carry, inputs, kept, shape, start, stop, FOLD, TILE, UNROLL, True)
+        total = tl.reduce(carry, TILE.axis, FOLD.combine, keep_dims=True)
     groups = (kept, at(chunk))
     store_all(outputs, groups, FOLD.epilogue(*total, *load_all(operands, groups)))
 
@@ -80,7 +91,8 @@ def _fold_laps(
     BOUNDED: tl.constexpr,
 ):
     for first in range(start, stop, TILE.span * UNROLL):
-        lap = _fold_tiles(inputs, kept, shape, first, stop, FOLD, TILE, UNROLL, BOUNDED)
+        steps = along(first, TILE.span, TILE.axis)
+        lap = _fold_tiles(inputs, kept, shape, steps, stop, FOLD, TILE.span, UNROLL, BOUNDED)
         carry = spread(FOLD.combine(*carry, *lap), carry[0])
     return carry
 
@@ -90,20 +102,20 @@ def _fold_tiles(
     inputs,
     kept,
     shape,
-    first,
+    steps,
     stop,
     FOLD: tl.constexpr,
-    TILE: FoldTile,
+    APART: tl.constexpr,
     COUNT: tl.constexpr,
     BOUNDED: tl.constexpr,
 ):
+    """COUNT tiles: one at `steps`, and each of the others APART from the one before."""
     if COUNT > 1:
-        middle = first + COUNT // 2 * TILE.span
-        earlier = _fold_tiles(inputs, kept, shape, first, stop, FOLD, TILE, COUNT // 2, BOUNDED)
-        later = _fold_tiles(inputs, kept, shape, middle, stop, FOLD, TILE, COUNT // 2, BOUNDED)
+        middle = steps + COUNT // 2 * APART
+        earlier = _fold_tiles(inputs, kept, shape, steps, stop, FOLD, APART, COUNT // 2, BOUNDED)
+        later = _fold_tiles(inputs, kept, shape, middle, stop, FOLD, APART, COUNT // 2, BOUNDED)
         return FOLD.combine(*earlier, *later)
     else:
-        flat = along(first, TILE.span, TILE.axis)
-        reduced = Positions(unravel(flat, shape), flat < stop if BOUNDED else True)
+        reduced = Positions(unravel(steps, shape), steps < stop if BOUNDED else True)
         carry = FOLD.prologue(*load_all(inputs, (kept, reduced)))
         return select(reduced.inside, carry, FOLD.identity())

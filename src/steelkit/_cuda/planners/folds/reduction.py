@@ -61,7 +61,7 @@ class ReduceTiling:
 def plan_reduction(plan: Plan, problem: ReduceProblem, operands: Sequence[Operand] = ()) -> None:
     """`operands`, over the kept axes, are further arguments of the epilogue."""
     tiling = choose_tiling(problem, plan.hardware)
-    length = math.prod(problem.reduced_shape)
+    length = problem.length
     chunks = ceil_div(length, tiling.laps * tiling.unroll * tiling.tile.span)
     if chunks == 1:
         plan.launches.append(_launch(problem, operands, problem.outputs, tiling, chunks))
@@ -87,7 +87,7 @@ def plan_reduction(plan: Plan, problem: ReduceProblem, operands: Sequence[Operan
 def choose_tiling(problem: ReduceProblem, hardware: Hardware) -> ReduceTiling:
     tile, unroll, warps = _choose_tile(problem)
     reach = tile.span * unroll
-    all_laps = ceil_div(math.prod(problem.reduced_shape), reach)
+    all_laps = ceil_div(problem.length, reach)
     if all_laps <= _LAPS_PER_LAUNCH:
         return ReduceTiling(tile, unroll, all_laps, warps)
     kept, carry = math.prod(problem.kept_shape), problem.fold.carry
@@ -132,7 +132,7 @@ def _choose_tile(problem: ReduceProblem) -> tuple[FoldTile, int, int]:
     elements = threads * per_thread
     if shares_input:
         least_kept = max(least_kept, _SHARING_ROWS)
-    reach = clamp(elements // least_kept, 1, power_of_two_above(math.prod(problem.reduced_shape)))
+    reach = clamp(elements // least_kept, 1, power_of_two_above(problem.length))
 
     # Tiles that one thread combines cost less than positions that several must exchange.
     if shares_input:
@@ -174,6 +174,7 @@ def _launch(
         "TILE": tile,
         "UNROLL": tiling.unroll,
         "PEELED": tiling.laps * chunks > 1 and _bounds_are_costly(problem),
+        "ORDERED": not problem.fold.commutes,
     }
     traits = f"{fold_traits([*problem.inputs, *outputs], tile)}x{tiling.unroll}"
     programs = ceil_div(math.prod(kept_shape), tile.kept) * chunks

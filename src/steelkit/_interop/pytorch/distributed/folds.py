@@ -9,49 +9,60 @@ from torch import Tensor
 
 from steelkit._arrays.torch_arrays import TORCH
 from steelkit._arrays.view import View
-from steelkit._dtypes import DType, parse_dtype
-from steelkit._expr.expressions import parameters, to_graph
-from steelkit._expr.graph import Graph
+from steelkit._dtypes import parse_dtype
 from steelkit._interop.options import option
+from steelkit._interop.pytorch.autograd import needs_gradient
+from steelkit._interop.pytorch.distributed import local
 from steelkit._interop.pytorch.distributed.split import PIECE, Labels, Split
 from steelkit._ops import monoids
-from steelkit._ops.folds import specialise_monoid
+from steelkit._ops.carries import specialise_monoid
 from steelkit._ops.program import Call
+from steelkit._ops.recoding import Folding
+from steelkit._ops.running_products import for_gradients, with_exponents
 from steelkit._problems import Fold
 
 _UNSENDABLE = (torch.int16, torch.uint16, torch.uint32, torch.uint64)  # by gloo or NCCL
 
 
 class Stages(NamedTuple):
-    """A Fold in three steps. A *summary* is a carry, unless the operator has a better one."""
+    """A Fold without its epilogue."""
 
-    of_elements: Fold  # gives a summary
-    of_summaries: Fold  # gives another; its prologue turns one into a carry
-    finish: Graph  # summary -> results
-
-
-def stages_of(call: Call, fold: Fold) -> Stages:
-    if option(call, "monoid") is monoids.log_add_exp and not call.arrays[0].is_complex():
-        return _in_log_space(call.arrays[0].dtype, fold)
-    return of_carries(fold)
+    of_elements: Fold
+    of_carries: Fold
 
 
 @functools.lru_cache(maxsize=256)
-def of_carries(fold: Fold) -> Stages:
-    return Stages(fold.to_carries(), fold.from_carries().to_carries(), fold.epilogue)
+def stages_of(fold: Fold) -> Stages:
+    return Stages(fold.to_carries(), fold.from_carries().to_carries())
+
+
+def for_shards(call: Call, problem: Folding) -> Folding:
+    """With a carry in which the product of a shard can travel without overflowing."""
+    is_trained = any(map(needs_gradient, call.inputs))
+    return for_gradients(problem) if is_trained else with_exponents(problem)
+
+
+def reduce_shard(
+    call: Call, fold: Fold, inputs: Sequence[Any], axes: Sequence[int]
+) -> Sequence[Tensor]:
+    """The carry of this rank's elements, with the reduced axes kept."""
+    x, of_elements = inputs[0], stages_of(fold).of_elements
+    is_logsumexp = option(call, "monoid") is monoids.log_add_exp and len(inputs) == 1
+    if not (is_logsumexp and needs_gradient(x)):
+        return local.reduce(of_elements, inputs, axes)
+    # A (peak, total) pair is differentiated as a scan, but its logarithm has a quick rule. So that
+    # is the peak, and the total is only what it has lost to rounding.
+    [logarithm] = local.reduce(_logsumexp(x.dtype), inputs, axes)
+    with torch.no_grad():
+        peak, total = local.reduce(of_elements, inputs, axes)
+        return logarithm, torch.where(peak == logarithm, total, total * (peak - logarithm).exp())
 
 
 @functools.cache
-def _in_log_space(given: torch.dtype, fold: Fold) -> Stages:
-    """The logarithm is half the size of a (peak, total) pair, and has a rule for its gradient."""
-    [wide, _], [stored] = fold.carry, fold.epilogue.output_dtypes
-
-    def over(dtype: DType) -> Fold:
-        monoid = monoids.log_add_exp(TORCH, dtype, wide)
-        return specialise_monoid(monoid, [View.contiguous(0, dtype, ())])
-
-    [summary] = parameters([wide])
-    return Stages(over(parse_dtype(given)), over(wide), to_graph([summary.to(stored)]))
+def _logsumexp(given: torch.dtype) -> Fold:
+    dtype = parse_dtype(given)
+    monoid = monoids.log_add_exp(TORCH, dtype, dtype.widened)
+    return specialise_monoid(monoid, [View.contiguous(0, dtype, ())])
 
 
 def in_parts(values: Sequence[Any]) -> list[Any]:

@@ -25,11 +25,11 @@ from steelkit._interop.options import option
 from steelkit._interop.pytorch.distributed import local
 from steelkit._interop.pytorch.distributed.arguments import common_shape
 from steelkit._interop.pytorch.distributed.folds import (
-    Stages,
+    for_shards,
     from_parts,
     gather,
     in_parts,
-    of_carries,
+    reduce_shard,
     stages_of,
 )
 from steelkit._interop.pytorch.distributed.split import PIECE, Split
@@ -41,11 +41,14 @@ from steelkit._problems import Fold, NormaliseProblem, ReduceProblem
 
 def reduce(call: Call, draft: Draft) -> Sequence[DTensor]:
     keepdims = option(call, "keepdims")
-    split, inputs, reduced = _deal(call, draft, ReduceProblem)
+    split, inputs, reduced = _deal(call, draft)
     if split.divides(*reduced):
         [problem] = draft.problems
         assert isinstance(problem, ReduceProblem)
-        parts = _reduce_shards(split, stages_of(call, problem.fold), in_parts(inputs), reduced)
+        fold, inputs = for_shards(call, problem).fold, in_parts(inputs)
+        parts = _join_shards(
+            split, fold, inputs, reduce_shard(call, fold, inputs, reduced), reduced
+        )
         results = from_parts(parts, draft.results)
         results = results if keepdims else [result.squeeze(reduced) for result in results]
     else:
@@ -55,7 +58,7 @@ def reduce(call: Call, draft: Draft) -> Sequence[DTensor]:
 
 
 def softmax(call: Call, draft: Draft) -> Sequence[DTensor]:
-    split, inputs, reduced = _deal(call, draft, NormaliseProblem)
+    split, inputs, reduced = _deal(call, draft)
     if not split.divides(*reduced):
         out = call.with_inputs(inputs).run()
     elif inputs[0].is_complex():  # for which autograd goes through the two passes
@@ -68,12 +71,14 @@ def softmax(call: Call, draft: Draft) -> Sequence[DTensor]:
     return [split.whole(out, [*split.sizes])]
 
 
-def _deal(call: Call, draft: Draft, kind: type) -> tuple[Split, list[Any], list[int]]:
+def _deal(call: Call, draft: Draft) -> tuple[Split, list[Any], list[int]]:
     """An axis is labelled by its number. Returns the split, this rank's inputs and the axes."""
     shape = common_shape(call.inputs)
     reduced, labels = reduced_axes(draft, option(call, "axes"), shape), range(len(shape))
-    has_work = any(isinstance(problem, kind) for problem in draft.problems)
-    tolls = dict.fromkeys(() if has_work else reduced, math.inf)
+    folds = [x.fold for x in draft.problems if isinstance(x, ReduceProblem | NormaliseProblem)]
+    # Only shards of the outermost reduced axis follow one another in order.
+    gathered = reduced if not folds else () if folds[0].commutes else reduced[1:]
+    tolls = dict.fromkeys(gathered, math.inf)
     split = Split.choose(dict(enumerate(shape)), [(x, labels) for x in call.inputs], tolls)
     return split, [split.local(x, labels) for x in call.inputs], reduced
 
@@ -82,15 +87,14 @@ def _kept(split: Split, reduced: Sequence[int]) -> list[Any]:
     return [None if axis in reduced else axis for axis in split.sizes]
 
 
-def _reduce_shards(
-    split: Split, stages: Stages, inputs: Sequence[Any], reduced: Sequence[int]
+def _join_shards(
+    split: Split, fold: Fold, inputs: Sequence[Any], own: Sequence[Tensor], reduced: Sequence[int]
 ) -> Sequence[Tensor]:
-    """The results, with the reduced axes kept. All ranks along those axes get the same."""
-    labels, rest = _kept(split, reduced), split.without(*reduced)
-    own = local.reduce(stages.of_elements, inputs, reduced)
+    """The results, from each rank's `own` carry. All along the reduced axes get the same."""
+    labels, rest, stages = _kept(split, reduced), split.without(*reduced), stages_of(fold)
     if combines_by(stages.of_elements, operator.add):
         totals = [rest.local(split.whole(part, labels), labels) for part in own]
-        return local.apply(stages.finish, totals)
+        return local.apply(fold.epilogue, totals)
 
     count = len(own)
     splits_ties = is_extremum(stages.of_elements) and any(part.requires_grad for part in own)
@@ -101,10 +105,10 @@ def _reduce_shards(
     pieces = split.in_pieces(*reduced)
     parts = gather(pieces, pieces.without(PIECE), own, labels, split.occupied_pieces(*reduced))
     with torch.set_grad_enabled(torch.is_grad_enabled() and not splits_ties):
-        totals = [total[0] for total in local.reduce(stages.of_summaries, parts[:count], [0])]
+        totals = [total[0] for total in local.reduce(stages.of_carries, parts[:count], [0])]
     if splits_ties:
         totals = [*map(_Extremum.apply, parts[:count], parts[count:], totals)]
-    return local.apply(stages.finish, totals)
+    return local.apply(fold.epilogue, totals)
 
 
 @functools.lru_cache(maxsize=256)
@@ -149,7 +153,8 @@ def _normalise(
 ) -> Sequence[Tensor]:
     """A NormaliseProblem, in two passes with a collective between them."""
     labels, rest = _kept(split, reduced), split.without(*reduced)
-    totals = _reduce_shards(split, of_carries(fold), inputs, reduced)
+    own = local.reduce(stages_of(fold).of_elements, inputs, reduced)
+    totals = _join_shards(split, fold, inputs, own, reduced)
     shared = [split.local(rest.whole(total, labels), labels) for total in totals]
     return local.apply(function, [*inputs, *shared])
 

@@ -5,7 +5,6 @@ that come before its own, in order, and scans its shard from there.
 """
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,20 +14,21 @@ from torch.distributed.tensor import DTensor
 from steelkit._arrays.view import Operand, View
 from steelkit._expr.graph import Graph, identity_graph
 from steelkit._expr.trace import flatten
-from steelkit._grad.folds import combines_by, is_extremum
+from steelkit._grad.folds import is_extremum
 from steelkit._interop.options import option
 from steelkit._interop.pytorch import autograd
 from steelkit._interop.pytorch.distributed import local
 from steelkit._interop.pytorch.distributed.arguments import common_shape
 from steelkit._interop.pytorch.distributed.folds import (
-    Stages,
+    for_shards,
     from_parts,
     gather,
     in_parts,
+    reduce_shard,
     stages_of,
 )
 from steelkit._interop.pytorch.distributed.split import Split
-from steelkit._ops import checks, scans
+from steelkit._ops import checks
 from steelkit._ops.draft import Draft
 from steelkit._ops.program import Call
 from steelkit._problems import Fold, ScanProblem
@@ -88,14 +88,15 @@ def _scan_shards(
         earlier, later = later[::-1], earlier
     # No rank needs the last total, and its gradient of 0 could meet an infinity.
     counted = inputs if later else [_emptied(x, axis - len(split.sizes)) for x in inputs]
-    stages, pieces = stages_of(call, problem.fold), split.in_pieces(axis)
-    if _may_reorder(call, problem.fold):
-        own = local.reduce(stages.of_elements, counted, [axis])
+    may_reorder, problem = _may_reorder(call, problem.fold), for_shards(call, problem)
+    fold, pieces = problem.fold, split.in_pieces(axis)
+    if may_reorder:
+        own = reduce_shard(call, fold, counted, [axis])
     else:
-        own = local.run(_state_total, counted, stages.of_elements, axis, problem.reverse)
+        own = local.run(_state_total, counted, stages_of(fold).of_elements, axis, problem.reverse)
     kept = [label for label in split.sizes if label != axis]
     totals = gather(pieces, pieces, [total.squeeze(axis) for total in own], kept, earlier)
-    options = (problem.fold, stages, problem.seed, axis, problem.reverse, problem.inclusive)
+    options = (fold, problem.seed, axis, problem.reverse, problem.inclusive)
     return local.run(_state_continued, [*inputs, *totals, *initial], len(inputs), *options)
 
 
@@ -107,7 +108,7 @@ def _may_reorder(call: Call, fold: Fold) -> bool:
     """Whether a reduction, which only reads, can find a shard's total and its gradient."""
     if is_extremum(fold):  # a scan gives the gradient to the latest of equal elements
         return not any(map(autograd.needs_gradient, call.inputs))
-    return call.state is scans.state_built_in or combines_by(fold, operator.add)
+    return fold.commutes
 
 
 def _state_total(
@@ -147,14 +148,13 @@ def _state_continued(
     given: Sequence[Any],
     input_count: int,
     fold: Fold,
-    stages: Stages,
     seed: Graph,
     axis: int,
     reverse: bool,
     inclusive: bool,
 ) -> None:
     """`given` has the inputs, the totals of any earlier shards along axis 0, and `initial`."""
-    between, parts = stages.of_summaries, len(stages.of_summaries.epilogue.outputs)
+    between, parts = stages_of(fold).of_carries, len(fold.carry)
     shape, inputs = checks.broadcast_together("the shapes", given[:input_count])
     totals, initial = given[input_count:][:parts], given[input_count:][parts:]
     outputs = tuple(draft.result(shape, dtype) for dtype in fold.epilogue.output_dtypes)

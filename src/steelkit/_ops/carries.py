@@ -1,0 +1,160 @@
+"""From a Monoid to a Fold: the types of its carry and of its results.
+
+A part of the carry is wide enough for all that can reach it: the prologue's value, what `combine`
+makes of it, the identity, `initial`, and the result that it is stored as.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from steelkit._arrays.library import Library
+from steelkit._arrays.numpy_arrays import NUMPY
+from steelkit._arrays.view import Operand, only_views
+from steelkit._dtypes import DType, parse_dtype
+from steelkit._expr.primitives import BITWISE, COMPARISONS
+from steelkit._expr.trace import UNCHANGED, Trace, trace
+from steelkit._expr.typing import (
+    Type,
+    default_float,
+    promote_all,
+    result_types,
+    specialise,
+    type_of,
+)
+from steelkit._integers import clamp
+from steelkit._ops.folds import Monoid
+from steelkit._ops.laws import made_lawful
+from steelkit._problems import Fold
+
+_ON_BITS = {*BITWISE, "left_shift", "right_shift"}
+_ON_INTEGERS = {*_ON_BITS, "floor_divide", "remainder", "truncated_remainder"}
+
+
+class Typed(NamedTuple):
+    """A Fold, and the dtypes whose real parts it works on."""
+
+    fold: Fold
+    carry: list[DType]
+    results: list[DType]
+
+
+def specialise_monoid(monoid: Monoid, inputs: Sequence[Operand], library: Library = NUMPY) -> Fold:
+    return type_monoid(monoid, inputs, library).fold
+
+
+def type_monoid(
+    monoid: Monoid, inputs: Sequence[Operand], library: Library, initial: Sequence[Operand] = ()
+) -> Typed:
+    types = [*map(type_of, inputs)]
+    floats = {x for kind in types if not kind.weak for x in kind.dtype.parts if x.is_float}
+    named = [Type(dtype) for dtype in monoid.dtypes if dtype]
+    has_arrays = bool(only_views(inputs))
+    least_float = default_float([*named, *(x if has_arrays else Type(x.dtype) for x in types)])
+
+    def stored(kind: Type) -> DType:
+        """A float32 goes back to a half if all floating inputs were that half."""
+        dtype = library.storable(_settled(kind, least_float).dtype)
+        return next((only for only in floats if floats == {only} and only.widened is dtype), dtype)
+
+    carry = _carry_types(monoid, types, [*map(type_of, initial)], library, least_float)
+    dtypes = [kind.dtype for kind in carry]
+    kinds = zip(monoid.dtypes, result_types(monoid.epilogue, carry, least_float), strict=True)
+    results = [dtype or stored(kind) for dtype, kind in kinds]
+    fold = Fold(
+        specialise(monoid.prologue, types, dtypes, least_float),
+        specialise(monoid.combine, carry * 2, dtypes, least_float),
+        specialise(_identity_within(monoid, dtypes), [], dtypes),
+        specialise(monoid.epilogue, carry, results, least_float),
+    )
+    if not monoid.is_built_in:
+        fold = made_lawful(fold, tuple(part for kind in types for part in kind.dtype.parts))
+    return Typed(fold, dtypes, results)
+
+
+def _carry_types(
+    monoid: Monoid, inputs: list[Type], initial: list[Type], library: Library, least_float: DType
+) -> list[Type]:
+    def join(first: Type, second: Type) -> Type:
+        return promote_all([first, second], least_float)
+
+    def closed(carry: list[Type]) -> list[Type]:
+        """Under `combine`. A type only ever widens, so this ends."""
+        while True:
+            made = result_types(monoid.combine, carry * 2, least_float, is_trial=True)
+            if (joined := [*map(join, carry, made)]) == carry:
+                return carry
+            carry = joined
+
+    carry = result_types(monoid.prologue, inputs, least_float)
+    if monoid.widens:
+        carry = [Type(library.sum_dtype(x.dtype)) if not x.weak else x for x in carry]
+    for part, number in enumerate(_numbers(monoid.identity)):
+        if isinstance(number, float) and math.isfinite(number) and number % 1:
+            carry[part] = join(carry[part], Type(DType.float64, weak=True))
+    # A weak part, like the 0 of `(x, 0)`, first takes the type that `combine` gives it.
+    carry = closed([_settled(kind, least_float) for kind in closed(carry)])
+
+    wanted = list(carry)
+    if monoid.epilogue == trace(UNCHANGED, (monoid.prologue.structure,)) and any(monoid.dtypes):
+        integral = _parts_that_reach(monoid.combine, _ON_INTEGERS)
+        for part, dtype in enumerate(monoid.dtypes):
+            wanted[part] = _widened(wanted[part], dtype, part in integral)
+    for part, start in enumerate(initial):
+        if not wanted[part].dtype.is_float and (start.dtype.is_float or not start.weak):
+            wanted[part] = _widened(wanted[part], start.dtype, is_integral=False)
+    return carry if wanted == carry else closed(wanted)
+
+
+def _settled(kind: Type, least_float: DType) -> Type:
+    return Type(least_float if kind.weak and kind.dtype.is_float else kind.dtype)
+
+
+def _widened(kind: Type, other: DType | None, is_integral: bool) -> Type:
+    """A type for the values of both, unless `combine` needs this part to be a bool or integer."""
+    own = kind.dtype
+    if other is None or own.is_complex or (is_integral and own is DType.bool):
+        return kind
+    other = other.parts[0].widened
+    # Unlike PyTorch, NumPy gives int32 and float32 a type that holds both.
+    joined = parse_dtype(np.promote_types(own.numpy, other.numpy))
+    if own.is_integer and joined.is_float and (is_integral or other.is_integer):
+        return Type(own if own.bits == 64 else DType.int64)
+    return Type(joined)
+
+
+def _identity_within(monoid: Monoid, carry: Sequence[DType]) -> Trace:
+    """An integer past a part's range is a bound, as 1000 is for a minimum of bytes, and saturates.
+
+    Only to bit operations is it a pattern, as -1 is, and wraps.
+    """
+    numbers = _numbers(monoid.identity)
+    for part, (number, dtype) in enumerate(zip(numbers, carry, strict=True)):
+        if isinstance(number, int) and dtype.is_integer:
+            nearest = clamp(number, *dtype.limits)
+            if nearest != number and part not in _parts_that_reach(monoid.combine, _ON_BITS):
+                numbers[part] = nearest
+    return trace(lambda: tuple(numbers), ())
+
+
+def _numbers(identity: Trace) -> list[Any]:
+    def apply(op: str, first: Any, second: Any) -> Any:
+        return complex(first, second) if op == "complex" else first  # or a NumPy scalar's cast
+
+    return identity.replay([], apply)
+
+
+def _parts_that_reach(combine: Trace, ops: Collection[str]) -> set[int]:
+    """The parts of the carry whose values, not just their comparisons, go into one of `ops`."""
+    found: set[int] = set()
+
+    def apply(op: str, *arguments: Any) -> set[int]:
+        values = arguments[1:] if op == "where" else arguments
+        parts = set().union(*(value for value in values if isinstance(value, set)))
+        found.update(parts if op in ops else ())
+        return set() if op in COMPARISONS or op == "cast" else parts
+
+    combine.replay([{part} for part in range(len(combine.outputs))] * 2, apply)
+    return found

@@ -188,7 +188,7 @@ def _scale_and_bias(dtype: DType, bits: int) -> Fold:
 def _largest(dtype: DType) -> float:
     import ml_dtypes  # which loads slowly
 
-    return float(ml_dtypes.finfo(dtype.numpy).max)
+    return float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
 
 
 def _ratio_of_difference(x: Expression, y: Expression, divisor: Value) -> Expression:
@@ -218,7 +218,8 @@ def state_dequantize(
     codes = in_groups(unpacked(draft, w, bits), group_size)
 
     inputs = [codes, scales.insert_axis(-1), biases.insert_axis(-1)]
-    weight = _weight(*parameters([view.dtype for view in inputs]), natural)
+    code, scale, bias = parameters([view.dtype for view in inputs])
+    weight = _weight(code, scale, bias, natural)
     draft.map(to_graph([weight.widened().to(out.dtype)]), inputs, [in_groups(out, group_size)])
 
 

@@ -116,3 +116,12 @@ def test_gradients(backend, dtype):
     [of_w] = backend.gradients(round_trip, (w,), np.ones_like(w))
     [of_small] = backend.gradients(round_trip, ((wide(w) / 16).astype(dtype),), np.ones_like(w))
     assert_same_bits(of_w, of_small)
+
+
+@pytest.mark.gradients
+def test_the_gradient_of_a_scale_does_not_depend_on_it(backend):
+    words, nan = backend.array(np.full((1, 8), 0x22222222, np.uint32)), np.float32([[np.nan]])
+    found = backend.gradients(
+        lambda *factors: sk.dequantize(words, *factors), (nan, nan), np.ones((1, 64), np.float32)
+    )
+    assert [x.item() for x in found] == [128, 64]

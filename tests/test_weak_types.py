@@ -69,3 +69,34 @@ def test_a_number_that_jax_would_make_infinite_is_refused():
     with pytest.raises(ValueError, match=r"^matmul: a number does not fit float32"):
         sk.matmul(jnp.ones(2), [1e300, 0.0])
     assert sk.matmul(jnp.ones(2), [np.inf, 0.0]) == np.inf
+
+
+def decayed(gain, x, start=0.0):
+    def compose(earlier, later):
+        return earlier[0] * later[0], earlier[1] * later[0] + later[1]
+
+    return sk.scan(compose, (gain, x), (1, 0), 0, initial=(1, start))[1]
+
+
+@pytest.mark.parametrize("x64", [False, swept(True)])
+def test_a_number_means_the_same_to_a_fold_once_jit_has_made_it_an_array(x64):
+    def clipped(bound, x):
+        return sk.reduce(np.maximum, (bound, x), -128, prologue=np.minimum)
+
+    with jax.enable_x64(x64):
+        x, octets = jnp.ones(300, jnp.bfloat16), jnp.arange(5, dtype=jnp.int8)
+        want = decayed(0.99, x, 0.5)
+        assert want.dtype == jnp.bfloat16
+        same(jax.jit(decayed)(0.99, x, 0.5), want)
+        same(decayed(jnp.full(300, 0.99), x, 0.5), want)
+        for bound in (3, 1000):
+            same(jax.jit(clipped)(bound, octets), clipped(bound, octets))
+
+
+def test_the_gradient_of_a_weak_input_of_a_fold():
+    def last(gain, x):
+        return decayed(gain, x)[-1].astype(jnp.float32)
+
+    of_gain, of_x = jax.jit(jax.grad(last, (0, 1)))(0.5, jnp.ones(3, jnp.bfloat16))
+    same(of_gain, np.float32(2))  # of 1 + gain + gain ** 2
+    same(of_x, jnp.array([0.25, 0.5, 1], jnp.bfloat16))

@@ -234,9 +234,10 @@ def _weight(code: Expression, scale: Expression, bias: Expression, dtype: DType)
     shrink, grow = (
         where(is_huge, constant(x, wide_scale.dtype), 1) for x in (1 / _MAX_CODES, _MAX_CODES)
     )
-    product = (code.to(wide_scale.dtype) * (wide_scale * shrink)).to(scale.dtype).widened()
-    nan = wide_scale - wide_scale
-    unfused = where(product.equals(product), product, nan)  # or a GPU would use an FMA
+    code = code.to(wide_scale.dtype)
+    product = (code * (wide_scale * shrink)).to(scale.dtype).widened()
+    # Without a choice here, a GPU would use an FMA. The other branch has the product's derivative.
+    unfused = where(product.equals(product), product, code * wide_scale + math.nan)
     return ((unfused.to(wide) + bias.to(wide) * shrink.to(wide)) * grow.to(wide)).to(dtype)
 
 

@@ -21,11 +21,13 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.models.llama.modeling_llama import LlamaAttention
 from transformers.pytorch_utils import Conv1D
 
 import steelkit as sk
 import steelkit.torch
 from steelkit._models import speed
+from steelkit._models.transformers import stand_ins
 
 Work = Callable[[], object]
 
@@ -125,10 +127,12 @@ def race_linear(options: argparse.Namespace, dtype: torch.dtype) -> None:
             print(f"{outputs:7} x {inputs:4}", *(f"{ratio:6.2f}" for ratio in ratios))
 
 
-def attend(layer: Any, *heads: torch.Tensor) -> torch.Tensor:
+def attend(layer: Any, *heads_and_mask: Any) -> torch.Tensor:
     """The step of an attention layer that lies between its projections."""
-    function = transformers.AttentionInterface()[layer.config._attn_implementation]
-    return function(layer, *heads, None, scaling=layer.scaling)[0]
+    function = transformers.AttentionInterface()["sdpa"]
+    if type(layer) is not LlamaAttention:
+        function = stand_ins.of(function)
+    return function(layer, *heads_and_mask, scaling=layer.scaling)[0]
 
 
 def race_attention(options: argparse.Namespace, dtype: torch.dtype) -> None:
@@ -146,7 +150,11 @@ def race_attention(options: argparse.Namespace, dtype: torch.dtype) -> None:
         for queries, keys in lengths:
             shapes = (1, heads, queries, depth), *[(1, key_heads, keys, depth)] * 2
             inputs = [torch.randn(s).to(options.device, dtype).requires_grad_() for s in shapes]
-            calls = (functools.partial(attend, layer, *inputs) for layer in layers)
+            mask = None
+            if options.window:
+                mask = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=options.device)
+                mask = mask.tril(keys - queries).triu(keys - queries - options.window + 1)
+            calls = (functools.partial(attend, layer, *inputs, mask) for layer in layers)
             ratios.append(race(*(run_each([call], options.train) for call in calls))[2])
         print(f"{heads:5}/{key_heads:<3} x {depth:3}", *(f"{ratio:9.2f}" for ratio in ratios))
 
@@ -162,6 +170,7 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes[:2])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=512, help="in the prompt")
+    parser.add_argument("--window", type=int, help="give attention this window, as a mask of bools")
     parser.add_argument("--train", action="store_true", help="time forward and backward together")
     parser.add_argument("--force", action="store_true", help="leave no layer alone")
     options = parser.parse_args()

@@ -10,7 +10,8 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 from steelkit._models import linear, speed
-from steelkit._models.transformers.attention import Stock
+from steelkit._models.transformers import variants
+from steelkit._models.transformers.stand_ins import StandIn
 
 SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 96}
 # Weights are wide enough for attention to be far from uniform, so that a wrong mask shows.
@@ -65,10 +66,10 @@ def generated_logits(model, inputs, **options):
     return torch.stack(output.logits)
 
 
-def assert_agree(got, want):
+def assert_agree(got, want, what=""):
     """A model has a few hundred steps, and each may round by an epsilon of its largest value."""
     bound = 300 * torch.finfo(torch.float32).eps * float(want.detach().abs().max())
-    torch.testing.assert_close(got, want, rtol=0, atol=bound)
+    torch.testing.assert_close(got, want, rtol=0, atol=bound, msg=lambda text: f"{what} {text}")
 
 
 def take_every_call(monkeypatch):
@@ -90,4 +91,13 @@ def forbidden(*functions):
 
 
 def no_stock_code():
-    return forbidden((torch.nn.Linear, "forward"), (Conv1D, "forward"), (Stock, "run"))
+    return forbidden((torch.nn.Linear, "forward"), (Conv1D, "forward"), (StandIn, "run_stock"))
+
+
+@contextlib.contextmanager
+def counted_attention():
+    """A list that grows with each attention that runs on our kernels."""
+    calls, attend = [], variants.attend
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(variants, "attend", lambda *args: calls.append(None) or attend(*args))
+        yield calls

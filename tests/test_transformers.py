@@ -3,6 +3,10 @@
 import copy
 import io
 import json
+import pickle
+import sys
+import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +19,7 @@ from models import (
     SIZES,
     assert_agree,
     batch,
+    counted_attention,
     forbidden,
     generated_logits,
     no_stock_code,
@@ -35,7 +40,7 @@ def every_call_is_ours(monkeypatch):
 
 
 def logits(model, inputs):
-    """Without the rows of padding, for which eager averages all values and we give zeros."""
+    """Without the rows of padding, for which "eager" averages all values and "sdpa" gives zeros."""
     with torch.no_grad():
         return model(**inputs).logits[inputs["attention_mask"].bool()]
 
@@ -93,7 +98,8 @@ def test_the_attention_alone_matches_eager(name, padded):
 )
 def test_generation_matches_eager(name, options):
     want = generated_logits(tiny(name, "eager"), batch(), **options)
-    ours = accelerate(tiny(name))
+    assert_agree(generated_logits(tiny(name, "steelkit"), batch(), **options), want)
+    ours = accelerate(tiny(name, "eager" if name == "gemma2" else None))
     with no_stock_code():
         assert_agree(generated_logits(ours, batch(), **options), want)
 
@@ -105,6 +111,23 @@ def test_sequences_packed_by_their_positions_do_not_see_one_another():
     assert_agree(packed.view(*tokens.shape, -1), model(tokens).logits)
 
 
+@pytest.mark.parametrize("name", ["llama", swept("mistral"), swept("gpt_oss")])
+@pytest.mark.parametrize("use_cache", [False, True])  # with a cache, the mask ignores positions
+@torch.no_grad()
+def test_a_collators_documents_each_get_their_own_logits(name, use_cache):
+    documents = batch()["input_ids"].flatten().split([7, 1, 20, 12])
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    packed = collate([{"input_ids": tokens.tolist()} for tokens in documents])
+    eager = tiny(name, "eager")
+    want = torch.cat([eager(tokens[None]).logits for tokens in documents], 1)
+    assert_agree(tiny(name, "steelkit")(**packed, use_cache=use_cache).logits, want)
+
+    stock = tiny(name)  # which may let the documents see one another
+    with no_stock_code():
+        got = accelerate(twin(stock))(**packed, use_cache=use_cache).logits
+    assert_agree(got, stock(**packed, use_cache=use_cache).logits)
+
+
 @pytest.mark.parametrize("stock", ["sdpa", "eager"])
 @pytest.mark.parametrize("padded", [False, True])
 def test_calls_that_are_left_alone_match_the_stock_model(monkeypatch, stock, padded):
@@ -112,13 +135,14 @@ def test_calls_that_are_left_alone_match_the_stock_model(monkeypatch, stock, pad
     for name in ("llama", "mistral", "t5"):
         want = generated_logits(tiny(name, stock), batch(padded))
         with forbidden((variants, "attend"), (program, "build")):
-            assert_agree(generated_logits(accelerate(tiny(name, stock)), batch(padded)), want)
+            assert torch.equal(generated_logits(accelerate(tiny(name, stock)), batch(padded)), want)
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", *map(swept, ["gemma2", "gpt2", "bert", "t5"])])
 def test_gradients_match_eager(name):
     want = gradients(tiny(name, "eager"), batch())
-    ours = accelerate(tiny(name))
+    assert_agree(gradients(tiny(name, "steelkit"), batch()), want)
+    ours = accelerate(tiny(name, "eager" if name == "gemma2" else None))
     with no_stock_code():
         assert_agree(gradients(ours, batch()), want)
 
@@ -160,7 +184,6 @@ def test_weights_stay_shared_and_tied_and_are_saved_as_before(tmp_path):
     before = {name: weight.data_ptr() for name, weight in model.state_dict().items()}
 
     assert accelerate(model) is model
-    assert model.config._attn_implementation == "steelkit"
     assert {name: weight.data_ptr() for name, weight in model.state_dict().items()} == before
     assert model.lm_head.weight is model.transformer.wte.weight
     model.save_pretrained(tmp_path / "ours")
@@ -190,6 +213,8 @@ def test_restore_undoes_it_all_in_copies_and_pickles_too(stock):
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     for each in (loaded, copy.deepcopy(model), model):
         assert state_of(each) == after
+        with no_stock_code():
+            assert_agree(logits(each, batch()), logits(model, batch()))
         assert restore(each) is each
         assert state_of(each) == state_of(restore(each)) == before
 
@@ -199,80 +224,86 @@ def test_the_names_in_a_pickled_model_stay_where_they_are():
     names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(file.getvalue()))
     assert {name for name in names if name.startswith("steelkit")} == {
         "steelkit._models.linear.AcceleratedLinear",
-        "steelkit._models.transformers.attention.Stock",
         "steelkit._models.transformers.conv1d.AcceleratedConv1D",
+        "steelkit._models.transformers.layers.blank_layer",
     }
 
 
-def test_each_part_of_a_composite_model_gets_its_own_attention_back():
+@pytest.mark.parametrize("stock", ["sdpa", "eager"])
+def test_a_model_that_version_0_1_0_pickled_works_and_is_restored(stock):
+    """The file has all that 0.1.0 changed in these models: classes, attributes and the config's.
+
+    A whole pickle would also hold transformers' insides, which change with each release.
+    """
+    stored = pickle.loads(Path(__file__).with_name("accelerated-0.1.0.pickle").read_bytes())
+    name, changes = stored[stock]
+    model = tiny("gpt2", stock)
+    before, want = state_of(model), generated_logits(model, batch())
+    model.config._attn_implementation_internal = name
+    for path, (kind, attributes) in changes.items():
+        module = model.get_submodule(path)
+        module.__class__ = kind or type(module)
+        vars(module).update(attributes)
+
+    with no_stock_code():
+        assert_agree(generated_logits(model, batch()), want)
+    assert state_of(restore(copy.deepcopy(model))) == before
+    assert state_of(accelerate(model)) == state_of(accelerate(tiny("gpt2", stock)))
+
+
+@torch.no_grad()
+def test_each_part_of_a_composite_model_keeps_its_own_attention():
     config = transformers.CLIPConfig(
         text_config=SIZES | {"bos_token_id": 1, "eos_token_id": 2},
         vision_config=SIZES | {"image_size": 8, "patch_size": 2},
         attn_implementation={"": "sdpa", "text_config": "eager", "vision_config": "sdpa"},
     )
-    model = transformers.CLIPModel(config)
-    before = state_of(model)
-    assert set(state_of(accelerate(model))[1]) == {None, "steelkit"}
+    model = transformers.CLIPModel(config).eval()
+    inputs = batch(False) | {"pixel_values": torch.randn(2, 3, 8, 8)}
+    before, want = state_of(model), model(**inputs).logits_per_text
+    assert state_of(accelerate(model))[1] == before[1]
+    with counted_attention() as calls:
+        assert_agree(model(**inputs).logits_per_text, want)
+    assert len(calls) == 4
     assert state_of(restore(model)) == before
 
 
-@pytest.mark.parametrize(
-    ("name", "attention", "changes"),
-    [
-        ("bloom", "eager", {}),
-        ("llama", "eager", {"output_attentions": True}),
-        ("llama", "flex_attention", {}),
-        ("llama", "steelkit", {}),
-    ],
-)
-def test_attention_that_is_not_ours_to_replace_stays(name, attention, changes):
-    model = tiny(name, attention, **changes)
-    assert accelerate(model).config._attn_implementation == attention
-    assert restore(model).config._attn_implementation == attention
-
-
-def test_a_later_choice_of_attention_outlasts_restore_or_is_accelerated_in_turn():
-    model = accelerate(tiny("llama", "sdpa"))
-    model.set_attn_implementation("eager")
-    assert restore(copy.deepcopy(model)).config._attn_implementation == "eager"
-    assert accelerate(model).config._attn_implementation == "steelkit"
-    assert restore(model).config._attn_implementation == "eager"
-
-
 @torch.no_grad()
-def test_attention_weights_come_from_eager_or_are_refused():
-    asked = batch() | {"output_attentions": True}
-    want = tiny("llama", "eager")(**asked).attentions
-    assert_agree(
-        torch.stack(accelerate(tiny("llama", "eager"))(**asked).attentions), torch.stack(want)
-    )
+def test_our_attention_by_name_refuses_to_return_weights():
     with pytest.raises(ValueError, match="cannot honour `output_attentions`"):
-        tiny("llama", "steelkit")(**asked)
+        tiny("llama", "steelkit")(**batch(), output_attentions=True)
 
 
-@torch.no_grad()
-def test_a_keyword_that_we_do_not_know_goes_to_the_attention_that_was_replaced():
-    asked, want = batch() | {"novelty": 0.5}, logits(tiny("llama", "sdpa"), batch())
-    with forbidden((variants, "attend")):
-        assert_agree(logits(accelerate(tiny("llama", "sdpa")), asked), want)
+def test_our_attention_by_name_refuses_a_model_that_takes_it_for_another_kernel():
+    class Sparse(torch.nn.Module):
+        def needs_mask(self):
+            return self.config._attn_implementation in ("eager", "sdpa")
+
+    Sparse.__module__ = "modeling_sparse"
+    attend, heads = transformers.AttentionInterface()["steelkit"], torch.ones(3, 1, 1, 2, 16)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, Sparse.__module__, types.SimpleNamespace(Sparse=Sparse))
+        with pytest.raises(ValueError, match=r"cannot serve Sparse.*accelerate\(model\)"):
+            attend(Sparse(), *heads, None)
 
 
-def test_a_softcap_is_never_left_to_sdpa(monkeypatch):
-    monkeypatch.setattr(speed, "RIVAL", None)
-    model = tiny("gemma2", "eager")
-    want = logits(model, batch())
-    model.config._attn_implementation = "sdpa"
-    assert_agree(logits(accelerate(model), batch()), want)
-
-
+@pytest.mark.parametrize("attention", ["sdpa", swept("eager"), "steelkit"])
 @pytest.mark.parametrize("part", ["model", swept("layers")])
-def test_compiled_models_match_eager(part):
-    """A layer that is compiled by itself is given a LazyMask."""
-    model = accelerate(tiny("mistral", num_hidden_layers=1))
+def test_compiled_models_match_eager(part, attention):
+    """Under our name, a layer that is compiled by itself is given a LazyMask."""
+    torch.compiler.reset()
+    model, targets = accelerate(tiny("mistral", attention, num_hidden_layers=1)), []
+
+    def backend(graph, _):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
     for module in [model] if part == "model" else model.model.layers:
-        module.compile(fullgraph=True, backend="eager")
+        module.compile(fullgraph=True, backend=backend)
     want = logits(tiny("mistral", "eager", num_hidden_layers=1), batch())
     assert_agree(logits(model, batch()), want)
+    # Seven linear layers, attention, and perhaps the head.
+    assert sum("steelkit" in target for target in targets) == 8 + (part == "model")
 
 
 @pytest.mark.sweep
@@ -299,3 +330,33 @@ def test_the_attention_matches_eager_on_the_gpu(name):
         generated_logits(tiny(name, each).cuda(), inputs) for each in ("steelkit", "eager")
     )
     assert_agree(got, want)
+
+
+@pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
+@pytest.mark.parametrize(
+    ("attention", "padded"), [("sdpa", False), ("sdpa", True), ("eager", True)]
+)
+def test_an_accelerated_model_is_as_close_to_float32_as_stock_on_the_gpu(attention, padded):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("attention is accelerated only on Hopper")
+    inputs = {key: rows.cuda() for key, rows in batch(padded).items()}
+    stock = tiny("llama", attention, head_dim=128, initializer_range=0.05).cuda()
+    want = logits(stock, inputs)
+
+    def error(model):
+        return (logits(model, inputs) - want).square().mean().sqrt()
+
+    ours = accelerate(twin(stock.bfloat16()))
+    with counted_attention() as calls:
+        assert error(ours) < 1.3 * error(stock)
+    assert len(calls) == 2
+
+
+@pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
+@torch.no_grad()
+def test_a_collators_documents_are_kept_apart_on_the_gpu():
+    tokens, model = batch()["input_ids"].cuda(), tiny("llama", "steelkit").cuda()
+    packed = {"position_ids": torch.arange(20).repeat(2)[None].cuda()}
+    packed["cu_seq_lens_q"] = torch.tensor([0, 20, 40], dtype=torch.int32).cuda()
+    got = model(tokens.view(1, -1), **packed).logits
+    assert_agree(got.view(2, 20, -1), model(tokens).logits)

@@ -5,7 +5,11 @@ import math
 
 import pytest
 import torch
+from backends import swept
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from models import assert_agree
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
 import steelkit.torch  # noqa: F401  (which registers them)
@@ -67,11 +71,48 @@ def test_one_set_of_queries_serves_a_batch():
 
 
 @pytest.mark.parametrize(
-    "options", [{"cu_seq_lens_q": torch.tensor([0, 2])}, {"sinks": torch.ones(4)}, {"novelty": 0.5}]
+    "options", [{"block_indices": torch.ones(2)}, {"sinks": torch.ones(4)}, {"novelty": 0.5}]
 )
 def test_what_is_not_understood_is_refused(options):
     with pytest.raises(ValueError, match=f"cannot honour `{next(iter(options))}`, which Module"):
         attend(layer(), *heads(2, 2), None, **options)
+
+
+@settings(max_examples=20)
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=5), st.booleans())
+def test_packed_documents_count_through_the_batch_and_may_be_empty(ends, is_causal):
+    q, k, v = heads(20, 20)
+    document = sum(torch.arange(40) >= end for end in ends).view(2, 1, 20)
+    keep = document[..., None] == document[..., None, :]
+    bounds = torch.tensor([0, *sorted(ends)], dtype=torch.int32)
+    out, _ = attend(layer(is_causal=is_causal), q, k, v, None, cu_seq_lens_q=bounds)
+    assert_agree(out, reference(q, k, v, keep.tril() if is_causal else keep))
+
+
+@pytest.mark.parametrize("bounds", [[0, 41], [1, 40], [0, 30, 20], [0], [[0, 40]], [0.0, 40.0]])
+def test_bad_bounds_of_documents_are_refused(bounds):
+    with pytest.raises(ValueError, match="cu_seq_lens_q and cu_seq_lens_k must"):
+        attend(layer(), *heads(20, 20), None, cu_seq_lens_q=torch.tensor(bounds))
+
+
+def test_documents_that_follow_a_cache_are_refused():
+    mask = make_mask(batch_size=2, q_length=20, kv_length=25, q_offset=5)
+    with pytest.raises(ValueError, match="follow a cache"):
+        attend(layer(), *heads(20, 25), mask, cu_seq_lens_q=torch.tensor([0, 20, 40]))
+
+
+@pytest.mark.sweep
+def test_bad_bounds_of_documents_give_nan_when_compiled():
+    q, k, v = heads(20, 20)
+    run = torch.compile(attend, fullgraph=True, backend="eager")
+    got, _ = run(layer(), q, k, v, None, cu_seq_lens_q=torch.tensor([0, 20, 40]))
+    assert_agree(got, reference(q, k, v, torch.tensor(True)))
+    assert run(layer(), q, k, v, None, cu_seq_lens_q=torch.tensor([0, 20, 41]))[0].isnan().all()
+
+
+def test_a_mask_of_integers_is_refused():
+    with pytest.raises(ValueError, match=r"bools, or floats to add, got torch\.int64"):
+        attend(layer(), *heads(2, 2), torch.ones(1, 1, 2, 2, dtype=torch.int64))
 
 
 def test_a_dropout_that_is_no_probability_is_refused():
@@ -95,9 +136,9 @@ def test_a_mask_equals_that_of_eager_and_a_band_takes_no_array(name):
     cases = itertools.product((1, 2, 5), (0, 1, 6), (0, 1), (0, 4), (None, 0, 1))
     for queries, past, evicted, spare, padding in cases:
         seen = evicted + past + queries
-        given = None if padding is None else torch.arange(seen) >= torch.tensor([[padding], [0]])
+        kept = None if padding is None else torch.arange(seen) >= torch.tensor([[padding], [0]])
         request = {"batch_size": 2, "q_length": queries, "kv_length": past + queries + spare}
-        request |= {"q_offset": evicted + past, "kv_offset": evicted, "attention_mask": given}
+        request |= {"q_offset": evicted + past, "kv_offset": evicted, "attention_mask": kept}
         request |= {"mask_function": function, "local_size": size, "dtype": torch.bfloat16}
         mask, want = make_mask(**request), masking_utils.eager_mask(**request)
 
@@ -161,6 +202,13 @@ def test_dropout_is_that_of_pytorch_for_the_same_draws_and_so_are_its_gradients(
         assert_agree(*pair)
 
 
+def test_dropout_keeps_its_weights_under_a_mask_of_huge_numbers():
+    q, k, _ = heads(32, 32)
+    got = dropped_weights(0 * q, k, torch.full((1, 1, 32, 32), -1e9), 0.25)
+    assert_agree(got, (got > 0) / 32 / 0.75)
+    assert 0.7 < (got > 0).float().mean() < 0.8
+
+
 def test_dropout_draws_at_its_rate_and_independently_along_each_axis():
     q, k, _ = heads(256, 256, batch=4)
     draws = (dropped_weights(0 * q, k, None, 0.1) == 0).double() - 0.1
@@ -170,3 +218,46 @@ def test_dropout_draws_at_its_rate_and_independently_along_each_axis():
     for other in neighbours:
         assert abs((draws * other).mean()) < 4 * deviation**2 / math.sqrt(draws.numel())
     assert not dropped_weights(q[:, :, :20], k[:, :, :16], None, 1.0).any()
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager_decomp_partition", swept("inductor")])
+@pytest.mark.parametrize("budget", [0.5, *map(swept, [0.0, 0.1, 1.0])])
+@pytest.mark.parametrize("is_checkpointed", [False, swept(True)])
+def test_a_compiled_backward_pass_drops_the_same_weights(compiler, budget, is_checkpointed):
+    """The result is linear in v, so <out, slope> equals <v, dv> only for the same draws."""
+    q, k, v = (x.requires_grad_() for x in heads(32, 32))
+    module = layer(is_causal=True)
+
+    def twice(q, k, v):
+        for _ in range(2):
+            v = attend(module, q.sin(), k.cos(), v, None, dropout=0.25)[0].transpose(1, 2)
+        return v
+
+    def function(*inputs):
+        return (
+            checkpoint(twice, *inputs, use_reentrant=False) if is_checkpointed else twice(*inputs)
+        )
+
+    torch.compiler.reset()
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        compiled = torch.compile(function, fullgraph=True, backend=compiler)
+        out, other = compiled(q, k, v), compiled(q, k, v)
+        slope = torch.randn_like(out)
+        dv = torch.autograd.grad(out, (q, k, v), slope)[2]
+    assert not torch.allclose(out, other)
+    assert_agree((v * dv).sum((2, 3)), (out * slope).sum((2, 3)))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_compiled_calls_on_the_same_heads_each_draw_anew(compiler):
+    q, k, v = (x.requires_grad_() for x in heads(32, 32))
+    module = layer(is_causal=True)
+
+    @torch.compile(fullgraph=True, backend=compiler)
+    def twice(q, k, v):
+        return [attend(module, q, k, v, None, dropout=0.25)[0] for _ in range(2)]
+
+    assert not torch.allclose(*twice(q, k, v))
+    with torch.no_grad():
+        assert not torch.allclose(*twice(q, k, v))

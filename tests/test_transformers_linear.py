@@ -9,7 +9,9 @@ import pytest
 import torch
 from models import assert_agree, no_stock_code, take_every_call, twin
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn.utils import parametrizations, prune
+from transformers.pytorch_utils import Conv1D
 
 import steelkit.torch
 from steelkit import _models
@@ -86,6 +88,8 @@ class TestLayers:
             lambda layer: torch.vmap(layer)(x),
             lambda layer: torch.func.jvp(layer, (x,), (x,))[1],
             lambda layer: torch.fx.symbolic_trace(layer)(x),
+            lambda layer: torch.jit.script(layer)(x),
+            lambda layer: torch.jit.trace(layer, x)(x),
             lambda layer: layer.double()(x.double()),
         ]
         for run in runs:
@@ -93,6 +97,44 @@ class TestLayers:
         with pytest.raises(RuntimeError, match="same dtype"):
             ours(x)
         assert ours.to("meta")(x.double().to("meta")).is_meta
+
+    @pytest.mark.parametrize("has_grad", [False, True])
+    def test_a_bad_call_gets_pytorchs_error_and_an_odd_bias_its_result(self, has_grad):
+        class Ignored(torch.Tensor):
+            @classmethod
+            def __torch_function__(cls, function, types, args=(), kwargs=None):
+                args = args[:2] if function is nn.functional.linear else args
+                return super().__torch_function__(function, types, args, kwargs)
+
+        layer, x = accelerate(nn.Linear(32, 32)).requires_grad_(has_grad), torch.randn(20, 32)
+        layer(x)
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            layer(x[:, :31])
+        layer.bias = nn.Parameter(layer.bias.as_subclass(Ignored), has_grad)
+        assert torch.equal(layer(x), nn.functional.linear(x, layer.weight))
+
+    @pytest.mark.parametrize("shape", [(3, 7, 32), (32,), (0, 32)])
+    @pytest.mark.parametrize("kind", [nn.Linear, Conv1D])
+    def test_gradients_reach_whichever_inputs_need_them(self, kind, shape):
+        stock, x = kind(32, 32), torch.randn(shape)
+        ours, inputs = accelerate(twin(stock)), [x, stock.weight, stock.bias]
+        slope = torch.randn(shape)
+        for needs in [(1, 1, 1), (1, 0, 0), (0, 1, 0), (0, 0, 1)]:
+            wanted = [
+                x
+                for x, need in zip(inputs, needs, strict=True)
+                if x.requires_grad_(need > 0).requires_grad
+            ]
+            with no_stock_code():
+                got = torch.autograd.grad(ours(x), wanted, slope)
+            torch.testing.assert_close(got, torch.autograd.grad(stock(x), wanted, slope))
+
+    @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+    def test_models_can_be_scripted_before_and_after(self):
+        stock = nn.Sequential(Conv1D(32, 32), torch.jit.script(nn.Linear(32, 32)))
+        ours, x = accelerate(nn.Sequential(twin(stock[0]), stock[1])), torch.randn(20, 32)
+        assert_agree(torch.jit.script(ours)(x), stock(x))
+        assert type(restore(ours)[0]) is Conv1D
 
     @torch.no_grad()
     def test_multihead_attention_is_not_disturbed(self):
@@ -151,7 +193,17 @@ def test_the_rule_for_attention(monkeypatch, rival, dtype, queries, keys, mode, 
     monkeypatch.setattr(speed, "RIVAL", rival)
     q = torch.empty(1, 9, queries, 64, dtype=dtype, requires_grad=mode == "training")
     k = torch.empty(1, 3, keys, 64, dtype=dtype)
-    assert speed.wins_attention(q, k, k, "sdpa", queries > 1, False) == is_ours
+    assert speed.wins_attention(q, k, k, "sdpa", queries > 1, False, False) == is_ours
+
+
+@pytest.mark.parametrize(("hip", "is_ours"), [(None, True), ("7.0", False)])
+def test_an_amd_gpu_with_hoppers_capability_is_left_alone(monkeypatch, hip, is_ours):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    with FakeTensorMode():
+        q = torch.empty(1, 8, 4096, 128, dtype=BF16, device="cuda")
+    for stock in ("sdpa", "eager"):
+        assert speed.wins_attention(q, q, q, stock, True, False, False) == is_ours
 
 
 @torch.no_grad()

@@ -28,11 +28,11 @@ def _has_transformers() -> bool:
 _HAS_TRANSFORMERS = _has_transformers()
 
 # A layer is changed by giving it a subclass, so its parameters, hooks and names stay as they are,
-# and its copies need no care. Pickles name these classes, and `Stock`, so they must not move.
+# and its copies need no care. Pickles name these classes, so they must not move.
 _ACCELERATED: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: AcceleratedLinear}
 
 if _HAS_TRANSFORMERS:
-    from steelkit._models.transformers import conv1d, switch
+    from steelkit._models.transformers import attention, conv1d, layers
 
     _ACCELERATED[conv1d.Conv1D] = conv1d.AcceleratedConv1D
 
@@ -43,7 +43,8 @@ def accelerate(model: nn.Module) -> None:
         if type(layer) in _ACCELERATED and "forward" not in vars(layer):
             layer.__class__ = _ACCELERATED[type(layer)]
     if _HAS_TRANSFORMERS:
-        switch.to_steelkit(model)
+        attention.restore_names(model)
+        layers.accelerate(model)
 
 
 def restore(model: nn.Module) -> None:
@@ -52,4 +53,5 @@ def restore(model: nn.Module) -> None:
         if type(layer) in stock:
             layer.__class__ = stock[type(layer)]
     if _HAS_TRANSFORMERS:
-        switch.back(model)
+        attention.restore_names(model)
+        layers.restore(model)

@@ -4,15 +4,14 @@ Each call is judged anew, as a model may since have been moved, cast or set to t
 docs/transformers.md has the figures behind these rules.
 """
 
+import importlib.util
 import math
 import platform
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from steelkit._arrays.torch_arrays import is_recording
 from steelkit._ops.attention import MAX_DEPTH
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -42,6 +41,7 @@ def _rival() -> Rival | None:
 
 
 RIVAL = _rival()
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 _FEW_ROWS = 4
 _MIN_WEIGHTS = 1 << 16
@@ -60,12 +60,12 @@ _MIN_GPU_QUERIES_OVER_SDPA = 4096  # from here the lead over cuDNN pays for tran
 
 def wins_product(x: Tensor, weight: Tensor) -> bool:
     """On the H100 a plain product is only as fast as cuBLAS's, so none there is ours."""
-    if not (RIVAL and _is_plain(x) and _is_plain(weight) and x.is_cpu and weight.is_cpu):
+    if not (RIVAL and x.is_cpu and weight.is_cpu):
         return False
-    dtype = _working_dtype(weight)
-    if dtype not in _FLOATS or dtype != _working_dtype(x):
+    dtype = working_dtype(weight)
+    if dtype not in _FLOATS or dtype != working_dtype(x):
         return False
-    rows, is_watched = x.shape[:-1].numel(), _is_watched(x, weight)
+    rows, is_watched = math.prod(x.shape[:-1]), _is_watched(x, weight)
     if dtype in RIVAL.fast_products and (rows > _FEW_ROWS or is_watched):
         return False
     if dtype == torch.float32 and rows > RIVAL.max_float32_rows:
@@ -76,52 +76,40 @@ def wins_product(x: Tensor, weight: Tensor) -> bool:
     return weight.numel() >= (_MIN_WATCHED_WEIGHTS if is_costly else _MIN_WEIGHTS)
 
 
-def can_attend(q: Tensor, v: Tensor) -> bool:
-    on_our_device = q.is_cpu or q.is_cuda
-    return (
-        on_our_device and _is_plain(q) and q.ndim == 4 and max(q.shape[3], v.shape[3]) <= MAX_DEPTH
-    )
-
-
 def wins_attention(
-    q: Tensor, k: Tensor, v: Tensor, stock: str, is_causal: bool, has_extras: bool
+    q: Tensor, k: Tensor, v: Tensor, stock: str, is_causal: bool, has_bias: bool, has_dropout: bool
 ) -> bool:
-    """`stock` is "sdpa" or "eager". The extras are dropout and a bias of positions."""
-    dtype, (_, _, queries, depth) = _working_dtype(q), q.shape
+    """`stock` is "sdpa" or "eager". The bias is one of positions."""
+    dtype, (_, _, queries, depth) = working_dtype(q), q.shape
+    if max(depth, v.shape[3]) > MAX_DEPTH:
+        return False
     if q.is_cpu:
         if not RIVAL or dtype not in _FLOATS:
             return False
         if dtype in RIVAL.fast_attention and queries > _FEW_ROWS:
             return False
         work = q.numel() * k.shape[2]
-        if _is_watched(q, k, v):
+        # Reentrant checkpointing runs a call without autograd and then with it, for the same draws.
+        if has_dropout or _is_watched(q, k, v):
             return work >= _MIN_WATCHED_WORK
         return work >= (_MIN_HALF_DECODING_WORK if queries == 1 and dtype in _HALVES else _MIN_WORK)
 
-    if dtype not in _HALVES or depth not in _GPU_DEPTHS or has_extras or not _is_hopper(q):
+    if dtype not in _HALVES or depth not in _GPU_DEPTHS or has_bias or has_dropout:
         return False
     if stock == "eager":
-        return queries >= _MIN_GPU_QUERIES
+        return queries >= _MIN_GPU_QUERIES and _is_hopper(q)
     is_long = queries >= _MIN_GPU_QUERIES_OVER_SDPA and depth >= 128
-    return is_long and is_causal and not _is_watched(q, k, v)
+    return is_long and is_causal and not _is_watched(q, k, v) and _is_hopper(q)
 
 
 def _is_hopper(x: Tensor) -> bool:
+    """ROCm calls its devices "cuda" too, and gives an MI250 the capability (9, 0)."""
+    if not x.is_cuda or torch.version.hip is not None or not _HAS_TRITON:
+        return False
     return torch.cuda.get_device_capability(x.device) == (9, 0)
 
 
-def _is_plain(x: Tensor) -> bool:
-    """No quantized, sharded, sparse or nested tensor, nor one that is traced or transformed."""
-    if type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided or x.is_nested:
-        return False
-    return torch.compiler.is_dynamo_compiling() or not (
-        is_recording()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
-
-
-def _working_dtype(x: Tensor) -> torch.dtype:
+def working_dtype(x: Tensor) -> torch.dtype:
     device = "cuda" if x.is_cuda else "cpu"
     is_cast = x.dtype in _FLOATS and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_cast else x.dtype

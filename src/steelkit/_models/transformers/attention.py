@@ -1,4 +1,4 @@
-"""The function that a model's attention layers call, with transformers' conventions."""
+"""The function that a model's attention layers call under `attn_implementation="steelkit"`."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,52 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from steelkit._models import speed
-from steelkit._models.transformers import variants
+from steelkit._models.transformers import conventions, names, packing, stand_ins, variants
+from steelkit._models.transformers.conventions import is_set
 from steelkit._models.transformers.masks import LazyMask, Pattern
+from steelkit._models.transformers.variants import Variant
 
 NAME = "steelkit"
-STOCK = "_steelkit_stock"  # the attribute in which `accelerate` leaves a module's Stock
-
 _HONOURED = ("dropout", "is_causal", "position_bias", "s_aux", "scaling", "softcap")
-_IN_THE_MASK = ("cache_position", "indices", "position_ids", "sliding_window")
-# Models pass on every keyword that they were called with.
-_FOR_OTHERS = (
-    *("deterministic", "labels", "logits_to_keep", "mm_token_type_ids", "num_items_in_batch"),
-    *("output_hidden_states", "output_router_logits", "return_dict", "seq_idx", "shift_labels"),
-    *("token_type_ids", "use_cache"),
+_KNOWN = frozenset(
+    (*_HONOURED, *conventions.PACKING, *conventions.IN_THE_MASK, *conventions.FOR_OTHERS)
 )
-_KNOWN = frozenset((*_HONOURED, *_IN_THE_MASK, *_FOR_OTHERS))
-
-
-class Stock(NamedTuple):
-    """The attention that `accelerate` replaced, for the calls that are not ours."""
-
-    name: str  # "sdpa" or "eager"
-    function: Any  # None in a module that does not itself attend
-
-    def is_better(
-        self, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, options: dict[str, Any]
-    ) -> bool:
-        if not speed.can_attend(q, v):
-            return True
-        if self.name == "sdpa" and options.get("softcap") is not None:
-            return False  # it drops the cap in some releases, and so would with the call's size
-        has_extras = bool(options.get("dropout")) or options.get("position_bias") is not None
-        return not speed.wins_attention(q, k, v, self.name, pattern.causal, has_extras)
-
-    def run(
-        self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
-    ) -> tuple[Tensor, Tensor | None]:
-        if isinstance(mask, LazyMask):
-            if self.name == "sdpa" and mask.array is None:
-                mask, options = mask.for_sdpa(), options | {"is_causal": mask.pattern.causal}
-            else:
-                mask = mask.made()
-        return self.function(module, q, k, v, mask, **options)  # type: ignore[no-any-return]
-
-
-_NO_STOCK = Stock(NAME, None)
 
 
 def attention_forward(
@@ -63,27 +27,38 @@ def attention_forward(
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """From heads of (B, H, L, D) to a result of (B, L, H, D), and no weights."""
-    pattern, added = _read_mask(module, query, key, attention_mask, options.get("is_causal"))
-    unknown = [name for name, value in options.items() if name not in _KNOWN and _is_set(value)]
-    stock: Stock = getattr(module, STOCK, _NO_STOCK)
-    if stock.function and (unknown or stock.is_better(query, key, value, pattern, options)):
-        return stock.run(module, query, key, value, attention_mask, options)
-    if unknown:
+    layer = type(module).__name__
+    if names.is_foreign_to(type(module)):
         raise ValueError(
-            f"steelkit's attention cannot honour `{unknown[0]}`, which {type(module).__name__} "
-            'passed to it. Leave that out of the call, or use attn_implementation="eager"'
+            f'attn_implementation="steelkit" cannot serve {layer}, whose code takes any name but '
+            '"sdpa" and "eager" for another kind of kernel. Load the model with one of those, and '
+            "call steelkit.torch.accelerate(model)"
         )
+    stock = getattr(module, STOCK, None)
+    if stock is not None and stock.function is not None:
+        return stock.run(module, query, key, value, attention_mask, options)  # type: ignore[no-any-return]
+    for name, option in options.items():
+        if name not in _KNOWN and is_set(option):
+            raise ValueError(
+                f"steelkit's attention cannot honour `{name}`, which {layer} passed to it. "
+                'Leave that out of the call, or use attn_implementation="eager"'
+            )
 
-    dropout, bias = options.get("dropout") or 0.0, options.get("position_bias")
-    if added is not None:
-        # Only under -inf are tiles skipped, and the gradients of a row with no key right.
-        added = torch.threshold(added, torch.finfo(added.dtype).min, -math.inf)
-        bias = added if bias is None else bias + added
     if query.shape[0] == 1 and key.shape[0] != 1:  # learned queries, which the batch shares
         query = query.expand(key.shape[0], -1, -1, -1)
-    scale, softcap, sinks = options.get("scaling"), options.get("softcap"), options.get("s_aux")
-    out = variants.attend(query, key, value, pattern, bias, scale, softcap, sinks, dropout)
-    return out.transpose(1, 2).contiguous(), None
+    pattern, added = _read_mask(module, query, key, attention_mask, options.get("is_causal"))
+    bias = options.get("position_bias")
+    if added is not None:
+        # Only under -inf are tiles skipped.
+        added = torch.threshold(added, torch.finfo(added.dtype).min, -math.inf)
+        bias = added if bias is None else bias + added
+    if options.get("cu_seq_lens_q") is not None:
+        pattern, query = packing.separate(module, pattern, query, options)
+    variant = Variant(
+        pattern, bias, options.get("s_aux"), options.get("scaling"), options.get("softcap")
+    )
+    variant = variants.with_dropout(variant, options.get("dropout") or 0.0, query.device)
+    return variants.attend(query, key, value, variant).transpose(1, 2).contiguous(), None
 
 
 def _read_mask(
@@ -99,10 +74,43 @@ def _read_mask(
         if mask.array is None and mask.pattern[:2] == (queries, keys):
             return mask.pattern, None
         mask = mask.made()
-    if mask.is_floating_point():
-        return Pattern(queries, keys), mask
-    return Pattern(queries, keys, keep=mask), None
+    if mask.dtype == torch.bool:
+        return Pattern(queries, keys, keep=mask), None
+    if not mask.is_floating_point():
+        raise ValueError(
+            f"steelkit's attention: a mask must have bools, or floats to add, got {mask.dtype}"
+        )
+    return Pattern(queries, keys), mask
 
 
-def _is_set(value: Any) -> bool:
-    return value is not None and value is not False
+STOCK = "_steelkit_stock"
+
+
+class Stock(NamedTuple):
+    """A stored format: steelkit 0.1.0 accelerated a model by renaming its implementation to ours.
+
+    The modules of such a model's pickle have this under STOCK, so it must not move.
+    """
+
+    name: str  # "sdpa" or "eager"
+    function: Any  # None in a module that does not itself attend
+
+    def run(
+        self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
+    ) -> Any:
+        if isinstance(mask, LazyMask):
+            if self.name == "sdpa" and mask.array is None:
+                mask, options = mask.for_sdpa(), options | {"is_causal": mask.pattern.causal}
+            else:
+                mask = mask.made()
+        if not torch.compiler.is_compiling():
+            stand_ins.add(self.function, self.name == "sdpa")
+        return stand_ins.of(self.function)(module, q, k, v, mask, **options)
+
+
+def restore_names(model: nn.Module) -> None:
+    """Undo the renaming in a model that has Stocks."""
+    for module in model.modules():
+        stock, config = vars(module).pop(STOCK, None), vars(module).get("config")
+        if stock is not None and config is not None and config._attn_implementation == NAME:
+            config._attn_implementation_internal = stock.name  # the property sets sub-configs too

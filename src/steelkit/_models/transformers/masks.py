@@ -1,4 +1,4 @@
-"""The masks that a model makes for our attention.
+"""The masks that a model makes for `attn_implementation="steelkit"`.
 
 Models slice their masks, add to them and attend with them by themselves, and all expect of an
 implementation that they do not know the mask of "eager": floats of shape (B, 1, Lq, Lk). So that
@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
+
+from steelkit._models.transformers.lazy import LazyTensor
 
 NO_WINDOW = -1
 
@@ -42,20 +43,25 @@ class Pattern(NamedTuple):
         return keep if self.keep is None else keep & self.keep
 
 
-class LazyMask(Tensor):
+# What models ask about a mask, and then what torch.compile does, in a layer compiled by itself.
+_PROPERTIES = ("device", "dtype", "ndim", "shape", "layout", "requires_grad")
+
+
+class LazyMask(LazyTensor):
     """It has the shape, dtype and device of eager's mask. Any other use of it makes that mask."""
+
+    READS_NO_ELEMENT = (
+        *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+        *(Tensor.dim, Tensor.size, Tensor.stride),
+    )
 
     pattern: Pattern
     bools: Tensor | None
-    array: Tensor | None  # once there is one it is the truth, as its user may have written to it
 
     @staticmethod
     def of(pattern: Pattern, batch: int, dtype: torch.dtype, device: Any) -> "LazyMask":
-        # NaN, so that whatever read it behind the back of __torch_function__ would be found out.
-        stand_in = torch.full((), torch.nan, dtype=dtype, device=device)
-        shape = (batch, 1, pattern.queries, pattern.keys)
-        mask: LazyMask = Tensor._make_subclass(LazyMask, stand_in.expand(shape))
-        mask.pattern, mask.bools, mask.array = pattern, None, None
+        mask = LazyMask.blank((batch, 1, pattern.queries, pattern.keys), dtype, device)
+        mask.pattern, mask.bools = pattern, None
         return mask
 
     def as_bools(self) -> Tensor:
@@ -69,30 +75,9 @@ class LazyMask(Tensor):
         is_aligned = not causal or (offset == 0 and queries > 1)
         return None if is_aligned and keep is None and window_size == NO_WINDOW else self.as_bools()
 
-    def made(self) -> Tensor:
-        if self.array is None:
-            zero = torch.zeros((), dtype=self.dtype, device=self.device)
-            self.array = torch.where(self.as_bools(), zero, torch.finfo(self.dtype).min)
-        return self.array
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if function in _READS_NO_ELEMENT:
-            with torch._C.DisableTorchFunctionSubclass():
-                return function(*args, **kwargs)
-        args, kwargs = tree_map_only(LazyMask, LazyMask.made, (args, kwargs))
-        return function(*args, **kwargs)
-
-
-# What models ask about a mask, and then what torch.compile does, in a layer compiled by itself.
-_PROPERTIES = ("device", "dtype", "ndim", "shape", "layout", "requires_grad")
-_READS_NO_ELEMENT = (
-    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
-    *(Tensor.dim, Tensor.size, Tensor.stride),
-)
+    def make(self) -> Tensor:
+        zero = torch.zeros((), dtype=self.dtype, device=self.device)
+        return torch.where(self.as_bools(), zero, torch.finfo(self.dtype).min)
 
 
 def make_mask(**request: Any) -> Tensor | None:

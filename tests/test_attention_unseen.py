@@ -6,6 +6,7 @@ from attention_gradients import gradients, run_gradients
 from drawing import few_examples
 from hypothesis import given
 from hypothesis import strategies as st
+from layouts import stepped, transposed
 from ml_dtypes import bfloat16, finfo
 from numerics import assert_close, assert_equal, sample, widened
 from references import check_attention, qkv
@@ -98,6 +99,17 @@ def test_unseen_keys_reach_no_result(backend, rng, queries, keys, how, dtype):
 def test_unseen_keys_reach_no_gradient(backend, rng, queries, keys, how, dtype):
     options, is_unused = _hiding(how, queries, keys)
     _check_gradients(backend, rng, *qkv(rng, queries, keys, dtype), is_unused, **options)
+
+
+@each_phase
+@pytest.mark.parametrize("layout", [transposed, stepped])
+@sweep(layout=[stepped])
+def test_garbage_in_any_layout(backend, rng, queries, keys, layout):
+    options, is_unused = _hiding("bools", queries, keys)
+    q, *cache = qkv(rng, queries, keys, depth=31, width=83)
+    k, v = (_with_garbage(rng, x, is_unused) for x in cache)
+    v[0, 0, 60, -1] = np.inf  # which is seen
+    check_attention(backend, q, layout(k), layout(v), **options)
 
 
 @large

@@ -193,8 +193,9 @@ class RowTile:
         (dtype, width, depth, *_), strip, q = self._setting, self._strip, self._state.q_transposed
         for key in loop(keys.start, keys.stop):
             [cells] = tiles.zero_tile(1, width, dtype, width)
-            for first, lanes in vectors(0, depth, width):
-                for at, cell in enumerate(cells[: lanes.valid]):
+            for first, (_, valid) in vectors(0, depth, width):
+                assert not isinstance(valid, Value)
+                for at, cell in enumerate(cells[:valid]):
                     query = q[first + at, 0].load(strip.lanes)
                     cell.value = fma(query, k[key, first + at].load(), cell.value)
             sums = [cell.value for cell in cells]

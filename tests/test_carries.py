@@ -84,6 +84,7 @@ def test_initial_is_not_cut_down(backend, rng, initial):
 
 def test_the_identity_is_not_cut_down(backend):
     x = np.uint8([250, 240])
+    assert_equal(backend.run(sk.scan, np.minimum, x, 255, 0, initial=1000), x)
     assert_equal(backend.run(sk.reduce, np.minimum, x, 1000), 240, np.uint8)
     assert_equal(backend.run(sk.reduce, np.maximum, x, -1), 250, np.uint8)
     got = backend.run(sk.scan, np.maximum, x, 0.5, 0, inclusive=False)

@@ -14,10 +14,14 @@ from steelkit._arrays.library import Library
 from steelkit._arrays.numpy_arrays import NUMPY
 from steelkit._arrays.view import Operand, only_views
 from steelkit._dtypes import DType, parse_dtype
+from steelkit._expr.composites import clip
+from steelkit._expr.graph import Graph
 from steelkit._expr.primitives import BITWISE, COMPARISONS
 from steelkit._expr.trace import UNCHANGED, Trace, trace
 from steelkit._expr.typing import (
+    GraphBuilder,
     Type,
+    common_type,
     default_float,
     promote_all,
     result_types,
@@ -29,16 +33,16 @@ from steelkit._ops.folds import Monoid
 from steelkit._ops.laws import made_lawful
 from steelkit._problems import Fold
 
-_ON_BITS = {*BITWISE, "left_shift", "right_shift"}
-_ON_INTEGERS = {*_ON_BITS, "floor_divide", "remainder", "truncated_remainder"}
+_DIVIDING = {"floor_divide", "remainder", "truncated_remainder"}
+_ON_INTEGERS = {*BITWISE, *_DIVIDING, "left_shift", "right_shift"}
+_COMPARING = {"less", "less_equal", "maximum", "minimum"}
+_CLIP = trace(clip, (None,) * 3)
 
 
 class Typed(NamedTuple):
-    """A Fold, and the dtypes whose real parts it works on."""
-
     fold: Fold
-    carry: list[DType]
-    results: list[DType]
+    seed: Graph  # from `initial` to a carry, or else the identity
+    results: list[DType]  # a complex one is two of the Fold's outputs
 
 
 def specialise_monoid(monoid: Monoid, inputs: Sequence[Operand], library: Library = NUMPY) -> Fold:
@@ -48,7 +52,7 @@ def specialise_monoid(monoid: Monoid, inputs: Sequence[Operand], library: Librar
 def type_monoid(
     monoid: Monoid, inputs: Sequence[Operand], library: Library, initial: Sequence[Operand] = ()
 ) -> Typed:
-    types = [*map(type_of, inputs)]
+    types, starts = [*map(type_of, inputs)], [*map(type_of, initial)]
     floats = {x for kind in types if not kind.weak for x in kind.dtype.parts if x.is_float}
     named = [Type(dtype) for dtype in monoid.dtypes if dtype]
     has_arrays = bool(only_views(inputs))
@@ -59,19 +63,22 @@ def type_monoid(
         dtype = library.storable(_settled(kind, least_float).dtype)
         return next((only for only in floats if floats == {only} and only.widened is dtype), dtype)
 
-    carry = _carry_types(monoid, types, [*map(type_of, initial)], library, least_float)
+    carry = _carry_types(monoid, types, starts, library, least_float)
     dtypes = [kind.dtype for kind in carry]
     kinds = zip(monoid.dtypes, result_types(monoid.epilogue, carry, least_float), strict=True)
     results = [dtype or stored(kind) for dtype, kind in kinds]
     fold = Fold(
         specialise(monoid.prologue, types, dtypes, least_float),
         specialise(monoid.combine, carry * 2, dtypes, least_float),
-        specialise(_identity_within(monoid, dtypes), [], dtypes),
+        _starting_carry(monoid, monoid.identity, [], dtypes),
         specialise(monoid.epilogue, carry, results, least_float),
     )
     if not monoid.is_built_in:
         fold = made_lawful(fold, tuple(part for kind in types for part in kind.dtype.parts))
-    return Typed(fold, dtypes, results)
+    if not initial:
+        return Typed(fold, fold.identity, results)
+    seed = _starting_carry(monoid, trace(UNCHANGED, (len(starts),)), starts, dtypes)
+    return Typed(fold, seed, results)
 
 
 def _carry_types(
@@ -125,18 +132,25 @@ def _widened(kind: Type, other: DType | None, is_integral: bool) -> Type:
     return Type(joined)
 
 
-def _identity_within(monoid: Monoid, carry: Sequence[DType]) -> Trace:
-    """An integer past a part's range is a bound, as 1000 is for a minimum of bytes, and saturates.
+def _starting_carry(
+    monoid: Monoid, start: Trace, inputs: list[Type], carry: Sequence[DType]
+) -> Graph:
+    """The identity or `initial`, in the carry's types.
 
-    Only to bit operations is it a pattern, as -1 is, and wraps.
+    A Python integer past its part's range saturates if `combine` compares that part, so that 1000
+    stays above all bytes. Otherwise it wraps, as arithmetic does, and -1 has all its bits set.
     """
-    numbers = _numbers(monoid.identity)
-    for part, (number, dtype) in enumerate(zip(numbers, carry, strict=True)):
-        if isinstance(number, int) and dtype.is_integer:
-            nearest = clamp(number, *dtype.limits)
-            if nearest != number and part not in _parts_that_reach(monoid.combine, _ON_BITS):
-                numbers[part] = nearest
-    return trace(lambda: tuple(numbers), ())
+    builder, compared = GraphBuilder(), _parts_that_reach(monoid.combine, _COMPARING)
+    values = builder.call(start, builder.inputs(inputs))
+    for part in compared:
+        kind, (lowest, highest) = common_type([values[part]]), carry[part].limits
+        if kind != Type(DType.int64, weak=True) or not carry[part].is_integer:
+            continue
+        if isinstance(values[part], int):
+            values[part] = clamp(values[part], lowest, highest)
+        else:
+            [values[part]] = builder.call(_CLIP, [values[part], lowest, min(highest, 2**63 - 1)])
+    return builder.finish(values, carry)
 
 
 def _numbers(identity: Trace) -> list[Any]:

@@ -6,8 +6,7 @@ from typing import Any
 
 from steelkit._arrays.view import Operand, Shape, View, in_parts
 from steelkit._dtypes import DType
-from steelkit._expr.trace import UNCHANGED, flatten, structure_of, trace
-from steelkit._expr.typing import specialise, type_of
+from steelkit._expr.trace import flatten, structure_of
 from steelkit._ops import checks, monoids
 from steelkit._ops.carries import type_monoid
 from steelkit._ops.draft import Draft
@@ -90,16 +89,12 @@ def state_scan(
         shape, axis = (math.prod(shape),), 0
     axis = checks.axis_index(draft, axis, shape)
     initial = [_initial(part, shape, axis) for part in operands[input_count:]]
-    fold, carry, dtypes = type_monoid(monoid, inputs, draft.library, initial)
+    fold, seed, dtypes = type_monoid(monoid, inputs, draft.library, initial)
     outputs = [draft.result(shape, dtype) for dtype in dtypes]
     draft.structure = monoid.epilogue.structure
     if 0 in shape:
         return
 
-    seed = fold.identity
-    if initial:
-        unchanged = trace(UNCHANGED, (len(initial),))
-        seed = specialise(unchanged, [*map(type_of, initial)], carry)
     problem = ScanProblem(
         fold, in_parts(inputs), in_parts(outputs), seed, in_parts(initial), reverse, inclusive
     )

@@ -89,6 +89,18 @@ def test_a_users_extremum_has_the_same_ties(backend):
     assert_equal(exact_gradient(backend, peak, [2, -2, 1, 2], 3), [4, -4, 0, 4], np.float32)
 
 
+def test_each_part_of_a_carry_has_its_own_ties(backend):
+    def combine(x, y):
+        return np.minimum(y[0], x[0]), np.maximum(x[1], y[1]), np.logaddexp(x[2], y[2]), x[3] + y[3]
+
+    def total(x):
+        identity = np.inf, -np.inf, -np.inf, 0
+        return sum(sk.reduce(combine, x, identity, prologue=lambda x: (x, x, x, 1)))
+
+    got = exact_gradient(backend, total, [0] * 4 + [1e9] * 4, 1)
+    assert_equal(got, [0.25] * 4 + [0.5] * 4, np.float32)
+
+
 @pytest.mark.parametrize(
     ("function", "x", "want"),
     [
@@ -103,6 +115,8 @@ def test_a_users_extremum_has_the_same_ties(backend):
         (sk.logsumexp, [-1e9, -1e9], [0.5, 0.5]),
         (sk.logsumexp, [3e38, 0, 3e38], [0.5, 0, 0.5]),
         (sk.logsumexp, [np.inf, 0], [1, 0]),
+        (sk.logcumsumexp, [-np.inf, 1], [0, 1]),
+        (lambda x: sk.scan(np.logaddexp, x, -np.inf, 0), [-np.inf, 1], [0, 1]),
         (sk.logsumexp, [np.nan, 0], [np.nan, np.nan]),
         (lambda x: sk.logcumsumexp(x)[3], [-1e9] * 4, [0.25] * 4),
         (lambda x: sk.reduce(np.logaddexp, x, -np.inf, prologue=np.square), [1e5] * 2, [1e5] * 2),

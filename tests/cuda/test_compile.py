@@ -62,6 +62,8 @@ STREAMING = {
     "sum-of-wide-index": lambda: sk.sum(i8(1, 1 << 20).expand(1 << 12, -1)),
     "any-columns": lambda: sk.any(flags(50, 300, 101), 1),
     "softmax": lambda: sk.softmax(bf16(512, 4096), 1),
+    "reduce-in-order": lambda: sk.reduce(affine, (f32(7, 100_003),) * 2, (1, 0), 1),
+    "cumprod": lambda: sk.cumprod(f32(4096, 1001), 1),
     "scan-rows": lambda: sk.cumsum(f16(4096, 1001), 1, reverse=True, inclusive=False),
     "scan-columns": lambda: sk.scan(affine, (f32(512, 16384),) * 2, (1, 0), 0, initial=(1, 0.5)),
     "scan-long": lambda: sk.cumsum(i8(1_000_003)),

@@ -1,13 +1,24 @@
 """What the rules of reductions and scans share: telling operators apart, and finding carries."""
 
 import functools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from steelkit._arrays.view import View
+from steelkit._expr import expressions
 from steelkit._expr.composites import logaddexp, maximum, minimum, where
-from steelkit._expr.expressions import apply, call, constant
+from steelkit._expr.expressions import (
+    Expression,
+    apply,
+    call,
+    constant,
+    parameters,
+    parameters_of,
+    to_graph,
+)
 from steelkit._expr.graph import Graph
 from steelkit._expr.trace import trace
 from steelkit._expr.typing import Type, specialise
@@ -18,29 +29,45 @@ from steelkit._ops.draft import Draft
 from steelkit._ops.recoding import Carry, recoded
 from steelkit._problems import Fold, ReduceProblem, ScanProblem
 
+Operator: TypeAlias = Callable[[Any, Any], Any]
 
-def _combine(fold: Fold, function: Callable[[Any, Any], Any]) -> Graph:
+
+def _combine(fold: Fold, function: Operator) -> Graph:
     """The Graph of a function of two whole carries."""
     parts = len(fold.carry)
     return specialise(trace(function, (parts, parts)), [*map(Type, fold.carry)] * 2, fold.carry)
 
 
-def _partwise(operator: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda earlier, later: tuple(map(operator, earlier, later))
-
-
-def _is_on_floats(fold: Fold) -> bool:
-    return all(dtype.is_float for dtype in fold.carry)
+def _applied(function: Operator, x: Expression, y: Expression) -> Expression:
+    [result] = call(
+        specialise(trace(function, (None,) * 2), [Type(x.dtype)] * 2, [x.dtype]), [x, y]
+    )
+    return result
 
 
 @functools.lru_cache(maxsize=256)  # calls on DTensors ask each time
-def combines_by(fold: Fold, operator: Callable[[Any, Any], Any]) -> bool:
-    """Whether the combine applies this operator to each part."""
-    return _is_on_floats(fold) and fold.combine == _combine(fold, _partwise(operator))
+def operators_of(fold: Fold) -> tuple[Operator | None, ...]:
+    """For each part that is a float and combined by itself: add, maximum, minimum or logaddexp."""
+    count = len(fold.carry)
+    x, y = parameters(fold.carry), parameters(fold.carry, count)
+
+    def find(combined: Expression, x: Expression, y: Expression) -> Operator | None:
+        graph = to_graph([combined])
+        for known in (operator.add, maximum, minimum, logaddexp) if x.dtype.is_float else ():
+            if any(graph == to_graph([_applied(known, *pair)]) for pair in ((x, y), (y, x))):
+                return known
+        return None
+
+    return tuple(map(find, call(fold.combine, [*x, *y]), x, y))
+
+
+def combines_by(fold: Fold, *operators: Operator) -> bool:
+    """Whether each part is combined by one of these."""
+    return all(found in operators for found in operators_of(fold))
 
 
 def is_extremum(fold: Fold) -> bool:
-    return combines_by(fold, maximum) or combines_by(fold, minimum)
+    return combines_by(fold, maximum, minimum)
 
 
 def _later_if_greater(earlier: Any, later: Any) -> Any:
@@ -56,13 +83,26 @@ def with_ties_decided(fold: Fold) -> Fold:
 
     As in PyTorch's cummax, the later of equal elements, or of NaNs, gets the whole gradient.
     """
-    for extremum, choice in ((maximum, _later_if_greater), (minimum, _later_if_less)):
-        if combines_by(fold, extremum):
-            return replace(fold, combine=_combine(fold, _partwise(choice)))
-    is_pair = len(fold.carry) == 2 and _is_on_floats(fold)
+    count = len(fold.carry)
+    is_pair = count == 2 and all(dtype.is_float for dtype in fold.carry)
     if is_pair and fold.combine == _combine(fold, monoids.add_exponentials):
-        return replace(fold, combine=_combine(fold, monoids.add_exponentials_smoothly))
-    return fold
+        peak, total = call(fold.prologue, parameters_of(fold.prologue))
+        combine = _combine(fold, monoids.add_exponentials_smoothly)
+        return replace(
+            fold, prologue=to_graph([_weightless_if_empty(peak), total]), combine=combine
+        )
+    x, y = parameters(fold.carry), parameters(fold.carry, count)
+    combined = call(fold.combine, [*x, *y])
+    for part, found in enumerate(operators_of(fold)):
+        if found in (maximum, minimum):
+            choice = _later_if_greater if found is maximum else _later_if_less
+            combined[part] = _applied(choice, x[part], y[part])
+    return replace(fold, combine=to_graph(combined))
+
+
+def _weightless_if_empty(peak: Expression) -> Expression:
+    """A -inf gets no gradient, even where it is the greatest."""
+    return expressions.where(peak.equals(-math.inf), -math.inf, peak)
 
 
 def in_log_space(draft: Draft, problem: ReduceProblem) -> ReduceProblem:
@@ -78,26 +118,29 @@ def in_log_space(draft: Draft, problem: ReduceProblem) -> ReduceProblem:
 
 def in_pairs(problem: ScanProblem) -> ScanProblem:
     """The other way. Beside a huge peak, a rounded logarithm has lost the number of its terms."""
-    if not combines_by(problem.fold, logaddexp):
-        return problem
-    count = len(problem.fold.carry)
+    fold, count = problem.fold, len(problem.fold.carry)
+    parts = [part for part, found in enumerate(operators_of(fold)) if found is logaddexp]
 
-    def encode(peaks: Carry) -> Carry:
-        return [*peaks, *(constant(1, peak.dtype) for peak in peaks)]
+    def encode(carry: Carry) -> Carry:
+        peaks = (_weightless_if_empty(x) if at in parts else x for at, x in enumerate(carry))
+        return [*peaks, *(constant(1, fold.carry[part]) for part in parts)]
 
     def combine(x: Carry, y: Carry) -> Carry:
-        sums = []
-        for part, dtype in enumerate(problem.fold.carry):
-            add = specialise(
-                trace(monoids.add_exponentials_smoothly, (2, 2)), [Type(dtype)] * 4, [dtype] * 2
-            )
-            sums.append(call(add, [*x[part::count], *y[part::count]]))
-        return [*(peak for peak, _ in sums), *(total for _, total in sums)]
+        found, totals = call(fold.combine, [*decode(x), *decode(y)]), []
+        for part, x_total, y_total in zip(parts, x[count:], y[count:], strict=True):
+            add, dtype = trace(monoids.add_exponentials_smoothly, (2, 2)), fold.carry[part]
+            graph = specialise(add, [Type(dtype)] * 4, [dtype] * 2)
+            found[part], total = call(graph, [x[part], x_total, y[part], y_total])
+            totals.append(total)
+        return [*found, *totals]
 
     def decode(carry: Carry) -> Carry:
-        return [carry[part] + apply("log", carry[count + part]) for part in range(count)]
+        found = list(carry[:count])
+        for part, total in zip(parts, carry[count:], strict=True):
+            found[part] += apply("log", total)
+        return found
 
-    return recoded(problem, encode, combine, decode)
+    return recoded(problem, encode, combine, decode) if parts else problem
 
 
 def new_carries(draft: Draft, fold: Fold, like: View) -> tuple[View, ...]:

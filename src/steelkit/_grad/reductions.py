@@ -1,25 +1,23 @@
 """The gradients of reductions and of softmax.
 
-Under a sum, an extremum or logaddexp, an element's share follows from itself and the total. Any
-other reduction is differentiated as the last step of a scan, which is right for every operator:
-a product, for one, needs no division.
+Where each part of the carry is a sum, an extremum or logaddexp, an element's share follows from
+itself and the total. Any other reduction is differentiated as the last step of a scan, which is
+right for every operator: a product, for one, needs no division.
 """
 
 import math
-import operator
 from collections.abc import Sequence
 
 from steelkit._arrays.view import View, only_views
 from steelkit._dtypes import DType
-from steelkit._expr.composites import logaddexp
+from steelkit._expr.composites import logaddexp, maximum, minimum
 from steelkit._expr.expressions import Expression, apply, call, parameters, times, to_graph, where
 from steelkit._expr.graph import Graph
 from steelkit._grad.folds import (
     carries_of,
-    combines_by,
     in_log_space,
-    is_extremum,
     new_carries,
+    operators_of,
     with_ties_decided,
 )
 from steelkit._grad.tape import Tape, read, write_sum
@@ -40,11 +38,13 @@ def simplify_reduction(draft: Draft, problem: ReduceProblem) -> list[Problem]:
     """Problems with the same outputs, for which there are rules."""
     problem = in_log_space(draft, problem)
     fold = problem.fold
-    if combines_by(fold, operator.add):
-        return [problem]
-    # Two kernels might round one prologue differently, and these compare elements with the total.
-    has_rule = is_extremum(fold) or combines_by(fold, logaddexp)
-    if has_rule and all(node.op in ("input", "cast") for node in fold.prologue.nodes):
+    operators = operators_of(fold)
+    has_rule = all(found or not x.is_float for found, x in zip(operators, fold.carry, strict=True))
+    # Two kernels might round one prologue differently, and a weight compares it with the total.
+    weighed = [
+        at for at, found in zip(fold.prologue.outputs, operators, strict=True) if found in _WEIGHTS
+    ]
+    if has_rule and all(x.op in ("input", "cast") for x in fold.prologue.giving(weighed).nodes):
         return [problem]
     if not has_rule and len(problem.reduced_shape) == 1:
         return _as_scan(draft, problem)
@@ -84,11 +84,13 @@ def pull_back_reduction(tape: Tape, problem: ReduceProblem) -> None:
     carries = carries_of(tape, problem)
     totals, elements = [*map(read, carries)], call(fold.prologue, inputs)
     shares = tape.pull_back(fold.epilogue, totals, tape.read_gradients(problem.outputs))
-    if not combines_by(fold, operator.add):
-        weigh = _by_exponential if combines_by(fold, logaddexp) else _among_ties
-        weights = map(weigh, elements, totals)
-        shares = [_shared_out(tape, *each) for each in zip(shares, weights, carries, strict=True)]
-        tape.is_gated = True
+    for part, found in enumerate(operators_of(fold)):
+        if found in _WEIGHTS:
+            weight = _WEIGHTS[found](elements[part], totals[part])
+            shares[part], tape.is_gated = (
+                _shared_out(tape, shares[part], weight, carries[part]),
+                True,
+            )
     tape.add(problem.inputs, tape.pull_back(fold.prologue, inputs, shares))
 
 
@@ -100,6 +102,9 @@ def _by_exponential(element: Expression, total: Expression) -> Expression:
 
 def _among_ties(element: Expression, total: Expression) -> Expression:
     return where(total.equals(total), element.equals(total).to(total.dtype), math.nan)
+
+
+_WEIGHTS = {logaddexp: _by_exponential, maximum: _among_ties, minimum: _among_ties}
 
 
 def _shared_out(tape: Tape, gradient: Expression, weight: Expression, total: View) -> Expression:

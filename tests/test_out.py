@@ -178,3 +178,9 @@ def test_the_compiler_refuses_an_out_that_overlaps_itself():
     assert fill(torch.zeros(99).as_strided((3, 4), (2, 3))).tolist() == [[1, 2, 3, 4]] * 3
     with pytest.raises(Exception, match="share memory"):
         fill(torch.zeros(99).as_strided((3, 4), (3, 1)))
+
+
+def test_an_out_that_is_too_intricate_to_judge_is_refused(rng):
+    out = as_strided(np.zeros(1, np.int8), (2,) * 30, rng.integers(1 << 55, 1 << 56, 30))
+    with pytest.raises(ValueError, match="interleave too intricately"):
+        check_out(out)

@@ -8,6 +8,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from steelkit._arrays.arguments import library_of
 
+_MAX_WORK = 10**5  # candidates, in a search that is exponential in the number of axes
+
 
 def check_out(out: Any) -> None:
     library = library_of(type(out))
@@ -42,7 +44,14 @@ def refuse_overlap(shape: Sequence[int], strides: Sequence[int], itemsize: int) 
     for first in reversed(range(len(axes) if 0 not in shape else 0)):  # the fewest axes first
         steps, sizes = zip(*axes[first:], strict=True)
         rest = as_strided(element, sizes, steps)
-        if np.shares_memory(rest[:1], rest[1:]):
+        try:
+            overlaps = np.shares_memory(rest[:1], rest[1:], max_work=_MAX_WORK)
+        except np.exceptions.TooHardError:
+            raise ValueError(
+                f"out, of shape {tuple(shape)}, has axes that interleave too intricately to rule "
+                "out an overlap; pass a slice or transpose of a contiguous array"
+            ) from None
+        if overlaps:
             raise ValueError(
                 f"out, of shape {tuple(shape)}, has elements that share memory, as a broadcast "
                 "array has; pass an array in which each element has its own"

@@ -17,8 +17,8 @@ from steelkit._ops.folds import Monoid
 from steelkit._ops.program import MAX_PROGRAMS, OMITTED, Call
 from steelkit._ops.score_functions import Traces
 
-# Graphs outlive a release in caches and exported programs. Raise FORMAT if a Call's residuals
-# change, so that caches miss. Raise both if an older text can no longer be run.
+# Graphs outlive a release in caches and exported programs. Raise FORMAT if a Call's result
+# types or residuals change, so that caches miss. The texts of every release must stay readable.
 FORMAT, _OLDEST_FORMAT = 3, 2
 
 # All the functions that a text can name.

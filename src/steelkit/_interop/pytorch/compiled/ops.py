@@ -208,7 +208,7 @@ def _backward(
     pullback = _pullback(text, call.options, manifest_text, tuple(layouts))
     values = {at: x for at, x in enumerate(call.inputs) if x is not Hole.ARRAY}
     values.update(zip(manifest.saved, tensors, strict=False))
-    if len(pullback.outputs) > len(manifest.outputs):
+    if len(pullback.outputs) > len(manifest.outputs) or not values.keys() >= {*pullback.saved}:
         values.update(_run_again(pullback, values, len(call.inputs)))
     given = dict(zip(reached, tensors[len(manifest.saved) :], strict=True))
     gradients = [optional(given.get(number)) for number in range(len(pullback.outputs))]
@@ -218,7 +218,7 @@ def _backward(
 
 
 def _run_again(pullback: Pullback, values: dict[int, Any], count: int) -> Iterable[tuple[int, Any]]:
-    """The outputs by place, for an exported graph that has not saved all the residuals."""
+    """The outputs by place, for an exported graph that has saved other values than are read."""
     if not all(at in values for at in range(count)):
         raise ValueError(
             f"{pullback.name}: this backward graph was exported with another version of steelkit; "

@@ -32,11 +32,13 @@ def test_the_variance_of_the_manual(backend, dtype, stored):
 
 
 def test_integers_divide_into_the_widest_float_of_the_call(backend):
-    ones, third = np.ones((1, 1)), np.int32([[1]])
-    got = backend.run(sk.matmul, ones, ones, epilogue=lambda y, n: y * (n / 3), operands=(third,))
+    ones, one = np.ones((1, 1)), np.int32([[1]])
+    got = backend.run(sk.matmul, ones, ones, epilogue=lambda y, n: y * (n / 3), operands=(one,))
     assert_equal(got, [[1 / 3]], np.float64)
-    got = backend.run(sk.reduce, np.add, (ones, third), 0, prologue=lambda y, n: y * (n * 0.1))
+    got = backend.run(sk.reduce, np.add, (ones, one), 0, prologue=lambda y, n: y * (n * 0.1))
     assert_equal(got, 0.1, np.float64)
+    options = {"prologue": lambda n: n / 3, "initial": np.array(1e9)}
+    assert_equal(backend.run(sk.scan, np.add, one, 0, 0, **options), [[1e9 + 1 / 3]], np.float64)
 
 
 def test_bools_count(backend):

@@ -88,6 +88,7 @@ FLAGS = np.float64(X > 1)
 LAWFUL = {
     "or of flags": (lambda a, b: a + b - a * b, (FLAGS,), 0),
     "xor of flags": (lambda a, b: abs(a - b), (FLAGS,), 0),
+    "product of signs": (lambda a, b: choose(a == b, 1, -1), (2 * FLAGS - 1,), 1),
     "sums that restart at a flag": (restart, (FLAGS, X), (0, 0)),
     "maximum from 0": (larger, (abs(X),), 0),
     "maximum from 0 of negatives": (larger, (-1 - abs(X),), 0),

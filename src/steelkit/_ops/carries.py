@@ -55,8 +55,9 @@ def type_monoid(
     types, starts = [*map(type_of, inputs)], [*map(type_of, initial)]
     floats = {x for kind in types if not kind.weak for x in kind.dtype.parts if x.is_float}
     named = [Type(dtype) for dtype in monoid.dtypes if dtype]
-    has_arrays = bool(only_views(inputs))
-    least_float = default_float([*named, *(x if has_arrays else Type(x.dtype) for x in types)])
+    arrays = types if only_views(inputs) else [Type(kind.dtype) for kind in types]
+    # Beside floats, an `initial` that NumPy made in float64 is rounded to their type.
+    least_float = default_float([*named, *arrays, *(() if floats else starts)])
 
     def stored(kind: Type) -> DType:
         """A float32 goes back to a half if all floating inputs were that half."""

@@ -10,7 +10,8 @@ from steelkit._dtypes import DType
 from steelkit._expr.graph import Graph
 from steelkit._integers import clamp
 
-_FLAGS, _SMALL, _POSITIVE, _FRACTIONS, _NEGATIVE, _ABOVE, _BELOW, _CONSTANTS = _KINDS = range(8)
+_KINDS = range(9)
+_FLAGS, _SMALL, _POSITIVE, _FRACTIONS, _NEGATIVE, _SIGNS, _ABOVE, _BELOW, _CONSTANTS = _KINDS
 _MIXED_KINDS = np.array([_FLAGS, _POSITIVE, _FRACTIONS, _NEGATIVE])
 _MIXTURES = 8
 
@@ -42,6 +43,7 @@ def draw_families(
         whole[_POSITIVE] + 1,
         reals[_FRACTIONS],
         -reals[_NEGATIVE],
+        whole[_SIGNS] % 2 * 2 - 1,
         starts + whole[_ABOVE],  # for a maximum that starts from a bound of its values
         starts - whole[_BELOW],
         special[(noise[_CONSTANTS] * len(special)).astype(int)],  # such as a sentinel

@@ -1,7 +1,9 @@
-"""Differential fuzzing: Hypothesis draws calls, and each is held to a reference and to its peers.
+"""Fuzzing: Hypothesis draws calls, and each is held to a reference. `make fuzz` is the long run.
 
-`draws` makes shapes, values and layouts, and `functions` user functions. Each family's module makes
-a `Call` of them, with the `Estimate` of its results. `peers` asks NumPy, PyTorch and MLX.
+`draws` makes shapes, values and layouts, `functions` user functions, and `operators` has combines.
+Each family's module makes a `Call` of them, with the `Estimate` of its results. `peers` asks NumPy,
+PyTorch and MLX. `gradients` holds those calls to PyTorch's autograd, and `loops` holds user
+functions to plain Python.
 """
 
 # A *shard* is one run of Hypothesis. After ten examples, that mostly repeats them with one change.

@@ -1,6 +1,5 @@
 """Drawn attention."""
 
-import functools
 import operator
 
 import numpy as np
@@ -8,7 +7,17 @@ from ml_dtypes import finfo
 from numerics import FLOATS, HALVES, epsilon, widened
 from references import EXP_EPSILONS, function_inputs
 
-from fuzz.draws import ANY_DTYPE, COMMON_FLOATS, FINITE_VALUES, Call, normal, with_extremes
+import steelkit as sk
+from fuzz.draws import (
+    COMMON_FLOATS,
+    FINITE_VALUES,
+    Call,
+    far_out,
+    few_values,
+    huge_values,
+    normal,
+    with_extremes,
+)
 from fuzz.estimates import (
     Estimate,
     cast,
@@ -22,12 +31,13 @@ from fuzz.estimates import (
 )
 from fuzz.functions import ARITHMETIC, Applied, Cast, Function, Grower, arguments_of
 
+SINKS = [normal, normal, normal, far_out]
 DEPTHS = [64, 128, 32, 64, 128, 1, 7, 16, 31, 80, 96, 129, 256, 576]
 [ADD] = (operation for operation in ARITHMETIC if operation.function is operator.add)
 
 
-def _features(b, h, i, j, by_query, by_key, table, number):
-    """What drawn functions start from. Some of the indices are out of range."""
+def features_of(b, h, i, j, by_query, by_key, table, number):
+    """What drawn functions start from. Some of the computed indices are out of range."""
     return i - j, i, j, b, h, by_query[i], by_key[j], table[h, i - j], number
 
 
@@ -35,18 +45,54 @@ class OverFeatures(Function):
     """Takes what attention passes: perhaps a score, then positions and operands."""
 
     def __call__(self, *values):
-        return super().__call__(*values[:-8], *_features(*values[-8:]))
+        return super().__call__(*values[:-8], *features_of(*values[-8:]))
+
+
+class Hiding(OverFeatures):
+    """A mask function as a score_mod."""
+
+    def __str__(self):
+        return f"<-inf unless {super().__str__()}>"
+
+    def __call__(self, score, *values):
+        return sk.math.where(super().__call__(*values), score, -np.inf)
 
 
 def _mask_array(draws, shape):
-    shape, dtype = draws.broadcastable(shape), draws.choose([np.bool, np.bool, *FLOATS])
+    shape, dtype = (
+        draws.broadcastable(shape),
+        draws.choose([np.bool, np.bool, np.bool, *FLOATS, np.int8]),
+    )
     kept = draws.rng.random(shape) < draws.vary([0.8, 0.02, 1, 0])
-    if shape:  # whole tiles at one end
-        kept[..., : draws.vary([0, shape[-1] // 2])] = False
+    if shape:  # whole tiles at one end, or single keys
+        middle = shape[-1] // 2
+        cuts = [slice(0), slice(middle), slice(middle, None), slice(middle, middle + 1)]
+        kept[..., draws.vary([*cuts, slice(-1, None), slice(None, None, 3)])] = False
     if dtype == np.bool:
         return np.asarray(kept)
-    removed = draws.vary([-np.inf, -np.inf, -1e4, finfo(dtype).min])
+    if dtype == np.int8:  # which is added, as a float is
+        return np.where(kept, few_values(draws, shape, dtype), dtype(-100))
+    removed = draws.vary([-np.inf, -np.inf, -np.inf, *huge_values(dtype)])
     return np.where(kept, normal(draws, shape, dtype), dtype(removed))
+
+
+def _zeros(draws, shape, dtype):
+    return np.zeros(shape, dtype)
+
+
+def _peaked(draws, shape, dtype):
+    """Queries whose scores are huge, so that one key gets all the weight."""
+    return np.asarray(normal(draws, shape, float) * min(1e9, float(finfo(dtype).max) / 8), dtype)
+
+
+def _with_garbage(draws, x, is_unseen):
+    """As a cache from `torch.empty` may hold. What is broadcast stays as it is."""
+    info = finfo(x.dtype)
+    kinds = draws.vary([[np.nan], [], [np.inf, -np.inf], [info.max], [np.nan, np.inf, info.min]])
+    if not kinds or 0 in x.strides:
+        return x
+    is_spoiled = is_unseen[..., None] & (draws.rng.random(x.shape) < draws.vary([1, 0.1, 0.002]))
+    return np.where(is_spoiled, draws.rng.choice(np.array(kinds, x.dtype), x.shape), x)
 
 
 def attention(draws):
@@ -58,7 +104,7 @@ def attention(draws):
     dtype = draws.choose(COMMON_FLOATS)
     key_dtype = draws.choose([dtype] * 5 + [draws.choose(FLOATS)])
     mostly_finite = [normal, *FINITE_VALUES, with_extremes]
-    q = draws.array((batch, heads, queries, depth), dtype, mostly_finite)
+    q = draws.array((batch, heads, queries, depth), dtype, [*mostly_finite, _zeros, _peaked])
     k = draws.array((batch, key_heads, keys, depth), key_dtype, mostly_finite)
     v = draws.array((batch, key_heads, keys, width), key_dtype, FINITE_VALUES)
     dtype, shape = draws.backend.promote(dtype, key_dtype), (batch, heads, queries, keys)
@@ -71,26 +117,37 @@ def attention(draws):
     if draws.chance(3):
         options["query_offset"] = draws.vary([0, 5, -3, 64, -200, 2000])
     if draws.chance(4):
-        options["sinks"] = draws.array((heads,), draws.choose([dtype, np.float32]), [normal])
-    mask = draws.choose([None, "causal", "causal", _mask_array, Function])
+        options["sinks"] = draws.array((heads,), draws.choose([dtype, np.float32]), SINKS)
+    mask = draws.choose([None, "causal", "causal", _mask_array, _mask_array, Function])
     if mask in ("causal", _mask_array):
         options["mask"] = mask(draws, shape) if callable(mask) else mask
     modifies_scores = draws.chance(4)
     if modifies_scores or mask is Function:
         _add_functions(draws, shape, dtype, options, modifies_scores, mask is Function)
+    elif draws.chance(20) and heads > 2 and queries * keys:
+        return _with_too_few_slopes(draws, q, k, v, options)
 
     expected = _expected(draws.backend, q, k, v, dtype, **options)
+    is_unseen = unseen_keys(shape, key_heads, dtype, options)
+    k, v = (_with_garbage(draws, x, is_unseen) for x in (k, v))
     return Call("scaled_dot_product_attention", (q, k, v), options, expected)
+
+
+def _with_too_few_slopes(draws, q, k, v, options):
+    options["operands"] = (draws.array((draws.choose([2, q.shape[1] - 1]),), np.float32),)
+    options["score_mod"] = lambda score, b, h, i, j, slopes: score + slopes[h] * (j - i)
+    return Call("scaled_dot_product_attention", (q, k, v), options, ValueError)
 
 
 def _add_functions(draws, shape, dtype, options, modifies_scores, masks):
     _, heads, queries, keys = shape
-    shapes = (queries + 1,), (keys + 1,), (heads, 37)
-    tables = [draws.array(each, draws.choose(ANY_DTYPE)) for each in shapes]
+    offset = options.get("query_offset", keys - queries)
+    shapes = (abs(offset) + queries + 17,), (keys + 1,), (heads, 37)
+    tables = [draws.array(each, draws.dtype()) for each in shapes]
     if draws.chance():  # so that whole tiles agree
         tables[:2] = (np.sort(table.astype(float)).astype(table.dtype) for table in tables[:2])
     options["operands"] = (*tables, draws.vary([20, 3, 100]))
-    features = _features(*function_inputs((1,) * 4, 0, options["operands"]))
+    features = features_of(*function_inputs((1,) * 4, 0, options["operands"]))
     if modifies_scores:
         score, *others = arguments_of([np.zeros((), dtype), *features])
         grower = Grower(draws, [score, *others])
@@ -102,34 +159,56 @@ def _add_functions(draws, shape, dtype, options, modifies_scores, masks):
         options["score_mod"] = OverFeatures([changed])
     if masks:
         arguments = arguments_of(features)
-        grower, start = Grower(draws, arguments), draws.choose(arguments[:1] * 4 + arguments[:-1])
+        grower = Grower(draws, arguments, [np.zeros((), dtype)])
+        start = draws.choose(arguments[:1] * 4 + arguments[:-1])
         value = grower.expression(start, 2) if draws.chance() else start
-        options["mask"] = OverFeatures([grower.condition(value)])
+        if draws.chance(3) and not modifies_scores:
+            options["score_mod"] = Hiding([grower.condition(value)])
+        else:
+            options["mask"] = OverFeatures([grower.condition(value)])
+
+
+def positions(shape, options):
+    """b, h, i, j and the operands."""
+    offset = options.get("query_offset", shape[3] - shape[2])
+    return function_inputs(shape, offset, options.get("operands", ()))
+
+
+def kept_scores(shape, dtype, options):
+    _, _, i, j, *_ = inputs = positions(shape, options)
+    mask, kept = options.get("mask"), abs(i - j) < options.get("window_size", np.inf)
+    if isinstance(options.get("score_mod"), Hiding):
+        mask = options["score_mod"]
+    if callable(mask):
+        return through(np.logical_and, [exact(kept), *mask.estimate(*features_of(*inputs))], bool)
+    if isinstance(mask, str):
+        return exact(kept & (j <= i))
+    if mask is None or mask.dtype == np.bool:
+        return exact(kept if mask is None else kept & mask)
+    return exact(kept & (cast(exact(mask), widened(dtype)).value != -np.inf))
+
+
+def unseen_keys(shape, key_heads, dtype, options):
+    """By batch, key head and key: whether no query sees it."""
+    kept, (batch, heads, queries, keys) = kept_scores(shape, dtype, options), shape
+    may_be_kept = np.broadcast_to(kept.value | (kept.error > 0), shape)
+    return ~may_be_kept.reshape(batch, key_heads, heads // key_heads * queries, keys).any(2)
 
 
 def _scores(backend, q, k, dtype, in_halves, **options):
     """With -inf where a key is masked."""
-    (_, heads, queries, depth), keys = q.shape, k.shape[2]
+    _, heads, _, depth = q.shape
     scores = dot(backend, q, k.repeat(heads // k.shape[1], axis=1).mT, dtype)
     scale, shape = options.get("scale", depth**-0.5), scores.value.shape
     scores = through(lambda x: scale * x, [scores], scores.dtype, epsilons=2)
-    offset = options.get("query_offset", keys - queries)
-    _, _, i, j, *_ = inputs = function_inputs(shape, offset, options.get("operands", ()))
-    if "score_mod" in options:
-        estimate = functools.partial(options["score_mod"].estimate, approximates=in_halves)
-        [scores] = estimate(scores, *_features(*inputs))
-
-    mask, kept = options.get("mask"), exact(abs(i - j) < options.get("window_size", np.inf))
-    if isinstance(mask, str):
-        kept = exact(kept.value & (j <= i))
-    elif callable(mask):
-        kept = through(np.logical_and, [kept, *mask.estimate(*_features(*inputs))], np.bool)
-    elif mask is not None and mask.dtype == np.bool:
-        kept = exact(kept.value & mask)
-    elif mask is not None:
+    mask, score_mod = options.get("mask"), options.get("score_mod")
+    if score_mod is not None and not isinstance(score_mod, Hiding):
+        features = features_of(*positions(shape, options))
+        [scores] = score_mod.estimate(scores, *features, approximates=in_halves)
+    if isinstance(mask, np.ndarray) and mask.dtype != np.bool:
         added = cast(exact(mask), scores.dtype)
-        kept = exact(kept.value & (added.value != -np.inf))
         scores = through(np.add, [scores, added], scores.dtype, epsilons=1)
+    kept = kept_scores(shape, dtype, options)
     value = np.broadcast_to(np.where(kept.value, scores.value, -np.inf), shape)
     return Estimate(value, np.where(kept.value, scores.error, 0) + kept.error, scores.dtype)
 

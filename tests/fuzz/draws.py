@@ -32,7 +32,7 @@ class Call(NamedTuple):
 
 
 def _spelled(value):
-    if isinstance(value, tuple):
+    if type(value) is tuple:
         return f"({', '.join(map(_spelled, value))})"
     if isinstance(value, np.ndarray):
         return f"<{value.dtype.str} {value.dtype.name} {value.shape}, strides {value.strides}>"
@@ -46,8 +46,8 @@ class Draws:
     depend on what `vary` gave. That is drawn anew.
     """
 
-    def __init__(self, backend, data):
-        self.backend, self._draw = backend, data.draw
+    def __init__(self, backend, data, for_gradients=False):
+        self.backend, self._draw, self.for_gradients = backend, data.draw, for_gradients
         # Not 0, or each run would begin with the same call, the simplest.
         assume(seed := data.draw(st.integers(0, 1 << 32)))
         self.rng = np.random.default_rng(seed)
@@ -68,9 +68,12 @@ class Draws:
     def chance(self, one_in=2):
         return self.choose([False] * (one_in - 1) + [True])
 
+    def dtype(self):
+        return self.choose(COMMON_FLOATS * 4 * self.for_gradients + ANY_DTYPE)
+
     def sizes(self, count, volume, longest=math.inf):
         """Whose product is at most about `volume`, and most often far less."""
-        volume >>= 6 * (self.backend.name == "interpreter")
+        volume >>= 6 if self.backend.name == "interpreter" else 3 * self.for_gradients
         room, sizes = volume >> self.choose([4, 0, 2, 4, 6, 6, 8]), []
         for _ in range(count):
             kind = self.choose([PRIMES, TILE_EDGES, WHOLE_TILES, SMALL, range(17, 300)])
@@ -110,6 +113,15 @@ class Draws:
         stored = x[tuple(slice(None) if stride else slice(1) for stride in x.strides)]
         return np.broadcast_to(layout(stored), x.shape)
 
+    def in_layouts(self, call):
+        def laid_out(x):
+            if type(x) is tuple:
+                return tuple(map(laid_out, x))
+            return self.laid_out(x) if isinstance(x, np.ndarray) else x
+
+        options = {name: laid_out(value) for name, value in call.options.items()}
+        return call._replace(arguments=laid_out(call.arguments), options=options)
+
     def _layouts(self):
         usual = [layouts.contiguous] * 6 + [layouts.transposed] * 3
         usual += [layouts.column_major, layouts.padded, layouts.stepped, layouts.shifted]
@@ -138,6 +150,20 @@ def scaled(draws, shape, dtype):
     return np.asarray(draws.rng.standard_normal(shape) * scale).astype(dtype)
 
 
+def huge_values(dtype):
+    """Beside which a logarithm of a count is lost to rounding."""
+    info = finfo(dtype)
+    return [-min(1e9, float(info.max)), float(info.min), min(1e9, float(info.max)), -1e4]
+
+
+def far_out(draws, shape, dtype):
+    """Close together, and so often equal, but far from zero."""
+    x = few_values(draws, shape, dtype)
+    if not is_float(dtype):
+        return x
+    return np.asarray(x.astype(float) + draws.vary(huge_values(dtype))).astype(dtype)
+
+
 def extremes(dtype):
     if dtype == np.bool:
         return [False, True]
@@ -145,7 +171,8 @@ def extremes(dtype):
         info = np.iinfo(dtype)
         return [info.min, info.max, 0, 1, info.min + 1, info.max - 1]
     info = finfo(dtype)
-    return [np.nan, np.inf, -np.inf, 0, -0.0, info.smallest_subnormal, info.max, info.min]
+    least = info.smallest_subnormal
+    return [np.nan, np.inf, -np.inf, 0, -0.0, least, info.max, *huge_values(dtype)[:3]]
 
 
 def with_extremes(draws, shape, dtype, ordinary=normal):
@@ -161,4 +188,4 @@ def with_extremes(draws, shape, dtype, ordinary=normal):
 
 
 FINITE_VALUES = [normal, normal, few_values, scaled]
-ANY_VALUES = [*FINITE_VALUES, with_extremes, with_extremes]
+ANY_VALUES = [*FINITE_VALUES, with_extremes, with_extremes, far_out]

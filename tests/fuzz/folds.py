@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 from backends import flatten
+from ml_dtypes import finfo
 from numerics import CUMSUM_EPSILONS, HALVES, SUM_EPSILONS, epsilon, is_float
+from numpy.lib.array_utils import normalize_axis_tuple
 from references import EXP_EPSILONS
 
 import steelkit as sk
-from fuzz.draws import ANY_DTYPE, FINITE_VALUES, Call, normal, with_extremes
+from fuzz.draws import FINITE_VALUES, Call, few_values, normal, with_extremes
 from fuzz.estimates import (
     Estimate,
     cast,
@@ -22,6 +24,7 @@ from fuzz.estimates import (
     tiny,
 )
 from fuzz.functions import Cast, Function, Grower, arguments_of
+from fuzz.operators import carry_of
 
 
 class Reduction(NamedTuple):
@@ -32,6 +35,18 @@ class Reduction(NamedTuple):
     def __call__(self, ufunc, x, identity):
         return np.asarray(ufunc.reduce(x, self.axis, x.dtype, None, self.keepdims, identity))
 
+    def in_order(self, running, xs, starts):
+        """By the last step of a scan through the reduced axes, in row-major order."""
+        shape = xs[0].shape
+        axes = sorted(
+            normalize_axis_tuple(range(len(shape)) if self.axis is None else self.axis, len(shape))
+        )
+        result = self(np.add, np.zeros(shape), 0).shape
+        flat = (math.prod(shape[axis] for axis in axes), *result)
+        rows = [np.moveaxis(x, axes, range(len(axes))).reshape(flat) for x in xs]
+        steps = map(Scan(0, reverse=False, inclusive=True).steps, rows, starts)
+        return [x[-1, ...] for x in running([*steps])]
+
 
 class Scan(NamedTuple):
     axis: object
@@ -41,6 +56,9 @@ class Scan(NamedTuple):
 
     def __call__(self, ufunc, x, identity):
         return self.from_steps(ufunc.accumulate(self.steps(x, identity), dtype=x.dtype))
+
+    def in_order(self, running, xs, starts):
+        return [*map(self.from_steps, running([*map(self.steps, xs, starts)]))]
 
     def steps(self, x, identity):
         """`x` in the order of the scan, along a first axis, behind the identity."""
@@ -53,7 +71,7 @@ class Scan(NamedTuple):
         return np.moveaxis(x[::-1] if self.reverse else x, 0, self.axis or 0)
 
 
-def _shape(draws):
+def shape_of_fold(draws):
     short = draws.batch()
     shape = draws.sizes(draws.choose([2, 1, 2, 3]), (1 << 19) // max(math.prod(short), 1))
     for size in short:
@@ -61,13 +79,13 @@ def _shape(draws):
     return () if draws.chance(40) else tuple(shape)
 
 
-def _reduction(draws, rank):
+def draw_reduction(draws, rank):
     some = tuple(axis - rank * draws.chance() for axis in range(rank) if draws.chance())
     one = draws.choose([*range(-rank, rank)] or [None])
     return Reduction(draws.choose([one, one, some, None]), draws.chance())
 
 
-def _scan(draws, rank, may_flatten=True):
+def draw_scan(draws, rank, may_flatten=True):
     axes = [*range(-rank, rank)] + [None] * may_flatten
     return Scan(draws.choose(axes), draws.chance(), not draws.chance(3))
 
@@ -97,13 +115,19 @@ def added(fold, x, start=None):
 
 
 def multiplied(fold, x):
-    """Open if some of the factors, grouped alone, could overflow or underflow."""
+    """Nothing overflows on the way, so finite factors give 0 from a 0 on."""
     if not is_float(x.dtype):
         return exactly(np.multiply, 1, fold, x)
-    value, count = fold(np.multiply, x.value, 1), fold(np.add, np.ones(x.value.shape), 0)
-    exponents = fold(np.add, magnitude(np.log2(abs(x.value))), 0)
-    error = 2 * count * epsilon(x.dtype) * magnitude(value)
-    return Estimate(value, open_where(exponents > -np.log2(tiny(x.dtype)) - 1, error), x.dtype)
+    is_ordinary = np.isfinite(x.value) & (x.value != 0)
+    signs = fold(np.multiply, np.where(is_ordinary, np.sign(x.value), x.value), 1)
+    sizes = np.where(is_ordinary, abs(x.value), 1).astype(np.longdouble)
+    exponents = np.rint(np.log2(sizes)).astype(np.int32)
+    fraction = fold(np.add, np.log2(np.ldexp(sizes, -exponents)), 0)
+    exponent = fold(np.add, exponents, 0) + np.rint(fraction).astype(np.int32)
+    size = np.ldexp(np.exp2(fraction - np.rint(fraction)), exponent.clip(-2000, 2000))
+    value, count = signs * size, fold(np.add, np.ones(x.value.shape), 0)
+    error = 2 * count * epsilon(x.dtype) * magnitude(value) + tiny(x.dtype) * (value != 0)
+    return Estimate(value, open_where(fold(np.logical_or, _errors(x) > 0, False), error), x.dtype)
 
 
 def limits(dtype):
@@ -154,18 +178,30 @@ def _factors(draws, shape, dtype):
     return np.asarray(np.sign(x) * np.exp(x * min(1, 20 / max(x.size, 1)))).astype(dtype)
 
 
+def _zeros_among_overflows(draws, shape, dtype):
+    if not is_float(dtype):
+        return few_values(draws, shape, dtype)
+    scale = draws.vary([1000, float(finfo(dtype).max) ** 0.4, float(finfo(dtype).max) / 8])
+    x = np.asarray(normal(draws, shape, float) * scale, dtype)
+    x[draws.rng.random(shape) < draws.vary([0.3, 0.03, 3 / max(x.size, 1)])] = 0
+    x.reshape(-1)[draws.vary([slice(0), slice(1), slice(-1, None)])] = 0
+    return x
+
+
 def _built_in(draws, name, reference, draw_fold):
     is_total = reference in (added, multiplied)
     is_complex = reference in (added, all_true, any_true) and draws.chance(8)
-    dtype = np.complex64 if is_complex else draws.choose(ANY_DTYPE)
+    is_complex &= not draws.for_gradients
+    dtype = np.complex64 if is_complex else draws.dtype()
     flavours = None
     if reference in (multiplied, all_true) and not is_complex:
         flavours = [_factors, _factors, functools.partial(with_extremes, ordinary=_factors), normal]
-    x = draws.array(_shape(draws), dtype, flavours)
+        flavours += [_zeros_among_overflows, few_values]
+    x = draws.array(shape_of_fold(draws), dtype, flavours)
     fold, values = draw_fold(draws, x.ndim), exact(x)
     options = fold._asdict()
     if is_total and not is_complex and draws.chance(5):
-        values = cast(values, options.setdefault("dtype", draws.choose(ANY_DTYPE)))
+        values = cast(values, options.setdefault("dtype", draws.dtype()))
     elif is_total and not is_float(dtype):
         values = cast(values, draws.backend.total_dtype(name, dtype))
     return Call(name, (x,), options, reference(fold, values), takes_out=True)
@@ -173,7 +209,7 @@ def _built_in(draws, name, reference, draw_fold):
 
 def reduction(draws):
     name = draws.choose(["sum", *REDUCTIONS])
-    call = _built_in(draws, name, REDUCTIONS[name], _reduction)
+    call = _built_in(draws, name, REDUCTIONS[name], draw_reduction)
     [x], axis = call.arguments, call.options["axis"]
     reduced = x.shape if axis is None else np.take(x.shape, np.array(axis, int))
     has_no_answer = name in ("min", "max") and not np.all(reduced)
@@ -182,12 +218,12 @@ def reduction(draws):
 
 def scan(draws):
     name = draws.choose(["cumsum", *SCANS])
-    return _built_in(draws, name, SCANS[name], _scan)
+    return _built_in(draws, name, SCANS[name], draw_scan)
 
 
 def softmax(draws):
-    x = draws.array(_shape(draws), draws.choose(ANY_DTYPE))
-    fold, values = _reduction(draws, x.ndim)._replace(keepdims=True), _as_float(exact(x))
+    x = draws.array(shape_of_fold(draws), draws.dtype())
+    fold, values = draw_reduction(draws, x.ndim)._replace(keepdims=True), _as_float(exact(x))
     shifted = values.value - fold(np.maximum, values.value, -np.inf)
     value = np.exp(shifted) / fold(np.add, np.asarray(np.exp(shifted)), 0)
     relative = epsilon(values.dtype) * (fold.epsilons + EXP_EPSILONS + 2 * magnitude(shifted))
@@ -222,26 +258,29 @@ def affine(earlier, later):
     return earlier[0] * later[0], earlier[1] * later[0] + later[1]
 
 
-def _by_doubling(combine, scan, xs, starts):
-    """Of integers, which any grouping leaves exact."""
-    steps = [scan.steps(x.value, start) for x, start in zip(xs, starts, strict=True)]
+def _by_doubling(combine, steps):
     for distance in (1 << power for power in range((len(steps[0]) - 1).bit_length())):
         joined = combine([x[:-distance] for x in steps], [x[distance:] for x in steps])
         steps = [np.concatenate([x[:distance], y]) for x, y in zip(steps, joined, strict=True)]
-    error = scan(np.maximum, sum(map(_errors, xs)), 0)
-    return [Estimate(scan.from_steps(x), error, x.dtype) for x in steps]
+    return steps
 
 
-def _monoid(draws, dtype, is_scan):
+def _in_order(combine, fold, xs, starts):
+    """Of integers, which any grouping leaves exact."""
+    values = fold.in_order(functools.partial(_by_doubling, combine), [x.value for x in xs], starts)
+    return [Estimate(x, fold(np.maximum, sum(map(_errors, xs)), 0), x.dtype) for x in values]
+
+
+def _monoid(draws, dtype):
     lowest, highest = limits(dtype)
     monoids = [_of_one(np.maximum, lowest, greatest), _of_one(np.minimum, highest, least)]
     if dtype != np.bool:
         monoids += [_of_one(operator.add, 0, added)] * 2
     if not is_float(dtype):
         monoids.append(_of_one(operator.xor, 0, functools.partial(exactly, np.bitwise_xor, 0)))
-    if is_scan and dtype.kind in "iu":  # neither is commutative
+    if dtype.kind in "iu":  # neither is commutative
         for combine, identity in [(last_nonzero, (0,)), (affine, (1, 0))]:
-            monoids += [Monoid(combine, identity, functools.partial(_by_doubling, combine))] * 2
+            monoids += [Monoid(combine, identity, functools.partial(_in_order, combine))] * 2
     return draws.choose(monoids)
 
 
@@ -257,7 +296,7 @@ class Combine:
 
     def __call__(self, earlier, later):
         parts = zip(self._monoids, *map(self._split, (earlier, later)), strict=True)
-        return _carry(flatten(monoid.combine(x, y) for monoid, x, y in parts))
+        return carry_of(flatten(monoid.combine(x, y) for monoid, x, y in parts))
 
     def estimate(self, fold, values, starts):
         parts = zip(self._monoids, *map(self._split, (tuple(values), starts)), strict=True)
@@ -268,15 +307,15 @@ class Combine:
         return [[next(parts) for _ in monoid.identity] for monoid in self._monoids]
 
 
-def _carry(parts):
-    return tuple(parts) if len(parts) > 1 else parts[0]
-
-
 def user_fold(draws):
-    shape, is_scan = _shape(draws) or (1,), draws.chance()
+    shape, is_scan = shape_of_fold(draws) or (1,), draws.chance()
     shapes = [shape, *(draws.broadcastable(shape) for _ in range(draws.choose(range(3))))]
-    xs = [draws.array(each, draws.choose(ANY_DTYPE)) for each in shapes]
-    fold = _scan(draws, len(shape), may_flatten=False) if is_scan else _reduction(draws, len(shape))
+    xs = [draws.array(each, draws.dtype()) for each in shapes]
+    fold = (
+        draw_scan(draws, len(shape), may_flatten=False)
+        if is_scan
+        else draw_reduction(draws, len(shape))
+    )
     floats = {x.dtype for x in xs if is_float(x.dtype)}
     half = next((half for half in HALVES if floats == {np.dtype(half)}), None)
     approximates = draws.backend.uses_triton and half is not None
@@ -285,7 +324,7 @@ def user_fold(draws):
     grower = Grower(draws, arguments)
     for _ in range(draws.choose([1, 1, 2, 3])):
         expressions.append(grower.expression(draws.choose(arguments), most_steps=3))
-        monoids.append(_monoid(draws, dtype := expressions[-1].dtype, is_scan))
+        monoids.append(_monoid(draws, dtype := expressions[-1].dtype))
         if len(monoids[-1].identity) == 2:
             expressions.append(Cast(draws.choose(arguments), dtype))
     prologue, combine = Function(expressions), Combine(monoids)
@@ -297,16 +336,16 @@ def user_fold(draws):
     if is_scan and draws.chance():
         without_axis = tuple(np.delete(shape, fold.axis).tolist())
         starts = tuple(draws.array(without_axis, x.dtype, FINITE_VALUES) for x in values)
-        options["initial"] = _carry(starts)
+        options["initial"] = carry_of(starts)
     results = combine.estimate(fold, values, starts)
 
     if draws.chance():
         arguments = arguments_of(results)
-        grower, count = Grower(draws, arguments), draws.choose([1, 2])
+        grower, count = Grower(draws, arguments, xs), draws.choose([1, 2])
         epilogue = Function([grower.expression(draws.choose(arguments), 3) for _ in range(count)])
         options["epilogue"], like = epilogue, results[0].value
         results = epilogue.estimate(*results, approximates=approximates)
         results = [x.map(lambda part: np.broadcast_to(part, like.shape)) for x in results]
     stored = [cast(x, half) if half is not None and x.dtype == np.float32 else x for x in results]
-    arguments = (combine, tuple(xs), _carry(combine.identity))
+    arguments = (combine, tuple(xs), carry_of(combine.identity))
     return Call("scan" if is_scan else "reduce", arguments, options, tuple(stored))

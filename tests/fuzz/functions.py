@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numerics import DTYPES, HALVES, INTEGERS, epsilon, is_float
+from numerics import HALVES, INTEGERS, epsilon, is_float
 from references import APPROXIMATION_ERROR
 
 import steelkit as sk
@@ -17,11 +17,11 @@ BOOL, FLOAT32 = np.dtype(np.bool), np.dtype(np.float32)
 
 class Operation(NamedTuple):
     function: object
-    takes: str  # "real", "number", "integer" or "bool"
+    takes: str  # "real" (it makes a float of an integer), "float", "number", "integer" or "bool"
     arity: int = 1
     reference: object = None  # by default the function itself
     epsilons: float = 0
-    more_error: object = None  # from the last argument's Estimate, where `through` falls short
+    more_error: object = None  # from the arguments' Estimates, where `through` falls short
 
 
 def _erf(x):
@@ -32,21 +32,39 @@ def _sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
-def _gelu_tanh(x):
-    return x * _sigmoid(np.sqrt(x.dtype.type(8) / np.pi) * (x + 0.044715 * x**3))
+def _gated(gate):
+    return lambda x: np.where(x == -np.inf, 0, x * gate(x))
 
 
-def _pole_at_zero(x):
-    return open_where(abs(x.value) <= x.error, 0)
+def _gelu_gate(x):
+    return (1 + _erf(x / np.sqrt(x.dtype.type(2)))) / 2
 
 
-def _turns(x):
-    """For a function that is not monotonic, and whose slope is under 1.2."""
-    return 1.2 * x.error
+def _gelu_tanh_gate(x):
+    return _sigmoid(np.sqrt(x.dtype.type(8) / np.pi) * (x + 0.044715 * x**3))
 
 
-def _cancels(x):
-    """For a function that is only as accurate as its argument is large."""
+def cube(x):
+    return x**3
+
+
+def _pole_at_zero(*arguments):
+    return open_where(abs(arguments[-1].value) <= arguments[-1].error, 0)
+
+
+def _jumps(x, y):
+    quotient = through(np.floor_divide, [x, y], x.dtype)
+    return open_where(quotient.error > 0, _pole_at_zero(y))
+
+
+def _turns(*arguments):
+    """For a function that is not monotonic, and whose slopes are under 1.2."""
+    return 1.2 * sum(x.error for x in arguments)
+
+
+def _cancels(*arguments):
+    """For a function that is only as accurate as its last argument is large."""
+    x = arguments[-1]
     return _turns(x) + MATH_EPSILONS * epsilon(x.dtype) * (magnitude(x.value) + 1)
 
 
@@ -73,11 +91,14 @@ MATH = [
     _math("rsqrt", lambda x: 1 / np.sqrt(x), _pole_at_zero),
     _math("erf", _erf),
     _math("sigmoid", _sigmoid),
-    _math("silu", lambda x: x * _sigmoid(x), _cancels),
-    _math("gelu", lambda x: x * ((1 + _erf(x / np.sqrt(x.dtype.type(2)))) / 2), _cancels),
-    _math("gelu_tanh", _gelu_tanh, _cancels),
+    _math("silu", _gated(_sigmoid), _cancels),
+    _math("gelu", _gated(_gelu_gate), _cancels),
+    _math("gelu_tanh", _gated(_gelu_tanh_gate), _cancels),
     _math("softplus", lambda x: np.logaddexp(x, 0)),
     _math("logaddexp", more_error=_cancels, arity=2),
+    Operation(np.hypot, "real", 2, epsilons=MATH_EPSILONS, more_error=_turns),
+    Operation(operator.mod, "float", 2, epsilons=1, more_error=_jumps),
+    Operation(cube, "float", epsilons=2),
 ]
 ON_INTEGERS = [
     Operation(function, "integer", 2)
@@ -106,7 +127,7 @@ class Argument(NamedTuple):
 
     def estimate(self, values, approximates):
         value = values[self.position]
-        return value if isinstance(value, Estimate) else traced(exact(value))
+        return (value if isinstance(value, Estimate) else exact(value))._replace(dtype=self.dtype)
 
 
 class Constant(NamedTuple):
@@ -143,8 +164,8 @@ class Cast(NamedTuple):
 class Where(NamedTuple):
     condition: object
     branches: tuple
+    dtype: np.dtype
     is_weak = False
-    dtype = property(lambda self: common_dtype(self.branches))
 
     def __str__(self):
         return f"where({self.condition}, {self.branches[0]}, {self.branches[1]})"
@@ -178,18 +199,18 @@ class Applied(NamedTuple):
         if approximates and takes == "real" and self.common == FLOAT32:
             epsilons += APPROXIMATION_ERROR / epsilon(FLOAT32)
         result = through(reference or function, arguments, self.dtype, epsilons)
-        return result._replace(error=result.error + (more_error or _no_more)(arguments[-1]))
+        return result._replace(error=result.error + (more_error or _no_more)(*arguments))
 
 
-def _no_more(x):
+def _no_more(*arguments):
     return 0
 
 
-def common_dtype(expressions):
+def common_dtype(expressions, default_float):
     """As in PyTorch, with weak Python numbers. None for uint64 with a signed integer."""
     strong = [x.dtype for x in expressions if not x.is_weak]
     if any(is_float(x.dtype) for x in expressions):
-        return np.result_type(FLOAT32, *filter(is_float, strong))
+        return np.result_type(*[*filter(is_float, strong)] or [default_float])
     promoted = np.result_type(*strong)
     return None if is_float(promoted) else promoted
 
@@ -198,17 +219,34 @@ class Function:
     """Of one expression, or of a tuple of them."""
 
     def __init__(self, results):
-        self._results = results
+        self.results = results
 
     def __str__(self):
-        return f"<{', '.join(map(str, self._results))}>"
+        return f"<{', '.join(map(str, self.results))}>"
 
     def __call__(self, *values):
-        results = tuple(result.compute(values) for result in self._results)
+        results = tuple(result.compute(values) for result in self.results)
         return results if len(results) > 1 else results[0]
 
+    @property
+    def float_dtypes(self):
+        """Of all that it computes."""
+        return {x.dtype for x in _all_of(self.results) if is_float(x.dtype) and not x.is_weak}
+
     def estimate(self, *values, approximates=False):
-        return [result.estimate(values, approximates) for result in self._results]
+        return [result.estimate(values, approximates) for result in self.results]
+
+
+def _all_of(expressions):
+    for x in expressions:
+        yield x
+        match x:
+            case Cast(argument):
+                yield from _all_of([argument])
+            case Where(condition, branches):
+                yield from _all_of([condition, *branches])
+            case Applied(_, arguments):
+                yield from _all_of(arguments)
 
 
 def arguments_of(values):
@@ -224,8 +262,11 @@ def arguments_of(values):
 class Grower:
     """Grows an expression from one argument. Each step may use any argument or earlier step."""
 
-    def __init__(self, draws, arguments):
+    def __init__(self, draws, arguments, arrays=()):
+        """Integers that must become floats take the widest among `arguments` and `arrays`."""
         self._draws, self._values = draws, list(arguments)
+        dtypes = [x.dtype for x in [*arguments, *arrays] if not getattr(x, "is_weak", False)]
+        self._float = np.dtype(np.float64) if np.float64 in dtypes else FLOAT32
 
     def expression(self, start, most_steps=5):
         value = start
@@ -233,9 +274,10 @@ class Grower:
             usual = MATH if is_float(value.dtype) else ON_INTEGERS
             kind = self._draws.choose([ARITHMETIC, ARITHMETIC, usual, usual, None, Cast, Where])
             if kind is Cast:
-                value = Cast(value, self._draws.choose(DTYPES))
+                value = Cast(value, self._draws.dtype())
             elif kind is Where:
-                value = Where(self.condition(value), self._beside_another(value, "number"))
+                condition, branches = self.condition(value), self._beside_another(value, "number")
+                value = Where(condition, branches, common_dtype(branches, self._float))
             else:
                 value = self._apply(self._draws.choose(kind or MATH + ON_INTEGERS), value)
             self._values.append(value)
@@ -253,9 +295,9 @@ class Grower:
             arguments = (self._taken_as(operation.takes, value),)
         else:
             arguments = self._beside_another(value, operation.takes)
-        common = common_dtype(arguments)
+        common = common_dtype(arguments, self._float)
         needs_float = operation.takes == "real" and not is_float(common)
-        return Applied(operation, arguments, FLOAT32 if needs_float else common)
+        return Applied(operation, arguments, self._float if needs_float else common)
 
     def _beside_another(self, value, takes):
         constants = [2, 1, 3, 0, 7, 100] + [0.5, -2.5, 0.1, -np.inf] * (takes != "integer")
@@ -263,11 +305,13 @@ class Grower:
         if self._draws.chance(3):
             other = Constant(self._draws.choose(constants))
         value, other = self._taken_as(takes, value), self._taken_as(takes, other)
-        if common_dtype([value, other]) is None:
+        if common_dtype([value, other], self._float) is None:
             other = Cast(other, value.dtype)
         return (other, value) if self._draws.chance() else (value, other)
 
     def _taken_as(self, takes, value):
+        if takes == "float" and not (is_float(value.dtype) or value.is_weak):
+            return Cast(value, np.float32)
         if value.dtype == BOOL or (takes == "integer" and is_float(value.dtype)):
             return Cast(value, self._draws.choose([np.int32, *INTEGERS]))
         return value

@@ -126,11 +126,19 @@ if importlib.util.find_spec("mlx"):
     PEERS["MLX"] = from_mlx
 
 
+def _may_overflow_on_the_way(factors):
+    exponents = abs(np.log2(abs(factors.astype(float))))
+    return is_float(factors.dtype) and exponents[np.isfinite(exponents)].sum() > 120
+
+
 def answers(call):
     """The results of each peer that has this call, by the peer's name."""
     is_exact_in_halves = call.name in ("quantize", "dequantize")
     has_halves = any(isinstance(x, np.ndarray) and x.dtype in HALVES for x in call.arguments)
     if call.options.keys() & OURS_ALONE or (is_exact_in_halves and has_halves):
+        return {}
+
+    if call.name in ("prod", "cumprod") and _may_overflow_on_the_way(*call.arguments):
         return {}
 
     def plain(x):

@@ -8,7 +8,7 @@ from ml_dtypes import bfloat16, finfo
 from numerics import FLOATS, HALVES
 from picked import picked
 
-from fuzz.draws import ANY_DTYPE, COMMON_FLOATS, FINITE_VALUES, Call, few_values, normal
+from fuzz.draws import COMMON_FLOATS, FINITE_VALUES, Call, few_values, normal
 from fuzz.estimates import (
     Estimate,
     cast,
@@ -65,7 +65,7 @@ def _with_epilogue(draws, product, dtype, options):
         operands = tuple(
             _number(draws)
             if draws.chance(4)
-            else draws.array(draws.broadcastable(shape), draws.choose(ANY_DTYPE))
+            else draws.array(draws.broadcastable(shape), draws.dtype())
             for _ in range(draws.choose(range(4)))
         )
         arguments = arguments_of([product, *operands])
@@ -181,6 +181,9 @@ def segmented_mm(draws):
     a, b = draws.array((m, k), dtypes[0]), draws.array((k, n), dtypes[1])
     segments = _indices(draws, (*shape, 2), k + 1)
     segments = np.sort(segments) if draws.vary([True, True, False]) else segments
+    if draws.for_gradients:  # which refuse segments that overlap
+        pairs = np.sort(segments, axis=None).reshape(-1, 2)
+        segments = draws.rng.permutation(pairs).reshape(segments.shape)
     value, error = np.zeros((2, *shape, m, n), np.longdouble)
     for place in np.ndindex(shape):
         inside = slice(*segments[place].tolist())

@@ -1,19 +1,16 @@
-"""The one generator of calls. See `make fuzz` for a long run."""
+"""Drawn calls of every function, held to a reference and to their peers."""
 
-import collections
 import contextlib
 
 import hypothesis
 import numpy as np
 import pytest
 from backends import flatten
-from hypothesis import strategies as st
 from layouts import poisoned
 from numerics import SUM_EPSILONS, is_float
 
 import steelkit as sk
-from fuzz import FORMS, REPEATS, attention, folds, machines, peers, products
-from fuzz.draws import Draws
+from fuzz import attention, folds, peers, products
 from fuzz.estimates import Estimate, assert_within, exact, open_where
 
 FAMILIES = [
@@ -30,19 +27,14 @@ MAX_PEER_ELEMENTS = 1 << 15
 
 
 def in_layouts(draws, call):
-    def laid_out(x):
-        if isinstance(x, tuple):
-            return tuple(map(laid_out, x))
-        return draws.laid_out(x) if isinstance(x, np.ndarray) else x
-
-    arguments = laid_out(call.arguments)
-    options = {name: laid_out(value) for name, value in call.options.items()}
+    call = draws.in_layouts(call)
+    arguments, options = call.arguments, call.options
     if call.takes_out and draws.backend.takes_out and isinstance(call.expected, Estimate):
         shape = np.broadcast_shapes(np.shape(call.expected.value), call.expected.error.shape)
         fresh, first = draws.laid_out(poisoned(shape, call.expected.dtype)), arguments[0]
         fits = (first.shape, first.dtype, first.flags.writeable) == (shape, fresh.dtype, True)
         options["out"] = draws.choose([None, None, None, fresh, first if fits else fresh])
-    return call._replace(arguments=arguments, options=options)
+    return call
 
 
 def as_tuple(results):
@@ -78,25 +70,5 @@ def check(draws, call, tally):
         tally[f"calls held to {peer}"] += 1
 
 
-def test_drawn_calls(backend, shard, monkeypatch, pytestconfig, record_property):
-    if shard % 3 == 2:
-        machines.plan_for_another(backend, monkeypatch)
-    tally = collections.Counter()
-
-    @hypothesis.seed(f"{backend} {shard} {pytestconfig.getoption('seed', 0)}")
-    @hypothesis.settings(
-        max_examples=FORMS,
-        phases=[hypothesis.Phase.generate],
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    @hypothesis.given(st.data())
-    @np.errstate(all="ignore")
-    def check_a_form(data):
-        draws = Draws(backend, data)
-        for _ in range(REPEATS):
-            draws.start_call()
-            check(draws, draws.choose(FAMILIES)(draws), tally)
-
-    check_a_form()
-    record_property("tally", dict(tally))
-    assert tally["elements held to the reference"] > 0
+def test_drawn_calls(run_shard):
+    run_shard(lambda draws, tally: check(draws, draws.choose(FAMILIES)(draws), tally))

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from models import batch
+from transformers.configuration_utils import ALLOWED_LAYER_TYPES
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 CAUSAL_LMS = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -50,7 +51,7 @@ _TINY |= _MAMBA | {"mamba_head_dim": 16, "is_decoder": True}
 
 # What is tried in turn, on top of those. Latent attention wants a key head for each query head.
 _RETRIES = [{}, {"num_key_value_heads": 4, "head_dim": 8}, {"num_key_value_heads": 4}]
-_INDEXED = {"layer_types": ["full_attention", "indexed_attention"]}
+_SPARSE = "indexed_attention" if "indexed_attention" in ALLOWED_LAYER_TYPES else "minimax_m3_sparse"
 _GEMMA4 = {"global_head_dim": 16}
 _QWEN4 = {"indexer_budget": 8, "indexer_compress_ratio": 2}
 # For the rest to build, or to have attention at all. These need not be arguments of the class.
@@ -66,7 +67,7 @@ _SPECIAL = {
     "kolibri1_1": {"index_num_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8},
-    "minimax_m3_vl_text": _INDEXED,
+    "minimax_m3_vl_text": {"layer_types": ["full_attention", _SPARSE]},
     "nemotron_h": {"layers_block_type": ["mamba", "attention"]},
     **dict.fromkeys(("qwen4_exp", "qwen4_exp_text"), _QWEN4),
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},

@@ -132,7 +132,8 @@ def test_a_collators_documents_each_get_their_own_logits(name, use_cache):
 @pytest.mark.parametrize("padded", [False, True])
 def test_calls_that_are_left_alone_match_the_stock_model(monkeypatch, stock, padded):
     monkeypatch.setattr(speed, "RIVAL", None)
-    for name in ("llama", "mistral", "t5"):
+    has_t5 = stock == "eager" or transformers.T5PreTrainedModel._supports_sdpa
+    for name in ("llama", "mistral", "t5")[: 2 + has_t5]:
         want = generated_logits(tiny(name, stock), batch(padded))
         with forbidden((variants, "attend"), (program, "build")):
             assert torch.equal(generated_logits(accelerate(tiny(name, stock)), batch(padded)), want)

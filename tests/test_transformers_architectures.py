@@ -45,7 +45,7 @@ def gradients(model):
 
 
 def results(model, checks):
-    """Of the checks that this model, as transformers has it, can do."""
+    """Of the checks that this model, as transformers has it, can do without an error or a NaN."""
     found = {}
     for check in checks:
         torch.manual_seed(0)
@@ -53,18 +53,20 @@ def results(model, checks):
             found[check] = check(model)
         except Exception:
             continue
-    return found
+    return {check: result for check, result in found.items() if result.isfinite().all()}
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_an_accelerated_model_gives_stock_results(name, monkeypatch, record_property):
     take_every_call(monkeypatch)
     build = builder(name)
-    for attention in dict.fromkeys([build().config._attn_implementation, "eager"]):
+    default = build().config._attn_implementation
+    for attention in dict.fromkeys([default, "eager"]):
         stock = build(attention)
         ours = accelerate(copy.deepcopy(stock))
         wanted = results(stock, (logits, decoding, gradients))
-        assert len(wanted) == 3 if name in MAINSTREAM else wanted
+        assert len(wanted) == 3 or name not in MAINSTREAM
+        assert wanted or attention != default
         for check, want in wanted.items():
             torch.manual_seed(0)
             with counted_attention() as calls:
@@ -80,7 +82,8 @@ def real_logits(model):
 @pytest.mark.parametrize("name", CASES)
 def test_our_attention_by_name_gives_eager_results_or_is_refused(name, record_property):
     build = builder(name)
-    wanted = results(build("eager"), (real_logits, decoding))
+    checks = real_logits, decoding
+    wanted = results(build("eager"), checks) or results(build(), checks)
     assert wanted
     try:
         ours = build("steelkit")

@@ -414,5 +414,6 @@ def test_a_function_is_known_by_what_it_computes():
         return conventions.find(eager_with(change), is_sdpa=False)
 
     assert [*map(find, ("own scale", "no mask", "attribute"))] == [None] * 3
-    assert find("softcap").keywords - find(None).keywords == {"softcap"}
+    assert (find("softcap").drops_softcap, find(None).drops_softcap) == (False, True)
+    assert "position_bias" not in find(None).keywords
     assert "sliding_window" in find(None).keywords - find("window").keywords

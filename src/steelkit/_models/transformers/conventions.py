@@ -36,7 +36,8 @@ def is_set(option: Any) -> bool:
 class Convention:
     is_sdpa: bool  # or else "eager"
     reads_sinks: bool  # from the layer, whatever the keywords say
-    keywords: frozenset[str]  # those that `read` treats as the function does
+    keywords: frozenset[str] = frozenset()  # those that `read` treats as the function does
+    drops_softcap: bool = False  # as "sdpa" does in some releases
 
     def read(
         self, layer: Any, q: Tensor, k: Tensor, mask: Tensor | None, options: dict[str, Any]
@@ -54,7 +55,8 @@ class Convention:
             lowest = bias.new_full((), torch.finfo(bias.dtype).min)
             bias = torch.where(mask, bias, torch.where(mask.any(-1, True), -math.inf, lowest))
         sinks = getattr(layer, "sinks", None) if self.reads_sinks else None
-        return Variant(pattern, bias, sinks, options.get("scaling"), options.get("softcap"))
+        softcap = None if self.drops_softcap else options.get("softcap")
+        return Variant(pattern, bias, sinks, options.get("scaling"), softcap)
 
 
 def is_causal(layer: Any, options: dict[str, Any]) -> bool:
@@ -71,7 +73,7 @@ def _skippable(mask: Tensor) -> Tensor:
 
 def find(function: Callable[..., Any], is_sdpa: bool) -> Convention | None:
     """None if it computes something that we do not."""
-    convention = Convention(is_sdpa, "sinks" in function.__code__.co_names, frozenset())
+    convention = Convention(is_sdpa, "sinks" in function.__code__.co_names)
     with (
         torch._C.DisableTorchFunction(),
         _disable_current_modes(),  # type: ignore[no-untyped-call]
@@ -81,11 +83,13 @@ def find(function: Callable[..., Any], is_sdpa: bool) -> Convention | None:
         usual = {"dropout": 0.0, "scaling": 0.3}
         if not trial.agrees(usual) or not trial.agrees(usual | {"is_causal": False}):
             return None
+        if not trial.agrees(usual | {"softcap": 1.5}):
+            trial.convention = replace(convention, drops_softcap=True)
         ignored = dict.fromkeys((*FOR_OTHERS, *IN_THE_MASK, *PACKING), _Unreadable())
         extras = {"softcap": 1.5, "position_bias": trial.draw(1, 4, 3, 5), "s_aux": trial.sinks}
         groups = [ignored, *({name: value} for name, value in extras.items())]
         known = [name for group in groups if trial.agrees(usual | group) for name in group]
-    return replace(convention, keywords=frozenset((*usual, "is_causal", *known)))
+    return replace(trial.convention, keywords=frozenset((*usual, "is_causal", *known)))
 
 
 class _Unreadable:

@@ -289,6 +289,23 @@ def test_a_users_mask_means_what_it_did(attention, dtype):
     assert calls == (0 if (attention, dtype) == ("eager", torch.bool) else 2)
 
 
+@pytest.mark.sweep
+@each_attention
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, "autocast"], ids=str)
+@torch.no_grad()
+def test_halves_are_as_close_to_float32_as_stocks_in_the_padding_too(attention, dtype):
+    want = logits(tiny("llama", attention))
+
+    def error(model):
+        with torch.autocast("cpu", enabled=dtype == "autocast"):
+            got = logits(model if dtype == "autocast" else model.to(dtype))
+        return (got - want).norm()
+
+    stock, ours = error(tiny("llama", attention)), accelerate(tiny("llama", attention))
+    with no_stock_code():
+        assert error(ours) < 1.2 * stock
+
+
 def test_a_model_that_shares_the_config_is_untouched():
     first = tiny("llama", "eager")
     second = transformers.LlamaForCausalLM(first.config).eval()

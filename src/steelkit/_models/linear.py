@@ -28,7 +28,8 @@ _verdicts: dict[Hashable, program.Program | None] = {}
 
 class AcceleratedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if torch.jit.is_scripting():  # TorchScript compiles only this branch
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            # TorchScript compiles only this branch.
             return functional.linear(input, self.weight, self.bias)
         else:  # noqa: RET505
             # Parametrizing or sharding a layer derives a class from it, which `restore` would miss.
@@ -52,7 +53,7 @@ def apply(layer: nn.Module, x: Tensor, is_transposed: bool) -> Tensor | None:
         return _apply_watched(x, weight, bias, is_transposed)
 
     signatures = _signature(x), _signature(weight), None if bias is None else _signature(bias)
-    key = signatures, type(weight), type(bias), is_transposed
+    key: Any = signatures, type(weight), type(bias), is_transposed
     arguments = [x, weight] if bias is None else [x, weight, bias]
     try:
         verdict = _verdicts[key]

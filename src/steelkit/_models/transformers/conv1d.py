@@ -9,7 +9,8 @@ from steelkit._models import linear
 
 class AcceleratedConv1D(Conv1D):  # type: ignore[misc]
     def forward(self, x: Tensor) -> Tensor:
-        if torch.jit.is_scripting():  # TorchScript compiles only this branch
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            # TorchScript compiles only this branch.
             return torch.nn.functional.linear(x, self.weight.t(), self.bias)
         else:  # noqa: RET505
             out = linear.apply(self, x, False) if type(self) is AcceleratedConv1D else None

@@ -47,8 +47,8 @@ class Convention:
             if self.is_sdpa and pattern.queries > 1 and is_causal(layer, options):
                 pattern = Pattern(pattern.queries, pattern.keys, causal=True)
         elif mask.is_floating_point():
-            mask = _skippable(mask)
-            bias = mask if bias is None else bias + mask
+            if pattern.queries > 1 or not _is_known_zero(mask):  # as eager's is in most decoding
+                bias = _skippable(mask) if bias is None else bias + _skippable(mask)
         elif bias is None:
             pattern = Pattern(pattern.queries, pattern.keys, keep=mask)
         else:  # as `_skippable`: "sdpa" hides a bias with finfo.min
@@ -64,6 +64,11 @@ def is_causal(layer: Any, options: dict[str, Any]) -> bool:
     return bool(getattr(layer, "is_causal", True) if given is None else given)
 
 
+def _is_known_zero(mask: Tensor) -> bool:
+    can_read = mask.is_cpu and not mask.requires_grad and not torch.compiler.is_compiling()
+    return can_read and not mask.any()
+
+
 def _skippable(mask: Tensor) -> Tensor:
     """Tiles are skipped only under -inf. A row with no key keeps finfo.min, and averages all."""
     lowest = torch.finfo(mask.dtype).min
@@ -76,18 +81,18 @@ def find(function: Callable[..., Any], is_sdpa: bool) -> Convention | None:
     convention = Convention(is_sdpa, "sinks" in function.__code__.co_names)
     with (
         torch._C.DisableTorchFunction(),
-        _disable_current_modes(),  # type: ignore[no-untyped-call]
+        _disable_current_modes(),
         torch.autocast("cpu", enabled=False),
     ):
         trial = _Trial(function, convention)
-        usual = {"dropout": 0.0, "scaling": 0.3}
+        usual: dict[str, Any] = {"dropout": 0.0, "scaling": 0.3}
         if not trial.agrees(usual) or not trial.agrees(usual | {"is_causal": False}):
             return None
         if not trial.agrees(usual | {"softcap": 1.5}):
             trial.convention = replace(convention, drops_softcap=True)
         ignored = dict.fromkeys((*FOR_OTHERS, *IN_THE_MASK, *PACKING), _Unreadable())
         extras = {"softcap": 1.5, "position_bias": trial.draw(1, 4, 3, 5), "s_aux": trial.sinks}
-        groups = [ignored, *({name: value} for name, value in extras.items())]
+        groups: list[dict[str, Any]] = [ignored, *({name: value} for name, value in extras.items())]
         known = [name for group in groups if trial.agrees(usual | group) for name in group]
     return replace(trial.convention, keywords=frozenset((*usual, "is_causal", *known)))
 

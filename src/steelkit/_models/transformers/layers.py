@@ -65,7 +65,7 @@ def _subclass(kind: type[nn.Module], returns_weights: bool) -> type[nn.Module]:
         return kind
     if kind.__reduce_ex__ is not object.__reduce_ex__ or kind.__reduce__ is not object.__reduce__:
         return kind
-    return _derive(kind, kind.forward, returns_weights)
+    return _derive(kind, kind.forward, returns_weights)  # type: ignore[arg-type]
 
 
 @functools.cache
@@ -83,7 +83,7 @@ def _derive(kind: type[nn.Module], stock: Any, returns_weights: bool) -> type[nn
     def reduce(self: nn.Module, protocol: int) -> Any:
         if type(self) is not subclass:
             return object.__reduce_ex__(self, protocol)
-        return blank_layer, (kind, returns_weights), self.__getstate__()
+        return blank_layer, (kind, returns_weights), self.__getstate__()  # type: ignore[no-untyped-call]
 
     # It keeps the name, by which transformers, FSDP and PEFT find layers.
     members = {name: getattr(kind, name) for name in ("__module__", "__qualname__", "__doc__")}
@@ -133,7 +133,7 @@ class _RegistryView(AttentionInterface):  # type: ignore[misc]
         return stand_ins.of(self.namespace[_REGISTRY][name])
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.namespace[_REGISTRY])
+        yield from self.namespace[_REGISTRY]
 
     def __len__(self) -> int:
         return len(self.namespace[_REGISTRY])

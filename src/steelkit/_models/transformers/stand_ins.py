@@ -48,12 +48,12 @@ class StandIn:
         """From heads of (B, H, L, D) and a mask to a result of (B, L, H, D) and the weights."""
         if len(args) == 3 and "attention_mask" in options:
             args = *args, options.pop("attention_mask")
-        if len(args) != 4 or not self.takes(layer, *args, options):  # type: ignore[call-arg]
+        if len(args) != 4 or not self.takes(layer, *args, options):
             return self.run_stock(layer, args, options)
 
         q, k, v, mask = args
-        if self.convention.is_sdpa and mask is not None and mask.is_floating_point():
-            mask = mask.to(speed.working_dtype(mask))  # as autocast does, making finfo.min -inf
+        if mask is not None and mask.is_floating_point():
+            mask = _as_added(mask, self.convention.is_sdpa)
         variant = self.convention.read(layer, q, k, mask, options)
         variant = variants.with_dropout(variant, options.get("dropout") or 0.0, q.device)
         out = variants.attend(q, k, v, variant)
@@ -113,6 +113,16 @@ class StandIn:
         weights = LazyTensor.blank((*q.shape[:3], k.shape[2]), q.dtype, q.device)
         weights.make = make
         return weights
+
+
+def _as_added(mask: Tensor, is_sdpa: bool) -> Tensor:
+    """A mask that gives a query with no key, in float32, what the stock function's gives it."""
+    if is_sdpa:
+        return mask.to(speed.working_dtype(mask))  # autocast makes float32's minimum -inf
+    if mask.dtype == torch.float16:  # in which a score is lost beside the minimum
+        lowest = torch.finfo(torch.float32).min
+        return torch.threshold(mask.float(), torch.finfo(torch.float16).min, lowest)
+    return mask
 
 
 def _is_sdpa_patched() -> bool:
@@ -183,7 +193,7 @@ class _Backward(torch.autograd.Function):
             return dout, None, *(None for _ in needs)
         with torch.enable_grad():
             # Views, so that inputs that are one tensor, or depend on each other, count once each.
-            inputs = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
+            inputs: list[Any] = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
             q, k, v, bias, sinks = inputs
             out = variants.reference(q, k, v, ctx.variant._replace(bias=bias, sinks=sinks))
             out = out.to(dout.dtype)

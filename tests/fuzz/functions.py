@@ -279,18 +279,18 @@ class Grower:
                 condition, branches = self.condition(value), self._beside_another(value, "number")
                 value = Where(condition, branches, common_dtype(branches, self._float))
             else:
-                value = self._apply(self._draws.choose(kind or MATH + ON_INTEGERS), value)
+                value = self.applied(self._draws.choose(kind or MATH + ON_INTEGERS), value)
             self._values.append(value)
         return value
 
     def condition(self, value):
-        test = self._apply(self._draws.choose(COMPARISONS), value)
+        test = self.applied(self._draws.choose(COMPARISONS), value)
         if not self._draws.chance(3):
             return test
         other = self._draws.choose([x for x in self._values if not x.is_weak])
         return Applied(self._draws.choose(LOGIC), (test, self.condition(other)), BOOL)
 
-    def _apply(self, operation, value):
+    def applied(self, operation, value):
         if operation.arity == 1:
             arguments = (self._taken_as(operation.takes, value),)
         else:

@@ -22,7 +22,7 @@ FAMILIES = [
     *[products.matmul, products.addmm, products.gather_mm, products.segmented_mm],
     *[products.quantize, products.dequantize],
     *[attention.attention, fold_formulas.user_fold] * 6,
-    *[folds.reduction, folds.scan] * 3,
+    *[folds.reduction, folds.scan, fold_formulas.summed_function] * 4,
     *[folds.softmax] * 2,
 ]
 FORMULAS = vars(product_formulas) | vars(attention_formulas) | fold_formulas.FORMULAS

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from backends import flatten
+from ml_dtypes import bfloat16
 from numerics import CUMSUM_EPSILONS, widened
 
 from fuzz import operators
-from fuzz.draws import COMMON_FLOATS, Call
+from fuzz.draws import ANY_VALUES, COMMON_FLOATS, Call, few_values, with_extremes
 from fuzz.folds import draw_reduction, draw_scan, shape_of_fold
-from fuzz.functions import Argument, Cast, Function, Grower, arguments_of
+from fuzz.functions import MATH, Argument, Cast, Function, Grower, arguments_of
 from fuzz.gradients import functions, steps
 from fuzz.gradients.bounded import Bounded
 
@@ -60,10 +61,10 @@ def _by_halving(combine, carry):
     return [part[..., 0] for part in carry]
 
 
-def _chained(x, length):
+def _chained(x, length, more=0):
     """A kernel may pass a gradient through every step in turn, with a rounding at each."""
-    epsilons = CUMSUM_EPSILONS + length
-    return steps.loosened(x, backward=lambda g: epsilons * g.precision.epsilon * g.magnitude)
+    relative = (CUMSUM_EPSILONS + length) * x.precision.epsilon + more
+    return steps.loosened(x, backward=lambda gradient: relative * gradient.magnitude)
 
 
 def _reduced(total, xs, axis, keepdims):
@@ -244,6 +245,19 @@ def user_fold(draws):
     return Call("scan" if is_scan else "reduce", arguments, options, expected=None)
 
 
+def summed_function(draws):
+    """Each operation of a user function, often at its kinks and poles."""
+    shape, dtype = tuple(draws.sizes(2, 1 << 14)), draws.choose(COMMON_FLOATS)
+    flavours = [few_values, few_values, functools.partial(with_extremes, ordinary=few_values)]
+    xs = tuple(draws.array(shape, dtype, flavours + ANY_VALUES) for _ in range(2))
+    first, _ = arguments = arguments_of(xs)
+    grower = Grower(draws, arguments)
+    parts = [grower.expression(grower.applied(draws.choose(MATH), first), 2) for _ in range(2)]
+    prologue = Prologue(Function([Cast(x, first.dtype) for x in parts]), [None, None])
+    options = {"axis": -1, "keepdims": False, "prologue": prologue}
+    return Call("reduce", (operators.total_and_count, xs, (0, 0)), options, expected=None)
+
+
 def _elements(tape, xs, prologue):
     parts = prologue.entered(
         OnTensors, functions.apply(tape, prologue.function, [tape[x] for x in xs])
@@ -262,8 +276,8 @@ def _results(tape, carry, epilogue):
 
 def reduce(tape, combine, xs, identity, axis, keepdims, prologue, epilogue=None):
     def total(rows):
-        if combine in EXTREMA:
-            return [TOTALS[EXTREMA[combine]](*rows)]
+        if combine in BUILT_IN:
+            return [TOTALS[BUILT_IN[combine][0]](*rows)]
         totals = _by_halving(functools.partial(combine.on_parts, OnTensors), rows)
         return [_chained(x, rows[0].shape[-1]) for x in totals]
 
@@ -272,11 +286,13 @@ def reduce(tape, combine, xs, identity, axis, keepdims, prologue, epilogue=None)
 
 def scan(tape, combine, xs, identity, prologue, initial=None, epilogue=None, **options):
     def running(rows):
-        if combine in EXTREMA:
-            found = [RUNNING[f"cum{EXTREMA[combine]}"](*rows)]
+        if combine in BUILT_IN:
+            found = [RUNNING[BUILT_IN[combine][1]](*rows)]
         else:
             found = _by_doubling(functools.partial(combine.on_parts, OnTensors), rows)
-        return [_chained(x, x.shape[-1]) for x in found]
+        # The backward pass of a polynomial may read its carries from a bfloat16 result.
+        is_rounded = xs[0].dtype == bfloat16 and combine in (operators.decay, operators.noisy_or)
+        return [_chained(x, x.shape[-1], more=2**-8 * is_rounded) for x in found]
 
     def use_of_initial():
         """Each use of a half rounds its share of the gradient."""
@@ -289,7 +305,11 @@ def scan(tape, combine, xs, identity, prologue, initial=None, epilogue=None, **o
     return _results(tape, carry, epilogue)
 
 
-EXTREMA = {operators.maximum: "max", operators.minimum: "min"}
+BUILT_IN = {
+    operators.maximum: ("max", "cummax"),
+    operators.minimum: ("min", "cummin"),
+    operators.logaddexp: ("logsumexp", "logcumsumexp"),
+}
 FORMULAS = {"softmax": softmax, "reduce": reduce, "scan": scan}
 FORMULAS |= {name: functools.partial(_reduction, total) for name, total in TOTALS.items()}
 FORMULAS |= {name: functools.partial(_scan, running) for name, running in RUNNING.items()}

@@ -202,7 +202,8 @@ def logaddexp(x, y):
 def hypot(x, y):
     """With a gradient of 0 at the origin, as `abs` has."""
     is_away = (x != 0) | (y != 0)
-    return torch.hypot(only_where(is_away, x), only_where(is_away, y))
+    length = torch.hypot(only_where(is_away, x), only_where(is_away, y))
+    return torch.where(is_away, length, 0 * only_where(~is_away, x + y))
 
 
 def greatest(x):

@@ -85,6 +85,14 @@ def _peaked(draws, shape, dtype):
     return np.asarray(normal(draws, shape, float) * min(1e9, float(finfo(dtype).max) / 8), dtype)
 
 
+def _with_a_bad_row(draws, shape, dtype):
+    """Values, of which one row spoils just the queries that see its key."""
+    x = normal(draws, shape, dtype)
+    row = draws.vary([slice(-1, None), slice(shape[2] // 2, shape[2] // 2 + 1), slice(1)])
+    x[:, :, row, :: draws.vary([1, 1000])] = draws.vary([np.nan, np.inf])
+    return x
+
+
 def _with_garbage(draws, x, is_unseen):
     """As a cache from `torch.empty` may hold. What is broadcast stays as it is."""
     info = finfo(x.dtype)
@@ -106,7 +114,9 @@ def attention(draws):
     mostly_finite = [normal, *FINITE_VALUES, with_extremes]
     q = draws.array((batch, heads, queries, depth), dtype, [*mostly_finite, _zeros, _peaked])
     k = draws.array((batch, key_heads, keys, depth), key_dtype, mostly_finite)
-    v = draws.array((batch, key_heads, keys, width), key_dtype, FINITE_VALUES)
+    v = draws.array(
+        (batch, key_heads, keys, width), key_dtype, [*FINITE_VALUES * 2, _with_a_bad_row]
+    )
     dtype, shape = draws.backend.promote(dtype, key_dtype), (batch, heads, queries, keys)
 
     options = {"return_lse": draws.chance()}
@@ -239,8 +249,10 @@ def _expected(backend, q, k, v, dtype, return_lse, sinks=None, **options):
         doubt += np.maximum(greatest, float(finfo(dtype).tiny)) * float(finfo(dtype).eps) / 2
 
     values = precise(v, dtype).repeat(q.shape[1] // v.shape[1], axis=1)
-    error = magnitude(doubt) @ abs(values) + k.shape[2] * tiny(dtype)
-    out = Estimate(probabilities @ values, open_where(is_open, error), dtype)
+    error = magnitude(doubt) @ magnitude(values) + k.shape[2] * tiny(dtype)
+    is_spoiled = (scores.value != -np.inf).astype(np.float32) @ ~np.isfinite(values) > 0
+    values = np.where(np.isfinite(values), values, 0)
+    out = Estimate(probabilities @ values, open_where(is_open | is_spoiled, error), dtype)
     if not return_lse:
         return out
     error = magnitude(greatest_lse - least_lse) + rounding + 4 * epsilon(dtype) * magnitude(lse)

@@ -211,8 +211,8 @@ def learned_bias(make):
 @pytest.mark.parametrize(
     ("gpu", "x", "options", "passes", "instructions"),
     [
-        (H100, bf16(4, 8, 2000, 128), {"mask": "causal"}, [0], ["wgmma", "cp.async.bulk"]),
-        swept(H100, f16(4, 8, 2000, 128), learned_bias(f32), [1, 2], ["wgmma", "tanh.approx"]),
+        (H100, bf16(4, 8, 2000, 128), {"mask": "causal"}, [0, -1], ["wgmma", "cp.async.bulk"]),
+        swept(H100, f16(4, 8, 2000, 128), learned_bias(f32), [1, 2, -1], ["wgmma", "tanh.approx"]),
         swept(H100, f64(1, 8, 2000, 16), learned_bias(f64), [3], ["global.gpu.relaxed.add.u64"]),
         (A100, bf16(4, 8, 2000, 128), {"mask": "causal"}, [0], ["mma.sync", "cp.async.cg"]),
         swept(RTX_4090, f16(4, 8, 2000, 256), {"mask": flags(2000)}, [1], ["mma.sync"]),
@@ -220,9 +220,13 @@ def learned_bias(make):
     ids=["causal-H100", "functions-H100", "float64-H100", "causal-A100", "deep-sm_89"],
 )
 def test_attentions_backward_compiles_and_fits(gpu, x, options, passes, instructions):
-    """The passes are those for dq, for dk and dv, for a Scatter's units, and for its sums."""
+    """The passes are those for dq, for dk and dv, for a Scatter's units, and for its sums.
+
+    Those that redo spoilt tiles come last.
+    """
     plan = backward_plan_of(gpu, x, x, x, **options)
     launches = [launch for launch in plan.launches if "gradients" in launch.name]
+    launches += [launch for launch in plan.launches if "redo" in launch.name]
     for number in passes:
         binary, listings = compiled(launches[number], gpu)
         assert binary.shared_bytes <= gpu.shared_bytes
@@ -232,10 +236,9 @@ def test_attentions_backward_compiles_and_fits(gpu, x, options, passes, instruct
 @pytest.mark.parametrize("name", ["causal", swept("functions")])
 def test_no_barrier_stands_where_the_warps_of_attention_part_ways(name):
     text = kernels_of(TENSOR_CORES[name], H100)[-1].listings["ttgir"]
-    branches = re.findall(r"selp\.s32.*?\n( +)[^\n]*scf\.if(.*?)\n\1}", text, re.S)
-    assert len(branches) == 2
+    branches = re.findall(r"selp\.s32[^\n]*\n[^\n]*\n( +)[^\n]*scf\.if(.*?)\n\1}", text, re.S)
+    assert sum("ex2" in body for _, body in branches) == 3  # each team's, and the careful path's
     for _, body in branches:
-        assert "ex2" in body
         assert not re.search(r"barrier|memdesc|local_|warp_group_dot", body)
 
 

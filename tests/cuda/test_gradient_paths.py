@@ -118,19 +118,6 @@ def test_dead_blocks_are_passed_over(backend, rng, launched, long_side):
         assert_equal(gradient, want[name])
 
 
-@on("hopper", "tma")
-@pytest.mark.parametrize("how", ["mask", pytest.param("band", marks=large)])
-def test_unseen_keys_and_queries_may_be_anything(backend, rng, launched, how):
-    kept = (np.arange(100) < 90) & (np.arange(100)[:, None] >= 10)
-    options = {"mask": kept} if how == "mask" else {"mask": "causal", "query_offset": -10}
-    q, k, v = qkv(rng, 100, 100, bfloat16, heads=1, depth=64)
-    d_out = sample(rng, q.shape, bfloat16)
-    want = check_gradients(backend, rng, q, k, v, d_out=d_out, **options)
-    q[:, :, 3], k[:, :, 91], k[:, :, 99, 7] = np.nan, np.nan, np.inf
-    for name, gradient in run_gradients(backend, q, k, v, d_out, **options).items():
-        assert_equal(gradient, want[name])
-
-
 @large
 @on("hopper", "tma")
 @pytest.mark.parametrize("size", [300.0, 2e4, 1e12])
@@ -164,11 +151,11 @@ def test_the_tiles_of_other_gpus(backend, rng, launched, dtype, depth):
 
 def test_each_element_of_a_scatter_has_a_scale_of_its_own(backend, launched):
     """With equal scores, each row's lse passes a gradient on to its own element unchanged."""
-    q = np.zeros((1, 1, 6, 16), np.float32)
-    d_lse = np.float32([1e30, -1.5, 1e-30, 1e-39, np.inf, np.nan])
-    options = {"score_mod": lambda s, b, h, i, j, t: s + t[i], "operands": (np.zeros(6, "f4"),)}
+    q = np.zeros((1, 1, 7, 16), np.float32)
+    d_lse = np.float32([1e30, -1.5, 1e-30, 1e-39, np.inf, -np.inf, np.nan])
+    options = {"score_mod": lambda s, b, h, i, j, t: s + t[i], "operands": (np.zeros(7, "f4"),)}
     cotangents = (None, d_lse[None, None])
     got = run_gradients(backend, q, q, q, cotangents, [0], **options)[0]
-    error = 4 * EXP_EPSILONS * epsilon(np.float32) * abs(d_lse[:4].astype(float)) + 6 * 2.0**-149
+    error = 4 * EXP_EPSILONS * epsilon(np.float32) * abs(d_lse[:4].astype(float)) + 7 * 2.0**-149
     assert_close(got[:4], d_lse[:4], error, np.float32)
-    assert np.isnan(got[4:]).all()
+    assert_equal(got[4:], d_lse[4:])

@@ -234,7 +234,8 @@ def test_prefill_needs_a_byte_for_each_tile_of_the_mask(gpu, mask, batches, quer
     x = bf16(2, 16, 4096, 128)
     plan = plan_of(gpu, attend, x, x, x, mask=mask)
     tile = plan.launches[-1].arguments["TILE"]
-    span_bytes, counter_bytes = 8, 8 * gpu.has_gluon
+    span_bytes, links = 8, 2 * 16 * 4096 // tile.rows
+    counter_bytes = 8 * (1 + links) * gpu.has_gluon
     rows_of_tiles = batches * math.ceil(queries / tile.rows)
     assert scratch_bytes(plan) == rows_of_tiles * (4096 // tile.keys + span_bytes) + counter_bytes
 
@@ -291,7 +292,9 @@ def test_which_attention_the_gluon_kernel_takes(shape, options, kernels):
     x = bf16(*shape)
     plan = plan_of(H100, attend, x, x, x, **options)
     assert kernel_names(plan) == kernels
-    assert scratch_bytes(plan) <= 10 * x.nbytes * ("merge_splits" in kernels) + 64
+    assert (
+        scratch_bytes(plan) <= 10 * x.nbytes * ("merge_splits" in kernels) + x.nbytes // 1000 + 64
+    )
 
 
 def backward_passes(plan):
@@ -315,9 +318,10 @@ def test_which_backward_passes_the_gluon_kernel_takes(x, wanted, kernels):
 
 
 @each_gpu
-def test_the_backward_pass_needs_no_memory_but_its_counters(gpu):
+def test_the_backward_pass_needs_no_memory_but_its_counters_and_marks(gpu):
     q, keys = bf16(1, 32, 32768, 128), bf16(1, 8, 32768, 128)
-    assert scratch_bytes(backward_plan_of(gpu, q, keys, keys, mask="causal")) <= 16
+    marks = (32 + 8) * 32768 // 16 * gpu.has_gluon
+    assert scratch_bytes(backward_plan_of(gpu, q, keys, keys, mask="causal")) <= 16 + marks
 
 
 @each_gpu

@@ -1,4 +1,9 @@
-"""A Graph as a Triton function, which works on scalars and on tiles alike."""
+"""A Graph as a Triton function, which works on scalars and on tiles alike.
+
+A score_mod must give the same bits in every kernel, or the backward pass would find other weights
+for large scores. So its kernels are compiled without contraction, and its FMAs and approximations
+are chosen here. Only steps that depend on the score have any, since some kernels cut out the rest.
+"""
 
 import functools
 import hashlib
@@ -91,7 +96,9 @@ def _parameters_and_body(function: Function) -> str:
     lines = [f"({parameters}):"]
     for position, node in enumerate(graph.nodes):
         is_coarse = position not in exact and node.dtype is DType.float32
-        expression = _expression(graph, node, approximations if is_coarse else {})
+        expression = _contracted(function, node) or _expression(
+            graph, node, approximations if is_coarse else {}
+        )
         lines.append(f"    v{position} = {expression}")
     results = "".join(f"v{output}, " for output in graph.outputs)
     return "\n".join([*lines, f"    return ({results})", ""])
@@ -100,13 +107,44 @@ def _parameters_and_body(function: Function) -> str:
 def _exact_nodes(function: Function) -> set[int]:
     """All but the nodes that lead, by continuous steps, only to outputs that are halves."""
     graph = function.graph
-    outputs = () if function.gives_half_scores else graph.outputs
-    exact = {output for output in outputs if not graph.nodes[output].dtype.is_half}
-    for position, node in reversed(list(enumerate(graph.nodes))):
-        is_final_rounding = node.op == "cast" and node.dtype.is_half and position in graph.outputs
+    if not function.gives_half_scores:
+        return _needed_exactly(graph, graph.outputs, False)
+    # What a slope does with a value must not change the score.
+    score, own = graph.outputs[:1], _ancestors(graph, graph.outputs[:1])
+    exact = _needed_exactly(graph, score, True) | _needed_exactly(graph, graph.outputs, True) - own
+    return exact | {at for at, read in enumerate(graph.sources) if function.product not in read}
+
+
+def _needed_exactly(graph: Graph, outputs: tuple[int, ...], all_are_halves: bool) -> set[int]:
+    exact = {x for x in outputs if not (all_are_halves or graph.nodes[x].dtype.is_half)}
+    for position in sorted(_ancestors(graph, outputs), reverse=True):
+        node = graph.nodes[position]
+        is_final_rounding = node.op == "cast" and node.dtype.is_half and position in outputs
         if position in exact or not (node.op in _CONTINUOUS or is_final_rounding):
             exact.update(node.arguments)
     return exact
+
+
+def _ancestors(graph: Graph, outputs: tuple[int, ...]) -> set[int]:
+    """With the outputs themselves."""
+    found = set(outputs)
+    for position in reversed(range(len(graph.nodes))):
+        if position in found:
+            found.update(graph.nodes[position].arguments)
+    return found
+
+
+def _contracted(function: Function, node: Node) -> str | None:
+    """An FMA, for a score_mod's sum or difference of which one term is a multiple of the score."""
+    graph = function.graph
+    if node.op not in ("add", "subtract") or node.dtype not in (DType.float32, DType.float64):
+        return None
+    terms = list(zip(("", "-1.0 * " if node.op == "subtract" else ""), node.arguments, strict=True))
+    for (sign, term), (other_sign, other) in (terms, terms[::-1]):
+        if graph.nodes[term].op == "multiply" and function.product in graph.sources[term]:
+            x, y = graph.nodes[term].arguments
+            return f"fused_multiply_add({sign}v{x}, v{y}, {other_sign}v{other})"
+    return None
 
 
 def _expression(graph: Graph, node: Node, approximations: dict[str, str]) -> str:

@@ -23,7 +23,7 @@ from steelkit._cuda.plan import FoldFunctions, Function
 from steelkit._cuda.variants import Variant
 from steelkit._dtypes import DType
 
-_OPTIONS = {"enable_fp_fusion": True, "enable_reflect_ftz": False}  # libdevice keeps subnormals
+_OPTIONS: dict[str, Any] = {"enable_reflect_ftz": False}  # libdevice keeps subnormals
 
 
 class OutOfResources(ValueError):
@@ -51,6 +51,7 @@ def toolchain(capability: int) -> list[str]:
 def compile_variant(variant: Variant, hardware: Hardware) -> Compiled:
     backend, source = _backend(hardware.capability), source_of(variant)
     settings = _OPTIONS | {"num_warps": variant.warps, "maxnreg": variant.registers}
+    settings["enable_fp_fusion"] = variant.contracts
     # A planner cannot foresee all the memory that Triton takes, least of all for a user's function.
     for stages in range(variant.stages, 0, -1):
         options = backend.parse_options(settings | {"num_stages": stages})

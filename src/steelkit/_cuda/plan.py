@@ -41,6 +41,7 @@ class Function:
 
     graph: Graph
     arity: int
+    product: int | None = None  # of a score_mod: the number of the input that is q . k
     gives_half_scores: bool = False  # which reach the user only through weights that are halves
 
 
@@ -73,6 +74,7 @@ class Launch:
     warps: int = 4
     stages: int = 1  # of the software pipeline
     registers: int | None = None  # the most for each thread
+    contracts: bool = True  # whether the compiler may join a multiply and an add into an FMA
 
     def __post_init__(self) -> None:
         if self.programs > _MAX_PROGRAMS:  # the driver would be given only the low 32 bits

@@ -41,6 +41,7 @@ class Variant:
     warps: int
     stages: int
     registers: int | None
+    contracts: bool
 
     @cached_property
     def text(self) -> str:
@@ -97,6 +98,7 @@ def variant_of(launch: Launch) -> Variant:
         launch.warps,
         launch.stages,
         launch.registers,
+        launch.contracts,
     )
 
 

@@ -44,6 +44,12 @@ def tma_copies() -> tuple[Any, Any]:
     return tma.async_copy_global_to_shared, tma.async_copy_shared_to_global
 
 
+def reinterpret() -> Any:
+    """A method of shared memory, which gives the same bytes another dtype, shape and layout."""
+    memory = gluon("language").shared_memory_descriptor
+    return memory.reinterpret if hasattr(memory, "reinterpret") else memory._reinterpret
+
+
 def team_barrier() -> Any:
     """At which all the warps that run one function meet."""
     language = gluon("language")

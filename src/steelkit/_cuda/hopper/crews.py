@@ -40,7 +40,7 @@ class AttentionCrew(NamedTuple):
 
 class GradientCrew(NamedTuple):
     swept_stages: int
-    staged: int  # slices of each result that a team can have on their way out
+    staged: int  # slices of its results that a team can have on their way out
     holds_rows: bool  # in registers, which halves the products' reads of shared memory
 
 

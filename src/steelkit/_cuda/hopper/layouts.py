@@ -28,6 +28,12 @@ def factor_layout(columns):
     return gl.DotOperandLayout(0, accumulator_layout(columns), 2)
 
 
+@gluon.constexpr_function
+def one_to_a_thread(warps):
+    """Of a line. If that has one element, every thread holds it."""
+    return gl.BlockedLayout([1], [32], [warps], [0])
+
+
 @gluon.jit
 def halves(values):
     """The left and the right one."""

@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from steelkit._cuda.hopper.barriers import arrive, keep, make_barriers, wait
+from steelkit._cuda.hopper.layouts import one_to_a_thread
 from steelkit._cuda.kernels.matrices import corner
 from steelkit._cuda.versions import tma_copies
 
@@ -84,7 +85,7 @@ def claim_for_loads(ring, step, descriptors):
     """A step's slot, and the barrier that a load through each of these must count on."""
     slot = claim(ring, step)
     full = ring.full.memory.index(slot)
-    mbarrier.expect(full, _total_bytes(descriptors))
+    mbarrier.expect(full, total_bytes(descriptors))
     return slot, full
 
 
@@ -98,7 +99,7 @@ def fill(ring, step, descriptor, place):
 @gluon.jit
 def set_word(ring, step, NUMBER: gl.constexpr, value):
     """In a slot that has been claimed."""
-    word = gl.full([1], gl.cast(value, gl.int32), gl.int32, _everywhere(1))
+    word = gl.full([1], gl.cast(value, gl.int32), gl.int32, one_to_a_thread(gl.num_warps()))
     ring.buffers[NUMBER].index(slot_of(ring, step)).store(word)
 
 
@@ -119,7 +120,7 @@ def block_of(ring, step, NUMBER: gl.constexpr, TRANSPOSED: gl.constexpr):
 @gluon.jit
 def word_of(ring, step, NUMBER: gl.constexpr):
     word = ring.buffers[NUMBER].index(slot_of(ring, step))
-    return gl.max(word.load(_everywhere(gl.num_warps())), 0)
+    return gl.max(word.load(one_to_a_thread(gl.num_warps())), 0)
 
 
 @gluon.jit
@@ -146,12 +147,6 @@ def _phase_of(ring, step):
 
 
 @gluon.constexpr_function
-def _everywhere(warps):
-    """The layout of one element that every thread holds."""
-    return gl.BlockedLayout([1], [32], [warps], [0])
-
-
-@gluon.constexpr_function
 def _widened(count, block_type, columns, transposed):
     shape = [count, *block_type.shape]
     shape[-1 - transposed] = columns
@@ -159,5 +154,5 @@ def _widened(count, block_type, columns, transposed):
 
 
 @gluon.constexpr_function
-def _total_bytes(descriptors):
+def total_bytes(descriptors):
     return sum(descriptor.block_type.nbytes for descriptor in descriptors)

@@ -12,9 +12,10 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from steelkit._cuda.hopper.layouts import accumulator_layout, accumulator_positions, halves
 from steelkit._cuda.hopper.rings import allocate_wide_blocks, as_matrix, columns_of, place_of
 from steelkit._cuda.kernels.operands import store
-from steelkit._cuda.versions import tma_copies
+from steelkit._cuda.versions import reinterpret, tma_copies
 
 _, _tma_store = tma_copies()
+_reinterpret = reinterpret()
 
 _COLUMNS_AT_ONCE = gl.constexpr(32)  # whose positions stay in registers through all the products
 
@@ -29,6 +30,13 @@ def make_exit(
     descriptor, BLOCKS: gl.constexpr, COLUMNS: gl.constexpr, TRANSPOSED: gl.constexpr = False
 ):
     return Exit(descriptor, allocate_wide_blocks(descriptor, BLOCKS, COLUMNS, TRANSPOSED))
+
+
+@gluon.jit
+def share_exit(other, descriptor):
+    """One with the staging blocks of another, whose descriptor's blocks have as many bytes."""
+    shape: gl.constexpr = [other.staging.shape[0]] + descriptor.block_type.shape
+    return Exit(descriptor, _reinterpret(other.staging, descriptor.dtype, shape, descriptor.layout))
 
 
 @gluon.jit

@@ -22,6 +22,14 @@ def narrow_quotient(x, y):
 
 
 @triton.jit
+def fused_multiply_add(x, y, z):
+    """Of any shapes that broadcast, which Triton 3.6's own does not always take."""
+    x, y = tl.broadcast(x, y)
+    x, z = tl.broadcast(x, z)
+    return tl.fma(x, tl.broadcast(y, z)[0], z)
+
+
+@triton.jit
 def fast_exp2(x):
     """In float32 one instruction, as it flushes subnormal results."""
     if x.dtype == tl.float32:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from steelkit._cuda.kernels.functions import fused_multiply_add
 from steelkit._cuda.kernels.operands import along, offset
 
 # To the nearest, but never up to infinity, as `cvt.rna` and so Triton's own "tf32x3" would take the
@@ -71,22 +72,35 @@ def corner(descriptor, batch, row, column):
 
 
 @triton.jit
-def multiply_add(a, b, accumulator, ARITHMETIC: Arithmetic):
+def multiply_add(a, b, accumulator, ARITHMETIC: Arithmetic, MIRRORED: tl.constexpr = False):
+    """If MIRRORED, the product is rounded as that of the transposes, b.T @ a.T, is."""
     a, b = _convert(a, ARITHMETIC.operand), _convert(b, ARITHMETIC.operand)
     if ARITHMETIC.precision == "tf32x3":
-        return _in_three_parts(a, b) + accumulator
+        return _in_three_parts(a, b, MIRRORED) + accumulator
     else:
         precision: tl.constexpr = ARITHMETIC.precision
         return tl.dot(a, b, accumulator, precision, out_dtype=ARITHMETIC.accumulator)
 
 
 @triton.jit
-def _in_three_parts(a, b):
+def scale_and_add(accumulator, factor, a, b, ARITHMETIC: Arithmetic):
+    """accumulator * factor + a @ b, with no need for the compiler to contract it."""
+    if ARITHMETIC.precision == "tf32x3":
+        a, b = _convert(a, ARITHMETIC.operand), _convert(b, ARITHMETIC.operand)
+        return fused_multiply_add(accumulator, factor, _in_three_parts(a, b, False))
+    else:
+        return multiply_add(a, b, accumulator * factor, ARITHMETIC)
+
+
+@triton.jit
+def _in_three_parts(a, b, MIRRORED: tl.constexpr):
     """Each factor is a TF32 head and a TF32 tail. Only the product of the tails is left out."""
     a_head, a_tail = _head_and_tail(a)
     b_head, b_tail = _head_and_tail(b)  # cutting it between the products would cost 6%
-    with_tails = tl.dot(a_tail, b_head, input_precision="tf32")
-    with_tails = tl.dot(a_head, b_tail, with_tails, "tf32")
+    if MIRRORED:
+        with_tails = tl.dot(a_tail, b_head, tl.dot(a_head, b_tail, None, "tf32"), "tf32")
+    else:
+        with_tails = tl.dot(a_head, b_tail, tl.dot(a_tail, b_head, None, "tf32"), "tf32")
     # An infinity's tail is NaN. The heads alone give the right infinity or NaN.
     return tl.dot(a_head, b_head, tl.where(with_tails != with_tails, 0.0, with_tails), "tf32")
 

@@ -15,6 +15,7 @@ from triton.experimental.gluon import language as gl
 
 from steelkit._cuda.hardware import WARPGROUP_ROWS
 from steelkit._cuda.hopper.barriers import arrive, keep, wait
+from steelkit._cuda.hopper.layouts import one_to_a_thread
 from steelkit._cuda.hopper.rings import claim, fill, keep_ring, place_of, set_word, word_of
 from steelkit._cuda.hopper.tickets import next_tile, post_ticket, read_ticket
 from steelkit._cuda.kernels.attention.forward import AttentionTile
@@ -32,7 +33,6 @@ from steelkit._cuda.kernels.operands import digits
 TEAMS = gl.constexpr(2)
 TEAM_ROWS = gl.constexpr(WARPGROUP_ROWS)
 TICKET_FIELDS = gl.constexpr(5)
-ONE_WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
 _STEPS_OF_NOTICE = gl.constexpr(4)
 
@@ -42,6 +42,7 @@ class Schedule(NamedTuple):
     stacks_together: Any  # whose keys stay in L2 while their tiles are taken
     tiles: Any
     counter: Any
+    links: Any = ()  # forward, with a counter: for each tile, the one that its program drew next
 
 
 class Ticket(NamedTuple):
@@ -59,23 +60,16 @@ class Note(NamedTuple):
 
 @gluon.jit
 def scout(work, q, survey, schedule, TILE: AttentionTile):
-    lengths = work.lengths
-    row_tiles = gl.cdiv(lengths.rows, TILE.rows)
-    number = gl.program_id(0).to(row_tiles.dtype)
+    number = gl.program_id(0).to(schedule.tiles.dtype)
     lap = 0
     while number < schedule.tiles:
-        # The last rows go first: under a causal band they have the most keys.
-        flat_head, tiles_from_end = banded(
-            number, schedule.stacks, row_tiles, schedule.stacks_together
-        )
-        batch, head = digits(flat_head, (lengths.stacks,))
-        row_tile = row_tiles - 1 - tiles_from_end
-        post_tile(work, survey, lap, batch, head, row_tile, TILE)
+        batch, head, row_tile = locate_tile(work, schedule, number, TILE)
+        post_ticket(work.tickets, lap, ticket_fields(work, survey, batch, head, row_tile, TILE))
         for team in gl.static_range(TEAMS):
             place = place_of(q, (batch, head), row_tile * TILE.rows + team * TEAM_ROWS, 0, False)
             fill(work.q, lap * TEAMS + team, q, place)
         wait(work.requests, 0, lap & 1)
-        number = next_tile(number, schedule.counter)
+        number = draw_tile(number, schedule)
         lap += 1
     post_ticket(work.tickets, lap, (0,))
 
@@ -103,7 +97,32 @@ def feed(work, k, v, survey, TILE: AttentionTile):
 
 
 @gluon.jit
-def post_tile(work, survey, lap, batch, head, row_tile, TILE: gl.constexpr):
+def locate_tile(work, schedule, number, TILE: AttentionTile):
+    """Its batch, head and row tile. The last rows go first: a causal band gives them most."""
+    row_tiles = gl.cdiv(work.lengths.rows, TILE.rows)
+    flat_head, from_end = banded(number, schedule.stacks, row_tiles, schedule.stacks_together)
+    batch, head = digits(flat_head, (work.lengths.stacks,))
+    return batch, head, row_tiles - 1 - from_end
+
+
+@gluon.jit
+def draw_tile(number, schedule):
+    following = next_tile(number, schedule.counter)
+    if len(schedule.links) > 0:
+        gl.store(schedule.links[0] + number, following)
+    return following
+
+
+@gluon.jit
+def tile_drawn_after(number, schedule):
+    if len(schedule.links) > 0:
+        return gl.load(schedule.links[0] + number).to(number.dtype)
+    else:
+        return next_tile(number, schedule.counter)
+
+
+@gluon.jit
+def ticket_fields(work, survey, batch, head, row_tile, TILE: gl.constexpr):
     lengths = work.lengths
     reach = reach_of_band(row_tile, lengths, work.rules.band, TILE.rows, TILE.keys)
     if survey is None:
@@ -114,23 +133,30 @@ def post_tile(work, survey, lap, batch, head, row_tile, TILE: gl.constexpr):
         steps, stop = _count_live(kinds, reach)
     # Rows that see no key take a step too, with a block that lies past the end.
     last = gl.where(steps > 0, stop - 1, gl.cdiv(lengths.keys, TILE.keys))
-    fields = (gl.maximum(steps, 1), last, row_tile * TILE.rows, batch, head)
-    post_ticket(work.tickets, lap, fields)
+    return gl.maximum(steps, 1), last, row_tile * TILE.rows, batch, head
 
 
 @gluon.jit
 def next_block(work, survey, tile, block, done, step, TILE: gl.constexpr):
     """The live block before this one. Sends its note, and in good time asks for another tile."""
     arrive(work.requests, 0, done == gl.maximum(tile.steps - _STEPS_OF_NOTICE, 0))
+    note = note_before(work, survey, tile, block, TILE)
+    if survey is not None:
+        claim(work.k, step)
+        set_word(work.k, step, 1, _packed(note.block, note.is_mixed, note.is_edge))
+    return note.block
+
+
+@gluon.jit
+def note_before(work, survey, tile, block, TILE: gl.constexpr):
+    """That of the live block before this one."""
     if survey is None:
-        block -= 1
+        return Note(block - 1, False, True)
     else:
         kinds = kinds_of(survey, tile.head + (tile.first_row // TILE.rows,))
         block, is_mixed = _live_before(kinds, block, gl.cdiv(work.lengths.keys, TILE.keys))
         early, late = cuts_of_band(work, tile, block * TILE.keys, TILE.rows, TILE.keys)
-        claim(work.k, step)
-        set_word(work.k, step, 1, _packed(block, is_mixed, is_mixed | early | late))
-    return block
+        return Note(block, is_mixed, is_mixed | early | late)
 
 
 @gluon.jit
@@ -157,8 +183,13 @@ def pass_turn(work, TEAM: gl.constexpr):
 @gluon.jit
 def read_tile(work, lap, TEAM: gl.constexpr):
     """A tile's ticket, with the team's own first row."""
-    fields = [field.to(work.lengths.rows.dtype) for field in read_ticket(work.tickets, lap)]
-    return Ticket(fields[0], fields[1], fields[2] + TEAM * TEAM_ROWS, fields[3:])
+    return ticket_of(work, read_ticket(work.tickets, lap), TEAM)
+
+
+@gluon.jit
+def ticket_of(work, fields, team):
+    wide = [field.to(work.lengths.rows.dtype) for field in fields]
+    return Ticket(wide[0], wide[1], wide[2] + team * TEAM_ROWS, wide[3:])
 
 
 @gluon.jit
@@ -187,10 +218,10 @@ def _packed(block, is_mixed, is_edge):
 @gluon.jit
 def _count_live(kinds, reach):
     """How many blocks are not dead, and where the last of those ends."""
-    counts = gl.zeros([LOOKAHEAD], reach.stop.dtype, ONE_WARP)
+    counts = gl.zeros([LOOKAHEAD], reach.stop.dtype, one_to_a_thread(gl.num_warps()))
     stops = gl.zeros_like(counts)
     for first in range(reach.first, reach.stop, LOOKAHEAD):
-        block = first + gl.arange(0, LOOKAHEAD, ONE_WARP)
+        block = first + gl.arange(0, LOOKAHEAD, counts.type.layout)
         is_live = gl.load(kinds + block, block < reach.stop, other=DEAD) != DEAD
         counts += is_live.to(gl.int32)
         stops = gl.where(is_live, block + 1, stops)
@@ -203,7 +234,7 @@ def _live_before(kinds, stop, blocks):
     found = gl.where(stop > blocks, 2 * blocks, -1)  # one past the end counts as clear
     while found < 0:
         stop -= LOOKAHEAD
-        block = stop + gl.arange(0, LOOKAHEAD, ONE_WARP)
+        block = stop + gl.arange(0, LOOKAHEAD, one_to_a_thread(gl.num_warps()))
         kind = gl.load(kinds + block, block >= 0, other=DEAD)
         found = gl.max(gl.where(kind == DEAD, -1, 2 * block + (kind == MIXED).to(gl.int32)), 0)
     return found >> 1, (found & 1) != 0

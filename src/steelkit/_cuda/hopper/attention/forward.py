@@ -3,7 +3,8 @@
 Two teams take 64 rows of a tile each, and share its keys. A *step* starts two products: the scores
 of one block of keys, and the weights of the block before times its values. The teams take turns, so
 that one weighs its scores while the other's products run. Steps go on from tile to tile, so results
-are stored during the next tile's first step.
+are stored during the next tile's first step. Tiles whose sums are not finite are computed again at
+the end, as `spoilt_tiles` describes.
 
 Bound by the tensor cores, or for shallow heads by the exponentials.
 """
@@ -20,14 +21,32 @@ from steelkit._cuda.hopper.attention.feed import (
     TICKET_FIELDS,
     feed,
     keep_barriers,
+    locate_tile,
+    note_before,
     pass_turn,
+    read_note,
     read_tile,
     scout,
     take_turn,
+    ticket_fields,
+    ticket_of,
 )
 from steelkit._cuda.hopper.attention.scores import Parts, apply_rules, prepare_keys, query_numbers
-from steelkit._cuda.hopper.attention.softmax import Units, begin, finish, take_in
-from steelkit._cuda.hopper.barriers import make_barriers
+from steelkit._cuda.hopper.attention.softmax import Rows, begin, empty_rows, finish, take_in
+from steelkit._cuda.hopper.attention.spoilt_tiles import (
+    make_report,
+    noted,
+    redo_spoilt,
+    report_spoilt,
+)
+from steelkit._cuda.hopper.attention.unseen import (
+    add_finite,
+    first_block,
+    is_spoilt_in_warp,
+    product,
+    reload,
+)
+from steelkit._cuda.hopper.barriers import keep, make_barriers
 from steelkit._cuda.hopper.crews import FEEDER_REGISTERS, TEAM_WARPS, AttentionCrew, team_registers
 from steelkit._cuda.hopper.layouts import Corner, accumulator_layout
 from steelkit._cuda.hopper.rings import (
@@ -35,6 +54,7 @@ from steelkit._cuda.hopper.rings import (
     allocate_words,
     block_of,
     make_ring,
+    place_of,
     release,
     wait_for,
 )
@@ -42,6 +62,7 @@ from steelkit._cuda.hopper.stores import finish_stores, make_exit, store_tile
 from steelkit._cuda.hopper.tickets import make_tickets
 from steelkit._cuda.kernels.attention.forward import AttentionTile
 from steelkit._cuda.kernels.attention.scores import ScoreFunctions
+from steelkit._cuda.kernels.attention.unseen import is_seen
 from steelkit._cuda.kernels.operands import Positions
 from steelkit._cuda.kernels.overlap import follow_earlier_kernels
 
@@ -55,10 +76,12 @@ class _Work(NamedTuple):
     tickets: Any
     requests: Any  # for a ticket
     turns: Any
+    report: Any  # of spoilt tiles
+    reloads: Any
     extras: Any
     lengths: Any
     rules: Any
-    units: Any
+    unit: Any
 
 
 @gluon.jit
@@ -72,7 +95,7 @@ def hopper_attention(
     schedule,
     lengths,
     rules,
-    units,
+    unit,
     TILE: AttentionTile,
     CREW: AttentionCrew,
     FUNCTIONS: ScoreFunctions,
@@ -86,18 +109,20 @@ def hopper_attention(
         make_tickets(TICKET_FIELDS, TEAMS * TEAM_WARPS + 1),
         make_barriers(1, 1),
         make_barriers(TEAMS, TEAM_WARPS),
+        make_report(),
+        make_barriers(1, 1),
         extras,
         lengths,
         rules,
-        Units(*[unit.to(gl.float32) for unit in units]),
+        unit.to(gl.float32),
     )
     first = make_exit(out, CREW.staged, out.block_shape[3])
     second = make_exit(out, CREW.staged, out.block_shape[3])
     follow_earlier_kernels()
     gl.warp_specialize(
         [
-            (_attend, (work, first, TILE, FUNCTIONS, PARTS, gl.constexpr(0))),
-            (_attend, (work, second, TILE, FUNCTIONS, PARTS, gl.constexpr(1))),
+            (_first_team, (work, first, (q, k, v), survey, schedule, TILE, FUNCTIONS, PARTS)),
+            (_second_team, (work, second, TILE, FUNCTIONS, PARTS)),
             (feed, (work, k, v, survey, TILE)),
             (scout, (work, q, survey, schedule, TILE)),
         ],
@@ -105,6 +130,32 @@ def hopper_attention(
         worker_num_regs=[team_registers(), FEEDER_REGISTERS, FEEDER_REGISTERS],
     )
     keep_barriers(work)
+    keep(work.report.full)
+    keep(work.reloads)
+
+
+@gluon.jit
+def _first_team(
+    work,
+    out,
+    arrays,
+    survey,
+    schedule,
+    TILE: AttentionTile,
+    FUNCTIONS: ScoreFunctions,
+    PARTS: Parts,
+):
+    spoilt = _attend(work, out, TILE, FUNCTIONS, PARTS, 0)
+    redo_spoilt(
+        _redo, (work, out, arrays, survey, schedule, TILE, FUNCTIONS, PARTS), work, schedule, spoilt
+    )
+    finish_stores()
+
+
+@gluon.jit
+def _second_team(work, out, TILE: AttentionTile, FUNCTIONS: ScoreFunctions, PARTS: Parts):
+    report_spoilt(work, _attend(work, out, TILE, FUNCTIONS, PARTS, 1))
+    finish_stores()
 
 
 @gluon.jit
@@ -116,7 +167,9 @@ def _attend(
     PARTS: Parts,
     TEAM: gl.constexpr,
 ):
+    """Gives the bits of the spoilt tiles."""
     lap = 0
+    spoilt = 0
     tile = read_tile(work, lap, TEAM)
     wait_for(work.q, TEAM)
     rows = _first_block(
@@ -130,13 +183,13 @@ def _attend(
             pending_scores = _start_scores(work, own, step, True, TILE)
             pending_sums = _start_sums(work, rows, step - 1, TILE)
             pass_turn(work, TEAM)
-            keys = prepare_keys(work, tile, done, step, TILE.keys, PARTS)
+            keys = prepare_keys(work, tile, read_note(work, tile, done, step), TILE.keys, PARTS)
             scores = hopper.warpgroup_mma_wait(1, (pending_scores,))
             release(work.k, step)
             scores = apply_rules(work, scores, tile, keys, FUNCTIONS)
             sums, _, scores = hopper.warpgroup_mma_wait(0, (pending_sums, rows.weights, scores))
             release(work.v, step - 1)
-            rows = take_in(rows, sums, scores, work.units)
+            rows = take_in(rows, sums, scores, work.unit)
             step += 1
         release(work.q, own)
 
@@ -151,11 +204,55 @@ def _attend(
         pass_turn(work, TEAM)
         sums = hopper.warpgroup_mma_wait(1, (pending_sums, rows.weights))[0]
         release(work.v, step - 1)
+        spoilt = noted(spoilt, lap - 1, is_spoilt_in_warp(sums, work.lengths.rows - tile.first_row))
         _store(work, out, tile, rows, sums)
         tile = following
         rows = _first_block(work, pending_scores, tile, step, TILE, FUNCTIONS, PARTS)
         step += 1
-    finish_stores()
+    return spoilt
+
+
+@gluon.jit
+def _redo(
+    work,
+    out,
+    arrays,
+    survey,
+    schedule,
+    TILE: AttentionTile,
+    FUNCTIONS: ScoreFunctions,
+    PARTS: Parts,
+    number,
+    team,
+    reloads,
+):
+    q, k, v = arrays
+    queries, keys, values = work.q.buffers[0], work.k.buffers[0], work.v.buffers[0]
+    batch, head, row_tile = locate_tile(work, schedule, number, TILE)
+    tile = ticket_of(work, ticket_fields(work, survey, batch, head, row_tile, TILE), team)
+    key_head = (batch, head // work.lengths.stacks_per_key_head)
+    place = place_of(q, tile.head, tile.first_row, 0, False)
+    reloads = reload(work, reloads, (q,), (place,), (queries,))
+
+    rows = empty_rows(TILE.keys, TILE.value_depth, values.dtype)
+    block = tile.last + 1
+    for _ in range(tile.steps):
+        note = note_before(work, survey, tile, block, TILE)
+        block = note.block
+        places = (
+            place_of(k, key_head, 0, block * TILE.keys, TILE.k_transposed),
+            place_of(v, key_head, block * TILE.keys, 0, TILE.v_transposed),
+        )
+        reloads = reload(work, reloads, (k, v), places, (keys, values))
+        scores = product(first_block(queries, False), first_block(keys, TILE.k_transposed))
+        scores = apply_rules(
+            work, scores, tile, prepare_keys(work, tile, note, TILE.keys, PARTS), FUNCTIONS
+        )
+        rows = take_in(rows, rows.sums, scores, work.unit)
+        sums = add_finite(rows.weights, is_seen(scores), values, rows.sums, TILE.v_transposed, True)
+        rows = Rows(rows.peak, rows.total, sums, rows.weights)
+    _store(work, out, tile, rows, rows.sums)
+    return reloads
 
 
 @gluon.jit
@@ -184,16 +281,16 @@ def _first_block(
     FUNCTIONS: ScoreFunctions,
     PARTS: Parts,
 ):
-    keys = prepare_keys(work, tile, 0, step, TILE.keys, PARTS)
+    keys = prepare_keys(work, tile, read_note(work, tile, 0, step), TILE.keys, PARTS)
     scores = hopper.warpgroup_mma_wait(0, (pending_scores,))
     release(work.k, step, tile.steps > 0)
     scores = apply_rules(work, scores, tile, keys, FUNCTIONS)
-    return begin(scores, work.units, TILE.value_depth, work.v.buffers[0].dtype)
+    return begin(scores, work.unit, TILE.value_depth, work.v.buffers[0].dtype)
 
 
 @gluon.jit
 def _store(work, out, tile, rows, sums):
     query = query_numbers(tile, rows.weights.shape[1])
     positions = Positions(tile.head + (query,), query < work.lengths.rows)
-    result = finish(rows, sums, positions, work.extras, work.units)
+    result = finish(rows, sums, positions, work.extras, work.unit)
     store_tile(result.to(out.staging.dtype), out, Corner(tile.head, tile.first_row, 0))

@@ -1,7 +1,7 @@
 """The scout and the feeder of attention's backward pass, which work as in `feed`.
 
 The scout loads a tile's own rows, and the feeder the swept blocks. Whichever of them has the
-queries' side also puts their Statistics in the last two buffers of the ring that holds `d_out`.
+queries' side also puts their Statistics in the last three buffers of the ring that holds `d_out`.
 Heads that add to the same rows get a ticket each, one after another.
 """
 
@@ -9,14 +9,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from steelkit._cuda.hopper.attention.feed import (
-    ONE_WARP,
     TEAM_ROWS,
     TEAMS,
     next_block,
-    post_tile,
     read_tile,
+    ticket_fields,
 )
+from steelkit._cuda.hopper.attention.softmax import any_in_warp
 from steelkit._cuda.hopper.barriers import assembly, wait
+from steelkit._cuda.hopper.layouts import one_to_a_thread
 from steelkit._cuda.hopper.rings import claim, claim_for_loads, place_of, slot_of, tma_load
 from steelkit._cuda.hopper.tickets import next_tile, post_ticket
 from steelkit._cuda.kernels.attention.score_gradients import (
@@ -27,6 +28,11 @@ from steelkit._cuda.kernels.attention.score_gradients import (
 from steelkit._cuda.kernels.matrices import banded
 from steelkit._cuda.kernels.operands import Positions, digits
 
+# An origin of this size is rounded by 2^-15, which no half shows. Rows with no greater peak need
+# no shift, whose values for a block of queries would not fit in the registers beside the others.
+LARGEST_FOLDED = gl.constexpr(2.0**9)
+
+_STATISTICS = gl.constexpr(len(Statistics._fields))
 _WARP_MEETS = gl.constexpr("bar.warp.sync -1;")
 
 
@@ -42,12 +48,12 @@ def scout(work, own, statistics, survey, schedule, TILE: GradientTile):
             row_tile = row_tiles - 1 - row_tile
         for member in range(sharing.summed):
             batch, head = digits(stack * sharing.summed + member, (lengths.stacks,))
-            post_tile(work, survey, lap, batch, head, row_tile, TILE)
+            post_ticket(work.tickets, lap, ticket_fields(work, survey, batch, head, row_tile, TILE))
             for team in gl.static_range(TEAMS):
                 row = row_tile * TILE.rows + team * TEAM_ROWS
                 lines = ()
                 if not TILE.mirrored:
-                    lines = _lines(statistics, (batch, head), row, lengths.rows, TEAM_ROWS)
+                    lines = _lines(work, statistics, (batch, head), row, lengths.rows, TEAM_ROWS)
                 _fill(work.q, lap * TEAMS + team, own, (batch, head // sharing.own), row, lines)
             wait(work.requests, 0, lap & 1)
             lap += 1
@@ -68,7 +74,7 @@ def feed(work, swept, statistics, survey, TILE: GradientTile):
             row = block * TILE.keys
             lines = ()
             if TILE.mirrored:
-                lines = _lines(statistics, tile.head, row, work.lengths.keys, TILE.keys)
+                lines = _lines(work, statistics, tile.head, row, work.lengths.keys, TILE.keys)
             _fill(work.k, step, swept[:1], head, row, ())
             _fill(work.v, step, swept[1:], head, row, lines)
             step += 1
@@ -79,25 +85,36 @@ def feed(work, swept, statistics, survey, TILE: GradientTile):
 @gluon.jit
 def allocate_statistics(COUNT: gl.constexpr, QUERIES: gl.constexpr):
     LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    origin = gl.allocate_shared_memory(gl.float32, [COUNT, QUERIES], LAYOUT)
-    return origin, gl.allocate_shared_memory(gl.float32, [COUNT, QUERIES], LAYOUT)
+    buffers = ()
+    for _ in gl.static_range(_STATISTICS):
+        buffers = buffers + (gl.allocate_shared_memory(gl.float32, [COUNT, QUERIES], LAYOUT),)
+    return buffers
 
 
 @gluon.jit
 def statistics_of(ring, step, LAYOUT: gl.constexpr, AXIS: gl.constexpr):
-    """Along one axis of a block of scores."""
-    FIRST: gl.constexpr = len(ring.buffers) - 2
+    """Along one axis of a block of scores. Those that are not used are not loaded."""
     LINE: gl.constexpr = gl.SliceLayout(1 - AXIS, LAYOUT)
-    origin = ring.buffers[FIRST].index(slot_of(ring, step)).load(LINE)
-    baseline = ring.buffers[FIRST + 1].index(slot_of(ring, step)).load(LINE)
-    return Statistics(gl.expand_dims(origin, 1 - AXIS), gl.expand_dims(baseline, 1 - AXIS))
+    buffers = ring.buffers[len(ring.buffers) - _STATISTICS :]
+    lines = [buffer.index(slot_of(ring, step)).load(LINE) for buffer in buffers]
+    return Statistics(*[gl.expand_dims(line, 1 - AXIS) for line in lines])
 
 
 @gluon.jit
-def _lines(statistics, head, first, queries, COUNT: gl.constexpr):
+def has_shifts(ring, step):
+    """Whether any of a block's 64 queries has one."""
+    IN_EACH_WARP: gl.constexpr = gl.BlockedLayout([2], [32], [gl.num_warps()], [0])
+    shifts = ring.buffers[len(ring.buffers) - _STATISTICS].index(slot_of(ring, step))
+    return any_in_warp((shifts.load(IN_EACH_WARP) != 0).to(gl.int32))
+
+
+@gluon.jit
+def _lines(work, statistics, head, first, queries, COUNT: gl.constexpr):
     """TMA cannot bring these, since their rows may have any alignment."""
-    query = first + gl.arange(0, COUNT, ONE_WARP)
-    return load_statistics(statistics, Positions(head + (query,), query < queries))
+    query = first + gl.arange(0, COUNT, one_to_a_thread(1))
+    return load_statistics(
+        statistics, Positions(head + (query,), query < queries), work.unit, LARGEST_FOLDED
+    )
 
 
 @gluon.jit

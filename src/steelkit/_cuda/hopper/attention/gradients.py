@@ -3,7 +3,8 @@
 Two teams take 64 rows of a tile each, and share the swept blocks. In a *step* a team adds the last
 block's terms to its sums, and starts the next block's two products: the scores, and the gradients
 of the weights. It turns those into terms while the other team has the tensor cores. Steps go on
-from tile to tile, so results are stored at the end of the next tile's first step.
+from tile to tile, so results are stored at the end of the next tile's first step. Each warp
+also stores whether its sums are *spoilt*, that is not finite, for `redo_backward`.
 
 Bound by the tensor cores: three products in a step, or four if mirrored.
 """
@@ -21,12 +22,14 @@ from steelkit._cuda.hopper.attention.feed import (
     Ticket,
     keep_barriers,
     pass_turn,
+    read_note,
     read_tile,
     take_turn,
 )
 from steelkit._cuda.hopper.attention.gradient_feed import (
     allocate_statistics,
     feed,
+    has_shifts,
     scout,
     statistics_of,
 )
@@ -34,12 +37,14 @@ from steelkit._cuda.hopper.attention.scores import (
     Parts,
     apply_masks,
     apply_score_mod,
-    hides_some,
     prepare_keys,
+)
+from steelkit._cuda.hopper.attention.unseen import (
+    is_spoilt_in_warp,
 )
 from steelkit._cuda.hopper.barriers import assembly, make_barriers
 from steelkit._cuda.hopper.crews import FEEDER_REGISTERS, TEAM_WARPS, GradientCrew, team_registers
-from steelkit._cuda.hopper.layouts import Corner, accumulator_layout, factor_layout
+from steelkit._cuda.hopper.layouts import Corner, accumulator_layout, factor_layout, one_to_a_thread
 from steelkit._cuda.hopper.rings import (
     allocate_blocks,
     allocate_words,
@@ -48,23 +53,18 @@ from steelkit._cuda.hopper.rings import (
     release,
     wait_for,
 )
-from steelkit._cuda.hopper.stores import finish_stores, make_exit, store_tile
+from steelkit._cuda.hopper.stores import finish_stores, make_exit, share_exit, store_tile
 from steelkit._cuda.hopper.tickets import make_tickets
 from steelkit._cuda.kernels.attention.score_gradients import (
     GradientTile,
-    finite_part,
     weighed,
     weights_of,
 )
 from steelkit._cuda.kernels.attention.scores import ScoreFunctions
+from steelkit._cuda.kernels.operands import Positions, store
 from steelkit._cuda.kernels.overlap import follow_earlier_kernels
-from steelkit._cuda.versions import team_barrier
-
-_team_meets = team_barrier()
 
 _LEAST_REGISTERS = gl.constexpr(24)  # that a thread can be left with
-_CLEANED_ROWS = gl.constexpr(16)  # at a time
-_IN_VECTORS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [TEAM_WARPS.value, 1], [1, 0]))
 
 
 class _Work(NamedTuple):
@@ -76,10 +76,12 @@ class _Work(NamedTuple):
     tickets: Any
     requests: Any
     turns: Any
+    spoilt: Any
     lengths: Any
     sharing: Any
     rules: Any
     scale: Any
+    unit: Any
 
 
 class _Terms(NamedTuple):
@@ -87,7 +89,6 @@ class _Terms(NamedTuple):
 
     factors: Any  # the gradients of the products, and if mirrored the weights
     adds: Any  # false if they begin new sums
-    is_spoilt: Any  # a row of the first block may be both unseen and not finite
 
 
 @gluon.jit
@@ -97,11 +98,13 @@ def hopper_attention_gradients(
     statistics,
     survey,
     results,
+    spoilt,
     schedule,
     lengths,
     sharing,
     rules,
     scale,
+    unit,
     TILE: GradientTile,
     CREW: GradientCrew,
     FUNCTIONS: ScoreFunctions,
@@ -123,13 +126,14 @@ def hopper_attention_gradients(
         make_tickets(TICKET_FIELDS, TEAMS * TEAM_WARPS + 1),
         make_barriers(1, 1),
         make_barriers(TEAMS, TEAM_WARPS),
+        spoilt,
         lengths,
         sharing,
         rules,
         scale.to(gl.float32),
+        unit.to(gl.float32),
     )
-    first = [make_exit(result, CREW.staged, result.block_shape[3]) for result in results]
-    second = [make_exit(result, CREW.staged, result.block_shape[3]) for result in results]
+    first, second = make_exits(results, CREW.staged), make_exits(results, CREW.staged)
     # Beside two sums, a score_mod needs every register that the scout and the feeder can spare.
     IS_TIGHT: gl.constexpr = TILE.mirrored and FUNCTIONS.score_mod is not None
     OF_FEEDER: gl.constexpr = _LEAST_REGISTERS if IS_TIGHT else FEEDER_REGISTERS
@@ -148,6 +152,13 @@ def hopper_attention_gradients(
 
 
 @gluon.jit
+def make_exits(results, STAGED: gl.constexpr):
+    """A team's results go out one after the other, through the same blocks."""
+    first = make_exit(results[0], STAGED, results[0].block_shape[3])
+    return (first, share_exit(first, results[1])) if len(results) > 1 else (first,)
+
+
+@gluon.jit
 def _sweep(
     work,
     exits,
@@ -157,11 +168,12 @@ def _sweep(
     PARTS: Parts,
     TEAM: gl.constexpr,
 ):
+    LAYOUT: gl.constexpr = accumulator_layout(TILE.keys)
     # The first step multiplies whatever shared memory holds, and its sums are dropped.
     sums = (_zeros(work.k.buffers[0].shape[4]),)
     if TILE.mirrored:
         sums = sums + (_zeros(work.v.buffers[0].shape[4]),)
-    terms = _Terms(_factors(work, _zeros(TILE.keys), _zeros(TILE.keys), TILE), False, False)
+    terms = _Terms(_factors(work, _zeros(TILE.keys), _zeros(TILE.keys), TILE), False)
     lap = 0
     step = 0
     tile = read_tile(work, lap, TEAM)
@@ -170,10 +182,8 @@ def _sweep(
     while tile.steps > 0:
         own = lap * TEAMS + TEAM
         wait_for(work.q, own)
-        if tile.last * TILE.keys >= work.lengths.keys:  # rows that see nothing may hold anything
-            _clean(_rows(work, own)[1])
         if not TILE.mirrored:
-            statistics = statistics_of(work.q, own, accumulator_layout(TILE.keys), 0)
+            statistics = statistics_of(work.q, own, LAYOUT, 0)
         if CREW.holds_rows:
             rows = [block.load(factor_layout(TILE.keys)) for block in _rows(work, own)]
             hopper.fence_async_shared()  # or the next rows may overtake these loads
@@ -196,18 +206,20 @@ def _sweep(
             products = hopper.warpgroup_mma_wait(1, (pending_scores,))
             pass_turn(work, TEAM)
 
-            keys = prepare_keys(work, tile, done, step, TILE.keys, PARTS)
-            is_spoilt = False
-            if hides_some(work, tile, keys, TILE.keys):
-                is_spoilt = ~(gl.abs(gl.sum(gl.sum(products, 1), 0)) < float("inf"))
+            keys = prepare_keys(work, tile, read_note(work, tile, done, step), TILE.keys, PARTS)
             if TILE.mirrored:
-                statistics = statistics_of(work.v, step, accumulator_layout(TILE.keys), 1)
+                statistics = statistics_of(work.v, step, LAYOUT, 1)
+                is_shifted = has_shifts(work.v, step)
             changed = apply_score_mod(work, products, tile, keys, FUNCTIONS)
             if len(changed) > 1:  # the slopes are used up at once, for want of registers
                 excess = _excess(work, pending_d_weights, statistics, step, TILE) * changed[1]
                 excess = _pinned(excess)
             scores = apply_masks(work, changed[0], tile, keys, FUNCTIONS)
-            weights = weights_of(scores, statistics.origin, work.rules, work.scale)
+            if not TILE.mirrored:
+                scores -= statistics.shift
+            elif is_shifted:
+                scores -= statistics_of(work.v, step, LAYOUT, 1).shift
+            weights = weights_of(scores, statistics.origin, work.unit)
             if len(changed) > 1:
                 d_products = weighed(weights, excess)
             else:
@@ -216,7 +228,7 @@ def _sweep(
                 release(work.q, own, done == tile.steps - 1)
 
             begins = (done == 0) & (tile.head[1] % work.sharing.summed == 0)
-            terms = _Terms(_factors(work, d_products, weights, TILE), ~begins, is_spoilt)
+            terms = _Terms(_factors(work, d_products, weights, TILE), ~begins)
             if begins & (step > 0):
                 _store(work, exits, corner, sums)
             step += 1
@@ -293,8 +305,6 @@ def _unpacked(words, COLUMNS: gl.constexpr, DTYPE: gl.constexpr):
 @gluon.jit
 def _start_sums(work, terms, sums, step):
     blocks = (block_of(work.k, step, 0, False), block_of(work.v, step, 0, False))
-    if terms.is_spoilt:  # the other team has its scores by now, and no product reads the block
-        _clean(blocks[0])
     pending = ()
     in_use = ()
     for which in gl.static_range(len(sums)):
@@ -306,17 +316,18 @@ def _start_sums(work, terms, sums, step):
 
 
 @gluon.jit
-def _clean(block):
-    ROWS: gl.constexpr = block.shape[0]
-    for first in gl.static_range(0, ROWS, _CLEANED_ROWS):
-        rows = block.slice(first, _CLEANED_ROWS, 0)
-        rows.store(finite_part(rows.load(_IN_VECTORS)))
-    hopper.fence_async_shared()
-    _team_meets()
+def _store(work, exits, corner, sums):
+    needs_care = False
+    for which in gl.static_range(len(sums)):
+        needs_care |= is_spoilt_in_warp(sums[which], work.lengths.rows - corner.row)
+    store_results(exits, corner, sums, work.scale)
+    thread = gl.arange(0, TEAM_WARPS * 32, one_to_a_thread(TEAM_WARPS))
+    warp = corner.row // TEAM_ROWS * TEAM_WARPS + thread // 32
+    store(work.spoilt, (Positions(corner.batch + (warp,), thread % 32 == 0),), needs_care)
 
 
 @gluon.jit
-def _store(work, exits, corner, sums):
+def store_results(exits, corner, sums, scale):
     for which in gl.static_range(len(sums)):
-        total = sums[which] * work.scale if which == 0 else sums[which]
+        total = sums[which] * scale if which == 0 else sums[which]
         store_tile(total.to(exits[which].staging.dtype), exits[which], corner)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from steelkit._cuda.hopper.attention.feed import TEAM_ROWS, cuts_of_band, read_note
+from steelkit._cuda.hopper.attention.feed import TEAM_ROWS, cuts_of_band
 from steelkit._cuda.hopper.crews import TEAM_WARPS
-from steelkit._cuda.hopper.layouts import accumulator_layout
+from steelkit._cuda.hopper.layouts import accumulator_layout, one_to_a_thread
 from steelkit._cuda.kernels.attention.scores import (
     ScoreFunctions,
     mask_values,
@@ -24,7 +24,7 @@ from steelkit._cuda.kernels.operands import Positions
 
 _LANE_BITS = gl.constexpr(0b110)
 _DISTANCES = gl.constexpr(256)
-_ONE_TO_A_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [TEAM_WARPS.value], [0]))
+_ONE_TO_A_THREAD = gl.constexpr(one_to_a_thread(TEAM_WARPS.value))
 
 
 class Parts(NamedTuple):
@@ -42,8 +42,7 @@ class KeyBlock(NamedTuple):
 
 
 @gluon.jit
-def prepare_keys(work, tile, done, step, KEYS: gl.constexpr, PARTS: Parts):
-    note = read_note(work, tile, done, step)
+def prepare_keys(work, tile, note, KEYS: gl.constexpr, PARTS: Parts):
     first = note.block * KEYS
     key = first + gl.arange(0, KEYS, _ONE_TO_A_THREAD)
     # From the last row, these keys lie at every distance that the block has.
@@ -81,10 +80,11 @@ def apply_score_mod(work, scores, tile, keys, FUNCTIONS: ScoreFunctions):
 def apply_masks(work, scores, tile, keys, FUNCTIONS: ScoreFunctions):
     KEYS: gl.constexpr = scores.shape[1]
     rules = work.rules
+    HAS_MASK: gl.constexpr = rules.mask is not None or FUNCTIONS.mask is not None
     rows, column, own_first, offset = _places(work, tile, keys, KEYS)
     query = rows.indices[2]
     if keys.note.is_edge:
-        if len(work.k.buffers) > 1 and keys.note.is_mixed:
+        if HAS_MASK and keys.note.is_mixed:
             # An array is read in vectors only if Triton sees that its keys are consecutive.
             key = own_first + offset if rules.mask is None else keys.first + column
             mask_parts = [_across(part, KEYS) for part in keys.parts[0]]
@@ -98,12 +98,6 @@ def apply_masks(work, scores, tile, keys, FUNCTIONS: ScoreFunctions):
         if early:
             scores = masked(scores, offset >= query + lowest - own_first)
     return scores
-
-
-@gluon.jit
-def hides_some(work, tile, keys, KEYS: gl.constexpr):
-    early, late = cuts_of_band(work, tile, keys.first, TEAM_ROWS, KEYS)
-    return keys.note.is_mixed | early | late
 
 
 @gluon.jit

@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from steelkit._cuda.hopper.attention.feed import TEAM_ROWS
 from steelkit._cuda.hopper.layouts import accumulator_layout, factor_layout
-from steelkit._cuda.kernels.attention.softmax import conclude, finite_peak
-from steelkit._cuda.kernels.functions import fast_exp2
+from steelkit._cuda.kernels.attention.softmax import LOG2_E, conclude, finite_peak
+from steelkit._cuda.kernels.functions import fast_exp2, fused_multiply_add
 
 _LARGEST_TOTAL = gl.constexpr(4096.0)  # of a thread's weights in one row of a block
 
 # A weight is exp2(score * unit - origin) in one FMA, and the rounding of origin = peak * unit is
-# a factor common to its row. Past this it could overflow a half, so `unit` becomes a power of two.
-# That changes less than the rounding of such scores does.
+# a factor common to its row. Past this that could overflow a half. Such a row's peak is *huge*: it
+# is subtracted from the scores first, and all the row's blocks take the slow path.
 _LARGEST_ROUNDED_ORIGIN = gl.constexpr(2.0**25)
 
 _VOTE = gl.constexpr("""{
@@ -29,12 +30,6 @@ _VOTE = gl.constexpr("""{
     vote.sync.any.pred raised, raised, -1;
 """)
 _READ_VOTE = gl.constexpr("selp.s32 $0, 1, 0, raised; }")
-
-
-class Units(NamedTuple):
-    scale: Any
-    binary: Any  # the scale times log2(e)
-    exact: Any  # the power of two below that, with which no score overflows
 
 
 class Rows(NamedTuple):
@@ -50,37 +45,65 @@ class _Block(NamedTuple):
 
 
 @gluon.jit
-def begin(scores, units, VALUE_DEPTH: gl.constexpr, DTYPE: gl.constexpr):
+def empty_rows(KEYS: gl.constexpr, VALUE_DEPTH: gl.constexpr, DTYPE: gl.constexpr):
+    """From these, `take_in` gives what `begin` does, but more slowly."""
+    zeros = gl.zeros((TEAM_ROWS, KEYS), gl.float32, accumulator_layout(KEYS))
+    peak = gl.full((TEAM_ROWS,), float("-inf"), gl.float32, gl.SliceLayout(1, zeros.type.layout))
+    sums = gl.zeros((TEAM_ROWS, VALUE_DEPTH), gl.float32, accumulator_layout(VALUE_DEPTH))
+    return Rows(peak, sum_by_thread(zeros), sums, as_factor(zeros, VALUE_DEPTH, DTYPE))
+
+
+@gluon.jit
+def begin(scores, unit, VALUE_DEPTH: gl.constexpr, DTYPE: gl.constexpr):
     LAYOUT: gl.constexpr = accumulator_layout(VALUE_DEPTH)
     peak = gl.max(scores, 1)
-    block = _weigh(scores, finite_peak(peak), units, VALUE_DEPTH, DTYPE)
+    shift, origin = _shift_and_origin(finite_peak(peak), unit)
+    if any_in_warp((shift != 0).to(gl.int32)):
+        scores -= shift[:, None]
+    block = _weigh(scores, origin, unit, VALUE_DEPTH, DTYPE)
     sums = gl.zeros((scores.shape[0], VALUE_DEPTH), gl.float32, LAYOUT)
     return Rows(peak, block.total, sums, block.weights)
 
 
 @gluon.jit
-def take_in(rows, sums, scores, units):
-    """One more block. A peak of -inf always makes its weights overflow."""
+def take_in(rows, sums, scores, unit):
+    """One more block. A peak that is huge or -inf always makes its weights overflow."""
     peak = rows.peak
     total = rows.total
-    block = _weigh(scores, peak, units, sums.shape[1], rows.weights.dtype)
+    origin = gl.where(_is_huge(peak, unit), float("-inf"), peak * (unit * LOG2_E))
+    block = _weigh(scores, origin, unit, sums.shape[1], rows.weights.dtype)
     overflows = (~(block.total <= _LARGEST_TOTAL)).to(gl.int32)
-    if _any_in_warp(overflows):  # warps part ways here, so nothing inside may need a barrier
+    if any_in_warp(overflows):  # warps part ways here, so nothing inside may need a barrier
         # The other rows keep their peaks, or their bits would depend on keys that they cannot see.
         moves = gl.convert_layout(gl.max(overflows, 1), peak.type.layout, assert_trivial=True) > 0
         peak = gl.where(moves, gl.maximum(peak, gl.max(scores, 1)), peak)
-        block = _weigh(scores, finite_peak(peak), units, sums.shape[1], block.weights.dtype)
-        shrink = _shrink(rows.peak, finite_peak(peak), units)
+        shift, origin = _shift_and_origin(finite_peak(peak), unit)
+        block = _weigh(scores - shift[:, None], origin, unit, sums.shape[1], block.weights.dtype)
+        old_shift, old_origin = _shift_and_origin(rows.peak, unit)
+        shrink = fast_exp2(
+            fused_multiply_add(old_shift - shift, unit * LOG2_E, old_origin - origin)
+        )
         sums *= _column(shrink, sums)
         total *= _column(shrink, total)
     return Rows(peak, total + block.total, sums, block.weights)
 
 
 @gluon.jit
-def finish(rows, sums, positions, extras, units):
+def finish(rows, sums, positions, extras, unit):
     """The result, from the sums of all blocks."""
     total = gl.convert_layout(gl.sum(rows.total, 1), rows.peak.type.layout, assert_trivial=True)
-    return sums * _column(conclude(extras, positions, True, rows.peak, total, units.scale), sums)
+    # The weights are to be those of the peak itself, and not of its rounded origin.
+    near = gl.where(_is_huge(rows.peak, unit), 0.0, rows.peak)
+    correction = fast_exp2(fused_multiply_add(near, unit * -LOG2_E, near * (unit * LOG2_E)))
+    factor = conclude(extras, positions, True, rows.peak, total * correction, unit)
+    return sums * _column(factor * correction, sums)
+
+
+@gluon.jit
+def sum_by_thread(values):
+    """Of each row: a column for each of the four threads that share it."""
+    by_thread = values.reshape(values.shape[0], values.shape[1] // 8, 4, 2)
+    return gl.sum(gl.sum(by_thread, 3), 1)
 
 
 @gluon.jit
@@ -91,23 +114,13 @@ def as_factor(values, COLUMNS: gl.constexpr, DTYPE: gl.constexpr):
 
 
 @gluon.jit
-def _weigh(scores, peak, units, VALUE_DEPTH: gl.constexpr, DTYPE: gl.constexpr):
-    unit, origin = _unit_and_origin(peak, units)
-    weights = fast_exp2(gl.fma(scores, unit[:, None], -origin[:, None]))
-    by_thread = weights.reshape(scores.shape[0], scores.shape[1] // 8, 4, 2)
-    return _Block(as_factor(weights, VALUE_DEPTH, DTYPE), gl.sum(gl.sum(by_thread, 3), 1))
+def _weigh(scores, origin, unit, VALUE_DEPTH: gl.constexpr, DTYPE: gl.constexpr):
+    weights = fast_exp2(fused_multiply_add(scores, unit * LOG2_E, origin[:, None] * -1.0))
+    return _Block(as_factor(weights, VALUE_DEPTH, DTYPE), sum_by_thread(weights))
 
 
 @gluon.jit
-def _shrink(old_peak, peak, units):
-    """What the weights so far are to be multiplied by."""
-    old_unit, old_origin = _unit_and_origin(old_peak, units)
-    unit, origin = _unit_and_origin(peak, units)
-    return fast_exp2(gl.where(old_unit == unit, old_origin - origin, (old_peak - peak) * unit))
-
-
-@gluon.jit
-def _any_in_warp(flags):
+def any_in_warp(flags):
     """Of two flags in each thread. `gl.max` would ask the whole team, for a seventh of a step.
 
     Assembly gives a scalar only if it is given no tensor, so one block is split in two statements.
@@ -117,12 +130,15 @@ def _any_in_warp(flags):
 
 
 @gluon.jit
-def _unit_and_origin(peak, units):
-    is_huge = gl.abs(peak) * units.binary > _LARGEST_ROUNDED_ORIGIN
-    unit = gl.where(is_huge, units.exact, units.binary)
-    # Unlike `peak * unit`, this is never fused into a sum, and so is the same wherever it is used.
-    MULTIPLY: gl.constexpr = "mul.rn.f32 $0, $1, $2;"
-    return unit, gl.inline_asm_elementwise(MULTIPLY, "=f,f,f", [peak, unit], gl.float32, True, 1)
+def _is_huge(peak, unit):
+    return gl.abs(peak * (unit * LOG2_E)) > _LARGEST_ROUNDED_ORIGIN
+
+
+@gluon.jit
+def _shift_and_origin(peak, unit):
+    """What to subtract from a score before it is scaled, and after. One of them is 0."""
+    is_huge = _is_huge(peak, unit)
+    return gl.where(is_huge, peak, 0.0), gl.where(is_huge, 0.0, peak * (unit * LOG2_E))
 
 
 @gluon.jit

@@ -2,7 +2,8 @@
 
 A program takes a tile of rows through one split of the keys that its band reaches. Tiles that the
 band or the mask removes are never loaded, and those that neither touches skip all masking. With
-several splits, as in decoding, each stores its Softmax for `merge_splits`.
+several splits, as in decoding, each stores its Softmax for `merge_splits`. A tile whose sums
+are not finite is computed again, as `unseen` describes.
 
 A head too deep for shared memory is multiplied a slice at a time, and a value too wide for the
 registers is shared among programs, each of which computes the scores anew.
@@ -25,6 +26,7 @@ from steelkit._cuda.kernels.attention.softmax import (
     finite_peak,
     rows_of_stack,
 )
+from steelkit._cuda.kernels.attention.unseen import add_non_finite, finite_part, is_seen, is_spoilt
 from steelkit._cuda.kernels.functions import fast_exp2
 from steelkit._cuda.kernels.matrices import (
     Arithmetic,
@@ -32,6 +34,7 @@ from steelkit._cuda.kernels.matrices import (
     hide_origin,
     load_block,
     multiply_add,
+    scale_and_add,
 )
 from steelkit._cuda.kernels.operands import Positions, along, at, below, digits, load, store
 from steelkit._cuda.kernels.overlap import follow_earlier_kernels
@@ -102,24 +105,11 @@ def attention(
     first_column = column_tile * TILE.value_depth
     unit = unit.to(ARITHMETIC.accumulator)
     work = _Work(queries, k, v, rows, (batch, key_head), first_column, lengths, rules, unit)
-    softmax = Softmax(
-        tl.full((TILE.rows,), float("-inf"), ARITHMETIC.accumulator),
-        tl.zeros((TILE.rows,), ARITHMETIC.accumulator),
-        tl.zeros((TILE.rows, TILE.value_depth), ARITHMETIC.accumulator),
-    )
-
     reach = reach_of_band(row_tile, lengths, rules.band, TILE.rows, TILE.keys)
-    place = (batch, stack, row_tile)
-    softmax = sweep(
-        _attend,
-        softmax,
-        (work, TILE, ARITHMETIC, FUNCTIONS),
-        survey,
-        place,
-        reach,
-        split,
-        splits,
-    )
+    route = ((batch, stack, row_tile), reach, (split, splits))
+    softmax = _sweep(work, survey, route, TILE, ARITHMETIC, FUNCTIONS, False)
+    if is_spoilt(softmax.weighted, rows):
+        softmax = _sweep(work, survey, route, TILE, ARITHMETIC, FUNCTIONS, True)
 
     columns = below(along(first_column, TILE.value_depth, 1), lengths.value_depth)
     softmax = Softmax(softmax.peak[:, None], softmax.total[:, None], softmax.weighted)
@@ -134,6 +124,27 @@ def attention(
 
 
 @triton.jit
+def _sweep(
+    work,
+    survey,
+    route,
+    TILE: AttentionTile,
+    ARITHMETIC: Arithmetic,
+    FUNCTIONS: ScoreFunctions,
+    CAREFUL: tl.constexpr,
+):
+    empty = Softmax(
+        tl.full((TILE.rows,), float("-inf"), ARITHMETIC.accumulator),
+        tl.zeros((TILE.rows,), ARITHMETIC.accumulator),
+        tl.zeros((TILE.rows, TILE.value_depth), ARITHMETIC.accumulator),
+    )
+    MASKS_ALL: tl.constexpr = CAREFUL and FUNCTIONS.score_mod is not None  # it may give -inf
+    return sweep(
+        _attend, empty, (work, TILE, ARITHMETIC, FUNCTIONS), survey, *route, CAREFUL, MASKS_ALL
+    )
+
+
+@triton.jit
 def _attend(
     softmax,
     work,
@@ -142,6 +153,7 @@ def _attend(
     FUNCTIONS: ScoreFunctions,
     tile,
     MASKED: tl.constexpr,
+    CAREFUL: tl.constexpr,
 ):
     """Take one more tile of keys into the softmax."""
     first_key = tile * TILE.keys
@@ -157,16 +169,14 @@ def _attend(
     # The peak is subtracted before scaling, so that its weight is 1 however large it is.
     weights = fast_exp2((scores - origin[:, None]) * (work.unit * LOG2_E))
     shrink = fast_exp2((softmax.peak - origin) * (work.unit * LOG2_E))
-    values = load_block(
-        work.v,
-        work.head,
-        first_key,
-        work.first_column,
-        TILE.keys,
-        TILE.value_depth,
-        TILE.v_transposed,
-    )
-    weighted = multiply_add(weights, values, softmax.weighted * shrink[:, None], ARITHMETIC)
+    values = _values(work, (first_key, work.first_column), TILE)
+    if CAREFUL:
+        values = finite_part(values)
+    weighted = scale_and_add(softmax.weighted, shrink[:, None], weights, values, ARITHMETIC)
+    if CAREFUL:
+        weighted = add_non_finite(
+            weighted, is_seen(scores), _values, (work, (first_key, work.first_column), TILE)
+        )
     return Softmax(peak, softmax.total * shrink + tl.sum(weights, 1), weighted)
 
 
@@ -184,6 +194,11 @@ def _scores(work, first_key, TILE: AttentionTile, ARITHMETIC: Arithmetic):
             )
             scores = multiply_add(queries, keys, scores, ARITHMETIC)
     return scores
+
+
+@triton.jit
+def _values(work, corner, TILE: AttentionTile):
+    return load_block(work.v, work.head, *corner, TILE.keys, TILE.value_depth, TILE.v_transposed)
 
 
 @triton.jit

@@ -43,29 +43,54 @@ def reach_of_band(row_tile, lengths, band, ROWS: tl.constexpr, KEYS: tl.constexp
 
 
 @triton.jit
-def sweep(VISIT: tl.constexpr, state, arguments, survey, place, reach, split, splits):
-    """`state = VISIT(state, *arguments, tile, MASKED)`, for one split of a row's live tiles.
+def sweep(
+    VISIT: tl.constexpr,
+    state,
+    arguments,
+    survey,
+    place,
+    reach,
+    share,
+    CAREFUL: tl.constexpr,
+    MASKS_ALL: tl.constexpr,
+):
+    """`state = VISIT(state, *arguments, tile, MASKED, CAREFUL)`, for a row's live tiles.
+
+    `share` is the split to take, and the number of splits. Only masked tiles are taken CAREFUL, and
+    without a pipeline, whose shared memory they need. MASKS_ALL makes that every tile.
 
     Run-time values go in a tuple within `arguments`. With one directly in it, Triton 3.6 would lose
     the constants of the tuples beside it.
     """
+    STAGES: tl.constexpr = 1 if CAREFUL else None
+    split, splits = share
     if survey is None:
         first, first_clear, stop_clear, stop = _share_of_reach(reach, split, splits)
-        for tile in range(first_clear, stop_clear):
-            state = VISIT(state, *arguments, tile, False)
         clear_count = stop_clear - first_clear
-        for edge in range(first, stop - clear_count):
+        if not MASKS_ALL:
+            for tile in range(first_clear, stop_clear):
+                state = VISIT(state, *arguments, tile, False, False)
+        for edge in tl.range(
+            first - MASKS_ALL * clear_count, stop - clear_count, num_stages=STAGES
+        ):
             tile = tl.where(edge < first_clear, edge, edge + clear_count)
-            state = VISIT(state, *arguments, tile, True)
+            if MASKS_ALL:  # in the same order, so that the sums are rounded alike
+                tile = tl.where(edge < first, edge - first + stop_clear, tile)
+            state = VISIT(state, *arguments, tile, True, CAREFUL)
     else:
         kinds, reach = consult(survey, place, reach)
         first = reach.first + split  # splits take tiles in turn, as the live ones may lie together
         while first < reach.stop:
             kind, end = _run_of_tiles(kinds, first, splits, reach)
-            for tile in range(first, tl.where(kind == CLEAR, end, first), splits):
-                state = VISIT(state, *arguments, tile, False)
-            for tile in range(first, tl.where(kind == MIXED, end, first), splits):
-                state = VISIT(state, *arguments, tile, True)
+            if MASKS_ALL:
+                kind = tl.where(kind == CLEAR, MIXED, kind)
+            else:
+                for tile in range(first, tl.where(kind == CLEAR, end, first), splits):
+                    state = VISIT(state, *arguments, tile, False, False)
+            for tile in tl.range(
+                first, tl.where(kind == MIXED, end, first), splits, num_stages=STAGES
+            ):
+                state = VISIT(state, *arguments, tile, True, CAREFUL)
             first = end
     return state
 

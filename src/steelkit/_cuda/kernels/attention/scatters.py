@@ -3,7 +3,8 @@
 Scores that are known to fall on one element are first summed within the tile. A first pass then
 finds each element's *unit*: the power of two in its largest term. A second adds the terms, as
 fixed-point numbers of that unit, in a few int64 *limbs*. Maxima and sums of integers are exact, so
-the order of the atomics leaves no trace. A term that is not finite makes the unit infinite.
+the order of the atomics leaves no trace. A term that is not finite makes the unit infinite, and the
+first limb then has a bit for each sign of infinity that was met. NaN sets both.
 """
 
 from typing import Any, NamedTuple
@@ -12,7 +13,10 @@ import triton
 import triton.language as tl
 
 from steelkit._cuda.kernels.attention.scores import positions_of
+from steelkit._cuda.kernels.attention.unseen import reaches_infinity
 from steelkit._cuda.kernels.operands import Positions, along
+
+PLUS, MINUS = tl.constexpr(1), tl.constexpr(2)
 
 
 class Totals(NamedTuple):
@@ -30,8 +34,8 @@ class Read(NamedTuple):
 
 
 @triton.jit
-def scatter_tile(work, first_key, products, weights, excess, READS: tl.constexpr):
-    rules, rows = work.rules, work.rows
+def scatter_tile(work, rows, first_key, products, weights, excess, READS: tl.constexpr):
+    rules = work.rules
     key = along(first_key, products.shape[1], 1)
     scores = products * work.scale
     arguments = (
@@ -42,19 +46,19 @@ def scatter_tile(work, first_key, products, weights, excess, READS: tl.constexpr
         found = READS[number].function(*arguments)
         terms = tl.where(counts, weights * excess * found[0], 0.0)
         if READS[number].by_distance:
-            _add_diagonals(work, work.scatters[number], terms, first_key, READS[number])
+            _add_diagonals(work, rows, work.scatters[number], terms, first_key, READS[number])
         else:
             _add(work.scatters[number], terms, found[1:], READS[number].limb_bits)
 
 
 @triton.jit
-def _add_diagonals(work, totals, terms, first_key, READ: Read):
+def _add_diagonals(work, rows, totals, terms, first_key, READ: Read):
     """Each row is rotated by its number, so that a column holds diagonals that lie KEYS apart."""
     ROWS: tl.constexpr = terms.shape[0]
     KEYS: tl.constexpr = terms.shape[1]
     reached = along(0, ROWS, 0) + along(0, KEYS, 1)
     rotated = tl.gather(terms, reached % KEYS, 1)
-    batch, head, _ = work.rows.indices
+    batch, head, _ = rows.indices
     top = Positions((batch, head, work.first_row), True)
     for lap in tl.static_range((ROWS + KEYS - 2) // KEYS + 1):
         key = along(first_key - lap * KEYS, KEYS, 1)  # where the diagonals meet the top row
@@ -79,6 +83,9 @@ def _add(totals, terms, indices, LIMB_BITS: tl.constexpr):
         tl.atomic_max(units + place, bits, terms != 0, sem="relaxed")
     else:
         unit = tl.load(totals.units + place, terms != 0, other=1)
+        signs = tl.where(reaches_infinity(terms, 1), PLUS, 0)
+        signs |= tl.where(reaches_infinity(terms, -1), MINUS, 0)
+        tl.atomic_or(totals.limbs[0] + place, signs.to(tl.int64), signs != 0, sem="relaxed")
         rest = tl.where(unit < float("inf"), terms / unit, 0.0)
         for limb in tl.static_range(len(totals.limbs)):
             rest *= 2.0**LIMB_BITS

@@ -1,4 +1,4 @@
-"""What attention's backward kernels share: a tile's weights, found again from each row's lse.
+"""What attention's backward kernels share: a tile's weights, found again as in the forward pass.
 
 The gradients of k and v come from the kernel that finds that of q, run on *mirrored* attention: its
 rows are the keys, and it sweeps the queries. So a kernel knows only its *own* side and the *swept*
@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from steelkit._cuda.kernels.attention.softmax import LOG2_E
-from steelkit._cuda.kernels.functions import fast_exp2
-from steelkit._cuda.kernels.operands import load
+from steelkit._cuda.kernels.attention.softmax import LOG2_E, less_row_max
+from steelkit._cuda.kernels.functions import fast_exp2, fused_multiply_add
+from steelkit._cuda.kernels.operands import load_all
 
 
 class GradientTile(NamedTuple):
@@ -22,9 +22,10 @@ class GradientTile(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """Of each query."""
+    """Of each query. A weight is exp2((score - shift) * unit * log2(e) - origin)."""
 
-    origin: Any  # the lse; once it is loaded, in base 2
+    shift: Any  # the forward pass's peak; or 0, where that is a part of the origin
+    origin: Any
     baseline: Any
 
 
@@ -36,30 +37,26 @@ class Sharing(NamedTuple):
 
 
 @triton.jit
-def load_statistics(statistics, queries):
-    """A row with no key adds nothing; nor does one whose scores are all near the lowest float."""
-    origin = load(statistics.origin, (queries,)) * LOG2_E
-    baseline = load(statistics.baseline, (queries,))
-    is_empty = origin == float("-inf")
-    return Statistics(tl.where(is_empty, float("inf"), origin), tl.where(is_empty, 0.0, baseline))
+def load_statistics(arrays, queries, unit, LARGEST_FOLDED: tl.constexpr):
+    """A row with no key has weights of 0. A peak that is small in base 2 joins the origin."""
+    row_max, log_sum, peak, baseline = load_all(arrays, (queries,))
+    log2_total = (log_sum - less_row_max(peak * unit, row_max)) * LOG2_E  # with a sink's weight
+    log2_peak, is_empty = peak * (unit * LOG2_E), peak == float("-inf")
+    is_folded = tl.abs(log2_peak) <= LARGEST_FOLDED
+    origin = tl.where(is_folded, log2_peak + log2_total, log2_total)
+    return Statistics(
+        tl.where(is_folded | is_empty, 0.0, peak),
+        tl.where(is_empty, float("inf"), origin),
+        tl.where(is_empty, 0.0, baseline),
+    )
 
 
 @triton.jit
-def weights_of(scores, origin, rules, scale):
-    """At most 1, even where the lse is so large that its rounding would make them overflow."""
-    exponent = scores * (scale * LOG2_E if rules.scale is None else LOG2_E) - origin
-    return fast_exp2(tl.minimum(exponent, 0.0, tl.PropagateNan.ALL))
+def weights_of(shifted_scores, origin, unit):
+    return fast_exp2(fused_multiply_add(shifted_scores, unit * LOG2_E, origin * -1.0))
 
 
 @triton.jit
 def weighed(weights, values):
     """An unseen key adds nothing, even where a user's function has given it a NaN."""
     return tl.where(weights == 0, 0.0, weights * values)
-
-
-@triton.jit
-def finite_part(block):
-    """Of a factor whose unseen rows meet zeros, since 0 times NaN would spoil the other rows."""
-    if block.dtype.is_floating():
-        block = tl.where(tl.abs(block) < float("inf"), block, 0)
-    return block

@@ -2,6 +2,7 @@
 
 `rows` are the Positions of a column of (batch, head, query), and `key` is a row of key numbers.
 `parts` are further arguments, of a function from which a part has been cut out.
+The kernels are compiled without contraction, so that a score is rounded alike in all of them.
 """
 
 from typing import Any, NamedTuple
@@ -39,12 +40,12 @@ def positions_of(rules, rows, key):
 @triton.jit
 def modified(scores, rules, rows, key, parts, FUNCTIONS: ScoreFunctions):
     """A tuple of the new scores and, if the score_mod gives them too, their slopes."""
-    if rules.scale is not None:
-        scores *= rules.scale.to(scores.dtype)
     if FUNCTIONS.score_mod is not None:
-        positions = positions_of(rules, rows, key)
-        changed = FUNCTIONS.score_mod(*positions, *rules.operands, scores, *parts)
+        positions, scale = positions_of(rules, rows, key), rules.scale.to(scores.dtype)
+        changed = FUNCTIONS.score_mod(*positions, *rules.operands, scores, scale, *parts)
         return [tl.broadcast(values, scores)[0] for values in changed]
+    elif rules.scale is not None:
+        return (scores * rules.scale.to(scores.dtype),)
     else:
         return (scores,)
 

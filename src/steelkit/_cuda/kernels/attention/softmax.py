@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from steelkit._cuda.kernels.operands import Positions, load, store
+from steelkit._cuda.kernels.operands import Positions, load, store_all
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -35,7 +35,8 @@ class Softmax(NamedTuple):
 
 class Extras(NamedTuple):
     lse: Any  # one array or none
-    sinks: Any  # likewise
+    statistics: Any  # row_max, log_sum and the peak, or none
+    sinks: Any  # one array or none
 
 
 @triton.jit
@@ -52,15 +53,23 @@ def finite_peak(peak):
 
 
 @triton.jit
-def conclude(extras, rows, writes_lse, peak, total, unit):
-    """What to multiply the rows' weighted sums by. Stores their lse, if that is wanted."""
-    logit = peak * unit
-    lse = logit + tl.log(total)
+def conclude(extras, rows, writes_extras, peak, total, unit):
+    """What to multiply the rows' weighted sums by. Stores their statistics, if any are wanted."""
+    row_max = peak * unit
+    share = 1.0
     if len(extras.sinks) > 0:
-        sink = load(extras.sinks[0], (rows,)).to(total.dtype)
-        total += tl.exp(sink - finite_peak(logit))
-        larger = tl.maximum(lse, sink, tl.PropagateNan.ALL)
-        lse = larger + tl.log(1 + tl.exp(tl.where(lse == sink, 0.0, -tl.abs(lse - sink))))
-    if len(extras.lse) > 0:
-        store(extras.lse[0], (Positions(rows.indices, rows.inside & writes_lse),), lse)
-    return tl.where(total == 0, 0.0, 1 / total)
+        of_keys, sink = row_max, load(extras.sinks[0], (rows,)).to(total.dtype)
+        row_max = tl.maximum(of_keys, sink, tl.PropagateNan.ALL)
+        share = tl.exp(less_row_max(of_keys, row_max))
+        total = total * share + tl.exp(less_row_max(sink, row_max))
+    log_sum = tl.log(total)
+    once = (Positions(rows.indices, rows.inside & writes_extras),)
+    store_all(extras.lse, once, (row_max + log_sum,))
+    store_all(extras.statistics, once, (row_max, log_sum, peak))
+    return tl.where(total == 0, 0.0, share / total)
+
+
+@triton.jit
+def less_row_max(logit, row_max):
+    """0 if both are +inf, and -inf if both are -inf."""
+    return tl.where(logit == float("inf"), 0.0, logit - finite_peak(row_max))

@@ -1,13 +1,17 @@
 """What the plans for attention's kernels share."""
 
+from steelkit._arrays.view import View, only_views
 from steelkit._cuda.hardware import Hardware
 from steelkit._cuda.kernels.attention.scores import Rules, ScoreFunctions
 from steelkit._cuda.kernels.attention.softmax import Extras, Lengths
 from steelkit._cuda.kernels.matrices import Arithmetic
+from steelkit._cuda.kernels.operands import Strided
 from steelkit._cuda.plan import Function
 from steelkit._cuda.planners.arithmetic import choose_arithmetic
 from steelkit._cuda.planners.operands import divisor, extent, strided, table, vector_width
+from steelkit._dtypes import DType
 from steelkit._expr.bounds import FIRST_OPERAND
+from steelkit._expr.expressions import call, parameters, to_graph
 from steelkit._integers import ceil_div
 from steelkit._problems import AttentionProblem
 
@@ -49,12 +53,15 @@ def rules(problem: AttentionProblem) -> Rules:
 
 
 def functions(problem: AttentionProblem) -> ScoreFunctions:
-    mask, score_mod = problem.mask_function, problem.score_mod
     arity = FIRST_OPERAND + len(problem.operands)
-    return ScoreFunctions(
-        mask and Function(mask, arity),
-        score_mod and Function(score_mod, arity + 1, gives_half_scores=problem.out.dtype.is_half),
-    )
+    mask = problem.mask_function and Function(problem.mask_function, arity)
+    if problem.score_mod is None:
+        return ScoreFunctions(mask, None)
+    # It takes the product and the scale apart, so that their multiplication can join an FMA.
+    dtypes = [*[DType.int32] * FIRST_OPERAND, *(operand.dtype for operand in problem.operands)]
+    *others, product, scale = parameters([*dtypes, problem.accumulator, problem.accumulator])
+    graph = to_graph(call(problem.score_mod, [*others, product * scale]))
+    return ScoreFunctions(mask, Function(graph, arity + 2, arity, problem.out.dtype.is_half))
 
 
 def keys_reached(problem: AttentionProblem) -> int:
@@ -84,8 +91,10 @@ def lengths(problem: AttentionProblem, stack_heads: int) -> Lengths:
 
 
 def extras(problem: AttentionProblem) -> Extras:
-    lse, sinks = problem.lse, problem.sinks
-    return Extras(
-        (strided(lse, ROW_AXES, hints=False),) if lse else (),
-        (strided(sinks.insert_axis(0).insert_axis(-1), ROW_AXES, hints=False),) if sinks else (),
-    )
+    sinks = problem.sinks and problem.sinks.insert_axis(0).insert_axis(-1)
+    return Extras(by_row(problem.lse), by_row(*problem.statistics), by_row(sinks))
+
+
+def by_row(*views: View | None) -> tuple[Strided, ...]:
+    """Arrays of one value for each query, without those that are not given."""
+    return tuple(strided(view, ROW_AXES, hints=False) for view in only_views(views))

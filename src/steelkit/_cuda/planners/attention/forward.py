@@ -82,7 +82,7 @@ def plan_attention(plan: Plan, problem: AttentionProblem) -> None:
     programs = stacks * ceil_div(queries * tiling.stack_heads, tiling.rows) * splits * column_tiles
     traits = f"{dtype_names([q, k_t, v])}_{tiling.rows}x{tiling.keys}x{tiling.depth}"
     plan.launches.append(
-        Launch(attention, traits, programs, arguments, tiling.warps, tiling.stages)
+        Launch(attention, traits, programs, arguments, tiling.warps, tiling.stages, contracts=False)
     )
     if partial:
         _plan_merge(plan, problem, partial, unit, splits)
@@ -132,4 +132,5 @@ def _plan_merge(
         "COLUMNS": _MERGED_COLUMNS,
     }
     programs = ceil_div(row_count, rows) * ceil_div(value_depth, _MERGED_COLUMNS)
-    plan.launches.append(Launch(merge_splits, problem.out.dtype.short_name, programs, arguments))
+    traits = problem.out.dtype.short_name
+    plan.launches.append(Launch(merge_splits, traits, programs, arguments, contracts=False))

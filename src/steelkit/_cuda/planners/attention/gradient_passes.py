@@ -5,12 +5,12 @@ from typing import Any
 
 from steelkit._arrays.view import View
 from steelkit._cuda.hardware import Hardware
-from steelkit._cuda.kernels.attention.score_gradients import GradientTile, Sharing, Statistics
+from steelkit._cuda.kernels.attention.score_gradients import GradientTile, Sharing
 from steelkit._cuda.plan import Plan
 from steelkit._cuda.planners.attention import arguments as shared
-from steelkit._cuda.planners.attention.arguments import ROW_AXES, Mirrored
+from steelkit._cuda.planners.attention.arguments import Mirrored
 from steelkit._cuda.planners.attention.survey import plan_survey
-from steelkit._cuda.planners.operands import divisor, strided
+from steelkit._cuda.planners.operands import divisor
 from steelkit._expr.bounds import KEY, QUERY
 from steelkit._expr.graph import Graph
 from steelkit._integers import ceil_div
@@ -25,7 +25,7 @@ class Pass:
     attention: AttentionProblem  # its score_mod also gives the slope, unless that is 1
     own: tuple[View, View]
     swept: tuple[View, View]
-    statistics: Statistics
+    problem: AttentionGradientProblem
     results: tuple[View, ...]
 
     @property
@@ -65,14 +65,12 @@ def least_tiles(hardware: Hardware) -> int:
 
 def by_queries(problem: AttentionGradientProblem, results: tuple[View, ...]) -> Pass:
     forward, graph = problem.forward, problem.score_and_slope
-    assert forward.lse is not None
-    lines = [strided(view, ROW_AXES, hints=False) for view in (forward.lse, problem.baseline)]
     if graph is not None:
         slope = graph.nodes[graph.outputs[1]]
         if slope.op != "constant" or slope.value != 1:
             forward = replace(forward, score_mod=graph)
     own, swept = (forward.q, problem.d_out), (forward.k, forward.v)
-    return Pass(forward, own, swept, Statistics(*lines), results)
+    return Pass(forward, own, swept, problem, results)
 
 
 def by_keys(problem: AttentionGradientProblem, results: tuple[View, ...]) -> Pass:
@@ -88,7 +86,7 @@ def by_keys(problem: AttentionGradientProblem, results: tuple[View, ...]) -> Pas
         mask_function=forward.mask_function and _mirrored(forward.mask_function),
         score_mod=forward.score_mod and _mirrored(forward.score_mod),
     )
-    return Pass(mirrored, plain.swept, plain.own, plain.statistics, results)
+    return Pass(mirrored, plain.swept, plain.own, problem, results)
 
 
 def _mirrored(graph: Graph) -> Graph:
@@ -102,13 +100,14 @@ def _mirrored(graph: Graph) -> Graph:
 
 def common_arguments(plan: Plan, each: Pass, rows: int, keys: int) -> dict[str, Any]:
     """Also plans the survey."""
-    attention = each.attention
+    attention, problem = each.attention, each.problem
     return {
-        "statistics": each.statistics,
+        "statistics": shared.by_row(*problem.forward.statistics, problem.baseline),
         "survey": plan_survey(plan, attention, 1, rows, keys),
         "lengths": shared.lengths(attention, stack_heads=1),
         "sharing": Sharing(divisor(each.heads // each.own[0].shape[1]), divisor(each.summed)),
         "rules": shared.rules(attention),
         "scale": float(attention.scale),
+        "unit": shared.exponent_scale(attention) or 1.0,
         "TILE": GradientTile(rows, keys, each.mirrored),
     }

@@ -1,6 +1,5 @@
 """Plans for the attention that `hopper_attention` can take, and its tile rules."""
 
-import math
 from dataclasses import dataclass
 
 from steelkit._arrays.view import View
@@ -88,7 +87,6 @@ def plan_hopper_attention(plan: Plan, problem: AttentionProblem, tiling: HopperT
     from steelkit._cuda.hopper.attention.feed import Schedule
     from steelkit._cuda.hopper.attention.forward import hopper_attention
     from steelkit._cuda.hopper.attention.scores import Parts
-    from steelkit._cuda.hopper.attention.softmax import Units
 
     q, out, hardware = problem.q, problem.out, plan.hardware
     batch, heads, queries, _ = q.shape
@@ -100,9 +98,8 @@ def plan_hopper_attention(plan: Plan, problem: AttentionProblem, tiling: HopperT
 
     tiles = _count_tiles(problem)
     counter = plan_counter(plan, problem, tiles)
+    links = tuple(plan.allocate((tiles,), DType.int64) for _ in counter)
     groups = ceil_div(batch * heads, shared.heads_together(problem))
-    scale = shared.exponent_scale(problem) or 1.0
-    binary_scale = scale * math.log2(math.e)
     layouts = is_transposed(k_t), is_transposed(v)
     staged = min(value_depth // slice_width(out), 2)
     functions, parts = cut_parts(shared.functions(problem), len(problem.operands))
@@ -113,10 +110,10 @@ def plan_hopper_attention(plan: Plan, problem: AttentionProblem, tiling: HopperT
         "survey": plan_survey(plan, problem, 1, ROWS, tiling.keys),
         "out": Descriptor(out, (WARPGROUP_ROWS, slice_width(out))),
         "extras": shared.extras(problem),
-        "schedule": Schedule(batch * heads, ceil_div(batch * heads, groups), tiles, counter),
+        "schedule": Schedule(batch * heads, ceil_div(batch * heads, groups), tiles, counter, links),
         "lengths": shared.lengths(problem, stack_heads=1),
         "rules": shared.rules(problem),
-        "units": Units(scale, binary_scale, 2.0 ** math.floor(math.log2(binary_scale))),
+        "unit": shared.exponent_scale(problem) or 1.0,
         "TILE": AttentionTile(ROWS, tiling.keys, depth, value_depth, True, *layouts),
         "CREW": AttentionCrew(tiling.query_stages, tiling.key_stages, staged),
         "FUNCTIONS": functions,
@@ -125,5 +122,12 @@ def plan_hopper_attention(plan: Plan, problem: AttentionProblem, tiling: HopperT
     traits = f"{dtype_names([q])}_{ROWS}x{tiling.keys}x{depth}"
     programs = min(tiles, hardware.processors)
     plan.launches.append(
-        Launch(hopper_attention, traits, programs, arguments, registers=start_registers())
+        Launch(
+            hopper_attention,
+            traits,
+            programs,
+            arguments,
+            registers=start_registers(),
+            contracts=False,
+        )
     )

@@ -2,7 +2,7 @@
 
 from steelkit._arrays.view import only_views
 from steelkit._cuda.hardware import WARPGROUP_ROWS, Hardware
-from steelkit._cuda.hopper.crews import GradientCrew, start_registers
+from steelkit._cuda.hopper.crews import TEAM_WARPS, GradientCrew, start_registers
 from steelkit._cuda.plan import Descriptor, Launch, Plan
 from steelkit._cuda.planners.attention import arguments as shared
 from steelkit._cuda.planners.attention.gradient_passes import Pass, common_arguments
@@ -15,10 +15,12 @@ from steelkit._cuda.planners.attention.hopper_forward import (
 from steelkit._cuda.planners.attention.score_parts import cut_parts
 from steelkit._cuda.planners.matrices import can_store_by_tma
 from steelkit._cuda.planners.operands import dtype_names, vector_width
+from steelkit._dtypes import DType
 from steelkit._problems import AttentionGradientProblem
 
 _MAX_DEPTH = 128  # dk and dv then take half of the registers
 _LEAST_LENGTH = 64
+_TEAMS = ROWS // WARPGROUP_ROWS
 
 
 def can_take(problem: AttentionGradientProblem, hardware: Hardware) -> bool:
@@ -52,6 +54,7 @@ def _choose_tiling(each: Pass, has_parts: bool) -> tuple[int, GradientCrew]:
 def plan_pass(plan: Plan, each: Pass) -> None:
     from steelkit._cuda.hopper.attention.feed import Schedule
     from steelkit._cuda.hopper.attention.gradients import hopper_attention_gradients
+    from steelkit._cuda.hopper.attention.redo_backward import redo_backward
     from steelkit._cuda.hopper.attention.scores import Parts
 
     attention, hardware = each.attention, plan.hardware
@@ -59,18 +62,24 @@ def plan_pass(plan: Plan, each: Pass) -> None:
     together = each.stacks_together(ROWS, hardware)
     functions, parts = cut_parts(shared.functions(attention), len(attention.operands))
     keys, crew = _choose_tiling(each, any(parts))
+    schedule = Schedule(each.stacks, together, tiles, plan_counter(plan, attention, tiles))
+    marks_by_head = each.row_tiles(ROWS) * _TEAMS * TEAM_WARPS.value
+    spoilt = plan.allocate((*each.results[0].shape[:2], marks_by_head), DType.int8)
     arguments = {
-        "schedule": Schedule(each.stacks, together, tiles, plan_counter(plan, attention, tiles)),
         **common_arguments(plan, each, ROWS, keys),
         "own": tuple(Descriptor(view, (WARPGROUP_ROWS, block_depth(view))) for view in each.own),
         "swept": tuple(Descriptor(view, (keys, block_depth(view))) for view in each.swept),
         "results": tuple(Descriptor(x, (WARPGROUP_ROWS, slice_width(x))) for x in each.results),
-        "CREW": crew,
         "FUNCTIONS": functions,
         "PARTS": Parts(*parts),
     }
+    fast = arguments | {"spoilt": shared.by_row(spoilt)[0], "schedule": schedule, "CREW": crew}
+    careful = arguments | {"spoilt": spoilt, "tiles": tiles * _TEAMS}
     traits = f"{each.name}_{dtype_names(each.own)}_{ROWS}x{keys}x{block_depth(each.own[0])}"
-    programs = min(tiles, hardware.processors)
-    plan.launches.append(
-        Launch(hopper_attention_gradients, traits, programs, arguments, registers=start_registers())
-    )
+    programs, registers = min(tiles, hardware.processors), start_registers()
+    plan.launches += [
+        Launch(
+            hopper_attention_gradients, traits, programs, fast, registers=registers, contracts=False
+        ),
+        Launch(redo_backward, traits, programs * _TEAMS, careful, contracts=False),
+    ]

@@ -32,7 +32,7 @@ def plan_pass(plan: Plan, each: Pass) -> None:
 
 
 def launch_of(plan: Plan, each: Pass) -> Launch:
-    arithmetic = shared.arithmetic(each.attention, plan.hardware)
+    arithmetic = shared.arithmetic(each.problem.forward, plan.hardware)
     tiling = _choose_tiling(each, arithmetic.operand.itemsize, plan.hardware)
     widths = zip(each.results, tiling.widths.columns, strict=True)
     column_tiles = max((ceil_div(x.shape[3], columns) for x, columns in widths), default=1)
@@ -53,13 +53,24 @@ def launch_of(plan: Plan, each: Pass) -> Launch:
     }
     traits = f"{each.name}_{dtype_names(each.own + each.swept)}_{tiling.rows}x{tiling.keys}"
     programs = each.stacks * each.row_tiles(tiling.rows) * column_tiles
-    return Launch(attention_gradients, traits, programs, arguments, tiling.warps, tiling.stages)
+    return Launch(
+        attention_gradients,
+        traits,
+        programs,
+        arguments,
+        tiling.warps,
+        tiling.stages,
+        contracts=False,
+    )
 
 
 def _choose_tiling(each: Pass, itemsize: int, hardware: Hardware) -> _Tiling:
     heads = [max(power_of_two_above(view.shape[3]), LEAST_BLOCK) for view in each.swept]
     whole_depth = max(heads) * itemsize <= MAX_HEAD_BYTES
-    first, second = heads if whole_depth else (min(x, SLICE_BYTES // itemsize) for x in heads)
+    # The scores are sliced as in the forward pass, so that they are rounded alike.
+    first, second = (
+        x if x * itemsize <= MAX_HEAD_BYTES else SLICE_BYTES // itemsize for x in heads
+    )
     sum_bytes = each.attention.accumulator.itemsize
     widest = min(MAX_HEAD_BYTES // itemsize, _MAX_SUM_BYTES // sum_bytes // (1 + each.mirrored))
     columns = tuple(min(head, widest) for head in heads[: len(each.results)])

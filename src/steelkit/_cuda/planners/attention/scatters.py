@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from steelkit._arrays.view import View
-from steelkit._cuda.kernels.attention.scatters import Read, Totals
+from steelkit._cuda.kernels.attention.scatters import MINUS, PLUS, Read, Totals
 from steelkit._cuda.plan import Function, Plan
 from steelkit._cuda.planners.attention.score_parts import DISTANCE, sources_with_distance
 from steelkit._cuda.planners.elementwise import plan_map, plan_zeros
 from steelkit._dtypes import DType
 from steelkit._expr.bounds import BATCH, FIRST_OPERAND, HEAD, KEY, QUERY
-from steelkit._expr.expressions import constant, parameters, to_graph
+from steelkit._expr.expressions import constant, parameters, to_graph, where
 from steelkit._expr.graph import Graph
 from steelkit._integers import ceil_div
 from steelkit._problems import AttentionProblem, MapProblem, Scatter
@@ -94,6 +94,9 @@ def plan_conversion(plan: Plan, sums: Sums) -> None:
     total = constant(0, DType.float64)
     for limb in reversed(limbs):
         total = (total + limb.to(DType.float64)) * 2.0**-sums.limb_bits
+    signs, nan = limbs[0], constant(math.nan, DType.float64)
+    sign = where(signs.equals(PLUS.value), 1, where(signs.equals(MINUS.value), -1, nan))
+    total = where(unit.equals(math.inf), sign, total)
     function = to_graph([(total * unit.to(DType.float64)).to(target.dtype)])
     *flat_inputs, flat_target = (view.with_axes([(view.size, 1)]) for view in (*inputs, target))
     plan_map(plan, MapProblem(function, tuple(flat_inputs), (flat_target,)))

@@ -54,7 +54,8 @@ def plan_survey(
         "FUNCTIONS": shared.functions(problem)._replace(score_mod=None),
         "BOUNDS": _bound_functions(problem),
     }
-    plan.launches.append(Launch(tile_kinds, f"{rows}x{keys}", math.prod(grid), arguments))
+    traits, programs = f"{rows}x{keys}", math.prod(grid)
+    plan.launches.append(Launch(tile_kinds, traits, programs, arguments, contracts=False))
     if has_spans:
         arguments = {"kinds": kinds, "spans": spans, "key_tiles": key_tiles}
         plan.launches.append(Launch(live_spans, "i8", kinds.size // key_tiles, arguments))

@@ -150,7 +150,8 @@ def _starting_carry(
         if isinstance(values[part], int):
             values[part] = clamp(values[part], lowest, highest)
         else:
-            [values[part]] = builder.call(_CLIP, [values[part], lowest, min(highest, 2**63 - 1)])
+            arguments: list[Any] = [values[part], lowest, min(highest, 2**63 - 1)]
+            [values[part]] = builder.call(_CLIP, arguments)
     return builder.finish(values, carry)
 
 

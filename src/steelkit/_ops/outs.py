@@ -45,7 +45,7 @@ def refuse_overlap(shape: Sequence[int], strides: Sequence[int], itemsize: int) 
         steps, sizes = zip(*axes[first:], strict=True)
         rest = as_strided(element, sizes, steps)
         try:
-            overlaps = np.shares_memory(rest[:1], rest[1:], max_work=_MAX_WORK)
+            overlaps = np.shares_memory(rest[:1], rest[1:], max_work=_MAX_WORK)  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             raise ValueError(
                 f"out, of shape {tuple(shape)}, has axes that interleave too intricately to rule "

@@ -252,3 +252,10 @@ def test_it_names_the_extra_that_brings_torch_and_needs_no_transformers():
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert 'pip install "steelkit[torch]"' in printed
     assert "AcceleratedLinear" in printed
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, Conv1D])
+def test_a_patch_of_the_layers_class_holds(monkeypatch, kind):
+    layer, x = accelerate(kind(32, 32)), torch.randn(2, 32)
+    monkeypatch.setattr(kind, "forward", lambda self, x: 2 * x)
+    assert torch.equal(layer(x), 2 * x)

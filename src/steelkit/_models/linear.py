@@ -5,6 +5,7 @@ from. Judging a call, transposing its weight and going through `sk.matmul` would
 So the verdict on each signature is kept, as a Program that reads the weight as it is stored.
 """
 
+import inspect
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from steelkit._models import observers, speed
 from steelkit._ops import products, program
 from steelkit._ops.draft import Draft
 
-_LINEAR = torch._C._nn.linear
+_LINEAR, _FORWARD = torch._C._nn.linear, inspect.unwrap(nn.Linear.forward)
 _add_bias = sk.op(lambda product, bias: product + bias)
 _signature = TORCH.signature
 _verdicts: dict[Hashable, program.Program | None] = {}
@@ -33,7 +34,8 @@ class AcceleratedLinear(nn.Linear):
             return functional.linear(input, self.weight, self.bias)
         else:  # noqa: RET505
             # Parametrizing or sharding a layer derives a class from it, which `restore` would miss.
-            out = apply(self, input, True) if type(self) is AcceleratedLinear else None
+            is_intact = type(self) is AcceleratedLinear and nn.Linear.forward is _FORWARD
+            out = apply(self, input, True) if is_intact else None
             return nn.Linear.forward(self, input) if out is None else out
 
 

@@ -74,7 +74,7 @@ def add_finite(factor, seen, buffer, sums, TRANSPOSED: gl.constexpr, RESTORES: g
             left = as_factor(gl.where(seen, HUGE, 0.0), sums.shape[1], gl.bfloat16)
             marks = _reinterpret(buffer, gl.bfloat16, buffer.shape, buffer.layout)
             for side in range(2):
-                sign = (1 - 2 * side).to(gl.float32)
+                sign = gl.cast(1 - 2 * side, gl.float32)
                 _team_meets()
                 for chunk in range(COUNT):
                     is_marked = reaches_infinity(chunks.index(chunk).load(_IN_VECTORS), sign)

@@ -19,6 +19,7 @@ from fuzz.estimates import (
     open_where,
     precise,
     through,
+    tiny,
 )
 from fuzz.functions import Function, Grower, arguments_of
 
@@ -248,4 +249,14 @@ def dequantize(draws):
     packing = _format(draws)
     shape = _shape_of_weights(draws, packing["group_size"])
     weights = _weights(draws, shape, draws.choose(FLOATS), **packing, flavours=None)
-    return Call("dequantize", weights, packing, exact(packed.dequantized(*weights, **packing)))
+    return Call("dequantize", weights, packing, _dequantized(*weights, **packing))
+
+
+def _dequantized(words, scales, biases, **packing):
+    """The bits of MLX's, unless a scale is so large that `scale * code` may overflow by itself."""
+    bits, info = exact(packed.dequantized(words, scales, biases, **packing)), finfo(scales.dtype)
+    scales, biases = (precise(x, np.float64) for x in (scales, biases))
+    is_huge = (magnitude(scales) * 256 > float(info.max)).repeat(packing["group_size"], -1)
+    value, product = (packed.dequantized(words, scales, x, **packing) for x in (biases, 0 * scales))
+    error = float(info.eps) * magnitude(product) + tiny(bits.dtype)
+    return Estimate(np.where(is_huge, value, bits.value), np.where(is_huge, error, 0), bits.dtype)

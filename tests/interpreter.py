@@ -190,8 +190,9 @@ def _add_bfloat16(builder):
         return interpreter.TensorHandle(data, target.scalar)
 
     def dot(a, b, total, *precision):
-        dtype = total.data.dtype
-        product = numbers(a).astype(dtype) @ numbers(b).astype(dtype)
+        """Unlike BLAS, and like a tensor core, it rounds alike for any tile and its transpose."""
+        rows, columns = (x.astype(total.data.dtype, order="C") for x in (numbers(a), numbers(b).mT))
+        product = np.einsum("...mk,...nk->...mn", rows, columns)
         return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
 
     builder.cast_impl, builder.create_dot = cast, dot

@@ -203,6 +203,8 @@ def _visit(
     if MASKED:
         scores = hide_unseen(scores, rules, rows, key, work.lengths, FUNCTIONS)
     weights = weights_of(scores - statistics.shift, statistics.origin, work.unit)
+    # Few queries take other instructions forward than here, and no GPU promises them the same bits.
+    weights = tl.minimum(weights, 1.0, tl.PropagateNan.ALL)
     if CAREFUL or len(sums) == 0:  # the statistics of a row that sees a NaN are NaN
         weights = tl.where(is_seen(scores), weights, 0.0)
     weights = hide_origin(weights)

@@ -10,7 +10,7 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 from steelkit._models import linear, speed
-from steelkit._models.transformers import variants
+from steelkit._models.transformers import conv1d, variants
 from steelkit._models.transformers.stand_ins import StandIn
 
 SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 96}
@@ -90,8 +90,14 @@ def forbidden(*functions):
         yield
 
 
+@contextlib.contextmanager
 def no_stock_code():
-    return forbidden((torch.nn.Linear, "forward"), (Conv1D, "forward"), (StandIn, "run_stock"))
+    stock = (torch.nn.Linear, "forward"), (Conv1D, "forward"), (StandIn, "run_stock")
+    with forbidden(*stock), pytest.MonkeyPatch.context() as patch:
+        # Or the layers would take these for a user's patches, and run them.
+        patch.setattr(linear, "_FORWARD", torch.nn.Linear.forward)
+        patch.setattr(conv1d, "_FORWARD", Conv1D.forward)
+        yield
 
 
 @contextlib.contextmanager

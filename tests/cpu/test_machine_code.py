@@ -42,7 +42,7 @@ CALLS = {
     "scan_short_rows": (lambda: sk.cummax(X.reshape(-1, 3), 1), 0),
     "raking": (lambda: sk.logcumsumexp(X, 1), None),
     "softmax": (lambda: sk.softmax(X, 1), None),
-    "scan_columns": (lambda: sk.cumprod(X, 0), 0),
+    "scan_columns": (lambda: sk.cumsum(X, 0), 0),
     "elementwise": (lambda: sk.matmul(X[:, :0], X[:0], epilogue=sk.math.cos), 0),
 }
 

@@ -17,7 +17,7 @@ from steelkit._ops import program
 FUNCTIONS = {
     "mask": lambda b, h, i, j, table: (table[i] == table[j]) | (j < 70),
     "score_mod": lambda s, b, h, i, j, table: s + table[abs(i - j)],
-    "operands": (np.arange(300, dtype=np.int32) // 100,),
+    "operands": (np.arange(301, dtype=np.int32) // 100,),
 }
 
 NUMPY = BACKENDS["numpy"]

@@ -180,8 +180,10 @@ def test_very_many_elementary_functions(backend, rng):
 
 
 def coupled(earlier, later):
-    total = sum(earlier)
-    return tuple(x + y * total for x, y in zip(earlier, later, strict=True))
+    """(1 + a)(1 + b) - 1, of polynomials whose powers wrap around."""
+    parts = range(len(earlier))
+    products = (sum(earlier[at] * later[part - at] for at in parts) for part in parts)
+    return tuple(map(sum, zip(earlier, later, products, strict=True)))
 
 
 def test_the_gradient_of_too_many_coupled_parts_is_refused():

@@ -73,9 +73,7 @@ def with_exponents(problem: Folding) -> Folding:
     """With an exponent for each product, after the other parts of the carry."""
     fold, products = problem.fold, _products_in(problem.fold)
     count = len(fold.carry)
-    counter = (
-        DType.int32 if problem.length <= _SHORT else DType.int64
-    )  # whose vectors are half as long
+    counter = DType.int32 if problem.length <= _SHORT else DType.int64  # which halves the lanes
 
     def encode(carry: Carry) -> Carry:
         found = list(carry)
@@ -86,10 +84,7 @@ def with_exponents(problem: Folding) -> Folding:
 
     def combine(x: Carry, y: Carry) -> Carry:
         found = encode(call(fold.combine, [*x[:count], *y[:count]]))
-        sums = (
-            a + b + more for a, b, more in zip(x[count:], y[count:], found[count:], strict=True)
-        )
-        return [*found[:count], *sums]
+        return [*found[:count], *(x[at] + y[at] + found[at] for at in range(count, len(found)))]
 
     def decode(carry: Carry) -> Carry:
         found = list(carry[:count])
@@ -106,9 +101,8 @@ def _split(parts: Carry) -> tuple[list[Expression], Expression]:
     integer, fraction_bits, bias = _FORMATS[dtype]
     fields = [part.bits_as(integer) & ((2 * bias + 1) << fraction_bits) for part in parts]
     field = functools.reduce(functools.partial(apply, "maximum"), fields)
-    field = apply(
-        "minimum", field, (2 * bias - 1) << fraction_bits
-    )  # so that its inverse is normal
+    # The inverse of the greatest power would not be a normal number.
+    field = apply("minimum", field, (2 * bias - 1) << fraction_bits)
     inverse = (((2 * bias) << fraction_bits) - field).bits_as(dtype)
     exponent = apply("shift_right", field, fraction_bits) - bias
     return [part * inverse for part in parts], exponent

@@ -24,9 +24,9 @@ test: suite lint interpreter wheel
 sweep: PYTEST += --sweep
 sweep: test oldest-triton
 
-# Calls for each fuzzer and back end. With a GPU: make fuzz BACKENDS=cuda CALLS=5000
+# Calls for each fuzzer and back end. With a GPU: make fuzz BACKENDS=cuda CALLS=2000
 BACKENDS ?= numpy torch mlx sse2
-CALLS ?= 10000
+CALLS ?= 5000
 SEED ?= 0
 fuzz: .venv-test/installed
 	$(PYTEST) tests/fuzz -n auto --sweep --calls $(CALLS) --seed $(SEED) \

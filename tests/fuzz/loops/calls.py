@@ -16,6 +16,7 @@ from fuzz.loops import expressions
 from fuzz.loops.rounding import ON_NUMBERS, WITH_BOUNDS, Number
 from fuzz.operators import carry_of
 
+MOST_ELEMENTS = 1 << 12
 INPUT_DTYPES = [np.uint8, np.bool, np.int8, np.int64, np.float64, np.float32, *DTYPES]
 
 LAWFUL = [
@@ -50,7 +51,8 @@ class WithBounds(Plain):
 
     def __init__(self, backend, inputs, carry_dtypes=()):
         """`carry_dtypes` are those that a carry was told to hold."""
-        floats = [x.dtype for x in inputs if isinstance(x, np.ndarray) and is_float(x.dtype)]
+        dtypes = [x.dtype for x in inputs if isinstance(x, np.ndarray)]
+        floats, self._has_unsigned = [*filter(is_float, dtypes)], any(x.kind == "u" for x in dtypes)
         self._epsilon, self._dtypes = max(map(epsilon, floats or [np.float32])), carry_dtypes
         if backend.uses_triton and any(dtype in HALVES for dtype in [*floats, *carry_dtypes]):
             self._epsilon = APPROXIMATION_ERROR / 4
@@ -75,8 +77,7 @@ class WithBounds(Plain):
         if is_float(dtype):
             return x.as_float(min(x.epsilon, epsilon(dtype)) if dtype == np.float64 else x.epsilon)
         lowest, highest = _limits(dtype)
-        is_unsigned = x.limits and x.limits[0] == 0
-        limits = (0 if is_unsigned else lowest, highest)
+        limits = (0 if self._has_unsigned else lowest, highest)
         return Number(x.value, x.error, x.epsilon, limits, x.is_whole)
 
 
@@ -131,8 +132,16 @@ def _reduce_loop(numbers, operator, xs, axis, keepdims, **functions):
     return _collected(results, np.empty(xs[0].shape).sum(axis, keepdims=keepdims).shape)
 
 
+def _sizes(draws, count):
+    """Few enough elements for Python, and at least one."""
+    sizes = [max(size, 1) for size in draws.sizes(count, MOST_ELEMENTS)]
+    while math.prod(sizes) > MOST_ELEMENTS:
+        sizes[sizes.index(max(sizes))] //= 2
+    return tuple(sizes)
+
+
 def _shape(draws):
-    return tuple(max(size, 1) for size in draws.sizes(draws.choose([1, 2, 2, 3]), 1 << 12))
+    return _sizes(draws, draws.choose([1, 2, 2, 3]))
 
 
 def _array(draws, shape, domain, dtype):
@@ -236,7 +245,7 @@ def _product_loop(numbers, a, b, epilogue, operands):
 
 
 def product(draws):
-    m, n, k = (max(size, 1) for size in draws.sizes(3, 1 << 12))
+    m, n, k = _sizes(draws, 3)
     dtype, usual = draws.choose(FLOATS), draws.choose(INPUT_DTYPES)
     a, b = (_array(draws, shape, operators.NUMBERS, dtype) for shape in [(m, k), (k, n)])
     operands = _elements(draws, (m, n), [operators.NUMBERS] * draws.choose([1, 2, 3]), usual)

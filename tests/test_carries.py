@@ -93,6 +93,12 @@ def test_the_identity_is_not_cut_down(backend):
     assert_equal(got, [0.5, 250], np.float32)
 
 
+@pytest.mark.parametrize("identity", [-1, -np.inf])
+def test_a_bound_below_the_bools_is_false(backend, identity):
+    x = np.array([False, True])
+    assert_equal(backend.run(sk.scan, np.maximum, x, identity, 0, initial=-1), x)
+
+
 def test_an_integer_is_compared_exactly_with_a_whole_float(backend):
     x = 10**9 + np.arange(-1, 2)
     assert_equal(backend.run(sk.reduce, np.add, x, 0, prologue=lambda x: x > 1e9), 1, np.int64)

@@ -138,16 +138,16 @@ def _starting_carry(
 ) -> Graph:
     """The identity or `initial`, in the carry's types.
 
-    A Python integer past its part's range saturates if `combine` compares that part, so that 1000
+    A Python number past its part's range saturates if `combine` compares that part, so that 1000
     stays above all bytes. Otherwise it wraps, as arithmetic does, and -1 has all its bits set.
     """
     builder, compared = GraphBuilder(), _parts_that_reach(monoid.combine, _COMPARING)
     values = builder.call(start, builder.inputs(inputs))
     for part in compared:
-        kind, (lowest, highest) = common_type([values[part]]), carry[part].limits
-        if kind != Type(DType.int64, weak=True) or not carry[part].is_integer:
+        if carry[part].is_float or carry[part].is_complex or not common_type([values[part]]).weak:
             continue
-        if isinstance(values[part], int):
+        lowest, highest = carry[part].limits
+        if isinstance(values[part], int | float):
             values[part] = clamp(values[part], lowest, highest)
         else:
             arguments: list[Any] = [values[part], lowest, min(highest, 2**63 - 1)]

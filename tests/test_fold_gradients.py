@@ -263,6 +263,13 @@ def test_only_bfloat16_results_stand_for_their_carries(backend, rng, dtype, roun
     check_gradients(backend, rng, ours, formula, (x,), roundings + 24)
 
 
+def test_a_bfloat16_result_does_not_stand_in_a_difference(backend):
+    """The second result is within a rounding of 1, and the last slope is 1 minus that."""
+    x, g = np.full(3, 31 / 32, bfloat16), np.array([0, 0, 1], bfloat16)
+    [got] = backend.gradients(lambda x: sk.scan(lambda a, b: a * (1 - b) + b, x, 0, 0), (x,), g)
+    assert_equal(got, [2.0**-10] * 3, bfloat16)
+
+
 def test_a_result_that_is_not_used_passes_nothing_back(backend, rng):
     a, b, g = (sample(rng, (9, 20)) for _ in range(3))
 

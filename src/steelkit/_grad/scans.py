@@ -32,7 +32,7 @@ from steelkit._ops.draft import Draft
 from steelkit._ops.running_products import for_gradients
 from steelkit._problems import Fold, MapProblem, Problem, ScanProblem
 
-_POLYNOMIAL = ("input", "constant", "add", "subtract", "multiply", "negative")
+_MONOMIAL = ("input", "constant", "multiply", "negative")
 
 
 def simplify_scan(draft: Draft, problem: ScanProblem) -> list[Problem]:
@@ -78,14 +78,23 @@ def _moved(steps: range, distance: int) -> range:
     return range(steps.start + distance, steps.stop + distance)
 
 
+def _units(fold: Fold) -> list[Vector]:
+    """For each part of the carry, the gradient that is 1 there and 0 elsewhere."""
+    parts = range(len(fold.carry))
+    return [[constant(i == j, fold.carry[i]) for i in parts] for j in parts]
+
+
 def _with_rounded_outputs(tape: Tape, problem: ScanProblem, carries: Sequence[View]) -> list[View]:
     """The carries, as factors of the inputs' gradients.
 
-    Under a polynomial, an output in bfloat16 will do: it has float32's range, and costs a term one
-    rounding that does not compound. That saves scanning the inputs again.
+    Where each slope is a plain product, as in a linear recurrence, an output in bfloat16 will do:
+    it has float32's range, and costs a term one rounding that neither compounds nor cancels. That
+    saves scanning the inputs again.
     """
-    found, epilogue = list(carries), problem.fold.epilogue
-    if all(node.op in _POLYNOMIAL for node in problem.fold.combine.nodes):
+    fold, found, epilogue = problem.fold, list(carries), problem.fold.epilogue
+    both = parameters(fold.carry * 2)
+    slopes = [x for unit in _units(fold) for x in pull_back(fold.combine, both, unit)[len(found) :]]
+    if all(node.op in _MONOMIAL for node in to_graph(slopes).nodes):
         for position, output in zip(epilogue.outputs, problem.outputs, strict=True):
             rounded = epilogue.giving([position]).nodes
             steps = [(node.op, node.dtype) for node in rounded]
@@ -128,9 +137,7 @@ class _Backward:
     def from_next(self, steps: range) -> Matrix:
         """What takes G[t+1] to its share of G[t]."""
         carry, later = self.read(self._carries, steps), _moved(steps, 1)
-        parts = range(len(carry))
-        units = ([constant(i == j, carry[i].dtype) for i in parts] for j in parts)
-        columns = [self.through_combine(carry, later, unit)[0] for unit in units]
+        columns = [self.through_combine(carry, later, unit)[0] for unit in _units(self.fold)]
         return [*zip(*columns, strict=True)]
 
     def through_combine(

@@ -45,10 +45,10 @@ interpreter: .venv-test/installed
 	$(PYTEST) --backend=interpreter
 
 oldest-triton: .venv-test/installed
-	PYTHONPATH=$(OLDEST_TRITON) $(PYTEST) tests/cuda/test_compile.py -k "not A100 and not sm_8"
+	PYTHONPATH=$(OLDEST_TRITON) $(PYTEST) tests/backends/cuda/test_compile.py -k "not A100 and not sm_8"
 
 wheel: .venv-test/installed
-	STEELKIT_NUM_THREADS=1 tests/check_wheel.sh $(TEST)/uv $(PYTHON)
+	STEELKIT_NUM_THREADS=1 tests/package/check_wheel.sh $(TEST)/uv $(PYTHON)
 
 .venv-run/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

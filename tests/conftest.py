@@ -17,12 +17,12 @@ import hypothesis
 import numpy as np
 import pytest
 
-pytest.register_assert_rewrite("backends", "other_backends", "numerics")
+pytest.register_assert_rewrite("support.backends", "support.other_backends", "support.numerics")
 
-import backends  # noqa: E402
-from backends import has_gpu  # noqa: E402
-from guards import watch_memory  # noqa: E402
-from other_backends import OTHER_BACKENDS, is_at_hand  # noqa: E402
+from support import backends  # noqa: E402
+from support.backends import has_gpu  # noqa: E402
+from support.guards import watch_memory  # noqa: E402
+from support.other_backends import OTHER_BACKENDS, is_at_hand  # noqa: E402
 
 BACKENDS = backends.BACKENDS | OTHER_BACKENDS
 
@@ -72,7 +72,7 @@ def pytest_configure(config):
         if chosen != {"interpreter"}:
             raise pytest.UsageError("--backend=interpreter needs a process of its own")
         os.environ["TRITON_INTERPRET"] = "1"
-        import interpreter
+        from support import interpreter
 
         interpreter.install()
 

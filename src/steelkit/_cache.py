@@ -75,7 +75,7 @@ def write(key: str, payload: bytes) -> None:
     path = directory()
     try:
         _make_folder(path)
-        # The folder, or a draft in it, may be deleted at any time.
+        # The folder, or a builder in it, may be deleted at any time.
         with contextlib.suppress(FileNotFoundError), _private_folder(path) as folder:
             if next(_write_numbers) % WRITES_BETWEEN_TRIMS == 0:
                 _trim(folder)
@@ -139,14 +139,14 @@ def _check_private(descriptor: int) -> None:
 
 def _publish(folder: int, key: str, entry: bytes) -> None:
     """In one rename, so that other processes never see a part of it."""
-    draft, flags = f"{key}-{os.urandom(8).hex()}{_SUFFIX}", os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    builder, flags = f"{key}-{os.urandom(8).hex()}{_SUFFIX}", os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
-        with open(os.open(draft, flags, 0o600, dir_fd=folder), "wb") as file:
+        with open(os.open(builder, flags, 0o600, dir_fd=folder), "wb") as file:
             file.write(entry)
-        os.replace(draft, key + _SUFFIX, src_dir_fd=folder, dst_dir_fd=folder)
+        os.replace(builder, key + _SUFFIX, src_dir_fd=folder, dst_dir_fd=folder)
     except BaseException:
         with contextlib.suppress(OSError):
-            os.unlink(draft, dir_fd=folder)
+            os.unlink(builder, dir_fd=folder)
         raise
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 from steelkit import __version__, _cache, _threads
-from steelkit._cpu.simd.target import Target, host
+from steelkit._backends.cpu.simd.target import Target, host
 from steelkit._extras import require
 
 _MODULES = ("numpy", "ml_dtypes", "llvmlite", "torch", "triton", "jax", "cupy", "mlx")
@@ -89,7 +89,7 @@ def _gpu(ordinal: int) -> Gpu:
     )
     try:
         require("cuda", "triton")
-        from steelkit._cuda.hardware import describe
+        from steelkit._backends.cuda.hardware import describe
 
         hardware = describe(ordinal)
     except (ModuleNotFoundError, ValueError) as error:

@@ -4,8 +4,8 @@ import operator
 
 import numpy as np
 from ml_dtypes import finfo
-from numerics import FLOATS, HALVES, epsilon, widened
-from references import EXP_EPSILONS, function_inputs
+from support.numerics import FLOATS, HALVES, epsilon, widened
+from support.references import EXP_EPSILONS, function_inputs
 
 import steelkit as sk
 from fuzz.draws import (

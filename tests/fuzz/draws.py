@@ -3,12 +3,12 @@
 import math
 from typing import NamedTuple
 
-import layouts
 import numpy as np
 from hypothesis import assume
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16, finfo
-from numerics import DTYPES, FLOATS, is_float, sample
+from support import layouts
+from support.numerics import DTYPES, FLOATS, is_float, sample
 
 PRIMES = [17, 23, 37, 61, 67, 97, 131, 251, 263, 509, 1031, 4099, 16411, 65539]
 TILE_EDGES = [(1 << power) + side for power in range(5, 19) for side in (-1, 0, 1)]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from ml_dtypes import finfo
-from numerics import HALVES, epsilon, is_float, widened
+from support.numerics import HALVES, epsilon, is_float, widened
 
 TF32_SPACING = 2.0**-136  # of its subnormals
 

@@ -6,11 +6,11 @@ import operator
 from typing import NamedTuple
 
 import numpy as np
-from backends import flatten
 from ml_dtypes import finfo
-from numerics import CUMSUM_EPSILONS, HALVES, SUM_EPSILONS, epsilon, is_float
 from numpy.lib.array_utils import normalize_axis_tuple
-from references import EXP_EPSILONS
+from support.backends import flatten
+from support.numerics import CUMSUM_EPSILONS, HALVES, SUM_EPSILONS, epsilon, is_float
+from support.references import EXP_EPSILONS
 
 import steelkit as sk
 from fuzz.draws import FINITE_VALUES, Call, few_values, normal, with_extremes

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numerics import HALVES, INTEGERS, epsilon, is_float
-from references import APPROXIMATION_ERROR
+from support.numerics import HALVES, INTEGERS, epsilon, is_float
+from support.references import APPROXIMATION_ERROR
 
 import steelkit as sk
 from fuzz.estimates import Estimate, cast, exact, magnitude, open_where, through, traced

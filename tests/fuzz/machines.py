@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from steelkit._cpu import tiles
-from steelkit._cpu.simd import target
-from steelkit._ops import program
+from steelkit._backends.cpu import tiles
+from steelkit._backends.cpu.simd import target
+from steelkit._runtime import program
 
 
 class WithWideVectors(target.Target):
@@ -18,9 +18,9 @@ def plan_for_another(backend, monkeypatch):
     """A CPU of many cores and wide vectors, or a GPU so small that small shapes fill it."""
     monkeypatch.setattr(program, "_programs", {})
     if backend.uses_triton:
-        from steelkit._cuda import hardware
+        from steelkit._backends.cuda import hardware
 
-        gpu = dataclasses.replace(hardware.describe(0), processors=2)
+        gpu = dataclasses.replace(hardware.describe(0), sm_count=2)
         monkeypatch.setattr(hardware, "describe", lambda ordinal: gpu)
     else:
         here = target.host()

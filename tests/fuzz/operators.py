@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numerics import is_float
+from support.numerics import is_float
 
 import steelkit as sk
 

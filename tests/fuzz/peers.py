@@ -9,8 +9,8 @@ import math
 
 import numpy as np
 import torch
-from backends import flatten
-from numerics import HALVES, is_float
+from support.backends import flatten
+from support.numerics import HALVES, is_float
 
 SCAN_FLAGS = {"reverse": False, "inclusive": True}
 OURS_ALONE = {"epilogue", "prologue", "operands", "dtype", "sinks", "window_size", "query_offset"}

@@ -3,10 +3,10 @@
 import math
 
 import numpy as np
-import packed
 from ml_dtypes import bfloat16, finfo
-from numerics import FLOATS, HALVES
-from picked import picked
+from support import packed
+from support.numerics import FLOATS, HALVES
+from support.picked import picked
 
 from fuzz.draws import COMMON_FLOATS, FINITE_VALUES, Call, few_values, normal
 from fuzz.estimates import (

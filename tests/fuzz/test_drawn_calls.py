@@ -5,9 +5,9 @@ import contextlib
 import hypothesis
 import numpy as np
 import pytest
-from backends import flatten
-from layouts import poisoned
-from numerics import SUM_EPSILONS, is_float
+from support.backends import flatten
+from support.layouts import poisoned
+from support.numerics import SUM_EPSILONS, is_float
 
 import steelkit as sk
 from fuzz import attention, folds, peers, products

@@ -4,9 +4,9 @@ import hypothesis
 import numpy as np
 import pytest
 import torch
-from backends import flatten
-from numerics import HALVES, is_float, widened
-from references import APPROXIMATION_ERROR
+from support.backends import flatten
+from support.numerics import HALVES, is_float, widened
+from support.references import APPROXIMATION_ERROR
 
 import steelkit as sk
 from fuzz import attention, folds, products

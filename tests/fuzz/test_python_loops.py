@@ -5,9 +5,9 @@ import math
 import hypothesis
 import numpy as np
 import pytest
-from backends import flatten
 from ml_dtypes import finfo
-from numerics import is_float
+from support.backends import flatten
+from support.numerics import is_float
 
 import steelkit as sk
 from fuzz.estimates import Estimate, assert_within, open_where

@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from processes import Python
+from support.processes import Python
 
 
 @pytest.fixture

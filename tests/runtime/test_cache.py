@@ -9,10 +9,10 @@ import stat
 import time
 
 import pytest
-from processes import SUM, THREADED_CALLS
+from support.processes import SUM, THREADED_CALLS
 
 from steelkit import _cache
-from steelkit._cpu.simd import compiler, routines, target, workers
+from steelkit._backends.cpu.simd import compiler, routines, target, workers
 
 KEY, CODE = _cache.key_for("an entry"), b"machine code"
 ANOTHER_USER = 54321
@@ -179,10 +179,10 @@ def test_a_disk_that_fills_warns_and_keeps_no_part_of_an_entry(python):
 def test_what_a_killed_writer_left_is_never_read_and_is_swept_later(python):
     die = "import os; os.replace = lambda *_, **__: os.kill(os.getpid(), 9)"
     python.run(die, SUM, status=-signal.SIGKILL)
-    [draft] = python.entries()
-    recent = draft.with_name(f"{KEY}-0123.steelkit")
+    [builder] = python.entries()
+    recent = builder.with_name(f"{KEY}-0123.steelkit")
     recent.write_text("whose writer may be alive")
-    make_older(draft, 3600)
+    make_older(builder, 3600)
     assert python.events(SUM) == {"plan", "compile"}
     assert [path for path in python.entries() if "-" in path.name] == [recent]
 

@@ -1,7 +1,7 @@
 """Calls from several threads, in child processes, and at exit."""
 
 import pytest
-from processes import SUM, THREADED_CALLS
+from support.processes import SUM, THREADED_CALLS
 
 
 def test_eight_threads_on_a_cold_cache(python):

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import steelkit as sk
-from steelkit._cpu.simd import launch
-from steelkit._ops import program
+from steelkit._backends.cpu.simd import launch
+from steelkit._runtime import program
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's accounts of memory")
 

@@ -13,7 +13,7 @@ import torch
 
 import steelkit as sk
 from steelkit import _cache, _threads
-from steelkit._cpu.simd import compiler, pool
+from steelkit._backends.cpu.simd import compiler, pool
 
 
 class Interrupted(BaseException):

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from numerics import assert_close, assert_equal, epsilon, sample, wide
+from support.numerics import assert_close, assert_equal, epsilon, sample, wide
 
 import steelkit as sk
 

@@ -6,11 +6,11 @@ import sys
 import numpy as np
 import pytest
 import torch
-from processes import SUM, THREADED_CALLS
+from support.processes import SUM, THREADED_CALLS
 
 import steelkit as sk
 from steelkit._arrays.torch_arrays import TorchLibrary
-from steelkit._ops import program
+from steelkit._runtime import program
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="limits Linux's address space")
 

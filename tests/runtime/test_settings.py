@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from processes import SUM, THREADED_CALLS
+from support.processes import SUM, THREADED_CALLS
 
 
 def test_no_framework_is_loaded_and_llvm_only_on_demand(python):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, SupportsIndex, TypeAli
 
 import numpy as np
 
-from steelkit._expr.symbols import Symbol
+from steelkit._ir.expr.symbols import Symbol
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar, cast
 
 from steelkit import _threads
-from steelkit._expr.trace import Op
+from steelkit._ir.expr.trace import Op
 from steelkit._stand_ins import has_stand_in
 
 Parameters = ParamSpec("Parameters")

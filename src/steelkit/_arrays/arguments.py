@@ -10,10 +10,10 @@ import numpy as np
 from numpy import ndarray
 
 from steelkit._arrays import dlpack
-from steelkit._arrays.library import CPU, Array, Device, Library
 from steelkit._arrays.numpy_arrays import NUMPY, refuse_mask
-from steelkit._arrays.view import Operand, Scalar
-from steelkit._dtypes import DType
+from steelkit._ir.dtypes import DType
+from steelkit._ir.library import CPU, Array, Device, Library
+from steelkit._ir.view import Operand, Scalar
 
 _INT64 = range(-(1 << 63), 1 << 63)
 _MAX_AXES = 64  # in NumPy

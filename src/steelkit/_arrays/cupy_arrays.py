@@ -6,10 +6,10 @@ from dataclasses import replace
 import cupy
 import numpy as np
 
-from steelkit._arrays.library import Array, Device
 from steelkit._arrays.numpy_arrays import NumPyLibrary, without_repeats
-from steelkit._arrays.view import Shape, View
-from steelkit._dtypes import DType
+from steelkit._ir.dtypes import DType
+from steelkit._ir.library import Array, Device
+from steelkit._ir.view import Shape, View
 
 
 def _is_aligned(array: Array) -> bool:

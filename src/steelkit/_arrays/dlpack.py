@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from steelkit._arrays.library import CPU, Device
-from steelkit._arrays.view import View
-from steelkit._dtypes import DType, parse_dtype
+from steelkit._ir.dtypes import DType, parse_dtype
+from steelkit._ir.library import CPU, Device
+from steelkit._ir.view import View
 
 _ON_HOST = (1, 3)  # the second is pinned by CUDA
 _ON_CUDA = (2, 13)  # the second is managed

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from steelkit._arrays.library import Array, Device, Library
 from steelkit._arrays.numpy_arrays import NUMPY
-from steelkit._arrays.view import View
-from steelkit._dtypes import DType, parse_dtype
+from steelkit._ir.dtypes import DType, parse_dtype
+from steelkit._ir.library import Array, Device, Library
+from steelkit._ir.view import View
 
 # JAX itself moves an array that is not committed to a device, and refuses those that it may not.
 _WHERE_JAX_CHOOSES = Device("jax")

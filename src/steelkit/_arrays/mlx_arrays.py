@@ -10,9 +10,9 @@ from collections.abc import Callable, Hashable
 import mlx.core as mx
 import numpy as np
 
-from steelkit._arrays.library import CPU, Array, Device, Library
-from steelkit._arrays.view import Shape, View
-from steelkit._dtypes import DType, parse_dtype
+from steelkit._ir.dtypes import DType, parse_dtype
+from steelkit._ir.library import CPU, Array, Device, Library
+from steelkit._ir.view import Shape, View
 
 _PYBUF_RECORDS_RO = 0x1C
 _PyBuffer = ctypes.c_size_t * 10  # a Py_buffer of the stable ABI, whose first word is the address

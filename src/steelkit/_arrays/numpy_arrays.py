@@ -6,9 +6,9 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from steelkit._arrays.library import CPU, Array, Device, Library
-from steelkit._arrays.view import Shape, View
-from steelkit._dtypes import DType, parse_dtype
+from steelkit._ir.dtypes import DType, parse_dtype
+from steelkit._ir.library import CPU, Array, Device, Library
+from steelkit._ir.view import Shape, View
 
 # NumPy's C ABI puts the data pointer right after the object header. Reading it there costs a
 # tenth of `array.ctypes.data`.

@@ -12,9 +12,9 @@ import torch
 from torch.autograd import forward_ad
 
 from steelkit import _threads
-from steelkit._arrays.library import CPU, Array, Device, Library, OpenMP
-from steelkit._arrays.view import Shape, View
-from steelkit._dtypes import DType, parse_dtype
+from steelkit._ir.dtypes import DType, parse_dtype
+from steelkit._ir.library import CPU, Array, Device, Library, OpenMP
+from steelkit._ir.view import Shape, View
 
 # From this size a result asks for huge pages, as NumPy's arrays do. PyTorch's allocator does not,
 # and faulting in small pages costs as much as a whole scan.

@@ -15,10 +15,10 @@ import numpy as np
 import threadpoolctl
 
 from steelkit import _threads
+from steelkit._backends.cpu.simd.target import host
 from steelkit._bench import contenders
 from steelkit._bench.contenders import Contender, Formula, Library, is_installed
-from steelkit._cpu.simd.target import host
-from steelkit._dtypes import DType
+from steelkit._ir.dtypes import DType
 
 Inputs: TypeAlias = Sequence[Sequence[Any]]  # sets of arrays, which calls take in turn
 Timer: TypeAlias = Callable[[], float]  # runs a stint of calls, and gives the seconds of one

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from steelkit._arrays.library import CPU
-from steelkit._dtypes import parse_dtype
+from steelkit._ir.dtypes import parse_dtype
+from steelkit._ir.library import CPU
 
 # Called as formula(module, *arrays), where the module is `torch` or has NumPy's functions.
 Formula: TypeAlias = Callable[..., Any]

@@ -9,8 +9,8 @@ from typing import Any
 from steelkit._bench import contenders
 from steelkit._bench.arenas import Arena, Inputs, Timer, versions_of
 from steelkit._bench.contenders import Contender, Formula, is_installed
-from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
+from steelkit._ir.dtypes import DType
 
 
 class CudaArena(Arena):

@@ -10,8 +10,8 @@ from steelkit._bench.cases.groups import Case
 from steelkit._bench.contenders import Contender
 from steelkit._bench.report import Peer, Row
 from steelkit._bench.trials import Trial
-from steelkit._dtypes import DType, parse_dtype
-from steelkit._expr.trace import flatten
+from steelkit._ir.dtypes import DType, parse_dtype
+from steelkit._ir.expr.trace import flatten
 
 _OURS = "steelkit"
 _CACHES_OF_INPUT = 3

@@ -7,8 +7,8 @@ carries one number, and that of a linear recurrence two.
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from steelkit._expr.derivatives import zero_like
-from steelkit._expr.expressions import Expression, constant, parameters, to_graph
+from steelkit._ir.expr.derivatives import zero_like
+from steelkit._ir.expr.expressions import Expression, constant, parameters, to_graph
 
 Vector: TypeAlias = Sequence[Expression]
 Matrix: TypeAlias = Sequence[Vector]

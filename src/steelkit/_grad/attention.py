@@ -6,11 +6,11 @@ import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
-from steelkit._arrays.view import View, only_views
-from steelkit._dtypes import DType
-from steelkit._expr.bounds import BATCH, FIRST_OPERAND, HEAD, KEY
-from steelkit._expr.derivatives import gradients_of_nodes, pull_back
-from steelkit._expr.expressions import (
+from steelkit._grad.tape import Tape, read, write, write_sum
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.bounds import BATCH, FIRST_OPERAND, HEAD, KEY
+from steelkit._ir.expr.derivatives import gradients_of_nodes, pull_back
+from steelkit._ir.expr.expressions import (
     Expression,
     apply,
     call,
@@ -20,9 +20,9 @@ from steelkit._expr.expressions import (
     to_graph,
     where,
 )
-from steelkit._expr.graph import Graph
-from steelkit._grad.tape import Tape, read, write, write_sum
-from steelkit._problems import AttentionGradientProblem, AttentionProblem, Scatter
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.problems import AttentionGradientProblem, AttentionProblem, Scatter
+from steelkit._ir.view import View, only_views
 
 
 def pull_back_attention(tape: Tape, problem: AttentionProblem) -> None:
@@ -43,7 +43,7 @@ def pull_back_attention(tape: Tape, problem: AttentionProblem) -> None:
     def target(view: View, dtype: DType, is_suitable: bool) -> View:
         if is_suitable and tape.wants(view):
             return tape.target(view)
-        afterwards.append((view, tape.draft.temporary(view.shape, dtype)))
+        afterwards.append((view, tape.builder.temporary(view.shape, dtype)))
         return afterwards[-1][1]
 
     def for_matrix(view: View) -> View:
@@ -68,21 +68,24 @@ def pull_back_attention(tape: Tape, problem: AttentionProblem) -> None:
 
 
 def _zeros(tape: Tape, like: View) -> View:
-    row = tape.draft.temporary(like.shape[-1:], like.dtype)
-    tape.draft.clear(row)
+    row = tape.builder.temporary(like.shape[-1:], like.dtype)
+    tape.builder.clear(row)
     return row.broadcast_to(like.shape)
 
 
 def _baseline(tape: Tape, problem: AttentionProblem, d_out: View) -> View:
     wide = problem.accumulator
-    dots, out = tape.draft.temporary(d_out.shape[:-1], wide), read(tape.value(problem.out)).to(wide)
+    dots, out = (
+        tape.builder.temporary(d_out.shape[:-1], wide),
+        read(tape.value(problem.out)).to(wide),
+    )
     terms = where(out.equals(0), 0, read(d_out).to(wide) * out)  # a row with no key ignores d_out
-    write_sum(tape.draft, dots.insert_axis(-1, d_out.shape[-1]), terms)
+    write_sum(tape.builder, dots.insert_axis(-1, d_out.shape[-1]), terms)
     reached = [*filter(tape.is_reached, only_views([problem.lse, problem.log_sum]))]
     if not reached:
         return dots
-    baseline, d_lses = tape.draft.temporary(dots.shape, wide), tape.read_gradients(reached)
-    write(tape.draft, [(baseline, functools.reduce(operator.sub, d_lses, read(dots)))])
+    baseline, d_lses = tape.builder.temporary(dots.shape, wide), tape.read_gradients(reached)
+    write(tape.builder, [(baseline, functools.reduce(operator.sub, d_lses, read(dots)))])
     return baseline
 
 

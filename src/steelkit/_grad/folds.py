@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from steelkit._arrays.view import View
-from steelkit._expr import expressions
-from steelkit._expr.composites import logaddexp, maximum, minimum, where
-from steelkit._expr.expressions import (
+from steelkit._grad.tape import Tape
+from steelkit._ir.expr import expressions
+from steelkit._ir.expr.composites import logaddexp, maximum, minimum, where
+from steelkit._ir.expr.expressions import (
     Expression,
     apply,
     call,
@@ -19,15 +19,15 @@ from steelkit._expr.expressions import (
     parameters_of,
     to_graph,
 )
-from steelkit._expr.graph import Graph
-from steelkit._expr.trace import trace
-from steelkit._expr.typing import Type, specialise
-from steelkit._grad.tape import Tape
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.expr.trace import trace
+from steelkit._ir.expr.typing import Type, specialise
+from steelkit._ir.problems import Fold, ReduceProblem, ScanProblem
+from steelkit._ir.view import View
 from steelkit._ops import monoids
+from steelkit._ops.builder import Builder
 from steelkit._ops.carries import specialise_monoid
-from steelkit._ops.draft import Draft
 from steelkit._ops.recoding import Carry, recoded
-from steelkit._problems import Fold, ReduceProblem, ScanProblem
 
 Operator: TypeAlias = Callable[[Any, Any], Any]
 
@@ -105,12 +105,12 @@ def _weightless_if_empty(peak: Expression) -> Expression:
     return expressions.where(peak.equals(-math.inf), -math.inf, peak)
 
 
-def in_log_space(draft: Draft, problem: ReduceProblem) -> ReduceProblem:
+def in_log_space(builder: Builder, problem: ReduceProblem) -> ReduceProblem:
     """With logaddexp in place of logsumexp's (peak, total) pairs, so the carry is the result."""
     inputs, stored = problem.inputs, problem.outputs[0].dtype
     if len(inputs) != 1 or not inputs[0].dtype.is_float:
         return problem
-    built_in = monoids.log_add_exp(draft.library, inputs[0].dtype, stored)
+    built_in = monoids.log_add_exp(builder.library, inputs[0].dtype, stored)
     if problem.fold != specialise_monoid(built_in, inputs):
         return problem
     return replace(problem, fold=specialise_monoid(monoids.in_logarithms(stored), inputs))
@@ -143,16 +143,16 @@ def in_pairs(problem: ScanProblem) -> ScanProblem:
     return recoded(problem, encode, combine, decode) if parts else problem
 
 
-def new_carries(draft: Draft, fold: Fold, like: View) -> tuple[View, ...]:
+def new_carries(builder: Builder, fold: Fold, like: View) -> tuple[View, ...]:
     """An array for each part, broadcast where `like` is."""
     distinct = like.without_repeats()
-    return tuple(draft.temporary_like(distinct, x).broadcast_to(like.shape) for x in fold.carry)
+    return tuple(builder.temporary_like(distinct, x).broadcast_to(like.shape) for x in fold.carry)
 
 
 def carries_of(tape: Tape, problem: ReduceProblem | ScanProblem) -> Sequence[View]:
     """The carry from which the outputs were made. What no output holds is computed again."""
     epilogue = problem.fold.epilogue
-    computed = new_carries(tape.draft, problem.fold, problem.outputs[0])
+    computed = new_carries(tape.builder, problem.fold, problem.outputs[0])
     inputs = tuple(map(tape.value, problem.inputs))
     again = replace(problem, fold=problem.fold.to_carries(), inputs=inputs, outputs=computed)
     if isinstance(again, ScanProblem):

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
-from steelkit._arrays.view import View
 from steelkit._grad.products import gradient_of, product_like
 from steelkit._grad.tape import Tape, read
+from steelkit._ir.problems import GroupProblem, ProductProblem, Segments, TakeProblem
+from steelkit._ir.view import View
 from steelkit._ops.gathered import state_groups
-from steelkit._problems import GroupProblem, ProductProblem, Segments, TakeProblem
 
 # What each axis of a product is in that for the gradient of `a`, and in that for `b`.
 _AxisMap = dict[str, Literal["m", "n", "k"]]
@@ -33,9 +33,9 @@ def pull_back_segmented(tape: Tape, problem: ProductProblem, segments: Segments)
         target = tape.target(factor if axis == "k" else factor.narrow(0, 0, 1))
         has_gaps = segments.is_sparse if axis == "k" else groups is None
         if has_gaps:
-            tape.draft.clear(target)
+            tape.builder.clear(target)
         product = product_like(problem, left, right, target.broadcast_to(factor.shape))
-        tape.state(replace(product, segments=replace(segments, axis=axis)))
+        tape.state(replace(product, schedule=replace(segments, axis=axis)))
 
 
 def pull_back_take(tape: Tape, problem: TakeProblem, groupings: Sequence[GroupProblem]) -> None:
@@ -45,22 +45,22 @@ def pull_back_take(tape: Tape, problem: TakeProblem, groupings: Sequence[GroupPr
         return
     shape = (math.prod(source.shape[:-2]), *source.shape[-2:])
     if readers := _only_readers(problem, groupings):
-        taken = tape.draft.temporary(shape, gradient.dtype)
+        taken = tape.builder.temporary(shape, gradient.dtype)
         tape.state(TakeProblem(problem.what, gradient, tape.value(readers), taken))
         tape.add([source], [read(View.contiguous(taken.slot, taken.dtype, source.shape))])
         return
 
     # The readers of each matrix are added in the order of their positions, so the bits never vary.
-    sort = state_groups(tape.draft, problem.what, tape.value(problem.indices), shape[0])
+    sort = state_groups(tape.builder, problem.what, tape.value(problem.indices), shape[0])
     assert sort.order is not None
     target = tape.target(source)
     in_place = target.flattened(target.rank - 2)
-    sums = in_place or tape.draft.temporary(shape, target.dtype)
+    sums = in_place or tape.builder.temporary(shape, target.dtype)
     if sort.groups.is_sparse:
-        tape.draft.clear(sums)
+        tape.builder.clear(sums)
     tape.state(TakeProblem(problem.what, gradient, sort.order, sums, sort.groups))
     if not in_place:
-        tape.draft.copy(View.contiguous(sums.slot, sums.dtype, source.shape), target)
+        tape.builder.copy(View.contiguous(sums.slot, sums.dtype, source.shape), target)
 
 
 def _only_readers(problem: TakeProblem, groupings: Sequence[GroupProblem]) -> View | None:

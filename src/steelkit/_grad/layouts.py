@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from steelkit._arrays.view import View, by_falling_stride, merge_axes
+from steelkit._ir.view import View, by_falling_stride, merge_axes
 
 
 def is_one_to_one(view: View) -> bool:

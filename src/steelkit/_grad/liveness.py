@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from steelkit._expr.graph import Graph
-from steelkit._ops.draft import Draft
-from steelkit._problems import MapProblem, Problem, ScanProblem, operands_in
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.problems import MapProblem, Problem, ScanProblem, operands_in
+from steelkit._ops.builder import Builder
 
 
 def slots_in(item: Any) -> Iterator[int]:
@@ -14,16 +14,18 @@ def slots_in(item: Any) -> Iterator[int]:
     return (operand.slot for operand in operands_in(item))
 
 
-def drop_needless(draft: Draft) -> set[int]:
+def drop_needless(builder: Builder) -> set[int]:
     """Returns the slots that are still in use."""
-    live, needed = {result.slot for result in draft.results}, []
-    for problem in reversed(draft.problems):
+    live, needed = {result.slot for result in builder.results}, []
+    for problem in reversed(builder.problems):
         kept = [number for number, view in enumerate(problem.outputs) if view.slot in live]
         if kept:
             needed.append(_with_outputs(problem, kept))
             live.update(slots_in(needed[-1]))
-    draft.problems = needed[::-1]
-    draft.allocations = {x: view if x in live else None for x, view in draft.allocations.items()}
+    builder.problems = needed[::-1]
+    builder.allocations = {
+        x: view if x in live else None for x, view in builder.allocations.items()
+    }
     return live
 
 

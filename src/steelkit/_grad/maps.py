@@ -1,7 +1,7 @@
 """The gradient of an elementwise function."""
 
 from steelkit._grad.tape import Tape
-from steelkit._problems import MapProblem
+from steelkit._ir.problems import MapProblem
 
 
 def pull_back_map(tape: Tape, problem: MapProblem) -> None:

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from steelkit._arrays.view import View, merge_axes, only_views
-from steelkit._dtypes import DType
-from steelkit._expr.expressions import times
 from steelkit._grad.tape import Tape, read
 from steelkit._integers import round_up
-from steelkit._ops.draft import Draft, conversion
-from steelkit._problems import BlockMasks, MapProblem, ProductProblem
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.expressions import times
+from steelkit._ir.problems import BlockMasks, MapProblem, ProductProblem
+from steelkit._ir.view import View, merge_axes, only_views
+from steelkit._ops.builder import Builder, conversion
 
 
 class _Factor(NamedTuple):
@@ -32,10 +32,10 @@ def product_like(model: ProductProblem, a: View, b: View, out: View) -> ProductP
     return replace(model, a=a, b=b, out=out, epilogue=rounding, operands=())
 
 
-def split_epilogue(draft: Draft, problem: ProductProblem) -> tuple[ProductProblem, MapProblem]:
-    whole = draft.allocations[problem.out.slot]
+def split_epilogue(builder: Builder, problem: ProductProblem) -> tuple[ProductProblem, MapProblem]:
+    whole = builder.allocations[problem.out.slot]
     assert whole is not None
-    slot = draft.temporary(whole.shape, problem.accumulator).slot
+    slot = builder.temporary(whole.shape, problem.accumulator).slot
     product = replace(problem.out, slot=slot, dtype=problem.accumulator)
     return (
         product_like(problem, problem.a, problem.b, product),
@@ -45,7 +45,7 @@ def split_epilogue(draft: Draft, problem: ProductProblem) -> tuple[ProductProble
 
 def gradient_dtype(problem: ProductProblem) -> DType:
     """Beside matrices of one half, a gradient is rounded to it, so that tensor cores can work."""
-    packing = problem.packing
+    packing = problem.b_format
     factors = (problem.a, packing.scales, packing.biases) if packing else (problem.a, problem.b)
     first, *others = {x.dtype for x in factors if x.dtype.is_float}
     return first if not others and first.widened is problem.accumulator else problem.accumulator
@@ -55,8 +55,8 @@ def gradient_of(tape: Tape, problem: ProductProblem) -> View:
     """Of its `out`, in the `gradient_dtype`."""
     gradient, dtype = tape.gradient(problem.out), gradient_dtype(problem)
     if gradient.dtype is not dtype:
-        given, gradient = gradient, tape.draft.temporary_like(problem.out, dtype)
-        tape.draft.copy(given, gradient)
+        given, gradient = gradient, tape.builder.temporary_like(problem.out, dtype)
+        tape.builder.copy(given, gradient)
     return gradient
 
 
@@ -104,7 +104,7 @@ class _Backward(NamedTuple):
         """The sum of each block of matrix * (left @ right). A block under 0 has a gradient too."""
         assert factor.mask is not None
         tape, matrix, wide = self.tape, self.tape.value(factor.matrix), self.forward.accumulator
-        product = tape.draft.temporary(matrix.shape, wide)
+        product = tape.builder.temporary(matrix.shape, wide)
         self._multiply(_Factor(product, None), left, right)
         for rows, columns in itertools.product(*map(self._runs_of_blocks, matrix.shape[-2:])):
             elements = (read(_in_blocks(x, rows, columns)).to(wide) for x in (product, matrix))
@@ -121,7 +121,7 @@ class _Backward(NamedTuple):
         views = merge_axes([*result, *left, *right], 0, result.matrix.rank - 2)
         (out, a, b), masks = only_views(views[::2]), views[1::2]
         blocks = BlockMasks(self.block_size, *masks) if any(masks) else None
-        self.tape.state(replace(product_like(self.forward, a, b, out), masks=blocks))
+        self.tape.state(replace(product_like(self.forward, a, b, out), schedule=blocks))
 
     def _deepened(self, factor: _Factor, axes: Sequence[int]) -> _Factor:
         """With the matrices along some batch axes side by side, each filled up to whole blocks."""
@@ -130,14 +130,14 @@ class _Backward(NamedTuple):
         return _Factor(self._side_by_side(factor.matrix, axes, depth), mask)
 
     def _side_by_side(self, view: View, axes: Sequence[int], depth: int) -> View:
-        draft, kept = self.tape.draft, [x for x in range(view.rank - 1) if x not in axes]
+        builder, kept = self.tape.builder, [x for x in range(view.rank - 1) if x not in axes]
         view = view.permute([*kept, *axes, -1])
         [merged] = merge_axes([view], len(kept), view.rank)
         if merged.rank > len(kept) + 1 or depth > view.shape[-1]:
-            copy = draft.temporary((*view.shape[:-1], depth), view.dtype)
+            copy = builder.temporary((*view.shape[:-1], depth), view.dtype)
             if depth > view.shape[-1]:
-                draft.clear(copy)
-            draft.copy(view, copy.narrow(-1, 0, view.shape[-1]))
+                builder.clear(copy)
+            builder.copy(view, copy.narrow(-1, 0, view.shape[-1]))
             [merged] = merge_axes([copy], len(kept), view.rank)
         for axis in axes:
             merged = merged.insert_axis(axis)

@@ -8,11 +8,6 @@ right for every operator: a product, for one, needs no division.
 import math
 from collections.abc import Sequence
 
-from steelkit._arrays.view import View, only_views
-from steelkit._dtypes import DType
-from steelkit._expr.composites import logaddexp, maximum, minimum
-from steelkit._expr.expressions import Expression, apply, call, parameters, times, to_graph, where
-from steelkit._expr.graph import Graph
 from steelkit._grad.folds import (
     carries_of,
     in_log_space,
@@ -21,10 +16,19 @@ from steelkit._grad.folds import (
     with_ties_decided,
 )
 from steelkit._grad.tape import Tape, read, write_sum
-from steelkit._ops.draft import Draft
-from steelkit._ops.reductions import softmax_functions
-from steelkit._ops.running_products import for_gradients
-from steelkit._problems import (
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.composites import logaddexp, maximum, minimum
+from steelkit._ir.expr.expressions import (
+    Expression,
+    apply,
+    call,
+    parameters,
+    times,
+    to_graph,
+    where,
+)
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.problems import (
     Fold,
     MapProblem,
     NormaliseProblem,
@@ -32,11 +36,15 @@ from steelkit._problems import (
     ReduceProblem,
     ScanProblem,
 )
+from steelkit._ir.view import View, only_views
+from steelkit._ops.builder import Builder
+from steelkit._ops.reductions import softmax_functions
+from steelkit._ops.running_products import for_gradients
 
 
-def simplify_reduction(draft: Draft, problem: ReduceProblem) -> list[Problem]:
+def simplify_reduction(builder: Builder, problem: ReduceProblem) -> list[Problem]:
     """Problems with the same outputs, for which there are rules."""
-    problem = in_log_space(draft, problem)
+    problem = in_log_space(builder, problem)
     fold = problem.fold
     operators = operators_of(fold)
     has_rule = all(found or not x.is_float for found, x in zip(operators, fold.carry, strict=True))
@@ -47,17 +55,17 @@ def simplify_reduction(draft: Draft, problem: ReduceProblem) -> list[Problem]:
     if has_rule and all(x.op in ("input", "cast") for x in fold.prologue.giving(weighed).nodes):
         return [problem]
     if not has_rule and len(problem.reduced_shape) == 1:
-        return _as_scan(draft, problem)
+        return _as_scan(builder, problem)
 
     # Being row-major, the stored elements have their reduced axes as one.
     shape = (*problem.kept_shape, *problem.reduced_shape)
-    elements = tuple(draft.temporary(shape, dtype) for dtype in fold.carry)
+    elements = tuple(builder.temporary(shape, dtype) for dtype in fold.carry)
     prologue = MapProblem.arranged(fold.prologue, problem.inputs, elements)
     length = problem.length
     flat = tuple(View.contiguous(x.slot, x.dtype, (*problem.kept_shape, length)) for x in elements)
     outputs = _with_length(problem, length)
     rest = ReduceProblem(fold.from_carries(), flat, outputs, problem.kept_rank)
-    return [prologue, *simplify_reduction(draft, rest)]
+    return [prologue, *simplify_reduction(builder, rest)]
 
 
 def _with_length(problem: ReduceProblem, length: int) -> tuple[View, ...]:
@@ -67,12 +75,12 @@ def _with_length(problem: ReduceProblem, length: int) -> tuple[View, ...]:
     )
 
 
-def _as_scan(draft: Draft, problem: ReduceProblem) -> list[Problem]:
+def _as_scan(builder: Builder, problem: ReduceProblem) -> list[Problem]:
     problem = for_gradients(problem)
     fold, length = with_ties_decided(problem.fold), problem.length
     spanning = (x for x in only_views(problem.inputs) if not x.broadcast_axes)
     like = next(spanning, None) or View.contiguous(0, DType.bool, problem.outputs[0].shape)
-    carries = new_carries(draft, fold, like)
+    carries = new_carries(builder, fold, like)
     scan = ScanProblem(fold.to_carries(), problem.inputs, carries, fold.identity, (), False, True)
     totals = [carry.narrow(-1, length - 1, 1) for carry in carries]
     epilogue = MapProblem.arranged(fold.epilogue, totals, _with_length(problem, 1))
@@ -109,20 +117,20 @@ _WEIGHTS = {logaddexp: _by_exponential, maximum: _among_ties, minimum: _among_ti
 
 def _shared_out(tape: Tape, gradient: Expression, weight: Expression, total: View) -> Expression:
     """In proportion to the weights of the elements that went into `total`."""
-    whole = tape.draft.temporary_like(total.without_repeats(), total.dtype).broadcast_to(
+    whole = tape.builder.temporary_like(total.without_repeats(), total.dtype).broadcast_to(
         total.shape
     )
-    write_sum(tape.draft, whole, weight)
+    write_sum(tape.builder, whole, weight)
     return times(weight, gradient / read(whole))
 
 
-def simplify_normalise(draft: Draft, problem: NormaliseProblem) -> Sequence[Problem]:
+def simplify_normalise(builder: Builder, problem: NormaliseProblem) -> Sequence[Problem]:
     """Softmax has a rule that reads only its result. Any other function is differentiated."""
     first, stored = problem.inputs[0], problem.outputs[0].dtype
     if (problem.fold, problem.function) == softmax_functions(first, stored):
         return [problem]
-    reduction, elementwise = problem.in_two_passes(draft.temporary)
-    return [*simplify_reduction(draft, reduction), elementwise]
+    reduction, elementwise = problem.in_two_passes(builder.temporary)
+    return [*simplify_reduction(builder, reduction), elementwise]
 
 
 def pull_back_softmax(tape: Tape, problem: NormaliseProblem) -> None:

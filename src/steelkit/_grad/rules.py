@@ -3,18 +3,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple, assert_never
 
-from steelkit._arrays.view import View, only_views
 from steelkit._grad import attention, gathered, maps, products, quantized, reductions, scans
 from steelkit._grad.tape import Tape
-from steelkit._ops.attention import with_statistics
-from steelkit._ops.draft import Draft
-from steelkit._problems import (
+from steelkit._ir.formats import Affine
+from steelkit._ir.problems import (
     AttentionGradientProblem,
     AttentionProblem,
     GroupProblem,
     MapProblem,
     NormaliseProblem,
-    Packing,
     Problem,
     ProductProblem,
     ReduceProblem,
@@ -22,6 +19,9 @@ from steelkit._problems import (
     Segments,
     TakeProblem,
 )
+from steelkit._ir.view import View, only_views
+from steelkit._ops.attention import with_statistics
+from steelkit._ops.builder import Builder
 
 
 class NotDifferentiable(ValueError):
@@ -35,20 +35,20 @@ class Simplified(NamedTuple):
     residuals: Sequence[View] = ()  # their arrays that are cheaper to keep than to compute again
 
 
-def simplify(draft: Draft, problem: Problem) -> Simplified:
+def simplify(builder: Builder, problem: Problem) -> Simplified:
     match problem:
         case ReduceProblem():
-            parts = reductions.simplify_reduction(draft, problem)
+            parts = reductions.simplify_reduction(builder, problem)
         case NormaliseProblem():
-            parts = [*reductions.simplify_normalise(draft, problem)]
+            parts = [*reductions.simplify_normalise(builder, problem)]
         case ScanProblem():
-            parts = scans.simplify_scan(draft, problem)
+            parts = scans.simplify_scan(builder, problem)
         case ProductProblem() if products.has_epilogue(problem):
-            product, epilogue = products.split_epilogue(draft, problem)
-            whole = draft.allocations[product.out.slot]
+            product, epilogue = products.split_epilogue(builder, problem)
+            whole = builder.allocations[product.out.slot]
             return Simplified([product, epilogue], only_views([whole]))
         case AttentionProblem(row_max=None):
-            problem = with_statistics(draft, problem)
+            problem = with_statistics(builder, problem)
             return Simplified([problem], problem.statistics)
         case _:
             parts = [problem]
@@ -77,9 +77,9 @@ def _apply_rule(tape: Tape, problem: Problem, groupings: Sequence[GroupProblem])
             reductions.pull_back_softmax(tape, problem)
         case ScanProblem():
             scans.pull_back_scan(tape, problem)
-        case ProductProblem(packing=Packing() as packing):
+        case ProductProblem(b_format=Affine() as packing):
             quantized.pull_back_packed(tape, problem, packing)
-        case ProductProblem(segments=Segments() as segments):
+        case ProductProblem(schedule=Segments() as segments):
             gathered.pull_back_segmented(tape, problem, segments)
         case ProductProblem():
             products.pull_back_product(tape, problem)

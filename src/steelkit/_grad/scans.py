@@ -13,10 +13,12 @@ import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
-from steelkit._arrays.view import AnyOperand, Operand, View
-from steelkit._dtypes import DType
-from steelkit._expr.derivatives import has_gate, pull_back
-from steelkit._expr.expressions import (
+from steelkit._grad.affine import AffineMaps, Matrix, Vector, transform
+from steelkit._grad.folds import carries_of, in_pairs, new_carries, with_ties_decided
+from steelkit._grad.tape import Tape, as_function, in_memory_order, read, write
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.derivatives import has_gate, pull_back
+from steelkit._ir.expr.expressions import (
     Expression,
     call,
     constant,
@@ -25,26 +27,24 @@ from steelkit._expr.expressions import (
     times,
     to_graph,
 )
-from steelkit._grad.affine import AffineMaps, Matrix, Vector, transform
-from steelkit._grad.folds import carries_of, in_pairs, new_carries, with_ties_decided
-from steelkit._grad.tape import Tape, as_function, in_memory_order, read, write
-from steelkit._ops.draft import Draft
+from steelkit._ir.problems import Fold, MapProblem, Problem, ScanProblem
+from steelkit._ir.view import AnyOperand, Operand, View
+from steelkit._ops.builder import Builder
 from steelkit._ops.running_products import for_gradients
-from steelkit._problems import Fold, MapProblem, Problem, ScanProblem
 
 _MONOMIAL = ("input", "constant", "multiply", "negative")
 
 
-def simplify_scan(draft: Draft, problem: ScanProblem) -> list[Problem]:
+def simplify_scan(builder: Builder, problem: ScanProblem) -> list[Problem]:
     """Problems with the same outputs, in which scans are inclusive and have no operands."""
     problem = for_gradients(in_pairs(problem))
     problem = replace(problem, fold=with_ties_decided(problem.fold))
     if problem.operands:
-        carries = new_carries(draft, problem.fold, problem.outputs[0])
+        carries = new_carries(builder, problem.fold, problem.outputs[0])
         bare = replace(problem, fold=problem.fold.to_carries(), outputs=carries, operands=())
         inputs = [*carries, *problem.operands]
         epilogue = MapProblem.arranged(problem.fold.epilogue, inputs, problem.outputs)
-        return [*simplify_scan(draft, bare), epilogue]
+        return [*simplify_scan(builder, bare), epilogue]
     return [problem] if problem.inclusive else _as_inclusive(problem)
 
 
@@ -166,7 +166,7 @@ def pull_back_scan(tape: Tape, problem: ScanProblem) -> None:
     first, last = range(1), range(length - 1, length)
     gradient = backward.through_outputs(last)
     if length > 1:
-        write(tape.draft, backward.of_later_inputs(last, gradient))
+        write(tape.builder, backward.of_later_inputs(last, gradient))
         if length > 2:
             gradient = _scan_between(tape, backward, gradient)
         matrix, offset = backward.from_next(first), backward.through_outputs(first)
@@ -178,7 +178,7 @@ def pull_back_scan(tape: Tape, problem: ScanProblem) -> None:
         values = tape.read(initial)
         of_seed, gradient = backward.through_combine(call(problem.seed, values), first, gradient)
         tape.add(initial, pull_back(problem.seed, values, of_seed, backward.is_gated))
-    write(tape.draft, backward.of_inputs(first, gradient))
+    write(tape.builder, backward.of_inputs(first, gradient))
     tape.is_gated = backward.is_gated
 
 
@@ -192,13 +192,13 @@ def _scan_between(tape: Tape, backward: _Backward, at_last: Vector) -> Vector:
     gradient = maps.offset(carry)
     stores = [(x, value.to(x.dtype)) for x, value in backward.of_later_inputs(steps, gradient)]
     if not maps.live:
-        write(tape.draft, stores)
+        write(tape.builder, stores)
         return gradient
 
     def holder(part: Expression) -> View:
         """Often G is an input's gradient, and is stored anyway."""
         if all(value is not part for _, value in stores):
-            stores.append((tape.draft.temporary_like(shaped, part.dtype), part))
+            stores.append((tape.builder.temporary_like(shaped, part.dtype), part))
         return next(target for target, value in stores if value is part)
 
     [shaped] = _steps(problem, problem.outputs[:1], steps)

@@ -9,14 +9,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeGuard
 
-from steelkit._arrays.view import AnyOperand, Operand, View
-from steelkit._dtypes import DType
-from steelkit._expr.derivatives import has_gate, pull_back, zero_like
-from steelkit._expr.expressions import Expression, constant, leaf, meanings, to_graph
-from steelkit._expr.graph import Graph
 from steelkit._grad.layouts import are_apart, relocate
-from steelkit._ops.draft import Draft
-from steelkit._problems import Fold, Problem, ReduceProblem
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.derivatives import has_gate, pull_back, zero_like
+from steelkit._ir.expr.expressions import Expression, constant, leaf, meanings, to_graph
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.problems import Fold, Problem, ReduceProblem
+from steelkit._ir.view import AnyOperand, Operand, View
+from steelkit._ops.builder import Builder
 
 
 def read(operand: Operand) -> Expression:
@@ -36,20 +36,20 @@ def in_memory_order(operands: Sequence[Operand]) -> tuple[Operand, ...]:
     return tuple(sorted(operands, key=lambda x: (slots.index(x.slot), getattr(x, "offset", 0))))
 
 
-def write(draft: Draft, assignments: Iterable[tuple[View, Expression]]) -> None:
+def write(builder: Builder, assignments: Iterable[tuple[View, Expression]]) -> None:
     """Store Expressions in arrays of one shape, in one pass."""
     pairs = list(assignments)
     if pairs:
         values = [value.to(target.dtype) for target, value in pairs]
-        draft.map(*as_function(values), [target for target, _ in pairs])
+        builder.map(*as_function(values), [target for target, _ in pairs])
 
 
-def write_sum(draft: Draft, target: View, terms: Expression) -> None:
+def write_sum(builder: Builder, target: View, terms: Expression) -> None:
     """Add up an Expression along the axes over which `target` is broadcast."""
     function, inputs = as_function([terms.widened()])
     fold = Fold.sum_of(function, target.dtype)
     problem = ReduceProblem.arranged(fold, inputs, [target], target.shape, target.broadcast_axes)
-    draft.problems.append(problem)
+    builder.problems.append(problem)
 
 
 class _Share(NamedTuple):
@@ -70,12 +70,16 @@ class _Patchwork(NamedTuple):
 
 class Tape:
     def __init__(
-        self, draft: Draft, arrays: Mapping[int, View], saved: Mapping[int, View], active: set[int]
+        self,
+        builder: Builder,
+        arrays: Mapping[int, View],
+        saved: Mapping[int, View],
+        active: set[int],
     ) -> None:
         """All go by slot. `arrays` has every whole array, `saved` the arguments that hold the
         values of results, and `active` those that depend on an input whose gradient is wanted.
         """
-        self.draft = draft
+        self.builder = builder
         self.gradient_dtypes: dict[int, DType] = {}  # where they differ from the arrays' own
         self.is_gated = False  # the gradients have passed a gate, as `derivatives` calls it
         self._arrays = {slot: whole.as_real() for slot, whole in arrays.items()}
@@ -86,7 +90,7 @@ class Tape:
         self._unsummed: list[tuple[View, View]] = []
 
     def state(self, problem: Problem) -> None:
-        self.draft.problems.append(problem)
+        self.builder.problems.append(problem)
 
     def wants(self, operand: Operand | None) -> TypeGuard[View]:
         return isinstance(operand, View) and operand.slot in self._active
@@ -141,7 +145,7 @@ class Tape:
             return shares[0].values
         terms = (read(self._aligned(share)).widened() for share in shares)
         total, wide = self._new_share(whole), whole.dtype.widened
-        write(self.draft, [(total, sum((x.to(wide) for x in terms), constant(0, wide)))])
+        write(self.builder, [(total, sum((x.to(wide) for x in terms), constant(0, wide)))])
         return total
 
     def seed(self, whole: View, gradient: View) -> None:
@@ -153,7 +157,7 @@ class Tape:
         If `view` is broadcast, it is laid out `like` another, and summed when the rule is done.
         """
         if view.broadcast_axes:
-            terms = self.draft.temporary_like(like or view, view.dtype.widened)
+            terms = self.builder.temporary_like(like or view, view.dtype.widened)
             self._unsummed.append((view, terms))
             return terms
         return self._distinct_target(view)
@@ -177,11 +181,11 @@ class Tape:
             else:
                 stored[gradient] = self._distinct_target(view)
                 assignments.append((stored[gradient], gradient))
-        write(self.draft, assignments)
+        write(self.builder, assignments)
         for view, gradient in sums:
             copy = stored.get(gradient)  # which saves computing it again, if it is precise enough
             terms = read(copy) if copy and copy.dtype in (view.dtype, gradient.dtype) else gradient
-            write_sum(self.draft, self._distinct_target(view), terms)
+            write_sum(self.builder, self._distinct_target(view), terms)
 
     def _at_hand(self, view: View, gradient: Expression) -> View | None:
         """The array that holds a whole gradient already, as that of x in x + bias does."""
@@ -198,11 +202,13 @@ class Tape:
         patchwork = self._patchworks.get(view.slot)
         if not patchwork or not all(are_apart(piece, other) for other in patchwork.pieces):
             share = self._new_share(whole)
-            self.draft.clear(share)
-            patchwork = self._patchworks[view.slot] = _Patchwork(share, [], self.draft.problems[-1])
+            self.builder.clear(share)
+            patchwork = self._patchworks[view.slot] = _Patchwork(
+                share, [], self.builder.problems[-1]
+            )
         patchwork.pieces.append(piece)
         if len(patchwork.pieces) * piece.size == whole.size:
-            self.draft.problems.remove(patchwork.clearing)
+            self.builder.problems.remove(patchwork.clearing)
         return self._within(view, patchwork.values)
 
     def _gradient_dtype(self, view: View) -> DType:
@@ -210,9 +216,9 @@ class Tape:
 
     def _new_share(self, whole: View) -> View:
         if model := self._complex.get(whole.slot):  # since it may become a result
-            values = self.draft.temporary_like(model, model.dtype).as_real()
+            values = self.builder.temporary_like(model, model.dtype).as_real()
         else:
-            values = self.draft.temporary_like(whole, self._gradient_dtype(whole))
+            values = self.builder.temporary_like(whole, self._gradient_dtype(whole))
         self._shares[whole.slot].append(_Share(whole, values, is_own=True))
         return values
 
@@ -221,8 +227,8 @@ class Tape:
         whole = self._arrays[share.cover.slot]
         if found := relocate(whole, share.cover, share.values):
             return found
-        copy = self.draft.temporary_like(whole, share.values.dtype)
-        self.draft.copy(share.values, self._within(share.cover, copy))
+        copy = self.builder.temporary_like(whole, share.values.dtype)
+        self.builder.copy(share.values, self._within(share.cover, copy))
         return copy
 
     def _within(self, view: View, like_whole: View) -> View:

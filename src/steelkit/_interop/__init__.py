@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from steelkit._arrays import dlpack
 from steelkit._arrays.arguments import library_of
 from steelkit._extras import require
-from steelkit._ops.program import Call
+from steelkit._runtime.program import Call
 
 Watcher: TypeAlias = Callable[[Call], Any] | None
 

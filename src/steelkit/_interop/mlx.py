@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from steelkit._grad.pullback import pullback_of
 from steelkit._interop import Watcher
-from steelkit._ops.program import Call, Program, build, errors_of, kept_for
+from steelkit._runtime.program import Call, Program, build, errors_of, kept_for
 
 
 def watcher(arguments: Sequence[Any]) -> Watcher:

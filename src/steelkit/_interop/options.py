@@ -4,9 +4,9 @@ import functools
 import inspect
 from typing import Any
 
-from steelkit._ops.program import Call, State
+from steelkit._runtime.program import Call, State
 
-_LEADING = 3  # the Draft, the arrays and the operands
+_LEADING = 3  # the Builder, the arrays and the operands
 
 
 @functools.cache

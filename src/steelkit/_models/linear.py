@@ -15,11 +15,12 @@ from torch.nn import functional
 
 import steelkit as sk
 from steelkit._arrays.torch_arrays import TORCH
-from steelkit._arrays.view import Operand, View
-from steelkit._expr.trace import trace
+from steelkit._ir.expr.trace import trace
+from steelkit._ir.view import Operand, View
 from steelkit._models import observers, speed
-from steelkit._ops import products, program
-from steelkit._ops.draft import Draft
+from steelkit._ops import products
+from steelkit._ops.builder import Builder
+from steelkit._runtime import program
 
 _LINEAR, _FORWARD = torch._C._nn.linear, inspect.unwrap(nn.Linear.forward)
 _add_bias = sk.op(lambda product, bias: product + bias)
@@ -134,9 +135,9 @@ def _build(arguments: list[Tensor], is_transposed: bool) -> program.Program:
 
 
 def _state(
-    draft: Draft, arrays: Sequence[View], biases: Sequence[Operand], is_transposed: bool
+    builder: Builder, arrays: Sequence[View], biases: Sequence[Operand], is_transposed: bool
 ) -> None:
     x, weight = arrays
     matrix = weight.permute((1, 0)) if is_transposed else weight
     epilogue = trace(_add_bias, (None, None)) if biases else None
-    products.state_product(draft, (x, matrix), biases, epilogue, False, None)
+    products.state_product(builder, (x, matrix), biases, epilogue, False, None)

@@ -2,5 +2,5 @@
 
 Each public function has two halves here. The first runs at every call: it makes the options
 hashable, and passes them to `program.call` with the second, a `state_` function. That runs once for
-each signature, sees only Views, and fills a `draft`.
+each signature, sees only Views, and fills a `builder`.
 """

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from steelkit._arrays.view import Operand, View, only_views
-from steelkit._expr.trace import trace
-from steelkit._expr.typing import specialise, type_of
+from steelkit._ir.expr.trace import trace
+from steelkit._ir.expr.typing import specialise, type_of
+from steelkit._ir.problems import AttentionProblem
+from steelkit._ir.view import Operand, View, only_views
 from steelkit._ops import checks, score_functions
-from steelkit._ops.draft import Draft, refuse_complex
-from steelkit._ops.program import call, optional
-from steelkit._problems import AttentionProblem
+from steelkit._ops.builder import Builder, refuse_complex
+from steelkit._runtime.program import call, optional
 
 NAME = "scaled_dot_product_attention"
 MAX_DEPTH = 576
@@ -52,7 +52,7 @@ def attention(
 
 
 def state_attention(
-    draft: Draft,
+    builder: Builder,
     arrays: Sequence[Any],
     operands: Sequence[Operand],
     scale: float | None,
@@ -71,16 +71,16 @@ def state_attention(
         meaning = "the batch, heads, queries and keys"
         mask = checks.broadcast("mask", mask, (batch, heads, queries, keys), meaning)
 
-    dtype = checks.float_result(draft, (q, k, v))
-    out = draft.result((batch, heads, queries, v.shape[3]), dtype)
-    lse = draft.result((batch, heads, queries), dtype.widened) if return_lse else None
-    draft.structure = 2 if return_lse else None
+    dtype = checks.float_result(builder, (q, k, v))
+    out = builder.result((batch, heads, queries, v.shape[3]), dtype)
+    lse = builder.result((batch, heads, queries), dtype.widened) if return_lse else None
+    builder.structure = 2 if return_lse else None
     graphs = score_functions.specialise_both(functions, operands, dtype.widened)
     if out.size == 0 or keys == 0:
-        _state_no_keys(draft, out, lse, sinks)
+        _state_no_keys(builder, out, lse, sinks)
         return
     if mask is not None and mask.dtype.is_integer:  # added, as in MLX
-        mask = draft.copied(mask.without_repeats(), dtype.widened).broadcast_to(mask.shape)
+        mask = builder.copied(mask.without_repeats(), dtype.widened).broadcast_to(mask.shape)
     scale = depth**-0.5 if scale is None else scale
     offset = keys - queries if query_offset is None else query_offset
     band = _band(queries, keys, causal, window_size, offset)
@@ -91,12 +91,12 @@ def state_attention(
     score_functions.check_ranges(problem)
     if functions:
         score_functions.check_positions(problem, functions)
-    draft.problems.append(problem)
+    builder.problems.append(problem)
 
 
-def with_statistics(draft: Draft, problem: AttentionProblem) -> AttentionProblem:
+def with_statistics(builder: Builder, problem: AttentionProblem) -> AttentionProblem:
     shape, dtype = problem.q.shape[:3], problem.accumulator
-    row_max, log_sum, origin = (draft.temporary(shape, dtype) for _ in range(3))
+    row_max, log_sum, origin = (builder.temporary(shape, dtype) for _ in range(3))
     return replace(problem, row_max=row_max, log_sum=log_sum, origin=origin)
 
 
@@ -132,9 +132,9 @@ def _band(queries: int, keys: int, causal: bool, window_size: int, offset: int) 
     return min(max(lowest, -queries), keys), min(max(highest, -queries), keys)
 
 
-def _state_no_keys(draft: Draft, out: View, lse: View | None, sinks: View | None) -> None:
-    draft.clear(out)
+def _state_no_keys(builder: Builder, out: View, lse: View | None, sinks: View | None) -> None:
+    builder.clear(out)
     if lse is not None:
         inputs = [view.insert_axis(-1) for view in only_views([sinks])]
         logit = trace(lambda sink=-math.inf: sink, (None,) * len(inputs))
-        draft.map(specialise(logit, [*map(type_of, inputs)], [lse.dtype]), inputs, [lse])
+        builder.map(specialise(logit, [*map(type_of, inputs)], [lse.dtype]), inputs, [lse])

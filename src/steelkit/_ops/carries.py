@@ -10,15 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from steelkit._arrays.library import Library
 from steelkit._arrays.numpy_arrays import NUMPY
-from steelkit._arrays.view import Operand, only_views
-from steelkit._dtypes import DType, parse_dtype
-from steelkit._expr.composites import clip
-from steelkit._expr.graph import Graph
-from steelkit._expr.primitives import BITWISE, COMPARISONS
-from steelkit._expr.trace import UNCHANGED, Trace, trace
-from steelkit._expr.typing import (
+from steelkit._integers import clamp
+from steelkit._ir.dtypes import DType, parse_dtype
+from steelkit._ir.expr.composites import clip
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.expr.primitives import BITWISE, COMPARISONS
+from steelkit._ir.expr.trace import UNCHANGED, Trace, trace
+from steelkit._ir.expr.typing import (
     GraphBuilder,
     Type,
     common_type,
@@ -28,10 +27,11 @@ from steelkit._expr.typing import (
     specialise,
     type_of,
 )
-from steelkit._integers import clamp
+from steelkit._ir.library import Library
+from steelkit._ir.problems import Fold
+from steelkit._ir.view import Operand, only_views
 from steelkit._ops.folds import Monoid
 from steelkit._ops.laws import made_lawful
-from steelkit._problems import Fold
 
 _DIVIDING = {"floor_divide", "remainder", "truncated_remainder"}
 _ON_INTEGERS = {*BITWISE, *_DIVIDING, "left_shift", "right_shift"}

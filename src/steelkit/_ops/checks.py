@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from steelkit._arrays.view import AnyOperand, Operand, Shape, View, only_views
-from steelkit._dtypes import DType, parse_dtype
-from steelkit._expr.trace import Parameters, Trace, trace
-from steelkit._ops.draft import Draft, refuse_complex
-from steelkit._ops.program import errors_of
+from steelkit._ir.dtypes import DType, parse_dtype
+from steelkit._ir.expr.trace import Parameters, Trace, trace
+from steelkit._ir.view import AnyOperand, Operand, Shape, View, only_views
+from steelkit._ops.builder import Builder, refuse_complex
+from steelkit._runtime.program import errors_of
 from steelkit._stand_ins import has_stand_in
 
 MAX_WIDTH = 64  # of operands, xs, a carry and a function's results: each is a kernel's argument
@@ -111,9 +111,9 @@ def _line_of_user(error: Exception) -> str:
     return "".join(f"\n{x.rstrip()}" for x in traceback.StackSummary.extract(frames[-1:]).format())
 
 
-def axis_index(draft: Draft, axis: int, shape: Shape) -> int:
+def axis_index(builder: Builder, axis: int, shape: Shape) -> int:
     if not -len(shape) <= axis < len(shape):
-        raise np.exceptions.AxisError(axis, len(shape), f"{draft.name} of shape {shape}")
+        raise np.exceptions.AxisError(axis, len(shape), f"{builder.name} of shape {shape}")
     return axis % len(shape)
 
 
@@ -143,13 +143,13 @@ def broadcast(what: str, operand: AnyOperand, shape: Shape, meaning: str) -> Any
     return operand.broadcast_to(shape)  # type: ignore[return-value]
 
 
-def float_result(draft: Draft, views: Sequence[View]) -> DType:
+def float_result(builder: Builder, views: Sequence[View]) -> DType:
     """The dtype of a real product or of attention: that of the sum of their matrices."""
     refuse_complex(views)
-    return inexact_result(draft, views)
+    return inexact_result(builder, views)
 
 
-def inexact_result(draft: Draft, views: Sequence[View]) -> DType:
+def inexact_result(builder: Builder, views: Sequence[View]) -> DType:
     """Like `float_result`, but it may be complex."""
     dtypes = [view.dtype for view in views]
     floats = [dtype for dtype in dtypes if dtype.is_float or dtype.is_complex]
@@ -161,17 +161,17 @@ def inexact_result(draft: Draft, views: Sequence[View]) -> DType:
     result = floats[0]
     for dtype in dtypes:
         mixed_halves = result.is_half and dtype.is_half and dtype is not result
-        result = DType.float32 if mixed_halves else _promote(draft, result, dtype)
+        result = DType.float32 if mixed_halves else _promote(builder, result, dtype)
     return result
 
 
-def _promote(draft: Draft, first: DType, second: DType) -> DType:
+def _promote(builder: Builder, first: DType, second: DType) -> DType:
     try:
-        return draft.library.promote(first, second)
+        return builder.library.promote(first, second)
     except ValueError:
         if not (first.is_complex or second.is_complex):
             raise
         raise ValueError(
-            f"{draft.library.name} promotes {first} and {second} to complex128, which is not "
+            f"{builder.library.name} promotes {first} and {second} to complex128, which is not "
             "supported; convert the real array to float32"
         ) from None

@@ -8,11 +8,11 @@ import functools
 import math
 import operator
 
-from steelkit._arrays.view import View
-from steelkit._dtypes import DType
-from steelkit._expr.expressions import Expression, apply, parameters, to_graph
-from steelkit._ops.draft import Draft
-from steelkit._problems import WORD_BITS
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.expressions import Expression, apply, parameters, to_graph
+from steelkit._ir.formats import WORD_BITS
+from steelkit._ir.view import View
+from steelkit._ops.builder import Builder
 
 
 def in_groups(view: View, size: int) -> View:
@@ -21,7 +21,7 @@ def in_groups(view: View, size: int) -> View:
     return view.with_axes([*outer, (length // size, size * stride), (size, stride)])
 
 
-def pack(draft: Draft, codes: View, words: View, bits: int) -> None:
+def pack(builder: Builder, codes: View, words: View, bits: int) -> None:
     code_count, word_count = _period(bits)
     values = [code.to(DType.uint32) for code in parameters([codes.dtype] * code_count)]
     pieces: list[list[Expression]] = [[] for _ in range(word_count)]
@@ -31,13 +31,13 @@ def pack(draft: Draft, codes: View, words: View, bits: int) -> None:
         if shift + bits > WORD_BITS:
             pieces[word + 1].append(apply("shift_right", code, WORD_BITS - shift))
     function = to_graph([functools.reduce(operator.or_, parts) for parts in pieces])
-    draft.map(function, _by_place(codes, code_count), _by_place(words, word_count))
+    builder.map(function, _by_place(codes, code_count), _by_place(words, word_count))
 
 
-def unpacked(draft: Draft, words: View, bits: int) -> View:
+def unpacked(builder: Builder, words: View, bits: int) -> View:
     """The codes, as a new array with a byte for each."""
     code_count, word_count = _period(bits)
-    codes = draft.temporary((*words.shape[:-1], words.shape[-1] * WORD_BITS // bits), DType.uint8)
+    codes = builder.temporary((*words.shape[:-1], words.shape[-1] * WORD_BITS // bits), DType.uint8)
     values, results = parameters([DType.uint32] * word_count), []
     for number in range(code_count):
         word, shift = divmod(number * bits, WORD_BITS)
@@ -45,7 +45,7 @@ def unpacked(draft: Draft, words: View, bits: int) -> View:
         if shift + bits > WORD_BITS:
             code |= apply("shift_left", values[word + 1], WORD_BITS - shift)
         results.append((code & ((1 << bits) - 1)).to(codes.dtype))
-    draft.map(to_graph(results), _by_place(words, word_count), _by_place(codes, code_count))
+    builder.map(to_graph(results), _by_place(words, word_count), _by_place(codes, code_count))
     return codes
 
 

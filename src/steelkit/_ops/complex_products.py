@@ -9,33 +9,33 @@ way the larger factor is read in place, and a complex term takes four multiplica
 from collections.abc import Sequence
 from dataclasses import replace
 
-from steelkit._arrays.view import View, in_parts, merge_axes
-from steelkit._dtypes import DType
-from steelkit._expr.expressions import Expression, call, constant, parameters, to_graph
-from steelkit._expr.graph import identity_graph
-from steelkit._ops.draft import Draft
-from steelkit._problems import ProductProblem
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.expressions import Expression, call, constant, parameters, to_graph
+from steelkit._ir.expr.graph import identity_graph
+from steelkit._ir.problems import ProductProblem
+from steelkit._ir.view import View, in_parts, merge_axes
+from steelkit._ops.builder import Builder
 
 _FEW_COLUMNS = 8  # up to which a product is bound by reading the other factor
 
 
-def state_complex_product(draft: Draft, problem: ProductProblem) -> None:
+def state_complex_product(builder: Builder, problem: ProductProblem) -> None:
     """For a Problem that no back end takes, since some of its arrays are complex."""
     a, b, out = problem.a, problem.b, problem.out
     accumulator, epilogue = problem.accumulator, problem.epilogue
     if _elements(a) >= _elements(b):
-        a, b = _with_parts_in_depth(draft, a, b)
+        a, b = _with_parts_in_depth(builder, a, b)
     else:
-        b, a = (x.transpose() for x in _with_parts_in_depth(draft, b.transpose(), a.transpose()))
-    left, right = _real_matrix(draft, a.transpose()).transpose(), _real_matrix(draft, b)
+        b, a = (x.transpose() for x in _with_parts_in_depth(builder, b.transpose(), a.transpose()))
+    left, right = _real_matrix(builder, a.transpose()).transpose(), _real_matrix(builder, b)
 
     is_plain = epilogue == identity_graph([DType.complex64]) and out.dtype.is_complex
     in_place = _widened(out) if is_plain and not a.dtype.is_complex else None
     *batch, m, n = out.shape
-    sums = in_place or draft.temporary((*batch, left.shape[-2], right.shape[-1]), accumulator)
+    sums = in_place or builder.temporary((*batch, left.shape[-2], right.shape[-1]), accumulator)
     unchanged = identity_graph([accumulator])
     real = replace(problem, a=left, b=right, out=sums, epilogue=unchanged, operands=())
-    draft.problems.append(real)
+    builder.problems.append(real)
     if in_place:
         return
     blocks = [
@@ -46,7 +46,7 @@ def state_complex_product(draft: Draft, problem: ProductProblem) -> None:
     inputs = [*blocks, *in_parts(problem.operands)]
     values = parameters([operand.dtype for operand in inputs])
     product, others = _combined(values[: len(blocks)]), values[len(blocks) :]
-    draft.map(to_graph(call(epilogue, [*product, *others])), inputs, [out])
+    builder.map(to_graph(call(epilogue, [*product, *others])), inputs, [out])
 
 
 def _elements(matrix: View) -> int:
@@ -59,7 +59,7 @@ def _widened(matrix: View) -> View | None:
     return merged if merged.rank == matrix.rank else None
 
 
-def _with_parts_in_depth(draft: Draft, large: View, small: View) -> tuple[View, View]:
+def _with_parts_in_depth(builder: Builder, large: View, small: View) -> tuple[View, View]:
     """The same product with a real first factor, if that one's parts lie along k."""
     widened = _widened(large) if large.dtype.is_complex else None
     # Half of what a real factor would become is zeros, which cost more than a copy of the other.
@@ -68,22 +68,22 @@ def _with_parts_in_depth(draft: Draft, large: View, small: View) -> tuple[View, 
         return large, small
     source = _once_for_batch(small)
     *batch, k, n = source.shape
-    doubled = draft.temporary((*batch, 2 * k, n), DType.complex64)
+    doubled = builder.temporary((*batch, 2 * k, n), DType.complex64)
     real, *rest = (x.to(DType.float32) for x in parameters(small.dtype.parts))
     imag = rest[0] if rest else constant(0, DType.float32)
     rows = [_interleaved(doubled, -2, row, k) for row in range(2)]
-    draft.map(to_graph([real, imag, -imag, real]), [source], rows)
+    builder.map(to_graph([real, imag, -imag, real]), [source], rows)
     return widened, doubled.broadcast_to((*small.shape[:-2], 2 * k, n))
 
 
-def _real_matrix(draft: Draft, matrix: View) -> View:
+def _real_matrix(builder: Builder, matrix: View) -> View:
     """With a column for each part: a copy, unless the rows are contiguous."""
     if not matrix.dtype.is_complex:
         return matrix
     if widened := _widened(matrix):
         return widened
-    copy = draft.copied(_once_for_batch(matrix), matrix.dtype)
-    return _real_matrix(draft, copy.broadcast_to(matrix.shape))
+    copy = builder.copied(_once_for_batch(matrix), matrix.dtype)
+    return _real_matrix(builder, copy.broadcast_to(matrix.shape))
 
 
 def _once_for_batch(matrix: View) -> View:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from steelkit._arrays.view import Operand, View
-from steelkit._dtypes import DType
-from steelkit._expr.graph import Graph
-from steelkit._expr.trace import UNCHANGED, Trace, trace
-from steelkit._expr.typing import Type, specialise, type_of
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.expr.trace import UNCHANGED, Trace, trace
+from steelkit._ir.expr.typing import Type, specialise, type_of
+from steelkit._ir.view import Operand, View
 from steelkit._ops import checks
 
 

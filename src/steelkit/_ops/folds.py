@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from steelkit._dtypes import DType
-from steelkit._expr.trace import UNCHANGED, Op, Structure, Trace, flatten, structure_of, trace
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.trace import UNCHANGED, Op, Structure, Trace, flatten, structure_of, trace
 from steelkit._ops import checks
 from steelkit._stand_ins import has_stand_in
 

@@ -8,14 +8,14 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from steelkit._arrays.view import Operand, Shape, View
-from steelkit._dtypes import DType
+from steelkit._ir.dtypes import DType
+from steelkit._ir.problems import GroupProblem, Groups, ProductProblem, Segments, TakeProblem
+from steelkit._ir.view import Operand, Shape, View
 from steelkit._ops import checks
-from steelkit._ops.draft import Draft, conversion
+from steelkit._ops.builder import Builder, conversion
 from steelkit._ops.matrices import check_factors, with_batches_merged
 from steelkit._ops.products import state_product
-from steelkit._ops.program import call, optional
-from steelkit._problems import GroupProblem, Groups, ProductProblem, Segments, TakeProblem
+from steelkit._runtime.program import call, optional
 
 # With more matrices than this for each position, groups are sparse. Most of a gradient is then
 # zeros, so clearing all of it first costs little.
@@ -47,23 +47,23 @@ class _Side(NamedTuple):
 
 
 def state_gathered(
-    draft: Draft, arrays: Sequence[Any], _: Sequence[Operand], sorted_indices: bool
+    builder: Builder, arrays: Sequence[Any], _: Sequence[Operand], sorted_indices: bool
 ) -> None:
     a, b, lhs_indices, rhs_indices = arrays
     if not (lhs_indices or rhs_indices):  # as in MLX, this is matmul, and so may be complex
-        state_product(draft, (a, b), (), epilogue=None, allow_tf32=False, dtype=None)
+        state_product(builder, (a, b), (), epilogue=None, allow_tf32=False, dtype=None)
         return
     check_factors(a, b)
-    left = _side(draft, "lhs_indices", a if a.rank > 1 else a.insert_axis(0), lhs_indices)
-    right = _side(draft, "rhs_indices", b if b.rank > 1 else b.insert_axis(1), rhs_indices)
+    left = _side(builder, "lhs_indices", a if a.rank > 1 else a.insert_axis(0), lhs_indices)
+    right = _side(builder, "rhs_indices", b if b.rank > 1 else b.insert_axis(1), rhs_indices)
     batch = checks.broadcast_shape(
         "the shapes of the indices (or of the batch, for an operand that has none)",
         [left.picked_shape, right.picked_shape],
     )
     columns = b.shape[-1:] if b.rank > 1 else ()
-    out = draft.result((*batch, *a.shape[-2:-1], *columns), checks.float_result(draft, (a, b)))
+    out = builder.result((*batch, *a.shape[-2:-1], *columns), checks.float_result(builder, (a, b)))
     if out.size == 0 or a.shape[-1] == 0:
-        draft.clear(out)
+        builder.clear(out)
         return
 
     out = out if b.rank > 1 else out.insert_axis(-1)
@@ -72,9 +72,9 @@ def state_gathered(
     if out.shape[-2] > out.shape[-1]:
         tokens, experts, out = right.transpose(), left.transpose(), out.transpose()
     if experts.indices:
-        _state_by_expert(draft, tokens, experts, out, sorted_indices)
+        _state_by_expert(builder, tokens, experts, out, sorted_indices)
     else:
-        _state_batched(draft, tokens, experts.matrices, out)
+        _state_batched(builder, tokens, experts.matrices, out)
 
 
 def _check_integers(what: str, view: View) -> None:
@@ -82,7 +82,7 @@ def _check_integers(what: str, view: View) -> None:
         raise ValueError(f"{what} is {view.dtype}, but must hold integers")
 
 
-def _side(draft: Draft, what: str, matrices: View, indices: View | None) -> _Side:
+def _side(builder: Builder, what: str, matrices: View, indices: View | None) -> _Side:
     if indices:
         _check_integers(what, indices)
         if indices.size and 0 in matrices.shape[:-2]:
@@ -90,73 +90,73 @@ def _side(draft: Draft, what: str, matrices: View, indices: View | None) -> _Sid
                 f"{what} has shape {indices.shape}, but its operand, of shape {matrices.shape}, "
                 "has no matrix to pick"
             )
-    return _Side(matrices, indices, f"{draft.name}: {what}")
+    return _Side(matrices, indices, f"{builder.name}: {what}")
 
 
-def _state_batched(draft: Draft, tokens: _Side, experts: View, out: View) -> None:
+def _state_batched(builder: Builder, tokens: _Side, experts: View, out: View) -> None:
     indices, matrices = tokens.indices, tokens.matrices
     assert indices is not None
-    flat = draft.flattened(indices, indices.rank)
-    taken = _taken(draft, tokens.what, matrices, flat, _float_for(matrices, out))
+    flat = builder.flattened(indices, indices.rank)
+    taken = _taken(builder, tokens.what, matrices, flat, _float_for(matrices, out))
     rows = View.contiguous(taken.slot, taken.dtype, (*indices.shape, *matrices.shape[-2:]))
     a, b = (x.broadcast_to((*out.shape[:-2], *x.shape[-2:])) for x in (rows, experts))
-    draft.problems.append(with_batches_merged(_product(a, b, out)))
+    builder.problems.append(with_batches_merged(_product(a, b, out)))
 
 
 def _state_by_expert(
-    draft: Draft, tokens: _Side, experts: _Side, out: View, sorted_indices: bool
+    builder: Builder, tokens: _Side, experts: _Side, out: View, sorted_indices: bool
 ) -> None:
     assert experts.indices is not None
     batch, (unit, columns) = out.shape[:-2], out.shape[-2:]
-    weights = draft.flattened(experts.matrices, experts.matrices.rank - 2)
+    weights = builder.flattened(experts.matrices, experts.matrices.rank - 2)
     # Broadcasting may repeat sorted indices out of order.
     in_order = sorted_indices and not tokens.indices and experts.indices.size == math.prod(batch)
-    indices = draft.flattened(experts.indices.broadcast_to(batch), len(batch))
-    sort = state_groups(draft, experts.what, indices, weights.shape[0], in_order)
+    indices = builder.flattened(experts.indices.broadcast_to(batch), len(batch))
+    sort = state_groups(builder, experts.what, indices, weights.shape[0], in_order)
 
-    rows = _rows_in_order(draft, tokens, out, sort.order)
+    rows = _rows_in_order(builder, tokens, out, sort.order)
     segments = Segments("m", sort.groups.bounds, unit, sort.groups)
     in_place = out.flattened(len(batch) + 1) if in_order else None
-    products = in_place or draft.temporary((rows.shape[0], columns), out.dtype)
-    draft.problems.append(over_segments(rows, weights, products, segments))
+    products = in_place or builder.temporary((rows.shape[0], columns), out.dtype)
+    builder.problems.append(over_segments(rows, weights, products, segments))
 
     if sort.places:
         source = View.contiguous(products.slot, out.dtype, (indices.size, unit, columns))
-        target = draft.flattened(out, len(batch))  # a result's batch needs no copy
-        draft.problems.append(TakeProblem(experts.what, source, sort.places, target))
+        target = builder.flattened(out, len(batch))  # a result's batch needs no copy
+        builder.problems.append(TakeProblem(experts.what, source, sort.places, target))
     elif not in_place:
         source = View.contiguous(products.slot, out.dtype, out.shape)
-        draft.copy(source, out)
+        builder.copy(source, out)
 
 
 def state_groups(
-    draft: Draft, what: str, indices: View, count: int, in_order: bool = False
+    builder: Builder, what: str, indices: View, count: int, in_order: bool = False
 ) -> GroupProblem:
     ranges = count if count <= _MAX_DENSE_GROUPS * indices.size else indices.size
-    bounds = draft.temporary((ranges, 2), DType.int64)
+    bounds = builder.temporary((ranges, 2), DType.int64)
     if in_order:
-        groups = Groups(count, indices, bounds, draft.temporary((2,), DType.bool))
+        groups = Groups(count, indices, bounds, builder.temporary((2,), DType.bool))
         problem = GroupProblem(what, indices, groups, None, None)
     else:
-        keys, order, places = (draft.temporary(indices.shape, DType.int64) for _ in range(3))
+        keys, order, places = (builder.temporary(indices.shape, DType.int64) for _ in range(3))
         problem = GroupProblem(what, indices, Groups(count, keys, bounds, None), order, places)
-    draft.problems.append(problem)
+    builder.problems.append(problem)
     return problem
 
 
-def _rows_in_order(draft: Draft, tokens: _Side, out: View, order: View | None) -> View:
+def _rows_in_order(builder: Builder, tokens: _Side, out: View, order: View | None) -> View:
     """The tokens' matrices, one below the other."""
     matrices, batch = tokens.matrices, out.shape[:-2]
     if tokens.indices:
         assert order is not None
         as_matrices = tokens.indices.broadcast_to(batch).insert_axis(-1).insert_axis(-1)
-        indices = draft.flattened(_taken(draft, tokens.what, as_matrices, order), 3)
+        indices = builder.flattened(_taken(builder, tokens.what, as_matrices, order), 3)
         what = f"{tokens.what}, once sorted by the other indices,"  # as an error counts positions
-        matrices = _taken(draft, what, matrices, indices, _float_for(matrices, out))
+        matrices = _taken(builder, what, matrices, indices, _float_for(matrices, out))
     else:
         matrices = matrices.broadcast_to((*batch, *matrices.shape[-2:]))
-        matrices = _taken(draft, tokens.what, matrices, order) if order else matrices
-    return draft.flattened(matrices, matrices.rank - 1)
+        matrices = _taken(builder, tokens.what, matrices, order) if order else matrices
+    return builder.flattened(matrices, matrices.rank - 1)
 
 
 def _float_for(tokens: View, out: View) -> DType:
@@ -165,15 +165,15 @@ def _float_for(tokens: View, out: View) -> DType:
 
 
 def _taken(
-    draft: Draft, what: str, source: View, indices: View, dtype: DType | None = None
+    builder: Builder, what: str, source: View, indices: View, dtype: DType | None = None
 ) -> View:
-    out = draft.temporary((*indices.shape, *source.shape[-2:]), dtype or source.dtype)
+    out = builder.temporary((*indices.shape, *source.shape[-2:]), dtype or source.dtype)
     source = source.flattened(source.rank - 2) or source
-    draft.problems.append(TakeProblem(what, source, indices, out))
+    builder.problems.append(TakeProblem(what, source, indices, out))
     return out
 
 
-def state_segmented(draft: Draft, arrays: Sequence[View], _: Sequence[Operand]) -> None:
+def state_segmented(builder: Builder, arrays: Sequence[View], _: Sequence[Operand]) -> None:
     a, b, segments = arrays
     if a.rank != 2 or b.rank != 2:
         raise ValueError(f"got shapes {a.shape} and {b.shape}, but each must have two axes")
@@ -184,12 +184,12 @@ def state_segmented(draft: Draft, arrays: Sequence[View], _: Sequence[Operand]) 
             f"segments has shape {segments.shape}, but its last axis must be 2: a start and an end"
         )
     batch = segments.shape[:-1]
-    out = draft.result((*batch, a.shape[0], b.shape[1]), checks.float_result(draft, (a, b)))
+    out = builder.result((*batch, a.shape[0], b.shape[1]), checks.float_result(builder, (a, b)))
     if out.size == 0 or a.shape[1] == 0:
-        draft.clear(out)
+        builder.clear(out)
         return
-    bounds, out = (draft.flattened(view, len(batch)) for view in (segments, out))
-    draft.problems.append(over_segments(a, b, out, Segments("k", bounds)))
+    bounds, out = (builder.flattened(view, len(batch)) for view in (segments, out))
+    builder.problems.append(over_segments(a, b, out, Segments("k", bounds)))
 
 
 def over_segments(a: View, b: View, out: View, segments: Segments) -> ProductProblem:
@@ -203,6 +203,4 @@ def _product(a: View, b: View, out: View, segments: Segments | None = None) -> P
     is_double = DType.float64 in (a.dtype, b.dtype, out.dtype)
     accumulator = DType.float64 if is_double else DType.float32
     rounding = conversion(accumulator, out.dtype)
-    return ProductProblem(
-        a, b, out, accumulator, rounding, (), None, allow_tf32=False, segments=segments
-    )
+    return ProductProblem(a, b, out, accumulator, rounding, (), schedule=segments)

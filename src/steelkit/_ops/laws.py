@@ -12,12 +12,19 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from steelkit._dtypes import DType
-from steelkit._expr.evaluate import evaluate
-from steelkit._expr.expressions import Expression, call, parameters, parameters_of, to_graph, where
-from steelkit._expr.graph import Graph
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.evaluate import evaluate
+from steelkit._ir.expr.expressions import (
+    Expression,
+    call,
+    parameters,
+    parameters_of,
+    to_graph,
+    where,
+)
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.problems import Fold
 from steelkit._ops.samples import draw_families
-from steelkit._problems import Fold
 
 Carries: TypeAlias = list[np.ndarray]  # for each part, the samples of each family
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from steelkit._arrays.view import View, merge_axes
-from steelkit._problems import BlockMasks, ProductProblem
+from steelkit._ir.problems import BlockMasks, ProductProblem
+from steelkit._ir.view import View, merge_axes
 
 
 def check_factors(a: View, b: View) -> None:
@@ -20,7 +20,7 @@ def check_factors(a: View, b: View) -> None:
 
 def with_batches_merged(problem: ProductProblem) -> ProductProblem:
     """From any number of batch axes, even none."""
-    masks, packing = problem.masks, problem.packing
+    masks, packing = problem.masks, problem.b_format
     by_row: list[Any] = [problem.a, problem.out, *problem.operands]
     others: list[Any] = [problem.b]
     if masks:
@@ -38,7 +38,7 @@ def with_batches_merged(problem: ProductProblem) -> ProductProblem:
     if packing:
         packing = replace(packing, scales=extras[0], biases=extras[1])
     return replace(
-        problem, a=a, b=b, out=out, operands=tuple(operands), masks=masks, packing=packing
+        problem, a=a, b=b, out=out, operands=tuple(operands), schedule=masks, b_format=packing
     )
 
 

@@ -8,9 +8,8 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from steelkit._arrays.library import Library
-from steelkit._dtypes import DType
-from steelkit._expr.composites import (
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.composites import (
     exp,
     floating,
     gap_between,
@@ -20,7 +19,8 @@ from steelkit._expr.composites import (
     minimum,
     where,
 )
-from steelkit._expr.symbols import apply, cast
+from steelkit._ir.expr.symbols import apply, cast
+from steelkit._ir.library import Library
 from steelkit._ops.folds import Monoid, trace_monoid
 
 BuiltIn: TypeAlias = Callable[[Library, DType, DType | None], Monoid]

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from steelkit._arrays.view import AnyOperand, Operand, Shape, View, only_views
-from steelkit._dtypes import DType
-from steelkit._expr.symbols import cast
-from steelkit._expr.trace import Trace, trace
 from steelkit._integers import ceil_div
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.symbols import cast
+from steelkit._ir.expr.trace import Trace, trace
+from steelkit._ir.problems import BlockMasks, ProductProblem
+from steelkit._ir.view import AnyOperand, Operand, Shape, View, only_views
 from steelkit._ops import checks
+from steelkit._ops.builder import Builder, has_complex, refuse_complex
 from steelkit._ops.complex_products import state_complex_product
-from steelkit._ops.draft import Draft, has_complex, refuse_complex
 from steelkit._ops.epilogues import broadcast_operands, traced_epilogue, typed_epilogue
 from steelkit._ops.matrices import check_factors, with_batches_merged
-from steelkit._ops.program import call, optional
-from steelkit._problems import BlockMasks, ProductProblem
+from steelkit._runtime.program import call, optional
 
 BLOCK_SIZES = (32, 64, 128)
 _NO_OPERANDS, _FULL = (), "full"
@@ -76,7 +76,7 @@ def _allows_tf32(name: str, precision: str) -> bool:
 
 
 def state_addmm(
-    draft: Draft,
+    builder: Builder,
     arrays: Sequence[View],
     operands: Sequence[Operand],
     reads_c: bool,
@@ -85,10 +85,10 @@ def state_addmm(
 ) -> None:
     c, alpha, beta = operands
     checks.broadcast("c", c, _Shapes(*arrays).result, "the shape of a @ b")
-    accumulator = checks.inexact_result(draft, arrays).widened
+    accumulator = checks.inexact_result(builder, arrays).widened
     addend = c.dtype if c.dtype.is_complex else accumulator.parts[0]
     if complexes := [view for view in only_views(operands) if view.dtype.is_complex]:
-        dtype = dtype or checks.inexact_result(draft, [*arrays, *complexes])
+        dtype = dtype or checks.inexact_result(builder, [*arrays, *complexes])
 
     def scale_and_add(product: Any, alpha: Any, beta: Any, c: Any) -> Any:
         return alpha * product + beta * cast(c, addend)
@@ -97,7 +97,7 @@ def state_addmm(
         epilogue, operands = trace(scale_and_add, (None,) * 4), [alpha, beta, c]
     else:
         epilogue, operands = trace(lambda product, alpha: alpha * product, (None,) * 2), [alpha]
-    state_product(draft, arrays, operands, epilogue, allow_tf32, dtype)
+    state_product(builder, arrays, operands, epilogue, allow_tf32, dtype)
 
 
 class _Shapes:
@@ -130,7 +130,7 @@ class _Shapes:
 
 
 def state_product(
-    draft: Draft,
+    builder: Builder,
     arrays: Sequence[Any],
     operands: Sequence[Operand],
     epilogue: Trace | None,
@@ -140,16 +140,16 @@ def state_product(
 ) -> None:
     a, b, *masks = arrays
     shapes = _Shapes(a, b)
-    natural = checks.inexact_result(draft, (a, b))
+    natural = checks.inexact_result(builder, (a, b))
     masks = _block_masks(shapes, block_size, masks or [None] * 3)
-    out = draft.result(shapes.result, dtype or natural)
+    out = builder.result(shapes.result, dtype or natural)
     operands = broadcast_operands(operands, out)
     given = [a, b, out, *masks, *operands]
     if any(masks):
         refuse_complex(given)
     graph = typed_epilogue(epilogue, natural.widened, operands, out)
     if out.size == 0 or shapes.k == 0:
-        draft.map(graph.given([0.0] * len(natural.parts)), operands, [out])
+        builder.map(graph.given([0.0] * len(natural.parts)), operands, [out])
         return
 
     problem = ProductProblem(
@@ -159,13 +159,13 @@ def state_product(
         accumulator=natural.parts[0].widened,
         epilogue=graph,
         operands=tuple(shapes.as_matrices("mn", operand) for operand in operands),
-        masks=BlockMasks(block_size, *masks) if any(masks) else None,
+        schedule=BlockMasks(block_size, *masks) if any(masks) else None,
         allow_tf32=allow_tf32,
     )
     if has_complex(given):
-        state_complex_product(draft, with_batches_merged(problem))
+        state_complex_product(builder, with_batches_merged(problem))
     else:
-        draft.problems.append(with_batches_merged(problem))
+        builder.problems.append(with_batches_merged(problem))
 
 
 def _block_masks(

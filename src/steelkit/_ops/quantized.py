@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from steelkit._arrays.view import Operand, Shape, View
-from steelkit._dtypes import DType
-from steelkit._expr.expressions import (
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.expressions import (
     Expression,
     Value,
     apply,
@@ -15,15 +14,17 @@ from steelkit._expr.expressions import (
     to_graph,
     where,
 )
-from steelkit._expr.graph import Graph
-from steelkit._expr.trace import Trace
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.expr.trace import Trace
+from steelkit._ir.formats import WORD_BITS, Affine
+from steelkit._ir.problems import Fold, ProductProblem, ReduceProblem
+from steelkit._ir.view import Operand, Shape, View
 from steelkit._ops import checks
+from steelkit._ops.builder import Builder, refuse_complex
 from steelkit._ops.codes import in_groups, pack, unpacked
-from steelkit._ops.draft import Draft, refuse_complex
 from steelkit._ops.epilogues import broadcast_operands, traced_epilogue, typed_epilogue
 from steelkit._ops.matrices import with_batches_merged
-from steelkit._ops.program import call
-from steelkit._problems import WORD_BITS, Fold, Packing, ProductProblem, ReduceProblem
+from steelkit._runtime.program import call
 
 BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
@@ -129,7 +130,7 @@ def _weights_shape(w: View, scales: View, biases: View, group_size: int, bits: i
 
 
 def state_quantize(
-    draft: Draft, arrays: Sequence[View], _: Sequence[Operand], group_size: int, bits: int
+    builder: Builder, arrays: Sequence[View], _: Sequence[Operand], group_size: int, bits: int
 ) -> None:
     [w] = arrays
     _check_format(w, group_size, bits)
@@ -140,23 +141,25 @@ def state_quantize(
             f"w has shape {w.shape}, but its last axis must be a multiple of "
             f"group_size={group_size}; pad it, or choose another group_size"
         )
-    words = draft.result((*rows, length * bits // WORD_BITS), DType.uint32)
-    stored = [draft.result((*rows, length // group_size), w.dtype) for _ in ("scales", "biases")]
-    draft.structure = len(draft.results)
+    words = builder.result((*rows, length * bits // WORD_BITS), DType.uint32)
+    stored = [builder.result((*rows, length // group_size), w.dtype) for _ in ("scales", "biases")]
+    builder.structure = len(builder.results)
     if w.size == 0:
         return
 
     # Codes are found with the scale and bias as they are before rounding to a half.
-    exact = [draft.temporary(x.shape, w.dtype.widened) if w.dtype.is_half else x for x in stored]
+    exact = [builder.temporary(x.shape, w.dtype.widened) if w.dtype.is_half else x for x in stored]
     groups, by_group = in_groups(w, group_size), [x.insert_axis(-1) for x in exact]
     fold = _scale_and_bias(w.dtype, bits)
-    draft.problems.append(ReduceProblem.arranged(fold, [groups], by_group, groups.shape, [w.rank]))
+    builder.problems.append(
+        ReduceProblem.arranged(fold, [groups], by_group, groups.shape, [w.rank])
+    )
     if w.dtype.is_half:
         for source, target in zip(exact, stored, strict=True):
-            draft.copy(source, target)
-    codes = draft.temporary(w.shape, DType.uint8)
-    draft.map(_nearest_code(w.dtype, bits), [groups, *by_group], [in_groups(codes, group_size)])
-    pack(draft, codes, words, bits)
+            builder.copy(source, target)
+    codes = builder.temporary(w.shape, DType.uint8)
+    builder.map(_nearest_code(w.dtype, bits), [groups, *by_group], [in_groups(codes, group_size)])
+    pack(builder, codes, words, bits)
 
 
 def _scale_and_bias(dtype: DType, bits: int) -> Fold:
@@ -203,7 +206,7 @@ def _nearest_code(dtype: DType, bits: int) -> Graph:
 
 
 def state_dequantize(
-    draft: Draft,
+    builder: Builder,
     arrays: Sequence[View],
     _: Sequence[Operand],
     group_size: int,
@@ -212,15 +215,15 @@ def state_dequantize(
 ) -> None:
     w, scales, biases = arrays
     shape = _weights_shape(w, scales, biases, group_size, bits)
-    natural = checks.float_result(draft, (scales, biases))
+    natural = checks.float_result(builder, (scales, biases))
     _check_float("dtype", dtype or natural)
-    out = draft.result(shape, dtype or natural)
-    codes = in_groups(unpacked(draft, w, bits), group_size)
+    out = builder.result(shape, dtype or natural)
+    codes = in_groups(unpacked(builder, w, bits), group_size)
 
     inputs = [codes, scales.insert_axis(-1), biases.insert_axis(-1)]
     code, scale, bias = parameters([view.dtype for view in inputs])
     weight = _weight(code, scale, bias, natural)
-    draft.map(to_graph([weight.widened().to(out.dtype)]), inputs, [in_groups(out, group_size)])
+    builder.map(to_graph([weight.widened().to(out.dtype)]), inputs, [in_groups(out, group_size)])
 
 
 def _weight(code: Expression, scale: Expression, bias: Expression, dtype: DType) -> Expression:
@@ -242,7 +245,7 @@ def _weight(code: Expression, scale: Expression, bias: Expression, dtype: DType)
 
 
 def state_packed_product(
-    draft: Draft,
+    builder: Builder,
     arrays: Sequence[View],
     operands: Sequence[Operand],
     group_size: int,
@@ -262,25 +265,23 @@ def state_packed_product(
         f"in x of shape {x.shape} and weights of shape {weights_shape}, the batches",
         [x.shape[:-2], weights_shape[:-2]],
     )
-    natural = checks.float_result(draft, (x, *weights[1:]))
+    natural = checks.float_result(builder, (x, *weights[1:]))
     refuse_complex(operands)
-    out = draft.result((*batch, *x.shape[-2:-1], columns), natural)
+    out = builder.result((*batch, *x.shape[-2:-1], columns), natural)
     operands = broadcast_operands(operands, out)
     graph = typed_epilogue(epilogue, natural.widened, operands, out)
     if out.size == 0 or depth == 0:
-        draft.map(graph.given([0.0]), operands, [out])
+        builder.map(graph.given([0.0]), operands, [out])
         return
 
     if not x.dtype.is_float:
-        x = draft.copied(x, natural.widened)
+        x = builder.copied(x, natural.widened)
     if x.rank == 1:
         x, out = x.insert_axis(-2), out.insert_axis(-2)
         operands = [operand.insert_axis(-2) for operand in operands]
     if transpose:
         weights = [view.transpose() for view in weights]
     a, b, scales, biases = (view.broadcast_to((*batch, *view.shape[-2:])) for view in (x, *weights))
-    packing = Packing(bits, group_size, transpose, scales, biases)
-    problem = ProductProblem(
-        a, b, out, natural.widened, graph, tuple(operands), None, allow_tf32=False, packing=packing
-    )
-    draft.problems.append(with_batches_merged(problem))
+    packing = Affine(bits, group_size, transpose, scales, biases)
+    problem = ProductProblem(a, b, out, natural.widened, graph, tuple(operands), b_format=packing)
+    builder.problems.append(with_batches_merged(problem))

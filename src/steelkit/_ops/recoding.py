@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias, TypeVar
 
-from steelkit._expr.evaluate import evaluate
-from steelkit._expr.expressions import (
+from steelkit._ir.expr.evaluate import evaluate
+from steelkit._ir.expr.expressions import (
     Expression,
     call,
     constant,
@@ -14,8 +14,8 @@ from steelkit._expr.expressions import (
     parameters_of,
     to_graph,
 )
-from steelkit._expr.graph import Graph
-from steelkit._problems import Fold, ReduceProblem, ScanProblem
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.problems import Fold, ReduceProblem, ScanProblem
 
 Carry: TypeAlias = Sequence[Expression]
 Folding = TypeVar("Folding", bound=ReduceProblem | ScanProblem)

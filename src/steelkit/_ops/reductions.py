@@ -4,18 +4,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from steelkit._arrays.numpy_arrays import NUMPY
-from steelkit._arrays.view import Operand, Shape, View, in_parts
-from steelkit._dtypes import DType
-from steelkit._expr.evaluate import evaluate
-from steelkit._expr.graph import Graph
-from steelkit._expr.trace import flatten, structure_of, trace
-from steelkit._expr.typing import Type, specialise, type_of
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.evaluate import evaluate
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.expr.trace import flatten, structure_of, trace
+from steelkit._ir.expr.typing import Type, specialise, type_of
+from steelkit._ir.problems import Fold, NormaliseProblem, ReduceProblem
+from steelkit._ir.view import Operand, Shape, View, in_parts
 from steelkit._ops import checks, monoids
+from steelkit._ops.builder import Builder
 from steelkit._ops.carries import type_monoid
-from steelkit._ops.draft import Draft
 from steelkit._ops.folds import Monoid, trace_monoid
-from steelkit._ops.program import call
-from steelkit._problems import Fold, NormaliseProblem, ReduceProblem
+from steelkit._runtime.program import call
 
 Axes: TypeAlias = tuple[int, ...] | None
 
@@ -57,17 +57,17 @@ def _axes(name: str, axis: Any) -> Axes:
     return (checks.integer(name, "axis", axis),)
 
 
-def reduced_axes(draft: Draft, axes: Axes, shape: Shape) -> list[int]:
+def reduced_axes(builder: Builder, axes: Axes, shape: Shape) -> list[int]:
     if axes is None:
         return list(range(len(shape)))
-    reduced = sorted(checks.axis_index(draft, axis, shape) for axis in axes)
+    reduced = sorted(checks.axis_index(builder, axis, shape) for axis in axes)
     if len(set(reduced)) < len(reduced):
         raise ValueError(f"axis={axes} names an axis of shape {shape} twice; give each once")
     return reduced
 
 
 def state_built_in(
-    draft: Draft,
+    builder: Builder,
     arrays: Sequence[View],
     operands: Sequence[Operand],
     monoid: monoids.BuiltIn,
@@ -76,14 +76,14 @@ def state_built_in(
     dtype: DType | None,
 ) -> None:
     [a] = arrays
-    is_empty = any(a.shape[axis] == 0 for axis in reduced_axes(draft, axes, a.shape))
+    is_empty = any(a.shape[axis] == 0 for axis in reduced_axes(builder, axes, a.shape))
     if is_empty and monoid in (monoids.least, monoids.greatest):
         raise ValueError(f"a reduced axis of shape {a.shape} is empty, but needs an element")
-    state_reduction(draft, (), arrays, monoid(draft.library, a.dtype, dtype), axes, keepdims)
+    state_reduction(builder, (), arrays, monoid(builder.library, a.dtype, dtype), axes, keepdims)
 
 
 def state_reduction(
-    draft: Draft,
+    builder: Builder,
     arrays: Sequence[View],
     inputs: Sequence[Operand],
     monoid: Monoid,
@@ -91,32 +91,32 @@ def state_reduction(
     keepdims: bool,
 ) -> None:
     shape, inputs = checks.broadcast_together("in xs, the shapes", inputs)
-    reduced = reduced_axes(draft, axes, shape)
-    fold, _, dtypes = type_monoid(monoid, inputs, draft.library)
-    outputs = [draft.result(result_shape(shape, reduced, keepdims), dtype) for dtype in dtypes]
-    draft.structure = monoid.epilogue.structure
+    reduced = reduced_axes(builder, axes, shape)
+    fold, _, dtypes = type_monoid(monoid, inputs, builder.library)
+    outputs = [builder.result(result_shape(shape, reduced, keepdims), dtype) for dtype in dtypes]
+    builder.structure = monoid.epilogue.structure
     if not keepdims:
         for axis in reduced:
             outputs = [output.insert_axis(axis) for output in outputs]
-    state_fold(draft, fold, inputs, outputs, shape, reduced)
+    state_fold(builder, fold, inputs, outputs, shape, reduced)
 
 
 def state_softmax(
-    draft: Draft,
+    builder: Builder,
     arrays: Sequence[View],
     operands: Sequence[Operand],
     axes: Axes,
     dtype: DType | None,  # which only autocast names
 ) -> None:
     [a] = arrays
-    reduced = reduced_axes(draft, axes, a.shape)
+    reduced = reduced_axes(builder, axes, a.shape)
     natural = a.dtype if a.dtype.is_float or a.dtype.is_complex else DType.float32
-    out = draft.result(a.shape, dtype or natural)
+    out = builder.result(a.shape, dtype or natural)
     if out.size == 0:
         return
     fold, element = softmax_functions(a, out.dtype)
     axes_of = ReduceProblem.arranged(fold, a.parts, out.parts, a.shape, reduced)
-    draft.problems.append(
+    builder.problems.append(
         NormaliseProblem(fold, element, axes_of.inputs, axes_of.outputs, axes_of.kept_rank)
     )
 
@@ -135,7 +135,7 @@ def result_shape(shape: Shape, reduced: Sequence[int], keepdims: bool) -> Shape:
 
 
 def state_fold(
-    draft: Draft,
+    builder: Builder,
     fold: Fold,
     inputs: Sequence[Operand],
     outputs: Sequence[View],
@@ -145,7 +145,7 @@ def state_fold(
     """Reduce inputs of `shape` into outputs whose reduced axes have size 1."""
     if 0 in shape:
         identity = [part.item() for part in evaluate(fold.identity, [])]
-        draft.map(fold.epilogue.given(identity), [], outputs)
+        builder.map(fold.epilogue.given(identity), [], outputs)
         return
     problem = ReduceProblem.arranged(fold, in_parts(inputs), in_parts(outputs), shape, reduced)
-    draft.problems.append(problem)
+    builder.problems.append(problem)

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from steelkit._dtypes import DType
-from steelkit._expr.expressions import (
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.expressions import (
     Expression,
     apply,
     call,
@@ -23,8 +23,8 @@ from steelkit._expr.expressions import (
     to_graph,
     where,
 )
+from steelkit._ir.problems import Fold
 from steelkit._ops.recoding import Carry, Folding, recoded
-from steelkit._problems import Fold
 
 
 class _Format(NamedTuple):

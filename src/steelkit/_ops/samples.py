@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from steelkit._dtypes import DType
-from steelkit._expr.graph import Graph
 from steelkit._integers import clamp
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.graph import Graph
 
 _KINDS = range(9)
 _FLAGS, _SMALL, _POSITIVE, _FRACTIONS, _NEGATIVE, _SIGNS, _ABOVE, _BELOW, _CONSTANTS = _KINDS

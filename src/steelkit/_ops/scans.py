@@ -4,15 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from steelkit._arrays.view import Operand, Shape, View, in_parts
-from steelkit._dtypes import DType
-from steelkit._expr.trace import flatten, structure_of
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.trace import flatten, structure_of
+from steelkit._ir.problems import ScanProblem
+from steelkit._ir.view import Operand, Shape, View, in_parts
 from steelkit._ops import checks, monoids
+from steelkit._ops.builder import Builder
 from steelkit._ops.carries import type_monoid
-from steelkit._ops.draft import Draft
 from steelkit._ops.folds import Monoid, check_structure, trace_monoid
-from steelkit._ops.program import call
-from steelkit._problems import ScanProblem
+from steelkit._runtime.program import call
 
 
 def built_in(
@@ -57,7 +57,7 @@ def _axis(name: str, axis: Any) -> int | None:
 
 
 def state_built_in(
-    draft: Draft,
+    builder: Builder,
     arrays: Sequence[View],
     operands: Sequence[Operand],
     monoid: monoids.BuiltIn,
@@ -66,15 +66,15 @@ def state_built_in(
     reverse: bool,
     inclusive: bool,
 ) -> None:
-    library, given = draft.library, arrays[0].dtype
+    library, given = builder.library, arrays[0].dtype
     rules = {monoids.add: library.cumsum_dtype, monoids.multiply: library.cumprod_dtype}
     if dtype is None and monoid in rules:
         dtype = rules[monoid](given)
-    state_scan(draft, (), arrays, monoid(library, given, dtype), 1, axis, reverse, inclusive)
+    state_scan(builder, (), arrays, monoid(library, given, dtype), 1, axis, reverse, inclusive)
 
 
 def state_scan(
-    draft: Draft,
+    builder: Builder,
     arrays: Sequence[View],
     operands: Sequence[Operand],
     monoid: Monoid,
@@ -85,20 +85,20 @@ def state_scan(
 ) -> None:
     shape, inputs = checks.broadcast_together("in xs, the shapes", operands[:input_count])
     if axis is None:
-        inputs = [draft.flattened(x, x.rank) if isinstance(x, View) else x for x in inputs]
+        inputs = [builder.flattened(x, x.rank) if isinstance(x, View) else x for x in inputs]
         shape, axis = (math.prod(shape),), 0
-    axis = checks.axis_index(draft, axis, shape)
+    axis = checks.axis_index(builder, axis, shape)
     initial = [_initial(part, shape, axis) for part in operands[input_count:]]
-    fold, seed, dtypes = type_monoid(monoid, inputs, draft.library, initial)
-    outputs = [draft.result(shape, dtype) for dtype in dtypes]
-    draft.structure = monoid.epilogue.structure
+    fold, seed, dtypes = type_monoid(monoid, inputs, builder.library, initial)
+    outputs = [builder.result(shape, dtype) for dtype in dtypes]
+    builder.structure = monoid.epilogue.structure
     if 0 in shape:
         return
 
     problem = ScanProblem(
         fold, in_parts(inputs), in_parts(outputs), seed, in_parts(initial), reverse, inclusive
     )
-    draft.problems.append(problem.arranged(axis))
+    builder.problems.append(problem.arranged(axis))
 
 
 def _initial(part: Operand, shape: Shape, axis: int) -> Operand:

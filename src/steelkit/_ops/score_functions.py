@@ -8,15 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from steelkit._arrays.arguments import rank_of
-from steelkit._arrays.view import Operand, View
-from steelkit._dtypes import DType
-from steelkit._expr.bounds import FIRST_OPERAND
-from steelkit._expr.graph import Graph
-from steelkit._expr.trace import Indexed, Trace
-from steelkit._expr.typing import GraphBuilder, Term, Type, common_type, type_of
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.bounds import FIRST_OPERAND
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.expr.trace import Indexed, Trace
+from steelkit._ir.expr.typing import GraphBuilder, Term, Type, common_type, type_of
+from steelkit._ir.problems import AttentionProblem
+from steelkit._ir.view import Operand, View
 from steelkit._ops import checks
-from steelkit._ops.program import errors_of
-from steelkit._problems import AttentionProblem
+from steelkit._runtime.program import errors_of
 from steelkit._stand_ins import has_stand_in
 
 MASK_TAKES, SCORE_MOD_TAKES = ("b", "h", "i", "j"), ("score", "b", "h", "i", "j")

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import torch
-from numerics import is_float, widened
+from support.numerics import is_float, widened
 
 from fuzz.attention import Hiding, features_of, kept_scores, positions, unseen_keys
 from fuzz.gradients import functions, steps

@@ -13,8 +13,8 @@ import math
 from typing import NamedTuple
 
 import torch
-from numerics import CUMSUM_EPSILONS
-from references import EXP_EPSILONS
+from support.numerics import CUMSUM_EPSILONS
+from support.references import EXP_EPSILONS
 
 ROUNDING_EPSILONS = 4  # for each operation, since a kernel's formula may take a few in its place
 HEADROOM = 64  # a kernel may apply a constant factor, such as attention's scale, at another point

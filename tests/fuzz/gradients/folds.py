@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from backends import flatten
 from ml_dtypes import bfloat16
-from numerics import CUMSUM_EPSILONS, widened
+from support.backends import flatten
+from support.numerics import CUMSUM_EPSILONS, widened
 
 from fuzz import operators
 from fuzz.draws import ANY_VALUES, COMMON_FLOATS, Call, few_values, with_extremes

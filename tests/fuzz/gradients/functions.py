@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 import torch
-from numerics import is_float
-from references import Clamped
+from support.numerics import is_float
+from support.references import Clamped
 
 from fuzz import estimates
 from fuzz.functions import Applied, Argument, Cast, Where

@@ -1,9 +1,9 @@
 """The formulas of products. Each takes a Tape, and the arguments of the call of its name."""
 
 import numpy as np
-import packed
 import torch
-from numerics import is_float, widened
+from support import packed
+from support.numerics import is_float, widened
 
 from fuzz.gradients import functions, steps
 

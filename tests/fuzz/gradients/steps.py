@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 from ml_dtypes import finfo
-from numerics import HALVES, is_float, wide
+from support.numerics import HALVES, is_float, wide
 
 from fuzz import estimates
 from fuzz.gradients.bounded import ROUNDING_EPSILONS, Bounded, Precision, spread

@@ -5,9 +5,9 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from backends import flatten
-from numerics import DTYPES, FLOATS, HALVES, epsilon, is_float
-from references import APPROXIMATION_ERROR
+from support.backends import flatten
+from support.numerics import DTYPES, FLOATS, HALVES, epsilon, is_float
+from support.references import APPROXIMATION_ERROR
 
 from fuzz import operators
 from fuzz.draws import Call, normal

@@ -16,7 +16,7 @@ from steelkit._bench.trials.products import (
 from steelkit._bench.trials.quantized import packed_product
 from steelkit._bench.trials.settings import beside_busy_process, between_torch_ops, new_process
 from steelkit._bench.trials.variants import ALIBI, RELATIVE, SOFTCAP
-from steelkit._dtypes import DType
+from steelkit._ir.dtypes import DType
 
 _WEIGHTS = (4096, 4096)
 _SKINNY = [(16, *_WEIGHTS), (128, *_WEIGHTS), (4096, 64, 4096), (2048, 2048, 64), (64, 64, 16384)]

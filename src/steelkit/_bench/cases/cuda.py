@@ -15,7 +15,7 @@ from steelkit._bench.trials.products import (
 )
 from steelkit._bench.trials.quantized import packed_product
 from steelkit._bench.trials.variants import ALIBI, RELATIVE, SOFTCAP
-from steelkit._dtypes import DType
+from steelkit._ir.dtypes import DType
 
 _MLP_UP = (16384, 3072, 768)
 _TRANSFORMER_PRODUCTS = [_MLP_UP, (16384, 768, 3072), (8192, 14336, 4096), (8192, 4096, 14336)]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from steelkit._bench.arenas import Arena
 from steelkit._bench.trials import Trial
 from steelkit._bench.trials.folds import along_axis, recurrence
-from steelkit._dtypes import DType
+from steelkit._ir.dtypes import DType
 
 BF16, F16, F32, F64 = DType.bfloat16, DType.float16, DType.float32, DType.float64
 LAYOUTS = ("nt", "nn", "tn", "tt")

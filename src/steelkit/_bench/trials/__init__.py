@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from steelkit._bench.arenas import Arena, Timer
 from steelkit._bench.contenders import Contender, Formula
-from steelkit._dtypes import DType
+from steelkit._ir.dtypes import DType
 
 
 class Trial(NamedTuple):

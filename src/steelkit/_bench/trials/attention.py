@@ -11,7 +11,7 @@ from steelkit._bench.arenas import Arena
 from steelkit._bench.contenders import Contender, is_torch
 from steelkit._bench.cuda_arena import CudaArena
 from steelkit._bench.trials import Trial, in_float64, label
-from steelkit._dtypes import DType
+from steelkit._ir.dtypes import DType
 
 
 def plain_attention(module: Any, q: Any, k: Any, v: Any, causal: bool) -> Any:

@@ -10,7 +10,7 @@ from steelkit._bench.arenas import Arena
 from steelkit._bench.contenders import Contender
 from steelkit._bench.cuda_arena import CudaArena
 from steelkit._bench.trials import Trial, in_float64, label
-from steelkit._dtypes import DType
+from steelkit._ir.dtypes import DType
 
 
 def sorted_experts(arena: Arena, dtype: DType, sizes: Sequence[int], is_skewed: bool) -> Trial:

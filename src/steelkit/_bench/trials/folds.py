@@ -11,7 +11,7 @@ import steelkit as sk
 from steelkit._bench.arenas import Arena
 from steelkit._bench.contenders import Contender, Formula, cpu_jax, is_installed, is_torch
 from steelkit._bench.trials import Trial, in_float64, label
-from steelkit._dtypes import DType
+from steelkit._ir.dtypes import DType
 
 
 def _is_jax(module: Any) -> bool:

@@ -12,8 +12,8 @@ from steelkit._bench.arenas import Arena
 from steelkit._bench.contenders import Contender, Formula, is_torch
 from steelkit._bench.cuda_arena import CudaArena
 from steelkit._bench.trials import Trial, in_float64, label
-from steelkit._dtypes import DType
 from steelkit._integers import ceil_div
+from steelkit._ir.dtypes import DType
 
 
 def _multiply(module: Any, a: Any, b: Any, *unused: Any) -> Any:

@@ -10,7 +10,7 @@ from steelkit._bench.arenas import Arena
 from steelkit._bench.contenders import Contender, is_installed
 from steelkit._bench.cuda_arena import CudaArena
 from steelkit._bench.trials import Trial, label
-from steelkit._dtypes import DType
+from steelkit._ir.dtypes import DType
 
 _GROUP_SIZE = 64
 _MAX_ROWS_FOR_MLX = 16  # its CPU kernel takes seconds for more

@@ -15,7 +15,7 @@ from steelkit._bench.arenas import Arena, Timer, wait_for_idle_threads
 from steelkit._bench.contenders import Contender, as_tensors
 from steelkit._bench.trials import Trial, in_float64, label
 from steelkit._bench.trials.products import product
-from steelkit._dtypes import DType
+from steelkit._ir.dtypes import DType
 
 _CROWDED_STINT_SECONDS = 0.25  # many of the scheduler's time slices
 

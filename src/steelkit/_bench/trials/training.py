@@ -15,7 +15,7 @@ from steelkit._bench.cuda_arena import CudaArena
 from steelkit._bench.trials import Trial, folds, variants
 from steelkit._bench.trials.attention import plain_attention, prefill
 from steelkit._bench.trials.products import fused_product
-from steelkit._dtypes import DType, parse_dtype
+from steelkit._ir.dtypes import DType, parse_dtype
 
 _ATTENTION_WORK = 3.5  # the backward pass needs five products to the forward's two
 

@@ -13,7 +13,7 @@ from steelkit._bench.arenas import Arena
 from steelkit._bench.contenders import Contender, as_tensors, compiled_torch, is_installed
 from steelkit._bench.cuda_arena import CudaArena
 from steelkit._bench.trials import Trial, in_float64, label
-from steelkit._dtypes import DType
+from steelkit._ir.dtypes import DType
 
 _CAP = 50.0
 _REACH = 128

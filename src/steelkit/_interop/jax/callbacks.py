@@ -16,13 +16,15 @@ import numpy as np
 from jax.core import Tracer
 from jax.experimental.buffer_callback import buffer_callback
 
+from steelkit import _backends
 from steelkit._arrays import dlpack
 from steelkit._arrays.jax_arrays import JAX
-from steelkit._arrays.library import CPU, Array, Device, Library
 from steelkit._arrays.numpy_arrays import NUMPY
-from steelkit._arrays.view import Scalar, View, only_views
+from steelkit._backends.plan import Step
 from steelkit._extras import require
-from steelkit._ops.program import Call, Step, describe_all, draft_of, picker, steps_of
+from steelkit._ir.library import CPU, Array, Device, Library
+from steelkit._ir.view import Scalar, View, only_views
+from steelkit._runtime.program import Call, builder_of, describe_all, picker
 
 
 class Callback:
@@ -31,21 +33,21 @@ class Callback:
     def __init__(self, call: Call, inputs: Sequence[Any]) -> None:
         described = describe_all(inputs, JAX)
         scalars = [x for x in described if isinstance(x, Scalar)]
-        self._draft = draft = draft_of(call, inputs, JAX)
-        self._slot_count = len(described) + len(draft.allocations)
+        self._builder = builder = builder_of(call, inputs, JAX)
+        self._slot_count = len(described) + len(builder.allocations)
         self._array_slots = [view.slot for view in only_views(described)]
         self._number_slots = [scalar.slot for scalar in scalars]
         self._numbers = struct.Struct("".join("d" if x.dtype.is_float else "q" for x in scalars))
         self._allocated = {
-            view.slot: self._type_of(view) for view in only_views([*draft.allocations.values()])
+            view.slot: self._type_of(view) for view in only_views([*builder.allocations.values()])
         }
-        self._steps: dict[Device, tuple[Step, ...]] = {}
+        self._steps: dict[Device, Step] = {}
         stage = functools.partial(self._stage)
         stage.__name__ = f"steelkit_{call.name}"  # type: ignore[attr-defined]  # for JAX's messages
         self._jitted = jax.jit(stage, static_argnums=0)
         self._has_only_cpus = jax.default_backend() == "cpu"
         if self._has_only_cpus:  # else only the callback will learn which device it is for
-            self._steps[CPU] = steps_of(draft, NUMPY, CPU)
+            self._steps[CPU] = _backends.prepare(builder.problems, (), NUMPY, CPU)
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         """Python numbers are packed, as JAX would narrow them to 32 bits.
@@ -70,7 +72,7 @@ class Callback:
 
     def _type_of(self, view: View) -> jax.ShapeDtypeStruct:
         """A temporary is so many bytes, since it may be wider than JAX allows."""
-        if all(result.slot != view.slot for result in self._draft.results):
+        if all(result.slot != view.slot for result in self._builder.results):
             return jax.ShapeDtypeStruct((len(view.span),), np.uint8)
         if JAX.storable(view.dtype) is not view.dtype:
             raise ValueError(f"a JAX array cannot have dtype {view.dtype} without jax_enable_x64")
@@ -82,9 +84,9 @@ class Callback:
         outputs = callback(*arrays)
         slots = self._slots(arrays, outputs)
         for slot in self._allocated:
-            if order := self._draft.axis_order(slot):
+            if order := self._builder.axis_order(slot):
                 slots[slot] = JAX.permute(slots[slot], order)
-        return picker(self._draft)(slots)
+        return picker(self._builder)(slots)
 
     def _slots(self, arrays: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         """The array of numbers, which may follow the others, has no slot."""
@@ -105,9 +107,8 @@ class Callback:
             for slot, number in zip(self._number_slots, self._numbers.unpack(packed), strict=True):
                 slots[slot] = number
             if device not in self._steps:
-                self._steps[device] = steps_of(self._draft, library, device)
-            for step in self._steps[device]:
-                step(slots)
+                self._steps[device] = _backends.prepare(self._builder.problems, (), library, device)
+            self._steps[device](slots)
 
 
 class _Host(NamedTuple):

@@ -13,7 +13,7 @@ from steelkit._arrays.arguments import library_of
 from steelkit._grad.pullback import Pullback, pullback_of
 from steelkit._interop.jax.callbacks import Callback
 from steelkit._interop.jax.weak_types import without_weak_types
-from steelkit._ops.program import OMITTED, Call, errors_of, kept_for
+from steelkit._runtime.program import OMITTED, Call, errors_of, kept_for
 
 
 def run(call: Call) -> Any:

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 
 from steelkit._interop.options import option
 from steelkit._ops import attention, gathered, products, quantized, reductions, scans
-from steelkit._ops.draft import Draft
-from steelkit._ops.program import Call, State
+from steelkit._ops.builder import Builder
+from steelkit._runtime.program import Call, State
 
 # How many of a call's first arrays decide its result's dtype. Masks and operands never do.
 _MATRICES: dict[State, int] = {
@@ -74,8 +74,8 @@ class _Marking:
     marks: tuple[bool, ...]
 
     def __call__(
-        self, draft: Draft, arrays: Any, operands: Sequence[Any], *options: Hashable
+        self, builder: Builder, arrays: Any, operands: Sequence[Any], *options: Hashable
     ) -> None:
         pairs = zip(operands, self.marks, strict=True)
         marked = [replace(x, is_weak=True) if mark else x for x, mark in pairs]
-        self.state(draft, arrays, marked, *options)
+        self.state(builder, arrays, marked, *options)

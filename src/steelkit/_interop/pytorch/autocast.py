@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from steelkit._dtypes import DType
 from steelkit._interop.options import place_of
+from steelkit._ir.dtypes import DType
 from steelkit._ops import attention, gathered, products, quantized, reductions, scans
-from steelkit._ops.program import Call
+from steelkit._runtime.program import Call
 
 # As in ATen/autocast_mode.h. Products and attention go to the lower precision on both devices.
 IN_FLOAT32 = {

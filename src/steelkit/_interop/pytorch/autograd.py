@@ -8,7 +8,7 @@ from torch import Tensor
 
 from steelkit._arrays.torch_arrays import NO_FORWARD_MODE, TORCH
 from steelkit._grad.pullback import Pullback, pullback_of
-from steelkit._ops.program import OMITTED, Call, errors_of, made_plain
+from steelkit._runtime.program import OMITTED, Call, errors_of, made_plain
 
 
 def needs_gradient(argument: Any) -> bool:

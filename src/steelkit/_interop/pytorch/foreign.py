@@ -11,7 +11,7 @@ from steelkit._arrays import dlpack
 from steelkit._arrays.torch_arrays import torch_dtype
 from steelkit._interop import Watcher, is_foreign_on_gpu
 from steelkit._ops.outs import check_out
-from steelkit._ops.program import Call, errors_of
+from steelkit._runtime.program import Call, errors_of
 
 _LEGACY_DEFAULT_STREAM = 1  # in DLPack, which forbids CUDA's own 0
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.overrides import handle_torch_function
 
-from steelkit._ops.program import Call
+from steelkit._runtime.program import Call
 
 
 def hand_over(call: Call) -> Any:

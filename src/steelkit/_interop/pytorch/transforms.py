@@ -11,7 +11,7 @@ from torch._C import _functorch
 from steelkit._arrays.torch_arrays import TORCH
 from steelkit._grad.pullback import Pullback, pullback_of
 from steelkit._interop.pytorch.autograd import Recorded, keep_for_backward, needs_gradient
-from steelkit._ops.program import Call, errors_of, made_plain
+from steelkit._runtime.program import Call, errors_of, made_plain
 
 
 def is_watched(argument: Any) -> bool:

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable
 from enum import Enum
 from typing import Any
 
-from steelkit._dtypes import DType
-from steelkit._expr.trace import Trace
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.trace import Trace
 from steelkit._ops import attention, gathered, monoids, products, quantized, reductions, scans
 from steelkit._ops.folds import Monoid
-from steelkit._ops.program import MAX_PROGRAMS, OMITTED, Call
 from steelkit._ops.score_functions import Traces
+from steelkit._runtime.program import MAX_PROGRAMS, OMITTED, Call
 
 # Graphs outlive a release in caches and exported programs. Raise FORMAT if a Call's result
 # types or residuals change, so that caches miss. The texts of every release must stay readable.

@@ -16,8 +16,8 @@ import torch
 from torch._dynamo import exc
 from torch._dynamo.comptime import ComptimeContext, comptime
 
-from steelkit._expr.symbols import Symbol
-from steelkit._expr.trace import Parameters, Trace, run_on_symbols
+from steelkit._ir.expr.symbols import Symbol
+from steelkit._ir.expr.trace import Parameters, Trace, run_on_symbols
 
 _ADVICE = (
     "Wrap the function in sk.op, outside the compiled code, and pass any sizes and tensors that "

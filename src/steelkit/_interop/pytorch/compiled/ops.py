@@ -18,16 +18,16 @@ from torch import Tensor
 
 from steelkit._arrays.arguments import describe
 from steelkit._arrays.torch_arrays import NO_FORWARD_MODE, TORCH, is_recording, torch_dtype
-from steelkit._arrays.view import View, by_falling_stride
-from steelkit._dtypes import DType, parse_dtype
-from steelkit._expr.trace import flatten
 from steelkit._grad.pullback import Pullback, pullback_of
 from steelkit._interop.pytorch.autograd import needs_gradient
 from steelkit._interop.pytorch.compiled.descriptions import Hole, filled, from_text
 from steelkit._interop.pytorch.compiled.shapes import output_shapes
+from steelkit._ir.dtypes import DType, parse_dtype
+from steelkit._ir.expr.trace import flatten
+from steelkit._ir.view import View, by_falling_stride
 from steelkit._ops import attention, reductions, scans
-from steelkit._ops.draft import Draft
-from steelkit._ops.program import MAX_PROGRAMS, OMITTED, Call, errors_of, optional
+from steelkit._ops.builder import Builder
+from steelkit._runtime.program import MAX_PROGRAMS, OMITTED, Call, errors_of, optional
 
 _UNKNOWN_SIZE = 64  # the example for a size that depends on data
 _FOLDS = (scans.state_scan, scans.state_built_in, reductions.state_reduction)
@@ -99,10 +99,10 @@ def _make_manifest(text: str, tensors: list[Tensor], integers: list[Any]) -> _Ma
     sizes = [*integers, *(size for x in tensors for size in x.shape)]
     if call.state is attention.state_attention and None in map(_hint, sizes):
         call = _with_shared_operands(call)  # they are checked when the graph runs
-    draft = Draft(call.name, TORCH, len(call.inputs), None)
-    call.state(draft, call.arrays, call.operands, *call.options)
+    builder = Builder(call.name, TORCH, len(call.inputs), None)
+    call.state(builder, call.arrays, call.operands, *call.options)
 
-    outputs, saved = draft.results, []
+    outputs, saved = builder.results, []
     wanted = [at for at, x in zip(places, tensors, strict=True) if needs_gradient(x)]
     if wanted:
         pullback = Pullback(call, TORCH, tuple(wanted))
@@ -114,7 +114,7 @@ def _make_manifest(text: str, tensors: list[Tensor], integers: list[Any]) -> _Ma
         saved = [at for at in sorted(read) if at in places or at >= len(call.inputs)]
     inputs = [(x.slot, x.dtype.name, by_falling_stride(range(x.rank), [x])) for x in views]
     kinds = [(x.dtype.name, x.rank) for x in outputs]
-    return _Manifest(inputs, kinds, len(draft.results), wanted, saved)
+    return _Manifest(inputs, kinds, len(builder.results), wanted, saved)
 
 
 def _call(text: str, tensors: list[Tensor], integers: list[Any], floats: list[Tensor]) -> Any:

@@ -12,7 +12,7 @@ from steelkit._interop.pytorch.compiled import descriptions, ops
 from steelkit._interop.pytorch.compiled.descriptions import Hole
 from steelkit._ops.attention import state_attention
 from steelkit._ops.folds import Monoid
-from steelkit._ops.program import Call, Omitted
+from steelkit._runtime.program import Call, Omitted
 
 ONLY_TENSORS = (
     "steelkit compiles only calls on tensors (not DTensors), with lists and numbers beside them, "

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from steelkit._interop.options import option
+from steelkit._ir.formats import WORD_BITS
 from steelkit._ops import attention, gathered, products, quantized, reductions, scans
-from steelkit._ops.program import OMITTED, Call
-from steelkit._problems import WORD_BITS
+from steelkit._runtime.program import OMITTED, Call
 
 Sizes: TypeAlias = tuple[Any, ...]
 

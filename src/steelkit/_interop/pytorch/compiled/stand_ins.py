@@ -11,25 +11,25 @@ import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from steelkit._dtypes import DType, parse_dtype
-from steelkit._expr import elementwise, symbols
-from steelkit._expr.trace import Indexed, Op, Parameters, Trace
 from steelkit._interop.pytorch import autocast, autograd
 from steelkit._interop.pytorch.compiled import recording
 from steelkit._interop.pytorch.compiled.functions import trace_plain
+from steelkit._ir.dtypes import DType, parse_dtype
+from steelkit._ir.expr import elementwise, symbols
+from steelkit._ir.expr.trace import Indexed, Op, Parameters, Trace
 from steelkit._ops import (
     attention,
     checks,
     folds,
     gathered,
     products,
-    program,
     quantized,
     reductions,
     scans,
 )
 from steelkit._ops.outs import axes_interleave, refuse_overlap
-from steelkit._ops.program import Call, State
+from steelkit._runtime import program
+from steelkit._runtime.program import Call, State
 
 # Where tracing gives up, the call runs eagerly. The compiler must not then start again inside it.
 _SKIP_WITH_CALLEES = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)

@@ -1,6 +1,6 @@
 """Calls on DTensors, as Calls on each rank's shards with collectives between them.
 
-Each family gets the checked Call and its Draft for the global shapes, and chooses a `Split`.
+Each family gets the checked Call and its Builder for the global shapes, and chooses a `Split`.
 """
 
 from collections.abc import Callable, Sequence
@@ -8,7 +8,6 @@ from typing import Any
 
 from torch.distributed.tensor import DTensor
 
-from steelkit._expr.trace import restructure
 from steelkit._interop.pytorch.distributed import (
     attention,
     local_products,
@@ -18,15 +17,16 @@ from steelkit._interop.pytorch.distributed import (
 )
 from steelkit._interop.pytorch.distributed.arguments import checked
 from steelkit._interop.pytorch.distributed.shards import forward_versions
+from steelkit._ir.expr.trace import restructure
 from steelkit._ops import gathered, quantized
 from steelkit._ops import reductions as plain_reductions
 from steelkit._ops import scans as plain_scans
 from steelkit._ops.attention import state_attention
-from steelkit._ops.draft import Draft
+from steelkit._ops.builder import Builder
 from steelkit._ops.products import state_addmm, state_product
-from steelkit._ops.program import Call, State
+from steelkit._runtime.program import Call, State
 
-_FAMILIES: dict[State, Callable[[Call, Draft], Sequence[DTensor]]] = {
+_FAMILIES: dict[State, Callable[[Call, Builder], Sequence[DTensor]]] = {
     state_product: products.multiply,
     state_addmm: products.multiply,
     gathered.state_gathered: local_products.multiply_gathered,
@@ -44,9 +44,9 @@ _FAMILIES: dict[State, Callable[[Call, Draft], Sequence[DTensor]]] = {
 
 
 def distribute(call: Call) -> Any:
-    on_mesh, draft = checked(call)
-    results = _FAMILIES[call.state](on_mesh, draft)
+    on_mesh, builder = checked(call)
+    results = _FAMILIES[call.state](on_mesh, builder)
     forward_versions(call.inputs, results)
     if call.out is None:
-        return restructure(results, draft.structure)
+        return restructure(results, builder.structure)
     return call.out.copy_(results[0].redistribute(placements=call.out.placements))

@@ -10,13 +10,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from steelkit._arrays.torch_arrays import TORCH
-from steelkit._arrays.view import Operand, Shape, View
 from steelkit._interop.pytorch import autograd
 from steelkit._interop.pytorch.distributed.shards import from_local, shard_of
 from steelkit._interop.pytorch.distributed.split import chunk
+from steelkit._ir.view import Operand, Shape, View
 from steelkit._ops import checks
-from steelkit._ops.draft import Draft
-from steelkit._ops.program import MAX_PROGRAMS, Call, State, describe_all, errors_of, made_plain
+from steelkit._ops.builder import Builder
+from steelkit._runtime.program import MAX_PROGRAMS, Call, State, describe_all, errors_of, made_plain
 
 
 def common_shape(inputs: Sequence[Any]) -> Shape:
@@ -24,8 +24,8 @@ def common_shape(inputs: Sequence[Any]) -> Shape:
     return checks.broadcast_shape("the shapes", shapes)
 
 
-def checked(call: Call) -> tuple[Call, Draft]:
-    """The call with DTensors for all arrays, and no `out`; and its Draft for the global shapes."""
+def checked(call: Call) -> tuple[Call, Builder]:
+    """The call with DTensors for all arrays, and no `out`; and its Builder for global shapes."""
     with errors_of(call.name):
         given = call.inputs if call.out is None else [*call.inputs, call.out]
         mesh = _common_mesh([x for x in given if isinstance(x, DTensor)])
@@ -40,8 +40,10 @@ def checked(call: Call) -> tuple[Call, Draft]:
         ]
         described = [*map(_globally, describe_all(plain, TORCH), arguments)]
         out = None if call.out is None else described.pop()
-        draft = _draft(call.name, call.state, tuple(described), len(call.arrays), call.options, out)
-    return call._replace(out=None).with_inputs(arguments[: len(described)]), draft
+        builder = _builder(
+            call.name, call.state, tuple(described), len(call.arrays), call.options, out
+        )
+    return call._replace(out=None).with_inputs(arguments[: len(described)]), builder
 
 
 def _globally(shard: Operand | None, x: Any) -> Operand | None:
@@ -51,17 +53,17 @@ def _globally(shard: Operand | None, x: Any) -> Operand | None:
 
 
 @functools.lru_cache(maxsize=MAX_PROGRAMS)
-def _draft(
+def _builder(
     name: str,
     state: State,
     inputs: Sequence[Operand | None],
     array_count: int,
     options: tuple[Hashable, ...],
     out: View | None,
-) -> Draft:
-    draft = Draft(name, TORCH, len(inputs) + 1, out)
-    state(draft, inputs[:array_count], inputs[array_count:], *options)
-    return draft
+) -> Builder:
+    builder = Builder(name, TORCH, len(inputs) + 1, out)
+    state(builder, inputs[:array_count], inputs[array_count:], *options)
+    return builder
 
 
 def _common_mesh(arrays: Sequence[DTensor]) -> DeviceMesh:

@@ -13,26 +13,26 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from steelkit._arrays.view import Operand
-from steelkit._dtypes import DType
-from steelkit._expr.expressions import constant, parameters, to_graph, where
-from steelkit._expr.graph import Graph
-from steelkit._expr.trace import flatten
 from steelkit._interop.pytorch.distributed import local, positions
 from steelkit._interop.pytorch.distributed.folds import gather
 from steelkit._interop.pytorch.distributed.split import PIECE, Labels, Split
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.expressions import constant, parameters, to_graph, where
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.expr.trace import flatten
+from steelkit._ir.problems import AttentionProblem
+from steelkit._ir.view import Operand
 from steelkit._ops import monoids, reductions
 from steelkit._ops.attention import state_attention, with_statistics
-from steelkit._ops.draft import Draft
-from steelkit._ops.program import Call
-from steelkit._problems import AttentionProblem
+from steelkit._ops.builder import Builder
+from steelkit._runtime.program import Call
 
 _ROWS = ("b", "h", "i")
 _QUERIES, _KEYS, _SCORES = (*_ROWS, None), ("b", "h", "j", None), (*_ROWS, "j")
 _ARRAYS: Sequence[Labels] = (_QUERIES, _KEYS, _KEYS, _SCORES, ("h",))  # q, k, v, mask and sinks
 
 
-def attend(call: Call, draft: Draft) -> Sequence[DTensor]:
+def attend(call: Call, builder: Builder) -> Sequence[DTensor]:
     q, k, v, *_ = call.arrays
     options: Any = call.options
     scale, causal, window_size, offset, return_lse, functions = options
@@ -40,7 +40,7 @@ def attend(call: Call, draft: Draft) -> Sequence[DTensor]:
     offset = sizes["j"] - sizes["i"] if offset is None else offset
     indexed = positions.labels_of_operands(functions, call.operands, sizes)
     arguments = list(zip(call.inputs, [*_ARRAYS, *indexed], strict=True))
-    out = draft.results[0]
+    out = builder.results[0]
     toll = out.size * out.dtype.widened.itemsize if sizes["j"] else math.inf
     split = Split.choose(sizes, arguments, {"j": toll})
 
@@ -75,21 +75,25 @@ def _for_own_heads(split: Split, x: DTensor, group: int) -> Tensor:
 
 
 def _state_piece(
-    draft: Draft, arrays: Sequence[Any], operands: Sequence[Operand], is_first: bool, *options: Any
+    builder: Builder,
+    arrays: Sequence[Any],
+    operands: Sequence[Operand],
+    is_first: bool,
+    *options: Any,
 ) -> None:
     """Attention to one piece of the keys. Its results are the output and the three statistics.
 
     The first piece counts the sinks. The others still give them a gradient, of 0.
     """
-    state_attention(draft, arrays if is_first else [*arrays[:-1], None], operands, *options)
-    [out] = draft.results
-    if draft.problems and isinstance(problem := draft.problems[-1], AttentionProblem):
-        draft.problems[-1] = problem = with_statistics(draft, problem)
-        draft.results += problem.statistics
+    state_attention(builder, arrays if is_first else [*arrays[:-1], None], operands, *options)
+    [out] = builder.results
+    if builder.problems and isinstance(problem := builder.problems[-1], AttentionProblem):
+        builder.problems[-1] = problem = with_statistics(builder, problem)
+        builder.results += problem.statistics
     else:  # it has no keys, or no queries
-        statistics = [draft.result(out.shape[:3], out.dtype.widened) for _ in range(3)]
-        draft.map(to_graph([constant(-math.inf, x.dtype) for x in statistics]), [], statistics)
-    draft.structure = len(draft.results)
+        statistics = [builder.result(out.shape[:3], out.dtype.widened) for _ in range(3)]
+        builder.map(to_graph([constant(-math.inf, x.dtype) for x in statistics]), [], statistics)
+    builder.structure = len(builder.results)
 
 
 def _merge(

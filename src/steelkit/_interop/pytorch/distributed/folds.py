@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from steelkit._arrays.torch_arrays import TORCH
-from steelkit._arrays.view import View
-from steelkit._dtypes import parse_dtype
 from steelkit._interop.options import option
 from steelkit._interop.pytorch.autograd import needs_gradient
 from steelkit._interop.pytorch.distributed import local
 from steelkit._interop.pytorch.distributed.split import PIECE, Labels, Split
+from steelkit._ir.dtypes import parse_dtype
+from steelkit._ir.problems import Fold
+from steelkit._ir.view import View
 from steelkit._ops import monoids
 from steelkit._ops.carries import specialise_monoid
-from steelkit._ops.program import Call
 from steelkit._ops.recoding import Folding
 from steelkit._ops.running_products import for_gradients, with_exponents
-from steelkit._problems import Fold
+from steelkit._runtime.program import Call
 
 _UNSENDABLE = (torch.int16, torch.uint16, torch.uint32, torch.uint64)  # by gloo or NCCL
 

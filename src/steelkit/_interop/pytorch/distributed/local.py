@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from steelkit._arrays.view import Operand, View
-from steelkit._expr.graph import Graph
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.problems import Fold
+from steelkit._ir.view import Operand, View
 from steelkit._ops import checks
-from steelkit._ops.draft import Draft
-from steelkit._ops.program import State, call
+from steelkit._ops.builder import Builder
 from steelkit._ops.reductions import result_shape, state_fold
-from steelkit._problems import Fold
+from steelkit._runtime.program import State, call
 
 
 def run(state: State, inputs: Sequence[Any], *options: Hashable) -> Sequence[Tensor]:
@@ -29,17 +29,21 @@ def reduce(fold: Fold, inputs: Sequence[Any], axes: Sequence[int]) -> Sequence[T
     return run(_state_reduction, inputs, fold, tuple(axes))
 
 
-def _state_map(draft: Draft, _: Sequence[View], inputs: Sequence[Operand], function: Graph) -> None:
+def _state_map(
+    builder: Builder, _: Sequence[View], inputs: Sequence[Operand], function: Graph
+) -> None:
     shape, inputs = checks.broadcast_together("the shapes", inputs)
-    draft.map(function, inputs, [draft.result(shape, dtype) for dtype in function.output_dtypes])
-    draft.structure = len(draft.results)
+    builder.map(
+        function, inputs, [builder.result(shape, dtype) for dtype in function.output_dtypes]
+    )
+    builder.structure = len(builder.results)
 
 
 def _state_reduction(
-    draft: Draft, _: Sequence[View], inputs: Sequence[Operand], fold: Fold, axes: Sequence[int]
+    builder: Builder, _: Sequence[View], inputs: Sequence[Operand], fold: Fold, axes: Sequence[int]
 ) -> None:
     shape, inputs = checks.broadcast_together("the shapes", inputs)
     kept = result_shape(shape, axes, keepdims=True)
-    outputs = [draft.result(kept, dtype) for dtype in fold.epilogue.output_dtypes]
-    state_fold(draft, fold, inputs, outputs, shape, axes)
-    draft.structure = len(outputs)
+    outputs = [builder.result(kept, dtype) for dtype in fold.epilogue.output_dtypes]
+    state_fold(builder, fold, inputs, outputs, shape, axes)
+    builder.structure = len(outputs)

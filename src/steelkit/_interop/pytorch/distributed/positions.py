@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from steelkit._expr.symbols import apply, as_symbols
-from steelkit._expr.trace import Trace, trace
 from steelkit._interop.pytorch.distributed.split import Label, Labels
+from steelkit._ir.expr.symbols import apply, as_symbols
+from steelkit._ir.expr.trace import Trace, trace
 from steelkit._ops.score_functions import MASK_TAKES, SCORE_MOD_TAKES, Traces, indices_of
 
 

@@ -8,28 +8,28 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn.functional import pad
 
-from steelkit._arrays.view import View
 from steelkit._interop.options import option
 from steelkit._interop.pytorch.distributed import local
 from steelkit._interop.pytorch.distributed.split import Label, Labels, Split
-from steelkit._ops.draft import Draft
+from steelkit._ir.problems import ProductProblem
+from steelkit._ir.view import View
+from steelkit._ops.builder import Builder
 from steelkit._ops.products import state_product
-from steelkit._ops.program import Call
-from steelkit._problems import ProductProblem
+from steelkit._runtime.program import Call
 
 _ROLES = ("mk", "kn", "mn", "mk", "kn")  # of a, b, mask_out, mask_lhs and mask_rhs
 
 
-def multiply(call: Call, draft: Draft) -> Sequence[DTensor]:
+def multiply(call: Call, builder: Builder) -> Sequence[DTensor]:
     a, b, *_ = call.arrays
-    [out] = draft.results
+    [out] = builder.results
     sizes = _sizes(a, b, out)
     batch = [label for label in sizes if isinstance(label, int)]
     *labels, result = ([*batch, *filter(sizes.__contains__, x)] for x in (*_ROLES, "mn"))
     arrays = list(zip(call.arrays, labels, strict=False))
     operands = [(operand, result) for operand in call.operands]
 
-    problem = next((x for x in draft.problems if isinstance(x, ProductProblem)), None)
+    problem = next((x for x in builder.problems if isinstance(x, ProductProblem)), None)
     toll = out.size * problem.accumulator.itemsize if problem else math.inf
     split = Split.choose(sizes, [*arrays, *operands], {"k": toll})
     block = option(call, "block_size") if len(arrays) > 2 else 1

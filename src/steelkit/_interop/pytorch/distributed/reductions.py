@@ -14,11 +14,6 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from steelkit._dtypes import DType, parse_dtype
-from steelkit._expr.expressions import Expression, constant, parameters, to_graph, where
-from steelkit._expr.expressions import call as call_graph
-from steelkit._expr.graph import Graph
-from steelkit._expr.trace import flatten
 from steelkit._grad.folds import combines_by, is_extremum
 from steelkit._grad.reductions import softmax_gradient
 from steelkit._interop.options import option
@@ -33,23 +28,28 @@ from steelkit._interop.pytorch.distributed.folds import (
     stages_of,
 )
 from steelkit._interop.pytorch.distributed.split import PIECE, Split
-from steelkit._ops.draft import Draft
-from steelkit._ops.program import Call
+from steelkit._ir.dtypes import DType, parse_dtype
+from steelkit._ir.expr.expressions import Expression, constant, parameters, to_graph, where
+from steelkit._ir.expr.expressions import call as call_graph
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.expr.trace import flatten
+from steelkit._ir.problems import Fold, NormaliseProblem, ReduceProblem
+from steelkit._ops.builder import Builder
 from steelkit._ops.reductions import reduced_axes
-from steelkit._problems import Fold, NormaliseProblem, ReduceProblem
+from steelkit._runtime.program import Call
 
 
-def reduce(call: Call, draft: Draft) -> Sequence[DTensor]:
+def reduce(call: Call, builder: Builder) -> Sequence[DTensor]:
     keepdims = option(call, "keepdims")
-    split, inputs, reduced = _deal(call, draft)
+    split, inputs, reduced = _deal(call, builder)
     if split.divides(*reduced):
-        [problem] = draft.problems
+        [problem] = builder.problems
         assert isinstance(problem, ReduceProblem)
         fold, inputs = for_shards(call, problem).fold, in_parts(inputs)
         parts = _join_shards(
             split, fold, inputs, reduce_shard(call, fold, inputs, reduced), reduced
         )
-        results = from_parts(parts, draft.results)
+        results = from_parts(parts, builder.results)
         results = results if keepdims else [result.squeeze(reduced) for result in results]
     else:
         results = flatten([call.with_inputs(inputs).run()])
@@ -57,25 +57,25 @@ def reduce(call: Call, draft: Draft) -> Sequence[DTensor]:
     return [split.without(*reduced).whole(result, labels) for result in results]
 
 
-def softmax(call: Call, draft: Draft) -> Sequence[DTensor]:
-    split, inputs, reduced = _deal(call, draft)
+def softmax(call: Call, builder: Builder) -> Sequence[DTensor]:
+    split, inputs, reduced = _deal(call, builder)
     if not split.divides(*reduced):
         out = call.with_inputs(inputs).run()
     elif inputs[0].is_complex():  # for which autograd goes through the two passes
-        [problem] = draft.problems
+        [problem] = builder.problems
         assert isinstance(problem, NormaliseProblem)
         parts = _normalise(split, reduced, problem.fold, problem.function, in_parts(inputs))
-        [out] = from_parts(parts, draft.results)
+        [out] = from_parts(parts, builder.results)
     else:
-        out = _Softmax.apply(*inputs, split, reduced, *draft.problems)  # type: ignore[no-untyped-call]
+        out = _Softmax.apply(*inputs, split, reduced, *builder.problems)  # type: ignore[no-untyped-call]
     return [split.whole(out, [*split.sizes])]
 
 
-def _deal(call: Call, draft: Draft) -> tuple[Split, list[Any], list[int]]:
+def _deal(call: Call, builder: Builder) -> tuple[Split, list[Any], list[int]]:
     """An axis is labelled by its number. Returns the split, this rank's inputs and the axes."""
     shape = common_shape(call.inputs)
-    reduced, labels = reduced_axes(draft, option(call, "axes"), shape), range(len(shape))
-    folds = [x.fold for x in draft.problems if isinstance(x, ReduceProblem | NormaliseProblem)]
+    reduced, labels = reduced_axes(builder, option(call, "axes"), shape), range(len(shape))
+    folds = [x.fold for x in builder.problems if isinstance(x, ReduceProblem | NormaliseProblem)]
     # Only shards of the outermost reduced axis follow one another in order.
     gathered = reduced if not folds else () if folds[0].commutes else reduced[1:]
     tolls = dict.fromkeys(gathered, math.inf)

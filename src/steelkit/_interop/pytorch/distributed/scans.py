@@ -11,9 +11,6 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from steelkit._arrays.view import Operand, View
-from steelkit._expr.graph import Graph, identity_graph
-from steelkit._expr.trace import flatten
 from steelkit._grad.folds import is_extremum
 from steelkit._interop.options import option
 from steelkit._interop.pytorch import autograd
@@ -28,18 +25,21 @@ from steelkit._interop.pytorch.distributed.folds import (
     stages_of,
 )
 from steelkit._interop.pytorch.distributed.split import Split
+from steelkit._ir.expr.graph import Graph, identity_graph
+from steelkit._ir.expr.trace import flatten
+from steelkit._ir.problems import Fold, ScanProblem
+from steelkit._ir.view import Operand, View
 from steelkit._ops import checks
-from steelkit._ops.draft import Draft
-from steelkit._ops.program import Call
-from steelkit._problems import Fold, ScanProblem
+from steelkit._ops.builder import Builder
+from steelkit._runtime.program import Call
 
 
-def scan(call: Call, draft: Draft) -> Sequence[DTensor]:
+def scan(call: Call, builder: Builder) -> Sequence[DTensor]:
     axis = option(call, "axis")
     count = 1 if call.arrays else option(call, "input_count")
     xs, initial = call.inputs[:count], call.inputs[count:]
     shape = common_shape(xs)
-    problem = next((x for x in draft.problems if isinstance(x, ScanProblem)), None)
+    problem = next((x for x in builder.problems if isinstance(x, ScanProblem)), None)
     if axis is None:
         split, inputs = _flattened(xs, initial, shape, has_work=problem is not None)
         axis, kept = 0, []
@@ -53,7 +53,7 @@ def scan(call: Call, draft: Draft) -> Sequence[DTensor]:
 
     if problem and split.divides(axis):
         parts = _scan_shards(call, problem, split, axis, in_parts(inputs), in_parts(initial))
-        results = from_parts(parts, draft.results)
+        results = from_parts(parts, builder.results)
     else:
         results = flatten([call.with_inputs([*inputs, *initial]).run()])
     return [split.whole(result, [*split.sizes]) for result in results]
@@ -112,21 +112,26 @@ def _may_reorder(call: Call, fold: Fold) -> bool:
 
 
 def _state_total(
-    draft: Draft, _: Sequence[View], inputs: Sequence[Operand], fold: Fold, axis: int, reverse: bool
+    builder: Builder,
+    _: Sequence[View],
+    inputs: Sequence[Operand],
+    fold: Fold,
+    axis: int,
+    reverse: bool,
 ) -> None:
     shape, inputs = checks.broadcast_together("the shapes", inputs)
     one_step = (*shape[:axis], 1, *shape[axis + 1 :])
-    totals = [draft.result(one_step, dtype) for dtype in fold.carry]
-    draft.structure = len(totals)
+    totals = [builder.result(one_step, dtype) for dtype in fold.carry]
+    builder.structure = len(totals)
     if 0 in shape:
-        draft.map(fold.identity, [], totals)
+        builder.map(fold.identity, [], totals)
     else:
-        last = _last_of_scan(draft, fold, inputs, fold.identity, (), axis, reverse)
-        draft.map(identity_graph(fold.carry), last, totals)
+        last = _last_of_scan(builder, fold, inputs, fold.identity, (), axis, reverse)
+        builder.map(identity_graph(fold.carry), last, totals)
 
 
 def _last_of_scan(
-    draft: Draft,
+    builder: Builder,
     fold: Fold,
     inputs: Sequence[Operand],
     seed: Graph,
@@ -135,15 +140,15 @@ def _last_of_scan(
     reverse: bool,
 ) -> list[View]:
     shape, inputs = checks.broadcast_together("the shapes", inputs)
-    steps = tuple(draft.temporary(shape, dtype) for dtype in fold.epilogue.output_dtypes)
+    steps = tuple(builder.temporary(shape, dtype) for dtype in fold.epilogue.output_dtypes)
     initial = tuple(part.broadcast_to(shape) for part in initial)
     problem = ScanProblem(fold, tuple(inputs), steps, seed, initial, reverse, inclusive=True)
-    draft.problems.append(problem.arranged(axis))
+    builder.problems.append(problem.arranged(axis))
     return [part.narrow(axis, 0 if reverse else shape[axis] - 1, 1) for part in steps]
 
 
 def _state_continued(
-    draft: Draft,
+    builder: Builder,
     _: Sequence[View],
     given: Sequence[Any],
     input_count: int,
@@ -157,14 +162,14 @@ def _state_continued(
     between, parts = stages_of(fold).of_carries, len(fold.carry)
     shape, inputs = checks.broadcast_together("the shapes", given[:input_count])
     totals, initial = given[input_count:][:parts], given[input_count:][parts:]
-    outputs = tuple(draft.result(shape, dtype) for dtype in fold.epilogue.output_dtypes)
-    draft.structure = len(outputs)
+    outputs = tuple(builder.result(shape, dtype) for dtype in fold.epilogue.output_dtypes)
+    builder.structure = len(outputs)
     if 0 in shape:
         return
     if totals[0].size:
-        last = _last_of_scan(draft, between, totals, seed, initial, axis=0, reverse=False)
+        last = _last_of_scan(builder, between, totals, seed, initial, axis=0, reverse=False)
         seed, initial = between.prologue, [part.with_axes(part.axes()[1:]) for part in last]
     kept = (*shape[:axis], *shape[axis + 1 :])
     initial = tuple(part.broadcast_to(kept).insert_axis(axis, shape[axis]) for part in initial)
     problem = ScanProblem(fold, tuple(inputs), outputs, seed, initial, reverse, inclusive)
-    draft.problems.append(problem.arranged(axis))
+    builder.problems.append(problem.arranged(axis))

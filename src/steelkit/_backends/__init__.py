@@ -1,0 +1,27 @@
+"""The back ends. Each plans Problems for its hardware, and loads the Plan to be run."""
+
+from collections.abc import Sequence
+
+from steelkit._backends.plan import Step
+from steelkit._extras import require
+from steelkit._ir.library import Device, Library
+from steelkit._ir.problems import Problem
+from steelkit._ir.view import View
+
+
+def prepare(
+    problems: Sequence[Problem], temporaries: Sequence[View], library: Library, device: Device
+) -> Step:
+    """What solves the Problems in order, on slots that hold this library's arrays.
+
+    The back end finds memory for the `temporaries`, so their slots hold nothing.
+    """
+    # Back ends load LLVM and Triton, so they are imported on first use.
+    if device.kind == "cuda":
+        require("cuda", "torch", "triton")
+        from steelkit._backends import cuda
+
+        return cuda.prepare(problems, temporaries, library, device)
+    from steelkit._backends import cpu
+
+    return cpu.prepare(problems, temporaries, library, device)

@@ -1,0 +1,164 @@
+"""The gradients of attention's operands and additive masks, where many scores add to one element.
+
+Tasks that run together differ in batch, key head or part. Where a target's indices keep them apart,
+they share it. Along any other of those axes each has a float64 copy, and the copies are summed at
+the end. A target too large for that gets fewer tasks, which take the batches or heads in turn.
+
+Bound by adding the terms one at a time, unless all those of a row in a tile have one place.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from steelkit._backends.cpu import elementwise
+from steelkit._backends.cpu.attention.strips import Keys, Strip
+from steelkit._backends.cpu.folds import reduce_planner
+from steelkit._backends.cpu.plan import Plan
+from steelkit._backends.cpu.simd import Tensor, Value, Variable, constant, loop, when, where
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.bounds import BATCH, FIRST_OPERAND, HEAD, KEY, QUERY
+from steelkit._ir.expr.evaluate import evaluate
+from steelkit._ir.expr.graph import Graph, Node, identity_graph
+from steelkit._ir.problems import AttentionProblem, Fold, MapProblem, ReduceProblem, Scatter
+from steelkit._ir.view import Shape, View
+
+_MAX_COPIES = 256
+_MIN_ROOM = 1 << 20  # the elements that all of a target's copies may have, or else as many as q
+
+
+class Destination:
+    """Where the terms of a Scatter are added up."""
+
+    def __init__(self, scatter: Scatter, problem: AttentionProblem) -> None:
+        self._target = scatter.target
+        by_batch, by_head, by_query, by_key = (
+            _keeps_apart(scatter, problem, position) for position in (BATCH, HEAD, QUERY, KEY)
+        )
+        # Two parts have different keys and rows; but those may be two heads at one position.
+        self.is_shared = by_batch, by_head, by_key or (by_query and (by_head or problem.group == 1))
+        self._has_short_sums = by_query and by_key
+        room = max(_MIN_ROOM, problem.q.size)
+        self._max_copies = min(max(room // self._target.size, 1), _MAX_COPIES)
+
+    def limit(self, tasks: int, axis: int, grid: Sequence[int]) -> int:
+        """As many of `tasks` along an axis, which so far has 1 in `grid`, as there is room for."""
+        if self.is_shared[axis]:
+            return tasks
+        return min(tasks, self._max_copies // self._copies(grid).size)
+
+    def open(self, plan: Plan, grid: Shape) -> tuple[View, Shape, Shape]:
+        """A flat array of zeros, its strides along the grid, and those of the target's axes."""
+        copies, size = self._copies(grid), self._target.size
+        if copies.size == 1 and self._has_short_sums:
+            sums = self._target.with_axes([(size, 1)])
+        else:
+            sums = plan.temporary((copies.size * size,), DType.float64)
+        zero = Graph((Node("constant", sums.dtype),), (0,))
+        elementwise.add_to(plan, MapProblem(zero, (), (sums,)))
+        return sums, tuple(size * step for step in copies.strides), self._target.strides
+
+    def close(self, plan: Plan, sums: View) -> None:
+        """Bring the sums to the target."""
+        if sums.slot == self._target.slot:
+            return
+        size = self._target.size
+        copies = sums.with_axes([(sums.size // size, size), (size, 1)])
+        target = self._target.with_axes([(size, 1)])
+        if sums.size == size:
+            elementwise.add_to(plan, MapProblem(identity_graph([sums.dtype]), (sums,), (target,)))
+        else:
+            fold = Fold.sum_of(identity_graph([sums.dtype]), target.dtype)
+            reduce_planner.add_to(
+                plan, ReduceProblem.arranged(fold, [copies], [target], copies.shape, [0])
+            )
+
+    def _copies(self, grid: Sequence[int]) -> View:
+        pairs = zip(self.is_shared, grid, strict=True)
+        return View.contiguous(0, DType.int64, tuple(1 if shared else n for shared, n in pairs))
+
+
+def _keeps_apart(scatter: Scatter, problem: AttentionProblem, position: int) -> bool:
+    """Whether some index of the target is a one-to-one function of b, h, i or j alone."""
+    numbers = np.arange((*problem.q.shape[:3], problem.k.shape[2])[position], dtype=np.int32)
+    known = {position: numbers}
+    if position == QUERY:
+        row_input = FIRST_OPERAND + len(problem.operands) + 1
+        known = {QUERY: numbers + problem.query_offset, row_input: numbers}
+
+    reads = [_with_sizes(read, problem) for read in scatter.reads]
+    inputs = [known.get(number, 0) for number in range(max(known) + 1)]
+    for axis in range(scatter.target.rank):
+        indices = [read.giving([read.outputs[1 + axis]]) for read in reads]
+        if all(index.sources[-1] and index.sources[-1] <= known.keys() for index in indices):
+            first, *others = (evaluate(index, inputs)[0] for index in indices)
+            if np.diff(np.sort(first)).all() and all((first == other).all() for other in others):
+                return True
+    return False
+
+
+def _with_sizes(graph: Graph, problem: AttentionProblem) -> Graph:
+    """With the sizes of the operands as constants."""
+
+    def resolved(node: Node) -> Node:
+        if node.op != "size":
+            return node
+        operand = problem.operands[int(graph.nodes[node.arguments[0]].value) - FIRST_OPERAND]
+        assert isinstance(operand, View)
+        return Node("constant", node.dtype, value=operand.shape[int(node.value)])
+
+    return Graph(tuple(map(resolved, graph.nodes)), graph.outputs)
+
+
+class Sums(NamedTuple):
+    """A task's own view of what `Destination.open` gave."""
+
+    flat: Tensor
+    strides: Sequence[Value]
+    reads: Sequence[Graph]
+
+    @staticmethod
+    def of_task(task: Sequence[Value], opened: Sequence[Any], reads: Sequence[Graph]) -> "Sums":
+        flat, steps, strides = opened
+        start = sum(number * step for number, step in zip(task, steps, strict=True))
+        return Sums(flat[start:], strides, reads)
+
+    def add(self, strip: Strip, keys: Keys, products: Tensor, d_scores: Tensor) -> None:
+        """Terms are made in vectors, and then added one at a time, since their places may meet."""
+        terms, places = strip.new_tile(), strip.new_tile(DType.int64)
+        for read in self.reads:
+            stop = self._list_terms(read, strip, keys, products, d_scores, terms, places)
+            for lane in loop(0, strip.height):
+                for key in loop(keys.start, stop):
+                    total = self.flat[places[key, lane].load()]
+                    total.store(total.load() + terms[key, lane].load().to(total.dtype))
+
+    def _list_terms(
+        self,
+        read: Graph,
+        strip: Strip,
+        keys: Keys,
+        products: Tensor,
+        d_scores: Tensor,
+        terms: Tensor,
+        places: Tensor,
+    ) -> Value:
+        """Returns the end of the list: just one key, if each row's terms all have one place."""
+        lanes, width = strip.lanes, strip.lanes.width
+        totals = {offset: Variable(constant(0, terms.dtype, width)) for offset in strip.offsets}
+        moves = Variable(constant(False, DType.bool, width))
+        for key, offset, (weight, *indices) in strip.results(read, products, keys):
+            d_score = d_scores[key, offset].load(lanes)
+            term, place = where(d_score == 0, 0, d_score * weight), constant(0, DType.int64, width)
+            for index, stride in zip(indices, self.strides, strict=True):
+                place += index.to(DType.int64) * stride
+            terms[key, offset].store(term)
+            places[key, offset].store(place)
+            totals[offset].value += term
+            moves.value |= place != places[keys.start, offset].load(lanes)
+
+        with when(~moves.value.any()):
+            for offset, total in totals.items():
+                terms[keys.start, offset].store(total.value)
+        return where(moves.value.any(), keys.stop, keys.start + 1)

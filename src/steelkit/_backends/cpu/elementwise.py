@@ -1,0 +1,59 @@
+"""outputs = function(inputs), element by element, on the CPU.
+
+An item is a piece of one row, and vectors run along it. Bandwidth-bound for a cheap function.
+"""
+
+import math
+from collections.abc import Sequence
+
+from steelkit._backends.cpu.complex_parts import as_complex
+from steelkit._backends.cpu.elements import load_each, store_each, vector_width
+from steelkit._backends.cpu.plan import MIN_TASK_WORK, Plan
+from steelkit._backends.cpu.simd import (
+    Source,
+    Tensor,
+    Value,
+    apply,
+    kernel,
+    smaller,
+    unravel,
+    vectors,
+)
+from steelkit._integers import ceil_div
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.problems import MapProblem
+
+
+def add_to(plan: Plan, problem: MapProblem) -> None:
+    *outer, length = problem.shape
+    grid = (*outer, ceil_div(length, MIN_TASK_WORK))
+    items = math.prod(grid)
+    launch = elementwise(
+        items,
+        plan.grain(items, min(length, MIN_TASK_WORK)),
+        grid,
+        length,
+        as_complex(problem.inputs),
+        as_complex(problem.outputs),
+        function=problem.function,
+        width=vector_width(plan.target, problem.function.output_dtypes),
+    )
+    plan.launches.append(launch)
+
+
+@kernel
+def elementwise(
+    item: Value,
+    grid: Sequence[Value],
+    length: Value,
+    inputs: Sequence[Source],
+    outputs: Sequence[Tensor],
+    *,
+    function: Graph,
+    width: int,
+) -> None:
+    *row, piece = unravel(item, grid)
+    start = piece * MIN_TASK_WORK
+    for column, lanes in vectors(start, smaller(start + MIN_TASK_WORK, length), width):
+        results = apply(function, load_each(inputs, (*row, column), lanes), width)
+        store_each(outputs, (*row, column), results, lanes)

@@ -1,0 +1,140 @@
+"""What reductions and scans share: a Fold on vectors, and places to keep its carries."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+from steelkit._backends.cpu.elements import load_each, store_each
+from steelkit._backends.cpu.simd import (
+    Index,
+    Lanes,
+    Source,
+    Tensor,
+    Value,
+    Variable,
+    apply,
+    loop,
+    scratch,
+    where,
+)
+from steelkit._backends.cpu.simd.values import intrinsic
+from steelkit._ir.problems import Fold
+
+Carry: TypeAlias = list[Value]
+
+_CASCADE_DEPTH = 48  # room for 2^48 carries
+
+
+class VectorFold:
+    """A Fold, applied to each lane of vectors of one width.
+
+    Where vectors run along the folded axis, a *step* of it is a `group` of adjacent lanes. Those
+    belong to different folds, whose elements interleave in memory.
+    """
+
+    def __init__(self, fold: Fold, width: int, group: int = 1) -> None:
+        self.fold = fold
+        self.width = width
+        self.group, self.steps = group, width // group
+        self.identity = apply(fold.identity, [], width)
+
+    def read(self, inputs: Sequence[Source], position: Any, lanes: Lanes) -> Carry:
+        """The prologue of the inputs; the identity, in lanes that do not exist."""
+        carry = apply(self.fold.prologue, load_each(inputs, position, lanes), self.width)
+        if lanes.valid is None:
+            return carry
+        return [where(lanes.mask(), *pair) for pair in zip(carry, self.identity, strict=True)]
+
+    def combine(self, earlier: Carry, later: Carry) -> Carry:
+        return apply(self.fold.combine, [*earlier, *later], self.width)
+
+    def pick(self, carry: Carry, steps: Iterable[int | None], fill: Carry | None = None) -> Carry:
+        """The carries of some steps. For None, `fill` or else the identity keeps its own."""
+        lanes = [
+            (self.steps + at if step is None else step) * self.group + member
+            for at, step in enumerate(steps)
+            for member in range(self.group)
+        ]
+        pairs = zip(carry, fill or self.identity, strict=True)
+        return [part.shuffle(lanes, other) for part, other in pairs]
+
+    def write(
+        self,
+        outputs: Sequence[Tensor],
+        position: Any,
+        carry: Carry,
+        lanes: Lanes,
+        operands: Sequence[Source] = (),
+    ) -> None:
+        arguments = [*carry, *load_each(operands, position, lanes)]
+        store_each(outputs, position, apply(self.fold.epilogue, arguments, lanes.width), lanes)
+
+
+class OrderedFold(VectorFold):
+    """For a reduction that does not commute, whose vectors run along the folded axis.
+
+    A vector's steps are carries in order. Two vectors combine as one sequence, each step with its
+    neighbour, into half as many.
+    """
+
+    def combine(self, earlier: Carry, later: Carry) -> Carry:
+        evens, odds = (self.pick(earlier, range(at, 2 * self.steps, 2), later) for at in (0, 1))
+        return super().combine(evens, odds)
+
+
+class Running:
+    """A carry in registers."""
+
+    def __init__(self, initial: Carry) -> None:
+        self._parts = [Variable(part) for part in initial]
+
+    @property
+    def carry(self) -> Carry:
+        return [part.value for part in self._parts]
+
+    @carry.setter
+    def carry(self, new: Carry) -> None:
+        for part, value in zip(self._parts, new, strict=True):
+            part.value = value
+
+
+class Carries:
+    """An array of carries in scratch memory, read and written a vector at a time."""
+
+    def __init__(self, folding: VectorFold, *shape: int) -> None:
+        self._parts = [scratch(dtype, *shape) for dtype in folding.fold.carry]
+        self._lanes = Lanes(folding.width)
+
+    def __getitem__(self, position: Any) -> Carry:
+        return load_each(self._parts, position, self._lanes)
+
+    def __setitem__(self, position: Any, carry: Carry) -> None:
+        store_each(self._parts, position, carry, self._lanes)
+
+
+class Cascade:
+    """Combines a sequence of carries pairwise and in order, for each of several columns.
+
+    Like the digits of a binary counter, it keeps one carry for each set bit of the count so far,
+    and merges two whenever they cover equally many. Rounding errors so grow with the logarithm of
+    the count, for any operator, where one running carry's grow with the count.
+    """
+
+    def __init__(self, folding: VectorFold, columns: int) -> None:
+        self._folding = folding
+        self._stack = Carries(folding, _CASCADE_DEPTH, columns + folding.width)
+
+    def push(self, count: Value, column: Index, carry: Carry) -> None:
+        """Add `carry` to the `count` that this column has had."""
+        height, new_height = intrinsic("ctpop", count), intrinsic("ctpop", count + 1)
+        merged = Running(carry)
+        for step in loop(0, height + 1 - new_height):
+            earlier = self._stack[height - 1 - step, column]
+            merged.carry = self._folding.combine(earlier, merged.carry)
+        self._stack[new_height - 1, column] = merged.carry
+
+    def total(self, count: Value, column: Index) -> Carry:
+        """The combination of the `count` carries pushed, which are at least one."""
+        total = Running(self._stack[0, column])
+        for level in loop(1, intrinsic("ctpop", count)):
+            total.carry = self._folding.combine(total.carry, self._stack[level, column])
+        return total.carry

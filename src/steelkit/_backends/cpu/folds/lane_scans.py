@@ -1,0 +1,146 @@
+"""Scanning a stretch of one row, with vectors along it.
+
+A scan across lanes applies the operator once for each halving of the vector. That is cheapest for
+a sum. A costly operator is *raked* instead: a square of elements is transposed, so that each lane
+scans a run of its own, and only the runs' totals are scanned across lanes.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from steelkit._backends.cpu.elements import load_each, prefetch_along, store_each
+from steelkit._backends.cpu.folds.carries import Carries, Carry, Running, VectorFold
+from steelkit._backends.cpu.simd import (
+    Lanes,
+    Source,
+    Tensor,
+    Value,
+    loop,
+    scratch,
+    smaller,
+    vectors,
+)
+from steelkit._backends.cpu.simd.memory import Uniform
+from steelkit._backends.cpu.simd.values import powers_of_two_below
+from steelkit._backends.cpu.transposes import transposed
+
+
+def scan_steps(folding: VectorFold, carry: Carry, run: int = 0) -> Carry:
+    """The inclusive scan of a vector's steps, or of each `run` of them.
+
+    In each round, the upper half of every span takes in the last step of the lower half
+    (Sklansky's network). Only the later rounds cross 128-bit boundaries.
+    """
+    run = run or folding.steps
+    places = [divmod(step, run) for step in range(folding.steps)]
+    for half in powers_of_two_below(run):
+        picks = (number * run + (at & -half) - 1 if at & half else None for number, at in places)
+        carry = folding.combine(folding.pick(carry, picks), carry)
+    return carry
+
+
+class Row(NamedTuple):
+    folding: VectorFold
+    inputs: Sequence[Source]
+    operands: Sequence[Source]
+    outputs: Sequence[Tensor]  # none, if only the total is wanted
+    inclusive: bool
+
+    def scan_across_lanes(self, start: Value, stop: Value, base: Carry) -> Carry:
+        """Store a stretch's results, given the carry before it. Returns the stretch's total."""
+        folding, local = self.folding, Running(self.folding.identity)
+        for position, lanes in vectors(start, stop, folding.width):
+            prefetch_along([*self.inputs, *self.operands], position, folding.width)
+            elements = folding.read(self.inputs, position, lanes)
+            prefix = self._advance(local, elements, self.inclusive)
+            if self.outputs:
+                carry = folding.combine(base, prefix)
+                folding.write(self.outputs, position, carry, lanes, self.operands)
+        return local.carry
+
+    def rake(self, start: Value, stop: Value, base: Carry) -> Carry:
+        """The same as `scan_across_lanes`."""
+        folding, width, whole = self.folding, self.folding.width, Lanes(self.folding.width)
+        lines = [*self.inputs, *self.operands]
+        input_squares = _squares(self.inputs, width)
+        operand_squares = _squares(self.operands, width)
+        results = [_Square(line, width) for line in self.outputs]
+        prefixes, local = Carries(folding, width * width), Running(folding.identity)
+        for first in loop(start, stop, width * width):
+            count = smaller(width * width, stop - first)
+            inputs = _load_runs(input_squares, first, count)
+            operands = _load_runs(operand_squares, first, count)
+            totals = Running(folding.identity)
+            for step in loop(0, width):
+                prefetch_along(lines, first + step * width, width)
+                before, valid = totals.carry, (count - step + (width - 1)) // width
+                elements = folding.read(inputs, step * width, Lanes(width, valid))
+                totals.carry = folding.combine(before, elements)
+                prefixes[step * width] = totals.carry if self.inclusive else before
+            earlier_runs = self._advance(local, totals.carry, inclusive=False)
+            if self.outputs:
+                seeds = folding.combine(base, earlier_runs)
+                targets = [part for square in results for part in square.runs]
+                # In two loops, since a core overlaps only chains of instructions that are short.
+                for at in loop(0, width * width, width):
+                    prefixes[at] = folding.combine(seeds, prefixes[at])
+                for at in loop(0, width * width, width):
+                    folding.write(targets, at, prefixes[at], whole, operands)
+                for square in results:
+                    square.store(first, count)
+        return local.carry
+
+    def _advance(self, local: Running, elements: Carry, inclusive: bool) -> Carry:
+        """Take a vector into `local`, and return what that was at each step."""
+        folding, before = self.folding, local.carry
+        through = folding.combine(before, scan_steps(folding, elements))
+        local.carry = folding.pick(through, [folding.steps - 1] * folding.steps)
+        if inclusive:
+            return through
+        return folding.pick(through, [None, *range(folding.steps - 1)], fill=before)
+
+
+class _Square:
+    """A piece of a line in scratch memory: as it lies, and as `runs` with a lane for each.
+
+    A complex line has two of both, for its parts.
+    """
+
+    def __init__(self, line: Tensor, width: int) -> None:
+        self._line, self._width = line, width
+        self._pieces, self.runs = (
+            [scratch(part, width * width) for part in line.dtype.parts] for _ in range(2)
+        )
+
+    def load(self, first: Value, count: Value) -> Sequence[Source]:
+        for at, lanes in vectors(0, count, self._width):
+            parts = load_each([self._line], first + at, lanes)
+            store_each(self._pieces, at, parts, Lanes(self._width))
+        for piece, runs in zip(self._pieces, self.runs, strict=True):
+            self._transpose(piece, runs)
+        return self.runs
+
+    def store(self, first: Value, count: Value) -> None:
+        for piece, runs in zip(self._pieces, self.runs, strict=True):
+            self._transpose(runs, piece)
+        for at, lanes in vectors(0, count, self._width):
+            parts = load_each(self._pieces, at, Lanes(self._width))
+            store_each([self._line], first + at, parts, lanes)
+
+    def _transpose(self, source: Tensor, target: Tensor) -> None:
+        starts = range(0, self._width**2, self._width)
+        square = transposed([source[at].load(Lanes(self._width)) for at in starts])
+        for at, vector in zip(starts, square, strict=True):
+            target[at].store(vector)
+
+
+def _squares(lines: Sequence[Source], width: int) -> list[_Square | Uniform]:
+    """A scalar is the same in any order, and so needs no square."""
+    return [_Square(line, width) if isinstance(line, Tensor) else line for line in lines]
+
+
+def _load_runs(squares: Sequence[_Square | Uniform], first: Value, count: Value) -> list[Source]:
+    runs: list[Source] = []
+    for square in squares:
+        runs += square.load(first, count) if isinstance(square, _Square) else [square]
+    return runs

@@ -1,0 +1,142 @@
+"""Plans for a ReduceProblem and a NormaliseProblem.
+
+If there are few outputs, the leaves are shared out in *splits*, whose carries a second pass
+reduces. The problem alone decides the cuts, so the bits do not depend on the number of threads.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from steelkit._backends.cpu import elementwise
+from steelkit._backends.cpu.complex_parts import as_complex
+from steelkit._backends.cpu.elements import vector_width, width_to_hold
+from steelkit._backends.cpu.folds.layouts import (
+    count_operations,
+    interleaves,
+    run_together,
+    runs_along_rows,
+    strip_columns,
+    strip_for_cores,
+    width_for_groups,
+)
+from steelkit._backends.cpu.folds.reduce import LEAF_ROWS, LEAF_VECTORS, reduce_columns, reduce_rows
+from steelkit._backends.cpu.plan import ENOUGH_ITEMS, Plan
+from steelkit._backends.cpu.simd.target import CACHE_LINE_BYTES, Target
+from steelkit._integers import ceil_div
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.problems import Fold, NormaliseProblem, ReduceProblem
+from steelkit._ir.view import Operand, Shape, View, only_views
+
+_WHOLE_ROW_VECTORS = 4  # a row this short is taken as one vector, to read memory in order
+_MIN_SPLIT_WORK = 1 << 16
+_MIN_SPLIT_ROWS = 256  # which keeps the partial results under 1% of the input
+
+
+class _Layout(NamedTuple):
+    """How a reduction's elements are walked, and cut into leaves and splits."""
+
+    by_rows: bool
+    width: int
+    group: int  # of rows that interleave
+    leaf_grid: Shape
+    split_leaves: int
+
+    @staticmethod
+    def choose(problem: ReduceProblem | NormaliseProblem, target: Target) -> "_Layout":
+        fold, inputs, rank = problem.fold, problem.inputs, problem.kept_rank
+        shape, width = problem.outputs[0].shape, vector_width(target, fold.carry)
+        (*kept, columns), (*outer, length) = shape[:rank], shape[rank:]
+        can_group = isinstance(problem, ReduceProblem) and interleaves(inputs, -1, rank - 1)
+        group = columns if can_group else 1
+        by_rows = can_group or runs_along_rows(inputs, length, columns, rank - 1)
+        if by_rows:
+            width, strip = width_for_groups(_row_width(fold, inputs, width), group), group
+            leaf_length, min_leaves = width // group * LEAF_VECTORS, 1
+        else:
+            width = width_to_hold(columns) if columns <= _WHOLE_ROW_VECTORS * width else width
+            strip = min(columns, strip_columns(fold, width))
+            leaf_length, min_leaves = LEAF_ROWS, _MIN_SPLIT_ROWS // LEAF_ROWS
+        leaf_grid = (*outer, ceil_div(length, leaf_length))
+        wanted = ceil_div(ENOUGH_ITEMS, math.prod(kept) * ceil_div(columns, strip))
+        worthwhile = ceil_div(_MIN_SPLIT_WORK, strip * min(length, leaf_length))
+        split_leaves = max(ceil_div(math.prod(leaf_grid), wanted), worthwhile, min_leaves)
+        return _Layout(by_rows, width, group, leaf_grid, split_leaves)
+
+    @property
+    def splits(self) -> int:
+        return ceil_div(math.prod(self.leaf_grid), self.split_leaves)
+
+
+def add_to(plan: Plan, problem: ReduceProblem | NormaliseProblem) -> None:
+    problem = replace(
+        problem, inputs=as_complex(problem.inputs), outputs=as_complex(problem.outputs)
+    )
+    layout, rank = _Layout.choose(problem, plan.target), problem.kept_rank
+    if isinstance(problem, NormaliseProblem) and layout.splits == 1:
+        outputs = problem.outputs if layout.by_rows else _columns_last(problem.outputs, rank)
+        _add_pass(plan, problem, layout, outputs, problem.function)
+    elif isinstance(problem, NormaliseProblem):
+        reduction, elements = problem.in_two_passes(plan.temporary)
+        add_to(plan, reduction)
+        elementwise.add_to(plan, elements)
+    elif layout.splits == 1:
+        outputs = tuple(view.with_axes([(1, 0), *view.axes()[:rank]]) for view in problem.outputs)
+        _add_pass(plan, problem, layout, outputs)
+    else:
+        shape = (layout.splits, *problem.kept_shape)
+        partials = tuple(plan.temporary(shape, dtype) for dtype in problem.fold.carry)
+        _add_pass(plan, replace(problem, fold=problem.fold.to_carries()), layout, partials)
+        add_to(plan, _second_pass(problem, partials))
+
+
+def _add_pass(
+    plan: Plan,
+    problem: ReduceProblem | NormaliseProblem,
+    layout: _Layout,
+    outputs: tuple[Operand, ...],
+    function: Graph | None = None,
+) -> None:
+    """Without a `function`, the outputs have an axis for the splits, and then the kept ones."""
+    rank, shape, inputs = problem.kept_rank, problem.outputs[0].shape, problem.inputs
+    *kept, columns = shape[:rank]
+    constants: dict[str, Any] = {"fold": problem.fold, "function": function, "width": layout.width}
+    if layout.by_rows:
+        launch, strip = reduce_rows, layout.group
+        constants["group"] = layout.group
+        inputs = run_together(inputs, rank - 1) if layout.group > 1 else inputs
+    else:
+        cores = ceil_div(plan.target.cores, layout.splits * math.prod(kept))
+        strip = strip_for_cores(problem.fold, layout.width, columns, cores)
+        launch, inputs = reduce_columns, _columns_last(inputs, rank)
+    grid = (layout.splits, *kept, ceil_div(columns, strip))
+    items = math.prod(grid)
+    grain = plan.grain(items, strip * ceil_div(math.prod(shape[rank:]), layout.splits))
+    cuts = grid, layout.leaf_grid, layout.split_leaves, (shape[-1] * layout.group, columns, strip)
+    plan.launches.append(launch(items, grain, *cuts, inputs, outputs, **constants))
+
+
+def _row_width(fold: Fold, inputs: Sequence[Operand], width: int) -> int:
+    if count_operations(fold.prologue, fold.combine) > 1:
+        return width
+    # The loads alone set the pace, and each wider one of an unaligned row would touch two lines.
+    return min(width, CACHE_LINE_BYTES // 2 // inputs[0].dtype.itemsize)
+
+
+def _columns_last(operands: Sequence[Operand], kept_rank: int) -> tuple[Operand, ...]:
+    order = list(range(max((view.rank for view in only_views(operands)), default=kept_rank)))
+    order.append(order.pop(kept_rank - 1))
+    return tuple(operand.permute(order) for operand in operands)
+
+
+def _second_pass(problem: ReduceProblem, partials: Sequence[View]) -> ReduceProblem:
+    rank, splits = problem.kept_rank, partials[0].shape[0]
+    return replace(
+        problem,
+        fold=problem.fold.from_carries(),
+        inputs=tuple(view.permute([*range(1, rank + 1), 0]) for view in partials),
+        outputs=tuple(
+            view.with_axes([*view.axes()[:rank], (splits, 0)]) for view in problem.outputs
+        ),
+    )

@@ -1,0 +1,146 @@
+"""Plans for a ScanProblem.
+
+If there are few scans, each is cut into *splits*: one pass finds their totals, a small scan of
+those gives each its seed, and a last pass writes the results. The problem alone decides the cuts,
+so the bits do not depend on the number of threads.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from steelkit._backends.cpu.complex_parts import as_complex
+from steelkit._backends.cpu.elements import vector_width, width_to_hold
+from steelkit._backends.cpu.folds.layouts import (
+    count_operations,
+    interleaves,
+    run_together,
+    runs_along_rows,
+    strip_for_cores,
+    width_for_groups,
+)
+from steelkit._backends.cpu.folds.scan import BLOCK_STEPS, scan_columns, scan_rows, scan_short_rows
+from steelkit._backends.cpu.plan import MIN_TASK_WORK, Plan
+from steelkit._integers import ceil_div, round_up
+from steelkit._ir.expr.graph import identity_graph
+from steelkit._ir.problems import ScanProblem
+from steelkit._ir.view import Operand, View, only_views
+
+_MAX_LANES = 16
+_STREAMING_VECTORS = 16  # the narrowest strip that streams well
+_FEW_SCANS = 8  # items, below which a second reading of the input pays for the threads it feeds
+_SPLIT_WORK = 1 << 16
+_MIN_SPLIT_LENGTH = 1024
+_MIN_SPLITS, _MAX_SPLITS = 4, 256
+_CHEAP_NODES = 6  # of an operator that is not worth raking
+
+
+class _Layout(NamedTuple):
+    by_rows: bool
+    width: int
+    group: int  # of rows that interleave
+    narrowest: int  # the fewest scans that make a good item
+
+    @staticmethod
+    def choose(problem: ScanProblem, width: int) -> "_Layout":
+        columns, arrays = problem.kept_shape[-1], problem.streams
+        if interleaves(arrays, -1, -2):
+            return _Layout(True, width_for_groups(width, columns), columns, columns)
+        # Outputs count twice: a strided store costs more than a strided load.
+        if runs_along_rows((*arrays, *problem.outputs), problem.length, columns, -2):
+            return _Layout(True, width, 1, 1)
+        width = min(width, width_to_hold(columns))
+        return _Layout(False, width, 1, min(columns, _STREAMING_VECTORS * width))
+
+
+def add_to(plan: Plan, problem: ScanProblem) -> None:
+    inputs, operands, outputs = map(as_complex, _streams(problem))
+    problem = replace(problem, inputs=inputs, operands=operands, outputs=only_views(outputs))
+    kept, length = problem.kept_shape, problem.length
+    width = min(vector_width(plan.target, problem.fold.carry), _MAX_LANES)
+    if kept[-1] > 1 and interleaves(problem.streams, -2, -1):
+        _add_short_rows(plan, problem, width)
+        return
+    layout = _Layout.choose(problem, width)
+    shortest = max(_SPLIT_WORK // layout.narrowest, _MIN_SPLIT_LENGTH, length // _MAX_SPLITS)
+    split_length = round_up(shortest, BLOCK_STEPS)
+    splits = ceil_div(length, split_length)
+    if math.prod(kept) >= _FEW_SCANS * layout.narrowest or splits < _MIN_SPLITS:
+        _add_pass(plan, problem, layout, length)
+    else:
+        _add_splits(plan, problem, layout, split_length)
+
+
+def _add_splits(plan: Plan, problem: ScanProblem, layout: _Layout, split_length: int) -> None:
+    shape = (ceil_div(problem.length, split_length), *problem.kept_shape)
+
+    def carry_for_each_split() -> tuple[View, ...]:
+        views = (plan.temporary(shape, dtype) for dtype in problem.fold.carry)
+        return tuple(view.permute([*range(1, view.rank), 0]) for view in views)
+
+    totals, seeds = carry_for_each_split(), carry_for_each_split()
+    first_pass = replace(problem, seed=problem.fold.identity, initial=())
+    _add_pass(plan, first_pass, layout, split_length, totals)
+    between = problem.fold.from_carries().to_carries()
+    seeding = problem.seed, problem.initial
+    add_to(plan, ScanProblem(between, totals, seeds, *seeding, reverse=False, inclusive=False))
+    last_pass = replace(problem, seed=identity_graph(problem.fold.carry), initial=seeds)
+    _add_pass(plan, last_pass, layout, split_length)
+
+
+def _add_pass(
+    plan: Plan,
+    problem: ScanProblem,
+    layout: _Layout,
+    split_length: int,
+    totals: tuple[View, ...] = (),
+) -> None:
+    """Scan each split from its own `initial`. With `totals`, store only each one's last carry."""
+    *outer, columns = problem.kept_shape
+    splits = ceil_div(problem.length, split_length)
+    streams = (problem.inputs, (), ()) if totals else _streams(problem)
+    constants, (by_rows, width, group, _) = _constants(problem), layout
+    ends: list[tuple[Operand, ...]] = [problem.initial, totals]
+    if by_rows:
+        launch, strip = scan_rows, group
+        is_costly = count_operations(problem.fold.combine) > _CHEAP_NODES
+        rakes = is_costly and group == 1 and 2 * problem.length >= width * width
+        constants |= {"group": group, "rakes": rakes}
+        if group > 1:
+            streams = tuple(run_together(part, -2) for part in streams)
+    else:
+        cores = ceil_div(plan.target.cores, splits * math.prod(outer))
+        launch, strip = scan_columns, strip_for_cores(problem.fold, width, columns, cores)
+        streams, ends = tuple(map(_transposed, streams)), [*map(_transposed, ends)]
+    grid = (*outer, splits, ceil_div(columns, strip))
+    items, sizes = math.prod(grid), (problem.length, split_length, columns, strip)
+    grain = plan.grain(items, strip * split_length)
+    plan.launches.append(
+        launch(items, grain, grid, sizes, streams, *ends, width=width, **constants)
+    )
+
+
+def _add_short_rows(plan: Plan, problem: ScanProblem, width: int) -> None:
+    (*outer, rows), length = problem.kept_shape, problem.length
+    rows_at_once = width_for_groups(width, length) // length
+    item_rows = round_up(MIN_TASK_WORK // length, rows_at_once)
+    grid = (*outer, ceil_div(rows, item_rows))
+    streams = tuple(run_together(part, -2) for part in _streams(problem))
+    items = math.prod(grid)
+    work = items, plan.grain(items, min(rows, item_rows) * length)
+    arguments = grid, (rows, item_rows), streams, problem.initial
+    constants = _constants(problem) | {"length": length, "rows_at_once": rows_at_once}
+    plan.launches.append(scan_short_rows(*work, *arguments, **constants))
+
+
+def _streams(problem: ScanProblem) -> tuple[tuple[Operand, ...], ...]:
+    return problem.inputs, problem.operands, problem.outputs
+
+
+def _transposed(operands: Sequence[Operand]) -> tuple[Operand, ...]:
+    return tuple(operand.transpose() for operand in operands)
+
+
+def _constants(problem: ScanProblem) -> dict[str, Any]:
+    return {name: getattr(problem, name) for name in ("fold", "seed", "reverse", "inclusive")}

@@ -1,0 +1,144 @@
+"""Quantized weights, `scale * code + bias`, and the two ways of unpacking them in registers.
+
+Both give the weights themselves, each from one fused multiply-add.
+
+The unit is a *run* of 32 codes, which fills whole words and has one scale. Only the words of whole
+runs are read, so none past an array's end.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from steelkit._backends.cpu.elements import width_to_hold
+from steelkit._backends.cpu.simd import Index, Lanes, Tensor, Value, fma, where
+from steelkit._backends.cpu.simd.function import current
+from steelkit._backends.cpu.simd.target import Target
+from steelkit._backends.cpu.simd.values import call, constant, from_lanes
+from steelkit._integers import ceil_div
+from steelkit._ir.dtypes import DType
+from steelkit._ir.formats import WORD_BITS
+
+RUN = 32
+
+
+class Encoding(NamedTuple):
+    bits: int
+    group_size: int
+    along_columns: bool  # the codes run down the columns of a matrix, and not along its rows
+
+    @property
+    def words_in_group(self) -> int:
+        return self.group_size * self.bits // WORD_BITS
+
+    def group_of(self, position: Index) -> Index:
+        return position >> self.group_size.bit_length() - 1
+
+
+class Weights:
+    """Matrices of packed weights. Along the codes, an origin is the start of a group."""
+
+    def __init__(self, words: Tensor, scales: Tensor, biases: Tensor, encoding: Encoding) -> None:
+        self.words, self.scales, self.biases, self.encoding = words, scales, biases, encoding
+
+    def __getitem__(self, indices: tuple[Any, ...]) -> "Weights":
+        """As for a Tensor, but both axes of the matrices take a slice."""
+        encoding = self.encoding
+        axis = len(indices) - 1 - encoding.along_columns
+        before, start, after = indices[:axis], indices[axis].start, indices[axis + 1 :]
+        group = 0 if start is None else encoding.group_of(start)
+        words = self.words[*before, group * encoding.words_in_group :, *after]
+        scales, biases = (x[*before, group:, *after] for x in (self.scales, self.biases))
+        return Weights(words, scales, biases, encoding)
+
+    @property
+    def T(self) -> "Weights":
+        encoding = self.encoding._replace(along_columns=not self.encoding.along_columns)
+        return Weights(self.words.T, self.scales.T, self.biases.T, encoding)
+
+
+def unpack_across(words: Sequence[Value], scales: Value, biases: Value) -> Iterator[Value]:
+    """The 32 weights of a run, in turn, where each lane has the words of another run."""
+    bits = len(words)
+    for code in range(RUN):
+        word, shift = divmod(code * bits, WORD_BITS)
+        field = words[word] >> shift
+        if shift + bits > WORD_BITS:
+            field |= words[word + 1] << (WORD_BITS - shift)
+        yield _weights_of(field, bits, scales, biases)
+
+
+def alternates(bits: int) -> bool:
+    """Whether `unpack_along` gives the even codes and then the odd, and not two halves."""
+    return bits < 8
+
+
+def fit_a_table(target: Target, bits: int, dtype: DType) -> bool:
+    """Whether a register can hold every weight that a group can have, to be picked by a permute."""
+    can_permute = target.permute_intrinsic is not None and dtype is DType.float32
+    return can_permute and target.lanes(dtype) >= 1 << bits
+
+
+def unpack_along(
+    words: Tensor, codes: range, bits: int, scale: Value, bias: Value, width: int
+) -> Iterator[Value]:
+    """The weights of some codes in one group, which fill pairs of vectors."""
+    permute, table = current().target.permute_intrinsic, None
+    if fit_a_table(current().target, bits, scale.dtype):  # and a permute ignores higher bits
+        every_code = _vector([lane % (1 << bits) for lane in range(width)], scale.dtype)
+        table = _scaled(every_code, scale, bias)
+
+    for first in codes[:: 2 * width]:
+        if alternates(bits):
+            both = load_fields(words, range(first, codes.stop), bits, 2, width)
+            fields = [both, both >> bits]
+        else:
+            starts = first, first + width
+            fields = [load_fields(words, range(at, codes.stop), bits, 1, width) for at in starts]
+        for field in fields:
+            if permute and table is not None:
+                yield Value(table.dtype, width, call(permute, table.type, table, field))
+            else:
+                yield _weights_of(field, bits, scale, bias)
+
+
+def _weights_of(fields: Value, bits: int, scale: Value, bias: Value) -> Value:
+    codes = (fields & ((1 << bits) - 1)).to(DType.int32)
+    return _scaled(codes.to(scale.dtype), scale, bias)
+
+
+def _scaled(codes: Value, scale: Value, bias: Value) -> Value:
+    """Unless it is fused with the sum, the product may overflow where the weight does not."""
+    if current().target.has_fma:
+        return fma(codes, scale, bias)
+    shrink, grow = (where(abs(scale) > 1, constant(x, scale.dtype), 1) for x in (0.25, 4))
+    return fma(codes, scale * shrink, bias * shrink) * grow
+
+
+def load_fields(source: Tensor, codes: range, bits: int, codes_in_lane: int, width: int) -> Value:
+    """Each lane gets the next `codes_in_lane` codes in its low bits, and perhaps others above.
+
+    Nothing is read past the run that holds the last of `codes`.
+    """
+    start, size, limit = codes.start * bits, codes_in_lane * bits, ceil_div(codes.stop, RUN) * bits
+    first = start // WORD_BITS
+    count = ceil_div(start + size * width, WORD_BITS) - first
+    if width_to_hold(count) <= limit:  # one load, where an odd count takes two and a shuffle
+        count = width_to_hold(count)
+        first = min(first, limit - count)
+    words: Value = source[first].load(Lanes(count))
+    starts = [start - first * WORD_BITS + size * lane for lane in range(width)]
+    if size in (8, 16):
+        parts = words.bits_as(DType.uint8 if size == 8 else DType.uint16)
+        return parts.shuffle([at // size for at in starts]).to(DType.uint32)
+    if all(at % WORD_BITS + size <= WORD_BITS for at in starts):
+        picks = [at // WORD_BITS for at in starts]
+        lanes = words.spread(width) if words.width == 1 else words.shuffle(picks)
+        return lanes >> _vector([at % WORD_BITS for at in starts], DType.uint32)
+    # A field that crosses words still lies within four bytes.
+    picks = [min(at // 8 + byte, (at + size - 1) // 8) for at in starts for byte in range(4)]
+    lanes = words.bits_as(DType.uint8).shuffle(picks).bits_as(DType.uint32)
+    return lanes >> _vector([at % 8 for at in starts], DType.uint32)
+
+
+def _vector(numbers: Sequence[int], dtype: DType) -> Value:
+    return from_lanes([constant(number, dtype) for number in numbers], len(numbers))

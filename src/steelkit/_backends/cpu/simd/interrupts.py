@@ -1,0 +1,74 @@
+"""Ctrl-C in a long call: the main thread lets Python's signal handlers run between its tasks.
+
+The other threads work on meanwhile. If a handler raises, each stops at the end of its task or at a
+`checkpoint`, and the call ends with that exception. Otherwise the result is as if nothing happened.
+"""
+
+import enum
+import time
+
+from steelkit._backends.cpu.simd.control import when
+from steelkit._backends.cpu.simd.function import current
+from steelkit._backends.cpu.simd.memory import Pointer, Tensor
+from steelkit._backends.cpu.simd.routines import SharedWords
+from steelkit._backends.cpu.simd.values import Value, call, constant
+from steelkit._ir.dtypes import DType
+
+# Taking the GIL from a busy thread costs 5 ms, so it cannot be done much more often.
+_NANOSECONDS_BETWEEN_CHECKS = 100_000_000
+
+
+class Run(enum.IntEnum):
+    """The first words of a run's memory. The slots follow them."""
+
+    BYTES, MAIN_THREAD, NEXT_CHECK, IS_STOPPED, SLOTS = range(5)
+
+
+def begin(memory: Value) -> None:
+    run = SharedWords(memory)
+    run.prepare(Run.NEXT_CHECK, 0)
+    run.prepare(Run.IS_STOPPED, 0)
+
+
+def is_stopped(memory: Value) -> Value:
+    return SharedWords(memory)[Run.IS_STOPPED] != 0
+
+
+def check_signals(memory: Value) -> None:
+    """Any thread may call this at any rate. The first call of a run only starts the clock."""
+    run = SharedWords(memory)
+    is_main = Value(DType.int64, 1, call("pthread_self", "i64")) == run[Run.MAIN_THREAD]
+    with when(is_main & ~is_stopped(memory)):
+        due = run[Run.NEXT_CHECK]
+        with when(_nanoseconds() >= due):
+            with when(due != 0):
+                _run_handlers(run)
+            run.prepare(Run.NEXT_CHECK, _nanoseconds() + _NANOSECONDS_BETWEEN_CHECKS)
+
+
+def checkpoint() -> None:
+    """Where a kernel whose items may be long hears signals, and returns if the run is stopped.
+
+    It calls the C library, so it belongs outside the loops that keep vectors in registers.
+    """
+    memory, function = Value(DType.int64, 1, "%memory"), current()
+    check_signals(memory)
+    with when(is_stopped(memory)):
+        function.statement(f"ret void\n{function.label('never')}:")
+
+
+def _run_handlers(run: SharedWords) -> None:
+    size = run.update("xchg", Run.BYTES, 0)  # so a call that a handler makes finds other memory
+    held = Value(DType.int32, 1, call("PyGILState_Ensure", "i32"))
+    with when(Value(DType.int32, 1, call("PyErr_CheckSignals", "i32")) != 0):
+        run[Run.IS_STOPPED] = 1
+    call("PyGILState_Release", "void", held)
+    run[Run.BYTES] = size
+
+
+def _nanoseconds() -> Value:
+    timespec = Pointer(current().stack_slot("[2 x i64]"))
+    call("clock_gettime", "i32", constant(time.CLOCK_MONOTONIC, DType.int32), timespec)
+    seconds, nanoseconds = (Tensor(timespec, DType.int64, [1])[word].load() for word in range(2))
+    total: Value = seconds * 10**9 + nanoseconds
+    return total

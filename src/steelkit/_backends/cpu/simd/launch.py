@@ -1,0 +1,151 @@
+"""Kernels: Python bodies that are compiled once for each kind of arguments.
+
+A body is called as `body(item, *arguments, **constants)` for each of a launch's items, which must
+be independent. Positional arguments arrive at run time: an int or float as a Value, a View as a
+Tensor, a Scalar as a Uniform, None as None, and a tuple as a tuple of those.
+Keyword arguments are constants.
+"""
+
+import struct
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from steelkit import _cache
+from steelkit._backends.cpu.simd import compiler
+from steelkit._backends.cpu.simd.control import loop
+from steelkit._backends.cpu.simd.function import Function
+from steelkit._backends.cpu.simd.memory import Pointer, Tensor, Uniform
+from steelkit._backends.cpu.simd.target import Target
+from steelkit._backends.cpu.simd.values import Value
+from steelkit._ir.dtypes import DType
+from steelkit._ir.view import Operand, Scalar, View
+
+# Besides those that Programs hold. Each takes two of the 65,530 mappings that Linux allows.
+MAX_KERNELS = 1024
+
+# `words` holds what a plan fixes; `slots`, the addresses and scalars of one call.
+_PARAMETERS = (
+    "ptr noalias %words, ptr noalias %slots, i64 %first, i64 %stop, ptr noalias %scratch, "
+    "i64 %memory"
+)
+
+
+class _TensorKind(NamedTuple):
+    dtype: DType
+    strides: tuple[int | None, ...]  # None where the stride is read at run time
+
+
+class _TupleKind(NamedTuple):
+    parts: tuple[Hashable, ...]
+
+
+_compiled: dict[Hashable, compiler.Compiled] = {}  # from the least recently used
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel with its arguments. Threads claim `grain` items at a time."""
+
+    body: Callable[..., None]
+    items: int
+    grain: int
+    arguments: tuple[Any, ...]
+    constants: Mapping[str, Hashable]
+
+    def __str__(self) -> str:
+        constants = ", ".join(f"{name}={value}" for name, value in self.constants.items())
+        return f"{self.body.__name__}({constants}) on {self.items} items, {self.grain} to a task"
+
+    def operands(self) -> list[Operand]:
+        return [leaf for leaf in _leaves(self.arguments) if isinstance(leaf, View | Scalar)]
+
+    def words(self, positions: Mapping[int, int]) -> bytes:
+        """The arguments as the kernel reads them, given where each slot is passed."""
+        words: list[float] = []
+        for leaf in _leaves(self.arguments):
+            words.append(positions[leaf.slot] if isinstance(leaf, View | Scalar) else leaf)
+            words.extend((leaf.offset_bytes, *leaf.strides) if isinstance(leaf, View) else ())
+        return struct.pack("".join("d" if type(word) is float else "q" for word in words), *words)
+
+    def compile(self, target: Target) -> compiler.Compiled:
+        variant = (self.body.__name__, _kind(self.arguments), *self.constants.items())
+        key = (variant, target)
+        with compiler.lock:
+            _compiled[key] = compiled = _compiled.pop(key, None) or compiler.load(
+                repr(variant), target, lambda: self.emit(target)
+            )
+            if len(_compiled) > MAX_KERNELS:
+                del _compiled[next(iter(_compiled))]
+        return compiled
+
+    def emit(self, target: Target) -> compiler.Source:
+        function, kinds = Function(target), _kind(self.arguments)
+        with function.emitting():
+            arguments = _Reader().read(kinds)
+            for item in loop(Value(DType.int64, 1, "%first"), Value(DType.int64, 1, "%stop")):
+                self.body(item, *arguments, **self.constants)
+        dtypes = dict.fromkeys(operand.dtype.short_name for operand in self.operands())
+        variant = _cache.digest(repr(kinds), repr(self.constants))[:4]
+        name = "_".join([self.body.__name__, *dtypes, variant])
+        return compiler.Source(name, function.module(name, _PARAMETERS), function.scratch_bytes)
+
+
+def kernel(body: Callable[..., None]) -> Callable[..., Launch]:
+    """Turn a body into a function `(items, grain, *arguments, **constants) -> Launch`."""
+
+    def launch(items: int, grain: int, *arguments: Any, **constants: Hashable) -> Launch:
+        return Launch(body, items, grain, arguments, constants)
+
+    return launch
+
+
+def _leaves(argument: Any) -> Iterator[Any]:
+    if isinstance(argument, tuple):
+        for part in argument:
+            yield from _leaves(part)
+    elif argument is not None:
+        yield argument
+
+
+def _kind(argument: Any) -> Hashable:
+    """What the machine code may depend on: never a size, and a stride only if it is special."""
+    if isinstance(argument, tuple):
+        return _TupleKind(tuple(map(_kind, argument)))
+    if isinstance(argument, View):
+        # Vectors run along the last axis, or along the one before and are then transposed.
+        special = {argument.rank - 1: (-1, 0, 1), argument.rank - 2: (1,)}
+        known = (
+            s if s in special.get(axis, ()) else None for axis, s in enumerate(argument.strides)
+        )
+        return _TensorKind(argument.dtype, tuple(known))
+    return argument.dtype if isinstance(argument, Scalar) else argument.__class__
+
+
+class _Reader:
+    """Emits the loads that undo `Launch.words`."""
+
+    def __init__(self) -> None:
+        self._words = Tensor(Pointer("%words"), DType.int64, [1])
+        self._slots = Tensor(Pointer("%slots"), DType.int64, [1])
+        self._position = 0
+
+    def read(self, kind: Any) -> Any:
+        if isinstance(kind, _TupleKind):
+            return tuple(self.read(part) for part in kind.parts)
+        if isinstance(kind, _TensorKind):
+            pointer = Pointer.from_address(self._slots[self._next()].load() + self._next())
+            strides = [(self._next(), known) for known in kind.strides]
+            return Tensor(
+                pointer, kind.dtype, [s if known is None else known for s, known in strides]
+            )
+        if isinstance(kind, DType):
+            word = self._slots[self._next()].load()
+            return Uniform(word.bits_as(kind) if kind.is_float else word.to(kind))
+        if kind is type(None):
+            return None
+        return self._next().bits_as(DType.float64) if kind is float else self._next()
+
+    def _next(self) -> Value:
+        self._position += 1
+        return self._words[self._position - 1].load()  # type: ignore[no-any-return]

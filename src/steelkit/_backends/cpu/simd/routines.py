@@ -1,0 +1,66 @@
+"""Routines: native functions of 64-bit words, of which the pool and the entry are made."""
+
+import inspect
+from collections.abc import Callable
+
+from steelkit._backends.cpu.simd import compiler
+from steelkit._backends.cpu.simd.function import Function, current
+from steelkit._backends.cpu.simd.memory import Pointer, Tensor
+from steelkit._backends.cpu.simd.target import Target
+from steelkit._backends.cpu.simd.values import Index, Value, as_index
+from steelkit._ir.dtypes import DType
+
+Routine = Callable[..., Value | None]
+
+_compiled: dict[tuple[Routine, Target], compiler.Compiled] = {}
+
+
+def emit(routine: Routine, target: Target) -> compiler.Source:
+    function, name = Function(target), routine.__name__
+    words = [Value(DType.int64, 1, f"%{word}") for word in inspect.signature(routine).parameters]
+    with function.emitting():
+        result = routine(*words)
+    return compiler.Source(name, function.module(name, ", ".join(map(str, words)), result), 0)
+
+
+def address_of(routine: Routine, target: Target) -> int:
+    key = routine, target
+    with compiler.lock:
+        if key not in _compiled:
+            _compiled[key] = compiler.load(routine.__name__, target, lambda: emit(routine, target))
+        return _compiled[key].address
+
+
+def words_at(address: Value) -> Tensor:
+    return Tensor(Pointer.from_address(address), DType.int64, [1])
+
+
+def call_address(address: Value, *words: Index) -> Value:
+    """Call a C function of words and pointers. What it gives is junk if it returns nothing."""
+    arguments = ", ".join(str(as_index(word)) for word in words)
+    callee = Pointer.from_address(address).name
+    return Value(DType.int64, 1, current().instruction(f"call i64 {callee}({arguments})"))
+
+
+class SharedWords:
+    """Words that threads share. Access is sequentially consistent, so no wake-up can be lost."""
+
+    def __init__(self, address: Value) -> None:
+        self._words = words_at(address)
+
+    def __getitem__(self, word: Index) -> Value:
+        pointer = self._words[word].pointer
+        return Value.emit(DType.int64, 1, f"load atomic i64, {pointer} seq_cst, align 8")
+
+    def __setitem__(self, word: Index, value: Index) -> None:
+        self.update("xchg", word, value)
+
+    def prepare(self, word: Index, value: Index) -> None:
+        """A store that others may rely on only after a later one. It does not wait for the line."""
+        pointer = self._words[word].pointer
+        current().statement(f"store atomic {as_index(value)}, {pointer} monotonic, align 8")
+
+    def update(self, operation: str, word: Index, value: Index) -> Value:
+        """Change a word, and return what it was."""
+        operands = f"{self._words[word].pointer}, {as_index(value)}"
+        return Value.emit(DType.int64, 1, f"atomicrmw {operation} {operands} seq_cst")

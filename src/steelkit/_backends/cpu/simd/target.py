@@ -1,0 +1,76 @@
+"""A description of a CPU: all that planners and the compiler know about it."""
+
+import functools
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+from steelkit import _threads
+from steelkit._ir.dtypes import DType
+
+CACHE_LINE_BYTES = 64
+PREFETCH_BYTES = 1024  # how far ahead each of a few streams asks, to cover the latency of memory
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str  # in LLVM's notation: "+avx2,-avx512f"
+    cores: int  # to cut enough tasks for; never used where the cut could change a result
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @functools.cached_property
+    def vector_bytes(self) -> int:
+        return 64 if self._has("avx512bw") else 32 if self._has("avx2") else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.is_x86 and self.vector_bytes < 64 else 32
+
+    @property
+    def l2_bytes(self) -> int:
+        """What a core can count on. It follows the instruction set, so that the bits do too."""
+        return 1 << 20 if self.vector_bytes == 64 else 1 << 19
+
+    @property
+    def has_fma(self) -> bool:
+        return self._has("fma") or not self.is_x86
+
+    @property
+    def converts_float16(self) -> bool:
+        return self._has("f16c") or not self.is_x86
+
+    @property
+    def vector_constraint(self) -> str:
+        """How inline assembly asks for any vector register."""
+        return "v" if self.is_x86 else "w"
+
+    @property
+    def spin_hint(self) -> tuple[str, list[int]]:
+        """The intrinsic, and its arguments, that tells the core it is in a waiting loop."""
+        # Arm's own hint, `yield`, takes no time on most cores. A barrier takes as long as `pause`.
+        return ("llvm.x86.sse2.pause", []) if self.is_x86 else ("llvm.aarch64.isb", [15])
+
+    @property
+    def permute_intrinsic(self) -> str | None:
+        """What picks float32 lanes of one register by the low bits of another's, if anything."""
+        names = {64: "llvm.x86.avx512.permvar.sf.512", 32: "llvm.x86.avx2.permps"}
+        return names.get(self.vector_bytes)
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+    def _has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+
+@functools.cache
+def host() -> Target:
+    features = llvm.get_host_cpu_features().flatten()
+    return Target(
+        llvm.get_process_triple(), llvm.get_host_cpu_name(), features, _threads.usable_cores()
+    )

@@ -1,0 +1,143 @@
+"""From a Variant to a Binary, through the stages of Triton's compiler.
+
+They are run from here because `triton.compile` always goes through Triton's own cache, which has
+no checksums and no bound, and can be turned off only for the whole process.
+"""
+
+import functools
+import hashlib
+import os
+from typing import Any, NamedTuple
+
+import triton
+from triton import knobs
+from triton._C import libtriton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+
+from steelkit._backends.cuda import ptx, versions
+from steelkit._backends.cuda.binary import Binary, DescriptorLayout
+from steelkit._backends.cuda.codegen import triton_dtype, triton_function
+from steelkit._backends.cuda.hardware import MAX_THREADS, REGISTER_FILE, WARP_THREADS, Hardware
+from steelkit._backends.cuda.plan import FoldFunctions, Function
+from steelkit._backends.cuda.variants import Variant
+from steelkit._ir.dtypes import DType
+
+_OPTIONS: dict[str, Any] = {"enable_reflect_ftz": False}  # libdevice keeps subnormals
+
+
+class OutOfResources(ValueError):
+    """A kernel needs more of something than the GPU gives to one program."""
+
+
+class Compiled(NamedTuple):
+    binary: Binary
+    listings: dict[str, str]  # by stage, from Triton's first IR to "ptx"
+
+
+def toolchain(capability: int) -> list[str]:
+    """All that decides the code outside steelkit."""
+    backend, build = _backend(capability), os.stat(libtriton.__file__)
+    return [
+        # Nightly builds share a version, and hashing one would take a second.
+        f"Triton {triton.__version__}, {build.st_size} bytes of {int(build.st_mtime)}",
+        backend.hash(),  # the version of ptxas
+        backend.parse_options(dict(_OPTIONS)).hash(),  # with its flags, and libdevice
+        repr(sorted(libtriton.get_cache_invalidating_env_vars().items())),
+        repr((knobs.compilation.instrumentation_mode, knobs.runtime.add_stages_inspection_hook)),
+    ]
+
+
+def compile_variant(variant: Variant, hardware: Hardware) -> Compiled:
+    backend, source = _backend(hardware.capability), source_of(variant)
+    settings = _OPTIONS | {"num_warps": variant.warps, "maxnreg": variant.registers}
+    settings["enable_fp_fusion"] = variant.contracts
+    # A planner cannot foresee all the memory that Triton takes, least of all for a user's function.
+    for stages in range(variant.stages, 0, -1):
+        options = backend.parse_options(settings | {"num_stages": stages})
+        listings, metadata = _lower_to_ptx(source, backend, options)
+        if not (shortage := _shortage(metadata, variant.registers, hardware)):
+            break
+    else:
+        raise OutOfResources(
+            f"the kernel {variant.name} {shortage}; use fewer arrays or results in one call"
+        )
+
+    text = listings["ptx"] = ptx.amend(listings["ptx"])
+    uses_scratch = metadata["global_scratch_size"] or metadata["profile_scratch_size"]
+    # Triton does not promise how a binary takes its arguments, so a change must not go unseen.
+    if ptx.count_parameters(text) != variant.parameter_count or uses_scratch:
+        raise ptx.unknown_output(f"gave {variant.name} parameters")
+    layouts = metadata["tensordesc_meta"] or ()
+    binary = Binary(
+        metadata["name"],
+        bytes(backend.make_cubin(text, metadata, options, hardware.capability)),
+        metadata["shared"],
+        metadata["num_warps"],
+        tuple(DescriptorLayout(tuple(each["block_size"]), each["swizzle"]) for each in layouts),
+        ptx.waits_for_earlier_kernels(text),
+    )
+    return Compiled(binary, listings)
+
+
+def source_of(variant: Variant) -> Any:
+    """The kernel as Triton's front end takes it, with a function generated for each Graph."""
+    digest = hashlib.sha256(repr((variant.signature, variant.constants, variant.factors)).encode())
+    jit, make_source = versions.front_end(variant.is_gluon)
+    kernel = jit(variant.kernel, repr=lambda _: f"{variant.name}_{digest.hexdigest()[:4]}")
+    return make_source(
+        kernel,
+        dict(zip(kernel.arg_names, variant.signature, strict=True)),
+        {path: constant_value(value, variant.is_gluon) for path, value in variant.constants},
+        {path: [["tt.divisibility", factor]] for path, factor in variant.factors},
+    )
+
+
+def constant_value(value: Any, for_gluon: bool = False) -> Any:
+    """What a kernel sees of a Constant's value."""
+    if isinstance(value, Function):
+        return triton_function(value, for_gluon)
+    if isinstance(value, FoldFunctions):
+        return FoldFunctions(*map(triton_function, vars(value).values()))
+    return triton_dtype(value) if isinstance(value, DType) else value
+
+
+def _shortage(metadata: dict[str, Any], registers: int | None, hardware: Hardware) -> str | None:
+    """The limits that Triton leaves to its launcher. Short of tensor memory, a kernel only traps.
+
+    Unless it is given a number of registers, ptxas itself keeps them within the file.
+    """
+    threads = metadata["num_warps"] * WARP_THREADS
+    limits = {
+        "bytes of shared memory": (metadata["shared"], hardware.shared_bytes),
+        "columns of tensor memory": (metadata["tmem_size"] or 0, hardware.tensor_memory_columns),
+        "threads": (threads, MAX_THREADS),
+        "registers": (threads * (registers or 0), REGISTER_FILE),
+    }
+    for resource, (needed, available) in limits.items():
+        if needed > available:
+            return f"needs {needed} {resource}, but the GPU has {available}"
+    return None
+
+
+@functools.cache
+def _backend(capability: int) -> Any:
+    return make_backend(GPUTarget("cuda", capability, WARP_THREADS))
+
+
+def _lower_to_ptx(source: Any, backend: Any, options: Any) -> tuple[dict[str, str], dict[str, Any]]:
+    """The text that each stage gives, and what the stages have found out about the kernel."""
+    context = libtriton.ir.context()
+    libtriton.ir.load_dialects(context)
+    backend.load_dialects(context)
+    helpers, modules = backend.get_codegen_implementation(options), backend.get_module_map()
+    code = source.make_ir(backend.target, options, helpers, modules, context)
+
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options, source.language)
+    del stages["cubin"]
+    listings, metadata = {}, {"target": backend.target, **vars(options)}
+    for name, stage in stages.items():
+        code = stage(code, metadata)
+        listings[name] = str(code)
+    return listings, metadata

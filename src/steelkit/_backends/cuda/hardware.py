@@ -1,0 +1,55 @@
+"""All that a planner may know about a GPU."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from steelkit._backends.cuda import versions
+
+VECTOR_BYTES = 16  # the widest load of one thread, and the alignment that TMA asks for
+SECTOR_BYTES = 32  # the least that moves between the caches
+LINE_BYTES = 128  # a cache line
+WARP_THREADS = 32
+WARPGROUP_ROWS = 64  # the fewest that Hopper's fast instructions take
+BARRIER_BYTES = 1024  # of a program's shared memory, with room to spare
+MAX_THREADS = 1024  # of a program
+REGISTER_FILE = 1 << 16  # the registers of all a program's threads
+
+
+@dataclass(frozen=True)
+class Hardware:
+    capability: int  # 80 for sm_80
+    sm_count: int
+    shared_bytes: int  # the shared memory that one program may take
+    has_gluon: bool = False  # whether the kernels of `hopper` can run
+    longest_tile_side: int = 256  # for the tensor cores; lowered if a kernel turns out not to fit
+
+    @property
+    def has_tma(self) -> bool:
+        """Whether the tensor memory accelerator is there to copy blocks to shared memory."""
+        return self.capability >= 90
+
+    @property
+    def has_fast_tf32(self) -> bool:
+        """Whether three TF32 products beat one in float32. On consumer chips they do not."""
+        return self.capability in (80, 90, 100, 103)
+
+    @property
+    def tensor_memory_columns(self) -> int:
+        """Where Blackwell's data-centre chips keep accumulators. Others' kernels ask for none."""
+        return 576 if self.capability == 107 else 512
+
+
+@functools.cache
+def describe(ordinal: int) -> Hardware:
+    gpu = torch.cuda.get_device_properties(ordinal)
+    capability = 10 * gpu.major + gpu.minor
+    if torch.version.hip or capability < 80:
+        raise ValueError(
+            f"the GPU is a {gpu.name}, but steelkit needs an NVIDIA GPU of compute capability 8.0 "
+            "or more; move the arrays to the CPU"
+        )
+    shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined, unused-ignore]
+    has_gluon = capability == 90 and versions.knows_gluon()
+    return Hardware(capability, gpu.multi_processor_count, shared_bytes, has_gluon)

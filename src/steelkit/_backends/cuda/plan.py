@@ -1,0 +1,109 @@
+"""What a planner returns, and the kinds of argument that it can give a kernel.
+
+An argument is one of these, or a tuple of them:
+
+- a View, for its address, or a Scalar, for its value: both are read from the slots at each call;
+- an int or a float, of which the compiled kernel knows nothing;
+- a `Multiple`, a `Constant` or a `Descriptor`, or None for a feature that is compiled out.
+
+Whatever is given to a parameter in capitals is a Constant.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from steelkit._backends.cuda.hardware import Hardware
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.view import Shape, View
+
+_MAX_PROGRAMS = (1 << 31) - 1
+
+
+@dataclass(frozen=True)
+class Multiple:
+    """An int with a factor that the compiler is told of, so that it can use wide loads."""
+
+    value: int
+    factor: int
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A number, string, DType, Function or FoldFunctions that is compiled in."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Function:
+    """A Graph, as a Triton function of `arity` arguments that returns a tuple."""
+
+    graph: Graph
+    arity: int
+    product: int | None = None  # of a score_mod: the number of the input that is q . k
+    gives_half_scores: bool = False  # which reach the user only through weights that are halves
+
+
+@dataclass(frozen=True)
+class FoldFunctions:
+    """One Constant, and not a tuple of them: `tl.reduce` cannot take a function out of a tuple."""
+
+    prologue: Any
+    combine: Any
+    identity: Any
+    epilogue: Any
+    combine_pairs: Any  # of (inclusive, exclusive) carries, to scan both ways at once
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A TMA descriptor, for blocks of the last two axes of a View."""
+
+    view: View
+    block: tuple[int, int]
+    fetched_bytes: int = 128  # at once, from memory into L2
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any  # a function under triton.jit or gluon.jit
+    traits: str  # the dtypes and tiles, for the binary's name
+    programs: int
+    arguments: dict[str, Any]
+    warps: int = 4
+    stages: int = 1  # of the software pipeline
+    registers: int | None = None  # the most for each thread
+    contracts: bool = True  # whether the compiler may join a multiply and an add into an FMA
+
+    def __post_init__(self) -> None:
+        if self.programs > _MAX_PROGRAMS:  # the driver would be given only the low 32 bits
+            raise ValueError(
+                f"the GPU would need {self.programs} programs for this call, but can start at "
+                f"most {_MAX_PROGRAMS}; make it in parts of the batch"
+            )
+
+    @property
+    def name(self) -> str:
+        return f"{self.kernel.__name__}_{self.traits}"
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.programs} programs of {self.warps} warps, {self.stages} stages"
+
+
+@dataclass
+class Plan:
+    """Launches to be made in order. Scratch arrays take the slots -1, -2 and so on."""
+
+    hardware: Hardware
+    launches: list[Launch] = field(default_factory=list)
+    scratch: list[View] = field(default_factory=list)
+
+    def temporary(self, shape: Shape, dtype: DType) -> View:
+        self.scratch.append(View.contiguous(-1 - len(self.scratch), dtype, shape))
+        return self.scratch[-1]
+
+    def __str__(self) -> str:
+        scratch_bytes = sum(len(view.span) for view in self.scratch)
+        heading = f"plan for sm_{self.hardware.capability}, with {scratch_bytes} bytes of scratch"
+        return "\n  ".join([heading, *map(str, self.launches)])

@@ -1,0 +1,100 @@
+"""What the plans for attention's kernels share."""
+
+from steelkit._backends.cuda.hardware import Hardware
+from steelkit._backends.cuda.plan import Function
+from steelkit._backends.cuda.planners.arithmetic import choose_arithmetic
+from steelkit._backends.cuda.planners.operands import divisor, extent, strided, table, vector_width
+from steelkit._backends.cuda.portable.attention.scores import Rules, ScoreFunctions
+from steelkit._backends.cuda.portable.attention.softmax import Extras, Lengths
+from steelkit._backends.cuda.portable.matrices import Arithmetic
+from steelkit._backends.cuda.portable.operands import Strided
+from steelkit._integers import ceil_div
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.bounds import FIRST_OPERAND
+from steelkit._ir.expr.expressions import call, parameters, to_graph
+from steelkit._ir.problems import AttentionProblem
+from steelkit._ir.view import View, only_views
+
+ROW_AXES = 3  # batch, head and query
+
+_CACHED_BYTES = 16 << 20  # of keys and values, for the heads that are worked on together
+
+# A scale in this range can be left to the exponent: it keeps the order of the scores, and times
+# log2(e) it is still a normal float32.
+_FOLDABLE_SCALES = (1e-30, 1e30)
+
+
+class Mirrored(AttentionProblem):
+    """Its rows are the keys of another, whose queries it sweeps. Its q gives only the sizes."""
+
+
+def arithmetic(problem: AttentionProblem, hardware: Hardware) -> Arithmetic:
+    """The weights are an operand too, and have the result's precision."""
+    views = [problem.q, problem.k, problem.v, problem.out]
+    return choose_arithmetic(views, problem.accumulator, problem.q.shape[3], hardware)
+
+
+def exponent_scale(problem: AttentionProblem) -> float | None:
+    """The scale, if it can be left to the exponent."""
+    least, greatest = _FOLDABLE_SCALES
+    adds_mask = problem.mask is not None and problem.mask.dtype.is_float
+    is_foldable = least < problem.scale < greatest and not adds_mask and not problem.score_mod
+    return float(problem.scale) if is_foldable else None
+
+
+def rules(problem: AttentionProblem) -> Rules:
+    return Rules(
+        problem.band,
+        None if exponent_scale(problem) else float(problem.scale),
+        problem.mask and strided(problem.mask, ROW_AXES, 1),
+        (0, problem.query_offset) if isinstance(problem, Mirrored) else (problem.query_offset, 0),
+        tuple(map(table, problem.operands)),
+    )
+
+
+def functions(problem: AttentionProblem) -> ScoreFunctions:
+    arity = FIRST_OPERAND + len(problem.operands)
+    mask = problem.mask_function and Function(problem.mask_function, arity)
+    if problem.score_mod is None:
+        return ScoreFunctions(mask, None)
+    # It takes the product and the scale apart, so that their multiplication can join an FMA.
+    dtypes = [*[DType.int32] * FIRST_OPERAND, *(operand.dtype for operand in problem.operands)]
+    *others, product, scale = parameters([*dtypes, problem.accumulator, problem.accumulator])
+    graph = to_graph(call(problem.score_mod, [*others, product * scale]))
+    return ScoreFunctions(mask, Function(graph, arity + 2, arity, problem.out.dtype.is_half))
+
+
+def keys_reached(problem: AttentionProblem) -> int:
+    """How many keys the band lets some query see, at most."""
+    lowest, highest = problem.band
+    return min(problem.k.shape[2], highest - lowest + problem.q.shape[2])
+
+
+def heads_together(problem: AttentionProblem) -> int:
+    """How many heads have keys and values that stay in L2 together."""
+    key_head_bytes = sum(x.shape[2] * x.shape[3] * x.dtype.itemsize for x in (problem.k, problem.v))
+    return ceil_div(_CACHED_BYTES, key_head_bytes) * problem.group
+
+
+def lengths(problem: AttentionProblem, stack_heads: int) -> Lengths:
+    _, heads, queries, depth = problem.q.shape
+    keys, value_depth = problem.v.shape[2:]
+    return Lengths(
+        heads // stack_heads,
+        divisor(problem.group // stack_heads),
+        divisor(stack_heads),
+        queries * stack_heads,
+        extent(keys, vector_width(problem.mask) if problem.mask else 1),
+        extent(depth, vector_width(problem.q)),
+        extent(value_depth, vector_width(problem.out)),
+    )
+
+
+def extras(problem: AttentionProblem) -> Extras:
+    sinks = problem.sinks and problem.sinks.insert_axis(0).insert_axis(-1)
+    return Extras(by_row(problem.lse), by_row(*problem.statistics), by_row(sinks))
+
+
+def by_row(*views: View | None) -> tuple[Strided, ...]:
+    """Arrays of one value for each query, without those that are not given."""
+    return tuple(strided(view, ROW_AXES, hints=False) for view in only_views(views))

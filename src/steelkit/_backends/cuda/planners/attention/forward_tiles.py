@@ -1,0 +1,118 @@
+"""The tile rules of attention."""
+
+from dataclasses import dataclass
+
+from steelkit._backends.cuda.hardware import BARRIER_BYTES, WARPGROUP_ROWS, Hardware
+from steelkit._backends.cuda.planners.attention.arguments import keys_reached
+from steelkit._backends.cuda.planners.matrices import LEAST_BLOCK
+from steelkit._backends.cuda.portable.matrices import Arithmetic
+from steelkit._integers import ceil_div, clamp, power_of_two_above
+from steelkit._ir.problems import AttentionProblem
+
+MAX_SPLITS = 128
+
+MAX_HEAD_BYTES = 512  # of one row of a block of queries, keys or values
+SLICE_BYTES = 128  # of the depth in each step, if a head is deeper than that
+_LEAST_UNSTACKED_QUERIES = 256  # these fill tiles by themselves, which TMA can then load
+_STREAMED_STEP_BYTES = 64 << 10
+_MOST_STREAMING_WAVES = 5
+
+# Times, in steps through the keys.
+_STEPS_PER_START = 1
+_STEPS_PER_MERGE = 2
+
+
+@dataclass(frozen=True)
+class AttentionTiling:
+    stack_heads: int  # heads in the rows of one tile
+    rows: int
+    keys: int
+    depth: int
+    value_depth: int
+    warps: int
+    stages: int
+    splits: int
+    use_tma: bool
+
+
+def _best_tile(itemsize: int, head: int, hardware: Hardware) -> tuple[int, int, int]:
+    """Rows, keys and stages."""
+    if itemsize > 2:
+        return (128 if itemsize == 4 else 64), 32, 2
+    if head > 128:
+        return 128, 32, 4
+    if not hardware.has_tma:
+        return 128, 64, 3
+    # Two small programs on a processor: one's exponentials run during the other's products.
+    return (64, 128, 2) if head <= 64 else (64, 64, 3)
+
+
+def choose_tiling(
+    problem: AttentionProblem, arithmetic: Arithmetic, hardware: Hardware
+) -> AttentionTiling:
+    batch, heads, queries, depth = problem.q.shape
+    value_depth = problem.v.shape[3]
+    stack_heads = problem.group if queries < _LEAST_UNSTACKED_QUERIES else 1
+    stacks, rows = batch * heads // stack_heads, queries * stack_heads
+    itemsize: int = arithmetic.operand.itemsize
+    widest = MAX_HEAD_BYTES // itemsize
+    tile_depth = max(power_of_two_above(depth), LEAST_BLOCK)
+    if tile_depth > widest:
+        tile_depth = SLICE_BYTES // itemsize
+    tile_value_depth = clamp(power_of_two_above(value_depth), LEAST_BLOCK, widest)
+
+    longest = hardware.longest_tile_side
+    most_rows, tile_keys, stages = _best_tile(itemsize, max(tile_depth, tile_value_depth), hardware)
+    tile_rows = clamp(power_of_two_above(rows), LEAST_BLOCK, min(most_rows, longest))
+    is_streaming = tile_rows < WARPGROUP_ROWS and itemsize == 2 and hardware.has_tma
+    if is_streaming:  # one program on each processor, with long runs of keys in flight
+        step_keys = _STREAMED_STEP_BYTES // (2 * max(tile_depth, tile_value_depth) * itemsize)
+        tile_keys, stages = min(step_keys, 128), 3
+    if problem.mask is not None:
+        tile_keys = min(tile_keys, 64)
+    tile_keys = min(tile_keys, longest)
+
+    def shared_bytes() -> int:
+        pipeline = stages * tile_keys * (tile_depth + tile_value_depth)
+        return (tile_rows * tile_depth + pipeline) * itemsize
+
+    while shared_bytes() > hardware.shared_bytes - BARRIER_BYTES:
+        if stages > 2:
+            stages -= 1
+        elif tile_rows > 64:
+            tile_rows //= 2
+        else:
+            tile_keys //= 2
+
+    programs = stacks * ceil_div(rows, tile_rows) * ceil_div(value_depth, tile_value_depth)
+    reached = keys_reached(problem)
+    is_alone = tile_rows == 128 or 2 * shared_bytes() > hardware.shared_bytes
+    resident = hardware.sm_count * (1 if is_alone else 2)
+    splits = _choose_splits(programs, resident, ceil_div(reached, tile_keys), is_streaming)
+    use_tma = tile_rows >= WARPGROUP_ROWS or is_streaming
+    warps = 8 if tile_rows == 128 else 4
+    return AttentionTiling(
+        stack_heads,
+        tile_rows,
+        tile_keys,
+        tile_depth,
+        tile_value_depth,
+        warps,
+        stages,
+        splits,
+        use_tma,
+    )
+
+
+def _choose_splits(programs: int, resident: int, steps: int, is_streaming: bool) -> int:
+    """The number with which the last wave of programs ends first."""
+
+    def time(splits: int) -> int:
+        waves = ceil_div(programs * splits, resident)
+        return waves * (ceil_div(steps, splits) + _STEPS_PER_START) + _STEPS_PER_MERGE * (
+            splits > 1
+        )
+
+    # Partial results are small only for a tile of few rows.
+    most_programs = resident * (_MOST_STREAMING_WAVES if is_streaming else 1)
+    return min(range(1, clamp(most_programs // programs, 1, MAX_SPLITS) + 1), key=time)

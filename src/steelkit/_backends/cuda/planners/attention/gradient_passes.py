@@ -1,0 +1,113 @@
+"""The passes of attention's backward, and what their plans for either kernel share."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from steelkit._backends.cuda.hardware import Hardware
+from steelkit._backends.cuda.plan import Plan
+from steelkit._backends.cuda.planners.attention import arguments as shared
+from steelkit._backends.cuda.planners.attention.arguments import Mirrored
+from steelkit._backends.cuda.planners.attention.survey import plan_survey
+from steelkit._backends.cuda.planners.operands import divisor
+from steelkit._backends.cuda.portable.attention.score_gradients import GradientTile, Sharing
+from steelkit._integers import ceil_div
+from steelkit._ir.expr.bounds import KEY, QUERY
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.problems import AttentionGradientProblem, AttentionProblem
+from steelkit._ir.view import View
+
+# Under a causal band the longest tile takes twice the mean, so fewer tiles leave processors idle.
+_LEAST_WAVES = 1.9
+
+
+@dataclass(frozen=True)
+class Pass:
+    attention: AttentionProblem  # its score_mod also gives the slope, unless that is 1
+    own: tuple[View, View]
+    swept: tuple[View, View]
+    problem: AttentionGradientProblem
+    results: tuple[View, ...]
+
+    @property
+    def mirrored(self) -> bool:
+        return isinstance(self.attention, Mirrored)
+
+    @property
+    def name(self) -> str:
+        return ("scatters", "dq", "dk_dv")[len(self.results)]
+
+    @property
+    def heads(self) -> int:
+        return self.attention.q.shape[1]
+
+    @property
+    def summed(self) -> int:
+        return self.heads // self.results[0].shape[1] if self.results else 1
+
+    @property
+    def stacks(self) -> int:
+        """Of the heads that are summed, in all batches."""
+        return self.own[0].shape[0] * self.heads // self.summed
+
+    def row_tiles(self, rows: int) -> int:
+        return ceil_div(self.own[0].shape[2], rows)
+
+    def stacks_together(self, rows: int, hardware: Hardware) -> int:
+        """As many as stay in L2, but enough for their short tiles to fill the gaps."""
+        cached = ceil_div(shared.heads_together(self.attention), self.summed)
+        least = ceil_div(least_tiles(hardware), self.row_tiles(rows))
+        return ceil_div(self.stacks, max(self.stacks // max(cached, least), 1))
+
+
+def least_tiles(hardware: Hardware) -> int:
+    return round(_LEAST_WAVES * hardware.sm_count)
+
+
+def by_queries(problem: AttentionGradientProblem, results: tuple[View, ...]) -> Pass:
+    forward, graph = problem.forward, problem.score_and_slope
+    if graph is not None:
+        slope = graph.nodes[graph.outputs[1]]
+        if slope.op != "constant" or slope.value != 1:
+            forward = replace(forward, score_mod=graph)
+    own, swept = (forward.q, problem.d_out), (forward.k, forward.v)
+    return Pass(forward, own, swept, problem, results)
+
+
+def by_keys(problem: AttentionGradientProblem, results: tuple[View, ...]) -> Pass:
+    plain = by_queries(problem, ())
+    forward, (lowest, highest) = plain.attention, plain.attention.band
+    mirrored = replace(
+        Mirrored(**vars(forward)),
+        q=forward.k.with_axes([*forward.q.axes()[:2], *forward.k.axes()[2:]]),
+        k=forward.q,
+        v=problem.d_out,
+        band=(-highest, -lowest),
+        mask=forward.mask and forward.mask.transpose(),
+        mask_function=forward.mask_function and _mirrored(forward.mask_function),
+        score_mod=forward.score_mod and _mirrored(forward.score_mod),
+    )
+    return Pass(mirrored, plain.swept, plain.own, problem, results)
+
+
+def _mirrored(graph: Graph) -> Graph:
+    swap: dict[float, int] = {QUERY: KEY, KEY: QUERY}
+    nodes = (
+        node._replace(value=swap.get(node.value, node.value)) if node.op == "input" else node
+        for node in graph.nodes
+    )
+    return Graph(tuple(nodes), graph.outputs)
+
+
+def common_arguments(plan: Plan, each: Pass, rows: int, keys: int) -> dict[str, Any]:
+    """Also plans the survey."""
+    attention, problem = each.attention, each.problem
+    return {
+        "statistics": shared.by_row(*problem.forward.statistics, problem.baseline),
+        "survey": plan_survey(plan, attention, 1, rows, keys),
+        "lengths": shared.lengths(attention, stack_heads=1),
+        "sharing": Sharing(divisor(each.heads // each.own[0].shape[1]), divisor(each.summed)),
+        "rules": shared.rules(attention),
+        "scale": float(attention.scale),
+        "unit": shared.exponent_scale(attention) or 1.0,
+        "TILE": GradientTile(rows, keys, each.mirrored),
+    }

@@ -1,0 +1,133 @@
+"""Plans for the attention that `hopper_attention` can take, and its tile rules."""
+
+from dataclasses import dataclass
+
+from steelkit._backends.cuda.hardware import LINE_BYTES, WARPGROUP_ROWS, Hardware
+from steelkit._backends.cuda.plan import Descriptor, Launch, Plan
+from steelkit._backends.cuda.planners.attention import arguments as shared
+from steelkit._backends.cuda.planners.attention.score_parts import cut_parts
+from steelkit._backends.cuda.planners.attention.survey import plan_survey
+from steelkit._backends.cuda.planners.elementwise import plan_zeros
+from steelkit._backends.cuda.planners.matrices import (
+    can_describe,
+    can_store_by_tma,
+    in_fast_layout,
+    is_transposed,
+    matrices_argument,
+    reaches_tma,
+)
+from steelkit._backends.cuda.planners.operands import dtype_names
+from steelkit._backends.cuda.portable.attention.forward import AttentionTile
+from steelkit._backends.cuda.sm90.traits import AttentionTraits, start_registers
+from steelkit._integers import ceil_div, power_of_two_above
+from steelkit._ir.dtypes import DType
+from steelkit._ir.problems import AttentionProblem
+from steelkit._ir.view import View
+
+ROWS = 2 * WARPGROUP_ROWS
+
+_MAX_DEPTH = 256
+_LEAST_QUERIES = 96  # fewer fill tiles better when a group's heads are stacked
+_LEAST_KEYS_TO_SPLIT = 1024
+
+
+@dataclass(frozen=True)
+class HopperTiling:
+    keys: int
+    query_stages: int
+    key_stages: int
+
+
+def choose_tiling(problem: AttentionProblem, hardware: Hardware) -> HopperTiling | None:
+    """None if the portable kernel must be used, or is the faster."""
+    q, k, v, out = problem.q, problem.k, problem.v, problem.out
+    head, reuse = max(q.shape[3], v.shape[3]), q.shape[2] * problem.group
+    is_possible = (
+        hardware.has_gluon
+        and q.dtype is k.dtype is v.dtype
+        and q.dtype.is_half
+        and head <= _MAX_DEPTH
+        and can_describe(q, hardware)
+        and reaches_tma(k, reuse, hardware)
+        and reaches_tma(v, reuse, hardware)
+        and can_store_by_tma(out, hardware)
+    )
+    leaves_idle = 3 * _count_tiles(problem) <= hardware.sm_count
+    needs_splits = leaves_idle and shared.keys_reached(problem) >= _LEAST_KEYS_TO_SPLIT
+    if not is_possible or q.shape[2] < _LEAST_QUERIES or needs_splits:
+        return None
+    if head > 128:
+        return HopperTiling(keys=64, query_stages=1, key_stages=2)
+    return HopperTiling(keys=128, query_stages=2, key_stages=2 if head > 64 else 3)
+
+
+def _count_tiles(problem: AttentionProblem) -> int:
+    batch, heads, queries, _ = problem.q.shape
+    return batch * heads * ceil_div(queries, ROWS)
+
+
+def slice_width(result: View) -> int:
+    """The columns that one copy stores: a cache line."""
+    return LINE_BYTES // result.dtype.itemsize
+
+
+def block_depth(view: View) -> int:
+    return max(power_of_two_above(view.shape[3]), slice_width(view))
+
+
+def plan_counter(plan: Plan, problem: AttentionProblem, tiles: int) -> tuple[View, ...]:
+    """The one from which tiles are drawn, or none if they can be dealt out in turn."""
+    lowest, highest = problem.band
+    sees_all = lowest <= 1 - problem.q.shape[2] and highest >= problem.k.shape[2] - 1
+    is_even = (sees_all and not problem.has_mask) or tiles <= plan.hardware.sm_count
+    return () if is_even else (plan_zeros(plan, (1,), DType.int64),)
+
+
+def plan_hopper_attention(plan: Plan, problem: AttentionProblem, tiling: HopperTiling) -> None:
+    from steelkit._backends.cuda.sm90.attention.feed import Schedule
+    from steelkit._backends.cuda.sm90.attention.forward import hopper_attention
+    from steelkit._backends.cuda.sm90.attention.scores import Parts
+
+    q, out, hardware = problem.q, problem.out, plan.hardware
+    batch, heads, queries, _ = q.shape
+    k_t, v = (
+        in_fast_layout(plan, view, queries * problem.group, use_tma=True)
+        for view in (problem.k.transpose(), problem.v)
+    )
+    depth, value_depth = block_depth(q), block_depth(v)
+
+    tiles = _count_tiles(problem)
+    counter = plan_counter(plan, problem, tiles)
+    links = tuple(plan.temporary((tiles,), DType.int64) for _ in counter)
+    groups = ceil_div(batch * heads, shared.heads_together(problem))
+    layouts = is_transposed(k_t), is_transposed(v)
+    staged = min(value_depth // slice_width(out), 2)
+    functions, parts = cut_parts(shared.functions(problem), len(problem.operands))
+    arguments = {
+        "q": Descriptor(q, (WARPGROUP_ROWS, depth)),
+        "k": matrices_argument(k_t, (depth, tiling.keys), hardware, use_tma=True),
+        "v": matrices_argument(v, (tiling.keys, value_depth), hardware, use_tma=True),
+        "survey": plan_survey(plan, problem, 1, ROWS, tiling.keys),
+        "out": Descriptor(out, (WARPGROUP_ROWS, slice_width(out))),
+        "extras": shared.extras(problem),
+        "schedule": Schedule(batch * heads, ceil_div(batch * heads, groups), tiles, counter, links),
+        "lengths": shared.lengths(problem, stack_heads=1),
+        "rules": shared.rules(problem),
+        "unit": shared.exponent_scale(problem) or 1.0,
+        "TILE": AttentionTile(ROWS, tiling.keys, depth, value_depth, True, *layouts),
+        "TRAITS": AttentionTraits(tiling.query_stages, tiling.key_stages, staged),
+        "FUNCTIONS": functions,
+        "PARTS": Parts(*parts),
+    }
+    traits = f"{dtype_names([q])}_{ROWS}x{tiling.keys}x{depth}"
+    programs = min(tiles, hardware.sm_count)
+    plan.launches.append(
+        Launch(
+            hopper_attention,
+            traits,
+            programs,
+            arguments,
+            registers=start_registers(),
+            contracts=False,
+        )
+    )

@@ -1,0 +1,79 @@
+"""Plans for a MapProblem."""
+
+import math
+
+from steelkit._backends.cuda.hardware import VECTOR_BYTES, WARP_THREADS
+from steelkit._backends.cuda.plan import Function, Launch, Plan
+from steelkit._backends.cuda.planners.operands import (
+    all_strided,
+    distance,
+    dtype_names,
+    extent,
+    extents,
+    is_ragged,
+    largest,
+    vector_width,
+)
+from steelkit._backends.cuda.portable.elementwise import elementwise
+from steelkit._integers import ceil_div, clamp, power_of_two_above, power_of_two_below
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.graph import Graph, Node
+from steelkit._ir.problems import MapProblem
+from steelkit._ir.view import Shape, View, only_views
+
+_WARPS = 4
+_VECTORS_PER_THREAD = 4
+_MAX_UNROLLED_NODES = 4096  # a thread's elements are unrolled, and compile time follows the total
+
+
+def elements_per_thread(wanted: int, *graphs: Graph) -> int:
+    affordable = _MAX_UNROLLED_NODES // sum(len(graph.nodes) for graph in graphs)
+    return power_of_two_below(min(wanted, affordable))
+
+
+def plan_zeros(plan: Plan, shape: Shape, dtype: DType) -> View:
+    zeros = plan.temporary(shape, dtype)
+    zero = Graph((Node("constant", dtype),), (0,))
+    plan_map(plan, MapProblem(zero, (), (zeros.with_axes([(zeros.size, 1)]),)))
+    return zeros
+
+
+def plan_map(plan: Plan, problem: MapProblem) -> None:
+    views = only_views([*problem.outputs, *problem.inputs])
+    source = largest(only_views(problem.inputs) or views)
+    *outer, last = range(source.rank)
+    # If the input is transposed, its nearest axis runs down the tile, which is then square.
+    nearest = min([last, *outer], key=lambda axis: distance(source, axis))
+    transposes = nearest != last and source.strides[last] != 0
+    if transposes:
+        outer.sort(key=lambda axis: axis == nearest)
+    inputs = [operand.permute([*outer, last]) for operand in problem.inputs]
+    outputs = [output.permute([*outer, last]) for output in problem.outputs]
+    if not outer:
+        inputs = [operand.insert_axis(0) for operand in inputs]
+        outputs = [output.insert_axis(0) for output in outputs]
+    row_shape, columns = outputs[0].shape[:-1], outputs[0].shape[-1]
+    rows = math.prod(row_shape)
+
+    vector = VECTOR_BYTES // max(view.dtype.itemsize for view in views)
+    per_thread = elements_per_thread(_VECTORS_PER_THREAD * vector, problem.function)
+    elements = _WARPS * WARP_THREADS * per_thread
+    least_rows = min(power_of_two_above(row_shape[-1]), 32 if transposes else 4)
+    tile_columns = clamp(power_of_two_above(columns), 1, elements // least_rows)
+    tile_rows = elements // tile_columns
+
+    width = vector_width(*views)
+    arguments = {
+        "inputs": all_strided(inputs, len(row_shape), 1),
+        "outputs": all_strided(outputs, len(row_shape), 1),
+        "row_shape": extents(row_shape, width),
+        "rows": extent(rows, width if transposes else 1),
+        "columns": extent(columns, width),
+        "FUNCTION": Function(problem.function, len(inputs)),
+        "ROWS": tile_rows,
+        "COLUMNS": tile_columns,
+        "RAGGED": columns > tile_columns and is_ragged(views),
+    }
+    traits = f"{dtype_names(reversed(views))}_{tile_rows}x{tile_columns}"
+    programs = ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)
+    plan.launches.append(Launch(elementwise, traits, programs, arguments, _WARPS))

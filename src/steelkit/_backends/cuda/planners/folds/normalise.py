@@ -1,0 +1,58 @@
+"""Plans for a NormaliseProblem: one pass if the reduced axes fit in registers, else two."""
+
+import math
+
+from steelkit._backends.cuda.hardware import SECTOR_BYTES, WARP_THREADS
+from steelkit._backends.cuda.plan import Function, Launch, Plan
+from steelkit._backends.cuda.planners.elementwise import plan_map
+from steelkit._backends.cuda.planners.folds.arguments import (
+    axes_arguments,
+    fold_functions,
+    fold_traits,
+    folded_tile_axis,
+    kept_within,
+)
+from steelkit._backends.cuda.planners.folds.reduction import plan_reduction
+from steelkit._backends.cuda.planners.operands import all_strided, largest
+from steelkit._backends.cuda.portable.folds.carries import FoldTile
+from steelkit._backends.cuda.portable.folds.normalise import normalise
+from steelkit._integers import ceil_div, clamp, power_of_two_above
+from steelkit._ir.problems import NormaliseProblem
+from steelkit._ir.view import only_views
+
+_BYTES_PER_THREAD = 64  # of the inputs; more would cost resident threads
+_MAX_REGISTER_BYTES = 128  # likewise, once widened
+_LEAST_WARPS = 4
+_MAX_WARPS = 32
+
+
+def plan_normalise(plan: Plan, problem: NormaliseProblem) -> None:
+    views, kept_rank = only_views(problem.inputs), problem.kept_rank
+    source, shape = largest(views), problem.outputs[0].shape
+    kept_shape, reduced_shape = shape[:kept_rank], shape[kept_rank:]
+    span = power_of_two_above(math.prod(reduced_shape))
+    elements = span * kept_within(source, kept_rank, 2 * SECTOR_BYTES)
+    most_per_thread = _MAX_REGISTER_BYTES // sum(max(x.dtype.itemsize, 4) for x in views)
+    if elements > _MAX_WARPS * WARP_THREADS * most_per_thread:
+        reduction, mapping = problem.in_two_passes(plan.temporary)
+        plan_reduction(plan, reduction)
+        plan_map(plan, mapping)
+        return
+
+    per_warp = WARP_THREADS * min(_BYTES_PER_THREAD // source.dtype.itemsize, most_per_thread)
+    warps = clamp(elements // per_warp, _LEAST_WARPS, _MAX_WARPS)
+    tile = FoldTile(
+        max(elements, warps * per_warp) // span, span, folded_tile_axis(source, kept_rank)
+    )
+    arguments = axes_arguments(kept_shape, reduced_shape, tile, [*views, *problem.outputs]) | {
+        "inputs": all_strided(problem.inputs, kept_rank, len(reduced_shape)),
+        "outputs": all_strided(problem.outputs, kept_rank, len(reduced_shape)),
+        "FOLD": fold_functions(problem.fold, len(problem.inputs)),
+        "FUNCTION": Function(
+            problem.function, len(problem.inputs) + len(problem.fold.epilogue.outputs)
+        ),
+        "TILE": tile,
+    }
+    traits = fold_traits([*problem.inputs, *problem.outputs], tile)
+    programs = ceil_div(math.prod(kept_shape), tile.kept)
+    plan.launches.append(Launch(normalise, traits, programs, arguments, warps))

@@ -1,0 +1,181 @@
+"""Plans for a ReduceProblem: one launch, or a tree of them if the reduced axes are cut."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from steelkit._backends.cuda.hardware import LINE_BYTES, SECTOR_BYTES, WARP_THREADS, Hardware
+from steelkit._backends.cuda.plan import Launch, Plan
+from steelkit._backends.cuda.planners.elementwise import elements_per_thread
+from steelkit._backends.cuda.planners.folds.arguments import (
+    axes_arguments,
+    fold_functions,
+    fold_traits,
+    folded_tile_axis,
+    kept_within,
+)
+from steelkit._backends.cuda.planners.operands import (
+    all_strided,
+    is_ragged,
+    largest,
+    load_width,
+    stored_size,
+)
+from steelkit._backends.cuda.portable.folds.carries import FoldTile
+from steelkit._backends.cuda.portable.folds.reduce import reduce
+from steelkit._integers import ceil_div, clamp, power_of_two_above
+from steelkit._ir.dtypes import DType
+from steelkit._ir.problems import ReduceProblem
+from steelkit._ir.view import Operand, View, only_views
+
+# Each lap adds a rounding to a running sum; this many keep float32 well within 1e-6.
+MAX_LAPS = 8
+_MAX_PRECISE_LAPS = 64  # of other carries down columns, whose partial results are many
+_LAPS_PER_LAUNCH = 4  # what one more launch costs
+_PROGRAMS_PER_PROCESSOR = 8
+_LONG_PROGRAMS = 5  # for each processor, so that all are resident at once
+_WARPS = 4
+_UNALIGNED_WARPS = 8  # down long rows that are loaded element by element
+
+# What one thread has in flight in each lap. More would cost registers, and so resident threads.
+_MAX_BYTES = 128
+_MAX_LOADS = 16
+_MAX_ELEMENTS = 64
+_MAX_UNROLL = 8
+_MAX_COLUMNS = 8  # each has a carry of its own, which the threads exchange at the end
+
+_SCRATCH_SHARE = 0.009  # of the input
+_FREE_SCRATCH_BYTES = 512 << 10
+_BUSY_NODES_PER_BYTE = 3
+_SHARING_ROWS = 4  # for each load of an input that all rows share, such as a GEMV's vector
+
+
+@dataclass(frozen=True)
+class ReduceTiling:
+    tile: FoldTile
+    unroll: int
+    laps: int
+    warps: int
+
+
+def plan_reduction(plan: Plan, problem: ReduceProblem, operands: Sequence[Operand] = ()) -> None:
+    """`operands`, over the kept axes, are further arguments of the epilogue."""
+    tiling = choose_tiling(problem, plan.hardware)
+    length = problem.length
+    chunks = ceil_div(length, tiling.laps * tiling.unroll * tiling.tile.span)
+    if chunks == 1:
+        plan.launches.append(_launch(problem, operands, problem.outputs, tiling, chunks))
+        return
+
+    def partial_results(dtype: DType) -> View:
+        """Laid out as the input is, so that both launches read and write whole lines."""
+        if tiling.tile.axis == 1:
+            return plan.temporary((*problem.kept_shape, chunks), dtype)
+        view = plan.temporary((chunks, *problem.kept_shape), dtype)
+        return view.permute([*range(1, view.rank), 0])
+
+    fold, kept_rank = problem.fold, problem.kept_rank
+    carries = tuple(map(partial_results, fold.carry))
+    first = ReduceProblem(fold.to_carries(), problem.inputs, problem.outputs, kept_rank)
+    plan.launches.append(_launch(first, (), carries, tiling, chunks))
+    outputs = tuple(
+        out.with_axes([*out.axes()[:kept_rank], (chunks, 0)]) for out in problem.outputs
+    )
+    plan_reduction(plan, ReduceProblem(fold.from_carries(), carries, outputs, kept_rank), operands)
+
+
+def choose_tiling(problem: ReduceProblem, hardware: Hardware) -> ReduceTiling:
+    tile, unroll, warps = _choose_tile(problem)
+    reach = tile.span * unroll
+    all_laps = ceil_div(problem.length, reach)
+    if all_laps <= _LAPS_PER_LAUNCH:
+        return ReduceTiling(tile, unroll, all_laps, warps)
+    kept, carry = math.prod(problem.kept_shape), problem.fold.carry
+    may_run_long = tile.axis == 0 and DType.float32 not in carry
+    ends_slowly = tile.kept * tile.span >= _MAX_COLUMNS * warps * WARP_THREADS
+    per_processor = _LONG_PROGRAMS if may_run_long and ends_slowly else _PROGRAMS_PER_PROCESSOR
+    wanted_programs = per_processor * hardware.sm_count
+    filling = all_laps * ceil_div(kept, tile.kept) // wanted_programs
+    chunk_bytes = kept * sum(dtype.itemsize for dtype in carry)
+    thrifty = ceil_div(all_laps, max(_scratch_allowance(problem) // chunk_bytes, 1))
+    limit = _MAX_PRECISE_LAPS if may_run_long else MAX_LAPS
+    least = ceil_div(2, reach)  # every pass must shorten the axis
+    most_laps = clamp(max(filling, thrifty), least, limit)
+    return ReduceTiling(tile, unroll, ceil_div(all_laps, ceil_div(all_laps, most_laps)), warps)
+
+
+def _scratch_allowance(problem: ReduceProblem) -> int:
+    input_bytes = sum(view.size * view.dtype.itemsize for view in only_views(problem.inputs))
+    return max(int(input_bytes * _SCRATCH_SHARE), _FREE_SCRATCH_BYTES)
+
+
+def _choose_tile(problem: ReduceProblem) -> tuple[FoldTile, int, int]:
+    """The tile, how many of them a lap takes, and the warps."""
+    views = only_views(problem.inputs) or list(problem.outputs)
+    source, fold, kept_rank = largest(views), problem.fold, problem.kept_rank
+    axis, itemsize = folded_tile_axis(source, kept_rank), source.dtype.itemsize
+    width = load_width(source, -1 if axis == 1 else kept_rank - 1)
+    if axis == 0:
+        width = min(width, _MAX_COLUMNS)
+    streamed = [view for view in views if stored_size(view) == stored_size(source)]
+    fitting = _MAX_BYTES // sum(view.dtype.itemsize for view in streamed)
+    wanted = min(fitting, _MAX_LOADS * width, _MAX_ELEMENTS)
+    per_thread = elements_per_thread(wanted, fold.prologue, fold.combine)
+    shares_input = any(view.strides[-1] and not view.strides[kept_rank - 1] for view in views)
+    shares_input &= len(streamed) < len(views)
+
+    # Columns that start inside a line share it with the next tile, so they are cut less often.
+    is_unaligned = axis == 0 and width == 1
+    least_kept = kept_within(source, kept_rank, LINE_BYTES * (itemsize if is_unaligned else 1))
+    warps = _UNALIGNED_WARPS if is_unaligned and least_kept >= LINE_BYTES else _WARPS
+    threads = warps * WARP_THREADS
+    elements = threads * per_thread
+    if shares_input:
+        least_kept = max(least_kept, _SHARING_ROWS)
+    reach = clamp(elements // least_kept, 1, power_of_two_above(problem.length))
+
+    # Tiles that one thread combines cost less than positions that several must exchange.
+    if shares_input:
+        least_span = threads * width  # or the shared input would go through shared memory
+    elif axis == 1 and reach * itemsize > SECTOR_BYTES:
+        least_span = SECTOR_BYTES // itemsize
+    else:
+        least_span = width if axis == 1 else 1
+    unroll = clamp(reach // least_span, 1, min(per_thread // width, _MAX_UNROLL))
+    if axis == 1 and not shares_input:  # each short row costs a thread registers of its own
+        elements = clamp(2 * threads * unroll * max(width, 2), reach, elements)
+    return FoldTile(elements // reach, reach // unroll, axis), unroll, warps
+
+
+def _bounds_are_costly(problem: ReduceProblem) -> bool:
+    """Whether they would narrow the loads, or add to instructions that barely keep up."""
+    views = only_views(problem.inputs)
+    if len(problem.reduced_shape) == 1 and is_ragged(views):
+        return True
+    element_bytes = sum(view.dtype.itemsize for view in views)
+    return len(problem.fold.combine.nodes) >= _BUSY_NODES_PER_BYTE * element_bytes
+
+
+def _launch(
+    problem: ReduceProblem,
+    operands: Sequence[Operand],
+    outputs: Sequence[View],
+    tiling: ReduceTiling,
+    chunks: int,
+) -> Launch:
+    kept_shape, reduced_shape, tile = problem.kept_shape, problem.reduced_shape, tiling.tile
+    views = only_views(problem.inputs)
+    arguments = axes_arguments(kept_shape, reduced_shape, tile, views or outputs) | {
+        "inputs": all_strided(problem.inputs, len(kept_shape), len(reduced_shape)),
+        "operands": all_strided(operands, len(kept_shape)),
+        "outputs": all_strided(outputs, len(kept_shape), 1),
+        "laps": tiling.laps,
+        "FOLD": fold_functions(problem.fold, len(problem.inputs), len(operands)),
+        "TILE": tile,
+        "UNROLL": tiling.unroll,
+        "PEELED": tiling.laps * chunks > 1 and _bounds_are_costly(problem),
+        "ORDERED": not problem.fold.commutes,
+    }
+    traits = f"{fold_traits([*problem.inputs, *outputs], tile)}x{tiling.unroll}"
+    programs = ceil_div(math.prod(kept_shape), tile.kept) * chunks
+    return Launch(reduce, traits, programs, arguments, tiling.warps)

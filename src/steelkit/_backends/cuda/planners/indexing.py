@@ -1,0 +1,103 @@
+"""Plans for a GroupProblem and a TakeProblem."""
+
+import math
+
+from steelkit._backends.cuda.hardware import WARP_THREADS
+from steelkit._backends.cuda.plan import Launch, Plan
+from steelkit._backends.cuda.planners.operands import (
+    dtype_names,
+    extent,
+    extents,
+    strided,
+    vector_width,
+)
+from steelkit._backends.cuda.portable.indexing.grouping import Keys, find_bounds, sort_by_digit
+from steelkit._backends.cuda.portable.indexing.take import take
+from steelkit._integers import ceil_div, clamp, power_of_two_above
+from steelkit._ir.dtypes import DType
+from steelkit._ir.problems import GroupProblem, Groups, TakeProblem
+from steelkit._ir.view import View, by_falling_stride, merge_axes
+
+_DIGIT_BITS = 8  # a program for each digit reads all the keys
+_KEYS_AT_ONCE, _KEY_WARPS = 4096, 16
+_TAKEN_AT_ONCE = 2048
+
+
+def plan_group(plan: Plan, problem: GroupProblem) -> None:
+    groups = problem.groups
+    if problem.order:
+        _plan_sort(plan, problem)
+    arguments = {
+        "keys": keys_argument(groups),
+        "bounds": groups.bounds,
+        "ranges": groups.bounds.shape[0],
+        "faults": (groups.faults,) if groups.faults else (),
+        "IS_SPARSE": groups.is_sparse,
+        "WIDTH": _KEYS_AT_ONCE,
+    }
+    plan.launches.append(Launch(find_bounds, dtype_names([groups.keys]), 1, arguments, _KEY_WARPS))
+
+
+def _plan_sort(plan: Plan, problem: GroupProblem) -> None:
+    indices, groups = problem.indices, problem.groups.count
+    bits = max((groups - 1).bit_length(), 1)
+    digit_bits = ceil_div(bits, ceil_div(bits, _DIGIT_BITS))
+    order: tuple[View | None, ...] = ()
+    for shift in range(0, bits, digit_bits):
+        is_last = shift + digit_bits >= bits
+        sorted_keys = problem.groups.keys if is_last else plan.temporary(indices.shape, DType.int64)
+        sorted_order = problem.order if is_last else plan.temporary(indices.shape, DType.int64)
+        arguments = {
+            "keys": _keys(indices, groups),
+            "order": order,
+            "sorted_keys": sorted_keys,
+            "sorted_order": sorted_order,
+            "places": (problem.places,) if is_last and problem.places else (),
+            "shift": shift,
+            "WIDTH": _KEYS_AT_ONCE,
+        }
+        traits, programs = dtype_names([indices]), (1 << digit_bits) + 1
+        plan.launches.append(Launch(sort_by_digit, traits, programs, arguments, _KEY_WARPS))
+        indices, order = sorted_keys, (sorted_order,)
+
+
+def keys_argument(groups: Groups) -> Keys:
+    return _keys(groups.keys, groups.count)
+
+
+def _keys(indices: View, groups: int) -> Keys:
+    return Keys(strided(indices, 1, hints=False), indices.shape[0], groups)
+
+
+def plan_take(plan: Plan, problem: TakeProblem) -> None:
+    [source] = merge_axes([problem.source], 0, problem.source.rank - 2)
+    batch_shape, out = source.shape[:-2], problem.out
+    # The two share their matrices' axes, which are put in the order of the result's memory.
+    inner = by_falling_stride([-2, -1], [out])
+    matrices = [view.with_axes([view.axes()[axis] for axis in inner]) for view in (source, out)]
+    source_matrix, out_matrix = merge_axes(matrices, 0, 2)
+    source = source.with_axes([*source.axes()[:-2], *source_matrix.axes()])
+    out = out.with_axes([out.axes()[0], *out_matrix.axes()])
+
+    width, elements = vector_width(source, out), out_matrix.size
+    columns = clamp(power_of_two_above(elements), 1, _TAKEN_AT_ONCE)
+    rows = min(_TAKEN_AT_ONCE // columns, 4 * WARP_THREADS)
+    groups = problem.groups
+    count = groups.bounds.shape[0] if groups else out.shape[0]
+    arguments = {
+        "source": strided(source, len(batch_shape), out_matrix.rank),
+        "indices": strided(problem.indices, 1, hints=False),
+        "out": strided(out, 1, out_matrix.rank),
+        "bounds": (groups.bounds,) if groups else (),
+        "keys": (groups.keys,) if groups and groups.is_sparse else (),
+        "batch_shape": batch_shape,
+        "matrix_shape": extents(out_matrix.shape, width),
+        "sizes": (math.prod(batch_shape), count, extent(elements, width)),
+        "SUM": max(source.dtype.widened, out.dtype.widened, key=lambda dtype: dtype.bits),
+        "ROWS": rows,
+        "COLUMNS": columns,
+    }
+    programs = ceil_div(count, rows) * ceil_div(elements, columns)
+    plan.launches.append(
+        Launch(take, f"{dtype_names([source, out])}_{rows}x{columns}", programs, arguments)
+    )

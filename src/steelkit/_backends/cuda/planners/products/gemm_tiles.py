@@ -1,0 +1,197 @@
+"""The tile rules of the dense and the masked GEMM."""
+
+import math
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from steelkit._backends.cuda.hardware import BARRIER_BYTES, WARPGROUP_ROWS, Hardware
+from steelkit._backends.cuda.planners.matrices import (
+    LEAST_BLOCK,
+    can_store_by_tma,
+    has_wide_rows,
+    is_transposed,
+)
+from steelkit._backends.cuda.planners.operands import dtype_names, extent, largest, vector_width
+from steelkit._backends.cuda.portable.matrices import Arithmetic
+from steelkit._backends.cuda.portable.products.tiles import Sizes
+from steelkit._integers import ceil_div, clamp, power_of_two_above
+from steelkit._ir.problems import ProductProblem
+
+Tile: TypeAlias = tuple[int, int]
+
+LONGEST_SIDE = 256
+
+# The speed of each tile on an H100, as a share of the best. Small ones load more for each product.
+_TILE_SPEEDS = {
+    (128, 256): 1.0,
+    (256, 128): 0.99,
+    (128, 128): 0.95,
+    (256, 64): 0.9,
+    (64, 256): 0.9,
+    (64, 128): 0.8,
+    (128, 64): 0.7,
+    (64, 64): 0.55,
+}
+
+_MAX_AREAS = {2: 128 * 128, 4: 128 * 128, 8: 64 * 64}  # by the size of an operand's elements
+_STEP_BYTES = 128  # of depth in each step: the widest swizzle of shared memory
+_LEAST_STEPS_PER_SPLIT = 8
+_LEAST_DEPTH_TO_SPLIT = 2048
+_BAND_LINES = 2048  # rows or columns: the tiles that run together then form a rough square
+_MASKED_BAND_BYTES = 16 << 20  # masked tiles do not move in step, so a band must stay in L2
+_MAX_STAGES = 6
+_MASKED_STREAM_BYTES = 80 << 10  # a step of all the programs of one processor
+_UNPIPELINED_PROGRAMS = 6  # for each processor, to hide narrow loads
+
+# For each processor. Below these, descriptors cost the host more than they save the GPU.
+_LARGE_MULTIPLICATIONS = 1 << 20
+_LARGE_ELEMENTS = 1 << 17
+
+
+@dataclass(frozen=True)
+class GemmTiling:
+    m: int
+    n: int
+    k: int
+    slices: int
+    splits: int
+    warps: int
+    stages: int
+    use_tma: bool
+    persistent: bool
+
+
+def is_large(problem: ProductProblem, hardware: Hardware) -> bool:
+    m, n, k = problem.sizes
+    elements = math.prod(problem.batch_shape) * max(m, n) * k / hardware.sm_count
+    return elements >= _LARGE_ELEMENTS or elements * min(m, n) >= _LARGE_MULTIPLICATIONS
+
+
+def choose_tiling(
+    problem: ProductProblem,
+    arithmetic: Arithmetic,
+    hardware: Hardware,
+    limits: tuple[int, int, int] = (LONGEST_SIDE,) * 3,
+    accumulators: int = 1,
+) -> GemmTiling:
+    """With no side of the tile above its limit, and registers left for that many accumulators."""
+    m, n, k = problem.sizes
+    itemsize = arithmetic.operand.itemsize
+    use_tma = hardware.has_tma and is_large(problem, hardware)
+    is_pipelined = has_wide_rows(largest([problem.a, problem.b]))
+    # The largest tiles leave room for one program only, which must then hide its own epilogue.
+    may_persist = use_tma and not (problem.masks or problem.segments) and itemsize == 2
+    may_persist &= hardware.shared_bytes > 200 << 10
+    max_area = 128 * 256 if may_persist else _MAX_AREAS[itemsize] // accumulators
+    tile = _fastest_tile(problem, hardware, limits, max_area)
+
+    step_bytes = _STEP_BYTES
+    if min(m, n) < WARPGROUP_ROWS:  # bound by reading the other operand, so in many streams
+        step_bytes *= 2
+        if count_tiles(problem, tile) < hardware.sm_count // 2 or not is_pipelined:
+            tile = (min(tile[0], 32), min(tile[1], 32))
+            step_bytes *= 1 + is_pipelined
+    tile_k = clamp(power_of_two_above(k), LEAST_BLOCK, min(step_bytes // itemsize, limits[2]))
+
+    tiles, steps, area = count_tiles(problem, tile), ceil_div(k, tile_k), math.prod(tile)
+    wanted = hardware.sm_count * (1 if is_pipelined or area > 64 * 64 else _UNPIPELINED_PROGRAMS)
+    stage_bytes = tile_k * (tile[0] * problem.a.dtype.itemsize + tile[1] * problem.b.dtype.itemsize)
+    is_masked_gemv = problem.masks is not None and min(m, n) <= LEAST_BLOCK
+    if is_masked_gemv:  # lists differ in length, and many short shares of them even out
+        wanted = max(wanted, hardware.sm_count * (_MASKED_STREAM_BYTES // stage_bytes))
+    splits = clamp(wanted // tiles, 1, steps // _LEAST_STEPS_PER_SPLIT)
+    if problem.segmented_axis == "m" or is_sparse(problem):  # the rest must not be written
+        splits = 1
+    persistent = may_persist and area >= 128 * 128
+
+    room = hardware.shared_bytes - BARRIER_BYTES
+    slices = 1
+    if persistent:  # the result's way out cannot borrow from a pipeline that never drains
+        slices = 2 if can_store_by_tma(problem.out, hardware) and problem.out.dtype.is_half else 4
+        room -= area * problem.out.dtype.itemsize // slices
+    elif tiles * splits > hardware.sm_count and 2 * 3 * stage_bytes <= room:
+        room //= 2  # two programs on a processor hide each other's waits
+    most_stages = _MAX_STAGES if persistent else 5 if itemsize == 2 and not is_masked_gemv else 3
+    stages = clamp(room // stage_bytes, 1, min(most_stages, steps + 1))
+
+    warps = 8 if area * itemsize * accumulators >= 128 * 256 * 2 else 4
+    return GemmTiling(*tile, tile_k, slices, splits, warps, stages, use_tma, persistent)
+
+
+def needs_splits(problem: ProductProblem, hardware: Hardware) -> bool:
+    """Whether even small tiles would leave most of the GPU idle, for long enough to matter."""
+    leaves_idle = 3 * count_tiles(problem, (WARPGROUP_ROWS,) * 2) <= hardware.sm_count
+    return leaves_idle and problem.sizes[2] >= _LEAST_DEPTH_TO_SPLIT
+
+
+def gemv_on_tensor_cores(problem: ProductProblem, hardware: Hardware) -> bool:
+    """For m = 1. They widen halves at no cost, which outweighs a tile that is nearly empty."""
+    a, b = problem.a, problem.b
+    fills_tiles = min(b.shape[-2:]) >= 64 and is_large(problem, hardware)
+    return a.dtype is b.dtype and b.dtype.is_half and has_wide_rows(b) and fills_tiles
+
+
+def bands_columns(problem: ProductProblem) -> bool:
+    """Whether the order of the tiles keeps a band of `b` in L2, rather than one of `a`."""
+    return bool(problem.masks and problem.masks.lhs and not problem.masks.rhs)
+
+
+def sizes_argument(problem: ProductProblem, tile: Tile, splits: int) -> Sizes:
+    (m, n, k), side = problem.sizes, max(tile[bands_columns(problem)], WARPGROUP_ROWS)
+    lines = _BAND_LINES
+    if problem.masks:
+        lines = clamp(_MASKED_BAND_BYTES // (k * problem.a.dtype.itemsize), side, lines)
+    width = vector_width(problem.a, problem.b, problem.out)
+    m_width = width if n == 1 else 1  # only a GEMV loads or stores vectors along m
+    return Sizes(problem.batch_shape, extent(m, m_width), extent(n, width), splits, lines // side)
+
+
+def gemm_traits(problem: ProductProblem, *tile: int) -> str:
+    layouts = "".join("t" if is_transposed(view) else "n" for view in (problem.a, problem.b))
+    dtypes = dtype_names([problem.a, problem.b, problem.out])
+    return f"{layouts}_{dtypes}_{'x'.join(map(str, tile))}"
+
+
+def _fastest_tile(
+    problem: ProductProblem, hardware: Hardware, limits: tuple[int, int, int], max_area: int
+) -> Tile:
+    """The one whose last wave of tiles ends first."""
+    longest = hardware.longest_tile_side
+
+    def fitted(tile: Tile) -> Tile:
+        rows, columns = (
+            clamp(power_of_two_above(size), LEAST_BLOCK, min(side, limit, longest))
+            for size, side, limit in zip(problem.sizes, tile, limits, strict=False)
+        )
+        return rows, columns
+
+    def time(tile: Tile) -> float:
+        speed = _TILE_SPEEDS[max(tile[0], 64), max(tile[1], 64)]
+        return ceil_div(count_tiles(problem, tile), hardware.sm_count) * math.prod(tile) / speed
+
+    allowed = [fitted(tile) for tile in _TILE_SPEEDS if math.prod(tile) <= max(max_area, 64 * 64)]
+    return min(allowed, key=time)
+
+
+def is_sparse(problem: ProductProblem) -> bool:
+    return problem.segments is not None and problem.segments.is_sparse
+
+
+def reuse_of_b(problem: ProductProblem) -> int:
+    """How many rows meet an element of `b`. Most experts of sparse groups meet none."""
+    return 0 if is_sparse(problem) and problem.segmented_axis == "m" else problem.sizes[0]
+
+
+def count_tiles(problem: ProductProblem, tile: Tile) -> int:
+    return count_row_tiles(problem, tile[0]) * ceil_div(problem.sizes[1], tile[1])
+
+
+def count_row_tiles(problem: ProductProblem, rows: int) -> int:
+    """Segments of m have at most so many, as each may end in a ragged one."""
+    m, batch = problem.sizes[0], math.prod(problem.batch_shape)
+    if problem.segmented_axis == "m" and not problem.out.strides[0]:
+        assert problem.segments is not None
+        return m // rows + min(batch, m // problem.segments.unit)
+    if problem.segments and problem.segments.is_sparse:
+        batch = problem.segments.bounds.shape[0]
+    return batch * ceil_div(m, rows)

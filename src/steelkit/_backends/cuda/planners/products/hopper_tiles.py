@@ -1,0 +1,203 @@
+"""The tile rules of `hopper_gemm`."""
+
+import math
+from dataclasses import dataclass, replace
+
+from steelkit._backends.cuda.hardware import BARRIER_BYTES, WARPGROUP_ROWS, Hardware
+from steelkit._backends.cuda.planners.matrices import (
+    can_describe,
+    can_store_by_tma,
+    is_transposed,
+    reaches_tma,
+)
+from steelkit._backends.cuda.planners.products import gemm_tiles
+from steelkit._backends.cuda.planners.products.gemm_tiles import LONGEST_SIDE, Tile
+from steelkit._backends.cuda.sm90.traits import WARPGROUP_THREADS
+from steelkit._integers import ceil_div, power_of_two_above
+from steelkit._ir.problems import ProductProblem
+from steelkit._ir.view import View, only_views
+
+DEPTH = 64  # of a step: the widest swizzle, in halves
+
+_LINE = 64  # halves in a cache line
+_SHALLOW_DEPTH = 2048  # up to which more stages, or a pair for one tile, cost more than they gain
+_MAX_SHALLOW_STAGES = 6
+_MAX_STAGES = 12
+_STAGING_BYTES = 32 << 10  # for each tile that is being worked on
+_DATA_REGISTERS = 180  # of a thread, for the accumulator and the epilogue's operands
+
+# The speed of each tile on an H100, as a share of the best. Small ones load more for each product.
+_TILE_SPEEDS = {
+    (128, 256): 1.0,
+    (128, 240): 0.98,
+    (128, 224): 0.98,
+    (128, 208): 0.97,
+    (128, 192): 0.97,
+    (128, 176): 0.95,
+    (128, 160): 0.94,
+    (128, 144): 0.92,
+    (128, 128): 0.9,
+    (128, 96): 0.8,
+    (256, 128): 0.96,
+    (256, 64): 0.8,
+    (64, 256): 0.82,
+    (64, 128): 0.71,
+    (64, 64): 0.51,
+}
+_LARGEST_TEAM_TILE = 128 * 160
+
+# The speed of a pair that shares its larger block, and of one that shares the smaller.
+_PAIR_SPEEDS = (1.02, 1.01)
+
+# The time of an epilogue, in steps of the same tile.
+_STORE_STEPS = 0.5
+_STEPS_PER_NODE = 0.2
+
+
+@dataclass(frozen=True)
+class HopperTiling:
+    m: int
+    n: int
+    layers: int
+    down: int = 1  # programs that work together: a pair, one way or the other
+    across: int = 1
+    is_swapped: bool = False  # whether the kernel computes the result's transpose
+
+    def view_of(self, problem: ProductProblem) -> ProductProblem:
+        return problem.transpose() if self.is_swapped else problem
+
+    @property
+    def span(self) -> Tile:
+        return self.m * self.down, self.n * self.across
+
+    def count_tiles(self, problem: ProductProblem) -> int:
+        """With those past the edge that complete a pair."""
+        return gemm_tiles.count_tiles(problem, self.span) * self.down * self.across
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """How the shared memory is spent."""
+
+    stages: int
+    slice_width: int  # of the result
+    staged: int  # slices, for each team
+
+
+def choose_tiling(
+    problem: ProductProblem, hardware: Hardware, limits: tuple[int, int, int] = (LONGEST_SIDE,) * 3
+) -> HopperTiling | None:
+    """The one whose last wave ends first; None if the portable kernel is needed, or faster."""
+    (m, n, k), a, b = problem.sizes, problem.a, problem.b
+    is_possible = (
+        hardware.has_gluon
+        and a.dtype is b.dtype
+        and a.dtype.is_half
+        and min(m, n, *limits) >= WARPGROUP_ROWS
+        and reaches_tma(a, n, hardware)
+        and reaches_tma(b, gemm_tiles.reuse_of_b(problem), hardware)
+        and can_store_by_tma(problem.out, hardware)
+    )
+    if not is_possible or gemm_tiles.needs_splits(problem, hardware):
+        return None
+
+    times = {}
+    for tile, speed in _TILE_SPEEDS.items():
+        stays_in_blocks = _divides(tile[0], limits[0]) and _divides(tile[1], limits[1])
+        for alone in _arrangements(problem, tile) if stays_in_blocks else ():
+            seen = alone.view_of(problem)
+            if _registers(seen, alone, hardware) > _DATA_REGISTERS:
+                continue
+            times[alone] = _time(seen, alone, speed, hardware)
+            is_long = alone.count_tiles(seen) > hardware.sm_count or k > _SHALLOW_DEPTH
+            if is_long and hardware.sm_count % 2 == 0:
+                for pair, gain in _pairs(seen, alone).items():
+                    times[pair] = _time(seen, pair, speed * gain, hardware)
+    return min(times, key=times.__getitem__, default=None)
+
+
+def _arrangements(problem: ProductProblem, tile: Tile) -> list[HopperTiling]:
+    """A side that is no whole number of cache lines is fast only if it counts an operand's rows."""
+    plain = HopperTiling(*tile, 1 if math.prod(tile) <= _LARGEST_TEAM_TILE else 2)
+    if tile[1] % _LINE == 0:
+        return [plain]
+    arrangements = [plain] if is_transposed(problem.b) and tile[1] % (_LINE // 2) == 0 else []
+    loads_tiles = any(all(view.strides[-2:]) for view in only_views(problem.operands))
+    is_plain = not (problem.masks or problem.segments or loads_tiles)
+    if is_transposed(problem.a.transpose()) and is_plain:
+        arrangements.append(HopperTiling(*tile, layers=2, is_swapped=True))
+    return arrangements
+
+
+def _divides(side: int, limit: int) -> bool:
+    """Whether tiles stay inside the blocks that a mask tells apart."""
+    return limit >= LONGEST_SIDE or limit % side == 0
+
+
+def _pairs(problem: ProductProblem, alone: HopperTiling) -> dict[HopperTiling, float]:
+    """With their speeds. Both programs must take the same steps, whatever the masks hold."""
+    (m, n, _), masks = problem.sizes, problem.masks
+    shares_b, shares_a = replace(alone, down=2), replace(alone, across=2)
+    best_first = [shares_b, shares_a] if (alone.n, n) > (alone.m, m) else [shares_a, shares_b]
+    pairs = dict(zip(best_first, _PAIR_SPEEDS, strict=True))
+    if problem.segmented_axis == "m" or (masks and (masks.out or masks.lhs)):
+        del pairs[shares_b]
+    if masks and (masks.out or masks.rhs):
+        del pairs[shares_a]
+    return pairs
+
+
+def _time(problem: ProductProblem, tiling: HopperTiling, speed: float, hardware: Hardware) -> float:
+    waves = ceil_div(tiling.count_tiles(problem), hardware.sm_count)
+    epilogue = _STORE_STEPS + _STEPS_PER_NODE * len(problem.epilogue.nodes)
+    exposed = epilogue * (waves if tiling.layers == 2 else 1)
+    return tiling.m * tiling.n * (waves * ceil_div(problem.sizes[2], DEPTH) / speed + exposed)
+
+
+def _registers(problem: ProductProblem, tiling: HopperTiling, hardware: Hardware) -> float:
+    sums = tiling.m * tiling.n / (tiling.layers * WARPGROUP_THREADS)
+
+    def held(view: View) -> float:
+        by_row, by_column = view.strides[-2:]
+        elements = (sums if by_row else tiling.n / 4) if by_column else 4
+        return elements * max(view.dtype.itemsize, 2) / 4
+
+    landing = landing_operand(problem, tiling, hardware)
+    loaded = [operand for number, operand in enumerate(problem.operands) if number != landing]
+    return sums + sum(map(held, only_views(loaded)))
+
+
+def _is_staged_whole(problem: ProductProblem, tiling: HopperTiling) -> bool:
+    tile_bytes = tiling.m * tiling.n * problem.out.dtype.itemsize
+    return tiling.n.bit_count() == 1 and tile_bytes <= _STAGING_BYTES
+
+
+def landing_operand(
+    problem: ProductProblem, tiling: HopperTiling, hardware: Hardware
+) -> int | None:
+    """The number of an operand, such as a residual, that TMA can bring to the staging block."""
+    for number, operand in enumerate(problem.operands if _is_staged_whole(problem, tiling) else ()):
+        is_like_out = operand.dtype is problem.out.dtype
+        if isinstance(operand, View) and is_like_out and can_describe(operand, hardware):
+            return number
+    return None
+
+
+def choose_buffers(
+    problem: ProductProblem, tiling: HopperTiling, teams: int, hardware: Hardware
+) -> Buffers:
+    """As many stages as help; what they leave stages more of the result."""
+    k, column_bytes = problem.sizes[2], tiling.m * problem.out.dtype.itemsize
+    least_staged = 1 if _is_staged_whole(problem, tiling) else 2
+    fitting = _STAGING_BYTES // (least_staged * column_bytes)
+    # A slice can be copied in pieces only if its lines of memory are one swizzle long.
+    is_divisible = tiling.is_swapped and problem.out.dtype.is_half
+    slice_width = fitting if is_divisible else math.gcd(tiling.n, fitting)
+    slice_bytes = slice_width * column_bytes * teams // tiling.layers
+    stage_bytes = (tiling.m + power_of_two_above(tiling.n)) * DEPTH * problem.a.dtype.itemsize
+    room = hardware.shared_bytes - BARRIER_BYTES
+    stages = min((room - least_staged * slice_bytes) // stage_bytes, _MAX_STAGES)
+    if stages * DEPTH < k <= _SHALLOW_DEPTH:
+        stages = min(stages, _MAX_SHALLOW_STAGES)
+    staged = min((room - stages * stage_bytes) // slice_bytes, ceil_div(tiling.n, slice_width))
+    return Buffers(stages, slice_width, staged)

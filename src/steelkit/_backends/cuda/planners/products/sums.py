@@ -1,0 +1,58 @@
+"""Products that end in a reduction: those cut along the depth, and those that are one."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from steelkit._backends.cuda.plan import Plan
+from steelkit._backends.cuda.planners.folds.reduction import plan_reduction
+from steelkit._backends.cuda.planners.operands import distance, largest
+from steelkit._ir.expr.expressions import parameters, to_graph
+from steelkit._ir.expr.graph import Graph, identity_graph
+from steelkit._ir.problems import Fold, ProductProblem, ReduceProblem
+from steelkit._ir.view import Operand, View, merge_axes
+
+
+class Destination(NamedTuple):
+    """Where a kernel's sums go."""
+
+    out: View  # (*batch, m, n, splits)
+    operands: tuple[Operand, ...]
+    epilogue: Graph
+
+
+@contextlib.contextmanager
+def destination(plan: Plan, problem: ProductProblem, splits: int) -> Iterator[Destination]:
+    """The result itself, or else scratch, and after the kernel a launch that adds the splits."""
+    out = problem.out.insert_axis(-1, splits)
+    if splits == 1:
+        yield Destination(out, problem.operands, problem.epilogue)
+        return
+    sums = plan.temporary((splits, *problem.out.shape), problem.accumulator)
+    sums = sums.permute([*range(1, sums.rank), 0])
+    unchanged = identity_graph([problem.accumulator])
+    yield Destination(sums, (), unchanged)
+    _plan_sum(plan, problem, unchanged, [sums])
+
+
+def plan_as_reduction(plan: Plan, problem: ProductProblem) -> None:
+    """A GEMV uses each element once, so it is a sum of products, bound by reading them."""
+    a, b, accumulator = problem.a, problem.b, problem.accumulator
+    shape = (*problem.out.shape, problem.sizes[2])
+    factors = [a.insert_axis(-2), b.transpose().insert_axis(-3)]
+    x, y = parameters([a.dtype, b.dtype])
+    prologue = to_graph([x.to(accumulator) * y.to(accumulator)])
+    _plan_sum(plan, problem, prologue, [factor.broadcast_to(shape) for factor in factors])
+
+
+def _plan_sum(plan: Plan, problem: ProductProblem, prologue: Graph, inputs: list[View]) -> None:
+    """The result, from inputs shaped like it but for a last axis, along which they are summed."""
+    rank, source = problem.out.rank, largest(inputs)
+    order = [*sorted(range(rank), key=lambda axis: -distance(source, axis)), rank]
+    last = [item.insert_axis(-1, source.shape[-1]) for item in (problem.out, *problem.operands)]
+    merged: list[Any] = merge_axes([item.permute(order) for item in (*inputs, *last)], 0, rank)
+    out, *operands = merged[len(inputs) :]
+    fold = replace(Fold.sum_of(prologue, problem.accumulator), epilogue=problem.epilogue)
+    summed = ReduceProblem(fold, tuple(merged[: len(inputs)]), (out,), out.rank - 1)
+    plan_reduction(plan, summed, operands)

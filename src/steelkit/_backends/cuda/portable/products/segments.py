@@ -1,0 +1,106 @@
+"""The list that a product over segments follows: checked ranges, made on the GPU.
+
+Along k an entry is a segment. Along m it is a *piece* of one, as high as a tile, so rows that share
+a matrix of `b` share a tile, and an empty segment costs nothing. A range that leaves the axis is
+listed as empty, and left to `faults.py`. One program makes the list, in about the time of a launch.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from steelkit._backends.cuda.portable.indexing.grouping import read_keys
+from steelkit._backends.cuda.portable.matrices import banded
+from steelkit._backends.cuda.portable.operands import Positions, any_of, at, below, load
+from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
+
+ENTRY_FIELDS = tl.constexpr(3)  # the member of the batch, or -1 for none; a start and a stop
+
+
+class SegmentList(NamedTuple):
+    entries: Any
+    count: Any  # points at the number of entries
+    along_k: Any  # a constant
+
+
+class Ranges(NamedTuple):
+    bounds: Any  # Strided over the segments, and then their two ends
+    count: Any
+    size: Any  # of the axis, in units
+    unit: Any
+
+
+@triton.jit
+def list_segments(
+    ranges, keys, faults, segment_list, capacity, ROWS: tl.constexpr, WIDTH: tl.constexpr
+):
+    """`keys` holds those of sparse groups. `faults` may hold a pointer to two flags: whether the
+    list overflows, and whether any range may stray or overlap another.
+    """
+    follow_earlier_kernels()
+    listed = tl.zeros((), tl.int64)
+    is_suspect = tl.zeros((WIDTH,), tl.int1)
+    for first in range(0, ranges.count, WIDTH):
+        segment = below(first + tl.arange(0, WIDTH), ranges.count)
+        start, stop, strays = read_range(ranges, segment)
+        if len(faults) > 0:
+            earlier = Positions((tl.maximum(segment.indices[0] - 1, 0),), segment.inside)
+            steps_back = (segment.indices[0] > 0) & (start < read_range(ranges, earlier)[1])
+            is_suspect |= segment.inside & (strays | steps_back)
+        stop = tl.where(strays, start, stop)
+        member = segment.indices[0]
+        if len(keys) > 0:
+            member = tl.where(start < stop, read_keys(keys[0], below(start, stop)), -1)
+        start, stop = start * ranges.unit, stop * ranges.unit
+
+        if segment_list.along_k:
+            pieces = segment.inside.to(tl.int64)
+        else:
+            pieces = tl.where(segment.inside, tl.cdiv(stop - start, ROWS), 0)
+        entry = listed + tl.cumsum(pieces, 0) - pieces
+        for piece in range(tl.max(pieces)):
+            # Only ranges that overlap can overfill the list.
+            exists = (piece < pieces) & (entry + piece < capacity)
+            fields = segment_list.entries + (entry + piece) * ENTRY_FIELDS
+            tl.store(fields, member, exists)
+            tl.store(fields + 1, start + piece * ROWS, exists)
+            tl.store(fields + 2, stop, exists)
+        listed += tl.sum(pieces)
+    tl.store(segment_list.count, tl.minimum(listed, capacity))
+    if len(faults) > 0:
+        tl.store(faults[0], listed > capacity)
+        tl.store(faults[0] + 1, any_of(is_suspect))
+
+
+@triton.jit
+def read_range(ranges, segment):
+    """A start and a stop that are safe and in order, and whether the given ones leave the axis."""
+    start = load(ranges.bounds, (segment, at(0))).to(tl.int64)
+    stop = load(ranges.bounds, (segment, at(1))).to(tl.int64)
+    strays = (tl.minimum(start, stop) < 0) | (tl.maximum(start, stop) > ranges.size)
+    start = tl.minimum(tl.maximum(start, 0), ranges.size)
+    stop = tl.minimum(tl.maximum(stop, start), ranges.size)
+    return start, stop, strays
+
+
+@triton.jit
+def read_entry(segment_list, entry, like):
+    """Its fields, as integers `like` another."""
+    fields = segment_list.entries + tl.cast(entry, tl.int64) * ENTRY_FIELDS
+    return [tl.load(fields + field).to(like.dtype) for field in (0, 1, 2)]
+
+
+@triton.jit
+def count_pieces(segment_list, sizes, COLUMNS: tl.constexpr):
+    """The tiles of a product over segments of m."""
+    return tl.load(segment_list.count).to(sizes.n.dtype) * tl.cdiv(sizes.n, COLUMNS)
+
+
+@triton.jit
+def place_piece(number, segment_list, sizes, COLUMNS: tl.constexpr):
+    """The batch indices, first row and first column of such a tile, and where its segment stops."""
+    down = tl.load(segment_list.count).to(sizes.n.dtype)
+    entry, column = banded(number, down, tl.cdiv(sizes.n, COLUMNS), sizes.band)
+    segment, row, stop = read_entry(segment_list, entry, sizes.n)
+    return (segment,), row, column * COLUMNS, stop

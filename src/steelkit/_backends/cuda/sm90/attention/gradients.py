@@ -1,0 +1,343 @@
+"""One pass of attention's backward, for halves: dq, or mirrored dk and dv.
+
+Two teams take 64 rows of a tile each, and share the swept blocks. In a *step* a team adds the last
+block's terms to its sums, and starts the next block's two products: the scores, and the gradients
+of the weights. It turns those into terms while the other team has the tensor cores. Steps go on
+from tile to tile, so results are stored at the end of the next tile's first step. Each warp
+also stores whether its sums are *spoilt*, that is not finite, for `redo_backward`.
+
+Bound by the tensor cores: three products in a step, or four if mirrored.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from steelkit._backends.cuda.portable.attention.score_gradients import (
+    GradientTile,
+    weighed,
+    weights_of,
+)
+from steelkit._backends.cuda.portable.attention.scores import ScoreFunctions
+from steelkit._backends.cuda.portable.operands import Positions, store
+from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
+from steelkit._backends.cuda.sm90.attention.feed import (
+    TEAM_ROWS,
+    TEAMS,
+    TICKET_FIELDS,
+    Ticket,
+    keep_barriers,
+    pass_turn,
+    read_note,
+    read_tile,
+    take_turn,
+)
+from steelkit._backends.cuda.sm90.attention.gradient_feed import (
+    allocate_statistics,
+    feed,
+    has_shifts,
+    scout,
+    statistics_of,
+)
+from steelkit._backends.cuda.sm90.attention.scores import (
+    Parts,
+    apply_masks,
+    apply_score_mod,
+    prepare_keys,
+)
+from steelkit._backends.cuda.sm90.attention.unseen import (
+    is_spoilt_in_warp,
+)
+from steelkit._backends.cuda.sm90.barriers import assembly, make_barriers
+from steelkit._backends.cuda.sm90.layouts import (
+    Corner,
+    accumulator_layout,
+    factor_layout,
+    one_to_a_thread,
+)
+from steelkit._backends.cuda.sm90.pipelines import (
+    allocate_blocks,
+    allocate_words,
+    block_of,
+    make_pipeline,
+    release,
+    wait_for,
+)
+from steelkit._backends.cuda.sm90.stores import finish_stores, make_exit, share_exit, store_tile
+from steelkit._backends.cuda.sm90.tile_scheduler import make_work_queue
+from steelkit._backends.cuda.sm90.traits import (
+    PRODUCER_REGISTERS,
+    WARPGROUP_WARPS,
+    GradientTraits,
+    consumer_registers,
+)
+
+_LEAST_REGISTERS = gl.constexpr(24)  # that a thread can be left with
+
+
+class _Work(NamedTuple):
+    """What the scout, the feeder and the teams share. The rings are named as in the forward."""
+
+    q: Any  # the own side; the steps of this ring go round the teams
+    k: Any  # the swept side's first array
+    v: Any  # and its second
+    tickets: Any
+    requests: Any
+    turns: Any
+    spoilt: Any
+    lengths: Any
+    sharing: Any
+    rules: Any
+    scale: Any
+    unit: Any
+
+
+class _Terms(NamedTuple):
+    """Of a step, waiting to be multiplied by its swept blocks."""
+
+    factors: Any  # the gradients of the products, and if mirrored the weights
+    adds: Any  # false if they begin new sums
+
+
+@gluon.jit
+def hopper_attention_gradients(
+    own,
+    swept,
+    statistics,
+    survey,
+    results,
+    spoilt,
+    schedule,
+    lengths,
+    sharing,
+    rules,
+    scale,
+    unit,
+    TILE: GradientTile,
+    TRAITS: GradientTraits,
+    FUNCTIONS: ScoreFunctions,
+    PARTS: Parts,
+):
+    q = (allocate_blocks(own[0], TEAMS), allocate_blocks(own[1], TEAMS))
+    k = (allocate_blocks(swept[0], TRAITS.swept_stages),)
+    v = (allocate_blocks(swept[1], TRAITS.swept_stages),)
+    if survey is not None:
+        k = k + (allocate_words(TRAITS.swept_stages),)
+    if TILE.mirrored:
+        v = v + allocate_statistics(TRAITS.swept_stages, TILE.keys)
+    else:
+        q = q + allocate_statistics(TEAMS, TEAM_ROWS)
+    work = _Work(
+        make_pipeline(q, WARPGROUP_WARPS),
+        make_pipeline(k, TEAMS * WARPGROUP_WARPS),
+        make_pipeline(v, TEAMS * WARPGROUP_WARPS),
+        make_work_queue(TICKET_FIELDS, TEAMS * WARPGROUP_WARPS + 1),
+        make_barriers(1, 1),
+        make_barriers(TEAMS, WARPGROUP_WARPS),
+        spoilt,
+        lengths,
+        sharing,
+        rules,
+        scale.to(gl.float32),
+        unit.to(gl.float32),
+    )
+    first, second = make_exits(results, TRAITS.staged), make_exits(results, TRAITS.staged)
+    # Beside two sums, a score_mod needs every register that the scout and the feeder can spare.
+    IS_TIGHT: gl.constexpr = TILE.mirrored and FUNCTIONS.score_mod is not None
+    OF_FEEDER: gl.constexpr = _LEAST_REGISTERS if IS_TIGHT else PRODUCER_REGISTERS
+    follow_earlier_kernels()
+    gl.warp_specialize(
+        [
+            (_sweep, (work, first, TILE, TRAITS, FUNCTIONS, PARTS, gl.constexpr(0))),
+            (_sweep, (work, second, TILE, TRAITS, FUNCTIONS, PARTS, gl.constexpr(1))),
+            (feed, (work, swept, statistics, survey, TILE)),
+            (scout, (work, own, statistics, survey, schedule, TILE)),
+        ],
+        worker_num_warps=[4, 1, 1],
+        worker_num_regs=[consumer_registers(1, OF_FEEDER), OF_FEEDER, OF_FEEDER],
+    )
+    keep_barriers(work)
+
+
+@gluon.jit
+def make_exits(results, STAGED: gl.constexpr):
+    """A team's results go out one after the other, through the same blocks."""
+    first = make_exit(results[0], STAGED, results[0].block_shape[3])
+    return (first, share_exit(first, results[1])) if len(results) > 1 else (first,)
+
+
+@gluon.jit
+def _sweep(
+    work,
+    exits,
+    TILE: GradientTile,
+    TRAITS: GradientTraits,
+    FUNCTIONS: ScoreFunctions,
+    PARTS: Parts,
+    TEAM: gl.constexpr,
+):
+    LAYOUT: gl.constexpr = accumulator_layout(TILE.keys)
+    # The first step multiplies whatever shared memory holds, and its sums are dropped.
+    sums = (_zeros(work.k.buffers[0].shape[4]),)
+    if TILE.mirrored:
+        sums = sums + (_zeros(work.v.buffers[0].shape[4]),)
+    terms = _Terms(_factors(work, _zeros(TILE.keys), _zeros(TILE.keys), TILE), False)
+    lap = 0
+    step = 0
+    tile = read_tile(work, lap, TEAM)
+    zero = tile.first_row * 0
+    corner = Corner((zero, zero), zero, 0)  # of the sums
+    while tile.steps > 0:
+        own = lap * TEAMS + TEAM
+        wait_for(work.q, own)
+        if not TILE.mirrored:
+            statistics = statistics_of(work.q, own, LAYOUT, 0)
+        if TRAITS.holds_rows:
+            rows = [block.load(factor_layout(TILE.keys)) for block in _rows(work, own)]
+            hopper.fence_async_shared()  # or the next rows may overtake these loads
+            release(work.q, own)
+
+        for done in range(tile.steps):
+            step = _anew(step)
+            tile = Ticket(tile.steps, tile.last, _anew(tile.first_row), tile.head)
+            if not TRAITS.holds_rows:
+                rows = _rows(work, _anew(own))
+            take_turn(work, step + 1, TEAM)
+            pending_sums = _start_sums(work, terms, sums, step - 1)
+            pending_scores = _start_product(rows[0], work.k, step, TILE)
+            # The factors' registers are needed for the second product.
+            sums = hopper.warpgroup_mma_wait(1, pending_sums)[: len(sums)]
+            pending_d_weights = _start_product(rows[1], work.v, step, TILE)
+            release(work.k, step - 1, step > 0)
+            if TILE.mirrored:
+                release(work.v, step - 1, step > 0)
+            products = hopper.warpgroup_mma_wait(1, (pending_scores,))
+            pass_turn(work, TEAM)
+
+            keys = prepare_keys(work, tile, read_note(work, tile, done, step), TILE.keys, PARTS)
+            if TILE.mirrored:
+                statistics = statistics_of(work.v, step, LAYOUT, 1)
+                is_shifted = has_shifts(work.v, step)
+            changed = apply_score_mod(work, products, tile, keys, FUNCTIONS)
+            if len(changed) > 1:  # the slopes are used up at once, for want of registers
+                excess = _excess(work, pending_d_weights, statistics, step, TILE) * changed[1]
+                excess = _pinned(excess)
+            scores = apply_masks(work, changed[0], tile, keys, FUNCTIONS)
+            if not TILE.mirrored:
+                scores -= statistics.shift
+            elif is_shifted:
+                scores -= statistics_of(work.v, step, LAYOUT, 1).shift
+            weights = weights_of(scores, statistics.origin, work.unit)
+            if len(changed) > 1:
+                d_products = weighed(weights, excess)
+            else:
+                d_products = weights * _excess(work, pending_d_weights, statistics, step, TILE)
+            if not TRAITS.holds_rows:
+                release(work.q, own, done == tile.steps - 1)
+
+            begins = (done == 0) & (tile.head[1] % work.sharing.summed == 0)
+            terms = _Terms(_factors(work, d_products, weights, TILE), ~begins)
+            if begins & (step > 0):
+                _store(work, exits, corner, sums)
+            step += 1
+        lap += 1
+        corner = Corner((tile.head[0], tile.head[1] // work.sharing.summed), tile.first_row, 0)
+        tile = read_tile(work, lap, TEAM)
+
+    take_turn(work, step + 1, TEAM)
+    pending_sums = _start_sums(work, terms, sums, step - 1)
+    sums = hopper.warpgroup_mma_wait(0, pending_sums)[: len(sums)]
+    pass_turn(work, TEAM)
+    _store(work, exits, corner, sums)
+    finish_stores()
+
+
+@gluon.jit
+def _anew(number):
+    """Or all that follows from it would be kept from step to step, in registers that are needed."""
+    return assembly("mov.b32 $0, $1;", (number,)).to(number.dtype)
+
+
+@gluon.jit
+def _rows(work, own):
+    return block_of(work.q, own, 0, False), block_of(work.q, own, 1, False)
+
+
+@gluon.jit
+def _zeros(COLUMNS: gl.constexpr):
+    return gl.zeros((TEAM_ROWS, COLUMNS), gl.float32, accumulator_layout(COLUMNS))
+
+
+@gluon.jit
+def _start_product(rows, ring, step, TILE: GradientTile):
+    wait_for(ring, step)
+    block = block_of(ring, step, 0, True)
+    return hopper.warpgroup_mma(rows, block, _zeros(TILE.keys), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _excess(work, pending_d_weights, statistics, step, TILE: GradientTile):
+    d_weights = hopper.warpgroup_mma_wait(0, (pending_d_weights,))
+    if not TILE.mirrored:
+        release(work.v, step)
+    return d_weights - statistics.baseline
+
+
+@gluon.jit
+def _pinned(values):
+    """Computed here, and not put off until they are used."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [values], gl.float32, False, 1)
+
+
+@gluon.jit
+def _factors(work, d_products, weights, TILE: GradientTile):
+    factors = (d_products, weights) if TILE.mirrored else (d_products,)
+    return [_packed(factor.to(work.k.buffers[0].dtype)) for factor in factors]
+
+
+@gluon.jit
+def _packed(halves):
+    """Two to a word. Halves that are carried round a loop may be paired wrongly, and shuffled."""
+    pairs = halves.reshape(halves.shape[0], halves.shape[1] // 2, 2).split()
+    return gl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", pairs, gl.int32, False, 1)
+
+
+@gluon.jit
+def _unpacked(words, COLUMNS: gl.constexpr, DTYPE: gl.constexpr):
+    UNPACK: gl.constexpr = "mov.b32 {$0, $1}, $2;"
+    pairs = gl.inline_asm_elementwise(UNPACK, "=h,=h,r", [words], (gl.int16, gl.int16), True, 1)
+    halves = gl.join(*pairs).reshape(words.shape[0], 2 * words.shape[1]).to(DTYPE, bitcast=True)
+    return gl.convert_layout(halves, factor_layout(COLUMNS), assert_trivial=True)
+
+
+@gluon.jit
+def _start_sums(work, terms, sums, step):
+    blocks = (block_of(work.k, step, 0, False), block_of(work.v, step, 0, False))
+    pending = ()
+    in_use = ()
+    for which in gl.static_range(len(sums)):
+        block, total = blocks[which], sums[which]
+        factor = _unpacked(terms.factors[which], total.shape[1], block.dtype)
+        total = hopper.warpgroup_mma(factor, block, total, use_acc=terms.adds, is_async=True)
+        pending, in_use = pending + (total,), in_use + (factor,)
+    return pending + in_use
+
+
+@gluon.jit
+def _store(work, exits, corner, sums):
+    needs_care = False
+    for which in gl.static_range(len(sums)):
+        needs_care |= is_spoilt_in_warp(sums[which], work.lengths.rows - corner.row)
+    store_results(exits, corner, sums, work.scale)
+    thread = gl.arange(0, WARPGROUP_WARPS * 32, one_to_a_thread(WARPGROUP_WARPS))
+    warp = corner.row // TEAM_ROWS * WARPGROUP_WARPS + thread // 32
+    store(work.spoilt, (Positions(corner.batch + (warp,), thread % 32 == 0),), needs_care)
+
+
+@gluon.jit
+def store_results(exits, corner, sums, scale):
+    for which in gl.static_range(len(sums)):
+        total = sums[which] * scale if which == 0 else sums[which]
+        store_tile(total.to(exits[which].staging.dtype), exits[which], corner)

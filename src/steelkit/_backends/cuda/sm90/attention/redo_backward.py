@@ -1,0 +1,176 @@
+"""Computes again, carefully, the tiles that a pass of attention's backward has marked as spoilt.
+
+It is a launch of its own because the fast kernel has no register to spare: even code that never
+runs there makes its loop spill. A program is one team, and looks at many tiles' marks at once. So
+with finite data its time is that of a launch.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from steelkit._backends.cuda.portable.attention.score_gradients import (
+    GradientTile,
+    load_statistics,
+    weighed,
+    weights_of,
+)
+from steelkit._backends.cuda.portable.attention.scores import ScoreFunctions
+from steelkit._backends.cuda.portable.attention.unseen import is_seen
+from steelkit._backends.cuda.portable.operands import Positions, digits
+from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
+from steelkit._backends.cuda.sm90.attention.feed import (
+    TEAM_ROWS,
+    TEAMS,
+    note_before,
+    ticket_fields,
+    ticket_of,
+)
+from steelkit._backends.cuda.sm90.attention.gradient_feed import LARGEST_FOLDED
+from steelkit._backends.cuda.sm90.attention.gradients import make_exits, store_results
+from steelkit._backends.cuda.sm90.attention.scores import (
+    Parts,
+    apply_masks,
+    apply_score_mod,
+    prepare_keys,
+    query_numbers,
+)
+from steelkit._backends.cuda.sm90.attention.softmax import as_factor
+from steelkit._backends.cuda.sm90.attention.unseen import add_finite, first_block, product, reload
+from steelkit._backends.cuda.sm90.barriers import keep, make_barriers
+from steelkit._backends.cuda.sm90.layouts import Corner, accumulator_layout, one_to_a_thread
+from steelkit._backends.cuda.sm90.pipelines import allocate_blocks, place_of
+from steelkit._backends.cuda.sm90.stores import finish_stores
+from steelkit._backends.cuda.sm90.traits import WARPGROUP_WARPS
+
+_MARKS_AT_ONCE = gl.constexpr(128)
+
+
+class _Work(NamedTuple):
+    own: Any  # two descriptors
+    swept: Any
+    own_buffers: Any
+    swept_buffers: Any
+    reloads: Any
+    exits: Any
+    statistics: Any
+    lengths: Any
+    sharing: Any
+    rules: Any
+    scale: Any
+    unit: Any
+
+
+@gluon.jit
+def redo_backward(
+    own,
+    swept,
+    statistics,
+    survey,
+    results,
+    spoilt,
+    tiles,
+    lengths,
+    sharing,
+    rules,
+    scale,
+    unit,
+    TILE: GradientTile,
+    FUNCTIONS: ScoreFunctions,
+    PARTS: Parts,
+):
+    """`tiles` counts those of one team, each of which has a word of its warps' marks."""
+    work = _Work(
+        own,
+        swept,
+        (allocate_blocks(own[0], 1), allocate_blocks(own[1], 1)),
+        (allocate_blocks(swept[0], 1), allocate_blocks(swept[1], 1 + TILE.mirrored)),
+        make_barriers(1, 1),
+        make_exits(results, 1),
+        statistics,
+        lengths,
+        sharing,
+        rules,
+        scale.to(gl.float32),
+        unit.to(gl.float32),
+    )
+    follow_earlier_kernels()
+    marks, programs = spoilt.to(gl.pointer_type(gl.int32)), gl.num_programs(0)
+    reloads = 0
+    for first in range(gl.program_id(0).to(tiles.dtype), tiles, programs * _MARKS_AT_ONCE):
+        numbers = first + gl.arange(0, _MARKS_AT_ONCE, one_to_a_thread(WARPGROUP_WARPS)) * programs
+        waiting = gl.where(gl.load(marks + numbers, numbers < tiles, other=0) != 0, numbers, tiles)
+        number = gl.min(waiting, 0)
+        while number < tiles:
+            reloads = _redo(work, survey, number, reloads, TILE, FUNCTIONS, PARTS)
+            number = gl.min(gl.where(waiting > number, waiting, tiles), 0)
+    finish_stores()
+    keep(work.reloads)
+    work.exits[0].staging._keep_alive()
+
+
+@gluon.jit
+def _redo(
+    work, survey, number, reloads, TILE: GradientTile, FUNCTIONS: ScoreFunctions, PARTS: Parts
+):
+    lengths, sharing = work.lengths, work.sharing
+    stack, row_tile, team = digits(number, (gl.cdiv(lengths.rows, TILE.rows), TEAMS))
+    batch, first_head = digits(stack * sharing.summed, (lengths.stacks,))
+    first_row = row_tile * TILE.rows + team * TEAM_ROWS
+    own_head = (batch, first_head // sharing.own)
+    places = [place_of(descriptor, own_head, first_row, 0, False) for descriptor in work.own]
+    reloads = reload(work, reloads, work.own, places, work.own_buffers)
+
+    sums = [_zeros_for(buffer) for buffer in work.swept_buffers[: len(work.exits)]]
+    for head in range(first_head, first_head + sharing.summed):
+        tile = ticket_of(work, ticket_fields(work, survey, batch, head, row_tile, TILE), team)
+        swept_head = (batch, head // lengths.stacks_per_key_head)
+        block = tile.last + 1
+        for _ in range(tile.steps):
+            note = note_before(work, survey, tile, block, TILE)
+            block = note.block
+            blocks = [place_of(x, swept_head, block * TILE.keys, 0, False) for x in work.swept]
+            reloads = reload(work, reloads, work.swept, blocks, work.swept_buffers)
+            keys = prepare_keys(work, tile, note, TILE.keys, PARTS)
+            sums = _add_terms(work, tile, keys, sums, TILE, FUNCTIONS)
+    corner = Corner((batch, first_head // sharing.summed), first_row, 0)
+    store_results(work.exits, corner, sums, work.scale)
+    return reloads
+
+
+@gluon.jit
+def _add_terms(work, tile, keys, sums, TILE: GradientTile, FUNCTIONS: ScoreFunctions):
+    """Those of the blocks that have been reloaded."""
+    first, second = work.swept_buffers
+    if TILE.mirrored:
+        LINE: gl.constexpr = gl.SliceLayout(0, accumulator_layout(TILE.keys))
+        query, count = keys.first + gl.arange(0, TILE.keys, LINE)[None, :], work.lengths.keys
+    else:
+        query, count = query_numbers(tile, TILE.keys)[:, None], work.lengths.rows
+    queries = Positions(tile.head + (query,), query < count)
+    statistics = load_statistics(work.statistics, queries, work.unit, LARGEST_FOLDED)
+
+    products = product(first_block(work.own_buffers[0], False), first_block(first, True))
+    changed = apply_score_mod(work, products, tile, keys, FUNCTIONS)
+    scores = apply_masks(work, changed[0], tile, keys, FUNCTIONS)
+    weights = weights_of(scores - statistics.shift, statistics.origin, work.unit)
+    d_weights = product(first_block(work.own_buffers[1], False), first_block(second, True))
+    excess = d_weights - statistics.baseline
+    d_products = weighed(weights, excess * changed[1]) if len(changed) > 1 else weights * excess
+
+    # A row that sees a non-finite element of the first block has it in its score.
+    seen = is_seen(scores)
+    factor = as_factor(gl.where(seen, d_products, 0.0), sums[0].shape[1], first.dtype)
+    if TILE.mirrored:
+        kept = as_factor(gl.where(seen, weights, 0.0), sums[1].shape[1], first.dtype)
+        dk = add_finite(factor, seen, first, sums[0], False, False)
+        return dk, add_finite(kept, seen, second, sums[1], False, True)
+    else:
+        return (add_finite(factor, seen, first, sums[0], False, False),)
+
+
+@gluon.jit
+def _zeros_for(buffer):
+    COLUMNS: gl.constexpr = buffer.shape[4]
+    return gl.zeros((TEAM_ROWS, COLUMNS), gl.float32, accumulator_layout(COLUMNS))

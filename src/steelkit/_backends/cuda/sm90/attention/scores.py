@@ -1,0 +1,134 @@
+"""The scale, score_mod, mask and band, on a team's block of scores.
+
+A thread holds 64 scores, yet a block has only 128 keys and 191 distances between query and key. So
+what a function spends on either alone, such as `doc[j]` or `bias[i - j]`, is cut out as a *part*.
+Its values are computed once, while the scores' product is still running, and then handed round.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from steelkit._backends.cuda.portable.attention.scores import (
+    ScoreFunctions,
+    mask_values,
+    masked,
+    modified,
+    positions_of,
+)
+from steelkit._backends.cuda.portable.operands import Positions
+from steelkit._backends.cuda.sm90.attention.feed import TEAM_ROWS, cuts_of_band
+from steelkit._backends.cuda.sm90.layouts import accumulator_layout, one_to_a_thread
+from steelkit._backends.cuda.sm90.traits import WARPGROUP_WARPS
+
+_LANE_BITS = gl.constexpr(0b110)
+_DISTANCES = gl.constexpr(256)
+_ONE_TO_A_THREAD = gl.constexpr(one_to_a_thread(WARPGROUP_WARPS.value))
+
+
+class Parts(NamedTuple):
+    """Each takes a mask's arguments, or is None. Its results are further arguments of the rest."""
+
+    mask_by_key: Any
+    score_by_key: Any
+    score_by_distance: Any
+
+
+class KeyBlock(NamedTuple):
+    first: Any
+    note: Any
+    parts: Any  # their results
+
+
+@gluon.jit
+def prepare_keys(work, tile, note, KEYS: gl.constexpr, PARTS: Parts):
+    first = note.block * KEYS
+    key = first + gl.arange(0, KEYS, _ONE_TO_A_THREAD)
+    # From the last row, these keys lie at every distance that the block has.
+    last_row = Positions(tile.head + (tile.first_row + TEAM_ROWS - 1,), True)
+    further = first + gl.arange(0, _DISTANCES, _ONE_TO_A_THREAD)
+    results = Parts(
+        _results(work.rules, last_row, key, PARTS.mask_by_key),
+        _results(work.rules, last_row, key, PARTS.score_by_key),
+        _results(work.rules, last_row, further, PARTS.score_by_distance),
+    )
+    return KeyBlock(first, note, results)
+
+
+@gluon.jit
+def apply_rules(work, scores, tile, keys, FUNCTIONS: ScoreFunctions):
+    scores = apply_score_mod(work, scores, tile, keys, FUNCTIONS)[0]
+    return apply_masks(work, scores, tile, keys, FUNCTIONS)
+
+
+@gluon.jit
+def apply_score_mod(work, scores, tile, keys, FUNCTIONS: ScoreFunctions):
+    """With the scale. Gives a tuple, as `modified` does."""
+    rows, column, own_first, offset = _places(work, tile, keys, scores.shape[1])
+    _, score_by_key, score_by_distance = keys.parts
+    parts = ()
+    for number in gl.static_range(len(score_by_key)):
+        parts = parts + (_across(score_by_key[number], scores.shape[1]),)
+    for number in gl.static_range(len(score_by_distance)):
+        place = (tile.first_row + TEAM_ROWS - 1 - rows.indices[2] + (column & _LANE_BITS)) + offset
+        parts = parts + (_gather(score_by_distance[number], place.to(gl.int32)),)
+    return modified(scores, work.rules, rows, own_first + offset, parts, FUNCTIONS)
+
+
+@gluon.jit
+def apply_masks(work, scores, tile, keys, FUNCTIONS: ScoreFunctions):
+    KEYS: gl.constexpr = scores.shape[1]
+    rules = work.rules
+    HAS_MASK: gl.constexpr = rules.mask is not None or FUNCTIONS.mask is not None
+    rows, column, own_first, offset = _places(work, tile, keys, KEYS)
+    query = rows.indices[2]
+    if keys.note.is_edge:
+        if HAS_MASK and keys.note.is_mixed:
+            # An array is read in vectors only if Triton sees that its keys are consecutive.
+            key = own_first + offset if rules.mask is None else keys.first + column
+            mask_parts = [_across(part, KEYS) for part in keys.parts[0]]
+            values = mask_values(rules, rows, key, mask_parts, work.lengths, FUNCTIONS)
+            scores = masked(scores, values)
+        lowest, highest = rules.band
+        early, late = cuts_of_band(work, tile, keys.first, TEAM_ROWS, KEYS)
+        if late:
+            last = gl.minimum(query + highest, work.lengths.keys - 1)
+            scores = masked(scores, offset <= last - own_first)
+        if early:
+            scores = masked(scores, offset >= query + lowest - own_first)
+    return scores
+
+
+@gluon.jit
+def _places(work, tile, keys, KEYS: gl.constexpr):
+    """The rows and columns; and the keys, as a thread's first one and the offsets from that."""
+    column = gl.arange(0, KEYS, gl.SliceLayout(0, accumulator_layout(KEYS)))[None, :]
+    query = query_numbers(tile, KEYS)[:, None]
+    rows = Positions(tile.head + (query,), query < work.lengths.rows)
+    # Only these bits of a column differ between threads. Without them it is a constant.
+    return rows, column, keys.first + (column & _LANE_BITS), column & ~_LANE_BITS
+
+
+@gluon.jit
+def _across(by_key, KEYS: gl.constexpr):
+    return gl.convert_layout(by_key, gl.SliceLayout(0, accumulator_layout(KEYS)))[None, :]
+
+
+@gluon.jit
+def _results(rules, rows, key, PART: gl.constexpr):
+    if PART is None:
+        return ()
+    else:
+        return PART(*positions_of(rules, rows, key), *rules.operands)
+
+
+@gluon.jit
+def _gather(line, places):
+    values = gl.gather(line, places.reshape(places.numel), 0).reshape(places.shape)
+    return gl.convert_layout(values, places.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def query_numbers(tile, KEYS: gl.constexpr):
+    return tile.first_row + gl.arange(0, TEAM_ROWS, gl.SliceLayout(1, accumulator_layout(KEYS)))

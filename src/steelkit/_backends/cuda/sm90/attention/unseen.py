@@ -1,0 +1,106 @@
+"""The parts of a careful path, which `kernels.attention.unseen` describes, for one team.
+
+The team loads its blocks itself, one at a time, into the first slot of each buffer. It does the
+arithmetic of the fast path in the same order, so rows that need no care keep their bits.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from steelkit._backends.cuda.portable.attention.unseen import (
+    HUGE,
+    finite_part,
+    is_finite,
+    reaches_infinity,
+)
+from steelkit._backends.cuda.sm90.attention.feed import TEAM_ROWS
+from steelkit._backends.cuda.sm90.attention.softmax import any_in_warp, as_factor, sum_by_thread
+from steelkit._backends.cuda.sm90.barriers import wait
+from steelkit._backends.cuda.sm90.layouts import accumulator_layout
+from steelkit._backends.cuda.sm90.pipelines import (
+    as_matrix,
+    tma_load,
+    total_bytes,
+)
+from steelkit._backends.cuda.sm90.traits import WARPGROUP_THREADS, WARPGROUP_WARPS
+from steelkit._backends.cuda.versions import reinterpret, warpgroup_barrier
+
+_team_meets, _reinterpret = warpgroup_barrier(), reinterpret()
+
+_CHUNK = gl.constexpr(WARPGROUP_THREADS * 16)  # halves that the team rewrites at once
+_IN_VECTORS = gl.constexpr(gl.BlockedLayout([8], [32], [WARPGROUP_WARPS.value], [0]))
+_UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def is_spoilt_in_warp(sums, rows_left):
+    """Rows past the end do not count. Finite sums that overflow together only cost time."""
+    totals = sum_by_thread(sums)
+    row = gl.arange(0, TEAM_ROWS, gl.SliceLayout(1, totals.type.layout))[:, None]
+    return any_in_warp(((row < rows_left) & ~is_finite(totals)).to(gl.int32))
+
+
+@gluon.jit
+def reload(work, reloads, descriptors, places, buffers):
+    """Loads a block into the first slot of each buffer, and counts one more of `reloads`."""
+    barrier = work.reloads.memory.index(0)
+    _team_meets()
+    hopper.mbarrier.expect(barrier, total_bytes(descriptors))
+    for which in gl.static_range(len(descriptors)):
+        tma_load(descriptors[which], places[which], barrier, buffers[which].index(0))
+    wait(work.reloads, 0, reloads & 1)
+    return reloads + 1
+
+
+@gluon.jit
+def first_block(buffer, TRANSPOSED: gl.constexpr, SLOT: gl.constexpr = 0):
+    block = as_matrix(buffer.index(SLOT))
+    return block.permute((1, 0)) if TRANSPOSED else block
+
+
+@gluon.jit
+def product(rows, block):
+    COLUMNS: gl.constexpr = block.shape[1]
+    unused = gl.zeros((TEAM_ROWS, COLUMNS), gl.float32, accumulator_layout(COLUMNS))
+    return hopper.warpgroup_mma(rows, block, unused, use_acc=False)
+
+
+@gluon.jit
+def add_finite(factor, seen, buffer, sums, TRANSPOSED: gl.constexpr, RESTORES: gl.constexpr):
+    """sums + factor @ the buffer's first block, whose non-finite elements count as zeros.
+
+    If it RESTORES them, they still reach the rows that see them, by way of the second slot.
+    """
+    if gl.min(gl.min(seen.to(gl.int32), 1), 0) == 0:
+        chunks = _in_chunks(buffer)
+        COUNT: gl.constexpr = chunks.shape[0] // buffer.shape[0]
+        if RESTORES:
+            left = as_factor(gl.where(seen, HUGE, 0.0), sums.shape[1], gl.bfloat16)
+            marks = _reinterpret(buffer, gl.bfloat16, buffer.shape, buffer.layout)
+            for side in range(2):
+                sign = gl.cast(1 - 2 * side, gl.float32)
+                _team_meets()
+                for chunk in range(COUNT):
+                    is_marked = reaches_infinity(chunks.index(chunk).load(_IN_VECTORS), sign)
+                    mark = gl.where(is_marked, HUGE * sign, 0.0).to(gl.bfloat16)
+                    chunks.index(COUNT + chunk).store(mark.to(buffer.dtype, bitcast=True))
+                _publish()
+                sums = hopper.warpgroup_mma(left, first_block(marks, TRANSPOSED, 1), sums)
+        for chunk in range(COUNT):
+            chunks.index(chunk).store(finite_part(chunks.index(chunk).load(_IN_VECTORS)))
+        _publish()
+    return hopper.warpgroup_mma(factor, first_block(buffer, TRANSPOSED), sums)
+
+
+@gluon.jit
+def _in_chunks(buffer):
+    """Every slot is swizzled alike, so the order of the elements does not matter."""
+    return _reinterpret(buffer, buffer.dtype, [buffer.numel // _CHUNK, _CHUNK], _UNSWIZZLED)
+
+
+@gluon.jit
+def _publish():
+    """Makes the team's stores to shared memory visible to the tensor cores."""
+    hopper.fence_async_shared()
+    _team_meets()

@@ -1,0 +1,158 @@
+"""Rings of shared memory, which a feeder fills and teams read.
+
+Both sides count *steps* from the start of the kernel. Step s uses slot s % stages, and the parity
+of s // stages is the phase of that slot's barriers.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from steelkit._backends.cuda.portable.matrices import corner
+from steelkit._backends.cuda.sm90.barriers import arrive, keep, make_barriers, wait
+from steelkit._backends.cuda.sm90.layouts import one_to_a_thread
+from steelkit._backends.cuda.versions import tma_copies
+
+tma_load, _ = tma_copies()
+
+
+class Pipeline(NamedTuple):
+    buffers: Any  # for each thing that a step brings, its place in every slot
+    full: Any  # a barrier for each slot: the blocks have arrived
+    free: Any  # likewise: every warp that reads them is done
+
+
+@gluon.jit
+def make_pipeline(buffers, READING_WARPS: gl.constexpr):
+    STAGES: gl.constexpr = buffers[0].shape[0]
+    return Pipeline(buffers, make_barriers(STAGES, 1), make_barriers(STAGES, READING_WARPS))
+
+
+@gluon.jit
+def keep_pipeline(ring):
+    keep(ring.full)
+    keep(ring.free)
+
+
+@gluon.jit
+def allocate_blocks(descriptor, COUNT: gl.constexpr):
+    shape: gl.constexpr = [COUNT] + descriptor.block_type.shape
+    return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
+
+
+@gluon.jit
+def allocate_words(COUNT: gl.constexpr):
+    return gl.allocate_shared_memory(gl.int32, [COUNT, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def allocate_wide_blocks(
+    descriptor, COUNT: gl.constexpr, COLUMNS: gl.constexpr, TRANSPOSED: gl.constexpr
+):
+    """Each has room for several of the descriptor's, side by side."""
+    shape: gl.constexpr = _widened(COUNT, descriptor.block_type, COLUMNS, TRANSPOSED)
+    return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
+
+
+@gluon.jit
+def columns_of(wide_block, FIRST: gl.constexpr, descriptor, TRANSPOSED: gl.constexpr):
+    """As many as one copy moves."""
+    AXIS: gl.constexpr = len(wide_block.shape) - 1 - TRANSPOSED
+    return wide_block.slice(FIRST, descriptor.block_shape[AXIS], AXIS)
+
+
+@gluon.jit
+def place_of(descriptor, batch, row, column, TRANSPOSED: gl.constexpr):
+    """The coordinates of the block from (row, column) of the matrices, or of their transposes."""
+    if TRANSPOSED:
+        return corner(descriptor, batch, column, row)
+    else:
+        return corner(descriptor, batch, row, column)
+
+
+@gluon.jit
+def acquire(ring, step):
+    """A step's slot, once it is free."""
+    slot = slot_of(ring, step)
+    wait(ring.free, slot, _phase_of(ring, step) ^ 1)  # at first this passes at once
+    return slot
+
+
+@gluon.jit
+def acquire_for_loads(ring, step, descriptors):
+    """A step's slot, and the barrier that a load through each of these must count on."""
+    slot = acquire(ring, step)
+    full = ring.full.memory.index(slot)
+    mbarrier.expect(full, total_bytes(descriptors))
+    return slot, full
+
+
+@gluon.jit
+def fill(ring, step, descriptor, place):
+    """For a ring whose only block is in its first buffer."""
+    slot, full = acquire_for_loads(ring, step, (descriptor,))
+    tma_load(descriptor, place, full, ring.buffers[0].index(slot))
+
+
+@gluon.jit
+def set_word(ring, step, NUMBER: gl.constexpr, value):
+    """In a slot that has been claimed."""
+    word = gl.full([1], gl.cast(value, gl.int32), gl.int32, one_to_a_thread(gl.num_warps()))
+    ring.buffers[NUMBER].index(slot_of(ring, step)).store(word)
+
+
+@gluon.jit
+def wait_for(ring, step, wanted=True):
+    wait(ring.full, slot_of(ring, step), _phase_of(ring, step), wanted)
+
+
+@gluon.jit
+def block_of(ring, step, NUMBER: gl.constexpr, TRANSPOSED: gl.constexpr):
+    block = as_matrix(ring.buffers[NUMBER].index(slot_of(ring, step)))
+    if TRANSPOSED:
+        return block.permute((1, 0))
+    else:
+        return block
+
+
+@gluon.jit
+def word_of(ring, step, NUMBER: gl.constexpr):
+    word = ring.buffers[NUMBER].index(slot_of(ring, step))
+    return gl.max(word.load(one_to_a_thread(gl.num_warps())), 0)
+
+
+@gluon.jit
+def release(ring, step, wanted=True, PROGRAMS: gl.constexpr = 1):
+    """It does not wait for loads from TMA's blocks: use their values first, or fence them."""
+    arrive(ring.free, slot_of(ring, step), wanted, PROGRAMS)
+
+
+@gluon.jit
+def as_matrix(block):
+    """Without the batch axes, which have size 1."""
+    RANK: gl.constexpr = len(block.shape)
+    return block.reshape([block.shape[RANK - 2], block.shape[RANK - 1]])
+
+
+@gluon.jit
+def slot_of(ring, step):
+    return (gl.cast(step, gl.uint32) % ring.buffers[0].shape[0]).to(gl.int32)
+
+
+@gluon.jit
+def _phase_of(ring, step):
+    return (gl.cast(step, gl.uint32) // ring.buffers[0].shape[0] & 1).to(gl.int32)
+
+
+@gluon.constexpr_function
+def _widened(count, block_type, columns, transposed):
+    shape = [count, *block_type.shape]
+    shape[-1 - transposed] = columns
+    return shape
+
+
+@gluon.constexpr_function
+def total_bytes(descriptors):
+    return sum(descriptor.block_type.nbytes for descriptor in descriptors)

@@ -1,0 +1,227 @@
+"""Quantized weights as the left operand of a team's products, straight from its registers.
+
+The tensor cores want a thread to hold two neighbours out of every eight columns. Instead it takes a
+quarter of a step's words, in one piece and with one scale, and pairs each code in the first half of
+a unit with its like in the second. A weight then costs two instructions and no shuffle. The sum
+does not care for the order of the depth, if `shuffle_depth` gives the other operand the same.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from steelkit._backends.cuda.hardware import WARPGROUP_ROWS
+from steelkit._backends.cuda.portable.operands import Positions, at, locate
+from steelkit._backends.cuda.portable.products.packed import WORD_BITS, unit_words
+from steelkit._backends.cuda.portable.products.tiles import ProductTile
+from steelkit._backends.cuda.sm90 import pipelines
+
+QUARTERS = gl.constexpr(4)  # the threads that share a row
+_ROWS = gl.constexpr(WARPGROUP_ROWS)
+_SLICE = gl.constexpr(64)  # of the depth: one is unpacked while the one before it is multiplied
+_STEPS_AHEAD = gl.constexpr(4)  # whose factors are loaded together
+
+
+class Factors(NamedTuple):
+    scales: Any  # Strided over the batch, the rows and the groups
+    biases: Any
+    groups: Any  # in a row
+
+
+@gluon.jit
+def add_unpacked(
+    sums,
+    ring,
+    first,
+    steps,
+    factors,
+    tile,
+    rows,
+    LAYER: gl.constexpr,
+    TILE: ProductTile,
+    PROGRAMS: gl.constexpr,
+):
+    """All of a layer's products, in a matrix of so many `rows`."""
+    row = gl.minimum(tile.row + gl.arange(0, _ROWS, gl.SliceLayout(1, _QUARTERED)), rows - 1)
+    depth = first_depth(tile, steps, TILE) + _quarter() * (TILE.k // QUARTERS)
+    pending = _load_factors(factors, tile.batch, row, depth, TILE)
+    for start in range(0, steps, _STEPS_AHEAD):
+        queues = [_queue(halves) for halves in pending]
+        depth += _STEPS_AHEAD * TILE.k
+        pending = _load_factors(factors, tile.batch, row, depth, TILE)
+        # Triton 3.6 takes a value that only bounds an inner loop for unused, so not from `first`.
+        for done in range(start, gl.minimum(start + _STEPS_AHEAD, steps)):
+            scale, bias = [_twice(queue.to(gl.int16)) for queue in queues]
+            queues = [queue >> 16 for queue in queues]
+            sums = _add_step(sums, ring, first + done, scale, bias, LAYER, TILE)
+            pipelines.release(ring, first + done, True, PROGRAMS)
+    return sums
+
+
+@gluon.jit
+def _add_step(sums, ring, step, scale, bias, LAYER: gl.constexpr, TILE: ProductTile):
+    SLICES: gl.constexpr = TILE.k // _SLICE
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, sums.type.layout, 2)
+    pipelines.wait_for(ring, step)
+    words = _own_words(
+        pipelines.block_of(ring, step, 1 + LAYER, False), TILE.k * TILE.bits // WORD_BITS
+    )
+    other = pipelines.block_of(ring, step, 0, False)
+    for number in gl.static_range(SLICES):
+        weights = _weights(words, scale, bias, TILE.bits, other.dtype, number)
+        weights = gl.convert_layout(weights, OPERAND, assert_trivial=True)
+        block = other.slice(number * _SLICE, _SLICE, 1).permute((1, 0))
+        pending = hopper.warpgroup_mma(weights, block, sums, is_async=True)
+        # With a product under way at a loop's end, ptxas would make all wait for each other.
+        sums = hopper.warpgroup_mma_wait(0 if number == SLICES - 1 else 1, (pending,))
+    return sums
+
+
+@gluon.jit
+def first_depth(tile, steps, TILE: ProductTile):
+    """The last batch axis counts the splits."""
+    return tile.batch[len(tile.batch) - 1] * steps * TILE.k
+
+
+@gluon.jit
+def _load_factors(factors, batch, row, depth, TILE: ProductTile):
+    """The scales and the biases of a few steps. They share a sector, which L1 would not keep."""
+    scales, biases = (), ()
+    for step in gl.static_range(_STEPS_AHEAD):
+        group = gl.minimum((depth + step * TILE.k) // TILE.group_size, factors.groups - 1)
+        groups = (Positions(batch, True), at(row[:, None]), at(group))
+        scales = scales + (gl.load(locate(factors.scales, groups)),)
+        biases = biases + (gl.load(locate(factors.biases, groups)),)
+    return scales, biases
+
+
+@gluon.jit
+def _queue(halves):
+    """Four halves in an int64, the first lowest."""
+    CODE: gl.constexpr = "mov.b64 $0, {$1, $2, $3, $4};"
+    return gl.inline_asm_elementwise(CODE, "=l,h,h,h,h", halves, gl.int64, True, 1)
+
+
+@gluon.jit
+def _twice(half):
+    return gl.inline_asm_elementwise("mov.b32 $0, {$1, $1};", "=r,h", [half], gl.int32, True, 1)
+
+
+@gluon.jit
+def _quarter():
+    return gl.arange(0, QUARTERS, gl.SliceLayout(0, _QUARTERED))[None, :]
+
+
+@gluon.jit
+def _own_words(block, WORDS: gl.constexpr):
+    """A tuple of a quarter's words, each over the rows and the quarters."""
+    OWN: gl.constexpr = WORDS // QUARTERS
+    if block.shape[1] == WORDS:
+        return _unstack(block.load(_words_layout(WORDS, OWN)).reshape(_ROWS, QUARTERS, OWN))
+    else:
+        # No layout has quarters that are no power of two, so each thread reads all, and picks.
+        whole = block.load(_words_layout(block.shape[1], 0))
+        row = _unstack(whole.reshape(_ROWS, 1, block.shape[1]))
+        words = ()
+        for number in gl.static_range(OWN):
+            word = row[number]
+            for quarter in gl.static_range(1, QUARTERS):
+                word = gl.where(_quarter() == quarter, row[quarter * OWN + number], word)
+            words = words + (word,)
+        return words
+
+
+@gluon.jit
+def _unstack(words):
+    """Along the last of three axes."""
+    if words.shape[2] == 1:
+        word = words.reshape(_ROWS, words.shape[1]).to(gl.uint32, bitcast=True)
+        return (gl.convert_layout(word, _QUARTERED, assert_trivial=True),)
+    else:
+        by_half = words.reshape(_ROWS, words.shape[1], 2, words.shape[2] // 2)
+        first, second = by_half.permute(0, 1, 3, 2).split()
+        return _unstack(first) + _unstack(second)
+
+
+@gluon.jit
+def _weights(words, scale, bias, BITS: gl.constexpr, HALF: gl.constexpr, NUMBER: gl.constexpr):
+    """One slice of a step."""
+    PAIRS: gl.constexpr = _SLICE // (2 * QUARTERS)
+    CODE: gl.constexpr = _pair_assembly(BITS, HALF.is_bf16())
+    codes = _pairs(words, BITS, NUMBER * PAIRS, 1, PAIRS).reshape(_ROWS, QUARTERS, PAIRS)
+    BY_QUARTER: gl.constexpr = gl.SliceLayout(2, codes.type.layout)
+    scale = gl.convert_layout(scale, BY_QUARTER, assert_trivial=True)[:, :, None]
+    bias = gl.convert_layout(bias, BY_QUARTER, assert_trivial=True)[:, :, None]
+    lows, highs = gl.inline_asm_elementwise(
+        CODE, "=h,=h,r,r,r", [codes, scale, bias], (gl.int16, gl.int16), False, 1
+    )
+    return gl.join(lows, highs).permute(0, 2, 1, 3).reshape(_ROWS, _SLICE).to(HALF, bitcast=True)
+
+
+@gluon.jit
+def _pairs(words, BITS: gl.constexpr, FIRST: gl.constexpr, STEP: gl.constexpr, COUNT: gl.constexpr):
+    """Every STEP-th pair, along new axes. A code is at the low end of each half, below junk."""
+    if COUNT > 1:
+        evens = _pairs(words, BITS, FIRST, 2 * STEP, COUNT // 2)
+        return gl.join(evens, _pairs(words, BITS, FIRST + STEP, 2 * STEP, COUNT // 2))
+    else:
+        SHIFT: gl.constexpr = FIRST * BITS % 16
+        codes = _abreast(words, unit_words(BITS), FIRST * BITS // 16) >> SHIFT
+        if SHIFT + BITS > 16:
+            rest = _abreast(words, unit_words(BITS), FIRST * BITS // 16 + 1) << (16 - SHIFT)
+            codes = _blend(codes, rest, (0xFFFF >> SHIFT) * 0x10001)
+        return codes
+
+
+@gluon.jit
+def _abreast(words, UNIT: gl.constexpr, NUMBER: gl.constexpr):
+    """16 bits from the first half of a unit, and above them their like from its second half."""
+    FIRST: gl.constexpr = NUMBER // UNIT * 2 * UNIT + NUMBER % UNIT  # in halves of words
+    low, high = words[FIRST // 2], words[(FIRST + UNIT) // 2]
+    if FIRST % 2 == 0:
+        return _blend(low, high, 0xFFFF)
+    else:
+        return (low >> 16) | (high << 16)
+
+
+@gluon.jit
+def _blend(inside, outside, MASK: gl.constexpr):
+    return outside ^ ((inside ^ outside) & MASK)
+
+
+@gluon.constexpr_function
+def _pair_assembly(bits, is_bfloat16):
+    """A code is put in the mantissa of a power of two whose last bit counts ones, 128 or 1024."""
+    pair, power = ("bf16x2", 0x43004300) if is_bfloat16 else ("f16x2", 0x64006400)
+    and_or = 0xEA
+    if is_bfloat16 and bits == 8:  # the top bit does not fit, and makes 256 of another 128
+        exact = f"""
+            lop3.b32 top, $2, 0x00800080, power, {and_or};
+            lop3.b32 codes, $2, 0x007F007F, power, {and_or};
+            mov.b32 power, 0x43804380;
+            sub.{pair} codes, codes, power;
+            add.{pair} codes, codes, top;"""
+    else:
+        exact = f"""
+            lop3.b32 codes, $2, {((1 << bits) - 1) * 0x10001}, power, {and_or};
+            sub.{pair} codes, codes, power;"""
+    return f"""{{
+        .reg .b32 codes, top, power;
+        mov.b32 power, {power};{exact}
+        fma.rn.{pair} codes, codes, $3, $4;
+        mov.b32 {{$0, $1}}, codes;
+    }}"""
+
+
+@gluon.constexpr_function
+def _words_layout(words, apart):
+    """Rows are held as in an accumulator, and the threads that share one are `apart` by words."""
+    registers = [[0, 1 << bit] for bit in range((apart or words).bit_length() - 1)] + [[8, 0]]
+    lanes = [[0, apart], [0, 2 * apart], [1, 0], [2, 0], [4, 0]]
+    warps = [[16, 0], [32, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, warps, [], [_ROWS.value, words])
+
+
+_QUARTERED = gl.constexpr(_words_layout(QUARTERS.value, 1))

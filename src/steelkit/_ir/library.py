@@ -1,0 +1,130 @@
+"""What steelkit needs to know about an array library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from steelkit._ir.dtypes import DType
+from steelkit._ir.view import Shape, View
+
+Array: TypeAlias = Any
+
+
+class Device(NamedTuple):
+    kind: str  # "cpu" or "cuda"
+    ordinal: int = 0
+
+    def __str__(self) -> str:
+        return self.kind if self.kind == "cpu" else f"{self.kind}:{self.ordinal}"
+
+
+CPU = Device("cpu")
+
+
+class OpenMP(NamedTuple):
+    """The runtime on whose threads a library computes."""
+
+    functions: tuple[int, int]  # the addresses of GOMP_parallel and omp_get_thread_num
+    count_threads: Callable[[], int]
+
+
+class Library(ABC):
+    """The adapter for one library's arrays.
+
+    An array is *plain* when a View describes it fully: memory read through the View gives its
+    values. Byte-swapped arrays, lazily negated or conjugated tensors, and ZeroTensors are not.
+    """
+
+    name: str
+    interop: str | None = None  # the module of `_interop` that has its transforms
+
+    # Describing arguments.
+
+    @abstractmethod
+    def signature(self, array: Array) -> Hashable:
+        """Equal for two arrays only if `check`, `device`, `is_plain` and `view` treat them alike.
+
+        This runs on every call, so it must be quick, and it must not raise.
+        """
+
+    @abstractmethod
+    def check(self, array: Array) -> None:
+        """Raise if steelkit cannot compute with this array."""
+
+    @abstractmethod
+    def device(self, array: Array) -> Device: ...
+
+    def mention(self, device: Device) -> str:
+        """One of its arrays, in a message."""
+        return f"a {self.name} array on {device}"
+
+    def is_plain(self, array: Array) -> bool:
+        return True
+
+    def plain_copy(self, array: Array) -> Array:
+        raise NotImplementedError
+
+    @abstractmethod
+    def view(self, array: Array, slot: int) -> View:
+        """The layout of a plain array."""
+
+    @abstractmethod
+    def from_numpy(self, array: np.ndarray, device: Device) -> Array: ...
+
+    # The dtypes of results.
+
+    @abstractmethod
+    def promote(self, first: DType, second: DType) -> DType:
+        """The dtype of `first + second` in this library, where one is a float or complex."""
+
+    @abstractmethod
+    def sum_dtype(self, dtype: DType) -> DType:
+        """The dtype of this library's `sum` and `prod`."""
+
+    def cumsum_dtype(self, dtype: DType) -> DType:
+        return self.sum_dtype(dtype)
+
+    def cumprod_dtype(self, dtype: DType) -> DType:
+        return self.cumsum_dtype(dtype)
+
+    def storable(self, dtype: DType) -> DType:
+        """The nearest dtype that this library's arrays can have."""
+        return dtype
+
+    # Running kernels. JAX does not lend its memory, and has them run on another library's arrays.
+
+    def address(self, array: Array) -> int:
+        raise NotImplementedError
+
+    def allocator(self, shape: Shape, dtype: DType, device: Device) -> Callable[[], Array]:
+        """A function that returns a new, uninitialised, row-major array each time."""
+        raise NotImplementedError
+
+    def raise_if_out_of_memory(self, error: RuntimeError) -> None:  # noqa: B027
+        """Raise a MemoryError, if that is what this library means by `error`."""
+
+    def permute(self, array: Array, order: Shape) -> Array:
+        """The same memory, with the axes in another order."""
+        return array.transpose(order)
+
+    def openmp(self) -> OpenMP | None:
+        return None
+
+    def stream(self, ordinal: int) -> int:
+        """The CUDA stream that this thread's work on a GPU goes to, and its new arrays are for."""
+        raise NotImplementedError
+
+    # Taking `out`.
+
+    is_mutable = True
+
+    def byte_strides(self, array: Array) -> Shape:
+        return tuple(array.strides)
+
+    def begin_write(self, array: Array) -> None:  # noqa: B027
+        """Raise if the array is read-only; else tell its library that it is about to change."""
+
+    def assign(self, target: Array, source: Array) -> None:
+        target[...] = source

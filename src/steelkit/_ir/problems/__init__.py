@@ -1,0 +1,59 @@
+"""What a back end is asked to compute: checked, broadcast, and with axes merged.
+
+No axis of a Problem is empty, and no output overlaps itself or an input. A Graph takes and gives
+values in the dtypes of the Views it is paired with, so a kernel only loads, applies it, and stores.
+"""
+
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+from typing import Any, TypeAlias
+
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.problems.attention import AttentionGradientProblem, AttentionProblem, Scatter
+from steelkit._ir.problems.folds import Fold, NormaliseProblem, ReduceProblem, ScanProblem
+from steelkit._ir.problems.indexing import GroupProblem, Groups, TakeProblem
+from steelkit._ir.problems.maps import MapProblem
+from steelkit._ir.problems.products import BlockMasks, ProductProblem, Segments
+from steelkit._ir.view import Operand, Scalar, View
+
+__all__ = [
+    "AttentionGradientProblem",
+    "AttentionProblem",
+    "BlockMasks",
+    "Fold",
+    "GroupProblem",
+    "Groups",
+    "MapProblem",
+    "NormaliseProblem",
+    "Problem",
+    "ProductProblem",
+    "ReduceProblem",
+    "ScanProblem",
+    "Scatter",
+    "Segments",
+    "TakeProblem",
+    "operands_in",
+]
+
+Problem: TypeAlias = (
+    MapProblem
+    | ReduceProblem
+    | NormaliseProblem
+    | ScanProblem
+    | ProductProblem
+    | GroupProblem
+    | TakeProblem
+    | AttentionProblem
+    | AttentionGradientProblem
+)
+
+
+def operands_in(item: Any) -> Iterator[Operand]:
+    """All that a Problem reads or writes."""
+    if isinstance(item, View | Scalar):
+        yield item
+    elif isinstance(item, tuple):
+        for part in item:
+            yield from operands_in(part)
+    elif is_dataclass(item) and not isinstance(item, Graph):
+        yield from operands_in(tuple(getattr(item, field.name) for field in fields(item)))

@@ -1,0 +1,125 @@
+"""Attention, forward and backward."""
+
+from dataclasses import dataclass
+
+from steelkit._integers import ceil_div
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.bounds import BATCH, HEAD, QUERY
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.view import Operand, Shape, View, only_views
+
+
+@dataclass(frozen=True)
+class AttentionProblem:
+    """out = softmax(mask(score_mod(scale * q @ k.T))) @ v. Head h reads key head `h // group`.
+
+    Query row r sees key j if `band[0] <= j - r <= band[1]`, the mask keeps it, and its score is not
+    -inf. A key has no effect on a row that does not see it, whatever its k and v hold. A row that
+    sees none gives zeros, and an lse of -inf or its sink. A sink of +inf takes all the weight.
+
+    A key's weight is `exp((score - row_max) - log_sum)`. The two terms of the lse are kept apart,
+    because a large `row_max` would round `log_sum` away. A row with no key and no sink has -inf in
+    both, and one whose sink is +inf has +inf and 0.
+
+    Both functions take b, h, i and j, where i is `r + query_offset`, and then the operands. They
+    are safe to call with any positions, so a tile may reach past the ends.
+    """
+
+    q: View  # (batch, heads, queries, depth)
+    k: View  # (batch, key heads, keys, depth)
+    v: View  # (batch, key heads, keys, value depth)
+    out: View  # (batch, heads, queries, value depth), row-major
+    lse: View | None  # (batch, heads, queries), row-major, in natural log
+    accumulator: DType  # float32 or float64
+    scale: float  # of either sign, or zero
+    band: tuple[int, int]  # causality, window and query offset; each within [-queries, keys]
+    mask: View | None  # (batch, heads, queries, keys): true keeps; a float is added, -inf masks
+    sinks: View | None  # (heads,): one more logit in each denominator
+    mask_function: Graph | None  # true keeps; never together with `mask`
+    score_mod: Graph | None  # also takes the score, last, and gives the new one
+    operands: tuple[Operand, ...]  # whole arrays, of any shape
+    query_offset: int
+    # The *statistics*, which the backward pass reads. They come together, laid out like the lse.
+    row_max: View | None = None  # the row's greatest score or sink, or any value near that
+    log_sum: View | None = None
+    origin: View | None = None  # what the kernel took from the row's scores, in units of its own
+
+    @property
+    def statistics(self) -> list[View]:
+        return [*only_views([self.row_max, self.log_sum, self.origin])]
+
+    @property
+    def outputs(self) -> tuple[View, ...]:
+        return only_views([self.out, self.lse, *self.statistics])
+
+    @property
+    def group(self) -> int:
+        return self.q.shape[1] // self.k.shape[1]
+
+    @property
+    def has_mask(self) -> bool:
+        return self.mask is not None or self.mask_function is not None
+
+    def shape_of_tile_kinds(self, stack_heads: int, rows: int, keys: int) -> Shape:
+        """Batches, stacks, row tiles and key tiles; 1 where the mask is the same for all.
+
+        A *stack* is some heads as one matrix, whose rows go by position first, then by head.
+        """
+        batch, heads, queries, _ = self.q.shape
+        if self.mask_function is not None:
+            by_batch, by_head, by_query = map(self.mask_function.reads, (BATCH, HEAD, QUERY))
+        else:
+            assert self.mask is not None
+            by_batch, by_head, by_query = map(bool, self.mask.strides[:3])
+        by_row = by_query or (by_head and stack_heads > 1)
+        return (
+            batch if by_batch else 1,
+            heads // stack_heads if by_head else 1,
+            ceil_div(queries * stack_heads, rows) if by_row else 1,
+            ceil_div(self.k.shape[2], keys),
+        )
+
+    def band_of_tile_kinds(self, row_tiles: int) -> tuple[int, int]:
+        """Outside it a tile counts as dead. One row tile may stand for all, and so has no band."""
+        return self.band if row_tiles > 1 else (-self.q.shape[2], self.k.shape[2])
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """The gradient of an array whose elements go into scores: an operand, or an additive mask.
+
+    It is 0, plus `weight * d_score` at `target[indices]` for each seen key and each of `reads`.
+    """
+
+    target: View  # row-major, of any rank, in the accumulator's dtype
+    # Each takes what a score_mod takes, and then the query's row as an int32. It gives the weight,
+    # and an int32 index for each axis, which is in range for all positions that exist.
+    reads: tuple[Graph, ...]
+
+
+@dataclass(frozen=True)
+class AttentionGradientProblem:
+    """The backward pass of attention. With `score` as it went into the softmax, for each seen key:
+
+        p = exp((score - row_max) - log_sum)    dv += p * d_out
+        d_score = p * (d_out . v - baseline)    dq += scale * slope * d_score * k, and dk likewise
+
+    Each score must be rounded as it was in the forward pass, or a large one gets another weight.
+    A row and a key that it does not see add nothing, whatever the arrays, the slope or a Scatter's
+    weight hold for them. No float is added in an order that changes from run to run, or with the
+    number of threads.
+    """
+
+    forward: AttentionProblem  # its statistics are read; its out, lse and sinks are not
+    d_out: View  # shaped like out, in its dtype, with any strides
+    baseline: View  # like log_sum: d_out . out, less the gradient of lse
+    score_and_slope: Graph | None  # the score_mod, also giving its derivative by the score
+    # Shaped like q, k and v, in float dtypes. They are dense, and their last axis is contiguous.
+    dq: View | None
+    dk: View | None
+    dv: View | None  # given together with dk
+    scatters: tuple[Scatter, ...]
+
+    @property
+    def outputs(self) -> tuple[View, ...]:
+        return only_views([self.dq, self.dk, self.dv, *(each.target for each in self.scatters)])

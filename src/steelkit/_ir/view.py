@@ -1,0 +1,201 @@
+"""How a kernel sees an argument: everything about it but its address or value.
+
+Those arrive with each call, in a list of *slots*; a View or Scalar says which slot is its own.
+A plan made for one call therefore serves every later call with the same layouts.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self, TypeAlias, TypeVar
+
+from steelkit._ir.dtypes import DType
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class View:
+    """A strided array. Strides count elements, may be negative, and are 0 on axes of size 1."""
+
+    slot: int
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    aligned: bool = False  # the first element is known to lie on a 16-byte boundary
+    offset: int = 0  # of the first element, from that of the slot's array
+    is_weak: bool = field(default=False, compare=False)  # it promotes as a Python number does
+
+    def __post_init__(self) -> None:
+        strides = (0 if size == 1 else step for size, step in self.axes())
+        object.__setattr__(self, "strides", tuple(strides))
+
+    @classmethod
+    def contiguous(cls, slot: int, dtype: DType, shape: Shape) -> Self:
+        """A fresh row-major allocation."""
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(slot, dtype, shape, strides, aligned=True)
+
+    @property
+    def offset_bytes(self) -> int:
+        return self.offset * self.dtype.itemsize
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> range:
+        """The byte offsets from the first element between which all elements lie."""
+        if self.size == 0:
+            return range(0)
+        reaches = [(size - 1) * stride * self.dtype.itemsize for size, stride in self.axes()]
+        below = sum(reach for reach in reaches if reach < 0)
+        return range(below, sum(reaches) - below + self.dtype.itemsize)
+
+    @property
+    def broadcast_axes(self) -> list[int]:
+        return [axis for axis, (size, step) in enumerate(self.axes()) if size > 1 and step == 0]
+
+    def axes(self) -> list[tuple[int, int]]:
+        """The size and stride of each axis."""
+        return list(zip(self.shape, self.strides, strict=True))
+
+    def with_axes(self, axes: Sequence[tuple[int, int]]) -> Self:
+        shape, strides = zip(*axes, strict=True) if axes else ((), ())
+        return replace(self, shape=shape, strides=strides)
+
+    def permute(self, order: Iterable[int]) -> Self:
+        axes = self.axes()
+        return self.with_axes([axes[axis] for axis in order])
+
+    def transpose(self) -> Self:
+        """The last two axes swapped."""
+        return self.permute([*range(self.rank - 2), -1, -2])
+
+    def insert_axis(self, position: int, size: int = 1) -> Self:
+        """With a broadcast axis that becomes axis `position` of the result."""
+        axes = self.axes()
+        axes.insert(position % (self.rank + 1), (size, 0))
+        return self.with_axes(axes)
+
+    def narrow(self, axis: int, start: int, size: int) -> Self:
+        """With `size` positions of an axis, from `start` on."""
+        axes, skipped = self.axes(), start * self.strides[axis]
+        axes[axis] = size, self.strides[axis]
+        aligned = self.aligned and skipped * self.dtype.itemsize % 16 == 0
+        return replace(self.with_axes(axes), aligned=aligned, offset=self.offset + skipped)
+
+    def flattened(self, count: int) -> Self | None:
+        """With its first `count` axes as one; None if no stride can say that."""
+        [merged] = merge_axes([self], 0, count)
+        return merged if merged.rank == self.rank - count + 1 else None
+
+    def without_repeats(self) -> Self:
+        """With size 1 on its broadcast axes."""
+        return self.with_axes(
+            [(size if step else min(size, 1), step) for size, step in self.axes()]
+        )
+
+    def as_real(self) -> Self:
+        """If it is complex: the same memory as floats, with a last axis over the two parts."""
+        if not self.dtype.is_complex:
+            return self
+        axes = [*((size, 2 * step) for size, step in self.axes()), (2, 1)]
+        return replace(self.with_axes(axes), dtype=DType.float32, offset=2 * self.offset)
+
+    @property
+    def parts(self) -> tuple[Self, ...]:
+        """The real and the imaginary parts, if it is complex; else itself alone."""
+        if not self.dtype.is_complex:
+            return (self,)
+        floats = self.as_real()
+        return tuple(floats.narrow(-1, at, 1).with_axes(floats.axes()[:-1]) for at in range(2))
+
+    def broadcasts_to(self, shape: Shape) -> bool:
+        pairs = zip(reversed(self.shape), reversed(shape), strict=False)
+        return self.rank <= len(shape) and all(size in (1, wanted) for size, wanted in pairs)
+
+    def broadcast_to(self, shape: Shape) -> Self:
+        assert self.broadcasts_to(shape)
+        return replace(self, shape=shape, strides=(0,) * (len(shape) - self.rank) + self.strides)
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A Python number whose value arrives at run time. It takes any shape, like a constant View."""
+
+    slot: int
+    dtype: DType  # bool, int64 or float64
+
+    @property
+    def parts(self) -> tuple[Self, ...]:
+        return (self,)
+
+    def permute(self, order: Iterable[int]) -> Self:
+        return self
+
+    def transpose(self) -> Self:
+        return self
+
+    def insert_axis(self, position: int, size: int = 1) -> Self:
+        return self
+
+    def narrow(self, axis: int, start: int, size: int) -> Self:
+        return self
+
+    def broadcast_to(self, shape: Shape) -> Self:
+        return self
+
+
+Operand: TypeAlias = View | Scalar
+AnyOperand = TypeVar("AnyOperand", bound=Operand)
+_Item = TypeVar("_Item", bound=Operand | None)
+
+
+def merge_axes(operands: Sequence[_Item], start: int, stop: int) -> list[_Item]:
+    """Rewrite axes `start` to `stop`, which all the Views share, as the fewest that keep the order.
+
+    At least one axis is left in their place. Scalars and None pass through.
+    """
+    views = [operand for operand in operands if isinstance(operand, View)]
+    runs: list[tuple[int, int]] = []  # a merged size, and the axis whose stride it takes
+    for axis in range(start, stop):
+        size = views[0].shape[axis]
+        if size == 1:
+            continue
+        if runs and all(view.strides[runs[-1][1]] == view.strides[axis] * size for view in views):
+            size *= runs.pop()[0]
+        runs.append((size, axis))
+
+    def merged(operand: _Item) -> _Item:
+        if not isinstance(operand, View):
+            return operand
+        axes = operand.axes()
+        axes[start:stop] = [(size, operand.strides[axis]) for size, axis in runs] or [(1, 0)]
+        return operand.with_axes(axes)
+
+    return [merged(operand) for operand in operands]
+
+
+def only_views(operands: Sequence[Operand | None]) -> tuple[View, ...]:
+    return tuple(operand for operand in operands if isinstance(operand, View))
+
+
+def in_parts(operands: Iterable[AnyOperand]) -> tuple[AnyOperand, ...]:
+    """As a Problem takes them: with two real Views for each complex one."""
+    return tuple(part for operand in operands for part in operand.parts)  # type: ignore[misc]
+
+
+def by_falling_stride(axes: Sequence[int], operands: Sequence[Operand]) -> list[int]:
+    """`axes` from outermost to innermost in memory, going by the first operand that spans each."""
+    views = sorted(only_views(operands), key=lambda view: view.strides.count(0))
+
+    def stride(axis: int) -> float:
+        return next((abs(view.strides[axis]) for view in views if view.strides[axis]), float("inf"))
+
+    return sorted(axes, key=stride, reverse=True)

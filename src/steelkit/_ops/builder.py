@@ -1,0 +1,107 @@
+"""The record that an operation fills in the first time it meets a kind of call."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.expressions import constant, parameters, to_graph
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.expr.trace import Structure
+from steelkit._ir.library import Library
+from steelkit._ir.problems import MapProblem, Problem
+from steelkit._ir.view import Operand, Shape, View, by_falling_stride, in_parts
+
+
+class Builder:
+    """The arrays that a call allocates, in the slots after its arguments, and its Problems."""
+
+    def __init__(self, name: str, library: Library, first_slot: int, out: View | None) -> None:
+        self.name = name
+        self.library = library
+        self.allocations: dict[int, View | None] = {}  # by slot; None if it proved needless
+        self.problems: list[Problem] = []
+        self.results: list[View] = []  # whole arrays, with their axes in any order
+        self.structure: Structure = None  # of the results: a tuple, or one array
+        self._first_slot = first_slot
+        self._out = out
+
+    def temporary(self, shape: Shape, dtype: DType) -> View:
+        view = View.contiguous(self._first_slot + len(self.allocations), dtype, shape)
+        self.allocations[view.slot] = view
+        return view
+
+    def temporary_like(self, model: View, dtype: DType) -> View:
+        """With the model's shape, and its axes in the same order in memory."""
+        if model.size == 0:  # its strides tell no order
+            return self.temporary(model.shape, dtype)
+        order = by_falling_stride(range(model.rank), [model])
+        view = self.temporary(model.permute(order).shape, dtype)
+        return view.permute(map(order.index, range(model.rank)))
+
+    def placeholder(self, operand: Operand) -> Operand:
+        """The same layout in a slot that holds nothing, for an operand that will not be read."""
+        slot = self._first_slot + len(self.allocations)
+        self.allocations[slot] = None
+        return replace(operand, slot=slot)
+
+    def result(self, shape: Shape, dtype: DType) -> View:
+        """The next array to return: the caller's `out`, if there is one."""
+        if self._out is None:
+            self.results.append(self.temporary(shape, dtype))
+        elif (self._out.shape, self._out.dtype) == (shape, dtype):
+            self.results.append(self._out)
+        else:
+            raise ValueError(
+                f"out has shape {self._out.shape} and dtype {self._out.dtype}, but the result "
+                f"needs shape {shape} and dtype {dtype}"
+            )
+        return self.results[-1]
+
+    def axis_order(self, slot: int) -> Shape | None:
+        """How to permute a slot's array into the result that it holds; None if there is no need."""
+        result = next((result for result in self.results if result.slot == slot), None)
+        if result is None or result == self.allocations[slot]:
+            return None
+        in_memory = by_falling_stride(range(result.rank), [result])
+        return tuple(map(in_memory.index, range(result.rank)))
+
+    def map(self, function: Graph, inputs: Sequence[Operand], outputs: Sequence[View]) -> None:
+        """State outputs = function(inputs), with the inputs broadcast."""
+        if outputs[0].size:
+            self.problems.append(MapProblem.arranged(function, in_parts(inputs), in_parts(outputs)))
+
+    def copy(self, source: View, target: View) -> None:
+        """Converted to the target's dtype."""
+        self.map(conversion(source.dtype, target.dtype), [source], [target])
+
+    def clear(self, target: View) -> None:
+        self.map(to_graph([constant(0, part) for part in target.dtype.parts]), [], [target])
+
+    def copied(self, source: View, dtype: DType) -> View:
+        """As a new row-major array."""
+        copy = self.temporary(source.shape, dtype)
+        self.copy(source, copy)
+        return copy
+
+    def flattened(self, view: View, count: int) -> View:
+        """With its first `count` axes as one: a copy, where no stride can say that."""
+        flat = view.flattened(count) or self.copied(view, view.dtype).flattened(count)
+        assert flat is not None
+        return replace(flat, is_weak=view.is_weak)
+
+
+def conversion(source: DType, target: DType) -> Graph:
+    pairs = zip(parameters(source.parts), target.parts, strict=True)
+    return to_graph([value.to(part) for value, part in pairs])
+
+
+def has_complex(operands: Iterable[Operand | None]) -> bool:
+    return any(operand and operand.dtype.is_complex for operand in operands)
+
+
+def refuse_complex(operands: Iterable[Operand | None]) -> None:
+    if has_complex(operands):
+        raise ValueError(
+            "got complex64, but needs real numbers; only matmul, addmm, softmax, the reductions "
+            "and the scans take complex ones"
+        )

@@ -1,0 +1,1 @@
+"""Programs: what is kept of a first call, so that a repeated one only launches."""

@@ -1,0 +1,81 @@
+"""Each way in which a GPU sorts indices and multiplies over segments."""
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+from support.cuda_plans import on
+from support.experts import check_experts
+from support.layouts import contiguous, transposed
+from support.numerics import assert_close, assert_equal, dot_error, sample, wide
+from support.picked import check_segmented
+
+import steelkit as sk
+from steelkit._backends.cuda.planners import indexing
+from steelkit._backends.cuda.planners.products import hopper_tiles, segmented
+
+COUNTS = [0, 1, 63, 64, 65, 0, 128, 700, 129, 3, 0]
+
+
+@pytest.fixture(params=[(64, 64), (128, 128), (128, 192), (128, 256)], ids=str)
+def tile(request, monkeypatch):
+    monkeypatch.setattr(hopper_tiles, "_TILE_SPEEDS", {request.param: 1.0})
+
+
+def check_sorted_experts(backend, rng, layout):
+    indices = np.repeat(np.arange(len(COUNTS)), COUNTS)
+    a, b = sample(rng, (len(indices), 1, 136), bfloat16), sample(rng, (11, 136, 520), bfloat16)
+    got = backend.run(sk.gather_mm, a, layout(b), None, indices, sorted_indices=True)
+    for number, expert in enumerate(b):
+        tokens, results = a[indices == number, 0], got[indices == number, 0]
+        error = dot_error(tokens, expert, bfloat16)
+        assert_close(results, wide(tokens) @ wide(expert), error, bfloat16)
+
+
+@on("hopper")
+@pytest.mark.parametrize("layout", [contiguous, transposed])
+def test_a_piece_of_rows_stops_at_its_segments_end(backend, rng, launched, tile, layout):
+    check_sorted_experts(backend, rng, layout)
+    assert launched == ["find_bounds", "list_segments", "hopper_gemm", "spoil_void_rows"]
+
+
+@pytest.mark.large
+@on("hopper-wide", "tma", "portable-wide")
+def test_pieces_on_other_paths(backend, rng, launched):
+    check_sorted_experts(backend, rng, contiguous)
+    assert launched[:2] == ["find_bounds", "list_segments"]
+
+
+@on("hopper")
+def test_a_range_of_depth_stops_at_its_segments_end(backend, rng, launched, tile):
+    segments = np.array([[0, 1], [1, 1], [1, 65], [70, 500], [3, 131], [499, 501], [501, 0]])
+    a, b = sample(rng, (501, 200), bfloat16).T, sample(rng, (501, 264), bfloat16)
+    check_segmented(backend, a, b, segments)
+    assert launched == ["list_segments", "hopper_gemm", "spoil_members"]
+
+
+@on("tma", "portable")
+def test_a_deep_range_is_split(backend, rng, launched):
+    a, b = sample(rng, (9, 2500)), sample(rng, (2500, 12))
+    check_segmented(backend, a, b, np.array([17, 2491]))
+    assert launched == ["list_segments", "gemm", "reduce", "spoil_members"]
+
+
+@on("tma")
+def test_indices_are_sorted_in_several_passes_and_blocks(backend, rng, launched, monkeypatch):
+    monkeypatch.setattr(indexing, "_DIGIT_BITS", 2)
+    monkeypatch.setattr(indexing, "_KEYS_AT_ONCE", 16)
+    monkeypatch.setattr(segmented, "_SEGMENTS_AT_ONCE", 8)
+    indices, b = rng.integers(19, size=50), np.arange(19.0).reshape(-1, 1, 1)
+    a = np.arange(50.0).reshape(-1, 1, 1)
+    assert_equal(backend.run(sk.gather_mm, a, b, None, indices), a * b[indices])
+    assert launched.count("sort_by_digit") == 3
+
+
+@pytest.mark.gradients
+@on("tma", "portable-wide")
+@pytest.mark.parametrize("count", [4, 300], ids=["dense", "sparse"])
+def test_void_keys_across_blocks(backend, rng, launched, monkeypatch, count):
+    monkeypatch.setattr(indexing, "_KEYS_AT_ONCE", 16)
+    indices = [0] * 15 + [-1] * 20 + [0] + [1] * 12 + [-1] + [3] * 16 + [-1] * 3
+    check_experts(backend, rng, indices, count, in_order=True)
+    assert "mend_holes" in launched

@@ -1,0 +1,74 @@
+"""Plans for calls of the public functions, made without a GPU. No array's memory is touched."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+
+import steelkit as sk
+from steelkit._backends.cuda.hardware import Hardware
+from steelkit._backends.cuda.planners import plan_for
+from steelkit._ir.problems import AttentionGradientProblem
+from steelkit._runtime import program
+from support.problems import recorded_problems
+
+A100 = Hardware(capability=80, sm_count=108, shared_bytes=163 << 10)
+RTX_4090 = Hardware(capability=89, sm_count=128, shared_bytes=99 << 10)
+H100 = Hardware(capability=90, sm_count=132, shared_bytes=227 << 10, has_gluon=True)
+B200 = Hardware(capability=100, sm_count=148, shared_bytes=227 << 10)
+GPUS = {"A100": A100, "RTX4090": RTX_4090, "H100": H100}
+
+
+def _maker(dtype):
+    return lambda *shape: torch.empty(shape, dtype=dtype)
+
+
+f64, f32, bf16, f16, i8, flags = map(
+    _maker, (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.bool)
+)
+u32 = _maker(torch.uint32)
+
+
+def on(*models):
+    """Run a test with the `launched` fixture on each of these."""
+    return pytest.mark.parametrize("launched", models, indirect=True)
+
+
+def plans_of(hardware, function, *arguments, **options):
+    """The plan for each Problem that the call states."""
+    with recorded_problems() as problems, mock.patch.object(program.Program, "run"):
+        function(*arguments, **options)
+    return [plan_for(problem, hardware) for problem in problems]
+
+
+def plan_of(hardware, function, *arguments, **options):
+    [plan] = plans_of(hardware, function, *arguments, **options)
+    return plan
+
+
+def backward_plans_of(hardware, function, leaves):
+    """By kind of Problem, for the gradients of `function()`. The last of each kind is kept."""
+    with recorded_problems() as problems:
+        out = function()
+        torch.autograd.grad(out, leaves, torch.empty_like(out))
+    return {type(problem): plan_for(problem, hardware) for problem in problems}
+
+
+def backward_plan_of(hardware, q, k, v, wanted="qkv", **options):
+    """For attention, with gradients of `wanted` and of any other tensor that requires one."""
+    inputs = [
+        x.detach().requires_grad_(name in wanted) for name, x in zip("qkv", (q, k, v), strict=True)
+    ]
+    tensors = [*inputs, options.get("mask"), *options.get("operands", ())]
+    leaves = [x for x in tensors if getattr(x, "requires_grad", False)]
+    attend = functools.partial(sk.scaled_dot_product_attention, *inputs, **options)
+    return backward_plans_of(hardware, attend, leaves)[AttentionGradientProblem]
+
+
+def kernel_names(plan):
+    return [launch.kernel.__name__ for launch in plan.launches]
+
+
+def scratch_bytes(plan):
+    return sum(len(view.span) for view in plan.scratch)

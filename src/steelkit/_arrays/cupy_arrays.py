@@ -24,6 +24,7 @@ def _as_bytes(array: Array) -> Array:
 
 class CuPyLibrary(NumPyLibrary):
     name = "CuPy"
+    has_numpy_abi = False
 
     def signature(self, array: Array) -> Hashable:
         memory = array.data

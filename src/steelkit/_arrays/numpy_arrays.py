@@ -7,12 +7,9 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from steelkit._ir.dtypes import DType, parse_dtype
-from steelkit._ir.library import CPU, Array, Device, Library
+from steelkit._ir.library import CPU, DATA_POINTER_OFFSET, Array, Device, Library
 from steelkit._ir.view import Shape, View
 
-# NumPy's C ABI puts the data pointer right after the object header. Reading it there costs a
-# tenth of `array.ctypes.data`.
-DATA_POINTER_OFFSET = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
 
 
@@ -28,6 +25,7 @@ def refuse_mask(array: Array) -> None:
 
 class NumPyLibrary(Library):
     name = "NumPy"
+    has_numpy_abi = True
 
     def signature(self, array: Array) -> Hashable:
         return array.__class__, array.dtype, array.shape, array.strides

@@ -11,6 +11,10 @@ from steelkit._ir.view import Shape, View
 
 Array: TypeAlias = Any
 
+# NumPy's C ABI puts the data pointer right after the object header. Reading it there costs a
+# tenth of `array.ctypes.data`.
+DATA_POINTER_OFFSET = object.__basicsize__
+
 
 class Device(NamedTuple):
     kind: str  # "cpu" or "cuda"
@@ -94,6 +98,8 @@ class Library(ABC):
         return dtype
 
     # Running kernels. JAX does not lend its memory, and has them run on another library's arrays.
+
+    has_numpy_abi = False  # native code can then read an array's address at DATA_POINTER_OFFSET
 
     def address(self, array: Array) -> int:
         raise NotImplementedError

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from steelkit._arrays.numpy_arrays import NUMPY
+import numpy as np
+
 from steelkit._backends.cpu.simd import Launch
 from steelkit._backends.cpu.simd.entry import Reading, Script
 from steelkit._backends.cpu.simd.pool import pool_for
@@ -14,7 +15,7 @@ from steelkit._backends.cpu.simd.target import Target
 from steelkit._backends.cpu.simd.workers import make_job
 from steelkit._integers import ceil_div
 from steelkit._ir.dtypes import DType
-from steelkit._ir.library import CPU, Library
+from steelkit._ir.library import Library
 from steelkit._ir.view import Operand, Shape, View
 
 # In elements read: some ten microseconds, which is worth handing to another thread.
@@ -62,12 +63,12 @@ class Plan:
             script = Script([*readings], jobs, kernels)
             return script.runner(functools.partial(pool_for, library) if is_shared else None)
 
-        if library is NUMPY and not self.workspace:  # the entry can read the call's own slots
+        if library.has_numpy_abi and not self.workspace:  # the entry can read the call's own slots
             return runner(zip(positions, readings, strict=True))
 
         run = runner(enumerate([*readings, *[Reading.NUMPY_ARRAY] * len(self.workspace)]))
-        allocators = [NUMPY.allocator(view.shape, view.dtype, CPU) for view in self.workspace]
-        opaque = [(x.slot, library is not NUMPY and isinstance(x, View)) for x in given]
+        allocators = [functools.partial(np.empty, x.shape, x.dtype.numpy) for x in self.workspace]
+        opaque = [(x.slot, not library.has_numpy_abi and isinstance(x, View)) for x in given]
 
         def gather_and_run(slots: list[Any]) -> None:
             items = [library.address(slots[at]) if ask else slots[at] for at, ask in opaque]
@@ -79,5 +80,5 @@ class Plan:
 def _reading(operand: Operand, library: Library) -> Reading:
     """Other libraries' arrays are passed as their addresses."""
     if isinstance(operand, View):
-        return Reading.NUMPY_ARRAY if library is NUMPY else Reading.INTEGER
+        return Reading.NUMPY_ARRAY if library.has_numpy_abi else Reading.INTEGER
     return Reading.FLOAT if operand.dtype.is_float else Reading.INTEGER

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from steelkit._arrays.numpy_arrays import NUMPY
 from steelkit._backends.cpu.indexing.indices import Step, finder
 from steelkit._backends.cpu.plan import MIN_TASK_WORK, Plan
 from steelkit._backends.cpu.products import gemv
@@ -96,7 +95,7 @@ def prepare(
             stop = bisect.bisect_left(lengths, -shorter, first, key=operator.neg)
             count = stop - first
             mean = longest if longest <= gemv.MAX_ROWS else sum(lengths[first:stop]) // count
-            address = NUMPY.address(table) + first * table.strides[0]
+            address = table.ctypes.data + first * table.strides[0]
             step_for(count, longest, _rounded(mean))([*slots[:table_slot], address])
             first = stop
 

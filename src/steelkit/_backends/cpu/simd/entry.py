@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 
-from steelkit._arrays.numpy_arrays import DATA_POINTER_OFFSET
 from steelkit._backends.cpu.simd import interrupts, routines, target, workers
 from steelkit._backends.cpu.simd.compiler import Compiled
 from steelkit._backends.cpu.simd.control import loop, loop_while, when
@@ -27,6 +26,7 @@ from steelkit._backends.cpu.simd.values import Index, Value, Variable, as_index,
 from steelkit._backends.cpu.simd.workers import Job, State
 from steelkit._integers import round_up
 from steelkit._ir.dtypes import DType
+from steelkit._ir.library import DATA_POINTER_OFFSET
 
 _PAGE_BYTES = 4096
 _METH_FASTCALL = 0x80

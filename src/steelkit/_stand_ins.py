@@ -14,7 +14,7 @@ def has_stand_in(function: Function) -> Function:
     name = function.__name__
 
     def stand_in(*arguments: Any, **keywords: Any) -> Any:
-        from steelkit._interop.pytorch.compiled.stand_ins import STAND_INS
+        from steelkit._frameworks.dynamo.stand_ins import STAND_INS
 
         return STAND_INS[name](*arguments, **keywords)
 

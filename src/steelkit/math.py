@@ -8,10 +8,10 @@ from typing import Any as _Any
 
 from steelkit._api.hints import DTypeLike as _DTypeLike
 from steelkit._api.hints import Value as _Value
+from steelkit._frameworks.elementwise import elementwise as _elementwise
 from steelkit._ir.dtypes import parse_dtype as _parse_dtype
 from steelkit._ir.expr import composites as _composites
 from steelkit._ir.expr import symbols as _symbols
-from steelkit._ir.expr.elementwise import elementwise as _elementwise
 
 __all__ = [
     "cast",

@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import steelkit as sk
-from steelkit._interop.pytorch import autocast
+from steelkit._frameworks.pytorch import autocast
 
 pytestmark = [pytest.mark.gradients, pytest.mark.tensors, pytest.mark.large]
 

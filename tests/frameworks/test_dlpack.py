@@ -11,7 +11,7 @@ from support.numerics import assert_equal
 from support.other_backends import Producer
 
 import steelkit as sk
-from steelkit._arrays import dlpack
+from steelkit._runtime import dlpack
 
 
 class OldProducer(Producer):

@@ -11,7 +11,7 @@ from support.numerics import sample
 from support.other_backends import OTHER_BACKENDS
 
 import steelkit as sk
-from steelkit._interop import mlx as interop
+from steelkit._frameworks.mlx import transforms as interop
 
 
 @pytest.fixture

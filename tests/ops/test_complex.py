@@ -30,8 +30,8 @@ from support.layouts import (
 from support.numerics import CUMSUM_EPSILONS, SUM_EPSILONS, assert_equal, sample
 
 import steelkit as sk
-from steelkit._arrays.numpy_arrays import NUMPY
-from steelkit._ops.products import state_product
+from steelkit._frameworks.numpy import NUMPY
+from steelkit._ops.products.ops import state_product
 from steelkit._runtime.program import Call, builder_of
 
 # Products

@@ -14,7 +14,7 @@ from support.layouts import NUMPY_ONLY, poisoned, read_only, stepped
 from support.numerics import assert_close, assert_equal, assert_same_bits, sample
 
 import steelkit as sk
-from steelkit._ops.outs import check_out
+from steelkit._frameworks.outs import check_out
 
 pytestmark = [pytest.mark.every_library, pytest.mark.out]
 each_call = pytest.mark.parametrize("call", WITH_OUT.values(), ids=WITH_OUT)

@@ -9,7 +9,7 @@ import torch
 from support.processes import SUM, THREADED_CALLS
 
 import steelkit as sk
-from steelkit._arrays.torch_arrays import TorchLibrary
+from steelkit._frameworks.pytorch.arrays import TorchLibrary
 from steelkit._runtime import program
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="limits Linux's address space")

@@ -15,9 +15,9 @@ import threading
 import numpy as np
 import torch
 
-from steelkit._arrays.numpy_arrays import NUMPY, NumPyLibrary
-from steelkit._arrays.torch_arrays import TorchLibrary
 from steelkit._backends import cpu as _cpu
+from steelkit._frameworks.numpy import NUMPY, NumPyLibrary
+from steelkit._frameworks.pytorch.arrays import TorchLibrary
 from steelkit._ir.problems import operands_in
 from steelkit._ir.view import View
 from steelkit._runtime import program

@@ -18,11 +18,11 @@ from triton.runtime import interpreter
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from steelkit import _backends
-from steelkit._arrays.torch_arrays import torch_dtype
 from steelkit._backends.cuda import compiler, driver, hardware, launch, variants
 from steelkit._backends.cuda.hardware import Hardware
 from steelkit._backends.cuda.plan import Descriptor, Multiple
 from steelkit._backends.cuda.portable import matrices, overlap
+from steelkit._frameworks.pytorch.arrays import torch_dtype
 from steelkit._ir.expr.primitives import FLOATING
 from steelkit._ir.library import Device
 from steelkit._ir.view import Scalar, View

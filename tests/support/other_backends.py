@@ -148,7 +148,7 @@ class MlxBackend(_FunctionalBackend):
     library = "mlx.core"
 
     def prepare(self, monkeypatch):
-        from steelkit._arrays.mlx_arrays import MlxLibrary
+        from steelkit._frameworks.mlx.arrays import MlxLibrary
 
         poison_allocations(monkeypatch, MlxLibrary, lambda array: self._bits(array).reshape(-1))
 
@@ -192,7 +192,7 @@ class CuPyBackend(_OtherBackend):
     takes_out = uses_triton = True
 
     def prepare(self, monkeypatch):
-        from steelkit._arrays.cupy_arrays import CuPyLibrary
+        from steelkit._frameworks.cupy import CuPyLibrary
 
         poison_allocations(monkeypatch, CuPyLibrary, lambda array: array.reshape(-1))
 

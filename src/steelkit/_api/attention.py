@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
 from steelkit._api.hints import ArrayLike, Function, Kind
 from steelkit._api.keywords import NoKeywords, public, refusal
-from steelkit._ops.attention import attention
+from steelkit._ops.attention.ops import attention
 
 Mask: TypeAlias = Literal["causal"] | ArrayLike[Any] | Function
 

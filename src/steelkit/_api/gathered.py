@@ -4,7 +4,7 @@ from typing import Unpack
 
 from steelkit._api.hints import ArrayLike, Kind
 from steelkit._api.keywords import NoKeywords, public, refusal
-from steelkit._ops import gathered
+from steelkit._ops.gathered import ops as gathered
 
 
 @public

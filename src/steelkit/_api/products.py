@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from steelkit._api.hints import ArrayLike, DTypeLike, Function, Kind, Out, Precision
 from steelkit._api.keywords import NoKeywords, public, refusal
-from steelkit._ops import products
+from steelkit._ops.products import ops as products
 
 
 @public

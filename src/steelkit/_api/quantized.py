@@ -5,7 +5,7 @@ from typing import Any, Literal, Unpack
 
 from steelkit._api.hints import ArrayLike, DTypeLike, Function, Kind
 from steelkit._api.keywords import NoKeywords, public, refusal
-from steelkit._ops import quantized
+from steelkit._ops.quantized import ops as quantized
 
 
 @public

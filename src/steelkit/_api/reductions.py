@@ -16,7 +16,7 @@ from steelkit._api.hints import (
     Out,
 )
 from steelkit._api.keywords import NoKeywords, public, refusal
-from steelkit._ops import monoids, reductions
+from steelkit._ops.folds import monoids, reductions
 
 
 @public

@@ -19,7 +19,7 @@ from steelkit._api.hints import (
     Out,
 )
 from steelkit._api.keywords import NoKeywords, public, refusal
-from steelkit._ops import monoids, scans
+from steelkit._ops.folds import monoids, scans
 
 
 @public

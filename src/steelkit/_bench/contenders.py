@@ -35,7 +35,7 @@ def is_torch(module: Any) -> bool:
 
 def as_tensors(*arrays: Any) -> list[Any]:
     """PyTorch's views of NumPy's arrays, bfloat16 too."""
-    from steelkit._arrays.torch_arrays import as_tensor
+    from steelkit._frameworks.pytorch.arrays import as_tensor
 
     return [as_tensor(array, parse_dtype(array.dtype), CPU) for array in arrays]
 

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import steelkit as sk
-from steelkit._arrays.torch_arrays import TORCH
+from steelkit._frameworks.pytorch.arrays import TORCH
 from steelkit._ir.expr.trace import trace
 from steelkit._ir.view import Operand, View
 from steelkit._models import observers, speed
-from steelkit._ops import products
-from steelkit._ops.builder import Builder
+from steelkit._ops.products import ops as products
 from steelkit._runtime import program
+from steelkit._runtime.builder import Builder
 
 _LINEAR, _FORWARD = torch._C._nn.linear, inspect.unwrap(nn.Linear.forward)
 _add_bias = sk.op(lambda product, bias: product + bias)

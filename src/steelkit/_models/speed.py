@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from steelkit._ops.attention import MAX_DEPTH
+from steelkit._ops.attention.ops import MAX_DEPTH
 
 _HALVES = (torch.bfloat16, torch.float16)
 _FLOATS = (torch.float32, *_HALVES)

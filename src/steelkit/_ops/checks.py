@@ -12,7 +12,7 @@ import numpy as np
 from steelkit._ir.dtypes import DType, parse_dtype
 from steelkit._ir.expr.trace import Parameters, Trace, trace
 from steelkit._ir.view import AnyOperand, Operand, Shape, View, only_views
-from steelkit._ops.builder import Builder, refuse_complex
+from steelkit._runtime.builder import Builder, refuse_complex
 from steelkit._runtime.program import errors_of
 from steelkit._stand_ins import has_stand_in
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from steelkit import _backends
-from steelkit._arrays.arguments import (
+from steelkit._backends.plan import Step
+from steelkit._frameworks.arguments import (
     as_array,
     as_operand,
     common_place,
@@ -15,13 +16,12 @@ from steelkit._arrays.arguments import (
     library_of,
     signature,
 )
-from steelkit._backends.plan import Step
+from steelkit._frameworks.outs import check_out
 from steelkit._ir.library import Array, Device, Library
 from steelkit._ir.problems import ReduceProblem, ScanProblem, operands_in
 from steelkit._ir.view import Operand, only_views
-from steelkit._ops.builder import Builder, has_complex, refuse_complex
-from steelkit._ops.outs import check_out
-from steelkit._ops.running_products import with_exponents
+from steelkit._ops.folds.running_products import with_exponents
+from steelkit._runtime.builder import Builder, has_complex, refuse_complex
 from steelkit._stand_ins import has_stand_in
 
 MAX_PROGRAMS = 2048
@@ -150,7 +150,7 @@ def kept_for(call: Call, make: Callable[[Call, list[Any]], T]) -> tuple[list[Any
 
 def _watcher(name: str, arguments: Sequence[Any]) -> Callable[[Call], Any] | None:
     """What must have this call first, if a framework is recording or transforming it."""
-    from steelkit._interop import watcher  # the one import that points up
+    from steelkit._frameworks.dispatch import watcher  # the one import that points up
 
     with errors_of(name):
         return watcher(arguments)

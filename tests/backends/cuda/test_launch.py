@@ -14,12 +14,12 @@ from support.cuda_plans import B200, H100, bf16, f32, plan_of
 from triton.tools import disasm
 
 import steelkit as sk
-from steelkit._arrays.torch_arrays import TorchLibrary
 from steelkit._backends import cuda as _cuda
 from steelkit._backends.cuda import binaries, driver, hardware, launch
 from steelkit._backends.cuda.binaries import binary_for
 from steelkit._backends.cuda.binary import DescriptorLayout
 from steelkit._backends.cuda.plan import Descriptor
+from steelkit._frameworks.pytorch.arrays import TorchLibrary
 from steelkit._ir.dtypes import DType
 from steelkit._ir.library import CPU
 from steelkit._ir.view import View

@@ -17,8 +17,8 @@ from support.numerics import CUMSUM_EPSILONS, assert_close, assert_equal, epsilo
 import steelkit as sk
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.expressions import apply, parameters, to_graph
-from steelkit._ops import reductions
-from steelkit._ops.monoids import add_exponentials
+from steelkit._ops.folds import reductions
+from steelkit._ops.folds.monoids import add_exponentials
 from steelkit._runtime import program
 
 pytestmark = pytest.mark.gradients

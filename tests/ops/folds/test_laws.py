@@ -11,7 +11,7 @@ from support.monoids import choose, decay, loop, merge_moments
 from support.numerics import assert_close, assert_equal, epsilon, sample
 
 import steelkit as sk
-from steelkit._ops import laws
+from steelkit._ops.folds import laws
 
 
 def larger(a, b):

@@ -17,7 +17,7 @@ from support.other_backends import OTHER_BACKENDS
 from support.picked import check_gathered, check_segmented, gathered_product, in_segments, picked
 
 import steelkit as sk
-from steelkit._arrays.torch_arrays import TORCH
+from steelkit._frameworks.pytorch.arrays import TORCH
 
 large, sweep = pytest.mark.large, pytest.mark.sweep
 

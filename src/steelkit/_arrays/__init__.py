@@ -1,1 +1,0 @@
-"""Users' arrays, reduced to what kernels need: an adapter for each library, and Views."""

@@ -1,0 +1,152 @@
+"""From whatever a user passed to plain arrays of one library on one device."""
+
+import array
+import functools
+import importlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from steelkit._frameworks.numpy import NUMPY, refuse_mask
+from steelkit._ir.dtypes import DType
+from steelkit._ir.library import CPU, Array, Device, Library
+from steelkit._ir.view import Operand, Scalar
+from steelkit._runtime import dlpack
+
+_INT64 = range(-(1 << 63), 1 << 63)
+_MAX_AXES = 64  # in NumPy
+_FLAT_SEQUENCES = (str, bytes, bytearray, memoryview, range, array.array)
+
+# By the package and name of an array's class, or of a base of it: its adapter's module and name.
+_ADAPTERS = {
+    ("numpy", "ndarray"): ("numpy", "NUMPY"),
+    ("torch", "Tensor"): ("pytorch.arrays", "TORCH"),
+    ("cupy", "ndarray"): ("cupy", "CUPY"),
+    ("mlx", "array"): ("mlx.arrays", "MLX"),
+    ("jaxlib", "ArrayImpl"): ("jax.arrays", "JAX"),
+    ("jax", "Tracer"): ("jax.arrays", "JAX"),
+}
+
+
+def _find_library(kind: type) -> Library | None:
+    """An adapter imports its library, so it is loaded only once one of its arrays has been seen."""
+    for base in kind.__mro__:
+        if adapter := _ADAPTERS.get((base.__module__.partition(".")[0], base.__name__)):
+            module, name = adapter
+            return getattr(importlib.import_module(f"steelkit._frameworks.{module}"), name)  # type: ignore[no-any-return]
+    return None
+
+
+library_of: Callable[[type], Library | None] = functools.cache(_find_library)
+
+
+def signature(known: tuple[Hashable, ...], arguments: Sequence[Any]) -> tuple[Hashable, ...]:
+    """What is `known` of a call, and then what a plan may assume about each argument."""
+    for argument in arguments:
+        if type(argument) is ndarray:  # a call of its signer would be a tenth of a small call
+            known += argument.dtype, argument.shape, argument.strides
+        else:
+            known += (_signer(type(argument))(argument),)  # type: ignore[arg-type]
+    return known
+
+
+@functools.cache
+def _signer(kind: type) -> Callable[[Any], Hashable]:
+    if library := library_of(kind):
+        return library.signature
+    if kind is int:
+        return lambda number: (int, number in _INT64)
+    return type
+
+
+def common_place(arguments: Sequence[Any]) -> tuple[Library, Device]:
+    """The library and device that the arrays among `arguments` share."""
+    places = {}
+    for argument in arguments:
+        if library := library_of(type(argument)):
+            library.check(argument)
+            places[library, library.device(argument)] = argument
+    if len(places) > 1:
+        found = " and ".join(library.mention(device) for library, device in places)
+        raise ValueError(f"got {found}; all arrays must be of one library and on one device")
+    return next(iter(places), (NUMPY, CPU))
+
+
+def as_array(argument: Any, library: Library, device: Device) -> Array:
+    """A plain array with the argument's values: the argument itself, where it is one."""
+    if library_of(type(argument)) is None:
+        return library.from_numpy(as_array(_read_with_numpy(argument), NUMPY, CPU), device)
+    return argument if library.is_plain(argument) else library.plain_copy(argument)
+
+
+def as_operand(argument: Any, library: Library, device: Device) -> Any:
+    """Like `as_array`, but a real Python number stays a number."""
+    if isinstance(argument, float):
+        return float(argument)
+    if isinstance(argument, complex):  # a slot holds one word, so its two parts go in an array
+        argument = np.complex64(argument)
+    if type(argument) not in (bool, int):
+        return as_array(argument, library, device)
+    if argument not in _INT64:
+        raise ValueError(f"the scalar {argument} does not fit int64; pass a float or an array")
+    return argument
+
+
+def rank_of(argument: Any) -> int:
+    if not hasattr(argument, "ndim") and dlpack.device_of(argument):
+        return dlpack.export(argument).view.rank
+    return np.ndim(argument)
+
+
+def describe(argument: Any, slot: int, library: Library) -> Operand:
+    """The View or Scalar for what `as_operand` returned."""
+    scalar_dtypes = {bool: DType.bool, int: DType.int64, float: DType.float64}
+    if type(argument) in scalar_dtypes:
+        return Scalar(slot, scalar_dtypes[type(argument)])
+    view = library.view(argument, slot)
+    if view.rank > _MAX_AXES:
+        raise ValueError(f"got an array of {view.rank:,} axes, but at most {_MAX_AXES} are allowed")
+    return view
+
+
+def _read_with_numpy(argument: Any) -> ndarray:
+    if device := dlpack.device_of(argument):
+        if device != CPU:
+            raise ValueError(f"the {type(argument).__name__} is on {device}, not on the CPU")
+        return dlpack.to_numpy(argument)
+    if _may_hold_arrays(type(argument)):
+        _check_members(argument, _MAX_AXES)
+    try:
+        values = np.asanyarray(argument)  # which keeps a mask, to be refused
+    except ValueError as error:
+        raise TypeError(
+            f"expected an array of numbers, but NumPy cannot read it: {error}"
+        ) from None
+    if values.dtype.kind in "OSU":
+        raise TypeError(f"expected an array of numbers, got {type(argument).__name__}")
+    NUMPY.check(values)
+    return np.asarray(values)
+
+
+def _may_hold_arrays(kind: type) -> bool:
+    return issubclass(kind, Sequence) and not issubclass(kind, _FLAT_SEQUENCES)
+
+
+def _check_members(sequence: Any, depth: int) -> None:
+    """NumPy would copy arrays out of a list, and they would lose their gradients or their masks."""
+    if depth == 0:
+        raise TypeError(f"expected an array of numbers, got lists more than {_MAX_AXES} deep")
+    for kind in set(map(type, sequence)):
+        if (library := library_of(kind)) and library is not NUMPY:
+            raise TypeError(
+                f"got a {type(sequence).__name__} of {library.name} arrays; stack them into one"
+            )
+        members = (member for member in sequence if type(member) is kind)
+        if _may_hold_arrays(kind):
+            for member in members:
+                _check_members(member, depth - 1)
+        elif hasattr(kind, "__array__") and not issubclass(kind, np.generic):
+            for member in members:
+                refuse_mask(np.asanyarray(member))

@@ -1,0 +1,174 @@
+"""What torch.compile traces in place of the functions that are marked `has_stand_in`.
+
+It traces the public functions as they are, checks and all, down to `call`.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from steelkit._frameworks import elementwise
+from steelkit._frameworks.dynamo.functions import trace_plain
+from steelkit._frameworks.outs import axes_interleave, refuse_overlap
+from steelkit._frameworks.pytorch import autocast, autograd
+from steelkit._frameworks.pytorch.compiled import recording
+from steelkit._ir.dtypes import DType, parse_dtype
+from steelkit._ir.expr import symbols
+from steelkit._ir.expr.trace import Indexed, Op, Parameters, Trace
+from steelkit._ops import checks
+from steelkit._ops.attention import ops as attention
+from steelkit._ops.folds import reductions, scans
+from steelkit._ops.folds import tracing as folds
+from steelkit._ops.gathered import ops as gathered
+from steelkit._ops.products import ops as products
+from steelkit._ops.quantized import ops as quantized
+from steelkit._runtime import program
+from steelkit._runtime.program import Call, State
+
+# Where tracing gives up, the call runs eagerly. The compiler must not then start again inside it.
+_SKIP_WITH_CALLEES = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+for _entry in (
+    *(products.matmul, products.addmm, products.block_masked_mm, attention.attention),
+    *(gathered.gather_mm, gathered.segmented_mm),
+    *(quantized.quantize, quantized.dequantize, quantized.quantized_matmul),
+    *(reductions.built_in, reductions.reduce, reductions.softmax, scans.built_in, scans.scan),
+    *(program.call, elementwise.interpret, autograd.Recorded.backward),
+):
+    set_code_exec_strategy(_entry.__code__, _SKIP_WITH_CALLEES)
+
+_disable: Any = torch.compiler.disable
+_run_eagerly = _disable(Call.run, reason=recording.ONLY_TENSORS)
+_interpret_eagerly = _disable(elementwise.interpret, reason="sk.math on arrays is not compiled")
+
+
+def _constant(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` of constants, run while compiling instead of being traced."""
+
+    @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+    def attempt(*arguments: Any) -> tuple[Any, str | None]:
+        try:
+            return function(*arguments), None
+        except (AttributeError, IndexError, TypeError, ValueError) as error:
+            return None, str(error)  # raised here, it would pass for a fault of the compiler
+
+    def constant(*arguments: Any) -> Any:
+        result, message = attempt(*arguments)
+        if message is not None:
+            raise ValueError(message)
+        return result
+
+    return constant
+
+
+@_constant
+def _parts_of_trace(name: str, role: str, function: Any, structures: Parameters) -> Any:
+    """Of a ufunc, or of the Op with this id."""
+    function = Op.by_id[function] if isinstance(function, int) else function
+    found = checks.traced(name, role, function, structures)
+    return found.steps, found.outputs, found.structure, None
+
+
+@_constant
+def _interpret(function: Callable[..., Any], numbers: tuple[float, ...]) -> symbols.Step:
+    """As a Step, since the compiler would make a symbol of a float."""
+    return symbols.constant_step(elementwise.interpret(function, numbers))
+
+
+@_constant
+def _refuse_overlap(name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+    with program.errors_of(name):
+        refuse_overlap(shape, strides, 1)
+
+
+_constant_step = _constant(symbols.constant_step)
+_optional_dtype = _constant(checks.optional_dtype)
+
+
+def call(
+    name: str,
+    state: State,
+    arrays: Sequence[Any],
+    operands: Sequence[Any] = (),
+    options: tuple[Hashable, ...] = (),
+    out: Any = None,
+) -> Any:
+    whole = Call(name, state, arrays, operands, options, out)
+    if not recording.can_record(whole):
+        return _run_eagerly(whole)
+    if out is not None and axes_interleave(out.shape, out.stride(), 1):
+        layout = [tuple([guard_scalar(x) for x in each]) for each in (out.shape, out.stride())]
+        _refuse_overlap(name, *layout)
+    return recording.record(autocast.recast(whole))
+
+
+def traced(name: str, role: str, function: Callable[..., Any], structures: Parameters) -> Trace:
+    if isinstance(function, Op):  # taking its id ties the graph to it
+        return Trace(*_parts_of_trace(name, role, id(function), structures))
+    if isinstance(function, np.ufunc):
+        return Trace(*_parts_of_trace(name, role, function, structures))
+    return trace_plain(f"{name}: {role}", function, structures)
+
+
+def trace(function: Callable[..., Any], structures: Parameters) -> Trace:
+    return traced("op", "the function", function, structures)
+
+
+def op(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An Op that compiled code makes is new at each run, so it has nothing to freeze."""
+    return function
+
+
+def constant_step(number: float) -> symbols.Step:
+    return _constant_step(guard_scalar(number))  # type: ignore[no-any-return]
+
+
+def interpret(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    if not all(isinstance(x, (int, float)) for x in arguments):
+        return _interpret_eagerly(function, arguments)
+    kind, value = _interpret(function, tuple([guard_scalar(x) for x in arguments]))
+    return float.fromhex(value) if kind == "float" else value
+
+
+def optional_dtype(name: str, dtype: Any) -> DType | None:
+    return None if dtype is None else _optional_dtype(name, dtype)
+
+
+def real(name: str, what: str, value: Any) -> float:
+    is_numpy_scalar = isinstance(value, np.ndarray) and value.ndim == 0  # as the compiler sees one
+    if not is_numpy_scalar and not isinstance(value, (int, float)):
+        raise ValueError(f"{name}: {what} must be a real number")
+    return float(value)
+
+
+def number(name: str, what: str, value: Any) -> complex:
+    return value if isinstance(value, complex) else real(name, what, value)
+
+
+def kinds_of(name: str, operands: Sequence[Any]) -> list[Indexed | None]:
+    return [None if isinstance(x, (int, float)) else Indexed(_rank(x)) for x in operands]
+
+
+def _rank(array: Any) -> int:
+    if isinstance(array, (list, tuple)):
+        return 1 + _rank(array[0]) if array else 1
+    return getattr(array, "ndim", 0)
+
+
+STAND_INS: dict[str, Callable[..., Any]] = {
+    "call": call,
+    "constant_step": constant_step,
+    "interpret": interpret,
+    "kinds_of": kinds_of,
+    "number": number,
+    "op": op,
+    "optional_dtype": optional_dtype,
+    "parse_dtype": _constant(parse_dtype),
+    "real": real,
+    "trace": trace,
+    "trace_monoid": folds.trace_afresh,
+    "traced": traced,
+}

@@ -1,0 +1,76 @@
+"""Letting a function of Symbols work on NumPy arrays too, with the same meaning."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from itertools import compress
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from steelkit._frameworks.arguments import as_array, describe, library_of
+from steelkit._frameworks.numpy import NUMPY
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.evaluate import evaluate
+from steelkit._ir.expr.symbols import Symbol, as_symbols
+from steelkit._ir.expr.trace import trace
+from steelkit._ir.expr.typing import Type, result_types, specialise, type_of
+from steelkit._ir.library import CPU
+from steelkit._stand_ins import has_stand_in
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_CONSTANTS = (bool, int, float, complex, type(None))
+
+
+def elementwise(function: Function) -> Function:
+    """Without a Symbol among its arguments, `function` is traced and then interpreted."""
+
+    @functools.wraps(function)
+    def dispatch(*arguments: Any, **keywords: Any) -> Any:
+        if keywords:
+            arguments = inspect.signature(function).bind(*arguments, **keywords).args
+        if any(isinstance(argument, Symbol) for argument in arguments):
+            return function(*as_symbols(arguments))
+        return interpret(function, arguments)
+
+    return cast(Function, dispatch)
+
+
+@has_stand_in
+def interpret(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """`function` of NumPy arrays and numbers. Numbers alone give a number, which stays weak."""
+    for argument in arguments:
+        if library := library_of(type(argument)):
+            if library is not NUMPY:
+                raise TypeError(
+                    f"sk.math takes traced values and NumPy arrays, not {library.name}'s"
+                )
+            library.check(argument)
+    is_array = [type(argument) not in _CONSTANTS for argument in arguments]
+    arrays = [as_array(argument, NUMPY, CPU) for argument in compress(arguments, is_array)]
+
+    def on_symbols(*symbols: Symbol) -> Any:
+        remaining = iter(symbols)
+        pairs = zip(arguments, is_array, strict=True)
+        values = [next(remaining) if wanted else argument for argument, wanted in pairs]
+        # The last symbol is a spare, which lets a call of numbers alone be recorded.
+        return function(*as_symbols([*values, next(remaining)])[:-1])
+
+    traced = trace(on_symbols, (None,) * (len(arrays) + 1))
+    types = [*(type_of(describe(array, 0, NUMPY)) for array in arrays), Type(DType.bool)]
+    [kind] = result_types(traced, types)
+    parts = [part for x in arrays for part in ((x.real, x.imag) if np.iscomplexobj(x) else (x,))]
+    result, *imag = evaluate(specialise(traced, types, [kind.dtype]), parts)
+    if imag:
+        result = _joined(result, *imag)
+    if kind.weak and not arrays:
+        return result.item()
+    return (result.copy() if any(np.may_share_memory(result, x) for x in arrays) else result)[()]
+
+
+def _joined(real: np.ndarray, imag: np.ndarray) -> np.ndarray:
+    """Unlike `real + 1j * imag`, this makes no NaN of an infinity."""
+    result = np.empty(np.broadcast_shapes(real.shape, imag.shape), np.complex64)
+    result.real, result.imag = real, imag
+    return result

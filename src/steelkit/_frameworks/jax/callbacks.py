@@ -1,0 +1,138 @@
+"""A Call as a callback of an XLA program, which runs the kernels on XLA's own buffers.
+
+XLA allocates the results and the temporaries, and on a GPU names the stream. So the work is ordered
+like any of JAX's, nothing is copied, and the host does not wait for a GPU.
+"""
+
+import contextlib
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.core import Tracer
+from jax.experimental.buffer_callback import buffer_callback
+
+from steelkit import _backends
+from steelkit._backends.plan import Step
+from steelkit._extras import require
+from steelkit._frameworks.jax.arrays import JAX
+from steelkit._frameworks.numpy import NUMPY
+from steelkit._ir.library import CPU, Array, Device, Library
+from steelkit._ir.view import Scalar, View, only_views
+from steelkit._runtime import dlpack
+from steelkit._runtime.program import Call, builder_of, describe_all, picker
+
+
+class Callback:
+    """For the calls that have the signature of one."""
+
+    def __init__(self, call: Call, inputs: Sequence[Any]) -> None:
+        described = describe_all(inputs, JAX)
+        scalars = [x for x in described if isinstance(x, Scalar)]
+        self._builder = builder = builder_of(call, inputs, JAX)
+        self._slot_count = len(described) + len(builder.allocations)
+        self._array_slots = [view.slot for view in only_views(described)]
+        self._number_slots = [scalar.slot for scalar in scalars]
+        self._numbers = struct.Struct("".join("d" if x.dtype.is_float else "q" for x in scalars))
+        self._allocated = {
+            view.slot: self._type_of(view) for view in only_views([*builder.allocations.values()])
+        }
+        self._steps: dict[Device, Step] = {}
+        stage = functools.partial(self._stage)
+        stage.__name__ = f"steelkit_{call.name}"  # type: ignore[attr-defined]  # for JAX's messages
+        self._jitted = jax.jit(stage, static_argnums=0)
+        self._has_only_cpus = jax.default_backend() == "cpu"
+        if self._has_only_cpus:  # else only the callback will learn which device it is for
+            self._steps[CPU] = _backends.prepare(builder.problems, (), NUMPY, CPU)
+
+    def __call__(self, inputs: Sequence[Any]) -> Any:
+        """Python numbers are packed, as JAX would narrow them to 32 bits.
+
+        On a CPU they travel in one more array. A GPU's kernels take them from the host, so there
+        they are a constant of the XLA program.
+        """
+        arrays = [inputs[slot] for slot in self._array_slots]
+        numbers = self._numbers.pack(*[inputs[slot] for slot in self._number_slots])
+        if not self._has_only_cpus:
+            return self._jitted(numbers, *arrays)
+        if numbers:
+            results = self._jitted(None, *arrays, np.frombuffer(numbers, np.uint8))
+        else:
+            results = self._jitted(numbers, *arrays)
+        # A callback that is left to run later has to win the GIL from the caller, and never does
+        # if that calls `unsafe_buffer_pointer`.
+        first = results[0] if isinstance(results, tuple) else results
+        if not isinstance(first, Tracer):
+            first.block_until_ready()
+        return results
+
+    def _type_of(self, view: View) -> jax.ShapeDtypeStruct:
+        """A temporary is so many bytes, since it may be wider than JAX allows."""
+        if all(result.slot != view.slot for result in self._builder.results):
+            return jax.ShapeDtypeStruct((len(view.span),), np.uint8)
+        if JAX.storable(view.dtype) is not view.dtype:
+            raise ValueError(f"a JAX array cannot have dtype {view.dtype} without jax_enable_x64")
+        return jax.ShapeDtypeStruct(view.shape, view.dtype.numpy)
+
+    def _stage(self, numbers: bytes | None, *arrays: Any) -> Any:
+        run = functools.partial(self._run, numbers)
+        callback = buffer_callback(run, [*self._allocated.values()], vmap_method="sequential")
+        outputs = callback(*arrays)
+        slots = self._slots(arrays, outputs)
+        for slot in self._allocated:
+            if order := self._builder.axis_order(slot):
+                slots[slot] = JAX.permute(slots[slot], order)
+        return picker(self._builder)(slots)
+
+    def _slots(self, arrays: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        """The array of numbers, which may follow the others, has no slot."""
+        slots: list[Any] = [None] * self._slot_count
+        for slot, array in zip(self._array_slots, arrays, strict=False):
+            slots[slot] = array
+        for slot, array in zip(self._allocated, outputs, strict=True):
+            slots[slot] = array
+        return slots
+
+    def _run(self, numbers: bytes | None, context: Any, outputs: list[Any], *buffers: Any) -> None:
+        device = CPU if self._has_only_cpus else dlpack.device_of(outputs[0])
+        assert device is not None
+        library, borrow, on_stream = _ON_CPU if device == CPU else _on_gpu(context.stream, device)
+        with on_stream:
+            slots = self._slots([*map(borrow, buffers)], [*map(borrow, outputs)])
+            packed = np.asarray(buffers[-1]).tobytes() if numbers is None else numbers
+            for slot, number in zip(self._number_slots, self._numbers.unpack(packed), strict=True):
+                slots[slot] = number
+            if device not in self._steps:
+                self._steps[device] = _backends.prepare(self._builder.problems, (), library, device)
+            self._steps[device](slots)
+
+
+class _Host(NamedTuple):
+    """The library whose arrays the kernels are given, in place of XLA's buffers."""
+
+    library: Library
+    borrow: Callable[[Any], Array]
+    stream: AbstractContextManager[Any]
+
+
+_ON_CPU = _Host(NUMPY, np.asarray, contextlib.nullcontext())
+
+
+def _on_gpu(stream: int, device: Device) -> _Host:
+    require("cuda", "torch", "triton")
+    import torch
+    from torch.utils.dlpack import from_dlpack
+
+    from steelkit._frameworks.pytorch.arrays import TORCH
+
+    def borrow(buffer: Any) -> Array:
+        tensor = from_dlpack(buffer.__dlpack__())
+        assert tensor.data_ptr() % 16 == 0  # as XLA promises, and the Views say
+        return tensor
+
+    external = torch.cuda.ExternalStream(stream, device.ordinal)
+    return _Host(TORCH, borrow, torch.cuda.stream(external))

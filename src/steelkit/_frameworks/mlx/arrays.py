@@ -1,0 +1,91 @@
+"""The adapter for MLX.
+
+Its memory is reached through the buffer protocol, which evaluates an array and waits for it. That
+also gives the host's address of an array that is on Apple's GPU, where DLPack would give a handle.
+"""
+
+import ctypes
+from collections.abc import Callable, Hashable
+
+import mlx.core as mx
+import numpy as np
+
+from steelkit._ir.dtypes import DType, parse_dtype
+from steelkit._ir.library import CPU, Array, Device, Library
+from steelkit._ir.view import Shape, View
+
+_PYBUF_RECORDS_RO = 0x1C
+_PyBuffer = ctypes.c_size_t * 10  # a Py_buffer of the stable ABI, whose first word is the address
+_get_buffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)(
+    ("PyObject_GetBuffer", ctypes.pythonapi)
+)
+_release_buffer = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyBuffer_Release", ctypes.pythonapi))
+
+
+def _mlx_dtype(dtype: DType) -> mx.Dtype:
+    return getattr(mx, "bool_" if dtype is DType.bool else dtype.name)  # type: ignore[no-any-return]
+
+
+class MlxLibrary(Library):
+    name = "MLX"
+    interop = "mlx.transforms"
+    is_mutable = False
+
+    def signature(self, array: Array) -> Hashable:
+        try:
+            mx.eval(array)
+        except ValueError:
+            return "refused"
+        return array.dtype, array.shape, memoryview(array).strides
+
+    def check(self, array: Array) -> None:
+        parse_dtype(array.dtype)
+        try:
+            mx.eval(array)
+        except ValueError as error:
+            raise ValueError(
+                "mx.compile, mx.vmap and mx.export_function are not supported, as steelkit needs "
+                f"each array's values; call it outside them. MLX says: {error}"
+            ) from None
+
+    def device(self, array: Array) -> Device:
+        return CPU
+
+    def mention(self, device: Device) -> str:
+        return "an MLX array"
+
+    def view(self, array: Array, slot: int) -> View:
+        strides = tuple(step // array.itemsize for step in memoryview(array).strides or ())
+        return View(slot, parse_dtype(array.dtype), array.shape, strides)
+
+    def from_numpy(self, array: np.ndarray, device: Device) -> Array:
+        return mx.array(array, _mlx_dtype(parse_dtype(array.dtype)))
+
+    def promote(self, first: DType, second: DType) -> DType:
+        return parse_dtype(mx.result_type(_mlx_dtype(first), _mlx_dtype(second)))
+
+    def sum_dtype(self, dtype: DType) -> DType:
+        if dtype.is_float or dtype.bits >= 32:
+            return dtype
+        return DType.uint32 if dtype.is_integer and not dtype.is_signed else DType.int32
+
+    def cumsum_dtype(self, dtype: DType) -> DType:
+        return DType.int32 if dtype is DType.bool else dtype
+
+    def cumprod_dtype(self, dtype: DType) -> DType:
+        return dtype
+
+    def address(self, array: Array) -> int:
+        buffer = _PyBuffer()
+        _get_buffer(array, buffer, _PYBUF_RECORDS_RO)
+        address: int = buffer[0]
+        _release_buffer(buffer)
+        return address
+
+    def allocator(self, shape: Shape, dtype: DType, device: Device) -> Callable[[], Array]:
+        # MLX copies what it imports. That is its one way to a dense array that no graph computes.
+        element, mlx_element = dtype.numpy, _mlx_dtype(dtype)
+        return lambda: mx.array(np.empty(shape, element), mlx_element)
+
+
+MLX = MlxLibrary()

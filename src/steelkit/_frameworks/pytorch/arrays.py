@@ -1,0 +1,243 @@
+"""The adapter for PyTorch. It is imported only once a tensor has been seen."""
+
+import ctypes
+import functools
+import math
+import mmap
+import sys
+from collections.abc import Callable, Hashable
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from steelkit import _threads
+from steelkit._ir.dtypes import DType, parse_dtype
+from steelkit._ir.library import CPU, Array, Device, Library, OpenMP
+from steelkit._ir.view import Shape, View
+
+# From this size a result asks for huge pages, as NumPy's arrays do. PyTorch's allocator does not,
+# and faulting in small pages costs as much as a whole scan.
+_HUGE_PAGE_BYTES = 4 << 20
+
+NO_FORWARD_MODE = "forward-mode differentiation is not supported; use backward() or torch.func.grad"
+
+_USUAL_TYPES = (torch.Tensor, torch.nn.Parameter)
+_is_tracing = torch._C._is_tracing
+_is_autocasting = torch._C._is_any_autocast_enabled
+_count_modes = torch._C._len_torch_dispatch_stack
+_MODE = torch._C._TorchDispatchModeKey
+_RECORDING_MODES = (_MODE.PROXY, _MODE.FAKE, _MODE.FUNCTIONAL)
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.name)  # type: ignore[no-any-return]
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is strided memory: not sparse, nested, or a stand-in for other tensors."""
+    return (
+        tensor.layout is torch.strided
+        and not tensor.is_nested
+        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and torch._C._has_storage(tensor)
+    )
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    in_forward_mode = forward_ad._current_level >= 0  # which is far quicker to ask
+    return in_forward_mode and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+
+
+def _lacks_memory(tensor: torch.Tensor, address: int) -> bool:
+    """Whether the storage is at address 0: freed by sharded training, or only simulated."""
+    return address == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
+
+
+def overrides_functions(argument: object) -> bool:
+    """Whether it is of a subclass that PyTorch's own functions would hand this call to."""
+    return (
+        type(argument) not in _USUAL_TYPES
+        and isinstance(argument, torch.Tensor)
+        and type(argument).__torch_function__ is not torch._C._disabled_torch_function_impl
+        and type(argument).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and torch._C._is_torch_function_enabled()
+    )
+
+
+def is_recording() -> bool:
+    """Whether PyTorch is making a graph, which would hold a result's allocation but no kernel."""
+    return _is_tracing() or any(map(torch._C._get_dispatch_mode, _RECORDING_MODES))
+
+
+def as_tensor(array: np.ndarray, dtype: DType, device: Device) -> torch.Tensor:
+    """Through integers, as PyTorch does not know NumPy's bfloat16. torch.func must not wrap it."""
+    with torch._C._DisableFuncTorch():
+        bits = torch.from_numpy(array.view(f"i{dtype.itemsize}"))
+        return bits.view(torch_dtype(dtype)).to(str(device))
+
+
+def _direct_allocator(shape: Shape, dtype: DType, kind: str) -> Callable[[], torch.Tensor]:
+    """As `torch.compile`'s code allocates, in a third of the time that `torch.empty` takes."""
+    empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}")
+    layout = torch.empty(shape, dtype=torch_dtype(dtype), device="meta")
+    return functools.partial(empty, tuple(shape), layout.stride(), layout.dtype)
+
+
+def _on_huge_pages(allocate: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
+        ("madvise", ctypes.CDLL(None))
+    )
+
+    def allocate_and_advise() -> torch.Tensor:
+        tensor = allocate()
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        # It is only advice, which a kernel without huge pages refuses.
+        madvise(tensor.data_ptr() + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)
+        return tensor
+
+    return allocate_and_advise
+
+
+def _cuda_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], torch.Tensor]:
+    allocate_here = _direct_allocator(shape, dtype, "cuda")
+
+    def allocate() -> Array:
+        if torch._C._cuda_getDevice() == ordinal:
+            return allocate_here()
+        with torch.cuda.device(ordinal):
+            return allocate_here()
+
+    return allocate
+
+
+@functools.cache
+def _find_openmp() -> OpenMP | None:
+    """A lookup in PyTorch's module reaches the libraries it links. LLVM's has GNU's names too."""
+    module, names = ctypes.CDLL(torch._C.__file__), ("GOMP_parallel", "omp_get_thread_num")
+    if not all(hasattr(module, name) for name in names):
+        return None
+    parallel, thread_number = (ctypes.cast(module[name], ctypes.c_void_p).value for name in names)
+    assert parallel and thread_number
+    return OpenMP((parallel, thread_number), torch.get_num_threads)
+
+
+class OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
+    """With PyTorch's own message, which programs that search for a batch size read."""
+
+
+class TorchLibrary(Library):
+    name = "PyTorch"
+    interop = "pytorch.layers"
+
+    def raise_if_out_of_memory(self, error: RuntimeError) -> None:
+        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            raise OutOfMemoryError(*error.args) from None
+
+    def openmp(self) -> OpenMP | None:
+        # After a fork, GNU's runtime waits for ever on the threads that its parent had.
+        return None if _threads.is_forked else _find_openmp()
+
+    def stream(self, ordinal: int) -> int:
+        return torch._C._cuda_getCurrentRawStream(ordinal)
+
+    def signature(self, array: Array) -> Hashable:
+        # This is a third of a small call's own time, so the usual tensor is told by few questions.
+        is_watched = _is_tracing() or _count_modes() or forward_ad._current_level >= 0
+        is_unusual = is_watched or type(array) not in _USUAL_TYPES
+        if is_unusual:
+            if overrides_functions(array):
+                return "for its class"
+            if is_recording() or not _is_dense(array) or _has_tangent(array):
+                return "refused"
+        if array.requires_grad and torch.is_grad_enabled():
+            return "for autograd"
+        if _is_autocasting():
+            return "for autocast"
+        try:
+            address, shape = array.data_ptr(), array.shape
+        except RuntimeError:  # sparse, nested or wrapped
+            return "refused"
+        if _lacks_memory(array, address):
+            return "refused"
+        is_lazy = array.is_neg() or array.is_conj()
+        return array.dtype, shape, array.stride(), array.device, address % 16, is_lazy
+
+    def check(self, array: Array) -> None:
+        if is_recording():
+            raise ValueError(
+                "torch.jit.trace cannot record steelkit's kernels, nor can torch.export on "
+                "DTensors; use torch.compile"
+            )
+        if not _is_dense(array):
+            raise TypeError(
+                f"expected a dense tensor with memory of its own, got a {type(array).__name__} "
+                f"of layout {array.layout}; sparse, nested and wrapped tensors are not supported"
+            )
+        if _has_tangent(array):
+            raise ValueError(NO_FORWARD_MODE)
+        if array.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"a tensor is on {array.device}; move it to the CPU or a CUDA device")
+        if not array._is_zerotensor() and _lacks_memory(array, array.data_ptr()):
+            raise ValueError(
+                f"a tensor of shape {tuple(array.shape)} has no memory; it was freed, or is "
+                "inside torch.func.functionalize"
+            )
+        parse_dtype(array.dtype)
+
+    def device(self, array: Array) -> Device:
+        return Device("cuda", array.device.index) if array.is_cuda else CPU
+
+    def is_plain(self, array: Array) -> bool:
+        return not (array.is_neg() or array.is_conj() or array._is_zerotensor())
+
+    def plain_copy(self, array: Array) -> Array:
+        if array._is_zerotensor():  # autograd's zeros, which have no memory
+            return array.clone()
+        return array.resolve_conj().resolve_neg()
+
+    def view(self, array: Array, slot: int) -> View:
+        aligned = array.data_ptr() % 16 == 0
+        return View(slot, parse_dtype(array.dtype), tuple(array.shape), array.stride(), aligned)
+
+    def byte_strides(self, array: Array) -> Shape:
+        return tuple(stride * array.itemsize for stride in array.stride())
+
+    def address(self, array: Array) -> int:
+        return array.data_ptr()  # type: ignore[no-any-return]
+
+    def from_numpy(self, array: np.ndarray, device: Device) -> Array:
+        return as_tensor(array.copy(), parse_dtype(array.dtype), device)
+
+    def allocator(self, shape: Shape, dtype: DType, device: Device) -> Callable[[], Array]:
+        if device != CPU:
+            return _cuda_allocator(shape, dtype, device.ordinal)
+        allocate = _direct_allocator(shape, dtype, "cpu")
+        is_large = math.prod(shape) * dtype.itemsize >= _HUGE_PAGE_BYTES
+        return _on_huge_pages(allocate) if is_large and sys.platform == "linux" else allocate
+
+    def permute(self, array: Array, order: Shape) -> Array:
+        return array.permute(order)
+
+    def begin_write(self, array: Array) -> None:
+        if array.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError(
+                "out is an inference tensor, which cannot be written outside torch.inference_mode; "
+                "make the call inside it, or pass a clone"
+            )
+        if array._is_zerotensor():
+            raise ValueError("out is a ZeroTensor, which is read-only; pass a clone")
+        # So that autograd notices if it had saved the old values.
+        torch.autograd.graph.increment_version(array)
+
+    def assign(self, target: Array, source: Array) -> None:
+        target.copy_(source)
+
+    def promote(self, first: DType, second: DType) -> DType:
+        return parse_dtype(torch.promote_types(torch_dtype(first), torch_dtype(second)))
+
+    def sum_dtype(self, dtype: DType) -> DType:
+        return dtype if dtype.is_float or dtype.is_complex else DType.int64
+
+
+TORCH = TorchLibrary()

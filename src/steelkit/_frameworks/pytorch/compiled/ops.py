@@ -1,0 +1,286 @@
+"""The registered ops. Each takes a Call's text, and the values for its Holes.
+
+A graph is recorded with `steelkit::call`, which gives the Call's results. Compiling turns that into
+`steelkit::forward`, which also gives residuals, and `steelkit::backward`. Those two are opaque, and
+run the same Programs as an eager call. They share a *manifest*, which holds for all sizes.
+"""
+
+import functools
+import json
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import islice, repeat
+from typing import Any, NamedTuple
+
+import torch
+from numpy.exceptions import AxisError
+from torch import Tensor
+
+from steelkit._frameworks.arguments import describe
+from steelkit._frameworks.pytorch.arrays import NO_FORWARD_MODE, TORCH, is_recording, torch_dtype
+from steelkit._frameworks.pytorch.autograd import needs_gradient
+from steelkit._frameworks.pytorch.compiled.descriptions import Hole, filled, from_text
+from steelkit._frameworks.pytorch.compiled.shapes import output_shapes
+from steelkit._ir.dtypes import DType, parse_dtype
+from steelkit._ir.expr.trace import flatten
+from steelkit._ir.view import View, by_falling_stride
+from steelkit._ops.attention import ops as attention
+from steelkit._ops.folds import reductions, scans
+from steelkit._ops.pullback import Pullback, pullback_of
+from steelkit._runtime.builder import Builder
+from steelkit._runtime.program import MAX_PROGRAMS, OMITTED, Call, errors_of, optional
+
+_UNKNOWN_SIZE = 64  # the example for a size that depends on data
+_FOLDS = (scans.state_scan, scans.state_built_in, reductions.state_reduction)
+
+
+class _Manifest(NamedTuple):
+    """A *place* counts the Call's inputs, and then the outputs."""
+
+    inputs: list[tuple[int, str, list[int]]]  # each tensor's place, dtype, and axes by stride
+    outputs: list[tuple[str, int]]  # the dtype and rank of each result, and then of each residual
+    result_count: int
+    wanted: list[int]  # the places that need gradients
+    saved: list[int]  # those of the tensors that the backward pass reads
+
+    def with_layouts(self, sizes_and_strides: Iterable[Any]) -> Iterable[Any]:
+        """Each of `inputs`, with its shape and its strides."""
+        numbers = iter(sizes_and_strides)
+        for at, dtype, order in self.inputs:
+            shape, strides = (tuple(islice(numbers, len(order))) for _ in range(2))
+            yield at, DType[dtype], order, shape, strides
+
+
+@functools.lru_cache(maxsize=MAX_PROGRAMS)
+def _read(manifest_text: str) -> _Manifest:
+    return _Manifest(*json.loads(manifest_text))
+
+
+def _on_views(text: str, views: Iterable[View], integers: Iterable[int]) -> Call:
+    """The Call as a Pullback takes it. No dtype, shape or error depends on a float's value."""
+    call = filled(text, views, integers, repeat(1.0))
+    inputs = [
+        None if x is OMITTED else x if isinstance(x, View) else describe(x, at, TORCH)
+        for at, x in enumerate(call.inputs)
+    ]
+    return call.with_inputs(inputs)
+
+
+def _hint(size: Any) -> Any:
+    """A symbol's value in the call that is being recorded. Asking does not tie the graph to it."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def _example(size: Any) -> int:
+    return _UNKNOWN_SIZE if _hint(size) is None else int(_hint(size))
+
+
+def _with_shared_operands(call: Call) -> Call:
+    """Attention's operands with axes of length 1, which any made-up position may index."""
+    operands = [
+        View.contiguous(x.slot, x.dtype, (1,) * x.rank) if isinstance(x, View) else x
+        for x in call.operands
+    ]
+    return call._replace(operands=operands)
+
+
+def _lengthened(view: View) -> View:
+    shape = tuple(3 if size == 2 else size for size in view.shape)
+    return View.contiguous(view.slot, view.dtype, shape)
+
+
+def _make_manifest(text: str, tensors: list[Tensor], integers: list[Any]) -> _Manifest:
+    """Also checks the Call. Sizes 0 and 1, which may plan otherwise, get graphs of their own."""
+    places = [at for at, argument in enumerate(from_text(text).inputs) if argument is Hole.ARRAY]
+    views = [
+        View(at, parse_dtype(x.dtype), (*map(_example, x.shape),), (*map(_example, x.stride()),))
+        for at, x in zip(places, tensors, strict=True)
+    ]
+    call = _on_views(text, views, map(_example, integers))
+    sizes = [*integers, *(size for x in tensors for size in x.shape)]
+    if call.state is attention.state_attention and None in map(_hint, sizes):
+        call = _with_shared_operands(call)  # they are checked when the graph runs
+    builder = Builder(call.name, TORCH, len(call.inputs), None)
+    call.state(builder, call.arrays, call.operands, *call.options)
+
+    outputs, saved = builder.results, []
+    wanted = [at for at, x in zip(places, tensors, strict=True) if needs_gradient(x)]
+    if wanted:
+        pullback = Pullback(call, TORCH, tuple(wanted))
+        outputs, read = pullback.outputs, set(pullback.saved)
+        if call.state in _FOLDS and any(2 in view.shape for view in views):
+            # A scan of 2 steps may read less than a longer one, which the same graph will serve.
+            longer = _on_views(text, map(_lengthened, views), map(_example, integers))
+            read.update(Pullback(longer, TORCH, tuple(wanted)).saved)
+        saved = [at for at in sorted(read) if at in places or at >= len(call.inputs)]
+    inputs = [(x.slot, x.dtype.name, by_falling_stride(range(x.rank), [x])) for x in views]
+    kinds = [(x.dtype.name, x.rank) for x in outputs]
+    return _Manifest(inputs, kinds, len(builder.results), wanted, saved)
+
+
+def _call(text: str, tensors: list[Tensor], integers: list[Any], floats: list[Tensor]) -> Any:
+    if not is_recording():
+        return flatten([filled(text, tensors, integers, map(float, floats)).run()])
+    try:
+        with errors_of(from_text(text).name):
+            manifest = _make_manifest(text, tensors, integers)
+    except AxisError as error:  # the compiler may show its repr, which lacks the message
+        raise AxisError(str(error)) from None
+    outputs = _Compiled.apply((text, integers, floats), manifest, *tensors)  # type: ignore[no-untyped-call]
+    return list(outputs[: manifest.result_count])
+
+
+class _Compiled(torch.autograd.Function):
+    """Runs only while a graph is being recorded."""
+
+    @staticmethod
+    def forward(ctx: Any, given: tuple[Any, ...], manifest: _Manifest, *tensors: Tensor) -> Any:
+        text, integers, floats = given
+        outputs = _overload("forward", floats)(
+            text, tensors, integers, floats, json.dumps(manifest)
+        )
+        values = {at: x for (at, _, _), x in zip(manifest.inputs, tensors, strict=True)}
+        values.update(enumerate(outputs, len(from_text(text).inputs)))
+        ctx.save_for_backward(*(values[at] for at in manifest.saved))
+        ctx.given, ctx.manifest = given, manifest
+        ctx.layouts = [number for x in tensors for number in (*x.shape, *x.stride())]
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        (text, integers, floats), manifest = ctx.given, ctx.manifest
+        if torch.is_grad_enabled():
+            raise ValueError(f"{from_text(text).name}: a second derivative cannot be compiled")
+        reached = {number: x for number, x in enumerate(gradients) if x is not None}
+        if not reached:
+            return (None,) * len(ctx.needs_input_grad)
+        tensors = [*ctx.saved_tensors, *reached.values()]
+        found = _overload("backward", floats)(
+            text, tensors, integers, floats, json.dumps(manifest), [*reached], ctx.layouts
+        )
+        by_place = dict(zip(manifest.wanted, found, strict=True))
+        return None, None, *(by_place.get(at) for at, _, _ in manifest.inputs)
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Any) -> Any:
+        name = from_text(ctx.given[0]).name
+        raise ValueError(f"{name}: {NO_FORWARD_MODE}")
+
+
+def _forward(
+    text: str, tensors: list[Tensor], integers: list[int], floats: list[Tensor], manifest_text: str
+) -> list[Tensor]:
+    call, manifest = filled(text, tensors, integers, map(float, floats)), _read(manifest_text)
+    if manifest.wanted:
+        call = pullback_of(call, tuple(manifest.wanted)).forward(call.inputs)
+    # An exported graph may have room for fewer residuals: see `_run_again`.
+    outputs = flatten([call.run()])[: len(manifest.outputs)]
+    # A size that depends on data may turn out to be 0, and then no residual is made, or read.
+    for dtype, rank in manifest.outputs[len(outputs) :]:
+        shape = outputs[0].shape[:rank]
+        outputs.append(outputs[0].new_full(shape, math.nan, dtype=torch_dtype(DType[dtype])))
+    return outputs
+
+
+def _fake_forward(
+    text: str, tensors: list[Tensor], integers: list[Any], floats: list[Tensor], manifest_text: str
+) -> list[Tensor]:
+    dtypes, ranks = zip(*_read(manifest_text).outputs, strict=True)
+    shapes = output_shapes(filled(text, tensors, integers, floats), ranks, torch.broadcast_shapes)
+    return [
+        tensors[0].new_empty(shape, dtype=torch_dtype(DType[dtype]))
+        for dtype, shape in zip(dtypes, shapes, strict=True)
+    ]
+
+
+def _backward(
+    text: str,
+    tensors: list[Tensor],
+    integers: list[int],
+    floats: list[Tensor],
+    manifest_text: str,
+    reached: list[int],
+    layouts: list[int],
+) -> list[Tensor]:
+    """`tensors` are those that were saved, and then the gradients of the outputs `reached`."""
+    call = filled(text, repeat(Hole.ARRAY), integers, map(float, floats))
+    manifest = _read(manifest_text)
+    pullback = _pullback(text, call.options, manifest_text, tuple(layouts))
+    values = {at: x for at, x in enumerate(call.inputs) if x is not Hole.ARRAY}
+    values.update(zip(manifest.saved, tensors, strict=False))
+    if len(pullback.outputs) > len(manifest.outputs) or not values.keys() >= {*pullback.saved}:
+        values.update(_run_again(pullback, values, len(call.inputs)))
+    given = dict(zip(reached, tensors[len(manifest.saved) :], strict=True))
+    gradients = [optional(given.get(number)) for number in range(len(pullback.outputs))]
+    found = pullback.backward([values[at] for at in pullback.saved], gradients).run()
+    orders = [order for at, _, order in manifest.inputs if at in manifest.wanted]
+    return [*map(_in_order, found, orders)]
+
+
+def _run_again(pullback: Pullback, values: dict[int, Any], count: int) -> Iterable[tuple[int, Any]]:
+    """The outputs by place, for an exported graph that has saved other values than are read."""
+    if not all(at in values for at in range(count)):
+        raise ValueError(
+            f"{pullback.name}: this backward graph was exported with another version of steelkit; "
+            "export it again"
+        )
+    return enumerate(pullback.forward([values[at] for at in range(count)]).run(), count)
+
+
+@functools.lru_cache(maxsize=MAX_PROGRAMS)
+def _pullback(
+    text: str, options: tuple[Hashable, ...], manifest_text: str, layouts: tuple[int, ...]
+) -> Pullback:
+    manifest = _read(manifest_text)
+    views = [View(at, dtype, *layout) for at, dtype, _, *layout in manifest.with_layouts(layouts)]
+    call = _on_views(text, views, repeat(1))._replace(options=options)
+    return Pullback(call, TORCH, tuple(manifest.wanted))
+
+
+def _in_order(gradient: Tensor, order: list[int]) -> Tensor:
+    """As the graph was promised. A gradient lies like its input, so it seldom needs the copy."""
+    if gradient.permute(order).is_contiguous():
+        return gradient
+    shape, dtype, device = gradient.shape, gradient.dtype, gradient.device
+    return torch.empty_permuted(shape, order, dtype=dtype, device=device).copy_(gradient)
+
+
+def _fake_backward(
+    text: str,
+    tensors: list[Tensor],
+    integers: list[Any],
+    floats: list[Tensor],
+    manifest_text: str,
+    reached: list[int],
+    layouts: list[Any],
+) -> list[Tensor]:
+    manifest = _read(manifest_text)
+    return [
+        torch.empty_permuted(shape, order, dtype=torch_dtype(dtype), device=tensors[0].device)
+        for at, dtype, order, shape, _ in manifest.with_layouts(layouts)
+        if at in manifest.wanted
+    ]
+
+
+def _overload(name: str, floats: Sequence[Tensor]) -> Any:
+    return getattr(getattr(torch.ops.steelkit, name), "with_floats" if floats else "default")
+
+
+def _register(name: str, more: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    always = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+    # A float is read on the host, so a CUDA graph would keep its first value.
+    for overload, tags in (("", always), (".with_floats", (*always, torch.Tag.cudagraph_unsafe))):
+        _library.define(f"{name}{overload}({_HOLES}, str manifest{more}) -> Tensor[]", tags=tags)
+        _library.impl(name + overload, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"steelkit::{name}{overload}", fake, lib=_library)
+
+
+_HOLES = "str text, Tensor[] tensors, SymInt[] integers, Tensor[] floats"
+_library: Any = torch.library.Library("steelkit", "DEF")  # type: ignore[no-untyped-call]
+_library.define(f"call({_HOLES}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
+_library.impl("call", _call, "CompositeImplicitAutograd")
+_register("forward", "", _forward, _fake_forward)
+_register("backward", ", int[] reached, SymInt[] layouts", _backward, _fake_backward)
+
+CALL = torch.ops.steelkit.call.default

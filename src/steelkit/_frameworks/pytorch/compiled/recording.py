@@ -1,0 +1,137 @@
+"""Calls that PyTorch records in a graph. torch.compile traces this file; torch.export runs it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
+
+from steelkit._frameworks.pytorch import autograd
+from steelkit._frameworks.pytorch.compiled import descriptions, ops
+from steelkit._frameworks.pytorch.compiled.descriptions import Hole
+from steelkit._ops.attention.ops import state_attention
+from steelkit._ops.folds.tracing import Monoid
+from steelkit._runtime.program import Call, Omitted
+
+ONLY_TENSORS = (
+    "steelkit compiles only calls on tensors (not DTensors), with lists and numbers beside them, "
+    "and outside torch.func"
+)
+_INTEGERS = (int, torch.SymInt)
+_NUMBERS = (*_INTEGERS, float, torch.SymFloat)
+
+
+def can_record(call: Call) -> bool:
+    """Whether it is a public function's Call, on plain tensors and perhaps on lists and numbers."""
+    inputs = _inputs(call)
+    return (
+        descriptions.name_of(call.state) is not None
+        and any(isinstance(x, Tensor) for x in inputs)
+        and all(_can_pass(x) for x in inputs)
+        and (call.out is None or _is_plain_tensor(call.out))
+        and not isinstance(_functorch.peek_interpreter_stack(), _functorch.CInterpreter)
+    )
+
+
+def record_or_refuse(call: Call) -> Any:
+    """For torch.export and make_fx, which cannot leave a call out of their graph."""
+    if not can_record(call):
+        raise ValueError(f"{call.name}: {ONLY_TENSORS}")
+    return record(call)
+
+
+def record(call: Call) -> Any:
+    given = _Arguments(next(x for x in _inputs(call) if isinstance(x, Tensor)).device)
+    arrays = [given.array(x) for x in call.arrays]
+    operands = [
+        given.number(x) if isinstance(x, _NUMBERS) else given.array(x) for x in call.operands
+    ]
+    # Attention's scale, window and offset may change from run to run. An axis may not.
+    take = given.number if call.state is state_attention else _fixed
+    options = tuple([take(option) for option in call.options])
+    text = _to_text(descriptions.outline(Call(call.name, call.state, arrays, operands, options)))
+
+    results = ops.CALL(text, given.tensors, given.integers, given.floats)
+    if call.out is not None:
+        return _assign(call, results[0])
+    is_tuple = any(isinstance(x, Monoid) and x.epilogue.structure is not None for x in options)
+    return tuple(results) if is_tuple or len(results) > 1 else results[0]
+
+
+class _Arguments:
+    """What the registered op takes beside the text. Each leaves a Hole there."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.tensors: list[Tensor] = []
+        self.integers: list[Any] = []
+        self.floats: list[Tensor] = []
+
+    def array(self, value: Any) -> Any:
+        if isinstance(value, Omitted):
+            return value
+        if isinstance(value, complex):
+            value = torch.tensor(value, dtype=torch.complex64, device=self.device)
+        elif not isinstance(value, Tensor):
+            dtype = torch.float64 if _has_float(value) else None  # as NumPy would read it
+            value = torch.tensor(value, dtype=dtype, device=self.device)
+        self.tensors.append(value)
+        return Hole.ARRAY
+
+    def number(self, value: Any) -> Any:
+        if not isinstance(value, _NUMBERS) or isinstance(value, bool) or has_static_value(value):
+            return _fixed(value)
+        if isinstance(value, _INTEGERS):
+            self.integers.append(value)
+            return Hole.INTEGER
+        # A float stays variable only in arithmetic on tensors: elsewhere each value is a compile.
+        one: Any = torch.ones((), dtype=torch.float64, device="cpu")
+        self.floats.append(one * value)
+        return Hole.FLOAT
+
+
+def _inputs(call: Call) -> list[Any]:
+    return [*call.arrays, *call.operands]  # PyTorch 2.10 cannot trace a NamedTuple's property
+
+
+def _fixed(value: Any) -> Any:
+    """With symbols replaced by their values, to which that ties the graph."""
+    if type(value) is tuple:
+        return tuple([_fixed(part) for part in value])
+    return guard_scalar(value) if isinstance(value, _NUMBERS) else value
+
+
+def _can_pass(value: Any) -> bool:
+    return _is_plain_tensor(value) or isinstance(value, (Omitted, complex)) or _is_numbers(value)
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    """And no wrapper of other tensors, as a DTensor is."""
+    return isinstance(value, Tensor) and not hasattr(type(value), "__tensor_flatten__")
+
+
+def _is_numbers(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return all(_is_numbers(part) for part in value)
+    return isinstance(value, _NUMBERS)
+
+
+def _has_float(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return not value or any(_has_float(part) for part in value)
+    return not isinstance(value, _INTEGERS)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _to_text(outlined: Any) -> str:
+    return descriptions.to_text(outlined)
+
+
+def _assign(call: Call, result: Tensor) -> Any:
+    out = call.out
+    if any(autograd.needs_gradient(x) for x in [*_inputs(call), out]):
+        raise ValueError(f"{call.name}: out= cannot be used where a tensor needs a gradient")
+    if out.shape != result.shape or out.dtype != result.dtype or out.device != result.device:
+        raise ValueError(f"{call.name}: out must have the result's shape, dtype and device")
+    return out.copy_(result)

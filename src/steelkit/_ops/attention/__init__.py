@@ -1,0 +1,1 @@
+"""Attention: its Op, its user functions and its gradients."""

@@ -1,0 +1,1 @@
+"""Reductions and scans: their Ops, their operators and their gradients."""

@@ -1,0 +1,111 @@
+"""The built-in reductions and scans, written as a user would write them.
+
+Each function here takes the array's library, its dtype and the caller's `dtype=`.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.composites import (
+    exp,
+    floating,
+    gap_between,
+    log,
+    logaddexp,
+    maximum,
+    minimum,
+    where,
+)
+from steelkit._ir.expr.symbols import apply, cast
+from steelkit._ir.library import Library
+from steelkit._ops.folds.tracing import Monoid, trace_monoid
+
+BuiltIn: TypeAlias = Callable[[Library, DType, DType | None], Monoid]
+
+
+def _monoid(*parts: Any, **more: Any) -> Monoid:
+    return trace_monoid("built-in", None, *parts, **more)._replace(is_built_in=True)
+
+
+def _in_type(combine: Callable[..., Any], identity: Any, dtype: DType) -> Monoid:
+    return _monoid(combine, identity, prologue=lambda x: cast(x, dtype), dtype=dtype)
+
+
+def add(library: Library, given: DType, named: DType | None) -> Monoid:
+    return _in_type(operator.add, 0, named or library.sum_dtype(given))
+
+
+def multiply(library: Library, given: DType, named: DType | None) -> Monoid:
+    return _in_type(operator.mul, 1, named or library.sum_dtype(given))
+
+
+def least(library: Library, given: DType, named: DType | None) -> Monoid:
+    return _monoid(minimum, given.limits[1])
+
+
+def greatest(library: Library, given: DType, named: DType | None) -> Monoid:
+    return _monoid(maximum, given.limits[0])
+
+
+def every(library: Library, given: DType, named: DType | None) -> Monoid:
+    return _in_type(operator.and_, True, DType.bool)
+
+
+def some(library: Library, given: DType, named: DType | None) -> Monoid:
+    return _in_type(operator.or_, False, DType.bool)
+
+
+def add_exponentials(x: Any, y: Any) -> Any:
+    """The sum of two numbers that are each held as (peak, total), meaning total * exp(peak)."""
+    (x_peak, x_total), (y_peak, y_total) = x, y
+    x_leads = x_peak > y_peak
+    leading, trailing = where(x_leads, x_total, y_total), where(x_leads, y_total, x_total)
+    gap = where(x_peak == y_peak, 0, -abs(x_peak - y_peak))  # not NaN for equal infinities
+    # The gap has been rounded already, so the cheaper exp2 costs no accuracy.
+    shrink = apply("exp2", gap * math.log2(math.e))
+    return maximum(x_peak, y_peak), leading + trailing * shrink
+
+
+def add_exponentials_smoothly(x: Any, y: Any) -> Any:
+    """The same, a little slower, with a derivative that is right at equal peaks."""
+    x_leads = x[0] > y[0]
+    peak, leading = (where(x_leads, *pair) for pair in zip(x, y, strict=True))
+    lower, trailing = (where(x_leads, *pair) for pair in zip(y, x, strict=True))
+    return peak, leading + trailing * exp(gap_between(lower, peak))
+
+
+def _exponentials(given: DType, epilogue: Callable[..., Any], dtype: Any) -> Monoid:
+    """A peak is real. The imaginary part of an element turns its total."""
+
+    def prologue(x: Any) -> Any:
+        return floating(x), 1.0
+
+    def complex_prologue(x: Any) -> Any:
+        return x.real, apply("complex", apply("cos", x.imag), apply("sin", x.imag))
+
+    if given.is_complex:
+        return _monoid(add_exponentials_smoothly, (-math.inf, 0), complex_prologue, epilogue, dtype)
+    return _monoid(add_exponentials, (-math.inf, 0), prologue, epilogue, dtype)
+
+
+def log_add_exp(library: Library, given: DType, named: DType | None) -> Monoid:
+    return _exponentials(given, lambda peak, total: peak + log(total), named)
+
+
+def in_logarithms(stored: DType) -> Monoid:
+    """The same for real numbers, with the result itself as the carry."""
+    return _monoid(logaddexp, -math.inf, dtype=stored)
+
+
+def softmax_normaliser(given: DType) -> Monoid:
+    """The peak, and what to multiply exp(x - peak) by: NaN, if the peak is infinite."""
+    wide = given.widened if given.is_float else DType.float32
+    dtypes = wide, given if given.is_complex else wide
+    return _exponentials(given, lambda peak, total: (peak, 1 / total + (peak - peak)), dtypes)
+
+
+def softmax_element(x: Any, peak: Any, factor: Any) -> Any:
+    return exp(x - peak) * factor

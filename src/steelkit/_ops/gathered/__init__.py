@@ -1,0 +1,1 @@
+"""Products whose matrices are picked by indices: their Ops and their gradients."""

@@ -1,0 +1,206 @@
+"""gather_mm and segmented_mm, as products over segments.
+
+In gather_mm the operand with the larger matrices is the *experts*, and stays where it is. The other
+is the *tokens*, which are sorted by expert, so that all that share one are the rows of one product.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from steelkit._ir.dtypes import DType
+from steelkit._ir.problems import GroupProblem, Groups, ProductProblem, Segments, TakeProblem
+from steelkit._ir.view import Operand, Shape, View
+from steelkit._ops import checks
+from steelkit._ops.products.matrices import check_factors, with_batches_merged
+from steelkit._ops.products.ops import state_product
+from steelkit._runtime.builder import Builder, conversion
+from steelkit._runtime.program import call, optional
+
+# With more matrices than this for each position, groups are sparse. Most of a gradient is then
+# zeros, so clearing all of it first costs little.
+_MAX_DENSE_GROUPS = 4
+
+
+def gather_mm(a: Any, b: Any, lhs_indices: Any, rhs_indices: Any, sorted_indices: Any) -> Any:
+    arrays = (a, b, optional(lhs_indices), optional(rhs_indices))
+    return call("gather_mm", state_gathered, arrays, (), (bool(sorted_indices),))
+
+
+def segmented_mm(a: Any, b: Any, segments: Any) -> Any:
+    return call("segmented_mm", state_segmented, (a, b, segments))
+
+
+class _Side(NamedTuple):
+    """An operand of gather_mm."""
+
+    matrices: View
+    indices: View | None
+    what: str  # the indices, in an error
+
+    @property
+    def picked_shape(self) -> Shape:
+        return self.indices.shape if self.indices else self.matrices.shape[:-2]
+
+    def transpose(self) -> "_Side":
+        return self._replace(matrices=self.matrices.transpose())
+
+
+def state_gathered(
+    builder: Builder, arrays: Sequence[Any], _: Sequence[Operand], sorted_indices: bool
+) -> None:
+    a, b, lhs_indices, rhs_indices = arrays
+    if not (lhs_indices or rhs_indices):  # as in MLX, this is matmul, and so may be complex
+        state_product(builder, (a, b), (), epilogue=None, allow_tf32=False, dtype=None)
+        return
+    check_factors(a, b)
+    left = _side(builder, "lhs_indices", a if a.rank > 1 else a.insert_axis(0), lhs_indices)
+    right = _side(builder, "rhs_indices", b if b.rank > 1 else b.insert_axis(1), rhs_indices)
+    batch = checks.broadcast_shape(
+        "the shapes of the indices (or of the batch, for an operand that has none)",
+        [left.picked_shape, right.picked_shape],
+    )
+    columns = b.shape[-1:] if b.rank > 1 else ()
+    out = builder.result((*batch, *a.shape[-2:-1], *columns), checks.float_result(builder, (a, b)))
+    if out.size == 0 or a.shape[-1] == 0:
+        builder.clear(out)
+        return
+
+    out = out if b.rank > 1 else out.insert_axis(-1)
+    out = out if a.rank > 1 else out.insert_axis(-2)
+    tokens, experts = left, right
+    if out.shape[-2] > out.shape[-1]:
+        tokens, experts, out = right.transpose(), left.transpose(), out.transpose()
+    if experts.indices:
+        _state_by_expert(builder, tokens, experts, out, sorted_indices)
+    else:
+        _state_batched(builder, tokens, experts.matrices, out)
+
+
+def _check_integers(what: str, view: View) -> None:
+    if view.size and not view.dtype.is_integer:  # NumPy reads an empty list as float64
+        raise ValueError(f"{what} is {view.dtype}, but must hold integers")
+
+
+def _side(builder: Builder, what: str, matrices: View, indices: View | None) -> _Side:
+    if indices:
+        _check_integers(what, indices)
+        if indices.size and 0 in matrices.shape[:-2]:
+            raise ValueError(
+                f"{what} has shape {indices.shape}, but its operand, of shape {matrices.shape}, "
+                "has no matrix to pick"
+            )
+    return _Side(matrices, indices, f"{builder.name}: {what}")
+
+
+def _state_batched(builder: Builder, tokens: _Side, experts: View, out: View) -> None:
+    indices, matrices = tokens.indices, tokens.matrices
+    assert indices is not None
+    flat = builder.flattened(indices, indices.rank)
+    taken = _taken(builder, tokens.what, matrices, flat, _float_for(matrices, out))
+    rows = View.contiguous(taken.slot, taken.dtype, (*indices.shape, *matrices.shape[-2:]))
+    a, b = (x.broadcast_to((*out.shape[:-2], *x.shape[-2:])) for x in (rows, experts))
+    builder.problems.append(with_batches_merged(_product(a, b, out)))
+
+
+def _state_by_expert(
+    builder: Builder, tokens: _Side, experts: _Side, out: View, sorted_indices: bool
+) -> None:
+    assert experts.indices is not None
+    batch, (unit, columns) = out.shape[:-2], out.shape[-2:]
+    weights = builder.flattened(experts.matrices, experts.matrices.rank - 2)
+    # Broadcasting may repeat sorted indices out of order.
+    in_order = sorted_indices and not tokens.indices and experts.indices.size == math.prod(batch)
+    indices = builder.flattened(experts.indices.broadcast_to(batch), len(batch))
+    sort = state_groups(builder, experts.what, indices, weights.shape[0], in_order)
+
+    rows = _rows_in_order(builder, tokens, out, sort.order)
+    segments = Segments("m", sort.groups.bounds, unit, sort.groups)
+    in_place = out.flattened(len(batch) + 1) if in_order else None
+    products = in_place or builder.temporary((rows.shape[0], columns), out.dtype)
+    builder.problems.append(over_segments(rows, weights, products, segments))
+
+    if sort.places:
+        source = View.contiguous(products.slot, out.dtype, (indices.size, unit, columns))
+        target = builder.flattened(out, len(batch))  # a result's batch needs no copy
+        builder.problems.append(TakeProblem(experts.what, source, sort.places, target))
+    elif not in_place:
+        source = View.contiguous(products.slot, out.dtype, out.shape)
+        builder.copy(source, out)
+
+
+def state_groups(
+    builder: Builder, what: str, indices: View, count: int, in_order: bool = False
+) -> GroupProblem:
+    ranges = count if count <= _MAX_DENSE_GROUPS * indices.size else indices.size
+    bounds = builder.temporary((ranges, 2), DType.int64)
+    if in_order:
+        groups = Groups(count, indices, bounds, builder.temporary((2,), DType.bool))
+        problem = GroupProblem(what, indices, groups, None, None)
+    else:
+        keys, order, places = (builder.temporary(indices.shape, DType.int64) for _ in range(3))
+        problem = GroupProblem(what, indices, Groups(count, keys, bounds, None), order, places)
+    builder.problems.append(problem)
+    return problem
+
+
+def _rows_in_order(builder: Builder, tokens: _Side, out: View, order: View | None) -> View:
+    """The tokens' matrices, one below the other."""
+    matrices, batch = tokens.matrices, out.shape[:-2]
+    if tokens.indices:
+        assert order is not None
+        as_matrices = tokens.indices.broadcast_to(batch).insert_axis(-1).insert_axis(-1)
+        indices = builder.flattened(_taken(builder, tokens.what, as_matrices, order), 3)
+        what = f"{tokens.what}, once sorted by the other indices,"  # as an error counts positions
+        matrices = _taken(builder, what, matrices, indices, _float_for(matrices, out))
+    else:
+        matrices = matrices.broadcast_to((*batch, *matrices.shape[-2:]))
+        matrices = _taken(builder, tokens.what, matrices, order) if order else matrices
+    return builder.flattened(matrices, matrices.rank - 1)
+
+
+def _float_for(tokens: View, out: View) -> DType:
+    """Picked tokens are floats, so that a bad index can read as NaN."""
+    return tokens.dtype if tokens.dtype.is_float else out.dtype.widened
+
+
+def _taken(
+    builder: Builder, what: str, source: View, indices: View, dtype: DType | None = None
+) -> View:
+    out = builder.temporary((*indices.shape, *source.shape[-2:]), dtype or source.dtype)
+    source = source.flattened(source.rank - 2) or source
+    builder.problems.append(TakeProblem(what, source, indices, out))
+    return out
+
+
+def state_segmented(builder: Builder, arrays: Sequence[View], _: Sequence[Operand]) -> None:
+    a, b, segments = arrays
+    if a.rank != 2 or b.rank != 2:
+        raise ValueError(f"got shapes {a.shape} and {b.shape}, but each must have two axes")
+    check_factors(a, b)
+    _check_integers("segments", segments)
+    if segments.shape[-1:] != (2,):
+        raise ValueError(
+            f"segments has shape {segments.shape}, but its last axis must be 2: a start and an end"
+        )
+    batch = segments.shape[:-1]
+    out = builder.result((*batch, a.shape[0], b.shape[1]), checks.float_result(builder, (a, b)))
+    if out.size == 0 or a.shape[1] == 0:
+        builder.clear(out)
+        return
+    bounds, out = (builder.flattened(view, len(batch)) for view in (segments, out))
+    builder.problems.append(over_segments(a, b, out, Segments("k", bounds)))
+
+
+def over_segments(a: View, b: View, out: View, segments: Segments) -> ProductProblem:
+    """The two arrays that have the segments' axis are given without the batch's."""
+    count = segments.groups.count if segments.groups else segments.bounds.shape[0]
+    a, b, out = (view.broadcast_to((count, *view.shape[-2:])) for view in (a, b, out))
+    return _product(a, b, out, segments)
+
+
+def _product(a: View, b: View, out: View, segments: Segments | None = None) -> ProductProblem:
+    is_double = DType.float64 in (a.dtype, b.dtype, out.dtype)
+    accumulator = DType.float64 if is_double else DType.float32
+    rounding = conversion(accumulator, out.dtype)
+    return ProductProblem(a, b, out, accumulator, rounding, (), schedule=segments)

@@ -1,0 +1,1 @@
+"""Dense and block-masked products: their Ops and their gradients."""

@@ -1,0 +1,158 @@
+"""A call's forward and backward passes, as two more Calls."""
+
+import contextlib
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
+
+from steelkit._frameworks.arguments import common_place, signature
+from steelkit._ir.expr.trace import restructure
+from steelkit._ir.library import Library
+from steelkit._ir.problems import Problem
+from steelkit._ir.view import Operand, View, only_views
+from steelkit._ops import rules
+from steelkit._ops.tape.layouts import is_one_to_one
+from steelkit._ops.tape.liveness import drop_needless, slots_in
+from steelkit._ops.tape.tape import Tape
+from steelkit._runtime.builder import Builder
+from steelkit._runtime.program import Call, describe_all, errors_of, remember
+
+_pullbacks: dict[Hashable, "Pullback"] = {}
+
+
+def pullback_of(call: Call, wanted: tuple[int, ...]) -> "Pullback":
+    """For a call on plain arrays that no framework is watching, and the places of some of them."""
+    inputs = call.inputs
+    key = signature((call.state, call.options, len(call.arrays), wanted), inputs)
+    if known := _pullbacks.get(key):
+        return known
+    with errors_of(call.name):
+        library, _ = common_place(inputs)
+        pullback = Pullback(call.with_inputs(describe_all(inputs, library)), library, wanted)
+    return remember(_pullbacks, key, pullback)
+
+
+class Pullback:
+    """`forward` gives the *outputs*: the call's results, and then any residuals, which it keeps
+    for `backward`. That takes the *values*, which are the inputs and then the outputs.
+
+    A residual is shaped like the leading axes of the first result.
+    """
+
+    def __init__(self, call: Call, library: Library, wanted: tuple[int, ...]) -> None:
+        """`call` has Views in place of arrays. `wanted` are the inputs that need gradients."""
+        self._call, self.name, self.wanted = call, call.name, wanted
+        count = len(call.inputs)
+        builder = Builder(call.name, library, count, None)
+        _, candidates = self._simplified(builder, call.inputs)
+        self._result_count, self._structure = len(builder.results), builder.structure
+
+        # A trial with every residual at hand shows which values the backward pass reads.
+        self._kept: Sequence[int] = range(len(candidates))
+        given = [*candidates, *candidates]
+        given = [View(count + at, x.dtype, x.shape, x.strides) for at, x in enumerate(given)]
+        trial, used = Builder(call.name, library, count + len(given), None), set[int]()
+        with contextlib.suppress(rules.NotDifferentiable):  # until backward is really called
+            used = self._state_backward(trial, [*call.inputs, *given])
+        self._kept = [x for x in self._kept if x < self._result_count or count + x in used]
+
+        self.outputs = [candidates[number] for number in self._kept]
+        places = [*range(count), *(count + number for number in self._kept)]
+        self.saved = tuple(at for at, place in enumerate(places) if place in used)
+
+    def forward(self, inputs: Sequence[Any]) -> Call:
+        return Call(self.name, self._state_forward, (), inputs)
+
+    def results(self, outputs: Sequence[Any]) -> Any:
+        """What the call itself would have returned."""
+        return restructure(outputs[: self._result_count], self._structure)
+
+    def backward(self, saved: Sequence[Any], gradients: Sequence[Any]) -> Call:
+        """Gives a tuple with a gradient for each wanted input, whose axes lie as the input's do.
+
+        `saved` has the values at the places `self.saved`. A gradient of zeros may be OMITTED.
+        """
+        return Call(self.name, self._state_with_saved, (), [*saved, *gradients])
+
+    def _restate(self, builder: Builder, inputs: Sequence[Any]) -> None:
+        call = self._call.with_inputs(inputs)
+        call.state(builder, call.arrays, call.operands, *call.options)
+
+    def _state_forward(
+        self, builder: Builder, _: Sequence[View], inputs: Sequence[Operand]
+    ) -> None:
+        self._restate(builder, inputs)
+        problems, builder.problems, number = builder.problems, [], len(builder.results)
+        for problem in problems:
+            stage = rules.simplify(builder, problem)
+            kept = [x for at, x in enumerate(stage.residuals, number) if at in self._kept]
+            builder.problems += stage.problems if kept else [problem]
+            builder.results += kept
+            number += len(stage.residuals)
+        builder.structure = len(builder.results)
+        drop_needless(builder)
+
+    def _state_with_saved(self, builder: Builder, _: Sequence[View], given: Sequence[Any]) -> None:
+        """An input that was not saved is never read, and takes a slot that holds nothing."""
+        saved = dict(zip(self.saved, given, strict=False))
+        inputs = [
+            saved.get(at) or (operand and builder.placeholder(operand))
+            for at, operand in enumerate(self._call.inputs)
+        ]
+        outputs = [saved.get(len(inputs) + at) for at in range(len(self.outputs))]
+        used = self._state_backward(builder, [*inputs, *outputs, *given[len(saved) :]])
+        assert not any(x.slot in used for at, x in enumerate(inputs) if x and at not in saved)
+
+    def _state_backward(self, builder: Builder, given: Sequence[Any]) -> set[int]:
+        """From all the values, or None, and then the gradients. Returns the slots in use."""
+        count, kept = len(self._call.inputs), len(self._kept)
+        inputs, values, gradients = list(given[:count]), given[count:-kept], given[-kept:]
+        # Elements that share memory still have a gradient each, so they are copied apart.
+        overlapping = [at for at in self.wanted if not is_one_to_one(inputs[at])]
+        for at in overlapping:
+            inputs[at] = builder.temporary(inputs[at].shape, inputs[at].dtype)
+        wanted = [inputs[at] for at in self.wanted]
+        problems, candidates = self._simplified(builder, inputs)
+        outputs = [candidates[number] for number in self._kept]
+
+        # The forward pass is stated again, and all but what was not saved is dropped at the end.
+        builder.problems = []
+        for at in overlapping:
+            builder.copy(given[at], inputs[at])
+        pairs = [(x, value) for x, value in zip(outputs, values, strict=True) if value]
+        saved = {x.slot: _laid_out_like(builder, value, x) for x, value in pairs}
+        builder.problems += problems
+
+        arrays = {x.slot: x for x in only_views([*builder.allocations.values(), *outputs, *wanted])}
+        tape = Tape(builder, arrays, saved, _active_slots(problems, wanted))
+        for output, gradient in zip(outputs, gradients, strict=True):
+            if gradient and tape.wants(output):
+                tape.seed(output, gradient)
+        rules.pull_back(tape, problems)
+        builder.results, builder.structure = [*map(tape.total, wanted)], len(wanted)
+        return drop_needless(builder)
+
+    def _simplified(
+        self, builder: Builder, inputs: Sequence[Any]
+    ) -> tuple[list[Problem], list[View]]:
+        """The call as Problems that have rules; and its results, then every possible residual."""
+        self._restate(builder, inputs)
+        stages = [rules.simplify(builder, problem) for problem in builder.problems]
+        problems = [problem for stage in stages for problem in stage.problems]
+        return problems, [*builder.results, *(x for stage in stages for x in stage.residuals)]
+
+
+def _laid_out_like(builder: Builder, value: View, model: View) -> View:
+    """A framework may hand back what it saved with other strides."""
+    if value.strides == model.strides:
+        return value
+    copy = builder.temporary_like(model, model.dtype)
+    builder.copy(value, copy)
+    return copy
+
+
+def _active_slots(problems: Sequence[Problem], wanted: Collection[View]) -> set[int]:
+    active = {view.slot for view in wanted}
+    for problem in problems:
+        if active.intersection(slots_in(problem)):
+            active.update(view.slot for view in problem.outputs if view.dtype.is_float)
+    return active

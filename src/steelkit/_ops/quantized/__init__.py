@@ -1,0 +1,1 @@
+"""Quantized weights: their Ops and their gradients."""

@@ -1,0 +1,44 @@
+"""Dropping the work that no result needs. Rules state all that might be, and rely on this."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.problems import MapProblem, Problem, ScanProblem, operands_in
+from steelkit._runtime.builder import Builder
+
+
+def slots_in(item: Any) -> Iterator[int]:
+    """Of all that a Problem reads or writes."""
+    return (operand.slot for operand in operands_in(item))
+
+
+def drop_needless(builder: Builder) -> set[int]:
+    """Returns the slots that are still in use."""
+    live, needed = {result.slot for result in builder.results}, []
+    for problem in reversed(builder.problems):
+        kept = [number for number, view in enumerate(problem.outputs) if view.slot in live]
+        if kept:
+            needed.append(_with_outputs(problem, kept))
+            live.update(slots_in(needed[-1]))
+    builder.problems = needed[::-1]
+    builder.allocations = {
+        x: view if x in live else None for x, view in builder.allocations.items()
+    }
+    return live
+
+
+def _with_outputs(problem: Problem, kept: Sequence[int]) -> Problem:
+    """Only full-size outputs are worth leaving out."""
+
+    def giving(graph: Graph) -> Graph:
+        return graph.giving([graph.outputs[number] for number in kept])
+
+    outputs = tuple(problem.outputs[number] for number in kept)
+    if isinstance(problem, MapProblem):
+        return replace(problem, function=giving(problem.function), outputs=outputs)
+    if isinstance(problem, ScanProblem):
+        fold = replace(problem.fold, epilogue=giving(problem.fold.epilogue))
+        return replace(problem, fold=fold, outputs=outputs)
+    return problem

@@ -35,14 +35,14 @@ def check_sorted_experts(backend, rng, layout):
 @pytest.mark.parametrize("layout", [contiguous, transposed])
 def test_a_piece_of_rows_stops_at_its_segments_end(backend, rng, launched, tile, layout):
     check_sorted_experts(backend, rng, layout)
-    assert launched == ["find_bounds", "list_segments", "hopper_gemm", "spoil_void_rows"]
+    assert launched[1:] == ["find_bounds", "list_segments", "hopper_gemm", "spoil_void_rows"]
 
 
 @pytest.mark.large
 @on("hopper-wide", "tma", "portable-wide")
 def test_pieces_on_other_paths(backend, rng, launched):
     check_sorted_experts(backend, rng, contiguous)
-    assert launched[:2] == ["find_bounds", "list_segments"]
+    assert launched[:3] == ["clear_bounds", "find_bounds", "list_segments"]
 
 
 @on("hopper")
@@ -64,6 +64,7 @@ def test_a_deep_range_is_split(backend, rng, launched):
 def test_indices_are_sorted_in_several_passes_and_blocks(backend, rng, launched, monkeypatch):
     monkeypatch.setattr(indexing, "_DIGIT_BITS", 2)
     monkeypatch.setattr(indexing, "_KEYS_AT_ONCE", 16)
+    monkeypatch.setattr(indexing, "_COMPARED_AT_ONCE", 16)
     monkeypatch.setattr(segmented, "_SEGMENTS_AT_ONCE", 8)
     indices, b = rng.integers(19, size=50), np.arange(19.0).reshape(-1, 1, 1)
     a = np.arange(50.0).reshape(-1, 1, 1)
@@ -75,7 +76,17 @@ def test_indices_are_sorted_in_several_passes_and_blocks(backend, rng, launched,
 @on("tma", "portable-wide")
 @pytest.mark.parametrize("count", [4, 300], ids=["dense", "sparse"])
 def test_void_keys_across_blocks(backend, rng, launched, monkeypatch, count):
-    monkeypatch.setattr(indexing, "_KEYS_AT_ONCE", 16)
+    monkeypatch.setattr(indexing, "_COMPARED_AT_ONCE", 16)
     indices = [0] * 15 + [-1] * 20 + [0] + [1] * 12 + [-1] + [3] * 16 + [-1] * 3
     check_experts(backend, rng, indices, count, in_order=True)
     assert "mend_holes" in launched
+    assert ("clear_bounds" in launched) == (count == 4)
+
+
+@on("tma")
+@pytest.mark.parametrize("voids", [0, 40])
+def test_a_fall_between_two_blocks_is_found(backend, rng, launched, monkeypatch, voids):
+    monkeypatch.setattr(indexing, "_COMPARED_AT_ONCE", 16)
+    indices = np.repeat([2, -1, 1], [16, voids, 5])
+    a, b = sample(rng, (len(indices), 1, 3)), sample(rng, (3, 3, 4))
+    assert np.isnan(backend.run(sk.gather_mm, a, b, None, indices, sorted_indices=True)).all()

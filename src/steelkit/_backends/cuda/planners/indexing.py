@@ -11,7 +11,12 @@ from steelkit._backends.cuda.planners.operands import (
     strided,
     vector_width,
 )
-from steelkit._backends.cuda.portable.indexing.grouping import Keys, find_bounds, sort_by_digit
+from steelkit._backends.cuda.portable.indexing.grouping import (
+    Keys,
+    clear_bounds,
+    find_bounds,
+    sort_by_digit,
+)
 from steelkit._backends.cuda.portable.indexing.take import take
 from steelkit._integers import ceil_div, clamp, power_of_two_above
 from steelkit._ir.dtypes import DType
@@ -20,6 +25,7 @@ from steelkit._ir.view import View, by_falling_stride, merge_axes
 
 _DIGIT_BITS = 8  # a program for each digit reads all the keys
 _KEYS_AT_ONCE, _KEY_WARPS = 4096, 16
+_COMPARED_AT_ONCE = 512  # one key for each thread
 _TAKEN_AT_ONCE = 2048
 
 
@@ -27,15 +33,22 @@ def plan_group(plan: Plan, problem: GroupProblem) -> None:
     groups = problem.groups
     if problem.order:
         _plan_sort(plan, problem)
+    ranges = groups.bounds.shape[0]
     arguments = {
-        "keys": keys_argument(groups),
         "bounds": groups.bounds,
-        "ranges": groups.bounds.shape[0],
+        "ranges": ranges,
         "faults": (groups.faults,) if groups.faults else (),
-        "IS_SPARSE": groups.is_sparse,
-        "WIDTH": _KEYS_AT_ONCE,
+        "WIDTH": _COMPARED_AT_ONCE,
     }
-    plan.launches.append(Launch(find_bounds, dtype_names([groups.keys]), 1, arguments, _KEY_WARPS))
+    # A single program takes about a microsecond for each block of keys.
+    blocks = 1 if groups.is_sparse else ceil_div(groups.keys.size, _COMPARED_AT_ONCE)
+    programs = min(blocks, plan.hardware.sm_count)
+    if programs > 1:
+        clearing = min(ceil_div(2 * ranges, _COMPARED_AT_ONCE), programs)
+        plan.launches.append(Launch(clear_bounds, "i64", clearing, arguments))
+    arguments = arguments | {"keys": keys_argument(groups), "IS_SPARSE": groups.is_sparse}
+    name = dtype_names([groups.keys])
+    plan.launches.append(Launch(find_bounds, name, programs, arguments, _KEY_WARPS))
 
 
 def _plan_sort(plan: Plan, problem: GroupProblem) -> None:

@@ -148,7 +148,9 @@ def _pairs(problem: ProductProblem, alone: HopperTiling) -> dict[HopperTiling, f
 
 
 def _time(problem: ProductProblem, tiling: HopperTiling, speed: float, hardware: Hardware) -> float:
-    waves = ceil_div(tiling.count_tiles(problem), hardware.sm_count)
+    load = tiling.count_tiles(problem) / hardware.sm_count
+    # The number of pieces is known only on the GPU. On average, their last wave is half empty.
+    waves = max(load + 0.5, 1) if problem.segmented_axis == "m" else math.ceil(load)
     epilogue = _STORE_STEPS + _STEPS_PER_NODE * len(problem.epilogue.nodes)
     exposed = epilogue * (waves if tiling.layers == 2 else 1)
     return tiling.m * tiling.n * (waves * ceil_div(problem.sizes[2], DEPTH) / speed + exposed)

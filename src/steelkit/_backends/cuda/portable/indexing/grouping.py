@@ -69,22 +69,28 @@ def _digits(indices, keys, shift):
 
 
 @triton.jit
-def find_bounds(keys, bounds, ranges, faults, IS_SPARSE: tl.constexpr, WIDTH: tl.constexpr):
-    """One program compares each key with the last before it that is not void.
+def clear_bounds(bounds, ranges, faults, WIDTH: tl.constexpr):
+    """Make every range empty, before a `find_bounds` of several programs."""
+    follow_earlier_kernels()
+    _clear(bounds, ranges, faults, WIDTH)
 
-    Where they differ, one range stops and the next starts. `faults` holds a pointer if the keys are
-    only said to be sorted.
+
+@triton.jit
+def find_bounds(keys, bounds, ranges, faults, IS_SPARSE: tl.constexpr, WIDTH: tl.constexpr):
+    """Compare each key with the last one before it that is not void.
+
+    Where they differ, one range stops and the next starts. Sparse ranges are numbered in order, so
+    they need a launch of one program. `faults` holds a pointer if the keys are only said to be
+    sorted.
     """
     follow_earlier_kernels()
-    for first in range(0, 2 * ranges, WIDTH):
-        ends = first + tl.arange(0, WIDTH)
-        tl.store(bounds + ends, 0, ends < 2 * ranges)
+    program, programs = tl.program_id(0).to(keys.count.dtype), tl.num_programs(0)
+    if programs == 1:
+        _clear(bounds, ranges, faults, WIDTH)
     tl.debug_barrier()  # other threads store to the same places below
 
-    latest = tl.full((), -1, keys.count.dtype)  # the position of the last key that was not void
     started = tl.zeros((), keys.count.dtype)
-    falls, has_hole = tl.zeros((WIDTH,), tl.int1), tl.zeros((WIDTH,), tl.int1)
-    for first in range(0, keys.count, WIDTH):
+    for first in range(program * WIDTH, keys.count, programs * WIDTH):
         position = first + tl.arange(0, WIDTH)
         span = below(position, keys.count)
         key = read_keys(keys, span)
@@ -92,13 +98,16 @@ def find_bounds(keys, bounds, ranges, faults, IS_SPARSE: tl.constexpr, WIDTH: tl
         earlier = position - 1
         earlier_key = read_keys(keys, Positions((earlier,), span.inside & (earlier >= 0)))
         if len(faults) > 0:
+            # Only a block with a live key looks back, so each run of void keys is read once.
+            before_block = _last_live(keys, tl.where(any_of(is_live), first, 0), WIDTH)
             earlier = tl.where(is_void(earlier_key, keys), -1, earlier)
-            earlier = tl.maximum(tl.associative_scan(earlier, 0, _greater), latest)
+            earlier = tl.maximum(tl.associative_scan(earlier, 0, _greater), before_block)
             earlier_key = read_keys(keys, Positions((earlier,), is_live & (earlier >= 0)))
         follows = is_live & (earlier >= 0)
         starts = is_live & ((earlier < 0) | (key != earlier_key))
-        falls |= follows & (key < earlier_key)
-        has_hole |= is_live & ~starts & (earlier < position - 1)
+        if len(faults) > 0:
+            tl.store(faults[0], True, any_of(follows & (key < earlier_key)))
+            tl.store(faults[0] + 1, True, any_of(is_live & ~starts & (earlier < position - 1)))
 
         if IS_SPARSE:
             number = started + tl.cumsum(starts.to(tl.int32), 0) - 1
@@ -108,14 +117,33 @@ def find_bounds(keys, bounds, ranges, faults, IS_SPARSE: tl.constexpr, WIDTH: tl
             number, earlier_number = key, earlier_key
         tl.store(bounds + 2 * number, position, starts)
         tl.store(bounds + 2 * earlier_number + 1, earlier + 1, starts & follows)
-        latest = tl.maximum(latest, tl.max(tl.where(is_live, position, -1)))
 
-    if latest >= 0:
-        last_number = started - 1 if IS_SPARSE else read_keys(keys, at(latest))
-        tl.store(bounds + 2 * last_number + 1, latest + 1)
+    last = _last_live(keys, tl.where(program == 0, keys.count, 0), WIDTH)
+    if last >= 0:
+        last_number = started - 1 if IS_SPARSE else read_keys(keys, at(last))
+        tl.store(bounds + 2 * last_number + 1, last + 1)
+
+
+@triton.jit
+def _clear(bounds, ranges, faults, WIDTH: tl.constexpr):
+    program = tl.program_id(0).to(ranges.dtype)
+    for first in range(program * WIDTH, 2 * ranges, tl.num_programs(0) * WIDTH):
+        ends = first + tl.arange(0, WIDTH)
+        tl.store(bounds + ends, 0, ends < 2 * ranges)
     if len(faults) > 0:
-        tl.store(faults[0], any_of(falls))
-        tl.store(faults[0] + 1, any_of(has_hole))
+        tl.store(faults[0] + tl.arange(0, 2), False)
+
+
+@triton.jit
+def _last_live(keys, stop, WIDTH: tl.constexpr):
+    """The position of the last key before `stop` that is not void, or -1."""
+    found = tl.full((), -1, stop.dtype)
+    while (found < 0) & (stop > 0):
+        stop -= WIDTH
+        position = stop + tl.arange(0, WIDTH)
+        key = read_keys(keys, Positions((position,), position >= 0))
+        found = tl.max(tl.where((position >= 0) & ~is_void(key, keys), position, -1))
+    return found
 
 
 @triton.jit

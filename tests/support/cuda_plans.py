@@ -71,4 +71,4 @@ def kernel_names(plan):
 
 
 def scratch_bytes(plan):
-    return sum(len(view.span) for view in plan.scratch)
+    return sum(len(view.span) for view in plan.temporaries)

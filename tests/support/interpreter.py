@@ -18,6 +18,7 @@ from triton.runtime import interpreter
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from steelkit import _backends
+from steelkit._backends import cuda
 from steelkit._backends.cuda import compiler, driver, hardware, launch, variants
 from steelkit._backends.cuda.hardware import Hardware
 from steelkit._backends.cuda.plan import Descriptor, Multiple
@@ -36,6 +37,7 @@ def install():
     """From now on, calls on PyTorch's CPU tensors run on the GPU's kernels."""
     _complete_interpreter()
     hardware.describe = lambda ordinal: HARDWARE
+    cuda.binary_for = lambda launch, gpu: None
     launch.LoadedPlan = _interpreted
     prepare_natively = _backends.prepare
 
@@ -46,14 +48,13 @@ def install():
     _backends.prepare = prepare
 
 
-def _interpreted(plan, library, device):
-    def poisoned(view):
-        array = torch.empty(view.size, dtype=torch_dtype(view.dtype))
-        array.view(torch.uint8).fill_(0x7F)
-        return array
+def _interpreted(plan, binaries, library, device):
+    """Temporaries share the arena's memory, as they do on a GPU."""
+    offsets, size = plan.arena()
 
     def step(slots):
-        slots = [*slots, *map(poisoned, reversed(plan.scratch))]
+        arena = torch.full((size,), 0x7F, dtype=torch.uint8)
+        slots = dict(enumerate(slots)) | {slot: arena[at:] for slot, at in offsets.items()}
         with np.errstate(all="ignore"):
             for each in plan.launches:
                 _run(each, slots)

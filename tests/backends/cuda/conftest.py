@@ -34,8 +34,8 @@ def launched(backend, request, monkeypatch):
         monkeypatch.setattr(variants, "_MAX_NARROW_INT", -1)
     names, plan_for = [], _cuda.plan_for
 
-    def plan_and_record(problem, _):
-        plan = plan_for(problem, gpu)
+    def plan_and_record(problem, _, temporaries):
+        plan = plan_for(problem, gpu, temporaries)
         names.extend(launch.kernel.__name__ for launch in plan.launches)
         return plan
 

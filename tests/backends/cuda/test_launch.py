@@ -81,9 +81,13 @@ def cuda(monkeypatch):
     return fake
 
 
+def loaded(plan, library):
+    return launch.LoadedPlan(plan, [binary_for(x, H100) for x in plan.launches], library, CPU)
+
+
 def test_each_launch_gets_its_calls_addresses_and_the_librarys_stream_and_scratch(cuda):
     library = HostLibrary()
-    run = launch.LoadedPlan(plan_of(H100, sk.sum, f32(1_000_003)), library, CPU)
+    run = loaded(plan_of(H100, sk.sum, f32(1_000_003)), library)
 
     for x, total in [(f32(1_000_003), f32(1)) for _ in range(2)]:
         cuda.launches.clear()
@@ -98,7 +102,7 @@ def test_each_launch_gets_its_calls_addresses_and_the_librarys_stream_and_scratc
 def test_a_hopper_kernel_gets_its_warps_its_memory_and_its_tensor_maps(cuda):
     arrays = [bf16(64, 64) for _ in range(3)]
     plan = plan_of(H100, sk.matmul, *arrays[:2])
-    launch.LoadedPlan(plan, HostLibrary(), CPU)(arrays)
+    loaded(plan, HostLibrary())(arrays)
 
     [planned], [made] = plan.launches, cuda.launches
     binary = binary_for(planned, H100)
@@ -175,4 +179,4 @@ def test_a_tensor_map_is_encoded_again_after_a_move_or_an_interruption(cuda):
 def test_no_memory_for_a_kernel_is_a_memory_error(cuda):
     cuda.cuModuleLoadData.return_value = driver._ERROR_OUT_OF_MEMORY
     with pytest.raises(MemoryError, match="cuModuleLoadData"):
-        launch.LoadedPlan(plan_of(H100, sk.sum, f32(1_000_003)), HostLibrary(), CPU)
+        loaded(plan_of(H100, sk.sum, f32(1_000_003)), HostLibrary())

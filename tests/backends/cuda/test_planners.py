@@ -24,10 +24,10 @@ from support.cuda_plans import (
 
 import steelkit as sk
 from steelkit._backends.cuda import versions
-from steelkit._backends.cuda.plan import Descriptor
+from steelkit._backends.cuda.plan import Descriptor, leaves
 from steelkit._backends.cuda.planners.attention.scatters import choose_limbs
 from steelkit._backends.cuda.planners.folds.reduction import MAX_LAPS
-from steelkit._backends.cuda.variants import leaves, variant_of
+from steelkit._backends.cuda.variants import variant_of
 from steelkit._ir.dtypes import DType
 
 each_gpu = pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)

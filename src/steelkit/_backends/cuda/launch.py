@@ -1,7 +1,6 @@
 """Running a Plan on the current stream of its arrays' library, without waiting for the GPU."""
 
 import ctypes
-import itertools
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -9,15 +8,12 @@ from typing import Any
 import torch
 
 from steelkit._backends.cuda import driver
-from steelkit._backends.cuda.binaries import binary_for
+from steelkit._backends.cuda.binary import Binary
 from steelkit._backends.cuda.plan import Descriptor, Launch, Plan
 from steelkit._backends.cuda.variants import parameters_of
-from steelkit._integers import round_up
 from steelkit._ir.dtypes import DType
 from steelkit._ir.library import Device, Library
 from steelkit._ir.view import Scalar, View
-
-_SCRATCH_ALIGNMENT = 256
 
 
 class LoadedPlan:
@@ -27,20 +23,21 @@ class LoadedPlan:
     Cells have 64 bits, of which a narrower parameter reads the low ones.
     """
 
-    def __init__(self, plan: Plan, library: Library, device: Device) -> None:
+    def __init__(
+        self, plan: Plan, binaries: Sequence[Binary], library: Library, device: Device
+    ) -> None:
         self._library, self._ordinal = library, device.ordinal
         self._lock = threading.Lock()
         self._fixed: list[Any] = []
         self._addresses: dict[tuple[int, int], Any] = {}  # by slot and offset
-        self._scratch: dict[int, Any] = {}  # by offset
+        self._temporaries: dict[int, Any] = {}  # by offset in the arena
         self._scalars: dict[int, Any] = {}
         self._tensor_maps: list[tuple[driver.TensorMap, Any]] = []
 
-        sizes = (round_up(len(view.span), _SCRATCH_ALIGNMENT) for view in plan.scratch)
-        *self._scratch_starts, scratch_bytes = itertools.accumulate(sizes, initial=0)
-        self._allocate_scratch = library.allocator((scratch_bytes,), DType.uint8, device)
+        self._arena = plan.arena()
+        self._allocate_arena = library.allocator((self._arena.size,), DType.uint8, device)
         with torch.cuda.device(device.ordinal):
-            self._kernels = [self._load(launch, plan) for launch in plan.launches]
+            self._kernels = [*map(self._load, plan.launches, binaries)]
 
     def __call__(self, slots: Sequence[Any]) -> None:
         if torch._C._cuda_getDevice() != self._ordinal:
@@ -48,22 +45,21 @@ class LoadedPlan:
                 return self(slots)
         address_of, stream = self._library.address, self._library.stream(self._ordinal)
         # Once this is dropped, its library reuses it only on this stream, behind the launches.
-        scratch = self._allocate_scratch() if self._scratch else None
+        arena = self._allocate_arena() if self._temporaries else None
         with self._lock:
             for (slot, offset), cell in self._addresses.items():
                 cell.value = address_of(slots[slot]) + offset
             for slot, cell in self._scalars.items():
                 cell.value = slots[slot]
-            for offset, cell in self._scratch.items():
-                cell.value = address_of(scratch) + offset
+            for offset, cell in self._temporaries.items():
+                cell.value = address_of(arena) + offset
             for tensor_map, cell in self._tensor_maps:
                 tensor_map.point_at(cell.value)
             for kernel in self._kernels:
                 kernel.launch(stream)
         return None
 
-    def _load(self, launch: Launch, plan: Plan) -> driver.Kernel:
-        binary = binary_for(launch, plan.hardware)
+    def _load(self, launch: Launch, binary: Binary) -> driver.Kernel:
         layouts = iter(binary.descriptor_layouts)
 
         def place(parameter: Any) -> int:
@@ -78,9 +74,9 @@ class LoadedPlan:
 
     def _cell(self, parameter: View | Scalar | float) -> Any:
         match parameter:
-            case View(slot) if slot < 0:
-                offset = self._scratch_starts[-1 - slot] + parameter.offset_bytes
-                return self._scratch.setdefault(offset, ctypes.c_uint64())
+            case View(slot) if slot in self._arena.offsets:
+                offset = self._arena.offsets[slot] + parameter.offset_bytes
+                return self._temporaries.setdefault(offset, ctypes.c_uint64())
             case View(slot):
                 return self._addresses.setdefault((slot, parameter.offset_bytes), ctypes.c_uint64())
             case Scalar(slot, dtype):

@@ -9,13 +9,16 @@ An argument is one of these, or a tuple of them:
 Whatever is given to a parameter in capitals is a Constant.
 """
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
+from steelkit._backends import plan
 from steelkit._backends.cuda.hardware import Hardware
-from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.graph import Graph
-from steelkit._ir.view import Shape, View
+from steelkit._ir.view import View
+
+Path: TypeAlias = tuple[int, ...]  # the number of a parameter, then positions in nested tuples
 
 _MAX_PROGRAMS = (1 << 31) - 1
 
@@ -87,23 +90,21 @@ class Launch:
     def name(self) -> str:
         return f"{self.kernel.__name__}_{self.traits}"
 
+    def operands(self) -> Iterator[View]:
+        for _, leaf in leaves(tuple(self.arguments.values())):
+            if isinstance(leaf, Descriptor | View):
+                yield leaf.view if isinstance(leaf, Descriptor) else leaf
+
     def __str__(self) -> str:
         return f"{self.name}: {self.programs} programs of {self.warps} warps, {self.stages} stages"
 
 
-@dataclass
-class Plan:
-    """Launches to be made in order. Scratch arrays take the slots -1, -2 and so on."""
+Plan: TypeAlias = plan.Plan[Hardware, Launch]
 
-    hardware: Hardware
-    launches: list[Launch] = field(default_factory=list)
-    scratch: list[View] = field(default_factory=list)
 
-    def temporary(self, shape: Shape, dtype: DType) -> View:
-        self.scratch.append(View.contiguous(-1 - len(self.scratch), dtype, shape))
-        return self.scratch[-1]
-
-    def __str__(self) -> str:
-        scratch_bytes = sum(len(view.span) for view in self.scratch)
-        heading = f"plan for sm_{self.hardware.capability}, with {scratch_bytes} bytes of scratch"
-        return "\n  ".join([heading, *map(str, self.launches)])
+def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(tree, tuple):
+        for position, item in enumerate(tree):
+            yield from leaves(item, (*path, position))
+    else:
+        yield path, tree

@@ -5,20 +5,18 @@ values by rules of its own; here a binary assumes just what its Variant says.
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 from steelkit._backends.cuda import versions
 from steelkit._backends.cuda.codegen import triton_dtype
 from steelkit._backends.cuda.driver import described_axes
 from steelkit._backends.cuda.hardware import VECTOR_BYTES
-from steelkit._backends.cuda.plan import Constant, Descriptor, Launch, Multiple
+from steelkit._backends.cuda.plan import Constant, Descriptor, Launch, Multiple, Path, leaves
 from steelkit._ir.dtypes import DType
 from steelkit._ir.view import Scalar, View
-
-Path: TypeAlias = tuple[int, ...]  # the number of a parameter, then positions in nested tuples
 
 # Kernels add and round up their ints, so 32-bit ones need headroom.
 _MAX_NARROW_INT = 1 << 30
@@ -61,14 +59,6 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
         return function(tree)
     items = [map_leaves(function, item) for item in tree]
     return tree._make(items) if hasattr(tree, "_make") else tuple(items)
-
-
-def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if isinstance(tree, tuple):
-        for position, item in enumerate(tree):
-            yield from leaves(item, (*path, position))
-    else:
-        yield path, tree
 
 
 def positional_arguments(launch: Launch) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ Each adds its launches to a Plan, so that one can finish with another: a product
 depth ends in a reduction. Tile rules come from sweeps on an H100; `docs/gpu.md` gives the reasons.
 """
 
+from collections.abc import Sequence
 from typing import assert_never
 
 from steelkit._backends.cuda.hardware import Hardware
@@ -38,10 +39,12 @@ from steelkit._ir.problems import (
     Segments,
     TakeProblem,
 )
+from steelkit._ir.view import View
 
 
-def plan_for(problem: Problem, hardware: Hardware) -> Plan:
-    plan = Plan(hardware)
+def plan_for(problem: Problem, hardware: Hardware, temporaries: Sequence[View] = ()) -> Plan:
+    """The launches for one Problem. Its temporaries are added to those that are given."""
+    plan = Plan(hardware, [*temporaries])
     if isinstance(problem, ProductProblem) and has_long_epilogue(problem):
         for part in without_epilogue(plan, problem):
             _add_to(plan, part)

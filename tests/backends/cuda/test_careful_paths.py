@@ -79,8 +79,8 @@ def test_garbage_changes_no_digit(backend, rng, launched, how, dtype, depth):
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 @sweep(dtype=[np.float32])
 def test_garbage_changes_no_digit_in_decoding(backend, rng, launched, dtype):
-    inputs = qkv(rng, 2, 600, dtype, depth=64)
-    check_unchanged(backend, rng, inputs, np.s_[:, :, 300:], mask="causal", query_offset=298)
+    inputs = qkv(rng, 2, 1400, dtype, depth=64)
+    check_unchanged(backend, rng, inputs, np.s_[:, :, 1300:], mask="causal", query_offset=1298)
     assert "merge_splits" in launched
 
 
@@ -97,19 +97,23 @@ def test_a_few_spoilt_tiles_among_more_than_a_word_has_bits(backend, rng, launch
 
 @on("hopper", "tma")
 @pytest.mark.parametrize(
-    ("dtype", "layout"), [(bfloat16, np.asarray), (np.float16, transposed)], ids=["bf16", "f16"]
+    ("dtype", "layout", "depth"),
+    [(bfloat16, np.asarray, 128), (np.float16, transposed, 64), (np.float16, transposed, 256)],
 )
-def test_an_infinity_reaches_just_the_rows_that_see_it(backend, rng, launched, dtype, layout):
-    q, k, v = qkv(rng, 200, 200, dtype, heads=1, depth=64)
+def test_an_infinity_reaches_just_the_rows_that_see_it(
+    backend, rng, launched, dtype, layout, depth
+):
+    q, k, v = qkv(rng, 200, 200, dtype, heads=1, depth=depth)
     d_out = sample(rng, q.shape, dtype)
     out = backend.run(attend, q, layout(k), layout(v), mask="causal")
     dv = run_gradients(backend, q, k, v, d_out, mask="causal")["v"]
 
-    values = [np.nan, np.inf, -np.inf, np.inf]
-    d_out[0, 0, 150, :4] = dv[0, 0, :151, :4] = values
+    columns, values = np.s_[3 :: depth // 4], [np.nan, np.inf, -np.inf, np.inf]
+    d_out[0, 0, 150, columns] = dv[0, 0, :151, columns] = values
     assert_equal(run_gradients(backend, q, k, v, d_out, mask="causal")["v"], dv)
-    v[0, 0, 150, :4] = out[0, 0, 150:, :4] = values
-    v[0, 0, 170, 3], out[0, 0, 170:, 3] = -np.inf, np.nan
+    v[0, 0, 150, columns] = out[0, 0, 150:, columns] = values
+    last = 3 + 3 * depth // 4
+    v[0, 0, 170, last], out[0, 0, 170:, last] = -np.inf, np.nan
     assert_equal(backend.run(attend, q, layout(k), layout(v), mask="causal"), out)
 
 

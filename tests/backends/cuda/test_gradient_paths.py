@@ -78,8 +78,8 @@ def test_values_that_many_scores_share(backend, rng, launched):
         by_distance = halves[b, j - i] + small[abs(i - j)] * score * 0.125
         return by_distance + halves[b, j] * halves[b, i]
 
-    small = rng.integers(-8, 8, 200).astype(np.int8)
-    operands = (small, sample(rng, (2, 333), np.float16), rng.integers(0, 1 << 40, 99))
+    small = rng.integers(-8, 8, 420).astype(np.int8)
+    operands = (small, sample(rng, (2, 433), np.float16), rng.integers(0, 1 << 40, 420))
     options = {"mask": mask, "score_mod": score_mod, "operands": operands}
     check_gradients(backend, rng, *heads(rng, 300, 420, 128), ["q", "k", "v"], **options)
     assert passes(launched) == BOTH_ON_HOPPER

@@ -207,7 +207,7 @@ def test_huge_scores_pick_one_value(backend, rng, launched, size):
 @pytest.mark.parametrize("name", variants.gallery(1, 1, 8))
 def test_attention_in_every_variant(backend, rng, launched, name):
     for queries, keys in [(700, 700), (391, 131), (97, 900)]:
-        variant = variants.gallery(2, 4, keys)[name]
+        variant = variants.gallery(2, 4, max(queries, keys))[name]
         check_attention(backend, *heads(rng, queries, keys), **variant, return_lse=True)
     assert {name for name in launched if "attention" in name} == {"hopper_attention"}
 
@@ -225,12 +225,12 @@ def test_values_that_many_scores_share(backend, rng, launched, depth):
         by_distance = halves[b, j - i] + small[abs(i - j)] * score * 0.125 + wide[i - j]
         return sk.math.where(flags[h, i - j], by_key, by_distance)
 
-    small = rng.integers(-8, 8, 200).astype(np.int8)
+    small = rng.integers(-8, 8, 420).astype(np.int8)
     operands = (
         rng.random((4, 500)) < 0.5,
         small,
-        sample(rng, (2, 333), np.float16),
-        rng.random(99),
+        sample(rng, (2, 433), np.float16),
+        rng.random(420),
     )
     options = {"mask": mask, "score_mod": score_mod, "operands": operands}
     check_attention(backend, *heads(rng, 300, 420, depth), **options, return_lse=True)

@@ -64,6 +64,12 @@ def functions(problem: AttentionProblem) -> ScoreFunctions:
     return ScoreFunctions(mask, Function(graph, arity + 2, arity, problem.out.dtype.is_half))
 
 
+def hides_keys(problem: AttentionProblem) -> bool:
+    """Whether the band or a mask may hide some key from some query."""
+    lowest, highest = problem.band
+    return problem.has_mask or lowest > 1 - problem.q.shape[2] or highest < problem.k.shape[2] - 1
+
+
 def keys_reached(problem: AttentionProblem) -> int:
     """How many keys the band lets some query see, at most."""
     lowest, highest = problem.band

@@ -81,6 +81,7 @@ def plan_attention(plan: Plan, problem: AttentionProblem) -> None:
             whole_depth,
             is_transposed(k_t),
             is_transposed(v),
+            shared.hides_keys(problem) or problem.score_mod is not None,
         ),
         "ARITHMETIC": arithmetic,
         "FUNCTIONS": shared.functions(problem),

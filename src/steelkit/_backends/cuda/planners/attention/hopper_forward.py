@@ -77,9 +77,7 @@ def block_depth(view: View) -> int:
 
 def plan_counter(plan: Plan, problem: AttentionProblem, tiles: int) -> tuple[View, ...]:
     """The one from which tiles are drawn, or none if they can be dealt out in turn."""
-    lowest, highest = problem.band
-    sees_all = lowest <= 1 - problem.q.shape[2] and highest >= problem.k.shape[2] - 1
-    is_even = (sees_all and not problem.has_mask) or tiles <= plan.hardware.sm_count
+    is_even = not shared.hides_keys(problem) or tiles <= plan.hardware.sm_count
     return () if is_even else (plan_zeros(plan, (1,), DType.int64),)
 
 

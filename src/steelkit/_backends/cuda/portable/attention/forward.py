@@ -61,6 +61,7 @@ class AttentionTile(NamedTuple):
     whole_depth: bool  # else the depth is taken in slices
     k_transposed: bool
     v_transposed: bool
+    hides_keys: bool = True  # else no tile needs the careful path
 
 
 class _Work(NamedTuple):
@@ -121,11 +122,13 @@ def attention(
     reach = reach_of_band(row_tile, lengths, rules.band, TILE.rows, TILE.keys)
     route = ((batch, stack, row_tile), reach, (split, splits))
     softmax = _sweep(work, survey, route, TILE, ARITHMETIC, FUNCTIONS, False)
-    if is_spoilt(softmax.weighted, rows):
-        softmax = _sweep(work, survey, route, TILE, ARITHMETIC, FUNCTIONS, True)
+    weighted = softmax.weighted
+    if TILE.hides_keys and is_spoilt(weighted, rows):
+        # Only these depend on the values. Another layout could add up a row's weights otherwise.
+        weighted = _sweep(work, survey, route, TILE, ARITHMETIC, FUNCTIONS, True).weighted
 
     columns = below(along(first_column, TILE.value_depth, 1), lengths.value_depth)
-    softmax = Softmax(softmax.peak[:, None], softmax.total[:, None], softmax.weighted)
+    softmax = Softmax(softmax.peak[:, None], softmax.total[:, None], weighted)
     if partial is None:
         factor = conclude(extras, rows, column_tile == 0, softmax.peak, softmax.total, unit)
         store(out, (rows, columns), softmax.weighted * factor)

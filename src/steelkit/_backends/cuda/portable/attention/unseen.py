@@ -5,9 +5,9 @@ A hidden score has a weight of 0, but the tensor cores still multiply that by th
 finished sums, and if one is not finite computes the tile again, *carefully*:
 
 - each block's non-finite elements are replaced by zeros, which gives the bits of finite data;
-- the rows that do see them get them back from two more products, one for each sign. The left factor
-  is huge where a score is seen, the right one is huge where an element is NaN or that infinity, and
-  both are 0 elsewhere. So a sum overflows just where it should, and with both signs becomes NaN.
+- the rows that do see them get them back from two more products, one for each sign. Each counts the
+  seen elements that are NaN or that infinity. A sum with a count gains the infinity, so one with
+  both counts becomes NaN.
 """
 
 import triton
@@ -15,9 +15,6 @@ import triton.language as tl
 
 from steelkit._backends.cuda.portable.matrices import hide_origin
 from steelkit._backends.cuda.portable.operands import any_of
-
-HUGE = tl.constexpr(2.0**100)  # its square overflows float32
-_HUGE_IN_FLOAT64 = tl.constexpr(2.0**1000)
 
 
 @triton.jit
@@ -50,19 +47,21 @@ def reaches_infinity(block, sign):
 
 
 @triton.jit
+def with_infinity(sums, counts, sign):
+    return tl.where(counts == 0, sums, sums + sign * float("inf"))
+
+
+@triton.jit
 def add_non_finite(sums, seen, LOAD: tl.constexpr, arguments):
     """Adds the non-finite elements of the block LOAD(*arguments) to the rows that have seen them.
 
     The block is loaded for each product: to keep it would take registers from the whole kernel.
     """
     DTYPE: tl.constexpr = tl.float64 if sums.dtype == tl.float64 else tl.bfloat16
-    huge = tl.full((), _HUGE_IN_FLOAT64 if tl.float64 == DTYPE else HUGE, sums.dtype)
-    left = hide_origin(tl.where(seen, huge, 0.0).to(DTYPE))
+    left = hide_origin(tl.where(seen, 1.0, 0.0).to(DTYPE))
     for side in tl.range(2, num_stages=1, disable_licm=True):
         sign = tl.cast(1 - 2 * side, sums.dtype)
         is_marked = reaches_infinity(LOAD(*arguments).to(sums.dtype), sign)
-        marks = hide_origin(tl.where(is_marked, huge * sign, 0.0).to(DTYPE))
-        # With `sums` as the accumulator, ptxas would serialise all of a float32 kernel's products.
-        found = tl.dot(left, marks, None, "ieee", out_dtype=sums.dtype)
-        sums = tl.where(found == 0, sums, sums + found)
+        marks = hide_origin(tl.where(is_marked, 1.0, 0.0).to(DTYPE))
+        sums = with_infinity(sums, tl.dot(left, marks, None, "ieee", out_dtype=sums.dtype), sign)
     return sums

@@ -9,15 +9,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from steelkit._backends.cuda.portable.attention.unseen import (
-    HUGE,
     finite_part,
     is_finite,
     reaches_infinity,
+    with_infinity,
 )
 from steelkit._backends.cuda.sm90.attention.feed import TEAM_ROWS
 from steelkit._backends.cuda.sm90.attention.softmax import any_in_warp, as_factor, sum_by_thread
-from steelkit._backends.cuda.sm90.barriers import wait
-from steelkit._backends.cuda.sm90.layouts import accumulator_layout
+from steelkit._backends.cuda.sm90.barriers import assembly, wait
+from steelkit._backends.cuda.sm90.layouts import accumulator_layout, halves
 from steelkit._backends.cuda.sm90.pipelines import (
     as_matrix,
     tma_load,
@@ -29,6 +29,7 @@ from steelkit._backends.cuda.versions import reinterpret, warpgroup_barrier
 _team_meets, _reinterpret = warpgroup_barrier(), reinterpret()
 
 _CHUNK = gl.constexpr(WARPGROUP_THREADS * 16)  # halves that the team rewrites at once
+_COUNTED_COLUMNS = gl.constexpr(64)
 _IN_VECTORS = gl.constexpr(gl.BlockedLayout([8], [32], [WARPGROUP_WARPS.value], [0]))
 _UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
@@ -54,8 +55,16 @@ def reload(work, reloads, descriptors, places, buffers):
 
 
 @gluon.jit
+def recomputed(number):
+    """The same number. What is derived from it is computed here, and not hoisted out of a loop."""
+    return assembly("mov.b32 $0, $1;", (number,))
+
+
+@gluon.jit
 def first_block(buffer, TRANSPOSED: gl.constexpr, SLOT: gl.constexpr = 0):
-    block = as_matrix(buffer.index(SLOT))
+    # With a constant slot, the products' descriptors would be hoisted out of the loops. ptxas then
+    # runs out of uniform registers and stops using them in the whole kernel, which costs 7%.
+    block = as_matrix(buffer.index(recomputed(SLOT)))
     return block.permute((1, 0)) if TRANSPOSED else block
 
 
@@ -76,21 +85,37 @@ def add_finite(factor, seen, buffer, sums, TRANSPOSED: gl.constexpr, RESTORES: g
         chunks = _in_chunks(buffer)
         COUNT: gl.constexpr = chunks.shape[0] // buffer.shape[0]
         if RESTORES:
-            left = as_factor(gl.where(seen, HUGE, 0.0), sums.shape[1], gl.bfloat16)
-            marks = _reinterpret(buffer, gl.bfloat16, buffer.shape, buffer.layout)
+            left = as_factor(seen.to(gl.float32), _COUNTED_COLUMNS, gl.float16)
+            marks = _reinterpret(buffer, gl.float16, buffer.shape, buffer.layout)
             for side in range(2):
                 sign = gl.cast(1 - 2 * side, gl.float32)
                 _team_meets()
                 for chunk in range(COUNT):
                     is_marked = reaches_infinity(chunks.index(chunk).load(_IN_VECTORS), sign)
-                    mark = gl.where(is_marked, HUGE * sign, 0.0).to(gl.bfloat16)
+                    mark = gl.where(is_marked, 1.0, 0.0).to(gl.float16)
                     chunks.index(COUNT + chunk).store(mark.to(buffer.dtype, bitcast=True))
                 _publish()
-                sums = hopper.warpgroup_mma(left, first_block(marks, TRANSPOSED, 1), sums)
+                sums = _restore(sums, left, first_block(marks, TRANSPOSED, 1), sign)
         for chunk in range(COUNT):
             chunks.index(chunk).store(finite_part(chunks.index(chunk).load(_IN_VECTORS)))
         _publish()
     return hopper.warpgroup_mma(factor, first_block(buffer, TRANSPOSED), sums)
+
+
+@gluon.jit
+def _restore(sums, seen, marks, sign):
+    """A slice at a time, so that the counts fit in the registers beside the sums."""
+    COLUMNS: gl.constexpr = sums.shape[1]
+    if COLUMNS > _COUNTED_COLUMNS:
+        HALF: gl.constexpr = COLUMNS // 2
+        left, right = halves(sums)
+        left = _restore(left, seen, marks.slice(0, HALF, 1), sign)
+        right = _restore(right, seen, marks.slice(HALF, HALF, 1), sign)
+        whole = gl.join(left, right).permute(0, 2, 1).reshape(sums.shape[0], COLUMNS)
+        return gl.convert_layout(whole, sums.type.layout, assert_trivial=True)
+    else:
+        counts = gl.convert_layout(product(seen, marks), sums.type.layout, assert_trivial=True)
+        return with_infinity(sums, counts, sign)
 
 
 @gluon.jit

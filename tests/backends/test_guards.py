@@ -13,9 +13,11 @@ from support import guards
 from support.calls import CALLS, WITH_OUT
 from support.layouts import after_guard_page, before_guard_page
 from support.numerics import sample
+from support.stated_products import Weights, in_segments, stated_product
 
 import steelkit as sk
 from steelkit._backends import cpu as _cpu
+from steelkit._backends.cpu.loaded_plan import LoadedPlan
 from steelkit._backends.cpu.plan import Plan
 from steelkit._runtime import program
 
@@ -44,13 +46,13 @@ def assert_crashes(call):
 
 def displace(monkeypatch, field, elements):
     """Make kernels that find the Views in a field of their Problem some elements off."""
-    make_plan = _cpu.make_plan
+    add_to = _cpu.add_to
 
-    def make_faulty_plan(problem, target):
+    def add_faulty(plan, problem):
         views = tuple(dataclasses.replace(x, offset=elements) for x in getattr(problem, field))
-        return make_plan(dataclasses.replace(problem, **{field: views}), target)
+        add_to(plan, dataclasses.replace(problem, **{field: views}))
 
-    monkeypatch.setattr(_cpu, "make_plan", make_faulty_plan)
+    monkeypatch.setattr(_cpu, "add_to", add_faulty)
 
 
 forks = pytest.mark.filterwarnings("ignore:.*fork")
@@ -67,7 +69,7 @@ def test_one_element_beyond_an_argument_or_a_result_is_fatal(cpu, monkeypatch, f
 
 @forks
 @pytest.mark.parametrize("elements", [-1, 1])
-def test_one_element_beyond_an_intermediate_is_fatal(cpu, monkeypatch, elements):
+def test_one_element_beyond_a_temporary_is_fatal(cpu, monkeypatch, elements):
     long, temporary = np.ones(1 << 20, np.float32), Plan.temporary
     cpu.run(sk.sum, long[1:])
     monkeypatch.setattr(
@@ -77,34 +79,29 @@ def test_one_element_beyond_an_intermediate_is_fatal(cpu, monkeypatch, elements)
 
 
 def test_a_result_that_is_never_written_is_poison(cpu, monkeypatch):
-    monkeypatch.setattr(Plan, "bind", lambda plan, library: lambda slots: None)
+    monkeypatch.setattr(LoadedPlan, "run", lambda loaded, slots: None)
     assert (cpu.run(sk.sum, X, 1).view(np.uint8) == guards.POISON).all()
 
 
 def test_bits_that_depend_on_an_address_fail(cpu, monkeypatch):
-    def bind(plan, library):
-        return lambda slots: slots[-1].fill(library.address(slots[0]) % 4096 == 0)
+    def run(loaded, slots):
+        slots[-1].fill(slots[0].ctypes.data % 4096 == 0)
 
-    monkeypatch.setattr(Plan, "bind", bind)
+    monkeypatch.setattr(LoadedPlan, "run", run)
     with pytest.raises(AssertionError, match="depend on an address"):
         sk.sum(X, 1)
 
 
 @pytest.mark.gradients
 def test_every_kernel_runs_between_guard_pages(cpu, monkeypatch, rng):
-    guarded, bind = set(), Plan.bind
+    guarded, run = set(), LoadedPlan.run
 
-    def bind_and_record(plan, library):
-        step = bind(plan, library)
+    def record_and_run(loaded, slots):
+        if guards.is_guarding():
+            guarded.update(launch.body.__name__ for launch in loaded._plan.launches)
+        run(loaded, slots)
 
-        def run(slots):
-            if guards.is_guarding():
-                guarded.update(launch.body.__name__ for launch in plan.launches)
-            step(slots)
-
-        return run
-
-    monkeypatch.setattr(Plan, "bind", bind_and_record)
+    monkeypatch.setattr(LoadedPlan, "run", record_and_run)
     for call in CALLS.values():
         cpu.run(call, X)
     for name in ("vector-matrix", "decode"):  # which are split
@@ -112,6 +109,9 @@ def test_every_kernel_runs_between_guard_pages(cpu, monkeypatch, rng):
     cpu.run(sk.cumsum, X.reshape(-1, 3), 1)
     cpu.run(sk.sum, X[:, :0], 1)
     cpu.run(sk.gather_mm, X[:3, None], np.stack([X.T, X.T]), None, [1, 0, 1])
+    inside_a_group = in_segments("k"), np.array([[3, 9]])
+    weights = Weights.sample(rng, ("k", 4, 32), 1, 32, 9)
+    stated_product(cpu, sample(rng, (1, 1, 32)), weights, (1, 1, 9), 1, *inside_a_group)
     cpu.gradients(CALLS["prefill"], [X], X[None, None])
 
     sources = "".join(path.read_text() for path in Path(_cpu.__file__).parent.rglob("*.py"))

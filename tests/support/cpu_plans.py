@@ -6,15 +6,22 @@ import torch
 
 import steelkit as sk
 from steelkit._backends import cpu as _cpu
+from steelkit._backends.cpu.plan import Plan
 from steelkit._ir.problems import AttentionGradientProblem
 from steelkit._runtime import program
 from support.problems import recorded_problems
 
 
+def plan_for(problem, target):
+    plan = Plan(target)
+    _cpu.add_to(plan, problem)
+    return plan
+
+
 def plans_of(call, target):
     with recorded_problems() as problems, mock.patch.object(program.Program, "run"):
         call()
-    return [_cpu.make_plan(problem, target) for problem in problems]
+    return [plan_for(problem, target) for problem in problems]
 
 
 def trained(*shape):
@@ -28,4 +35,4 @@ def plan_of_attention_gradients(target, q, k, v, **options):
         out = sk.scaled_dot_product_attention(q, k, v, **options)
         torch.autograd.grad(out, q, out.detach())
     [problem] = [x for x in problems if isinstance(x, AttentionGradientProblem)]
-    return _cpu.make_plan(problem, target)
+    return plan_for(problem, target)

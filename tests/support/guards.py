@@ -1,14 +1,16 @@
 """Poisoned results, and guard pages around all that a CPU kernel is given.
 
-Before the CPU solves a Problem, it solves it twice on copies of its arrays. Each copy spans just
-the bytes that the Problem's Views do, and begins right after a guard page in the first run, and
-ends right before one in the second. So do the plan's own intermediates. A stray access kills the
-process. All three runs must leave the same bits.
+Before the CPU runs a call, it runs it twice on copies of its arrays, one Problem at a time and with
+no arena. Each copy spans just the bytes that the Problem's Views do, and begins right after a guard
+page in the first run, and ends right before one in the second. So do the planners' own temporaries.
+A stray access kills the process. All three runs must leave the same bits.
 """
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
+import itertools
 import mmap
 import threading
 
@@ -16,6 +18,10 @@ import numpy as np
 import torch
 
 from steelkit._backends import cpu as _cpu
+from steelkit._backends.cpu import loaded_plan
+from steelkit._backends.cpu.plan import Plan
+from steelkit._backends.cpu.simd import target
+from steelkit._backends.plan import Arena
 from steelkit._frameworks.numpy import NUMPY, NumPyLibrary
 from steelkit._frameworks.pytorch.arrays import TorchLibrary
 from steelkit._ir.problems import operands_in
@@ -24,7 +30,7 @@ from steelkit._runtime import program
 
 POISON = 0xFF  # as every byte of an element: NaN in each float type, and no valid bool
 
-_MAX_GUARDED_BYTES = 16 << 20  # a Problem with a larger array runs only once, to save time
+_MAX_GUARDED_BYTES = 16 << 20  # a call with a larger array runs only once, to save time
 _ROOM_BYTES = 128 << 20  # of addresses: only the pages at the two ends are ever touched
 _GUARD_BYTES = 16 << 20  # wide enough to catch a row too many, not only an element
 _PROT_NONE = 0
@@ -34,12 +40,10 @@ _watched_programs = {}
 
 def watch_memory(monkeypatch):
     """Poison and guard the calls that are made from now on."""
-    monkeypatch.setattr(NumPyLibrary, "allocator", _guarding(NumPyLibrary.allocator))
     poison_allocations(monkeypatch, NumPyLibrary, lambda array: array.reshape(-1))
     poison_allocations(monkeypatch, TorchLibrary, lambda array: array.reshape(-1), torch.uint8)
-    monkeypatch.setattr(
-        _cpu, "prepare_problem", functools.partial(_prepare_guarded, _cpu.prepare_problem)
-    )
+    monkeypatch.setattr(_cpu, "prepare", functools.partial(_prepare_guarded, _cpu.prepare))
+    monkeypatch.setattr(loaded_plan, "_new_block", _poisoned(loaded_plan._new_block))
     monkeypatch.setattr(program, "_programs", _watched_programs)
 
 
@@ -101,55 +105,99 @@ def new_room():
     return room
 
 
-def _guarding(original):
-    """A plan allocates its intermediates as it runs, and always from NumPy."""
+def _poisoned(new_block):
+    def new_poisoned_block(size):
+        block = new_block(size)
+        block[2 * loaded_plan.PAGE_BYTES :] = POISON  # what the entry reads lies before that
+        return block
 
-    def allocator(library, shape, dtype, device):
-        allocate = original(library, shape, dtype, device)
-        size = len(View.contiguous(0, dtype, shape).span)
-
-        def allocate_guarded():
-            if not is_guarding():
-                return allocate()
-            return _rooms.take(size).view(dtype.numpy).reshape(shape)
-
-        return allocate_guarded
-
-    return allocator
+    return new_poisoned_block
 
 
-def _prepare_guarded(prepare, problem, library):
-    step = prepare(problem, library)
-    views = [view for view in operands_in(problem) if isinstance(view, View)]
-    spans = _spans(views)
-    sizes = [*map(len, spans.values()), *(view.size * view.dtype.itemsize for view in views)]
-    if max(sizes) > _MAX_GUARDED_BYTES:
-        return step
-    step_on_copies = step if library is NUMPY else prepare(problem, NUMPY)
+class _PlanWithoutArena(Plan):
+    """Its temporaries are passed in slots, from `first_slot` on."""
 
-    def run_on_copies(slots, originals, end):
-        slots, copies = list(slots), {}
+    def __init__(self, first_slot):
+        super().__init__(target.host())
+        self.first_slot = first_slot
+
+    def temporary(self, shape, dtype):
+        slot = self.first_slot + len(self.temporaries)
+        return dataclasses.replace(super().temporary(shape, dtype), slot=slot)
+
+    def arena(self):
+        return Arena({}, 0)
+
+
+def _between_guards(problem, whole_spans):
+    """What solves a Problem on copies of its parts of `memory`, and then copies those back."""
+    spans = _spans(_views_in(problem))
+    plan = _PlanWithoutArena(1 + max(operand.slot for operand in operands_in(problem)))
+    _cpu.add_to(plan, problem)
+    loaded = loaded_plan.LoadedPlan(plan, NUMPY)
+
+    def run(slots, memory, end):
+        slots, pairs = slots[: plan.first_slot], []
         with _rooms.filled_from(end):
             for slot, span in spans.items():
-                copies[slot] = _rooms.take(len(span))
-                copies[slot][:] = originals[slot]
-                slots[slot] = _bytes_at(NUMPY.address(copies[slot]) - span.start, 1)
-            step_on_copies(slots)
-        return copies
+                part = memory[slot][span.start - whole_spans[slot].start :][: len(span)]
+                copy = _rooms.take(len(span))
+                copy[:] = part
+                slots[slot] = _bytes_at(NUMPY.address(copy) - span.start, 1)
+                pairs.append((part, copy))
+            for view in plan.temporaries:
+                slots.append(_rooms.take(len(view.span)))
+                slots[-1][:] = POISON
+            loaded.run(slots)
+        for part, copy in pairs:
+            part[:] = copy
+
+    return run
+
+
+def _prepare_guarded(prepare, problems, temporaries, library, device):
+    step, views = prepare(problems, temporaries, library, device), _views_in(tuple(problems))
+    spans = _spans(views)
+    sizes = [*map(len, spans.values()), *(view.size * view.dtype.itemsize for view in views)]
+
+    def run_in_a_new_arena(slots):
+        vars(loaded_plan._memory).clear()
+        step(slots)
+
+    if max(sizes, default=0) > _MAX_GUARDED_BYTES:
+        return run_in_a_new_arena
+    guarded_steps = [_between_guards(problem, spans) for problem in problems]
+    given = spans.keys() - {view.slot for view in temporaries}
+
+    def run_on_copies(slots, originals, end):
+        memory = {
+            slot: originals[slot].copy() if slot in given else np.full(len(span), POISON, np.uint8)
+            for slot, span in spans.items()
+        }
+        for guarded_step in guarded_steps:
+            guarded_step(slots, memory, end)
+        return memory
 
     def run(slots):
         originals = {
-            slot: _bytes_at(library.address(slots[slot]) + span.start, len(span))
-            for slot, span in spans.items()
+            slot: _bytes_at(library.address(slots[slot]) + spans[slot].start, len(spans[slot]))
+            for slot in given
         }
-        runs = [run_on_copies(slots, originals, end) for end in ("low", "high")]
+        try:
+            runs = [run_on_copies(slots, originals, end) for end in ("low", "high")]
+        except ValueError:
+            step(slots)  # so that tests see the real call's error, and whatever it writes first
+            raise AssertionError("only the run between guard pages raised") from None
         step(slots)
-        for copies in runs:
-            for slot, copy in copies.items():
-                is_same = np.array_equal(copy, originals[slot])
-                assert is_same, f"the bits of slot {slot} depend on an address, in {problem}"
+        for memory, slot in itertools.product(runs, given):
+            is_same = np.array_equal(memory[slot], originals[slot])
+            assert is_same, f"the bits of slot {slot} depend on an address, in {problems}"
 
     return run
+
+
+def _views_in(problems):
+    return [view for view in operands_in(problems) if isinstance(view, View)]
 
 
 def _spans(views):

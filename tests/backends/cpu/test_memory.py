@@ -44,7 +44,7 @@ CALLS = {
 def test_huge_inputs_need_little_memory(name):
     cpu = dataclasses.replace(target.host(), cores=64)
     [plan] = plans_of(CALLS[name], cpu)
-    assert sum(len(view.span) for view in plan.workspace) <= 4 * MB
+    assert plan.arena().size <= 4 * MB
     assert max(launch.emit(cpu).scratch_bytes for launch in plan.launches) <= 5 * MB
 
 

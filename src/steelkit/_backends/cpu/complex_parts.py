@@ -1,7 +1,7 @@
 """Moving the two parts of a complex number together.
 
-A Problem has them as two float32 Views of stride 2, which would be read one lane at a time. A
-kernel is given one View of 64-bit elements in their place, and parts them in registers.
+A Problem has them as two real Views of stride 2, which would be read one lane at a time. A kernel
+is given one complex View in their place, and separates the parts in registers.
 """
 
 from collections.abc import Sequence
@@ -12,9 +12,11 @@ from steelkit._backends.cpu.simd.values import from_lanes
 from steelkit._ir.dtypes import DType
 from steelkit._ir.view import AnyOperand, Operand, View
 
+_COMPLEX = {dtype.parts: dtype for dtype in DType if dtype.is_complex}
+
 
 def as_complex(operands: Sequence[AnyOperand]) -> tuple[AnyOperand, ...]:
-    """With one complex View for each two in a row that are its parts."""
+    """The operands, with each adjacent real and imaginary part joined into a complex View."""
     found: list[AnyOperand] = []
     for operand in operands:
         if found and (whole := _whole(found[-1], operand)):
@@ -25,10 +27,11 @@ def as_complex(operands: Sequence[AnyOperand]) -> tuple[AnyOperand, ...]:
 
 
 def _whole(real: Operand, imag: Operand) -> View | None:
-    if not isinstance(real, View) or real.slot != imag.slot or real.dtype is not DType.float32:
+    dtype = _COMPLEX.get((real.dtype, imag.dtype))
+    if dtype is None or not isinstance(real, View) or real.slot != imag.slot:
         return None
     strides = tuple(stride // 2 for stride in real.strides)
-    whole = replace(real, dtype=DType.complex64, strides=strides, offset=real.offset // 2)
+    whole = replace(real, dtype=dtype, strides=strides, offset=real.offset // 2)
     return whole if whole.parts == (real, imag) else None
 
 
@@ -36,7 +39,7 @@ def split(value: Value) -> list[Value]:
     """The parts of a complex value, or a real one alone."""
     if not value.dtype.is_complex:
         return [value]
-    floats = value.bits_as(DType.float32)
+    floats = value.bits_as(value.dtype.parts[0])
     if value.width == 1:
         return [floats.lane(0), floats.lane(1)]
     return [floats.shuffle(range(first, floats.width, 2)) for first in range(2)]
@@ -52,4 +55,4 @@ def join(parts: Sequence[Value]) -> Value:
         floats = from_lanes([real, imag], 2)
     else:
         floats = real.shuffle([lane // 2 + lane % 2 * width for lane in range(2 * width)], imag)
-    return floats.bits_as(DType.complex64)
+    return floats.bits_as(_COMPLEX[real.dtype, imag.dtype])

@@ -36,7 +36,7 @@ def add_to(plan: Plan, problem: MapProblem) -> None:
         as_complex(problem.inputs),
         as_complex(problem.outputs),
         function=problem.function,
-        width=vector_width(plan.target, problem.function.output_dtypes),
+        width=vector_width(plan.hardware, problem.function.output_dtypes),
     )
     plan.launches.append(launch)
 

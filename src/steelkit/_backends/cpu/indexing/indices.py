@@ -1,92 +1,96 @@
-"""A call's indices and segments, which are read and checked in NumPy before a kernel trusts them.
+"""Checking a call's indices before any kernel trusts them, and grouping their positions."""
 
-They are few beside the products that they steer, so time goes to NumPy's calls, not its loops.
-"""
+from dataclasses import replace
 
-import ctypes
-from collections.abc import Callable
-from typing import Any, TypeAlias
-
-import numpy as np
-
-from steelkit._ir.library import Library
+from steelkit._backends.cpu.indexing.sort import sorted_positions
+from steelkit._backends.cpu.plan import Plan
+from steelkit._backends.cpu.simd import (
+    Tensor,
+    Value,
+    Variable,
+    kernel,
+    loop,
+    loop_while,
+    smaller,
+    when,
+    where,
+)
+from steelkit._backends.cpu.simd.interrupts import fail
+from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import GroupProblem
 from steelkit._ir.view import View
 
-Step: TypeAlias = Callable[[list[Any]], None]
 
-_MAX_RADIX_SORTED = 1 << 16  # NumPy sorts 16-bit keys in linear time
-
-
-def finder(view: View, library: Library) -> Callable[[list[Any]], np.ndarray]:
-    """What finds a View's memory among a call's slots, as a NumPy array."""
-    span, dtype = view.span, view.dtype.numpy
-    memory_at, skipped = (ctypes.c_char * len(span)).from_address, view.offset_bytes + span.start
-    strides = [stride * dtype.itemsize for stride in view.strides]
-
-    def find(slots: list[Any]) -> np.ndarray:
-        memory: Any = memory_at(library.address(slots[view.slot]) + skipped)
-        return np.ndarray(view.shape, dtype, memory, -span.start, strides)
-
-    return find
-
-
-def checked_indices(what: str, indices: np.ndarray, count: int) -> np.ndarray:
-    """As int64, if all lie in `range(count)`."""
-    wide = indices.astype(np.int64)
-    unsigned = wide.view(np.uint64)  # a negative index is then too large
-    if unsigned[unsigned.argmax()] >= count:
-        at = int((unsigned >= count).argmax())
-        raise ValueError(
-            f"{what} has {indices[at]} at position {at}, "
-            f"but with {count} matrices an index must be from 0 to {count - 1}"
-        )
-    return wide
-
-
-def prepare_grouping(problem: GroupProblem, library: Library) -> Step:
-    """A bad index raises, so the groups' faults are never read, or written."""
-    what, groups = problem.what, problem.groups
-    views = problem.indices, groups.keys, groups.bounds
-    find_indices, find_keys, find_bounds = (finder(view, library) for view in views)
-    find_order, find_places = (
-        None if view is None else finder(view, library) for view in (problem.order, problem.places)
+def add_check(plan: Plan, what: str, indices: View, count: int, in_order: bool = False) -> None:
+    errors = (
+        f"{what} has {{}} at position {{}}, "
+        f"but with {count} matrices an index must be from 0 to {count - 1}",
+        f"{what} has {{}} after {{}} at position {{}}, so it is not sorted; "
+        "sort it, or leave out sorted_indices=True",
     )
-    key_dtype = np.uint16 if groups.count <= _MAX_RADIX_SORTED else np.int64
-    write_bounds = _write_sparse_bounds if groups.is_sparse else _write_dense_bounds
-
-    def group(slots: list[Any]) -> None:
-        keys = checked_indices(what, find_indices(slots), groups.count)
-        if find_order is None:
-            _check_sorted(what, keys)
-        else:
-            find_order(slots)[:] = order = keys.astype(key_dtype).argsort(kind="stable")
-            find_keys(slots)[:] = keys = keys[order]
-            if find_places is not None:
-                find_places(slots)[order] = np.arange(len(order))
-        write_bounds(find_bounds(slots), keys)
-
-    return group
+    launch = check_indices(1, 1, indices.size, count, indices, in_order=in_order)
+    plan.launches.append(replace(launch, errors=errors))
 
 
-def _write_dense_bounds(bounds: np.ndarray, keys: np.ndarray) -> None:
-    edges = keys.searchsorted(np.arange(len(bounds) + 1))
-    bounds[:, 0], bounds[:, 1] = edges[:-1], edges[1:]
+@kernel
+def check_indices(
+    item: Value, size: Value, count: Value, indices: Tensor, *, in_order: bool
+) -> None:
+    for position in loop(0, size):
+        index = indices[position].load()
+        with when(index.to(DType.uint64) >= count.to(DType.uint64)):  # or it is negative
+            fail(0, index, position)
+    for position in loop(1, size) if in_order else ():
+        before, index = indices[position - 1].load(), indices[position].load()
+        with when(index < before):
+            fail(1, index, before, position)
 
 
-def _write_sparse_bounds(bounds: np.ndarray, keys: np.ndarray) -> None:
-    """The first position of each index gets its range, and the others an empty one."""
-    bounds[:, 0] = starts = np.arange(len(keys))
-    bounds[:, 1] = np.where(
-        keys.searchsorted(keys) == starts, keys.searchsorted(keys, "right"), starts
-    )
+def add_to(plan: Plan, problem: GroupProblem) -> None:
+    """A bad index raises, so the groups' `faults` are never written or read."""
+    groups, size, order = problem.groups, problem.indices.size, problem.order
+    add_check(plan, problem.what, problem.indices, groups.count, in_order=order is None)
+    if order:
+        spare = plan.temporary((2 * size,), DType.int64)
+        arrays = problem.indices, spare, groups.keys, order, problem.places
+        plan.launches.append(sort_indices(1, 1, size, groups.count, *arrays))
+    arguments = size, groups.bounds.shape[0], groups.keys, groups.bounds
+    plan.launches.append(find_groups(1, 1, *arguments, is_sparse=groups.is_sparse))
 
 
-def _check_sorted(what: str, indices: np.ndarray) -> None:
-    [falls] = (indices[1:] < indices[:-1]).nonzero()
-    if len(falls):
-        at = falls[0] + 1
-        raise ValueError(
-            f"{what} has {indices[at]} after {indices[at - 1]} at position {at}, so it is not "
-            "sorted; sort it, or leave out sorted_indices=True"
-        )
+@kernel
+def sort_indices(
+    item: Value,
+    size: Value,
+    count: Value,
+    indices: Tensor,
+    spare: Tensor,
+    keys: Tensor,
+    order: Tensor,
+    places: Tensor | None,
+) -> None:
+    found = sorted_positions(size, lambda at: indices[at].load().to(DType.int64), count - 1, spare)
+    for rank in loop(0, size):
+        order[rank].store(position := found[rank].load())
+        keys[rank].store(indices[position].load())
+        if places is not None:
+            places[position].store(rank)
+
+
+@kernel
+def find_groups(
+    item: Value, size: Value, ranges: Value, keys: Tensor, bounds: Tensor, *, is_sparse: bool
+) -> None:
+    """Among sparse groups, each index's first position gets its range, and the rest empty ones."""
+
+    def key_at(position: Value) -> Value:
+        return keys[smaller(position, size - 1)].load().to(DType.int64)  # type: ignore[no-any-return]
+
+    stop = Variable(0)
+    for number in loop(0, ranges):
+        start, key = (number, key_at(number)) if is_sparse else (stop.value, number)
+        is_first = start == stop.value
+        for _ in loop_while(lambda: (stop.value < size) & (key_at(stop.value) == key)):
+            stop.value += 1
+        bounds[number, 0].store(start)
+        bounds[number, 1].store(where(is_first, stop.value, start))

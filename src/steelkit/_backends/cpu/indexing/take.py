@@ -6,10 +6,9 @@ An item is a piece of one row of the result. The indices are checked first. Band
 import contextlib
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from steelkit._backends.cpu.elements import vector_width
-from steelkit._backends.cpu.indexing.indices import Step, checked_indices, finder
+from steelkit._backends.cpu.indexing.indices import add_check
 from steelkit._backends.cpu.plan import Plan
 from steelkit._backends.cpu.simd import (
     Lanes,
@@ -26,7 +25,6 @@ from steelkit._backends.cpu.simd import (
 )
 from steelkit._integers import ceil_div
 from steelkit._ir.dtypes import DType
-from steelkit._ir.library import Library
 from steelkit._ir.problems import TakeProblem
 
 _PIECE = 2048  # elements, whose sums stay in L1
@@ -34,26 +32,17 @@ _PIECE = 2048  # elements, whose sums stay in L1
 
 def add_to(plan: Plan, problem: TakeProblem) -> None:
     source, out = problem.source, problem.out
+    add_check(plan, problem.what, problem.indices, math.prod(source.shape[:-2]))
     if abs(out.strides[-2]) == 1:
         source, out = source.transpose(), out.transpose()
     (matrices, rows, length), groups = out.shape, problem.groups
     grid = (groups.bounds.shape[0] if groups else matrices, rows, ceil_div(length, _PIECE))
     items, terms = math.prod(grid), ceil_div(problem.indices.size, grid[0])
     grain = plan.grain(items, min(length, _PIECE) * terms)
-    width = vector_width(plan.target, [source.dtype, out.dtype])
+    width = vector_width(plan.hardware, [source.dtype, out.dtype])
     keys = groups.keys if groups and groups.is_sparse else None
     arrays = source, problem.indices, groups and groups.bounds, keys, out
     plan.launches.append(take(items, grain, grid, source.shape[:-2], length, *arrays, width=width))
-
-
-def with_check(run: Step, problem: TakeProblem, library: Library) -> Step:
-    find_indices, count = finder(problem.indices, library), math.prod(problem.source.shape[:-2])
-
-    def check_and_run(slots: list[Any]) -> None:
-        checked_indices(problem.what, find_indices(slots), count)
-        run(slots)
-
-    return check_and_run
 
 
 @kernel

@@ -1,1 +1,1 @@
-"""Matrix products: dense, block-masked, with packed weights, and over segments."""
+"""Matrix products. GEMM and the two GEMVs each work with any loader and any schedule."""

@@ -1,14 +1,13 @@
 """What `gemv_dot` and `gemv_axpy` share. Both give out = epilogue(a @ b) for a few rows of `a`.
 
 Each element of `b` is used so few times that staging would not pay, so it is read in place, in
-several streams, and widened or unpacked in registers. Vectors run along its contiguous axis, or
-that of its codes. Dead blocks are never read, and the bits do not depend on how the columns are
-shared out.
+several streams, and the loader converts it in registers. Dead blocks are never read, and the bits
+do not depend on how the columns are shared out.
 """
 
 from collections.abc import Iterator
 
-from steelkit._backends.cpu.products.items import Product
+from steelkit._backends.cpu.products.work_tiles import WorkTile
 from steelkit._backends.cpu.simd import Index, Tensor, Value, constant, loop, smaller
 from steelkit._integers import round_up
 
@@ -22,7 +21,7 @@ def fill_with_zeros(matrix: Tensor, rows: Index, columns: Value, width: int) -> 
             matrix[row, column].store(constant(0, matrix.dtype, width))
 
 
-def rows_of_a(product: Product, rows_at_once: int) -> Iterator[tuple[Value, Tensor]]:
+def rows_of_a(work: WorkTile, mr: int) -> Iterator[tuple[Value, Tensor]]:
     """Each row and its number. The last is repeated to fill a group."""
-    for row in loop(0, round_up(product.rows, rows_at_once)):
-        yield row, product.a[smaller(row, product.rows - 1)]
+    for row in loop(0, round_up(work.rows, mr)):
+        yield row, work.a[smaller(row, work.rows - 1)]

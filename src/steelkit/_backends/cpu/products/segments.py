@@ -1,150 +1,172 @@
-"""Products in which each member of a batch has a segment of one axis, as each expert has its rows.
+"""The schedule in which each member of the batch has a range of one axis, like an expert's rows.
 
-The best kernel depends on the lengths, which only a call knows. So each call sorts the segments,
-longest first, and cuts that list into *pieces* where the kernel changes: GEMM has the long ones,
-and a GEMV for 8, 4, 2 or 1 rows the others. Plans for the pieces are made when first needed, and
-kept. An empty segment of rows or columns is in no piece, and costs nothing.
+The best kernel depends on a segment's length, which a plan cannot know. So there is one launch for
+each class of lengths: a GEMV for 1, 2, 3 to 4 and 5 to 8 rows, and GEMM for more. Before each,
+`deal_segments` lists the segments of that class, and so decides how many items the launch has.
 """
 
-import bisect
-import dataclasses
-import functools
-import operator
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-import numpy as np
-
-from steelkit._backends.cpu.indexing.indices import Step, finder
+from steelkit._backends.cpu.indexing.sort import sorted_positions
 from steelkit._backends.cpu.plan import MIN_TASK_WORK, Plan
-from steelkit._backends.cpu.products import gemv
-from steelkit._integers import ceil_div, round_up
+from steelkit._backends.cpu.products.schedules import Deal, Region, Schedule, TileScheduler
+from steelkit._backends.cpu.simd import Tensor, Value, Variable, kernel, larger, loop, smaller, when
+from steelkit._backends.cpu.simd.interrupts import fail
+from steelkit._backends.cpu.simd.launch import RunTimeCount
+from steelkit._integers import ceil_div, clamp, round_up
 from steelkit._ir.dtypes import DType
-from steelkit._ir.library import Library
 from steelkit._ir.problems import ProductProblem, Segments
-from steelkit._ir.view import Scalar, Shape
+from steelkit._ir.view import Shape
 
-_MAX_PLANS = 256  # for each Problem
-_LENGTH_BITS = 3  # a plan serves all the lengths that round up to the same few leading bits
-
-
-class Piece(NamedTuple):
-    """Some of a product's segments, checked and sorted by falling length."""
-
-    table: Scalar  # the address of three int64 for each: its batch element, start and length
-    members: int
-    longest: int  # or a little more
-    mean: int
+_GEMV_CLASSES = (1, 1), (2, 2), (3, 4), (5, 8)  # the least and the greatest length of each
 
 
-@dataclass(frozen=True, kw_only=True)
-class SegmentedProblem(ProductProblem):
-    """To a planner, a batch with a member for each segment, all as long as the longest."""
+def schedules(plan: Plan, problem: ProductProblem, segments: Segments) -> list[Schedule]:
+    axis, total = segments.axis, problem.sizes["mnk".index(segments.axis)]
+    if segments.groups is None:
+        _add_check(plan, segments, total // segments.unit)
+    if axis == "k":  # an empty range gives zeros, except among sparse groups
+        classes = [(int(segments.is_sparse), total)]
+    elif axis == "n" and problem.b_format:  # a GEMV would need `b` on the left
+        classes = [(1, total)]
+    else:
+        classes = [*_GEMV_CLASSES, (_GEMV_CLASSES[-1][1] + 1, total)]
+    return [
+        SegmentedSchedule(problem, shortest, longest)
+        for shortest, longest in classes
+        if round_up(shortest, segments.unit) <= min(longest, total)
+    ]
 
-    piece: Piece
+
+@dataclass(frozen=True)
+class SegmentedScheduler(TileScheduler):
+    axis: int = 0  # among M, N and K
+
+    def locate(self, arrays: Sequence[Any], dense: Region) -> Region:
+        member, start, stop = (arrays[0][dense.batch[0], at].load() for at in range(3))
+        dense.starts[self.axis], dense.stops[self.axis] = start, stop
+        return dense._replace(batch=[member])
+
+
+@dataclass(frozen=True)
+class SegmentedSchedule(Schedule):
+    """One class of lengths. It is planned as one longest segment, the hardest case to share out."""
+
+    shortest: int
+    longest: int
+
+    can_split_k = False
+    batch_shape = (1,)
 
     @property
-    def batch_shape(self) -> Shape:
-        return (self.piece.members,)
+    def varies_k(self) -> bool:  # type: ignore[override]
+        return self.problem.segmented_axis == "k"
+
+    @property
+    def scheduler(self) -> SegmentedScheduler:
+        return SegmentedScheduler(axis="mnk".index(self.problem.segmented_axis))
 
     @property
     def sizes(self) -> tuple[int, int, int]:
-        assert self.segments is not None
-        sizes = dict(zip("mnk", super().sizes, strict=True))
-        sizes[self.segments.axis] = self.piece.longest
-        return sizes["m"], sizes["n"], sizes["k"]
+        sizes = [*self.problem.sizes]
+        sizes[self.scheduler.axis] = self.longest
+        return sizes[0], sizes[1], sizes[2]
 
+    def deal(self, plan: Plan, grid: Shape, tile: tuple[int, int], work: int) -> Deal:
+        segments, axis = self.problem.segments, self.scheduler.axis
+        assert segments is not None
+        count, total = segments.bounds.shape[0], self.problem.sizes[axis]
+        side = min((*tile, total)[axis], self.longest)
+        # Ranges of M or N cannot overlap, which bounds the pieces that they are cut into.
+        cuts = total // side if side < self.longest else 0
+        pieces = count if self.varies_k else min(count, total // self.shortest) + cuts
+        grid = (pieces, 1, *(1 if at == axis else size for at, size in enumerate(grid[-2:])))
 
-def grain(plan: Plan, problem: ProductProblem, items: int, work_of_each: int) -> int:
-    """How many items make a task. Uneven segments make uneven items, so those tasks are small."""
-    if isinstance(problem, SegmentedProblem) and problem.piece.mean < problem.piece.longest:
-        return ceil_div(MIN_TASK_WORK, work_of_each)
-    return plan.grain(items, work_of_each)
-
-
-def prepare(
-    problem: ProductProblem, library: Library, prepare_piece: Callable[[SegmentedProblem], Step]
-) -> Step:
-    segments = problem.segments
-    assert segments is not None
-    find_bounds = finder(segments.bounds, library)
-    find_keys = finder(segments.groups.keys, library) if segments.groups else None
-    is_sparse = segments.is_sparse
-    writes_empty = segments.axis == "k" and not is_sparse
-    extent = problem.sizes["mnk".index(segments.axis)] // segments.unit
-    # A table's address is passed after the slots that the kernels read.
-    table_slot = 1 + max(view.slot for view in (problem.a, problem.b, problem.out))
-    fields = {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
-
-    @functools.lru_cache(_MAX_PLANS)
-    def step_for(count: int, longest: int, mean: int) -> Step:
-        piece = Piece(Scalar(table_slot, DType.int64), count, longest, mean)
-        return prepare_piece(SegmentedProblem(**fields, piece=piece))
-
-    def run(slots: list[Any]) -> None:
-        bounds = find_bounds(slots)
-        if find_keys is None:
-            bounds = _checked(bounds, extent, segments)
-        table = _table(bounds, segments.unit)
-        if find_keys and is_sparse:
-            table[:, 0] = find_keys(slots)[table[:, 0]]
-        lengths, first = table[:, 2].tolist(), 0
-        while first < len(lengths) and (lengths[first] or writes_empty):
-            longest, shorter = _piece_of(lengths[first], segments.axis, writes_empty)
-            stop = bisect.bisect_left(lengths, -shorter, first, key=operator.neg)
-            count = stop - first
-            mean = longest if longest <= gemv.MAX_ROWS else sum(lengths[first:stop]) // count
-            address = table.ctypes.data + first * table.strides[0]
-            step_for(count, longest, _rounded(mean))([*slots[:table_slot], address])
-            first = stop
-
-    return run
-
-
-def _piece_of(longest: int, axis: str, writes_empty: bool) -> tuple[int, int]:
-    """The length that a piece is planned for, and the greatest that is left to the next piece."""
-    if axis == "k":
-        return _rounded(longest), -1 if writes_empty else 0
-    if longest > gemv.MAX_ROWS:
-        return _rounded(longest), gemv.MAX_ROWS
-    rows = 1 << (longest - 1).bit_length()
-    return rows, rows // 2
-
-
-def _rounded(length: int) -> int:
-    return round_up(max(length, 1), 1 << max(length.bit_length() - _LENGTH_BITS, 0))
-
-
-def _table(bounds: np.ndarray, unit: int) -> np.ndarray:
-    """The batch element, start and length of each segment, longest first."""
-    starts = bounds[:, 0]
-    shortfalls = starts - bounds[:, 1]
-    table = np.empty((len(bounds), 3), np.int64)
-    table[:, 0] = order = shortfalls.argsort(kind="stable")
-    table[:, 1], table[:, 2] = starts[order] * unit, shortfalls[order] * -unit
-    return table
-
-
-def _checked(given: np.ndarray, extent: int, segments: Segments) -> np.ndarray:
-    """As int64, and with no segment that ends before it starts."""
-    bounds = given.astype(np.int64)
-    [outside, _] = (bounds.view(np.uint64) > extent).nonzero()  # a negative bound is too large
-    if len(outside):
-        raise ValueError(
-            f"segmented_mm: segment {outside[0]} is {given[outside[0]].tolist()}, "
-            f"but its start and end must each be from 0 to {extent}"
+        table, items, spare = (
+            plan.temporary(shape, DType.int64) for shape in [(pieces, 3), (1,), (2 * count,)]
         )
-    starts, stops = bounds.T
-    np.maximum(starts, stops, out=stops)
-    if segments.axis != "k":
-        [live] = (stops > starts).nonzero()
-        live = live[starts[live].argsort()]
-        [overlaps] = (starts[live[1:]] < stops[live[:-1]]).nonzero()
-        if len(overlaps):
-            first, second = live[overlaps[0] :][:2]
-            raise ValueError(
-                f"segmented_mm: segments {first} and {second} are {given[first].tolist()} and "
-                f"{given[second].tolist()}, but must not overlap"
-            )
-    return bounds
+        keys = segments.groups.keys if segments.groups and segments.is_sparse else None
+        numbers = count, segments.unit, self.shortest, self.longest, side, math.prod(grid[1:])
+        arrays = segments.bounds, keys, spare, table, items
+        plan.launches.append(deal_segments(1, 1, numbers, *arrays))
+        # Uneven segments make uneven items, so tasks are as small as is worthwhile.
+        mean = clamp(total // count, max(self.shortest, 1), side)
+        grain = ceil_div(MIN_TASK_WORK * side, work * mean)
+        return Deal(RunTimeCount(items, math.prod(grid)), grain, grid, (table,))
+
+
+@kernel
+def deal_segments(
+    item: Value,
+    numbers: Sequence[Value],
+    bounds: Tensor,
+    keys: Tensor | None,
+    spare: Tensor,
+    table: Tensor,
+    items: Tensor,
+) -> None:
+    """Cut the segments of one class into pieces of up to `side`, and list those in the table.
+
+    The longest come first, so that the threads end together. Sparse groups come with their `keys`.
+    """
+    count, unit, shortest, longest, side, tiles_in_piece = numbers
+
+    def span(number: Value) -> tuple[Value, Value]:
+        start, stop = (end.to(DType.int64) * unit for end in _ends(bounds, number))
+        return start, larger(start, stop)
+
+    def shortfall(number: Value) -> Value:
+        start, stop = span(number)
+        return longest - smaller(larger(stop - start, shortest), longest)
+
+    order, pieces = sorted_positions(count, shortfall, longest - shortest, spare), Variable(0)
+    for rank in loop(0, count):
+        start, stop = span(number := order[rank].load())
+        with when((stop - start >= shortest) & (stop - start <= longest)):
+            member = number if keys is None else keys[number].load()
+            for first in loop(start, larger(stop, start + 1), side):  # an empty range is a piece
+                for at, value in enumerate((member, first, smaller(first + side, stop))):
+                    table[pieces.value, at].store(value)
+                pieces.value += 1
+    items[0].store(pieces.value * tiles_in_piece)
+
+
+def _add_check(plan: Plan, segments: Segments, extent: int) -> None:
+    count = segments.bounds.shape[0]
+    spare = None if segments.axis == "k" else plan.temporary((2 * count,), DType.int64)
+    errors = (
+        "segmented_mm: segment {} is [{}, {}], "
+        f"but its start and end must each be from 0 to {extent}",
+        "segmented_mm: segments {} and {} are [{}, {}] and [{}, {}], but must not overlap",
+    )
+    launch = check_segments(1, 1, count, extent, segments.bounds, spare)
+    plan.launches.append(replace(launch, errors=errors))
+
+
+@kernel
+def check_segments(
+    item: Value, count: Value, extent: Value, bounds: Tensor, spare: Tensor | None
+) -> None:
+    """Given `spare` memory to sort them in, it also checks that no two overlap."""
+    for number in loop(0, count):
+        start, stop = _ends(bounds, number)
+        # As unsigned, a negative bound is too large.
+        with when(larger(start.to(DType.uint64), stop.to(DType.uint64)) > extent.to(DType.uint64)):
+            fail(0, number, start, stop)
+    if spare is None:
+        return
+    order = sorted_positions(count, lambda at: bounds[at, 0].load().to(DType.int64), extent, spare)
+    previous, reached = Variable(0), Variable(0)
+    for rank in loop(0, count):
+        start, stop = _ends(bounds, number := order[rank].load())
+        with when(start < stop):
+            with when(start.to(DType.int64) < reached.value):
+                fail(1, previous.value, number, *_ends(bounds, previous.value), start, stop)
+            previous.value, reached.value = number, stop.to(DType.int64)
+
+
+def _ends(bounds: Tensor, number: Value) -> tuple[Value, Value]:
+    return bounds[number, 0].load(), bounds[number, 1].load()

@@ -1,20 +1,18 @@
-"""The splitting of K, which feeds many threads from a product with few outputs.
+"""Split-K, which feeds many threads from a product with few outputs.
 
-The problem alone decides the *splits*. Each stores its plain sums, and `sum_splits`, which is bound
-by memory bandwidth, adds them in order and runs the epilogue.
+The splits depend on the problem alone. Each stores its plain sums, and `sum_splits` adds those in
+order and runs the epilogue. That kernel is bound by memory bandwidth.
 """
 
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from steelkit._backends.cpu.plan import ENOUGH_ITEMS, Plan
-from steelkit._backends.cpu.products.items import Setting, store_result
 from steelkit._backends.cpu.products.masks import BLOCK_UNIT
-from steelkit._backends.cpu.products.segments import SegmentedProblem
-from steelkit._backends.cpu.products.weights import Encoding
+from steelkit._backends.cpu.products.schedules import Schedule
+from steelkit._backends.cpu.products.work_tiles import Traits, store_result
 from steelkit._backends.cpu.simd import (
     Source,
     Tensor,
@@ -28,53 +26,44 @@ from steelkit._backends.cpu.simd import (
 )
 from steelkit._integers import ceil_div, round_up
 from steelkit._ir.expr.graph import Graph, identity_graph
-from steelkit._ir.problems import ProductProblem
 
 
 class Splits(NamedTuple):
-    """A kernel's view of a problem, in which the splits are one more batch axis."""
+    """A product as its kernel sees it, with the splits as one more batch axis."""
 
+    schedule: Schedule
     batch_shape: tuple[int, ...]
-    depth: int  # of each split but perhaps the last
-    arguments: tuple[Any, ...]  # for `Product`
-    setting: Setting
+    k: int  # of each split but perhaps the last
+    arguments: tuple[Any, ...]
+    traits: Traits
+
+    def deal(self, plan: Plan, tile: tuple[int, int], work: int) -> tuple[Any, Any]:
+        """A launch's items, grain, grid and tile; and the `arguments` of a WorkTile."""
+        grid = (*self.batch_shape, *map(ceil_div, self.schedule.sizes, tile))
+        items, grain, grid, arrays = self.schedule.deal(plan, grid, tile, work)
+        return (items, grain, grid, tile), (*self.arguments, arrays)
 
 
 @contextlib.contextmanager
-def splitting(plan: Plan, problem: ProductProblem, items: int, min_depth: int) -> Iterator[Splits]:
-    """Surrounds the planning of a kernel that can have `items` for each batch element and split."""
-    (m, n, k), batch_shape = problem.sizes, problem.batch_shape
-    wanted = min(ceil_div(ENOUGH_ITEMS, items * math.prod(batch_shape)), max(k // min_depth, 1))
-    table = problem.piece.table if isinstance(problem, SegmentedProblem) else None
-    depth = round_up(k if table else ceil_div(k, wanted), BLOCK_UNIT)
-    count, width = ceil_div(k, depth), plan.target.lanes(problem.accumulator)
+def splitting(plan: Plan, schedule: Schedule, items: int, min_k: int) -> Iterator[Splits]:
+    """Surrounds the planning of a kernel that can make `items` from each matrix and split."""
+    problem, (m, n, k), batch_shape = schedule.problem, schedule.sizes, schedule.batch_shape
+    wanted = min(ceil_div(ENOUGH_ITEMS, items * math.prod(batch_shape)), max(k // min_k, 1))
+    split_k = round_up(ceil_div(k, wanted if schedule.can_split_k else 1), BLOCK_UNIT)
+    count, dtype = ceil_div(k, split_k), problem.accumulator
     if count == 1:
-        first = replace(problem, out=problem.out.insert_axis(-3))
+        sums, epilogue, operands = problem.out.insert_axis(-3), problem.epilogue, problem.operands
     else:
-        partials = plan.temporary((*batch_shape, count, m, n), problem.accumulator)
-        first = replace(
-            problem, out=partials, epilogue=identity_graph([partials.dtype]), operands=()
-        )
+        sums = plan.temporary((*batch_shape, count, m, n), dtype)
+        epilogue, operands = identity_graph([dtype]), ()
 
-    masks, packing, segments = problem.masks, problem.b_format, problem.segments
-    mask_arrays = (masks.out, masks.lhs, masks.rhs) if masks else (None, None, None)
-    b: Any = problem.b
-    if packing:
-        b = b, packing.scales, packing.biases
-    arguments = (m, n, k, depth), first.a, b, first.out, first.operands, mask_arrays, table
-    setting = Setting(
-        problem.accumulator,
-        width,
-        masks.block_size if masks else 0,
-        first.epilogue,
-        Encoding(packing.bits, packing.group_size, packing.along_k) if packing else None,
-        segments.axis if segments else None,
-    )
-    yield Splits((*batch_shape, count), min(depth, k), arguments, setting)
+    width = plan.hardware.lanes(dtype)
+    traits = Traits(dtype, width, schedule.loader, schedule.scheduler, epilogue)
+    arguments = (m, n, k, split_k), problem.a, schedule.b_arrays, sums, operands
+    yield Splits(schedule, (*batch_shape, count), min(split_k, k), arguments, traits)
 
     if count > 1:
-        rows = math.prod(batch_shape) * m
-        arrays = first.out, problem.operands, problem.out
+        rows, arrays = math.prod(batch_shape) * m, (sums, problem.operands, problem.out)
         work, grid = (rows, plan.grain(rows, count * n)), (*batch_shape, m)
         plan.launches.append(
             sum_splits(*work, grid, count, n, *arrays, epilogue=problem.epilogue, width=width)

@@ -6,6 +6,7 @@ Tensor, a Scalar as a Uniform, None as None, and a tuple as a tuple of those.
 Keyword arguments are constants.
 """
 
+import functools
 import struct
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
@@ -43,6 +44,13 @@ class _TupleKind(NamedTuple):
 _compiled: dict[Hashable, compiler.Compiled] = {}  # from the least recently used
 
 
+class RunTimeCount(NamedTuple):
+    """A number of items that an earlier launch works out."""
+
+    view: View  # a whole temporary, of one int64
+    limit: int
+
+
 @dataclass(frozen=True)
 class Launch:
     """A kernel with its arguments. Threads claim `grain` items at a time."""
@@ -52,28 +60,39 @@ class Launch:
     grain: int
     arguments: tuple[Any, ...]
     constants: Mapping[str, Hashable]
+    count: View | None = None  # holds the real number of items; `items` is then an upper bound
+    errors: tuple[str, ...] = ()  # the messages for `fail`, with a {} for each value
 
     def __str__(self) -> str:
         constants = ", ".join(f"{name}={value}" for name, value in self.constants.items())
-        return f"{self.body.__name__}({constants}) on {self.items} items, {self.grain} to a task"
+        items = f"up to {self.items}" if self.count else self.items
+        return f"{self.body.__name__}({constants}) on {items} items, {self.grain} to a task"
 
     def operands(self) -> list[Operand]:
-        return [leaf for leaf in _leaves(self.arguments) if isinstance(leaf, View | Scalar)]
+        return [x for x in _leaves((self.arguments, self.count)) if isinstance(x, View | Scalar)]
 
-    def words(self, positions: Mapping[int, int]) -> bytes:
-        """The arguments as the kernel reads them, given where each slot is passed."""
-        words: list[float] = []
+    def job(self, kernel: int, positions: Mapping[int, int]) -> bytes:
+        """A `workers.Job` and its arguments, given the code's address and each slot's position."""
+        count = positions[self.count.slot] if self.count else -1
+        words: list[float] = [kernel, self.items, self.grain, count]
         for leaf in _leaves(self.arguments):
             words.append(positions[leaf.slot] if isinstance(leaf, View | Scalar) else leaf)
             words.extend((leaf.offset_bytes, *leaf.strides) if isinstance(leaf, View) else ())
-        return struct.pack("".join("d" if type(word) is float else "q" for word in words), *words)
+        layout = "".join("d" if type(word) is float else "q" for word in words)
+        return struct.pack(f"q{layout}", 8 * (1 + len(words)), *words)
+
+    @functools.cached_property
+    def variant(self) -> Hashable:
+        return (self.body.__name__, _kind(self.arguments), *self.constants.items())
+
+    def loaded(self, target: Target) -> compiler.Compiled | None:
+        return _compiled.get((self.variant, target))
 
     def compile(self, target: Target) -> compiler.Compiled:
-        variant = (self.body.__name__, _kind(self.arguments), *self.constants.items())
-        key = (variant, target)
+        key = (self.variant, target)
         with compiler.lock:
             _compiled[key] = compiled = _compiled.pop(key, None) or compiler.load(
-                repr(variant), target, lambda: self.emit(target)
+                repr(self.variant), target, lambda: self.emit(target)
             )
             if len(_compiled) > MAX_KERNELS:
                 del _compiled[next(iter(_compiled))]
@@ -94,7 +113,9 @@ class Launch:
 def kernel(body: Callable[..., None]) -> Callable[..., Launch]:
     """Turn a body into a function `(items, grain, *arguments, **constants) -> Launch`."""
 
-    def launch(items: int, grain: int, *arguments: Any, **constants: Hashable) -> Launch:
+    def launch(items: int | RunTimeCount, grain: int, *arguments: Any, **constants: Any) -> Launch:
+        if isinstance(items, RunTimeCount):
+            return Launch(body, items.limit, grain, arguments, constants, items.view)
         return Launch(body, items, grain, arguments, constants)
 
     return launch
@@ -123,7 +144,7 @@ def _kind(argument: Any) -> Hashable:
 
 
 class _Reader:
-    """Emits the loads that undo `Launch.words`."""
+    """Emits the loads that undo `Launch.job`."""
 
     def __init__(self) -> None:
         self._words = Tensor(Pointer("%words"), DType.int64, [1])

@@ -194,6 +194,11 @@ def as_index(index: Index) -> Value:
     return index if isinstance(index, Value) else constant(index, DType.int64)
 
 
+def divided(index: Index, power_of_two: int) -> Index:
+    """Rounded down. `//` would take extra instructions to round negative values up."""
+    return index >> power_of_two.bit_length() - 1
+
+
 def lane_numbers(width: int) -> Value:
     return Value(DType.int32, width, f"<{', '.join(f'i32 {lane}' for lane in range(width))}>")
 

@@ -10,7 +10,6 @@ A pool may have no workers of its own, and hand each job to a team of OpenMP's i
 """
 
 import enum
-import struct
 from collections.abc import Callable
 
 from steelkit._backends.cpu.simd.control import loop, loop_while, when
@@ -28,7 +27,6 @@ from steelkit._backends.cpu.simd.values import (
     larger,
     smaller,
 )
-from steelkit._integers import ceil_div
 from steelkit._ir.dtypes import DType
 
 SHARE_WORDS = 16
@@ -37,9 +35,9 @@ _SPINS_BEFORE_YIELD = 1_000
 
 
 class Job(enum.IntEnum):
-    """The words of a job. The kernel's own follow them."""
+    """The words of a launch in a script. COUNT is where its `count` is passed, or -1."""
 
-    BYTES, KERNEL, ITEMS, GRAIN, TASKS, WORDS = range(6)
+    BYTES, KERNEL, ITEMS, GRAIN, COUNT, WORDS = range(6)
 
 
 class State(enum.IntEnum):
@@ -54,11 +52,6 @@ class State(enum.IntEnum):
     MUTEX = 80  # 40 to 64 bytes, by the C library
     CONDITION = 96
     SHARES = 112  # the next task of each
-
-
-def make_job(kernel: int, items: int, grain: int, words: bytes) -> bytes:
-    size = 8 * Job.WORDS + len(words)
-    return struct.pack("5q", size, kernel, items, grain, ceil_div(items, grain)) + words
 
 
 class _PoolState(SharedWords):
@@ -98,12 +91,12 @@ def submit_job(
     pool: Value, job: Value, memory: Value, scratch: Value, scratch_bytes: Value
 ) -> None:
     """Each thread has `scratch_bytes` of `scratch`."""
-    state, words = _PoolState(pool), words_at(job)
+    state = _PoolState(pool)
     has_pool = state.update("xchg", State.TAKEN, 1) == 0
     with when(~has_pool):
         run_alone(job, memory, scratch)
     with when(has_pool):
-        threads, tasks = state[State.THREADS], words[Job.TASKS].load()
+        threads, tasks = state[State.THREADS], words_at(memory)[Run.TASKS].load()
         for share in loop(0, threads):
             state.prepare(State.SHARES + share * SHARE_WORDS, share * tasks // threads)
         state.prepare(State.UNFINISHED, tasks)
@@ -145,7 +138,7 @@ def work_in_pool(pool: Value, seat: Value) -> None:
 
 
 def run_alone(job: Value, memory: Value, scratch: Value) -> None:
-    tasks, task = words_at(job)[Job.TASKS].load(), Variable(0)
+    tasks, task = words_at(memory)[Run.TASKS].load(), Variable(0)
     for _ in loop_while(lambda: (task.value < tasks) & ~is_stopped(memory)):
         _run_task(job, memory, task.value, scratch)
         task.value += 1
@@ -154,9 +147,9 @@ def run_alone(job: Value, memory: Value, scratch: Value) -> None:
 
 
 def _run_task(job: Value, memory: Value, task: Value, scratch: Value) -> None:
-    kernel, items, grain = (words_at(job)[x].load() for x in (Job.KERNEL, Job.ITEMS, Job.GRAIN))
+    kernel, grain = (words_at(job)[word].load() for word in (Job.KERNEL, Job.GRAIN))
     first, slots = task * grain, memory + 8 * Run.SLOTS
-    stop = smaller(first + grain, items)
+    stop = smaller(first + grain, words_at(memory)[Run.ITEMS].load())
     with default_float_mode():
         call_address(kernel, job + 8 * Job.WORDS, slots, first, stop, scratch, memory)
 
@@ -176,7 +169,7 @@ def _claim_tasks(state: _PoolState, seat: Index) -> None:
         # The job is read only after a claim, which keeps it from ending or being replaced.
         with when(state.update("sub", State.UNCLAIMED, 1) > 0):
             job, memory = state[State.JOB], state[State.MEMORY]
-            task = _find_task(state, seat, words_at(job)[Job.TASKS].load())
+            task = _find_task(state, seat, words_at(memory)[Run.TASKS].load())
             _run_task(job, memory, task, state[State.SCRATCH] + seat * state[State.SCRATCH_BYTES])
             check_signals(memory)
             with when(is_stopped(memory)):

@@ -1,16 +1,13 @@
-"""Quantized weights, `scale * code + bias`, and the two ways of unpacking them in registers.
+"""Unpacking affine codes in registers, into the weights `scale * code + bias`.
 
-Both give the weights themselves, each from one fused multiply-add.
-
-The unit is a *run* of 32 codes, which fills whole words and has one scale. Only the words of whole
-runs are read, so none past an array's end.
+A *run* is 32 codes. It fills whole words and has one scale. Only whole runs are read, so no read
+passes an array's end.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
 
 from steelkit._backends.cpu.elements import width_to_hold
-from steelkit._backends.cpu.simd import Index, Lanes, Tensor, Value, fma, where
+from steelkit._backends.cpu.simd import Lanes, Tensor, Value, fma, where
 from steelkit._backends.cpu.simd.function import current
 from steelkit._backends.cpu.simd.target import Target
 from steelkit._backends.cpu.simd.values import call, constant, from_lanes
@@ -19,41 +16,6 @@ from steelkit._ir.dtypes import DType
 from steelkit._ir.formats import WORD_BITS
 
 RUN = 32
-
-
-class Encoding(NamedTuple):
-    bits: int
-    group_size: int
-    along_columns: bool  # the codes run down the columns of a matrix, and not along its rows
-
-    @property
-    def words_in_group(self) -> int:
-        return self.group_size * self.bits // WORD_BITS
-
-    def group_of(self, position: Index) -> Index:
-        return position >> self.group_size.bit_length() - 1
-
-
-class Weights:
-    """Matrices of packed weights. Along the codes, an origin is the start of a group."""
-
-    def __init__(self, words: Tensor, scales: Tensor, biases: Tensor, encoding: Encoding) -> None:
-        self.words, self.scales, self.biases, self.encoding = words, scales, biases, encoding
-
-    def __getitem__(self, indices: tuple[Any, ...]) -> "Weights":
-        """As for a Tensor, but both axes of the matrices take a slice."""
-        encoding = self.encoding
-        axis = len(indices) - 1 - encoding.along_columns
-        before, start, after = indices[:axis], indices[axis].start, indices[axis + 1 :]
-        group = 0 if start is None else encoding.group_of(start)
-        words = self.words[*before, group * encoding.words_in_group :, *after]
-        scales, biases = (x[*before, group:, *after] for x in (self.scales, self.biases))
-        return Weights(words, scales, biases, encoding)
-
-    @property
-    def T(self) -> "Weights":
-        encoding = self.encoding._replace(along_columns=not self.encoding.along_columns)
-        return Weights(self.words.T, self.scales.T, self.biases.T, encoding)
 
 
 def unpack_across(words: Sequence[Value], scales: Value, biases: Value) -> Iterator[Value]:

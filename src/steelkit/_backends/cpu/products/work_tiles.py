@@ -1,12 +1,12 @@
-"""What GEMM and GEMV share: an item's part of the matrices, its masks, and its epilogue."""
+"""What GEMM and GEMV share: a work tile's part of the matrices, its masks, and its epilogue."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from steelkit._backends.cpu.elements import load_each
+from steelkit._backends.cpu.loaders.interface import LoaderTraits
 from steelkit._backends.cpu.products.masks import Flags
-from steelkit._backends.cpu.products.weights import Encoding, Weights
+from steelkit._backends.cpu.products.schedules import Region, TileScheduler
 from steelkit._backends.cpu.simd import (
     Index,
     Lanes,
@@ -17,23 +17,28 @@ from steelkit._backends.cpu.simd import (
     smaller,
     unravel,
     vectors,
-    when,
 )
-from steelkit._backends.cpu.simd.memory import Uniform
-from steelkit._backends.cpu.simd.routines import words_at
+from steelkit._backends.cpu.simd.values import divided
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.graph import Graph, identity_graph
 
 
-class Setting(NamedTuple):
+class Traits(NamedTuple):
     """What a product's kernel is compiled for."""
 
     dtype: DType  # of the accumulators
     width: int
-    block_size: int  # 0 without masks
+    loader: LoaderTraits
+    scheduler: TileScheduler
     epilogue: Graph
-    encoding: Encoding | None  # of a packed `b`
-    segment_axis: str | None  # "m", "n" or "k"
+
+    @property
+    def block_size(self) -> int:
+        return self.scheduler.block_size
+
+    @property
+    def k_alignment(self) -> int:
+        return max(self.block_size, self.width, self.loader.alignment("k"))
 
 
 def store_result(
@@ -43,46 +48,30 @@ def store_result(
     out[at].store(result, lanes)
 
 
-def _read_segment(table: Uniform, number: Value) -> list[Value]:
-    """An entry of the table of a Piece."""
-    return [words_at(table.load())[3 * number + at].load() for at in range(3)]
+class WorkTile:
+    """One item of a kernel: a rectangle of one matrix of the result, over one split of K.
 
-
-class Product:
-    """One item of a kernel: a rectangle of one batch element's result, over one split of K.
-
-    Rows, columns and k all count from the item's own origin.
+    Rows, columns and k all count from the work tile's own origin.
     """
 
     def __init__(
         self,
         item: Value,
         grid: Sequence[Value],
-        rectangle: Sequence[Value],
+        shape: Sequence[Value],
         arguments: Sequence[Any],
-        setting: Setting,
+        traits: Traits,
     ) -> None:
-        """`arguments` are those of a Splits."""
-        (m, n, k, split_depth), a, b, out, operands, masks, table = arguments
-        *batch, split, down, across = unravel(item, grid)
-        top, left, front = down * rectangle[0], across * rectangle[1], split * split_depth
-        if setting.segment_axis:
-            member, start, length = _read_segment(table, batch[0])
-            batch, stop = [member], start + length
-            match setting.segment_axis:
-                case "m":
-                    top, m = top + start, stop
-                case "n":
-                    left, n = left + start, stop
-                case "k":
-                    front, k = front + start, stop
-        if setting.encoding:
-            b = Weights(b[0], b[1], b[2], setting.encoding)
-        self.rows = smaller(rectangle[0], m - top)
-        self.columns = smaller(rectangle[1], n - left)
-        self.depth = smaller(split_depth, k - front)
+        """`arguments` come from `Splits.deal`."""
+        (m, n, k, split_k), a, b, out, operands, schedule = arguments
+        *members, split, down, across = unravel(item, grid)
+        dense = Region(members, [down * shape[0], across * shape[1], split * split_k], [m, n, k])
+        batch, (top, left, front), (m, n, k), masks = traits.scheduler.locate(schedule, dense)
+        self.rows = smaller(shape[0], m - top)
+        self.columns = smaller(shape[1], n - left)
+        self.k = smaller(split_k, k - front)
         self.a: Tensor = a[*batch, top:, front:]
-        self.b: Tensor | Weights = b[*batch, front:, left:]
+        self.b = traits.loader.loader(b, traits.dtype, traits.width)[*batch, front:, left:]
         self.out: Tensor = out[*batch, split, top:, left:]
         self._operands: list[Source] = [operand[*batch, top:, left:] for operand in operands]
         self._out_mask, self._lhs_mask, self._rhs_mask = (mask and mask[*batch] for mask in masks)
@@ -92,15 +81,9 @@ class Product:
         )
         self.only_selects = not (self.a_is_scaled or b_is_scaled)
         self.masks_columns = self.b_is_masked or masks[0] is not None
-        is_plain = setting.epilogue == identity_graph([setting.dtype])
+        is_plain = traits.epilogue == identity_graph([traits.dtype])
         self.stores_plain_sums = is_plain and not self.masks_columns
-        self.setting, self._top, self._left, self._front = setting, top, left, front
-
-    def unless_empty(self) -> contextlib.AbstractContextManager[None]:
-        """Surrounds the work on an item, which may lie past the end of a short segment."""
-        if self.setting.segment_axis in ("m", "n"):
-            return when((self.rows > 0) & (self.columns > 0))
-        return contextlib.nullcontext()
+        self.traits, self._top, self._left, self._front = traits, top, left, front
 
     def out_flags(self, row: Index, column: Index) -> Flags:
         return self._flags(self._out_mask, self._top + row, self._left + column)
@@ -113,7 +96,7 @@ class Product:
 
     def finish_row(self, row: Index, sums: Tensor) -> None:
         """Store the epilogue of one row of sums."""
-        width, epilogue = self.setting.width, self.setting.epilogue
+        width, epilogue = self.traits.width, self.traits.epilogue
         for column, lanes in vectors(0, self.columns, width):
             product = self.out_flags(row, column).scale(sums[column].load(Lanes(width)))
             store_result(epilogue, product, self._operands, self.out, (row, column), lanes)
@@ -121,5 +104,5 @@ class Product:
     def _flags(self, mask: Tensor | None, row: Value, column: Value) -> Flags:
         if mask is None:
             return Flags([])
-        shift = self.setting.block_size.bit_length() - 1
-        return Flags([mask[row >> shift, column >> shift].load()])
+        size = self.traits.block_size
+        return Flags([mask[divided(row, size), divided(column, size)].load()])

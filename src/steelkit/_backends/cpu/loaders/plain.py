@@ -1,0 +1,82 @@
+"""The loader for an array that holds its values as they are, in any dtype and layout."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+from steelkit._backends.cpu.loaders.interface import Room, Span
+from steelkit._backends.cpu.loaders.pairs import Pairs
+from steelkit._backends.cpu.panels import Adjustment, Panels, stage
+from steelkit._backends.cpu.simd import Index, Lanes, Tensor, Value, vectors
+from steelkit._backends.cpu.simd.target import PREFETCH_BYTES, Target
+from steelkit._ir.dtypes import DType
+from steelkit._ir.view import View
+
+_MIN_DOT_K = 8  # below this, gathering across columns beats adding across lanes
+
+
+@dataclass(frozen=True)
+class PlainTraits:
+    dot_columns: ClassVar[int] = 128
+    dot_chunk_bytes: ClassVar[int] = 16384  # stays in L1 beside the streams
+    needs_fence: ClassVar[bool] = False
+
+    def alignment(self, axis: str) -> int:
+        return 1
+
+    def streams_along_k(self, b: View, n: int, k: int) -> bool:
+        return n == 1 or (k >= _MIN_DOT_K and abs(b.strides[-2]) <= abs(b.strides[-1]))
+
+    def max_streams(self, target: Target, dtype: DType, rows: int) -> int:
+        return target.vector_registers * 3 // 4 // (rows + 2)  # its sums, and a pair to widen
+
+    def loader(self, arrays: Sequence[Tensor], dtype: DType, width: int) -> "PlainLoader":
+        return PlainLoader(arrays[0], dtype, width)
+
+    def fast_dots(self, b: Any, rows: int, span: Span, max_k: int) -> None:
+        return None
+
+
+class _Step(NamedTuple):
+    position: Index
+    lanes: Lanes
+
+
+class PlainLoader:
+    def __init__(self, matrix: Tensor, dtype: DType, width: int) -> None:
+        self._matrix, self._dtype, self._width = matrix, dtype, width
+        self.pairs = Pairs.of(matrix, dtype, width)
+
+    def __getitem__(self, indices: tuple[Any, ...]) -> Self:
+        return self._with(self._matrix[indices])
+
+    @property
+    def T(self) -> Self:
+        return self._with(self._matrix.T)
+
+    def stage(
+        self, panels: Panels, rows: Value, columns: Value, room: Room, adjust: Adjustment
+    ) -> None:
+        stage(panels, self._matrix, rows, columns, self._width, adjust)
+
+    def from_row(self, row: Index) -> Self:
+        return self._with(self._matrix[row:].settled())
+
+    def ahead(self, rows: Index, is_further: Index) -> Self:
+        columns = is_further * (PREFETCH_BYTES // self._matrix.dtype.itemsize)
+        return self._with(self._matrix[rows:, columns:].settled())
+
+    def opened(self, parts: Sequence[Self], rows: Index, span: Span, room: Room) -> Sequence[Self]:
+        return parts
+
+    def steps(self, start: Index, stop: Index, max_vectors: int) -> Iterator[_Step]:
+        return map(_Step._make, vectors(start, stop, 2 * self._width))
+
+    def load(self, row: Index, step: _Step) -> Iterable[Value]:
+        return self.pairs.load(self._matrix[row, step.position], step.lanes)
+
+    def prefetch(self, row: Index, step: _Step, level: int = 1) -> None:
+        self._matrix[row, step.position].prefetch(level, step.lanes.width)
+
+    def _with(self, matrix: Tensor) -> Self:
+        return type(self)(matrix, self._dtype, self._width)

@@ -1,13 +1,15 @@
-"""Plans for an AttentionProblem with few queries: decode, and merge the splits of the keys.
+"""Plans an AttentionProblem with few queries: `decode`, then `merge_splits` if the keys are split.
 
-The problem alone decides the splits, so the bits do not depend on the number of threads.
+The splits depend on the Problem alone, so the bits do not depend on the number of threads.
 """
 
 import math
 
-from steelkit._backends.cpu.attention.decoding import KEY_TILE, Setting, decode
-from steelkit._backends.cpu.attention.merge_splits import merge_splits
-from steelkit._backends.cpu.attention.score_functions import context_of, functions_of
+from steelkit._backends.cpu.attention.decoding import decode
+from steelkit._backends.cpu.attention.epilogue import Epilogue, merge_splits
+from steelkit._backends.cpu.attention.kv_layout import KVLayout
+from steelkit._backends.cpu.attention.traits import KEY_TILE, Traits
+from steelkit._backends.cpu.attention.variant import AttentionVariant, Functions
 from steelkit._backends.cpu.plan import ENOUGH_ITEMS, Plan
 from steelkit._backends.cpu.simd.target import Target
 from steelkit._integers import ceil_div, round_up
@@ -21,43 +23,40 @@ def suits(problem: AttentionProblem, target: Target) -> bool:
 
 
 def add_to(plan: Plan, problem: AttentionProblem) -> None:
-    batch, heads, queries, depth = problem.q.shape
-    _, key_heads, keys, value_depth = problem.v.shape
-    dtype, rows = problem.accumulator, queries * problem.group
-    registers = plan.target.vector_registers
-    item_rows = ceil_div(rows, ceil_div(rows, registers // 4))
-    tile_columns = 4 if (item_rows + 1) * 4 < registers else 2
-    setting = Setting(dtype, plan.target.lanes(dtype), depth, value_depth, item_rows, tile_columns)
+    batch, heads, queries, head_dim = problem.q.shape
+    _, key_heads, keys, head_dim_v = problem.v.shape
+    rows, registers = queries * problem.group, plan.target.vector_registers
+    tile_rows = ceil_div(rows, ceil_div(rows, registers // 4))
+    traits = Traits.of(problem, plan.target, tile_rows, 4 if (tile_rows + 1) * 4 < registers else 2)
 
-    first_key = max(problem.band[0], 0)
-    seen = max(min(problem.band[1] + queries, keys) - first_key, 1)
+    lowest, highest = problem.band
+    seen = max(min(highest + queries, keys) - max(lowest, 0), 1)
     wanted_splits = ceil_div(ENOUGH_ITEMS, batch * key_heads)
     split_keys = round_up(max(ceil_div(seen, wanted_splits), _MIN_SPLIT_KEYS), KEY_TILE)
     splits = ceil_div(seen, split_keys)
     partials = None
     if splits > 1:
-        partials = plan.temporary((batch, heads, queries, splits, value_depth + 2), dtype)
+        partials = plan.temporary((batch, heads, queries, splits, head_dim_v + 2), traits.dtype)
 
-    grid = (batch, key_heads, splits, ceil_div(rows, item_rows))
-    ending = (problem.sinks, problem.out, problem.lse, *problem.statistics)
-    plan.launches.append(
-        decode(
-            math.prod(grid),
-            plan.grain(math.prod(grid), min(seen, split_keys) * (depth + value_depth)),
-            grid,
-            (rows, keys, problem.group, first_key, split_keys),
-            problem.band,
-            problem.scale,
-            (problem.q, problem.k, problem.v, problem.mask),
-            context_of(problem),
-            partials,
-            None if partials else ending,
-            functions=functions_of(problem),
-            setting=setting,
-        )
+    grid = (batch, key_heads, splits, ceil_div(rows, tile_rows))
+    layout, outputs = KVLayout.arguments(problem), Epilogue.arguments(problem)
+    launch = decode(
+        math.prod(grid),
+        plan.grain(math.prod(grid), min(seen, split_keys) * (head_dim + head_dim_v)),
+        grid,
+        split_keys,
+        layout,
+        AttentionVariant.arguments(problem),
+        problem.scale,
+        (problem.q, problem.k, problem.v),
+        partials,
+        None if partials else outputs,
+        functions=Functions(problem.mask_function, problem.score_mod),
+        traits=traits,
     )
+    plan.launches.append(launch)
     if partials:
         items = batch * heads * queries
-        work = items, plan.grain(items, splits * value_depth)
-        arguments = (batch, heads, queries), (splits, value_depth), partials
-        plan.launches.append(merge_splits(*work, *arguments, ending, width=setting.width))
+        work = items, plan.grain(items, splits * head_dim_v)
+        arguments = (batch, heads, queries), (splits, head_dim_v), layout, partials, outputs
+        plan.launches.append(merge_splits(*work, *arguments, width=traits.width))

@@ -1,41 +1,43 @@
-"""Plans for an AttentionProblem with many queries: sort the mask's tiles, then attend."""
+"""Plans an AttentionProblem with many queries: the block mask, if it has a mask, then attention."""
 
 import math
 
-from steelkit._backends.cpu.attention import tile_kinds
+from steelkit._backends.cpu.attention import block_mask, decoding_planner
+from steelkit._backends.cpu.attention.epilogue import Epilogue
 from steelkit._backends.cpu.attention.forward import attention
-from steelkit._backends.cpu.attention.score_functions import context_of, functions_of
-from steelkit._backends.cpu.attention.strips import KEY_TILE, MAX_STRIPS, Setting
+from steelkit._backends.cpu.attention.kv_layout import KVLayout
+from steelkit._backends.cpu.attention.strips import MAX_STRIPS
+from steelkit._backends.cpu.attention.traits import Traits
+from steelkit._backends.cpu.attention.variant import AttentionVariant, Functions
 from steelkit._backends.cpu.plan import FMAS_FOR_EACH_READ, MIN_TASK_WORK, Plan
 from steelkit._integers import ceil_div
 from steelkit._ir.problems import AttentionProblem
 
 
 def add_to(plan: Plan, problem: AttentionProblem) -> None:
-    (batch, _, queries, depth), (_, key_heads, keys, value_depth) = problem.q.shape, problem.v.shape
+    if decoding_planner.suits(problem, plan.target):
+        decoding_planner.add_to(plan, problem)
+        return
+    (batch, key_heads, keys, _), rows = problem.k.shape, problem.q.shape[2] * problem.group
     tile = (8, 2) if plan.target.vector_registers >= 32 else (4, 3)
-    width = plan.target.lanes(problem.accumulator)
-    setting = Setting(problem.accumulator, width, depth, value_depth, *tile)
-    rows = queries * problem.group
-    # A strip's bits do not depend on its neighbours, so items may follow the machine.
-    all_strips = batch * key_heads * ceil_div(rows, setting.strip_rows)
-    item_rows = setting.strip_rows * min(ceil_div(all_strips, 4 * plan.target.cores), MAX_STRIPS)
-    grid = (batch, key_heads, ceil_div(rows, item_rows))
-    work = min(rows, item_rows) * keys * (depth + value_depth) // FMAS_FOR_EACH_READ + 1
-    kinds = None
-    if problem.has_mask:
-        kinds = tile_kinds.add_to(plan, problem, setting.strip_rows, KEY_TILE)
+    traits = Traits.of(problem, plan.target, *tile)
+    # A strip's results do not depend on its block, so the blocks may follow the number of cores.
+    all_strips = batch * key_heads * ceil_div(rows, traits.strip_rows)
+    block_rows = traits.strip_rows * min(ceil_div(all_strips, 4 * plan.target.cores), MAX_STRIPS)
+    grid = (batch, key_heads, ceil_div(rows, block_rows))
+    fmas = min(rows, block_rows) * keys * (traits.head_dim + traits.head_dim_v)
     launch = attention(
         math.prod(grid),
-        ceil_div(MIN_TASK_WORK, work),  # no coarser, since items differ so in their work
+        # Tasks are as small as is worthwhile, since masks make the items very uneven.
+        ceil_div(MIN_TASK_WORK, fmas // FMAS_FOR_EACH_READ + 1),
         grid,
-        (rows, item_rows, keys, problem.group),
-        problem.band,
+        block_rows,
+        KVLayout.arguments(problem),
+        AttentionVariant.arguments(problem),
         problem.scale,
-        (problem.q, problem.k, problem.v, problem.mask, kinds, problem.sinks),
-        context_of(problem),
-        (problem.out, problem.lse, *problem.statistics),
-        functions=functions_of(problem),
-        setting=setting,
+        (problem.q, problem.k, problem.v, block_mask.add_to(plan, problem, traits.strip_rows)),
+        Epilogue.arguments(problem),
+        functions=Functions(problem.mask_function, problem.score_mod),
+        traits=traits,
     )
     plan.launches.append(launch)

@@ -1,15 +1,15 @@
-"""Where a strip of rows meets a tile of keys in attention's backward pass. That is five products:
+"""Attention's backward pass for one strip of rows and one tile of keys. It takes five products:
 
-    p.T = exp(k @ q.T - row_max - log_sum)      d_score.T = p.T * (v @ d_out.T - baseline)
+    p.T = exp(k @ q.T - row_max - log_sum)      d_score.T = p.T * (v @ d_out.T - delta)
     dv += p.T @ d_out                           dk += d_score.T @ q           dq += d_score @ k
 
-The first two have a query in each lane, and the others run along the head. So q and d_out are
-staged both ways round, and no tile of scores is ever transposed.
+The first two have a query in each lane, and the other three have vectors along head_dim. So q and
+d_out are staged both plain and transposed, and no tile of scores is ever transposed.
 
-The last three take only the finite parts of d_out, q and k: see `non_finite`. The rest of q and k
-is never needed, since where it is seen it has made the scores NaN already.
+Those three take only the finite parts of d_out, q and k: see `non_finite`. The non-finite parts of
+q and k need not be added, since they have already made a NaN of every score that they are seen in.
 
-Bound by the FMA units; the exponentials add about 4 / depth to their work.
+Bound by the FMA units; the exponentials add about 4 / head_dim to their work.
 """
 
 import functools
@@ -20,16 +20,11 @@ from typing import NamedTuple
 import numpy as np
 
 from steelkit._backends.cpu import tiles
+from steelkit._backends.cpu.attention.kv_layout import KVTile
 from steelkit._backends.cpu.attention.non_finite import Detector, finite_part, non_finite_part
-from steelkit._backends.cpu.attention.scatters import Sums
-from steelkit._backends.cpu.attention.strips import (
-    KEY_TILE,
-    MAX_STRIPS,
-    Block,
-    Keys,
-    Setting,
-    Strip,
-)
+from steelkit._backends.cpu.attention.scatters import Accumulator
+from steelkit._backends.cpu.attention.strips import MAX_STRIPS, KeyRange, Strip
+from steelkit._backends.cpu.attention.traits import KEY_TILE, Traits
 from steelkit._backends.cpu.panels import Adjustment, padded, stage
 from steelkit._backends.cpu.simd import (
     Tensor,
@@ -52,42 +47,47 @@ _KEY_ROWS = KEY_TILE + tiles.MAX_ROWS  # room for a register tile that starts at
 _MIN_STRIPS = 2
 
 
-class KeyTile:
-    """A staged tile of keys and values, and one block's share of their gradients."""
+class StagedKeys:
+    """A tile of k and v, and one block's share of their gradients. dv is needed if dk is."""
 
-    def __init__(self, setting: Setting, for_queries: bool, for_keys: bool) -> None:
-        self._setting, self.for_queries, self.for_keys = setting, for_queries, for_keys
-        dtype, _, depth, value_depth, *_ = setting
+    def __init__(self, traits: Traits, needs_dq: bool, needs_dk: bool) -> None:
+        self._traits, self.needs_dq, self.needs_dk = traits, needs_dq, needs_dk
+        dtype, _, head_dim, head_dim_v, *_ = traits
         self.k, self.finite_k, self.dk, self.v, self.dv = (
             scratch(dtype, _KEY_ROWS, padded(columns, dtype))
-            for columns in (depth, depth, depth, value_depth, value_depth)
+            for columns in (head_dim, head_dim, head_dim, head_dim_v, head_dim_v)
         )
 
-    def stage(self, k: Tensor, v: Tensor, count: Value) -> None:
-        _, width, depth, value_depth, *_ = self._setting
-        stage(self.k, k, count, depth, width)
-        stage(self.v, v, count, value_depth, width)
-        if self.for_queries:
-            stage(self.finite_k, self.k, count, depth, width, finite_part)
-        if self.for_keys:
-            tiles.clear(self.dk, _KEY_ROWS, round_up(depth, width), width)
-            tiles.clear(self.dv, _KEY_ROWS, round_up(value_depth, width), width)
+    def stage(self, k: KVTile, v: KVTile) -> None:
+        _, width, head_dim, head_dim_v, *_ = self._traits
+        k.stage(self.k, head_dim, width)
+        v.stage(self.v, head_dim_v, width)
+        if self.needs_dq:
+            stage(self.finite_k, self.k, k.length, head_dim, width, finite_part)
+        if self.needs_dk:
+            tiles.clear(self.dk, _KEY_ROWS, round_up(head_dim, width), width)
+            tiles.clear(self.dv, _KEY_ROWS, round_up(head_dim_v, width), width)
 
-    def add_to(self, dk: Tensor, dv: Tensor, count: Value) -> None:
-        _, width, depth, value_depth, *_ = self._setting
-        for key in loop(0, count):
-            _add_row(dk[key], self.dk[key], depth, width)
-            _add_row(dv[key], self.dv[key], value_depth, width)
+    def clear(self, dk: KVTile, dv: KVTile) -> None:
+        for key in loop(0, dk.length):
+            _clear_row(dk.row(key), self._traits.head_dim, self._traits.width)
+            _clear_row(dv.row(key), self._traits.head_dim_v, self._traits.width)
+
+    def add_to(self, dk: KVTile, dv: KVTile) -> None:
+        _, width, head_dim, head_dim_v, *_ = self._traits
+        for key in loop(0, dk.length):
+            _add_row(dk.row(key), self.dk[key], head_dim, width)
+            _add_row(dv.row(key), self.dv[key], head_dim_v, width)
 
 
-class RowState(NamedTuple):
+class StripState(NamedTuple):
     """For each strip of a block. Both copies of q are scaled."""
 
     is_staged: Tensor
-    d_out_has_rest: Tensor
+    d_out_has_non_finite: Tensor
     row_max: Tensor
     log_sum: Tensor
-    baseline: Tensor
+    delta: Tensor
     q_transposed: Tensor
     d_out_transposed: Tensor
     finite_q: Tensor
@@ -95,112 +95,102 @@ class RowState(NamedTuple):
     dq: Tensor
 
     @staticmethod
-    def strips_in_block(setting: Setting, target: Target) -> int:
-        columns = 3 * setting.depth + 2 * setting.value_depth
-        strip_bytes = setting.strip_rows * columns * setting.dtype.itemsize
+    def strips_in_block(traits: Traits, target: Target) -> int:
+        """As many as fill half of L2."""
+        columns = 3 * traits.head_dim + 2 * traits.head_dim_v
+        strip_bytes = traits.strip_rows * columns * traits.dtype.itemsize
         return min(max(target.l2_bytes // 2 // strip_bytes, _MIN_STRIPS), MAX_STRIPS)
 
     @staticmethod
-    def allocate(setting: Setting, strips: int) -> "RowState":
-        (dtype, _, depth, value_depth, *_), rows = setting, setting.strip_rows
-        return RowState(
+    def allocate(traits: Traits, strips: int) -> "StripState":
+        (dtype, _, head_dim, head_dim_v, *_), rows = traits, traits.strip_rows
+        return StripState(
             *(scratch(DType.bool, strips) for _ in range(2)),
             *(scratch(dtype, strips, rows) for _ in range(3)),
-            *(scratch(dtype, strips, size, rows) for size in (depth, value_depth)),
+            *(scratch(dtype, strips, size, rows) for size in (head_dim, head_dim_v)),
             *(
                 scratch(dtype, strips, round_up(rows, tiles.MAX_ROWS), padded(size, dtype))
-                for size in (depth, value_depth, depth)
+                for size in (head_dim, head_dim_v, head_dim)
             ),
         )
 
 
-class RowTile:
-    """One strip's staged rows, and their dq."""
+class StripGradients:
+    """One strip's staged rows, and their dq. `inputs` are q, d_out, row_max, log_sum and delta."""
 
-    def __init__(
-        self, block: Block, strip: Strip, states: RowState, inputs: Sequence[Tensor]
-    ) -> None:
-        """`inputs` are q, d_out, row_max, log_sum and the baseline."""
-        self._rows, self._inputs = block.rows, inputs
-        self._setting, self._rules, self._strip = block.setting, block.rules, strip
-        self._state = RowState(*(array[strip.index] for array in states))
-        self._is_staged = states.is_staged[strip.index]
-        self._d_out_has_rest = states.d_out_has_rest[strip.index]
+    def __init__(self, strip: Strip, states: StripState, inputs: Sequence[Tensor]) -> None:
+        self._strip, self._traits, self._inputs = strip, strip.traits, inputs
+        self._state = StripState(*(array[strip.number] for array in states))
+        self._is_staged = states.is_staged[strip.number]
+        self._d_out_has_non_finite = states.d_out_has_non_finite[strip.number]
 
     def begin(self) -> None:
         self._is_staged.store(constant(False, DType.bool))
 
     def stage(self, scale: Value) -> None:
-        """This waits for the first visit, since under a sparse mask most turns have none."""
-        strip, state, (q, d_out, row_max, log_sum, baseline) = (
-            self._strip,
-            self._state,
-            self._inputs,
-        )
-        (dtype, width, depth, value_depth, *_), rows = self._setting, self._setting.strip_rows
+        """Rows are staged at their first visit, since under a sparse mask most get none."""
+        strip, state, (q, d_out, row_max, log_sum, delta) = self._strip, self._state, self._inputs
+        (dtype, width, dim, dim_v, *_), rows = self._traits, self._traits.strip_rows
         with when(~self._is_staged.load()):
             self._is_staged.store(constant(True, DType.bool))
             strip.locate()
             in_d_out = Detector(dtype, width)
             for lane in loop(0, rows):
-                place = strip.place(lane)
-                # A lane past the last row gets no weights.
-                state.row_max[lane].store(
-                    where(lane < strip.height, row_max[place].load(), math.inf)
-                )
-                state.log_sum[lane].store(log_sum[place].load())
-                state.baseline[lane].store(baseline[place].load())
-                _copy_row(state.finite_q[lane], q[place], depth, width, lambda x: x * scale)
-                _copy_row(state.finite_d_out[lane], d_out[place], value_depth, width, in_d_out)
-            stage(state.q_transposed, state.finite_q.T, depth, rows, width)
-            stage(state.d_out_transposed, state.finite_d_out.T, value_depth, rows, width)
-            stage(state.finite_q, state.finite_q, rows, depth, width, finite_part)
-            self._d_out_has_rest.store(in_d_out.found_any())
-            with when(self._d_out_has_rest.load()):
-                stage(state.finite_d_out, state.finite_d_out, rows, value_depth, width, finite_part)
-            tiles.clear(state.dq, round_up(rows, tiles.MAX_ROWS), round_up(depth, width), width)
+                index, exists = strip.indices[lane], lane < strip.height
+                # With a row_max of +inf, a lane past the last row gets no weights.
+                state.row_max[lane].store(where(exists, row_max[index].load(), math.inf))
+                state.log_sum[lane].store(log_sum[index].load())
+                state.delta[lane].store(delta[index].load())
+                _copy_row(state.finite_q[lane], q[index], dim, width, lambda x: x * scale)
+                _copy_row(state.finite_d_out[lane], d_out[index], dim_v, width, in_d_out)
+            stage(state.q_transposed, state.finite_q.T, dim, rows, width)
+            stage(state.d_out_transposed, state.finite_d_out.T, dim_v, rows, width)
+            stage(state.finite_q, state.finite_q, rows, dim, width, finite_part)
+            self._d_out_has_non_finite.store(in_d_out.found_any())
+            with when(self._d_out_has_non_finite.load()):
+                stage(state.finite_d_out, state.finite_d_out, rows, dim_v, width, finite_part)
+            tiles.clear(state.dq, round_up(rows, tiles.MAX_ROWS), round_up(dim, width), width)
 
     def visit(
-        self, in_reach: Keys, tile: KeyTile, scatters: Sequence[Sums], was_decoded: bool
+        self, in_range: KeyRange, kv: StagedKeys, scatters: Sequence[Accumulator], was_decoded: bool
     ) -> None:
-        strip, (_, mask, functions, _) = self._strip, self._rules
+        strip, mask = self._strip, self._strip.variant.mask_array
         products, d_scores = strip.new_tile(), strip.new_tile()
-        p, *slopes = [strip.new_tile(), strip.new_tile()] if functions.score_mod else [products]
-        multiply = self._multiply_as_decode if was_decoded else self._multiply
-        find_products = functools.partial(multiply, products, tile.k)
-        for keys in strip.score(in_reach, find_products, products, p, *slopes):
+        p, *slopes = [strip.new_tile(), strip.new_tile()] if strip.variant.score_mod else [products]
+        factors = kv.k, self._state.q_transposed, self._traits.head_dim
+        multiply = self._multiply_like_decode if was_decoded else strip.multiply
+        find_products = functools.partial(multiply, products, *factors)
+        for keys in strip.score(in_range, find_products, products, p, *slopes):
             self._to_probabilities(p, keys)
-            if functions.score_mod or (mask and mask.dtype.is_float):
-                keys = strip.trimmed(keys, p, 0)  # a bias such as ALiBi's leaves far keys nothing
+            if slopes or (mask and mask.dtype.is_float):
+                keys = strip.trimmed(keys, p, 0)  # under a bias like ALiBi's, far keys have p = 0
             with when(keys.start < keys.stop):
-                self._find_d_scores(d_scores, p, tile.v, keys)
+                self._find_d_scores(d_scores, p, kv.v, keys)
                 for scatter in scatters:
                     scatter.add(strip, keys, products, d_scores)
                 for key, offset, slope in strip.each(slopes[0], keys) if slopes else ():
                     d_score = d_scores[key, offset].load(strip.lanes)
                     d_scores[key, offset].store(where(d_score == 0, 0, d_score * slope))
-                self._add_products(p, d_scores, tile, keys)
+                self._add_products(p, d_scores, kv, keys)
 
     def add_to(self, dq: Tensor, scale: Value, is_first: Value) -> None:
-        strip, (_, width, depth, *_) = self._strip, self._setting
+        strip, (_, width, dim, *_) = self._strip, self._traits
         for row in loop(strip.top, strip.top + where(is_first, strip.height, 0)):
-            batch, head, position = self._rows.index(row)
-            tiles.clear(dq[batch, head, position:], 1, depth, width)
+            _clear_row(dq[strip.rows.index(row)], dim, width)
         for lane in loop(0, where(self._is_staged.load(), strip.height, 0)):
-            _add_row(dq[strip.place(lane)], self._state.dq[lane], depth, width, lambda x: x * scale)
+            _add_row(dq[strip.indices[lane]], self._state.dq[lane], dim, width, lambda x: x * scale)
 
-    def _multiply(self, products: Tensor, k: Tensor, keys: Keys) -> None:
-        self._strip.multiply(products, keys, k, self._state.q_transposed, self._setting.depth)
+    def _multiply_like_decode(
+        self, out: Tensor, k: Tensor, q: Tensor, head_dim: int, keys: KeyRange
+    ) -> None:
+        """`Strip.multiply` with the roundings of `decode`: one sum for each lane, added pairwise.
 
-    def _multiply_as_decode(self, products: Tensor, k: Tensor, keys: Keys) -> None:
-        """With the roundings of `decode`, which has a sum for each lane, and adds those in pairs.
-
-        Its rows fit in the strip's first vector.
+        All the rows of a Problem that `decode` takes fit in the strip's first vector.
         """
-        (dtype, width, depth, *_), strip, q = self._setting, self._strip, self._state.q_transposed
+        (dtype, width, *_), strip = self._traits, self._strip
         for key in loop(keys.start, keys.stop):
             [cells] = tiles.zero_tile(1, width, dtype, width)
-            for first, (_, valid) in vectors(0, depth, width):
+            for first, (_, valid) in vectors(0, head_dim, width):
                 assert not isinstance(valid, Value)
                 for at, cell in enumerate(cells[:valid]):
                     query = q[first + at, 0].load(strip.lanes)
@@ -209,15 +199,12 @@ class RowTile:
             while len(sums) > 1:
                 sums = [x + y for x, y in zip(sums[::2], sums[1::2], strict=True)]
             for offset in strip.offsets:
-                products[key, offset].store(constant(0, dtype, width) if offset else sums[0])
+                out[key, offset].store(constant(0, dtype, width) if offset else sums[0])
 
-    def _to_probabilities(self, scores: Tensor, keys: Keys) -> None:
-        """One below epsilon cubed counts as 0: its products would be subnormal, which is slow."""
+    def _to_probabilities(self, scores: Tensor, keys: KeyRange) -> None:
+        """A p below epsilon cubed becomes 0, since its products would be subnormal, and so slow."""
         strip, limits = self._strip, np.finfo(scores.dtype.numpy)
-        row_max, log_sum = (
-            {offset: array[offset].load(strip.lanes) for offset in strip.offsets}
-            for array in (self._state.row_max, self._state.log_sum)
-        )
+        row_max, log_sum = strip.load(self._state.row_max), strip.load(self._state.log_sum)
         least = {  # above -inf, even if log_sum is -inf or NaN
             at: larger(row_max[at] + (log_sum[at] + 3 * math.log(limits.eps)), float(limits.min))
             for at in strip.offsets
@@ -226,34 +213,39 @@ class RowTile:
             p = softmax_weight((score - row_max[offset]) - log_sum[offset])
             scores[key, offset].store(where(score < least[offset], 0, p))
 
-    def _find_d_scores(self, d_scores: Tensor, p: Tensor, values: Tensor, keys: Keys) -> None:
+    def _find_d_scores(self, d_scores: Tensor, p: Tensor, v: Tensor, keys: KeyRange) -> None:
         strip, state = self._strip, self._state
-        strip.multiply(d_scores, keys, values, state.d_out_transposed, self._setting.value_depth)
-        baseline = {offset: state.baseline[offset].load(strip.lanes) for offset in strip.offsets}
+        strip.multiply(d_scores, v, state.d_out_transposed, self._traits.head_dim_v, keys)
+        delta = strip.load(state.delta)
         for key, offset, weight in strip.each(p, keys):
-            d_weight = d_scores[key, offset].load(strip.lanes) - baseline[offset]
+            d_weight = d_scores[key, offset].load(strip.lanes) - delta[offset]
             d_scores[key, offset].store(where(weight == 0, 0, weight * d_weight))
 
-    def _add_products(self, p: Tensor, d_scores: Tensor, tile: KeyTile, keys: Keys) -> None:
-        (_, width, depth, value_depth, *_), state = self._setting, self._state
+    def _add_products(self, p: Tensor, d_scores: Tensor, kv: StagedKeys, keys: KeyRange) -> None:
+        (_, width, head_dim, head_dim_v, *_), state = self._traits, self._state
         seen, rows = (keys.start, keys.stop), (0, self._strip.height)
-        if tile.for_keys:
+        if kv.needs_dk:
             for factors in (p, d_scores):  # the last register tile may reach past the keys
-                tiles.clear(factors[keys.stop :], tiles.MAX_ROWS, self._setting.strip_rows, width)
-            tiles.add_product(tile.dv, p, state.finite_d_out, seen, rows, value_depth)
-            with when(self._d_out_has_rest.load()):
-                self._add_rest_of_d_out(tile.dv, p, keys)
-            tiles.add_product(tile.dk, d_scores, state.finite_q, seen, rows, depth)
-        if tile.for_queries:
-            tiles.add_product(state.dq, d_scores.T, tile.finite_k, rows, seen, depth)
+                tiles.clear(factors[keys.stop :], tiles.MAX_ROWS, self._traits.strip_rows, width)
+            tiles.add_product(kv.dv, p, state.finite_d_out, seen, rows, head_dim_v)
+            with when(self._d_out_has_non_finite.load()):
+                self._add_non_finite_d_out(kv.dv, p, keys)
+            tiles.add_product(kv.dk, d_scores, state.finite_q, seen, rows, head_dim)
+        if kv.needs_dq:
+            tiles.add_product(state.dq, d_scores.T, kv.finite_k, rows, seen, head_dim)
 
-    def _add_rest_of_d_out(self, dv: Tensor, p: Tensor, keys: Keys) -> None:
-        (_, d_out, *_), (_, width, _, value_depth, *_) = self._inputs, self._setting
+    def _add_non_finite_d_out(self, dv: Tensor, p: Tensor, keys: KeyRange) -> None:
+        (_, d_out, *_), (_, width, _, head_dim_v, *_) = self._inputs, self._traits
         for lane in loop(0, self._strip.height):
-            row = d_out[self._strip.place(lane)]
+            row = d_out[self._strip.indices[lane]]
             for key in loop(keys.start, keys.stop):
                 with when(p[key, lane].load() != 0):
-                    _add_row(dv[key], row, value_depth, width, non_finite_part)
+                    _add_row(dv[key], row, head_dim_v, width, non_finite_part)
+
+
+def _clear_row(row: Tensor, length: int, width: int) -> None:
+    for column, lanes in vectors(0, length, width):
+        row[column].store(constant(0, row.dtype, width), lanes)
 
 
 def _copy_row(target: Tensor, source: Tensor, length: int, width: int, adjust: Adjustment) -> None:

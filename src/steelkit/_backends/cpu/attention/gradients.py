@@ -1,9 +1,9 @@
 """The backward pass of attention on the CPU: one pass over the scores, with no copy of a gradient.
 
-A task has one key head, and its blocks of rows walk their live tiles as in the forward pass. Where
-key heads are few, the strips and the tiles of keys are each dealt out into n *parts*, and there are
-n launches: in *turn* t, part r of the rows meets part r + t of the keys. No two tasks of a turn
-then add to the same row of dq, dk or dv.
+A task has one key head, and its blocks of rows visit the same tiles as in the forward pass. If the
+key heads are few, the work is divided as in ring attention. The strips and the tiles of keys are
+each dealt out into n *parts*, and there are n launches. In launch t, part r of the rows meets part
+(r + t) % n of the keys. So no two tasks of a launch add to the same row of dq, dk or dv.
 
 Bound by the FMA units: see `gradient_tiles`.
 """
@@ -12,12 +12,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from steelkit._backends.cpu import tiles
-from steelkit._backends.cpu.attention.gradient_tiles import KeyTile, RowState, RowTile
+from steelkit._backends.cpu.attention.gradient_tiles import StagedKeys, StripGradients, StripState
+from steelkit._backends.cpu.attention.kv_layout import KVLayout
 from steelkit._backends.cpu.attention.query_rows import QueryRows
-from steelkit._backends.cpu.attention.scatters import Sums
-from steelkit._backends.cpu.attention.score_functions import Context, Functions, Rules
-from steelkit._backends.cpu.attention.strips import KEY_TILE, Block, Setting
+from steelkit._backends.cpu.attention.scatters import Accumulator
+from steelkit._backends.cpu.attention.strips import Block
+from steelkit._backends.cpu.attention.traits import KEY_TILE, Traits
+from steelkit._backends.cpu.attention.variant import AttentionVariant, Functions
 from steelkit._backends.cpu.simd import (
     Tensor,
     Value,
@@ -37,60 +38,60 @@ from steelkit._ir.expr.graph import Graph
 def attention_gradients(
     item: Value,
     grid: Sequence[Value],
-    turn: Value,
+    ring_step: Value,
     sizes: Sequence[Value],
-    band: Sequence[Value],
+    kv_layout: Sequence[Any],
+    variant_arguments: Sequence[Any],
     scale: Value,
     row_inputs: Sequence[Tensor],
     key_inputs: Sequence[Any],
-    mask: Tensor | None,
-    context: Sequence[Any],
     outputs: Sequence[Any],
-    opened: Sequence[Any],
+    accumulators: Sequence[Any],
     *,
     functions: Functions,
     reads: tuple[tuple[Graph, ...], ...],
-    setting: Setting,
+    traits: Traits,
     was_decoded: bool,
 ) -> None:
     first_batch, first_head, row_part = task = unravel(item, grid)
-    (batches, key_heads, row_count, keys, group), parts, dq = sizes, grid[-1], outputs[0]
-    key_part, scale = (row_part + turn) % parts, scale.to(setting.dtype)
-    scatters = [*map(functools.partial(Sums.of_task, task), opened, reads)]
-    strips, step = RowState.strips_in_block(setting, current().target), parts * setting.strip_rows
-    states = RowState.allocate(setting, strips)
-    tile = KeyTile(setting, for_queries=dq is not None, for_keys=outputs[1] is not None)
+    (batches, key_heads), (k, v, block_mask), (dq, dk, dv) = sizes, key_inputs, outputs
+    parts, size = grid[-1], traits.strip_rows
+    key_part, scale = (row_part + ring_step) % parts, scale.to(traits.dtype)
+    scatters = [*map(functools.partial(Accumulator.of_task, task), accumulators, reads)]
+    strips, step = StripState.strips_in_block(traits, current().target), parts * size
+    states = StripState.allocate(traits, strips)
+    staged = StagedKeys(traits, needs_dq=dq is not None, needs_dk=dk is not None)
 
-    def take(batch: Value, key_head: Value) -> None:
-        rows = QueryRows(batch, key_head, group, band, keys)
-        rules = Rules(band, mask, functions, Context(context, batch))
-        k, v, kinds, dk, dv = (x and x[batch, key_head] for x in (*key_inputs, *outputs[1:]))
-        if tile.for_keys:
-            for origin in loop(key_part * KEY_TILE, where(turn == 0, keys, 0), parts * KEY_TILE):
-                count = smaller(KEY_TILE, keys - origin)
-                tiles.clear(dk[origin:], count, setting.depth, setting.width)
-                tiles.clear(dv[origin:], count, setting.value_depth, setting.width)
+    def run_head(layout: KVLayout, key_head: Value) -> None:
+        rows, inputs = QueryRows(layout, key_head), [*map(layout.of_queries, row_inputs)]
+        variant = AttentionVariant(variant_arguments, functions, layout)
+        if staged.needs_dk:
+            uncleared = where(ring_step == 0, layout.keys, 0)
+            for first_key in loop(key_part * KEY_TILE, uncleared, parts * KEY_TILE):
+                count = smaller(KEY_TILE, layout.keys - first_key)
+                staged.clear(*layout.tiles(key_head, first_key, count, dk, dv))
 
-        for first in loop(row_part * setting.strip_rows, row_count, strips * step):
+        for first in loop(row_part * size, rows.count, strips * step):
             checkpoint()
-            stop = smaller(first + (strips - 1) * step + setting.strip_rows, row_count)
-            block = Block(setting, rules, rows, kinds, first, stop, step)
+            stop = smaller(first + (strips - 1) * step + size, rows.count)
+            block = Block(traits, variant, rows, block_mask, first, stop, step)
             for strip in block.strips():
-                RowTile(block, strip, states, row_inputs).begin()
-            for origin, count in block.live_tiles():
-                with when(origin // KEY_TILE % parts == key_part):
-                    tile.stage(k[origin:], v[origin:], count)
+                StripGradients(strip, states, inputs).begin()
+            for first_key, count in block.key_tiles():
+                with when(first_key // KEY_TILE % parts == key_part):
+                    staged.stage(*layout.tiles(key_head, first_key, count, k, v))
                     for strip in block.strips():
-                        own = RowTile(block, strip, states, row_inputs)
-                        in_reach = strip.in_reach(origin, count)
-                        with when(in_reach.start < in_reach.stop):
+                        own = StripGradients(strip, states, inputs)
+                        keys = strip.keys_in_range(first_key, count)
+                        with when(keys.start < keys.stop):
                             own.stage(scale)
-                            own.visit(in_reach, tile, scatters, was_decoded)
-                    if tile.for_keys:
-                        tile.add_to(dk[origin:], dv[origin:], count)
-            for strip in block.strips() if tile.for_queries else ():
-                RowTile(block, strip, states, row_inputs).add_to(dq, scale, is_first=turn == 0)
+                            own.visit(keys, staged, scatters, was_decoded)
+                    if staged.needs_dk:
+                        staged.add_to(*layout.tiles(key_head, first_key, count, dk, dv))
+            for strip in block.strips() if staged.needs_dq else ():
+                own = StripGradients(strip, states, inputs)
+                own.add_to(layout.of_queries(dq), scale, is_first=ring_step == 0)
 
     for batch in loop(first_batch, batches, grid[0]):
         for key_head in loop(first_head, key_heads, grid[1]):
-            take(batch, key_head)
+            run_head(KVLayout(kv_layout, batch), key_head)

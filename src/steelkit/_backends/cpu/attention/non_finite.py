@@ -1,8 +1,8 @@
-"""Keeping NaNs and infinities from the rows that do not see them.
+"""Keeps the NaNs and infinities of masked keys out of the results.
 
-An unseen key has the weight 0, but 0 times NaN is NaN. So a factor of the weights is split in two.
-Its finite part goes through the usual product. The rest, of which there is seldom any, is added
-just where it is seen.
+A masked key has the weight 0, but 0 times NaN is NaN. So a matrix that the weights multiply is
+split in two. Its finite part goes through the usual product. Its non-finite part, which is nearly
+always empty, is added only to the rows that see it.
 """
 
 import math
@@ -27,7 +27,7 @@ class Detector:
         self._bits = Variable(constant(0, self._integer, width))
 
     def __call__(self, x: Value) -> Value:
-        self._bits.value |= (x - x).bits_as(self._integer)  # +0, or else NaN
+        self._bits.value |= (x - x).bits_as(self._integer)  # +0 if x is finite, and NaN if not
         return x
 
     def found_any(self) -> Value:

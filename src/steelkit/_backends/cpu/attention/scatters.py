@@ -1,10 +1,11 @@
 """The gradients of attention's operands and additive masks, where many scores add to one element.
 
-Tasks that run together differ in batch, key head or part. Where a target's indices keep them apart,
-they share it. Along any other of those axes each has a float64 copy, and the copies are summed at
-the end. A target too large for that gets fewer tasks, which take the batches or heads in turn.
+Tasks that run together differ in batch, key head or part. Along an axis on which they provably add
+to different elements, they share the target. Along any other, each task has its own float64 copy,
+and the copies are summed at the end. If the copies would take too much memory, there are fewer
+tasks, and each takes several batches or heads.
 
-Bound by adding the terms one at a time, unless all those of a row in a tile have one place.
+Bound by adding the terms one at a time, unless all of a row's terms in a tile go to one element.
 """
 
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steelkit._backends.cpu import elementwise
-from steelkit._backends.cpu.attention.strips import Keys, Strip
+from steelkit._backends.cpu.attention.strips import KeyRange, Strip
 from steelkit._backends.cpu.folds import reduce_planner
 from steelkit._backends.cpu.plan import Plan
 from steelkit._backends.cpu.simd import Tensor, Value, Variable, constant, loop, when, where
@@ -25,7 +26,7 @@ from steelkit._ir.problems import AttentionProblem, Fold, MapProblem, ReduceProb
 from steelkit._ir.view import Shape, View
 
 _MAX_COPIES = 256
-_MIN_ROOM = 1 << 20  # the elements that all of a target's copies may have, or else as many as q
+_MIN_ROOM = 1 << 20  # a target's copies may have this many elements in all, or as many as q has
 
 
 class Destination:
@@ -36,20 +37,20 @@ class Destination:
         by_batch, by_head, by_query, by_key = (
             _keeps_apart(scatter, problem, position) for position in (BATCH, HEAD, QUERY, KEY)
         )
-        # Two parts have different keys and rows; but those may be two heads at one position.
+        # Two parts have different keys and different rows, but two rows may share a position.
         self.is_shared = by_batch, by_head, by_key or (by_query and (by_head or problem.group == 1))
         self._has_short_sums = by_query and by_key
         room = max(_MIN_ROOM, problem.q.size)
         self._max_copies = min(max(room // self._target.size, 1), _MAX_COPIES)
 
     def limit(self, tasks: int, axis: int, grid: Sequence[int]) -> int:
-        """As many of `tasks` along an axis, which so far has 1 in `grid`, as there is room for."""
+        """`tasks`, or fewer if their copies would not fit. `grid[axis]` must still be 1."""
         if self.is_shared[axis]:
             return tasks
         return min(tasks, self._max_copies // self._copies(grid).size)
 
     def open(self, plan: Plan, grid: Shape) -> tuple[View, Shape, Shape]:
-        """A flat array of zeros, its strides along the grid, and those of the target's axes."""
+        """A flat array of zeros, its strides along the grid, and its strides along the target."""
         copies, size = self._copies(grid), self._target.size
         if copies.size == 1 and self._has_short_sums:
             sums = self._target.with_axes([(size, 1)])
@@ -60,7 +61,7 @@ class Destination:
         return sums, tuple(size * step for step in copies.strides), self._target.strides
 
     def close(self, plan: Plan, sums: View) -> None:
-        """Bring the sums to the target."""
+        """Add up the copies, and store the result in the target."""
         if sums.slot == self._target.slot:
             return
         size = self._target.size
@@ -111,21 +112,23 @@ def _with_sizes(graph: Graph, problem: AttentionProblem) -> Graph:
     return Graph(tuple(map(resolved, graph.nodes)), graph.outputs)
 
 
-class Sums(NamedTuple):
-    """A task's own view of what `Destination.open` gave."""
+class Accumulator(NamedTuple):
+    """A task's own view of the array from `Destination.open`."""
 
     flat: Tensor
     strides: Sequence[Value]
     reads: Sequence[Graph]
 
     @staticmethod
-    def of_task(task: Sequence[Value], opened: Sequence[Any], reads: Sequence[Graph]) -> "Sums":
-        flat, steps, strides = opened
+    def of_task(
+        task: Sequence[Value], array: Sequence[Any], reads: Sequence[Graph]
+    ) -> "Accumulator":
+        flat, steps, strides = array
         start = sum(number * step for number, step in zip(task, steps, strict=True))
-        return Sums(flat[start:], strides, reads)
+        return Accumulator(flat[start:], strides, reads)
 
-    def add(self, strip: Strip, keys: Keys, products: Tensor, d_scores: Tensor) -> None:
-        """Terms are made in vectors, and then added one at a time, since their places may meet."""
+    def add(self, strip: Strip, keys: KeyRange, products: Tensor, d_scores: Tensor) -> None:
+        """Terms are computed in vectors, but added one at a time, as their indices may collide."""
         terms, places = strip.new_tile(), strip.new_tile(DType.int64)
         for read in self.reads:
             stop = self._list_terms(read, strip, keys, products, d_scores, terms, places)
@@ -138,17 +141,17 @@ class Sums(NamedTuple):
         self,
         read: Graph,
         strip: Strip,
-        keys: Keys,
+        keys: KeyRange,
         products: Tensor,
         d_scores: Tensor,
         terms: Tensor,
         places: Tensor,
     ) -> Value:
-        """Returns the end of the list: just one key, if each row's terms all have one place."""
+        """Returns the list's end. If each row's terms share an index, it lists just their sum."""
         lanes, width = strip.lanes, strip.lanes.width
         totals = {offset: Variable(constant(0, terms.dtype, width)) for offset in strip.offsets}
-        moves = Variable(constant(False, DType.bool, width))
-        for key, offset, (weight, *indices) in strip.results(read, products, keys):
+        varies = Variable(constant(False, DType.bool, width))
+        for key, offset, (weight, *indices) in strip.evaluate(read, products, keys):
             d_score = d_scores[key, offset].load(lanes)
             term, place = where(d_score == 0, 0, d_score * weight), constant(0, DType.int64, width)
             for index, stride in zip(indices, self.strides, strict=True):
@@ -156,9 +159,9 @@ class Sums(NamedTuple):
             terms[key, offset].store(term)
             places[key, offset].store(place)
             totals[offset].value += term
-            moves.value |= place != places[keys.start, offset].load(lanes)
+            varies.value |= place != places[keys.start, offset].load(lanes)
 
-        with when(~moves.value.any()):
+        with when(~varies.value.any()):
             for offset, total in totals.items():
                 terms[keys.start, offset].store(total.value)
-        return where(moves.value.any(), keys.stop, keys.start + 1)
+        return where(varies.value.any(), keys.stop, keys.start + 1)

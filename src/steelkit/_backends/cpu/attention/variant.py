@@ -1,9 +1,10 @@
-"""Attention's mask function and score_mod, as its kernels take and call them."""
+"""The attention variant: the mask array, mask function and score_mod, as kernels call them."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from steelkit._backends.cpu.simd import Partial, Table, Tensor, Value, smaller
+from steelkit._backends.cpu.attention.kv_layout import KVLayout
+from steelkit._backends.cpu.simd import Partial, Table, Value, smaller
 from steelkit._backends.cpu.simd.values import lane_numbers
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.bounds import BATCH, FIRST_OPERAND, HEAD, KEY, QUERY
@@ -13,40 +14,42 @@ from steelkit._ir.view import View
 
 
 class Functions(NamedTuple):
+    """The part of a variant that is compiled into the kernel."""
+
     mask: Graph | None
     score_mod: Graph | None
 
 
-def functions_of(problem: AttentionProblem) -> Functions:
-    return Functions(problem.mask_function, problem.score_mod)
+class AttentionVariant:
+    """For one sequence. A function gets its inputs in stages, so that each is computed outside
+    the loops that do not affect it. `rows`, `keys` and `scores` make the inputs of those stages.
+    """
 
+    @staticmethod
+    def arguments(problem: AttentionProblem) -> tuple[Any, ...]:
+        return problem.mask, *((x, x.shape) if isinstance(x, View) else x for x in problem.operands)
 
-def context_of(problem: AttentionProblem) -> tuple[Any, ...]:
-    """The argument of a kernel from which it makes a Context."""
-    operands = ((x, x.shape) if isinstance(x, View) else x for x in problem.operands)
-    return problem.query_offset, *operands
-
-
-class Context:
-    """What the functions are called with. Positions are int32 scalars or vectors."""
-
-    def __init__(self, arguments: Sequence[Any], batch: Value) -> None:
-        query_offset, *operands = arguments
-        self._query_offset, self._batch = query_offset.to(DType.int32), batch.to(DType.int32)
+    def __init__(self, arguments: Sequence[Any], functions: Functions, layout: KVLayout) -> None:
+        mask, *operands = arguments
+        self.mask_array = None if mask is None else mask[layout.batch]
+        self.mask_function, self.score_mod = functions
         self.operands = [Table(*x) if isinstance(x, tuple) else x.load() for x in operands]
+        self._batch = layout.batch.to(DType.int32)
+        self._query_offset = layout.query_offset.to(DType.int32)
         self._score_input = FIRST_OPERAND + len(operands)
 
     def begin(self, function: Graph) -> Partial:
+        """The function, given the batch and the operands."""
         inputs = {BATCH: self._batch, **dict(enumerate(self.operands, FIRST_OPERAND))}
         return Partial(function).given(inputs)
 
     def rows(self, head: Value, position: Value) -> dict[int, Value]:
-        """Only a Scatter's reads take the last of these, which follows the score."""
+        """The last input, the position without the query offset, is only for a Scatter's reads."""
         head, row = head.to(DType.int32), position.to(DType.int32)
         return {HEAD: head, QUERY: row + self._query_offset, self._score_input + 1: row}
 
     def keys(self, first: Value, width: int = 1, last: Value | None = None) -> dict[int, Value]:
-        """Consecutive keys. Lanes past the `last`, if that is given, repeat it."""
+        """`width` consecutive keys. If `last` is given, the lanes past it repeat it."""
         keys = first.to(DType.int32)
         if width > 1:
             keys += lane_numbers(width)
@@ -54,12 +57,3 @@ class Context:
 
     def scores(self, scores: Value) -> dict[int, Value]:
         return {self._score_input: scores}
-
-
-class Rules(NamedTuple):
-    """What becomes of a score."""
-
-    band: Sequence[Value]
-    mask: Tensor | None
-    functions: Functions
-    context: Context

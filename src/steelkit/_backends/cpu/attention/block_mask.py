@@ -1,0 +1,213 @@
+"""The block mask: one byte for each tile of scores, which says if it is empty, partial or full.
+
+An item is a rectangle of tiles. A mask function is first bounded over each tile by interval
+arithmetic, several tiles to a vector. The tiles that this cannot decide, and all those of a mask
+array, are then searched until one kept score and one changed score have been found.
+
+Bound by that search, which covers the whole of a tile that turns out to be empty or full.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from steelkit._backends.cpu.attention import softmax
+from steelkit._backends.cpu.attention.kv_layout import KVLayout
+from steelkit._backends.cpu.attention.query_rows import QueryRows, RowIndices
+from steelkit._backends.cpu.attention.traits import KEY_TILE
+from steelkit._backends.cpu.attention.variant import AttentionVariant, Functions
+from steelkit._backends.cpu.plan import Plan
+from steelkit._backends.cpu.simd import (
+    Lanes,
+    Partial,
+    Tensor,
+    Value,
+    Variable,
+    apply,
+    constant,
+    kernel,
+    larger,
+    loop,
+    scratch,
+    smaller,
+    unravel,
+    vectors,
+    when,
+    where,
+)
+from steelkit._integers import ceil_div, round_up
+from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.bounds import CLEAR, DEAD, MIXED, bounds_of
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.problems import AttentionProblem
+from steelkit._ir.view import View
+
+# An item's size, in tiles. It evaluates the function along each of its sides just once.
+_ITEM_COLUMNS = 256
+_MAX_ITEM_ROWS = 64
+
+READ_AT_ONCE = 32  # each row of the block mask is padded to a multiple of this, with any bytes
+
+
+def add_to(plan: Plan, problem: AttentionProblem, tile_rows: int) -> View | None:
+    """The block mask, by batch, key head, row tile and key tile, if the Problem has a mask.
+
+    Only the tiles in the diagonal range are filled in.
+    """
+    if not problem.has_mask:
+        return None
+    *outer, row_tiles, key_tiles = problem.shape_of_tile_kinds(problem.group, tile_rows, KEY_TILE)
+    out = plan.temporary((*outer, row_tiles, round_up(key_tiles, READ_AT_ONCE)), DType.int8)
+    item_rows = min(ceil_div(row_tiles, 4 * plan.target.cores), _MAX_ITEM_ROWS)
+    grid = (*outer, ceil_div(row_tiles, item_rows), ceil_div(key_tiles, _ITEM_COLUMNS))
+    launch = block_mask(
+        math.prod(grid),
+        plan.grain(math.prod(grid), item_rows * min(key_tiles, _ITEM_COLUMNS) * KEY_TILE),
+        grid,
+        item_rows,
+        KVLayout.arguments(replace(problem, band=problem.band_of_tile_kinds(row_tiles))),
+        (problem.mask,) if problem.mask else AttentionVariant.arguments(problem),
+        out,
+        function=problem.mask_function,
+        tile_rows=tile_rows,
+        width=plan.target.lanes(DType.float32),
+    )
+    plan.launches.append(launch)
+    return out
+
+
+@kernel
+def block_mask(
+    item: Value,
+    grid: Sequence[Value],
+    item_rows: Value,
+    kv_layout: Sequence[Any],
+    variant_arguments: Sequence[Any],
+    out: Tensor,
+    *,
+    function: Graph | None,
+    tile_rows: int,
+    width: int,
+) -> None:
+    batch, key_head, item_row, item_column = unravel(item, grid)
+    layout = KVLayout(kv_layout, batch)
+    rows, keys = QueryRows(layout, key_head), layout.keys
+    variant = AttentionVariant(variant_arguments, Functions(function, None), layout)
+    top, left = item_row * item_rows, item_column * _ITEM_COLUMNS
+    right = smaller(left + _ITEM_COLUMNS, ceil_div(keys, KEY_TILE))
+    mask: _ArrayMask | _FunctionMask
+    if function is None:
+        mask = _ArrayMask(variant.mask_array, rows, width)
+    else:
+        mask = _FunctionMask(function, variant, rows, tile_rows, width)
+        mask.bound_keys(left, right, keys)
+
+    for row_tile in loop(top, smaller(top + item_rows, ceil_div(rows.count, tile_rows))):
+        first_row, kinds = row_tile * tile_rows, out[batch, key_head, row_tile]
+        height = smaller(tile_rows, rows.count - first_row)
+        mask.bound(first_row, height, kinds[left:], right - left)
+        start, stop = rows.seen_by_any(first_row, first_row + height - 1)
+        for tile in loop(larger(start // KEY_TILE, left), smaller(ceil_div(stop, KEY_TILE), right)):
+            with when(kinds[tile].load() == MIXED):
+                found, start = _Found(width), tile * KEY_TILE
+                mask.search(found, first_row, height, start, smaller(start + KEY_TILE, keys))
+                kinds[tile].store(found.kind())
+
+
+class _Found:
+    """Whether a search has found a score that the mask keeps, and one that it changes."""
+
+    def __init__(self, width: int) -> None:
+        self._kept, self._changed = (Variable(constant(False, DType.bool, width)) for _ in range(2))
+
+    def note(self, kept: Value, changed: Value) -> None:
+        self._kept.value |= kept
+        self._changed.value |= changed
+
+    def until_partial(self, steps: Iterator[Value]) -> Iterator[Value]:
+        for step in steps:
+            with when(self.kind() != MIXED):
+                yield step
+
+    def kind(self) -> Value:
+        return where(self._kept.value.any(), where(self._changed.value.any(), MIXED, CLEAR), DEAD)
+
+
+class _ArrayMask(NamedTuple):
+    mask: Any
+    rows: QueryRows
+    width: int
+
+    def bound(self, top: Value, height: Value, kinds: Tensor, count: Value) -> None:
+        for tile in loop(0, count):
+            kinds[tile].store(constant(MIXED, DType.int8))
+
+    def search(self, found: _Found, top: Value, height: Value, start: Value, stop: Value) -> None:
+        dtype = self.mask.dtype.widened if self.mask.dtype.is_float else DType.float32
+        for row in found.until_partial(loop(top, top + height)):
+            line = self.mask[self.rows.index(row)]
+            for key, lanes in vectors(start, stop, self.width):
+                bias = softmax.as_bias(self.mask.dtype, line[key].load(lanes).to(dtype))
+                exists = True if lanes.valid is None else lanes.mask()
+                found.note((bias != -math.inf) & exists, (bias != 0) & exists)
+
+
+class _FunctionMask:
+    def __init__(
+        self, graph: Graph, variant: AttentionVariant, rows: QueryRows, tile_rows: int, width: int
+    ) -> None:
+        self._graph, self._variant, self._rows, self._width = graph, variant, rows, width
+        self._bounds = bounds_of(graph, len(variant.operands))
+        dtypes = self._bounds.by_key.output_dtypes
+        self._key_ends = [scratch(dtype, _ITEM_COLUMNS) for dtype in dtypes for _ in range(2)]
+        self._indices = RowIndices(scratch(DType.int32, 2, tile_rows), tile_rows)
+
+    def bound_keys(self, left: Value, right: Value, keys: Value) -> None:
+        by_key = self._variant.begin(self._bounds.by_key)
+        for tile in loop(left, right):
+            intervals, first_key = _Intervals(by_key), tile * KEY_TILE
+            for key in loop(first_key, smaller(first_key + KEY_TILE, keys)):
+                intervals.include(self._variant.keys(key))
+            for table, end in zip(self._key_ends, intervals.ends(), strict=True):
+                table[tile - left].store(end)
+
+    def bound(self, top: Value, height: Value, kinds: Tensor, count: Value) -> None:
+        """Store the kinds that follow from the intervals. An undecided tile is called partial."""
+        intervals = _Intervals(self._variant.begin(self._bounds.by_row))
+        self._indices.fill(self._rows, top, height)
+        for row in loop(0, height):
+            intervals.include(self._variant.rows(*self._indices[row]))
+        known = [*self._variant.operands, *intervals.ends()]
+        width = self._width // 2  # intervals are in float64
+        for tile in loop(0, count, width):
+            key_ends = [table[tile].load(Lanes(width)) for table in self._key_ends]
+            kinds[tile].store(*apply(self._bounds.kind, [*known, *key_ends], width))
+
+    def search(self, found: _Found, top: Value, height: Value, start: Value, stop: Value) -> None:
+        variant, width = self._variant, self._width
+        for key in found.until_partial(loop(start, stop, width)):
+            for_keys = variant.begin(self._graph).given(variant.keys(key, width, stop - 1))
+            for row in loop(0, height):
+                [keeps] = for_keys.results(variant.rows(*self._indices[row]), width)
+                found.note(keeps, ~keeps)
+
+
+class _Intervals:
+    """The least and the greatest value so far of each of a function's results."""
+
+    def __init__(self, function: Partial) -> None:
+        self._function = function
+        self._pairs = [
+            [Variable(constant(limit, dtype)) for limit in reversed(dtype.limits)]
+            for dtype in function.graph.output_dtypes
+        ]
+
+    def include(self, inputs: dict[int, Value]) -> None:
+        results = self._function.results(inputs, 1)
+        for (least, greatest), result in zip(self._pairs, results, strict=True):
+            ends = smaller(least.value, result), larger(greatest.value, result)
+            least.value, greatest.value = ends
+
+    def ends(self) -> list[Value]:
+        return [end.value for pair in self._pairs for end in pair]

@@ -1,0 +1,101 @@
+"""The end of the forward pass: merges splits of the keys, normalises rows, and stores the results.
+
+The *partial* of a split holds its unnormalised output row, then its row_max, then its row_sum.
+`merge_splits` is bound by reading the partials, which are small and in cache.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from steelkit._backends.cpu.attention import softmax
+from steelkit._backends.cpu.attention.kv_layout import KVLayout
+from steelkit._backends.cpu.attention.query_rows import RowIndex
+from steelkit._backends.cpu.plan import ENOUGH_ITEMS
+from steelkit._backends.cpu.simd import (
+    Index,
+    Tensor,
+    Value,
+    Variable,
+    constant,
+    fma,
+    kernel,
+    larger,
+    loop,
+    scratch,
+    unravel,
+    vectors,
+    when,
+    where,
+)
+from steelkit._backends.cpu.simd.elementary import log
+from steelkit._ir.dtypes import DType
+from steelkit._ir.problems import AttentionProblem
+
+
+class Epilogue:
+    """For one sequence."""
+
+    @staticmethod
+    def arguments(problem: AttentionProblem) -> tuple[Any, ...]:
+        return problem.sinks, problem.out, problem.lse, *problem.statistics
+
+    def __init__(
+        self, arguments: Sequence[Any], layout: KVLayout, head_dim_v: Index, width: int
+    ) -> None:
+        self._sinks, *outputs = arguments
+        self._out, *self._statistics = (x and layout.of_queries(x) for x in outputs)
+        self._head_dim_v, self._width = head_dim_v, width
+
+    def sink(self, head: Value, dtype: DType) -> Value:
+        return self._sinks[head].load().to(dtype) if self._sinks else constant(-math.inf, dtype)
+
+    def store(self, index: RowIndex, unnormalised: Tensor, row_max: Value, row_sum: Value) -> None:
+        factor = where(row_sum == 0, 0, 1 / row_sum)
+        for column, lanes in vectors(0, self._head_dim_v, self._width):
+            self._out[*index, column].store(unnormalised[column].load(lanes) * factor, lanes)
+        if any(self._statistics):
+            log_sum = log(row_sum)
+            values = row_max + log_sum, row_max, log_sum, row_max  # in the order of `arguments`
+            for target, value in zip(self._statistics, values, strict=False):
+                if target is not None:
+                    target[index].store(value)
+
+    def merge(self, index: RowIndex, partials: Tensor, splits: Index) -> None:
+        """Merge a row's partials, at most ENOUGH_ITEMS, in order into the first, and store it."""
+        dtype, maxima = partials.dtype, partials.T[self._head_dim_v]
+        sums, sink = partials.T[self._head_dim_v + 1], self.sink(index[0], dtype)
+        row_max, corrections = Variable(sink), scratch(dtype, ENOUGH_ITEMS)
+        for split in loop(0, splits):
+            row_max.value = larger(maxima[split].load(), row_max.value)
+        row_sum = Variable(softmax.sink_weight(sink, row_max.value))
+        for split in loop(0, splits):
+            correction = softmax.weight(maxima[split].load(), row_max.value)
+            corrections[split].store(correction)
+            row_sum.value = fma(sums[split].load(), correction, row_sum.value)
+        for column, lanes in vectors(0, self._head_dim_v, self._width):
+            total = Variable(constant(0, dtype, self._width))
+            for split in loop(0, splits):
+                term = partials[split, column].load(lanes)
+                total.value = fma(term, corrections[split].load(), total.value)
+            partials[0, column].store(total.value, lanes)
+        self.store(index, partials[0], row_max.value, row_sum.value)
+
+
+@kernel
+def merge_splits(
+    item: Value,
+    grid: Sequence[Value],
+    sizes: Sequence[Value],
+    kv_layout: Sequence[Any],
+    partials: Tensor,
+    outputs: Sequence[Any],
+    *,
+    width: int,
+) -> None:
+    """An item is one query of one head."""
+    (batch, head, position), (splits, head_dim_v) = unravel(item, grid), sizes
+    layout = KVLayout(kv_layout, batch)
+    with when(position < layout.queries):
+        own = layout.of_queries(partials)[head, position]
+        Epilogue(outputs, layout, head_dim_v, width).merge((head, position), own, splits)

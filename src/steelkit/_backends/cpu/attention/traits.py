@@ -1,0 +1,27 @@
+"""Kernel traits: the dtype, head sizes and register tile that an attention kernel is built for."""
+
+from typing import NamedTuple
+
+from steelkit._backends.cpu.simd.target import Target
+from steelkit._ir.dtypes import DType
+from steelkit._ir.problems import AttentionProblem
+
+KEY_TILE = 64
+
+
+class Traits(NamedTuple):
+    dtype: DType  # of the accumulators
+    width: int  # lanes in a vector
+    head_dim: int
+    head_dim_v: int
+    tile_rows: int
+    tile_columns: int  # each is one vector
+
+    @staticmethod
+    def of(problem: AttentionProblem, target: Target, rows: int, columns: int) -> "Traits":
+        dtype, head_dims = problem.accumulator, (problem.q.shape[3], problem.v.shape[3])
+        return Traits(dtype, target.lanes(dtype), *head_dims, rows, columns)
+
+    @property
+    def strip_rows(self) -> int:
+        return self.tile_columns * self.width

@@ -25,13 +25,13 @@ def bias(index):
 
 def grid_of(plan):
     """The tasks along the batches, the key heads, and the parts."""
-    turns = [x for x in plan.launches if x.body.__name__ == "attention_gradients"]
-    assert len(turns) == turns[0].arguments[0][2]
-    return turns[0].arguments[0]
+    launches = [x for x in plan.launches if x.body.__name__ == "attention_gradients"]
+    assert len(launches) == launches[0].arguments[0][2]
+    return launches[0].arguments[0]
 
 
-def workspace_bytes(plan):
-    return sum(len(view.span) for view in plan.workspace)
+def temporary_bytes(plan):
+    return sum(len(view.span) for view in plan.temporaries)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_few_long_heads_feed_many_cores_with_no_more_memory(heads, length, tasks
     x = trained(1, heads, length, 64)
     plan = plan_of_attention_gradients(HOST, x, x, x, mask="causal")
     assert {launch.items // launch.grain for launch in plan.launches} == {tasks}
-    assert workspace_bytes(plan) == 0
+    assert temporary_bytes(plan) == 0
 
 
 def test_the_largest_heads_need_little_scratch_memory():
@@ -67,22 +67,22 @@ def test_tasks_share_a_target_only_where_its_indices_keep_them_apart(index, shap
     x, table = trained(2, 4, 2048, 16), trained(*shape)
     plan = plan_of_attention_gradients(HOST, x, x, x, score_mod=bias(index), operands=(table,))
     assert grid_of(plan) == grid
-    assert workspace_bytes(plan) == 8 * copies * table.numel()
+    assert temporary_bytes(plan) == 8 * copies * table.numel()
 
 
-def test_two_readings_must_agree_to_keep_tasks_apart():
+def test_two_reads_must_agree_to_keep_tasks_apart():
     def score_mod(s, b, h, i, j, table):
         return s + table[h] + table[3 - h]
 
     x = trained(1, 4, 64, 16)
     plan = plan_of_attention_gradients(HOST, x, x, x, score_mod=score_mod, operands=(trained(4),))
-    assert workspace_bytes(plan) == 8 * 4 * 4
+    assert temporary_bytes(plan) == 8 * 4 * 4
 
 
 def test_many_heads_do_not_make_many_copies():
     x, options = trained(512, 64, 4, 16), {"score_mod": bias(lambda b, h, i, j: j - i)}
     plan = plan_of_attention_gradients(HOST, x, x, x, **options, operands=(trained(7),))
-    assert workspace_bytes(plan) == 8 * 64 * 7
+    assert temporary_bytes(plan) == 8 * 64 * 7
 
 
 def variant(rng, queries, keys):
@@ -94,7 +94,7 @@ def variant(rng, queries, keys):
 
 @pytest.mark.parametrize("name", ["numpy", "sse2", "avx2"])
 @pytest.mark.parametrize("room", [0, MB])
-def test_parts_and_turns_at_each_vector_width(monkeypatch, rng, name, room):
+def test_parts_and_ring_steps_at_each_vector_width(monkeypatch, rng, name, room):
     """Without room for copies, a task takes several batches."""
     BACKENDS[name].prepare(monkeypatch)
     monkeypatch.setattr(program, "_programs", {})

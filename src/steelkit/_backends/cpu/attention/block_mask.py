@@ -59,7 +59,7 @@ def add_to(plan: Plan, problem: AttentionProblem, tile_rows: int) -> View | None
         return None
     *outer, row_tiles, key_tiles = problem.shape_of_tile_kinds(problem.group, tile_rows, KEY_TILE)
     out = plan.temporary((*outer, row_tiles, round_up(key_tiles, READ_AT_ONCE)), DType.int8)
-    item_rows = min(ceil_div(row_tiles, 4 * plan.target.cores), _MAX_ITEM_ROWS)
+    item_rows = min(ceil_div(row_tiles, 4 * plan.hardware.cores), _MAX_ITEM_ROWS)
     grid = (*outer, ceil_div(row_tiles, item_rows), ceil_div(key_tiles, _ITEM_COLUMNS))
     launch = block_mask(
         math.prod(grid),
@@ -71,7 +71,7 @@ def add_to(plan: Plan, problem: AttentionProblem, tile_rows: int) -> View | None
         out,
         function=problem.mask_function,
         tile_rows=tile_rows,
-        width=plan.target.lanes(DType.float32),
+        width=plan.hardware.lanes(DType.float32),
     )
     plan.launches.append(launch)
     return out

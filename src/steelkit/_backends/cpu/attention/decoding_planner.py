@@ -25,9 +25,11 @@ def suits(problem: AttentionProblem, target: Target) -> bool:
 def add_to(plan: Plan, problem: AttentionProblem) -> None:
     batch, heads, queries, head_dim = problem.q.shape
     _, key_heads, keys, head_dim_v = problem.v.shape
-    rows, registers = queries * problem.group, plan.target.vector_registers
+    rows, registers = queries * problem.group, plan.hardware.vector_registers
     tile_rows = ceil_div(rows, ceil_div(rows, registers // 4))
-    traits = Traits.of(problem, plan.target, tile_rows, 4 if (tile_rows + 1) * 4 < registers else 2)
+    traits = Traits.of(
+        problem, plan.hardware, tile_rows, 4 if (tile_rows + 1) * 4 < registers else 2
+    )
 
     lowest, highest = problem.band
     seen = max(min(highest + queries, keys) - max(lowest, 0), 1)

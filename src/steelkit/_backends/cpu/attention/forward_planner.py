@@ -15,15 +15,15 @@ from steelkit._ir.problems import AttentionProblem
 
 
 def add_to(plan: Plan, problem: AttentionProblem) -> None:
-    if decoding_planner.suits(problem, plan.target):
+    if decoding_planner.suits(problem, plan.hardware):
         decoding_planner.add_to(plan, problem)
         return
     (batch, key_heads, keys, _), rows = problem.k.shape, problem.q.shape[2] * problem.group
-    tile = (8, 2) if plan.target.vector_registers >= 32 else (4, 3)
-    traits = Traits.of(problem, plan.target, *tile)
+    tile = (8, 2) if plan.hardware.vector_registers >= 32 else (4, 3)
+    traits = Traits.of(problem, plan.hardware, *tile)
     # A strip's results do not depend on its block, so the blocks may follow the number of cores.
     all_strips = batch * key_heads * ceil_div(rows, traits.strip_rows)
-    block_rows = traits.strip_rows * min(ceil_div(all_strips, 4 * plan.target.cores), MAX_STRIPS)
+    block_rows = traits.strip_rows * min(ceil_div(all_strips, 4 * plan.hardware.cores), MAX_STRIPS)
     grid = (batch, key_heads, ceil_div(rows, block_rows))
     fmas = min(rows, block_rows) * keys * (traits.head_dim + traits.head_dim_v)
     launch = attention(

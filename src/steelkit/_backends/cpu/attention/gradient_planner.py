@@ -27,7 +27,7 @@ _KEYS_IN_PART = 1024
 
 
 def add_to(plan: Plan, problem: AttentionGradientProblem) -> None:
-    forward, traits = problem.forward, _traits(problem.forward, plan.target)
+    forward, traits = problem.forward, _traits(problem.forward, plan.hardware)
     (batch, key_heads, keys, _), dtype = forward.k.shape, traits.dtype
     rows = forward.q.shape[2] * forward.group
     destinations = [Destination(scatter, forward) for scatter in problem.scatters]
@@ -56,7 +56,7 @@ def add_to(plan: Plan, problem: AttentionGradientProblem) -> None:
             functions=Functions(forward.mask_function, problem.score_and_slope),
             reads=tuple(scatter.reads for scatter in problem.scatters),
             traits=traits,
-            was_decoded=decoding_planner.suits(forward, plan.target),
+            was_decoded=decoding_planner.suits(forward, plan.hardware),
         )
         plan.launches.append(launch)
 

@@ -73,7 +73,7 @@ def add_to(plan: Plan, problem: ReduceProblem | NormaliseProblem) -> None:
     problem = replace(
         problem, inputs=as_complex(problem.inputs), outputs=as_complex(problem.outputs)
     )
-    layout, rank = _Layout.choose(problem, plan.target), problem.kept_rank
+    layout, rank = _Layout.choose(problem, plan.hardware), problem.kept_rank
     if isinstance(problem, NormaliseProblem) and layout.splits == 1:
         outputs = problem.outputs if layout.by_rows else _columns_last(problem.outputs, rank)
         _add_pass(plan, problem, layout, outputs, problem.function)
@@ -107,7 +107,7 @@ def _add_pass(
         constants["group"] = layout.group
         inputs = run_together(inputs, rank - 1) if layout.group > 1 else inputs
     else:
-        cores = ceil_div(plan.target.cores, layout.splits * math.prod(kept))
+        cores = ceil_div(plan.hardware.cores, layout.splits * math.prod(kept))
         strip = strip_for_cores(problem.fold, layout.width, columns, cores)
         launch, inputs = reduce_columns, _columns_last(inputs, rank)
     grid = (layout.splits, *kept, ceil_div(columns, strip))

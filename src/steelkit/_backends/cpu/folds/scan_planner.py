@@ -58,7 +58,7 @@ def add_to(plan: Plan, problem: ScanProblem) -> None:
     inputs, operands, outputs = map(as_complex, _streams(problem))
     problem = replace(problem, inputs=inputs, operands=operands, outputs=only_views(outputs))
     kept, length = problem.kept_shape, problem.length
-    width = min(vector_width(plan.target, problem.fold.carry), _MAX_LANES)
+    width = min(vector_width(plan.hardware, problem.fold.carry), _MAX_LANES)
     if kept[-1] > 1 and interleaves(problem.streams, -2, -1):
         _add_short_rows(plan, problem, width)
         return
@@ -110,7 +110,7 @@ def _add_pass(
         if group > 1:
             streams = tuple(run_together(part, -2) for part in streams)
     else:
-        cores = ceil_div(plan.target.cores, splits * math.prod(outer))
+        cores = ceil_div(plan.hardware.cores, splits * math.prod(outer))
         launch, strip = scan_columns, strip_for_cores(problem.fold, width, columns, cores)
         streams, ends = tuple(map(_transposed, streams)), [*map(_transposed, ends)]
     grid = (*outer, splits, ceil_div(columns, strip))

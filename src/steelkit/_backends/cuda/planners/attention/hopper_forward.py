@@ -99,14 +99,16 @@ def plan_hopper_attention(plan: Plan, problem: AttentionProblem, tiling: HopperT
     links = tuple(plan.temporary((tiles,), DType.int64) for _ in counter)
     groups = ceil_div(batch * heads, shared.heads_together(problem))
     layouts = is_transposed(k_t), is_transposed(v)
-    staged = min(value_depth // slice_width(out), 2)
+    # Two slices fit in shared memory. If that is the whole result, one copy needs fewer barriers.
+    is_whole = value_depth <= 2 * slice_width(out)
+    staged, stored_columns = (1, value_depth) if is_whole else (2, slice_width(out))
     functions, parts = cut_parts(shared.functions(problem), len(problem.operands))
     arguments = {
         "q": Descriptor(q, (WARPGROUP_ROWS, depth)),
         "k": matrices_argument(k_t, (depth, tiling.keys), hardware, use_tma=True),
         "v": matrices_argument(v, (tiling.keys, value_depth), hardware, use_tma=True),
         "survey": plan_survey(plan, problem, 1, ROWS, tiling.keys),
-        "out": Descriptor(out, (WARPGROUP_ROWS, slice_width(out))),
+        "out": Descriptor(out, (WARPGROUP_ROWS, stored_columns)),
         "extras": shared.extras(problem),
         "schedule": Schedule(batch * heads, ceil_div(batch * heads, groups), tiles, counter, links),
         "lengths": shared.lengths(problem, stack_heads=1),

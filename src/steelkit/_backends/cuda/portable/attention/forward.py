@@ -122,21 +122,23 @@ def attention(
     reach = reach_of_band(row_tile, lengths, rules.band, TILE.rows, TILE.keys)
     route = ((batch, stack, row_tile), reach, (split, splits))
     softmax = _sweep(work, survey, route, TILE, ARITHMETIC, FUNCTIONS, False)
-    weighted = softmax.weighted
-    if TILE.hides_keys and is_spoilt(weighted, rows):
-        # Only these depend on the values. Another layout could add up a row's weights otherwise.
-        weighted = _sweep(work, survey, route, TILE, ARITHMETIC, FUNCTIONS, True).weighted
 
     columns = below(along(first_column, TILE.value_depth, 1), lengths.value_depth)
-    softmax = Softmax(softmax.peak[:, None], softmax.total[:, None], weighted)
+    peak, total = softmax.peak[:, None], softmax.total[:, None]
     if partial is None:
-        factor = conclude(extras, rows, column_tile == 0, softmax.peak, softmax.total, unit)
-        store(out, (rows, columns), softmax.weighted * factor)
+        factor = conclude(extras, rows, column_tile == 0, peak, total, unit)
+        target, place = out, (rows, columns)
     else:
         once = Positions((split,), column_tile == 0)
-        store(partial.peak, (rows, once), softmax.peak)
-        store(partial.total, (rows, once), softmax.total)
-        store(partial.weighted, (rows, at(split), columns), softmax.weighted)
+        store(partial.peak, (rows, once), peak)
+        store(partial.total, (rows, once), total)
+        factor = 1.0
+        target, place = partial.weighted, (rows, at(split), columns)
+    store(target, place, softmax.weighted * factor)
+    # This comes last, so that the usual path need not jump over it to uncached instructions.
+    if TILE.hides_keys and is_spoilt(softmax.weighted, rows):
+        softmax = _sweep(work, survey, route, TILE, ARITHMETIC, FUNCTIONS, True)
+        store(target, place, softmax.weighted * factor)
 
 
 @triton.jit

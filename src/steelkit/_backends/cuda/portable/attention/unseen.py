@@ -24,8 +24,8 @@ def is_finite(values):
 
 @triton.jit
 def is_spoilt(sums, rows):
-    """Rows past the end do not count. Finite sums that overflow together only cost time."""
-    return any_of(rows.inside & ~is_finite(tl.sum(sums, 1, keep_dims=True)))
+    """Rows past the end do not count. Its barrier also orders the stores before and after it."""
+    return any_of(rows.inside & ~is_finite(sums))
 
 
 @triton.jit

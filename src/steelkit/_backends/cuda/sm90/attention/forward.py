@@ -42,7 +42,14 @@ from steelkit._backends.cuda.sm90.attention.scores import (
     prepare_keys,
     query_numbers,
 )
-from steelkit._backends.cuda.sm90.attention.softmax import Rows, begin, empty_rows, finish, take_in
+from steelkit._backends.cuda.sm90.attention.softmax import (
+    Rows,
+    as_column,
+    begin,
+    empty_rows,
+    normaliser,
+    take_in,
+)
 from steelkit._backends.cuda.sm90.attention.spoilt_tiles import (
     make_report,
     noted,
@@ -52,7 +59,6 @@ from steelkit._backends.cuda.sm90.attention.spoilt_tiles import (
 from steelkit._backends.cuda.sm90.attention.unseen import (
     add_finite,
     first_block,
-    is_spoilt_in_warp,
     product,
     reload,
 )
@@ -155,16 +161,16 @@ def _first_team(
     FUNCTIONS: ScoreFunctions,
     PARTS: Parts,
 ):
-    spoilt = _attend(work, out, TILE, FUNCTIONS, PARTS, 0)
+    _attend(work, out, TILE, FUNCTIONS, PARTS, 0)
     redo_spoilt(
-        _redo, (work, out, arrays, survey, schedule, TILE, FUNCTIONS, PARTS), work, schedule, spoilt
+        _redo, (work, out, arrays, survey, schedule, TILE, FUNCTIONS, PARTS), work, schedule
     )
     finish_stores()
 
 
 @gluon.jit
 def _second_team(work, out, TILE: AttentionTile, FUNCTIONS: ScoreFunctions, PARTS: Parts):
-    report_spoilt(work, _attend(work, out, TILE, FUNCTIONS, PARTS, 1))
+    _attend(work, out, TILE, FUNCTIONS, PARTS, 1)
     finish_stores()
 
 
@@ -177,17 +183,19 @@ def _attend(
     PARTS: Parts,
     TEAM: gl.constexpr,
 ):
-    """Gives the bits of the spoilt tiles."""
     lap = 0
     spoilt = 0
     tile = read_tile(work, lap, TEAM)
     wait_for(work.q, TEAM)
-    rows = _first_block(
-        work, _start_scores(work, TEAM, 0, True, TILE), tile, 0, TILE, FUNCTIONS, PARTS
-    )
-    step = 1
+    scores = hopper.warpgroup_mma_wait(0, (_start_scores(work, TEAM, 0, True, TILE),))
+    step = 0
     while tile.steps > 0:
         own = lap * TEAMS + TEAM
+        keys = prepare_keys(work, tile, read_note(work, tile, 0, step), TILE.keys, PARTS)
+        release(work.k, step)
+        scores = apply_rules(work, scores, tile, keys, FUNCTIONS)
+        rows = begin(scores, work.unit, TILE.value_depth, work.v.buffers[0].dtype)
+        step += 1
         for done in range(1, tile.steps):
             take_turn(work, step, TEAM)
             pending_scores = _start_scores(work, own, step, True, TILE)
@@ -205,6 +213,7 @@ def _attend(
 
         take_turn(work, step, TEAM)
         pending_sums = _start_sums(work, rows, step - 1, TILE)
+        factor = _conclude(work, tile, rows)
         lap += 1
         following = read_tile(work, lap, TEAM)
         # After the last tile, the scores are of whatever shared memory holds, and are dropped.
@@ -214,12 +223,11 @@ def _attend(
         pass_turn(work, TEAM)
         sums = hopper.warpgroup_mma_wait(1, (pending_sums, rows.weights))[0]
         release(work.v, step - 1)
-        spoilt = noted(spoilt, lap - 1, is_spoilt_in_warp(sums, work.lengths.rows - tile.first_row))
-        _store(work, out, tile, rows, sums)
+        _store(out, tile, sums, factor)
+        spoilt = noted(spoilt, lap - 1, sums)
         tile = following
-        rows = _first_block(work, pending_scores, tile, step, TILE, FUNCTIONS, PARTS)
-        step += 1
-    return spoilt
+        scores = hopper.warpgroup_mma_wait(0, (pending_scores,))
+    report_spoilt(work, spoilt, TEAM)
 
 
 @gluon.jit
@@ -261,7 +269,7 @@ def _redo(
         rows = take_in(rows, rows.sums, scores, work.unit)
         sums = add_finite(rows.weights, is_seen(scores), values, rows.sums, TILE.v_transposed, True)
         rows = Rows(rows.peak, rows.total, sums, rows.weights)
-    _store(work, out, tile, rows, rows.sums)
+    _store(out, tile, rows.sums, _conclude(work, tile, rows))
     return reloads
 
 
@@ -282,25 +290,13 @@ def _start_sums(work, rows, step, TILE: AttentionTile):
 
 
 @gluon.jit
-def _first_block(
-    work,
-    pending_scores,
-    tile,
-    step,
-    TILE: AttentionTile,
-    FUNCTIONS: ScoreFunctions,
-    PARTS: Parts,
-):
-    keys = prepare_keys(work, tile, read_note(work, tile, 0, step), TILE.keys, PARTS)
-    scores = hopper.warpgroup_mma_wait(0, (pending_scores,))
-    release(work.k, step, tile.steps > 0)
-    scores = apply_rules(work, scores, tile, keys, FUNCTIONS)
-    return begin(scores, work.unit, TILE.value_depth, work.v.buffers[0].dtype)
+def _conclude(work, tile, rows):
+    query = query_numbers(tile, rows.weights.shape[1])
+    positions = Positions(tile.head + (query,), query < work.lengths.rows)
+    return normaliser(rows, positions, work.extras, work.unit)
 
 
 @gluon.jit
-def _store(work, out, tile, rows, sums):
-    query = query_numbers(tile, rows.weights.shape[1])
-    positions = Positions(tile.head + (query,), query < work.lengths.rows)
-    result = finish(rows, sums, positions, work.extras, work.unit)
-    store_tile(result.to(out.staging.dtype), out, Corner(tile.head, tile.first_row, 0))
+def _store(out, tile, sums, factor):
+    result = (sums * as_column(factor, sums)).to(out.staging.dtype)
+    store_tile(result, out, Corner(tile.head, tile.first_row, 0))

@@ -41,16 +41,18 @@ from steelkit._backends.cuda.sm90.attention.gradient_feed import (
     scout,
     statistics_of,
 )
+from steelkit._backends.cuda.sm90.attention.hints import pinned, recomputed, subtract_if
 from steelkit._backends.cuda.sm90.attention.scores import (
     Parts,
     apply_masks,
     apply_score_mod,
     prepare_keys,
 )
+from steelkit._backends.cuda.sm90.attention.softmax import any_in_warp
 from steelkit._backends.cuda.sm90.attention.unseen import (
     is_spoilt_in_warp,
 )
-from steelkit._backends.cuda.sm90.barriers import assembly, make_barriers
+from steelkit._backends.cuda.sm90.barriers import make_barriers
 from steelkit._backends.cuda.sm90.layouts import (
     Corner,
     accumulator_layout,
@@ -194,16 +196,17 @@ def _sweep(
         wait_for(work.q, own)
         if not TILE.mirrored:
             statistics = statistics_of(work.q, own, LAYOUT, 0)
+            is_shifted = any_in_warp(gl.max((statistics.shift != 0).to(gl.int32), 1))
         if TRAITS.holds_rows:
             rows = [block.load(factor_layout(TILE.keys)) for block in _rows(work, own)]
             hopper.fence_async_shared()  # or the next rows may overtake these loads
             release(work.q, own)
 
         for done in range(tile.steps):
-            step = _anew(step)
-            tile = Ticket(tile.steps, tile.last, _anew(tile.first_row), tile.head)
+            step = recomputed(step)  # or what is derived from these would stay in registers
+            tile = Ticket(tile.steps, tile.last, recomputed(tile.first_row), tile.head)
             if not TRAITS.holds_rows:
-                rows = _rows(work, _anew(own))
+                rows = _rows(work, recomputed(own))
             take_turn(work, step + 1, TEAM)
             pending_sums = _start_sums(work, terms, sums, step - 1)
             pending_scores = _start_product(rows[0], work.k, step, TILE)
@@ -213,20 +216,20 @@ def _sweep(
             release(work.k, step - 1, step > 0)
             if TILE.mirrored:
                 release(work.v, step - 1, step > 0)
+                is_shifted = has_shifts(work.v, step)
             products = hopper.warpgroup_mma_wait(1, (pending_scores,))
             pass_turn(work, TEAM)
 
             keys = prepare_keys(work, tile, read_note(work, tile, done, step), TILE.keys, PARTS)
             if TILE.mirrored:
                 statistics = statistics_of(work.v, step, LAYOUT, 1)
-                is_shifted = has_shifts(work.v, step)
             changed = apply_score_mod(work, products, tile, keys, FUNCTIONS)
             if len(changed) > 1:  # the slopes are used up at once, for want of registers
                 excess = _excess(work, pending_d_weights, statistics, step, TILE) * changed[1]
-                excess = _pinned(excess)
+                excess = pinned(excess)
             scores = apply_masks(work, changed[0], tile, keys, FUNCTIONS)
             if not TILE.mirrored:
-                scores -= statistics.shift
+                scores = subtract_if(is_shifted, scores, statistics.shift)
             elif is_shifted:
                 scores -= statistics_of(work.v, step, LAYOUT, 1).shift
             weights = weights_of(scores, statistics.origin, work.unit)
@@ -255,12 +258,6 @@ def _sweep(
 
 
 @gluon.jit
-def _anew(number):
-    """Or all that follows from it would be kept from step to step, in registers that are needed."""
-    return assembly("mov.b32 $0, $1;", (number,)).to(number.dtype)
-
-
-@gluon.jit
 def _rows(work, own):
     return block_of(work.q, own, 0, False), block_of(work.q, own, 1, False)
 
@@ -283,12 +280,6 @@ def _excess(work, pending_d_weights, statistics, step, TILE: GradientTile):
     if not TILE.mirrored:
         release(work.v, step)
     return d_weights - statistics.baseline
-
-
-@gluon.jit
-def _pinned(values):
-    """Computed here, and not put off until they are used."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [values], gl.float32, False, 1)
 
 
 @gluon.jit

@@ -14,6 +14,7 @@ from triton.experimental.gluon import language as gl
 from steelkit._backends.cuda.portable.attention.softmax import LOG2_E, conclude, finite_peak
 from steelkit._backends.cuda.portable.functions import fast_exp2, fused_multiply_add
 from steelkit._backends.cuda.sm90.attention.feed import TEAM_ROWS
+from steelkit._backends.cuda.sm90.attention.hints import pinned, subtract_if
 from steelkit._backends.cuda.sm90.layouts import accumulator_layout, factor_layout
 
 _LARGEST_TOTAL = gl.constexpr(4096.0)  # of a thread's weights in one row of a block
@@ -58,8 +59,7 @@ def begin(scores, unit, VALUE_DEPTH: gl.constexpr, DTYPE: gl.constexpr):
     LAYOUT: gl.constexpr = accumulator_layout(VALUE_DEPTH)
     peak = gl.max(scores, 1)
     shift, origin = _shift_and_origin(finite_peak(peak), unit)
-    if any_in_warp((shift != 0).to(gl.int32)):
-        scores -= shift[:, None]
+    scores = subtract_if(any_in_warp((shift != 0).to(gl.int32)), scores, shift[:, None])
     block = _weigh(scores, origin, unit, VALUE_DEPTH, DTYPE)
     sums = gl.zeros((scores.shape[0], VALUE_DEPTH), gl.float32, LAYOUT)
     return Rows(peak, block.total, sums, block.weights)
@@ -83,20 +83,20 @@ def take_in(rows, sums, scores, unit):
         shrink = fast_exp2(
             fused_multiply_add(old_shift - shift, unit * LOG2_E, old_origin - origin)
         )
-        sums *= _column(shrink, sums)
-        total *= _column(shrink, total)
+        sums *= as_column(shrink, sums)
+        total *= as_column(shrink, total)
     return Rows(peak, total + block.total, sums, block.weights)
 
 
 @gluon.jit
-def finish(rows, sums, positions, extras, unit):
-    """The result, from the sums of all blocks."""
+def normaliser(rows, positions, extras, unit):
+    """What to multiply the finished sums by. It is found while their last product runs."""
     total = gl.convert_layout(gl.sum(rows.total, 1), rows.peak.type.layout, assert_trivial=True)
     # The weights are to be those of the peak itself, and not of its rounded origin.
     near = gl.where(_is_huge(rows.peak, unit), 0.0, rows.peak)
     correction = fast_exp2(fused_multiply_add(near, unit * -LOG2_E, near * (unit * LOG2_E)))
     factor = conclude(extras, positions, True, rows.peak, total * correction, unit)
-    return sums * _column(factor * correction, sums)
+    return pinned(factor * correction)
 
 
 @gluon.jit
@@ -142,6 +142,6 @@ def _shift_and_origin(peak, unit):
 
 
 @gluon.jit
-def _column(by_row, like):
+def as_column(by_row, like):
     layout: gl.constexpr = gl.SliceLayout(1, like.type.layout)
     return gl.convert_layout(by_row, layout, assert_trivial=True)[:, None]

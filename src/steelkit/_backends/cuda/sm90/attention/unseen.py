@@ -15,8 +15,9 @@ from steelkit._backends.cuda.portable.attention.unseen import (
     with_infinity,
 )
 from steelkit._backends.cuda.sm90.attention.feed import TEAM_ROWS
+from steelkit._backends.cuda.sm90.attention.hints import recomputed
 from steelkit._backends.cuda.sm90.attention.softmax import any_in_warp, as_factor, sum_by_thread
-from steelkit._backends.cuda.sm90.barriers import assembly, wait
+from steelkit._backends.cuda.sm90.barriers import wait
 from steelkit._backends.cuda.sm90.layouts import accumulator_layout, halves
 from steelkit._backends.cuda.sm90.pipelines import (
     as_matrix,
@@ -52,12 +53,6 @@ def reload(work, reloads, descriptors, places, buffers):
         tma_load(descriptors[which], places[which], barrier, buffers[which].index(0))
     wait(work.reloads, 0, reloads & 1)
     return reloads + 1
-
-
-@gluon.jit
-def recomputed(number):
-    """The same number. What is derived from it is computed here, and not hoisted out of a loop."""
-    return assembly("mov.b32 $0, $1;", (number,))
 
 
 @gluon.jit

@@ -98,7 +98,6 @@ def attention(
     ARITHMETIC: Arithmetic,
     FUNCTIONS: ScoreFunctions,
 ):
-    follow_earlier_kernels()
     # The last rows go first: under a causal band they have the most keys.
     row_tiles = tl.cdiv(lengths.rows, TILE.rows)
     program = tl.program_id(0).to(stacks.dtype)
@@ -108,6 +107,12 @@ def attention(
     row_tile = row_tiles - 1 - tiles_from_end
     first_row = row_tile * TILE.rows
     rows = rows_of_stack(batch, stack, along(first_row, TILE.rows, 0), lengths)
+    key_head = stack // lengths.stacks_per_key_head
+    reach = reach_of_band(row_tile, lengths, rules.band, TILE.rows, TILE.keys)
+    # Always true. It keeps ptxas from hoisting the wait, so that the divisions above run while the
+    # kernel before this one ends. That is a microsecond, which shows in decoding.
+    if (batch | key_head | reach.stop) >= 0:
+        follow_earlier_kernels()
 
     if isinstance(q, tl.tensor_descriptor):
         queries = load_block(q, (batch, stack), first_row, 0, TILE.rows, TILE.depth, False)
@@ -115,11 +120,9 @@ def attention(
         queries = _load_queries(q, rows, 0, lengths, TILE)
     else:
         queries = q
-    key_head = stack // lengths.stacks_per_key_head
     first_column = column_tile * TILE.value_depth
     unit = unit.to(ARITHMETIC.accumulator)
     work = _Work(queries, k, v, rows, (batch, key_head), first_column, lengths, rules, unit)
-    reach = reach_of_band(row_tile, lengths, rules.band, TILE.rows, TILE.keys)
     route = ((batch, stack, row_tile), reach, (split, splits))
     softmax = _sweep(work, survey, route, TILE, ARITHMETIC, FUNCTIONS, False)
 

@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import steelkit as sk
 from steelkit._frameworks.pytorch import autocast
+from steelkit._ops.op import PUBLIC_OPS
 
 pytestmark = [pytest.mark.gradients, pytest.mark.tensors, pytest.mark.large]
 
@@ -70,7 +71,11 @@ def test_folds_have_the_dtype_of_pytorch(x, name):
         assert getattr(sk, name)(x.to(HALF), 1).dtype == getattr(torch, name)(x.to(HALF), 1).dtype
 
 
-@pytest.mark.parametrize("name", autocast.IN_FLOAT32["cuda"])
+def in_float32(device):
+    return [name for name, op in PUBLIC_OPS.items() if op.autocast in autocast.IN_FLOAT32[device]]
+
+
+@pytest.mark.parametrize("name", in_float32("cuda"))
 def test_a_fold_in_float32_is_not_rounded_to_a_half(x, name, monkeypatch):
     monkeypatch.setitem(autocast.IN_FLOAT32, "cpu", autocast.IN_FLOAT32["cuda"])
     half, exact = x.to(HALF).requires_grad_(), x.to(HALF).double().requires_grad_()
@@ -93,7 +98,7 @@ def test_the_lists_are_those_of_pytorch(backend, device):
         return torch._C._dispatch_has_kernel_for_dispatch_key(op, f"Autocast{device.upper()}")
 
     names = [*FOLDS, "min", "max", "cummin", "cummax"]
-    assert set(autocast.IN_FLOAT32[device]) == set(filter(is_listed, names))
+    assert set(in_float32(device)) == set(filter(is_listed, names))
 
 
 def test_what_is_left_alone(x):

@@ -204,7 +204,7 @@ def test_each_op_has_a_graph_of_its_own(matrix):
         return sk.reduce(operator.add, x, 0, 1, prologue=op)
 
     function, x = compiled(total), matrix()
-    for factor in (2, 3):  # the first Op is freed, and so may leave its id to the second
+    for factor in (2, 3):  # the first function is freed, and so may leave its id to the second
         assert_same(function, total, x, scaling(factor))
     assert_same(function, total, x, copy.deepcopy(scaling(4)))
 

@@ -31,8 +31,9 @@ from support.numerics import CUMSUM_EPSILONS, SUM_EPSILONS, assert_equal, sample
 
 import steelkit as sk
 from steelkit._frameworks.numpy import NUMPY
-from steelkit._ops.products.ops import state_product
-from steelkit._runtime.program import Call, builder_of
+from steelkit._frameworks.plain import on_views
+from steelkit._ops.op import Call
+from steelkit._ops.products.ops import Matmul
 
 # Products
 
@@ -96,8 +97,8 @@ def test_real_times_complex(backend, rng, m, n, dtype):
 def test_the_matrix_of_a_gemv_is_not_copied(layout, dtype):
     matrix, vector = layout(np.ones((300, 200), C64)), np.ones(200, dtype)
     for arrays in ((matrix, vector), (vector, matrix.T)):
-        call = Call("matmul", state_product, arrays, (), (None, False, None))
-        assert sum(x.size for x in builder_of(call, arrays, NUMPY).allocations.values()) < 2000
+        call = on_views(Call(Matmul(), arrays), NUMPY)
+        assert sum(x.size for x in call.lower(NUMPY).allocations.values()) < 2000
 
 
 @pytest.mark.out

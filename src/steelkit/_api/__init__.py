@@ -1,1 +1,1 @@
-"""The public functions: signatures and docstrings. The work is done in `_ops`."""
+"""The public functions: signatures and docstrings. Each passes its arguments to its Op."""

@@ -5,7 +5,8 @@ from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
 from steelkit._api.hints import ArrayLike, Function, Kind
 from steelkit._api.keywords import NoKeywords, public, refusal
-from steelkit._ops.attention.ops import attention
+from steelkit._frameworks.dispatch import call
+from steelkit._ops.attention.ops import Attention
 
 Mask: TypeAlias = Literal["causal"] | ArrayLike[Any] | Function
 
@@ -83,6 +84,7 @@ def scaled_dot_product_attention(
     """
     if unknown:
         raise refusal("scaled_dot_product_attention", unknown)
-    return attention(
-        q, k, v, scale, mask, window_size, sinks, query_offset, score_mod, operands, return_lse
-    )
+    return call(
+        Attention, q, k, v, scale, mask, window_size, sinks, query_offset, score_mod, operands,
+        return_lse,
+    )  # fmt: skip

@@ -4,7 +4,8 @@ from typing import Unpack
 
 from steelkit._api.hints import ArrayLike, Kind
 from steelkit._api.keywords import NoKeywords, public, refusal
-from steelkit._ops.gathered import ops as gathered
+from steelkit._frameworks.dispatch import call
+from steelkit._ops.gathered.ops import GatherMM, SegmentedMM
 
 
 @public
@@ -32,7 +33,7 @@ def gather_mm(
     """
     if unknown:
         raise refusal("gather_mm", unknown)
-    return gathered.gather_mm(a, b, lhs_indices, rhs_indices, sorted_indices)
+    return call(GatherMM, a, b, lhs_indices, rhs_indices, sorted_indices)
 
 
 @public
@@ -53,4 +54,4 @@ def segmented_mm(
     """
     if unknown:
         raise refusal("segmented_mm", unknown)
-    return gathered.segmented_mm(a, b, segments)
+    return call(SegmentedMM, a, b, segments)

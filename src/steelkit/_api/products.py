@@ -5,7 +5,8 @@ from typing import Any, Unpack
 
 from steelkit._api.hints import ArrayLike, DTypeLike, Function, Kind, Out, Precision
 from steelkit._api.keywords import NoKeywords, public, refusal
-from steelkit._ops.products import ops as products
+from steelkit._frameworks.dispatch import call
+from steelkit._ops.products.ops import AddMM, BlockMaskedMM, Matmul
 
 
 @public
@@ -32,7 +33,7 @@ def matmul(
     """
     if unknown:
         raise refusal("matmul", unknown)
-    return products.matmul(a, b, epilogue, operands, precision, dtype, out)
+    return call(Matmul, a, b, epilogue, operands, precision, dtype, out)
 
 
 @public
@@ -56,7 +57,7 @@ def addmm(
     """
     if unknown:
         raise refusal("addmm", unknown)
-    return products.addmm(c, a, b, alpha, beta, precision, dtype, out)
+    return call(AddMM, c, a, b, alpha, beta, precision, dtype, out)
 
 
 @public
@@ -88,6 +89,4 @@ def block_masked_mm(
     if unknown:
         raise refusal("block_masked_mm", unknown)
     masks = (mask_out, mask_lhs, mask_rhs)
-    return products.block_masked_mm(
-        a, b, block_size, masks, epilogue, operands, precision, dtype, out
-    )
+    return call(BlockMaskedMM, block_size, masks, a, b, epilogue, operands, precision, dtype, out)

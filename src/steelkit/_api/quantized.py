@@ -5,7 +5,8 @@ from typing import Any, Literal, Unpack
 
 from steelkit._api.hints import ArrayLike, DTypeLike, Function, Kind
 from steelkit._api.keywords import NoKeywords, public, refusal
-from steelkit._ops.quantized import ops as quantized
+from steelkit._frameworks.dispatch import call
+from steelkit._ops.quantized.ops import Dequantize, Quantize, QuantizedMatmul
 
 
 @public
@@ -32,7 +33,7 @@ def quantize(
     """
     if unknown:
         raise refusal("quantize", unknown)
-    return quantized.quantize(w, group_size, bits, mode, global_scale)
+    return call(Quantize, w, group_size, bits, mode, global_scale)
 
 
 @public
@@ -57,7 +58,7 @@ def dequantize(
     """
     if unknown:
         raise refusal("dequantize", unknown)
-    return quantized.dequantize(w, scales, biases, group_size, bits, mode, global_scale, dtype)
+    return call(Dequantize, w, scales, biases, dtype, group_size, bits, mode, global_scale)
 
 
 @public
@@ -87,6 +88,5 @@ def quantized_matmul(
     """
     if unknown:
         raise refusal("quantized_matmul", unknown)
-    return quantized.quantized_matmul(
-        x, (w, scales, biases), transpose, group_size, bits, mode, epilogue, operands
-    )
+    arrays = (x, w, scales, biases)
+    return call(QuantizedMatmul, arrays, transpose, epilogue, operands, group_size, bits, mode)

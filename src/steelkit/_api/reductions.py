@@ -16,7 +16,8 @@ from steelkit._api.hints import (
     Out,
 )
 from steelkit._api.keywords import NoKeywords, public, refusal
-from steelkit._ops.folds import monoids, reductions
+from steelkit._frameworks.dispatch import call
+from steelkit._ops.folds import reductions
 
 
 @public
@@ -37,7 +38,7 @@ def sum(
     """
     if unknown:
         raise refusal("sum", unknown)
-    return reductions.built_in("sum", monoids.add, a, axis, keepdims, dtype, out)
+    return call(reductions.Sum, a, axis, keepdims, dtype, out)
 
 
 @public
@@ -58,7 +59,7 @@ def prod(
     """
     if unknown:
         raise refusal("prod", unknown)
-    return reductions.built_in("prod", monoids.multiply, a, axis, keepdims, dtype, out)
+    return call(reductions.Prod, a, axis, keepdims, dtype, out)
 
 
 @public
@@ -78,7 +79,7 @@ def min(
     """
     if unknown:
         raise refusal("min", unknown)
-    return reductions.built_in("min", monoids.least, a, axis, keepdims, None, out)
+    return call(reductions.Min, a, axis, keepdims, None, out)
 
 
 @public
@@ -98,7 +99,7 @@ def max(
     """
     if unknown:
         raise refusal("max", unknown)
-    return reductions.built_in("max", monoids.greatest, a, axis, keepdims, None, out)
+    return call(reductions.Max, a, axis, keepdims, None, out)
 
 
 @public
@@ -118,7 +119,7 @@ def all(
     """
     if unknown:
         raise refusal("all", unknown)
-    return reductions.built_in("all", monoids.every, a, axis, keepdims, None, out)
+    return call(reductions.All, a, axis, keepdims, None, out)
 
 
 @public
@@ -138,7 +139,7 @@ def any(
     """
     if unknown:
         raise refusal("any", unknown)
-    return reductions.built_in("any", monoids.some, a, axis, keepdims, None, out)
+    return call(reductions.Some, a, axis, keepdims, None, out)
 
 
 @public
@@ -158,7 +159,7 @@ def logsumexp(
     """
     if unknown:
         raise refusal("logsumexp", unknown)
-    return reductions.built_in("logsumexp", monoids.log_add_exp, a, axis, keepdims, None, out)
+    return call(reductions.LogSumExp, a, axis, keepdims, None, out)
 
 
 @public
@@ -180,7 +181,7 @@ def softmax(
     """
     if unknown:
         raise refusal("softmax", unknown)
-    return reductions.softmax(a, axis, out)
+    return call(reductions.Softmax, a, axis, out)
 
 
 class _Options(TypedDict, total=False):
@@ -234,4 +235,4 @@ def reduce(
     """
     if unknown:
         raise refusal("reduce", unknown)
-    return reductions.reduce(combine, xs, identity, axis, keepdims, prologue, epilogue, dtype)
+    return call(reductions.Reduce, combine, xs, identity, axis, keepdims, prologue, epilogue, dtype)

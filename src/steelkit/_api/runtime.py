@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar, cast
 
 from steelkit import _threads
-from steelkit._ir.expr.trace import Op
-from steelkit._stand_ins import has_stand_in
+from steelkit._frameworks.dynamo import has_stand_in
+from steelkit._ir.expr.trace import FrozenFunction
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -23,7 +23,7 @@ def op(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """
     if not callable(function):
         raise TypeError(f"op: expected a function, got {type(function).__name__}")
-    return cast("Callable[Parameters, Result]", Op(function))
+    return cast("Callable[Parameters, Result]", FrozenFunction(function))
 
 
 def set_num_threads(n: int) -> None:

@@ -19,7 +19,8 @@ from steelkit._api.hints import (
     Out,
 )
 from steelkit._api.keywords import NoKeywords, public, refusal
-from steelkit._ops.folds import monoids, scans
+from steelkit._frameworks.dispatch import call
+from steelkit._ops.folds import scans
 
 
 @public
@@ -41,7 +42,7 @@ def cumsum(
     """
     if unknown:
         raise refusal("cumsum", unknown)
-    return scans.built_in("cumsum", monoids.add, a, axis, reverse, inclusive, dtype, out)
+    return call(scans.CumSum, a, axis, reverse, inclusive, dtype, out)
 
 
 @public
@@ -63,7 +64,7 @@ def cumprod(
     """
     if unknown:
         raise refusal("cumprod", unknown)
-    return scans.built_in("cumprod", monoids.multiply, a, axis, reverse, inclusive, dtype, out)
+    return call(scans.CumProd, a, axis, reverse, inclusive, dtype, out)
 
 
 @public
@@ -84,7 +85,7 @@ def cummin(
     """
     if unknown:
         raise refusal("cummin", unknown)
-    return scans.built_in("cummin", monoids.least, a, axis, reverse, inclusive, None, out)
+    return call(scans.CumMin, a, axis, reverse, inclusive, None, out)
 
 
 @public
@@ -105,7 +106,7 @@ def cummax(
     """
     if unknown:
         raise refusal("cummax", unknown)
-    return scans.built_in("cummax", monoids.greatest, a, axis, reverse, inclusive, None, out)
+    return call(scans.CumMax, a, axis, reverse, inclusive, None, out)
 
 
 @public
@@ -126,9 +127,7 @@ def logcumsumexp(
     """
     if unknown:
         raise refusal("logcumsumexp", unknown)
-    return scans.built_in(
-        "logcumsumexp", monoids.log_add_exp, a, axis, reverse, inclusive, None, out
-    )
+    return call(scans.LogCumSumExp, a, axis, reverse, inclusive, None, out)
 
 
 class _Options(TypedDict, total=False):
@@ -186,6 +185,16 @@ def scan(
     """
     if unknown:
         raise refusal("scan", unknown)
-    return scans.scan(
-        combine, xs, identity, axis, reverse, inclusive, initial, prologue, epilogue, dtype
+    return call(
+        scans.Scan,
+        combine,
+        xs,
+        identity,
+        axis,
+        reverse,
+        inclusive,
+        initial,
+        prologue,
+        epilogue,
+        dtype,
     )

@@ -2,7 +2,6 @@
 
 import array
 import functools
-import importlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -11,54 +10,82 @@ from numpy import ndarray
 
 from steelkit._frameworks.numpy import NUMPY, refuse_mask
 from steelkit._ir.dtypes import DType
-from steelkit._ir.library import CPU, Array, Device, Library
+from steelkit._ir.library import CPU, UNCACHED, Array, Device, Library
 from steelkit._ir.view import Operand, Scalar
+from steelkit._ops.op import OMITTED, Call
 from steelkit._runtime import dlpack
 
 _INT64 = range(-(1 << 63), 1 << 63)
 _MAX_AXES = 64  # in NumPy
 _FLAT_SEQUENCES = (str, bytes, bytearray, memoryview, range, array.array)
 
-# By the package and name of an array's class, or of a base of it: its adapter's module and name.
-_ADAPTERS = {
-    ("numpy", "ndarray"): ("numpy", "NUMPY"),
-    ("torch", "Tensor"): ("pytorch.arrays", "TORCH"),
-    ("cupy", "ndarray"): ("cupy", "CUPY"),
-    ("mlx", "array"): ("mlx.arrays", "MLX"),
-    ("jaxlib", "ArrayImpl"): ("jax.arrays", "JAX"),
-    ("jax", "Tracer"): ("jax.arrays", "JAX"),
+# An array's library, by the package and name of its class or of a base class. An adapter imports
+# its library, so this table tells arrays apart before any adapter is loaded.
+_LIBRARY_NAMES = {
+    ("numpy", "ndarray"): "NumPy",
+    ("torch", "Tensor"): "PyTorch",
+    ("cupy", "ndarray"): "CuPy",
+    ("mlx", "array"): "MLX",
+    ("jaxlib", "ArrayImpl"): "JAX",
+    ("jax", "Tracer"): "JAX",
 }
+_adapters: dict[str | None, Library] = {NUMPY.name: NUMPY}
 
 
-def _find_library(kind: type) -> Library | None:
-    """An adapter imports its library, so it is loaded only once one of its arrays has been seen."""
-    for base in kind.__mro__:
-        if adapter := _ADAPTERS.get((base.__module__.partition(".")[0], base.__name__)):
-            module, name = adapter
-            return getattr(importlib.import_module(f"steelkit._frameworks.{module}"), name)  # type: ignore[no-any-return]
-    return None
+def register(adapter: Library) -> None:
+    _adapters[adapter.name] = adapter
 
 
-library_of: Callable[[type], Library | None] = functools.cache(_find_library)
+def _find_library_name(kind: type) -> str | None:
+    keys = ((base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__)
+    return next((_LIBRARY_NAMES[key] for key in keys if key in _LIBRARY_NAMES), None)
 
 
-def signature(known: tuple[Hashable, ...], arguments: Sequence[Any]) -> tuple[Hashable, ...]:
+library_name: Callable[[type], str | None] = functools.cache(_find_library_name)
+
+
+def library_of(kind: type) -> Library | None:
+    """`dispatch` loads the adapters of a call's arrays before anything here is asked about them."""
+    return _adapters.get(library_name(kind))
+
+
+class _Signers(dict[type, Callable[[Any], Hashable]]):
+    """By an argument's type, the function that gives its signature."""
+
+    def __missing__(self, kind: type) -> Callable[[Any], Hashable]:
+        if library_name(kind) is None:
+            return self.setdefault(kind, type)
+        library = library_of(kind)
+        return self.setdefault(kind, library.signature) if library else lambda array: UNCACHED
+
+
+_signers = _Signers({int: lambda number: (int, number in _INT64)})
+
+
+def signature(known: tuple[Any, ...], arguments: Sequence[Any]) -> tuple[Hashable, ...]:
     """What is `known` of a call, and then what a plan may assume about each argument."""
     for argument in arguments:
         if type(argument) is ndarray:  # a call of its signer would be a tenth of a small call
             known += argument.dtype, argument.shape, argument.strides
         else:
-            known += (_signer(type(argument))(argument),)  # type: ignore[arg-type]
+            known += (_signers[type(argument)](argument),)
     return known
 
 
-@functools.cache
-def _signer(kind: type) -> Callable[[Any], Hashable]:
-    if library := library_of(kind):
-        return library.signature
-    if kind is int:
-        return lambda number: (int, number in _INT64)
-    return type
+def is_cacheable(key: tuple[Hashable, ...]) -> bool:
+    return not any(part is UNCACHED for part in key)
+
+
+def without_arrays(call: Call) -> Call:
+    """With None in their places, so that the Call can be kept."""
+    return call.with_inputs([None if library_name(type(x)) else x for x in call.inputs])
+
+
+def is_foreign_on_gpu(argument: Any) -> bool:
+    """Whether it is an array on a GPU, of a library that has no adapter."""
+    if not hasattr(argument, "__dlpack_device__") or library_name(type(argument)):
+        return False
+    return (device := dlpack.device_of(argument)) is not None and device.kind == "cuda"
 
 
 def common_place(arguments: Sequence[Any]) -> tuple[Library, Device]:
@@ -94,10 +121,8 @@ def as_operand(argument: Any, library: Library, device: Device) -> Any:
     return argument
 
 
-def rank_of(argument: Any) -> int:
-    if not hasattr(argument, "ndim") and dlpack.device_of(argument):
-        return dlpack.export(argument).view.rank
-    return np.ndim(argument)
+def describe_all(arguments: Sequence[Any], library: Library) -> list[Any]:
+    return [None if x is OMITTED else describe(x, at, library) for at, x in enumerate(arguments)]
 
 
 def describe(argument: Any, slot: int, library: Library) -> Operand:
@@ -139,9 +164,9 @@ def _check_members(sequence: Any, depth: int) -> None:
     if depth == 0:
         raise TypeError(f"expected an array of numbers, got lists more than {_MAX_AXES} deep")
     for kind in set(map(type, sequence)):
-        if (library := library_of(kind)) and library is not NUMPY:
+        if (name := library_name(kind)) and name != NUMPY.name:
             raise TypeError(
-                f"got a {type(sequence).__name__} of {library.name} arrays; stack them into one"
+                f"got a {type(sequence).__name__} of {name} arrays; stack them into one"
             )
         members = (member for member in sequence if type(member) is kind)
         if _may_hold_arrays(kind):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import cupy
 import numpy as np
 
+from steelkit._frameworks.arguments import register
 from steelkit._frameworks.numpy import NumPyLibrary, without_repeats
 from steelkit._ir.dtypes import DType
 from steelkit._ir.library import Array, Device
@@ -87,3 +88,4 @@ class CuPyLibrary(NumPyLibrary):
 
 
 CUPY = CuPyLibrary()
+register(CUPY)

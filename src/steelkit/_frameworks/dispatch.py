@@ -1,39 +1,55 @@
-"""What a framework does to a call, besides lending its arrays. Each part is loaded on demand."""
+"""Where every public call starts: at its cached Program, or else at its arrays' framework."""
 
 import functools
 import importlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from steelkit._extras import require
-from steelkit._frameworks.arguments import library_of
-from steelkit._runtime import dlpack
-from steelkit._runtime.program import Call
+from steelkit._frameworks import plain
+from steelkit._frameworks.arguments import is_foreign_on_gpu, library_name, signature
+from steelkit._ops.checks import errors_of
+from steelkit._ops.op import Call, Op
+from steelkit._runtime import program
 
-Watcher: TypeAlias = Callable[[Call], Any] | None
+
+def call(op: type[Op], *given: Any) -> Any:
+    """Run a public function, whose arguments are `given` as its Op's `parse` takes them."""
+    arrays, operands, options, out = op.parse(given)
+    arguments = [*arrays, *operands] if out is None else [*arrays, *operands, out]
+    # This is `plain.key_of`, without the cost of making the Op. It finds only Programs for plain
+    # arrays that no framework is watching.
+    kept = program._programs.get(signature((op, options, out is None), arguments))
+    if kept is None:
+        return run(Call(op(*options), arrays, operands, out))
+    if out is None or plain.can_write_in_place(op.name, kept, arguments, out):
+        return kept.run(arguments)
+    return plain.run_and_copy(Call(op(*options), arrays, operands, out))
 
 
-def watcher(arguments: Sequence[Any]) -> Watcher:
-    """What must have a call with these arguments, before it is run on their memory."""
-    frameworks = set()
+def run(call: Call) -> Any:
+    with errors_of(call.op.name):
+        framework = _framework_of(call.arguments)
+    return framework(call)
+
+
+def _framework_of(arguments: Sequence[Any]) -> Callable[[Call], Any]:
+    frameworks, has_foreign = set(), False
     for argument in arguments:
-        if library := library_of(type(argument)):
-            frameworks.add(library.interop)
-        elif is_foreign_on_gpu(argument):
-            require("cuda", "torch", "triton")
-            return _watcher_of("pytorch.foreign")(arguments)
-    frameworks.discard(None)
-    # Arrays of two kinds are refused further down.
-    return _watcher_of(frameworks.pop())(arguments) if len(frameworks) == 1 else None
+        if name := library_name(type(argument)):
+            frameworks.add(_load(name))
+        else:
+            has_foreign |= is_foreign_on_gpu(argument)
+    if has_foreign:
+        require("cuda", "torch", "triton")
+        from steelkit._frameworks.pytorch import foreign
 
-
-def is_foreign_on_gpu(argument: Any) -> bool:
-    """Whether it is an array on a GPU, of a library that has no adapter."""
-    if not hasattr(argument, "__dlpack_device__") or library_of(type(argument)):
-        return False
-    return (device := dlpack.device_of(argument)) is not None and device.kind == "cuda"
+        return foreign.run
+    frameworks.discard(plain.run)
+    return frameworks.pop() if len(frameworks) == 1 else plain.run  # which refuses a mixture
 
 
 @functools.cache
-def _watcher_of(module: str) -> Callable[[Sequence[Any]], Watcher]:
-    return importlib.import_module(f"{__package__}.{module}").watcher  # type: ignore[no-any-return]
+def _load(library: str) -> Callable[[Call], Any]:
+    """A library's module registers its adapter, and has a function `run` if it has transforms."""
+    return getattr(importlib.import_module(f"{__package__}.{library.lower()}"), "run", plain.run)

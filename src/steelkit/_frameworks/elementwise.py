@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from steelkit._frameworks.arguments import as_array, describe, library_of
+from steelkit._frameworks.arguments import as_array, describe, library_name
 from steelkit._frameworks.numpy import NUMPY
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.evaluate import evaluate
@@ -16,7 +16,6 @@ from steelkit._ir.expr.symbols import Symbol, as_symbols
 from steelkit._ir.expr.trace import trace
 from steelkit._ir.expr.typing import Type, result_types, specialise, type_of
 from steelkit._ir.library import CPU
-from steelkit._stand_ins import has_stand_in
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -37,16 +36,13 @@ def elementwise(function: Function) -> Function:
     return cast(Function, dispatch)
 
 
-@has_stand_in
 def interpret(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     """`function` of NumPy arrays and numbers. Numbers alone give a number, which stays weak."""
     for argument in arguments:
-        if library := library_of(type(argument)):
-            if library is not NUMPY:
-                raise TypeError(
-                    f"sk.math takes traced values and NumPy arrays, not {library.name}'s"
-                )
-            library.check(argument)
+        if name := library_name(type(argument)):
+            if name != NUMPY.name:
+                raise TypeError(f"sk.math takes traced values and NumPy arrays, not {name}'s")
+            NUMPY.check(argument)
     is_array = [type(argument) not in _CONSTANTS for argument in arguments]
     arrays = [as_array(argument, NUMPY, CPU) for argument in compress(arguments, is_array)]
 

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from steelkit._stand_ins import has_stand_in
-
 
 class DType(Enum):
     """An element type. A member's name is the type's name in NumPy and in PyTorch."""
@@ -71,7 +69,6 @@ class DType(Enum):
         return (0, (1 << self.bits) - 1) if self.is_integer else (False, True)
 
 
-@has_stand_in
 def parse_dtype(spelling: object) -> DType:
     """The DType for a dtype of PyTorch or MLX, or for anything else that `numpy.dtype` reads."""
     if isinstance(spelling, DType):

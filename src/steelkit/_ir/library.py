@@ -11,6 +11,10 @@ from steelkit._ir.view import Shape, View
 
 Array: TypeAlias = Any
 
+# The signature of an array that a framework is watching, or that will be refused. Nothing is cached
+# under it, so a call with such an array always misses.
+UNCACHED = object()
+
 # NumPy's C ABI puts the data pointer right after the object header. Reading it there costs a
 # tenth of `array.ctypes.data`.
 DATA_POINTER_OFFSET = object.__basicsize__
@@ -42,7 +46,6 @@ class Library(ABC):
     """
 
     name: str
-    interop: str | None = None  # the module of `_interop` that has its transforms
 
     # Describing arguments.
 
@@ -50,7 +53,7 @@ class Library(ABC):
     def signature(self, array: Array) -> Hashable:
         """Equal for two arrays only if `check`, `device`, `is_plain` and `view` treat them alike.
 
-        This runs on every call, so it must be quick, and it must not raise.
+        This runs on every call, so it must be quick, and it must not raise. It may be UNCACHED.
         """
 
     @abstractmethod

@@ -2,11 +2,12 @@
 
 A step of decoding is hundreds of small products, each of which flushes the caches that Python runs
 from. Judging a call, transposing its weight and going through `sk.matmul` would add a tenth to it.
-So the verdict on each signature is kept, as a Program that reads the weight as it is stored.
+So a layer is an Op that reads the weight as it is stored, and is judged once for each signature.
 """
 
 import inspect
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,18 +15,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import steelkit as sk
-from steelkit._frameworks.pytorch.arrays import TORCH
+from steelkit._frameworks import plain
+from steelkit._frameworks.arguments import is_cacheable, signature
 from steelkit._ir.expr.trace import trace
 from steelkit._ir.view import Operand, View
 from steelkit._models import observers, speed
-from steelkit._ops.products import ops as products
+from steelkit._ops.checks import errors_of
+from steelkit._ops.op import Call, Op
+from steelkit._ops.products.ops import Matmul
 from steelkit._runtime import program
 from steelkit._runtime.builder import Builder
 
 _LINEAR, _FORWARD = torch._C._nn.linear, inspect.unwrap(nn.Linear.forward)
 _add_bias = sk.op(lambda product, bias: product + bias)
-_signature = TORCH.signature
-_verdicts: dict[Hashable, program.Program | None] = {}
 
 
 class AcceleratedLinear(nn.Linear):
@@ -55,20 +57,40 @@ def apply(layer: nn.Module, x: Tensor, is_transposed: bool) -> Tensor | None:
     if torch.compiler.is_dynamo_compiling():
         return _apply_watched(x, weight, bias, is_transposed)
 
-    signatures = _signature(x), _signature(weight), None if bias is None else _signature(bias)
-    key: Any = signatures, type(weight), type(bias), is_transposed
+    # `_is_ours` tells apart subclasses that a tensor's signature does not.
     arguments = [x, weight] if bias is None else [x, weight, bias]
-    try:
-        verdict = _verdicts[key]
-    except KeyError:
-        # Under autograd or autocast, a signature is a string, so the lookup misses.
-        if any(isinstance(part, str) for part in signatures) or any(map(Tensor.is_neg, arguments)):
+    key = signature((_Product, is_transposed, type(weight), type(bias)), arguments)
+    kept = program._programs.get(key)
+    if kept is None:
+        if not is_cacheable(key) or any(map(Tensor.is_neg, arguments)):
             return _apply_watched(x, weight, bias, is_transposed)
-        verdict = None
+        kept = _OwnCode()
         if _is_ours(x, weight, bias, is_transposed):
-            verdict = _build(arguments, is_transposed)
-        program.remember(_verdicts, key, verdict)
-    return None if verdict is None else verdict.run(arguments)
+            with errors_of(_Product.name):
+                kept = plain.build(Call(_Product(is_transposed), arguments[:2], arguments[2:]))
+        program.remember(program._programs, key, kept)
+    return kept.run(arguments)
+
+
+@dataclass(frozen=True)
+class _Product(Op):
+    """Its arrays are x and the weight, and its operand is any bias."""
+
+    is_transposed: bool
+
+    name = "linear"
+
+    def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
+        x, weight = arrays
+        op = Matmul(trace(_add_bias, (None, None)) if operands else None)
+        op.lower(builder, (x, weight.transpose() if self.is_transposed else weight), operands)
+
+
+class _OwnCode:
+    """Cached in place of a Program, where the layer's own code is faster."""
+
+    def run(self, arguments: list[Any]) -> None:
+        return None
 
 
 def _is_ours(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> bool:
@@ -126,18 +148,3 @@ class _Linear(torch.autograd.Function):
             x = x.reshape(-1, x.shape[-1])
             dweight = matmul(rows.t(), x) if ctx.is_transposed else matmul(x.t(), rows)
         return dx, dweight, rows.sum(0) if ctx.needs_input_grad[2] else None, None
-
-
-def _build(arguments: list[Tensor], is_transposed: bool) -> program.Program:
-    call = program.Call("linear", _state, arguments[:2], arguments[2:], (is_transposed,))
-    with program.errors_of(call.name):
-        return program.build(call, arguments)
-
-
-def _state(
-    builder: Builder, arrays: Sequence[View], biases: Sequence[Operand], is_transposed: bool
-) -> None:
-    x, weight = arrays
-    matrix = weight.permute((1, 0)) if is_transposed else weight
-    epilogue = trace(_add_bias, (None, None)) if biases else None
-    products.state_product(builder, (x, matrix), biases, epilogue, False, None)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from steelkit._ops.attention.ops import MAX_DEPTH
+from steelkit._ops.attention.ops import MAX_HEAD_DIM
 
 _HALVES = (torch.bfloat16, torch.float16)
 _FLOATS = (torch.float32, *_HALVES)
@@ -53,7 +53,7 @@ _MIN_WORK = 1 << 18
 _MIN_WATCHED_WORK = 1 << 21
 _MIN_HALF_DECODING_WORK = 1 << 15
 
-_GPU_DEPTHS = (64, 128, 256)
+_GPU_HEAD_DIMS = (64, 128, 256)
 _MIN_GPU_QUERIES = 1024
 _MIN_GPU_QUERIES_OVER_SDPA = 4096  # from here the lead over cuDNN pays for transposing the result
 
@@ -80,8 +80,8 @@ def wins_attention(
     q: Tensor, k: Tensor, v: Tensor, stock: str, is_causal: bool, has_bias: bool, has_dropout: bool
 ) -> bool:
     """`stock` is "sdpa" or "eager". The bias is one of positions."""
-    dtype, (_, _, queries, depth) = working_dtype(q), q.shape
-    if max(depth, v.shape[3]) > MAX_DEPTH:
+    dtype, (_, _, queries, head_dim) = working_dtype(q), q.shape
+    if max(head_dim, v.shape[3]) > MAX_HEAD_DIM:
         return False
     if q.is_cpu:
         if not RIVAL or dtype not in _FLOATS:
@@ -94,11 +94,11 @@ def wins_attention(
             return work >= _MIN_WATCHED_WORK
         return work >= (_MIN_HALF_DECODING_WORK if queries == 1 and dtype in _HALVES else _MIN_WORK)
 
-    if dtype not in _HALVES or depth not in _GPU_DEPTHS or has_bias or has_dropout:
+    if dtype not in _HALVES or head_dim not in _GPU_HEAD_DIMS or has_bias or has_dropout:
         return False
     if stock == "eager":
         return queries >= _MIN_GPU_QUERIES and _is_hopper(q)
-    is_long = queries >= _MIN_GPU_QUERIES_OVER_SDPA and depth >= 128
+    is_long = queries >= _MIN_GPU_QUERIES_OVER_SDPA and head_dim >= 128
     return is_long and is_causal and not _is_watched(q, k, v) and _is_hopper(q)
 
 

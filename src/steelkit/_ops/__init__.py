@@ -1,6 +1,4 @@
-"""A file for each family: check the arguments, broadcast, merge axes, and state Problems.
+"""The operations, with a folder for each family: its Ops, their lowering and their gradients.
 
-Each public function has two halves here. The first runs at every call: it makes the options
-hashable, and passes them to `program.call` with the second, a `state_` function. That runs once for
-each signature, sees only Views, and fills a `builder`.
+`op` says what an Op declares. Nothing here knows an array library or a framework.
 """

@@ -1,4 +1,4 @@
-"""Checks that several families share. `program.errors_of` adds the function's name to errors."""
+"""Checks that several families share. `errors_of` adds the function's name to errors."""
 
 import contextlib
 import numbers
@@ -13,12 +13,24 @@ from steelkit._ir.dtypes import DType, parse_dtype
 from steelkit._ir.expr.trace import Parameters, Trace, trace
 from steelkit._ir.view import AnyOperand, Operand, Shape, View, only_views
 from steelkit._runtime.builder import Builder, refuse_complex
-from steelkit._runtime.program import errors_of
-from steelkit._stand_ins import has_stand_in
 
 MAX_WIDTH = 64  # of operands, xs, a carry and a function's results: each is a kernel's argument
 
 _LIBRARIES = ("steelkit", "numpy", "torch", "jax", "cupy", "mlx")
+
+
+class errors_of:
+    """Puts a function's name in front of the errors that refuse its arguments."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: Any, _: Any) -> None:
+        if kind is TypeError or kind is ValueError:
+            error.args = (f"{self._name}: {error}",)
 
 
 def integer(name: str, what: str, value: Any) -> int:
@@ -42,7 +54,6 @@ def is_complex(value: Any) -> bool:
     return isinstance(value, (complex, np.complex64))
 
 
-@has_stand_in
 def number(name: str, what: str, value: Any) -> complex:
     """As a float, unless it is complex."""
     if type(value) is float or is_number(value):
@@ -52,14 +63,12 @@ def number(name: str, what: str, value: Any) -> complex:
     return complex(value)
 
 
-@has_stand_in
 def real(name: str, what: str, value: Any) -> float:
     if type(value) is not float and not is_number(value):
         raise ValueError(f"{name}: {what} must be a real number, got {value!r}")
     return float(value)
 
 
-@has_stand_in
 def optional_dtype(name: str, dtype: Any) -> DType | None:
     if dtype is None:
         return None
@@ -82,7 +91,6 @@ def too_wide(what: str, width: int) -> ValueError:
     return ValueError(f"{what} {width:,} values, but a tuple may have at most {MAX_WIDTH}")
 
 
-@has_stand_in
 def traced(name: str, role: str, function: Callable[..., Any], structures: Parameters) -> Trace:
     """The trace of a user's function, which is called its `role` in errors."""
     try:

@@ -1,34 +1,31 @@
 """A call's forward and backward passes, as two more Calls."""
 
 import contextlib
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from steelkit._frameworks.arguments import common_place, signature
 from steelkit._ir.expr.trace import restructure
 from steelkit._ir.library import Library
 from steelkit._ir.problems import Problem
-from steelkit._ir.view import Operand, View, only_views
+from steelkit._ir.view import View, only_views
 from steelkit._ops import rules
+from steelkit._ops.op import Call, Op
 from steelkit._ops.tape.layouts import is_one_to_one
 from steelkit._ops.tape.liveness import drop_needless, slots_in
 from steelkit._ops.tape.tape import Tape
 from steelkit._runtime.builder import Builder
-from steelkit._runtime.program import Call, describe_all, errors_of, remember
-
-_pullbacks: dict[Hashable, "Pullback"] = {}
 
 
-def pullback_of(call: Call, wanted: tuple[int, ...]) -> "Pullback":
-    """For a call on plain arrays that no framework is watching, and the places of some of them."""
-    inputs = call.inputs
-    key = signature((call.state, call.options, len(call.arrays), wanted), inputs)
-    if known := _pullbacks.get(key):
-        return known
-    with errors_of(call.name):
-        library, _ = common_place(inputs)
-        pullback = Pullback(call.with_inputs(describe_all(inputs, library)), library, wanted)
-    return remember(_pullbacks, key, pullback)
+@dataclass(frozen=True)
+class _Pass(Op):
+    """All its inputs are operands."""
+
+    name: str
+    lowering: Callable[[Builder, Sequence[Any]], None]
+
+    def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Any]) -> None:
+        self.lowering(builder, operands)
 
 
 class Pullback:
@@ -40,9 +37,11 @@ class Pullback:
 
     def __init__(self, call: Call, library: Library, wanted: tuple[int, ...]) -> None:
         """`call` has Views in place of arrays. `wanted` are the inputs that need gradients."""
-        self._call, self.name, self.wanted = call, call.name, wanted
+        self._call, self.name, self.wanted = call, call.op.name, wanted
+        self._forward = _Pass(self.name, self._lower_forward)
+        self._backward = _Pass(self.name, self._lower_with_saved)
         count = len(call.inputs)
-        builder = Builder(call.name, library, count, None)
+        builder = Builder(self.name, library, count, None)
         _, candidates = self._simplified(builder, call.inputs)
         self._result_count, self._structure = len(builder.results), builder.structure
 
@@ -50,9 +49,9 @@ class Pullback:
         self._kept: Sequence[int] = range(len(candidates))
         given = [*candidates, *candidates]
         given = [View(count + at, x.dtype, x.shape, x.strides) for at, x in enumerate(given)]
-        trial, used = Builder(call.name, library, count + len(given), None), set[int]()
+        trial, used = Builder(self.name, library, count + len(given), None), set[int]()
         with contextlib.suppress(rules.NotDifferentiable):  # until backward is really called
-            used = self._state_backward(trial, [*call.inputs, *given])
+            used = self._lower_backward(trial, [*call.inputs, *given])
         self._kept = [x for x in self._kept if x < self._result_count or count + x in used]
 
         self.outputs = [candidates[number] for number in self._kept]
@@ -60,7 +59,7 @@ class Pullback:
         self.saved = tuple(at for at, place in enumerate(places) if place in used)
 
     def forward(self, inputs: Sequence[Any]) -> Call:
-        return Call(self.name, self._state_forward, (), inputs)
+        return Call(self._forward, (), inputs)
 
     def results(self, outputs: Sequence[Any]) -> Any:
         """What the call itself would have returned."""
@@ -71,16 +70,14 @@ class Pullback:
 
         `saved` has the values at the places `self.saved`. A gradient of zeros may be OMITTED.
         """
-        return Call(self.name, self._state_with_saved, (), [*saved, *gradients])
+        return Call(self._backward, (), [*saved, *gradients])
 
-    def _restate(self, builder: Builder, inputs: Sequence[Any]) -> None:
-        call = self._call.with_inputs(inputs)
-        call.state(builder, call.arrays, call.operands, *call.options)
+    def _lower_call(self, builder: Builder, inputs: Sequence[Any]) -> None:
+        op, arrays, operands, _ = self._call.with_inputs(inputs)
+        op.lower(builder, arrays, operands)
 
-    def _state_forward(
-        self, builder: Builder, _: Sequence[View], inputs: Sequence[Operand]
-    ) -> None:
-        self._restate(builder, inputs)
+    def _lower_forward(self, builder: Builder, inputs: Sequence[Any]) -> None:
+        self._lower_call(builder, inputs)
         problems, builder.problems, number = builder.problems, [], len(builder.results)
         for problem in problems:
             stage = rules.simplify(builder, problem)
@@ -91,7 +88,7 @@ class Pullback:
         builder.structure = len(builder.results)
         drop_needless(builder)
 
-    def _state_with_saved(self, builder: Builder, _: Sequence[View], given: Sequence[Any]) -> None:
+    def _lower_with_saved(self, builder: Builder, given: Sequence[Any]) -> None:
         """An input that was not saved is never read, and takes a slot that holds nothing."""
         saved = dict(zip(self.saved, given, strict=False))
         inputs = [
@@ -99,10 +96,10 @@ class Pullback:
             for at, operand in enumerate(self._call.inputs)
         ]
         outputs = [saved.get(len(inputs) + at) for at in range(len(self.outputs))]
-        used = self._state_backward(builder, [*inputs, *outputs, *given[len(saved) :]])
+        used = self._lower_backward(builder, [*inputs, *outputs, *given[len(saved) :]])
         assert not any(x.slot in used for at, x in enumerate(inputs) if x and at not in saved)
 
-    def _state_backward(self, builder: Builder, given: Sequence[Any]) -> set[int]:
+    def _lower_backward(self, builder: Builder, given: Sequence[Any]) -> set[int]:
         """From all the values, or None, and then the gradients. Returns the slots in use."""
         count, kept = len(self._call.inputs), len(self._kept)
         inputs, values, gradients = list(given[:count]), given[count:-kept], given[-kept:]
@@ -114,7 +111,7 @@ class Pullback:
         problems, candidates = self._simplified(builder, inputs)
         outputs = [candidates[number] for number in self._kept]
 
-        # The forward pass is stated again, and all but what was not saved is dropped at the end.
+        # The forward pass is lowered again, and all but what was not saved is dropped at the end.
         builder.problems = []
         for at in overlapping:
             builder.copy(given[at], inputs[at])
@@ -135,7 +132,7 @@ class Pullback:
         self, builder: Builder, inputs: Sequence[Any]
     ) -> tuple[list[Problem], list[View]]:
         """The call as Problems that have rules; and its results, then every possible residual."""
-        self._restate(builder, inputs)
+        self._lower_call(builder, inputs)
         stages = [rules.simplify(builder, problem) for problem in builder.problems]
         problems = [problem for stage in stages for problem in stage.problems]
         return problems, [*builder.results, *(x for stage in stages for x in stage.residuals)]

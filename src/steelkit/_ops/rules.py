@@ -18,7 +18,6 @@ from steelkit._ir.problems import (
     TakeProblem,
 )
 from steelkit._ir.view import View, only_views
-from steelkit._ops import maps
 from steelkit._ops.attention import gradients as attention
 from steelkit._ops.attention.ops import with_statistics
 from steelkit._ops.folds.gradients import reductions, scans
@@ -75,7 +74,8 @@ def pull_back(tape: Tape, problems: Sequence[Problem]) -> None:
 def _apply_rule(tape: Tape, problem: Problem, groupings: Sequence[GroupProblem]) -> None:
     match problem:
         case MapProblem():
-            maps.pull_back_map(tape, problem)
+            values, gradients = tape.read(problem.inputs), tape.read_gradients(problem.outputs)
+            tape.add(problem.inputs, tape.pull_back(problem.function, values, gradients))
         case ReduceProblem():
             reductions.pull_back_reduction(tape, problem)
         case NormaliseProblem():

@@ -1,1 +1,1 @@
-"""Programs: what is kept of a first call, so that a repeated one only launches."""
+"""The Builder that a first call fills in, and the Program that is kept for repeated calls."""

@@ -1,7 +1,9 @@
-"""The record that an operation fills in the first time it meets a kind of call."""
+"""The record that an Op's lowering fills in."""
 
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.expressions import constant, parameters, to_graph
@@ -9,7 +11,7 @@ from steelkit._ir.expr.graph import Graph
 from steelkit._ir.expr.trace import Structure
 from steelkit._ir.library import Library
 from steelkit._ir.problems import MapProblem, Problem
-from steelkit._ir.view import Operand, Shape, View, by_falling_stride, in_parts
+from steelkit._ir.view import Operand, Shape, View, by_falling_stride, in_parts, only_views
 
 
 class Builder:
@@ -57,16 +59,34 @@ class Builder:
             )
         return self.results[-1]
 
+    @property
+    def allocated_results(self) -> list[View]:
+        """The row-major arrays that hold the results, unless `out` does."""
+        slots = {result.slot for result in self.results}
+        return [x for x in only_views([*self.allocations.values()]) if x.slot in slots]
+
+    @property
+    def temporaries(self) -> list[View]:
+        slots = {result.slot for result in self.results}
+        return [x for x in only_views([*self.allocations.values()]) if x.slot not in slots]
+
+    def picker(self) -> Callable[[Any], Any]:
+        """A function that finds the results among a call's slots."""
+        wanted = [result.slot for result in self.results]
+        if self.structure is None:
+            return operator.itemgetter(*wanted)
+        return lambda slots: tuple(slots[slot] for slot in wanted)
+
     def axis_order(self, slot: int) -> Shape | None:
         """How to permute a slot's array into the result that it holds; None if there is no need."""
-        result = next((result for result in self.results if result.slot == slot), None)
-        if result is None or result == self.allocations[slot]:
+        result = next(result for result in self.results if result.slot == slot)
+        if result == self.allocations[slot]:
             return None
         in_memory = by_falling_stride(range(result.rank), [result])
         return tuple(map(in_memory.index, range(result.rank)))
 
     def map(self, function: Graph, inputs: Sequence[Operand], outputs: Sequence[View]) -> None:
-        """State outputs = function(inputs), with the inputs broadcast."""
+        """Emit outputs = function(inputs), with the inputs broadcast."""
         if outputs[0].size:
             self.problems.append(MapProblem.arranged(function, in_parts(inputs), in_parts(outputs)))
 

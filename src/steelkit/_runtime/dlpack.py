@@ -114,3 +114,10 @@ def to_numpy(producer: Any) -> np.ndarray:
         return np.empty(shape, dtype)
     holder = SimpleNamespace(exported=exported, __array_interface__=exported.interface())
     return np.asarray(holder).view(dtype)
+
+
+def rank_of(argument: Any) -> int:
+    """Of anything that may be passed as an array."""
+    if not hasattr(argument, "ndim") and device_of(argument):
+        return export(argument).view.rank
+    return np.ndim(argument)

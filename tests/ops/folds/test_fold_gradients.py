@@ -15,11 +15,11 @@ from support.gradients import check_gradients, check_two_orders, gradients_of
 from support.numerics import CUMSUM_EPSILONS, assert_close, assert_equal, epsilon, sample, wide
 
 import steelkit as sk
+from steelkit._frameworks import dispatch
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.expressions import apply, parameters, to_graph
 from steelkit._ops.folds import reductions
 from steelkit._ops.folds.monoids import add_exponentials
-from steelkit._runtime import program
 
 pytestmark = pytest.mark.gradients
 
@@ -178,14 +178,15 @@ def test_padding_that_an_epilogue_hides_spoils_no_gradient(backend):
 
 
 def test_a_log_softmax_does_not_get_the_gradient_of_softmax(backend, rng):
-    def state(builder, arrays, operands):
-        reductions.state_softmax(builder, arrays, operands, (1,), None)
-        x, peak, factor = parameters([DType.float32] * 3)
-        function = to_graph([x - peak + apply("log", factor)])
-        builder.problems = [dataclasses.replace(*builder.problems, function=function)]
+    class LogSoftmax(reductions.Softmax):
+        def lower(self, builder, arrays, operands):
+            super().lower(builder, arrays, operands)
+            x, peak, factor = parameters([DType.float32] * 3)
+            function = to_graph([x - peak + apply("log", factor)])
+            builder.problems = [dataclasses.replace(*builder.problems, function=function)]
 
     x, g = sample(rng, (2, 3, 20))
-    [got] = backend.gradients(lambda x: program.call("log_softmax", state, (x,)), (x,), g)
+    [got] = backend.gradients(lambda x: dispatch.call(LogSoftmax, x, 1, None), (x,), g)
     [want] = gradients_of(lambda x: x.log_softmax(1), [x], [g])
     assert_close(got, want, 32 * epsilon(np.float32) * abs(g).sum(1, keepdims=True), np.float32)
 

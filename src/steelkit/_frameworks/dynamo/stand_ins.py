@@ -1,9 +1,9 @@
 """What torch.compile traces in place of the functions that are marked `has_stand_in`.
 
-It traces the public functions as they are, checks and all, down to `call`.
+It traces the public functions and their Ops' `parse` as they are, checks and all.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,37 +11,25 @@ import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from steelkit._frameworks import elementwise
+from steelkit._frameworks import dispatch, elementwise
 from steelkit._frameworks.dynamo.functions import trace_plain
 from steelkit._frameworks.outs import axes_interleave, refuse_overlap
 from steelkit._frameworks.pytorch import autocast, autograd
 from steelkit._frameworks.pytorch.compiled import recording
 from steelkit._ir.dtypes import DType, parse_dtype
 from steelkit._ir.expr import symbols
-from steelkit._ir.expr.trace import Indexed, Op, Parameters, Trace
+from steelkit._ir.expr.trace import FrozenFunction, Indexed, Parameters, Trace
 from steelkit._ops import checks
-from steelkit._ops.attention import ops as attention
-from steelkit._ops.folds import reductions, scans
-from steelkit._ops.folds import tracing as folds
-from steelkit._ops.gathered import ops as gathered
-from steelkit._ops.products import ops as products
-from steelkit._ops.quantized import ops as quantized
-from steelkit._runtime import program
-from steelkit._runtime.program import Call, State
+from steelkit._ops.folds import tracing
+from steelkit._ops.op import Call, Op
 
 # Where tracing gives up, the call runs eagerly. The compiler must not then start again inside it.
 _SKIP_WITH_CALLEES = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
-for _entry in (
-    *(products.matmul, products.addmm, products.block_masked_mm, attention.attention),
-    *(gathered.gather_mm, gathered.segmented_mm),
-    *(quantized.quantize, quantized.dequantize, quantized.quantized_matmul),
-    *(reductions.built_in, reductions.reduce, reductions.softmax, scans.built_in, scans.scan),
-    *(program.call, elementwise.interpret, autograd.Recorded.backward),
-):
+for _entry in (dispatch.call, elementwise.interpret, autograd.Recorded.backward):
     set_code_exec_strategy(_entry.__code__, _SKIP_WITH_CALLEES)
 
 _disable: Any = torch.compiler.disable
-_run_eagerly = _disable(Call.run, reason=recording.ONLY_TENSORS)
+_run_eagerly = _disable(dispatch.run, reason=recording.ONLY_TENSORS)
 _interpret_eagerly = _disable(elementwise.interpret, reason="sk.math on arrays is not compiled")
 
 
@@ -66,8 +54,8 @@ def _constant(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @_constant
 def _parts_of_trace(name: str, role: str, function: Any, structures: Parameters) -> Any:
-    """Of a ufunc, or of the Op with this id."""
-    function = Op.by_id[function] if isinstance(function, int) else function
+    """Of a ufunc, or of the FrozenFunction with this id."""
+    function = FrozenFunction.by_id[function] if isinstance(function, int) else function
     found = checks.traced(name, role, function, structures)
     return found.steps, found.outputs, found.structure, None
 
@@ -80,7 +68,7 @@ def _interpret(function: Callable[..., Any], numbers: tuple[float, ...]) -> symb
 
 @_constant
 def _refuse_overlap(name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
-    with program.errors_of(name):
+    with checks.errors_of(name):
         refuse_overlap(shape, strides, 1)
 
 
@@ -88,25 +76,19 @@ _constant_step = _constant(symbols.constant_step)
 _optional_dtype = _constant(checks.optional_dtype)
 
 
-def call(
-    name: str,
-    state: State,
-    arrays: Sequence[Any],
-    operands: Sequence[Any] = (),
-    options: tuple[Hashable, ...] = (),
-    out: Any = None,
-) -> Any:
-    whole = Call(name, state, arrays, operands, options, out)
+def call(op: type[Op], *given: Any) -> Any:
+    arrays, operands, options, out = op.parse(given)
+    whole = Call(op(*options), arrays, operands, out)
     if not recording.can_record(whole):
         return _run_eagerly(whole)
     if out is not None and axes_interleave(out.shape, out.stride(), 1):
         layout = [tuple([guard_scalar(x) for x in each]) for each in (out.shape, out.stride())]
-        _refuse_overlap(name, *layout)
+        _refuse_overlap(op.name, *layout)
     return recording.record(autocast.recast(whole))
 
 
 def traced(name: str, role: str, function: Callable[..., Any], structures: Parameters) -> Trace:
-    if isinstance(function, Op):  # taking its id ties the graph to it
+    if isinstance(function, FrozenFunction):  # taking its id ties the graph to it
         return Trace(*_parts_of_trace(name, role, id(function), structures))
     if isinstance(function, np.ufunc):
         return Trace(*_parts_of_trace(name, role, function, structures))
@@ -118,7 +100,7 @@ def trace(function: Callable[..., Any], structures: Parameters) -> Trace:
 
 
 def op(function: Callable[..., Any]) -> Callable[..., Any]:
-    """An Op that compiled code makes is new at each run, so it has nothing to freeze."""
+    """One that compiled code makes is new at each run, so it has nothing to freeze."""
     return function
 
 
@@ -169,6 +151,6 @@ STAND_INS: dict[str, Callable[..., Any]] = {
     "parse_dtype": _constant(parse_dtype),
     "real": real,
     "trace": trace,
-    "trace_monoid": folds.trace_afresh,
+    "trace_monoid": tracing.trace_afresh,
     "traced": traced,
 }

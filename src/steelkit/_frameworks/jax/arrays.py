@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
+from steelkit._frameworks.arguments import register
 from steelkit._frameworks.numpy import NUMPY
 from steelkit._ir.dtypes import DType, parse_dtype
 from steelkit._ir.library import Array, Device, Library
@@ -30,7 +31,6 @@ def _count_devices(array: Array) -> int:
 
 class JaxLibrary(Library):
     name = "JAX"
-    interop = "jax.transforms"
     is_mutable = False
 
     def signature(self, array: Array) -> Hashable:
@@ -80,3 +80,4 @@ class JaxLibrary(Library):
 
 
 JAX = JaxLibrary()
+register(JAX)

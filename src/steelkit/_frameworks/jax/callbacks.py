@@ -1,7 +1,7 @@
 """A Call as a callback of an XLA program, which runs the kernels on XLA's own buffers.
 
-XLA allocates the results and the temporaries, and on a GPU names the stream. So the work is ordered
-like any of JAX's, nothing is copied, and the host does not wait for a GPU.
+XLA allocates the results, and on a GPU names the stream. So the work is ordered like any of JAX's,
+nothing is copied, and the host does not wait for a GPU.
 """
 
 import contextlib
@@ -21,33 +21,33 @@ from steelkit._backends.plan import Step
 from steelkit._extras import require
 from steelkit._frameworks.jax.arrays import JAX
 from steelkit._frameworks.numpy import NUMPY
+from steelkit._frameworks.plain import on_views
 from steelkit._ir.library import CPU, Array, Device, Library
 from steelkit._ir.view import Scalar, View, only_views
+from steelkit._ops.lowering import lower_for_backend
+from steelkit._ops.op import Call
 from steelkit._runtime import dlpack
-from steelkit._runtime.program import Call, builder_of, describe_all, picker
 
 
 class Callback:
     """For the calls that have the signature of one."""
 
-    def __init__(self, call: Call, inputs: Sequence[Any]) -> None:
-        described = describe_all(inputs, JAX)
-        scalars = [x for x in described if isinstance(x, Scalar)]
-        self._builder = builder = builder_of(call, inputs, JAX)
-        self._slot_count = len(described) + len(builder.allocations)
-        self._array_slots = [view.slot for view in only_views(described)]
+    def __init__(self, call: Call) -> None:
+        call = on_views(call, JAX)
+        scalars = [x for x in call.inputs if isinstance(x, Scalar)]
+        self._builder = builder = lower_for_backend(call, JAX)
+        self._slot_count = len(call.inputs) + len(builder.allocations)
+        self._array_slots = [view.slot for view in only_views(call.inputs)]
         self._number_slots = [scalar.slot for scalar in scalars]
         self._numbers = struct.Struct("".join("d" if x.dtype.is_float else "q" for x in scalars))
-        self._allocated = {
-            view.slot: self._type_of(view) for view in only_views([*builder.allocations.values()])
-        }
+        self._results = {view.slot: _type_of(view) for view in builder.allocated_results}
         self._steps: dict[Device, Step] = {}
         stage = functools.partial(self._stage)
-        stage.__name__ = f"steelkit_{call.name}"  # type: ignore[attr-defined]  # for JAX's messages
+        stage.__name__ = f"steelkit_{call.op.name}"  # type: ignore[attr-defined]  # for JAX's messages
         self._jitted = jax.jit(stage, static_argnums=0)
         self._has_only_cpus = jax.default_backend() == "cpu"
         if self._has_only_cpus:  # else only the callback will learn which device it is for
-            self._steps[CPU] = _backends.prepare(builder.problems, (), NUMPY, CPU)
+            self._step_for(NUMPY, CPU)
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         """Python numbers are packed, as JAX would narrow them to 32 bits.
@@ -70,30 +70,28 @@ class Callback:
             first.block_until_ready()
         return results
 
-    def _type_of(self, view: View) -> jax.ShapeDtypeStruct:
-        """A temporary is so many bytes, since it may be wider than JAX allows."""
-        if all(result.slot != view.slot for result in self._builder.results):
-            return jax.ShapeDtypeStruct((len(view.span),), np.uint8)
-        if JAX.storable(view.dtype) is not view.dtype:
-            raise ValueError(f"a JAX array cannot have dtype {view.dtype} without jax_enable_x64")
-        return jax.ShapeDtypeStruct(view.shape, view.dtype.numpy)
+    def _step_for(self, library: Library, device: Device) -> Step:
+        if device not in self._steps:
+            problems, temporaries = self._builder.problems, self._builder.temporaries
+            self._steps[device] = _backends.prepare(problems, temporaries, library, device)
+        return self._steps[device]
 
     def _stage(self, numbers: bytes | None, *arrays: Any) -> Any:
         run = functools.partial(self._run, numbers)
-        callback = buffer_callback(run, [*self._allocated.values()], vmap_method="sequential")
+        callback = buffer_callback(run, [*self._results.values()], vmap_method="sequential")
         outputs = callback(*arrays)
         slots = self._slots(arrays, outputs)
-        for slot in self._allocated:
+        for slot in self._results:
             if order := self._builder.axis_order(slot):
                 slots[slot] = JAX.permute(slots[slot], order)
-        return picker(self._builder)(slots)
+        return self._builder.picker()(slots)
 
     def _slots(self, arrays: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         """The array of numbers, which may follow the others, has no slot."""
         slots: list[Any] = [None] * self._slot_count
         for slot, array in zip(self._array_slots, arrays, strict=False):
             slots[slot] = array
-        for slot, array in zip(self._allocated, outputs, strict=True):
+        for slot, array in zip(self._results, outputs, strict=True):
             slots[slot] = array
         return slots
 
@@ -106,9 +104,13 @@ class Callback:
             packed = np.asarray(buffers[-1]).tobytes() if numbers is None else numbers
             for slot, number in zip(self._number_slots, self._numbers.unpack(packed), strict=True):
                 slots[slot] = number
-            if device not in self._steps:
-                self._steps[device] = _backends.prepare(self._builder.problems, (), library, device)
-            self._steps[device](slots)
+            self._step_for(library, device)(slots)
+
+
+def _type_of(result: View) -> jax.ShapeDtypeStruct:
+    if JAX.storable(result.dtype) is not result.dtype:
+        raise ValueError(f"a JAX array cannot have dtype {result.dtype} without jax_enable_x64")
+    return jax.ShapeDtypeStruct(result.shape, result.dtype.numpy)
 
 
 class _Host(NamedTuple):

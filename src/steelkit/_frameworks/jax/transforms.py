@@ -1,6 +1,6 @@
 """What JAX's transforms must know of a call: its gradient, and how it varies over a mesh."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,15 +9,13 @@ import jax.numpy as jnp
 from jax.core import Tracer
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
-from steelkit._frameworks.arguments import library_of
+from steelkit._frameworks.arguments import library_name, without_arrays
 from steelkit._frameworks.jax.callbacks import Callback
 from steelkit._frameworks.jax.weak_types import without_weak_types
-from steelkit._ops.pullback import Pullback, pullback_of
-from steelkit._runtime.program import OMITTED, Call, errors_of, kept_for
-
-
-def watcher(arguments: Sequence[Any]) -> Any:
-    return run
+from steelkit._frameworks.plain import kept_for, pullback_of
+from steelkit._frameworks.runner import Runner
+from steelkit._ops.op import OMITTED, Call
+from steelkit._ops.pullback import Pullback
 
 
 def run(call: Call) -> Any:
@@ -25,26 +23,17 @@ def run(call: Call) -> Any:
     return runner.run(inputs)
 
 
-class _Runner:
-    """For the calls that have one signature, whether their arrays are tracers or not."""
+class _Runner(Runner):
+    def traced_among(self, inputs: list[Any]) -> tuple[int, ...]:
+        return tuple([at for at, x in enumerate(inputs) if isinstance(x, Tracer)])
 
-    def __init__(self, call: Call, inputs: Sequence[Any]) -> None:
-        self._call = call.with_inputs(inputs).without_arrays()
-        self._callback: Callback | None = None
-
-    def run(self, inputs: Sequence[Any]) -> Any:
-        if not any(isinstance(x, Tracer) for x in inputs):
-            return self.compute(inputs)
-        outline = _Outline(self._call.with_inputs(inputs).without_arrays())
-        arrays = [_unsharded(x) if library_of(type(x)) else None for x in inputs]
+    def record(self, call: Call, traced: tuple[int, ...]) -> Any:
+        arrays = [_unsharded(x) if library_name(type(x)) else None for x in call.inputs]
         # Under shard_map, this cast sums the gradient of what the devices share.
-        return _differentiable(outline, _varying_like(arrays, arrays))
+        return _differentiable(_Outline(without_arrays(call)), _varying_like(arrays, arrays))
 
-    def compute(self, inputs: Sequence[Any]) -> Any:
-        if self._callback is None:
-            with errors_of(self._call.name):
-                self._callback = Callback(self._call, inputs)
-        return self._callback(inputs)
+    def prepare(self, call: Call) -> Callable[[list[Any]], Any]:
+        return Callback(call)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,9 +64,9 @@ def _forward(outline: _Outline, primals: Sequence[CustomVJPPrimal | None]) -> tu
     call = outline.filled([primal and primal.value for primal in primals])
     wanted = tuple(at for at, x in enumerate(primals) if x and x.perturbed and _is_inexact(x.value))
     pullback = pullback_of(call, wanted)
-    outputs = pullback.forward(call.inputs).run()
+    outputs = run(pullback.forward(call.inputs))
     values = [*call.inputs, *outputs]
-    saved = {at: values[at] for at in pullback.saved if library_of(type(values[at]))}
+    saved = {at: values[at] for at in pullback.saved if library_name(type(values[at]))}
     return pullback.results(outputs), (_Static(pullback), saved)
 
 
@@ -91,7 +80,7 @@ def _backward(outline: _Outline, kept: Any, cotangents: Any) -> tuple[list[Any]]
     if pullback.wanted and any(gradient is not OMITTED for gradient in gradients):
         gradients += [OMITTED] * (len(pullback.outputs) - len(gradients))
         saved = [jnp.asarray(arrays[at]) if at in arrays else inputs[at] for at in pullback.saved]
-        results = pullback.backward(saved, gradients).run()
+        results = run(pullback.backward(saved, gradients))
         for at, gradient in zip(pullback.wanted, results, strict=True):
             found[at] = _conjugated(gradient)
     return (found,)

@@ -3,44 +3,27 @@
 `jnp.full(3, 2.0)` is one, and so is a number that was passed to a jitted function.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from steelkit._frameworks.options import option
-from steelkit._ops.attention import ops as attention
-from steelkit._ops.folds import reductions, scans
-from steelkit._ops.gathered import ops as gathered
-from steelkit._ops.products import ops as products
-from steelkit._ops.quantized import ops as quantized
+from steelkit._ops.op import Call, Op
 from steelkit._runtime.builder import Builder
-from steelkit._runtime.program import Call, State
-
-# How many of a call's first arrays decide its result's dtype. Masks and operands never do.
-_MATRICES: dict[State, int] = {
-    products.state_product: 2,
-    products.state_addmm: 2,
-    gathered.state_gathered: 2,
-    gathered.state_segmented: 2,
-    attention.state_attention: 3,
-    quantized.state_dequantize: 3,
-    quantized.state_packed_product: 4,
-}
 
 
 def without_weak_types(call: Call) -> Call:
     """A Call that gives the dtypes that JAX's rules do, whether its arrays are weak or not."""
+    op, arrays, operands, _ = call
     if not any(map(_is_weak, call.inputs)):
         return call
-    if count := _MATRICES.get(call.state):
-        call = call._replace(arrays=[*_promoted(call.arrays[:count]), *call.arrays[count:]])
-    elif call.state in (reductions.state_reduction, scans.state_scan):
-        count = option(call, "input_count") if call.state is scans.state_scan else None
-        if any(isinstance(x, jax.Array) and not x.weak_type for x in call.operands[:count]):
-            call = call._replace(state=_Marking(call.state, tuple(map(_is_weak, call.operands))))
+    if arrays:
+        matrices = arrays[: op.promoted]
+        call = call._replace(arrays=[*_promoted(matrices), *arrays[len(matrices) :]])
+    elif any(isinstance(x, jax.Array) and not x.weak_type for x in operands[: op.promoted]):
+        call = call._replace(op=_Marked(op.name, op, tuple(map(_is_weak, operands))))
     return call.with_inputs([*map(_narrowed, call.inputs)])
 
 
@@ -71,15 +54,15 @@ def _narrowed(argument: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _Marking:
-    """States a fold with some operands marked as weak. They are not rounded, as no number is."""
+class _Marked(Op):
+    """An Op with some operands marked as weak. Like Python's numbers, they are not rounded."""
 
-    state: State
+    name: str
+    op: Op
     marks: tuple[bool, ...]
 
-    def __call__(
-        self, builder: Builder, arrays: Any, operands: Sequence[Any], *options: Hashable
-    ) -> None:
+    def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Any]) -> None:
         pairs = zip(operands, self.marks, strict=True)
-        marked = [replace(x, is_weak=True) if mark else x for x, mark in pairs]
-        self.state(builder, arrays, marked, *options)
+        self.op.lower(
+            builder, arrays, [replace(x, is_weak=True) if mark else x for x, mark in pairs]
+        )

@@ -10,8 +10,9 @@ from collections.abc import Callable, Hashable
 import mlx.core as mx
 import numpy as np
 
+from steelkit._frameworks.arguments import register
 from steelkit._ir.dtypes import DType, parse_dtype
-from steelkit._ir.library import CPU, Array, Device, Library
+from steelkit._ir.library import CPU, UNCACHED, Array, Device, Library
 from steelkit._ir.view import Shape, View
 
 _PYBUF_RECORDS_RO = 0x1C
@@ -28,14 +29,13 @@ def _mlx_dtype(dtype: DType) -> mx.Dtype:
 
 class MlxLibrary(Library):
     name = "MLX"
-    interop = "mlx.transforms"
     is_mutable = False
 
     def signature(self, array: Array) -> Hashable:
         try:
             mx.eval(array)
         except ValueError:
-            return "refused"
+            return UNCACHED
         return array.dtype, array.shape, memoryview(array).strides
 
     def check(self, array: Array) -> None:
@@ -89,3 +89,4 @@ class MlxLibrary(Library):
 
 
 MLX = MlxLibrary()
+register(MLX)

@@ -1,53 +1,41 @@
-"""Calls on MLX arrays. `mx.grad` must be told of each: to it, what a kernel wrote is a constant."""
+"""Calls on MLX arrays. Unless it is given their gradients, `mx.grad` takes results as constants."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import mlx.core as mx
 
-from steelkit._frameworks.dispatch import Watcher
-from steelkit._ops.pullback import pullback_of
-from steelkit._runtime.program import Call, Program, build, errors_of, kept_for
+from steelkit._frameworks.arguments import without_arrays
+from steelkit._frameworks.plain import build, kept_for, pullback_of
+from steelkit._frameworks.runner import Runner
+from steelkit._ops.op import Call
 
 
-def watcher(arguments: Sequence[Any]) -> Watcher:
-    return _run
-
-
-def _run(call: Call) -> Any:
+def run(call: Call) -> Any:
     inputs, runner = kept_for(call, _Runner)
     return runner.run(inputs)
 
 
-class _Runner:
-    """For the calls that have one signature, whether their arrays are being traced or not."""
+class _Runner(Runner):
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        arrays = {at: x for at, x in enumerate(call.inputs) if isinstance(x, mx.array)}
+        self._floats = tuple(at for at, x in arrays.items() if mx.issubdtype(x.dtype, mx.inexact))
 
-    def __init__(self, call: Call, inputs: Sequence[Any]) -> None:
-        self._call = call.with_inputs(inputs).without_arrays()
-        self._places = [at for at, x in enumerate(inputs) if isinstance(x, mx.array)]
-        self._floats = [at for at in self._places if mx.issubdtype(inputs[at].dtype, mx.inexact)]
-        self._program: Program | None = None
+    def traced_among(self, inputs: list[Any]) -> tuple[int, ...]:
+        """MLX asks for the gradients of all inputs, and counts on laziness to drop the needless."""
+        if not _tracers_show():
+            return self._floats
+        if not self._floats or not _has_tracer([inputs[at] for at in self._floats]):
+            return ()
+        return tuple(at for at in self._floats if _has_tracer([inputs[at]]))
 
-    def run(self, inputs: list[Any]) -> Any:
-        if wanted := _traced_among(inputs, self._floats):
-            return _record(self._call.with_inputs(inputs), self._places, wanted)
-        return self.compute(inputs)
+    def record(self, call: Call, traced: tuple[int, ...]) -> Any:
+        return _record(call, traced)
 
-    def compute(self, inputs: list[Any]) -> Any:
-        if self._program is None:
-            with errors_of(self._call.name):
-                self._program = build(self._call, inputs)
-        return self._program.run(inputs)
-
-
-def _traced_among(inputs: Sequence[Any], places: Sequence[int]) -> tuple[int, ...]:
-    """Those that may need a gradient. MLX asks for all, and counts on laziness to drop the rest."""
-    if not _tracers_show():
-        return tuple(places)
-    if not places or not _has_tracer([inputs[at] for at in places]):
-        return ()
-    return tuple(at for at in places if _has_tracer([inputs[at]]))
+    def prepare(self, call: Call) -> Callable[[list[Any]], Any]:
+        return build(call).run
 
 
 def _has_tracer(arrays: Sequence[mx.array]) -> bool:
@@ -72,10 +60,11 @@ def _tracers_show() -> bool:
     return all(seen)
 
 
-def _record(call: Call, places: Sequence[int], wanted: tuple[int, ...]) -> Any:
+def _record(call: Call, wanted: tuple[int, ...]) -> Any:
+    places = [at for at, x in enumerate(call.inputs) if isinstance(x, mx.array)]
     pullback = pullback_of(call, wanted)
     # The arrays come back from MLX's graph. The caller's own may have been assigned to by then.
-    others = call.without_arrays().inputs
+    others = without_arrays(call).inputs
 
     def inputs_with(arrays: Sequence[mx.array]) -> list[Any]:
         given = dict(zip(places, arrays, strict=True))
@@ -89,13 +78,13 @@ def _record(call: Call, places: Sequence[int], wanted: tuple[int, ...]) -> Any:
     @forward.vjp
     def backward(arrays: Any, gradients: Any, outputs: Any) -> list[mx.array]:
         values = [*inputs_with(arrays), *outputs]
-        found = pullback.backward([values[at] for at in pullback.saved], gradients).run()
+        found = run(pullback.backward([values[at] for at in pullback.saved], gradients))
         by_place = dict(zip(wanted, found, strict=True))
         return [by_place[at] if at in wanted else mx.zeros_like(values[at]) for at in places]
 
     @forward.jvp
     def refuse_forward_mode(*_: Any) -> NoReturn:
-        raise ValueError(f"{call.name}: mx.jvp is not supported; use mx.grad or mx.vjp")
+        raise ValueError(f"{pullback.name}: mx.jvp is not supported; use mx.grad or mx.vjp")
 
     outputs: Any = forward([call.inputs[at] for at in places])
     return pullback.results(outputs)

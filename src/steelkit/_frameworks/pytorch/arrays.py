@@ -12,8 +12,9 @@ import torch
 from torch.autograd import forward_ad
 
 from steelkit import _threads
+from steelkit._frameworks.arguments import register
 from steelkit._ir.dtypes import DType, parse_dtype
-from steelkit._ir.library import CPU, Array, Device, Library, OpenMP
+from steelkit._ir.library import CPU, UNCACHED, Array, Device, Library, OpenMP
 from steelkit._ir.view import Shape, View
 
 # From this size a result asks for huge pages, as NumPy's arrays do. PyTorch's allocator does not,
@@ -128,7 +129,6 @@ class OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
 
 class TorchLibrary(Library):
     name = "PyTorch"
-    interop = "pytorch.layers"
 
     def raise_if_out_of_memory(self, error: RuntimeError) -> None:
         if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
@@ -143,23 +143,20 @@ class TorchLibrary(Library):
 
     def signature(self, array: Array) -> Hashable:
         # This is a third of a small call's own time, so the usual tensor is told by few questions.
-        is_watched = _is_tracing() or _count_modes() or forward_ad._current_level >= 0
-        is_unusual = is_watched or type(array) not in _USUAL_TYPES
-        if is_unusual:
-            if overrides_functions(array):
-                return "for its class"
-            if is_recording() or not _is_dense(array) or _has_tangent(array):
-                return "refused"
-        if array.requires_grad and torch.is_grad_enabled():
-            return "for autograd"
-        if _is_autocasting():
-            return "for autocast"
+        is_traced = _is_tracing() or _count_modes() or forward_ad._current_level >= 0
+        if is_traced or type(array) not in _USUAL_TYPES:
+            if overrides_functions(array) or is_recording():
+                return UNCACHED
+            if not _is_dense(array) or _has_tangent(array):
+                return UNCACHED
+        if (array.requires_grad and torch.is_grad_enabled()) or _is_autocasting():
+            return UNCACHED
         try:
             address, shape = array.data_ptr(), array.shape
         except RuntimeError:  # sparse, nested or wrapped
-            return "refused"
+            return UNCACHED
         if _lacks_memory(array, address):
-            return "refused"
+            return UNCACHED
         is_lazy = array.is_neg() or array.is_conj()
         return array.dtype, shape, array.stride(), array.device, address % 16, is_lazy
 
@@ -241,3 +238,4 @@ class TorchLibrary(Library):
 
 
 TORCH = TorchLibrary()
+register(TORCH)

@@ -1,31 +1,28 @@
 """Arrays on a GPU whose library has no adapter. They are read as tensors, and give tensors."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from steelkit._frameworks.dispatch import Watcher, is_foreign_on_gpu
+from steelkit._frameworks.arguments import is_foreign_on_gpu
 from steelkit._frameworks.outs import check_out
+from steelkit._frameworks.pytorch import layers
 from steelkit._frameworks.pytorch.arrays import torch_dtype
+from steelkit._ops.checks import errors_of
+from steelkit._ops.op import Call
 from steelkit._runtime import dlpack
-from steelkit._runtime.program import Call, errors_of
 
 _LEGACY_DEFAULT_STREAM = 1  # in DLPack, which forbids CUDA's own 0
 
 
-def watcher(arguments: Sequence[Any]) -> Watcher:
-    return run_on_tensors
-
-
-def run_on_tensors(call: Call) -> Any:
-    with errors_of(call.name):
+def run(call: Call) -> Any:
+    with errors_of(call.op.name):
         if is_foreign_on_gpu(call.out):
             check_out(call.out)
         inputs = [_as_tensor(x) if is_foreign_on_gpu(x) else x for x in call.inputs]
-    results = call.with_inputs(inputs).run()
+    results = layers.run(call.with_inputs(inputs))
     # The producer may reuse its memory as soon as this returns, on a stream that it does not name.
     for tensor, given in zip(inputs, call.inputs, strict=True):
         if tensor is not given:

@@ -7,7 +7,6 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from steelkit._ir.dtypes import DType, parse_dtype
-from steelkit._stand_ins import has_stand_in
 
 MAX_STEPS = 10_000
 
@@ -60,7 +59,6 @@ class Recording:
         raise TypeError(f"a traced function works on numbers, but met {type(value).__name__}")
 
 
-@has_stand_in
 def constant_step(number: float) -> Step:
     if isinstance(number, float):
         return "float", number.hex()

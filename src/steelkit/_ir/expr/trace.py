@@ -12,7 +12,6 @@ from types import CodeType
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 from steelkit._ir.expr.symbols import Recording, Step, Symbol, Table, apply, as_symbols
-from steelkit._stand_ins import has_stand_in
 
 # The length of a tuple of values, or None for a bare value.
 Structure: TypeAlias = int | None
@@ -58,16 +57,18 @@ class Trace:
         return [values[output] for output in self.outputs]
 
 
-class Op:
-    """A function that is traced once for each structure of arguments, at its first use."""
+class FrozenFunction:
+    """What `sk.op` gives: a function that is traced once for each structure of arguments."""
 
     # torch.compile can hand an object's id, but not the object, to code that it does not trace.
-    by_id: ClassVar[weakref.WeakValueDictionary[int, "Op"]] = weakref.WeakValueDictionary()
+    by_id: ClassVar[weakref.WeakValueDictionary[int, "FrozenFunction"]] = (
+        weakref.WeakValueDictionary()
+    )
 
     def __new__(cls, *_: Any) -> Self:  # which, unlike __init__, a copy goes through too
-        op = super().__new__(cls)
-        cls.by_id[id(op)] = op
-        return op
+        function = super().__new__(cls)
+        cls.by_id[id(function)] = function
+        return function
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -90,13 +91,12 @@ class Op:
         return restructure(traced.replay(symbols, record), traced.structure)
 
 
-UNCHANGED = Op(lambda value: value)
+UNCHANGED = FrozenFunction(lambda value: value)
 
 
-@has_stand_in
 def trace(function: Callable[..., Any], structures: Parameters) -> Trace:
     """Trace a function that takes a value, a tuple or an array for each of `structures`."""
-    if isinstance(function, Op):
+    if isinstance(function, FrozenFunction):
         if structures not in function.traces:
             function.traces[structures] = trace(function.function, structures)
         return function.traces[structures]

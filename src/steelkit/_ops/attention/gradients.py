@@ -62,7 +62,7 @@ def pull_back_attention(tape: Tape, problem: AttentionProblem) -> None:
         forward = replace(problem, out=out, lse=None, sinks=None)
         forward = replace(forward, row_max=row_max, log_sum=log_sum, origin=origin)
         slope = _score_and_slope(problem)
-        tape.state(AttentionGradientProblem(forward, d_out, baseline, slope, dq, dk, dv, scatters))
+        tape.emit(AttentionGradientProblem(forward, d_out, baseline, slope, dq, dk, dv, scatters))
     for view, gradient in afterwards:
         tape.add([view], [read(gradient)])
 

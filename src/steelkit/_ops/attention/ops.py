@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from steelkit._ir.expr.trace import trace
@@ -11,88 +11,99 @@ from steelkit._ir.problems import AttentionProblem
 from steelkit._ir.view import Operand, View, only_views
 from steelkit._ops import checks
 from steelkit._ops.attention import score_functions
+from steelkit._ops.op import Autocast, Broadcast, Equation, Op, Parsed, Shapes, Sizes, optional
 from steelkit._runtime.builder import Builder, refuse_complex
-from steelkit._runtime.program import call, optional
 
-NAME = "scaled_dot_product_attention"
-MAX_DEPTH = 576
+MAX_HEAD_DIM = 576
 MAX_LENGTH = 1 << 30  # positions, and the differences between them, are int32
 
+# The labels of the axes of the lse, q and the result, k and v, and the mask.
+ROWS = ("b", "h", "i")
+QUERIES, KEYS, SCORES = (*ROWS, None), ("b", "h", "j", None), (*ROWS, "j")
 
-def attention(
-    q: Any,
-    k: Any,
-    v: Any,
-    scale: Any,
-    mask: Any,
-    window_size: Any,
-    sinks: Any,
-    query_offset: Any,
-    score_mod: Any,
-    operands: Any,
-    return_lse: bool,
-) -> Any:
-    functions = None
-    if checks.operand_tuple(NAME, operands) or score_mod is not None or callable(mask):
-        functions = score_functions.trace_both(NAME, mask, score_mod, operands)
-    causal = isinstance(mask, str)
-    if causal and mask != "causal":
-        raise ValueError(
-            f'{NAME}: mask must be "causal", an array, a function or None, got {mask!r}'
+
+@dataclass(frozen=True)
+class Attention(Op, name="scaled_dot_product_attention"):
+    """Its arrays are q, k, v, the mask and the sinks."""
+
+    scale: float | None
+    causal: bool
+    window_size: int
+    query_offset: int | None
+    return_lse: bool
+    functions: score_functions.Traces | None
+
+    promoted = 3
+    autocast = Autocast.LOWER_PRECISION
+    dynamic_options = ("scale", "window_size", "query_offset")
+    indexes_operands = True
+
+    @classmethod
+    def parse(cls, given: Sequence[Any]) -> Parsed:
+        q, k, v, scale, mask, window_size, sinks, offset, score_mod, operands, return_lse = given
+        name, functions = cls.name, None
+        if checks.operand_tuple(name, operands) or score_mod is not None or callable(mask):
+            functions = score_functions.trace_both(name, mask, score_mod, operands)
+        causal = isinstance(mask, str)
+        if causal and mask != "causal":
+            raise ValueError(
+                f'{name}: mask must be "causal", an array, a function or None, got {mask!r}'
+            )
+        window_size = checks.integer(name, "window_size", window_size)
+        if window_size < 1 and window_size != -1:
+            raise ValueError(
+                f"{name}: window_size must be positive, or -1 for none, got {window_size}"
+            )
+        if scale is not None:
+            scale = checks.real(name, "scale", scale)
+        if offset is not None:
+            offset = checks.integer(name, "query_offset", offset)
+        arrays = (q, k, v, optional(None if causal or callable(mask) else mask), optional(sinks))
+        options = (scale, causal, window_size, offset, bool(return_lse), functions)
+        return arrays, operands, options, None
+
+    def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Operand]) -> None:
+        q, k, v, mask, sinks = arrays
+        _check_shapes(q, k, v, sinks)
+        refuse_complex([*arrays, *operands])
+        batch, heads, queries, head_dim = q.shape
+        keys = k.shape[2]
+        if mask is not None:
+            meaning = "the batch, heads, queries and keys"
+            mask = checks.broadcast("mask", mask, (batch, heads, queries, keys), meaning)
+
+        dtype = checks.float_result(builder, (q, k, v))
+        out = builder.result((batch, heads, queries, v.shape[3]), dtype)
+        lse = builder.result((batch, heads, queries), dtype.widened) if self.return_lse else None
+        builder.structure = 2 if self.return_lse else None
+        graphs = score_functions.specialise_both(self.functions, operands, dtype.widened)
+        if out.size == 0 or keys == 0:
+            _lower_no_keys(builder, out, lse, sinks)
+            return
+        if mask is not None and mask.dtype.is_integer:  # added, as in MLX
+            mask = builder.copied(mask.without_repeats(), dtype.widened).broadcast_to(mask.shape)
+        scale = head_dim**-0.5 if self.scale is None else self.scale
+        offset = keys - queries if self.query_offset is None else self.query_offset
+        band = _band(queries, keys, self.causal, self.window_size, offset)
+        given = (tuple(operands), offset) if self.functions else ((), 0)
+        problem = AttentionProblem(
+            q, k, v, out, lse, dtype.widened, scale, band, mask, sinks, *graphs, *given
         )
-    window_size = checks.integer(NAME, "window_size", window_size)
-    if window_size < 1 and window_size != -1:
-        raise ValueError(f"{NAME}: window_size must be positive, or -1 for none, got {window_size}")
-    if scale is not None:
-        scale = checks.real(NAME, "scale", scale)
-    if query_offset is not None:
-        query_offset = checks.integer(NAME, "query_offset", query_offset)
-    arrays = (q, k, v, optional(None if causal or callable(mask) else mask), optional(sinks))
-    options = (scale, causal, window_size, query_offset, bool(return_lse), functions)
-    return call(NAME, state_attention, arrays, operands, options)
+        score_functions.check_ranges(problem)
+        if self.functions:
+            score_functions.check_positions(problem, self.functions)
+        builder.problems.append(problem)
 
+    def shapes(self, arrays: Shapes, operands: Shapes, broadcast: Broadcast) -> list[Sizes]:
+        q, _, v, *_ = arrays
+        return [(*q[:3], v[3])]
 
-def state_attention(
-    builder: Builder,
-    arrays: Sequence[Any],
-    operands: Sequence[Operand],
-    scale: float | None,
-    causal: bool,
-    window_size: int,
-    query_offset: int | None,
-    return_lse: bool,
-    functions: score_functions.Traces | None,
-) -> None:
-    q, k, v, mask, sinks = arrays
-    _check_shapes(q, k, v, sinks)
-    refuse_complex([*arrays, *operands])
-    batch, heads, queries, depth = q.shape
-    keys = k.shape[2]
-    if mask is not None:
-        meaning = "the batch, heads, queries and keys"
-        mask = checks.broadcast("mask", mask, (batch, heads, queries, keys), meaning)
-
-    dtype = checks.float_result(builder, (q, k, v))
-    out = builder.result((batch, heads, queries, v.shape[3]), dtype)
-    lse = builder.result((batch, heads, queries), dtype.widened) if return_lse else None
-    builder.structure = 2 if return_lse else None
-    graphs = score_functions.specialise_both(functions, operands, dtype.widened)
-    if out.size == 0 or keys == 0:
-        _state_no_keys(builder, out, lse, sinks)
-        return
-    if mask is not None and mask.dtype.is_integer:  # added, as in MLX
-        mask = builder.copied(mask.without_repeats(), dtype.widened).broadcast_to(mask.shape)
-    scale = depth**-0.5 if scale is None else scale
-    offset = keys - queries if query_offset is None else query_offset
-    band = _band(queries, keys, causal, window_size, offset)
-    given = (tuple(operands), offset) if functions else ((), 0)
-    problem = AttentionProblem(
-        q, k, v, out, lse, dtype.widened, scale, band, mask, sinks, *graphs, *given
-    )
-    score_functions.check_ranges(problem)
-    if functions:
-        score_functions.check_positions(problem, functions)
-    builder.problems.append(problem)
+    def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:
+        """In k and v, one element along h serves a group of query heads."""
+        q, k, *_ = arrays
+        sizes = {"b": q[0], "h": q[1], "j": k[2]}
+        indexed = score_functions.labels_of_operands(self.functions, operands, sizes)
+        return Equation([QUERIES, KEYS, KEYS, SCORES, ("h",), *indexed], QUERIES, ("j",))
 
 
 def with_statistics(builder: Builder, problem: AttentionProblem) -> AttentionProblem:
@@ -115,8 +126,8 @@ def _check_shapes(q: View, k: View, v: View, sinks: View | None) -> None:
         raise refuse("q and k must have the same head size")
     if q.shape[1] and (k.shape[1] == 0 or q.shape[1] % k.shape[1]):
         raise refuse("the number of query heads must be a multiple of the number of key heads")
-    if not (1 <= q.shape[3] <= MAX_DEPTH and 1 <= v.shape[3] <= MAX_DEPTH):
-        raise refuse(f"head sizes must be from 1 to {MAX_DEPTH}")
+    if not (1 <= q.shape[3] <= MAX_HEAD_DIM and 1 <= v.shape[3] <= MAX_HEAD_DIM):
+        raise refuse(f"head sizes must be from 1 to {MAX_HEAD_DIM}")
     if max(*q.shape[1:3], k.shape[2]) >= MAX_LENGTH:
         raise refuse(f"heads and lengths must be below {MAX_LENGTH:,}")
     if sinks is not None and sinks.shape != q.shape[1:2]:
@@ -133,7 +144,7 @@ def _band(queries: int, keys: int, causal: bool, window_size: int, offset: int) 
     return min(max(lowest, -queries), keys), min(max(highest, -queries), keys)
 
 
-def _state_no_keys(builder: Builder, out: View, lse: View | None, sinks: View | None) -> None:
+def _lower_no_keys(builder: Builder, out: View, lse: View | None, sinks: View | None) -> None:
     builder.clear(out)
     if lse is not None:
         inputs = [view.insert_axis(-1) for view in only_views([sinks])]

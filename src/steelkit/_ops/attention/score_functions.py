@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from steelkit._frameworks.arguments import rank_of
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.bounds import FIRST_OPERAND
 from steelkit._ir.expr.graph import Graph
@@ -16,8 +15,12 @@ from steelkit._ir.expr.typing import GraphBuilder, Term, Type, common_type, type
 from steelkit._ir.problems import AttentionProblem
 from steelkit._ir.view import Operand, View
 from steelkit._ops import checks
-from steelkit._runtime.program import errors_of
-from steelkit._stand_ins import has_stand_in
+from steelkit._ops.op import (
+    Label,
+    Labels,
+    Shapes,
+)
+from steelkit._runtime.dlpack import rank_of
 
 MASK_TAKES, SCORE_MOD_TAKES = ("b", "h", "i", "j"), ("score", "b", "h", "i", "j")
 _INT32 = range(-(1 << 31), 1 << 31)
@@ -55,9 +58,8 @@ def trace_both(name: str, mask: Any, score_mod: Any, operands: Sequence[Any]) ->
     )
 
 
-@has_stand_in
 def kinds_of(name: str, operands: Sequence[Any]) -> list[Indexed | None]:
-    with errors_of(name):
+    with checks.errors_of(name):
         return [None if _is_number(x) else Indexed(rank_of(x)) for x in operands]
 
 
@@ -178,3 +180,20 @@ def indices_of(functions: Traces) -> Mapping[tuple[int, int], set[str | None]]:
             for axis, index in enumerate(indices):
                 found[inputs[array] - len(leading), axis].add(names.get(index))
     return dict(found)
+
+
+def labels_of_operands(
+    functions: Traces | None, operands: Shapes, sizes: Mapping[Label, int]
+) -> list[Labels]:
+    """An axis that is only ever indexed by b, by h or by j, as in slopes[h], can be sharded."""
+    indices = indices_of(functions) if functions else {}
+
+    def labels(number: int, shape: Sequence[int]) -> Labels:
+        found: list[Label] = []
+        for axis, size in enumerate(shape):
+            [label, *others] = indices.get((number, axis), [None])
+            is_whole = others or label not in ("b", "h", "j") or label in found
+            found.append(None if is_whole or size != sizes[label] else label)
+        return tuple(found)
+
+    return [labels(number, shape) for number, shape in enumerate(operands)]

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from steelkit._frameworks.numpy import NUMPY
 from steelkit._integers import clamp
 from steelkit._ir.dtypes import DType, parse_dtype
 from steelkit._ir.expr.composites import clip
@@ -43,10 +42,6 @@ class Typed(NamedTuple):
     fold: Fold
     seed: Graph  # from `initial` to a carry, or else the identity
     results: list[DType]  # a complex one is two of the Fold's outputs
-
-
-def specialise_monoid(monoid: Monoid, inputs: Sequence[Operand], library: Library = NUMPY) -> Fold:
-    return type_monoid(monoid, inputs, library).fold
 
 
 def type_monoid(

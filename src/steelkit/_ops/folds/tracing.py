@@ -7,11 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steelkit._ir.dtypes import DType
-from steelkit._ir.expr.trace import UNCHANGED, Op, Structure, Trace, flatten, structure_of, trace
+from steelkit._ir.expr.trace import (
+    UNCHANGED,
+    FrozenFunction,
+    Structure,
+    Trace,
+    flatten,
+    structure_of,
+    trace,
+)
 from steelkit._ops import checks
-from steelkit._stand_ins import has_stand_in
 
-_FROZEN = frozenset({Op, type(None), bool, int, float, complex})
+_FROZEN = frozenset({FrozenFunction, type(None), bool, int, float, complex})
 
 
 class Monoid(NamedTuple):
@@ -26,7 +33,6 @@ class Monoid(NamedTuple):
     is_built_in: bool = False  # so its laws need no trial, and it commutes
 
 
-@has_stand_in
 def trace_monoid(
     name: str,
     structure: Structure,
@@ -36,7 +42,7 @@ def trace_monoid(
     epilogue: Callable[..., Any] | None = None,
     dtype: Any = None,
 ) -> Monoid:
-    """The Monoid over inputs of the given structure. One that is made of Ops is traced once."""
+    """The Monoid over inputs of the given structure. Frozen functions are traced only once."""
     numbers = identity if type(identity) is tuple else (identity,)
     if dtype is None and _FROZEN.issuperset(map(type, (combine, prologue, epilogue, *numbers))):
         return _frozen(repr(identity), name, structure, combine, identity, prologue, epilogue, None)

@@ -7,7 +7,7 @@ from typing import Literal
 
 from steelkit._ir.problems import GroupProblem, ProductProblem, Segments, TakeProblem
 from steelkit._ir.view import View
-from steelkit._ops.gathered.ops import state_groups
+from steelkit._ops.gathered.ops import lower_groups
 from steelkit._ops.products.gradients import gradient_of, product_like
 from steelkit._ops.tape.tape import Tape, read
 
@@ -35,7 +35,7 @@ def pull_back_segmented(tape: Tape, problem: ProductProblem, segments: Segments)
         if has_gaps:
             tape.builder.clear(target)
         product = product_like(problem, left, right, target.broadcast_to(factor.shape))
-        tape.state(replace(product, schedule=replace(segments, axis=axis)))
+        tape.emit(replace(product, schedule=replace(segments, axis=axis)))
 
 
 def pull_back_take(tape: Tape, problem: TakeProblem, groupings: Sequence[GroupProblem]) -> None:
@@ -46,19 +46,19 @@ def pull_back_take(tape: Tape, problem: TakeProblem, groupings: Sequence[GroupPr
     shape = (math.prod(source.shape[:-2]), *source.shape[-2:])
     if readers := _only_readers(problem, groupings):
         taken = tape.builder.temporary(shape, gradient.dtype)
-        tape.state(TakeProblem(problem.what, gradient, tape.value(readers), taken))
+        tape.emit(TakeProblem(problem.what, gradient, tape.value(readers), taken))
         tape.add([source], [read(View.contiguous(taken.slot, taken.dtype, source.shape))])
         return
 
     # The readers of each matrix are added in the order of their positions, so the bits never vary.
-    sort = state_groups(tape.builder, problem.what, tape.value(problem.indices), shape[0])
+    sort = lower_groups(tape.builder, problem.what, tape.value(problem.indices), shape[0])
     assert sort.order is not None
     target = tape.target(source)
     in_place = target.flattened(target.rank - 2)
     sums = in_place or tape.builder.temporary(shape, target.dtype)
     if sort.groups.is_sparse:
         tape.builder.clear(sums)
-    tape.state(TakeProblem(problem.what, gradient, sort.order, sums, sort.groups))
+    tape.emit(TakeProblem(problem.what, gradient, sort.order, sums, sort.groups))
     if not in_place:
         tape.builder.copy(View.contiguous(sums.slot, sums.dtype, source.shape), target)
 

@@ -6,29 +6,26 @@ is the *tokens*, which are sorted by expert, so that all that share one are the 
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import GroupProblem, Groups, ProductProblem, Segments, TakeProblem
 from steelkit._ir.view import Operand, Shape, View
 from steelkit._ops import checks
-from steelkit._ops.products.matrices import check_factors, with_batches_merged
-from steelkit._ops.products.ops import state_product
+from steelkit._ops.op import Autocast, Broadcast, Equation, Op, Parsed, Shapes, Sizes, optional
+from steelkit._ops.products.matrices import (
+    check_factors,
+    product_labels,
+    rows_and_columns,
+    with_batches_merged,
+)
+from steelkit._ops.products.ops import Matmul
 from steelkit._runtime.builder import Builder, conversion
-from steelkit._runtime.program import call, optional
 
 # With more matrices than this for each position, groups are sparse. Most of a gradient is then
 # zeros, so clearing all of it first costs little.
 _MAX_DENSE_GROUPS = 4
-
-
-def gather_mm(a: Any, b: Any, lhs_indices: Any, rhs_indices: Any, sorted_indices: Any) -> Any:
-    arrays = (a, b, optional(lhs_indices), optional(rhs_indices))
-    return call("gather_mm", state_gathered, arrays, (), (bool(sorted_indices),))
-
-
-def segmented_mm(a: Any, b: Any, segments: Any) -> Any:
-    return call("segmented_mm", state_segmented, (a, b, segments))
 
 
 class _Side(NamedTuple):
@@ -46,35 +43,99 @@ class _Side(NamedTuple):
         return self._replace(matrices=self.matrices.transpose())
 
 
-def state_gathered(
-    builder: Builder, arrays: Sequence[Any], _: Sequence[Operand], sorted_indices: bool
-) -> None:
-    a, b, lhs_indices, rhs_indices = arrays
-    if not (lhs_indices or rhs_indices):  # as in MLX, this is matmul, and so may be complex
-        state_product(builder, (a, b), (), epilogue=None, allow_tf32=False, dtype=None)
-        return
-    check_factors(a, b)
-    left = _side(builder, "lhs_indices", a if a.rank > 1 else a.insert_axis(0), lhs_indices)
-    right = _side(builder, "rhs_indices", b if b.rank > 1 else b.insert_axis(1), rhs_indices)
-    batch = checks.broadcast_shape(
-        "the shapes of the indices (or of the batch, for an operand that has none)",
-        [left.picked_shape, right.picked_shape],
-    )
-    columns = b.shape[-1:] if b.rank > 1 else ()
-    out = builder.result((*batch, *a.shape[-2:-1], *columns), checks.float_result(builder, (a, b)))
-    if out.size == 0 or a.shape[-1] == 0:
-        builder.clear(out)
-        return
+@dataclass(frozen=True)
+class GatherMM(Op, name="gather_mm"):
+    sorted_indices: bool
 
-    out = out if b.rank > 1 else out.insert_axis(-1)
-    out = out if a.rank > 1 else out.insert_axis(-2)
-    tokens, experts = left, right
-    if out.shape[-2] > out.shape[-1]:
-        tokens, experts, out = right.transpose(), left.transpose(), out.transpose()
-    if experts.indices:
-        _state_by_expert(builder, tokens, experts, out, sorted_indices)
-    else:
-        _state_batched(builder, tokens, experts.matrices, out)
+    promoted = 2
+    autocast = Autocast.LOWER_PRECISION
+
+    @classmethod
+    def parse(cls, given: Sequence[Any]) -> Parsed:
+        a, b, lhs, rhs, sorted_indices = given
+        return (a, b, optional(lhs), optional(rhs)), (), (bool(sorted_indices),), None
+
+    def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Operand]) -> None:
+        a, b, lhs_indices, rhs_indices = arrays
+        if not (lhs_indices or rhs_indices):  # as in MLX, this is matmul, and so may be complex
+            Matmul().lower(builder, (a, b), ())
+            return
+        check_factors(a, b)
+        left = _side(builder, "lhs_indices", a if a.rank > 1 else a.insert_axis(0), lhs_indices)
+        right = _side(builder, "rhs_indices", b if b.rank > 1 else b.insert_axis(1), rhs_indices)
+        batch = checks.broadcast_shape(
+            "the shapes of the indices (or of the batch, for an operand that has none)",
+            [left.picked_shape, right.picked_shape],
+        )
+        columns = b.shape[-1:] if b.rank > 1 else ()
+        out = builder.result(
+            (*batch, *a.shape[-2:-1], *columns), checks.float_result(builder, (a, b))
+        )
+        if out.size == 0 or a.shape[-1] == 0:
+            builder.clear(out)
+            return
+
+        out = out if b.rank > 1 else out.insert_axis(-1)
+        out = out if a.rank > 1 else out.insert_axis(-2)
+        tokens, experts = left, right
+        if out.shape[-2] > out.shape[-1]:
+            tokens, experts, out = right.transpose(), left.transpose(), out.transpose()
+        if experts.indices:
+            _lower_by_expert(builder, tokens, experts, out, self.sorted_indices)
+        else:
+            _lower_batched(builder, tokens, experts.matrices, out)
+
+    def shapes(self, arrays: Shapes, operands: Shapes, broadcast: Broadcast) -> list[Sizes]:
+        a, b, lhs, rhs = arrays
+        return [(*broadcast(_picked(a, lhs), _picked(b, rhs)), *rows_and_columns(a, b))]
+
+    def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:
+        batch, m, n = product_labels(arrays[0], arrays[1], rank)
+        of_a, of_b = (batch if indices is None else () for indices in arrays[2:])
+        return Equation([[*of_a, *m, None], [*of_b, None, *n], batch, batch], [*batch, *m, *n])
+
+
+@dataclass(frozen=True)
+class SegmentedMM(Op, name="segmented_mm"):
+    promoted = 2
+    autocast = Autocast.LOWER_PRECISION
+
+    @classmethod
+    def parse(cls, given: Sequence[Any]) -> Parsed:
+        a, b, segments = given
+        return (a, b, segments), (), (), None
+
+    def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
+        a, b, segments = arrays
+        if a.rank != 2 or b.rank != 2:
+            raise ValueError(f"got shapes {a.shape} and {b.shape}, but each must have two axes")
+        check_factors(a, b)
+        _check_integers("segments", segments)
+        if segments.shape[-1:] != (2,):
+            raise ValueError(
+                f"segments has shape {segments.shape}, but its last axis must be 2: "
+                "a start and an end"
+            )
+        batch = segments.shape[:-1]
+        out = builder.result((*batch, a.shape[0], b.shape[1]), checks.float_result(builder, (a, b)))
+        if out.size == 0 or a.shape[1] == 0:
+            builder.clear(out)
+            return
+        bounds, out = (builder.flattened(view, len(batch)) for view in (segments, out))
+        builder.problems.append(over_segments(a, b, out, Segments("k", bounds)))
+
+    def shapes(self, arrays: Shapes, operands: Shapes, broadcast: Broadcast) -> list[Sizes]:
+        a, b, segments = arrays
+        return [(*segments[:-1], a[0], b[1])]
+
+    def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:
+        batch = range(rank - 2)
+        return Equation([["m", None], [None, "n"], [*batch, None]], [*batch, "m", "n"])
+
+
+def _picked(matrices: Sizes, indices: Sizes | None) -> Sizes:
+    """The batch shape of an operand, once its indices have been applied."""
+    return matrices[:-2] if indices is None else indices
 
 
 def _check_integers(what: str, view: View) -> None:
@@ -93,7 +154,7 @@ def _side(builder: Builder, what: str, matrices: View, indices: View | None) -> 
     return _Side(matrices, indices, f"{builder.name}: {what}")
 
 
-def _state_batched(builder: Builder, tokens: _Side, experts: View, out: View) -> None:
+def _lower_batched(builder: Builder, tokens: _Side, experts: View, out: View) -> None:
     indices, matrices = tokens.indices, tokens.matrices
     assert indices is not None
     flat = builder.flattened(indices, indices.rank)
@@ -103,7 +164,7 @@ def _state_batched(builder: Builder, tokens: _Side, experts: View, out: View) ->
     builder.problems.append(with_batches_merged(_product(a, b, out)))
 
 
-def _state_by_expert(
+def _lower_by_expert(
     builder: Builder, tokens: _Side, experts: _Side, out: View, sorted_indices: bool
 ) -> None:
     assert experts.indices is not None
@@ -112,7 +173,7 @@ def _state_by_expert(
     # Broadcasting may repeat sorted indices out of order.
     in_order = sorted_indices and not tokens.indices and experts.indices.size == math.prod(batch)
     indices = builder.flattened(experts.indices.broadcast_to(batch), len(batch))
-    sort = state_groups(builder, experts.what, indices, weights.shape[0], in_order)
+    sort = lower_groups(builder, experts.what, indices, weights.shape[0], in_order)
 
     rows = _rows_in_order(builder, tokens, out, sort.order)
     segments = Segments("m", sort.groups.bounds, unit, sort.groups)
@@ -129,7 +190,7 @@ def _state_by_expert(
         builder.copy(source, out)
 
 
-def state_groups(
+def lower_groups(
     builder: Builder, what: str, indices: View, count: int, in_order: bool = False
 ) -> GroupProblem:
     ranges = count if count <= _MAX_DENSE_GROUPS * indices.size else indices.size
@@ -171,25 +232,6 @@ def _taken(
     source = source.flattened(source.rank - 2) or source
     builder.problems.append(TakeProblem(what, source, indices, out))
     return out
-
-
-def state_segmented(builder: Builder, arrays: Sequence[View], _: Sequence[Operand]) -> None:
-    a, b, segments = arrays
-    if a.rank != 2 or b.rank != 2:
-        raise ValueError(f"got shapes {a.shape} and {b.shape}, but each must have two axes")
-    check_factors(a, b)
-    _check_integers("segments", segments)
-    if segments.shape[-1:] != (2,):
-        raise ValueError(
-            f"segments has shape {segments.shape}, but its last axis must be 2: a start and an end"
-        )
-    batch = segments.shape[:-1]
-    out = builder.result((*batch, a.shape[0], b.shape[1]), checks.float_result(builder, (a, b)))
-    if out.size == 0 or a.shape[1] == 0:
-        builder.clear(out)
-        return
-    bounds, out = (builder.flattened(view, len(batch)) for view in (segments, out))
-    builder.problems.append(over_segments(a, b, out, Segments("k", bounds)))
 
 
 def over_segments(a: View, b: View, out: View, segments: Segments) -> ProductProblem:

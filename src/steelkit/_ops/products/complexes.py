@@ -19,14 +19,14 @@ from steelkit._runtime.builder import Builder
 _FEW_COLUMNS = 8  # up to which a product is bound by reading the other factor
 
 
-def state_complex_product(builder: Builder, problem: ProductProblem) -> None:
+def lower_complex_product(builder: Builder, problem: ProductProblem) -> None:
     """For a Problem that no back end takes, since some of its arrays are complex."""
     a, b, out = problem.a, problem.b, problem.out
     accumulator, epilogue = problem.accumulator, problem.epilogue
     if _elements(a) >= _elements(b):
-        a, b = _with_parts_in_depth(builder, a, b)
+        a, b = _with_parts_along_k(builder, a, b)
     else:
-        b, a = (x.transpose() for x in _with_parts_in_depth(builder, b.transpose(), a.transpose()))
+        b, a = (x.transpose() for x in _with_parts_along_k(builder, b.transpose(), a.transpose()))
     left, right = _real_matrix(builder, a.transpose()).transpose(), _real_matrix(builder, b)
 
     is_plain = epilogue == identity_graph([DType.complex64]) and out.dtype.is_complex
@@ -59,7 +59,7 @@ def _widened(matrix: View) -> View | None:
     return merged if merged.rank == matrix.rank else None
 
 
-def _with_parts_in_depth(builder: Builder, large: View, small: View) -> tuple[View, View]:
+def _with_parts_along_k(builder: Builder, large: View, small: View) -> tuple[View, View]:
     """The same product with a real first factor, if that one's parts lie along k."""
     widened = _widened(large) if large.dtype.is_complex else None
     # Half of what a real factor would become is zeros, which cost more than a copy of the other.

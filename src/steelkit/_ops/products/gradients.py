@@ -121,7 +121,7 @@ class _Backward(NamedTuple):
         views = merge_axes([*result, *left, *right], 0, result.matrix.rank - 2)
         (out, a, b), masks = only_views(views[::2]), views[1::2]
         blocks = BlockMasks(self.block_size, *masks) if any(masks) else None
-        self.tape.state(replace(product_like(self.forward, a, b, out), schedule=blocks))
+        self.tape.emit(replace(product_like(self.forward, a, b, out), schedule=blocks))
 
     def _deepened(self, factor: _Factor, axes: Sequence[int]) -> _Factor:
         """With the matrices along some batch axes side by side, each filled up to whole blocks."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from steelkit._ir.problems import BlockMasks, ProductProblem
 from steelkit._ir.view import View, merge_axes
+from steelkit._ops.op import Labels, Sizes
 
 
 def check_factors(a: View, b: View) -> None:
@@ -18,27 +19,35 @@ def check_factors(a: View, b: View) -> None:
         )
 
 
+def rows_and_columns(a: Sizes, b: Sizes) -> Sizes:
+    """The last axes of a product, to which a vector adds none."""
+    return *a[-2:-1], *(b[-1:] if len(b) > 1 else ())
+
+
+def product_labels(a: Sizes, b: Sizes, rank: int) -> tuple[Labels, Labels, Labels]:
+    """Of the batch, the rows and the columns of a product that has this rank."""
+    m, n = ["m"] if len(a) > 1 else [], ["n"] if len(b) > 1 else []
+    return range(rank - len(m) - len(n)), m, n
+
+
 def with_batches_merged(problem: ProductProblem) -> ProductProblem:
     """From any number of batch axes, even none."""
-    masks, packing = problem.masks, problem.b_format
+    masks, b_format = problem.masks, problem.b_format
     by_row: list[Any] = [problem.a, problem.out, *problem.operands]
-    others: list[Any] = [problem.b]
+    others: list[Any] = [problem.b, *(b_format.arrays if b_format else ())]
     if masks:
         others += masks.out, masks.lhs, masks.rhs
-    if packing:
-        others += packing.scales, packing.biases
 
     by_row, others = _merged_together(by_row, others, len(problem.batch_shape))
-    if not masks:
+    if masks:
+        masks, others = BlockMasks(masks.block_size, *others[-3:]), others[:-3]
+    else:
         by_row, others = _batch_folded_into_rows(by_row, others)
 
-    (a, out, *operands), (b, *extras) = by_row, others
-    if masks:
-        masks = BlockMasks(masks.block_size, *extras)
-    if packing:
-        packing = replace(packing, scales=extras[0], biases=extras[1])
+    (a, out, *operands), (b, *of_format) = by_row, others
+    b_format = b_format and b_format.with_arrays(*of_format)
     return replace(
-        problem, a=a, b=b, out=out, operands=tuple(operands), schedule=masks, b_format=packing
+        problem, a=a, b=b, out=out, operands=tuple(operands), schedule=masks, b_format=b_format
     )
 
 

@@ -1,6 +1,7 @@
 """matmul, addmm and block_masked_mm, as ProductProblems."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from steelkit._integers import ceil_div
@@ -10,94 +11,152 @@ from steelkit._ir.expr.trace import Trace, trace
 from steelkit._ir.problems import BlockMasks, ProductProblem
 from steelkit._ir.view import AnyOperand, Operand, Shape, View, only_views
 from steelkit._ops import checks
-from steelkit._ops.products.complexes import state_complex_product
+from steelkit._ops.op import Autocast, Broadcast, Equation, Op, Parsed, Shapes, Sizes, optional
+from steelkit._ops.products.complexes import lower_complex_product
 from steelkit._ops.products.epilogues import broadcast_operands, traced_epilogue, typed_epilogue
-from steelkit._ops.products.matrices import check_factors, with_batches_merged
+from steelkit._ops.products.matrices import (
+    check_factors,
+    product_labels,
+    rows_and_columns,
+    with_batches_merged,
+)
 from steelkit._runtime.builder import Builder, has_complex, refuse_complex
-from steelkit._runtime.program import call, optional
 
 BLOCK_SIZES = (32, 64, 128)
 _NO_OPERANDS, _FULL = (), "full"
-_DEFAULT_OPTIONS: tuple[Hashable, ...] = (None, False, None)
 
 
-def matmul(
-    a: Any,
-    b: Any,
-    epilogue: Callable[..., Any] | None,
-    operands: Any,
-    precision: str,
-    dtype: Any,
-    out: Any,
-) -> Any:
-    if epilogue is None and operands is _NO_OPERANDS and precision is _FULL and dtype is None:
-        options = _DEFAULT_OPTIONS  # checking them would add a third to a small call
-    else:
-        options = _options("matmul", epilogue, operands, precision, dtype)
-    return call("matmul", state_product, (a, b), operands, options, out)
+class Product(Op):
+    """Its arrays are a, b and any block masks. Its operands broadcast to the result."""
+
+    promoted = 2
+    autocast = Autocast.LOWER_PRECISION
+
+    def shapes(self, arrays: Shapes, operands: Shapes, broadcast: Broadcast) -> list[Sizes]:
+        a, b, *_ = arrays
+        return [(*broadcast(a[:-2], b[:-2]), *rows_and_columns(a, b))]
+
+    def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:
+        """In a mask, one element along m, n or k serves a block."""
+        batch, m, n = product_labels(arrays[0], arrays[1], rank)
+        a, b, result = [*batch, *m, "k"], [*batch, "k", *n], [*batch, *m, *n]
+        inputs = [a, b, result, a, b][: len(arrays)] + [result] * len(operands)
+        return Equation(inputs, result, ("k",))
 
 
-def block_masked_mm(
-    a: Any,
-    b: Any,
-    block_size: Any,
-    masks: Sequence[Any],
-    epilogue: Callable[..., Any] | None,
-    operands: Any,
-    precision: str,
-    dtype: Any,
-    out: Any,
-) -> Any:
-    name = "block_masked_mm"
-    options = _options(name, epilogue, operands, precision, dtype)
-    options += (checks.integer(name, "block_size", block_size),)
-    return call(name, state_product, (a, b, *map(optional, masks)), operands, options, out)
+@dataclass(frozen=True)
+class Matmul(Product, name="matmul"):
+    epilogue: Trace | None = None
+    allow_tf32: bool = False
+    dtype: DType | None = None
+
+    @classmethod
+    def parse(cls, given: Sequence[Any]) -> Parsed:
+        a, b, epilogue, operands, precision, dtype, out = given
+        if epilogue is None and operands is _NO_OPERANDS and precision is _FULL and dtype is None:
+            return (a, b), operands, (None, False, None), out  # checks would add a third to a call
+        traced = traced_epilogue(cls.name, epilogue, operands)
+        return (a, b), operands, (traced, *_precision_options(cls.name, precision, dtype)), out
+
+    def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Operand]) -> None:
+        a, b, *masks = arrays
+        shapes = _Shapes(a, b)
+        natural = checks.inexact_result(builder, (a, b))
+        schedule = self._schedule(shapes, masks)
+        out = builder.result(shapes.result, self.dtype or natural)
+        operands = broadcast_operands(operands, out)
+        given = [*arrays, out, *operands]
+        if schedule:
+            refuse_complex(given)
+        graph = typed_epilogue(self.epilogue, natural.widened, operands, out)
+        if out.size == 0 or shapes.k == 0:
+            builder.map(graph.given([0.0] * len(natural.parts)), operands, [out])
+            return
+
+        problem = ProductProblem(
+            a=shapes.as_matrices("mk", a.broadcast_to(shapes.as_given("mk"))),
+            b=shapes.as_matrices("kn", b.broadcast_to(shapes.as_given("kn"))),
+            out=shapes.as_matrices("mn", out),
+            accumulator=natural.parts[0].widened,
+            epilogue=graph,
+            operands=tuple(shapes.as_matrices("mn", operand) for operand in operands),
+            schedule=schedule,
+            allow_tf32=self.allow_tf32,
+        )
+        if has_complex(given):
+            lower_complex_product(builder, with_batches_merged(problem))
+        else:
+            builder.problems.append(with_batches_merged(problem))
+
+    def _schedule(self, shapes: "_Shapes", masks: Sequence[View | None]) -> BlockMasks | None:
+        return None
 
 
-def _options(
-    name: str, epilogue: Callable[..., Any] | None, operands: Any, precision: str, dtype: Any
-) -> tuple[Hashable, ...]:
-    traced = traced_epilogue(name, epilogue, operands)
-    return traced, _allows_tf32(name, precision), checks.optional_dtype(name, dtype)
+@dataclass(frozen=True)
+class BlockMaskedMM(Matmul, name="block_masked_mm"):
+    block_size: int = 64
+
+    @classmethod
+    def parse(cls, given: Sequence[Any]) -> Parsed:
+        block_size, masks, *of_matmul = given
+        factors, operands, options, out = super().parse(of_matmul)
+        options += (checks.integer(cls.name, "block_size", block_size),)
+        return (*factors, *map(optional, masks)), operands, options, out
+
+    def _schedule(self, shapes: "_Shapes", masks: Sequence[View | None]) -> BlockMasks | None:
+        size = self.block_size
+        if size not in BLOCK_SIZES:
+            raise ValueError(f"block_size must be 32, 64 or 128, got {size}")
+
+        def blocks(what: str, axes: str, mask: View) -> View:
+            sizes = " x ".join(str(getattr(shapes, axis)) for axis in axes)
+            meaning = f"the blocks of size {size} in {sizes} matrices, partial ones included"
+            full = checks.broadcast(what, mask, shapes.as_given(axes, size), meaning)
+            return shapes.as_matrices(axes, full)
+
+        roles = (("mask_out", "mn"), ("mask_lhs", "mk"), ("mask_rhs", "kn"))
+        checked = [mask and blocks(*role, mask) for role, mask in zip(roles, masks, strict=True)]
+        return BlockMasks(size, *checked) if any(checked) else None
 
 
-def addmm(
-    c: Any, a: Any, b: Any, alpha: Any, beta: Any, precision: str, dtype: Any, out: Any
-) -> Any:
-    alpha, beta = checks.number("addmm", "alpha", alpha), checks.number("addmm", "beta", beta)
-    options = (beta != 0, _allows_tf32("addmm", precision), checks.optional_dtype("addmm", dtype))
-    return call("addmm", state_addmm, (a, b), (c, alpha, beta), options, out)
+@dataclass(frozen=True)
+class AddMM(Product, name="addmm"):
+    """Its operands are c, alpha and beta."""
+
+    reads_c: bool
+    allow_tf32: bool
+    dtype: DType | None
+
+    @classmethod
+    def parse(cls, given: Sequence[Any]) -> Parsed:
+        c, a, b, alpha, beta, precision, dtype, out = given
+        alpha, beta = checks.number(cls.name, "alpha", alpha), checks.number(cls.name, "beta", beta)
+        options = (beta != 0, *_precision_options(cls.name, precision, dtype))
+        return (a, b), (c, alpha, beta), options, out
+
+    def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
+        (c, alpha, beta), dtype = operands, self.dtype
+        checks.broadcast("c", c, _Shapes(*arrays).result, "the shape of a @ b")
+        accumulator = checks.inexact_result(builder, arrays).widened
+        addend = c.dtype if c.dtype.is_complex else accumulator.parts[0]
+        if complexes := [view for view in only_views(operands) if view.dtype.is_complex]:
+            dtype = dtype or checks.inexact_result(builder, [*arrays, *complexes])
+
+        def scale_and_add(product: Any, alpha: Any, beta: Any, c: Any) -> Any:
+            return alpha * product + beta * cast(c, addend)
+
+        if self.reads_c:
+            epilogue, operands = trace(scale_and_add, (None,) * 4), [alpha, beta, c]
+        else:
+            epilogue, operands = trace(lambda product, alpha: alpha * product, (None,) * 2), [alpha]
+        Matmul(epilogue, self.allow_tf32, dtype).lower(builder, arrays, operands)
 
 
-def _allows_tf32(name: str, precision: str) -> bool:
+def _precision_options(name: str, precision: Any, dtype: Any) -> tuple[bool, DType | None]:
+    """`allow_tf32` and `dtype`."""
     if not isinstance(precision, str) or precision not in ("full", "tf32"):
         raise ValueError(f'{name}: precision must be "full" or "tf32", got {precision!r}')
-    return precision == "tf32"
-
-
-def state_addmm(
-    builder: Builder,
-    arrays: Sequence[View],
-    operands: Sequence[Operand],
-    reads_c: bool,
-    allow_tf32: bool,
-    dtype: DType | None,
-) -> None:
-    c, alpha, beta = operands
-    checks.broadcast("c", c, _Shapes(*arrays).result, "the shape of a @ b")
-    accumulator = checks.inexact_result(builder, arrays).widened
-    addend = c.dtype if c.dtype.is_complex else accumulator.parts[0]
-    if complexes := [view for view in only_views(operands) if view.dtype.is_complex]:
-        dtype = dtype or checks.inexact_result(builder, [*arrays, *complexes])
-
-    def scale_and_add(product: Any, alpha: Any, beta: Any, c: Any) -> Any:
-        return alpha * product + beta * cast(c, addend)
-
-    if reads_c:
-        epilogue, operands = trace(scale_and_add, (None,) * 4), [alpha, beta, c]
-    else:
-        epilogue, operands = trace(lambda product, alpha: alpha * product, (None,) * 2), [alpha]
-    state_product(builder, arrays, operands, epilogue, allow_tf32, dtype)
+    return precision == "tf32", checks.optional_dtype(name, dtype)
 
 
 class _Shapes:
@@ -127,58 +186,3 @@ class _Shapes:
 
     def _has(self, axis: str) -> bool:
         return {"m": self.has_m, "n": self.has_n, "k": True}[axis]
-
-
-def state_product(
-    builder: Builder,
-    arrays: Sequence[Any],
-    operands: Sequence[Operand],
-    epilogue: Trace | None,
-    allow_tf32: bool,
-    dtype: DType | None,
-    block_size: int = 64,
-) -> None:
-    a, b, *masks = arrays
-    shapes = _Shapes(a, b)
-    natural = checks.inexact_result(builder, (a, b))
-    masks = _block_masks(shapes, block_size, masks or [None] * 3)
-    out = builder.result(shapes.result, dtype or natural)
-    operands = broadcast_operands(operands, out)
-    given = [a, b, out, *masks, *operands]
-    if any(masks):
-        refuse_complex(given)
-    graph = typed_epilogue(epilogue, natural.widened, operands, out)
-    if out.size == 0 or shapes.k == 0:
-        builder.map(graph.given([0.0] * len(natural.parts)), operands, [out])
-        return
-
-    problem = ProductProblem(
-        a=shapes.as_matrices("mk", a.broadcast_to(shapes.as_given("mk"))),
-        b=shapes.as_matrices("kn", b.broadcast_to(shapes.as_given("kn"))),
-        out=shapes.as_matrices("mn", out),
-        accumulator=natural.parts[0].widened,
-        epilogue=graph,
-        operands=tuple(shapes.as_matrices("mn", operand) for operand in operands),
-        schedule=BlockMasks(block_size, *masks) if any(masks) else None,
-        allow_tf32=allow_tf32,
-    )
-    if has_complex(given):
-        state_complex_product(builder, with_batches_merged(problem))
-    else:
-        builder.problems.append(with_batches_merged(problem))
-
-
-def _block_masks(
-    shapes: _Shapes, block_size: int, masks: Sequence[View | None]
-) -> list[View | None]:
-    if block_size not in BLOCK_SIZES:
-        raise ValueError(f"block_size must be 32, 64 or 128, got {block_size}")
-
-    def blocks(what: str, axes: str, mask: View) -> View:
-        sizes = " x ".join(str(getattr(shapes, axis)) for axis in axes)
-        meaning = f"the blocks of size {block_size} in {sizes} matrices, partial ones included"
-        full = checks.broadcast(what, mask, shapes.as_given(axes, block_size), meaning)
-        return shapes.as_matrices(axes, full)
-
-    roles = (("mask_out", "mn"), ("mask_lhs", "mk"), ("mask_rhs", "kn"))
-    return [mask and blocks(*role, mask) for role, mask in zip(roles, masks, strict=True)]

@@ -17,7 +17,7 @@ def pull_back_packed(tape: Tape, problem: ProductProblem, packing: Affine) -> No
             packing, scales=tape.value(packing.scales), biases=tape.value(packing.biases)
         )
         product = product_like(problem, gradient, words.transpose(), tape.target(problem.a))
-        tape.state(replace(product, b_format=values.transpose()))
+        tape.emit(replace(product, b_format=values.transpose()))
     if not (tape.wants(packing.scales) or tape.wants(packing.biases)):
         return
 
@@ -28,7 +28,7 @@ def pull_back_packed(tape: Tape, problem: ProductProblem, packing: Affine) -> No
         words, packing = words.transpose(), packing.transpose()
     codes = unpacked(tape.builder, words, packing.bits)
     of_weights = tape.builder.temporary(codes.shape, problem.accumulator)
-    tape.state(replace(product_like(problem, left, right, of_weights), b_format=None))
+    tape.emit(replace(product_like(problem, left, right, of_weights), b_format=None))
     term, code = (read(in_groups(view, packing.group_size)) for view in (of_weights, codes))
     by_weight = [x.insert_axis(-1, packing.group_size) for x in (packing.scales, packing.biases)]
     tape.add(by_weight, [term * code.to(term.dtype), term])

@@ -1,76 +1,210 @@
-"""MLX's affine format: quantize and dequantize as maps, and quantized_matmul as a product."""
+"""quantize and dequantize as maps, and quantized_matmul as a product whose `b` has a format."""
 
-import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.expressions import (
-    Expression,
-    Value,
-    apply,
-    constant,
     parameters,
     to_graph,
-    where,
 )
-from steelkit._ir.expr.graph import Graph
 from steelkit._ir.expr.trace import Trace
 from steelkit._ir.formats import WORD_BITS, Affine
-from steelkit._ir.problems import Fold, ProductProblem, ReduceProblem
+from steelkit._ir.problems import ProductProblem, ReduceProblem
 from steelkit._ir.view import Operand, Shape, View
 from steelkit._ops import checks
+from steelkit._ops.op import Autocast, Broadcast, Equation, Label, Labels, Op, Parsed, Shapes, Sizes
 from steelkit._ops.products.epilogues import broadcast_operands, traced_epilogue, typed_epilogue
 from steelkit._ops.products.matrices import with_batches_merged
+from steelkit._ops.quantized import affine
 from steelkit._ops.quantized.codes import in_groups, pack, unpacked
 from steelkit._runtime.builder import Builder, refuse_complex
-from steelkit._runtime.program import call
 
 BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
-_MAX_CODES = 1 << max(BITS)
-_LEAST_SCALE = 1e-7  # MLX's, which keeps a constant group from dividing by zero
-_NEARLY_ALL = 0.98  # of a dtype's range: it leaves room for twice the rounding of a bfloat16
 
 
-def quantize(w: Any, group_size: Any, bits: Any, mode: Any, global_scale: Any) -> Any:
-    options = _format("quantize", group_size, bits, mode, global_scale)
-    return call("quantize", state_quantize, (w,), (), options)
+@dataclass(frozen=True)
+class Quantize(Op, name="quantize"):
+    group_size: int
+    bits: int
+
+    @classmethod
+    def parse(cls, given: Sequence[Any]) -> Parsed:
+        w, *of_format = given
+        return (w,), (), parse_format(cls.name, *of_format), None
+
+    def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
+        [w], group_size, bits = arrays, self.group_size, self.bits
+        _check_format(w, group_size, bits)
+        _check_float("w", w.dtype)
+        *rows, length = w.shape
+        if length % group_size:
+            raise ValueError(
+                f"w has shape {w.shape}, but its last axis must be a multiple of "
+                f"group_size={group_size}; pad it, or choose another group_size"
+            )
+        words = builder.result((*rows, length * bits // WORD_BITS), DType.uint32)
+        stored = [
+            builder.result((*rows, length // group_size), w.dtype) for _ in ("scales", "biases")
+        ]
+        builder.structure = len(builder.results)
+        if w.size == 0:
+            return
+
+        # Codes are found with the scale and bias as they are before rounding to a half.
+        wide = w.dtype.widened
+        exact = stored if wide is w.dtype else [builder.temporary(x.shape, wide) for x in stored]
+        groups, by_group = in_groups(w, group_size), [x.insert_axis(-1) for x in exact]
+        fold = affine.scale_and_bias(w.dtype, bits)
+        builder.problems.append(
+            ReduceProblem.arranged(fold, [groups], by_group, groups.shape, [w.rank])
+        )
+        if exact is not stored:
+            for source, target in zip(exact, stored, strict=True):
+                builder.copy(source, target)
+        codes = builder.temporary(w.shape, DType.uint8)
+        nearest = affine.nearest_code(w.dtype, bits)
+        builder.map(nearest, [groups, *by_group], [in_groups(codes, group_size)])
+        pack(builder, codes, words, bits)
+
+    def shapes(self, arrays: Shapes, operands: Shapes, broadcast: Broadcast) -> list[Sizes]:
+        *rows, length = arrays[0]
+        by_group = (*rows, length // self.group_size)
+        return [(*rows, length * self.bits // WORD_BITS), by_group, by_group]
+
+    def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:
+        return _row_by_row(len(arrays), rank)
 
 
-def dequantize(
-    w: Any,
-    scales: Any,
-    biases: Any,
-    group_size: Any,
-    bits: Any,
-    mode: Any,
-    global_scale: Any,
-    dtype: Any,
-) -> Any:
-    name = "dequantize"
-    options: tuple[Hashable, ...] = _format(name, group_size, bits, mode, global_scale)
-    options += (checks.optional_dtype(name, dtype),)
-    return call(name, state_dequantize, (w, scales, _given(name, biases)), (), options)
+@dataclass(frozen=True)
+class Dequantize(Op, name="dequantize"):
+    group_size: int
+    bits: int
+    dtype: DType | None
+
+    promoted = 3
+
+    @classmethod
+    def parse(cls, given: Sequence[Any]) -> Parsed:
+        w, scales, biases, dtype, *of_format = given
+        options = (*parse_format(cls.name, *of_format), checks.optional_dtype(cls.name, dtype))
+        return (w, scales, required_biases(cls.name, biases)), (), options, None
+
+    def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
+        (w, scales, biases), group_size = arrays, self.group_size
+        shape = _weights_shape(arrays, group_size, self.bits)
+        natural = checks.float_result(builder, (scales, biases))
+        _check_float("dtype", self.dtype or natural)
+        out = builder.result(shape, self.dtype or natural)
+        codes = in_groups(unpacked(builder, w, self.bits), group_size)
+
+        inputs = [codes, scales.insert_axis(-1), biases.insert_axis(-1)]
+        code, scale, bias = parameters([view.dtype for view in inputs])
+        weight = affine.weight(code, scale, bias, natural).widened().to(out.dtype)
+        builder.map(to_graph([weight]), inputs, [in_groups(out, group_size)])
+
+    def shapes(self, arrays: Shapes, operands: Shapes, broadcast: Broadcast) -> list[Sizes]:
+        *rows, groups = arrays[1]
+        return [(*rows, groups * self.group_size)]
+
+    def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:
+        return _row_by_row(len(arrays), rank)
 
 
-def quantized_matmul(
-    x: Any,
-    weights: tuple[Any, Any, Any],
-    transpose: Any,
-    group_size: Any,
-    bits: Any,
-    mode: Any,
-    epilogue: Callable[..., Any] | None,
-    operands: Any,
-) -> Any:
-    name, (w, scales, biases) = "quantized_matmul", weights
-    group_size, bits = _format(name, group_size, bits, mode)
-    options = (group_size, bits, bool(transpose), traced_epilogue(name, epilogue, operands))
-    return call(name, state_packed_product, (x, w, scales, _given(name, biases)), operands, options)
+def _row_by_row(count: int, rank: int) -> Equation:
+    labels = [*range(rank - 1), None]
+    return Equation([labels] * count, labels)
 
 
-def _format(
+@dataclass(frozen=True)
+class QuantizedProduct(Op):
+    """Its first arrays are x, and the words, scales and biases that stand for the weights."""
+
+    group_size: int
+    bits: int
+    transpose: bool
+
+    promoted = 4
+    autocast = Autocast.LOWER_PRECISION
+
+    def checked_shape(self, x: View, weights: Sequence[View]) -> Shape:
+        """Of the weights, before any transpose."""
+        shape = _weights_shape(weights, self.group_size, self.bits)
+        k = shape[-1 if self.transpose else -2]
+        if x.shape[-1:] != (k,):
+            raise ValueError(
+                f"x has shape {x.shape}, but w stands for weights of shape {shape}, so with "
+                f"transpose={self.transpose} the last axis of x must be {k}"
+            )
+        return shape
+
+    def columns(self, scales: Sizes) -> Any:
+        """How many the product has."""
+        return scales[-2] if self.transpose else scales[-1] * self.group_size
+
+    def as_factor(self, weights: Sequence[View], batch: Shape) -> tuple[View, Affine]:
+        """The `b` of a ProductProblem, and its format."""
+        matrices = (view.transpose() if self.transpose else view for view in weights)
+        b, scales, biases = (view.broadcast_to((*batch, *view.shape[-2:])) for view in matrices)
+        return b, Affine(self.bits, self.group_size, self.transpose, scales, biases)
+
+    def labels(self, x: Sizes, rank: int) -> tuple[Labels, Labels, Label]:
+        """Of the result's batch, rows and columns. The axis that is packed cannot be split."""
+        m = ["m"] if len(x) > 1 else []
+        return range(rank - len(m) - 1), m, "n" if self.transpose else None
+
+
+@dataclass(frozen=True)
+class QuantizedMatmul(QuantizedProduct, name="quantized_matmul"):
+    epilogue: Trace | None
+
+    @classmethod
+    def parse(cls, given: Sequence[Any]) -> Parsed:
+        arrays, transpose, epilogue, operands, *of_format = given
+        name, (x, w, scales, biases) = cls.name, arrays
+        group_size, bits = parse_format(name, *of_format)
+        options = (group_size, bits, bool(transpose), traced_epilogue(name, epilogue, operands))
+        return (x, w, scales, required_biases(name, biases)), operands, options, None
+
+    def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
+        x, *weights = arrays
+        shape = self.checked_shape(x, weights)
+        batch = checks.broadcast_shape(
+            f"in x of shape {x.shape} and weights of shape {shape}, the batches",
+            [x.shape[:-2], shape[:-2]],
+        )
+        natural = checks.float_result(builder, (x, *weights[1:]))
+        refuse_complex(operands)
+        out = builder.result((*batch, *x.shape[-2:-1], self.columns(weights[1].shape)), natural)
+        operands = broadcast_operands(operands, out)
+        wide = natural.widened
+        graph = typed_epilogue(self.epilogue, wide, operands, out)
+        if out.size == 0 or x.shape[-1] == 0:
+            builder.map(graph.given([0.0]), operands, [out])
+            return
+
+        if not x.dtype.is_float:
+            x = builder.copied(x, wide)
+        if x.rank == 1:
+            x, out = x.insert_axis(-2), out.insert_axis(-2)
+            operands = [operand.insert_axis(-2) for operand in operands]
+        a, (b, b_format) = x.broadcast_to((*batch, *x.shape[-2:])), self.as_factor(weights, batch)
+        problem = ProductProblem(a, b, out, wide, graph, tuple(operands), b_format=b_format)
+        builder.problems.append(with_batches_merged(problem))
+
+    def shapes(self, arrays: Shapes, operands: Shapes, broadcast: Broadcast) -> list[Sizes]:
+        x, _, scales, _ = arrays
+        return [(*broadcast(x[:-2], scales[:-2]), *x[-2:-1], self.columns(scales))]
+
+    def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:
+        batch, m, n = self.labels(arrays[0], rank)
+        x, weights, result = [*batch, *m, None], [*batch, n, None], [*batch, *m, n]
+        return Equation([x, *[weights] * 3, *[result] * len(operands)], result)
+
+
+def parse_format(
     name: str, group_size: Any, bits: Any, mode: Any, global_scale: Any = None
 ) -> tuple[int, int]:
     if not isinstance(mode, str) or mode != "affine":
@@ -86,7 +220,7 @@ def _format(
     )
 
 
-def _given(name: str, biases: Any) -> Any:
+def required_biases(name: str, biases: Any) -> Any:
     if biases is None:
         raise ValueError(f'{name}: mode "affine" needs biases; pass all three results of quantize')
     return biases
@@ -106,8 +240,9 @@ def _check_float(what: str, dtype: DType) -> None:
         raise ValueError(f"{what} is {dtype}, but must be float16, bfloat16, float32 or float64")
 
 
-def _weights_shape(w: View, scales: View, biases: View, group_size: int, bits: int) -> Shape:
-    """Of the weights that the three arrays stand for, if they fit together."""
+def _weights_shape(arrays: Sequence[View], group_size: int, bits: int) -> Shape:
+    """Of the weights that words, scales and biases stand for, if the three fit together."""
+    w, scales, biases = arrays
     _check_format(w, group_size, bits)
     if w.dtype is not DType.uint32:
         raise ValueError(f"w is {w.dtype}, but must be the uint32 words that quantize gives")
@@ -127,161 +262,3 @@ def _weights_shape(w: View, scales: View, biases: View, group_size: int, bits: i
                 f"group_size={group_size} and bits={bits} needs {(*w.shape[:-1], groups)}; {advice}"
             )
     return *w.shape[:-1], groups * group_size
-
-
-def state_quantize(
-    builder: Builder, arrays: Sequence[View], _: Sequence[Operand], group_size: int, bits: int
-) -> None:
-    [w] = arrays
-    _check_format(w, group_size, bits)
-    _check_float("w", w.dtype)
-    *rows, length = w.shape
-    if length % group_size:
-        raise ValueError(
-            f"w has shape {w.shape}, but its last axis must be a multiple of "
-            f"group_size={group_size}; pad it, or choose another group_size"
-        )
-    words = builder.result((*rows, length * bits // WORD_BITS), DType.uint32)
-    stored = [builder.result((*rows, length // group_size), w.dtype) for _ in ("scales", "biases")]
-    builder.structure = len(builder.results)
-    if w.size == 0:
-        return
-
-    # Codes are found with the scale and bias as they are before rounding to a half.
-    exact = [builder.temporary(x.shape, w.dtype.widened) if w.dtype.is_half else x for x in stored]
-    groups, by_group = in_groups(w, group_size), [x.insert_axis(-1) for x in exact]
-    fold = _scale_and_bias(w.dtype, bits)
-    builder.problems.append(
-        ReduceProblem.arranged(fold, [groups], by_group, groups.shape, [w.rank])
-    )
-    if w.dtype.is_half:
-        for source, target in zip(exact, stored, strict=True):
-            builder.copy(source, target)
-    codes = builder.temporary(w.shape, DType.uint8)
-    builder.map(_nearest_code(w.dtype, bits), [groups, *by_group], [in_groups(codes, group_size)])
-    pack(builder, codes, words, bits)
-
-
-def _scale_and_bias(dtype: DType, bits: int) -> Fold:
-    """Code 0 is the weight furthest from zero, and the scale is stretched until zero is a level."""
-    wide = dtype.widened
-    weight = parameters([dtype])[0].widened()
-    low, high, other_low, other_high = parameters([wide] * 4)
-    extremes = apply("minimum", low, other_low), apply("maximum", high, other_high)
-
-    starts_low = abs(low) > abs(high)
-    edge = where(starts_low, low, high)
-    step = apply("maximum", _ratio_of_difference(high, low, (1 << bits) - 1), _LEAST_SCALE)
-    scale = where(starts_low, step, -step)
-    steps_to_edge = apply("rint", edge / scale)
-    # In a symmetric group the division may round below a tie. A level then falls on -edge, and
-    # rounding the scale can push that past the largest float.
-    is_huge = abs(edge) > _NEARLY_ALL * _largest(dtype)
-    middle = 1 << bits - 1
-    steps_to_edge = where(is_huge & (abs(steps_to_edge) < middle), -middle, steps_to_edge)
-    is_tiny = steps_to_edge.equals(0)
-    return Fold(
-        prologue=to_graph([weight, weight]),
-        combine=to_graph(extremes),
-        identity=to_graph([constant(math.inf, wide), constant(-math.inf, wide)]),
-        epilogue=to_graph([where(is_tiny, scale, edge / steps_to_edge), where(is_tiny, 0, edge)]),
-    )
-
-
-def _largest(dtype: DType) -> float:
-    import ml_dtypes  # which loads slowly
-
-    return float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
-
-
-def _ratio_of_difference(x: Expression, y: Expression, divisor: Value) -> Expression:
-    """(x - y) / divisor. Halving all three changes no bit, and the difference cannot overflow."""
-    return (x * 0.5 - y * 0.5) / (divisor * 0.5)
-
-
-def _nearest_code(dtype: DType, bits: int) -> Graph:
-    weight, scale, bias = parameters([dtype, dtype.widened, dtype.widened])
-    code = apply("rint", _ratio_of_difference(weight.widened(), bias, scale))
-    return to_graph([apply("minimum", code, (1 << bits) - 1).to(DType.uint8)])  # which stops at 0
-
-
-def state_dequantize(
-    builder: Builder,
-    arrays: Sequence[View],
-    _: Sequence[Operand],
-    group_size: int,
-    bits: int,
-    dtype: DType | None,
-) -> None:
-    w, scales, biases = arrays
-    shape = _weights_shape(w, scales, biases, group_size, bits)
-    natural = checks.float_result(builder, (scales, biases))
-    _check_float("dtype", dtype or natural)
-    out = builder.result(shape, dtype or natural)
-    codes = in_groups(unpacked(builder, w, bits), group_size)
-
-    inputs = [codes, scales.insert_axis(-1), biases.insert_axis(-1)]
-    code, scale, bias = parameters([view.dtype for view in inputs])
-    weight = _weight(code, scale, bias, natural)
-    builder.map(to_graph([weight.widened().to(out.dtype)]), inputs, [in_groups(out, group_size)])
-
-
-def _weight(code: Expression, scale: Expression, bias: Expression, dtype: DType) -> Expression:
-    """MLX rounds the product to the dtype of the scale, and then the sum to `dtype`.
-
-    The product spans the group's whole range, so it may overflow where no weight does. Both terms
-    are then scaled down by a power of two, which rounds them alike.
-    """
-    wide, wide_scale = dtype.widened, scale.widened()
-    is_huge = abs(wide_scale) > _largest(scale.dtype) / _MAX_CODES
-    shrink, grow = (
-        where(is_huge, constant(x, wide_scale.dtype), 1) for x in (1 / _MAX_CODES, _MAX_CODES)
-    )
-    code = code.to(wide_scale.dtype)
-    product = (code * (wide_scale * shrink)).to(scale.dtype).widened()
-    # Without a choice here, a GPU would use an FMA. The other branch has the product's derivative.
-    unfused = where(product.equals(product), product, code * wide_scale + math.nan)
-    return ((unfused.to(wide) + bias.to(wide) * shrink.to(wide)) * grow.to(wide)).to(dtype)
-
-
-def state_packed_product(
-    builder: Builder,
-    arrays: Sequence[View],
-    operands: Sequence[Operand],
-    group_size: int,
-    bits: int,
-    transpose: bool,
-    epilogue: Trace | None,
-) -> None:
-    x, *weights = arrays
-    weights_shape = _weights_shape(weights[0], weights[1], weights[2], group_size, bits)
-    depth, columns = weights_shape[:-3:-1] if transpose else weights_shape[-2:]
-    if x.shape[-1:] != (depth,):
-        raise ValueError(
-            f"x has shape {x.shape}, but w stands for weights of shape {weights_shape}, so with "
-            f"transpose={transpose} the last axis of x must be {depth}"
-        )
-    batch = checks.broadcast_shape(
-        f"in x of shape {x.shape} and weights of shape {weights_shape}, the batches",
-        [x.shape[:-2], weights_shape[:-2]],
-    )
-    natural = checks.float_result(builder, (x, *weights[1:]))
-    refuse_complex(operands)
-    out = builder.result((*batch, *x.shape[-2:-1], columns), natural)
-    operands = broadcast_operands(operands, out)
-    graph = typed_epilogue(epilogue, natural.widened, operands, out)
-    if out.size == 0 or depth == 0:
-        builder.map(graph.given([0.0]), operands, [out])
-        return
-
-    if not x.dtype.is_float:
-        x = builder.copied(x, natural.widened)
-    if x.rank == 1:
-        x, out = x.insert_axis(-2), out.insert_axis(-2)
-        operands = [operand.insert_axis(-2) for operand in operands]
-    if transpose:
-        weights = [view.transpose() for view in weights]
-    a, b, scales, biases = (view.broadcast_to((*batch, *view.shape[-2:])) for view in (x, *weights))
-    packing = Affine(bits, group_size, transpose, scales, biases)
-    problem = ProductProblem(a, b, out, natural.widened, graph, tuple(operands), b_format=packing)
-    builder.problems.append(with_batches_merged(problem))

@@ -89,7 +89,7 @@ class Tape:
         self._shares: dict[int, list[_Share]] = defaultdict(list)
         self._unsummed: list[tuple[View, View]] = []
 
-    def state(self, problem: Problem) -> None:
+    def emit(self, problem: Problem) -> None:
         self.builder.problems.append(problem)
 
     def wants(self, operand: Operand | None) -> TypeGuard[View]:

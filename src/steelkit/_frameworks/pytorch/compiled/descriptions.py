@@ -12,42 +12,18 @@ from typing import Any
 
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.trace import Trace
-from steelkit._ops.attention import ops as attention
 from steelkit._ops.attention.score_functions import Traces
-from steelkit._ops.folds import monoids, reductions, scans
 from steelkit._ops.folds.tracing import Monoid
-from steelkit._ops.gathered import ops as gathered
-from steelkit._ops.products import ops as products
-from steelkit._ops.quantized import ops as quantized
-from steelkit._runtime.program import MAX_PROGRAMS, OMITTED, Call
+from steelkit._ops.op import (
+    OMITTED,
+    PUBLIC_OPS,
+    Call,
+)
+from steelkit._runtime.program import MAX_PROGRAMS
 
 # Graphs outlive a release in caches and exported programs. Raise FORMAT if a Call's result
 # types or residuals change, so that caches miss. The texts of every release must stay readable.
-FORMAT, _OLDEST_FORMAT = 3, 2
-
-# All the functions that a text can name.
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "product": products.state_product,
-    "addmm": products.state_addmm,
-    "gathered product": gathered.state_gathered,
-    "segmented product": gathered.state_segmented,
-    "packed product": quantized.state_packed_product,
-    "quantize": quantized.state_quantize,
-    "dequantize": quantized.state_dequantize,
-    "attention": attention.state_attention,
-    "reduction": reductions.state_reduction,
-    "built-in reduction": reductions.state_built_in,
-    "softmax": reductions.state_softmax,
-    "scan": scans.state_scan,
-    "built-in scan": scans.state_built_in,
-    "add": monoids.add,
-    "multiply": monoids.multiply,
-    "least": monoids.least,
-    "greatest": monoids.greatest,
-    "every": monoids.every,
-    "some": monoids.some,
-    "log_add_exp": monoids.log_add_exp,
-}
+FORMAT, _OLDEST_FORMAT = 4, 2
 
 
 class Hole(Enum):
@@ -58,26 +34,18 @@ class Hole(Enum):
     __hash__ = object.__hash__  # Enum's own is written in Python
 
 
-def name_of(function: Callable[..., Any]) -> str | None:
-    for name, known in FUNCTIONS.items():
-        if known is function:
-            return name
-    return None
-
-
 def outline(value: Any) -> Any:
     """A Call with Holes, or a part of one, as tuples of constants. A tag names any other type."""
     if isinstance(value, Call):
-        parts = (value.name, value.state, tuple(value.arrays), tuple(value.operands), value.options)
-        return ("Call", FORMAT, *outline(parts))
+        op, arrays, operands, _ = value
+        parts = (tuple(arrays), tuple(operands), tuple(op.options().values()))
+        return ("Call", FORMAT, op.name, *outline(parts))
     if isinstance(value, Trace):
         return ("Trace", value.steps, value.outputs, value.structure)
     if isinstance(value, tuple):
         tag = ("Monoid",) if type(value) is Monoid else ("Traces",) if type(value) is Traces else ()
         return (*tag, *[outline(part) for part in value])
-    if value is OMITTED:
-        return ("Omitted",)
-    return ("Function", name_of(value)) if callable(value) else value
+    return ("Omitted",) if value is OMITTED else value
 
 
 def to_text(outlined: Any) -> str:
@@ -93,25 +61,26 @@ def filled(
     text: str, arrays: Iterable[Any], integers: Iterable[Any], floats: Iterable[Any]
 ) -> Call:
     """With the next value of its kind in each Hole: the inputs' first, and then the options'."""
-    call = from_text(text)
+    op, *inputs, _ = from_text(text)
     values = {Hole.ARRAY: iter(arrays), Hole.INTEGER: iter(integers), Hole.FLOAT: iter(floats)}
-    arrays, operands, options = (
-        [next(values[x]) if type(x) is Hole else x for x in group]
-        for group in (call.arrays, call.operands, call.options)
+    arrays, operands = (
+        [next(values[x]) if type(x) is Hole else x for x in group] for group in inputs
     )
-    return Call(call.name, call.state, arrays, operands, tuple(options))
+    if Hole in map(type, options := vars(op).values()):
+        op = type(op)(*[next(values[x]) if type(x) is Hole else x for x in options])
+    return Call(op, arrays, operands)
 
 
-def _call(version: int, *parts: Any) -> Call:
-    if not _OLDEST_FORMAT <= version <= FORMAT:
+def _call(version: int, name: str, *parts: Any) -> Call:
+    if not _OLDEST_FORMAT <= version <= FORMAT or name not in PUBLIC_OPS:
         raise ValueError("this graph was made with another version of steelkit; make it again")
-    return Call(*parts)
+    arrays, operands, options = parts
+    return Call(PUBLIC_OPS[name](*options), arrays, operands)
 
 
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "Call": _call,
     "DType": lambda name: DType[name],
-    "Function": FUNCTIONS.__getitem__,
     "Hole": lambda name: Hole[name],
     "Monoid": Monoid,
     "Omitted": lambda: OMITTED,
@@ -123,6 +92,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 def _built(data: Any) -> Any:
     if not isinstance(data, list):
         return data
-    parts = tuple(map(_built, data))
+    # Up to format 3, a text also named the functions that lowered it, which its Op now implies.
+    parts = tuple(_built(x) for x in data if not (isinstance(x, list) and x[:1] == ["Function"]))
     is_tagged = parts and isinstance(parts[0], str) and parts[0] in _BUILDERS
     return _BUILDERS[parts[0]](*parts[1:]) if is_tagged else parts

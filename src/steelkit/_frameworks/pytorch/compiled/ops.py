@@ -8,7 +8,7 @@ run the same Programs as an eager call. They share a *manifest*, which holds for
 import functools
 import json
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice, repeat
 from typing import Any, NamedTuple
 
@@ -17,21 +17,25 @@ from numpy.exceptions import AxisError
 from torch import Tensor
 
 from steelkit._frameworks.arguments import describe
+from steelkit._frameworks.pytorch import layers
 from steelkit._frameworks.pytorch.arrays import NO_FORWARD_MODE, TORCH, is_recording, torch_dtype
 from steelkit._frameworks.pytorch.autograd import needs_gradient
 from steelkit._frameworks.pytorch.compiled.descriptions import Hole, filled, from_text
-from steelkit._frameworks.pytorch.compiled.shapes import output_shapes
 from steelkit._ir.dtypes import DType, parse_dtype
 from steelkit._ir.expr.trace import flatten
+from steelkit._ir.problems import ReduceProblem, ScanProblem
 from steelkit._ir.view import View, by_falling_stride
-from steelkit._ops.attention import ops as attention
-from steelkit._ops.folds import reductions, scans
-from steelkit._ops.pullback import Pullback, pullback_of
-from steelkit._runtime.builder import Builder
-from steelkit._runtime.program import MAX_PROGRAMS, OMITTED, Call, errors_of, optional
+from steelkit._ops.checks import errors_of
+from steelkit._ops.op import (
+    OMITTED,
+    Call,
+    Op,
+    optional,
+)
+from steelkit._ops.pullback import Pullback
+from steelkit._runtime.program import MAX_PROGRAMS
 
 _UNKNOWN_SIZE = 64  # the example for a size that depends on data
-_FOLDS = (scans.state_scan, scans.state_built_in, reductions.state_reduction)
 
 
 class _Manifest(NamedTuple):
@@ -66,6 +70,10 @@ def _on_views(text: str, views: Iterable[View], integers: Iterable[int]) -> Call
     return call.with_inputs(inputs)
 
 
+def _layouts(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    return tuple([number for x in tensors for number in (*x.shape, *x.stride())])
+
+
 def _hint(size: Any) -> Any:
     """A symbol's value in the call that is being recorded. Asking does not tie the graph to it."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
@@ -76,7 +84,7 @@ def _example(size: Any) -> int:
 
 
 def _with_shared_operands(call: Call) -> Call:
-    """Attention's operands with axes of length 1, which any made-up position may index."""
+    """With operands that have axes of length 1, which any made-up position may index."""
     operands = [
         View.contiguous(x.slot, x.dtype, (1,) * x.rank) if isinstance(x, View) else x
         for x in call.operands
@@ -98,17 +106,17 @@ def _make_manifest(text: str, tensors: list[Tensor], integers: list[Any]) -> _Ma
     ]
     call = _on_views(text, views, map(_example, integers))
     sizes = [*integers, *(size for x in tensors for size in x.shape)]
-    if call.state is attention.state_attention and None in map(_hint, sizes):
+    if call.op.indexes_operands and None in map(_hint, sizes):
         call = _with_shared_operands(call)  # they are checked when the graph runs
-    builder = Builder(call.name, TORCH, len(call.inputs), None)
-    call.state(builder, call.arrays, call.operands, *call.options)
+    builder = call.lower(TORCH)
 
     outputs, saved = builder.results, []
     wanted = [at for at, x in zip(places, tensors, strict=True) if needs_gradient(x)]
     if wanted:
         pullback = Pullback(call, TORCH, tuple(wanted))
         outputs, read = pullback.outputs, set(pullback.saved)
-        if call.state in _FOLDS and any(2 in view.shape for view in views):
+        has_fold = any(isinstance(x, ReduceProblem | ScanProblem) for x in builder.problems)
+        if has_fold and any(2 in view.shape for view in views):
             # A scan of 2 steps may read less than a longer one, which the same graph will serve.
             longer = _on_views(text, map(_lengthened, views), map(_example, integers))
             read.update(Pullback(longer, TORCH, tuple(wanted)).saved)
@@ -120,9 +128,9 @@ def _make_manifest(text: str, tensors: list[Tensor], integers: list[Any]) -> _Ma
 
 def _call(text: str, tensors: list[Tensor], integers: list[Any], floats: list[Tensor]) -> Any:
     if not is_recording():
-        return flatten([filled(text, tensors, integers, map(float, floats)).run()])
+        return flatten([layers.run(filled(text, tensors, integers, map(float, floats)))])
     try:
-        with errors_of(from_text(text).name):
+        with errors_of(from_text(text).op.name):
             manifest = _make_manifest(text, tensors, integers)
     except AxisError as error:  # the compiler may show its repr, which lacks the message
         raise AxisError(str(error)) from None
@@ -143,7 +151,7 @@ class _Compiled(torch.autograd.Function):
         values.update(enumerate(outputs, len(from_text(text).inputs)))
         ctx.save_for_backward(*(values[at] for at in manifest.saved))
         ctx.given, ctx.manifest = given, manifest
-        ctx.layouts = [number for x in tensors for number in (*x.shape, *x.stride())]
+        ctx.layouts = _layouts(tensors)
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 
@@ -151,7 +159,7 @@ class _Compiled(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         (text, integers, floats), manifest = ctx.given, ctx.manifest
         if torch.is_grad_enabled():
-            raise ValueError(f"{from_text(text).name}: a second derivative cannot be compiled")
+            raise ValueError(f"{from_text(text).op.name}: a second derivative cannot be compiled")
         reached = {number: x for number, x in enumerate(gradients) if x is not None}
         if not reached:
             return (None,) * len(ctx.needs_input_grad)
@@ -164,7 +172,7 @@ class _Compiled(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *_: Any) -> Any:
-        name = from_text(ctx.given[0]).name
+        name = from_text(ctx.given[0]).op.name
         raise ValueError(f"{name}: {NO_FORWARD_MODE}")
 
 
@@ -173,9 +181,9 @@ def _forward(
 ) -> list[Tensor]:
     call, manifest = filled(text, tensors, integers, map(float, floats)), _read(manifest_text)
     if manifest.wanted:
-        call = pullback_of(call, tuple(manifest.wanted)).forward(call.inputs)
+        call = _pullback(text, call.op, manifest_text, _layouts(tensors)).forward(call.inputs)
     # An exported graph may have room for fewer residuals: see `_run_again`.
-    outputs = flatten([call.run()])[: len(manifest.outputs)]
+    outputs = flatten([layers.run(call)])[: len(manifest.outputs)]
     # A size that depends on data may turn out to be 0, and then no residual is made, or read.
     for dtype, rank in manifest.outputs[len(outputs) :]:
         shape = outputs[0].shape[:rank]
@@ -186,11 +194,12 @@ def _forward(
 def _fake_forward(
     text: str, tensors: list[Tensor], integers: list[Any], floats: list[Tensor], manifest_text: str
 ) -> list[Tensor]:
-    dtypes, ranks = zip(*_read(manifest_text).outputs, strict=True)
-    shapes = output_shapes(filled(text, tensors, integers, floats), ranks, torch.broadcast_shapes)
+    call, outputs = filled(text, tensors, integers, floats), _read(manifest_text).outputs
+    shapes = call.op.shapes(*call.input_shapes(), torch.broadcast_shapes)
+    shapes += [shapes[0][:rank] for _, rank in outputs[len(shapes) :]]
     return [
         tensors[0].new_empty(shape, dtype=torch_dtype(DType[dtype]))
-        for dtype, shape in zip(dtypes, shapes, strict=True)
+        for (dtype, _), shape in zip(outputs, shapes, strict=True)
     ]
 
 
@@ -206,14 +215,14 @@ def _backward(
     """`tensors` are those that were saved, and then the gradients of the outputs `reached`."""
     call = filled(text, repeat(Hole.ARRAY), integers, map(float, floats))
     manifest = _read(manifest_text)
-    pullback = _pullback(text, call.options, manifest_text, tuple(layouts))
+    pullback = _pullback(text, call.op, manifest_text, tuple(layouts))
     values = {at: x for at, x in enumerate(call.inputs) if x is not Hole.ARRAY}
     values.update(zip(manifest.saved, tensors, strict=False))
     if len(pullback.outputs) > len(manifest.outputs) or not values.keys() >= {*pullback.saved}:
         values.update(_run_again(pullback, values, len(call.inputs)))
     given = dict(zip(reached, tensors[len(manifest.saved) :], strict=True))
     gradients = [optional(given.get(number)) for number in range(len(pullback.outputs))]
-    found = pullback.backward([values[at] for at in pullback.saved], gradients).run()
+    found = layers.run(pullback.backward([values[at] for at in pullback.saved], gradients))
     orders = [order for at, _, order in manifest.inputs if at in manifest.wanted]
     return [*map(_in_order, found, orders)]
 
@@ -225,17 +234,16 @@ def _run_again(pullback: Pullback, values: dict[int, Any], count: int) -> Iterab
             f"{pullback.name}: this backward graph was exported with another version of steelkit; "
             "export it again"
         )
-    return enumerate(pullback.forward([values[at] for at in range(count)]).run(), count)
+    return enumerate(layers.run(pullback.forward([values[at] for at in range(count)])), count)
 
 
 @functools.lru_cache(maxsize=MAX_PROGRAMS)
-def _pullback(
-    text: str, options: tuple[Hashable, ...], manifest_text: str, layouts: tuple[int, ...]
-) -> Pullback:
+def _pullback(text: str, op: Op, manifest_text: str, layouts: tuple[int, ...]) -> Pullback:
     manifest = _read(manifest_text)
     views = [View(at, dtype, *layout) for at, dtype, _, *layout in manifest.with_layouts(layouts)]
-    call = _on_views(text, views, repeat(1))._replace(options=options)
-    return Pullback(call, TORCH, tuple(manifest.wanted))
+    call = _on_views(text, views, repeat(1))._replace(op=op)
+    with errors_of(op.name):
+        return Pullback(call, TORCH, tuple(manifest.wanted))
 
 
 def _in_order(gradient: Tensor, order: list[int]) -> Tensor:
@@ -282,5 +290,3 @@ _library.define(f"call({_HOLES}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag
 _library.impl("call", _call, "CompositeImplicitAutograd")
 _register("forward", "", _forward, _fake_forward)
 _register("backward", ", int[] reached, SymInt[] layouts", _backward, _fake_backward)
-
-CALL = torch.ops.steelkit.call.default

@@ -8,11 +8,9 @@ from torch._C import _functorch
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from steelkit._frameworks.pytorch import autograd
-from steelkit._frameworks.pytorch.compiled import descriptions, ops
+from steelkit._frameworks.pytorch.compiled import descriptions
 from steelkit._frameworks.pytorch.compiled.descriptions import Hole
-from steelkit._ops.attention.ops import state_attention
-from steelkit._ops.folds.tracing import Monoid
-from steelkit._runtime.program import Call, Omitted
+from steelkit._ops.op import Call, Omitted
 
 ONLY_TENSORS = (
     "steelkit compiles only calls on tensors (not DTensors), with lists and numbers beside them, "
@@ -23,11 +21,10 @@ _NUMBERS = (*_INTEGERS, float, torch.SymFloat)
 
 
 def can_record(call: Call) -> bool:
-    """Whether it is a public function's Call, on plain tensors and perhaps on lists and numbers."""
+    """Whether the Call is on plain tensors and perhaps on lists and numbers."""
     inputs = _inputs(call)
     return (
-        descriptions.name_of(call.state) is not None
-        and any(isinstance(x, Tensor) for x in inputs)
+        any(isinstance(x, Tensor) for x in inputs)
         and all(_can_pass(x) for x in inputs)
         and (call.out is None or _is_plain_tensor(call.out))
         and not isinstance(_functorch.peek_interpreter_stack(), _functorch.CInterpreter)
@@ -37,7 +34,7 @@ def can_record(call: Call) -> bool:
 def record_or_refuse(call: Call) -> Any:
     """For torch.export and make_fx, which cannot leave a call out of their graph."""
     if not can_record(call):
-        raise ValueError(f"{call.name}: {ONLY_TENSORS}")
+        raise ValueError(f"{call.op.name}: {ONLY_TENSORS}")
     return record(call)
 
 
@@ -47,16 +44,15 @@ def record(call: Call) -> Any:
     operands = [
         given.number(x) if isinstance(x, _NUMBERS) else given.array(x) for x in call.operands
     ]
-    # Attention's scale, window and offset may change from run to run. An axis may not.
-    take = given.number if call.state is state_attention else _fixed
-    options = tuple([take(option) for option in call.options])
-    text = _to_text(descriptions.outline(Call(call.name, call.state, arrays, operands, options)))
+    op, options = call.op, {}
+    for name, value in op.options().items():
+        options[name] = given.number(value) if name in op.dynamic_options else _fixed(value)
+    text = _to_text(descriptions.outline(Call(type(op)(**options), arrays, operands)))
 
-    results = ops.CALL(text, given.tensors, given.integers, given.floats)
+    results = torch.ops.steelkit.call.default(text, given.tensors, given.integers, given.floats)
     if call.out is not None:
         return _assign(call, results[0])
-    is_tuple = any(isinstance(x, Monoid) and x.epilogue.structure is not None for x in options)
-    return tuple(results) if is_tuple or len(results) > 1 else results[0]
+    return tuple(results) if op.returns_tuple() or len(results) > 1 else results[0]
 
 
 class _Arguments:
@@ -131,7 +127,7 @@ def _to_text(outlined: Any) -> str:
 def _assign(call: Call, result: Tensor) -> Any:
     out = call.out
     if any(autograd.needs_gradient(x) for x in [*_inputs(call), out]):
-        raise ValueError(f"{call.name}: out= cannot be used where a tensor needs a gradient")
+        raise ValueError(f"{call.op.name}: out= cannot be used where a tensor needs a gradient")
     if out.shape != result.shape or out.dtype != result.dtype or out.device != result.device:
-        raise ValueError(f"{call.name}: out must have the result's shape, dtype and device")
+        raise ValueError(f"{call.op.name}: out must have the result's shape, dtype and device")
     return out.copy_(result)

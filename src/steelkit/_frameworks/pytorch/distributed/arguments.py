@@ -1,7 +1,7 @@
 """Checking a call on DTensors. All is decided by what every rank knows, before any collective."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,14 +9,20 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+from steelkit._frameworks.arguments import describe_all
+from steelkit._frameworks.plain import made_plain
 from steelkit._frameworks.pytorch import autograd
 from steelkit._frameworks.pytorch.arrays import TORCH
 from steelkit._frameworks.pytorch.distributed.shards import from_local, shard_of
 from steelkit._frameworks.pytorch.distributed.split import chunk
 from steelkit._ir.view import Operand, Shape, View
 from steelkit._ops import checks
+from steelkit._ops.checks import errors_of
+from steelkit._ops.op import (
+    Call,
+)
 from steelkit._runtime.builder import Builder
-from steelkit._runtime.program import MAX_PROGRAMS, Call, State, describe_all, errors_of, made_plain
+from steelkit._runtime.program import MAX_PROGRAMS
 
 
 def common_shape(inputs: Sequence[Any]) -> Shape:
@@ -26,23 +32,22 @@ def common_shape(inputs: Sequence[Any]) -> Shape:
 
 def checked(call: Call) -> tuple[Call, Builder]:
     """The call with DTensors for all arrays, and no `out`; and its Builder for global shapes."""
-    with errors_of(call.name):
-        given = call.inputs if call.out is None else [*call.inputs, call.out]
+    with errors_of(call.op.name):
+        given = call.arguments
         mesh = _common_mesh([x for x in given if isinstance(x, DTensor)])
         _check_plain_tensors(call.inputs)
         if call.out is not None:
             _check_out(call)
         shards = [_checked_shard(x) if isinstance(x, DTensor) else x for x in given]
-        plain = made_plain(shards[: len(call.arrays)], shards[len(call.arrays) :], None)
+        count = len(call.arrays)
+        plain = made_plain(Call(call.op, shards[:count], shards[count:])).inputs
         arguments = [
             x if isinstance(x, DTensor) else _replicated(converted, mesh)
             for x, converted in zip(given, plain, strict=True)
         ]
         described = [*map(_globally, describe_all(plain, TORCH), arguments)]
         out = None if call.out is None else described.pop()
-        builder = _builder(
-            call.name, call.state, tuple(described), len(call.arrays), call.options, out
-        )
+        builder = _lowered(call._replace(out=out).with_inputs(tuple(described)))
     return call._replace(out=None).with_inputs(arguments[: len(described)]), builder
 
 
@@ -53,17 +58,8 @@ def _globally(shard: Operand | None, x: Any) -> Operand | None:
 
 
 @functools.lru_cache(maxsize=MAX_PROGRAMS)
-def _builder(
-    name: str,
-    state: State,
-    inputs: Sequence[Operand | None],
-    array_count: int,
-    options: tuple[Hashable, ...],
-    out: View | None,
-) -> Builder:
-    builder = Builder(name, TORCH, len(inputs) + 1, out)
-    state(builder, inputs[:array_count], inputs[array_count:], *options)
-    return builder
+def _lowered(call: Call) -> Builder:
+    return call.lower(TORCH)
 
 
 def _common_mesh(arrays: Sequence[DTensor]) -> DeviceMesh:

@@ -7,6 +7,7 @@ piece, and all-reduce their outputs, weighted by each piece's share of the softm
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,31 +16,29 @@ from torch.distributed.tensor import DTensor
 
 from steelkit._frameworks.pytorch.distributed import local, positions
 from steelkit._frameworks.pytorch.distributed.folds import gather
-from steelkit._frameworks.pytorch.distributed.split import PIECE, Labels, Split
+from steelkit._frameworks.pytorch.distributed.split import PIECE, Split
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.expressions import constant, parameters, to_graph, where
 from steelkit._ir.expr.graph import Graph
-from steelkit._ir.expr.trace import flatten
 from steelkit._ir.problems import AttentionProblem
 from steelkit._ir.view import Operand
-from steelkit._ops.attention.ops import state_attention, with_statistics
-from steelkit._ops.folds import monoids, reductions
+from steelkit._ops.attention.ops import KEYS, QUERIES, ROWS, SCORES, Attention, with_statistics
+from steelkit._ops.folds.reductions import LogSumExp, Softmax
+from steelkit._ops.op import (
+    Call,
+    Equation,
+    Op,
+)
 from steelkit._runtime.builder import Builder
-from steelkit._runtime.program import Call
-
-_ROWS = ("b", "h", "i")
-_QUERIES, _KEYS, _SCORES = (*_ROWS, None), ("b", "h", "j", None), (*_ROWS, "j")
-_ARRAYS: Sequence[Labels] = (_QUERIES, _KEYS, _KEYS, _SCORES, ("h",))  # q, k, v, mask and sinks
 
 
-def attend(call: Call, builder: Builder) -> Sequence[DTensor]:
-    q, k, v, *_ = call.arrays
-    options: Any = call.options
-    scale, causal, window_size, offset, return_lse, functions = options
-    sizes: Any = dict(zip(_SCORES, (*q.shape[:3], k.shape[2]), strict=True))
-    offset = sizes["j"] - sizes["i"] if offset is None else offset
-    indexed = positions.labels_of_operands(functions, call.operands, sizes)
-    arguments = list(zip(call.inputs, [*_ARRAYS, *indexed], strict=True))
+def attend(call: Call, builder: Builder, equation: Equation) -> Sequence[DTensor]:
+    op, (q, k, v, *_) = call.op, call.arrays
+    assert isinstance(op, Attention)
+    sizes: Any = dict(zip(SCORES, (*q.shape[:3], k.shape[2]), strict=True))
+    offset = sizes["j"] - sizes["i"] if op.query_offset is None else op.query_offset
+    functions, indexed = op.functions, equation.inputs[len(call.arrays) :]
+    arguments = list(zip(call.inputs, equation.inputs, strict=True))
     out = builder.results[0]
     toll = out.size * out.dtype.widened.itemsize if sizes["j"] else math.inf
     split = Split.choose(sizes, arguments, {"j": toll})
@@ -53,20 +52,18 @@ def attend(call: Call, builder: Builder) -> Sequence[DTensor]:
         operands += [split.span(label).start for label in moved]
     # Like its keys, a rank's queries count from its first key. That leaves i - j as it was.
     offset += split.span("i").start - split.span("j").start
+    op = replace(op, query_offset=offset, functions=functions)
     if split.divides("j"):
-        options = (split.piece("j") == 0, scale, causal, window_size, offset, False, functions)
-        piece = Call(call.name, _state_piece, arrays, operands, options).run()
-        return _merge(split, q, piece, out.dtype, return_lse)
-    options = (scale, causal, window_size, offset, return_lse, functions)
-    results = flatten([Call(call.name, state_attention, arrays, operands, options).run()])
-    return [*map(split.whole, results, (_QUERIES, _ROWS))]
+        piece = _Piece(replace(op, return_lse=False), is_first=split.piece("j") == 0)
+        return _merge(split, q, local.run(Call(piece, arrays, operands)), out.dtype, op.return_lse)
+    return [*map(split.whole, local.run(Call(op, arrays, operands)), (QUERIES, ROWS))]
 
 
 def _for_own_heads(split: Split, x: DTensor, group: int) -> Tensor:
     """Keys or values. Where a rank has unequal shares of several groups, heads are repeated."""
     if not group:  # there are no query heads
         return split.local(x, ("b", None, "j", None))  # type: ignore[no-any-return]
-    part: Tensor = split.local(x, _KEYS, {"h": group})
+    part: Tensor = split.local(x, KEYS, {"h": group})
     heads, unit = split.span("h"), math.gcd(group, split.span("h").start, split.span("h").stop)
     if part.shape[1] <= 1 or unit == group:
         return part
@@ -74,26 +71,28 @@ def _for_own_heads(split: Split, x: DTensor, group: int) -> Tensor:
     return repeated.narrow(1, heads.start % group // unit, len(heads) // unit)
 
 
-def _state_piece(
-    builder: Builder,
-    arrays: Sequence[Any],
-    operands: Sequence[Operand],
-    is_first: bool,
-    *options: Any,
-) -> None:
+@dataclass(frozen=True)
+class _Piece(Op):
     """Attention to one piece of the keys. Its results are the output and the three statistics.
 
     The first piece counts the sinks. The others still give them a gradient, of 0.
     """
-    state_attention(builder, arrays if is_first else [*arrays[:-1], None], operands, *options)
-    [out] = builder.results
-    if builder.problems and isinstance(problem := builder.problems[-1], AttentionProblem):
-        builder.problems[-1] = problem = with_statistics(builder, problem)
-        builder.results += problem.statistics
-    else:  # it has no keys, or no queries
-        statistics = [builder.result(out.shape[:3], out.dtype.widened) for _ in range(3)]
-        builder.map(to_graph([constant(-math.inf, x.dtype) for x in statistics]), [], statistics)
-    builder.structure = len(builder.results)
+
+    op: Attention
+    is_first: bool
+
+    name = Attention.name
+
+    def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Operand]) -> None:
+        self.op.lower(builder, arrays if self.is_first else [*arrays[:-1], None], operands)
+        [out] = builder.results
+        if builder.problems and isinstance(problem := builder.problems[-1], AttentionProblem):
+            builder.problems[-1] = problem = with_statistics(builder, problem)
+            builder.results += problem.statistics
+        else:  # it has no keys, or no queries
+            rows = [builder.result(out.shape[:3], out.dtype.widened) for _ in range(3)]
+            builder.map(to_graph([constant(-math.inf, x.dtype) for x in rows]), [], rows)
+        builder.structure = len(builder.results)
 
 
 def _merge(
@@ -101,26 +100,26 @@ def _merge(
 ) -> Sequence[DTensor]:
     pieces, rest = split.in_pieces("j"), split.without("j")
     out, *statistics, _ = piece
-    maxima, log_sums = gather(pieces, rest, statistics, _ROWS, [*range(pieces.sizes[PIECE])])
+    maxima, log_sums = gather(pieces, rest, statistics, ROWS, [*range(pieces.sizes[PIECE])])
     maxima = maxima.detach()  # a piece's log_sum has all the derivatives of its lse
     row_max = maxima.amax(0)
     # Each piece's lse, less row_max. Adding the two terms first would round a log_sum away.
     lses = torch.where(maxima == row_max, 0, maxima - row_max) + log_sums
-    log_sum = reductions.built_in("logsumexp", monoids.log_add_exp, lses, 0, False, None, None)
+    [log_sum] = local.run(Call(LogSumExp((0,), False, None), [lses]))
     # A row that sees no key is 0 in every piece, so any finite weights will do.
-    weights = reductions.softmax(torch.where(log_sum == -math.inf, 0, lses), 0, None)
-    [weight] = pieces.local(rest.whole(weights, (None, *_ROWS)), (PIECE, *_ROWS))
+    [weights] = local.run(Call(Softmax((0,)), [torch.where(log_sum == -math.inf, 0, lses)]))
+    [weight] = pieces.local(rest.whole(weights, (None, *ROWS)), (PIECE, *ROWS))
     weigh, finish = _merging(dtype)
     [term] = local.apply(weigh, [out, weight.unsqueeze(-1), weight.detach().unsqueeze(-1)])
-    total = split.whole(term, _QUERIES)
+    total = split.whole(term, QUERIES)
 
     # Queries that were sharded where the keys are get their own rows of the sum.
-    last = Split.choose(split.sizes, [(total, _QUERIES), (q, _QUERIES)])
-    [out] = local.apply(finish, [last.local(total, _QUERIES)])
-    results = [last.whole(out, _QUERIES)]
+    last = Split.choose(split.sizes, [(total, QUERIES), (q, QUERIES)])
+    [out] = local.apply(finish, [last.local(total, QUERIES)])
+    results = [last.whole(out, QUERIES)]
     if return_lse:
-        lse = rest.whole(row_max + log_sum, _ROWS)
-        results.append(last.whole(last.local(lse, _ROWS), _ROWS))
+        lse = rest.whole(row_max + log_sum, ROWS)
+        results.append(last.whole(last.local(lse, ROWS), ROWS))
     return results
 
 

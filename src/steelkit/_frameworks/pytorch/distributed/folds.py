@@ -7,19 +7,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from steelkit._frameworks.options import option
 from steelkit._frameworks.pytorch.arrays import TORCH
 from steelkit._frameworks.pytorch.autograd import needs_gradient
 from steelkit._frameworks.pytorch.distributed import local
-from steelkit._frameworks.pytorch.distributed.split import PIECE, Labels, Split
+from steelkit._frameworks.pytorch.distributed.split import PIECE, Split
 from steelkit._ir.dtypes import parse_dtype
 from steelkit._ir.problems import Fold
 from steelkit._ir.view import View
 from steelkit._ops.folds import monoids
-from steelkit._ops.folds.carries import specialise_monoid
+from steelkit._ops.folds.carries import type_monoid
 from steelkit._ops.folds.recoding import Folding
+from steelkit._ops.folds.reductions import LogSumExp
 from steelkit._ops.folds.running_products import for_gradients, with_exponents
-from steelkit._runtime.program import Call
+from steelkit._ops.folds.scans import LogCumSumExp
+from steelkit._ops.op import Call, Labels
 
 _UNSENDABLE = (torch.int16, torch.uint16, torch.uint32, torch.uint64)  # by gloo or NCCL
 
@@ -47,7 +48,7 @@ def reduce_shard(
 ) -> Sequence[Tensor]:
     """The carry of this rank's elements, with the reduced axes kept."""
     x, of_elements = inputs[0], stages_of(fold).of_elements
-    is_logsumexp = option(call, "monoid") is monoids.log_add_exp and len(inputs) == 1
+    is_logsumexp = isinstance(call.op, LogSumExp | LogCumSumExp) and len(inputs) == 1
     if not (is_logsumexp and needs_gradient(x)):
         return local.reduce(of_elements, inputs, axes)
     # A (peak, total) pair is differentiated as a scan, but its logarithm has a quick rule. So that
@@ -62,7 +63,7 @@ def reduce_shard(
 def _logsumexp(given: torch.dtype) -> Fold:
     dtype = parse_dtype(given)
     monoid = monoids.log_add_exp(TORCH, dtype, dtype.widened)
-    return specialise_monoid(monoid, [View.contiguous(0, dtype, ())])
+    return type_monoid(monoid, [View.contiguous(0, dtype, ())], TORCH).fold
 
 
 def in_parts(values: Sequence[Any]) -> list[Any]:

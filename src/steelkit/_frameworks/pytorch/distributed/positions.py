@@ -1,32 +1,13 @@
 """Attention's functions on a shard, where they must still see global positions."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
-from steelkit._frameworks.pytorch.distributed.split import Label, Labels
 from steelkit._ir.expr.symbols import apply, as_symbols
 from steelkit._ir.expr.trace import Trace, trace
-from steelkit._ops.attention.score_functions import MASK_TAKES, SCORE_MOD_TAKES, Traces, indices_of
-
-
-def labels_of_operands(
-    functions: Traces | None, operands: Sequence[Any], sizes: Mapping[Label, int]
-) -> list[Labels]:
-    """An axis that is only ever indexed by b, by h or by j, as in slopes[h], can be sharded."""
-    indices = indices_of(functions) if functions else {}
-
-    def labels(number: int, shape: Sequence[int]) -> Labels:
-        found: list[Label] = []
-        for axis, size in enumerate(shape):
-            [label, *others] = indices.get((number, axis), [None])
-            is_whole = others or label not in ("b", "h", "j") or label in found
-            found.append(None if is_whole or size != sizes[label] else label)
-        return tuple(found)
-
-    return [labels(at, x.shape if isinstance(x, Tensor) else ()) for at, x in enumerate(operands)]
+from steelkit._ops.attention.score_functions import MASK_TAKES, SCORE_MOD_TAKES, Traces
+from steelkit._ops.op import Label, Labels
 
 
 @functools.lru_cache(maxsize=256)

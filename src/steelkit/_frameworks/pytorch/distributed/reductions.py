@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from steelkit._frameworks.options import option
 from steelkit._frameworks.pytorch.distributed import local
 from steelkit._frameworks.pytorch.distributed.arguments import common_shape
 from steelkit._frameworks.pytorch.distributed.folds import (
@@ -30,18 +29,15 @@ from steelkit._ir.dtypes import DType, parse_dtype
 from steelkit._ir.expr.expressions import Expression, constant, parameters, to_graph, where
 from steelkit._ir.expr.expressions import call as call_graph
 from steelkit._ir.expr.graph import Graph
-from steelkit._ir.expr.trace import flatten
 from steelkit._ir.problems import Fold, NormaliseProblem, ReduceProblem
 from steelkit._ops.folds.gradients.operators import combines_by, is_extremum
 from steelkit._ops.folds.gradients.reductions import softmax_gradient
-from steelkit._ops.folds.reductions import reduced_axes
+from steelkit._ops.op import Call, Equation
 from steelkit._runtime.builder import Builder
-from steelkit._runtime.program import Call
 
 
-def reduce(call: Call, builder: Builder) -> Sequence[DTensor]:
-    keepdims = option(call, "keepdims")
-    split, inputs, reduced = _deal(call, builder)
+def reduce(call: Call, builder: Builder, equation: Equation) -> Sequence[DTensor]:
+    (split, inputs), reduced = _divide(call, builder, equation), equation.across
     if split.divides(*reduced):
         [problem] = builder.problems
         assert isinstance(problem, ReduceProblem)
@@ -50,17 +46,17 @@ def reduce(call: Call, builder: Builder) -> Sequence[DTensor]:
             split, fold, inputs, reduce_shard(call, fold, inputs, reduced), reduced
         )
         results = from_parts(parts, builder.results)
-        results = results if keepdims else [result.squeeze(reduced) for result in results]
+        if None not in equation.result:  # the reduced axes are not kept
+            results = [result.squeeze([*reduced]) for result in results]
     else:
-        results = flatten([call.with_inputs(inputs).run()])
-    labels = _kept(split, reduced) if keepdims else [x for x in split.sizes if x not in reduced]
-    return [split.without(*reduced).whole(result, labels) for result in results]
+        results = [*local.run(call.with_inputs(inputs))]
+    return [split.without(*reduced).whole(result, equation.result) for result in results]
 
 
-def softmax(call: Call, builder: Builder) -> Sequence[DTensor]:
-    split, inputs, reduced = _deal(call, builder)
+def softmax(call: Call, builder: Builder, equation: Equation) -> Sequence[DTensor]:
+    (split, inputs), reduced = _divide(call, builder, equation), equation.across
     if not split.divides(*reduced):
-        out = call.with_inputs(inputs).run()
+        [out] = local.run(call.with_inputs(inputs))
     elif inputs[0].is_complex():  # for which autograd goes through the two passes
         [problem] = builder.problems
         assert isinstance(problem, NormaliseProblem)
@@ -68,19 +64,18 @@ def softmax(call: Call, builder: Builder) -> Sequence[DTensor]:
         [out] = from_parts(parts, builder.results)
     else:
         out = _Softmax.apply(*inputs, split, reduced, *builder.problems)  # type: ignore[no-untyped-call]
-    return [split.whole(out, [*split.sizes])]
+    return [split.whole(out, equation.result)]
 
 
-def _deal(call: Call, builder: Builder) -> tuple[Split, list[Any], list[int]]:
-    """An axis is labelled by its number. Returns the split, this rank's inputs and the axes."""
-    shape = common_shape(call.inputs)
-    reduced, labels = reduced_axes(builder, option(call, "axes"), shape), range(len(shape))
+def _divide(call: Call, builder: Builder, equation: Equation) -> tuple[Split, list[Any]]:
+    """The Split, and this rank's inputs."""
+    shape, reduced, labels = common_shape(call.inputs), equation.across, equation.inputs[0]
     folds = [x.fold for x in builder.problems if isinstance(x, ReduceProblem | NormaliseProblem)]
     # Only shards of the outermost reduced axis follow one another in order.
     gathered = reduced if not folds else () if folds[0].commutes else reduced[1:]
     tolls = dict.fromkeys(gathered, math.inf)
     split = Split.choose(dict(enumerate(shape)), [(x, labels) for x in call.inputs], tolls)
-    return split, [split.local(x, labels) for x in call.inputs], reduced
+    return split, [split.local(x, labels) for x in call.inputs]
 
 
 def _kept(split: Split, reduced: Sequence[int]) -> list[Any]:

@@ -6,12 +6,12 @@ that come before its own, in order, and scans its shard from there.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from steelkit._frameworks.options import option
 from steelkit._frameworks.pytorch import autograd
 from steelkit._frameworks.pytorch.distributed import local
 from steelkit._frameworks.pytorch.distributed.arguments import common_shape
@@ -25,38 +25,38 @@ from steelkit._frameworks.pytorch.distributed.folds import (
 )
 from steelkit._frameworks.pytorch.distributed.split import Split
 from steelkit._ir.expr.graph import Graph, identity_graph
-from steelkit._ir.expr.trace import flatten
 from steelkit._ir.problems import Fold, ScanProblem
 from steelkit._ir.view import Operand, View
 from steelkit._ops import checks
 from steelkit._ops.folds.gradients.operators import is_extremum
+from steelkit._ops.folds.scans import Scanning
+from steelkit._ops.op import (
+    Call,
+    Equation,
+)
 from steelkit._runtime.builder import Builder
-from steelkit._runtime.program import Call
 
 
-def scan(call: Call, builder: Builder) -> Sequence[DTensor]:
-    axis = option(call, "axis")
-    count = 1 if call.arrays else option(call, "input_count")
+def scan(call: Call, builder: Builder, equation: Equation) -> Sequence[DTensor]:
+    assert isinstance(call.op, Scanning)
+    [axis], count = equation.across, call.op.input_count
     xs, initial = call.inputs[:count], call.inputs[count:]
     shape = common_shape(xs)
     problem = next((x for x in builder.problems if isinstance(x, ScanProblem)), None)
-    if axis is None:
+    if call.op.axis is None:
         split, inputs = _flattened(xs, initial, shape, has_work=problem is not None)
-        axis, kept = 0, []
     else:
-        axis, labels = axis % len(shape), range(len(shape))
-        kept = [label for label in labels if label != axis]
-        arguments = [*((x, labels) for x in xs), *((part, kept) for part in initial)]
+        arguments = list(zip(call.inputs, equation.inputs, strict=True))
         split = Split.choose(dict(enumerate(shape)), arguments, {} if problem else {axis: math.inf})
-        inputs = [split.local(x, labels) for x in xs]
-    initial = [split.local(part, kept) for part in initial]
+        inputs = [split.local(x, equation.result) for x in xs]
+    initial = [*map(split.local, initial, equation.inputs[count:])]
 
     if problem and split.divides(axis):
         parts = _scan_shards(call, problem, split, axis, in_parts(inputs), in_parts(initial))
         results = from_parts(parts, builder.results)
     else:
-        results = flatten([call.with_inputs([*inputs, *initial]).run()])
-    return [split.whole(result, [*split.sizes]) for result in results]
+        results = [*local.run(call.with_inputs([*inputs, *initial]))]
+    return [split.whole(result, equation.result) for result in results]
 
 
 def _flattened(
@@ -93,11 +93,13 @@ def _scan_shards(
     if may_reorder:
         own = reduce_shard(call, fold, counted, [axis])
     else:
-        own = local.run(_state_total, counted, stages_of(fold).of_elements, axis, problem.reverse)
+        own = local.run(
+            Call(_Total(stages_of(fold).of_elements, axis, problem.reverse), (), counted)
+        )
     kept = [label for label in split.sizes if label != axis]
     totals = gather(pieces, pieces, [total.squeeze(axis) for total in own], kept, earlier)
-    options = (fold, problem.seed, axis, problem.reverse, problem.inclusive)
-    return local.run(_state_continued, [*inputs, *totals, *initial], len(inputs), *options)
+    op = _Continued(len(inputs), fold, problem.seed, axis, problem.reverse, problem.inclusive)
+    return local.run(Call(op, (), [*inputs, *totals, *initial]))
 
 
 def _emptied(x: Any, from_end: int) -> Any:
@@ -111,23 +113,25 @@ def _may_reorder(call: Call, fold: Fold) -> bool:
     return fold.commutes
 
 
-def _state_total(
-    builder: Builder,
-    _: Sequence[View],
-    inputs: Sequence[Operand],
-    fold: Fold,
-    axis: int,
-    reverse: bool,
-) -> None:
-    shape, inputs = checks.broadcast_together("the shapes", inputs)
-    one_step = (*shape[:axis], 1, *shape[axis + 1 :])
-    totals = [builder.result(one_step, dtype) for dtype in fold.carry]
-    builder.structure = len(totals)
-    if 0 in shape:
-        builder.map(fold.identity, [], totals)
-    else:
-        last = _last_of_scan(builder, fold, inputs, fold.identity, (), axis, reverse)
-        builder.map(identity_graph(fold.carry), last, totals)
+@dataclass(frozen=True)
+class _Total(local.ShardOp):
+    """The last carry of a scan."""
+
+    fold: Fold
+    axis: int
+    reverse: bool
+
+    def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Any]) -> None:
+        fold, axis = self.fold, self.axis
+        shape, inputs = checks.broadcast_together("the shapes", operands)
+        one_step = (*shape[:axis], 1, *shape[axis + 1 :])
+        totals = [builder.result(one_step, dtype) for dtype in fold.carry]
+        builder.structure = len(totals)
+        if 0 in shape:
+            builder.map(fold.identity, [], totals)
+        else:
+            last = _last_of_scan(builder, fold, inputs, fold.identity, (), axis, self.reverse)
+            builder.map(identity_graph(fold.carry), last, totals)
 
 
 def _last_of_scan(
@@ -147,29 +151,32 @@ def _last_of_scan(
     return [part.narrow(axis, 0 if reverse else shape[axis] - 1, 1) for part in steps]
 
 
-def _state_continued(
-    builder: Builder,
-    _: Sequence[View],
-    given: Sequence[Any],
-    input_count: int,
-    fold: Fold,
-    seed: Graph,
-    axis: int,
-    reverse: bool,
-    inclusive: bool,
-) -> None:
-    """`given` has the inputs, the totals of any earlier shards along axis 0, and `initial`."""
-    between, parts = stages_of(fold).of_carries, len(fold.carry)
-    shape, inputs = checks.broadcast_together("the shapes", given[:input_count])
-    totals, initial = given[input_count:][:parts], given[input_count:][parts:]
-    outputs = tuple(builder.result(shape, dtype) for dtype in fold.epilogue.output_dtypes)
-    builder.structure = len(outputs)
-    if 0 in shape:
-        return
-    if totals[0].size:
-        last = _last_of_scan(builder, between, totals, seed, initial, axis=0, reverse=False)
-        seed, initial = between.prologue, [part.with_axes(part.axes()[1:]) for part in last]
-    kept = (*shape[:axis], *shape[axis + 1 :])
-    initial = tuple(part.broadcast_to(kept).insert_axis(axis, shape[axis]) for part in initial)
-    problem = ScanProblem(fold, tuple(inputs), outputs, seed, initial, reverse, inclusive)
-    builder.problems.append(problem.arranged(axis))
+@dataclass(frozen=True)
+class _Continued(local.ShardOp):
+    """A scan whose operands are its inputs, earlier shards' totals along axis 0, and `initial`."""
+
+    input_count: int
+    fold: Fold
+    seed: Graph
+    axis: int
+    reverse: bool
+    inclusive: bool
+
+    def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Any]) -> None:
+        input_count, fold, seed, axis = self.input_count, self.fold, self.seed, self.axis
+        between, parts = stages_of(fold).of_carries, len(fold.carry)
+        shape, inputs = checks.broadcast_together("the shapes", operands[:input_count])
+        totals, initial = operands[input_count:][:parts], operands[input_count:][parts:]
+        outputs = tuple(builder.result(shape, dtype) for dtype in fold.epilogue.output_dtypes)
+        builder.structure = len(outputs)
+        if 0 in shape:
+            return
+        if totals[0].size:
+            last = _last_of_scan(builder, between, totals, seed, initial, axis=0, reverse=False)
+            seed, initial = between.prologue, [part.with_axes(part.axes()[1:]) for part in last]
+        kept = (*shape[:axis], *shape[axis + 1 :])
+        initial = tuple(part.broadcast_to(kept).insert_axis(axis, shape[axis]) for part in initial)
+        problem = ScanProblem(
+            fold, tuple(inputs), outputs, seed, initial, self.reverse, self.inclusive
+        )
+        builder.problems.append(problem.arranged(axis))

@@ -1,8 +1,7 @@
-"""How the work of a call is dealt out over a mesh.
+"""How the work of a call is divided over a mesh.
 
-As in einsum, each axis of the work has a *label*, and an array is described by the labels of its
-last axes; None marks an axis that every rank needs whole. A Split gives each dimension of the mesh
-one label to cut, or none. That decides every placement. Along a dimension of the mesh,
+An Op's Equation gives each axis of the work a label. A Split gives each dimension of the mesh one
+label to cut, or none. That decides every placement. Along a dimension of the mesh,
 
     an array with its label     is sharded, and so is its gradient;
     an argument without it      is replicated, and its gradient is a partial sum;
@@ -13,7 +12,7 @@ import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -21,9 +20,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from steelkit._frameworks.pytorch.distributed.shards import Placements, from_local, to_local
 from steelkit._integers import ceil_div
-
-Label: TypeAlias = Any  # a letter, or the number of an axis
-Labels: TypeAlias = Sequence[Label]
+from steelkit._ops.op import Label, Labels
 
 PIECE = "piece"  # the label of an axis with an element for each rank that shares in a sum
 

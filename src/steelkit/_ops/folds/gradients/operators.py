@@ -24,7 +24,7 @@ from steelkit._ir.expr.typing import Type, specialise
 from steelkit._ir.problems import Fold, ReduceProblem, ScanProblem
 from steelkit._ir.view import View
 from steelkit._ops.folds import monoids
-from steelkit._ops.folds.carries import specialise_monoid
+from steelkit._ops.folds.carries import type_monoid
 from steelkit._ops.folds.recoding import Carry, recoded
 from steelkit._ops.tape.tape import Tape
 from steelkit._runtime.builder import Builder
@@ -111,9 +111,10 @@ def in_log_space(builder: Builder, problem: ReduceProblem) -> ReduceProblem:
     if len(inputs) != 1 or not inputs[0].dtype.is_float:
         return problem
     built_in = monoids.log_add_exp(builder.library, inputs[0].dtype, stored)
-    if problem.fold != specialise_monoid(built_in, inputs):
+    if problem.fold != type_monoid(built_in, inputs, builder.library).fold:
         return problem
-    return replace(problem, fold=specialise_monoid(monoids.in_logarithms(stored), inputs))
+    fold = type_monoid(monoids.in_logarithms(stored), inputs, builder.library).fold
+    return replace(problem, fold=fold)
 
 
 def in_pairs(problem: ScanProblem) -> ScanProblem:
@@ -157,7 +158,7 @@ def carries_of(tape: Tape, problem: ReduceProblem | ScanProblem) -> Sequence[Vie
     again = replace(problem, fold=problem.fold.to_carries(), inputs=inputs, outputs=computed)
     if isinstance(again, ScanProblem):
         again = replace(again, initial=tuple(map(tape.value, again.initial)))
-    tape.state(again)
+    tape.emit(again)
     carries = list(computed)
     for position, output in zip(epilogue.outputs, problem.outputs, strict=True):
         if epilogue.nodes[position].op == "input":

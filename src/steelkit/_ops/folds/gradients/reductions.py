@@ -127,7 +127,7 @@ def _shared_out(tape: Tape, gradient: Expression, weight: Expression, total: Vie
 def simplify_normalise(builder: Builder, problem: NormaliseProblem) -> Sequence[Problem]:
     """Softmax has a rule that reads only its result. Any other function is differentiated."""
     first, stored = problem.inputs[0], problem.outputs[0].dtype
-    if (problem.fold, problem.function) == softmax_functions(first, stored):
+    if (problem.fold, problem.function) == softmax_functions(builder.library, first, stored):
         return [problem]
     reduction, elementwise = problem.in_two_passes(builder.temporary)
     return [*simplify_reduction(builder, reduction), elementwise]
@@ -137,7 +137,7 @@ def pull_back_softmax(tape: Tape, problem: NormaliseProblem) -> None:
     [x], [out] = only_views(problem.inputs), problem.outputs
     inputs, target = (tape.value(out), tape.gradient(out)), tape.target(x)
     fold, function = softmax_gradient(out.dtype, inputs[1].dtype, target.dtype)
-    tape.state(NormaliseProblem(fold, function, inputs, (target,), problem.kept_rank))
+    tape.emit(NormaliseProblem(fold, function, inputs, (target,), problem.kept_rank))
 
 
 def softmax_gradient(out: DType, gradient: DType, target: DType) -> tuple[Fold, Graph]:

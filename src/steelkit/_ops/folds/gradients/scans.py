@@ -216,6 +216,6 @@ def _scan_between(tape: Tape, backward: _Backward, at_last: Vector) -> Vector:
     initial = tuple(operand.broadcast_to(shaped.shape) for operand in initial)
     fold = Fold(prologue, maps.combine, maps.identity, epilogue)
     scan = ScanProblem(fold, inputs, outputs, seed, initial, not problem.reverse, True, operands)
-    tape.state(scan.arranged(shaped.rank - 1))
+    tape.emit(scan.arranged(shaped.rank - 1))
     at_second = len(steps) - 1 if problem.reverse else 0
     return maps.offset([read(view.narrow(-1, at_second, 1)) for view in holders])

@@ -1,0 +1,21 @@
+"""From a Call to Problems that a back end can run."""
+
+from steelkit._ir.library import Library
+from steelkit._ir.problems import ReduceProblem, ScanProblem, operands_in
+from steelkit._ops.folds.running_products import with_exponents
+from steelkit._ops.op import Call
+from steelkit._runtime.builder import Builder, has_complex, refuse_complex
+
+
+def lower_for_backend(call: Call, library: Library) -> Builder:
+    """The Call's arguments are Views and Scalars."""
+    builder = call.lower(library)
+    if has_complex([*call.arguments, *builder.allocations.values()]):
+        # An Op that takes complex numbers has emitted Problems on their parts.
+        refuse_complex(operands_in(tuple(builder.problems)))
+    # This comes last, as the rules for gradients and for shards know products in their plain form.
+    builder.problems = [
+        with_exponents(x) if isinstance(x, ReduceProblem | ScanProblem) else x
+        for x in builder.problems
+    ]
+    return builder

@@ -60,8 +60,8 @@ class Plan(Generic[Hardware, Launch]):
         return Arena(offsets, max((at + sizes[slot] for slot, at in offsets.items()), default=0))
 
     def __str__(self) -> str:
-        heading = f"plan with an arena of {self.arena().size} bytes"
-        return "\n  ".join([heading, *map(str, self.launches)])
+        launches = ", then ".join(map(str, self.launches))
+        return f"plan with an arena of {self.arena().size} bytes: {launches}"
 
 
 def _lowest_gap(taken: Iterable[range], size: int) -> int:

@@ -3,13 +3,17 @@
 import dataclasses
 import threading
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
-from support.cpu_plans import plans_of
+import torch
+from support.cpu_plans import plans_of, trained
 
 import steelkit as sk
+from steelkit._backends import cpu as cpu_backend
 from steelkit._backends.cpu.simd import target
+from steelkit._runtime import program
 
 MB = 1 << 20
 
@@ -46,6 +50,21 @@ def test_huge_inputs_need_little_memory(name):
     [plan] = plans_of(CALLS[name], cpu)
     assert plan.arena().size <= 4 * MB
     assert max(launch.emit(cpu).scratch_bytes for launch in plan.launches) <= 5 * MB
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+def test_unused_experts_take_no_memory(monkeypatch, in_order):
+    def arena_bytes(experts):
+        """Of both passes."""
+        a, b, indices = trained(2, 4, 4), trained(experts, 4, 4), torch.tensor([3, experts - 1])
+        with mock.patch.object(cpu_backend, "LoadedPlan") as load:
+            out = sk.gather_mm(a, b, None, indices, sorted_indices=in_order)
+            torch.autograd.grad(out, (a, b), out.detach())
+        return [call.args[0].arena().size for call in load.call_args_list]
+
+    monkeypatch.setattr(program, "_programs", {})
+    forward, backward = arena_bytes(103)
+    assert arena_bytes(100_003) == [forward, backward]
 
 
 def test_scratch_memory_goes_with_its_thread():

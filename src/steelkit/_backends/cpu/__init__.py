@@ -5,7 +5,7 @@ from typing import assert_never
 
 from steelkit import _debug
 from steelkit._backends.cpu import elementwise
-from steelkit._backends.cpu.attention import decoding_planner, forward_planner, gradient_planner
+from steelkit._backends.cpu.attention import forward_planner, gradient_planner
 from steelkit._backends.cpu.folds import reduce_planner, scan_planner
 from steelkit._backends.cpu.indexing import indices, take
 from steelkit._backends.cpu.loaded_plan import LoadedPlan
@@ -24,8 +24,7 @@ def prepare(
     plan = Plan(target.host(), [*temporaries])
     for problem in problems:
         add_to(plan, problem)
-    for line in str(plan).splitlines() if _debug.enabled(_debug.PLANS) else ():
-        _debug.log(_debug.PLANS, line)
+    _debug.log(_debug.PLANS, plan)
     return LoadedPlan(plan, library).run
 
 
@@ -43,8 +42,6 @@ def add_to(plan: Plan, problem: ir.Problem) -> None:
             indices.add_to(plan, problem)
         case ir.TakeProblem():
             take.add_to(plan, problem)
-        case ir.AttentionProblem() if decoding_planner.suits(problem, plan.hardware):
-            decoding_planner.add_to(plan, problem)
         case ir.AttentionProblem():
             forward_planner.add_to(plan, problem)
         case ir.AttentionGradientProblem():

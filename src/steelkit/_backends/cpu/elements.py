@@ -1,4 +1,4 @@
-"""The arrays of a Graph, a vector from each at a time: how wide, and how to load and store them.
+"""Loading a Graph's inputs and storing its outputs, one vector of each at a time.
 
 A complex array counts as two values, its parts.
 """
@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from steelkit._backends.cpu.complex_parts import join, split
-from steelkit._backends.cpu.simd import Index, Lanes, Source, Tensor, Value
-from steelkit._backends.cpu.simd.memory import is_known
+from steelkit._backends.cpu.simd.control import Lanes
+from steelkit._backends.cpu.simd.memory import Source, Tensor, is_known
 from steelkit._backends.cpu.simd.target import PREFETCH_BYTES, Target
+from steelkit._backends.cpu.simd.values import Index, Value
 from steelkit._ir.dtypes import DType
 
 _MAX_LANES = 32  # wider vectors of bytes only make the code for ragged edges longer

@@ -9,16 +9,11 @@ from collections.abc import Sequence
 from steelkit._backends.cpu.complex_parts import as_complex
 from steelkit._backends.cpu.elements import load_each, store_each, vector_width
 from steelkit._backends.cpu.plan import MIN_TASK_WORK, Plan
-from steelkit._backends.cpu.simd import (
-    Source,
-    Tensor,
-    Value,
-    apply,
-    kernel,
-    smaller,
-    unravel,
-    vectors,
-)
+from steelkit._backends.cpu.simd.control import unravel, vectors
+from steelkit._backends.cpu.simd.graphs import apply
+from steelkit._backends.cpu.simd.launch import kernel
+from steelkit._backends.cpu.simd.memory import Source, Tensor
+from steelkit._backends.cpu.simd.values import Value, smaller
 from steelkit._integers import ceil_div
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import MapProblem

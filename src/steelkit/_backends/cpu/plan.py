@@ -1,7 +1,7 @@
 """What the CPU's planners append to, and how they cut a launch into tasks."""
 
 from steelkit._backends import plan
-from steelkit._backends.cpu.simd import Launch
+from steelkit._backends.cpu.simd.launch import Launch
 from steelkit._backends.cpu.simd.target import Target
 from steelkit._integers import ceil_div
 
@@ -15,10 +15,6 @@ _TASKS_FOR_EACH_CORE = 8  # so that a late or slow thread delays the others litt
 
 
 class Plan(plan.Plan[Target, Launch]):
-    @property
-    def target(self) -> Target:
-        return self.hardware
-
     def grain(self, items: int, work_of_each: int) -> int:
         """How many items make a task."""
         even_share = items // (self.hardware.cores * _TASKS_FOR_EACH_CORE)

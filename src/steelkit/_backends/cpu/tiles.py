@@ -3,21 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Protocol, TypeAlias
 
-from steelkit._backends.cpu.simd import (
-    Index,
-    Lanes,
-    Place,
-    Tensor,
-    Value,
-    Variable,
-    constant,
-    fma,
-    loop,
-    vectors,
-    where,
-)
+from steelkit._backends.cpu.simd.control import Lanes, loop, vectors
 from steelkit._backends.cpu.simd.function import current
-from steelkit._backends.cpu.simd.memory import load_only_after
+from steelkit._backends.cpu.simd.memory import Place, Tensor, load_only_after
+from steelkit._backends.cpu.simd.values import Index, Value, Variable, constant, fma, where
 from steelkit._integers import ceil_div
 from steelkit._ir.dtypes import DType
 
@@ -52,7 +41,7 @@ def add_to(matrix: Tensor, tile: Tile) -> None:
 
 
 def fence(tile: Tile) -> None:
-    """Keep later loads behind the tile's sums so far."""
+    """Keep LLVM from moving later loads above the tile's sums so far."""
     load_only_after([cell.value for row in tile for cell in row])
 
 
@@ -61,7 +50,7 @@ def first_rows(matrix: Tensor, count: int) -> list[Tensor]:
 
 
 def add_outer_product(tile: Tile, left: Iterable[Value], right: Sequence[Value]) -> None:
-    """tile[i][j] += left[i] * right[j]. A generator's loads take turns in one register."""
+    """tile[i][j] += left[i] * right[j]. If `left` is lazy, its loads share a register."""
     for row, x in zip(tile, left, strict=True):
         for cell, y in zip(row, right, strict=True):
             cell.value = fma(x, y, cell.value)

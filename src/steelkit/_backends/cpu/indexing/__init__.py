@@ -1,1 +1,1 @@
-"""What `gather_mm` does around its product: checking and sorting indices, and taking matrices."""
+"""Checking and sorting indices, and taking matrices by them."""

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from steelkit._backends.cpu.simd import Tensor, Value, Variable, loop, loop_while, scratch, smaller
-from steelkit._backends.cpu.simd.values import as_index
+from steelkit._backends.cpu.simd.control import loop, loop_while
+from steelkit._backends.cpu.simd.memory import Tensor, scratch
+from steelkit._backends.cpu.simd.values import Value, Variable, as_index, smaller
 from steelkit._ir.dtypes import DType
 
 _DIGIT_BITS = 8

@@ -6,12 +6,12 @@ passes an array's end.
 
 from collections.abc import Iterator, Sequence
 
-from steelkit._backends.cpu.elements import width_to_hold
-from steelkit._backends.cpu.simd import Lanes, Tensor, Value, fma, where
+from steelkit._backends.cpu.simd.control import Lanes
 from steelkit._backends.cpu.simd.function import current
+from steelkit._backends.cpu.simd.memory import Tensor
 from steelkit._backends.cpu.simd.target import Target
-from steelkit._backends.cpu.simd.values import call, constant, from_lanes
-from steelkit._integers import ceil_div
+from steelkit._backends.cpu.simd.values import Value, call, constant, fma, from_lanes, where
+from steelkit._integers import ceil_div, power_of_two_above
 from steelkit._ir.dtypes import DType
 from steelkit._ir.formats import WORD_BITS
 
@@ -19,7 +19,7 @@ RUN = 32
 
 
 def unpack_across(words: Sequence[Value], scales: Value, biases: Value) -> Iterator[Value]:
-    """The 32 weights of a run, in turn, where each lane has the words of another run."""
+    """The 32 weights of a run, one vector for each. Every lane holds a different run."""
     bits = len(words)
     for code in range(RUN):
         word, shift = divmod(code * bits, WORD_BITS)
@@ -69,7 +69,7 @@ def _weights_of(fields: Value, bits: int, scale: Value, bias: Value) -> Value:
 
 
 def _scaled(codes: Value, scale: Value, bias: Value) -> Value:
-    """Unless it is fused with the sum, the product may overflow where the weight does not."""
+    """Without FMA the product could overflow where the weight does not, so it is scaled down."""
     if current().target.has_fma:
         return fma(codes, scale, bias)
     shrink, grow = (where(abs(scale) > 1, constant(x, scale.dtype), 1) for x in (0.25, 4))
@@ -84,8 +84,8 @@ def load_fields(source: Tensor, codes: range, bits: int, codes_in_lane: int, wid
     start, size, limit = codes.start * bits, codes_in_lane * bits, ceil_div(codes.stop, RUN) * bits
     first = start // WORD_BITS
     count = ceil_div(start + size * width, WORD_BITS) - first
-    if width_to_hold(count) <= limit:  # one load, where an odd count takes two and a shuffle
-        count = width_to_hold(count)
+    if power_of_two_above(count) <= limit:  # one load, where an odd count takes two and a shuffle
+        count = power_of_two_above(count)
         first = min(first, limit - count)
     words: Value = source[first].load(Lanes(count))
     starts = [start - first * WORD_BITS + size * lane for lane in range(width)]

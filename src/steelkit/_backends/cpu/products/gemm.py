@@ -18,29 +18,25 @@ from steelkit._backends.cpu.products.gemm_tiles import Tiling
 from steelkit._backends.cpu.products.lookahead import Lookahead
 from steelkit._backends.cpu.products.masks import Flags, LiveBlocks
 from steelkit._backends.cpu.products.work_tiles import Traits, WorkTile
-from steelkit._backends.cpu.simd import (
+from steelkit._backends.cpu.simd.control import Lanes, loop, when
+from steelkit._backends.cpu.simd.interrupts import checkpoint
+from steelkit._backends.cpu.simd.launch import kernel
+from steelkit._backends.cpu.simd.memory import Pointer, Tensor, is_known, scratch
+from steelkit._backends.cpu.simd.target import CACHE_LINE_BYTES
+from steelkit._backends.cpu.simd.values import (
     Index,
-    Lanes,
-    Tensor,
     Value,
-    checkpoint,
+    as_index,
     constant,
-    kernel,
     larger,
-    loop,
-    scratch,
     smaller,
-    when,
     where,
 )
-from steelkit._backends.cpu.simd.memory import Pointer, is_known
-from steelkit._backends.cpu.simd.target import CACHE_LINE_BYTES
-from steelkit._backends.cpu.simd.values import as_index
 from steelkit._integers import ceil_div
 from steelkit._ir.dtypes import DType
 
 _UNROLL = 4
-_PANEL_ROWS_AHEAD = 4  # as many steps as L2 takes to answer
+_B_ROWS_AHEAD = 4  # as many steps as L2 takes to answer
 _TRANSPOSED_PANEL_ROWS = 64  # a few cache lines from each column of `a`
 _CACHED_ELEMENTS = 1 << 16  # an `a` as small as this is not worth prefetching
 
@@ -240,5 +236,5 @@ def _add_unrolled(tile: tiles.Tile, a_rows: Sequence[Tensor], panels: Panels) ->
     for k in range(_UNROLL):
         tiles.add_step(tile, a_rows, panels, k)
         if k * tile[0][0].width * panels.dtype.itemsize % CACHE_LINE_BYTES == 0:
-            panels.prefetch(k + _PANEL_ROWS_AHEAD, len(tile[0]))
+            panels.prefetch(k + _B_ROWS_AHEAD, len(tile[0]))
         tiles.fence(tile)

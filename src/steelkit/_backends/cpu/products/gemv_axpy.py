@@ -16,18 +16,11 @@ from steelkit._backends.cpu.panels import padded
 from steelkit._backends.cpu.products import gemv
 from steelkit._backends.cpu.products.masks import Flags, LiveBlocks
 from steelkit._backends.cpu.products.work_tiles import Traits, WorkTile
-from steelkit._backends.cpu.simd import (
-    Lanes,
-    Tensor,
-    Value,
-    kernel,
-    loop,
-    scratch,
-    smaller,
-    vectors,
-    when,
-)
+from steelkit._backends.cpu.simd.control import Lanes, loop, vectors, when
 from steelkit._backends.cpu.simd.function import current
+from steelkit._backends.cpu.simd.launch import kernel
+from steelkit._backends.cpu.simd.memory import Tensor, scratch
+from steelkit._backends.cpu.simd.values import Value, smaller
 from steelkit._integers import round_up
 
 MAX_AXPY_COLUMNS = 4096  # of a work tile

@@ -1,14 +1,21 @@
-"""Fetching the next piece of work from memory while the FMA units are busy with this one.
+"""Prefetching the next piece of work while the FMA units are busy with this one.
 
 A burst of prefetches fills the core's few line buffers, and stalls the loads that feed it. So the
 lines are listed first, and an inner loop then asks for one at each of its steps.
 """
 
-from steelkit._backends.cpu.simd import Index, Tensor, Value, Variable, loop, scratch, smaller, when
+from steelkit._backends.cpu.simd.control import loop, when
 from steelkit._backends.cpu.simd.function import current
-from steelkit._backends.cpu.simd.memory import Place, Pointer, is_known
+from steelkit._backends.cpu.simd.memory import Place, Pointer, Tensor, is_known, scratch
 from steelkit._backends.cpu.simd.target import CACHE_LINE_BYTES
-from steelkit._backends.cpu.simd.values import as_index, lane_numbers
+from steelkit._backends.cpu.simd.values import (
+    Index,
+    Value,
+    Variable,
+    as_index,
+    lane_numbers,
+    smaller,
+)
 from steelkit._integers import ceil_div
 from steelkit._ir.dtypes import DType
 
@@ -38,7 +45,7 @@ class Lookahead:
                 self._append(matrix[row, 0].pointer.address(), lines, CACHE_LINE_BYTES)
 
     def close(self, steps: Value) -> None:
-        """End the list. Up to `steps` may run past it, and ask for a line that is at hand."""
+        """End the list. Up to `steps` may run past its end, and prefetch a cached line."""
         count = self._count.value
         self._append(self._addresses.pointer.address(), steps, 0)
         self._count.value = count

@@ -1,19 +1,12 @@
-"""Block masks as a product's kernel meets them: their values, and the blocks that they leave."""
+"""Block masks inside a product's kernel: their values, and lists of the live blocks."""
 
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
-from steelkit._backends.cpu.simd import (
-    Index,
-    Value,
-    Variable,
-    constant,
-    loop,
-    scratch,
-    smaller,
-    where,
-)
+from steelkit._backends.cpu.simd.control import loop
+from steelkit._backends.cpu.simd.memory import scratch
+from steelkit._backends.cpu.simd.values import Index, Value, Variable, constant, smaller, where
 from steelkit._ir.dtypes import DType
 
 BLOCK_UNIT = 128  # a whole number of mask blocks, whatever their size
@@ -54,12 +47,12 @@ class LiveBlocks:
     ) -> None:
         """The span is at most `limit` long. With a `size` of 0 it is one block, and live.
 
-        `joins` makes one range of neighbours, for a walk that does not look at the masks again.
+        `joins` merges adjacent blocks into one range, for a loop that needs no mask values.
         """
         self._span, self._size = span, size
         if not size:
             return
-        # Each range's start and stop. A block's start cancels the same stop before it.
+        # Each range's start and stop. A block that joins the last range overwrites its stop.
         self._edges, count = scratch(DType.int64, 2 * (limit // size + 1)), Variable(0)
         last_stop = Variable(-1)
         for start in loop(*span, size):

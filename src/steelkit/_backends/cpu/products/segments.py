@@ -12,16 +12,19 @@ from typing import Any
 
 from steelkit._backends.cpu.indexing.sort import sorted_positions
 from steelkit._backends.cpu.plan import MIN_TASK_WORK, Plan
+from steelkit._backends.cpu.products import gemv
 from steelkit._backends.cpu.products.schedules import Deal, Region, Schedule, TileScheduler
-from steelkit._backends.cpu.simd import Tensor, Value, Variable, kernel, larger, loop, smaller, when
+from steelkit._backends.cpu.simd.control import loop, when
 from steelkit._backends.cpu.simd.interrupts import fail
-from steelkit._backends.cpu.simd.launch import RunTimeCount
+from steelkit._backends.cpu.simd.launch import RunTimeCount, kernel
+from steelkit._backends.cpu.simd.memory import Tensor
+from steelkit._backends.cpu.simd.values import Value, Variable, larger, smaller
 from steelkit._integers import ceil_div, clamp, round_up
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import ProductProblem, Segments
 from steelkit._ir.view import Shape
 
-_GEMV_CLASSES = (1, 1), (2, 2), (3, 4), (5, 8)  # the least and the greatest length of each
+_GEMV_CLASSES = (1, 1), (2, 2), (3, 4), (5, gemv.MAX_ROWS)  # the shortest and longest in each
 
 
 def schedules(plan: Plan, problem: ProductProblem, segments: Segments) -> list[Schedule]:
@@ -33,7 +36,7 @@ def schedules(plan: Plan, problem: ProductProblem, segments: Segments) -> list[S
     elif axis == "n" and problem.b_format:  # a GEMV would need `b` on the left
         classes = [(1, total)]
     else:
-        classes = [*_GEMV_CLASSES, (_GEMV_CLASSES[-1][1] + 1, total)]
+        classes = [*_GEMV_CLASSES, (gemv.MAX_ROWS + 1, total)]
     return [
         SegmentedSchedule(problem, shortest, longest)
         for shortest, longest in classes

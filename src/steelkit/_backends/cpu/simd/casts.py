@@ -1,4 +1,4 @@
-"""Conversions between dtypes, with the meaning given in `_expr.primitives`."""
+"""Conversions between dtypes, with the meaning given in `_ir.expr.primitives`."""
 
 from steelkit._backends.cpu.simd.function import current
 from steelkit._backends.cpu.simd.values import Value, call, llvm_type, smaller, where
@@ -36,7 +36,7 @@ def cast(value: Value, dtype: DType) -> Value:
 
 
 def _round_to_odd(value: Value) -> Value:
-    """A float32 whose last bit says if any was lost, so rounding it again is like rounding once."""
+    """To float32, with a sticky last bit, so that rounding again gives the correct half."""
     nearest = cast(value, DType.float32)
     back = cast(nearest, value.dtype)
     truncated = nearest.bits_as(DType.uint32) - cast(abs(back) > abs(value), DType.uint32)

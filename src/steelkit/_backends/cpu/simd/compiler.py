@@ -23,7 +23,7 @@ from steelkit._backends.cpu.simd.target import Target
 lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
-_unused_libraries: list[Any] = []  # which wait for the lock, to be unloaded
+_unused_libraries: list[Any] = []  # unloaded by the next `load`, under the lock
 _library_numbers = itertools.count()
 
 # NumPy computes some constants, and the entry reads Python's objects.
@@ -106,6 +106,6 @@ def _initialise() -> None:
 
 @functools.cache
 def _linker() -> Any:
-    """JITLink maps a kernel in one piece. The default may put its constants out of its reach."""
+    """JITLink maps a kernel in one piece. The default linker may put constants too far away."""
     _initialise()
     return llvm.create_lljit_compiler(use_jit_link=True)

@@ -12,7 +12,7 @@ from steelkit._ir.dtypes import DType
 class Lanes(NamedTuple):
     """A vector's width and, at a ragged edge, how many of its lanes exist.
 
-    That is one or more, unless they lie side by side.
+    `valid` may be 0 only if the lanes are adjacent in memory.
     """
 
     width: int

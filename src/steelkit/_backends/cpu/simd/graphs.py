@@ -54,7 +54,7 @@ _RULES: dict[str, Callable[..., Value]] = {
 }
 
 # These take dozens of instructions, or a loop. LLVM's time grows with the square of their number,
-# so a function with very many calls one copy of each.
+# so a function with very many of them calls one shared copy of each.
 _LONG_OPS = {*FLOATING, "quotient"} - {"divide", "copysign", "floor", "rint", "sqrt"}
 _MAX_INLINED = 64
 

@@ -56,7 +56,7 @@ def check_signals(memory: Value) -> None:
 
 
 def checkpoint() -> None:
-    """Where a kernel whose items may be long hears signals, and returns if the run is stopped.
+    """Handles signals inside a long item, and returns from the kernel if the run is stopped.
 
     It calls the C library, so it belongs outside the loops that keep vectors in registers.
     """
@@ -81,7 +81,7 @@ def _return() -> None:
 
 
 def _run_handlers(run: SharedWords) -> None:
-    size = run.update("xchg", Run.BYTES, 0)  # so a call that a handler makes finds other memory
+    size = run.update("xchg", Run.BYTES, 0)  # so that a handler's own call gets another block
     held = Value(DType.int32, 1, call("PyGILState_Ensure", "i32"))
     with when(Value(DType.int32, 1, call("PyErr_CheckSignals", "i32")) != 0):
         run[Run.STOP] = Stop.SIGNAL

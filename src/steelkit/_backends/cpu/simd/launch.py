@@ -22,10 +22,10 @@ from steelkit._backends.cpu.simd.values import Value
 from steelkit._ir.dtypes import DType
 from steelkit._ir.view import Operand, Scalar, View
 
-# Besides those that Programs hold. Each takes two of the 65,530 mappings that Linux allows.
+# Kept loaded, besides those that Programs hold. Each takes two of Linux's 65,530 mappings.
 MAX_KERNELS = 1024
 
-# `words` holds what a plan fixes; `slots`, the addresses and scalars of one call.
+# `words` holds the arguments that the plan fixes. `slots` holds one call's addresses and scalars.
 _PARAMETERS = (
     "ptr noalias %words, ptr noalias %slots, i64 %first, i64 %stop, ptr noalias %scratch, "
     "i64 %memory"

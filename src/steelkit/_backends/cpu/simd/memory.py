@@ -156,7 +156,7 @@ class Tensor:
         return Tensor(self.pointer, self.dtype, (*leading, columns, rows))
 
     def settled(self) -> "Tensor":
-        """With its address worked out here. LLVM would do that again before each inner loop."""
+        """With its address computed here, once. LLVM would recompute it before each inner loop."""
         name = current().instruction(f'call ptr asm "", "=r,0"({self.pointer}) memory(none)')
         return Tensor(Pointer(name), self.dtype, self.strides)
 
@@ -211,7 +211,7 @@ Source: TypeAlias = Tensor | Uniform
 
 
 def load_only_after(vectors: Sequence[Value]) -> None:
-    """Keep later loads behind the making of `vectors`. LLVM would hoist and then spill them."""
+    """Keep later loads after `vectors` are computed. LLVM would hoist the loads and spill them."""
     constraints = f"{current().target.vector_constraint}," * len(vectors) + "~{memory}"
     operands = ", ".join(map(str, vectors))
     current().statement(f'call void asm sideeffect "", "{constraints}"({operands})')

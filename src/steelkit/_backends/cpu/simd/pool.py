@@ -34,14 +34,14 @@ class Pool:
             raise
 
     def _start_workers(self) -> None:
-        """Callers wait for tasks and not for workers, so a seat may stay empty."""
+        """Callers wait for tasks and not for workers, so one that fails to start is harmless."""
         work = _callable(workers.work_in_pool, 2)
-        for seat in range(1, self.threads):
+        for number in range(1, self.threads):
             try:
-                # The thread's frame keeps the state alive, through the interpreter's exit too.
-                threading.Thread(None, work, "steelkit", (self._state, seat), daemon=True).start()
+                # The thread's frame keeps the state alive, even while the interpreter exits.
+                threading.Thread(None, work, "steelkit", (self._state, number), daemon=True).start()
             except RuntimeError as error:
-                message = f"steelkit has only {seat} of its {self.threads} threads ({error})"
+                message = f"steelkit has only {number} of its {self.threads} threads ({error})"
                 remedy = "ask for fewer with STEELKIT_NUM_THREADS or set_num_threads"
                 warnings.warn(f"{message}; {remedy}", RuntimeWarning, stacklevel=1)
                 return
@@ -56,8 +56,8 @@ os.register_at_fork(after_in_child=_pools.clear)  # a child has none of the work
 
 def pool_for(library: Library) -> Pool:
     threads, team = _threads.count(), library.openmp()
-    # A team that changes its size loses its threads, so it is taken as it is or not at all. It may
-    # have one thread for each core, where we count two hardware threads.
+    # Resizing an OpenMP team destroys its threads, so it is used at its own size or not at all. It
+    # may be half our size, since PyTorch counts cores and we count hardware threads.
     if team is not None and max(threads // 2, 2) <= (members := team.count_threads()) <= threads:
         threads = members
     else:

@@ -36,7 +36,7 @@ def words_at(address: Value) -> Tensor:
 
 
 def call_address(address: Value, *words: Index) -> Value:
-    """Call a C function of words and pointers. What it gives is junk if it returns nothing."""
+    """Call a C function of words and pointers. The result of a void one is junk."""
     arguments = ", ".join(str(as_index(word)) for word in words)
     callee = Pointer.from_address(address).name
     return Value(DType.int64, 1, current().instruction(f"call i64 {callee}({arguments})"))
@@ -56,7 +56,7 @@ class SharedWords:
         self.update("xchg", word, value)
 
     def prepare(self, word: Index, value: Index) -> None:
-        """A store that others may rely on only after a later one. It does not wait for the line."""
+        """A relaxed store, which does not stall. Others may rely on it after a later update."""
         pointer = self._words[word].pointer
         current().statement(f"store atomic {as_index(value)}, {pointer} monotonic, align 8")
 

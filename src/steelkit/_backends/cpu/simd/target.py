@@ -33,7 +33,7 @@ class Target:
 
     @property
     def l2_bytes(self) -> int:
-        """What a core can count on. It follows the instruction set, so that the bits do too."""
+        """A lower bound. It depends on the instruction set alone, since it affects the bits."""
         return 1 << 20 if self.vector_bytes == 64 else 1 << 19
 
     @property
@@ -57,7 +57,7 @@ class Target:
 
     @property
     def permute_intrinsic(self) -> str | None:
-        """What picks float32 lanes of one register by the low bits of another's, if anything."""
+        """The variable permute of float32 lanes, if there is one. It reads an index's low bits."""
         names = {64: "llvm.x86.avx512.permvar.sf.512", 32: "llvm.x86.avx2.permps"}
         return names.get(self.vector_bytes)
 

@@ -1,12 +1,12 @@
 """How threads share a job. The loops are native code, so handing out work takes a microsecond.
 
-The caller posts a job, and then claims tasks just as the workers do. It waits for tasks, never for
-workers, so one that is asleep or descheduled costs nothing. Each thread has a *share* of adjacent
-tasks, which it does before it helps with others': it so meets the same data call after call, in its
-own caches. Idle workers spin briefly and then sleep. A caller that finds the pool taken runs its
-whole job itself.
+The caller posts a job, and then claims tasks just as the workers do. It waits for tasks and not for
+workers, so a worker that is asleep or descheduled costs nothing. Each thread first does its own
+*share* of adjacent tasks, so repeated calls find their data in the same core's caches. Then it
+steals from the others' shares. Idle workers spin briefly and then sleep. A caller that finds the
+pool busy runs its whole job itself.
 
-A pool may have no workers of its own, and hand each job to a team of OpenMP's instead.
+A pool may have no workers of its own, and hand each job to an OpenMP team instead.
 """
 
 import enum
@@ -49,7 +49,7 @@ class State(enum.IntEnum):
     UNCLAIMED, JOB, MEMORY, SCRATCH, SCRATCH_BYTES = range(32, 37)
     UNFINISHED = 48
     SLEEPERS = 64
-    MUTEX = 80  # 40 to 64 bytes, by the C library
+    MUTEX = 80  # 40 to 64 bytes, depending on the C library
     CONDITION = 96
     SHARES = 112  # the next task of each
 
@@ -62,9 +62,9 @@ class _PoolState(SharedWords):
         call(f"pthread_{function}", "i32", *pointers)
 
     def wake_sleepers(self, wanted: Value) -> None:
-        """See that `wanted` workers are awake."""
+        """Wake workers until at least `wanted` are awake."""
         with when(self[State.SLEEPERS] > 0):
-            # Whoever counted itself under the mutex is waiting by the time it is free.
+            # A worker counts itself under the mutex, so it is waiting once the mutex is free.
             self.pthread("mutex_lock", State.MUTEX)
             self.pthread("mutex_unlock", State.MUTEX)
             wants_all = wanted >= self[State.THREADS] - 1
@@ -114,20 +114,20 @@ def submit_job(
 def join_team(pool: Value) -> None:
     """What each thread of an OpenMP team does."""
     state = _PoolState(pool)
-    seat = call_address(state[State.OMP_GET_THREAD_NUM]).to(DType.int32)
-    _claim_tasks(state, seat.to(DType.int64))
-    with when(seat == 0):  # the caller, which would hear no signal at the team's barrier
+    thread = call_address(state[State.OMP_GET_THREAD_NUM]).to(DType.int32)
+    _claim_tasks(state, thread.to(DType.int64))
+    with when(thread == 0):  # the caller, which could not handle signals at OpenMP's barrier
         _await_tasks(state)
 
 
-def work_in_pool(pool: Value, seat: Value) -> None:
+def work_in_pool(pool: Value, thread: Value) -> None:
     state = _PoolState(pool)
 
     def is_idle() -> Value:
         return (state[State.UNCLAIMED] <= 0) & (state[State.RETIRED] == 0)
 
     for _ in loop_while(lambda: state[State.RETIRED] == 0):
-        _claim_tasks(state, seat)
+        _claim_tasks(state, thread)
         with when(_spin(is_idle, _SPINS_BEFORE_SLEEP)):
             state.pthread("mutex_lock", State.MUTEX)
             state.update("add", State.SLEEPERS, 1)
@@ -155,7 +155,7 @@ def _run_task(job: Value, memory: Value, task: Value, scratch: Value) -> None:
 
 
 def _spin(condition: Callable[[], Value], limit: int) -> Value:
-    """Wait while `condition` holds, for at most `limit` rounds. True if they ran out."""
+    """Wait while `condition` holds, for at most `limit` rounds. Returns whether it gave up."""
     hint, arguments = current().target.spin_hint
     rounds = Variable(0)
     for _ in loop_while(lambda: condition() & (rounds.value < limit)):
@@ -164,13 +164,13 @@ def _spin(condition: Callable[[], Value], limit: int) -> Value:
     return rounds.value == limit
 
 
-def _claim_tasks(state: _PoolState, seat: Index) -> None:
+def _claim_tasks(state: _PoolState, thread: Index) -> None:
     for _ in loop_while(lambda: state[State.UNCLAIMED] > 0):
         # The job is read only after a claim, which keeps it from ending or being replaced.
         with when(state.update("sub", State.UNCLAIMED, 1) > 0):
             job, memory = state[State.JOB], state[State.MEMORY]
-            task = _find_task(state, seat, words_at(memory)[Run.TASKS].load())
-            _run_task(job, memory, task, state[State.SCRATCH] + seat * state[State.SCRATCH_BYTES])
+            task = _find_task(state, thread, words_at(memory)[Run.TASKS].load())
+            _run_task(job, memory, task, state[State.SCRATCH] + thread * state[State.SCRATCH_BYTES])
             check_signals(memory)
             with when(is_stopped(memory)):
                 withdrawn = larger(state.update("xchg", State.UNCLAIMED, 0), 0)
@@ -185,9 +185,9 @@ def _await_tasks(state: _PoolState) -> None:
             check_signals(state[State.MEMORY])
 
 
-def _find_task(state: _PoolState, seat: Index, tasks: Value) -> Value:
+def _find_task(state: _PoolState, thread: Index, tasks: Value) -> Value:
     """The next task of the first share that has one. A claim guarantees that one does."""
-    threads, share, task = state[State.THREADS], Variable(seat), Variable(0)
+    threads, share, task = state[State.THREADS], Variable(thread), Variable(0)
 
     def is_exhausted() -> Value:
         task.value = state.update("add", State.SHARES + share.value * SHARE_WORDS, 1)

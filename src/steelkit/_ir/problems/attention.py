@@ -13,36 +13,36 @@ from steelkit._ir.view import Operand, Shape, View, only_views
 class AttentionProblem:
     """out = softmax(mask(score_mod(scale * q @ k.T))) @ v. Head h reads key head `h // group`.
 
-    Query row r sees key j if `band[0] <= j - r <= band[1]`, the mask keeps it, and its score is not
-    -inf. A key has no effect on a row that does not see it, whatever its k and v hold. A row that
-    sees none gives zeros, and an lse of -inf or its sink. A sink of +inf takes all the weight.
+    Query row r *sees* key j if j - r is in the diagonal range, the mask keeps it, and its score is
+    not -inf. A key has no effect on a row that does not see it, whatever its k and v hold. A row
+    that sees none gives zeros, and an lse of -inf or its sink. A sink of +inf takes all the weight.
 
     A key's weight is `exp((score - row_max) - log_sum)`. The two terms of the lse are kept apart,
-    because a large `row_max` would round `log_sum` away. A row with no key and no sink has -inf in
-    both, and one whose sink is +inf has +inf and 0.
+    because a large `row_max` would round `log_sum` away. Both are -inf in a row with no key and no
+    sink. With a sink of +inf, `row_max` is +inf and `log_sum` is 0.
 
-    Both functions take b, h, i and j, where i is `r + query_offset`, and then the operands. They
-    are safe to call with any positions, so a tile may reach past the ends.
+    `mask_function` and `score_mod` take b, h, i and j, where i is `r + query_offset`, and then the
+    operands. They are safe to call with any positions, so a tile may reach past the ends.
     """
 
-    q: View  # (batch, heads, queries, depth)
-    k: View  # (batch, key heads, keys, depth)
-    v: View  # (batch, key heads, keys, value depth)
-    out: View  # (batch, heads, queries, value depth), row-major
+    q: View  # (batch, heads, queries, head_dim)
+    k: View  # (batch, key heads, keys, head_dim)
+    v: View  # (batch, key heads, keys, head_dim_v)
+    out: View  # (batch, heads, queries, head_dim_v), row-major
     lse: View | None  # (batch, heads, queries), row-major, in natural log
     accumulator: DType  # float32 or float64
     scale: float  # of either sign, or zero
-    band: tuple[int, int]  # causality, window and query offset; each within [-queries, keys]
+    band: tuple[int, int]  # the diagonal range, inclusive; each end in [-queries, keys]
     mask: View | None  # (batch, heads, queries, keys): true keeps; a float is added, -inf masks
     sinks: View | None  # (heads,): one more logit in each denominator
     mask_function: Graph | None  # true keeps; never together with `mask`
     score_mod: Graph | None  # also takes the score, last, and gives the new one
     operands: tuple[Operand, ...]  # whole arrays, of any shape
     query_offset: int
-    # The *statistics*, which the backward pass reads. They come together, laid out like the lse.
+    # The softmax statistics, for the backward pass. All three or none, laid out like the lse.
     row_max: View | None = None  # the row's greatest score or sink, or any value near that
     log_sum: View | None = None
-    origin: View | None = None  # what the kernel took from the row's scores, in units of its own
+    origin: View | None = None  # what the kernel subtracted from the scores, in its own units
 
     @property
     def statistics(self) -> list[View]:
@@ -60,10 +60,10 @@ class AttentionProblem:
     def has_mask(self) -> bool:
         return self.mask is not None or self.mask_function is not None
 
-    def shape_of_tile_kinds(self, stack_heads: int, rows: int, keys: int) -> Shape:
-        """Batches, stacks, row tiles and key tiles; 1 where the mask is the same for all.
+    def shape_of_tile_kinds(self, packed_heads: int, rows: int, keys: int) -> Shape:
+        """The block mask's shape: batch, packs of heads, row tiles and key tiles; 1 if broadcast.
 
-        A *stack* is some heads as one matrix, whose rows go by position first, then by head.
+        Under packed GQA, `packed_heads` heads form one matrix, with rows by position, then by head.
         """
         batch, heads, queries, _ = self.q.shape
         if self.mask_function is not None:
@@ -71,16 +71,16 @@ class AttentionProblem:
         else:
             assert self.mask is not None
             by_batch, by_head, by_query = map(bool, self.mask.strides[:3])
-        by_row = by_query or (by_head and stack_heads > 1)
+        by_row = by_query or (by_head and packed_heads > 1)
         return (
             batch if by_batch else 1,
-            heads // stack_heads if by_head else 1,
-            ceil_div(queries * stack_heads, rows) if by_row else 1,
+            heads // packed_heads if by_head else 1,
+            ceil_div(queries * packed_heads, rows) if by_row else 1,
             ceil_div(self.k.shape[2], keys),
         )
 
     def band_of_tile_kinds(self, row_tiles: int) -> tuple[int, int]:
-        """Outside it a tile counts as dead. One row tile may stand for all, and so has no band."""
+        """Tiles outside it count as empty. One row tile may stand for all, so it has every key."""
         return self.band if row_tiles > 1 else (-self.q.shape[2], self.k.shape[2])
 
 
@@ -88,7 +88,7 @@ class AttentionProblem:
 class Scatter:
     """The gradient of an array whose elements go into scores: an operand, or an additive mask.
 
-    It is 0, plus `weight * d_score` at `target[indices]` for each seen key and each of `reads`.
+    It starts as 0. For each seen key and each of `reads`, `target[indices] += weight * d_score`.
     """
 
     target: View  # row-major, of any rank, in the accumulator's dtype
@@ -104,15 +104,15 @@ class AttentionGradientProblem:
         p = exp((score - row_max) - log_sum)    dv += p * d_out
         d_score = p * (d_out . v - baseline)    dq += scale * slope * d_score * k, and dk likewise
 
-    Each score must be rounded as it was in the forward pass, or a large one gets another weight.
-    A row and a key that it does not see add nothing, whatever the arrays, the slope or a Scatter's
-    weight hold for them. No float is added in an order that changes from run to run, or with the
-    number of threads.
+    Each score must be rounded as in the forward pass, or a large one would get a different weight.
+    A key adds nothing for a row that does not see it, whatever the arrays, the slope or a Scatter's
+    weight hold there. The order of every float sum is the same in each run, on any number of
+    threads.
     """
 
     forward: AttentionProblem  # its statistics are read; its out, lse and sinks are not
     d_out: View  # shaped like out, in its dtype, with any strides
-    baseline: View  # like log_sum: d_out . out, less the gradient of lse
+    baseline: View  # FlashAttention's D: d_out . out, less the gradient of lse; like log_sum
     score_and_slope: Graph | None  # the score_mod, also giving its derivative by the score
     # Shaped like q, k and v, in float dtypes. They are dense, and their last axis is contiguous.
     dq: View | None

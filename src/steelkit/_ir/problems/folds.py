@@ -14,7 +14,7 @@ from steelkit._ir.view import Operand, Shape, View, by_falling_stride, merge_axe
 
 @dataclass(frozen=True)
 class Fold:
-    """The operator of a reduction or scan. Its *carry* is a tuple of values that are not halves."""
+    """The operator of a reduction or scan. Its *carry* is a tuple of values, never halves."""
 
     prologue: Graph  # one element of each input -> carry
     combine: Graph  # the earlier carry, then the later -> carry
@@ -36,11 +36,11 @@ class Fold:
         )
 
     def to_carries(self) -> "Fold":
-        """For a first pass, which stores carries as they are."""
+        """Without its epilogue, for a first pass that stores carries."""
         return replace(self, epilogue=identity_graph(self.carry))
 
     def from_carries(self) -> "Fold":
-        """For a later pass, which reads them."""
+        """Without its prologue, for a later pass that reads carries."""
         return replace(self, prologue=identity_graph(self.carry))
 
 
@@ -49,8 +49,8 @@ class ReduceProblem:
     """outputs = epilogue(the combination of prologue(inputs) over the reduced axes).
 
     All Views have one shape: `kept_rank` kept axes, then the reduced ones, along which the outputs
-    have stride 0. Each group has at least one axis, and is sorted so that the inputs' strides fall.
-    Under a fold that does not commute, the reduced axes stay as given, and count row-major.
+    have stride 0. Each group has at least one axis, and is sorted by the inputs' strides, largest
+    first. If the fold does not commute, the reduced axes are not sorted, and count row-major.
     """
 
     fold: Fold
@@ -77,6 +77,12 @@ class ReduceProblem:
         operands = merge_axes(operands, 0, len(kept))
         outputs = only_views(operands[len(inputs) :])
         return cls(fold, tuple(operands[: len(inputs)]), outputs, outputs[0].rank - reduced_rank)
+
+    def second_pass(self, partials: tuple[View, ...]) -> "ReduceProblem":
+        """Reduces the carries of a first pass, which have the kept axes and then the splits."""
+        splits = (partials[0].shape[-1], 0)
+        outputs = tuple(x.with_axes([*x.axes()[: self.kept_rank], splits]) for x in self.outputs)
+        return ReduceProblem(self.fold.from_carries(), partials, outputs, self.kept_rank)
 
     @property
     def kept_shape(self) -> Shape:
@@ -121,8 +127,8 @@ class ScanProblem:
     """outputs[t] = epilogue(seed(initial) combined in order with prologue(inputs[0..t])).
 
     The epilogue also takes operands[t], after the carry.
-    All Views have one shape: one or more kept axes, sorted so that the first output's strides
-    fall, and last the scanned axis, along which `initial` has stride 0.
+    All Views have one shape. First come one or more kept axes, sorted by the first output's
+    strides, largest first. The last axis is scanned, and `initial` has stride 0 along it.
     """
 
     fold: Fold
@@ -148,7 +154,7 @@ class ScanProblem:
 
     @property
     def streams(self) -> tuple[Operand, ...]:
-        """All that is read or written at every step."""
+        """The operands that are read or written at every step."""
         return *self.inputs, *self.operands, *self.outputs
 
     @property

@@ -27,8 +27,8 @@ _CASCADE_DEPTH = 48  # room for 2^48 carries
 class VectorFold:
     """A Fold, applied to each lane of vectors of one width.
 
-    Where vectors run along the folded axis, a *step* of it is a `group` of adjacent lanes. Those
-    belong to different folds, whose elements interleave in memory.
+    If vectors run along the folded axis, `group` independent folds may interleave in memory. One
+    *step* along that axis is then `group` adjacent lanes, one for each fold.
     """
 
     def __init__(self, fold: Fold, width: int, group: int = 1) -> None:
@@ -38,7 +38,7 @@ class VectorFold:
         self.identity = apply(fold.identity, [], width)
 
     def read(self, inputs: Sequence[Source], position: Any, lanes: Lanes) -> Carry:
-        """The prologue of the inputs; the identity, in lanes that do not exist."""
+        """The prologue of the inputs. Lanes past the end get the identity."""
         carry = apply(self.fold.prologue, load_each(inputs, position, lanes), self.width)
         if lanes.valid is None:
             return carry
@@ -48,7 +48,7 @@ class VectorFold:
         return apply(self.fold.combine, [*earlier, *later], self.width)
 
     def pick(self, carry: Carry, steps: Iterable[int | None], fill: Carry | None = None) -> Carry:
-        """The carries of some steps. For None, `fill` or else the identity keeps its own."""
+        """A shuffle of the steps. None takes that step of `fill`, by default the identity."""
         lanes = [
             (self.steps + at if step is None else step) * self.group + member
             for at, step in enumerate(steps)
@@ -72,8 +72,8 @@ class VectorFold:
 class OrderedFold(VectorFold):
     """For a reduction that does not commute, whose vectors run along the folded axis.
 
-    A vector's steps are carries in order. Two vectors combine as one sequence, each step with its
-    neighbour, into half as many.
+    A vector's steps are consecutive carries. `combine` puts two vectors end to end, and combines
+    each pair of neighbouring steps, so the result is again one vector of consecutive carries.
     """
 
     def combine(self, earlier: Carry, later: Carry) -> Carry:
@@ -112,11 +112,11 @@ class Carries:
 
 
 class Cascade:
-    """Combines a sequence of carries pairwise and in order, for each of several columns.
+    """Pairwise (cascade) summation for any operator, in order, for each of several columns.
 
-    Like the digits of a binary counter, it keeps one carry for each set bit of the count so far,
-    and merges two whenever they cover equally many. Rounding errors so grow with the logarithm of
-    the count, for any operator, where one running carry's grow with the count.
+    Like a binary counter, it keeps one carry for each set bit of the count so far, and merges two
+    whenever they cover equally many. Rounding errors then grow with the logarithm of the count.
+    With one running carry they would grow with the count itself.
     """
 
     def __init__(self, folding: VectorFold, columns: int) -> None:
@@ -124,7 +124,7 @@ class Cascade:
         self._stack = Carries(folding, _CASCADE_DEPTH, columns + folding.width)
 
     def push(self, count: Value, column: Index, carry: Carry) -> None:
-        """Add `carry` to the `count` that this column has had."""
+        """Append `carry` to a column that has had `count` carries so far."""
         height, new_height = intrinsic("ctpop", count), intrinsic("ctpop", count + 1)
         merged = Running(carry)
         for step in loop(0, height + 1 - new_height):
@@ -133,7 +133,7 @@ class Cascade:
         self._stack[new_height - 1, column] = merged.carry
 
     def total(self, count: Value, column: Index) -> Carry:
-        """The combination of the `count` carries pushed, which are at least one."""
+        """The combination of the `count` carries pushed so far. There must be at least one."""
         total = Running(self._stack[0, column])
         for level in loop(1, intrinsic("ctpop", count)):
             total.carry = self._folding.combine(total.carry, self._stack[level, column])

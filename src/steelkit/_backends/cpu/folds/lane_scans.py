@@ -1,8 +1,8 @@
-"""Scanning a stretch of one row, with vectors along it.
+"""Scans one block of a row, with vectors along the row.
 
-A scan across lanes applies the operator once for each halving of the vector. That is cheapest for
-a sum. A costly operator is *raked* instead: a square of elements is transposed, so that each lane
-scans a run of its own, and only the runs' totals are scanned across lanes.
+A scan across lanes applies the operator log2(width) times to each vector, which suits a cheap one.
+A costly operator gets a *raking* scan instead, as in CUB: a square of elements is transposed, so
+that each lane scans a run of its own, and only the runs' totals are scanned across lanes.
 """
 
 from collections.abc import Sequence
@@ -28,8 +28,8 @@ from steelkit._backends.cpu.transposes import transposed
 def scan_steps(folding: VectorFold, carry: Carry, run: int = 0) -> Carry:
     """The inclusive scan of a vector's steps, or of each `run` of them.
 
-    In each round, the upper half of every span takes in the last step of the lower half
-    (Sklansky's network). Only the later rounds cross 128-bit boundaries.
+    This is Sklansky's network: in each round, the last step of every span's lower half is combined
+    into all of its upper half. Only the later rounds cross 128-bit boundaries.
     """
     run = run or folding.steps
     places = [divmod(step, run) for step in range(folding.steps)]
@@ -47,7 +47,7 @@ class Row(NamedTuple):
     inclusive: bool
 
     def scan_across_lanes(self, start: Value, stop: Value, base: Carry) -> Carry:
-        """Store a stretch's results, given the carry before it. Returns the stretch's total."""
+        """Store a block's results, given the carry before it. Returns the block's total."""
         folding, local = self.folding, Running(self.folding.identity)
         for position, lanes in vectors(start, stop, folding.width):
             prefetch_along([*self.inputs, *self.operands], position, folding.width)
@@ -59,7 +59,7 @@ class Row(NamedTuple):
         return local.carry
 
     def rake(self, start: Value, stop: Value, base: Carry) -> Carry:
-        """The same as `scan_across_lanes`."""
+        """Does what `scan_across_lanes` does, with fewer applications of the operator."""
         folding, width, whole = self.folding, self.folding.width, Lanes(self.folding.width)
         lines = [*self.inputs, *self.operands]
         input_squares = _squares(self.inputs, width)
@@ -81,7 +81,7 @@ class Row(NamedTuple):
             if self.outputs:
                 seeds = folding.combine(base, earlier_runs)
                 targets = [part for square in results for part in square.runs]
-                # In two loops, since a core overlaps only chains of instructions that are short.
+                # Two loops, since a core can overlap iterations only if each one is short.
                 for at in loop(0, width * width, width):
                     prefixes[at] = folding.combine(seeds, prefixes[at])
                 for at in loop(0, width * width, width):
@@ -91,7 +91,7 @@ class Row(NamedTuple):
         return local.carry
 
     def _advance(self, local: Running, elements: Carry, inclusive: bool) -> Carry:
-        """Take a vector into `local`, and return what that was at each step."""
+        """Combine a vector into `local`, and return the prefix at each of its steps."""
         folding, before = self.folding, local.carry
         through = folding.combine(before, scan_steps(folding, elements))
         local.carry = folding.pick(through, [folding.steps - 1] * folding.steps)
@@ -101,9 +101,9 @@ class Row(NamedTuple):
 
 
 class _Square:
-    """A piece of a line in scratch memory: as it lies, and as `runs` with a lane for each.
+    """Scratch for width x width elements of a line: in order, and transposed into `runs`.
 
-    A complex line has two of both, for its parts.
+    A complex line has two of each, for its real and imaginary parts.
     """
 
     def __init__(self, line: Tensor, width: int) -> None:

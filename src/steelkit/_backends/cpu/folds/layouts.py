@@ -1,6 +1,7 @@
-"""Along which axis the vectors of a reduction or scan run, and how many columns an item takes.
+"""Chooses the axis along which a fold's vectors run, and how many columns an item takes.
 
-A *row* is the elements that one fold goes through, and the *columns* are the last kept axis.
+A *row* is the elements of one reduction or scan. The *columns* are the positions along the last
+kept axis, and a *strip* is some adjacent columns.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ _STRIP_BYTES = 16384  # long enough to stream, short enough for its carries to s
 
 
 def runs_along_rows(operands: Sequence[Operand], length: int, columns: int, kept_axis: int) -> bool:
-    """Whether vectors should run along the last axis, of `length`, not a kept one of `columns`."""
+    """Whether vectors should run along the last axis, and not along `kept_axis`."""
 
     def gather_cost(axis: int) -> tuple[int, int]:
         strides = [abs(view.strides[axis]) for view in operands if isinstance(view, View)]
@@ -33,7 +34,7 @@ def count_operations(*graphs: Graph) -> int:
 
 
 def interleaves(operands: Sequence[Operand], outer_axis: int, inner_axis: int) -> bool:
-    """Whether the inner axis is short, and runs on through the outer one in every array."""
+    """Whether the inner axis is short, and the two axes are one contiguous run in every array."""
     views = only_views(operands)
     size = views[0].shape[inner_axis] if views else 0
     is_gapless = (
@@ -42,8 +43,8 @@ def interleaves(operands: Sequence[Operand], outer_axis: int, inner_axis: int) -
     return 1 < size <= _MAX_INTERLEAVED and all(is_gapless)
 
 
-def run_together(operands: Sequence[Operand], other_axis: int) -> tuple[Operand, ...]:
-    """Where the last axis and another interleave: with all their elements on the last."""
+def merge_interleaved(operands: Sequence[Operand], other_axis: int) -> tuple[Operand, ...]:
+    """The operands, with `other_axis` merged into the last axis. The two must interleave."""
 
     def merged(view: View) -> View:
         axes = view.axes()
@@ -54,17 +55,17 @@ def run_together(operands: Sequence[Operand], other_axis: int) -> tuple[Operand,
 
 
 def width_for_groups(width: int, group: int) -> int:
-    """The lanes of a power of two of groups: about `width`."""
+    """A vector width near `width` that is `group` times a power of two."""
     return group << max((width // group).bit_length() - 1, 0)
 
 
 def strip_columns(fold: Fold, width: int) -> int:
-    """How many independent carries an item keeps, where vectors run along a kept axis."""
+    """The most columns in a strip. An item keeps one carry for each."""
     carry_bytes = sum(dtype.itemsize for dtype in fold.carry)
     return max(_STRIP_BYTES // carry_bytes // width, 1) * width
 
 
 def strip_for_cores(fold: Fold, width: int, columns: int, cores: int) -> int:
-    """The columns of an item, if `cores` share them. Any strips give the same bits."""
+    """The columns in a strip, if `cores` share them. The choice changes no result."""
     share = max(round_up(ceil_div(columns, cores), width), _MIN_STRIP_VECTORS * width)
     return min(share, strip_columns(fold, width), columns)

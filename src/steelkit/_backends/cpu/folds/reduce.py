@@ -1,14 +1,14 @@
 """Reductions on the CPU, for any Fold.
 
-The reduced elements are cut into *leaves*, runs along the innermost reduced axis in which no
-accumulator takes more than 16 values, and a Cascade combines the leaves pairwise. An item has one
-*split* of the leaves, which is all of them unless the outputs are few.
+The reduction is a pairwise tree (a Cascade). Its *leaves* are runs along the innermost reduced
+axis, so short that no accumulator takes more than 16 values. An item reduces one *split* of the
+leaves. There is only one split, unless the outputs are too few to give all threads work.
 
 Vectors run along the axis that is innermost in memory: a reduced one in `reduce_rows`, a kept one
 in `reduce_columns`. Both are bound by memory bandwidth, for a cheap operator.
 
-With a `function`, as for softmax, an item then walks its elements again while they are cached,
-and stores the function of each and of the results.
+With a `function`, as for softmax, an item then reads its elements again while they are in cache,
+and stores `function(element, results)` for each.
 """
 
 import functools
@@ -44,10 +44,10 @@ LEAF_ROWS = 8  # in `reduce_columns`: as many streams as prefetchers follow well
 class _Split:
     """The leaves that one item reduces."""
 
-    def __init__(self, number: Value, leaf_grid: Sequence[Value], split_leaves: Value) -> None:
-        self._grid = leaf_grid
+    def __init__(self, number: Value, leaves: Sequence[Any]) -> None:
+        self._grid, split_leaves = leaves
         self._first = number * split_leaves
-        self.count = smaller(split_leaves, math.prod(leaf_grid) - self._first)
+        self.count = smaller(split_leaves, math.prod(self._grid) - self._first)
 
     def leaves(
         self, length: Value, leaf_length: int
@@ -63,8 +63,7 @@ class _Split:
 def reduce_rows(
     item: Value,
     grid: Sequence[Value],
-    leaf_grid: Sequence[Value],
-    split_leaves: Value,
+    leaves: Sequence[Any],
     sizes: Sequence[Value],
     inputs: Sequence[Source],
     outputs: Sequence[Tensor],
@@ -76,8 +75,7 @@ def reduce_rows(
 ) -> None:
     """An item is one split of one output, or of a group whose inputs interleave."""
     number, *kept = unravel(item, grid)
-    length, *_ = sizes
-    split = _Split(number, leaf_grid, split_leaves)
+    (length, *_), split = sizes, _Split(number, leaves)
     folding = (VectorFold if fold.commutes else OrderedFold)(fold, width, group)
     cascade, step = Cascade(folding, width), width * _ACCUMULATORS
 
@@ -117,8 +115,7 @@ def reduce_rows(
 def reduce_columns(
     item: Value,
     grid: Sequence[Value],
-    leaf_grid: Sequence[Value],
-    split_leaves: Value,
+    leaves: Sequence[Any],
     sizes: Sequence[Value],
     inputs: Sequence[Source],
     outputs: Sequence[Tensor],
@@ -129,8 +126,7 @@ def reduce_columns(
 ) -> None:
     """An item is one split of a strip of outputs. The inputs' last axis is the last kept one."""
     number, *kept, strip = unravel(item, grid)
-    length, columns, strip_width = sizes
-    split = _Split(number, leaf_grid, split_leaves)
+    (length, columns, strip_width), split = sizes, _Split(number, leaves)
     folding, capacity = VectorFold(fold, width), strip_columns(fold, width)
     first = strip * strip_width
     count = smaller(strip_width, columns - first)

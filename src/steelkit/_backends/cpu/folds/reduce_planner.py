@@ -1,7 +1,7 @@
 """Plans for a ReduceProblem and a NormaliseProblem.
 
-If there are few outputs, the leaves are shared out in *splits*, whose carries a second pass
-reduces. The problem alone decides the cuts, so the bits do not depend on the number of threads.
+If there are few outputs, the leaves are divided into *splits*, and a second pass reduces their
+carries. The splits depend on the Problem alone, so the bits do not depend on the number of threads.
 """
 
 import math
@@ -15,7 +15,7 @@ from steelkit._backends.cpu.elements import vector_width, width_to_hold
 from steelkit._backends.cpu.folds.layouts import (
     count_operations,
     interleaves,
-    run_together,
+    merge_interleaved,
     runs_along_rows,
     strip_columns,
     strip_for_cores,
@@ -27,7 +27,7 @@ from steelkit._backends.cpu.simd.target import CACHE_LINE_BYTES, Target
 from steelkit._integers import ceil_div
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import Fold, NormaliseProblem, ReduceProblem
-from steelkit._ir.view import Operand, Shape, View, only_views
+from steelkit._ir.view import Operand, Shape, only_views
 
 _WHOLE_ROW_VECTORS = 4  # a row this short is taken as one vector, to read memory in order
 _MIN_SPLIT_WORK = 1 << 16
@@ -35,7 +35,7 @@ _MIN_SPLIT_ROWS = 256  # which keeps the partial results under 1% of the input
 
 
 class _Layout(NamedTuple):
-    """How a reduction's elements are walked, and cut into leaves and splits."""
+    """How a reduction's elements are read, and cut into leaves and splits."""
 
     by_rows: bool
     width: int
@@ -88,7 +88,8 @@ def add_to(plan: Plan, problem: ReduceProblem | NormaliseProblem) -> None:
         shape = (layout.splits, *problem.kept_shape)
         partials = tuple(plan.temporary(shape, dtype) for dtype in problem.fold.carry)
         _add_pass(plan, replace(problem, fold=problem.fold.to_carries()), layout, partials)
-        add_to(plan, _second_pass(problem, partials))
+        splits_last = tuple(view.permute([*range(1, rank + 1), 0]) for view in partials)
+        add_to(plan, problem.second_pass(splits_last))
 
 
 def _add_pass(
@@ -105,7 +106,7 @@ def _add_pass(
     if layout.by_rows:
         launch, strip = reduce_rows, layout.group
         constants["group"] = layout.group
-        inputs = run_together(inputs, rank - 1) if layout.group > 1 else inputs
+        inputs = merge_interleaved(inputs, rank - 1) if layout.group > 1 else inputs
     else:
         cores = ceil_div(plan.hardware.cores, layout.splits * math.prod(kept))
         strip = strip_for_cores(problem.fold, layout.width, columns, cores)
@@ -113,14 +114,15 @@ def _add_pass(
     grid = (layout.splits, *kept, ceil_div(columns, strip))
     items = math.prod(grid)
     grain = plan.grain(items, strip * ceil_div(math.prod(shape[rank:]), layout.splits))
-    cuts = grid, layout.leaf_grid, layout.split_leaves, (shape[-1] * layout.group, columns, strip)
-    plan.launches.append(launch(items, grain, *cuts, inputs, outputs, **constants))
+    leaves = layout.leaf_grid, layout.split_leaves
+    sizes = shape[-1] * layout.group, columns, strip
+    plan.launches.append(launch(items, grain, grid, leaves, sizes, inputs, outputs, **constants))
 
 
 def _row_width(fold: Fold, inputs: Sequence[Operand], width: int) -> int:
     if count_operations(fold.prologue, fold.combine) > 1:
         return width
-    # The loads alone set the pace, and each wider one of an unaligned row would touch two lines.
+    # Such a fold is bound by its loads, and on an unaligned row every wider load spans two lines.
     return min(width, CACHE_LINE_BYTES // 2 // inputs[0].dtype.itemsize)
 
 
@@ -128,15 +130,3 @@ def _columns_last(operands: Sequence[Operand], kept_rank: int) -> tuple[Operand,
     order = list(range(max((view.rank for view in only_views(operands)), default=kept_rank)))
     order.append(order.pop(kept_rank - 1))
     return tuple(operand.permute(order) for operand in operands)
-
-
-def _second_pass(problem: ReduceProblem, partials: Sequence[View]) -> ReduceProblem:
-    rank, splits = problem.kept_rank, partials[0].shape[0]
-    return replace(
-        problem,
-        fold=problem.fold.from_carries(),
-        inputs=tuple(view.permute([*range(1, rank + 1), 0]) for view in partials),
-        outputs=tuple(
-            view.with_axes([*view.axes()[:rank], (splits, 0)]) for view in problem.outputs
-        ),
-    )

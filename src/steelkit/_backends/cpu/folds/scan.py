@@ -1,17 +1,17 @@
 """Scans on the CPU, for any Fold. The operator need not commute.
 
-A result is `base` combined with a `local` carry. The local carry starts afresh every 64 steps,
-and `base`, which covers all before, comes from a Cascade, so rounding errors do not pile up along
-the axis. An item scans one *split* of the axis, from that split's own `initial`.
+The axis is scanned in blocks of 64 steps. A result is `base`, the total of the earlier blocks,
+combined with the `local` prefix within its block. `base` comes from a Cascade, so rounding errors
+do not pile up along the axis. An item scans one *split* of the axis, from the split's `initial`.
 
 Vectors run along the scanned axis in `scan_rows`, and along a kept one in `scan_columns`. In
-`scan_short_rows` one holds several whole rows. All are bound by memory, for a cheap operator.
-Their `streams` are the inputs, the operands and the outputs. Given `totals` in place of outputs,
-they store only the last carry of each split.
+`scan_short_rows` a vector holds several whole rows. All are bound by memory, for a cheap operator.
+`streams` are the inputs, the operands and the outputs. If a kernel is given `totals` in place of
+outputs, it stores only the last carry of each split.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from steelkit._backends.cpu.elements import load_each, prefetch_along, prefetch_each, store_each
 from steelkit._backends.cpu.folds.carries import Carries, Cascade, Running, VectorFold
@@ -38,6 +38,13 @@ BLOCK_STEPS = 64
 _ROWS_AT_ONCE = 4  # for which a column's carry stays in registers
 
 
+class ScanMode(NamedTuple):
+    fold: Fold
+    seed: Graph
+    reverse: bool
+    inclusive: bool
+
+
 def _flipped(size: Index, *parts: Sequence[Source]) -> list[list[Any]]:
     """Every array of each part, with its first axis reversed."""
     return [[array.flipped(0, size) for array in part] for part in parts]
@@ -51,15 +58,12 @@ def scan_short_rows(
     streams: Sequence[Sequence[Any]],
     initial: Sequence[Source],
     *,
-    fold: Fold,
-    seed: Graph,
-    reverse: bool,
-    inclusive: bool,
+    mode: ScanMode,
     length: int,
     rows_at_once: int,
 ) -> None:
-    """An item is a run of rows that follow one another in memory. A vector holds several."""
-    *outer, number = unravel(item, grid)
+    """An item is a run of rows that are adjacent in memory."""
+    (*outer, number), (fold, seed, reverse, inclusive) = unravel(item, grid), mode
     rows, item_rows = sizes
     streams = [[tensor[*outer, 0] for tensor in part] for part in streams]
     initial = [source[*outer, :, 0] for source in initial]
@@ -91,16 +95,13 @@ def scan_rows(
     initial: Sequence[Source],
     totals: Sequence[Tensor],
     *,
-    fold: Fold,
-    seed: Graph,
-    reverse: bool,
-    inclusive: bool,
+    mode: ScanMode,
     width: int,
     group: int,
     rakes: bool,
 ) -> None:
     """An item is one split of one row, or of a group of rows that interleave."""
-    *outer, split, row = unravel(item, grid)
+    (*outer, split, row), (fold, seed, reverse, inclusive) = unravel(item, grid), mode
     length, split_length = (size * group for size in sizes[:2])
     streams = [[tensor[*outer, row] for tensor in part] for part in streams]
     initial, totals = ([x[*outer, row:, split] for x in part] for part in (initial, totals))
@@ -135,14 +136,11 @@ def scan_columns(
     initial: Sequence[Source],
     totals: Sequence[Tensor],
     *,
-    fold: Fold,
-    seed: Graph,
-    reverse: bool,
-    inclusive: bool,
+    mode: ScanMode,
     width: int,
 ) -> None:
     """An item is one split of a strip of columns. The scanned axis is the last but one."""
-    *outer, split, strip = unravel(item, grid)
+    (*outer, split, strip), (fold, seed, reverse, inclusive) = unravel(item, grid), mode
     length, split_length, columns, strip_width = sizes
     left = strip * strip_width
     count = smaller(strip_width, columns - left)

@@ -1,8 +1,8 @@
 """Plans for a ScanProblem.
 
-If there are few scans, each is cut into *splits*: one pass finds their totals, a small scan of
-those gives each its seed, and a last pass writes the results. The problem alone decides the cuts,
-so the bits do not depend on the number of threads.
+If there are few scans, each is cut into *splits* (reduce-then-scan). One pass finds their totals, a
+small scan of those gives each split its seed, and a last pass writes the results. The splits depend
+on the Problem alone, so the bits do not depend on the number of threads.
 """
 
 import math
@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 from steelkit._backends.cpu.complex_parts import as_complex
 from steelkit._backends.cpu.elements import vector_width, width_to_hold
+from steelkit._backends.cpu.folds import scan
 from steelkit._backends.cpu.folds.layouts import (
     count_operations,
     interleaves,
-    run_together,
+    merge_interleaved,
     runs_along_rows,
     strip_for_cores,
     width_for_groups,
 )
-from steelkit._backends.cpu.folds.scan import BLOCK_STEPS, scan_columns, scan_rows, scan_short_rows
 from steelkit._backends.cpu.plan import MIN_TASK_WORK, Plan
 from steelkit._integers import ceil_div, round_up
 from steelkit._ir.expr.graph import identity_graph
@@ -29,11 +29,11 @@ from steelkit._ir.view import Operand, View, only_views
 
 _MAX_LANES = 16
 _STREAMING_VECTORS = 16  # the narrowest strip that streams well
-_FEW_SCANS = 8  # items, below which a second reading of the input pays for the threads it feeds
+_FEW_SCANS = 8  # with fewer items than this, more threads are worth reading the input twice
 _SPLIT_WORK = 1 << 16
 _MIN_SPLIT_LENGTH = 1024
 _MIN_SPLITS, _MAX_SPLITS = 4, 256
-_CHEAP_NODES = 6  # of an operator that is not worth raking
+_CHEAP_NODES = 6  # an operator with at most this many is not worth a raking scan
 
 
 class _Layout(NamedTuple):
@@ -64,7 +64,7 @@ def add_to(plan: Plan, problem: ScanProblem) -> None:
         return
     layout = _Layout.choose(problem, width)
     shortest = max(_SPLIT_WORK // layout.narrowest, _MIN_SPLIT_LENGTH, length // _MAX_SPLITS)
-    split_length = round_up(shortest, BLOCK_STEPS)
+    split_length = round_up(shortest, scan.BLOCK_STEPS)
     splits = ceil_div(length, split_length)
     if math.prod(kept) >= _FEW_SCANS * layout.narrowest or splits < _MIN_SPLITS:
         _add_pass(plan, problem, layout, length)
@@ -100,25 +100,24 @@ def _add_pass(
     *outer, columns = problem.kept_shape
     splits = ceil_div(problem.length, split_length)
     streams = (problem.inputs, (), ()) if totals else _streams(problem)
-    constants, (by_rows, width, group, _) = _constants(problem), layout
+    by_rows, width, group, _ = layout
+    constants: dict[str, Any] = {"mode": _mode(problem), "width": width}
     ends: list[tuple[Operand, ...]] = [problem.initial, totals]
     if by_rows:
-        launch, strip = scan_rows, group
+        launch, strip = scan.scan_rows, group
         is_costly = count_operations(problem.fold.combine) > _CHEAP_NODES
         rakes = is_costly and group == 1 and 2 * problem.length >= width * width
         constants |= {"group": group, "rakes": rakes}
         if group > 1:
-            streams = tuple(run_together(part, -2) for part in streams)
+            streams = tuple(merge_interleaved(part, -2) for part in streams)
     else:
         cores = ceil_div(plan.hardware.cores, splits * math.prod(outer))
-        launch, strip = scan_columns, strip_for_cores(problem.fold, width, columns, cores)
+        launch, strip = scan.scan_columns, strip_for_cores(problem.fold, width, columns, cores)
         streams, ends = tuple(map(_transposed, streams)), [*map(_transposed, ends)]
     grid = (*outer, splits, ceil_div(columns, strip))
     items, sizes = math.prod(grid), (problem.length, split_length, columns, strip)
     grain = plan.grain(items, strip * split_length)
-    plan.launches.append(
-        launch(items, grain, grid, sizes, streams, *ends, width=width, **constants)
-    )
+    plan.launches.append(launch(items, grain, grid, sizes, streams, *ends, **constants))
 
 
 def _add_short_rows(plan: Plan, problem: ScanProblem, width: int) -> None:
@@ -126,12 +125,12 @@ def _add_short_rows(plan: Plan, problem: ScanProblem, width: int) -> None:
     rows_at_once = width_for_groups(width, length) // length
     item_rows = round_up(MIN_TASK_WORK // length, rows_at_once)
     grid = (*outer, ceil_div(rows, item_rows))
-    streams = tuple(run_together(part, -2) for part in _streams(problem))
+    streams = tuple(merge_interleaved(part, -2) for part in _streams(problem))
     items = math.prod(grid)
     work = items, plan.grain(items, min(rows, item_rows) * length)
     arguments = grid, (rows, item_rows), streams, problem.initial
-    constants = _constants(problem) | {"length": length, "rows_at_once": rows_at_once}
-    plan.launches.append(scan_short_rows(*work, *arguments, **constants))
+    constants = {"mode": _mode(problem), "length": length, "rows_at_once": rows_at_once}
+    plan.launches.append(scan.scan_short_rows(*work, *arguments, **constants))
 
 
 def _streams(problem: ScanProblem) -> tuple[tuple[Operand, ...], ...]:
@@ -142,5 +141,5 @@ def _transposed(operands: Sequence[Operand]) -> tuple[Operand, ...]:
     return tuple(operand.transpose() for operand in operands)
 
 
-def _constants(problem: ScanProblem) -> dict[str, Any]:
-    return {name: getattr(problem, name) for name in ("fold", "seed", "reverse", "inclusive")}
+def _mode(problem: ScanProblem) -> scan.ScanMode:
+    return scan.ScanMode(problem.fold, problem.seed, problem.reverse, problem.inclusive)

@@ -6,6 +6,7 @@ from typing import Any
 
 from steelkit._backends.cuda.plan import FoldFunctions, Function
 from steelkit._backends.cuda.planners.operands import (
+    all_strided,
     distance,
     dtype_names,
     extent,
@@ -15,23 +16,42 @@ from steelkit._backends.cuda.planners.operands import (
 from steelkit._backends.cuda.portable.folds.carries import FoldTile
 from steelkit._integers import ceil_div, power_of_two_above
 from steelkit._ir.expr.graph import Graph, Node, identity_graph
-from steelkit._ir.problems import Fold
-from steelkit._ir.view import Operand, Shape, View
+from steelkit._ir.problems import Fold, NormaliseProblem, ReduceProblem, ScanProblem
+from steelkit._ir.view import Operand, View
 
 
-def fold_functions(fold: Fold, inputs: int, operands: int = 0) -> FoldFunctions:
-    parts = len(fold.carry)
-    return FoldFunctions(
-        Function(fold.prologue, inputs),
-        Function(fold.combine, 2 * parts),
-        Function(fold.identity, 0),
-        Function(fold.epilogue, parts + operands),
-        Function(_combine_pairs(fold), 4 * parts),
-    )
+def fold_arguments(
+    problem: ReduceProblem | NormaliseProblem | ScanProblem,
+    kept_rank: int,
+    tile: FoldTile,
+    views: Sequence[View],
+    operands: int = 0,
+) -> dict[str, Any]:
+    """The arguments that all the kernels take. They load or store `views` in vectors."""
+    fold, parts, shape = problem.fold, len(problem.fold.carry), problem.outputs[0].shape
+    # Only the sizes along the tile's last axis can break those vectors.
+    kept_width, width = (1, vector_width(*views)) if tile.axis == 1 else (vector_width(*views), 1)
+    arguments = {
+        "inputs": all_strided(problem.inputs, kept_rank, len(shape) - kept_rank),
+        "kept_shape": extents(shape[:kept_rank], kept_width),
+        "kept_count": extent(math.prod(shape[:kept_rank]), kept_width),
+        "length": extent(math.prod(shape[kept_rank:]), width),
+        "TILE": tile,
+        "FOLD": FoldFunctions(
+            Function(fold.prologue, len(problem.inputs)),
+            Function(fold.combine, 2 * parts),
+            Function(fold.identity, 0),
+            Function(fold.epilogue, parts + operands),
+            Function(_combine_pairs(fold), 4 * parts),
+        ),
+    }
+    if not isinstance(problem, ScanProblem):
+        arguments["reduced_shape"] = extents(shape[kept_rank:], width)
+    return arguments
 
 
 def _combine_pairs(fold: Fold) -> Graph:
-    """The earlier inclusive carry, combined with each carry of the later pair."""
+    """`combine` for (inclusive, exclusive) pairs: the earlier inclusive goes into both parts."""
     nodes = list(identity_graph(fold.carry * 4).nodes)
 
     def append(node: Node, arguments: list[int]) -> int:
@@ -51,7 +71,7 @@ def carry_words(fold: Fold) -> int:
 
 
 def folded_tile_axis(view: View, kept_rank: int) -> int:
-    """1 if folded neighbours are nearer in memory than kept ones, else 0."""
+    """1 if the folded axis has a smaller stride than the kept one, else 0."""
     return int(distance(view, -1) <= distance(view, kept_rank - 1))
 
 
@@ -59,20 +79,6 @@ def kept_within(view: View, kept_rank: int, run_bytes: int) -> int:
     """How many kept positions a tile needs if it is to read runs of `run_bytes`."""
     fitting = max(1, int(run_bytes / distance(view, kept_rank - 1)))
     return power_of_two_above(min(fitting, view.shape[kept_rank - 1]))
-
-
-def axes_arguments(
-    kept_shape: Shape, reduced_shape: Shape, tile: FoldTile, views: Sequence[View]
-) -> dict[str, Any]:
-    """Only sizes along the tile's last axis can break the vectors in which `views` are moved."""
-    width = vector_width(*views)
-    kept_width, reduced_width = (1, width) if tile.axis == 1 else (width, 1)
-    return {
-        "kept_shape": extents(kept_shape, kept_width),
-        "kept_count": extent(math.prod(kept_shape), kept_width),
-        "reduced_shape": extents(reduced_shape, reduced_width),
-        "length": extent(math.prod(reduced_shape), reduced_width),
-    }
 
 
 def fold_traits(operands: Sequence[Operand], tile: FoldTile) -> str:

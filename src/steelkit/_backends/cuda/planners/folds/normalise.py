@@ -6,8 +6,7 @@ from steelkit._backends.cuda.hardware import SECTOR_BYTES, WARP_THREADS
 from steelkit._backends.cuda.plan import Function, Launch, Plan
 from steelkit._backends.cuda.planners.elementwise import plan_map
 from steelkit._backends.cuda.planners.folds.arguments import (
-    axes_arguments,
-    fold_functions,
+    fold_arguments,
     fold_traits,
     folded_tile_axis,
     kept_within,
@@ -20,7 +19,7 @@ from steelkit._integers import ceil_div, clamp, power_of_two_above
 from steelkit._ir.problems import NormaliseProblem
 from steelkit._ir.view import only_views
 
-_BYTES_PER_THREAD = 64  # of the inputs; more would cost resident threads
+_BYTES_PER_THREAD = 64  # of the inputs; more would lower occupancy
 _MAX_REGISTER_BYTES = 128  # likewise, once widened
 _LEAST_WARPS = 4
 _MAX_WARPS = 32
@@ -41,17 +40,12 @@ def plan_normalise(plan: Plan, problem: NormaliseProblem) -> None:
 
     per_warp = WARP_THREADS * min(_BYTES_PER_THREAD // source.dtype.itemsize, most_per_thread)
     warps = clamp(elements // per_warp, _LEAST_WARPS, _MAX_WARPS)
-    tile = FoldTile(
-        max(elements, warps * per_warp) // span, span, folded_tile_axis(source, kept_rank)
-    )
-    arguments = axes_arguments(kept_shape, reduced_shape, tile, [*views, *problem.outputs]) | {
-        "inputs": all_strided(problem.inputs, kept_rank, len(reduced_shape)),
+    kept = max(elements, warps * per_warp) // span
+    tile = FoldTile(kept, span, folded_tile_axis(source, kept_rank))
+    arity = len(problem.inputs) + len(problem.fold.epilogue.outputs)
+    arguments = fold_arguments(problem, kept_rank, tile, [*views, *problem.outputs]) | {
         "outputs": all_strided(problem.outputs, kept_rank, len(reduced_shape)),
-        "FOLD": fold_functions(problem.fold, len(problem.inputs)),
-        "FUNCTION": Function(
-            problem.function, len(problem.inputs) + len(problem.fold.epilogue.outputs)
-        ),
-        "TILE": tile,
+        "FUNCTION": Function(problem.function, arity),
     }
     traits = fold_traits([*problem.inputs, *problem.outputs], tile)
     programs = ceil_div(math.prod(kept_shape), tile.kept)

@@ -1,15 +1,14 @@
-"""Plans for a ReduceProblem: one launch, or a tree of them if the reduced axes are cut."""
+"""Plans for a ReduceProblem: one launch, or a tree of them if the reduced axes are split."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from steelkit._backends.cuda.hardware import LINE_BYTES, SECTOR_BYTES, WARP_THREADS, Hardware
 from steelkit._backends.cuda.plan import Launch, Plan
 from steelkit._backends.cuda.planners.elementwise import elements_per_thread
 from steelkit._backends.cuda.planners.folds.arguments import (
-    axes_arguments,
-    fold_functions,
+    fold_arguments,
     fold_traits,
     folded_tile_axis,
     kept_within,
@@ -28,16 +27,16 @@ from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import ReduceProblem
 from steelkit._ir.view import Operand, View, only_views
 
-# Each lap adds a rounding to a running sum; this many keep float32 well within 1e-6.
+# Each iteration adds a rounding to a running sum; this many keep float32 well within 1e-6.
 MAX_LAPS = 8
-_MAX_PRECISE_LAPS = 64  # of other carries down columns, whose partial results are many
-_LAPS_PER_LAUNCH = 4  # what one more launch costs
-_PROGRAMS_PER_PROCESSOR = 8
-_LONG_PROGRAMS = 5  # for each processor, so that all are resident at once
+_MAX_PRECISE_ITERATIONS = 64  # down columns, where partials are many, if no carry is float32
+_ITERATIONS_PER_LAUNCH = 4  # one more launch costs as much as this many
+_PROGRAMS_PER_SM = 8
+_LONG_PROGRAMS_PER_SM = 5  # so that all are resident at once
 _WARPS = 4
 _UNALIGNED_WARPS = 8  # down long rows that are loaded element by element
 
-# What one thread has in flight in each lap. More would cost registers, and so resident threads.
+# What one thread has in flight in each iteration. More would cost registers, and so occupancy.
 _MAX_BYTES = 128
 _MAX_LOADS = 16
 _MAX_ELEMENTS = 64
@@ -61,47 +60,41 @@ class ReduceTiling:
 def plan_reduction(plan: Plan, problem: ReduceProblem, operands: Sequence[Operand] = ()) -> None:
     """`operands`, over the kept axes, are further arguments of the epilogue."""
     tiling = choose_tiling(problem, plan.hardware)
-    length = problem.length
-    chunks = ceil_div(length, tiling.laps * tiling.unroll * tiling.tile.span)
-    if chunks == 1:
-        plan.launches.append(_launch(problem, operands, problem.outputs, tiling, chunks))
+    splits = ceil_div(problem.length, tiling.laps * tiling.unroll * tiling.tile.span)
+    if splits == 1:
+        plan.launches.append(_launch(problem, operands, problem.outputs, tiling, splits))
         return
 
-    def partial_results(dtype: DType) -> View:
+    def new_partials(dtype: DType) -> View:
         """Laid out as the input is, so that both launches read and write whole lines."""
         if tiling.tile.axis == 1:
-            return plan.temporary((*problem.kept_shape, chunks), dtype)
-        view = plan.temporary((chunks, *problem.kept_shape), dtype)
+            return plan.temporary((*problem.kept_shape, splits), dtype)
+        view = plan.temporary((splits, *problem.kept_shape), dtype)
         return view.permute([*range(1, view.rank), 0])
 
-    fold, kept_rank = problem.fold, problem.kept_rank
-    carries = tuple(map(partial_results, fold.carry))
-    first = ReduceProblem(fold.to_carries(), problem.inputs, problem.outputs, kept_rank)
-    plan.launches.append(_launch(first, (), carries, tiling, chunks))
-    outputs = tuple(
-        out.with_axes([*out.axes()[:kept_rank], (chunks, 0)]) for out in problem.outputs
-    )
-    plan_reduction(plan, ReduceProblem(fold.from_carries(), carries, outputs, kept_rank), operands)
+    partials = tuple(map(new_partials, problem.fold.carry))
+    first_pass = replace(problem, fold=problem.fold.to_carries())
+    plan.launches.append(_launch(first_pass, (), partials, tiling, splits))
+    plan_reduction(plan, problem.second_pass(partials), operands)
 
 
 def choose_tiling(problem: ReduceProblem, hardware: Hardware) -> ReduceTiling:
     tile, unroll, warps = _choose_tile(problem)
-    reach = tile.span * unroll
-    all_laps = ceil_div(problem.length, reach)
-    if all_laps <= _LAPS_PER_LAUNCH:
-        return ReduceTiling(tile, unroll, all_laps, warps)
+    step = tile.span * unroll
+    needed = ceil_div(problem.length, step)
+    if needed <= _ITERATIONS_PER_LAUNCH:
+        return ReduceTiling(tile, unroll, needed, warps)
     kept, carry = math.prod(problem.kept_shape), problem.fold.carry
     may_run_long = tile.axis == 0 and DType.float32 not in carry
     ends_slowly = tile.kept * tile.span >= _MAX_COLUMNS * warps * WARP_THREADS
-    per_processor = _LONG_PROGRAMS if may_run_long and ends_slowly else _PROGRAMS_PER_PROCESSOR
-    wanted_programs = per_processor * hardware.sm_count
-    filling = all_laps * ceil_div(kept, tile.kept) // wanted_programs
-    chunk_bytes = kept * sum(dtype.itemsize for dtype in carry)
-    thrifty = ceil_div(all_laps, max(_scratch_allowance(problem) // chunk_bytes, 1))
-    limit = _MAX_PRECISE_LAPS if may_run_long else MAX_LAPS
-    least = ceil_div(2, reach)  # every pass must shorten the axis
-    most_laps = clamp(max(filling, thrifty), least, limit)
-    return ReduceTiling(tile, unroll, ceil_div(all_laps, ceil_div(all_laps, most_laps)), warps)
+    per_sm = _LONG_PROGRAMS_PER_SM if may_run_long and ends_slowly else _PROGRAMS_PER_SM
+    to_fill_gpu = needed * ceil_div(kept, tile.kept) // (per_sm * hardware.sm_count)
+    split_bytes = kept * sum(dtype.itemsize for dtype in carry)
+    to_fit_scratch = ceil_div(needed, max(_scratch_allowance(problem) // split_bytes, 1))
+    limit = _MAX_PRECISE_ITERATIONS if may_run_long else MAX_LAPS
+    least = ceil_div(2, step)  # every pass must shorten the axis
+    most = clamp(max(to_fill_gpu, to_fit_scratch), least, limit)
+    return ReduceTiling(tile, unroll, ceil_div(needed, ceil_div(needed, most)), warps)
 
 
 def _scratch_allowance(problem: ReduceProblem) -> int:
@@ -110,7 +103,7 @@ def _scratch_allowance(problem: ReduceProblem) -> int:
 
 
 def _choose_tile(problem: ReduceProblem) -> tuple[FoldTile, int, int]:
-    """The tile, how many of them a lap takes, and the warps."""
+    """The tile, how many of them an iteration loads, and the warps."""
     views = only_views(problem.inputs) or list(problem.outputs)
     source, fold, kept_rank = largest(views), problem.fold, problem.kept_rank
     axis, itemsize = folded_tile_axis(source, kept_rank), source.dtype.itemsize
@@ -124,7 +117,7 @@ def _choose_tile(problem: ReduceProblem) -> tuple[FoldTile, int, int]:
     shares_input = any(view.strides[-1] and not view.strides[kept_rank - 1] for view in views)
     shares_input &= len(streamed) < len(views)
 
-    # Columns that start inside a line share it with the next tile, so they are cut less often.
+    # An unaligned tile shares a cache line with the next, so such tiles are made wider.
     is_unaligned = axis == 0 and width == 1
     least_kept = kept_within(source, kept_rank, LINE_BYTES * (itemsize if is_unaligned else 1))
     warps = _UNALIGNED_WARPS if is_unaligned and least_kept >= LINE_BYTES else _WARPS
@@ -132,23 +125,23 @@ def _choose_tile(problem: ReduceProblem) -> tuple[FoldTile, int, int]:
     elements = threads * per_thread
     if shares_input:
         least_kept = max(least_kept, _SHARING_ROWS)
-    reach = clamp(elements // least_kept, 1, power_of_two_above(problem.length))
+    step = clamp(elements // least_kept, 1, power_of_two_above(problem.length))
 
-    # Tiles that one thread combines cost less than positions that several must exchange.
+    # Unrolling is cheaper than a longer span, since threads must exchange values along the span.
     if shares_input:
         least_span = threads * width  # or the shared input would go through shared memory
-    elif axis == 1 and reach * itemsize > SECTOR_BYTES:
+    elif axis == 1 and step * itemsize > SECTOR_BYTES:
         least_span = SECTOR_BYTES // itemsize
     else:
         least_span = width if axis == 1 else 1
-    unroll = clamp(reach // least_span, 1, min(per_thread // width, _MAX_UNROLL))
+    unroll = clamp(step // least_span, 1, min(per_thread // width, _MAX_UNROLL))
     if axis == 1 and not shares_input:  # each short row costs a thread registers of its own
-        elements = clamp(2 * threads * unroll * max(width, 2), reach, elements)
-    return FoldTile(elements // reach, reach // unroll, axis), unroll, warps
+        elements = clamp(2 * threads * unroll * max(width, 2), step, elements)
+    return FoldTile(elements // step, step // unroll, axis), unroll, warps
 
 
 def _bounds_are_costly(problem: ReduceProblem) -> bool:
-    """Whether they would narrow the loads, or add to instructions that barely keep up."""
+    """Whether bounds checks would narrow the loads, or slow a loop bound by arithmetic."""
     views = only_views(problem.inputs)
     if len(problem.reduced_shape) == 1 and is_ragged(views):
         return True
@@ -161,21 +154,17 @@ def _launch(
     operands: Sequence[Operand],
     outputs: Sequence[View],
     tiling: ReduceTiling,
-    chunks: int,
+    splits: int,
 ) -> Launch:
-    kept_shape, reduced_shape, tile = problem.kept_shape, problem.reduced_shape, tiling.tile
-    views = only_views(problem.inputs)
-    arguments = axes_arguments(kept_shape, reduced_shape, tile, views or outputs) | {
-        "inputs": all_strided(problem.inputs, len(kept_shape), len(reduced_shape)),
-        "operands": all_strided(operands, len(kept_shape)),
-        "outputs": all_strided(outputs, len(kept_shape), 1),
+    kept_rank, tile, views = problem.kept_rank, tiling.tile, only_views(problem.inputs) or outputs
+    arguments = fold_arguments(problem, kept_rank, tile, views, len(operands)) | {
+        "operands": all_strided(operands, kept_rank),
+        "outputs": all_strided(outputs, kept_rank, 1),
         "laps": tiling.laps,
-        "FOLD": fold_functions(problem.fold, len(problem.inputs), len(operands)),
-        "TILE": tile,
         "UNROLL": tiling.unroll,
-        "PEELED": tiling.laps * chunks > 1 and _bounds_are_costly(problem),
+        "PEELED": tiling.laps * splits > 1 and _bounds_are_costly(problem),
         "ORDERED": not problem.fold.commutes,
     }
     traits = f"{fold_traits([*problem.inputs, *outputs], tile)}x{tiling.unroll}"
-    programs = ceil_div(math.prod(kept_shape), tile.kept) * chunks
+    programs = ceil_div(math.prod(problem.kept_shape), tile.kept) * splits
     return Launch(reduce, traits, programs, arguments, tiling.warps)

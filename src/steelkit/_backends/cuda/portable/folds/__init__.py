@@ -1,1 +1,1 @@
-"""Reductions and scans: the kernels of a Fold, whose operator `carries` applies."""
+"""Reductions and scans: the kernels of a Fold."""

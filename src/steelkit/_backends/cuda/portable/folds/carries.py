@@ -1,7 +1,7 @@
 """Carries: tuples of tiles, on which a Fold's functions work.
 
-A tile has kept positions along one axis and folded ones along the other. Whichever are closer in
-memory take the last axis, along which Triton lays out neighbouring threads.
+A tile has kept positions along one axis and folded ones along the other. Triton puts neighbouring
+threads along the last axis, so that axis gets the positions with the smaller stride in memory.
 """
 
 from typing import NamedTuple
@@ -9,16 +9,24 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from steelkit._backends.cuda.portable.operands import Positions, along, unravel
+
 
 class FoldTile(NamedTuple):
-    kept: int
+    kept: int  # positions that are independent
     span: int  # positions that are folded together
-    axis: int  # of the tile, along which those lie
+    axis: int  # the tile's folded axis
+
+
+@triton.jit
+def kept_positions(kept_tile, kept_shape, kept_count, TILE: FoldTile):
+    flat = along(kept_tile * TILE.kept, TILE.kept, 1 - TILE.axis)
+    return Positions(unravel(flat, kept_shape), flat < kept_count)
 
 
 @triton.jit
 def spread(carry, like):
-    """Every part with the shape of `like`, even one that is constant or broadcast."""
+    """The carry, with every part broadcast to the shape of `like`."""
     parts = ()
     for part in tl.static_range(len(carry)):
         parts = parts + (tl.broadcast_to(carry[part], like.shape),)
@@ -52,7 +60,7 @@ def from_bits(bits, DTYPE: tl.constexpr):
 
 @triton.jit
 def last_of(carry, AXIS: tl.constexpr):
-    """The last position along AXIS, which Triton cannot index: a sum of its bits and zeros."""
+    """The last position along AXIS. Triton cannot index a tile, so this sums the masked bits."""
     SIZE: tl.constexpr = carry[0].shape[AXIS]
     is_last = tl.expand_dims(tl.arange(0, SIZE) == SIZE - 1, 1 - AXIS)
     return [

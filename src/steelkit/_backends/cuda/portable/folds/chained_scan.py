@@ -1,10 +1,10 @@
-"""What `walking_scan` gives, with a program for each tile, for axes too long or too few to walk.
+"""A single-pass scan with look-back and a program for each tile, for scans that are few or long.
 
 The tiles of an axis are the leaves of a tree in which a node has RADIX children. Each program
-publishes its tile's total, and the one that completes a node publishes the node's. What precedes a
-tile is then the fold of its earlier siblings, its parent's earlier siblings, and so on up. That
-order is fixed, so the bits do not depend on which program finishes first, and rounding errors grow
-only with the height of the tree. A total never waits for a higher level, so waits form no chain.
+publishes its tile's total, and a node's last child also publishes the node's. A tile's prefix is
+the fold of its earlier siblings, its parent's earlier siblings, and so on up. That order is fixed,
+so the bits do not depend on which program finishes first, and rounding errors grow only with the
+height of the tree. Publishing a total never waits for a higher level, so the waits form no chain.
 
 Bound by memory bandwidth, while enough programs are resident to hide the waits.
 """
@@ -15,16 +15,17 @@ import triton.language as tl
 from steelkit._backends.cuda.portable.folds.carries import (
     FoldTile,
     from_bits,
+    kept_positions,
     last_of,
     select,
     spread,
     to_bits,
 )
 from steelkit._backends.cuda.portable.folds.scan_tile import ScanMode, scan_tile, store_tile
-from steelkit._backends.cuda.portable.operands import Positions, along, digits, load_all, unravel
+from steelkit._backends.cuda.portable.operands import along, digits, load_all
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
 
-# A word of the board holds 32 bits of a carry under this flag, so the two arrive together.
+# A status word holds 32 bits of a carry under this flag, so the two arrive together.
 _READY = tl.constexpr(1 << 32)
 
 
@@ -34,7 +35,7 @@ def chained_scan(
     initial,
     operands,
     outputs,
-    board,
+    status,
     plane,
     levels,
     kept_shape,
@@ -46,18 +47,17 @@ def chained_scan(
     RADIX: tl.constexpr,
     RAGGED: tl.constexpr,
 ):
-    """`board` starts as zeros: a counter, then `plane` words for every 32 bits of the carry."""
+    """`status` starts as zeros: a counter, then `plane` words for every 32 bits of the carry."""
     follow_earlier_kernels()
-    # Tiles go to programs in the order in which those start, so none waits for one that has not.
-    ticket = tl.atomic_add(board, 1, sem="relaxed").to(length.dtype)
+    # Programs take tiles in the order in which they start, so none waits for an unstarted one.
+    work_tile = tl.atomic_add(status, 1, sem="relaxed").to(length.dtype)
     kept_tiles = tl.cdiv(kept_count, TILE.kept)
-    number, kept_tile = digits(ticket, (kept_tiles,))
-    flat = along(kept_tile * TILE.kept, TILE.kept, 1 - TILE.axis)
-    kept = Positions(unravel(flat, kept_shape), flat < kept_count)
+    number, kept_tile = digits(work_tile, (kept_tiles,))
+    kept = kept_positions(kept_tile, kept_shape, kept_count, TILE)
     seed = MODE.seed(*load_all(initial, (kept,)))
-    words = board + 1 + kept_tile * (plane // kept_tiles) + along(0, TILE.kept, 1 - TILE.axis)
+    words = status + 1 + kept_tile * (plane // kept_tiles) + along(0, TILE.kept, 1 - TILE.axis)
     streams, tree = (inputs, operands, outputs), (words, plane, levels)
-    # A bound that may fall inside a vector makes every load narrow, so whole tiles go without.
+    # A bounds check that may fall inside a vector narrows every load, so whole tiles skip it.
     if RAGGED and (number + 1) * TILE.span <= length:
         _scan(*streams, seed, tree, kept, number, length, FOLD, TILE, MODE, RADIX, False)
     else:
@@ -84,7 +84,7 @@ def _scan(
     tile = scan_tile(inputs, operands, kept, first, length, FOLD, TILE, MODE, BOUNDED)
     earlier = _look_back(*tree, tile.total, number, tl.cdiv(length, TILE.span), FOLD, TILE, RADIX)
     if TILE.kept == 1:
-        # Scalars have no layout, which Triton would otherwise impose on the whole tile.
+        # As scalars, since Triton would impose a tensor's layout on the whole tile.
         earlier = [from_bits(tl.sum(to_bits(part)), part.dtype) for part in earlier]
     before = FOLD.combine(*seed, *earlier)
     store_tile(outputs, before, tile, kept, first, length, FOLD, TILE, MODE, BOUNDED)
@@ -149,7 +149,7 @@ def _await(words, plane, wanted, like):
 
 @triton.jit
 def _read(words, plane, wanted, like):
-    """The one or two words of each part, all asked for at once."""
+    """The one or two words of each part. All the loads are issued before any is used."""
     found = ()
     for part in tl.static_range(len(like)):
         pieces = ()

@@ -1,13 +1,13 @@
 """outputs = function(inputs, the fold of the inputs over the reduced axes), as in softmax.
 
-A program holds the whole of the reduced axes in its registers, for some kept positions, so the
-inputs are read just once. Bound by memory bandwidth.
+A program takes some kept positions, and holds all their elements in registers, so the inputs are
+read just once. Bound by memory bandwidth.
 """
 
 import triton
 import triton.language as tl
 
-from steelkit._backends.cuda.portable.folds.carries import FoldTile, select, spread
+from steelkit._backends.cuda.portable.folds.carries import FoldTile, kept_positions, select, spread
 from steelkit._backends.cuda.portable.operands import Positions, along, load_all, store_all, unravel
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
 
@@ -25,8 +25,7 @@ def normalise(
     TILE: FoldTile,
 ):
     follow_earlier_kernels()
-    flat = along(tl.program_id(0).to(length.dtype) * TILE.kept, TILE.kept, 1 - TILE.axis)
-    kept = Positions(unravel(flat, kept_shape), flat < kept_count)
+    kept = kept_positions(tl.program_id(0).to(length.dtype), kept_shape, kept_count, TILE)
     steps = along(0, TILE.span, TILE.axis)
     reduced = Positions(unravel(steps, reduced_shape), steps < length)
 

@@ -1,18 +1,24 @@
-"""outputs = epilogue(the fold of prologue(inputs) over a chunk of the reduced axes, *operands).
+"""outputs = epilogue(the fold of prologue(inputs) over a split of the reduced axes, *operands).
 
-A program takes some kept positions through one chunk, in a few laps. Each lap loads UNROLL tiles
-at once and combines them as a tree, so rounding errors grow only with the number of laps. If there
-are several chunks, the outputs are carries, and another launch reduces those.
+A program reduces one split for some kept positions. Each iteration loads UNROLL tiles at once and
+combines them as a tree, so rounding errors grow only with the number of iterations. If there are
+several splits, the outputs are carries, and another launch reduces those.
 
-Bound by memory bandwidth: threads exchange nothing until the last lap is done. Only a fold that
-does not commute is ORDERED. Its tiles interleave, so that the tree combines neighbours, and each
-lap ends in a scan, since Triton's own reduction takes the elements in any order.
+Bound by memory bandwidth: threads exchange nothing until the loop has ended. The exception is an
+ORDERED fold, which does not commute. Its tiles interleave, so that the tree combines neighbours.
+Each of its iterations ends in a scan, since `tl.reduce` may take the elements in any order.
 """
 
 import triton
 import triton.language as tl
 
-from steelkit._backends.cuda.portable.folds.carries import FoldTile, last_of, select, spread
+from steelkit._backends.cuda.portable.folds.carries import (
+    FoldTile,
+    kept_positions,
+    last_of,
+    select,
+    spread,
+)
 from steelkit._backends.cuda.portable.operands import (
     Positions,
     along,
@@ -41,44 +47,43 @@ def reduce(
     PEELED: tl.constexpr,
     ORDERED: tl.constexpr,
 ):
-    """If PEELED, whole laps go without a bound, which costs a selection and can narrow loads."""
+    """If PEELED, whole iterations skip the bounds check, which is slow and can narrow loads."""
     follow_earlier_kernels()
     # Neighbouring programs read neighbouring memory.
     program = tl.program_id(0).to(length.dtype)
-    REACH: tl.constexpr = TILE.span * UNROLL
-    chunk_length = laps * REACH
+    STEP: tl.constexpr = TILE.span * UNROLL
+    split_length = laps * STEP
     if TILE.axis == 1:
-        kept_tile, chunk = digits(program, (tl.cdiv(length, chunk_length),))
+        kept_tile, split = digits(program, (tl.cdiv(length, split_length),))
     else:
-        chunk, kept_tile = digits(program, (tl.cdiv(kept_count, TILE.kept),))
-    flat = along(kept_tile * TILE.kept, TILE.kept, 1 - TILE.axis)
-    kept = Positions(unravel(flat, kept_shape), flat < kept_count)
+        split, kept_tile = digits(program, (tl.cdiv(kept_count, TILE.kept),))
+    kept = kept_positions(kept_tile, kept_shape, kept_count, TILE)
 
     shape = reduced_shape
-    start = chunk * chunk_length
-    stop = tl.minimum(start + chunk_length, length)
+    start = split * split_length
+    stop = tl.minimum(start + split_length, length)
     tile = kept.inside & (along(0, TILE.span, TILE.axis) >= 0)
     if ORDERED:
         total = spread(FOLD.identity(), kept.inside)
-        for first in range(start, stop, REACH):
+        for first in range(start, stop, STEP):
             steps = first + along(0, TILE.span, TILE.axis) * UNROLL
-            lap = _fold_tiles(inputs, kept, shape, steps, stop, FOLD, 1, UNROLL, True)
-            lap = tl.associative_scan(spread(lap, tile), TILE.axis, FOLD.combine)
-            total = spread(FOLD.combine(*total, *last_of(lap, TILE.axis)), kept.inside)
+            part = _fold_tiles(inputs, kept, shape, steps, stop, FOLD, 1, UNROLL, True)
+            part = tl.associative_scan(spread(part, tile), TILE.axis, FOLD.combine)
+            total = spread(FOLD.combine(*total, *last_of(part, TILE.axis)), kept.inside)
     else:
         carry = spread(FOLD.identity(), tile)
         if PEELED:
-            whole = start + (stop - start) // REACH * REACH
-            carry = _fold_laps(carry, inputs, kept, shape, start, whole, FOLD, TILE, UNROLL, False)
+            whole = start + (stop - start) // STEP * STEP
+            carry = _mainloop(carry, inputs, kept, shape, start, whole, FOLD, TILE, UNROLL, False)
             start = whole
-        carry = _fold_laps(carry, inputs, kept, shape, start, stop, FOLD, TILE, UNROLL, True)
+        carry = _mainloop(carry, inputs, kept, shape, start, stop, FOLD, TILE, UNROLL, True)
         total = tl.reduce(carry, TILE.axis, FOLD.combine, keep_dims=True)
-    groups = (kept, at(chunk))
+    groups = (kept, at(split))
     store_all(outputs, groups, FOLD.epilogue(*total, *load_all(operands, groups)))
 
 
 @triton.jit
-def _fold_laps(
+def _mainloop(
     carry,
     inputs,
     kept,
@@ -92,8 +97,8 @@ def _fold_laps(
 ):
     for first in range(start, stop, TILE.span * UNROLL):
         steps = along(first, TILE.span, TILE.axis)
-        lap = _fold_tiles(inputs, kept, shape, steps, stop, FOLD, TILE.span, UNROLL, BOUNDED)
-        carry = spread(FOLD.combine(*carry, *lap), carry[0])
+        part = _fold_tiles(inputs, kept, shape, steps, stop, FOLD, TILE.span, UNROLL, BOUNDED)
+        carry = spread(FOLD.combine(*carry, *part), carry[0])
     return carry
 
 
@@ -109,7 +114,7 @@ def _fold_tiles(
     COUNT: tl.constexpr,
     BOUNDED: tl.constexpr,
 ):
-    """COUNT tiles: one at `steps`, and each of the others APART from the one before."""
+    """The fold of COUNT tiles, which start at `steps`, `steps + APART` and so on."""
     if COUNT > 1:
         middle = steps + COUNT // 2 * APART
         earlier = _fold_tiles(inputs, kept, shape, steps, stop, FOLD, APART, COUNT // 2, BOUNDED)

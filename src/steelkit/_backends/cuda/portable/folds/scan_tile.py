@@ -3,10 +3,10 @@
 A *step* counts along the scanned axis in the scan's own direction. Carries are only ever combined
 earlier with later, so the operator need not commute.
 
-Triton's scan is cheap only where a thread holds neighbouring steps, which it does after a wide load
-along the axis, and not otherwise. So a tile can be loaded as several *strands*: strand s has steps
-s, s + strands and so on. A thread then scans its own steps serially, from strand to strand, and
-only the last strand goes through Triton's scan.
+Triton's scan is cheap only if each thread holds consecutive steps, and only a vector load along the
+axis gives it those. So a tile can also be loaded as n strided *slices*, where slice s has the steps
+`s::n`. Each thread then holds n consecutive steps (CUB's blocked arrangement) and scans them
+serially. Only the threads' totals go through Triton's scan.
 """
 
 from typing import Any, NamedTuple
@@ -22,16 +22,16 @@ class ScanMode(NamedTuple):
     seed: Any  # the function from `initial` to the first carry
     reverse: bool
     inclusive: bool
-    strands: int
+    slices: int
 
 
 class Scanned(NamedTuple):
-    """A tile's scan, as if nothing came before it: each strand, to be combined onto `offsets`."""
+    """A tile's scan, as if nothing came before it. A result is `offsets` combined with a slice."""
 
     offsets: Any
-    strands: Any
+    slices: Any
     total: Any
-    operands: Any  # of the epilogue, for each strand: asked for early, to arrive during the scan
+    operands: Any  # of the epilogue, for each slice; loaded first, to arrive during the scan
 
 
 @triton.jit
@@ -46,27 +46,27 @@ def scan_tile(
     MODE: ScanMode,
     BOUNDED: tl.constexpr,
 ):
-    """What lies past the end is left as it comes: it reaches only steps that are not stored."""
-    steps = first + along(0, TILE.span // MODE.strands, TILE.axis) * MODE.strands
+    """Steps past the end need no identity, since they affect only steps that are not stored."""
+    steps = first + along(0, TILE.span // MODE.slices, TILE.axis) * MODE.slices
     loaded = ()
-    for strand in tl.static_range(MODE.strands):
-        positions = _positions(steps + strand, length, MODE, BOUNDED)
+    for s in tl.static_range(MODE.slices):
+        positions = _positions(steps + s, length, MODE, BOUNDED)
         loaded = loaded + (load_all(operands, (kept, positions)),)
     carry = _load(inputs, kept, steps, length, FOLD, MODE, BOUNDED)
-    strands = (carry,)
-    for strand in tl.static_range(1, MODE.strands):
-        later = _load(inputs, kept, steps + strand, length, FOLD, MODE, BOUNDED)
+    slices = (carry,)
+    for s in tl.static_range(1, MODE.slices):
+        later = _load(inputs, kept, steps + s, length, FOLD, MODE, BOUNDED)
         carry = spread(FOLD.combine(*carry, *later), later[0])
-        strands = strands + (carry,)
+        slices = slices + (carry,)
 
-    if MODE.strands == 1:
+    if MODE.slices == 1:
         inclusive = tl.associative_scan(carry, TILE.axis, FOLD.combine)
         return Scanned(FOLD.identity(), (inclusive,), last_of(inclusive, TILE.axis), loaded)
     else:
         PARTS: tl.constexpr = len(carry)
         pairs = carry + spread(FOLD.identity(), carry[0])
         pairs = tl.associative_scan(pairs, TILE.axis, FOLD.combine_pairs)
-        return Scanned(pairs[PARTS:], strands, last_of(pairs[:PARTS], TILE.axis), loaded)
+        return Scanned(pairs[PARTS:], slices, last_of(pairs[:PARTS], TILE.axis), loaded)
 
 
 @triton.jit
@@ -85,19 +85,19 @@ def store_tile(
     """Store a Scanned, given the fold of all that came `before` it."""
     start = FOLD.combine(*before, *scanned.offsets)
     results = ()
-    for strand in tl.static_range(MODE.strands):
-        carry = FOLD.combine(*start, *scanned.strands[strand])
-        values = FOLD.epilogue(*carry, *scanned.operands[strand])
-        results = results + (spread(values, scanned.strands[strand][0]),)
+    for s in tl.static_range(MODE.slices):
+        carry = FOLD.combine(*start, *scanned.slices[s])
+        values = FOLD.epilogue(*carry, *scanned.operands[s])
+        results = results + (spread(values, scanned.slices[s][0]),)
     positions = _positions(along(first, TILE.span, TILE.axis), length, MODE, BOUNDED)
     for number in tl.static_range(len(outputs)):
-        tile = _weave([result[number] for result in results], 0, 1, TILE.axis)
+        tile = _interleave([result[number] for result in results], 0, 1, TILE.axis)
         store(outputs[number], (kept, positions), tile)
 
 
 @triton.jit
 def _load(inputs, kept, steps, length, FOLD: tl.constexpr, MODE: ScanMode, BOUNDED: tl.constexpr):
-    """An exclusive scan is the inclusive one of the inputs a step earlier."""
+    """An exclusive scan is the inclusive scan of the inputs, shifted by one step."""
     positions = _positions(steps, length, MODE, BOUNDED)
     if MODE.inclusive:
         carry = FOLD.prologue(*load_all(inputs, (kept, positions)))
@@ -109,13 +109,13 @@ def _load(inputs, kept, steps, length, FOLD: tl.constexpr, MODE: ScanMode, BOUND
 
 
 @triton.jit
-def _weave(strands, FIRST: tl.constexpr, STRIDE: tl.constexpr, AXIS: tl.constexpr):
-    """Every STRIDE-th strand from FIRST, as one tile, so that the store covers whole lines."""
-    if len(strands) == STRIDE:
-        return strands[FIRST]
+def _interleave(slices, FIRST: tl.constexpr, STRIDE: tl.constexpr, AXIS: tl.constexpr):
+    """Every STRIDE-th slice from FIRST, as one tile, so that the store covers whole lines."""
+    if len(slices) == STRIDE:
+        return slices[FIRST]
     else:
-        even = _weave(strands, FIRST, 2 * STRIDE, AXIS)
-        pairs = tl.join(even, _weave(strands, FIRST + STRIDE, 2 * STRIDE, AXIS))
+        even = _interleave(slices, FIRST, 2 * STRIDE, AXIS)
+        pairs = tl.join(even, _interleave(slices, FIRST + STRIDE, 2 * STRIDE, AXIS))
         if AXIS == 1:
             return pairs.reshape(even.shape[0], 2 * even.shape[1])
         else:

@@ -289,7 +289,7 @@ def test_no_barrier_shares_its_memory(name):
 
 def test_names_say_what_a_kernel_is():
     [(binary, _)] = kernels_of(TENSOR_CORES["gemm"], H100)
-    assert re.fullmatch(r"hopper_gemm_nt_bf16_128x256x64_[0-9a-f]{4}", binary.name)
+    assert re.fullmatch(r"sm90_gemm_nt_bf16_128x256x64_[0-9a-f]{4}", binary.name)
 
 
 @pytest.mark.parametrize("make", [f32, f64])

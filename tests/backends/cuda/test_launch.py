@@ -107,7 +107,7 @@ def test_a_hopper_kernel_gets_its_warps_its_memory_and_its_tensor_maps(cuda):
     [planned], [made] = plan.launches, cuda.launches
     binary = binary_for(planned, H100)
     assert cuda.cuModuleLoadData.call_args.args[1] == binary.cubin
-    assert cuda.cuModuleGetFunction.call_args.args[2].startswith(b"hopper_gemm")
+    assert cuda.cuModuleGetFunction.call_args.args[2].startswith(b"sm90_gemm")
     assert cuda.cuFuncSetAttribute.call_args.args[2] == binary.shared_bytes > 0
     assert made.shape == (1, 2 * 128, binary.shared_bytes)  # a team, and the feeder's group
     assert made.attributes == [(driver._PROGRAMMATIC_STREAM_SERIALIZATION, 1)]

@@ -30,14 +30,14 @@ def test_each_code_meets_its_own_element_and_scale(
     x = rng.permutation(np.eye(384, dtype=dtype))[:m]
     got = backend.run(sk.quantized_matmul, x, words, scales, -2 * scales, True, group_size, bits)
     assert_equal(got, wide(x) @ weights.T, dtype)
-    assert launched == ["shuffle_depth", "hopper_gemm"]
+    assert launched == ["shuffle_k", "sm90_gemm"]
 
 
 @on("hopper")
 @pytest.mark.parametrize("m", [1, 13, 30, 61, 100, 530])
 def test_every_count_of_tokens_with_every_edge_ragged(backend, rng, launched, m):
     check_product(backend, *draw(rng, m, 1031, 1600))
-    assert launched == ["shuffle_depth", "hopper_gemm"]
+    assert launched == ["shuffle_k", "sm90_gemm"]
 
 
 @on("hopper")
@@ -46,13 +46,13 @@ def test_every_count_of_tokens_with_every_edge_ragged(backend, rng, launched, m)
 def test_other_widths_fit_beside_more_tokens(backend, rng, launched, bits, group_size, m):
     packing = {"bits": bits, "group_size": group_size}
     check_product(backend, *draw(rng, m, 531, 1408, **packing), **packing)
-    assert launched == ["shuffle_depth", "hopper_gemm"]
+    assert launched == ["shuffle_k", "sm90_gemm"]
 
 
 @on("hopper", "hopper-wide", "tma")
 def test_a_deep_product_is_split(backend, rng, launched):
     check_product(backend, *draw(rng, 3, 37, 2368))
-    assert launched[-2:] == ["hopper_gemm" if len(launched) > 2 else "gemm", "reduce"]
+    assert launched[-2:] == ["sm90_gemm" if len(launched) > 2 else "gemm", "reduce"]
 
 
 @on("hopper")
@@ -60,7 +60,7 @@ def test_a_deep_product_is_split(backend, rng, launched):
 def test_a_batch_of_weights_with_any_layout_of_the_rest(backend, rng, launched, layout):
     x, (words, scales, biases) = draw(rng, 9, 70, 320, batch=(3,))
     check_product(backend, layout(x), (words, layout(scales), layout(biases)))
-    assert "hopper_gemm" in launched
+    assert "sm90_gemm" in launched
 
 
 @on("hopper")
@@ -71,4 +71,4 @@ def test_operands_meet_the_transposed_product(backend, rng, launched, m, shape):
     arguments = x, words, scales * 0 + 1, scales * 0 - 8
     got = backend.run(sk.quantized_matmul, *arguments, epilogue=np.subtract, operands=(operand,))
     assert_equal(got, wide(x) @ (wide(codes_of(words, 4)) - 8).T - operand, np.float16)
-    assert launched == ["shuffle_depth", "hopper_gemm"]
+    assert launched == ["shuffle_k", "sm90_gemm"]

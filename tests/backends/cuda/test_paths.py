@@ -143,11 +143,11 @@ def test_an_epilogue_meets_its_operands_in_every_slice(backend, rng, launched):
 @pytest.mark.parametrize(
     ("sizes", "block", "kernels"),
     [
-        ((200, 264, 328), 64, ["masked_gemm"]),
-        ((200, 264, 328), 32, ["masked_gemm"]),
-        ((520, 1, 1032), 64, ["masked_gemm"]),
+        ((200, 264, 328), 64, ["gemm"]),
+        ((200, 264, 328), 32, ["gemm"]),
+        ((520, 1, 1032), 64, ["gemm"]),
         ((20, 1, 17_000), 32, ["masked_gemv", "reduce"]),
-        ((20, 20, 8200), 128, ["masked_gemm", "reduce"]),
+        ((20, 20, 8200), 128, ["gemm", "reduce"]),
     ],
     ids=str,
 )

@@ -154,8 +154,8 @@ def test_an_odd_operand_is_copied_only_if_it_is_read_often(gpu):
 
 def test_rows_that_split_sectors_are_copied_only_for_tiles_bound_by_their_loads():
     x, y = bf16(5000, 5000), bf16(5000, 5000).T
-    assert kernel_names(plan_of(H100, sk.matmul, x, y)) == ["hopper_gemm"]
-    assert kernel_names(plan_of(H100, sk.matmul, x[:256], y)) == ["elementwise", "hopper_gemm"]
+    assert kernel_names(plan_of(H100, sk.matmul, x, y)) == ["sm90_gemm"]
+    assert kernel_names(plan_of(H100, sk.matmul, x[:256], y)) == ["elementwise", "sm90_gemm"]
 
 
 @pytest.mark.parametrize(
@@ -164,8 +164,10 @@ def test_rows_that_split_sectors_are_copied_only_for_tiles_bound_by_their_loads(
 )
 def test_programs_are_paired_only_if_they_take_the_same_steps(masks, down, across):
     x, options = bf16(8192, 8192), {f"mask_{name}": flags(64, 64) for name in masks}
-    crew = plan_of(H100, sk.block_masked_mm, x, x, 128, **options).launches[-1].arguments["TRAITS"]
-    assert (crew.down, crew.across) == (down, across)
+    traits = (
+        plan_of(H100, sk.block_masked_mm, x, x, 128, **options).launches[-1].arguments["TRAITS"]
+    )
+    assert (traits.cluster_m, traits.cluster_n) == (down, across)
 
 
 @each_gpu
@@ -259,8 +261,11 @@ def test_a_large_product_never_takes_a_tile_that_l2_cannot_feed():
 @pytest.mark.parametrize("side", range(1024, 6000, 248))
 def test_the_last_wave_of_a_square_product_is_not_nearly_empty(side):
     launch = plan_of(H100, sk.matmul, bf16(side, side), bf16(side, side)).launches[-1]
-    tile, waves = launch.arguments["TILE"], math.ceil(launch.arguments["tiles"] / H100.sm_count)
-    assert launch.kernel.__name__ == "hopper_gemm"
+    tile, waves = (
+        launch.arguments["TILE"],
+        math.ceil(launch.arguments["schedule"].tiles / H100.sm_count),
+    )
+    assert launch.kernel.__name__ == "sm90_gemm"
     assert side**2 >= 0.7 * waves * H100.sm_count * tile.m * tile.n
 
 
@@ -388,7 +393,7 @@ def test_a_newer_triton_than_is_known_gets_the_portable_kernels(monkeypatch):
 def test_packed_weights_are_never_copied(gpu, bits, m):
     x, words, scales = bf16(m, 8192), u32(28600, 256 * bits), bf16(28600, 128)
     plan = plan_of(gpu, sk.quantized_matmul, x, words, scales, scales, bits=bits)
-    assert ("hopper_gemm" in kernel_names(plan)) == gpu.has_gluon
+    assert ("sm90_gemm" in kernel_names(plan)) == gpu.has_gluon
     assert scratch_bytes(plan) <= x.nbytes + words.nbytes / 8
 
 
@@ -396,7 +401,7 @@ def test_packed_weights_are_never_copied(gpu, bits, m):
 def test_sorted_tokens_are_multiplied_in_place(gpu):
     tokens, experts = bf16(16384, 1, 2048), bf16(32, 2048, 2048).mT
     plans = plans_of(gpu, sk.gather_mm, tokens, experts, None, i8(16384), sorted_indices=True)
-    product = "hopper_gemm" if gpu.has_gluon else "gemm"
+    product = "sm90_gemm" if gpu.has_gluon else "gemm"
     names = [["clear_bounds", "find_bounds"], ["list_segments", product, "spoil_void_rows"]]
     assert [*map(kernel_names, plans)] == names
     assert sum(map(scratch_bytes, plans)) < 8 << 10

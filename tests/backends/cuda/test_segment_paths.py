@@ -4,21 +4,21 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 from support.cuda_plans import on
-from support.experts import check_experts
+from support.experts import check_experts, rounded, small_integers
 from support.layouts import contiguous, transposed
 from support.numerics import assert_close, assert_equal, dot_error, sample, wide
 from support.picked import check_segmented
 
 import steelkit as sk
 from steelkit._backends.cuda.planners import indexing
-from steelkit._backends.cuda.planners.products import hopper_tiles, segmented
+from steelkit._backends.cuda.planners.products import segmented, sm90_tiles
 
 COUNTS = [0, 1, 63, 64, 65, 0, 128, 700, 129, 3, 0]
 
 
 @pytest.fixture(params=[(64, 64), (128, 128), (128, 192), (128, 256)], ids=str)
 def tile(request, monkeypatch):
-    monkeypatch.setattr(hopper_tiles, "_TILE_SPEEDS", {request.param: 1.0})
+    monkeypatch.setattr(sm90_tiles, "_TILE_SPEEDS", {request.param: 1.0})
 
 
 def check_sorted_experts(backend, rng, layout):
@@ -35,7 +35,7 @@ def check_sorted_experts(backend, rng, layout):
 @pytest.mark.parametrize("layout", [contiguous, transposed])
 def test_a_piece_of_rows_stops_at_its_segments_end(backend, rng, launched, tile, layout):
     check_sorted_experts(backend, rng, layout)
-    assert launched[1:] == ["find_bounds", "list_segments", "hopper_gemm", "spoil_void_rows"]
+    assert launched[1:] == ["find_bounds", "list_segments", "sm90_gemm", "spoil_void_rows"]
 
 
 @pytest.mark.large
@@ -50,7 +50,19 @@ def test_a_range_of_depth_stops_at_its_segments_end(backend, rng, launched, tile
     segments = np.array([[0, 1], [1, 1], [1, 65], [70, 500], [3, 131], [499, 501], [501, 0]])
     a, b = sample(rng, (501, 200), bfloat16).T, sample(rng, (501, 264), bfloat16)
     check_segmented(backend, a, b, segments)
-    assert launched == ["list_segments", "hopper_gemm", "spoil_members"]
+    assert launched == ["list_segments", "sm90_gemm", "spoil_members"]
+
+
+@pytest.mark.gradients
+@on("hopper", "tma")
+def test_a_piece_may_start_inside_a_vector_of_a_column_major_operand(backend, rng, launched):
+    """The gradient of `b` is a.T @ g over segments of m, and TMA could not load those of a.T."""
+    a, b, g = (small_integers(rng, x, bfloat16) for x in ((64, 520), (520, 128), (2, 64, 128)))
+    segments = [[0, 251], [251, 520]]
+    _, got = backend.gradients(lambda a, b: sk.segmented_mm(a, b, segments), (a, b), g)
+    want = [wide(a[:, slice(*ends)]).T @ wide(each) for ends, each in zip(segments, g, strict=True)]
+    assert_equal(got, rounded(np.concatenate(want), bfloat16), bfloat16)
+    assert launched[-4:-2] == ["elementwise", "list_segments"]
 
 
 @on("tma", "portable")

@@ -66,8 +66,10 @@ def positional_arguments(launch: Launch) -> tuple[Any, ...]:
     assert launch.arguments.keys() == set(launch.kernel.arg_names)
 
     def argument(name: str) -> Any:
-        value = launch.arguments[name]
-        return map_leaves(lambda x: Constant(x) if name.isupper() or x is None else x, value)
+        def marked(leaf: Any) -> Any:
+            return Constant(leaf) if name.isupper() or leaf is None or callable(leaf) else leaf
+
+        return map_leaves(marked, launch.arguments[name])
 
     return tuple(map(argument, launch.kernel.arg_names))
 

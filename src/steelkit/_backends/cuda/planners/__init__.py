@@ -22,9 +22,7 @@ from steelkit._backends.cuda.planners.products.long_epilogues import (
     without_epilogue,
 )
 from steelkit._backends.cuda.planners.products.masked import plan_masked_product
-from steelkit._backends.cuda.planners.products.packed import plan_packed_product
 from steelkit._backends.cuda.planners.products.segmented import plan_segmented_product
-from steelkit._ir.formats import Affine
 from steelkit._ir.problems import (
     AttentionGradientProblem,
     AttentionProblem,
@@ -65,8 +63,6 @@ def _add_to(plan: Plan, problem: Problem) -> None:
             plan_scan(plan, problem)
         case ProductProblem(schedule=BlockMasks()):
             plan_masked_product(plan, problem)
-        case ProductProblem(b_format=Affine() as packing):
-            plan_packed_product(plan, problem, packing)
         case ProductProblem(schedule=Segments()):
             plan_segmented_product(plan, problem)
         case ProductProblem():

@@ -13,10 +13,8 @@ from steelkit._backends.cuda.planners.operands import (
     vector_width,
 )
 from steelkit._backends.cuda.portable.matrices import Matrices
-from steelkit._backends.cuda.portable.products.packed import Packed, unit_words
 from steelkit._integers import round_up
 from steelkit._ir.expr.graph import identity_graph
-from steelkit._ir.formats import Affine
 from steelkit._ir.problems import MapProblem
 from steelkit._ir.view import View, merge_axes
 
@@ -131,15 +129,3 @@ def pointer_matrices(view: View) -> Matrices:
     batch_strides = tuple(extent(stride, width) for stride in view.strides[:-2])
     strides = stride_of(view, -2), stride_of(view, -1)
     return Matrices(view, batch_strides, *strides, rows, extent(columns, width))
-
-
-def packed_argument(words: View, packing: Affine) -> Packed:
-    """For `unpack_block`, which must be told whether the codes run along the depth."""
-    if packing.along_k:
-        words, packing = words.transpose(), packing.transpose()
-    *lines, (length, stride) = words.axes()
-    unit = unit_words(packing.bits)
-    units = [*lines, (length // unit, stride * unit)]
-    each_word = (words.narrow(-1, word, 1).with_axes(units) for word in range(unit))
-    factors = map(pointer_matrices, (packing.scales, packing.biases))
-    return Packed(tuple(map(pointer_matrices, each_word)), *factors)

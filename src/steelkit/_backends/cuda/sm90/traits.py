@@ -1,6 +1,6 @@
-"""How a program's warps, registers and shared memory are shared out. Planners choose a *crew*.
+"""Kernel traits: how a program's warps, registers and shared memory are shared out.
 
-This needs no Gluon, so it can be imported with any Triton.
+Planners choose them. This module needs no Gluon, so it can be imported with any Triton.
 """
 
 from typing import NamedTuple
@@ -12,47 +12,49 @@ from steelkit._backends.cuda.hardware import REGISTER_FILE, WARP_THREADS
 
 WARPGROUP_WARPS = tl.constexpr(4)
 WARPGROUP_THREADS: int = WARPGROUP_WARPS.value * WARP_THREADS
-PRODUCER_REGISTERS = tl.constexpr(40)  # of each thread in its group of four warps
+PRODUCER_REGISTERS = tl.constexpr(40)  # of each thread in the producer's warpgroup
 
-_GROUPS = 3  # of four warps: two teams, and the feeder's
+_WARPGROUPS = 3  # two consumers and the producer's
 _REGISTER_STEP = 8
 
 
 class GemmTraits(NamedTuple):
-    down: int  # programs, one above the other: a pair shares its blocks of `b`
-    across: int  # or side by side, and shares those of `a`
-    teams: int
-    layers: int
+    cluster_m: int  # 2 for programs one above the other, which share their blocks of `b`
+    cluster_n: int  # 2 for programs side by side, which share those of `a`
+    cluster_size: int  # the product of the two
+    consumers: int  # warpgroups
+    consumers_per_tile: int  # 2 if they cooperate; 1 if each takes its own tiles
     stages: int
-    block_size: int  # the depth that an entry of a list of live blocks stands for
-    registers: int  # of a thread of the second team
-    staged: int = 0  # slices of the result that each team can have on their way out
+    registers: int  # of a consumer's thread
+    a_transposed: bool = False
+    b_transposed: bool = False
+    splits_k: bool = False  # whether the last batch axis counts the splits of K
+    staged: int = 0  # slices of the result that each consumer can stage for TMA stores
     slice_width: int = 0
-    is_swapped: bool = False  # whether the kernel computes the result's transpose
-    segmented_axis: str = ""
+    is_swapped: bool = False  # whether those stores transpose the result
 
 
 class AttentionTraits(NamedTuple):
     query_stages: int
     key_stages: int  # and as many of values
-    staged: int  # slices of the result that each team can have on their way out
+    staged: int  # slices of the result that each consumer can stage for TMA stores
 
 
 class GradientTraits(NamedTuple):
     swept_stages: int
-    staged: int  # slices of its results that a team can have on their way out
+    staged: int  # slices of its results that a consumer can stage for TMA stores
     holds_rows: bool  # in registers, which halves the products' reads of shared memory
 
 
 @triton.constexpr_function
 def start_registers(residents=1):
-    """Of each thread: the file, shared out evenly among the programs on a processor."""
-    even = REGISTER_FILE // (residents * _GROUPS * WARPGROUP_THREADS)
+    """Of each thread: the register file, shared out evenly among the programs on an SM."""
+    even = REGISTER_FILE // (residents * _WARPGROUPS * WARPGROUP_THREADS)
     return even // _REGISTER_STEP * _REGISTER_STEP
 
 
 @triton.constexpr_function
-def consumer_registers(residents=1, of_feeder=PRODUCER_REGISTERS.value):
-    """Of a thread of a team, once the feeder's group has given up most of its own."""
-    even = (_GROUPS * start_registers(residents) - of_feeder) // (_GROUPS - 1)
+def consumer_registers(residents=1, of_producer=PRODUCER_REGISTERS.value):
+    """Of a consumer's thread, once the producer's warpgroup has given up most of its own."""
+    even = (_WARPGROUPS * start_registers(residents) - of_producer) // (_WARPGROUPS - 1)
     return even // _REGISTER_STEP * _REGISTER_STEP

@@ -1,4 +1,6 @@
-"""Plans for a ProductProblem: `dense`, `masked`, `packed` or `segmented`.
+"""Plans for a ProductProblem.
 
-Each of those chooses between a portable kernel and the one for Hopper.
+Each schedule has a planner: `dense`, `masked` or `segmented`. It turns the product the best way
+round, makes the lists that the kernel follows, and passes it to `gemm`. That picks the kernel and
+its tiles. What planners know of an operand's format is in `loaders`.
 """

@@ -1,58 +1,82 @@
-"""The launch of the portable `gemm`, and the arguments that the masked kernels take too."""
+"""The choice of a GEMM kernel and its tiles, and the launch of the portable one."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
-from steelkit._backends.cuda.plan import Descriptor, Function, Launch, Plan
-from steelkit._backends.cuda.planners.arithmetic import choose_arithmetic, needs_column_major
-from steelkit._backends.cuda.planners.matrices import (
-    can_store_by_tma,
-    in_fast_layout,
-    is_transposed,
-    matrices_argument,
-    packed_argument,
-)
+from steelkit._backends.cuda.hardware import Hardware
+from steelkit._backends.cuda.plan import Constant, Descriptor, Function, Launch, Plan
+from steelkit._backends.cuda.planners.arithmetic import needs_column_major
+from steelkit._backends.cuda.planners.matrices import can_store_by_tma, in_fast_layout
 from steelkit._backends.cuda.planners.operands import all_strided, strided
-from steelkit._backends.cuda.planners.products import gemm_tiles
-from steelkit._backends.cuda.planners.products.gemm_tiles import Tile
+from steelkit._backends.cuda.planners.products import (
+    gemm_tiles,
+    sm90_gemm,
+    sm90_quantized,
+    sm90_tiles,
+)
+from steelkit._backends.cuda.planners.products.loaders import portable_loader
 from steelkit._backends.cuda.planners.products.sums import Destination, destination
-from steelkit._backends.cuda.portable.matrices import Arithmetic
 from steelkit._backends.cuda.portable.products.gemm import gemm
+from steelkit._backends.cuda.portable.products.live_blocks import LiveBlocks
+from steelkit._backends.cuda.portable.products.schedule import Schedule
 from steelkit._backends.cuda.portable.products.segments import SegmentList
 from steelkit._backends.cuda.portable.products.tiles import ProductTile
 from steelkit._integers import ceil_div
 from steelkit._ir.problems import ProductProblem
 
+Tiling: TypeAlias = gemm_tiles.GemmTiling | sm90_tiles.Sm90Tiling | sm90_quantized.QuantizedTiling
+
+
+def choose_tiling(problem: ProductProblem, hardware: Hardware) -> Tiling:
+    if problem.b_format:
+        fast = sm90_quantized.choose_tiling(problem, hardware)
+        return fast or gemm_tiles.choose_quantized_tiling(problem, hardware)
+    return sm90_tiles.choose_tiling(problem, hardware) or gemm_tiles.choose_tiling(
+        problem, hardware
+    )
+
 
 def plan_gemm(
     plan: Plan,
     problem: ProductProblem,
-    arithmetic: Arithmetic,
-    tiling: gemm_tiles.GemmTiling,
-    segment_list: SegmentList | None = None,
+    tiling: Tiling,
+    live: LiveBlocks | None = None,
+    segments: SegmentList | None = None,
 ) -> None:
-    tiles = count_split_tiles(problem, tiling)
+    if isinstance(tiling, sm90_tiles.Sm90Tiling):
+        return sm90_gemm.plan_launch(plan, problem, tiling, live, segments)
+    if isinstance(tiling, sm90_quantized.QuantizedTiling):
+        return sm90_quantized.plan_launch(plan, problem, tiling, segments)
+
+    (_, n, k), hardware, use_tma = problem.sizes, plan.hardware, tiling.use_tma
+    a, b = in_fast_layout(plan, problem.a, n, use_tma=use_tma), problem.b
+    if not problem.b_format:
+        by_columns = needs_column_major(tiling.arithmetic, hardware)
+        reuse = gemm_tiles.reuse_of_b(problem)
+        b = in_fast_layout(plan, b, reuse, use_tma=use_tma, column_major=by_columns)
+    tile, axis = (tiling.m, tiling.n, tiling.k), problem.segmented_axis
+    tiles = gemm_tiles.count_tiles(problem, tile[:2]) * tiling.splits
+    steps = ceil_div(k, tiling.k * tiling.splits)
     with destination(plan, problem, tiling.splits) as target:
-        arguments = gemm_arguments(plan, problem, target, arithmetic, tiling) | {
-            "tiles": tiles,
-            "steps": ceil_div(problem.sizes[2], tiling.k * tiling.splits),
-            "segment_list": (segment_list,) if segment_list else (),
+        arguments = output_arguments(problem, target, tile[:2]) | {
+            "a": portable_loader(a, None, (tiling.m, tiling.k), hardware, use_tma),
+            "b": portable_loader(b, problem.b_format, (tiling.k, tiling.n), hardware, use_tma),
+            "schedule": Schedule(tiles, steps, live, segments, Constant(axis)),
+            "TILE": ProductTile(*tile, gemm_tiles.swizzles_columns(problem), tiling.slices),
+            "ARITHMETIC": tiling.arithmetic,
             "PERSISTENT": tiling.persistent,
         }
-        programs = min(tiles, plan.hardware.sm_count) if tiling.persistent else tiles
-        traits = gemm_tiles.gemm_traits(problem, tiling.m, tiling.n, tiling.k)
-        plan.launches.append(Launch(gemm, traits, programs, arguments, tiling.warps, tiling.stages))
+        stores_whole_tiles = tiling.splits == 1 and axis not in ("m", "n")
+        if use_tma and stores_whole_tiles and can_store_by_tma(problem.out, hardware):
+            arguments["out"] = Descriptor(problem.out, (tiling.m, tiling.n // tiling.slices))
+        programs = min(tiles, hardware.sm_count) if tiling.persistent else tiles
+        name = gemm_tiles.gemm_name(problem, *tile)
+        plan.launches.append(Launch(gemm, name, programs, arguments, tiling.warps, tiling.stages))
+    return None
 
 
-def arithmetic_of(plan: Plan, problem: ProductProblem) -> Arithmetic:
-    views, depth = [problem.a, problem.b], problem.sizes[2]
-    return choose_arithmetic(views, problem.accumulator, depth, plan.hardware, problem.allow_tf32)
-
-
-def count_split_tiles(problem: ProductProblem, tiling: gemm_tiles.GemmTiling) -> int:
-    return gemm_tiles.count_tiles(problem, (tiling.m, tiling.n)) * tiling.splits
-
-
-def output_arguments(problem: ProductProblem, target: Destination, tile: Tile) -> dict[str, Any]:
+def output_arguments(
+    problem: ProductProblem, target: Destination, tile: gemm_tiles.Tile
+) -> dict[str, Any]:
     batch_rank = len(problem.batch_shape)
     return {
         "out": strided(target.out, batch_rank, 1, 1, 1),
@@ -60,44 +84,3 @@ def output_arguments(problem: ProductProblem, target: Destination, tile: Tile) -
         "sizes": gemm_tiles.sizes_argument(problem, tile, splits=target.out.shape[-1]),
         "EPILOGUE": Function(target.epilogue, 1 + len(target.operands)),
     }
-
-
-def gemm_arguments(
-    plan: Plan,
-    problem: ProductProblem,
-    target: Destination,
-    arithmetic: Arithmetic,
-    tiling: gemm_tiles.GemmTiling,
-) -> dict[str, Any]:
-    """Those that the dense and the masked kernel have in common."""
-    n, b_reuse = problem.sizes[1], gemm_tiles.reuse_of_b(problem)
-    a, b, hardware, use_tma = problem.a, problem.b, plan.hardware, tiling.use_tma
-    a = in_fast_layout(plan, a, n, use_tma=use_tma)
-    if problem.b_format:
-        b_argument: Any = packed_argument(b, problem.b_format)
-        b_transposed = problem.b_format.along_k
-    else:
-        column_major = needs_column_major(arithmetic, hardware)
-        b = in_fast_layout(plan, b, b_reuse, use_tma=use_tma, column_major=column_major)
-        b_argument = matrices_argument(b, (tiling.k, tiling.n), hardware, use_tma=use_tma)
-        b_transposed = is_transposed(b)
-    arguments = output_arguments(problem, target, (tiling.m, tiling.n)) | {
-        "a": matrices_argument(a, (tiling.m, tiling.k), hardware, use_tma=use_tma),
-        "b": b_argument,
-        "TILE": ProductTile(
-            tiling.m,
-            tiling.n,
-            tiling.k,
-            a_transposed=is_transposed(a),
-            b_transposed=b_transposed,
-            bands_columns=gemm_tiles.bands_columns(problem),
-            slices=tiling.slices,
-            bits=problem.b_format.bits if problem.b_format else 0,
-            group_size=problem.b_format.group_size if problem.b_format else 0,
-        ),
-        "ARITHMETIC": arithmetic,
-    }
-    stores_whole_tiles = tiling.splits == 1 and problem.segmented_axis != "m"
-    if use_tma and stores_whole_tiles and can_store_by_tma(problem.out, hardware):
-        arguments["out"] = Descriptor(problem.out, (tiling.m, tiling.n // tiling.slices))
-    return arguments

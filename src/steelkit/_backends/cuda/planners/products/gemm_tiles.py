@@ -1,10 +1,11 @@
-"""The tile rules of the dense and the masked GEMM."""
+"""The tile rules of the portable `gemm`, and what those of `sm90_gemm` share with them."""
 
 import math
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from steelkit._backends.cuda.hardware import BARRIER_BYTES, WARPGROUP_ROWS, Hardware
+from steelkit._backends.cuda.plan import Constant
 from steelkit._backends.cuda.planners.matrices import (
     LEAST_BLOCK,
     can_store_by_tma,
@@ -12,10 +13,13 @@ from steelkit._backends.cuda.planners.matrices import (
     is_transposed,
 )
 from steelkit._backends.cuda.planners.operands import dtype_names, extent, largest, vector_width
+from steelkit._backends.cuda.planners.products.loaders import LEAST_DECODED, arithmetic_of
 from steelkit._backends.cuda.portable.matrices import Arithmetic
 from steelkit._backends.cuda.portable.products.tiles import Sizes
 from steelkit._integers import ceil_div, clamp, power_of_two_above
+from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import ProductProblem
+from steelkit._ir.view import only_views
 
 Tile: TypeAlias = tuple[int, int]
 
@@ -34,16 +38,21 @@ _TILE_SPEEDS = {
 }
 
 _MAX_AREAS = {2: 128 * 128, 4: 128 * 128, 8: 64 * 64}  # by the size of an operand's elements
-_STEP_BYTES = 128  # of depth in each step: the widest swizzle of shared memory
+_STEP_BYTES = 128  # of K in each step: the widest swizzle of shared memory
 _LEAST_STEPS_PER_SPLIT = 8
-_LEAST_DEPTH_TO_SPLIT = 2048
-_BAND_LINES = 2048  # rows or columns: the tiles that run together then form a rough square
-_MASKED_BAND_BYTES = 16 << 20  # masked tiles do not move in step, so a band must stay in L2
+_LEAST_K_TO_SPLIT = 2048
+_TILE_GROUP_SIDE = 2048  # rows or columns: the tiles that run together then form a rough square
+_MASKED_TILE_GROUP_BYTES = 16 << 20  # masked tiles do not move in step, so a group must stay in L2
 _MAX_STAGES = 6
-_MASKED_STREAM_BYTES = 80 << 10  # a step of all the programs of one processor
-_UNPIPELINED_PROGRAMS = 6  # for each processor, to hide narrow loads
+_MASKED_STREAM_BYTES = 80 << 10  # a step of all the programs of one SM
+_UNPIPELINED_PROGRAMS = 6  # for each SM, to hide narrow loads
+_MAX_PIECE_ROWS = 128  # half a piece is wasted at the end of each segment
 
-# For each processor. Below these, descriptors cost the host more than they save the GPU.
+_FEW_ROWS = 32  # up to which decoding the weights takes longer than multiplying by them
+_DECODING_PROGRAMS = 16  # for each SM, with so few rows
+_LEAST_DECODED_STEPS_PER_SPLIT = 4
+
+# For each SM. Below these, descriptors cost the host more than they save the GPU.
 _LARGE_MULTIPLICATIONS = 1 << 20
 _LARGE_ELEMENTS = 1 << 17
 
@@ -53,12 +62,13 @@ class GemmTiling:
     m: int
     n: int
     k: int
-    slices: int
+    arithmetic: Arithmetic
     splits: int
     warps: int
     stages: int
     use_tma: bool
-    persistent: bool
+    slices: int = 1
+    persistent: bool = False
 
 
 def is_large(problem: ProductProblem, hardware: Hardware) -> bool:
@@ -67,20 +77,14 @@ def is_large(problem: ProductProblem, hardware: Hardware) -> bool:
     return elements >= _LARGE_ELEMENTS or elements * min(m, n) >= _LARGE_MULTIPLICATIONS
 
 
-def choose_tiling(
-    problem: ProductProblem,
-    arithmetic: Arithmetic,
-    hardware: Hardware,
-    limits: tuple[int, int, int] = (LONGEST_SIDE,) * 3,
-    accumulators: int = 1,
-) -> GemmTiling:
-    """With no side of the tile above its limit, and registers left for that many accumulators."""
-    m, n, k = problem.sizes
+def choose_tiling(problem: ProductProblem, hardware: Hardware) -> GemmTiling:
+    (m, n, k), limits = problem.sizes, tile_limits(problem)
+    arithmetic, accumulators = arithmetic_of(problem, hardware), 1 + scales_blocks(problem)
     itemsize = arithmetic.operand.itemsize
     use_tma = hardware.has_tma and is_large(problem, hardware)
     is_pipelined = has_wide_rows(largest([problem.a, problem.b]))
     # The largest tiles leave room for one program only, which must then hide its own epilogue.
-    may_persist = use_tma and not (problem.masks or problem.segments) and itemsize == 2
+    may_persist = use_tma and problem.schedule is None and itemsize == 2
     may_persist &= hardware.shared_bytes > 200 << 10
     max_area = 128 * 256 if may_persist else _MAX_AREAS[itemsize] // accumulators
     tile = _fastest_tile(problem, hardware, limits, max_area)
@@ -99,29 +103,71 @@ def choose_tiling(
     is_masked_gemv = problem.masks is not None and min(m, n) <= LEAST_BLOCK
     if is_masked_gemv:  # lists differ in length, and many short shares of them even out
         wanted = max(wanted, hardware.sm_count * (_MASKED_STREAM_BYTES // stage_bytes))
-    splits = clamp(wanted // tiles, 1, steps // _LEAST_STEPS_PER_SPLIT)
-    if problem.segmented_axis == "m" or is_sparse(problem):  # the rest must not be written
-        splits = 1
+    splits = clamp(wanted // tiles, 1, steps // _LEAST_STEPS_PER_SPLIT * may_split(problem))
     persistent = may_persist and area >= 128 * 128
 
     room = hardware.shared_bytes - BARRIER_BYTES
     slices = 1
-    if persistent:  # the result's way out cannot borrow from a pipeline that never drains
+    if persistent:  # the pipeline never drains, so the epilogue needs shared memory of its own
         slices = 2 if can_store_by_tma(problem.out, hardware) and problem.out.dtype.is_half else 4
         room -= area * problem.out.dtype.itemsize // slices
     elif tiles * splits > hardware.sm_count and 2 * 3 * stage_bytes <= room:
-        room //= 2  # two programs on a processor hide each other's waits
+        room //= 2  # two programs on an SM hide each other's waits
     most_stages = _MAX_STAGES if persistent else 5 if itemsize == 2 and not is_masked_gemv else 3
     stages = clamp(room // stage_bytes, 1, min(most_stages, steps + 1))
 
     warps = 8 if area * itemsize * accumulators >= 128 * 256 * 2 else 4
-    return GemmTiling(*tile, tile_k, slices, splits, warps, stages, use_tma, persistent)
+    return GemmTiling(*tile, tile_k, arithmetic, splits, warps, stages, use_tma, slices, persistent)
+
+
+def choose_quantized_tiling(problem: ProductProblem, hardware: Hardware) -> GemmTiling:
+    """A block of `b` is decoded once for all the rows of its tile, so tiles are tall."""
+    (m, n, k), (m_limit, n_limit, k_limit) = problem.sizes, tile_limits(problem)
+    arithmetic = arithmetic_of(problem, hardware)
+    itemsize = arithmetic.operand.itemsize
+    most_rows = min(256 // itemsize, hardware.longest_tile_side, m_limit)
+    rows = clamp(power_of_two_above(m), LEAST_BLOCK, most_rows)
+    columns = clamp(power_of_two_above(n), LEAST_DECODED, min(128 if rows == 128 else 64, n_limit))
+    step_bytes = _STEP_BYTES * (2 if rows <= _FEW_ROWS else 1)
+    tile_k = clamp(power_of_two_above(k), LEAST_DECODED, min(step_bytes // itemsize, k_limit))
+    wanted = hardware.sm_count * (_DECODING_PROGRAMS if rows <= _FEW_ROWS else 1)
+    most_splits = ceil_div(k, tile_k) // _LEAST_DECODED_STEPS_PER_SPLIT * may_split(problem)
+    splits = clamp(wanted // count_tiles(problem, (rows, columns)), 1, most_splits)
+    use_tma = hardware.has_tma and rows > _FEW_ROWS and is_large(problem, hardware)
+    return GemmTiling(
+        rows, columns, tile_k, arithmetic, splits, 8 if rows == 128 else 4, 3, use_tma
+    )
+
+
+def tile_limits(problem: ProductProblem) -> tuple[int, int, int]:
+    """The longest sides that the schedule allows. A tile never spans blocks whose masks differ."""
+    if (masks := problem.masks) is None:
+        m_limit = _MAX_PIECE_ROWS if problem.segmented_axis == "m" else LONGEST_SIDE
+        return m_limit, LONGEST_SIDE, LONGEST_SIDE
+    by_row = any(mask.strides[-2] for mask in only_views([masks.out, masks.lhs]))
+    by_column = any(mask.strides[-1] for mask in only_views([masks.out, masks.rhs]))
+    block = masks.block_size
+    return block * (1 if by_row else 4), block * (1 if by_column else 4), block
+
+
+def scales_blocks(problem: ProductProblem) -> bool:
+    """Whether a mask holds numbers, by which each block's product is multiplied."""
+    masks = [problem.masks.out, problem.masks.lhs, problem.masks.rhs] if problem.masks else []
+    return any(mask.dtype is not DType.bool for mask in only_views(masks))
+
+
+def may_split(problem: ProductProblem) -> bool:
+    """Adding the splits writes all of `out`, but segments may have to leave a part unwritten."""
+    if problem.segmented_axis in ("", "k"):
+        return not is_sparse(problem)
+    # Quantized experts need splits to fill the GPU. Their rows in no range get NaN afterwards.
+    return bool(problem.b_format and problem.segments and problem.segments.groups)
 
 
 def needs_splits(problem: ProductProblem, hardware: Hardware) -> bool:
     """Whether even small tiles would leave most of the GPU idle, for long enough to matter."""
     leaves_idle = 3 * count_tiles(problem, (WARPGROUP_ROWS,) * 2) <= hardware.sm_count
-    return leaves_idle and problem.sizes[2] >= _LEAST_DEPTH_TO_SPLIT
+    return leaves_idle and problem.sizes[2] >= _LEAST_K_TO_SPLIT
 
 
 def gemv_on_tensor_cores(problem: ProductProblem, hardware: Hardware) -> bool:
@@ -131,22 +177,22 @@ def gemv_on_tensor_cores(problem: ProductProblem, hardware: Hardware) -> bool:
     return a.dtype is b.dtype and b.dtype.is_half and has_wide_rows(b) and fills_tiles
 
 
-def bands_columns(problem: ProductProblem) -> bool:
-    """Whether the order of the tiles keeps a band of `b` in L2, rather than one of `a`."""
+def swizzles_columns(problem: ProductProblem) -> bool:
+    """Whether the order of the tiles keeps a panel of `b` in L2, rather than one of `a`."""
     return bool(problem.masks and problem.masks.lhs and not problem.masks.rhs)
 
 
-def sizes_argument(problem: ProductProblem, tile: Tile, splits: int) -> Sizes:
-    (m, n, k), side = problem.sizes, max(tile[bands_columns(problem)], WARPGROUP_ROWS)
-    lines = _BAND_LINES
+def sizes_argument(problem: ProductProblem, tile: Tile, splits: int | Constant) -> Sizes:
+    (m, n, k), side = problem.sizes, max(tile[swizzles_columns(problem)], WARPGROUP_ROWS)
+    length = _TILE_GROUP_SIDE
     if problem.masks:
-        lines = clamp(_MASKED_BAND_BYTES // (k * problem.a.dtype.itemsize), side, lines)
+        length = clamp(_MASKED_TILE_GROUP_BYTES // (k * problem.a.dtype.itemsize), side, length)
     width = vector_width(problem.a, problem.b, problem.out)
     m_width = width if n == 1 else 1  # only a GEMV loads or stores vectors along m
-    return Sizes(problem.batch_shape, extent(m, m_width), extent(n, width), splits, lines // side)
+    return Sizes(problem.batch_shape, extent(m, m_width), extent(n, width), splits, length // side)
 
 
-def gemm_traits(problem: ProductProblem, *tile: int) -> str:
+def gemm_name(problem: ProductProblem, *tile: int) -> str:
     layouts = "".join("t" if is_transposed(view) else "n" for view in (problem.a, problem.b))
     dtypes = dtype_names([problem.a, problem.b, problem.out])
     return f"{layouts}_{dtypes}_{'x'.join(map(str, tile))}"
@@ -183,15 +229,20 @@ def reuse_of_b(problem: ProductProblem) -> int:
 
 
 def count_tiles(problem: ProductProblem, tile: Tile) -> int:
-    return count_row_tiles(problem, tile[0]) * ceil_div(problem.sizes[1], tile[1])
-
-
-def count_row_tiles(problem: ProductProblem, rows: int) -> int:
-    """Segments of m have at most so many, as each may end in a ragged one."""
-    m, batch = problem.sizes[0], math.prod(problem.batch_shape)
+    """For segments of m or n, this is only an upper bound."""
+    down, across = map(ceil_div, problem.sizes, tile)
     if problem.segmented_axis == "m" and not problem.out.strides[0]:
-        assert problem.segments is not None
-        return m // rows + min(batch, m // problem.segments.unit)
+        return count_pieces(problem, tile[0]) * across
+    if problem.segmented_axis == "n" and not problem.out.strides[0]:
+        return count_pieces(problem, tile[1]) * down
     if problem.segments and problem.segments.is_sparse:
-        batch = problem.segments.bounds.shape[0]
-    return batch * ceil_div(m, rows)
+        return problem.segments.bounds.shape[0] * down * across
+    return math.prod(problem.batch_shape) * down * across
+
+
+def count_pieces(problem: ProductProblem, side: int) -> int:
+    """An upper bound. A segment may end in a ragged piece, and along n also begin with one."""
+    assert problem.segments is not None
+    along_n = problem.segments.axis == "n"
+    size = problem.sizes[along_n]
+    return size // side + (1 + along_n) * min(problem.batch_shape[0], size // problem.segments.unit)

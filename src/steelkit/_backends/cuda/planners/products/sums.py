@@ -1,4 +1,4 @@
-"""Products that end in a reduction: those cut along the depth, and those that are one."""
+"""Products that end in a reduction: split-K, and those that are only a reduction."""
 
 import contextlib
 from collections.abc import Iterator
@@ -24,11 +24,11 @@ class Destination(NamedTuple):
 
 @contextlib.contextmanager
 def destination(plan: Plan, problem: ProductProblem, splits: int) -> Iterator[Destination]:
-    """The result itself, or else scratch, and after the kernel a launch that adds the splits."""
-    out = problem.out.insert_axis(-1, splits)
+    """The result itself; or with split-K a temporary, whose splits a later launch adds up."""
     if splits == 1:
-        yield Destination(out, problem.operands, problem.epilogue)
+        yield Destination(problem.out.insert_axis(-1), problem.operands, problem.epilogue)
         return
+    problem = replace(problem, out=problem.out.without_repeats())  # segments of m or n share one
     sums = plan.temporary((splits, *problem.out.shape), problem.accumulator)
     sums = sums.permute([*range(1, sums.rank), 0])
     unchanged = identity_graph([problem.accumulator])

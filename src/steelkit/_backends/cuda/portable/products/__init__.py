@@ -1,1 +1,1 @@
-"""Matrix products: dense, block-masked, with packed weights, and over segments."""
+"""Matrix products. A *loader* for each operand's format feeds `gemm`, which follows a schedule."""

@@ -1,7 +1,7 @@
-"""What follows a product over segments, for the indices and ranges that are bad.
+"""The kernels that follow a product over segments, to deal with bad indices and ranges.
 
-A GPU cannot raise without making the caller wait, so it writes NaN where there is no right value,
-and only there. With nothing bad, each kernel ends after a load or two.
+A GPU cannot raise an error without making the caller wait. So these *spoil* the results that have
+no right value: they write NaN there, and only there. With nothing bad, each ends almost at once.
 """
 
 from typing import Any, NamedTuple
@@ -10,25 +10,24 @@ import triton
 import triton.language as tl
 
 from steelkit._backends.cuda.portable.indexing.grouping import is_void, read_keys
-from steelkit._backends.cuda.portable.matrices import Arithmetic, multiply_add
+from steelkit._backends.cuda.portable.matrices import Arithmetic
 from steelkit._backends.cuda.portable.operands import (
     Positions,
     along,
     any_of,
     at,
     below,
-    load,
     store,
     unravel,
 )
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
+from steelkit._backends.cuda.portable.products.gemm import add_partial_step
 from steelkit._backends.cuda.portable.products.segments import read_range
-
-_MEND_DEPTH = tl.constexpr(32)
+from steelkit._backends.cuda.portable.products.tiles import ProductTile
 
 
 class Target(NamedTuple):
-    """Matrices that are each spoiled whole, or not at all. A program looks after TILE of them."""
+    """Matrices that are each spoiled whole, or not at all. A program takes TILE of them."""
 
     out: Any  # Strided over the matrices, and then their two axes
     count: Any
@@ -38,7 +37,7 @@ class Target(NamedTuple):
 
 @triton.jit
 def spoil_void_rows(target, keys, faults, TILE: tl.constexpr):
-    """The rows of each void key, or all rows if a key falls. `faults` holds those of the groups."""
+    """The rows of each void key, or all rows if a key falls, which `faults` may tell."""
     follow_earlier_kernels()
     step = _own_matrices(target, TILE)
     is_bad = is_void(read_keys(keys, step), keys)
@@ -57,7 +56,7 @@ def spoil_members(target, ranges, TILE: tl.constexpr):
 
 @triton.jit
 def spoil_rows(target, ranges, faults, TILE: tl.constexpr):
-    """The rows in two ranges, or in one that leaves the axis. `faults` are `list_segments`'s."""
+    """The rows in two ranges, or in one that leaves the axis. `list_segments` set `faults`."""
     follow_earlier_kernels()
     step = _own_matrices(target, TILE)
     claims = tl.zeros((TILE, 1), tl.int32)
@@ -92,32 +91,31 @@ def mend_holes(
     keys,
     faults,
     IS_SPARSE: tl.constexpr,
-    TILE: tl.constexpr,
+    TILE: ProductTile,
     ARITHMETIC: Arithmetic,
 ):
-    """For groups along k whose keys were only said to be sorted: if one had a hole, the products
-    again without the void steps; or NaN, if a key falls. A program takes one tile of each.
+    """For groups along k whose keys were only said to be sorted.
+
+    If a range has a hole, compute the products again without the void steps. If a key falls, write
+    NaN. A program takes the same tile of every product.
     """
     follow_earlier_kernels()
     falls = tl.load(faults)
-    program, across = tl.program_id(0).to(ranges.count.dtype), tl.cdiv(shape[1], TILE)
-    rows = below(along(program // across * TILE, TILE, 0), shape[0])
-    columns = below(along(program % across * TILE, TILE, 1), shape[1])
+    program, across = tl.program_id(0).to(ranges.count.dtype), tl.cdiv(shape[1], TILE.n)
+    row, column = program // across * TILE.m, program % across * TILE.n
+    rows, columns = (
+        below(along(row, TILE.m, 0), shape[0]),
+        below(along(column, TILE.n, 1), shape[1]),
+    )
     for number in range(tl.where(falls | tl.load(faults + 1), ranges.count, 0)):
         start, stop, _ = read_range(ranges, at(number))
         member = at(read_keys(keys, below(start, stop)) if IS_SPARSE else number)
-        start, stop = start * ranges.unit, stop * ranges.unit
-        product = tl.zeros((TILE, TILE), ARITHMETIC.accumulator)
-        for first in range(start, tl.where(falls, start, stop), _MEND_DEPTH):
-            across_a = _live_depth(along(first, _MEND_DEPTH, 1), stop, ranges.unit, keys)
-            down_b = _live_depth(along(first, _MEND_DEPTH, 0), stop, ranges.unit, keys)
-            a_block, b_block = load(a, (member, rows, across_a)), load(b, (member, down_b, columns))
-            product = multiply_add(a_block, b_block, product, ARITHMETIC)
+        tile, start, stop = (member.indices, row, column), start * ranges.unit, stop * ranges.unit
+        product = tl.zeros((TILE.m, TILE.n), ARITHMETIC.accumulator)
+        for k in range(start // TILE.k * TILE.k, tl.where(falls, 0, stop), TILE.k):
+            ks = k + tl.arange(0, TILE.k)
+            steps = Positions((ks // ranges.unit,), (ks >= start) & (ks < stop))
+            counts = steps.inside & ~is_void(read_keys(keys, steps), keys)
+            product = add_partial_step(product, a, b, tile, k, counts, TILE, ARITHMETIC)
         if (start < stop) | (not IS_SPARSE):
             store(out, (member, rows, columns), tl.where(falls, float("nan"), product))
-
-
-@triton.jit
-def _live_depth(depth, stop, unit, keys):
-    key = read_keys(keys, Positions((depth // unit,), depth < stop))
-    return Positions((depth,), (depth < stop) & ~is_void(key, keys))

@@ -1,8 +1,8 @@
 """out = epilogue(a @ b, *operands), on the tensor cores.
 
-A program takes every `num_programs`-th tile. If it is PERSISTENT, Triton fuses the two loops, so
-that the first blocks of the next tile are on their way during the epilogue. `b` may be Packed, and
-`segment_list` may hold the SegmentList of a product over segments.
+`a` and `b` are loaders, and the Schedule picks the tiles and their part of K. Any loader goes with
+any Schedule. A PERSISTENT program takes every `num_programs`-th work tile, and Triton fuses that
+loop with the mainloop, so that the next tile's first blocks load during the epilogue.
 
 Bound by the tensor cores for large tiles, and by reading the larger operand for skinny ones.
 """
@@ -10,17 +10,17 @@ Bound by the tensor cores for large tiles, and by reading the larger operand for
 import triton
 import triton.language as tl
 
-from steelkit._backends.cuda.portable.matrices import Arithmetic, load_block, multiply_add
-from steelkit._backends.cuda.portable.operands import along
+from steelkit._backends.cuda.portable.matrices import Arithmetic, multiply_add
+from steelkit._backends.cuda.portable.operands import Positions, locate
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
-from steelkit._backends.cuda.portable.products.packed import unpack_block
-from steelkit._backends.cuda.portable.products.segments import count_pieces, place_piece, read_entry
-from steelkit._backends.cuda.portable.products.tiles import (
-    ProductTile,
-    Sizes,
+from steelkit._backends.cuda.portable.products.live_blocks import share_of_list
+from steelkit._backends.cuda.portable.products.schedule import (
+    count_piece_tiles,
+    has_pieces,
     place_tile,
-    store_product,
 )
+from steelkit._backends.cuda.portable.products.segments import read_entry
+from steelkit._backends.cuda.portable.products.tiles import ProductTile, Sizes, store_product
 
 
 @triton.jit
@@ -30,118 +30,124 @@ def gemm(
     out,
     operands,
     sizes,
-    tiles,
-    steps,
-    segment_list,
+    schedule,
     EPILOGUE: tl.constexpr,
     TILE: ProductTile,
     ARITHMETIC: Arithmetic,
     PERSISTENT: tl.constexpr,
 ):
-    """Each split takes `steps` blocks of the depth; the last may run past its end, into zeros."""
     follow_earlier_kernels()
     number = tl.program_id(0)
-    if len(segment_list) > 0:
-        if segment_list[0].along_k:
-            _tile_of_range(
-                a, b, out, operands, sizes, number, segment_list[0], EPILOGUE, TILE, ARITHMETIC
-            )
-        elif number < count_pieces(segment_list[0], sizes, TILE.n):
-            batch, row, column, stop = place_piece(number, segment_list[0], sizes, TILE.n)
-            piece = Sizes(sizes.batch, stop, sizes.n, sizes.splits, sizes.band)
-            _tile(
-                a,
-                b,
-                out,
-                operands,
-                piece,
-                (batch, row, column, 0),
-                steps,
-                EPILOGUE,
-                TILE,
-                ARITHMETIC,
-            )
-    elif PERSISTENT:
-        for each in tl.range(number, tiles, tl.num_programs(0), flatten=True):
-            place = place_tile(each, sizes, TILE.m, TILE.n, TILE.bands_columns)
-            _tile(a, b, out, operands, sizes, place, steps, EPILOGUE, TILE, ARITHMETIC)
-    else:
-        place = place_tile(number, sizes, TILE.m, TILE.n, TILE.bands_columns)
-        _tile(a, b, out, operands, sizes, place, steps, EPILOGUE, TILE, ARITHMETIC)
+    if PERSISTENT:
+        for each in tl.range(number, schedule.tiles, tl.num_programs(0), flatten=True):
+            _work_tile(a, b, out, operands, sizes, schedule, each, EPILOGUE, TILE, ARITHMETIC)
+    elif not has_pieces(schedule.axis) or number < count_piece_tiles(
+        schedule, sizes, TILE.m, TILE.n
+    ):
+        _work_tile(a, b, out, operands, sizes, schedule, number, EPILOGUE, TILE, ARITHMETIC)
 
 
 @triton.jit
-def _tile(
+def _work_tile(
     a,
     b,
     out,
     operands,
     sizes,
-    place,
-    steps,
-    EPILOGUE: tl.constexpr,
-    TILE: ProductTile,
-    ARITHMETIC: Arithmetic,
-):
-    batch, row, column, split = place
-    product = _sum_steps(a, b, batch, row, column, split * steps, steps, TILE, ARITHMETIC)
-    store_product(product, out, operands, batch, row, column, split, sizes, EPILOGUE, TILE.slices)
-
-
-@triton.jit
-def _tile_of_range(
-    a,
-    b,
-    out,
-    operands,
-    sizes,
+    schedule,
     number,
-    segment_list,
     EPILOGUE: tl.constexpr,
     TILE: ProductTile,
     ARITHMETIC: Arithmetic,
 ):
-    """Blocks keep their alignment, so the one at each end of the range is partly zeroed."""
-    batch, row, column, split = place_tile(number, sizes, TILE.m, TILE.n, TILE.bands_columns)
-    member, start, stop = read_entry(segment_list, batch[0], sizes.n)
-    if member < 0:
-        return
-    batch = (member,)
-    share = tl.cdiv(stop - start, sizes.splits)
-    start, stop = (
-        tl.minimum(start + split * share, stop),
-        tl.minimum(start + (split + 1) * share, stop),
-    )
-    first = tl.cdiv(start, TILE.k)
-    last = tl.maximum(stop // TILE.k, first)
-    product = _sum_steps(a, b, batch, row, column, first, last - first, TILE, ARITHMETIC)
-    for end in tl.range(2, num_stages=1):
-        low = tl.where(end == 0, start, last * TILE.k)
-        high = tl.where(end == 0, tl.minimum(first * TILE.k, stop), stop)
-        if low < high:
-            depth = low // TILE.k * TILE.k
-            across, down = along(depth, TILE.k, 1), along(depth, TILE.k, 0)
-            a_block, b_block = _blocks(a, b, batch, row, column, depth, TILE, ARITHMETIC)
-            a_block = tl.where((across >= low) & (across < high), a_block, tl.zeros_like(a_block))
-            b_block = tl.where((down >= low) & (down < high), b_block, tl.zeros_like(b_block))
-            product = multiply_add(a_block, b_block, product, ARITHMETIC)
+    batch, row, column, split, stops = place_tile(schedule, number, sizes, TILE.m, TILE.n, TILE)
+    if schedule.axis == "m":
+        sizes = Sizes(sizes.batch, stops[0], sizes.n, sizes.splits, sizes.swizzle)
+    elif schedule.axis == "n":
+        sizes = Sizes(sizes.batch, sizes.m, stops[0], sizes.splits, sizes.swizzle, column)
+        column = column // TILE.n * TILE.n
+
+    if schedule.axis == "k":
+        member, start, stop = read_entry(schedule.segments, batch[0], sizes.n)
+        if member < 0:
+            return
+        batch = (member,)
+        share = tl.cdiv(stop - start, sizes.splits)
+        ends = [tl.minimum(start + each * share, stop) for each in (split, split + 1)]
+        product = _sum_range(a, b, (batch, row, column), ends[0], ends[1], TILE, ARITHMETIC)
+    elif schedule.live is not None:
+        tile = (batch, row, column)
+        product = _sum_live_blocks(a, b, tile, schedule.live, split, sizes.splits, TILE, ARITHMETIC)
+    else:
+        first = split * schedule.steps
+        product = _sum_steps(a, b, (batch, row, column), first, schedule.steps, TILE, ARITHMETIC)
     store_product(product, out, operands, batch, row, column, split, sizes, EPILOGUE, TILE.slices)
 
 
 @triton.jit
-def _sum_steps(a, b, batch, row, column, first, steps, TILE: ProductTile, ARITHMETIC: Arithmetic):
+def _sum_steps(a, b, tile, first, steps, TILE: ProductTile, ARITHMETIC: Arithmetic):
     product = tl.zeros((TILE.m, TILE.n), ARITHMETIC.accumulator)
     for step in range(steps):
-        blocks = _blocks(a, b, batch, row, column, (first + step) * TILE.k, TILE, ARITHMETIC)
-        product = multiply_add(blocks[0], blocks[1], product, ARITHMETIC)
+        a_block, b_block = _blocks(a, b, tile, (first + step) * TILE.k, TILE, ARITHMETIC)
+        product = multiply_add(a_block, b_block, product, ARITHMETIC)
     return product
 
 
 @triton.jit
-def _blocks(a, b, batch, row, column, depth, TILE: ProductTile, ARITHMETIC: Arithmetic):
-    a_block = load_block(a, batch, row, depth, TILE.m, TILE.k, TILE.a_transposed)
-    if TILE.bits:
-        b_block = unpack_block(b, batch, depth, column, TILE, ARITHMETIC)
-    else:
-        b_block = load_block(b, batch, depth, column, TILE.k, TILE.n, TILE.b_transposed)
-    return a_block, b_block
+def _sum_live_blocks(a, b, tile, live, split, splits, TILE: ProductTile, ARITHMETIC: Arithmetic):
+    """A masked block is never read, so a NaN in one cannot reach the result."""
+    STEPS: tl.constexpr = live.block_size // TILE.k  # for each block
+    batch, row, column = tile
+    place = Positions(batch + (row // live.block_size, column // live.block_size), True)
+    count = share_of_list(live, place, split, splits)
+    blocks = locate(live.blocks, (place,)) + split
+
+    product = tl.zeros((TILE.m, TILE.n), ARITHMETIC.accumulator)
+    # Each entry is read one step ahead. If a block's address depended on a load in the same step,
+    # Triton would halve the pipeline. The first read is always inside the list's memory.
+    block = tl.load(blocks).to(count.dtype)
+    for step in range(count * STEPS):
+        k = block * live.block_size + step % STEPS * TILE.k
+        following = (step + 1) // STEPS
+        block = tl.load(blocks + following * splits, following < count, other=0).to(count.dtype)
+        a_block, b_block = _blocks(a, b, tile, k, TILE, ARITHMETIC)
+        if len(live.scales) > 0:
+            scale = tl.load(locate(live.scales[0], (place,)) + split + step // STEPS * splits)
+            product += scale * multiply_add(a_block, b_block, tl.zeros_like(product), ARITHMETIC)
+        else:
+            product = multiply_add(a_block, b_block, product, ARITHMETIC)
+    return product
+
+
+@triton.jit
+def _sum_range(a, b, tile, start, stop, TILE: ProductTile, ARITHMETIC: Arithmetic):
+    """Blocks stay aligned, so the one at each end of the range is only partly inside it."""
+    first = tl.cdiv(start, TILE.k)
+    last = tl.maximum(stop // TILE.k, first)
+    product = _sum_steps(a, b, tile, first, last - first, TILE, ARITHMETIC)
+    for end in tl.range(2, num_stages=1):
+        low = tl.where(end == 0, start, last * TILE.k)
+        high = tl.where(end == 0, tl.minimum(first * TILE.k, stop), stop)
+        if low < high:
+            k = low // TILE.k * TILE.k
+            ks = k + tl.arange(0, TILE.k)
+            product = add_partial_step(
+                product, a, b, tile, k, (ks >= low) & (ks < high), TILE, ARITHMETIC
+            )
+    return product
+
+
+@triton.jit
+def add_partial_step(product, a, b, tile, k, counts, TILE: ProductTile, ARITHMETIC: Arithmetic):
+    """`counts` has a flag for each position from `k` on. The others add nothing, even if NaN."""
+    a_block, b_block = _blocks(a, b, tile, k, TILE, ARITHMETIC)
+    a_block = tl.where(counts[None, :], a_block, tl.zeros_like(a_block))
+    b_block = tl.where(counts[:, None], b_block, tl.zeros_like(b_block))
+    return multiply_add(a_block, b_block, product, ARITHMETIC)
+
+
+@triton.jit
+def _blocks(a, b, tile, k, TILE: ProductTile, ARITHMETIC: Arithmetic):
+    batch, row, column = tile
+    a_block = a.load(a, batch, row, k, TILE.m, TILE.k, ARITHMETIC)
+    return a_block, b.load(b, batch, k, column, TILE.k, TILE.n, ARITHMETIC)

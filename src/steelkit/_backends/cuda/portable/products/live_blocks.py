@@ -1,8 +1,8 @@
-"""For each block of a product, the list of the blocks along the depth that no mask removes.
+"""For each block of a masked product's result, the list of the blocks along K that no mask removes.
 
-With the lists, a masked product's loop is as long as its live blocks, and has no branch to keep
-its loads from being pipelined. Blocks that no mask tells apart share one list. A program makes
-one list; its time is that of a launch, since masks are a thousandth of their matrices or less.
+With these lists the mainloop runs only over live blocks, and has no branch that would keep its
+loads from being pipelined. Blocks that no mask tells apart share one list. Each program makes one
+list. That takes about as long as a launch, as masks are at most a thousandth of their matrices.
 """
 
 from typing import Any, NamedTuple
@@ -15,20 +15,21 @@ from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
 
 
 class LiveBlocks(NamedTuple):
-    """Each is Strided over the batch and the product's blocks, and points at a contiguous list."""
+    """Each array is Strided over the batch and the result's blocks. A list is contiguous."""
 
     counts: Any
     blocks: Any
     scales: Any  # one array, of the masks' products, or none if all the masks are boolean
+    block_size: Any  # a constant
 
 
 @triton.jit
-def live_blocks(masks, live, list_shape, depth_blocks, WIDTH: tl.constexpr):
+def live_blocks(masks, live, list_shape, k_blocks, WIDTH: tl.constexpr):
     follow_earlier_kernels()
-    place = Positions(unravel(tl.program_id(0).to(depth_blocks.dtype), list_shape), True)
+    place = Positions(unravel(tl.program_id(0).to(k_blocks.dtype), list_shape), True)
     count = 0
-    for first in range(0, depth_blocks, WIDTH):
-        block = below(first + tl.arange(0, WIDTH), depth_blocks)
+    for first in range(0, k_blocks, WIDTH):
+        block = below(first + tl.arange(0, WIDTH), k_blocks)
         values = load_all(masks, (place, block))
         is_live = block.inside
         for mask in tl.static_range(len(masks)):

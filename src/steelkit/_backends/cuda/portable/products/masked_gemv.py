@@ -1,7 +1,7 @@
 """out = epilogue(matrix @ vector, *operands), over the blocks that `live_blocks` has listed.
 
 A program takes some rows of one block, and gathers several live blocks into each tile. Either
-axis of the matrix may be the contiguous one. A dead block is never read, so a NaN in one cannot
+axis of the matrix may be the contiguous one. A masked block is never read, so a NaN in one cannot
 reach the result. Bound by the bandwidth of reading the live blocks.
 """
 
@@ -37,8 +37,8 @@ def masked_gemv(
     EPILOGUE: tl.constexpr,
     TILE: FoldTile,
     ACCUMULATOR: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
 ):
+    BLOCK_SIZE: tl.constexpr = live.block_size
     follow_earlier_kernels()
     program = tl.program_id(0).to(k.dtype)
     number, split, tile = digits(program, (sizes.splits, tl.cdiv(sizes.m, TILE.kept)))
@@ -53,13 +53,13 @@ def masked_gemv(
         is_listed = (position + lane) // BLOCK_SIZE < count
         entry = split + (position + lane) // BLOCK_SIZE * sizes.splits
         block = tl.load(locate(live.blocks, (place,)) + entry, is_listed, other=0)
-        depth = block.to(k.dtype) * BLOCK_SIZE + (position + lane) % BLOCK_SIZE
-        depths = Positions((depth,), is_listed & (depth < k))
-        factors = load(vector, (batch, rows, depths)).to(ACCUMULATOR)
-        terms = load(matrix, (batch, rows, depths)).to(ACCUMULATOR) * factors
+        index = block.to(k.dtype) * BLOCK_SIZE + (position + lane) % BLOCK_SIZE
+        ks = Positions((index,), is_listed & (index < k))
+        factors = load(vector, (batch, rows, ks)).to(ACCUMULATOR)
+        terms = load(matrix, (batch, rows, ks)).to(ACCUMULATOR) * factors
         if len(live.scales) > 0:
             terms *= tl.load(locate(live.scales[0], (place,)) + entry, is_listed, other=0)
-        sums = tl.where(depths.inside, sums + terms, sums)
+        sums = tl.where(ks.inside, sums + terms, sums)
 
     groups = (batch, rows, at(0), at(split))
     product = tl.sum(sums, TILE.axis, keep_dims=True)

@@ -1,8 +1,9 @@
-"""The list that a product over segments follows: checked ranges, made on the GPU.
+"""The list that a product over segments follows. It is made on the GPU, from checked ranges.
 
-Along k an entry is a segment. Along m it is a *piece* of one, as high as a tile, so rows that share
-a matrix of `b` share a tile, and an empty segment costs nothing. A range that leaves the axis is
-listed as empty, and left to `faults.py`. One program makes the list, in about the time of a launch.
+Along k, an entry is a segment. Along m or n it is a *piece*: one tile's worth of a segment. So the
+rows that share a matrix of `b` share tiles, and an empty segment costs nothing. A range that leaves
+the axis is listed as empty, and `faults.py` deals with it. One program makes the list, in about the
+time of a launch.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +12,6 @@ import triton
 import triton.language as tl
 
 from steelkit._backends.cuda.portable.indexing.grouping import read_keys
-from steelkit._backends.cuda.portable.matrices import banded
 from steelkit._backends.cuda.portable.operands import Positions, any_of, at, below, load
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
 
@@ -21,7 +21,6 @@ ENTRY_FIELDS = tl.constexpr(3)  # the member of the batch, or -1 for none; a sta
 class SegmentList(NamedTuple):
     entries: Any
     count: Any  # points at the number of entries
-    along_k: Any  # a constant
 
 
 class Ranges(NamedTuple):
@@ -33,10 +32,19 @@ class Ranges(NamedTuple):
 
 @triton.jit
 def list_segments(
-    ranges, keys, faults, segment_list, capacity, ROWS: tl.constexpr, WIDTH: tl.constexpr
+    ranges,
+    keys,
+    faults,
+    segment_list,
+    capacity,
+    AXIS: tl.constexpr,
+    SIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
 ):
-    """`keys` holds those of sparse groups. `faults` may hold a pointer to two flags: whether the
-    list overflows, and whether any range may stray or overlap another.
+    """A piece is at most SIDE long. `keys` holds those of sparse groups.
+
+    `faults` may hold a pointer to two flags: whether the list overflows, and whether any range may
+    leave the axis or overlap another.
     """
     follow_earlier_kernels()
     listed = tl.zeros((), tl.int64)
@@ -54,17 +62,19 @@ def list_segments(
             member = tl.where(start < stop, read_keys(keys[0], below(start, stop)), -1)
         start, stop = start * ranges.unit, stop * ranges.unit
 
-        if segment_list.along_k:
+        # Along n, `b` has a format, and its loader can start only at a multiple of SIDE.
+        origin = start // SIDE * SIDE if AXIS == "n" else start
+        if AXIS == "k":
             pieces = segment.inside.to(tl.int64)
         else:
-            pieces = tl.where(segment.inside, tl.cdiv(stop - start, ROWS), 0)
+            pieces = tl.where(segment.inside & (start < stop), tl.cdiv(stop - origin, SIDE), 0)
         entry = listed + tl.cumsum(pieces, 0) - pieces
         for piece in range(tl.max(pieces)):
             # Only ranges that overlap can overfill the list.
             exists = (piece < pieces) & (entry + piece < capacity)
             fields = segment_list.entries + (entry + piece) * ENTRY_FIELDS
             tl.store(fields, member, exists)
-            tl.store(fields + 1, start + piece * ROWS, exists)
+            tl.store(fields + 1, tl.maximum(origin + piece * SIDE, start), exists)
             tl.store(fields + 2, stop, exists)
         listed += tl.sum(pieces)
     tl.store(segment_list.count, tl.minimum(listed, capacity))
@@ -86,21 +96,6 @@ def read_range(ranges, segment):
 
 @triton.jit
 def read_entry(segment_list, entry, like):
-    """Its fields, as integers `like` another."""
+    """Its fields, with the dtype of `like`."""
     fields = segment_list.entries + tl.cast(entry, tl.int64) * ENTRY_FIELDS
     return [tl.load(fields + field).to(like.dtype) for field in (0, 1, 2)]
-
-
-@triton.jit
-def count_pieces(segment_list, sizes, COLUMNS: tl.constexpr):
-    """The tiles of a product over segments of m."""
-    return tl.load(segment_list.count).to(sizes.n.dtype) * tl.cdiv(sizes.n, COLUMNS)
-
-
-@triton.jit
-def place_piece(number, segment_list, sizes, COLUMNS: tl.constexpr):
-    """The batch indices, first row and first column of such a tile, and where its segment stops."""
-    down = tl.load(segment_list.count).to(sizes.n.dtype)
-    entry, column = banded(number, down, tl.cdiv(sizes.n, COLUMNS), sizes.band)
-    segment, row, stop = read_entry(segment_list, entry, sizes.n)
-    return (segment,), row, column * COLUMNS, stop

@@ -1,7 +1,7 @@
-"""What the product kernels share: their tiles, and the way from an accumulator to the result.
+"""What the product kernels share: their sizes, their tiles and their epilogue.
 
-A product whose depth is cut into several *splits* stores each one's sum as it is; a reduction then
-adds those in a fixed order, and applies the epilogue.
+With split-K, each split stores its sums as they are. A reduction then adds the splits in a fixed
+order, and applies the epilogue.
 """
 
 from typing import Any, NamedTuple
@@ -9,17 +9,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from steelkit._backends.cuda.portable.matrices import banded, corner
-from steelkit._backends.cuda.portable.operands import (
-    Positions,
-    along,
-    at,
-    below,
-    digits,
-    load_all,
-    store,
-    unravel,
-)
+from steelkit._backends.cuda.portable.matrices import corner
+from steelkit._backends.cuda.portable.operands import Positions, along, at, below, load_all, store
 
 
 class Sizes(NamedTuple):
@@ -27,34 +18,16 @@ class Sizes(NamedTuple):
     m: Any
     n: Any
     splits: Any
-    band: Any  # rows or columns of tiles that are worked on together
+    swizzle: Any  # the rows or columns of tiles in a tile group
+    first_column: Any = None  # if those before it must not be stored
 
 
 class ProductTile(NamedTuple):
     m: int
     n: int
     k: int
-    bands_columns: bool = False
+    swizzles_columns: bool = False  # whether a tile group is made of columns, and not of rows
     slices: int = 1  # the epilogue takes this many in turn, to save registers and shared memory
-    a_transposed: bool = False
-    b_transposed: bool = False
-    bits: int = 0  # of a code, if an operand is quantized
-    group_size: int = 0
-
-
-@triton.jit
-def place_tile(
-    number, sizes, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BANDS_COLUMNS: tl.constexpr
-):
-    """The batch indices, first row, first column and split of a tile."""
-    down = tl.cdiv(sizes.m, ROWS)
-    across = tl.cdiv(sizes.n, COLUMNS)
-    matrix, split, within = digits(number, (sizes.splits, down * across))
-    if BANDS_COLUMNS:
-        column, row = banded(within, across, down, sizes.band)
-    else:
-        row, column = banded(within, down, across, sizes.band)
-    return unravel(matrix, sizes.batch), row * ROWS, column * COLUMNS, split
 
 
 @triton.jit
@@ -80,6 +53,9 @@ def store_product(
     else:
         rows = below(along(row, ROWS, 0), sizes.m)
         columns = below(along(column, COLUMNS, 1), sizes.n)
+        if sizes.first_column is not None:
+            inside = columns.inside & (columns.indices[0] >= sizes.first_column)
+            columns = Positions(columns.indices, inside)
         groups = (Positions(batch, True), rows, columns, at(split))
         result = tl.broadcast_to(EPILOGUE(product, *load_all(operands, groups))[0], product.shape)
         if isinstance(out, tl.tensor_descriptor):

@@ -1,1 +1,1 @@
-"""The GEMM, which also takes block masks, packed weights and segments."""
+"""The sm90 GEMM: its producer, its consumers, and a loader for each format of `a`."""

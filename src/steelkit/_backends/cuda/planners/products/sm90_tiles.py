@@ -1,7 +1,8 @@
-"""The tile rules of `hopper_gemm`."""
+"""The tile rules of `sm90_gemm`, for operands that have no format."""
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from steelkit._backends.cuda.hardware import BARRIER_BYTES, WARPGROUP_ROWS, Hardware
 from steelkit._backends.cuda.planners.matrices import (
@@ -17,11 +18,11 @@ from steelkit._integers import ceil_div, power_of_two_above
 from steelkit._ir.problems import ProductProblem
 from steelkit._ir.view import View, only_views
 
-DEPTH = 64  # of a step: the widest swizzle, in halves
+TILE_K = 64  # of a step: the widest swizzle, in halves
 
 _LINE = 64  # halves in a cache line
-_SHALLOW_DEPTH = 2048  # up to which more stages, or a pair for one tile, cost more than they gain
-_MAX_SHALLOW_STAGES = 6
+_SHORT_K = 2048  # up to which more stages, or a cluster for one tile, cost more than they gain
+_MAX_SHORT_STAGES = 6
 _MAX_STAGES = 12
 _STAGING_BYTES = 32 << 10  # for each tile that is being worked on
 _DATA_REGISTERS = 180  # of a thread, for the accumulator and the epilogue's operands
@@ -44,10 +45,10 @@ _TILE_SPEEDS = {
     (64, 128): 0.71,
     (64, 64): 0.51,
 }
-_LARGEST_TEAM_TILE = 128 * 160
+_LARGEST_PING_PONG_TILE = 128 * 160
 
-# The speed of a pair that shares its larger block, and of one that shares the smaller.
-_PAIR_SPEEDS = (1.02, 1.01)
+# The speed of a cluster that shares its larger block, and of one that shares the smaller.
+_CLUSTER_SPEEDS = (1.02, 1.01)
 
 # The time of an epilogue, in steps of the same tile.
 _STORE_STEPS = 0.5
@@ -55,12 +56,12 @@ _STEPS_PER_NODE = 0.2
 
 
 @dataclass(frozen=True)
-class HopperTiling:
+class Sm90Tiling:
     m: int
     n: int
-    layers: int
-    down: int = 1  # programs that work together: a pair, one way or the other
-    across: int = 1
+    consumers: int  # that cooperate on each tile
+    cluster_m: int = 1  # at most one of these is 2
+    cluster_n: int = 1
     is_swapped: bool = False  # whether the kernel computes the result's transpose
 
     def view_of(self, problem: ProductProblem) -> ProductProblem:
@@ -68,27 +69,25 @@ class HopperTiling:
 
     @property
     def span(self) -> Tile:
-        return self.m * self.down, self.n * self.across
+        return self.m * self.cluster_m, self.n * self.cluster_n
 
     def count_tiles(self, problem: ProductProblem) -> int:
-        """With those past the edge that complete a pair."""
-        return gemm_tiles.count_tiles(problem, self.span) * self.down * self.across
+        """With those past the edge that complete a cluster."""
+        return gemm_tiles.count_tiles(problem, self.span) * self.cluster_m * self.cluster_n
 
 
-@dataclass(frozen=True)
-class Buffers:
+class Buffers(NamedTuple):
     """How the shared memory is spent."""
 
     stages: int
     slice_width: int  # of the result
-    staged: int  # slices, for each team
+    staged: int  # slices, for each consumer
 
 
-def choose_tiling(
-    problem: ProductProblem, hardware: Hardware, limits: tuple[int, int, int] = (LONGEST_SIDE,) * 3
-) -> HopperTiling | None:
+def choose_tiling(problem: ProductProblem, hardware: Hardware) -> Sm90Tiling | None:
     """The one whose last wave ends first; None if the portable kernel is needed, or faster."""
     (m, n, k), a, b = problem.sizes, problem.a, problem.b
+    limits = gemm_tiles.tile_limits(problem)
     is_possible = (
         hardware.has_gluon
         and a.dtype is b.dtype
@@ -97,6 +96,7 @@ def choose_tiling(
         and reaches_tma(a, n, hardware)
         and reaches_tma(b, gemm_tiles.reuse_of_b(problem), hardware)
         and can_store_by_tma(problem.out, hardware)
+        and _can_follow_schedule(problem)
     )
     if not is_possible or gemm_tiles.needs_splits(problem, hardware):
         return None
@@ -109,23 +109,31 @@ def choose_tiling(
             if _registers(seen, alone, hardware) > _DATA_REGISTERS:
                 continue
             times[alone] = _time(seen, alone, speed, hardware)
-            is_long = alone.count_tiles(seen) > hardware.sm_count or k > _SHALLOW_DEPTH
+            is_long = alone.count_tiles(seen) > hardware.sm_count or k > _SHORT_K
             if is_long and hardware.sm_count % 2 == 0:
-                for pair, gain in _pairs(seen, alone).items():
-                    times[pair] = _time(seen, pair, speed * gain, hardware)
+                for cluster, gain in _clusters(seen, alone).items():
+                    times[cluster] = _time(seen, cluster, speed * gain, hardware)
     return min(times, key=times.__getitem__, default=None)
 
 
-def _arrangements(problem: ProductProblem, tile: Tile) -> list[HopperTiling]:
-    """A side that is no whole number of cache lines is fast only if it counts an operand's rows."""
-    plain = HopperTiling(*tile, 1 if math.prod(tile) <= _LARGEST_TEAM_TILE else 2)
+def _can_follow_schedule(problem: ProductProblem) -> bool:
+    if problem.segmented_axis != "k":
+        return not gemm_tiles.scales_blocks(problem)
+    # TMA can cut a block short only between rows of memory, and the kernel writes every member.
+    k_counts_rows = is_transposed(problem.a) and not is_transposed(problem.b)
+    return k_counts_rows and not gemm_tiles.is_sparse(problem)
+
+
+def _arrangements(problem: ProductProblem, tile: Tile) -> list[Sm90Tiling]:
+    """A side that splits a cache line is fast only if it counts rows of an operand in memory."""
+    plain = Sm90Tiling(*tile, 1 if math.prod(tile) <= _LARGEST_PING_PONG_TILE else 2)
     if tile[1] % _LINE == 0:
         return [plain]
     arrangements = [plain] if is_transposed(problem.b) and tile[1] % (_LINE // 2) == 0 else []
     loads_tiles = any(all(view.strides[-2:]) for view in only_views(problem.operands))
     is_plain = not (problem.masks or problem.segments or loads_tiles)
     if is_transposed(problem.a.transpose()) and is_plain:
-        arrangements.append(HopperTiling(*tile, layers=2, is_swapped=True))
+        arrangements.append(Sm90Tiling(*tile, consumers=2, is_swapped=True))
     return arrangements
 
 
@@ -134,30 +142,30 @@ def _divides(side: int, limit: int) -> bool:
     return limit >= LONGEST_SIDE or limit % side == 0
 
 
-def _pairs(problem: ProductProblem, alone: HopperTiling) -> dict[HopperTiling, float]:
-    """With their speeds. Both programs must take the same steps, whatever the masks hold."""
+def _clusters(problem: ProductProblem, alone: Sm90Tiling) -> dict[Sm90Tiling, float]:
+    """The possible clusters, with their speeds. Both programs must take the same steps."""
     (m, n, _), masks = problem.sizes, problem.masks
-    shares_b, shares_a = replace(alone, down=2), replace(alone, across=2)
+    shares_b, shares_a = replace(alone, cluster_m=2), replace(alone, cluster_n=2)
     best_first = [shares_b, shares_a] if (alone.n, n) > (alone.m, m) else [shares_a, shares_b]
-    pairs = dict(zip(best_first, _PAIR_SPEEDS, strict=True))
+    clusters = dict(zip(best_first, _CLUSTER_SPEEDS, strict=True))
     if problem.segmented_axis == "m" or (masks and (masks.out or masks.lhs)):
-        del pairs[shares_b]
+        del clusters[shares_b]
     if masks and (masks.out or masks.rhs):
-        del pairs[shares_a]
-    return pairs
+        del clusters[shares_a]
+    return clusters
 
 
-def _time(problem: ProductProblem, tiling: HopperTiling, speed: float, hardware: Hardware) -> float:
+def _time(problem: ProductProblem, tiling: Sm90Tiling, speed: float, hardware: Hardware) -> float:
     load = tiling.count_tiles(problem) / hardware.sm_count
     # The number of pieces is known only on the GPU. On average, their last wave is half empty.
     waves = max(load + 0.5, 1) if problem.segmented_axis == "m" else math.ceil(load)
     epilogue = _STORE_STEPS + _STEPS_PER_NODE * len(problem.epilogue.nodes)
-    exposed = epilogue * (waves if tiling.layers == 2 else 1)
-    return tiling.m * tiling.n * (waves * ceil_div(problem.sizes[2], DEPTH) / speed + exposed)
+    exposed = epilogue * (waves if tiling.consumers == 2 else 1)
+    return tiling.m * tiling.n * (waves * ceil_div(problem.sizes[2], TILE_K) / speed + exposed)
 
 
-def _registers(problem: ProductProblem, tiling: HopperTiling, hardware: Hardware) -> float:
-    sums = tiling.m * tiling.n / (tiling.layers * WARPGROUP_THREADS)
+def _registers(problem: ProductProblem, tiling: Sm90Tiling, hardware: Hardware) -> float:
+    sums = tiling.m * tiling.n / (tiling.consumers * WARPGROUP_THREADS)
 
     def held(view: View) -> float:
         by_row, by_column = view.strides[-2:]
@@ -169,14 +177,12 @@ def _registers(problem: ProductProblem, tiling: HopperTiling, hardware: Hardware
     return sums + sum(map(held, only_views(loaded)))
 
 
-def _is_staged_whole(problem: ProductProblem, tiling: HopperTiling) -> bool:
+def _is_staged_whole(problem: ProductProblem, tiling: Sm90Tiling) -> bool:
     tile_bytes = tiling.m * tiling.n * problem.out.dtype.itemsize
     return tiling.n.bit_count() == 1 and tile_bytes <= _STAGING_BYTES
 
 
-def landing_operand(
-    problem: ProductProblem, tiling: HopperTiling, hardware: Hardware
-) -> int | None:
+def landing_operand(problem: ProductProblem, tiling: Sm90Tiling, hardware: Hardware) -> int | None:
     """The number of an operand, such as a residual, that TMA can bring to the staging block."""
     for number, operand in enumerate(problem.operands if _is_staged_whole(problem, tiling) else ()):
         is_like_out = operand.dtype is problem.out.dtype
@@ -186,20 +192,20 @@ def landing_operand(
 
 
 def choose_buffers(
-    problem: ProductProblem, tiling: HopperTiling, teams: int, hardware: Hardware
+    problem: ProductProblem, tiling: Sm90Tiling, consumers: int, hardware: Hardware
 ) -> Buffers:
-    """As many stages as help; what they leave stages more of the result."""
+    """As many pipeline stages as help. The memory that is left over stages more of the result."""
     k, column_bytes = problem.sizes[2], tiling.m * problem.out.dtype.itemsize
     least_staged = 1 if _is_staged_whole(problem, tiling) else 2
     fitting = _STAGING_BYTES // (least_staged * column_bytes)
-    # A slice can be copied in pieces only if its lines of memory are one swizzle long.
+    # A slice can be copied in pieces only if its rows in memory are one swizzle wide.
     is_divisible = tiling.is_swapped and problem.out.dtype.is_half
     slice_width = fitting if is_divisible else math.gcd(tiling.n, fitting)
-    slice_bytes = slice_width * column_bytes * teams // tiling.layers
-    stage_bytes = (tiling.m + power_of_two_above(tiling.n)) * DEPTH * problem.a.dtype.itemsize
+    slice_bytes = slice_width * column_bytes * consumers // tiling.consumers
+    stage_bytes = (tiling.m + power_of_two_above(tiling.n)) * TILE_K * problem.a.dtype.itemsize
     room = hardware.shared_bytes - BARRIER_BYTES
     stages = min((room - least_staged * slice_bytes) // stage_bytes, _MAX_STAGES)
-    if stages * DEPTH < k <= _SHALLOW_DEPTH:
-        stages = min(stages, _MAX_SHALLOW_STAGES)
+    if stages * TILE_K < k <= _SHORT_K:
+        stages = min(stages, _MAX_SHORT_STAGES)
     staged = min((room - stages * stage_bytes) // slice_bytes, ceil_div(tiling.n, slice_width))
     return Buffers(stages, slice_width, staged)

@@ -1,99 +1,122 @@
-"""Quantized weights as the left operand of a team's products, straight from its registers.
+"""The sm90 loader of Affine weights. A consumer decodes them into the left operand's registers.
 
-The tensor cores want a thread to hold two neighbours out of every eight columns. Instead it takes a
-quarter of a step's words, in one piece and with one scale, and pairs each code in the first half of
-a unit with its like in the second. A weight then costs two instructions and no shuffle. The sum
-does not care for the order of the depth, if `shuffle_depth` gives the other operand the same.
+The tensor cores want each thread to hold two neighbours out of every eight columns. Instead, a
+thread takes a contiguous quarter of a step's words, which has one scale, and pairs each code in the
+first half of a unit with the same code in the second half. A weight then costs two instructions and
+no shuffle. The order of K does not matter, as long as `shuffle_k` gives the other operand the same.
 """
 
 from typing import Any, NamedTuple
 
+import triton
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from steelkit._backends.cuda.hardware import WARPGROUP_ROWS
-from steelkit._backends.cuda.portable.operands import Positions, at, locate
-from steelkit._backends.cuda.portable.products.packed import WORD_BITS, unit_words
+from steelkit._backends.cuda.portable import operands
+from steelkit._backends.cuda.portable.matrices import load_block
+from steelkit._backends.cuda.portable.operands import Positions, along, at, below, locate
+from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
+from steelkit._backends.cuda.portable.products.affine import WORD_BITS, unit_words
 from steelkit._backends.cuda.portable.products.tiles import ProductTile
 from steelkit._backends.cuda.sm90 import pipelines
+from steelkit._backends.cuda.sm90.products.producer import first_k
+from steelkit._backends.cuda.sm90.traits import GemmTraits
 
 QUARTERS = gl.constexpr(4)  # the threads that share a row
 _ROWS = gl.constexpr(WARPGROUP_ROWS)
-_SLICE = gl.constexpr(64)  # of the depth: one is unpacked while the one before it is multiplied
-_STEPS_AHEAD = gl.constexpr(4)  # whose factors are loaded together
-
-
-class Factors(NamedTuple):
-    scales: Any  # Strided over the batch, the rows and the groups
-    biases: Any
-    groups: Any  # in a row
+_SLICE = gl.constexpr(64)  # of K: one is decoded while the one before it is multiplied
+_STEPS_AHEAD = gl.constexpr(4)  # whose scales and biases are loaded together
 
 
 @gluon.jit
-def add_unpacked(
-    sums,
-    ring,
-    first,
-    steps,
-    factors,
-    tile,
-    rows,
-    LAYER: gl.constexpr,
-    TILE: ProductTile,
-    PROGRAMS: gl.constexpr,
+def _column(self, k):
+    return k // WORD_BITS * self.bits
+
+
+@gluon.jit
+def _mainloop(
+    self, sums, shared, job, TILE: ProductTile, TRAITS: GemmTraits, CONSUMER: gl.constexpr
 ):
-    """All of a layer's products, in a matrix of so many `rows`."""
-    row = gl.minimum(tile.row + gl.arange(0, _ROWS, gl.SliceLayout(1, _QUARTERED)), rows - 1)
-    depth = first_depth(tile, steps, TILE) + _quarter() * (TILE.k // QUARTERS)
-    pending = _load_factors(factors, tile.batch, row, depth, TILE)
+    tile, first, steps, _ = job
+    row = tile.row + gl.arange(0, _ROWS, gl.SliceLayout(1, _QUARTERED))
+    row = gl.minimum(row, shared.sizes.m - 1)
+    k = first_k(tile, steps, TILE) + _quarter() * (TILE.k // QUARTERS)
+    pending = _load_factors(self, tile.batch, row, k, TILE)
     for start in range(0, steps, _STEPS_AHEAD):
         queues = [_queue(halves) for halves in pending]
-        depth += _STEPS_AHEAD * TILE.k
-        pending = _load_factors(factors, tile.batch, row, depth, TILE)
-        # Triton 3.6 takes a value that only bounds an inner loop for unused, so not from `first`.
+        k += _STEPS_AHEAD * TILE.k
+        pending = _load_factors(self, tile.batch, row, k, TILE)
+        # Counted from 0 and not from `first`: see "Loop bounds" in versions.py.
         for done in range(start, gl.minimum(start + _STEPS_AHEAD, steps)):
             scale, bias = [_twice(queue.to(gl.int16)) for queue in queues]
             queues = [queue >> 16 for queue in queues]
-            sums = _add_step(sums, ring, first + done, scale, bias, LAYER, TILE)
-            pipelines.release(ring, first + done, True, PROGRAMS)
+            sums = _add_step(self, sums, shared.pipeline, first + done, scale, bias, CONSUMER, TILE)
+            pipelines.release(shared.pipeline, first + done, True, TRAITS.cluster_size)
     return sums
 
 
+class AffineLoader(NamedTuple):
+    scales: Any  # Strided over the batch, the rows and the groups
+    biases: Any
+    groups: Any  # in a row
+    bits: Any  # this and the rest are constants
+    group_size: Any
+    column: Any = _column
+    mainloop: Any = _mainloop
+
+
+@triton.jit
+def shuffle_k(
+    source, out, batch_shape, steps, BITS: tl.constexpr, ROWS: tl.constexpr, K: tl.constexpr
+):
+    """out = source, with each step of K in the order of the decoded weights, and padded with zeros.
+
+    A program copies one step of some rows. Bound by memory bandwidth, or by the time of a launch.
+    """
+    PAIRS: tl.constexpr = 16 * unit_words(BITS) // BITS  # of codes, in a unit
+    gdc_launch_dependents()  # at once, as this copy is too short to hide the product's start
+    follow_earlier_kernels()
+    program = tl.program_id(0).to(steps.dtype)
+    matrix, down, step = operands.digits(program, (tl.cdiv(source.rows, ROWS), steps))
+    batch = operands.unravel(matrix, batch_shape)
+    block = load_block(source, batch, down * ROWS, step * K, ROWS, K, False)
+    by_half = block.reshape(ROWS, QUARTERS, K // (QUARTERS * 2 * PAIRS), 2, PAIRS)
+    rows = below(along(down * ROWS, ROWS, 0), source.rows)
+    groups = (Positions(batch, True), rows, at(along(step * K, K, 1)))
+    operands.store(out, groups, by_half.permute(0, 2, 4, 1, 3).reshape(ROWS, K))
+
+
 @gluon.jit
-def _add_step(sums, ring, step, scale, bias, LAYER: gl.constexpr, TILE: ProductTile):
+def _add_step(self, sums, pipeline, step, scale, bias, CONSUMER: gl.constexpr, TILE: ProductTile):
     SLICES: gl.constexpr = TILE.k // _SLICE
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, sums.type.layout, 2)
-    pipelines.wait_for(ring, step)
-    words = _own_words(
-        pipelines.block_of(ring, step, 1 + LAYER, False), TILE.k * TILE.bits // WORD_BITS
-    )
-    other = pipelines.block_of(ring, step, 0, False)
+    WORDS: gl.constexpr = TILE.k * self.bits // WORD_BITS
+    pipelines.wait_for(pipeline, step)
+    words = _own_words(pipelines.block_of(pipeline, step, 1 + CONSUMER, False), WORDS)
+    other = pipelines.block_of(pipeline, step, 0, False)
     for number in gl.static_range(SLICES):
-        weights = _weights(words, scale, bias, TILE.bits, other.dtype, number)
+        weights = _weights(words, scale, bias, self.bits, other.dtype, number)
         weights = gl.convert_layout(weights, OPERAND, assert_trivial=True)
         block = other.slice(number * _SLICE, _SLICE, 1).permute((1, 0))
         pending = hopper.warpgroup_mma(weights, block, sums, is_async=True)
-        # With a product under way at a loop's end, ptxas would make all wait for each other.
+        # If a product were still under way at the loop's end, ptxas would serialise all of them.
         sums = hopper.warpgroup_mma_wait(0 if number == SLICES - 1 else 1, (pending,))
     return sums
 
 
 @gluon.jit
-def first_depth(tile, steps, TILE: ProductTile):
-    """The last batch axis counts the splits."""
-    return tile.batch[len(tile.batch) - 1] * steps * TILE.k
-
-
-@gluon.jit
-def _load_factors(factors, batch, row, depth, TILE: ProductTile):
-    """The scales and the biases of a few steps. They share a sector, which L1 would not keep."""
+def _load_factors(self, batch, row, k, TILE: ProductTile):
+    """The scales and the biases of a few steps. They share a sector, which L1 would evict."""
     scales, biases = (), ()
     for step in gl.static_range(_STEPS_AHEAD):
-        group = gl.minimum((depth + step * TILE.k) // TILE.group_size, factors.groups - 1)
+        group = gl.minimum((k + step * TILE.k) // self.group_size, self.groups - 1)
         groups = (Positions(batch, True), at(row[:, None]), at(group))
-        scales = scales + (gl.load(locate(factors.scales, groups)),)
-        biases = biases + (gl.load(locate(factors.biases, groups)),)
+        scales = scales + (gl.load(locate(self.scales, groups)),)
+        biases = biases + (gl.load(locate(self.biases, groups)),)
     return scales, biases
 
 
@@ -116,12 +139,12 @@ def _quarter():
 
 @gluon.jit
 def _own_words(block, WORDS: gl.constexpr):
-    """A tuple of a quarter's words, each over the rows and the quarters."""
+    """A tuple of the words in a quarter. Each is a tensor over the rows and the quarters."""
     OWN: gl.constexpr = WORDS // QUARTERS
     if block.shape[1] == WORDS:
         return _unstack(block.load(_words_layout(WORDS, OWN)).reshape(_ROWS, QUARTERS, OWN))
     else:
-        # No layout has quarters that are no power of two, so each thread reads all, and picks.
+        # A layout can only split by powers of two, so each thread reads the whole row and selects.
         whole = block.load(_words_layout(block.shape[1], 0))
         row = _unstack(whole.reshape(_ROWS, 1, block.shape[1]))
         words = ()
@@ -135,7 +158,7 @@ def _own_words(block, WORDS: gl.constexpr):
 
 @gluon.jit
 def _unstack(words):
-    """Along the last of three axes."""
+    """A tuple of the slices along the last of three axes."""
     if words.shape[2] == 1:
         word = words.reshape(_ROWS, words.shape[1]).to(gl.uint32, bitcast=True)
         return (gl.convert_layout(word, _QUARTERED, assert_trivial=True),)
@@ -147,7 +170,7 @@ def _unstack(words):
 
 @gluon.jit
 def _weights(words, scale, bias, BITS: gl.constexpr, HALF: gl.constexpr, NUMBER: gl.constexpr):
-    """One slice of a step."""
+    """The weights of one slice of a step."""
     PAIRS: gl.constexpr = _SLICE // (2 * QUARTERS)
     CODE: gl.constexpr = _pair_assembly(BITS, HALF.is_bf16())
     codes = _pairs(words, BITS, NUMBER * PAIRS, 1, PAIRS).reshape(_ROWS, QUARTERS, PAIRS)
@@ -177,7 +200,7 @@ def _pairs(words, BITS: gl.constexpr, FIRST: gl.constexpr, STEP: gl.constexpr, C
 
 @gluon.jit
 def _abreast(words, UNIT: gl.constexpr, NUMBER: gl.constexpr):
-    """16 bits from the first half of a unit, and above them their like from its second half."""
+    """16 bits from the first half of a unit, and above them the same 16 of its second half."""
     FIRST: gl.constexpr = NUMBER // UNIT * 2 * UNIT + NUMBER % UNIT  # in halves of words
     low, high = words[FIRST // 2], words[(FIRST + UNIT) // 2]
     if FIRST % 2 == 0:
@@ -193,10 +216,10 @@ def _blend(inside, outside, MASK: gl.constexpr):
 
 @gluon.constexpr_function
 def _pair_assembly(bits, is_bfloat16):
-    """A code is put in the mantissa of a power of two whose last bit counts ones, 128 or 1024."""
+    """A code is put in the mantissa of a power of two whose last bit is worth 1: 128 or 1024."""
     pair, power = ("bf16x2", 0x43004300) if is_bfloat16 else ("f16x2", 0x64006400)
     and_or = 0xEA
-    if is_bfloat16 and bits == 8:  # the top bit does not fit, and makes 256 of another 128
+    if is_bfloat16 and bits == 8:  # the top bit does not fit, so it turns a second 128 into 256
         exact = f"""
             lop3.b32 top, $2, 0x00800080, power, {and_or};
             lop3.b32 codes, $2, 0x007F007F, power, {and_or};
@@ -217,7 +240,7 @@ def _pair_assembly(bits, is_bfloat16):
 
 @gluon.constexpr_function
 def _words_layout(words, apart):
-    """Rows are held as in an accumulator, and the threads that share one are `apart` by words."""
+    """Rows are held as in an accumulator, and the threads of a row are `apart` words apart."""
     registers = [[0, 1 << bit] for bit in range((apart or words).bit_length() - 1)] + [[8, 0]]
     lanes = [[0, apart], [0, 2 * apart], [1, 0], [2, 0], [4, 0]]
     warps = [[16, 0], [32, 0]]

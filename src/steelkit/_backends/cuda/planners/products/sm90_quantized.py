@@ -1,0 +1,115 @@
+"""The tile rules and the launch of `sm90_gemm` for a `b` that has a format.
+
+Only the tensor cores' left operand can come from registers, so the kernel computes the transposed
+product. Its rows are the columns of `b`, and its columns are *tokens*: the rows of `a`.
+"""
+
+import math
+from dataclasses import dataclass
+
+from steelkit._backends.cuda.hardware import BARRIER_BYTES, WARPGROUP_ROWS, Hardware
+from steelkit._backends.cuda.plan import Constant, Descriptor, Function, Launch, Plan
+from steelkit._backends.cuda.planners.operands import all_strided, strided
+from steelkit._backends.cuda.planners.products import gemm_tiles, loaders
+from steelkit._backends.cuda.planners.products.sums import destination
+from steelkit._backends.cuda.portable.products.schedule import Schedule
+from steelkit._backends.cuda.portable.products.segments import SegmentList
+from steelkit._backends.cuda.portable.products.tiles import ProductTile, Sizes
+from steelkit._backends.cuda.sm90.traits import GemmTraits, consumer_registers, start_registers
+from steelkit._integers import ceil_div, clamp, power_of_two_above
+from steelkit._ir.problems import ProductProblem
+from steelkit._ir.view import only_views
+
+_CONSUMERS = 2
+_WEIGHT_ROWS = _CONSUMERS * WARPGROUP_ROWS
+_LEAST_TOKENS = 8
+_FEW_TOKENS = 64  # up to which two programs fit on an SM, and hide each other's waits
+_MOST_K = {64: 128, 256: 128}  # of a step, by tokens, where registers or shared memory limit it
+_USUAL_MOST_K = 256
+_FEW_BYTES_AHEAD = 32 << 10  # of weights: with a longer pipeline, the scales arrive late
+_MAX_STAGES = 8
+_RESERVED_BYTES = 1024  # of shared memory, for each program
+_LEAST_STEPS_PER_SPLIT = 2
+_MOST_TOKEN_TILES_IN_A_WAVE = 8
+
+
+@dataclass(frozen=True)
+class QuantizedTiling:
+    m: int  # tokens
+    n: int
+    weights: loaders.Sm90Weights
+    splits: int
+    residents: int  # programs on each SM
+    cluster_size: int  # a cluster shares its tokens
+    stages: int
+
+
+def choose_tiling(problem: ProductProblem, hardware: Hardware) -> QuantizedTiling | None:
+    """None if the portable kernel is needed."""
+    (m, _, k), limit = problem.sizes, gemm_tiles.tile_limits(problem)[0]
+    # An operand that varies with the token takes registers, as the sums do.
+    by_token = any(view.strides[-2] for view in only_views(problem.operands))
+    tokens = clamp(power_of_two_above(m), _LEAST_TOKENS, limit // (1 + 3 * by_token))
+    weights = loaders.sm90_weights(problem, _MOST_K.get(tokens, _USUAL_MOST_K), hardware)
+    if weights is None or problem.masks or problem.segmented_axis in ("n", "k"):
+        return None
+    residents = 2 if tokens * (1 + by_token) <= _FEW_TOKENS else 1
+    tiles = gemm_tiles.count_tiles(problem, (tokens, _WEIGHT_ROWS))
+    most_splits = ceil_div(k, weights.k) // _LEAST_STEPS_PER_SPLIT * gemm_tiles.may_split(problem)
+    splits = clamp(hardware.sm_count * residents // tiles, 1, most_splits)
+    cluster_size = 2 if tokens >= 128 and hardware.sm_count % 2 == 0 else 1
+
+    weight_bytes = _CONSUMERS * math.prod(weights.blocks.block) * weights.blocks.view.dtype.itemsize
+    stage_bytes = weight_bytes + tokens * weights.k * problem.a.dtype.itemsize
+    room = (hardware.shared_bytes + _RESERVED_BYTES) // residents - _RESERVED_BYTES
+    wanted = max(_FEW_BYTES_AHEAD // weight_bytes, 2) if residents > 1 else _MAX_STAGES
+    stages = min((room - BARRIER_BYTES) // stage_bytes, wanted, _MAX_STAGES)
+    return QuantizedTiling(tokens, _WEIGHT_ROWS, weights, splits, residents, cluster_size, stages)
+
+
+def plan_launch(
+    plan: Plan, problem: ProductProblem, tiling: QuantizedTiling, segments: SegmentList | None
+) -> None:
+    from steelkit._backends.cuda.sm90.products.gemm import sm90_gemm
+
+    (m, n, k), weights, cluster = problem.sizes, tiling.weights, tiling.cluster_size
+    batch, tile = (*problem.batch_shape, tiling.splits), (tiling.n, tiling.m, weights.k)
+    tokens = loaders.in_sm90_order(plan, problem.a, weights).insert_axis(-3)
+    tiles = gemm_tiles.count_tiles(problem, (tiling.m, tiling.n * cluster))
+    tiles *= cluster * tiling.splits
+    programs = min(tiles, plan.hardware.sm_count * tiling.residents)
+    if segments:  # a tile group is made of pieces, and those of one expert share its weights
+        sizes = Sizes(batch, n, m, tiling.splits, _MOST_TOKEN_TILES_IN_A_WAVE)
+    else:  # a wave takes all the tokens of a few rows, or a rough square if there are many
+        across = min(ceil_div(m, tiling.m), _MOST_TOKEN_TILES_IN_A_WAVE)
+        sizes = Sizes(batch, n, m, Constant(1), max(programs // cluster // across, 1))
+    steps, axis = ceil_div(k, weights.k * tiling.splits), "n" if segments else ""
+
+    with destination(plan, problem, tiling.splits) as target:
+        out = target.out.permute([*range(len(batch) - 1), -1, -2, -3])
+        operands = [operand.transpose().insert_axis(-3) for operand in target.operands]
+        arguments = {
+            "a": weights.blocks,
+            "b": (Descriptor(tokens, (tiling.m, weights.k)),),
+            "out": strided(out, len(batch), 1, 1),
+            "operands": all_strided(operands, len(batch), 1, 1),
+            "sizes": sizes,
+            "schedule": Schedule(tiles, steps, None, segments, Constant(axis)),
+            "loader": weights.loader,
+            "EPILOGUE": Function(target.epilogue, 1 + len(operands)),
+            "TILE": ProductTile(*tile),
+            "TRAITS": GemmTraits(
+                cluster_m=cluster,
+                cluster_n=1,
+                cluster_size=cluster,
+                consumers=_CONSUMERS,
+                consumers_per_tile=_CONSUMERS,
+                stages=tiling.stages,
+                registers=consumer_registers(tiling.residents),
+                b_transposed=True,
+                splits_k=True,
+            ),
+        }
+        name = f"{weights.name}_{problem.a.dtype.short_name}_{'x'.join(map(str, tile))}"
+        registers = start_registers(tiling.residents)
+        plan.launches.append(Launch(sm90_gemm, name, programs, arguments, registers=registers))

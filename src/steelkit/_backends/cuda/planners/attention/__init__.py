@@ -1,1 +1,1 @@
-"""Plans for attention: `forward` and `gradients`, on the portable kernels or those for Hopper."""
+"""Plans for attention: `forward` and `gradients`, on the portable kernels or the sm90 ones."""

@@ -4,8 +4,9 @@ from steelkit._backends.cuda.hardware import Hardware
 from steelkit._backends.cuda.plan import Function
 from steelkit._backends.cuda.planners.arithmetic import choose_arithmetic
 from steelkit._backends.cuda.planners.operands import divisor, extent, strided, table, vector_width
+from steelkit._backends.cuda.portable.attention.kv_layout import KVLayout
 from steelkit._backends.cuda.portable.attention.scores import Rules, ScoreFunctions
-from steelkit._backends.cuda.portable.attention.softmax import Extras, Lengths
+from steelkit._backends.cuda.portable.attention.softmax import Extras
 from steelkit._backends.cuda.portable.matrices import Arithmetic
 from steelkit._backends.cuda.portable.operands import Strided
 from steelkit._integers import ceil_div
@@ -25,7 +26,7 @@ _FOLDABLE_SCALES = (1e-30, 1e30)
 
 
 class Mirrored(AttentionProblem):
-    """Its rows are the keys of another, whose queries it sweeps. Its q gives only the sizes."""
+    """Attention with queries and keys exchanged, for dk and dv. Only the shape of its q is read."""
 
 
 def arithmetic(problem: AttentionProblem, hardware: Hardware) -> Arithmetic:
@@ -35,7 +36,7 @@ def arithmetic(problem: AttentionProblem, hardware: Hardware) -> Arithmetic:
 
 
 def exponent_scale(problem: AttentionProblem) -> float | None:
-    """The scale, if it can be left to the exponent."""
+    """The scale, if it can be applied inside the exponential and not to each score."""
     least, greatest = _FOLDABLE_SCALES
     adds_mask = problem.mask is not None and problem.mask.dtype.is_float
     is_foldable = least < problem.scale < greatest and not adds_mask and not problem.score_mod
@@ -44,10 +45,8 @@ def exponent_scale(problem: AttentionProblem) -> float | None:
 
 def rules(problem: AttentionProblem) -> Rules:
     return Rules(
-        problem.band,
         None if exponent_scale(problem) else float(problem.scale),
         problem.mask and strided(problem.mask, ROW_AXES, 1),
-        (0, problem.query_offset) if isinstance(problem, Mirrored) else (problem.query_offset, 0),
         tuple(map(table, problem.operands)),
     )
 
@@ -65,34 +64,36 @@ def functions(problem: AttentionProblem) -> ScoreFunctions:
 
 
 def hides_keys(problem: AttentionProblem) -> bool:
-    """Whether the band or a mask may hide some key from some query."""
+    """Whether the diagonal range or a mask may hide some key from some query."""
     lowest, highest = problem.band
     return problem.has_mask or lowest > 1 - problem.q.shape[2] or highest < problem.k.shape[2] - 1
 
 
 def keys_reached(problem: AttentionProblem) -> int:
-    """How many keys the band lets some query see, at most."""
+    """An upper bound on the number of keys that the diagonal range lets the queries see."""
     lowest, highest = problem.band
     return min(problem.k.shape[2], highest - lowest + problem.q.shape[2])
 
 
-def heads_together(problem: AttentionProblem) -> int:
+def heads_in_l2(problem: AttentionProblem) -> int:
     """How many heads have keys and values that stay in L2 together."""
     key_head_bytes = sum(x.shape[2] * x.shape[3] * x.dtype.itemsize for x in (problem.k, problem.v))
     return ceil_div(_CACHED_BYTES, key_head_bytes) * problem.group
 
 
-def lengths(problem: AttentionProblem, stack_heads: int) -> Lengths:
-    _, heads, queries, depth = problem.q.shape
-    keys, value_depth = problem.v.shape[2:]
-    return Lengths(
-        heads // stack_heads,
-        divisor(problem.group // stack_heads),
-        divisor(stack_heads),
-        queries * stack_heads,
+def kv_layout(problem: AttentionProblem, packed_heads: int) -> KVLayout:
+    _, heads, queries, head_dim = problem.q.shape
+    keys, value_dim = problem.v.shape[2:]
+    return KVLayout(
+        heads // packed_heads,
+        divisor(problem.group // packed_heads),
+        divisor(packed_heads),
+        queries * packed_heads,
         extent(keys, vector_width(problem.mask) if problem.mask else 1),
-        extent(depth, vector_width(problem.q)),
-        extent(value_depth, vector_width(problem.out)),
+        extent(head_dim, vector_width(problem.q)),
+        extent(value_dim, vector_width(problem.out)),
+        problem.band,
+        (0, problem.query_offset) if isinstance(problem, Mirrored) else (problem.query_offset, 0),
     )
 
 

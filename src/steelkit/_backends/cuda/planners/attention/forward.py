@@ -1,14 +1,14 @@
-"""Plans for an AttentionProblem: survey the mask, attend, and merge the splits."""
+"""Plans for an AttentionProblem: make the block mask, attend, and merge the splits."""
 
 import math
 
 from steelkit._backends.cuda.plan import Descriptor, Launch, Plan
 from steelkit._backends.cuda.planners.arithmetic import needs_column_major
 from steelkit._backends.cuda.planners.attention import arguments as shared
-from steelkit._backends.cuda.planners.attention import forward_tiles, hopper_forward
+from steelkit._backends.cuda.planners.attention import forward_tiles, sm90_forward
 from steelkit._backends.cuda.planners.attention.arguments import ROW_AXES
+from steelkit._backends.cuda.planners.attention.block_mask import plan_block_mask
 from steelkit._backends.cuda.planners.attention.forward_tiles import MAX_SPLITS, AttentionTiling
-from steelkit._backends.cuda.planners.attention.survey import plan_survey
 from steelkit._backends.cuda.planners.matrices import (
     can_describe,
     in_fast_layout,
@@ -34,51 +34,51 @@ _MERGED_COLUMNS = 32
 
 
 def plan_attention(plan: Plan, problem: AttentionProblem) -> None:
-    if hopper_tiling := hopper_forward.choose_tiling(problem, plan.hardware):
-        hopper_forward.plan_hopper_attention(plan, problem, hopper_tiling)
+    if sm90_tiling := sm90_forward.choose_tiling(problem, plan.hardware):
+        sm90_forward.plan_attention(plan, problem, sm90_tiling)
         return
     arithmetic = shared.arithmetic(problem, plan.hardware)
     tiling = forward_tiles.choose_tiling(problem, arithmetic, plan.hardware)
     q, splits = problem.q, tiling.splits
-    batch, heads, queries, depth = q.shape
-    value_depth = problem.v.shape[3]
+    batch, heads, queries, head_dim = q.shape
+    value_dim = problem.v.shape[3]
     k_t, v = _keys_and_values(plan, problem, arithmetic, tiling)
 
     unit = shared.exponent_scale(problem) or 1.0
     partial = _partial_softmax(plan, problem, splits) if splits > 1 else None
-    stacks, column_tiles = (
-        batch * heads // tiling.stack_heads,
-        ceil_div(value_depth, tiling.value_depth),
+    packs, column_tiles = (
+        batch * heads // tiling.packed_heads,
+        ceil_div(value_dim, tiling.value_dim),
     )
-    stacks_together = shared.heads_together(problem) // tiling.stack_heads
+    packs_in_l2 = shared.heads_in_l2(problem) // tiling.packed_heads
 
     def blocks_of(view: View, *block: int) -> Descriptor | Matrices:
         return matrices_argument(view, (block[0], block[1]), plan.hardware, use_tma=tiling.use_tma)
 
-    whole_depth = tiling.depth >= depth
-    takes_block = tiling.use_tma and whole_depth and tiling.stack_heads == 1
+    whole_head = tiling.head_dim >= head_dim
+    takes_block = tiling.use_tma and whole_head and tiling.packed_heads == 1
     takes_block &= can_describe(q, plan.hardware)
     arguments = {
-        "q": blocks_of(q, tiling.rows, tiling.depth) if takes_block else strided(q, ROW_AXES, 1),
-        "k": blocks_of(k_t, tiling.depth, tiling.keys),
-        "v": blocks_of(v, tiling.keys, tiling.value_depth),
-        "survey": plan_survey(plan, problem, tiling.stack_heads, tiling.rows, tiling.keys),
+        "q": blocks_of(q, tiling.rows, tiling.head_dim) if takes_block else strided(q, ROW_AXES, 1),
+        "k": blocks_of(k_t, tiling.head_dim, tiling.keys),
+        "v": blocks_of(v, tiling.keys, tiling.value_dim),
+        "block_mask": plan_block_mask(plan, problem, tiling.packed_heads, tiling.rows, tiling.keys),
         "out": None if partial else strided(problem.out, ROW_AXES, 1),
         "extras": None if partial else shared.extras(problem),
         "partial": partial,
-        "lengths": shared.lengths(problem, tiling.stack_heads),
+        "layout": shared.kv_layout(problem, tiling.packed_heads),
         "rules": shared.rules(problem),
         "unit": unit,
-        "stacks": stacks,
-        "stacks_together": min(stacks_together, stacks),
+        "packs": packs,
+        "packs_in_l2": min(packs_in_l2, packs),
         "splits": divisor(splits),
         "column_tiles": divisor(column_tiles),
         "TILE": AttentionTile(
             tiling.rows,
             tiling.keys,
-            tiling.depth,
-            tiling.value_depth,
-            whole_depth,
+            tiling.head_dim,
+            tiling.value_dim,
+            whole_head,
             is_transposed(k_t),
             is_transposed(v),
             shared.hides_keys(problem) or problem.score_mod is not None,
@@ -86,8 +86,8 @@ def plan_attention(plan: Plan, problem: AttentionProblem) -> None:
         "ARITHMETIC": arithmetic,
         "FUNCTIONS": shared.functions(problem),
     }
-    programs = stacks * ceil_div(queries * tiling.stack_heads, tiling.rows) * splits * column_tiles
-    traits = f"{dtype_names([q, k_t, v])}_{tiling.rows}x{tiling.keys}x{tiling.depth}"
+    programs = packs * ceil_div(queries * tiling.packed_heads, tiling.rows) * splits * column_tiles
+    traits = f"{dtype_names([q, k_t, v])}_{tiling.rows}x{tiling.keys}x{tiling.head_dim}"
     plan.launches.append(
         Launch(attention, traits, programs, arguments, tiling.warps, tiling.stages, contracts=False)
     )
@@ -108,12 +108,12 @@ def _keys_and_values(
 
 
 def _partial_softmax(plan: Plan, problem: AttentionProblem, splits: int) -> Softmax:
-    *row_shape, value_depth = problem.out.shape
-    peak, total = (plan.temporary((*row_shape, splits), problem.accumulator) for _ in range(2))
-    weighted = plan.temporary((*row_shape, splits, value_depth), problem.accumulator)
+    *row_shape, value_dim = problem.out.shape
+    row_max, row_sum = (plan.temporary((*row_shape, splits), problem.accumulator) for _ in range(2))
+    weighted = plan.temporary((*row_shape, splits, value_dim), problem.accumulator)
     return Softmax(
-        strided(peak, ROW_AXES, 1, hints=False),
-        strided(total, ROW_AXES, 1, hints=False),
+        strided(row_max, ROW_AXES, 1, hints=False),
+        strided(row_sum, ROW_AXES, 1, hints=False),
         strided(weighted, ROW_AXES, 1, 1),
     )
 
@@ -121,7 +121,7 @@ def _partial_softmax(plan: Plan, problem: AttentionProblem, splits: int) -> Soft
 def _plan_merge(
     plan: Plan, problem: AttentionProblem, partial: Softmax, unit: float, splits: int
 ) -> None:
-    *row_shape, value_depth = problem.out.shape
+    *row_shape, value_dim = problem.out.shape
     row_count = math.prod(row_shape)
     most_splits = next(bound for bound in (8, 32, MAX_SPLITS) if splits <= bound)
     rows = MAX_SPLITS // most_splits
@@ -131,13 +131,13 @@ def _plan_merge(
         "extras": shared.extras(problem),
         "row_shape": tuple(row_shape),
         "row_count": row_count,
-        "value_depth": extent(value_depth, vector_width(problem.out)),
+        "value_dim": extent(value_dim, vector_width(problem.out)),
         "unit": unit,
         "splits": splits,
         "SPLITS": most_splits,
         "ROWS": rows,
         "COLUMNS": _MERGED_COLUMNS,
     }
-    programs = ceil_div(row_count, rows) * ceil_div(value_depth, _MERGED_COLUMNS)
+    programs = ceil_div(row_count, rows) * ceil_div(value_dim, _MERGED_COLUMNS)
     traits = problem.out.dtype.short_name
     plan.launches.append(Launch(merge_splits, traits, programs, arguments, contracts=False))

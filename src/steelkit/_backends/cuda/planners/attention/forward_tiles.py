@@ -12,23 +12,23 @@ from steelkit._ir.problems import AttentionProblem
 MAX_SPLITS = 128
 
 MAX_HEAD_BYTES = 512  # of one row of a block of queries, keys or values
-SLICE_BYTES = 128  # of the depth in each step, if a head is deeper than that
-_LEAST_UNSTACKED_QUERIES = 256  # these fill tiles by themselves, which TMA can then load
+SLICE_BYTES = 128  # of a head in each step, if the head is larger than that
+_LEAST_UNPACKED_QUERIES = 256  # these fill tiles by themselves, which TMA can then load
 _STREAMED_STEP_BYTES = 64 << 10
 _MOST_STREAMING_WAVES = 5
 
-# Times, in steps through the keys.
+# Costs, in units of one step through the keys.
 _STEPS_PER_START = 1
 _STEPS_PER_MERGE = 2
 
 
 @dataclass(frozen=True)
 class AttentionTiling:
-    stack_heads: int  # heads in the rows of one tile
+    packed_heads: int  # heads in the rows of one tile
     rows: int
     keys: int
-    depth: int
-    value_depth: int
+    head_dim: int
+    value_dim: int
     warps: int
     stages: int
     splits: int
@@ -43,38 +43,40 @@ def _best_tile(itemsize: int, head: int, hardware: Hardware) -> tuple[int, int, 
         return 128, 32, 4
     if not hardware.has_tma:
         return 128, 64, 3
-    # Two small programs on a processor: one's exponentials run during the other's products.
+    # Two small programs share an SM, so one's exponentials run during the other's products.
     return (64, 128, 2) if head <= 64 else (64, 64, 3)
 
 
 def choose_tiling(
     problem: AttentionProblem, arithmetic: Arithmetic, hardware: Hardware
 ) -> AttentionTiling:
-    batch, heads, queries, depth = problem.q.shape
-    value_depth = problem.v.shape[3]
-    stack_heads = problem.group if queries < _LEAST_UNSTACKED_QUERIES else 1
-    stacks, rows = batch * heads // stack_heads, queries * stack_heads
+    batch, heads, queries, head_dim = problem.q.shape
+    value_dim = problem.v.shape[3]
+    packed_heads = problem.group if queries < _LEAST_UNPACKED_QUERIES else 1
+    packs, rows = batch * heads // packed_heads, queries * packed_heads
     itemsize: int = arithmetic.operand.itemsize
     widest = MAX_HEAD_BYTES // itemsize
-    tile_depth = max(power_of_two_above(depth), LEAST_BLOCK)
-    if tile_depth > widest:
-        tile_depth = SLICE_BYTES // itemsize
-    tile_value_depth = clamp(power_of_two_above(value_depth), LEAST_BLOCK, widest)
+    tile_head_dim = max(power_of_two_above(head_dim), LEAST_BLOCK)
+    if tile_head_dim > widest:
+        tile_head_dim = SLICE_BYTES // itemsize
+    tile_value_dim = clamp(power_of_two_above(value_dim), LEAST_BLOCK, widest)
 
     longest = hardware.longest_tile_side
-    most_rows, tile_keys, stages = _best_tile(itemsize, max(tile_depth, tile_value_depth), hardware)
+    most_rows, tile_keys, stages = _best_tile(
+        itemsize, max(tile_head_dim, tile_value_dim), hardware
+    )
     tile_rows = clamp(power_of_two_above(rows), LEAST_BLOCK, min(most_rows, longest))
     is_streaming = tile_rows < WARPGROUP_ROWS and itemsize == 2 and hardware.has_tma
-    if is_streaming:  # one program on each processor, with long runs of keys in flight
-        step_keys = _STREAMED_STEP_BYTES // (2 * max(tile_depth, tile_value_depth) * itemsize)
+    if is_streaming:  # one program on each SM, with long runs of keys in flight
+        step_keys = _STREAMED_STEP_BYTES // (2 * max(tile_head_dim, tile_value_dim) * itemsize)
         tile_keys, stages = min(step_keys, 128), 3
     if problem.mask is not None:
         tile_keys = min(tile_keys, 64)
     tile_keys = min(tile_keys, longest)
 
     def shared_bytes() -> int:
-        pipeline = stages * tile_keys * (tile_depth + tile_value_depth)
-        return (tile_rows * tile_depth + pipeline) * itemsize
+        pipeline = stages * tile_keys * (tile_head_dim + tile_value_dim)
+        return (tile_rows * tile_head_dim + pipeline) * itemsize
 
     while shared_bytes() > hardware.shared_bytes - BARRIER_BYTES:
         if stages > 2:
@@ -84,7 +86,7 @@ def choose_tiling(
         else:
             tile_keys //= 2
 
-    programs = stacks * ceil_div(rows, tile_rows) * ceil_div(value_depth, tile_value_depth)
+    programs = packs * ceil_div(rows, tile_rows) * ceil_div(value_dim, tile_value_dim)
     reached = keys_reached(problem)
     is_alone = tile_rows == 128 or 2 * shared_bytes() > hardware.shared_bytes
     resident = hardware.sm_count * (1 if is_alone else 2)
@@ -92,11 +94,11 @@ def choose_tiling(
     use_tma = tile_rows >= WARPGROUP_ROWS or is_streaming
     warps = 8 if tile_rows == 128 else 4
     return AttentionTiling(
-        stack_heads,
+        packed_heads,
         tile_rows,
         tile_keys,
-        tile_depth,
-        tile_value_depth,
+        tile_head_dim,
+        tile_value_dim,
         warps,
         stages,
         splits,
@@ -105,7 +107,7 @@ def choose_tiling(
 
 
 def _choose_splits(programs: int, resident: int, steps: int, is_streaming: bool) -> int:
-    """The number with which the last wave of programs ends first."""
+    """The number of splits with which the last wave of programs ends soonest."""
 
     def time(splits: int) -> int:
         waves = ceil_div(programs * splits, resident)

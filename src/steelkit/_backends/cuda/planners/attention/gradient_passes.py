@@ -7,7 +7,7 @@ from steelkit._backends.cuda.hardware import Hardware
 from steelkit._backends.cuda.plan import Plan
 from steelkit._backends.cuda.planners.attention import arguments as shared
 from steelkit._backends.cuda.planners.attention.arguments import Mirrored
-from steelkit._backends.cuda.planners.attention.survey import plan_survey
+from steelkit._backends.cuda.planners.attention.block_mask import plan_block_mask
 from steelkit._backends.cuda.planners.operands import divisor
 from steelkit._backends.cuda.portable.attention.score_gradients import GradientTile, Sharing
 from steelkit._integers import ceil_div
@@ -16,7 +16,7 @@ from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import AttentionGradientProblem, AttentionProblem
 from steelkit._ir.view import View
 
-# Under a causal band the longest tile takes twice the mean, so fewer tiles leave processors idle.
+# In causal attention the longest tile takes twice the mean, so fewer waves leave SMs idle.
 _LEAST_WAVES = 1.9
 
 
@@ -45,18 +45,18 @@ class Pass:
         return self.heads // self.results[0].shape[1] if self.results else 1
 
     @property
-    def stacks(self) -> int:
-        """Of the heads that are summed, in all batches."""
+    def packs(self) -> int:
+        """Over the whole batch. Heads whose gradients are summed count as one."""
         return self.own[0].shape[0] * self.heads // self.summed
 
     def row_tiles(self, rows: int) -> int:
         return ceil_div(self.own[0].shape[2], rows)
 
-    def stacks_together(self, rows: int, hardware: Hardware) -> int:
-        """As many as stay in L2, but enough for their short tiles to fill the gaps."""
-        cached = ceil_div(shared.heads_together(self.attention), self.summed)
+    def packs_in_l2(self, rows: int, hardware: Hardware) -> int:
+        """As many as fit in L2, but enough that short tiles fill the gaps beside long ones."""
+        cached = ceil_div(shared.heads_in_l2(self.attention), self.summed)
         least = ceil_div(least_tiles(hardware), self.row_tiles(rows))
-        return ceil_div(self.stacks, max(self.stacks // max(cached, least), 1))
+        return ceil_div(self.packs, max(self.packs // max(cached, least), 1))
 
 
 def least_tiles(hardware: Hardware) -> int:
@@ -99,12 +99,12 @@ def _mirrored(graph: Graph) -> Graph:
 
 
 def common_arguments(plan: Plan, each: Pass, rows: int, keys: int) -> dict[str, Any]:
-    """Also plans the survey."""
+    """The arguments of either kernel. This also adds the block mask's launches to the Plan."""
     attention, problem = each.attention, each.problem
     return {
         "statistics": shared.by_row(*problem.forward.statistics, problem.baseline),
-        "survey": plan_survey(plan, attention, 1, rows, keys),
-        "lengths": shared.lengths(attention, stack_heads=1),
+        "block_mask": plan_block_mask(plan, attention, 1, rows, keys),
+        "layout": shared.kv_layout(attention, packed_heads=1),
         "sharing": Sharing(divisor(each.heads // each.own[0].shape[1]), divisor(each.summed)),
         "rules": shared.rules(attention),
         "scale": float(attention.scale),

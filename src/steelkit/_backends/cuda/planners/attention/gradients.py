@@ -6,9 +6,9 @@ from dataclasses import replace
 from steelkit._backends.cuda.plan import Plan
 from steelkit._backends.cuda.planners.attention import (
     gradient_passes,
-    hopper_gradients,
     portable_gradients,
     scatters,
+    sm90_gradients,
 )
 from steelkit._backends.cuda.planners.attention.gradient_passes import Pass
 from steelkit._backends.cuda.planners.folds.reduction import plan_reduction
@@ -22,9 +22,9 @@ _NOMINAL_ROWS = 128  # of a tile, for judging whether there are enough
 
 
 def plan_attention_gradients(plan: Plan, problem: AttentionGradientProblem) -> None:
-    on_hopper = hopper_gradients.can_take(problem, plan.hardware)
-    plan_pass = hopper_gradients.plan_pass if on_hopper else portable_gradients.plan_pass
-    problem = _in_fast_layouts(plan, problem, on_hopper)
+    on_sm90 = sm90_gradients.can_take(problem, plan.hardware)
+    plan_pass = sm90_gradients.plan_pass if on_sm90 else portable_gradients.plan_pass
+    problem = _in_fast_layouts(plan, problem, on_sm90)
     if problem.dq:
         plan_pass(plan, gradient_passes.by_queries(problem, (problem.dq,)))
     if problem.dk and problem.dv:

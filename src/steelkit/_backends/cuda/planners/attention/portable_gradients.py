@@ -48,17 +48,17 @@ def launch_of(plan: Plan, each: Pass) -> Launch:
         "swept": tuple(map(pointer_matrices, each.swept)),
         "results": tuple(strided(result, ROW_AXES, 1) for result in each.results),
         "scatters": (),
-        "stacks": each.stacks,
-        "stacks_together": each.stacks_together(tiling.rows, plan.hardware),
+        "packs": each.packs,
+        "packs_in_l2": each.packs_in_l2(tiling.rows, plan.hardware),
         "column_tiles": divisor(column_tiles),
-        "result_depths": tuple(extent(x.shape[3], vector_width(x)) for x in each.results),
+        "result_dims": tuple(extent(x.shape[3], vector_width(x)) for x in each.results),
         "WIDTHS": tiling.widths,
         "ARITHMETIC": arithmetic,
         "FUNCTIONS": shared.functions(each.attention),
         "READS": (),
     }
     traits = f"{each.name}_{dtype_names(each.own + each.swept)}_{tiling.rows}x{tiling.keys}"
-    programs = each.stacks * each.row_tiles(tiling.rows) * column_tiles
+    programs = each.packs * each.row_tiles(tiling.rows) * column_tiles
     return Launch(
         attention_gradients,
         traits,
@@ -72,7 +72,7 @@ def launch_of(plan: Plan, each: Pass) -> Launch:
 
 def _choose_tiling(each: Pass, itemsize: int, hardware: Hardware) -> _Tiling:
     heads = [max(power_of_two_above(view.shape[3]), LEAST_BLOCK) for view in each.swept]
-    whole_depth = max(heads) * itemsize <= MAX_HEAD_BYTES
+    whole_head = max(heads) * itemsize <= MAX_HEAD_BYTES
     # The scores are sliced as in the forward pass, so that they are rounded alike.
     first, second = (
         x if x * itemsize <= MAX_HEAD_BYTES else SLICE_BYTES // itemsize for x in heads
@@ -80,8 +80,8 @@ def _choose_tiling(each: Pass, itemsize: int, hardware: Hardware) -> _Tiling:
     sum_bytes = each.attention.accumulator.itemsize
     widest = min(MAX_HEAD_BYTES // itemsize, _MAX_SUM_BYTES // sum_bytes // (1 + each.mirrored))
     columns = tuple(min(head, widest) for head in heads[: len(each.results)])
-    whole_columns = whole_depth and list(columns) == heads[: len(columns)]
-    widths = Widths((first, second), whole_depth, columns, whole_columns)
+    whole_columns = whole_head and list(columns) == heads[: len(columns)]
+    widths = Widths((first, second), whole_head, columns, whole_columns)
 
     rows, keys, stages = (128, 64, 3) if itemsize == 2 else (64, 32, 2)
     if sum(columns) * sum_bytes > _MAX_SUM_BYTES // 2:

@@ -1,4 +1,4 @@
-"""The fixed-point sums in which the kernel adds up a Scatter, and their way back."""
+"""Plans the fixed-point sums that add up a Scatter, and their conversion back to floats."""
 
 import itertools
 import math
@@ -50,7 +50,7 @@ def choose_limbs(terms: int, dtype: DType) -> tuple[int, int]:
 
 
 def _most_terms(attention: AttentionProblem, read: Graph) -> int:
-    """That can fall on one element: a position that is itself an index has just one value there."""
+    """How many terms can fall on one element. A position that is an index is fixed there."""
     batch, heads, queries, _ = attention.q.shape
     sizes = {BATCH: batch, HEAD: heads, QUERY: queries, KEY: attention.k.shape[2]}
     indices = {node.value for at in read.outputs[1:] if (node := read.nodes[at]).op == "input"}
@@ -66,7 +66,7 @@ def _row_input(attention: AttentionProblem) -> int:
 def arguments(
     attention: AttentionProblem, sums: Sequence[Sums], finds_units: bool
 ) -> dict[str, Any]:
-    """Of one of the two passes: an item for each read."""
+    """The kernel's arguments for one of the two passes, with an item for each read."""
     row = _row_input(attention)
     score = row - 1
 

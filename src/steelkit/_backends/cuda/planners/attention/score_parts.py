@@ -17,7 +17,7 @@ _MAX_DISTANCE_BYTES = 4  # for each value: shared memory has no room for more
 def cut_parts(
     functions: ScoreFunctions, operands: int
 ) -> tuple[ScoreFunctions, list[Function | None]]:
-    """The functions without their `hopper.attention.scores.Parts`, and those."""
+    """The functions with their `sm90.attention.scores.Parts` cut out, and those parts."""
     score = FIRST_OPERAND + operands
     mask, mask_by_key = _cut(functions.mask, KEY, score)
     score_mod, score_by_key = _cut(functions.score_mod, KEY, score)
@@ -28,7 +28,7 @@ def cut_parts(
 def _cut(
     function: Function | None, line: int, score: int
 ) -> tuple[Function | None, Function | None]:
-    """The rest, and the part that varies in a block only with `line`, if there is a costly one."""
+    """Splits off the costly part that varies only with `line` within a block, if there is one."""
     if function is None:
         return None, None
     graph = function.graph

@@ -1,1 +1,1 @@
-"""Attention: the survey of a mask, the forward pass, and the backward pass."""
+"""Attention: the block mask, the forward pass, and the backward pass."""

@@ -1,15 +1,14 @@
 """out = softmax(mask(score_mod(scale * q @ k.T))) @ v, online: no score leaves the registers.
 
-A program takes a tile of rows through one split of the keys that its band reaches. Tiles that the
-band or the mask removes are never loaded, and those that neither touches skip all masking. With
-several splits, as in decoding, each stores its Softmax for `merge_splits`. A tile whose sums
-are not finite is computed again, as `unseen` describes.
+A program takes a tile of rows through one split of the keys in its diagonal range. Empty tiles are
+never loaded, and full tiles skip all masking. With several splits, as in decoding, each stores its
+Softmax for `merge_splits`. A tile whose sums are not finite is computed again: see `unseen`.
 
-A head too deep for shared memory is multiplied a slice at a time, and a value too wide for the
-registers is shared among programs, each of which computes the scores anew.
+A head too large for shared memory is multiplied a slice at a time. Values too wide for the
+registers are shared among programs, each of which computes the scores anew.
 
-With many rows, bound by the tensor cores and the exponentials, which take turns; with few, by
-reading the keys and values.
+With many rows it is bound by the tensor cores and the exponentials, which take turns. With few it
+is bound by reading the keys and values.
 """
 
 from typing import NamedTuple
@@ -17,20 +16,20 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from steelkit._backends.cuda.portable.attention.key_tiles import reach_of_band, sweep
+from steelkit._backends.cuda.portable.attention.key_tiles import reach_of_rows, sweep
+from steelkit._backends.cuda.portable.attention.kv_layout import locate_keys, rows_of_pack
 from steelkit._backends.cuda.portable.attention.scores import ScoreFunctions, hide_unseen, modified
 from steelkit._backends.cuda.portable.attention.softmax import (
     LOG2_E,
     Softmax,
     conclude,
-    finite_peak,
-    rows_of_stack,
+    finite_max,
 )
 from steelkit._backends.cuda.portable.attention.unseen import (
     add_non_finite,
     finite_part,
     is_seen,
-    is_spoilt,
+    needs_redo,
 )
 from steelkit._backends.cuda.portable.functions import fast_exp2
 from steelkit._backends.cuda.portable.matrices import (
@@ -56,9 +55,9 @@ from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
 class AttentionTile(NamedTuple):
     rows: int
     keys: int
-    depth: int
-    value_depth: int
-    whole_depth: bool  # else the depth is taken in slices
+    head_dim: int
+    value_dim: int
+    whole_head: bool  # else the head dimension is taken in slices
     k_transposed: bool
     v_transposed: bool
     hides_keys: bool = True  # else no tile needs the careful path
@@ -67,13 +66,13 @@ class AttentionTile(NamedTuple):
 class _Work(NamedTuple):
     """What stays the same while a program sweeps its keys."""
 
-    queries: object  # a block, or the whole array if the depth is sliced
+    queries: object  # a block, or the whole array if the head dimension is sliced
     k: object
     v: object
     rows: object
-    head: object  # the batch indices of k and v
+    pack: object  # its batch, and its number there
     first_column: object
-    lengths: object
+    layout: object
     rules: object
     unit: object
 
@@ -83,71 +82,70 @@ def attention(
     q,
     k,
     v,
-    survey,
+    block_mask,
     out,
     extras,
     partial,
-    lengths,
+    layout,
     rules,
     unit,
-    stacks,
-    stacks_together,
+    packs,
+    packs_in_l2,
     splits,
     column_tiles,
     TILE: AttentionTile,
     ARITHMETIC: Arithmetic,
     FUNCTIONS: ScoreFunctions,
 ):
-    # The last rows go first: under a causal band they have the most keys.
-    row_tiles = tl.cdiv(lengths.rows, TILE.rows)
-    program = tl.program_id(0).to(stacks.dtype)
+    # The last rows go first, because in causal attention they have the most keys.
+    row_tiles = tl.cdiv(layout.max_rows, TILE.rows)
+    program = tl.program_id(0).to(packs.dtype)
     number, split, column_tile = digits(program, (splits, column_tiles))
-    flat_stack, tiles_from_end = banded(number, stacks, row_tiles, stacks_together)
-    batch, stack = digits(flat_stack, (lengths.stacks,))
+    flat_pack, tiles_from_end = banded(number, packs, row_tiles, packs_in_l2)
+    batch, pack = digits(flat_pack, (layout.packs,))
     row_tile = row_tiles - 1 - tiles_from_end
     first_row = row_tile * TILE.rows
-    rows = rows_of_stack(batch, stack, along(first_row, TILE.rows, 0), lengths)
-    key_head = stack // lengths.stacks_per_key_head
-    reach = reach_of_band(row_tile, lengths, rules.band, TILE.rows, TILE.keys)
+    rows = rows_of_pack(layout, batch, pack, along(first_row, TILE.rows, 0))
+    reach = reach_of_rows(layout, batch, row_tile, TILE.rows, TILE.keys)
     # Always true. It keeps ptxas from hoisting the wait, so that the divisions above run while the
     # kernel before this one ends. That is a microsecond, which shows in decoding.
-    if (batch | key_head | reach.stop) >= 0:
+    if (batch | pack | reach.stop) >= 0:
         follow_earlier_kernels()
 
     if isinstance(q, tl.tensor_descriptor):
-        queries = load_block(q, (batch, stack), first_row, 0, TILE.rows, TILE.depth, False)
-    elif TILE.whole_depth:
-        queries = _load_queries(q, rows, 0, lengths, TILE)
+        queries = load_block(q, (batch, pack), first_row, 0, TILE.rows, TILE.head_dim, False)
+    elif TILE.whole_head:
+        queries = _load_queries(q, rows, 0, layout, TILE)
     else:
         queries = q
-    first_column = column_tile * TILE.value_depth
+    first_column = column_tile * TILE.value_dim
     unit = unit.to(ARITHMETIC.accumulator)
-    work = _Work(queries, k, v, rows, (batch, key_head), first_column, lengths, rules, unit)
-    route = ((batch, stack, row_tile), reach, (split, splits))
-    softmax = _sweep(work, survey, route, TILE, ARITHMETIC, FUNCTIONS, False)
+    work = _Work(queries, k, v, rows, (batch, pack), first_column, layout, rules, unit)
+    route = ((batch, pack, row_tile), reach, (split, splits))
+    softmax = _sweep(work, block_mask, route, TILE, ARITHMETIC, FUNCTIONS, False)
 
-    columns = below(along(first_column, TILE.value_depth, 1), lengths.value_depth)
-    peak, total = softmax.peak[:, None], softmax.total[:, None]
+    columns = below(along(first_column, TILE.value_dim, 1), layout.value_dim)
+    row_max, row_sum = softmax.row_max[:, None], softmax.row_sum[:, None]
     if partial is None:
-        factor = conclude(extras, rows, column_tile == 0, peak, total, unit)
+        factor = conclude(extras, rows, column_tile == 0, row_max, row_sum, unit)
         target, place = out, (rows, columns)
     else:
         once = Positions((split,), column_tile == 0)
-        store(partial.peak, (rows, once), peak)
-        store(partial.total, (rows, once), total)
+        store(partial.row_max, (rows, once), row_max)
+        store(partial.row_sum, (rows, once), row_sum)
         factor = 1.0
         target, place = partial.weighted, (rows, at(split), columns)
     store(target, place, softmax.weighted * factor)
     # This comes last, so that the usual path need not jump over it to uncached instructions.
-    if TILE.hides_keys and is_spoilt(softmax.weighted, rows):
-        softmax = _sweep(work, survey, route, TILE, ARITHMETIC, FUNCTIONS, True)
+    if TILE.hides_keys and needs_redo(softmax.weighted, rows):
+        softmax = _sweep(work, block_mask, route, TILE, ARITHMETIC, FUNCTIONS, True)
         store(target, place, softmax.weighted * factor)
 
 
 @triton.jit
 def _sweep(
     work,
-    survey,
+    block_mask,
     route,
     TILE: AttentionTile,
     ARITHMETIC: Arithmetic,
@@ -157,11 +155,11 @@ def _sweep(
     empty = Softmax(
         tl.full((TILE.rows,), float("-inf"), ARITHMETIC.accumulator),
         tl.zeros((TILE.rows,), ARITHMETIC.accumulator),
-        tl.zeros((TILE.rows, TILE.value_depth), ARITHMETIC.accumulator),
+        tl.zeros((TILE.rows, TILE.value_dim), ARITHMETIC.accumulator),
     )
     MASKS_ALL: tl.constexpr = CAREFUL and FUNCTIONS.score_mod is not None  # it may give -inf
     return sweep(
-        _attend, empty, (work, TILE, ARITHMETIC, FUNCTIONS), survey, *route, CAREFUL, MASKS_ALL
+        _attend, empty, (work, TILE, ARITHMETIC, FUNCTIONS), block_mask, *route, CAREFUL, MASKS_ALL
     )
 
 
@@ -179,50 +177,52 @@ def _attend(
     """Take one more tile of keys into the softmax."""
     first_key = tile * TILE.keys
     key = along(first_key, TILE.keys, 1)
-    scores = _scores(work, first_key, TILE, ARITHMETIC)
-    scores = modified(scores, work.rules, work.rows, key, (), FUNCTIONS)[0]
+    place = locate_keys(work.layout, *work.pack, first_key)
+    scores = _scores(work, place, TILE, ARITHMETIC)
+    scores = modified(scores, work.rules, work.layout, work.rows, key, (), FUNCTIONS)[0]
     if MASKED:
-        scores = hide_unseen(scores, work.rules, work.rows, key, work.lengths, FUNCTIONS)
+        scores = hide_unseen(scores, work.rules, work.rows, key, work.layout, FUNCTIONS)
     scores = hide_origin(scores)
 
-    peak = tl.maximum(softmax.peak, tl.max(scores, 1))
-    origin = finite_peak(peak)
-    # The peak is subtracted before scaling, so that its weight is 1 however large it is.
+    row_max = tl.maximum(softmax.row_max, tl.max(scores, 1))
+    origin = finite_max(row_max)
+    # The maximum is subtracted before scaling, so that its weight is 1 however large it is.
     weights = fast_exp2((scores - origin[:, None]) * (work.unit * LOG2_E))
-    shrink = fast_exp2((softmax.peak - origin) * (work.unit * LOG2_E))
-    values = _values(work, (first_key, work.first_column), TILE)
+    shrink = fast_exp2((softmax.row_max - origin) * (work.unit * LOG2_E))
+    values = _values(work, place, TILE)
     if CAREFUL:
         values = finite_part(values)
     weighted = scale_and_add(softmax.weighted, shrink[:, None], weights, values, ARITHMETIC)
     if CAREFUL:
-        weighted = add_non_finite(
-            weighted, is_seen(scores), _values, (work, (first_key, work.first_column), TILE)
-        )
-    return Softmax(peak, softmax.total * shrink + tl.sum(weights, 1), weighted)
+        weighted = add_non_finite(weighted, is_seen(scores), _values, (work, place, TILE))
+    return Softmax(row_max, softmax.row_sum * shrink + tl.sum(weights, 1), weighted)
 
 
 @triton.jit
-def _scores(work, first_key, TILE: AttentionTile, ARITHMETIC: Arithmetic):
+def _scores(work, place, TILE: AttentionTile, ARITHMETIC: Arithmetic):
+    matrix, first_key = place
     scores = tl.zeros((TILE.rows, TILE.keys), ARITHMETIC.accumulator)
-    if TILE.whole_depth:
-        keys = load_block(work.k, work.head, 0, first_key, TILE.depth, TILE.keys, TILE.k_transposed)
+    if TILE.whole_head:
+        keys = load_block(work.k, matrix, 0, first_key, TILE.head_dim, TILE.keys, TILE.k_transposed)
         scores = multiply_add(work.queries, keys, scores, ARITHMETIC)
     else:
-        for first in range(0, work.lengths.depth, TILE.depth):
-            queries = _load_queries(work.queries, work.rows, first, work.lengths, TILE)
+        for first in range(0, work.layout.head_dim, TILE.head_dim):
+            queries = _load_queries(work.queries, work.rows, first, work.layout, TILE)
             keys = load_block(
-                work.k, work.head, first, first_key, TILE.depth, TILE.keys, TILE.k_transposed
+                work.k, matrix, first, first_key, TILE.head_dim, TILE.keys, TILE.k_transposed
             )
             scores = multiply_add(queries, keys, scores, ARITHMETIC)
     return scores
 
 
 @triton.jit
-def _values(work, corner, TILE: AttentionTile):
-    return load_block(work.v, work.head, *corner, TILE.keys, TILE.value_depth, TILE.v_transposed)
+def _values(work, place, TILE: AttentionTile):
+    return load_block(
+        work.v, *place, work.first_column, TILE.keys, TILE.value_dim, TILE.v_transposed
+    )
 
 
 @triton.jit
-def _load_queries(q, rows, first, lengths, TILE: AttentionTile):
-    depths = below(along(first, TILE.depth, 1), lengths.depth)
-    return tl.where(rows.inside & depths.inside, load(q, (rows, depths)), 0)
+def _load_queries(q, rows, first, layout, TILE: AttentionTile):
+    dims = below(along(first, TILE.head_dim, 1), layout.head_dim)
+    return tl.where(rows.inside & dims.inside, load(q, (rows, dims)), 0)

@@ -16,7 +16,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from steelkit._backends.cuda.portable.attention.key_tiles import reach_of_band, sweep
+from steelkit._backends.cuda.portable.attention.key_tiles import reach_of_rows, sweep
+from steelkit._backends.cuda.portable.attention.kv_layout import locate_keys, sequence_of
 from steelkit._backends.cuda.portable.attention.scatters import scatter_tile
 from steelkit._backends.cuda.portable.attention.score_gradients import (
     GradientTile,
@@ -29,7 +30,7 @@ from steelkit._backends.cuda.portable.attention.unseen import (
     add_non_finite,
     finite_part,
     is_seen,
-    is_spoilt,
+    needs_redo,
 )
 from steelkit._backends.cuda.portable.matrices import (
     Arithmetic,
@@ -45,23 +46,23 @@ from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
 class Widths(NamedTuple):
     """Of blocks, for the two arrays of a side."""
 
-    depths: tuple[int, int]
-    whole_depth: bool  # else the depths are taken in slices
+    dims: tuple[int, int]
+    whole_head: bool  # else the heads are taken in slices
     columns: tuple[int, ...]  # of each result
-    whole_columns: bool  # the results are as wide as the depths, and use the same blocks
+    whole_columns: bool  # the results are as wide as the heads, and use the same blocks
 
 
 class _Work(NamedTuple):
     """What stays the same while a program sweeps its heads."""
 
-    own: object  # blocks, or the whole arrays if the depth is sliced
+    own: object  # blocks, or the whole arrays if the head dimension is sliced
     own_head: object
     swept: object
     statistics: object  # of the rows, or if mirrored the whole arrays
     scatters: object
     first_row: object
     column_tile: object
-    lengths: object
+    layout: object
     rules: object
     scale: object
     unit: object
@@ -72,18 +73,18 @@ def attention_gradients(
     own,
     swept,
     statistics,
-    survey,
+    block_mask,
     results,
     scatters,
-    lengths,
+    layout,
     sharing,
     rules,
     scale,
     unit,
-    stacks,
-    stacks_together,
+    packs,
+    packs_in_l2,
     column_tiles,
-    result_depths,
+    result_dims,
     TILE: GradientTile,
     WIDTHS: Widths,
     ARITHMETIC: Arithmetic,
@@ -91,22 +92,22 @@ def attention_gradients(
     READS: tl.constexpr,
 ):
     follow_earlier_kernels()
-    row_tiles = tl.cdiv(lengths.rows, TILE.rows)
-    number, column_tile = digits(tl.program_id(0).to(stacks.dtype), (column_tiles,))
-    flat_stack, row_tile = banded(number, stacks, row_tiles, stacks_together)
-    if not TILE.mirrored:  # under a causal band, the last queries and the first keys take longest
+    row_tiles = tl.cdiv(layout.max_rows, TILE.rows)
+    number, column_tile = digits(tl.program_id(0).to(packs.dtype), (column_tiles,))
+    flat_pack, row_tile = banded(number, packs, row_tiles, packs_in_l2)
+    if not TILE.mirrored:  # if causal, the last queries and the first keys take longest
         row_tile = row_tiles - 1 - row_tile
-    batch, stack = digits(flat_stack, (lengths.stacks // sharing.summed,))
+    batch, pack = digits(flat_pack, (layout.packs // sharing.summed,))
     first_row = row_tile * TILE.rows
     row = along(first_row, TILE.rows, 0)
-    rows = Positions((batch, stack, row), row < lengths.rows)
+    rows = Positions((batch, pack, row), row < sequence_of(layout, batch).rows)
     scale, unit = scale.to(ARITHMETIC.accumulator), unit.to(ARITHMETIC.accumulator)
 
-    own_head = (batch, stack * sharing.summed // sharing.own)
-    if WIDTHS.whole_depth:
+    own_head = (batch, pack * sharing.summed // sharing.own)
+    if WIDTHS.whole_head:
         own = (
-            load_block(own[0], own_head, first_row, 0, TILE.rows, WIDTHS.depths[0], False),
-            load_block(own[1], own_head, first_row, 0, TILE.rows, WIDTHS.depths[1], False),
+            load_block(own[0], own_head, first_row, 0, TILE.rows, WIDTHS.dims[0], False),
+            load_block(own[1], own_head, first_row, 0, TILE.rows, WIDTHS.dims[1], False),
         )
     if not TILE.mirrored:
         statistics = load_statistics(statistics, rows, unit, 0)
@@ -118,32 +119,34 @@ def attention_gradients(
         scatters,
         first_row,
         column_tile,
-        lengths,
+        layout,
         rules,
         scale,
         unit,
     )
 
-    sums = _sweep(work, survey, rows, sharing, TILE, WIDTHS, ARITHMETIC, FUNCTIONS, READS, False)
+    sums = _sweep(
+        work, block_mask, rows, sharing, TILE, WIDTHS, ARITHMETIC, FUNCTIONS, READS, False
+    )
     if len(results) > 0:
-        needs_care = False
+        is_marked = False
         for result in tl.static_range(len(results)):
-            needs_care |= is_spoilt(sums[result], rows)
-        if needs_care:
+            is_marked |= needs_redo(sums[result], rows)
+        if is_marked:
             sums = _sweep(
-                work, survey, rows, sharing, TILE, WIDTHS, ARITHMETIC, FUNCTIONS, READS, True
+                work, block_mask, rows, sharing, TILE, WIDTHS, ARITHMETIC, FUNCTIONS, READS, True
             )
 
     for result in tl.static_range(len(results)):
         column = along(column_tile * WIDTHS.columns[result], WIDTHS.columns[result], 1)
         total = sums[result] * scale if result == 0 else sums[result]
-        store(results[result], (rows, below(column, result_depths[result])), total)
+        store(results[result], (rows, below(column, result_dims[result])), total)
 
 
 @triton.jit
 def _sweep(
     work,
-    survey,
+    block_mask,
     result_rows,
     sharing,
     TILE: GradientTile,
@@ -157,18 +160,17 @@ def _sweep(
     sums = ()
     for result in tl.static_range(len(WIDTHS.columns)):
         sums = sums + (tl.zeros((TILE.rows, WIDTHS.columns[result]), ARITHMETIC.accumulator),)
-    batch, stack, row = result_rows.indices
+    batch, pack, row = result_rows.indices
     row_tile = work.first_row // TILE.rows
-    reach = reach_of_band(row_tile, work.lengths, work.rules.band, TILE.rows, TILE.keys)
+    reach = reach_of_rows(work.layout, batch, row_tile, TILE.rows, TILE.keys)
     for member in range(sharing.summed):
-        head = stack * sharing.summed + member
+        head = pack * sharing.summed + member
         rows = Positions((batch, head, row), result_rows.inside)
-        swept_head = (batch, head // work.lengths.stacks_per_key_head)
         sums = sweep(
             _visit,
             sums,
-            (work, rows, swept_head, TILE, WIDTHS, ARITHMETIC, FUNCTIONS, READS),
-            survey,
+            (work, rows, TILE, WIDTHS, ARITHMETIC, FUNCTIONS, READS),
+            block_mask,
             (batch, head, row_tile),
             reach,
             (0, 1),
@@ -183,7 +185,6 @@ def _visit(
     sums,
     work,
     rows,
-    swept_head,
     TILE: GradientTile,
     WIDTHS: Widths,
     ARITHMETIC: Arithmetic,
@@ -197,23 +198,25 @@ def _visit(
     rules = work.rules
     first_key = tile * TILE.keys
     key = along(first_key, TILE.keys, 1)
+    batch, head, _ = rows.indices
+    place = locate_keys(work.layout, batch, head, first_key)
     statistics = work.statistics
     if TILE.mirrored:
-        queries = Positions(rows.indices[:2] + (key,), key < work.lengths.keys)
+        queries = Positions((batch, head, key), key < sequence_of(work.layout, batch).keys)
         statistics = load_statistics(statistics, queries, work.unit, 0)
 
-    products, first = _products(work, swept_head, first_key, 0, TILE, WIDTHS, ARITHMETIC)
-    changed = modified(products, rules, rows, key, (), FUNCTIONS)
+    products, first = _products(work, place, 0, TILE, WIDTHS, ARITHMETIC)
+    changed = modified(products, rules, work.layout, rows, key, (), FUNCTIONS)
     scores = changed[0]
     if MASKED:
-        scores = hide_unseen(scores, rules, rows, key, work.lengths, FUNCTIONS)
+        scores = hide_unseen(scores, rules, rows, key, work.layout, FUNCTIONS)
     weights = weights_of(scores - statistics.shift, statistics.origin, work.unit)
-    # Few queries take other instructions forward than here, and no GPU promises them the same bits.
+    # With few queries the forward pass uses other instructions, whose bits may differ from these.
     weights = tl.minimum(weights, 1.0, tl.PropagateNan.ALL)
     if CAREFUL or len(sums) == 0:  # the statistics of a row that sees a NaN are NaN
         weights = tl.where(is_seen(scores), weights, 0.0)
     weights = hide_origin(weights)
-    d_weights, second = _products(work, swept_head, first_key, 1, TILE, WIDTHS, ARITHMETIC)
+    d_weights, second = _products(work, place, 1, TILE, WIDTHS, ARITHMETIC)
     excess = d_weights - statistics.baseline
 
     if len(sums) == 0:
@@ -221,7 +224,6 @@ def _visit(
         return sums
     else:
         d_products = weighed(weights, excess * changed[1]) if len(changed) > 1 else weights * excess
-        place = (swept_head, first_key)
         if not WIDTHS.whole_columns:
             first = _columns(work, place, 0, TILE, WIDTHS)
         if CAREFUL:  # a row that sees a non-finite element of this block has it in its score
@@ -242,24 +244,24 @@ def _visit(
 @triton.jit
 def _products(
     work,
-    swept_head,
-    first_key,
+    place,
     WHICH: tl.constexpr,
     TILE: GradientTile,
     WIDTHS: Widths,
     ARITHMETIC: Arithmetic,
 ):
     """Of the rows of one array of each side; and the swept block, if it is whole."""
-    DEPTH: tl.constexpr = WIDTHS.depths[WHICH]
+    HEAD_DIM: tl.constexpr = WIDTHS.dims[WHICH]
+    swept_head, first_key = place
     own, swept = work.own[WHICH], work.swept[WHICH]
     products = tl.zeros((TILE.rows, TILE.keys), ARITHMETIC.accumulator)
-    if WIDTHS.whole_depth:
-        block = load_block(swept, swept_head, first_key, 0, TILE.keys, DEPTH, False)
+    if WIDTHS.whole_head:
+        block = load_block(swept, swept_head, first_key, 0, TILE.keys, HEAD_DIM, False)
         return multiply_add(own, tl.trans(block), products, ARITHMETIC, TILE.mirrored), block
     else:
-        for first in range(0, swept.columns, DEPTH):
-            left = load_block(own, work.own_head, work.first_row, first, TILE.rows, DEPTH, False)
-            right = load_block(swept, swept_head, first, first_key, DEPTH, TILE.keys, True)
+        for first in range(0, swept.columns, HEAD_DIM):
+            left = load_block(own, work.own_head, work.first_row, first, TILE.rows, HEAD_DIM, False)
+            right = load_block(swept, swept_head, first, first_key, HEAD_DIM, TILE.keys, True)
             products = multiply_add(left, right, products, ARITHMETIC, TILE.mirrored)
         return products, ()
 

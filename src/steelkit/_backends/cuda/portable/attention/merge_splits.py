@@ -7,7 +7,7 @@ L2, so its time is that of a launch.
 import triton
 import triton.language as tl
 
-from steelkit._backends.cuda.portable.attention.softmax import LOG2_E, conclude, finite_peak
+from steelkit._backends.cuda.portable.attention.softmax import LOG2_E, conclude, finite_max
 from steelkit._backends.cuda.portable.operands import (
     Positions,
     along,
@@ -27,7 +27,7 @@ def merge_splits(
     extras,
     row_shape,
     row_count,
-    value_depth,
+    value_dim,
     unit,
     splits,
     SPLITS: tl.constexpr,
@@ -36,17 +36,17 @@ def merge_splits(
 ):
     follow_earlier_kernels()
     program = tl.program_id(0).to(splits.dtype)
-    row_tile, column_tile = digits(program, (tl.cdiv(value_depth, COLUMNS),))
+    row_tile, column_tile = digits(program, (tl.cdiv(value_dim, COLUMNS),))
     each = below(tl.arange(0, SPLITS)[:, None, None], splits)
     flat = along(row_tile * ROWS, ROWS, 0)[None, :, :]
     rows = Positions(unravel(flat, row_shape), flat < row_count)
-    columns = below(along(column_tile * COLUMNS, COLUMNS, 1)[None, :, :], value_depth)
+    columns = below(along(column_tile * COLUMNS, COLUMNS, 1)[None, :, :], value_dim)
 
-    peaks = tl.where(each.inside, load(partial.peak, (rows, each)), float("-inf"))
-    peak = tl.max(peaks, 0, keep_dims=True)
-    unit = unit.to(peak.dtype)
-    shrink = tl.exp2((peaks - finite_peak(peak)) * (unit * LOG2_E))
-    total = tl.sum(load(partial.total, (rows, each)) * shrink, 0, keep_dims=True)
+    row_maxima = tl.where(each.inside, load(partial.row_max, (rows, each)), float("-inf"))
+    row_max = tl.max(row_maxima, 0, keep_dims=True)
+    unit = unit.to(row_max.dtype)
+    shrink = tl.exp2((row_maxima - finite_max(row_max)) * (unit * LOG2_E))
+    row_sum = tl.sum(load(partial.row_sum, (rows, each)) * shrink, 0, keep_dims=True)
     weighted = tl.sum(load(partial.weighted, (rows, each, columns)) * shrink, 0, keep_dims=True)
-    factor = conclude(extras, rows, column_tile == 0, peak, total, unit)
+    factor = conclude(extras, rows, column_tile == 0, row_max, row_sum, unit)
     store(out, (rows, columns), weighted * factor)

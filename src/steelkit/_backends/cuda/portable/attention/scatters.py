@@ -35,11 +35,12 @@ class Read(NamedTuple):
 
 @triton.jit
 def scatter_tile(work, rows, first_key, products, weights, excess, READS: tl.constexpr):
-    rules = work.rules
     key = along(first_key, products.shape[1], 1)
     scores = products * work.scale
     arguments = (
-        positions_of(rules, rows, key) + rules.operands + (scores, rows.indices[2].to(tl.int32))
+        positions_of(work.layout, rows, key)
+        + work.rules.operands
+        + (scores, rows.indices[2].to(tl.int32))
     )
     counts = rows.inside & (weights != 0)
     for number in tl.static_range(len(READS)):
@@ -60,11 +61,11 @@ def _add_diagonals(work, rows, totals, terms, first_key, READ: Read):
     rotated = tl.gather(terms, reached % KEYS, 1)
     batch, head, _ = rows.indices
     top = Positions((batch, head, work.first_row), True)
-    for lap in tl.static_range((ROWS + KEYS - 2) // KEYS + 1):
-        key = along(first_key - lap * KEYS, KEYS, 1)  # where the diagonals meet the top row
+    for wrap in tl.static_range((ROWS + KEYS - 2) // KEYS + 1):
+        key = along(first_key - wrap * KEYS, KEYS, 1)  # where the diagonals meet the top row
         unread = (terms, key.to(tl.int32))
-        found = READ.function(*positions_of(work.rules, top, key), *work.rules.operands, *unread)
-        _add(totals, tl.where(reached // KEYS == lap, rotated, 0.0), found[1:], READ.limb_bits)
+        found = READ.function(*positions_of(work.layout, top, key), *work.rules.operands, *unread)
+        _add(totals, tl.where(reached // KEYS == wrap, rotated, 0.0), found[1:], READ.limb_bits)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from steelkit._backends.cuda.portable.attention.softmax import LOG2_E, less_row_max
+from steelkit._backends.cuda.portable.attention.softmax import LOG2_E, less_max
 from steelkit._backends.cuda.portable.functions import fast_exp2, fused_multiply_add
 from steelkit._backends.cuda.portable.operands import load_all
 
@@ -24,7 +24,7 @@ class GradientTile(NamedTuple):
 class Statistics(NamedTuple):
     """Of each query. A weight is exp2((score - shift) * unit * log2(e) - origin)."""
 
-    shift: Any  # the forward pass's peak; or 0, where that is a part of the origin
+    shift: Any  # the forward pass's row_max, or 0 if that is folded into the origin
     origin: Any
     baseline: Any
 
@@ -38,14 +38,14 @@ class Sharing(NamedTuple):
 
 @triton.jit
 def load_statistics(arrays, queries, unit, LARGEST_FOLDED: tl.constexpr):
-    """A row with no key has weights of 0. A peak that is small in base 2 joins the origin."""
-    row_max, log_sum, peak, baseline = load_all(arrays, (queries,))
-    log2_total = (log_sum - less_row_max(peak * unit, row_max)) * LOG2_E  # with a sink's weight
-    log2_peak, is_empty = peak * (unit * LOG2_E), peak == float("-inf")
-    is_folded = tl.abs(log2_peak) <= LARGEST_FOLDED
-    origin = tl.where(is_folded, log2_peak + log2_total, log2_total)
+    """A row with no key gets weights of 0. A small row_max is folded into the origin."""
+    logit_max, log_sum, row_max, baseline = load_all(arrays, (queries,))
+    log2_total = (log_sum - less_max(row_max * unit, logit_max)) * LOG2_E  # with a sink's weight
+    log2_max, is_empty = row_max * (unit * LOG2_E), row_max == float("-inf")
+    is_folded = tl.abs(log2_max) <= LARGEST_FOLDED
+    origin = tl.where(is_folded, log2_max + log2_total, log2_total)
     return Statistics(
-        tl.where(is_folded | is_empty, 0.0, peak),
+        tl.where(is_folded | is_empty, 0.0, row_max),
         tl.where(is_empty, float("inf"), origin),
         tl.where(is_empty, 0.0, baseline),
     )

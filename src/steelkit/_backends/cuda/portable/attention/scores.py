@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from steelkit._backends.cuda.portable.attention.kv_layout import sequence_of
 from steelkit._backends.cuda.portable.operands import below, load
 
 
@@ -19,29 +20,26 @@ class ScoreFunctions(NamedTuple):
 
 
 class Rules(NamedTuple):
-    band: Any
     scale: Any  # None if it is left to the exponent
     mask: Any  # an array, or None
-    # What i and j count from. For j it is 0, but Triton must not know: it would take a multiple of
-    # 16 plus a range for non-negative, and get `(j - 16) // 4` wrong.
-    origin: Any
     operands: Any
 
 
 @triton.jit
-def positions_of(rules, rows, key):
+def positions_of(layout, rows, key):
     """b, h, i and j."""
     batch, head, query = rows.indices
-    i = (query + rules.origin[0]).to(tl.int32)
-    j = (key + rules.origin[1]).to(tl.int32)
+    first_query, first_key = sequence_of(layout, batch).first_positions
+    i = (query + first_query).to(tl.int32)
+    j = (key + first_key).to(tl.int32)
     return batch.to(tl.int32), head.to(tl.int32), i, j
 
 
 @triton.jit
-def modified(scores, rules, rows, key, parts, FUNCTIONS: ScoreFunctions):
+def modified(scores, rules, layout, rows, key, parts, FUNCTIONS: ScoreFunctions):
     """A tuple of the new scores and, if the score_mod gives them too, their slopes."""
     if FUNCTIONS.score_mod is not None:
-        positions, scale = positions_of(rules, rows, key), rules.scale.to(scores.dtype)
+        positions, scale = positions_of(layout, rows, key), rules.scale.to(scores.dtype)
         changed = FUNCTIONS.score_mod(*positions, *rules.operands, scores, scale, *parts)
         return [tl.broadcast(values, scores)[0] for values in changed]
     elif rules.scale is not None:
@@ -51,22 +49,22 @@ def modified(scores, rules, rows, key, parts, FUNCTIONS: ScoreFunctions):
 
 
 @triton.jit
-def hide_unseen(scores, rules, rows, key, lengths, FUNCTIONS: ScoreFunctions):
+def hide_unseen(scores, rules, rows, key, layout, FUNCTIONS: ScoreFunctions):
     if rules.mask is not None or FUNCTIONS.mask is not None:
-        scores = masked(scores, mask_values(rules, rows, key, (), lengths, FUNCTIONS))
-    query = rows.indices[2]
-    lowest, highest = rules.band
-    last = tl.minimum(query + highest, lengths.keys - 1)
+        scores = masked(scores, mask_values(rules, rows, key, (), layout, FUNCTIONS))
+    sequence, query = sequence_of(layout, rows.indices[0]), rows.indices[2]
+    lowest, highest = sequence.diagonals
+    last = tl.minimum(query + highest, sequence.keys - 1)
     return masked(scores, (key >= query + lowest) & (key <= last))
 
 
 @triton.jit
-def mask_values(rules, rows, key, parts, lengths, FUNCTIONS: ScoreFunctions):
+def mask_values(rules, rows, key, parts, layout, FUNCTIONS: ScoreFunctions):
     """Bools that keep, or floats to add. An axis that the mask does not read may have size 1."""
     if FUNCTIONS.mask is not None:
-        return FUNCTIONS.mask(*positions_of(rules, rows, key), *rules.operands, *parts)[0]
+        return FUNCTIONS.mask(*positions_of(layout, rows, key), *rules.operands, *parts)[0]
     else:
-        return load(rules.mask, (rows, below(key, lengths.keys)))
+        return load(rules.mask, (rows, below(key, sequence_of(layout, rows.indices[0]).keys)))
 
 
 @triton.jit

@@ -23,8 +23,8 @@ def is_finite(values):
 
 
 @triton.jit
-def is_spoilt(sums, rows):
-    """Rows past the end do not count. Its barrier also orders the stores before and after it."""
+def needs_redo(sums, rows):
+    """Whether any sum is not finite. Its barrier also orders the stores before and after it."""
     return any_of(rows.inside & ~is_finite(sums))
 
 

@@ -1,1 +1,1 @@
-"""Attention's forward and backward passes, and the warps that feed them."""
+"""Attention's forward and backward passes, with their tile schedulers and producers."""

@@ -1,12 +1,12 @@
 """out = softmax(mask(score_mod(scale * q @ k.T))) @ v for halves, and its lse.
 
-Two teams take 64 rows of a tile each, and share its keys. A *step* starts two products: the scores
-of one block of keys, and the weights of the block before times its values. The teams take turns, so
-that one weighs its scores while the other's products run. Steps go on from tile to tile, so results
-are stored during the next tile's first step. Tiles whose sums are not finite are computed again at
-the end, as `spoilt_tiles` describes.
+Two consumer warpgroups take 64 rows of a tile each, and share its keys. Each step of the mainloop
+starts two products: the scores of one block of keys, and the previous block's weights times its
+values. The consumers ping-pong, so that one does its softmax while the other's products run. The
+mainloop runs on from tile to tile: a tile's results are stored during the next tile's first step.
+Tiles whose sums are not finite are computed again at the end: see `redo_forward`.
 
-Bound by the tensor cores, or for shallow heads by the exponentials.
+Bound by the tensor cores, or for small heads by the exponentials.
 """
 
 from typing import Any, NamedTuple
@@ -16,25 +16,33 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from steelkit._backends.cuda.portable.attention.forward import AttentionTile
+from steelkit._backends.cuda.portable.attention.kv_layout import locate_keys
 from steelkit._backends.cuda.portable.attention.scores import ScoreFunctions
 from steelkit._backends.cuda.portable.attention.unseen import is_seen
 from steelkit._backends.cuda.portable.operands import Positions
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
-from steelkit._backends.cuda.sm90.attention.feed import (
-    TEAM_ROWS,
-    TEAMS,
-    TICKET_FIELDS,
-    feed,
+from steelkit._backends.cuda.sm90.attention.producers import (
+    CONSUMER_ROWS,
+    CONSUMERS,
+    WORK_FIELDS,
     keep_barriers,
     locate_tile,
-    note_before,
     pass_turn,
-    read_note,
+    previous_block,
+    produce,
+    read_info,
     read_tile,
-    scout,
+    schedule_tiles,
+    sequence_of_tile,
     take_turn,
-    ticket_fields,
-    ticket_of,
+    work_fields,
+    work_tile,
+)
+from steelkit._backends.cuda.sm90.attention.redo_forward import (
+    make_report,
+    mark_if_not_finite,
+    redo_marked,
+    report_marks,
 )
 from steelkit._backends.cuda.sm90.attention.scores import (
     Parts,
@@ -49,12 +57,6 @@ from steelkit._backends.cuda.sm90.attention.softmax import (
     empty_rows,
     normaliser,
     take_in,
-)
-from steelkit._backends.cuda.sm90.attention.spoilt_tiles import (
-    make_report,
-    noted,
-    redo_spoilt,
-    report_spoilt,
 )
 from steelkit._backends.cuda.sm90.attention.unseen import (
     add_finite,
@@ -84,18 +86,18 @@ from steelkit._backends.cuda.sm90.traits import (
 
 
 class _Work(NamedTuple):
-    """What the scout, the feeder and the teams share."""
+    """What the tile scheduler, the producer and the consumers share."""
 
-    q: Any  # three rings; the steps of this one go round the teams
+    q: Any  # three pipelines; this one's slots go to the consumers in turn
     k: Any
     v: Any
-    tickets: Any
-    requests: Any  # for a ticket
+    queue: Any
+    requests: Any  # the producer asks the tile scheduler for another work tile
     turns: Any
-    report: Any  # of spoilt tiles
+    report: Any  # the tiles that each consumer has marked to be redone
     reloads: Any
     extras: Any
-    lengths: Any
+    layout: Any
     rules: Any
     unit: Any
 
@@ -105,11 +107,11 @@ def hopper_attention(
     q,
     k,
     v,
-    survey,
+    block_mask,
     out,
     extras,
     schedule,
-    lengths,
+    layout,
     rules,
     unit,
     TILE: AttentionTile,
@@ -117,18 +119,20 @@ def hopper_attention(
     FUNCTIONS: ScoreFunctions,
     PARTS: Parts,
 ):
-    notes = () if survey is None else (allocate_words(TRAITS.key_stages),)
+    infos = () if block_mask is None else (allocate_words(TRAITS.key_stages),)
     work = _Work(
-        make_pipeline((allocate_blocks(q, TRAITS.query_stages * TEAMS),), WARPGROUP_WARPS),
-        make_pipeline((allocate_blocks(k, TRAITS.key_stages),) + notes, TEAMS * WARPGROUP_WARPS),
-        make_pipeline((allocate_blocks(v, TRAITS.key_stages),), TEAMS * WARPGROUP_WARPS),
-        make_work_queue(TICKET_FIELDS, TEAMS * WARPGROUP_WARPS + 1),
+        make_pipeline((allocate_blocks(q, TRAITS.query_stages * CONSUMERS),), WARPGROUP_WARPS),
+        make_pipeline(
+            (allocate_blocks(k, TRAITS.key_stages),) + infos, CONSUMERS * WARPGROUP_WARPS
+        ),
+        make_pipeline((allocate_blocks(v, TRAITS.key_stages),), CONSUMERS * WARPGROUP_WARPS),
+        make_work_queue(WORK_FIELDS, CONSUMERS * WARPGROUP_WARPS + 1),
         make_barriers(1, 1),
-        make_barriers(TEAMS, WARPGROUP_WARPS),
+        make_barriers(CONSUMERS, WARPGROUP_WARPS),
         make_report(),
         make_barriers(1, 1),
         extras,
-        lengths,
+        layout,
         rules,
         unit.to(gl.float32),
     )
@@ -137,10 +141,13 @@ def hopper_attention(
     follow_earlier_kernels()
     gl.warp_specialize(
         [
-            (_first_team, (work, first, (q, k, v), survey, schedule, TILE, FUNCTIONS, PARTS)),
-            (_second_team, (work, second, TILE, FUNCTIONS, PARTS)),
-            (feed, (work, k, v, survey, TILE)),
-            (scout, (work, q, survey, schedule, TILE)),
+            (
+                _first_consumer,
+                (work, first, (q, k, v), block_mask, schedule, TILE, FUNCTIONS, PARTS),
+            ),
+            (_second_consumer, (work, second, TILE, FUNCTIONS, PARTS)),
+            (produce, (work, k, v, block_mask, TILE)),
+            (schedule_tiles, (work, q, block_mask, schedule, TILE)),
         ],
         worker_num_warps=[4, 1, 1],
         worker_num_regs=[consumer_registers(), PRODUCER_REGISTERS, PRODUCER_REGISTERS],
@@ -151,25 +158,25 @@ def hopper_attention(
 
 
 @gluon.jit
-def _first_team(
+def _first_consumer(
     work,
     out,
     arrays,
-    survey,
+    block_mask,
     schedule,
     TILE: AttentionTile,
     FUNCTIONS: ScoreFunctions,
     PARTS: Parts,
 ):
     _attend(work, out, TILE, FUNCTIONS, PARTS, 0)
-    redo_spoilt(
-        _redo, (work, out, arrays, survey, schedule, TILE, FUNCTIONS, PARTS), work, schedule
+    redo_marked(
+        _redo, (work, out, arrays, block_mask, schedule, TILE, FUNCTIONS, PARTS), work, schedule
     )
     finish_stores()
 
 
 @gluon.jit
-def _second_team(work, out, TILE: AttentionTile, FUNCTIONS: ScoreFunctions, PARTS: Parts):
+def _second_consumer(work, out, TILE: AttentionTile, FUNCTIONS: ScoreFunctions, PARTS: Parts):
     _attend(work, out, TILE, FUNCTIONS, PARTS, 1)
     finish_stores()
 
@@ -181,27 +188,27 @@ def _attend(
     TILE: AttentionTile,
     FUNCTIONS: ScoreFunctions,
     PARTS: Parts,
-    TEAM: gl.constexpr,
+    CONSUMER: gl.constexpr,
 ):
-    lap = 0
-    spoilt = 0
-    tile = read_tile(work, lap, TEAM)
-    wait_for(work.q, TEAM)
-    scores = hopper.warpgroup_mma_wait(0, (_start_scores(work, TEAM, 0, True, TILE),))
+    iteration = 0
+    marks = 0
+    tile = read_tile(work, iteration, CONSUMER)
+    wait_for(work.q, CONSUMER)
+    scores = hopper.warpgroup_mma_wait(0, (_start_scores(work, CONSUMER, 0, True, TILE),))
     step = 0
     while tile.steps > 0:
-        own = lap * TEAMS + TEAM
-        keys = prepare_keys(work, tile, read_note(work, tile, 0, step), TILE.keys, PARTS)
+        own = iteration * CONSUMERS + CONSUMER
+        keys = prepare_keys(work, tile, read_info(work, tile, 0, step), TILE.keys, PARTS)
         release(work.k, step)
         scores = apply_rules(work, scores, tile, keys, FUNCTIONS)
-        rows = begin(scores, work.unit, TILE.value_depth, work.v.buffers[0].dtype)
+        rows = begin(scores, work.unit, TILE.value_dim, work.v.buffers[0].dtype)
         step += 1
         for done in range(1, tile.steps):
-            take_turn(work, step, TEAM)
+            take_turn(work, step, CONSUMER)
             pending_scores = _start_scores(work, own, step, True, TILE)
             pending_sums = _start_sums(work, rows, step - 1, TILE)
-            pass_turn(work, TEAM)
-            keys = prepare_keys(work, tile, read_note(work, tile, done, step), TILE.keys, PARTS)
+            pass_turn(work, CONSUMER)
+            keys = prepare_keys(work, tile, read_info(work, tile, done, step), TILE.keys, PARTS)
             scores = hopper.warpgroup_mma_wait(1, (pending_scores,))
             release(work.k, step)
             scores = apply_rules(work, scores, tile, keys, FUNCTIONS)
@@ -211,23 +218,23 @@ def _attend(
             step += 1
         release(work.q, own)
 
-        take_turn(work, step, TEAM)
+        take_turn(work, step, CONSUMER)
         pending_sums = _start_sums(work, rows, step - 1, TILE)
         factor = _conclude(work, tile, rows)
-        lap += 1
-        following = read_tile(work, lap, TEAM)
+        iteration += 1
+        following = read_tile(work, iteration, CONSUMER)
         # After the last tile, the scores are of whatever shared memory holds, and are dropped.
         goes_on = following.steps > 0
-        wait_for(work.q, own + TEAMS, goes_on)
-        pending_scores = _start_scores(work, own + TEAMS, step, goes_on, TILE)
-        pass_turn(work, TEAM)
+        wait_for(work.q, own + CONSUMERS, goes_on)
+        pending_scores = _start_scores(work, own + CONSUMERS, step, goes_on, TILE)
+        pass_turn(work, CONSUMER)
         sums = hopper.warpgroup_mma_wait(1, (pending_sums, rows.weights))[0]
         release(work.v, step - 1)
         _store(out, tile, sums, factor)
-        spoilt = noted(spoilt, lap - 1, sums)
+        marks = mark_if_not_finite(marks, iteration - 1, sums)
         tile = following
         scores = hopper.warpgroup_mma_wait(0, (pending_scores,))
-    report_spoilt(work, spoilt, TEAM)
+    report_marks(work, marks, CONSUMER)
 
 
 @gluon.jit
@@ -235,47 +242,47 @@ def _redo(
     work,
     out,
     arrays,
-    survey,
+    block_mask,
     schedule,
     TILE: AttentionTile,
     FUNCTIONS: ScoreFunctions,
     PARTS: Parts,
     number,
-    team,
+    consumer,
     reloads,
 ):
     q, k, v = arrays
     queries, keys, values = work.q.buffers[0], work.k.buffers[0], work.v.buffers[0]
     batch, head, row_tile = locate_tile(work, schedule, number, TILE)
-    tile = ticket_of(work, ticket_fields(work, survey, batch, head, row_tile, TILE), team)
-    key_head = (batch, head // work.lengths.stacks_per_key_head)
+    tile = work_tile(work, work_fields(work, block_mask, batch, head, row_tile, TILE), consumer)
     place = place_of(q, tile.head, tile.first_row, 0, False)
     reloads = reload(work, reloads, (q,), (place,), (queries,))
 
-    rows = empty_rows(TILE.keys, TILE.value_depth, values.dtype)
+    rows = empty_rows(TILE.keys, TILE.value_dim, values.dtype)
     block = tile.last + 1
     for _ in range(tile.steps):
-        note = note_before(work, survey, tile, block, TILE)
-        block = note.block
+        info = previous_block(work, block_mask, tile, block, TILE)
+        block = info.block
+        matrix, row = locate_keys(work.layout, batch, head, block * TILE.keys)
         places = (
-            place_of(k, key_head, 0, block * TILE.keys, TILE.k_transposed),
-            place_of(v, key_head, block * TILE.keys, 0, TILE.v_transposed),
+            place_of(k, matrix, 0, row, TILE.k_transposed),
+            place_of(v, matrix, row, 0, TILE.v_transposed),
         )
         reloads = reload(work, reloads, (k, v), places, (keys, values))
         scores = product(first_block(queries, False), first_block(keys, TILE.k_transposed))
         scores = apply_rules(
-            work, scores, tile, prepare_keys(work, tile, note, TILE.keys, PARTS), FUNCTIONS
+            work, scores, tile, prepare_keys(work, tile, info, TILE.keys, PARTS), FUNCTIONS
         )
         rows = take_in(rows, rows.sums, scores, work.unit)
         sums = add_finite(rows.weights, is_seen(scores), values, rows.sums, TILE.v_transposed, True)
-        rows = Rows(rows.peak, rows.total, sums, rows.weights)
+        rows = Rows(rows.row_max, rows.row_sum, sums, rows.weights)
     _store(out, tile, rows.sums, _conclude(work, tile, rows))
     return reloads
 
 
 @gluon.jit
 def _start_scores(work, query_step, step, exists, TILE: AttentionTile):
-    unused = gl.zeros((TEAM_ROWS, TILE.keys), gl.float32, accumulator_layout(TILE.keys))
+    unused = gl.zeros((CONSUMER_ROWS, TILE.keys), gl.float32, accumulator_layout(TILE.keys))
     wait_for(work.k, step, exists)
     queries = block_of(work.q, query_step, 0, False)
     keys = block_of(work.k, step, 0, TILE.k_transposed)
@@ -292,7 +299,7 @@ def _start_sums(work, rows, step, TILE: AttentionTile):
 @gluon.jit
 def _conclude(work, tile, rows):
     query = query_numbers(tile, rows.weights.shape[1])
-    positions = Positions(tile.head + (query,), query < work.lengths.rows)
+    positions = Positions(tile.head + (query,), query < sequence_of_tile(work, tile).rows)
     return normaliser(rows, positions, work.extras, work.unit)
 
 

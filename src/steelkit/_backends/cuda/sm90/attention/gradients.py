@@ -1,10 +1,10 @@
 """One pass of attention's backward, for halves: dq, or mirrored dk and dv.
 
-Two teams take 64 rows of a tile each, and share the swept blocks. In a *step* a team adds the last
-block's terms to its sums, and starts the next block's two products: the scores, and the gradients
-of the weights. It turns those into terms while the other team has the tensor cores. Steps go on
-from tile to tile, so results are stored at the end of the next tile's first step. Each warp
-also stores whether its sums are *spoilt*, that is not finite, for `redo_backward`.
+Two consumer warpgroups take 64 rows of a tile each, and share the swept blocks. In each step of the
+mainloop, a consumer adds the previous block's terms to its sums, and starts the next block's two
+products: the scores, and the gradients of the weights. It turns those into terms while the other
+consumer has the tensor cores. A tile's results are stored after the next tile's first step. Each
+warp also marks whether its sums are not finite, for `redo_backward`.
 
 Bound by the tensor cores: three products in a step, or four if mirrored.
 """
@@ -15,6 +15,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
+from steelkit._backends.cuda.portable.attention.kv_layout import sequence_of
 from steelkit._backends.cuda.portable.attention.score_gradients import (
     GradientTile,
     weighed,
@@ -23,25 +24,25 @@ from steelkit._backends.cuda.portable.attention.score_gradients import (
 from steelkit._backends.cuda.portable.attention.scores import ScoreFunctions
 from steelkit._backends.cuda.portable.operands import Positions, store
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
-from steelkit._backends.cuda.sm90.attention.feed import (
-    TEAM_ROWS,
-    TEAMS,
-    TICKET_FIELDS,
-    Ticket,
-    keep_barriers,
-    pass_turn,
-    read_note,
-    read_tile,
-    take_turn,
-)
-from steelkit._backends.cuda.sm90.attention.gradient_feed import (
+from steelkit._backends.cuda.sm90.attention.gradient_producers import (
     allocate_statistics,
-    feed,
     has_shifts,
-    scout,
+    produce,
+    schedule_tiles,
     statistics_of,
 )
 from steelkit._backends.cuda.sm90.attention.hints import pinned, recomputed, subtract_if
+from steelkit._backends.cuda.sm90.attention.producers import (
+    CONSUMER_ROWS,
+    CONSUMERS,
+    WORK_FIELDS,
+    WorkTile,
+    keep_barriers,
+    pass_turn,
+    read_info,
+    read_tile,
+    take_turn,
+)
 from steelkit._backends.cuda.sm90.attention.scores import (
     Parts,
     apply_masks,
@@ -50,7 +51,7 @@ from steelkit._backends.cuda.sm90.attention.scores import (
 )
 from steelkit._backends.cuda.sm90.attention.softmax import any_in_warp
 from steelkit._backends.cuda.sm90.attention.unseen import (
-    is_spoilt_in_warp,
+    needs_redo_in_warp,
 )
 from steelkit._backends.cuda.sm90.barriers import make_barriers
 from steelkit._backends.cuda.sm90.layouts import (
@@ -80,16 +81,16 @@ _LEAST_REGISTERS = gl.constexpr(24)  # that a thread can be left with
 
 
 class _Work(NamedTuple):
-    """What the scout, the feeder and the teams share. The rings are named as in the forward."""
+    """What all the warps share. The pipelines are named as in the forward pass."""
 
-    q: Any  # the own side; the steps of this ring go round the teams
+    q: Any  # the own side; this pipeline's slots go to the consumers in turn
     k: Any  # the swept side's first array
     v: Any  # and its second
-    tickets: Any
+    queue: Any
     requests: Any
     turns: Any
-    spoilt: Any
-    lengths: Any
+    marks: Any
+    layout: Any
     sharing: Any
     rules: Any
     scale: Any
@@ -97,7 +98,7 @@ class _Work(NamedTuple):
 
 
 class _Terms(NamedTuple):
-    """Of a step, waiting to be multiplied by its swept blocks."""
+    """What a step leaves for the next one to multiply by the swept blocks."""
 
     factors: Any  # the gradients of the products, and if mirrored the weights
     adds: Any  # false if they begin new sums
@@ -108,11 +109,11 @@ def hopper_attention_gradients(
     own,
     swept,
     statistics,
-    survey,
+    block_mask,
     results,
-    spoilt,
+    marks,
     schedule,
-    lengths,
+    layout,
     sharing,
     rules,
     scale,
@@ -122,50 +123,50 @@ def hopper_attention_gradients(
     FUNCTIONS: ScoreFunctions,
     PARTS: Parts,
 ):
-    q = (allocate_blocks(own[0], TEAMS), allocate_blocks(own[1], TEAMS))
+    q = (allocate_blocks(own[0], CONSUMERS), allocate_blocks(own[1], CONSUMERS))
     k = (allocate_blocks(swept[0], TRAITS.swept_stages),)
     v = (allocate_blocks(swept[1], TRAITS.swept_stages),)
-    if survey is not None:
+    if block_mask is not None:
         k = k + (allocate_words(TRAITS.swept_stages),)
     if TILE.mirrored:
         v = v + allocate_statistics(TRAITS.swept_stages, TILE.keys)
     else:
-        q = q + allocate_statistics(TEAMS, TEAM_ROWS)
+        q = q + allocate_statistics(CONSUMERS, CONSUMER_ROWS)
     work = _Work(
         make_pipeline(q, WARPGROUP_WARPS),
-        make_pipeline(k, TEAMS * WARPGROUP_WARPS),
-        make_pipeline(v, TEAMS * WARPGROUP_WARPS),
-        make_work_queue(TICKET_FIELDS, TEAMS * WARPGROUP_WARPS + 1),
+        make_pipeline(k, CONSUMERS * WARPGROUP_WARPS),
+        make_pipeline(v, CONSUMERS * WARPGROUP_WARPS),
+        make_work_queue(WORK_FIELDS, CONSUMERS * WARPGROUP_WARPS + 1),
         make_barriers(1, 1),
-        make_barriers(TEAMS, WARPGROUP_WARPS),
-        spoilt,
-        lengths,
+        make_barriers(CONSUMERS, WARPGROUP_WARPS),
+        marks,
+        layout,
         sharing,
         rules,
         scale.to(gl.float32),
         unit.to(gl.float32),
     )
     first, second = make_exits(results, TRAITS.staged), make_exits(results, TRAITS.staged)
-    # Beside two sums, a score_mod needs every register that the scout and the feeder can spare.
+    # With both dk and dv, a score_mod needs every register that the producers can spare.
     IS_TIGHT: gl.constexpr = TILE.mirrored and FUNCTIONS.score_mod is not None
-    OF_FEEDER: gl.constexpr = _LEAST_REGISTERS if IS_TIGHT else PRODUCER_REGISTERS
+    OF_PRODUCER: gl.constexpr = _LEAST_REGISTERS if IS_TIGHT else PRODUCER_REGISTERS
     follow_earlier_kernels()
     gl.warp_specialize(
         [
             (_sweep, (work, first, TILE, TRAITS, FUNCTIONS, PARTS, gl.constexpr(0))),
             (_sweep, (work, second, TILE, TRAITS, FUNCTIONS, PARTS, gl.constexpr(1))),
-            (feed, (work, swept, statistics, survey, TILE)),
-            (scout, (work, own, statistics, survey, schedule, TILE)),
+            (produce, (work, swept, statistics, block_mask, TILE)),
+            (schedule_tiles, (work, own, statistics, block_mask, schedule, TILE)),
         ],
         worker_num_warps=[4, 1, 1],
-        worker_num_regs=[consumer_registers(1, OF_FEEDER), OF_FEEDER, OF_FEEDER],
+        worker_num_regs=[consumer_registers(1, OF_PRODUCER), OF_PRODUCER, OF_PRODUCER],
     )
     keep_barriers(work)
 
 
 @gluon.jit
 def make_exits(results, STAGED: gl.constexpr):
-    """A team's results go out one after the other, through the same blocks."""
+    """A consumer's results go out one after the other, through the same blocks."""
     first = make_exit(results[0], STAGED, results[0].block_shape[3])
     return (first, share_exit(first, results[1])) if len(results) > 1 else (first,)
 
@@ -178,7 +179,7 @@ def _sweep(
     TRAITS: GradientTraits,
     FUNCTIONS: ScoreFunctions,
     PARTS: Parts,
-    TEAM: gl.constexpr,
+    CONSUMER: gl.constexpr,
 ):
     LAYOUT: gl.constexpr = accumulator_layout(TILE.keys)
     # The first step multiplies whatever shared memory holds, and its sums are dropped.
@@ -186,13 +187,13 @@ def _sweep(
     if TILE.mirrored:
         sums = sums + (_zeros(work.v.buffers[0].shape[4]),)
     terms = _Terms(_factors(work, _zeros(TILE.keys), _zeros(TILE.keys), TILE), False)
-    lap = 0
+    iteration = 0
     step = 0
-    tile = read_tile(work, lap, TEAM)
+    tile = read_tile(work, iteration, CONSUMER)
     zero = tile.first_row * 0
     corner = Corner((zero, zero), zero, 0)  # of the sums
     while tile.steps > 0:
-        own = lap * TEAMS + TEAM
+        own = iteration * CONSUMERS + CONSUMER
         wait_for(work.q, own)
         if not TILE.mirrored:
             statistics = statistics_of(work.q, own, LAYOUT, 0)
@@ -204,10 +205,10 @@ def _sweep(
 
         for done in range(tile.steps):
             step = recomputed(step)  # or what is derived from these would stay in registers
-            tile = Ticket(tile.steps, tile.last, recomputed(tile.first_row), tile.head)
+            tile = WorkTile(tile.steps, tile.last, recomputed(tile.first_row), tile.head)
             if not TRAITS.holds_rows:
                 rows = _rows(work, recomputed(own))
-            take_turn(work, step + 1, TEAM)
+            take_turn(work, step + 1, CONSUMER)
             pending_sums = _start_sums(work, terms, sums, step - 1)
             pending_scores = _start_product(rows[0], work.k, step, TILE)
             # The factors' registers are needed for the second product.
@@ -218,9 +219,9 @@ def _sweep(
                 release(work.v, step - 1, step > 0)
                 is_shifted = has_shifts(work.v, step)
             products = hopper.warpgroup_mma_wait(1, (pending_scores,))
-            pass_turn(work, TEAM)
+            pass_turn(work, CONSUMER)
 
-            keys = prepare_keys(work, tile, read_note(work, tile, done, step), TILE.keys, PARTS)
+            keys = prepare_keys(work, tile, read_info(work, tile, done, step), TILE.keys, PARTS)
             if TILE.mirrored:
                 statistics = statistics_of(work.v, step, LAYOUT, 1)
             changed = apply_score_mod(work, products, tile, keys, FUNCTIONS)
@@ -245,14 +246,14 @@ def _sweep(
             if begins & (step > 0):
                 _store(work, exits, corner, sums)
             step += 1
-        lap += 1
+        iteration += 1
         corner = Corner((tile.head[0], tile.head[1] // work.sharing.summed), tile.first_row, 0)
-        tile = read_tile(work, lap, TEAM)
+        tile = read_tile(work, iteration, CONSUMER)
 
-    take_turn(work, step + 1, TEAM)
+    take_turn(work, step + 1, CONSUMER)
     pending_sums = _start_sums(work, terms, sums, step - 1)
     sums = hopper.warpgroup_mma_wait(0, pending_sums)[: len(sums)]
-    pass_turn(work, TEAM)
+    pass_turn(work, CONSUMER)
     _store(work, exits, corner, sums)
     finish_stores()
 
@@ -264,13 +265,13 @@ def _rows(work, own):
 
 @gluon.jit
 def _zeros(COLUMNS: gl.constexpr):
-    return gl.zeros((TEAM_ROWS, COLUMNS), gl.float32, accumulator_layout(COLUMNS))
+    return gl.zeros((CONSUMER_ROWS, COLUMNS), gl.float32, accumulator_layout(COLUMNS))
 
 
 @gluon.jit
-def _start_product(rows, ring, step, TILE: GradientTile):
-    wait_for(ring, step)
-    block = block_of(ring, step, 0, True)
+def _start_product(rows, pipeline, step, TILE: GradientTile):
+    wait_for(pipeline, step)
+    block = block_of(pipeline, step, 0, True)
     return hopper.warpgroup_mma(rows, block, _zeros(TILE.keys), use_acc=False, is_async=True)
 
 
@@ -318,13 +319,14 @@ def _start_sums(work, terms, sums, step):
 
 @gluon.jit
 def _store(work, exits, corner, sums):
-    needs_care = False
+    rows_left = sequence_of(work.layout, corner.batch[0]).rows - corner.row
+    is_marked = False
     for which in gl.static_range(len(sums)):
-        needs_care |= is_spoilt_in_warp(sums[which], work.lengths.rows - corner.row)
+        is_marked |= needs_redo_in_warp(sums[which], rows_left)
     store_results(exits, corner, sums, work.scale)
     thread = gl.arange(0, WARPGROUP_WARPS * 32, one_to_a_thread(WARPGROUP_WARPS))
-    warp = corner.row // TEAM_ROWS * WARPGROUP_WARPS + thread // 32
-    store(work.spoilt, (Positions(corner.batch + (warp,), thread % 32 == 0),), needs_care)
+    warp = corner.row // CONSUMER_ROWS * WARPGROUP_WARPS + thread // 32
+    store(work.marks, (Positions(corner.batch + (warp,), thread % 32 == 0),), is_marked)
 
 
 @gluon.jit

@@ -1,8 +1,8 @@
-"""Computes again, carefully, the tiles that a pass of attention's backward has marked as spoilt.
+"""Computes again, carefully, the tiles that a pass of attention's backward has marked.
 
 It is a launch of its own because the fast kernel has no register to spare: even code that never
-runs there makes its loop spill. A program is one team, and looks at many tiles' marks at once. So
-with finite data its time is that of a launch.
+runs there makes its mainloop spill. A program is one warpgroup, and reads the marks of many tiles
+at once. So with finite data its time is that of a launch.
 """
 
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from steelkit._backends.cuda.portable.attention.kv_layout import locate_keys
 from steelkit._backends.cuda.portable.attention.score_gradients import (
     GradientTile,
     load_statistics,
@@ -20,15 +21,16 @@ from steelkit._backends.cuda.portable.attention.scores import ScoreFunctions
 from steelkit._backends.cuda.portable.attention.unseen import is_seen
 from steelkit._backends.cuda.portable.operands import Positions, digits
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
-from steelkit._backends.cuda.sm90.attention.feed import (
-    TEAM_ROWS,
-    TEAMS,
-    note_before,
-    ticket_fields,
-    ticket_of,
-)
-from steelkit._backends.cuda.sm90.attention.gradient_feed import LARGEST_FOLDED
+from steelkit._backends.cuda.sm90.attention.gradient_producers import LARGEST_FOLDED
 from steelkit._backends.cuda.sm90.attention.gradients import make_exits, store_results
+from steelkit._backends.cuda.sm90.attention.producers import (
+    CONSUMER_ROWS,
+    CONSUMERS,
+    previous_block,
+    sequence_of_tile,
+    work_fields,
+    work_tile,
+)
 from steelkit._backends.cuda.sm90.attention.scores import (
     Parts,
     apply_masks,
@@ -55,7 +57,7 @@ class _Work(NamedTuple):
     reloads: Any
     exits: Any
     statistics: Any
-    lengths: Any
+    layout: Any
     sharing: Any
     rules: Any
     scale: Any
@@ -67,11 +69,11 @@ def redo_backward(
     own,
     swept,
     statistics,
-    survey,
+    block_mask,
     results,
-    spoilt,
+    marks,
     tiles,
-    lengths,
+    layout,
     sharing,
     rules,
     scale,
@@ -80,7 +82,7 @@ def redo_backward(
     FUNCTIONS: ScoreFunctions,
     PARTS: Parts,
 ):
-    """`tiles` counts those of one team, each of which has a word of its warps' marks."""
+    """Here a tile is one consumer's 64 rows. Each has a word, with a byte from each warp."""
     work = _Work(
         own,
         swept,
@@ -89,21 +91,21 @@ def redo_backward(
         make_barriers(1, 1),
         make_exits(results, 1),
         statistics,
-        lengths,
+        layout,
         sharing,
         rules,
         scale.to(gl.float32),
         unit.to(gl.float32),
     )
     follow_earlier_kernels()
-    marks, programs = spoilt.to(gl.pointer_type(gl.int32)), gl.num_programs(0)
+    marks, programs = marks.to(gl.pointer_type(gl.int32)), gl.num_programs(0)
     reloads = 0
     for first in range(gl.program_id(0).to(tiles.dtype), tiles, programs * _MARKS_AT_ONCE):
         numbers = first + gl.arange(0, _MARKS_AT_ONCE, one_to_a_thread(WARPGROUP_WARPS)) * programs
         waiting = gl.where(gl.load(marks + numbers, numbers < tiles, other=0) != 0, numbers, tiles)
         number = gl.min(waiting, 0)
         while number < tiles:
-            reloads = _redo(work, survey, number, reloads, TILE, FUNCTIONS, PARTS)
+            reloads = _redo(work, block_mask, number, reloads, TILE, FUNCTIONS, PARTS)
             number = gl.min(gl.where(waiting > number, waiting, tiles), 0)
     finish_stores()
     keep(work.reloads)
@@ -112,27 +114,27 @@ def redo_backward(
 
 @gluon.jit
 def _redo(
-    work, survey, number, reloads, TILE: GradientTile, FUNCTIONS: ScoreFunctions, PARTS: Parts
+    work, block_mask, number, reloads, TILE: GradientTile, FUNCTIONS: ScoreFunctions, PARTS: Parts
 ):
-    lengths, sharing = work.lengths, work.sharing
-    stack, row_tile, team = digits(number, (gl.cdiv(lengths.rows, TILE.rows), TEAMS))
-    batch, first_head = digits(stack * sharing.summed, (lengths.stacks,))
-    first_row = row_tile * TILE.rows + team * TEAM_ROWS
+    layout, sharing = work.layout, work.sharing
+    pack, row_tile, consumer = digits(number, (gl.cdiv(layout.max_rows, TILE.rows), CONSUMERS))
+    batch, first_head = digits(pack * sharing.summed, (layout.packs,))
+    first_row = row_tile * TILE.rows + consumer * CONSUMER_ROWS
     own_head = (batch, first_head // sharing.own)
     places = [place_of(descriptor, own_head, first_row, 0, False) for descriptor in work.own]
     reloads = reload(work, reloads, work.own, places, work.own_buffers)
 
     sums = [_zeros_for(buffer) for buffer in work.swept_buffers[: len(work.exits)]]
     for head in range(first_head, first_head + sharing.summed):
-        tile = ticket_of(work, ticket_fields(work, survey, batch, head, row_tile, TILE), team)
-        swept_head = (batch, head // lengths.stacks_per_key_head)
+        tile = work_tile(work, work_fields(work, block_mask, batch, head, row_tile, TILE), consumer)
         block = tile.last + 1
         for _ in range(tile.steps):
-            note = note_before(work, survey, tile, block, TILE)
-            block = note.block
-            blocks = [place_of(x, swept_head, block * TILE.keys, 0, False) for x in work.swept]
+            info = previous_block(work, block_mask, tile, block, TILE)
+            block = info.block
+            matrix, row = locate_keys(work.layout, batch, head, block * TILE.keys)
+            blocks = [place_of(x, matrix, row, 0, False) for x in work.swept]
             reloads = reload(work, reloads, work.swept, blocks, work.swept_buffers)
-            keys = prepare_keys(work, tile, note, TILE.keys, PARTS)
+            keys = prepare_keys(work, tile, info, TILE.keys, PARTS)
             sums = _add_terms(work, tile, keys, sums, TILE, FUNCTIONS)
     corner = Corner((batch, first_head // sharing.summed), first_row, 0)
     store_results(work.exits, corner, sums, work.scale)
@@ -141,13 +143,14 @@ def _redo(
 
 @gluon.jit
 def _add_terms(work, tile, keys, sums, TILE: GradientTile, FUNCTIONS: ScoreFunctions):
-    """Those of the blocks that have been reloaded."""
+    """Adds the terms of the blocks that have been reloaded."""
     first, second = work.swept_buffers
+    sequence = sequence_of_tile(work, tile)
     if TILE.mirrored:
         LINE: gl.constexpr = gl.SliceLayout(0, accumulator_layout(TILE.keys))
-        query, count = keys.first + gl.arange(0, TILE.keys, LINE)[None, :], work.lengths.keys
+        query, count = keys.first + gl.arange(0, TILE.keys, LINE)[None, :], sequence.keys
     else:
-        query, count = query_numbers(tile, TILE.keys)[:, None], work.lengths.rows
+        query, count = query_numbers(tile, TILE.keys)[:, None], sequence.rows
     queries = Positions(tile.head + (query,), query < count)
     statistics = load_statistics(work.statistics, queries, work.unit, LARGEST_FOLDED)
 
@@ -173,4 +176,4 @@ def _add_terms(work, tile, keys, sums, TILE: GradientTile, FUNCTIONS: ScoreFunct
 @gluon.jit
 def _zeros_for(buffer):
     COLUMNS: gl.constexpr = buffer.shape[4]
-    return gl.zeros((TEAM_ROWS, COLUMNS), gl.float32, accumulator_layout(COLUMNS))
+    return gl.zeros((CONSUMER_ROWS, COLUMNS), gl.float32, accumulator_layout(COLUMNS))

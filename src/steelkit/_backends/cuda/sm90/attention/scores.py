@@ -1,8 +1,9 @@
-"""The scale, score_mod, mask and band, on a team's block of scores.
+"""The scale, score_mod, mask and diagonal range, applied to a consumer's block of scores.
 
-A thread holds 64 scores, yet a block has only 128 keys and 191 distances between query and key. So
-what a function spends on either alone, such as `doc[j]` or `bias[i - j]`, is cut out as a *part*.
-Its values are computed once, while the scores' product is still running, and then handed round.
+A thread holds 64 scores, yet a block has only 128 keys, and 191 distances between query and key. So
+a value that depends on the key or the distance alone, such as `doc[j]` or `bias[i - j]`, is cut out
+of its function as a *part*. A part is computed once for the block, while the scores' product is
+still running, and is then exchanged between the threads.
 """
 
 from typing import Any, NamedTuple
@@ -18,7 +19,11 @@ from steelkit._backends.cuda.portable.attention.scores import (
     positions_of,
 )
 from steelkit._backends.cuda.portable.operands import Positions
-from steelkit._backends.cuda.sm90.attention.feed import TEAM_ROWS, cuts_of_band
+from steelkit._backends.cuda.sm90.attention.producers import (
+    CONSUMER_ROWS,
+    cuts_of_diagonals,
+    sequence_of_tile,
+)
 from steelkit._backends.cuda.sm90.layouts import accumulator_layout, one_to_a_thread
 from steelkit._backends.cuda.sm90.traits import WARPGROUP_WARPS
 
@@ -37,23 +42,23 @@ class Parts(NamedTuple):
 
 class KeyBlock(NamedTuple):
     first: Any
-    note: Any
+    info: Any
     parts: Any  # their results
 
 
 @gluon.jit
-def prepare_keys(work, tile, note, KEYS: gl.constexpr, PARTS: Parts):
-    first = note.block * KEYS
+def prepare_keys(work, tile, info, KEYS: gl.constexpr, PARTS: Parts):
+    first = info.block * KEYS
     key = first + gl.arange(0, KEYS, _ONE_TO_A_THREAD)
     # From the last row, these keys lie at every distance that the block has.
-    last_row = Positions(tile.head + (tile.first_row + TEAM_ROWS - 1,), True)
+    last_row = Positions(tile.head + (tile.first_row + CONSUMER_ROWS - 1,), True)
     further = first + gl.arange(0, _DISTANCES, _ONE_TO_A_THREAD)
     results = Parts(
-        _results(work.rules, last_row, key, PARTS.mask_by_key),
-        _results(work.rules, last_row, key, PARTS.score_by_key),
-        _results(work.rules, last_row, further, PARTS.score_by_distance),
+        _results(work, last_row, key, PARTS.mask_by_key),
+        _results(work, last_row, key, PARTS.score_by_key),
+        _results(work, last_row, further, PARTS.score_by_distance),
     )
-    return KeyBlock(first, note, results)
+    return KeyBlock(first, info, results)
 
 
 @gluon.jit
@@ -71,9 +76,11 @@ def apply_score_mod(work, scores, tile, keys, FUNCTIONS: ScoreFunctions):
     for number in gl.static_range(len(score_by_key)):
         parts = parts + (_across(score_by_key[number], scores.shape[1]),)
     for number in gl.static_range(len(score_by_distance)):
-        place = (tile.first_row + TEAM_ROWS - 1 - rows.indices[2] + (column & _LANE_BITS)) + offset
+        place = (
+            tile.first_row + CONSUMER_ROWS - 1 - rows.indices[2] + (column & _LANE_BITS)
+        ) + offset
         parts = parts + (_gather(score_by_distance[number], place.to(gl.int32)),)
-    return modified(scores, work.rules, rows, own_first + offset, parts, FUNCTIONS)
+    return modified(scores, work.rules, work.layout, rows, own_first + offset, parts, FUNCTIONS)
 
 
 @gluon.jit
@@ -83,17 +90,18 @@ def apply_masks(work, scores, tile, keys, FUNCTIONS: ScoreFunctions):
     HAS_MASK: gl.constexpr = rules.mask is not None or FUNCTIONS.mask is not None
     rows, column, own_first, offset = _places(work, tile, keys, KEYS)
     query = rows.indices[2]
-    if keys.note.is_edge:
-        if HAS_MASK and keys.note.is_mixed:
+    if keys.info.is_edge:
+        if HAS_MASK and keys.info.is_partial:
             # An array is read in vectors only if Triton sees that its keys are consecutive.
             key = own_first + offset if rules.mask is None else keys.first + column
             mask_parts = [_across(part, KEYS) for part in keys.parts[0]]
-            values = mask_values(rules, rows, key, mask_parts, work.lengths, FUNCTIONS)
+            values = mask_values(rules, rows, key, mask_parts, work.layout, FUNCTIONS)
             scores = masked(scores, values)
-        lowest, highest = rules.band
-        early, late = cuts_of_band(work, tile, keys.first, TEAM_ROWS, KEYS)
+        sequence = sequence_of_tile(work, tile)
+        lowest, highest = sequence.diagonals
+        early, late = cuts_of_diagonals(work, tile, keys.first, CONSUMER_ROWS, KEYS)
         if late:
-            last = gl.minimum(query + highest, work.lengths.keys - 1)
+            last = gl.minimum(query + highest, sequence.keys - 1)
             scores = masked(scores, offset <= last - own_first)
         if early:
             scores = masked(scores, offset >= query + lowest - own_first)
@@ -105,7 +113,7 @@ def _places(work, tile, keys, KEYS: gl.constexpr):
     """The rows and columns; and the keys, as a thread's first one and the offsets from that."""
     column = gl.arange(0, KEYS, gl.SliceLayout(0, accumulator_layout(KEYS)))[None, :]
     query = query_numbers(tile, KEYS)[:, None]
-    rows = Positions(tile.head + (query,), query < work.lengths.rows)
+    rows = Positions(tile.head + (query,), query < sequence_of_tile(work, tile).rows)
     # Only these bits of a column differ between threads. Without them it is a constant.
     return rows, column, keys.first + (column & _LANE_BITS), column & ~_LANE_BITS
 
@@ -116,11 +124,11 @@ def _across(by_key, KEYS: gl.constexpr):
 
 
 @gluon.jit
-def _results(rules, rows, key, PART: gl.constexpr):
+def _results(work, rows, key, PART: gl.constexpr):
     if PART is None:
         return ()
     else:
-        return PART(*positions_of(rules, rows, key), *rules.operands)
+        return PART(*positions_of(work.layout, rows, key), *work.rules.operands)
 
 
 @gluon.jit
@@ -131,4 +139,4 @@ def _gather(line, places):
 
 @gluon.jit
 def query_numbers(tile, KEYS: gl.constexpr):
-    return tile.first_row + gl.arange(0, TEAM_ROWS, gl.SliceLayout(1, accumulator_layout(KEYS)))
+    return tile.first_row + gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, accumulator_layout(KEYS)))

@@ -1,7 +1,7 @@
-"""The parts of a careful path, which `kernels.attention.unseen` describes, for one team.
+"""The parts of a careful path, which `portable.attention.unseen` describes, for one warpgroup.
 
-The team loads its blocks itself, one at a time, into the first slot of each buffer. It does the
-arithmetic of the fast path in the same order, so rows that need no care keep their bits.
+The warpgroup loads its blocks itself, one at a time, into the first slot of each buffer. It does
+the arithmetic of the fast path in the same order, so rows that need no care keep their bits.
 """
 
 from triton.experimental import gluon
@@ -14,8 +14,8 @@ from steelkit._backends.cuda.portable.attention.unseen import (
     reaches_infinity,
     with_infinity,
 )
-from steelkit._backends.cuda.sm90.attention.feed import TEAM_ROWS
 from steelkit._backends.cuda.sm90.attention.hints import recomputed
+from steelkit._backends.cuda.sm90.attention.producers import CONSUMER_ROWS
 from steelkit._backends.cuda.sm90.attention.softmax import any_in_warp, as_factor, sum_by_thread
 from steelkit._backends.cuda.sm90.barriers import wait
 from steelkit._backends.cuda.sm90.layouts import accumulator_layout, halves
@@ -27,19 +27,19 @@ from steelkit._backends.cuda.sm90.pipelines import (
 from steelkit._backends.cuda.sm90.traits import WARPGROUP_THREADS, WARPGROUP_WARPS
 from steelkit._backends.cuda.versions import reinterpret, warpgroup_barrier
 
-_team_meets, _reinterpret = warpgroup_barrier(), reinterpret()
+_warpgroup_barrier, _reinterpret = warpgroup_barrier(), reinterpret()
 
-_CHUNK = gl.constexpr(WARPGROUP_THREADS * 16)  # halves that the team rewrites at once
+_CHUNK = gl.constexpr(WARPGROUP_THREADS * 16)  # halves that the consumer rewrites at once
 _COUNTED_COLUMNS = gl.constexpr(64)
 _IN_VECTORS = gl.constexpr(gl.BlockedLayout([8], [32], [WARPGROUP_WARPS.value], [0]))
 _UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
-def is_spoilt_in_warp(sums, rows_left):
+def needs_redo_in_warp(sums, rows_left):
     """Rows past the end do not count. Finite sums that overflow together only cost time."""
     totals = sum_by_thread(sums)
-    row = gl.arange(0, TEAM_ROWS, gl.SliceLayout(1, totals.type.layout))[:, None]
+    row = gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, totals.type.layout))[:, None]
     return any_in_warp(((row < rows_left) & ~is_finite(totals)).to(gl.int32))
 
 
@@ -47,7 +47,7 @@ def is_spoilt_in_warp(sums, rows_left):
 def reload(work, reloads, descriptors, places, buffers):
     """Loads a block into the first slot of each buffer, and counts one more of `reloads`."""
     barrier = work.reloads.memory.index(0)
-    _team_meets()
+    _warpgroup_barrier()
     hopper.mbarrier.expect(barrier, total_bytes(descriptors))
     for which in gl.static_range(len(descriptors)):
         tma_load(descriptors[which], places[which], barrier, buffers[which].index(0))
@@ -66,7 +66,7 @@ def first_block(buffer, TRANSPOSED: gl.constexpr, SLOT: gl.constexpr = 0):
 @gluon.jit
 def product(rows, block):
     COLUMNS: gl.constexpr = block.shape[1]
-    unused = gl.zeros((TEAM_ROWS, COLUMNS), gl.float32, accumulator_layout(COLUMNS))
+    unused = gl.zeros((CONSUMER_ROWS, COLUMNS), gl.float32, accumulator_layout(COLUMNS))
     return hopper.warpgroup_mma(rows, block, unused, use_acc=False)
 
 
@@ -84,7 +84,7 @@ def add_finite(factor, seen, buffer, sums, TRANSPOSED: gl.constexpr, RESTORES: g
             marks = _reinterpret(buffer, gl.float16, buffer.shape, buffer.layout)
             for side in range(2):
                 sign = gl.cast(1 - 2 * side, gl.float32)
-                _team_meets()
+                _warpgroup_barrier()
                 for chunk in range(COUNT):
                     is_marked = reaches_infinity(chunks.index(chunk).load(_IN_VECTORS), sign)
                     mark = gl.where(is_marked, 1.0, 0.0).to(gl.float16)
@@ -121,6 +121,6 @@ def _in_chunks(buffer):
 
 @gluon.jit
 def _publish():
-    """Makes the team's stores to shared memory visible to the tensor cores."""
+    """Makes the consumer's stores to shared memory visible to the tensor cores."""
     hopper.fence_async_shared()
-    _team_meets()
+    _warpgroup_barrier()

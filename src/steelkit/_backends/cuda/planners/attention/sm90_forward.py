@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from steelkit._backends.cuda.hardware import LINE_BYTES, WARPGROUP_ROWS, Hardware
 from steelkit._backends.cuda.plan import Descriptor, Launch, Plan
 from steelkit._backends.cuda.planners.attention import arguments as shared
+from steelkit._backends.cuda.planners.attention.block_mask import plan_block_mask
 from steelkit._backends.cuda.planners.attention.score_parts import cut_parts
-from steelkit._backends.cuda.planners.attention.survey import plan_survey
 from steelkit._backends.cuda.planners.elementwise import plan_zeros
 from steelkit._backends.cuda.planners.matrices import (
     can_describe,
@@ -26,19 +26,19 @@ from steelkit._ir.view import View
 
 ROWS = 2 * WARPGROUP_ROWS
 
-_MAX_DEPTH = 256
-_LEAST_QUERIES = 96  # fewer fill tiles better when a group's heads are stacked
+_MAX_HEAD_DIM = 256
+_LEAST_QUERIES = 96  # fewer fill tiles better when a group's heads are packed
 _LEAST_KEYS_TO_SPLIT = 1024
 
 
 @dataclass(frozen=True)
-class HopperTiling:
+class Sm90Tiling:
     keys: int
     query_stages: int
     key_stages: int
 
 
-def choose_tiling(problem: AttentionProblem, hardware: Hardware) -> HopperTiling | None:
+def choose_tiling(problem: AttentionProblem, hardware: Hardware) -> Sm90Tiling | None:
     """None if the portable kernel must be used, or is the faster."""
     q, k, v, out = problem.q, problem.k, problem.v, problem.out
     head, reuse = max(q.shape[3], v.shape[3]), q.shape[2] * problem.group
@@ -46,7 +46,7 @@ def choose_tiling(problem: AttentionProblem, hardware: Hardware) -> HopperTiling
         hardware.has_gluon
         and q.dtype is k.dtype is v.dtype
         and q.dtype.is_half
-        and head <= _MAX_DEPTH
+        and head <= _MAX_HEAD_DIM
         and can_describe(q, hardware)
         and reaches_tma(k, reuse, hardware)
         and reaches_tma(v, reuse, hardware)
@@ -57,8 +57,8 @@ def choose_tiling(problem: AttentionProblem, hardware: Hardware) -> HopperTiling
     if not is_possible or q.shape[2] < _LEAST_QUERIES or needs_splits:
         return None
     if head > 128:
-        return HopperTiling(keys=64, query_stages=1, key_stages=2)
-    return HopperTiling(keys=128, query_stages=2, key_stages=2 if head > 64 else 3)
+        return Sm90Tiling(keys=64, query_stages=1, key_stages=2)
+    return Sm90Tiling(keys=128, query_stages=2, key_stages=2 if head > 64 else 3)
 
 
 def _count_tiles(problem: AttentionProblem) -> int:
@@ -71,19 +71,19 @@ def slice_width(result: View) -> int:
     return LINE_BYTES // result.dtype.itemsize
 
 
-def block_depth(view: View) -> int:
+def block_dim(view: View) -> int:
     return max(power_of_two_above(view.shape[3]), slice_width(view))
 
 
 def plan_counter(plan: Plan, problem: AttentionProblem, tiles: int) -> tuple[View, ...]:
-    """The one from which tiles are drawn, or none if they can be dealt out in turn."""
+    """The tile scheduler's counter, or none if tiles are equal and can be assigned round-robin."""
     is_even = not shared.hides_keys(problem) or tiles <= plan.hardware.sm_count
     return () if is_even else (plan_zeros(plan, (1,), DType.int64),)
 
 
-def plan_hopper_attention(plan: Plan, problem: AttentionProblem, tiling: HopperTiling) -> None:
-    from steelkit._backends.cuda.sm90.attention.feed import Schedule
+def plan_attention(plan: Plan, problem: AttentionProblem, tiling: Sm90Tiling) -> None:
     from steelkit._backends.cuda.sm90.attention.forward import hopper_attention
+    from steelkit._backends.cuda.sm90.attention.producers import Schedule
     from steelkit._backends.cuda.sm90.attention.scores import Parts
 
     q, out, hardware = problem.q, problem.out, plan.hardware
@@ -92,34 +92,34 @@ def plan_hopper_attention(plan: Plan, problem: AttentionProblem, tiling: HopperT
         in_fast_layout(plan, view, queries * problem.group, use_tma=True)
         for view in (problem.k.transpose(), problem.v)
     )
-    depth, value_depth = block_depth(q), block_depth(v)
+    head_dim, value_dim = block_dim(q), block_dim(v)
 
     tiles = _count_tiles(problem)
     counter = plan_counter(plan, problem, tiles)
     links = tuple(plan.temporary((tiles,), DType.int64) for _ in counter)
-    groups = ceil_div(batch * heads, shared.heads_together(problem))
+    groups = ceil_div(batch * heads, shared.heads_in_l2(problem))
     layouts = is_transposed(k_t), is_transposed(v)
     # Two slices fit in shared memory. If that is the whole result, one copy needs fewer barriers.
-    is_whole = value_depth <= 2 * slice_width(out)
-    staged, stored_columns = (1, value_depth) if is_whole else (2, slice_width(out))
+    is_whole = value_dim <= 2 * slice_width(out)
+    staged, stored_columns = (1, value_dim) if is_whole else (2, slice_width(out))
     functions, parts = cut_parts(shared.functions(problem), len(problem.operands))
     arguments = {
-        "q": Descriptor(q, (WARPGROUP_ROWS, depth)),
-        "k": matrices_argument(k_t, (depth, tiling.keys), hardware, use_tma=True),
-        "v": matrices_argument(v, (tiling.keys, value_depth), hardware, use_tma=True),
-        "survey": plan_survey(plan, problem, 1, ROWS, tiling.keys),
+        "q": Descriptor(q, (WARPGROUP_ROWS, head_dim)),
+        "k": matrices_argument(k_t, (head_dim, tiling.keys), hardware, use_tma=True),
+        "v": matrices_argument(v, (tiling.keys, value_dim), hardware, use_tma=True),
+        "block_mask": plan_block_mask(plan, problem, 1, ROWS, tiling.keys),
         "out": Descriptor(out, (WARPGROUP_ROWS, stored_columns)),
         "extras": shared.extras(problem),
         "schedule": Schedule(batch * heads, ceil_div(batch * heads, groups), tiles, counter, links),
-        "lengths": shared.lengths(problem, stack_heads=1),
+        "layout": shared.kv_layout(problem, packed_heads=1),
         "rules": shared.rules(problem),
         "unit": shared.exponent_scale(problem) or 1.0,
-        "TILE": AttentionTile(ROWS, tiling.keys, depth, value_depth, True, *layouts),
+        "TILE": AttentionTile(ROWS, tiling.keys, head_dim, value_dim, True, *layouts),
         "TRAITS": AttentionTraits(tiling.query_stages, tiling.key_stages, staged),
         "FUNCTIONS": functions,
         "PARTS": Parts(*parts),
     }
-    traits = f"{dtype_names([q])}_{ROWS}x{tiling.keys}x{depth}"
+    traits = f"{dtype_names([q])}_{ROWS}x{tiling.keys}x{head_dim}"
     programs = min(tiles, hardware.sm_count)
     plan.launches.append(
         Launch(

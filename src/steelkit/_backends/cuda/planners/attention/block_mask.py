@@ -1,39 +1,41 @@
-"""The plan for the pass that finds which tiles of attention's scores a mask leaves."""
+"""Plans the block mask: which tiles of attention's scores are empty, partial or full."""
 
 import math
 
 from steelkit._backends.cuda.plan import Function, Launch, Plan
 from steelkit._backends.cuda.planners.attention import arguments as shared
 from steelkit._backends.cuda.planners.operands import strided
-from steelkit._backends.cuda.portable.attention.key_tiles import LOOKAHEAD, Survey
-from steelkit._backends.cuda.portable.attention.tile_kinds import (
+from steelkit._backends.cuda.portable.attention.block_mask import (
+    BlockMaskTile,
     BoundFunctions,
-    SurveyTile,
     live_spans,
     tile_kinds,
 )
+from steelkit._backends.cuda.portable.attention.key_tiles import LOOKAHEAD, BlockMask
 from steelkit._integers import ceil_div, clamp
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.bounds import FIRST_OPERAND, bounds_of
 from steelkit._ir.problems import AttentionProblem
 
 _EXAMINED_ROWS = 32
-_RESIDENT_PROGRAMS = 16  # on each processor
+_RESIDENT_PROGRAMS = 16  # on each SM
 
-# Few tiles are spread over all processors. With many, a program bounds a warp's width at once.
+# A few tiles are spread over all SMs. If there are many, a program takes one for each lane.
 _FEW_COLUMNS, _MANY_COLUMNS = 2, 32
 
 
-def plan_survey(
-    plan: Plan, problem: AttentionProblem, stack_heads: int, rows: int, keys: int
-) -> Survey | None:
+def plan_block_mask(
+    plan: Plan, problem: AttentionProblem, packed_heads: int, rows: int, keys: int
+) -> BlockMask | None:
     if not problem.has_mask:
         return None
-    *outer, row_tiles, key_tiles = shape = problem.shape_of_tile_kinds(stack_heads, rows, keys)
+    *outer, row_tiles, key_tiles = shape = problem.shape_of_tile_kinds(packed_heads, rows, keys)
     kinds = plan.temporary(shape, DType.int8)
     spans = plan.temporary((*outer, row_tiles, 2), DType.int32)
     has_spans = int(key_tiles > LOOKAHEAD.value)
-    survey = Survey(strided(kinds, 3, hints=False), strided(spans, 3, hints=False), has_spans)
+    block_mask = BlockMask(
+        strided(kinds, 3, hints=False), strided(spans, 3, hints=False), has_spans
+    )
 
     resident = _RESIDENT_PROGRAMS * plan.hardware.sm_count
     if problem.mask_function is None:
@@ -43,14 +45,14 @@ def plan_survey(
         blocks = math.prod(outer) * ceil_div(key_tiles, columns)
         row_blocks = clamp(ceil_div(resident, blocks), 1, row_tiles)
     grid = (*outer, row_blocks, ceil_div(key_tiles, columns))
-    rules = shared.rules(problem)._replace(band=problem.band_of_tile_kinds(row_tiles), scale=None)
+    diagonals = problem.band_of_tile_kinds(row_tiles)
     arguments = {
-        "kinds": survey.kinds,
-        "rules": rules,
-        "lengths": shared.lengths(problem, stack_heads),
+        "kinds": block_mask.kinds,
+        "rules": shared.rules(problem)._replace(scale=None),
+        "layout": shared.kv_layout(problem, packed_heads)._replace(diagonals=diagonals),
         "grid": grid,
         "row_tiles": row_tiles,
-        "TILE": SurveyTile(rows, keys, columns, min(rows, _EXAMINED_ROWS)),
+        "TILE": BlockMaskTile(rows, keys, columns, min(rows, _EXAMINED_ROWS)),
         "FUNCTIONS": shared.functions(problem)._replace(score_mod=None),
         "BOUNDS": _bound_functions(problem),
     }
@@ -59,7 +61,7 @@ def plan_survey(
     if has_spans:
         arguments = {"kinds": kinds, "spans": spans, "key_tiles": key_tiles}
         plan.launches.append(Launch(live_spans, "i8", kinds.size // key_tiles, arguments))
-    return survey
+    return block_mask
 
 
 def _bound_functions(problem: AttentionProblem) -> BoundFunctions | None:

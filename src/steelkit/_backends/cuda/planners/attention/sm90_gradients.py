@@ -4,13 +4,13 @@ from steelkit._backends.cuda.hardware import WARPGROUP_ROWS, Hardware
 from steelkit._backends.cuda.plan import Descriptor, Launch, Plan
 from steelkit._backends.cuda.planners.attention import arguments as shared
 from steelkit._backends.cuda.planners.attention.gradient_passes import Pass, common_arguments
-from steelkit._backends.cuda.planners.attention.hopper_forward import (
+from steelkit._backends.cuda.planners.attention.score_parts import cut_parts
+from steelkit._backends.cuda.planners.attention.sm90_forward import (
     ROWS,
-    block_depth,
+    block_dim,
     plan_counter,
     slice_width,
 )
-from steelkit._backends.cuda.planners.attention.score_parts import cut_parts
 from steelkit._backends.cuda.planners.matrices import can_store_by_tma
 from steelkit._backends.cuda.planners.operands import dtype_names, vector_width
 from steelkit._backends.cuda.sm90.traits import WARPGROUP_WARPS, GradientTraits, start_registers
@@ -18,9 +18,9 @@ from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import AttentionGradientProblem
 from steelkit._ir.view import only_views
 
-_MAX_DEPTH = 128  # dk and dv then take half of the registers
+_MAX_HEAD_DIM = 128  # dk and dv then take half of the registers
 _LEAST_LENGTH = 64
-_TEAMS = ROWS // WARPGROUP_ROWS
+_CONSUMERS = ROWS // WARPGROUP_ROWS
 
 
 def can_take(problem: AttentionGradientProblem, hardware: Hardware) -> bool:
@@ -32,14 +32,14 @@ def can_take(problem: AttentionGradientProblem, hardware: Hardware) -> bool:
         and forward.q.dtype.is_half
         and all(view.dtype is forward.q.dtype for view in inputs)
         and all(view.shape[2] >= _LEAST_LENGTH for view in inputs)
-        and all(x.shape[3] <= _MAX_DEPTH and x.shape[3] % vector_width(x) == 0 for x in inputs)
+        and all(x.shape[3] <= _MAX_HEAD_DIM and x.shape[3] % vector_width(x) == 0 for x in inputs)
         and all(can_store_by_tma(result, hardware) for result in results)
     )
 
 
 def _choose_tiling(each: Pass, has_parts: bool) -> tuple[int, GradientTraits]:
-    """The keys of a block, and the crew. Parts need shared memory of their own."""
-    is_shallow = max(map(block_depth, each.own)) <= 64
+    """The keys of a block, and the traits. Parts need shared memory of their own."""
+    is_shallow = max(map(block_dim, each.own)) <= 64
     keys = 128 if is_shallow and not each.mirrored else 64
     if is_shallow:
         stages = 4 if each.mirrored else 3
@@ -52,34 +52,34 @@ def _choose_tiling(each: Pass, has_parts: bool) -> tuple[int, GradientTraits]:
 
 
 def plan_pass(plan: Plan, each: Pass) -> None:
-    from steelkit._backends.cuda.sm90.attention.feed import Schedule
     from steelkit._backends.cuda.sm90.attention.gradients import hopper_attention_gradients
+    from steelkit._backends.cuda.sm90.attention.producers import Schedule
     from steelkit._backends.cuda.sm90.attention.redo_backward import redo_backward
     from steelkit._backends.cuda.sm90.attention.scores import Parts
 
     attention, hardware = each.attention, plan.hardware
-    tiles = each.stacks * each.row_tiles(ROWS)
-    together = each.stacks_together(ROWS, hardware)
+    tiles = each.packs * each.row_tiles(ROWS)
+    together = each.packs_in_l2(ROWS, hardware)
     functions, parts = cut_parts(shared.functions(attention), len(attention.operands))
-    keys, crew = _choose_tiling(each, any(parts))
-    schedule = Schedule(each.stacks, together, tiles, plan_counter(plan, attention, tiles))
-    marks_by_head = each.row_tiles(ROWS) * _TEAMS * WARPGROUP_WARPS.value
-    spoilt = plan.temporary((*each.results[0].shape[:2], marks_by_head), DType.int8)
+    keys, traits = _choose_tiling(each, any(parts))
+    schedule = Schedule(each.packs, together, tiles, plan_counter(plan, attention, tiles))
+    marks_by_head = each.row_tiles(ROWS) * _CONSUMERS * WARPGROUP_WARPS.value
+    marks = plan.temporary((*each.results[0].shape[:2], marks_by_head), DType.int8)
     arguments = {
         **common_arguments(plan, each, ROWS, keys),
-        "own": tuple(Descriptor(view, (WARPGROUP_ROWS, block_depth(view))) for view in each.own),
-        "swept": tuple(Descriptor(view, (keys, block_depth(view))) for view in each.swept),
+        "own": tuple(Descriptor(view, (WARPGROUP_ROWS, block_dim(view))) for view in each.own),
+        "swept": tuple(Descriptor(view, (keys, block_dim(view))) for view in each.swept),
         "results": tuple(Descriptor(x, (WARPGROUP_ROWS, slice_width(x))) for x in each.results),
         "FUNCTIONS": functions,
         "PARTS": Parts(*parts),
     }
-    fast = arguments | {"spoilt": shared.by_row(spoilt)[0], "schedule": schedule, "TRAITS": crew}
-    careful = arguments | {"spoilt": spoilt, "tiles": tiles * _TEAMS}
-    traits = f"{each.name}_{dtype_names(each.own)}_{ROWS}x{keys}x{block_depth(each.own[0])}"
+    fast = arguments | {"marks": shared.by_row(marks)[0], "schedule": schedule, "TRAITS": traits}
+    careful = arguments | {"marks": marks, "tiles": tiles * _CONSUMERS}
+    name = f"{each.name}_{dtype_names(each.own)}_{ROWS}x{keys}x{block_dim(each.own[0])}"
     programs, registers = min(tiles, hardware.sm_count), start_registers()
     plan.launches += [
         Launch(
-            hopper_attention_gradients, traits, programs, fast, registers=registers, contracts=False
+            hopper_attention_gradients, name, programs, fast, registers=registers, contracts=False
         ),
-        Launch(redo_backward, traits, programs * _TEAMS, careful, contracts=False),
+        Launch(redo_backward, name, programs * _CONSUMERS, careful, contracts=False),
     ]

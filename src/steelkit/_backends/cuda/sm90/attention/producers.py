@@ -1,0 +1,257 @@
+"""The two warps that supply attention's consumers: a tile scheduler and a producer.
+
+The tile scheduler picks a work tile and loads its queries, which takes several trips to memory. The
+producer loads the keys and values. It requests the next work tile only four key blocks ahead.
+Requesting earlier would take tiles from idle SMs.
+
+Under a mask the producer skips empty blocks of keys. It sends a KeyBlockInfo with each other block,
+as one word in the second buffer of the keys' pipeline.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from steelkit._backends.cuda.hardware import WARPGROUP_ROWS
+from steelkit._backends.cuda.portable.attention.forward import AttentionTile
+from steelkit._backends.cuda.portable.attention.key_tiles import (
+    EMPTY,
+    LOOKAHEAD,
+    PARTIAL,
+    kinds_of,
+    live_range,
+    reach_of_rows,
+)
+from steelkit._backends.cuda.portable.attention.kv_layout import locate_keys, sequence_of
+from steelkit._backends.cuda.portable.matrices import banded
+from steelkit._backends.cuda.portable.operands import digits
+from steelkit._backends.cuda.sm90.barriers import arrive, keep, wait
+from steelkit._backends.cuda.sm90.layouts import one_to_a_thread
+from steelkit._backends.cuda.sm90.pipelines import (
+    acquire,
+    fill,
+    keep_pipeline,
+    place_of,
+    set_word,
+    word_of,
+)
+from steelkit._backends.cuda.sm90.tile_scheduler import next_tile, post_work, read_work
+
+CONSUMERS = gl.constexpr(2)
+CONSUMER_ROWS = gl.constexpr(WARPGROUP_ROWS)
+WORK_FIELDS = gl.constexpr(5)
+
+_STEPS_OF_NOTICE = gl.constexpr(4)
+
+
+class Schedule(NamedTuple):
+    packs: Any  # of all batches
+    packs_in_l2: Any  # whose keys stay in L2 while their tiles are taken
+    tiles: Any
+    counter: Any
+    links: Any = ()  # forward, with a counter: for each tile, the one that its program drew next
+
+
+class WorkTile(NamedTuple):
+    steps: Any  # 0 if no tile is left
+    last: Any  # the block of keys of the first step; steps go backwards from it
+    first_row: Any
+    head: Any  # the batch indices of q
+
+
+class KeyBlockInfo(NamedTuple):
+    block: Any
+    is_partial: Any  # by the mask
+    is_edge: Any  # partial, or cut by the diagonal range; else one branch skips all masking
+
+
+@gluon.jit
+def schedule_tiles(work, q, block_mask, schedule, TILE: AttentionTile):
+    number = gl.program_id(0).to(schedule.tiles.dtype)
+    iteration = 0
+    while number < schedule.tiles:
+        batch, head, row_tile = locate_tile(work, schedule, number, TILE)
+        post_work(work.queue, iteration, work_fields(work, block_mask, batch, head, row_tile, TILE))
+        for consumer in gl.static_range(CONSUMERS):
+            place = place_of(
+                q, (batch, head), row_tile * TILE.rows + consumer * CONSUMER_ROWS, 0, False
+            )
+            fill(work.q, iteration * CONSUMERS + consumer, q, place)
+        wait(work.requests, 0, iteration & 1)
+        number = draw_tile(number, schedule)
+        iteration += 1
+    post_work(work.queue, iteration, (0,))
+
+
+@gluon.jit
+def produce(work, k, v, block_mask, TILE: AttentionTile):
+    """Keys go a step ahead of their values, in the order in which the consumers ask for them."""
+    iteration = 0
+    step = 0
+    v_place = place_of(v, (0, 0), 0, 0, TILE.v_transposed)
+    tile = read_tile(work, iteration, 0)
+    while tile.steps > 0:
+        block = tile.last + 1
+        for done in range(tile.steps):
+            block = next_block(work, block_mask, tile, block, done, step, TILE)
+            matrix, row = locate_keys(work.layout, *tile.head, block * TILE.keys)
+            fill(work.k, step, k, place_of(k, matrix, 0, row, TILE.k_transposed))
+            if step > 0:
+                fill(work.v, step - 1, v, v_place)
+            v_place = place_of(v, matrix, row, 0, TILE.v_transposed)
+            step += 1
+        iteration += 1
+        tile = read_tile(work, iteration, 0)
+    fill(work.v, step - 1, v, v_place)
+
+
+@gluon.jit
+def locate_tile(work, schedule, number, TILE: AttentionTile):
+    """A tile's batch, head and row tile. The last rows go first: if causal, they take longest."""
+    row_tiles = gl.cdiv(work.layout.max_rows, TILE.rows)
+    flat_head, from_end = banded(number, schedule.packs, row_tiles, schedule.packs_in_l2)
+    batch, head = digits(flat_head, (work.layout.packs,))
+    return batch, head, row_tiles - 1 - from_end
+
+
+@gluon.jit
+def draw_tile(number, schedule):
+    following = next_tile(number, schedule.counter)
+    if len(schedule.links) > 0:
+        gl.store(schedule.links[0] + number, following)
+    return following
+
+
+@gluon.jit
+def tile_drawn_after(number, schedule):
+    if len(schedule.links) > 0:
+        return gl.load(schedule.links[0] + number).to(number.dtype)
+    else:
+        return next_tile(number, schedule.counter)
+
+
+@gluon.jit
+def work_fields(work, block_mask, batch, head, row_tile, TILE: gl.constexpr):
+    reach = reach_of_rows(work.layout, batch, row_tile, TILE.rows, TILE.keys)
+    if block_mask is None:
+        steps = reach.stop - reach.first
+        stop = reach.stop
+    else:
+        kinds, reach = live_range(block_mask, (batch, head, row_tile), reach)
+        steps, stop = _count_live(kinds, reach)
+    # Rows that see no key take a step too, with a block that lies past the end.
+    last = gl.where(steps > 0, stop - 1, gl.cdiv(sequence_of(work.layout, batch).keys, TILE.keys))
+    return gl.maximum(steps, 1), last, row_tile * TILE.rows, batch, head
+
+
+@gluon.jit
+def next_block(work, block_mask, tile, block, done, step, TILE: gl.constexpr):
+    """The number of the next block. Sends its KeyBlockInfo, and requests the next tile in time."""
+    arrive(work.requests, 0, done == gl.maximum(tile.steps - _STEPS_OF_NOTICE, 0))
+    info = previous_block(work, block_mask, tile, block, TILE)
+    if block_mask is not None:
+        acquire(work.k, step)
+        set_word(work.k, step, 1, _packed(info.block, info.is_partial, info.is_edge))
+    return info.block
+
+
+@gluon.jit
+def previous_block(work, block_mask, tile, block, TILE: gl.constexpr):
+    """The KeyBlockInfo of the last block before this one that is not empty."""
+    if block_mask is None:
+        return KeyBlockInfo(block - 1, False, True)
+    else:
+        kinds = kinds_of(block_mask, tile.head + (tile.first_row // TILE.rows,))
+        block, is_partial = _live_before(
+            kinds, block, gl.cdiv(sequence_of_tile(work, tile).keys, TILE.keys)
+        )
+        early, late = cuts_of_diagonals(work, tile, block * TILE.keys, TILE.rows, TILE.keys)
+        return KeyBlockInfo(block, is_partial, is_partial | early | late)
+
+
+@gluon.jit
+def keep_barriers(work):
+    keep_pipeline(work.q)
+    keep_pipeline(work.k)
+    keep_pipeline(work.v)
+    keep_pipeline(work.queue)
+    keep(work.requests)
+    keep(work.turns)
+
+
+@gluon.jit
+def take_turn(work, turn, CONSUMER: gl.constexpr):
+    """Turns count from 1. The first consumer has the first."""
+    wait(work.turns, CONSUMER, (turn + CONSUMER) & 1)
+
+
+@gluon.jit
+def pass_turn(work, CONSUMER: gl.constexpr):
+    arrive(work.turns, 1 - CONSUMER)
+
+
+@gluon.jit
+def read_tile(work, iteration, CONSUMER: gl.constexpr):
+    """The next WorkTile, with the consumer's own first row."""
+    return work_tile(work, read_work(work.queue, iteration), CONSUMER)
+
+
+@gluon.jit
+def work_tile(work, fields, consumer):
+    wide = [field.to(work.layout.max_rows.dtype) for field in fields]
+    return WorkTile(wide[0], wide[1], wide[2] + consumer * CONSUMER_ROWS, wide[3:])
+
+
+@gluon.jit
+def sequence_of_tile(work, tile):
+    return sequence_of(work.layout, tile.head[0])
+
+
+@gluon.jit
+def read_info(work, tile, done, step):
+    """Call this before the step's keys are released."""
+    if len(work.k.buffers) > 1:
+        word = word_of(work.k, step, 1)
+        return KeyBlockInfo((word >> 2).to(tile.last.dtype), (word & 2) != 0, (word & 1) != 0)
+    else:
+        return KeyBlockInfo(tile.last - done, False, True)
+
+
+@gluon.jit
+def cuts_of_diagonals(work, tile, first_key, ROWS: gl.constexpr, KEYS: gl.constexpr):
+    """Whether some row does not see the block's first key, and whether some does not its last."""
+    sequence = sequence_of_tile(work, tile)
+    lowest, highest = sequence.diagonals
+    stop = gl.minimum(tile.first_row + highest + 1, sequence.keys)
+    return first_key < tile.first_row + ROWS - 1 + lowest, first_key + KEYS > stop
+
+
+@gluon.jit
+def _packed(block, is_partial, is_edge):
+    return 4 * block + 2 * is_partial.to(gl.int32) + is_edge.to(gl.int32)
+
+
+@gluon.jit
+def _count_live(kinds, reach):
+    """How many blocks are not empty, and where the last of those ends."""
+    counts = gl.zeros([LOOKAHEAD], reach.stop.dtype, one_to_a_thread(gl.num_warps()))
+    stops = gl.zeros_like(counts)
+    for first in range(reach.first, reach.stop, LOOKAHEAD):
+        block = first + gl.arange(0, LOOKAHEAD, counts.type.layout)
+        is_live = gl.load(kinds + block, block < reach.stop, other=EMPTY) != EMPTY
+        counts += is_live.to(gl.int32)
+        stops = gl.where(is_live, block + 1, stops)
+    return gl.sum(counts, 0), gl.max(stops, 0)
+
+
+@gluon.jit
+def _live_before(kinds, stop, blocks):
+    """The last block before `stop` that is not empty, and whether it is partial."""
+    found = gl.where(stop > blocks, 2 * blocks, -1)  # the block past the end counts as full
+    while found < 0:
+        stop -= LOOKAHEAD
+        block = stop + gl.arange(0, LOOKAHEAD, one_to_a_thread(gl.num_warps()))
+        kind = gl.load(kinds + block, block >= 0, other=EMPTY)
+        found = gl.max(gl.where(kind == EMPTY, -1, 2 * block + (kind == PARTIAL).to(gl.int32)), 0)
+    return found >> 1, (found & 1) != 0

@@ -10,14 +10,14 @@ from support.numerics import assert_close, assert_equal, assert_same_bits, sampl
 from support.references import check_attention, check_matmul, masked_product
 
 import steelkit as sk
-from steelkit._backends.cuda.planners.products import hopper_tiles
+from steelkit._backends.cuda.planners.products import sm90_tiles
 
 attend = sk.scaled_dot_product_attention
 
 
 @pytest.fixture
 def tile(request, monkeypatch):
-    monkeypatch.setattr(hopper_tiles, "_TILE_SPEEDS", {request.param: 1.0})
+    monkeypatch.setattr(sm90_tiles, "_TILE_SPEEDS", {request.param: 1.0})
 
 
 def with_tiles(*tiles):
@@ -29,7 +29,7 @@ PAIR_SPEEDS = {"alone": (0.01, 0.01), "sharing-larger": (9, 0.01), "sharing-smal
 
 @pytest.fixture(params=PAIR_SPEEDS)
 def pairing(request, monkeypatch):
-    monkeypatch.setattr(hopper_tiles, "_PAIR_SPEEDS", PAIR_SPEEDS[request.param])
+    monkeypatch.setattr(sm90_tiles, "_CLUSTER_SPEEDS", PAIR_SPEEDS[request.param])
 
 
 def small_integers(rng, *shapes):
@@ -38,11 +38,11 @@ def small_integers(rng, *shapes):
 
 
 @on("hopper")
-@with_tiles(*hopper_tiles._TILE_SPEEDS)
+@with_tiles(*sm90_tiles._TILE_SPEEDS)
 def test_every_tile_with_every_edge_ragged(backend, rng, launched, tile, pairing):
     a, b = sample(rng, (3, 301, 600), bfloat16), sample(rng, (3, 600, 520), bfloat16)
     check_matmul(backend, a, b)
-    assert launched == ["hopper_gemm"]
+    assert launched == ["sm90_gemm"]
 
 
 @on("hopper")
@@ -55,7 +55,7 @@ def test_a_single_wave_takes_one_team(backend, rng, launched, tile, shape):
     a, b, operand = small_integers(rng, (65, 904), (904, 120), shape)
     got = backend.run(sk.matmul, a, b, epilogue=lambda x, old: x + old, operands=(operand,))
     assert_equal(got, a @ b + operand)
-    assert launched == ["hopper_gemm"]
+    assert launched == ["sm90_gemm"]
 
 
 @on("hopper")
@@ -63,7 +63,7 @@ def test_a_single_wave_takes_one_team(backend, rng, launched, tile, shape):
 def test_a_deep_product_of_one_wave(backend, rng, launched, tile, pairing):
     a, b = sample(rng, (72, 2440), bfloat16), sample(rng, (2440, 64), bfloat16)
     check_matmul(backend, a, b)
-    assert launched == ["hopper_gemm"]
+    assert launched == ["sm90_gemm"]
 
 
 @on("hopper")
@@ -81,7 +81,7 @@ def test_a_deep_product_of_one_wave(backend, rng, launched, tile, pairing):
 def test_layouts(backend, rng, launched, tile, a_layout, b_layout):
     a, b = sample(rng, (304, 136), np.float16), sample(rng, (136, 328), np.float16)
     check_matmul(backend, a_layout(a), b_layout(b))
-    assert launched[-1] == "hopper_gemm"
+    assert launched[-1] == "sm90_gemm"
 
 
 @on("hopper")
@@ -98,7 +98,7 @@ def test_a_transposed_product_meets_its_vectors(backend, rng, launched, tile, dt
         dtype=dtype,
     )
     assert_equal(got, a @ b + by_column * by_row, dtype)
-    assert launched == ["hopper_gemm"]
+    assert launched == ["sm90_gemm"]
 
 
 @on("hopper", "hopper-wide")
@@ -106,7 +106,7 @@ def test_a_transposed_product_meets_its_vectors(backend, rng, launched, tile, dt
 def test_batches_that_broadcast(backend, rng, launched, dtype):
     a, b = sample(rng, (2, 1, 130, 72), bfloat16), sample(rng, (1, 3, 72, 136), bfloat16)
     check_matmul(backend, a, b, dtype=dtype)
-    assert launched == ["hopper_gemm"]
+    assert launched == ["sm90_gemm"]
 
 
 @on("hopper")
@@ -122,7 +122,7 @@ def test_an_epilogue_meets_its_operands(backend, rng, launched, tile, pairing):
         operands=(by_column, residual, by_row, 2.0),
     )
     assert_equal(got, (a @ b + by_column - residual) * 2 + by_row)
-    assert launched == ["hopper_gemm"]
+    assert launched == ["sm90_gemm"]
 
 
 @on("hopper")
@@ -139,7 +139,7 @@ def test_masked_products(backend, rng, launched, block, masks, pairing):
     want = masked_product(a, b, block, **kept)
     a[..., block : 2 * block] = b[:, block : 2 * block] = np.nan
     assert_close(backend.run(sk.block_masked_mm, a, b, block, **kept), *want, bfloat16)
-    assert launched == ["live_blocks", "hopper_gemm"]
+    assert launched == ["live_blocks", "sm90_gemm"]
 
 
 def heads(rng, queries, keys, depth=64, value_depth=None, dtype=bfloat16):

@@ -23,12 +23,6 @@ FORMS = [
 each_form = pytest.mark.parametrize("form", FORMS, ids=lambda form: "-".join(map(str, form)))
 
 
-@pytest.fixture(autouse=True)
-def only_on_the_cpu(backend):
-    if backend.uses_triton:
-        pytest.skip("the GPU does not combine formats and schedules")
-
-
 def sizes_for(form, packed=384, other=83):
     """K and N. The axis that holds codes is a whole number of groups."""
     return (packed, other) if form[0] == "k" else (other, packed)

@@ -79,7 +79,7 @@ def test_one_element_beyond_a_temporary_is_fatal(cpu, monkeypatch, elements):
 
 
 def test_a_result_that_is_never_written_is_poison(cpu, monkeypatch):
-    monkeypatch.setattr(LoadedPlan, "run", lambda loaded, slots: None)
+    monkeypatch.setattr(_cpu, "add_to", lambda plan, problem: None)
     assert (cpu.run(sk.sum, X, 1).view(np.uint8) == guards.POISON).all()
 
 
@@ -88,6 +88,7 @@ def test_bits_that_depend_on_an_address_fail(cpu, monkeypatch):
         slots[-1].fill(slots[0].ctypes.data % 4096 == 0)
 
     monkeypatch.setattr(LoadedPlan, "run", run)
+    monkeypatch.setattr(LoadedPlan, "step", lambda loaded: loaded.run)
     with pytest.raises(AssertionError, match="depend on an address"):
         sk.sum(X, 1)
 

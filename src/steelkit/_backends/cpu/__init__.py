@@ -25,7 +25,7 @@ def prepare(
     for problem in problems:
         add_to(plan, problem)
     _debug.log(_debug.PLANS, plan)
-    return LoadedPlan(plan, library).run
+    return LoadedPlan(plan, library).step()
 
 
 def add_to(plan: Plan, problem: ir.Problem) -> None:

@@ -12,6 +12,7 @@ from steelkit._backends.cpu.simd import compiler, entry
 from steelkit._backends.cpu.simd.entry import PAGE_BYTES, Reading
 from steelkit._backends.cpu.simd.interrupts import Run, Stop
 from steelkit._backends.cpu.simd.pool import pool_for
+from steelkit._backends.plan import Step
 from steelkit._ir.library import Library
 from steelkit._ir.view import View
 
@@ -45,6 +46,16 @@ class LoadedPlan:
             for launch in plan.launches
         ]
         self._enter, self._script = entry.built_in(), self._write_script()
+
+    def step(self) -> Step:
+        """`run`, or a shortcut to it that saves a tiny call on NumPy's arrays 2% of its time."""
+        enter = self._enter
+
+        def run_directly(slots: list[Any]) -> None:
+            if enter(self._script, slots, _memory.block, 0):
+                self.run(slots)
+
+        return self.run if self._opaque or self._is_shared else run_directly
 
     def run(self, slots: list[Any]) -> None:
         if self._opaque:

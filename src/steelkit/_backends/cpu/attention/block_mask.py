@@ -13,10 +13,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from steelkit._backends.cpu.attention import softmax
-from steelkit._backends.cpu.attention.kv_layout import KVLayout
-from steelkit._backends.cpu.attention.query_rows import QueryRows, RowIndices
-from steelkit._backends.cpu.attention.traits import KEY_TILE
-from steelkit._backends.cpu.attention.variant import AttentionVariant, Functions
+from steelkit._backends.cpu.attention.score_matrix import RowIndices, ScoreMatrix
+from steelkit._backends.cpu.attention.traits import KEY_TILE, Functions
 from steelkit._backends.cpu.plan import Plan
 from steelkit._backends.cpu.simd import (
     Lanes,
@@ -61,13 +59,14 @@ def add_to(plan: Plan, problem: AttentionProblem, tile_rows: int) -> View | None
     out = plan.temporary((*outer, row_tiles, round_up(key_tiles, READ_AT_ONCE)), DType.int8)
     item_rows = min(ceil_div(row_tiles, 4 * plan.hardware.cores), _MAX_ITEM_ROWS)
     grid = (*outer, ceil_div(row_tiles, item_rows), ceil_div(key_tiles, _ITEM_COLUMNS))
+    diagonals = problem.band_of_tile_kinds(row_tiles)
+    operands = problem.operands if problem.mask_function else ()
     launch = block_mask(
         math.prod(grid),
         plan.grain(math.prod(grid), item_rows * min(key_tiles, _ITEM_COLUMNS) * KEY_TILE),
         grid,
         item_rows,
-        KVLayout.arguments(replace(problem, band=problem.band_of_tile_kinds(row_tiles))),
-        (problem.mask,) if problem.mask else AttentionVariant.arguments(problem),
+        ScoreMatrix.arguments(replace(problem, band=diagonals, operands=operands)),
         out,
         function=problem.mask_function,
         tile_rows=tile_rows,
@@ -82,8 +81,7 @@ def block_mask(
     item: Value,
     grid: Sequence[Value],
     item_rows: Value,
-    kv_layout: Sequence[Any],
-    variant_arguments: Sequence[Any],
+    score_matrix: Sequence[Any],
     out: Tensor,
     *,
     function: Graph | None,
@@ -91,23 +89,21 @@ def block_mask(
     width: int,
 ) -> None:
     batch, key_head, item_row, item_column = unravel(item, grid)
-    layout = KVLayout(kv_layout, batch)
-    rows, keys = QueryRows(layout, key_head), layout.keys
-    variant = AttentionVariant(variant_arguments, Functions(function, None), layout)
-    top, left = item_row * item_rows, item_column * _ITEM_COLUMNS
+    matrix = ScoreMatrix(score_matrix, Functions(function, None), batch, key_head)
+    top, left, keys = item_row * item_rows, item_column * _ITEM_COLUMNS, matrix.layout.keys
     right = smaller(left + _ITEM_COLUMNS, ceil_div(keys, KEY_TILE))
     mask: _ArrayMask | _FunctionMask
     if function is None:
-        mask = _ArrayMask(variant.mask_array, rows, width)
+        mask = _ArrayMask(matrix, width)
     else:
-        mask = _FunctionMask(function, variant, rows, tile_rows, width)
+        mask = _FunctionMask(function, matrix, tile_rows, width)
         mask.bound_keys(left, right, keys)
 
-    for row_tile in loop(top, smaller(top + item_rows, ceil_div(rows.count, tile_rows))):
+    for row_tile in loop(top, smaller(top + item_rows, ceil_div(matrix.rows, tile_rows))):
         first_row, kinds = row_tile * tile_rows, out[batch, key_head, row_tile]
-        height = smaller(tile_rows, rows.count - first_row)
+        height = smaller(tile_rows, matrix.rows - first_row)
         mask.bound(first_row, height, kinds[left:], right - left)
-        start, stop = rows.seen_by_any(first_row, first_row + height - 1)
+        start, stop = matrix.seen_by_any(first_row, first_row + height - 1)
         for tile in loop(larger(start // KEY_TILE, left), smaller(ceil_div(stop, KEY_TILE), right)):
             with when(kinds[tile].load() == MIXED):
                 found, start = _Found(width), tile * KEY_TILE
@@ -135,8 +131,7 @@ class _Found:
 
 
 class _ArrayMask(NamedTuple):
-    mask: Any
-    rows: QueryRows
+    matrix: ScoreMatrix
     width: int
 
     def bound(self, top: Value, height: Value, kinds: Tensor, count: Value) -> None:
@@ -144,21 +139,20 @@ class _ArrayMask(NamedTuple):
             kinds[tile].store(constant(MIXED, DType.int8))
 
     def search(self, found: _Found, top: Value, height: Value, start: Value, stop: Value) -> None:
-        dtype = self.mask.dtype.widened if self.mask.dtype.is_float else DType.float32
+        mask: Any = self.matrix.variant.mask_array
+        dtype = mask.dtype.widened if mask.dtype.is_float else DType.float32
         for row in found.until_partial(loop(top, top + height)):
-            line = self.mask[self.rows.index(row)]
+            line = mask[self.matrix.index(row)]
             for key, lanes in vectors(start, stop, self.width):
-                bias = softmax.as_bias(self.mask.dtype, line[key].load(lanes).to(dtype))
+                bias = softmax.as_bias(mask.dtype, line[key].load(lanes).to(dtype))
                 exists = True if lanes.valid is None else lanes.mask()
                 found.note((bias != -math.inf) & exists, (bias != 0) & exists)
 
 
 class _FunctionMask:
-    def __init__(
-        self, graph: Graph, variant: AttentionVariant, rows: QueryRows, tile_rows: int, width: int
-    ) -> None:
-        self._graph, self._variant, self._rows, self._width = graph, variant, rows, width
-        self._bounds = bounds_of(graph, len(variant.operands))
+    def __init__(self, graph: Graph, matrix: ScoreMatrix, tile_rows: int, width: int) -> None:
+        self._graph, self._variant, self._matrix, self._width = graph, matrix.variant, matrix, width
+        self._bounds = bounds_of(graph, len(matrix.variant.operands))
         dtypes = self._bounds.by_key.output_dtypes
         self._key_ends = [scratch(dtype, _ITEM_COLUMNS) for dtype in dtypes for _ in range(2)]
         self._indices = RowIndices(scratch(DType.int32, 2, tile_rows), tile_rows)
@@ -175,7 +169,7 @@ class _FunctionMask:
     def bound(self, top: Value, height: Value, kinds: Tensor, count: Value) -> None:
         """Store the kinds that follow from the intervals. An undecided tile is called partial."""
         intervals = _Intervals(self._variant.begin(self._bounds.by_row))
-        self._indices.fill(self._rows, top, height)
+        self._indices.fill(self._matrix, top, height)
         for row in loop(0, height):
             intervals.include(self._variant.rows(*self._indices[row]))
         known = [*self._variant.operands, *intervals.ends()]

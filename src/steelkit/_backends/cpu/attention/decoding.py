@@ -15,11 +15,10 @@ from typing import Any
 from steelkit._backends.cpu import tiles
 from steelkit._backends.cpu.attention import softmax
 from steelkit._backends.cpu.attention.epilogue import Epilogue
-from steelkit._backends.cpu.attention.kv_layout import KVLayout, KVTile
+from steelkit._backends.cpu.attention.kv_layout import KVTile
 from steelkit._backends.cpu.attention.non_finite import Detector
-from steelkit._backends.cpu.attention.query_rows import QueryRows, RowIndices
-from steelkit._backends.cpu.attention.traits import KEY_TILE, Traits
-from steelkit._backends.cpu.attention.variant import AttentionVariant, Functions
+from steelkit._backends.cpu.attention.score_matrix import RowIndices, ScoreMatrix
+from steelkit._backends.cpu.attention.traits import KEY_TILE, Functions, Traits
 from steelkit._backends.cpu.simd import (
     Index,
     Lanes,
@@ -51,8 +50,7 @@ def decode(
     item: Value,
     grid: Sequence[Value],
     split_keys: Value,
-    kv_layout: Sequence[Any],
-    variant_arguments: Sequence[Any],
+    score_matrix: Sequence[Any],
     scale: Value,
     inputs: Sequence[Tensor],
     partials: Tensor | None,
@@ -64,19 +62,18 @@ def decode(
     """An item has as many rows as the register tile. With one split, there are no `partials`."""
     (batch, key_head, split, row_tile), (q, k, v) = unravel(item, grid), inputs
     dtype, width, _, head_dim_v, tile_rows, _ = traits
-    layout = KVLayout(kv_layout, batch)
-    rows, first_row = QueryRows(layout, key_head), row_tile * tile_rows
-    height = smaller(tile_rows, rows.count - first_row)
+    matrix = ScoreMatrix(score_matrix, functions, batch, key_head)
+    layout, first_row = matrix.layout, row_tile * tile_rows
+    height = smaller(tile_rows, matrix.rows - first_row)
     start = larger(layout.diagonals[0], 0) + split * split_keys
-    stop = smaller(start + split_keys, rows.seen_by_any(first_row, first_row + height - 1)[1])
-    state = _OnlineSoftmax(traits, AttentionVariant(variant_arguments, functions, layout))
+    stop = smaller(start + split_keys, matrix.seen_by_any(first_row, first_row + height - 1)[1])
+    state = _OnlineSoftmax(traits, matrix)
 
     with when(height > 0):
-        state.indices.fill(rows, first_row, height)
+        state.indices.fill(matrix, first_row, height)
         state.begin(layout.of_queries(q), scale.to(dtype))
         for first_key in loop(start, stop, KEY_TILE):
-            count = smaller(KEY_TILE, stop - first_key)
-            count = state.find_biases(layout.diagonals, first_key, count)
+            count = state.find_biases(first_key, smaller(KEY_TILE, stop - first_key))
             with when(count > 0):
                 k_tile, v_tile = layout.tiles(key_head, first_key, count, k, v)
                 state.multiply(k_tile)
@@ -95,9 +92,10 @@ def decode(
 class _OnlineSoftmax:
     """For an item's rows."""
 
-    def __init__(self, traits: Traits, variant: AttentionVariant) -> None:
+    def __init__(self, traits: Traits, matrix: ScoreMatrix) -> None:
         dtype, width, head_dim, head_dim_v, rows, _ = traits
-        self._traits, self._variant, self._lanes = traits, variant, Lanes(width)
+        self._traits, self._lanes = traits, Lanes(width)
+        self._variant, self._diagonals = matrix.variant, matrix.layout.diagonals
         self.indices = RowIndices(scratch(DType.int32, 2, rows), rows)
         self._q = scratch(dtype, rows, round_up(head_dim, width))
         self._products = scratch(dtype, rows, KEY_TILE, width)  # a score is the sum of the lanes
@@ -119,7 +117,7 @@ class _OnlineSoftmax:
             self._row_max[i].store(constant(-math.inf, dtype))
             self._row_sum[i].store(constant(0, dtype))
 
-    def find_biases(self, diagonals: Sequence[Value], first_key: Value, count: Value) -> Value:
+    def find_biases(self, first_key: Value, count: Value) -> Value:
         """Store what masking adds to each score. Returns `count`, less the trailing masked keys."""
         (dtype, width, _, _, rows, _), variant = self._traits, self._variant
         ends = Variable(constant(0, DType.int32, width))
@@ -130,7 +128,7 @@ class _OnlineSoftmax:
                 for at, lanes in vectors(0, count, width):
                     value = mask[head, position, first_key + at].load(lanes).to(dtype)
                     self._biases[i, at].store(softmax.as_bias(mask.dtype, value))
-            lowest, highest = (position + diagonal - first_key for diagonal in diagonals)
+            lowest, highest = (position + diagonal - first_key for diagonal in self._diagonals)
             start = larger(lowest, 0).to(DType.int32)
             stop = larger(smaller(highest + 1, count), 0).to(DType.int32)
             for key in loop(0, count, width):

@@ -10,7 +10,7 @@ from typing import Any
 
 from steelkit._backends.cpu.attention import softmax
 from steelkit._backends.cpu.attention.kv_layout import KVLayout
-from steelkit._backends.cpu.attention.query_rows import RowIndex
+from steelkit._backends.cpu.attention.score_matrix import RowIndex
 from steelkit._backends.cpu.plan import ENOUGH_ITEMS
 from steelkit._backends.cpu.simd import (
     Index,

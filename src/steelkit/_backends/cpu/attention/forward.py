@@ -15,12 +15,11 @@ from typing import Any, NamedTuple
 from steelkit._backends.cpu import tiles
 from steelkit._backends.cpu.attention import softmax
 from steelkit._backends.cpu.attention.epilogue import Epilogue
-from steelkit._backends.cpu.attention.kv_layout import KVLayout, KVTile
+from steelkit._backends.cpu.attention.kv_layout import KVTile
 from steelkit._backends.cpu.attention.non_finite import Detector, finite_part, non_finite_part
-from steelkit._backends.cpu.attention.query_rows import QueryRows
+from steelkit._backends.cpu.attention.score_matrix import ScoreMatrix
 from steelkit._backends.cpu.attention.strips import MAX_STRIPS, Block, KeyRange, Strip
-from steelkit._backends.cpu.attention.traits import KEY_TILE, Traits
-from steelkit._backends.cpu.attention.variant import AttentionVariant, Functions
+from steelkit._backends.cpu.attention.traits import KEY_TILE, Functions, Traits
 from steelkit._backends.cpu.panels import padded
 from steelkit._backends.cpu.simd import (
     Tensor,
@@ -47,8 +46,7 @@ def attention(
     item: Value,
     grid: Sequence[Value],
     block_rows: Value,
-    kv_layout: Sequence[Any],
-    variant_arguments: Sequence[Any],
+    score_matrix: Sequence[Any],
     scale: Value,
     inputs: Sequence[Any],
     outputs: Sequence[Any],
@@ -58,13 +56,12 @@ def attention(
 ) -> None:
     (batch, key_head, number), (q, k, v, block_mask) = unravel(item, grid), inputs
     dtype, width, head_dim, head_dim_v, tile_rows, _ = traits
-    layout = KVLayout(kv_layout, batch)
-    rows, epilogue = QueryRows(layout, key_head), Epilogue(outputs, layout, head_dim_v, width)
-    variant = AttentionVariant(variant_arguments, functions, layout)
+    matrix = ScoreMatrix(score_matrix, functions, batch, key_head)
+    layout, epilogue = matrix.layout, Epilogue(outputs, matrix.layout, head_dim_v, width)
     # The last rows come first, since under a causal mask they are the longest tasks.
     first_row = (grid[-1] - 1 - number) * block_rows
-    stop_row = smaller(first_row + block_rows, rows.count)
-    block = Block(traits, variant, rows, block_mask, first_row, stop_row, traits.strip_rows)
+    stop_row = smaller(first_row + block_rows, matrix.rows)
+    block = Block(traits, matrix, block_mask, (first_row, stop_row, traits.strip_rows))
     states = _State.allocate(traits)
     staged_k = scratch(dtype, KEY_TILE + tile_rows, padded(head_dim, dtype))
 

@@ -7,12 +7,11 @@ import math
 from collections.abc import Sequence
 
 from steelkit._backends.cpu import elementwise
-from steelkit._backends.cpu.attention import block_mask, decoding_planner
+from steelkit._backends.cpu.attention import block_mask, forward_planner
 from steelkit._backends.cpu.attention.gradients import attention_gradients
-from steelkit._backends.cpu.attention.kv_layout import KVLayout
 from steelkit._backends.cpu.attention.scatters import Destination
-from steelkit._backends.cpu.attention.traits import Traits
-from steelkit._backends.cpu.attention.variant import AttentionVariant, Functions
+from steelkit._backends.cpu.attention.score_matrix import ScoreMatrix
+from steelkit._backends.cpu.attention.traits import Functions, Traits
 from steelkit._backends.cpu.plan import ENOUGH_ITEMS, FMAS_FOR_EACH_READ, MIN_TASK_WORK, Plan
 from steelkit._backends.cpu.simd.target import Target
 from steelkit._integers import ceil_div
@@ -46,8 +45,7 @@ def add_to(plan: Plan, problem: AttentionGradientProblem) -> None:
             grid,
             ring_step,
             (batch, key_heads),
-            KVLayout.arguments(forward),
-            AttentionVariant.arguments(forward),
+            ScoreMatrix.arguments(forward),
             forward.scale,
             (forward.q, problem.d_out, forward.row_max, forward.log_sum, problem.baseline),
             (forward.k, forward.v, tile_kinds),
@@ -56,7 +54,7 @@ def add_to(plan: Plan, problem: AttentionGradientProblem) -> None:
             functions=Functions(forward.mask_function, problem.score_and_slope),
             reads=tuple(scatter.reads for scatter in problem.scatters),
             traits=traits,
-            was_decoded=decoding_planner.suits(forward, plan.hardware),
+            was_decoded=forward_planner.is_decoding(forward, plan.hardware),
         )
         plan.launches.append(launch)
 

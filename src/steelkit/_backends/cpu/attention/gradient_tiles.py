@@ -15,7 +15,7 @@ Bound by the FMA units; the exponentials add about 4 / head_dim to their work.
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -83,8 +83,8 @@ class StagedKeys:
 class StripState(NamedTuple):
     """For each strip of a block. Both copies of q are scaled."""
 
-    is_staged: Tensor
-    d_out_has_non_finite: Tensor
+    is_staged: Any
+    d_out_has_non_finite: Any
     row_max: Tensor
     log_sum: Tensor
     delta: Tensor
@@ -121,18 +121,16 @@ class StripGradients:
     def __init__(self, strip: Strip, states: StripState, inputs: Sequence[Tensor]) -> None:
         self._strip, self._traits, self._inputs = strip, strip.traits, inputs
         self._state = StripState(*(array[strip.number] for array in states))
-        self._is_staged = states.is_staged[strip.number]
-        self._d_out_has_non_finite = states.d_out_has_non_finite[strip.number]
 
     def begin(self) -> None:
-        self._is_staged.store(constant(False, DType.bool))
+        self._state.is_staged.store(constant(False, DType.bool))
 
     def stage(self, scale: Value) -> None:
         """Rows are staged at their first visit, since under a sparse mask most get none."""
         strip, state, (q, d_out, row_max, log_sum, delta) = self._strip, self._state, self._inputs
         (dtype, width, dim, dim_v, *_), rows = self._traits, self._traits.strip_rows
-        with when(~self._is_staged.load()):
-            self._is_staged.store(constant(True, DType.bool))
+        with when(~state.is_staged.load()):
+            state.is_staged.store(constant(True, DType.bool))
             strip.locate()
             in_d_out = Detector(dtype, width)
             for lane in loop(0, rows):
@@ -146,8 +144,8 @@ class StripGradients:
             stage(state.q_transposed, state.finite_q.T, dim, rows, width)
             stage(state.d_out_transposed, state.finite_d_out.T, dim_v, rows, width)
             stage(state.finite_q, state.finite_q, rows, dim, width, finite_part)
-            self._d_out_has_non_finite.store(in_d_out.found_any())
-            with when(self._d_out_has_non_finite.load()):
+            state.d_out_has_non_finite.store(in_d_out.found_any())
+            with when(state.d_out_has_non_finite.load()):
                 stage(state.finite_d_out, state.finite_d_out, rows, dim_v, width, finite_part)
             tiles.clear(state.dq, round_up(rows, tiles.MAX_ROWS), round_up(dim, width), width)
 
@@ -176,8 +174,8 @@ class StripGradients:
     def add_to(self, dq: Tensor, scale: Value, is_first: Value) -> None:
         strip, (_, width, dim, *_) = self._strip, self._traits
         for row in loop(strip.top, strip.top + where(is_first, strip.height, 0)):
-            _clear_row(dq[strip.rows.index(row)], dim, width)
-        for lane in loop(0, where(self._is_staged.load(), strip.height, 0)):
+            _clear_row(dq[strip.matrix.index(row)], dim, width)
+        for lane in loop(0, where(self._state.is_staged.load(), strip.height, 0)):
             _add_row(dq[strip.indices[lane]], self._state.dq[lane], dim, width, lambda x: x * scale)
 
     def _multiply_like_decode(
@@ -228,7 +226,7 @@ class StripGradients:
             for factors in (p, d_scores):  # the last register tile may reach past the keys
                 tiles.clear(factors[keys.stop :], tiles.MAX_ROWS, self._traits.strip_rows, width)
             tiles.add_product(kv.dv, p, state.finite_d_out, seen, rows, head_dim_v)
-            with when(self._d_out_has_non_finite.load()):
+            with when(state.d_out_has_non_finite.load()):
                 self._add_non_finite_d_out(kv.dv, p, keys)
             tiles.add_product(kv.dk, d_scores, state.finite_q, seen, rows, head_dim)
         if kv.needs_dq:

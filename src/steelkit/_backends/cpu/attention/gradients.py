@@ -13,12 +13,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from steelkit._backends.cpu.attention.gradient_tiles import StagedKeys, StripGradients, StripState
-from steelkit._backends.cpu.attention.kv_layout import KVLayout
-from steelkit._backends.cpu.attention.query_rows import QueryRows
 from steelkit._backends.cpu.attention.scatters import Accumulator
+from steelkit._backends.cpu.attention.score_matrix import ScoreMatrix
 from steelkit._backends.cpu.attention.strips import Block
-from steelkit._backends.cpu.attention.traits import KEY_TILE, Traits
-from steelkit._backends.cpu.attention.variant import AttentionVariant, Functions
+from steelkit._backends.cpu.attention.traits import KEY_TILE, Functions, Traits
 from steelkit._backends.cpu.simd import (
     Tensor,
     Value,
@@ -40,8 +38,7 @@ def attention_gradients(
     grid: Sequence[Value],
     ring_step: Value,
     sizes: Sequence[Value],
-    kv_layout: Sequence[Any],
-    variant_arguments: Sequence[Any],
+    score_matrix: Sequence[Any],
     scale: Value,
     row_inputs: Sequence[Tensor],
     key_inputs: Sequence[Any],
@@ -62,19 +59,19 @@ def attention_gradients(
     states = StripState.allocate(traits, strips)
     staged = StagedKeys(traits, needs_dq=dq is not None, needs_dk=dk is not None)
 
-    def run_head(layout: KVLayout, key_head: Value) -> None:
-        rows, inputs = QueryRows(layout, key_head), [*map(layout.of_queries, row_inputs)]
-        variant = AttentionVariant(variant_arguments, functions, layout)
+    def run_head(batch: Value, key_head: Value) -> None:
+        matrix = ScoreMatrix(score_matrix, functions, batch, key_head)
+        layout, inputs = matrix.layout, [*map(matrix.layout.of_queries, row_inputs)]
         if staged.needs_dk:
             uncleared = where(ring_step == 0, layout.keys, 0)
             for first_key in loop(key_part * KEY_TILE, uncleared, parts * KEY_TILE):
                 count = smaller(KEY_TILE, layout.keys - first_key)
                 staged.clear(*layout.tiles(key_head, first_key, count, dk, dv))
 
-        for first in loop(row_part * size, rows.count, strips * step):
+        for first in loop(row_part * size, matrix.rows, strips * step):
             checkpoint()
-            stop = smaller(first + (strips - 1) * step + size, rows.count)
-            block = Block(traits, variant, rows, block_mask, first, stop, step)
+            stop = smaller(first + (strips - 1) * step + size, matrix.rows)
+            block = Block(traits, matrix, block_mask, (first, stop, step))
             for strip in block.strips():
                 StripGradients(strip, states, inputs).begin()
             for first_key, count in block.key_tiles():
@@ -94,4 +91,4 @@ def attention_gradients(
 
     for batch in loop(first_batch, batches, grid[0]):
         for key_head in loop(first_head, key_heads, grid[1]):
-            run_head(KVLayout(kv_layout, batch), key_head)
+            run_head(batch, key_head)

@@ -34,12 +34,11 @@ class KVLayout:
 
     @staticmethod
     def arguments(problem: AttentionProblem) -> tuple[Any, ...]:
-        lengths = problem.q.shape[2], problem.k.shape[2]
-        return *lengths, problem.band, problem.query_offset, problem.group
+        return problem.q.shape[2], problem.k.shape[2], problem.band, problem.query_offset
 
     def __init__(self, arguments: Sequence[Any], batch: Value) -> None:
         self.batch = batch
-        self.queries, self.keys, self.diagonals, self.query_offset, self.group = arguments
+        self.queries, self.keys, self.diagonals, self.query_offset = arguments
 
     def of_queries(self, array: Tensor) -> Tensor:
         """The sequence's part of q, out, lse or the like, to be indexed by head and position."""

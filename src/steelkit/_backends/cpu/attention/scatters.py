@@ -131,24 +131,17 @@ class Accumulator(NamedTuple):
         """Terms are computed in vectors, but added one at a time, as their indices may collide."""
         terms, places = strip.new_tile(), strip.new_tile(DType.int64)
         for read in self.reads:
-            stop = self._list_terms(read, strip, keys, products, d_scores, terms, places)
+            stop = self._list_terms(read, strip, keys, (products, d_scores, terms, places))
             for lane in loop(0, strip.height):
                 for key in loop(keys.start, stop):
                     total = self.flat[places[key, lane].load()]
                     total.store(total.load() + terms[key, lane].load().to(total.dtype))
 
     def _list_terms(
-        self,
-        read: Graph,
-        strip: Strip,
-        keys: KeyRange,
-        products: Tensor,
-        d_scores: Tensor,
-        terms: Tensor,
-        places: Tensor,
+        self, read: Graph, strip: Strip, keys: KeyRange, tiles: Sequence[Tensor]
     ) -> Value:
         """Returns the list's end. If each row's terms share an index, it lists just their sum."""
-        lanes, width = strip.lanes, strip.lanes.width
+        (products, d_scores, terms, places), lanes, width = tiles, strip.lanes, strip.lanes.width
         totals = {offset: Variable(constant(0, terms.dtype, width)) for offset in strip.offsets}
         varies = Variable(constant(False, DType.bool, width))
         for key, offset, (weight, *indices) in strip.evaluate(read, products, keys):

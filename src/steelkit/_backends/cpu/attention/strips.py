@@ -9,15 +9,14 @@ applies the mask only to partial ones.
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from steelkit._backends.cpu import tiles
 from steelkit._backends.cpu.attention import softmax
 from steelkit._backends.cpu.attention.block_mask import READ_AT_ONCE
-from steelkit._backends.cpu.attention.query_rows import QueryRows, RowIndices
+from steelkit._backends.cpu.attention.score_matrix import RowIndices, ScoreMatrix
 from steelkit._backends.cpu.attention.traits import KEY_TILE, Traits
-from steelkit._backends.cpu.attention.variant import AttentionVariant
 from steelkit._backends.cpu.panels import Adjustment, stage_transposed
 from steelkit._backends.cpu.simd import (
     Index,
@@ -43,21 +42,14 @@ MAX_STRIPS = 8
 
 
 class Block:
-    """The strips that start at the rows in `range(first, stop, step)`: at most MAX_STRIPS."""
+    """The strips that start at the rows in `range(*rows)`: at most MAX_STRIPS."""
 
     def __init__(
-        self,
-        traits: Traits,
-        variant: AttentionVariant,
-        rows: QueryRows,
-        block_mask: Tensor | None,
-        first: Value,
-        stop: Value,
-        step: Index,
+        self, traits: Traits, matrix: ScoreMatrix, block_mask: Tensor | None, rows: Sequence[Any]
     ) -> None:
-        self.traits, self.variant, self.rows = traits, variant, rows
-        self.block_mask = block_mask and block_mask[rows.layout.batch, rows.key_head]
-        self._first, self._stop, self._step = first, stop, step
+        self.traits, self.matrix = traits, matrix
+        self.block_mask = block_mask and block_mask[matrix.layout.batch, matrix.key_head]
+        self._first, self._stop, self._step = first, stop, step = rows
         self._count = (stop - first + (step - 1)) // step
         self._indices = scratch(DType.int32, MAX_STRIPS, 2, traits.strip_rows)
 
@@ -70,7 +62,7 @@ class Block:
 
     def key_tiles(self) -> Iterator[tuple[Value, Value]]:
         """The first key and the number of keys of each tile that some strip may visit."""
-        start, stop = self.rows.seen_by_any(self._first, self._stop - 1)
+        start, stop = self.matrix.seen_by_any(self._first, self._stop - 1)
         for run in self._non_empty_runs(start, stop, READ_AT_ONCE):
             run_stop = smaller(run + READ_AT_ONCE * KEY_TILE, stop)
             for first_key in self._non_empty_runs(larger(run, start), run_stop, 1):
@@ -103,14 +95,14 @@ class Strip:
     def __init__(
         self, block: Block, number: Value, top: Value, height: Value, indices: RowIndices
     ) -> None:
-        self._block, self.traits, self.variant = block, block.traits, block.variant
-        self.rows, self.number, self.top, self.height = block.rows, number, top, height
+        self._block, self.traits, self.variant = block, block.traits, block.matrix.variant
+        self.matrix, self.number, self.top, self.height = block.matrix, number, top, height
         self.indices = indices  # valid after `locate`
         self.lanes = Lanes(self.traits.width)
         self.offsets = range(0, self.traits.strip_rows, self.traits.width)
 
     def locate(self) -> None:
-        self.indices.fill(self.rows, self.top, self.height)
+        self.indices.fill(self.matrix, self.top, self.height)
 
     def new_tile(self, dtype: DType | None = None) -> Tensor:
         """With room for a register tile that starts at its last key."""
@@ -126,22 +118,18 @@ class Strip:
 
     def keys_in_range(self, first_key: Value, count: Value) -> KeyRange:
         """Those of a tile's keys that are in the diagonal range; none, if the tile is empty."""
-        start, stop = self.rows.seen_by_any(self.top, self.top + self.height - 1)
+        start, stop = self.matrix.seen_by_any(self.top, self.top + self.height - 1)
         end = where(self.tile_kind(first_key) == DEAD, 0, smaller(stop - first_key, count))
         return KeyRange(first_key, larger(start - first_key, 0), end)
 
     def score(
-        self,
-        keys: KeyRange,
-        multiply: Callable[[KeyRange], None],
-        products: Tensor,
-        *results: Tensor,
+        self, keys: KeyRange, multiply: Callable[..., None], products: Tensor, *results: Tensor
     ) -> Iterator[KeyRange]:
         """Compute the scores. Yields `keys` without the masked ones at either end, if any are left.
 
-        `multiply` must fill `products` with k @ q.T. `results` receive the score_mod's results. The
-        first of them is the scores, with -inf where a key is masked. Without a score_mod, that must
-        be `products` itself.
+        `multiply(keys)` must fill `products` with k @ q.T. `results` receive the score_mod's
+        results. The first is the scores, with -inf where a key is masked. Without a score_mod, it
+        must be `products` itself.
         """
         scores, biases, is_partial = results[0], None, self.tile_kind(keys.first_key) == MIXED
         if self._block.block_mask is not None:
@@ -226,9 +214,9 @@ class Strip:
 
     def _mask_outside_diagonals(self, scores: Tensor, keys: KeyRange) -> None:
         (first_key, start, stop), positions = keys, self.indices.positions
-        first, end = self.rows.seen_by_all(self.top, self.top + self.height - 1)
+        first, end = self.matrix.seen_by_all(self.top, self.top + self.height - 1)
         with when((first_key + start < first) | (first_key + stop > end)):
-            lowest, highest = (limit.to(DType.int32) for limit in self.rows.layout.diagonals)
+            lowest, highest = (limit.to(DType.int32) for limit in self.matrix.layout.diagonals)
             for key, offset, score in self.each(scores, keys):
                 diagonal = (first_key + key).to(DType.int32) - positions[offset].load(self.lanes)
                 is_seen = (diagonal >= lowest) & (diagonal <= highest)

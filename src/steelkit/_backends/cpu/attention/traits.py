@@ -1,12 +1,18 @@
-"""Kernel traits: the dtype, head sizes and register tile that an attention kernel is built for."""
+"""What an attention kernel is compiled for: its traits, and the user's functions."""
 
 from typing import NamedTuple
 
 from steelkit._backends.cpu.simd.target import Target
 from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import AttentionProblem
 
 KEY_TILE = 64
+
+
+class Functions(NamedTuple):
+    mask: Graph | None
+    score_mod: Graph | None
 
 
 class Traits(NamedTuple):
@@ -14,7 +20,7 @@ class Traits(NamedTuple):
     width: int  # lanes in a vector
     head_dim: int
     head_dim_v: int
-    tile_rows: int
+    tile_rows: int  # of the register tile
     tile_columns: int  # each is one vector
 
     @staticmethod

@@ -1,9 +1,14 @@
-"""The attention variant: the mask array, mask function and score_mod, as kernels call them."""
+"""The attention variant: the mask array, mask function and score_mod, as kernels call them.
+
+A function gets its inputs in stages, so that each part is computed outside the loops that do not
+affect it. After `begin`, `rows`, `keys` and `scores` make the inputs of the later stages.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from steelkit._backends.cpu.attention.kv_layout import KVLayout
+from steelkit._backends.cpu.attention.traits import Functions
 from steelkit._backends.cpu.simd import Partial, Table, Value, smaller
 from steelkit._backends.cpu.simd.values import lane_numbers
 from steelkit._ir.dtypes import DType
@@ -13,18 +18,7 @@ from steelkit._ir.problems import AttentionProblem
 from steelkit._ir.view import View
 
 
-class Functions(NamedTuple):
-    """The part of a variant that is compiled into the kernel."""
-
-    mask: Graph | None
-    score_mod: Graph | None
-
-
 class AttentionVariant:
-    """For one sequence. A function gets its inputs in stages, so that each is computed outside
-    the loops that do not affect it. `rows`, `keys` and `scores` make the inputs of those stages.
-    """
-
     @staticmethod
     def arguments(problem: AttentionProblem) -> tuple[Any, ...]:
         return problem.mask, *((x, x.shape) if isinstance(x, View) else x for x in problem.operands)

@@ -1,29 +1,41 @@
-"""Packed GQA: all the queries that read one key head, as the rows of one matrix.
+"""The matrix of scores that a kernel works on: those of one key head of one sequence.
 
-Rows are ordered by position and then by head, so a group's heads share each load of k and v.
+Its rows are all the queries that read that key head (packed GQA). They are ordered by position and
+then by head, so the heads of a group share each load of k and v.
 """
 
-from typing import TypeAlias
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 from steelkit._backends.cpu.attention.kv_layout import KVLayout
+from steelkit._backends.cpu.attention.traits import Functions
+from steelkit._backends.cpu.attention.variant import AttentionVariant
 from steelkit._backends.cpu.simd import Index, Tensor, Value, larger, loop, smaller
 from steelkit._ir.dtypes import DType
+from steelkit._ir.problems import AttentionProblem
 
 RowIndex: TypeAlias = tuple[Value, Value]  # a head, and a position in the sequence
 
 
-class QueryRows:
-    def __init__(self, layout: KVLayout, key_head: Value) -> None:
-        self.layout, self.key_head = layout, key_head
-        self.count = layout.queries * layout.group
+class ScoreMatrix:
+    @staticmethod
+    def arguments(problem: AttentionProblem) -> tuple[Any, ...]:
+        return problem.group, KVLayout.arguments(problem), AttentionVariant.arguments(problem)
+
+    def __init__(
+        self, arguments: Sequence[Any], functions: Functions, batch: Value, key_head: Value
+    ) -> None:
+        self._group, layout, variant = arguments
+        self.layout, self.key_head = KVLayout(layout, batch), key_head
+        self.variant = AttentionVariant(variant, functions, self.layout)
+        self.rows = self.layout.queries * self._group
 
     def index(self, row: Value) -> RowIndex:
-        group = self.layout.group
-        return self.key_head * group + row % group, row // group
+        return self.key_head * self._group + row % self._group, row // self._group
 
     def seen_by_any(self, first: Value, last: Value) -> tuple[Value, Value]:
         """The start and stop of the keys in the diagonal range of any row, `first` to `last`."""
-        (lowest, highest), group = self.layout.diagonals, self.layout.group
+        (lowest, highest), group = self.layout.diagonals, self._group
         start, stop = first // group + lowest, last // group + highest + 1
         return larger(start, 0), smaller(stop, self.layout.keys)
 
@@ -38,10 +50,10 @@ class RowIndices:
         """`memory` is int32, of the shape (2, size)."""
         self.heads, self.positions, self._size = memory[0], memory[1], size
 
-    def fill(self, rows: QueryRows, first: Value, height: Value) -> None:
+    def fill(self, matrix: ScoreMatrix, first: Value, height: Value) -> None:
         """The entries from `height` on repeat the last row, so that they are safe to load from."""
         for i in loop(0, self._size):
-            head, position = rows.index(first + smaller(i, height - 1))
+            head, position = matrix.index(first + smaller(i, height - 1))
             self.heads[i].store(head)
             self.positions[i].store(position)
 

@@ -22,11 +22,6 @@ def vector_width(target: Target, dtypes: Sequence[DType]) -> int:
     return min(_MAX_LANES, *(target.lanes(dtype.widened) for dtype in dtypes))
 
 
-def width_to_hold(count: int) -> int:
-    """The narrowest vector with `count` lanes. A mostly masked store stalls the loads after it."""
-    return 1 << (count - 1).bit_length()
-
-
 def load_each(sources: Sequence[Source], position: Any, lanes: Lanes) -> list[Value]:
     return [part for source in sources for part in split(source[position].load(lanes))]
 

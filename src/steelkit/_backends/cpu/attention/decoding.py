@@ -19,26 +19,21 @@ from steelkit._backends.cpu.attention.kv_layout import KVTile
 from steelkit._backends.cpu.attention.non_finite import Detector
 from steelkit._backends.cpu.attention.score_matrix import RowIndices, ScoreMatrix
 from steelkit._backends.cpu.attention.traits import KEY_TILE, Functions, Traits
-from steelkit._backends.cpu.simd import (
+from steelkit._backends.cpu.simd.control import Lanes, loop, unravel, vectors, when
+from steelkit._backends.cpu.simd.graphs import Partial
+from steelkit._backends.cpu.simd.launch import kernel
+from steelkit._backends.cpu.simd.memory import Tensor, scratch
+from steelkit._backends.cpu.simd.values import (
     Index,
-    Lanes,
-    Partial,
-    Tensor,
     Value,
     Variable,
     constant,
     fma,
-    kernel,
+    lane_numbers,
     larger,
-    loop,
-    scratch,
     smaller,
-    unravel,
-    vectors,
-    when,
     where,
 )
-from steelkit._backends.cpu.simd.values import lane_numbers
 from steelkit._backends.cpu.transposes import sum_each
 from steelkit._integers import ceil_div, round_up
 from steelkit._ir.dtypes import DType

@@ -12,23 +12,11 @@ from steelkit._backends.cpu.attention import softmax
 from steelkit._backends.cpu.attention.kv_layout import KVLayout
 from steelkit._backends.cpu.attention.score_matrix import RowIndex
 from steelkit._backends.cpu.plan import ENOUGH_ITEMS
-from steelkit._backends.cpu.simd import (
-    Index,
-    Tensor,
-    Value,
-    Variable,
-    constant,
-    fma,
-    kernel,
-    larger,
-    loop,
-    scratch,
-    unravel,
-    vectors,
-    when,
-    where,
-)
+from steelkit._backends.cpu.simd.control import loop, unravel, vectors, when
 from steelkit._backends.cpu.simd.elementary import log
+from steelkit._backends.cpu.simd.launch import kernel
+from steelkit._backends.cpu.simd.memory import Tensor, scratch
+from steelkit._backends.cpu.simd.values import Index, Value, Variable, constant, fma, larger, where
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import AttentionProblem
 

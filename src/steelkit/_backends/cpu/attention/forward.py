@@ -21,20 +21,16 @@ from steelkit._backends.cpu.attention.score_matrix import ScoreMatrix
 from steelkit._backends.cpu.attention.strips import MAX_STRIPS, Block, KeyRange, Strip
 from steelkit._backends.cpu.attention.traits import KEY_TILE, Functions, Traits
 from steelkit._backends.cpu.panels import padded
-from steelkit._backends.cpu.simd import (
-    Tensor,
+from steelkit._backends.cpu.simd.control import loop, unravel, vectors, when
+from steelkit._backends.cpu.simd.launch import kernel
+from steelkit._backends.cpu.simd.memory import Tensor, scratch
+from steelkit._backends.cpu.simd.values import (
     Value,
     Variable,
     constant,
     fma,
-    kernel,
     larger,
-    loop,
-    scratch,
     smaller,
-    unravel,
-    vectors,
-    when,
     where,
 )
 from steelkit._integers import round_up
@@ -61,7 +57,7 @@ def attention(
     # The last rows come first, since under a causal mask they are the longest tasks.
     first_row = (grid[-1] - 1 - number) * block_rows
     stop_row = smaller(first_row + block_rows, matrix.rows)
-    block = Block(traits, matrix, block_mask, (first_row, stop_row, traits.strip_rows))
+    block = Block(traits, matrix, block_mask, first_row, stop_row, traits.strip_rows)
     states = _State.allocate(traits)
     staged_k = scratch(dtype, KEY_TILE + tile_rows, padded(head_dim, dtype))
 

@@ -17,18 +17,12 @@ from steelkit._backends.cpu.attention.scatters import Accumulator
 from steelkit._backends.cpu.attention.score_matrix import ScoreMatrix
 from steelkit._backends.cpu.attention.strips import Block
 from steelkit._backends.cpu.attention.traits import KEY_TILE, Functions, Traits
-from steelkit._backends.cpu.simd import (
-    Tensor,
-    Value,
-    checkpoint,
-    kernel,
-    loop,
-    smaller,
-    unravel,
-    when,
-    where,
-)
+from steelkit._backends.cpu.simd.control import loop, unravel, when
 from steelkit._backends.cpu.simd.function import current
+from steelkit._backends.cpu.simd.interrupts import checkpoint
+from steelkit._backends.cpu.simd.launch import kernel
+from steelkit._backends.cpu.simd.memory import Tensor
+from steelkit._backends.cpu.simd.values import Value, smaller, where
 from steelkit._ir.expr.graph import Graph
 
 
@@ -71,7 +65,7 @@ def attention_gradients(
         for first in loop(row_part * size, matrix.rows, strips * step):
             checkpoint()
             stop = smaller(first + (strips - 1) * step + size, matrix.rows)
-            block = Block(traits, matrix, block_mask, (first, stop, step))
+            block = Block(traits, matrix, block_mask, first, stop, step)
             for strip in block.strips():
                 StripGradients(strip, states, inputs).begin()
             for first_key, count in block.key_tiles():

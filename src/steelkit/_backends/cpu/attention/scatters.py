@@ -17,7 +17,9 @@ from steelkit._backends.cpu import elementwise
 from steelkit._backends.cpu.attention.strips import KeyRange, Strip
 from steelkit._backends.cpu.folds import reduce_planner
 from steelkit._backends.cpu.plan import Plan
-from steelkit._backends.cpu.simd import Tensor, Value, Variable, constant, loop, when, where
+from steelkit._backends.cpu.simd.control import loop, when
+from steelkit._backends.cpu.simd.memory import Tensor
+from steelkit._backends.cpu.simd.values import Value, Variable, constant, where
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.bounds import BATCH, FIRST_OPERAND, HEAD, KEY, QUERY
 from steelkit._ir.expr.evaluate import evaluate
@@ -131,17 +133,24 @@ class Accumulator(NamedTuple):
         """Terms are computed in vectors, but added one at a time, as their indices may collide."""
         terms, places = strip.new_tile(), strip.new_tile(DType.int64)
         for read in self.reads:
-            stop = self._list_terms(read, strip, keys, (products, d_scores, terms, places))
+            stop = self._list_terms(read, strip, keys, products, d_scores, terms, places)
             for lane in loop(0, strip.height):
                 for key in loop(keys.start, stop):
                     total = self.flat[places[key, lane].load()]
                     total.store(total.load() + terms[key, lane].load().to(total.dtype))
 
     def _list_terms(
-        self, read: Graph, strip: Strip, keys: KeyRange, tiles: Sequence[Tensor]
+        self,
+        read: Graph,
+        strip: Strip,
+        keys: KeyRange,
+        products: Tensor,
+        d_scores: Tensor,
+        terms: Tensor,
+        places: Tensor,
     ) -> Value:
         """Returns the list's end. If each row's terms share an index, it lists just their sum."""
-        (products, d_scores, terms, places), lanes, width = tiles, strip.lanes, strip.lanes.width
+        lanes, width = strip.lanes, strip.lanes.width
         totals = {offset: Variable(constant(0, terms.dtype, width)) for offset in strip.offsets}
         varies = Variable(constant(False, DType.bool, width))
         for key, offset, (weight, *indices) in strip.evaluate(read, products, keys):

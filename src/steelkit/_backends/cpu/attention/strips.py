@@ -9,8 +9,8 @@ applies the mask only to partial ones.
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from steelkit._backends.cpu import tiles
 from steelkit._backends.cpu.attention import softmax
@@ -18,20 +18,17 @@ from steelkit._backends.cpu.attention.block_mask import READ_AT_ONCE
 from steelkit._backends.cpu.attention.score_matrix import RowIndices, ScoreMatrix
 from steelkit._backends.cpu.attention.traits import KEY_TILE, Traits
 from steelkit._backends.cpu.panels import Adjustment, stage_transposed
-from steelkit._backends.cpu.simd import (
+from steelkit._backends.cpu.simd.control import Lanes, loop, when
+from steelkit._backends.cpu.simd.graphs import Partial
+from steelkit._backends.cpu.simd.interrupts import checkpoint
+from steelkit._backends.cpu.simd.memory import Tensor, scratch
+from steelkit._backends.cpu.simd.values import (
     Index,
-    Lanes,
-    Partial,
-    Tensor,
     Value,
     Variable,
-    checkpoint,
     constant,
     larger,
-    loop,
-    scratch,
     smaller,
-    when,
     where,
 )
 from steelkit._ir.dtypes import DType
@@ -42,14 +39,20 @@ MAX_STRIPS = 8
 
 
 class Block:
-    """The strips that start at the rows in `range(*rows)`: at most MAX_STRIPS."""
+    """The strips that start at the rows in `range(first, stop, step)`: at most MAX_STRIPS."""
 
     def __init__(
-        self, traits: Traits, matrix: ScoreMatrix, block_mask: Tensor | None, rows: Sequence[Any]
+        self,
+        traits: Traits,
+        matrix: ScoreMatrix,
+        block_mask: Tensor | None,
+        first: Value,
+        stop: Value,
+        step: Index,
     ) -> None:
         self.traits, self.matrix = traits, matrix
         self.block_mask = block_mask and block_mask[matrix.layout.batch, matrix.key_head]
-        self._first, self._stop, self._step = first, stop, step = rows
+        self._first, self._stop, self._step = first, stop, step
         self._count = (stop - first + (step - 1)) // step
         self._indices = scratch(DType.int32, MAX_STRIPS, 2, traits.strip_rows)
 
@@ -123,7 +126,11 @@ class Strip:
         return KeyRange(first_key, larger(start - first_key, 0), end)
 
     def score(
-        self, keys: KeyRange, multiply: Callable[..., None], products: Tensor, *results: Tensor
+        self,
+        keys: KeyRange,
+        multiply: Callable[[KeyRange], None],
+        products: Tensor,
+        *results: Tensor,
     ) -> Iterator[KeyRange]:
         """Compute the scores. Yields `keys` without the masked ones at either end, if any are left.
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from steelkit._backends.cpu.attention.kv_layout import KVLayout
 from steelkit._backends.cpu.attention.traits import Functions
-from steelkit._backends.cpu.simd import Partial, Table, Value, smaller
-from steelkit._backends.cpu.simd.values import lane_numbers
+from steelkit._backends.cpu.simd.graphs import Partial
+from steelkit._backends.cpu.simd.memory import Table
+from steelkit._backends.cpu.simd.values import Value, lane_numbers, smaller
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.bounds import BATCH, FIRST_OPERAND, HEAD, KEY, QUERY
 from steelkit._ir.expr.graph import Graph
@@ -25,7 +26,7 @@ class AttentionVariant:
 
     def __init__(self, arguments: Sequence[Any], functions: Functions, layout: KVLayout) -> None:
         mask, *operands = arguments
-        self.mask_array = None if mask is None else mask[layout.batch]
+        self.mask_array = None if mask is None else layout.of_queries(mask)
         self.mask_function, self.score_mod = functions
         self.operands = [Table(*x) if isinstance(x, tuple) else x.load() for x in operands]
         self._batch = layout.batch.to(DType.int32)

@@ -19,20 +19,11 @@ from typing import Any
 from steelkit._backends.cpu.elements import load_each, prefetch_along, prefetch_each, store_each
 from steelkit._backends.cpu.folds.carries import Cascade, OrderedFold, Running, VectorFold
 from steelkit._backends.cpu.folds.layouts import strip_columns
-from steelkit._backends.cpu.simd import (
-    Lanes,
-    Source,
-    Tensor,
-    Value,
-    apply,
-    kernel,
-    loop,
-    scratch,
-    smaller,
-    unravel,
-    vectors,
-)
-from steelkit._backends.cpu.simd.values import powers_of_two_below
+from steelkit._backends.cpu.simd.control import Lanes, loop, unravel, vectors
+from steelkit._backends.cpu.simd.graphs import apply
+from steelkit._backends.cpu.simd.launch import kernel
+from steelkit._backends.cpu.simd.memory import Source, Tensor, scratch
+from steelkit._backends.cpu.simd.values import Value, powers_of_two_below, smaller
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import Fold
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from steelkit._backends.cpu import elementwise
 from steelkit._backends.cpu.complex_parts import as_complex
-from steelkit._backends.cpu.elements import vector_width, width_to_hold
+from steelkit._backends.cpu.elements import vector_width
 from steelkit._backends.cpu.folds.layouts import (
     count_operations,
     interleaves,
@@ -24,7 +24,7 @@ from steelkit._backends.cpu.folds.layouts import (
 from steelkit._backends.cpu.folds.reduce import LEAF_ROWS, LEAF_VECTORS, reduce_columns, reduce_rows
 from steelkit._backends.cpu.plan import ENOUGH_ITEMS, Plan
 from steelkit._backends.cpu.simd.target import CACHE_LINE_BYTES, Target
-from steelkit._integers import ceil_div
+from steelkit._integers import ceil_div, power_of_two_above
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import Fold, NormaliseProblem, ReduceProblem
 from steelkit._ir.view import Operand, Shape, only_views
@@ -55,7 +55,7 @@ class _Layout(NamedTuple):
             width, strip = width_for_groups(_row_width(fold, inputs, width), group), group
             leaf_length, min_leaves = width // group * LEAF_VECTORS, 1
         else:
-            width = width_to_hold(columns) if columns <= _WHOLE_ROW_VECTORS * width else width
+            width = power_of_two_above(columns) if columns <= _WHOLE_ROW_VECTORS * width else width
             strip = min(columns, strip_columns(fold, width))
             leaf_length, min_leaves = LEAF_ROWS, _MIN_SPLIT_ROWS // LEAF_ROWS
         leaf_grid = (*outer, ceil_div(length, leaf_length))

@@ -17,19 +17,11 @@ from steelkit._backends.cpu.elements import load_each, prefetch_along, prefetch_
 from steelkit._backends.cpu.folds.carries import Carries, Cascade, Running, VectorFold
 from steelkit._backends.cpu.folds.lane_scans import Row, scan_steps
 from steelkit._backends.cpu.folds.layouts import strip_columns
-from steelkit._backends.cpu.simd import (
-    Index,
-    Lanes,
-    Source,
-    Tensor,
-    Value,
-    apply,
-    kernel,
-    loop,
-    smaller,
-    unravel,
-    vectors,
-)
+from steelkit._backends.cpu.simd.control import Lanes, loop, unravel, vectors
+from steelkit._backends.cpu.simd.graphs import apply
+from steelkit._backends.cpu.simd.launch import kernel
+from steelkit._backends.cpu.simd.memory import Source, Tensor
+from steelkit._backends.cpu.simd.values import Index, Value, smaller
 from steelkit._integers import ceil_div
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import Fold

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from steelkit._backends.cpu.complex_parts import as_complex
-from steelkit._backends.cpu.elements import vector_width, width_to_hold
+from steelkit._backends.cpu.elements import vector_width
 from steelkit._backends.cpu.folds import scan
 from steelkit._backends.cpu.folds.layouts import (
     count_operations,
@@ -22,7 +22,7 @@ from steelkit._backends.cpu.folds.layouts import (
     width_for_groups,
 )
 from steelkit._backends.cpu.plan import MIN_TASK_WORK, Plan
-from steelkit._integers import ceil_div, round_up
+from steelkit._integers import ceil_div, power_of_two_above, round_up
 from steelkit._ir.expr.graph import identity_graph
 from steelkit._ir.problems import ScanProblem
 from steelkit._ir.view import Operand, View, only_views
@@ -50,7 +50,8 @@ class _Layout(NamedTuple):
         # Outputs count twice: a strided store costs more than a strided load.
         if runs_along_rows((*arrays, *problem.outputs), problem.length, columns, -2):
             return _Layout(True, width, 1, 1)
-        width = min(width, width_to_hold(columns))
+        # A store that is mostly masked would stall the loads after it.
+        width = min(width, power_of_two_above(columns))
         return _Layout(False, width, 1, min(columns, _STREAMING_VECTORS * width))
 
 

@@ -27,8 +27,8 @@ class AttentionProblem:
 
     q: View  # (batch, heads, queries, head_dim)
     k: View  # (batch, key heads, keys, head_dim)
-    v: View  # (batch, key heads, keys, head_dim_v)
-    out: View  # (batch, heads, queries, head_dim_v), row-major
+    v: View  # (batch, key heads, keys, value_dim)
+    out: View  # (batch, heads, queries, value_dim), row-major
     lse: View | None  # (batch, heads, queries), row-major, in natural log
     accumulator: DType  # float32 or float64
     scale: float  # of either sign, or zero

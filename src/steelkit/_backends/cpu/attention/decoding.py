@@ -56,7 +56,7 @@ def decode(
 ) -> None:
     """An item has as many rows as the register tile. With one split, there are no `partials`."""
     (batch, key_head, split, row_tile), (q, k, v) = unravel(item, grid), inputs
-    dtype, width, _, head_dim_v, tile_rows, _ = traits
+    dtype, width, _, value_dim, tile_rows, _ = traits
     matrix = ScoreMatrix(score_matrix, functions, batch, key_head)
     layout, first_row = matrix.layout, row_tile * tile_rows
     height = smaller(tile_rows, matrix.rows - first_row)
@@ -79,16 +79,16 @@ def decode(
         if partials is not None:
             state.save(i, layout.of_queries(partials)[*index, split])
         else:
-            only_split = scratch(dtype, 1, head_dim_v + 2)
+            only_split = scratch(dtype, 1, value_dim + 2)
             state.save(i, only_split[0])
-            Epilogue(outputs, layout, head_dim_v, width).merge(index, only_split, 1)
+            Epilogue(outputs, layout, value_dim, width).merge(index, only_split, 1)
 
 
 class _OnlineSoftmax:
     """For an item's rows."""
 
     def __init__(self, traits: Traits, matrix: ScoreMatrix) -> None:
-        dtype, width, head_dim, head_dim_v, rows, _ = traits
+        dtype, width, head_dim, value_dim, rows, _ = traits
         self._traits, self._lanes = traits, Lanes(width)
         self._variant, self._diagonals = matrix.variant, matrix.layout.diagonals
         self.indices = RowIndices(scratch(DType.int32, 2, rows), rows)
@@ -97,17 +97,17 @@ class _OnlineSoftmax:
         self._biases, self._scores, self._weights = (
             scratch(dtype, rows, KEY_TILE) for _ in range(3)
         )
-        self._out = scratch(dtype, rows, round_up(head_dim_v, width))
+        self._out = scratch(dtype, rows, round_up(value_dim, width))
         self._row_max, self._row_sum, self._corrections = (scratch(dtype, rows) for _ in range(3))
 
     def begin(self, q: Tensor, scale: Value) -> None:
-        dtype, width, head_dim, head_dim_v, rows, _ = self._traits
+        dtype, width, head_dim, value_dim, rows, _ = self._traits
         for i in loop(0, rows):
             query = q[self.indices[i]]
             for column, lanes in vectors(0, head_dim, width):
                 scaled = query[column].load(lanes).to(dtype) * scale
                 self._q[i, column].store(*tiles.zeroed([scaled], lanes))
-            for column in loop(0, head_dim_v, width):
+            for column in loop(0, value_dim, width):
                 self._out[i, column].store(constant(0, dtype, width))
             self._row_max[i].store(constant(-math.inf, dtype))
             self._row_sum[i].store(constant(0, dtype))
@@ -182,21 +182,21 @@ class _OnlineSoftmax:
             self._row_sum[i].store(fma(self._row_sum[i].load(), correction, sums.value.sum()))
 
     def add_values(self, v: KVTile) -> None:
-        _, width, _, head_dim_v, _, columns = self._traits
-        whole = head_dim_v - head_dim_v % (columns * width)
+        _, width, _, value_dim, _, columns = self._traits
+        whole = value_dim - value_dim % (columns * width)
         for left in loop(0, whole, columns * width):
             self._add_columns(v, left, [self._lanes] * columns)
-        rest = [min(width, head_dim_v - at) for at in range(whole, head_dim_v, width)]
+        rest = [min(width, value_dim - at) for at in range(whole, value_dim, width)]
         if rest:
             self._add_columns(v, whole, [Lanes(width, None if n == width else n) for n in rest])
 
     def save(self, i: Value, partial: Tensor) -> None:
         """Store a row as a partial: see `epilogue`."""
-        _, width, _, head_dim_v, *_ = self._traits
-        for column, lanes in vectors(0, head_dim_v, width):
+        _, width, _, value_dim, *_ = self._traits
+        for column, lanes in vectors(0, value_dim, width):
             partial[column].store(self._out[i, column].load(self._lanes), lanes)
-        partial[head_dim_v].store(self._row_max[i].load())
-        partial[head_dim_v + 1].store(self._row_sum[i].load())
+        partial[value_dim].store(self._row_max[i].load())
+        partial[value_dim + 1].store(self._row_sum[i].load())
 
     def _given_row(self, function: Graph, i: Value) -> Partial:
         return self._variant.begin(function).given(self._variant.rows(*self.indices[i]))

@@ -29,18 +29,18 @@ class Epilogue:
         return problem.sinks, problem.out, problem.lse, *problem.statistics
 
     def __init__(
-        self, arguments: Sequence[Any], layout: KVLayout, head_dim_v: Index, width: int
+        self, arguments: Sequence[Any], layout: KVLayout, value_dim: Index, width: int
     ) -> None:
         self._sinks, *outputs = arguments
         self._out, *self._statistics = (x and layout.of_queries(x) for x in outputs)
-        self._head_dim_v, self._width = head_dim_v, width
+        self._value_dim, self._width = value_dim, width
 
     def sink(self, head: Value, dtype: DType) -> Value:
         return self._sinks[head].load().to(dtype) if self._sinks else constant(-math.inf, dtype)
 
     def store(self, index: RowIndex, unnormalised: Tensor, row_max: Value, row_sum: Value) -> None:
         factor = where(row_sum == 0, 0, 1 / row_sum)
-        for column, lanes in vectors(0, self._head_dim_v, self._width):
+        for column, lanes in vectors(0, self._value_dim, self._width):
             self._out[*index, column].store(unnormalised[column].load(lanes) * factor, lanes)
         if any(self._statistics):
             log_sum = log(row_sum)
@@ -51,8 +51,8 @@ class Epilogue:
 
     def merge(self, index: RowIndex, partials: Tensor, splits: Index) -> None:
         """Merge a row's partials, at most ENOUGH_ITEMS, in order into the first, and store it."""
-        dtype, maxima = partials.dtype, partials.T[self._head_dim_v]
-        sums, sink = partials.T[self._head_dim_v + 1], self.sink(index[0], dtype)
+        dtype, maxima = partials.dtype, partials.T[self._value_dim]
+        sums, sink = partials.T[self._value_dim + 1], self.sink(index[0], dtype)
         row_max, corrections = Variable(sink), scratch(dtype, ENOUGH_ITEMS)
         for split in loop(0, splits):
             row_max.value = larger(maxima[split].load(), row_max.value)
@@ -61,7 +61,7 @@ class Epilogue:
             correction = softmax.weight(maxima[split].load(), row_max.value)
             corrections[split].store(correction)
             row_sum.value = fma(sums[split].load(), correction, row_sum.value)
-        for column, lanes in vectors(0, self._head_dim_v, self._width):
+        for column, lanes in vectors(0, self._value_dim, self._width):
             total = Variable(constant(0, dtype, self._width))
             for split in loop(0, splits):
                 term = partials[split, column].load(lanes)
@@ -82,8 +82,8 @@ def merge_splits(
     width: int,
 ) -> None:
     """An item is one query of one head."""
-    (batch, head, position), (splits, head_dim_v) = unravel(item, grid), sizes
+    (batch, head, position), (splits, value_dim) = unravel(item, grid), sizes
     layout = KVLayout(kv_layout, batch)
     with when(position < layout.queries):
         own = layout.of_queries(partials)[head, position]
-        Epilogue(outputs, layout, head_dim_v, width).merge((head, position), own, splits)
+        Epilogue(outputs, layout, value_dim, width).merge((head, position), own, splits)

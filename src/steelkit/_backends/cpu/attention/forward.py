@@ -51,9 +51,9 @@ def attention(
     traits: Traits,
 ) -> None:
     (batch, key_head, number), (q, k, v, block_mask) = unravel(item, grid), inputs
-    dtype, width, head_dim, head_dim_v, tile_rows, _ = traits
+    dtype, width, head_dim, value_dim, tile_rows, _ = traits
     matrix = ScoreMatrix(score_matrix, functions, batch, key_head)
-    layout, epilogue = matrix.layout, Epilogue(outputs, matrix.layout, head_dim_v, width)
+    layout, epilogue = matrix.layout, Epilogue(outputs, matrix.layout, value_dim, width)
     # The last rows come first, since under a causal mask they are the longest tasks.
     first_row = (grid[-1] - 1 - number) * block_rows
     stop_row = smaller(first_row + block_rows, matrix.rows)
@@ -84,7 +84,7 @@ class _State(NamedTuple):
 
     @staticmethod
     def allocate(traits: Traits) -> "_State":
-        shapes = (traits.head_dim,), (round_up(traits.head_dim_v, traits.tile_rows),), (), ()
+        shapes = (traits.head_dim,), (round_up(traits.value_dim, traits.tile_rows),), (), ()
         return _State(*(scratch(traits.dtype, MAX_STRIPS, *x, traits.strip_rows) for x in shapes))
 
 
@@ -92,16 +92,16 @@ class _StagedValues:
     """A tile of v, of which only the finite part is staged: see `non_finite`."""
 
     def __init__(self, traits: Traits, source: KVTile) -> None:
-        dtype, width, _, head_dim_v, tile_rows, _ = traits
+        dtype, width, _, value_dim, tile_rows, _ = traits
         self._source = source
-        self.finite = scratch(dtype, KEY_TILE, padded(round_up(head_dim_v, tile_rows), dtype))
+        self.finite = scratch(dtype, KEY_TILE, padded(round_up(value_dim, tile_rows), dtype))
         self._key_has_non_finite = scratch(DType.bool, KEY_TILE)
         in_tile = Detector(dtype, width)
-        source.stage(self.finite, head_dim_v, width, in_tile)
+        source.stage(self.finite, value_dim, width, in_tile)
         self.has_non_finite = in_tile.found_any()
         for key in loop(0, where(self.has_non_finite, source.length, 0)):
             in_key = Detector(dtype, width)
-            for column, lanes in vectors(0, head_dim_v, width):
+            for column, lanes in vectors(0, value_dim, width):
                 place = self.finite[key, column]
                 place.store(finite_part(in_key(place.load(lanes))), lanes)
             self._key_has_non_finite[key].store(in_key.found_any())
@@ -111,7 +111,7 @@ class _StagedValues:
         for key, offset, score in strip.each(scores, keys):
             is_seen = score != -math.inf
             with when(self._key_has_non_finite[key].load() & is_seen.any()):
-                for column in loop(0, strip.traits.head_dim_v):
+                for column in loop(0, strip.traits.value_dim):
                     term = non_finite_part(self._source.row(key)[column].load().to(out.dtype))
                     place = out[column, offset]
                     place.store(place.load(strip.lanes) + where(is_seen, term, 0))
@@ -126,13 +126,13 @@ class _OnlineSoftmax:
     def begin(self, q: Tensor, scale: Value, epilogue: Epilogue) -> None:
         """A sink is the row's first score, of a key with no value."""
         strip, state = self._strip, self._state
-        dtype, width, head_dim, head_dim_v, tile_rows, _ = strip.traits
+        dtype, width, head_dim, value_dim, tile_rows, _ = strip.traits
         strip.locate()
         for lane in loop(0, strip.traits.strip_rows):
             state.row_max[lane].store(epilogue.sink(strip.indices[lane][0], dtype))
         for offset, sink in strip.load(state.row_max).items():
             state.row_sum[offset].store(softmax.sink_weight(sink, sink))
-            for column in loop(0, round_up(head_dim_v, tile_rows)):
+            for column in loop(0, round_up(value_dim, tile_rows)):
                 state.out[column, offset].store(constant(0, dtype, width))
         strip.stage_rows(state.q, q, head_dim, lambda query: query * scale)
 
@@ -178,8 +178,8 @@ class _OnlineSoftmax:
     def _add_values(
         self, weights: Tensor, v: Tensor, keys: KeyRange, corrections: Sequence[Value]
     ) -> None:
-        _, width, _, head_dim_v, rows, columns = self._strip.traits
-        for column in loop(0, head_dim_v, rows):
+        _, width, _, value_dim, rows, columns = self._strip.traits
+        for column in loop(0, value_dim, rows):
             tile = tiles.product(v.T[column:], weights, keys.start, keys.stop, rows, columns, width)
             cells = tiles.cells(tile, self._state.out[column:])
             for (place, cell), correction in zip(cells, [*corrections] * rows, strict=True):

@@ -34,7 +34,7 @@ def _add_prefill(plan: Plan, problem: AttentionProblem) -> None:
     all_strips = batch * key_heads * ceil_div(rows, traits.strip_rows)
     block_rows = traits.strip_rows * min(ceil_div(all_strips, 4 * plan.hardware.cores), MAX_STRIPS)
     grid = (batch, key_heads, ceil_div(rows, block_rows))
-    fmas = min(rows, block_rows) * keys * (traits.head_dim + traits.head_dim_v)
+    fmas = min(rows, block_rows) * keys * (traits.head_dim + traits.value_dim)
     launch = attention(
         math.prod(grid),
         # Tasks are as small as is worthwhile, since masks make the items very uneven.
@@ -54,7 +54,7 @@ def _add_prefill(plan: Plan, problem: AttentionProblem) -> None:
 def _add_decode(plan: Plan, problem: AttentionProblem) -> None:
     """The splits depend on the Problem alone, so the bits do not depend on the thread count."""
     batch, heads, queries, head_dim = problem.q.shape
-    _, key_heads, keys, head_dim_v = problem.v.shape
+    _, key_heads, keys, value_dim = problem.v.shape
     rows, registers = queries * problem.group, plan.hardware.vector_registers
     tile_rows = ceil_div(rows, ceil_div(rows, registers // 4))
     tile_columns = 4 if (tile_rows + 1) * 4 < registers else 2
@@ -67,13 +67,13 @@ def _add_decode(plan: Plan, problem: AttentionProblem) -> None:
     splits = ceil_div(seen, split_keys)
     partials = None
     if splits > 1:
-        partials = plan.temporary((batch, heads, queries, splits, head_dim_v + 2), traits.dtype)
+        partials = plan.temporary((batch, heads, queries, splits, value_dim + 2), traits.dtype)
 
     grid = (batch, key_heads, splits, ceil_div(rows, tile_rows))
     layout, outputs = KVLayout.arguments(problem), Epilogue.arguments(problem)
     launch = decode(
         math.prod(grid),
-        plan.grain(math.prod(grid), min(seen, split_keys) * (head_dim + head_dim_v)),
+        plan.grain(math.prod(grid), min(seen, split_keys) * (head_dim + value_dim)),
         grid,
         split_keys,
         ScoreMatrix.arguments(problem),
@@ -87,6 +87,6 @@ def _add_decode(plan: Plan, problem: AttentionProblem) -> None:
     plan.launches.append(launch)
     if partials:
         items = batch * heads * queries
-        work = items, plan.grain(items, splits * head_dim_v)
-        arguments = (batch, heads, queries), (splits, head_dim_v), layout, partials, outputs
+        work = items, plan.grain(items, splits * value_dim)
+        arguments = (batch, heads, queries), (splits, value_dim), layout, partials, outputs
         plan.launches.append(merge_splits(*work, *arguments, width=traits.width))

@@ -37,7 +37,7 @@ def add_to(plan: Plan, problem: AttentionGradientProblem) -> None:
     sums = tuple(x and (x if x.dtype is dtype else plan.temporary(x.shape, dtype)) for x in outputs)
 
     items, parts = math.prod(grid), grid[-1]
-    fmas = batch * key_heads * rows * keys * (3 * traits.head_dim + 2 * traits.head_dim_v)
+    fmas = batch * key_heads * rows * keys * (3 * traits.head_dim + 2 * traits.value_dim)
     for ring_step in range(parts):
         launch = attention_gradients(
             items,

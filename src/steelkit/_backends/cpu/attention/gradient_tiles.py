@@ -43,32 +43,32 @@ class StagedKeys:
 
     def __init__(self, traits: Traits, needs_dq: bool, needs_dk: bool) -> None:
         self._traits, self.needs_dq, self.needs_dk = traits, needs_dq, needs_dk
-        dtype, _, head_dim, head_dim_v, *_ = traits
+        dtype, _, head_dim, value_dim, *_ = traits
         self.k, self.finite_k, self.dk, self.v, self.dv = (
             scratch(dtype, _KEY_ROWS, padded(columns, dtype))
-            for columns in (head_dim, head_dim, head_dim, head_dim_v, head_dim_v)
+            for columns in (head_dim, head_dim, head_dim, value_dim, value_dim)
         )
 
     def stage(self, k: KVTile, v: KVTile) -> None:
-        _, width, head_dim, head_dim_v, *_ = self._traits
+        _, width, head_dim, value_dim, *_ = self._traits
         k.stage(self.k, head_dim, width)
-        v.stage(self.v, head_dim_v, width)
+        v.stage(self.v, value_dim, width)
         if self.needs_dq:
             stage(self.finite_k, self.k, k.length, head_dim, width, finite_part)
         if self.needs_dk:
             tiles.clear(self.dk, _KEY_ROWS, round_up(head_dim, width), width)
-            tiles.clear(self.dv, _KEY_ROWS, round_up(head_dim_v, width), width)
+            tiles.clear(self.dv, _KEY_ROWS, round_up(value_dim, width), width)
 
     def clear(self, dk: KVTile, dv: KVTile) -> None:
         for key in loop(0, dk.length):
             _clear_row(dk.row(key), self._traits.head_dim, self._traits.width)
-            _clear_row(dv.row(key), self._traits.head_dim_v, self._traits.width)
+            _clear_row(dv.row(key), self._traits.value_dim, self._traits.width)
 
     def add_to(self, dk: KVTile, dv: KVTile) -> None:
-        _, width, head_dim, head_dim_v, *_ = self._traits
+        _, width, head_dim, value_dim, *_ = self._traits
         for key in loop(0, dk.length):
             _add_row(dk.row(key), self.dk[key], head_dim, width)
-            _add_row(dv.row(key), self.dv[key], head_dim_v, width)
+            _add_row(dv.row(key), self.dv[key], value_dim, width)
 
 
 class StripState(NamedTuple):
@@ -88,20 +88,20 @@ class StripState(NamedTuple):
     @staticmethod
     def strips_in_block(traits: Traits, target: Target) -> int:
         """As many as fill half of L2."""
-        columns = 3 * traits.head_dim + 2 * traits.head_dim_v
+        columns = 3 * traits.head_dim + 2 * traits.value_dim
         strip_bytes = traits.strip_rows * columns * traits.dtype.itemsize
         return min(max(target.l2_bytes // 2 // strip_bytes, _MIN_STRIPS), MAX_STRIPS)
 
     @staticmethod
     def allocate(traits: Traits, strips: int) -> "StripState":
-        (dtype, _, head_dim, head_dim_v, *_), rows = traits, traits.strip_rows
+        (dtype, _, head_dim, value_dim, *_), rows = traits, traits.strip_rows
         return StripState(
             *(scratch(DType.bool, strips) for _ in range(2)),
             *(scratch(dtype, strips, rows) for _ in range(3)),
-            *(scratch(dtype, strips, size, rows) for size in (head_dim, head_dim_v)),
+            *(scratch(dtype, strips, size, rows) for size in (head_dim, value_dim)),
             *(
                 scratch(dtype, strips, round_up(rows, tiles.MAX_ROWS), padded(size, dtype))
-                for size in (head_dim, head_dim_v, head_dim)
+                for size in (head_dim, value_dim, head_dim)
             ),
         )
 
@@ -119,7 +119,7 @@ class StripGradients:
     def stage(self, scale: Value) -> None:
         """Rows are staged at their first visit, since under a sparse mask most get none."""
         strip, state, (q, d_out, row_max, log_sum, delta) = self._strip, self._state, self._inputs
-        (dtype, width, dim, dim_v, *_), rows = self._traits, self._traits.strip_rows
+        (dtype, width, head_dim, value_dim, *_), rows = self._traits, self._traits.strip_rows
         with when(~state.is_staged.load()):
             state.is_staged.store(constant(True, DType.bool))
             strip.locate()
@@ -130,15 +130,15 @@ class StripGradients:
                 state.row_max[lane].store(where(exists, row_max[index].load(), math.inf))
                 state.log_sum[lane].store(log_sum[index].load())
                 state.delta[lane].store(delta[index].load())
-                _copy_row(state.finite_q[lane], q[index], dim, width, lambda x: x * scale)
-                _copy_row(state.finite_d_out[lane], d_out[index], dim_v, width, in_d_out)
-            stage(state.q_transposed, state.finite_q.T, dim, rows, width)
-            stage(state.d_out_transposed, state.finite_d_out.T, dim_v, rows, width)
-            stage(state.finite_q, state.finite_q, rows, dim, width, finite_part)
+                _copy_row(state.finite_q[lane], q[index], head_dim, width, lambda x: x * scale)
+                _copy_row(state.finite_d_out[lane], d_out[index], value_dim, width, in_d_out)
+            stage(state.q_transposed, state.finite_q.T, head_dim, rows, width)
+            stage(state.d_out_transposed, state.finite_d_out.T, value_dim, rows, width)
+            stage(state.finite_q, state.finite_q, rows, head_dim, width, finite_part)
             state.d_out_has_non_finite.store(in_d_out.found_any())
             with when(state.d_out_has_non_finite.load()):
-                stage(state.finite_d_out, state.finite_d_out, rows, dim_v, width, finite_part)
-            tiles.clear(state.dq, round_up(rows, tiles.MAX_ROWS), round_up(dim, width), width)
+                stage(state.finite_d_out, state.finite_d_out, rows, value_dim, width, finite_part)
+            tiles.clear(state.dq, round_up(rows, tiles.MAX_ROWS), round_up(head_dim, width), width)
 
     def visit(
         self, in_range: KeyRange, kv: StagedKeys, scatters: Sequence[Accumulator], was_decoded: bool
@@ -163,11 +163,12 @@ class StripGradients:
                 self._add_products(p, d_scores, kv, keys)
 
     def add_to(self, dq: Tensor, scale: Value, is_first: Value) -> None:
-        strip, (_, width, dim, *_) = self._strip, self._traits
+        strip, (_, width, head_dim, *_) = self._strip, self._traits
         for row in loop(strip.top, strip.top + where(is_first, strip.height, 0)):
-            _clear_row(dq[strip.matrix.index(row)], dim, width)
+            _clear_row(dq[strip.matrix.index(row)], head_dim, width)
         for lane in loop(0, where(self._state.is_staged.load(), strip.height, 0)):
-            _add_row(dq[strip.indices[lane]], self._state.dq[lane], dim, width, lambda x: x * scale)
+            total = dq[strip.indices[lane]]
+            _add_row(total, self._state.dq[lane], head_dim, width, lambda x: x * scale)
 
     def _multiply_like_decode(
         self, out: Tensor, k: Tensor, q: Tensor, head_dim: int, keys: KeyRange
@@ -204,19 +205,19 @@ class StripGradients:
 
     def _find_d_scores(self, d_scores: Tensor, p: Tensor, v: Tensor, keys: KeyRange) -> None:
         strip, state = self._strip, self._state
-        strip.multiply(d_scores, v, state.d_out_transposed, self._traits.head_dim_v, keys)
+        strip.multiply(d_scores, v, state.d_out_transposed, self._traits.value_dim, keys)
         delta = strip.load(state.delta)
         for key, offset, weight in strip.each(p, keys):
             d_weight = d_scores[key, offset].load(strip.lanes) - delta[offset]
             d_scores[key, offset].store(where(weight == 0, 0, weight * d_weight))
 
     def _add_products(self, p: Tensor, d_scores: Tensor, kv: StagedKeys, keys: KeyRange) -> None:
-        (_, width, head_dim, head_dim_v, *_), state = self._traits, self._state
+        (_, width, head_dim, value_dim, *_), state = self._traits, self._state
         seen, rows = (keys.start, keys.stop), (0, self._strip.height)
         if kv.needs_dk:
             for factors in (p, d_scores):  # the last register tile may reach past the keys
                 tiles.clear(factors[keys.stop :], tiles.MAX_ROWS, self._traits.strip_rows, width)
-            tiles.add_product(kv.dv, p, state.finite_d_out, seen, rows, head_dim_v)
+            tiles.add_product(kv.dv, p, state.finite_d_out, seen, rows, value_dim)
             with when(state.d_out_has_non_finite.load()):
                 self._add_non_finite_d_out(kv.dv, p, keys)
             tiles.add_product(kv.dk, d_scores, state.finite_q, seen, rows, head_dim)
@@ -224,12 +225,12 @@ class StripGradients:
             tiles.add_product(state.dq, d_scores.T, kv.finite_k, rows, seen, head_dim)
 
     def _add_non_finite_d_out(self, dv: Tensor, p: Tensor, keys: KeyRange) -> None:
-        (_, d_out, *_), (_, width, _, head_dim_v, *_) = self._inputs, self._traits
+        (_, d_out, *_), (_, width, _, value_dim, *_) = self._inputs, self._traits
         for lane in loop(0, self._strip.height):
             row = d_out[self._strip.indices[lane]]
             for key in loop(keys.start, keys.stop):
                 with when(p[key, lane].load() != 0):
-                    _add_row(dv[key], row, head_dim_v, width, non_finite_part)
+                    _add_row(dv[key], row, value_dim, width, non_finite_part)
 
 
 def _clear_row(row: Tensor, length: int, width: int) -> None:

@@ -19,7 +19,7 @@ class Traits(NamedTuple):
     dtype: DType  # of the accumulators
     width: int  # lanes in a vector
     head_dim: int
-    head_dim_v: int
+    value_dim: int
     tile_rows: int  # of the register tile
     tile_columns: int  # each is one vector
 

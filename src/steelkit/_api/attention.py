@@ -84,7 +84,5 @@ def scaled_dot_product_attention(
     """
     if unknown:
         raise refusal("scaled_dot_product_attention", unknown)
-    return call(
-        Attention, q, k, v, scale, mask, window_size, sinks, query_offset, score_mod, operands,
-        return_lse,
-    )  # fmt: skip
+    given = q, k, v, scale, mask, window_size, sinks, query_offset, score_mod, operands, return_lse
+    return call(Attention, given)

@@ -33,7 +33,7 @@ def gather_mm(
     """
     if unknown:
         raise refusal("gather_mm", unknown)
-    return call(GatherMM, a, b, lhs_indices, rhs_indices, sorted_indices)
+    return call(GatherMM, (a, b, lhs_indices, rhs_indices, sorted_indices))
 
 
 @public
@@ -54,4 +54,4 @@ def segmented_mm(
     """
     if unknown:
         raise refusal("segmented_mm", unknown)
-    return call(SegmentedMM, a, b, segments)
+    return call(SegmentedMM, (a, b, segments))

@@ -33,7 +33,7 @@ def matmul(
     """
     if unknown:
         raise refusal("matmul", unknown)
-    return call(Matmul, a, b, epilogue, operands, precision, dtype, out)
+    return call(Matmul, (a, b, epilogue, operands, precision, dtype, out))
 
 
 @public
@@ -57,7 +57,7 @@ def addmm(
     """
     if unknown:
         raise refusal("addmm", unknown)
-    return call(AddMM, c, a, b, alpha, beta, precision, dtype, out)
+    return call(AddMM, (c, a, b, alpha, beta, precision, dtype, out))
 
 
 @public
@@ -89,4 +89,4 @@ def block_masked_mm(
     if unknown:
         raise refusal("block_masked_mm", unknown)
     masks = (mask_out, mask_lhs, mask_rhs)
-    return call(BlockMaskedMM, block_size, masks, a, b, epilogue, operands, precision, dtype, out)
+    return call(BlockMaskedMM, (block_size, masks, a, b, epilogue, operands, precision, dtype, out))

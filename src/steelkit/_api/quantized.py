@@ -33,7 +33,7 @@ def quantize(
     """
     if unknown:
         raise refusal("quantize", unknown)
-    return call(Quantize, w, group_size, bits, mode, global_scale)
+    return call(Quantize, (w, group_size, bits, mode, global_scale))
 
 
 @public
@@ -58,7 +58,7 @@ def dequantize(
     """
     if unknown:
         raise refusal("dequantize", unknown)
-    return call(Dequantize, w, scales, biases, dtype, group_size, bits, mode, global_scale)
+    return call(Dequantize, (w, scales, biases, dtype, group_size, bits, mode, global_scale))
 
 
 @public
@@ -88,5 +88,5 @@ def quantized_matmul(
     """
     if unknown:
         raise refusal("quantized_matmul", unknown)
-    arrays = (x, w, scales, biases)
-    return call(QuantizedMatmul, arrays, transpose, epilogue, operands, group_size, bits, mode)
+    given = x, w, scales, biases, transpose, epilogue, operands, group_size, bits, mode
+    return call(QuantizedMatmul, given)

@@ -38,7 +38,7 @@ def sum(
     """
     if unknown:
         raise refusal("sum", unknown)
-    return call(reductions.Sum, a, axis, keepdims, dtype, out)
+    return call(reductions.Sum, (a, axis, keepdims, dtype, out))
 
 
 @public
@@ -59,7 +59,7 @@ def prod(
     """
     if unknown:
         raise refusal("prod", unknown)
-    return call(reductions.Prod, a, axis, keepdims, dtype, out)
+    return call(reductions.Prod, (a, axis, keepdims, dtype, out))
 
 
 @public
@@ -79,7 +79,7 @@ def min(
     """
     if unknown:
         raise refusal("min", unknown)
-    return call(reductions.Min, a, axis, keepdims, None, out)
+    return call(reductions.Min, (a, axis, keepdims, None, out))
 
 
 @public
@@ -99,7 +99,7 @@ def max(
     """
     if unknown:
         raise refusal("max", unknown)
-    return call(reductions.Max, a, axis, keepdims, None, out)
+    return call(reductions.Max, (a, axis, keepdims, None, out))
 
 
 @public
@@ -119,7 +119,7 @@ def all(
     """
     if unknown:
         raise refusal("all", unknown)
-    return call(reductions.All, a, axis, keepdims, None, out)
+    return call(reductions.All, (a, axis, keepdims, None, out))
 
 
 @public
@@ -139,7 +139,7 @@ def any(
     """
     if unknown:
         raise refusal("any", unknown)
-    return call(reductions.Some, a, axis, keepdims, None, out)
+    return call(reductions.Some, (a, axis, keepdims, None, out))
 
 
 @public
@@ -159,7 +159,7 @@ def logsumexp(
     """
     if unknown:
         raise refusal("logsumexp", unknown)
-    return call(reductions.LogSumExp, a, axis, keepdims, None, out)
+    return call(reductions.LogSumExp, (a, axis, keepdims, None, out))
 
 
 @public
@@ -181,7 +181,7 @@ def softmax(
     """
     if unknown:
         raise refusal("softmax", unknown)
-    return call(reductions.Softmax, a, axis, out)
+    return call(reductions.Softmax, (a, axis, out))
 
 
 class _Options(TypedDict, total=False):
@@ -235,4 +235,5 @@ def reduce(
     """
     if unknown:
         raise refusal("reduce", unknown)
-    return call(reductions.Reduce, combine, xs, identity, axis, keepdims, prologue, epilogue, dtype)
+    given = combine, xs, identity, axis, keepdims, prologue, epilogue, dtype
+    return call(reductions.Reduce, given)

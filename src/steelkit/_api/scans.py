@@ -42,7 +42,7 @@ def cumsum(
     """
     if unknown:
         raise refusal("cumsum", unknown)
-    return call(scans.CumSum, a, axis, reverse, inclusive, dtype, out)
+    return call(scans.CumSum, (a, axis, reverse, inclusive, dtype, out))
 
 
 @public
@@ -64,7 +64,7 @@ def cumprod(
     """
     if unknown:
         raise refusal("cumprod", unknown)
-    return call(scans.CumProd, a, axis, reverse, inclusive, dtype, out)
+    return call(scans.CumProd, (a, axis, reverse, inclusive, dtype, out))
 
 
 @public
@@ -85,7 +85,7 @@ def cummin(
     """
     if unknown:
         raise refusal("cummin", unknown)
-    return call(scans.CumMin, a, axis, reverse, inclusive, None, out)
+    return call(scans.CumMin, (a, axis, reverse, inclusive, None, out))
 
 
 @public
@@ -106,7 +106,7 @@ def cummax(
     """
     if unknown:
         raise refusal("cummax", unknown)
-    return call(scans.CumMax, a, axis, reverse, inclusive, None, out)
+    return call(scans.CumMax, (a, axis, reverse, inclusive, None, out))
 
 
 @public
@@ -127,7 +127,7 @@ def logcumsumexp(
     """
     if unknown:
         raise refusal("logcumsumexp", unknown)
-    return call(scans.LogCumSumExp, a, axis, reverse, inclusive, None, out)
+    return call(scans.LogCumSumExp, (a, axis, reverse, inclusive, None, out))
 
 
 class _Options(TypedDict, total=False):
@@ -185,16 +185,5 @@ def scan(
     """
     if unknown:
         raise refusal("scan", unknown)
-    return call(
-        scans.Scan,
-        combine,
-        xs,
-        identity,
-        axis,
-        reverse,
-        inclusive,
-        initial,
-        prologue,
-        epilogue,
-        dtype,
-    )
+    given = combine, xs, identity, axis, reverse, inclusive, initial, prologue, epilogue, dtype
+    return call(scans.Scan, given)

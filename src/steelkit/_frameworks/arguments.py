@@ -59,16 +59,13 @@ class _Signers(dict[type, Callable[[Any], Hashable]]):
         return self.setdefault(kind, library.signature) if library else lambda array: UNCACHED
 
 
-_signers = _Signers({int: lambda number: (int, number in _INT64)})
+signers = _Signers({int: lambda number: (int, number in _INT64)})
 
 
 def signature(known: tuple[Any, ...], arguments: Sequence[Any]) -> tuple[Hashable, ...]:
     """What is `known` of a call, and then what a plan may assume about each argument."""
-    for argument in arguments:
-        if type(argument) is ndarray:  # a call of its signer would be a tenth of a small call
-            known += argument.dtype, argument.shape, argument.strides
-        else:
-            known += (_signers[type(argument)](argument),)
+    for x in arguments:  # for an ndarray, calling its signer would be a tenth of a small call
+        known += (x.dtype, x.shape, x.strides) if type(x) is ndarray else (signers[type(x)](x),)
     return known
 
 

@@ -5,48 +5,51 @@ import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from numpy import ndarray
+
 from steelkit._extras import require
 from steelkit._frameworks import plain
-from steelkit._frameworks.arguments import is_foreign_on_gpu, library_name, signature
+from steelkit._frameworks.arguments import is_foreign_on_gpu, library_name, signers
 from steelkit._ops.checks import errors_of
-from steelkit._ops.op import Call, Op
+from steelkit._ops.op import Call, Op, call_of
 from steelkit._runtime import program
 
 
-def call(op: type[Op], *given: Any) -> Any:
-    """Run a public function, whose arguments are `given` as its Op's `parse` takes them."""
-    arrays, operands, options, out = op.parse(given)
-    arguments = [*arrays, *operands] if out is None else [*arrays, *operands, out]
-    # This is `plain.key_of`, without the cost of making the Op. It finds only Programs for plain
-    # arrays that no framework is watching.
-    kept = program._programs.get(signature((op, options, out is None), arguments))
+def call(op: type[Op], given: Sequence[Any]) -> Any:
+    """Run a public function, on the arguments that its Op's `parse` takes."""
+    inputs, options, out = parsed = op.parse(given)
+    arguments = inputs if out is None else [*inputs, out]
+    # `plain.key_of`, written out: making the Op or calling a function would slow a small call. It
+    # finds only the Programs of plain arrays that no framework is watching.
+    key: tuple[Any, ...] = (op, options, out is None)
+    for x in arguments:
+        key += (x.dtype, x.shape, x.strides) if type(x) is ndarray else (signers[type(x)](x),)
+    kept = program._programs.get(key)
     if kept is None:
-        return run(Call(op(*options), arrays, operands, out))
+        return run(call_of(op, parsed))
     if out is None or plain.can_write_in_place(op.name, kept, arguments, out):
         return kept.run(arguments)
-    return plain.run_and_copy(Call(op(*options), arrays, operands, out))
+    return plain.run_and_copy(call_of(op, parsed))
 
 
 def run(call: Call) -> Any:
-    with errors_of(call.op.name):
-        framework = _framework_of(call.arguments)
-    return framework(call)
-
-
-def _framework_of(arguments: Sequence[Any]) -> Callable[[Call], Any]:
-    frameworks, has_foreign = set(), False
-    for argument in arguments:
+    frameworks, others = set(), []
+    for argument in call.arguments:
         if name := library_name(type(argument)):
             frameworks.add(_load(name))
-        else:
-            has_foreign |= is_foreign_on_gpu(argument)
-    if has_foreign:
-        require("cuda", "torch", "triton")
-        from steelkit._frameworks.pytorch import foreign
+        elif hasattr(argument, "__dlpack_device__"):
+            others.append(argument)
+    if others:
+        with errors_of(call.op.name):
+            has_foreign = any(map(is_foreign_on_gpu, others))
+        if has_foreign:
+            require("cuda", "torch", "triton")
+            from steelkit._frameworks.pytorch import foreign
 
-        return foreign.run
+            return foreign.run(call)
     frameworks.discard(plain.run)
-    return frameworks.pop() if len(frameworks) == 1 else plain.run  # which refuses a mixture
+    framework = frameworks.pop() if len(frameworks) == 1 else plain.run  # which refuses a mixture
+    return framework(call)
 
 
 @functools.cache

@@ -49,8 +49,8 @@ def run_and_copy(call: Call) -> Any:
 
 
 def key_of(call: Call, arguments: list[Any]) -> tuple[Hashable, ...]:
-    options = tuple(vars(call.op).values())
-    return signature((type(call.op), options, call.out is None), arguments)
+    op = call.op
+    return signature((type(op), (*op.__dict__.values(),), call.out is None), arguments)
 
 
 def kept_for(call: Call, make: Callable[[Call], T]) -> tuple[list[Any], T]:

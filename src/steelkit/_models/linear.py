@@ -16,7 +16,8 @@ from torch.nn import functional
 
 import steelkit as sk
 from steelkit._frameworks import plain
-from steelkit._frameworks.arguments import is_cacheable, signature
+from steelkit._frameworks.arguments import is_cacheable
+from steelkit._frameworks.pytorch.arrays import TORCH
 from steelkit._ir.expr.trace import trace
 from steelkit._ir.view import Operand, View
 from steelkit._models import observers, speed
@@ -27,6 +28,7 @@ from steelkit._runtime import program
 from steelkit._runtime.builder import Builder
 
 _LINEAR, _FORWARD = torch._C._nn.linear, inspect.unwrap(nn.Linear.forward)
+_signature = TORCH.signature
 _add_bias = sk.op(lambda product, bias: product + bias)
 
 
@@ -57,9 +59,9 @@ def apply(layer: nn.Module, x: Tensor, is_transposed: bool) -> Tensor | None:
     if torch.compiler.is_dynamo_compiling():
         return _apply_watched(x, weight, bias, is_transposed)
 
-    # `_is_ours` tells apart subclasses that a tensor's signature does not.
     arguments = [x, weight] if bias is None else [x, weight, bias]
-    key = signature((_Product, is_transposed, type(weight), type(bias)), arguments)
+    # `_is_ours` depends on the parameters' types, which their signatures leave out.
+    key = _Product, is_transposed, type(weight), type(bias), *map(_signature, arguments)
     kept = program._programs.get(key)
     if kept is None:
         if not is_cacheable(key) or any(map(Tensor.is_neg, arguments)):

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 from steelkit._ir.library import Library
 from steelkit._runtime.builder import Builder
 
-Parsed: TypeAlias = tuple[Sequence[Any], Sequence[Any], tuple[Hashable, ...], Any]
+Parsed: TypeAlias = tuple[list[Any], tuple[Hashable, ...], Any]  # the inputs, the options and `out`
 Sizes: TypeAlias = tuple[Any, ...]  # a shape whose sizes may be a compiler's symbols
 Shapes: TypeAlias = Sequence[Any]  # the Sizes of each input; () for a number, None if omitted
 Broadcast: TypeAlias = Callable[..., Sequence[Any]]  # like numpy.broadcast_shapes, for Sizes
@@ -59,6 +59,7 @@ class Op:
     """
 
     name: str  # in errors
+    array_count: ClassVar[int] = 1  # the first inputs are arrays, and any others are operands
     promoted: int | None = 0  # how many leading inputs promote to the result's dtype; None for all
     autocast: ClassVar[Autocast] = Autocast.NOTHING
     dynamic_options: ClassVar[tuple[str, ...]] = ()  # numbers that a compiled graph may vary
@@ -75,7 +76,7 @@ class Op:
 
     @classmethod
     def parse(cls, given: Sequence[Any]) -> Parsed:
-        """From a public function's arguments to the arrays, the operands, the options and `out`.
+        """From a public function's arguments to a new list of the inputs, the options and `out`.
 
         This runs at every call, so it checks only what it must to make the options hashable. They
         are a bare tuple, because a repeated call is looked up without making an Op.
@@ -116,7 +117,8 @@ class Call(NamedTuple):
 
     @property
     def arguments(self) -> list[Any]:
-        return self.inputs if self.out is None else [*self.arrays, *self.operands, self.out]
+        _, arrays, operands, out = self
+        return [*arrays, *operands] if out is None else [*arrays, *operands, out]
 
     def with_inputs(self, inputs: Sequence[Any]) -> "Call":
         count = len(self.arrays)
@@ -135,3 +137,8 @@ class Call(NamedTuple):
         builder = Builder(self.op.name, library, len(self.arguments), self.out)
         self.op.lower(builder, self.arrays, self.operands)
         return builder
+
+
+def call_of(op: type[Op], parsed: Parsed) -> Call:
+    inputs, options, out = parsed
+    return Call(op(*options), inputs[: op.array_count], inputs[op.array_count :], out)

@@ -1,9 +1,7 @@
 """The record that an Op's lowering fills in."""
 
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.expressions import constant, parameters, to_graph
@@ -69,13 +67,6 @@ class Builder:
     def temporaries(self) -> list[View]:
         slots = {result.slot for result in self.results}
         return [x for x in only_views([*self.allocations.values()]) if x.slot not in slots]
-
-    def picker(self) -> Callable[[Any], Any]:
-        """A function that finds the results among a call's slots."""
-        wanted = [result.slot for result in self.results]
-        if self.structure is None:
-            return operator.itemgetter(*wanted)
-        return lambda slots: tuple(slots[slot] for slot in wanted)
 
     def axis_order(self, slot: int) -> Shape | None:
         """How to permute a slot's array into the result that it holds; None if there is no need."""

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any, TypeVar
 
 from steelkit import _backends
 from steelkit._backends.plan import Step
+from steelkit._ir.expr.trace import restructure
 from steelkit._ir.library import Array, Device, Library
 from steelkit._ir.view import View
 from steelkit._runtime.builder import Builder
@@ -29,23 +31,22 @@ def remember(cache: dict[Hashable, T], key: Hashable, value: T) -> T:
 @dataclass(frozen=True, slots=True)
 class Program:
     library: Library
-    new_slots: tuple[None, ...]  # those of temporaries stay empty: they lie in the back end's arena
-    allocators: tuple[tuple[int, Callable[[], Array]], ...]  # for each result, with its slot
+    allocators: tuple[Callable[[], Array], ...]  # for each slot after the arguments
     launch: Step
-    pick_results: Callable[[list[Any]], Any]  # from the slots
+    results: int | tuple[int, ...]  # their slots
     spans: tuple[tuple[int, range], ...]  # the slot and memory span of each array argument
 
     def run(self, slots: list[Any]) -> Any:
         """`slots` holds the arguments, and is extended with the results."""
-        slots += self.new_slots
         try:
-            for slot, allocate in self.allocators:
-                slots[slot] = allocate()
+            for allocate in self.allocators:
+                slots.append(allocate())
             self.launch(slots)
         except RuntimeError as error:
             self.library.raise_if_out_of_memory(error)
             raise
-        return self.pick_results(slots)
+        results = self.results
+        return slots[results] if type(results) is int else tuple(map(slots.__getitem__, results))
 
     def out_may_overlap(self, arguments: Sequence[Any]) -> bool:
         """Whether the last argument's memory meets that of another."""
@@ -67,11 +68,12 @@ def build(builder: Builder, arguments: Sequence[View], device: Device) -> Progra
         order = builder.axis_order(view.slot)
         return allocate if order is None else lambda: library.permute(allocate(), order)
 
+    # A temporary lies in the back end's arena, so its slot gets None.
+    results = {view.slot: allocator(view) for view in builder.allocated_results}
     return Program(
         library,
-        (None,) * len(builder.allocations),
-        tuple((view.slot, allocator(view)) for view in builder.allocated_results),
+        tuple(results.get(slot, NoneType) for slot in builder.allocations),
         _backends.prepare(builder.problems, builder.temporaries, library, device),
-        builder.picker(),
+        restructure([result.slot for result in builder.results], builder.structure),
         tuple((view.slot, view.span) for view in arguments),
     )

@@ -186,7 +186,7 @@ def test_a_log_softmax_does_not_get_the_gradient_of_softmax(backend, rng):
             builder.problems = [dataclasses.replace(*builder.problems, function=function)]
 
     x, g = sample(rng, (2, 3, 20))
-    [got] = backend.gradients(lambda x: dispatch.call(LogSoftmax, x, 1, None), (x,), g)
+    [got] = backend.gradients(lambda x: dispatch.call(LogSoftmax, (x, 1, None)), (x,), g)
     [want] = gradients_of(lambda x: x.log_softmax(1), [x], [g])
     assert_close(got, want, 32 * epsilon(np.float32) * abs(g).sum(1, keepdims=True), np.float32)
 

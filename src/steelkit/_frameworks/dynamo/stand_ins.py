@@ -21,7 +21,7 @@ from steelkit._ir.expr import symbols
 from steelkit._ir.expr.trace import FrozenFunction, Indexed, Parameters, Trace
 from steelkit._ops import checks
 from steelkit._ops.folds import tracing
-from steelkit._ops.op import Call, Op
+from steelkit._ops.op import Op, call_of
 
 # Where tracing gives up, the call runs eagerly. The compiler must not then start again inside it.
 _SKIP_WITH_CALLEES = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
@@ -76,9 +76,9 @@ _constant_step = _constant(symbols.constant_step)
 _optional_dtype = _constant(checks.optional_dtype)
 
 
-def call(op: type[Op], *given: Any) -> Any:
-    arrays, operands, options, out = op.parse(given)
-    whole = Call(op(*options), arrays, operands, out)
+def call(op: type[Op], given: Sequence[Any]) -> Any:
+    whole = call_of(op, op.parse(given))
+    out = whole.out
     if not recording.can_record(whole):
         return _run_eagerly(whole)
     if out is not None and axes_interleave(out.shape, out.stride(), 1):

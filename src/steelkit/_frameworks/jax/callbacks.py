@@ -22,6 +22,7 @@ from steelkit._extras import require
 from steelkit._frameworks.jax.arrays import JAX
 from steelkit._frameworks.numpy import NUMPY
 from steelkit._frameworks.plain import on_views
+from steelkit._ir.expr.trace import restructure
 from steelkit._ir.library import CPU, Array, Device, Library
 from steelkit._ir.view import Scalar, View, only_views
 from steelkit._ops.lowering import lower_for_backend
@@ -84,7 +85,7 @@ class Callback:
         for slot in self._results:
             if order := self._builder.axis_order(slot):
                 slots[slot] = JAX.permute(slots[slot], order)
-        return self._builder.picker()(slots)
+        return restructure([slots[x.slot] for x in self._builder.results], self._builder.structure)
 
     def _slots(self, arrays: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         """The array of numbers, which may follow the others, has no slot."""

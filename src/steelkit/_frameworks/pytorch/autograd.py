@@ -30,8 +30,11 @@ def run(call: Call) -> Any:
 
 def run_internal(call: Call) -> Any:
     """For a Call of our own, such as a backward pass, to which the upper layers do not apply."""
-    with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableAutocast():
-        return run(call)
+    with torch._C.DisableTorchFunctionSubclass():
+        if not torch._C._is_any_autocast_enabled():
+            return run(call)
+        with torch._C._DisableAutocast():
+            return run(call)
 
 
 def needs_gradient(argument: Any) -> bool:

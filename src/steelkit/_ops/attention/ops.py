@@ -11,7 +11,17 @@ from steelkit._ir.problems import AttentionProblem
 from steelkit._ir.view import Operand, View, only_views
 from steelkit._ops import checks
 from steelkit._ops.attention import score_functions
-from steelkit._ops.op import Autocast, Broadcast, Equation, Op, Parsed, Shapes, Sizes, optional
+from steelkit._ops.op import (
+    OMITTED,
+    Autocast,
+    Broadcast,
+    Equation,
+    Op,
+    Parsed,
+    Shapes,
+    Sizes,
+    optional,
+)
 from steelkit._runtime.builder import Builder, refuse_complex
 
 MAX_HEAD_DIM = 576
@@ -33,7 +43,7 @@ class Attention(Op, name="scaled_dot_product_attention"):
     return_lse: bool
     functions: score_functions.Traces | None
 
-    promoted = 3
+    array_count, promoted = 5, 3
     autocast = Autocast.LOWER_PRECISION
     dynamic_options = ("scale", "window_size", "query_offset")
     indexes_operands = True
@@ -58,9 +68,9 @@ class Attention(Op, name="scaled_dot_product_attention"):
             scale = checks.real(name, "scale", scale)
         if offset is not None:
             offset = checks.integer(name, "query_offset", offset)
-        arrays = (q, k, v, optional(None if causal or callable(mask) else mask), optional(sinks))
+        mask = OMITTED if mask is None or causal or callable(mask) else mask
         options = (scale, causal, window_size, offset, bool(return_lse), functions)
-        return arrays, operands, options, None
+        return [q, k, v, mask, optional(sinks), *operands], options, None
 
     def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Operand]) -> None:
         q, k, v, mask, sinks = arrays

@@ -48,13 +48,13 @@ class Reduce(Reduction, name="reduce"):
     axes: Axes
     keepdims: bool
 
-    promoted = None
+    array_count, promoted = 0, None
 
     @classmethod
     def parse(cls, given: Sequence[Any]) -> Parsed:
         combine, xs, identity, axis, keepdims, *stages = given
         monoid = trace_monoid(cls.name, structure_of(xs), combine, identity, *stages)
-        return (), flatten([xs]), (monoid, _axes(cls.name, axis), bool(keepdims)), None
+        return flatten([xs]), (monoid, _axes(cls.name, axis), bool(keepdims)), None
 
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         shape, inputs = checks.broadcast_together("in xs, the shapes", operands)
@@ -85,7 +85,7 @@ class BuiltInReduction(Reduction):
         a, axis, keepdims, dtype, out = given
         axes = None if axis is None else (axis,) if type(axis) is int else _axes(cls.name, axis)
         named = None if dtype is None else checks.optional_dtype(cls.name, dtype)
-        return (a,), (), (axes, bool(keepdims), named), out
+        return [a], (axes, bool(keepdims), named), out
 
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         [a] = arrays
@@ -134,7 +134,7 @@ class Softmax(Op, name="softmax"):
     @classmethod
     def parse(cls, given: Sequence[Any]) -> Parsed:
         a, axis, out = given
-        return (a,), (), (_axes(cls.name, axis), None), out
+        return [a], (_axes(cls.name, axis), None), out
 
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         [a] = arrays

@@ -42,6 +42,8 @@ class Scan(Scanning, name="scan"):
     reverse: bool
     inclusive: bool
 
+    array_count = 0
+
     @property
     def promoted(self) -> int:  # type: ignore[override]
         return self.input_count
@@ -55,7 +57,7 @@ class Scan(Scanning, name="scan"):
         if initial is not None:
             check_structure(name, "initial is", structure_of(initial), monoid.prologue.structure)
             operands += flatten([initial])
-        return (), operands, options, None
+        return operands, options, None
 
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         shape, inputs = checks.broadcast_together("in xs, the shapes", operands[: self.input_count])
@@ -94,7 +96,7 @@ class BuiltInScan(Scanning):
         a, axis, reverse, inclusive, dtype, out = given
         named = None if dtype is None else checks.optional_dtype(cls.name, dtype)
         axis = axis if axis is None or type(axis) is int else _axis(cls.name, axis)
-        return (a,), (), (named, axis, bool(reverse), bool(inclusive)), out
+        return [a], (named, axis, bool(reverse), bool(inclusive)), out
 
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         library, given, built_in = builder.library, arrays[0].dtype, type(self).monoid

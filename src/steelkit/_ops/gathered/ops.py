@@ -47,13 +47,13 @@ class _Side(NamedTuple):
 class GatherMM(Op, name="gather_mm"):
     sorted_indices: bool
 
-    promoted = 2
+    array_count, promoted = 4, 2
     autocast = Autocast.LOWER_PRECISION
 
     @classmethod
     def parse(cls, given: Sequence[Any]) -> Parsed:
         a, b, lhs, rhs, sorted_indices = given
-        return (a, b, optional(lhs), optional(rhs)), (), (bool(sorted_indices),), None
+        return [a, b, optional(lhs), optional(rhs)], (bool(sorted_indices),), None
 
     def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Operand]) -> None:
         a, b, lhs_indices, rhs_indices = arrays
@@ -97,13 +97,13 @@ class GatherMM(Op, name="gather_mm"):
 
 @dataclass(frozen=True)
 class SegmentedMM(Op, name="segmented_mm"):
-    promoted = 2
+    array_count, promoted = 3, 2
     autocast = Autocast.LOWER_PRECISION
 
     @classmethod
     def parse(cls, given: Sequence[Any]) -> Parsed:
         a, b, segments = given
-        return (a, b, segments), (), (), None
+        return [a, b, segments], (), None
 
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         a, b, segments = arrays

@@ -29,7 +29,7 @@ _NO_OPERANDS, _FULL = (), "full"
 class Product(Op):
     """Its arrays are a, b and any block masks. Its operands broadcast to the result."""
 
-    promoted = 2
+    array_count, promoted = 2, 2
     autocast = Autocast.LOWER_PRECISION
 
     def shapes(self, arrays: Shapes, operands: Shapes, broadcast: Broadcast) -> list[Sizes]:
@@ -54,9 +54,9 @@ class Matmul(Product, name="matmul"):
     def parse(cls, given: Sequence[Any]) -> Parsed:
         a, b, epilogue, operands, precision, dtype, out = given
         if epilogue is None and operands is _NO_OPERANDS and precision is _FULL and dtype is None:
-            return (a, b), operands, (None, False, None), out  # checks would add a third to a call
+            return [a, b], (None, False, None), out  # checks would add a third to a call
         traced = traced_epilogue(cls.name, epilogue, operands)
-        return (a, b), operands, (traced, *_precision_options(cls.name, precision, dtype)), out
+        return [a, b, *operands], (traced, *_precision_options(cls.name, precision, dtype)), out
 
     def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Operand]) -> None:
         a, b, *masks = arrays
@@ -96,12 +96,14 @@ class Matmul(Product, name="matmul"):
 class BlockMaskedMM(Matmul, name="block_masked_mm"):
     block_size: int = 64
 
+    array_count = 5
+
     @classmethod
     def parse(cls, given: Sequence[Any]) -> Parsed:
         block_size, masks, *of_matmul = given
-        factors, operands, options, out = super().parse(of_matmul)
+        (a, b, *operands), options, out = super().parse(of_matmul)
         options += (checks.integer(cls.name, "block_size", block_size),)
-        return (*factors, *map(optional, masks)), operands, options, out
+        return [a, b, *map(optional, masks), *operands], options, out
 
     def _schedule(self, shapes: "_Shapes", masks: Sequence[View | None]) -> BlockMasks | None:
         size = self.block_size
@@ -132,7 +134,7 @@ class AddMM(Product, name="addmm"):
         c, a, b, alpha, beta, precision, dtype, out = given
         alpha, beta = checks.number(cls.name, "alpha", alpha), checks.number(cls.name, "beta", beta)
         options = (beta != 0, *_precision_options(cls.name, precision, dtype))
-        return (a, b), (c, alpha, beta), options, out
+        return [a, b, c, alpha, beta], options, out
 
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         (c, alpha, beta), dtype = operands, self.dtype

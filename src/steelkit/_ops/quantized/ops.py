@@ -33,7 +33,7 @@ class Quantize(Op, name="quantize"):
     @classmethod
     def parse(cls, given: Sequence[Any]) -> Parsed:
         w, *of_format = given
-        return (w,), (), parse_format(cls.name, *of_format), None
+        return [w], parse_format(cls.name, *of_format), None
 
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         [w], group_size, bits = arrays, self.group_size, self.bits
@@ -84,13 +84,13 @@ class Dequantize(Op, name="dequantize"):
     bits: int
     dtype: DType | None
 
-    promoted = 3
+    array_count, promoted = 3, 3
 
     @classmethod
     def parse(cls, given: Sequence[Any]) -> Parsed:
         w, scales, biases, dtype, *of_format = given
         options = (*parse_format(cls.name, *of_format), checks.optional_dtype(cls.name, dtype))
-        return (w, scales, required_biases(cls.name, biases)), (), options, None
+        return [w, scales, required_biases(cls.name, biases)], options, None
 
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         (w, scales, biases), group_size = arrays, self.group_size
@@ -126,7 +126,7 @@ class QuantizedProduct(Op):
     bits: int
     transpose: bool
 
-    promoted = 4
+    array_count, promoted = 4, 4
     autocast = Autocast.LOWER_PRECISION
 
     def checked_shape(self, x: View, weights: Sequence[View]) -> Shape:
@@ -162,11 +162,11 @@ class QuantizedMatmul(QuantizedProduct, name="quantized_matmul"):
 
     @classmethod
     def parse(cls, given: Sequence[Any]) -> Parsed:
-        arrays, transpose, epilogue, operands, *of_format = given
-        name, (x, w, scales, biases) = cls.name, arrays
+        x, w, scales, biases, transpose, epilogue, operands, *of_format = given
+        name = cls.name
         group_size, bits = parse_format(name, *of_format)
         options = (group_size, bits, bool(transpose), traced_epilogue(name, epilogue, operands))
-        return (x, w, scales, required_biases(name, biases)), operands, options, None
+        return [x, w, scales, required_biases(name, biases), *operands], options, None
 
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         x, *weights = arrays

@@ -19,7 +19,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from steelkit import _backends
 from steelkit._backends import cuda
-from steelkit._backends.cuda import compiler, driver, hardware, launch, variants
+from steelkit._backends.cuda import compiler, hardware, launch, variants
 from steelkit._backends.cuda.hardware import Hardware
 from steelkit._backends.cuda.plan import Descriptor, Multiple
 from steelkit._backends.cuda.portable import matrices, overlap
@@ -75,7 +75,7 @@ def _value(argument, slots):
             base = SimpleNamespace(
                 data_ptr=lambda: _value(view, slots), dtype=torch_dtype(view.dtype)
             )
-            return TensorDescriptor(base, *driver.described_axes(view), block)
+            return TensorDescriptor(base, *argument.axes(), block)
     return argument
 
 

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-import torch
+from cuda.bindings import driver as cu
 from support.backends import swept
-from support.cuda_plans import B200, H100, bf16, f32, plan_of
+from support.cuda_plans import B200, H100, bf16, f16, f32, i8, plan_of
+from support.problems import recorded_problems
 from triton.tools import disasm
 
 import steelkit as sk
@@ -18,25 +19,30 @@ from steelkit._backends import cuda as _cuda
 from steelkit._backends.cuda import binaries, driver, hardware, launch
 from steelkit._backends.cuda.binaries import binary_for
 from steelkit._backends.cuda.binary import DescriptorLayout
+from steelkit._backends.cuda.compiler import OutOfResources
 from steelkit._backends.cuda.plan import Descriptor
+from steelkit._backends.cuda.variants import parameters_of
 from steelkit._frameworks.pytorch.arrays import TorchLibrary
 from steelkit._ir.dtypes import DType
 from steelkit._ir.library import CPU
 from steelkit._ir.view import View
 from steelkit._runtime import program
 
-STREAM = 7
+SUCCESS = cu.CUresult.CUDA_SUCCESS
 SWIZZLE_128_BYTES = 3
 
 
 class HostLibrary(TorchLibrary):
+    allocations = current_stream = 0
+
     def stream(self, ordinal):
-        return STREAM
+        return self.current_stream
 
     def allocator(self, shape, dtype, device):
         allocate = super().allocator(shape, dtype, device)
 
         def watched():
+            self.allocations += 1
             array = allocate()
             self.newest, self.newest_address = weakref.ref(array), array.data_ptr()
             return array
@@ -46,38 +52,54 @@ class HostLibrary(TorchLibrary):
 
 @pytest.fixture
 def cuda(monkeypatch):
-    """A driver that notes its launches. The first word of a tensor map is its array's address."""
-    launches = []
+    """A driver that notes its launches. The first word of a tensor map is its array's address.
 
-    def note_launch(configuration, function, pointers, extra):
-        given = configuration._obj
-        launches.append(
+    A context is the number of its device, and `contexts` is the stack of the current ones.
+    """
+    fake = SimpleNamespace(launches=[], contexts=[0], parameter_counts={})
+
+    def note_launch(config, function, parameters, extra):
+        pointers = (ctypes.c_void_p * fake.parameter_counts[function]).from_address(parameters)
+        attributes = config.attrs[: config.numAttrs]
+        fake.launches.append(
             SimpleNamespace(
-                shape=(given.grid[0], given.block[0], given.shared_bytes),
-                stream=given.stream,
-                attributes=[(x.id, x.value[0]) for x in given.attributes[: given.attribute_count]],
+                shape=(config.gridDimX, config.blockDimX, config.sharedMemBytes),
+                stream=int(config.hStream),
+                context=fake.contexts[-1],
+                early=[(x.id, x.value.programmaticStreamSerializationAllowed) for x in attributes],
                 values=[ctypes.c_uint64.from_address(pointer).value for pointer in pointers],
             )
         )
-        return 0
+        return (SUCCESS,)
 
     def encode(words, dtype, rank, base, *rest):
         words[0] = base.value
         return 0
 
-    succeeding = "cuModuleLoadData", "cuModuleGetFunction", "cuFuncSetAttribute"
-    fake = SimpleNamespace(
-        launches=launches,
-        cuLaunchKernelEx=note_launch,
-        cuTensorMapEncodeTiled=mock.Mock(side_effect=encode),
-        cuDriverGetVersion=lambda version: 0,
-        cuGetErrorString=lambda status, message: 0,
-        **{name: mock.Mock(return_value=0) for name in succeeding},
-    )
-    monkeypatch.setattr(driver, "_library", lambda: fake)
-    monkeypatch.setattr(driver, "_load", functools.cache(driver._load.__wrapped__))
-    monkeypatch.setattr(torch.cuda, "device", mock.MagicMock())
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+    def count_parameters(loaded_plan, each, binary):
+        fake.parameter_counts[binary.name.encode()] = len(parameters_of(each))
+        return load(loaded_plan, each, binary)
+
+    no_context = cu.CUresult.CUDA_ERROR_INVALID_CONTEXT, None
+    functions = {
+        "cuLaunchKernelEx": note_launch,
+        "cuModuleLoadData": lambda cubin: (SUCCESS, "a module"),
+        "cuModuleGetFunction": lambda module, name: (SUCCESS, name),
+        "cuFuncSetAttribute": lambda function, attribute, value: (SUCCESS,),
+        "cuDriverGetVersion": lambda: (SUCCESS, 13000),
+        "cuGetErrorString": lambda status: (SUCCESS, b"its text"),
+        "cuCtxGetDevice": lambda: (SUCCESS, fake.contexts[-1]) if fake.contexts else no_context,
+        "cuCtxPushCurrent": lambda context: (SUCCESS, fake.contexts.append(context)),
+        "cuCtxPopCurrent": lambda: (SUCCESS, fake.contexts.pop()),
+    }
+    for name, function in functions.items():
+        setattr(fake, name, mock.Mock(side_effect=function, __name__=name))
+        monkeypatch.setattr(cu, name, getattr(fake, name))
+    fake.encode, load = mock.Mock(side_effect=encode), launch.LoadedPlan._load
+    monkeypatch.setattr(launch.LoadedPlan, "_load", count_parameters)
+    monkeypatch.setattr(launch, "_encoder", lambda: fake.encode)
+    monkeypatch.setattr(launch, "_function", functools.cache(launch._function.__wrapped__))
+    monkeypatch.setattr(driver, "_primary_context", lambda ordinal: ordinal)
     return fake
 
 
@@ -85,34 +107,35 @@ def loaded(plan, library):
     return launch.LoadedPlan(plan, [binary_for(x, H100) for x in plan.launches], library, CPU)
 
 
-def test_each_launch_gets_its_calls_addresses_and_the_librarys_stream_and_scratch(cuda):
+def test_each_launch_gets_its_calls_addresses_and_the_librarys_stream_and_arena(cuda):
     library = HostLibrary()
     run = loaded(plan_of(H100, sk.sum, f32(1_000_003)), library)
 
-    for x, total in [(f32(1_000_003), f32(1)) for _ in range(2)]:
+    for stream, x, total in [(each, f32(1_000_003), f32(1)) for each in (7, 7, 0, 1 << 40)]:
+        library.current_stream = stream
         cuda.launches.clear()
         run([x, total])
         first, second = cuda.launches
-        assert first.stream == second.stream == STREAM
+        assert first.stream == second.stream == stream
         assert {x.data_ptr(), library.newest_address} <= set(first.values)
         assert {library.newest_address, total.data_ptr()} <= set(second.values)
         assert library.newest() is None
 
 
-def test_a_hopper_kernel_gets_its_warps_its_memory_and_its_tensor_maps(cuda):
+def test_an_sm90_kernel_gets_its_warps_its_memory_and_its_tensor_maps(cuda):
     arrays = [bf16(64, 64) for _ in range(3)]
     plan = plan_of(H100, sk.matmul, *arrays[:2])
     loaded(plan, HostLibrary())(arrays)
 
     [planned], [made] = plan.launches, cuda.launches
     binary = binary_for(planned, H100)
-    assert cuda.cuModuleLoadData.call_args.args[1] == binary.cubin
-    assert cuda.cuModuleGetFunction.call_args.args[2].startswith(b"sm90_gemm")
+    assert cuda.cuModuleLoadData.call_args.args[0] == binary.cubin
+    assert cuda.cuModuleGetFunction.call_args.args[1].startswith(b"sm90_gemm")
     assert cuda.cuFuncSetAttribute.call_args.args[2] == binary.shared_bytes > 0
-    assert made.shape == (1, 2 * 128, binary.shared_bytes)  # a team, and the feeder's group
-    assert made.attributes == [(driver._PROGRAMMATIC_STREAM_SERIALIZATION, 1)]
+    assert made.shape == (1, 2 * 128, binary.shared_bytes)  # a consumer and the producer
+    assert made.early == [(cu.CUlaunchAttributeID(6), 1)]  # programmatic stream serialization
     assert {array.data_ptr() for array in arrays} <= set(made.values)
-    maps = [call.args for call in cuda.cuTensorMapEncodeTiled.call_args_list]
+    maps = [call.args for call in cuda.encode.call_args_list]
     assert [(list(x[6]), x[9]) for x in maps] == [([64, 64, 1], SWIZZLE_128_BYTES)] * 3
 
 
@@ -120,14 +143,15 @@ def test_a_hopper_kernel_gets_its_warps_its_memory_and_its_tensor_maps(cuda):
 def run_on(cuda, monkeypatch):
     """Makes a call as if on some GPU, and gives the names of the kernels that it loads."""
 
-    def run(gpu, function, *arrays):
+    def run(gpu, function, *arrays, library=None):
+        library = library or HostLibrary()
         monkeypatch.setattr(hardware, "describe", lambda ordinal: gpu)
         monkeypatch.setattr(program, "_programs", {})
         monkeypatch.setattr(
-            "steelkit._backends.prepare", lambda x, y, *_: _cuda.prepare(x, y, HostLibrary(), CPU)
+            "steelkit._backends.prepare", lambda x, y, *_: _cuda.prepare(x, y, library, CPU)
         )
         function(*arrays)
-        return [call.args[2].decode() for call in cuda.cuModuleGetFunction.call_args_list]
+        return [call.args[1].decode() for call in cuda.cuModuleGetFunction.call_args_list]
 
     return run
 
@@ -148,11 +172,49 @@ def test_tiles_shrink_until_they_fit_in_tensor_memory(run_on, monkeypatch, funct
     assert "_32x32x64_" in name
 
 
+def test_a_call_of_several_problems_allocates_once(run_on, cuda):
+    library, indices = HostLibrary(), i8(8)
+    run_on(H100, sk.gather_mm, f32(8, 1, 16), f32(2, 16, 16), None, indices, library=library)
+    assert len(cuda.launches) > 5
+    assert library.allocations == 1
+
+
+def test_only_the_problem_that_does_not_fit_gets_smaller_tiles(monkeypatch):
+    def refuse_float16(each, gpu):
+        if "_f16" in each.name and gpu.longest_tile_side > 64:
+            raise OutOfResources("too large")
+        return each.name
+
+    with recorded_problems() as problems:
+        for make in (bf16, f16, bf16):
+            sk.matmul(make(4096, 4096 + len(problems) * 64), make(4096 + len(problems) * 64, 4096))
+    monkeypatch.setattr(hardware, "describe", lambda ordinal: H100)
+    monkeypatch.setattr(_cuda, "binary_for", refuse_float16)
+    monkeypatch.setattr(launch, "LoadedPlan", lambda plan, names, *_: (plan, names))
+    plan, names = _cuda.prepare(problems, [], HostLibrary(), CPU)
+    fast = "sm90_gemm_nn_bf16_128x256x64"
+    assert names == [x.name for x in plan.launches] == [fast, "gemm_nn_f16_64x64x64", fast]
+
+
+@pytest.mark.parametrize("contexts", [[], [0], [1]], ids=["none", "the same", "another"])
+def test_a_launch_runs_in_its_devices_context_and_leaves_the_threads_alone(cuda, contexts):
+    cuda.contexts[:] = contexts
+    loaded(plan_of(H100, sk.sum, f32(1_000_003)), HostLibrary())([f32(1_000_003), f32(1)])
+    assert [made.context for made in cuda.launches] == [0, 0]
+    assert cuda.contexts == contexts
+
+
+def test_a_failed_launch_raises(cuda):
+    cuda.cuLaunchKernelEx.side_effect = [(cu.CUresult.CUDA_ERROR_INVALID_VALUE,)]
+    with pytest.raises(RuntimeError, match="CUDA error 1 in cuLaunchKernelEx: its text"):
+        loaded(plan_of(H100, sk.sum, f32(1_000_003)), HostLibrary())([f32(1_000_003), f32(1)])
+
+
 @pytest.mark.sweep
 def test_float32_attention_fits_on_blackwell(run_on, cuda):
     """With Triton 3.6 the first choice of tile takes 608 columns of tensor memory."""
     names = run_on(B200, sk.scaled_dot_product_attention, *[f32(1, 8, 1024, 128)] * 3)
-    cubin = cuda.cuModuleLoadData.call_args_list[0].args[1]
+    cubin = cuda.cuModuleLoadData.call_args_list[0].args[0]
     assert names[0].startswith("attention_f32")
     assert "MMA" in disasm.get_sass(cubin)
 
@@ -164,12 +226,12 @@ def test_a_call_that_fits_with_no_tile_is_refused(run_on):
 
 def test_a_tensor_map_is_encoded_again_after_a_move_or_an_interruption(cuda):
     descriptor = Descriptor(View.contiguous(0, DType.float16, (64, 64)), (64, 64))
-    tensor_map = driver.TensorMap(descriptor, DescriptorLayout((64, 64), SWIZZLE_128_BYTES), 0)
+    tensor_map = launch.TensorMap(descriptor, DescriptorLayout((64, 64), SWIZZLE_128_BYTES))
     for address in (1024, 1024, 2048):
         tensor_map.point_at(address)
-    assert cuda.cuTensorMapEncodeTiled.call_count == 2
+    assert cuda.encode.call_count == 2
 
-    interrupt = mock.patch.object(cuda, "cuTensorMapEncodeTiled", side_effect=KeyboardInterrupt)
+    interrupt = mock.patch.object(cuda, "encode", side_effect=KeyboardInterrupt)
     with interrupt, pytest.raises(KeyboardInterrupt):
         tensor_map.point_at(4096)
     tensor_map.point_at(4096)
@@ -177,6 +239,6 @@ def test_a_tensor_map_is_encoded_again_after_a_move_or_an_interruption(cuda):
 
 
 def test_no_memory_for_a_kernel_is_a_memory_error(cuda):
-    cuda.cuModuleLoadData.return_value = driver._ERROR_OUT_OF_MEMORY
-    with pytest.raises(MemoryError, match="cuModuleLoadData"):
+    cuda.cuModuleLoadData.side_effect = [(cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None)]
+    with pytest.raises(MemoryError, match="CUDA error 2 in cuModuleLoadData: its text"):
         loaded(plan_of(H100, sk.sum, f32(1_000_003)), HostLibrary())

@@ -5,7 +5,7 @@
 2. `variants` says what the compiler may assume of a launch, and `codegen` writes its Graphs as
    Triton functions.
 3. The `compiler` makes a `binary` of each variant, and `binaries` caches those.
-4. `launch` runs the plan through the `driver`.
+4. `launch` runs the plan, through the `driver`.
 """
 
 from collections.abc import Sequence

@@ -3,9 +3,7 @@
 import functools
 from dataclasses import dataclass
 
-import torch
-
-from steelkit._backends.cuda import versions
+from steelkit._backends.cuda import driver, versions
 
 VECTOR_BYTES = 16  # the widest load of one thread, and the alignment that TMA asks for
 SECTOR_BYTES = 32  # the least that moves between the caches
@@ -43,13 +41,10 @@ class Hardware:
 
 @functools.cache
 def describe(ordinal: int) -> Hardware:
-    gpu = torch.cuda.get_device_properties(ordinal)
-    capability = 10 * gpu.major + gpu.minor
-    if torch.version.hip or capability < 80:
+    name, _, capability, sm_count, shared_bytes = driver.properties(ordinal)
+    if capability < 80:
         raise ValueError(
-            f"the GPU is a {gpu.name}, but steelkit needs an NVIDIA GPU of compute capability 8.0 "
+            f"the GPU is a {name}, but steelkit needs an NVIDIA GPU of compute capability 8.0 "
             "or more; move the arrays to the CPU"
         )
-    shared_bytes = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined, unused-ignore]
-    has_gluon = capability == 90 and versions.knows_gluon()
-    return Hardware(capability, gpu.multi_processor_count, shared_bytes, has_gluon)
+    return Hardware(capability, sm_count, shared_bytes, capability == 90 and versions.knows_gluon())

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from steelkit._backends import plan
-from steelkit._backends.cuda.hardware import Hardware
+from steelkit._backends.cuda.hardware import VECTOR_BYTES, Hardware
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.view import View
 
@@ -66,6 +66,12 @@ class Descriptor:
     view: View
     block: tuple[int, int]
     fetched_bytes: int = 128  # at once, from memory into L2
+
+    def axes(self) -> tuple[list[int], list[int]]:
+        """Sizes and strides. TMA cannot broadcast: such an axis gets size 1, and kernels clamp."""
+        unused_stride = VECTOR_BYTES // self.view.dtype.itemsize
+        sizes = [size if stride else 1 for size, stride in self.view.axes()]
+        return sizes, [stride or unused_stride for stride in self.view.strides]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from typing import Any
 
 from steelkit._backends.cuda import versions
 from steelkit._backends.cuda.codegen import triton_dtype
-from steelkit._backends.cuda.driver import described_axes
 from steelkit._backends.cuda.hardware import VECTOR_BYTES
 from steelkit._backends.cuda.plan import Constant, Descriptor, Launch, Multiple, Path, leaves
 from steelkit._ir.dtypes import DType
@@ -103,7 +102,7 @@ def _parameters_in(arguments: tuple[Any, ...]) -> list[Any]:
     parameters: list[Any] = []
     for _, leaf in leaves(arguments):
         if isinstance(leaf, Descriptor):
-            parameters += itertools.chain([leaf], *described_axes(leaf.view))
+            parameters += itertools.chain([leaf], *leaf.axes())
         elif not isinstance(leaf, Constant):
             parameters.append(leaf.value if isinstance(leaf, Multiple) else leaf)
     return [*parameters, *_UNUSED_SCRATCH_POINTERS]

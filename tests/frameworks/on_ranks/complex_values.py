@@ -30,3 +30,10 @@ def test_a_complex_recurrence(line):
 
 def test_a_complex_product(line):
     check(line, sk.matmul, torch.matmul, (turns(N, 20), turns(20, 19)), "0 R", "0")
+
+
+def test_a_complex_product_whose_k_is_sharded(line):
+    check(line, sk.matmul, torch.matmul, (turns(19, N), turns(N, 20)), "1 0", "R")
+    with torch.no_grad():  # real matrices, whose product alone could be summed over the ranks
+        c, a, b = turns(20), normal(19, N).float(), normal(N, 20).float()
+        check(line, sk.addmm, lambda c, a, b: c + a @ b, (c, a, b), "R 1 0", "R")

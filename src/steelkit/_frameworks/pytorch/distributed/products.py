@@ -23,6 +23,8 @@ def multiply(call: Call, builder: Builder, equation: Equation) -> Sequence[DTens
     operands = [(operand, result) for operand in call.operands]
 
     problem = next((x for x in builder.problems if isinstance(x, ProductProblem)), None)
+    if out.dtype.is_complex or any(isinstance(x, Tensor) and x.is_complex() for x in call.inputs):
+        problem = None  # it is only the real core of the product, so K is gathered
     toll = out.size * problem.accumulator.itemsize if problem else math.inf
     split = Split.choose(sizes, [*arrays, *operands], {"k": toll})
     block = call.op.block_size if isinstance(call.op, BlockMaskedMM) else 1

@@ -106,11 +106,11 @@ def as_array(argument: Any, library: Library, device: Device) -> Array:
 
 
 def as_operand(argument: Any, library: Library, device: Device) -> Any:
-    """Like `as_array`, but a real Python number stays a number."""
+    """Like `as_array`, but a Python number stays a number."""
     if isinstance(argument, float):
         return float(argument)
-    if isinstance(argument, complex):  # a slot holds one word, so its two parts go in an array
-        argument = np.complex64(argument)
+    if isinstance(argument, complex):
+        return argument
     if type(argument) not in (bool, int):
         return as_array(argument, library, device)
     if argument not in _INT64:

@@ -67,6 +67,6 @@ def interpret(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
 
 def _joined(real: np.ndarray, imag: np.ndarray) -> np.ndarray:
     """Unlike `real + 1j * imag`, this makes no NaN of an infinity."""
-    result = np.empty(np.broadcast_shapes(real.shape, imag.shape), np.complex64)
+    result = np.empty(np.broadcast_shapes(real.shape, imag.shape), np.result_type(real, 1j))
     result.real, result.imag = real, imag
     return result

@@ -67,7 +67,7 @@ class NumPyLibrary(Library):
         return parse_dtype(np.add.resolve_dtypes((first.numpy, second.numpy, None))[-1])
 
     def sum_dtype(self, dtype: DType) -> DType:
-        if dtype.is_float or dtype.is_complex:
+        if dtype.is_inexact:
             return dtype
         return DType.uint64 if dtype.is_integer and not dtype.is_signed else DType.int64
 

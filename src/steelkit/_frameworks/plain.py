@@ -13,6 +13,7 @@ from steelkit._frameworks.arguments import (
     signature,
 )
 from steelkit._frameworks.outs import check_out
+from steelkit._ir.dtypes import parse_dtype
 from steelkit._ir.library import Library
 from steelkit._ir.view import only_views
 from steelkit._ops.checks import errors_of
@@ -73,6 +74,12 @@ def made_plain(call: Call) -> Call:
     (library, device), out = common_place(call.arguments), call.out
     arrays = [x if x is OMITTED else as_array(x, library, device) for x in call.arrays]
     operands = [x if x is OMITTED else as_operand(x, library, device) for x in call.operands]
+    if any(isinstance(x, complex) for x in operands):
+        dtypes = [parse_dtype(x.dtype) if library_of(type(x)) else None for x in arrays + operands]
+        number = call.op.complex_number_dtype(dtypes).numpy.type
+        operands = [
+            as_array(number(x), library, device) if isinstance(x, complex) else x for x in operands
+        ]
     if out is not None:
         check_out(out)
         out = out if library.is_plain(out) else library.plain_copy(out)

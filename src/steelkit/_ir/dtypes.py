@@ -8,32 +8,45 @@ import numpy as np
 
 
 class DType(Enum):
-    """An element type. A member's name is the type's name in NumPy and in PyTorch."""
+    """An element type. A member's name is the type's name in NumPy and in PyTorch.
 
-    bool = ("b", 8, "i1")
-    int8 = ("i", 8, "i8")
-    int16 = ("i", 16, "i16")
-    int32 = ("i", 32, "i32")
-    int64 = ("i", 64, "i64")
-    uint8 = ("u", 8, "u8")
-    uint16 = ("u", 16, "u16")
-    uint32 = ("u", 32, "u32")
-    uint64 = ("u", 64, "u64")
-    float16 = ("f", 16, "f16")
-    bfloat16 = ("f", 16, "bf16")
-    float32 = ("f", 32, "f32")
-    float64 = ("f", 64, "f64")
-    complex64 = ("c", 64, "c64")
+    After its kind, width and short name, a row names three types:
 
-    def __init__(self, kind: str, bits: int, short_name: str) -> None:
+    - `storage`: the type as which its bits pass between libraries, one that all of them know;
+    - `widened`, the compute type: what arithmetic on it is done in;
+    - `component`: the real type that it is made of. Graphs and Problems hold only real types.
+    """
+
+    bool = ("b", 8, "i1", "int8", "bool", "bool")
+    int8 = ("i", 8, "i8", "int8", "int8", "int8")
+    int16 = ("i", 16, "i16", "int16", "int16", "int16")
+    int32 = ("i", 32, "i32", "int32", "int32", "int32")
+    int64 = ("i", 64, "i64", "int64", "int64", "int64")
+    uint8 = ("u", 8, "u8", "int8", "uint8", "uint8")
+    uint16 = ("u", 16, "u16", "int16", "uint16", "uint16")
+    uint32 = ("u", 32, "u32", "int32", "uint32", "uint32")
+    uint64 = ("u", 64, "u64", "int64", "uint64", "uint64")
+    float16 = ("f", 16, "f16", "int16", "float32", "float16")
+    bfloat16 = ("f", 16, "bf16", "int16", "float32", "bfloat16")
+    float32 = ("f", 32, "f32", "int32", "float32", "float32")
+    float64 = ("f", 64, "f64", "int64", "float64", "float64")
+    complex64 = ("c", 64, "c64", "int64", "complex64", "float32")
+
+    storage: "DType"
+    widened: "DType"
+    component: "DType"
+
+    def __init__(self, kind: str, bits: int, short_name: str, *types: str) -> None:
         self.bits = bits
         self.itemsize = bits // 8
         self.short_name = short_name
         self.is_float = kind == "f"
         self.is_complex = kind == "c"
+        self.is_inexact = kind in "fc"
         self.is_integer = kind in "iu"
         self.is_signed = kind == "i"
-        self.is_half = self.is_float and bits == 16
+        self.is_storage_only = types[1] != self.name  # it is widened before any arithmetic
+        self.is_half = self.is_float and bits == 16  # what a tensor core's 16-bit instructions take
 
     def __repr__(self) -> str:
         return self.name
@@ -42,14 +55,9 @@ class DType(Enum):
     __hash__ = object.__hash__  # Enum's own is written in Python
 
     @property
-    def widened(self) -> "DType":
-        """The type that arithmetic on this one is done in: halves are for storage only."""
-        return DType.float32 if self.is_half else self
-
-    @property
     def parts(self) -> tuple["DType", ...]:
-        """The real types that a value is made of. Graphs and Problems hold only those."""
-        return (DType.float32, DType.float32) if self.is_complex else (self,)
+        """The type of each of a value's components."""
+        return (self.component,) * (2 if self.is_complex else 1)
 
     @property
     def numpy(self) -> np.dtype[Any]:
@@ -67,6 +75,20 @@ class DType(Enum):
         if self.is_signed:
             return -(1 << (self.bits - 1)), (1 << (self.bits - 1)) - 1
         return (0, (1 << self.bits) - 1) if self.is_integer else (False, True)
+
+
+for _dtype in DType:
+    _dtype.storage, _dtype.widened, _dtype.component = (DType[name] for name in _dtype.value[3:])
+
+_COMPLEX = {dtype.component: dtype for dtype in DType if dtype.is_complex}
+
+
+def complex_of(dtype: DType) -> DType:
+    """The complex type that is as precise as arithmetic on this one. Integers count as float32."""
+    component = dtype.component.widened if dtype.is_inexact else DType.float32
+    if component not in _COMPLEX:
+        raise TypeError(f"no complex type has {component} parts; convert the value to float32")
+    return _COMPLEX[component]
 
 
 def parse_dtype(spelling: object) -> DType:

@@ -106,7 +106,7 @@ class View:
         if not self.dtype.is_complex:
             return self
         axes = [*((size, 2 * step) for size, step in self.axes()), (2, 1)]
-        return replace(self.with_axes(axes), dtype=DType.float32, offset=2 * self.offset)
+        return replace(self.with_axes(axes), dtype=self.dtype.component, offset=2 * self.offset)
 
     @property
     def parts(self) -> tuple[Self, ...]:

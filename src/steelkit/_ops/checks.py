@@ -51,7 +51,7 @@ def is_number(value: Any) -> bool:
 
 
 def is_complex(value: Any) -> bool:
-    return isinstance(value, (complex, np.complex64))
+    return isinstance(value, (complex, np.complexfloating))
 
 
 def number(name: str, what: str, value: Any) -> complex:
@@ -160,7 +160,7 @@ def float_result(builder: Builder, views: Sequence[View]) -> DType:
 def inexact_result(builder: Builder, views: Sequence[View]) -> DType:
     """Like `float_result`, but it may be complex."""
     dtypes = [view.dtype for view in views]
-    floats = [dtype for dtype in dtypes if dtype.is_float or dtype.is_complex]
+    floats = [dtype for dtype in dtypes if dtype.is_inexact]
     if not floats:
         raise ValueError(
             f"got dtypes {', '.join(map(str, dtypes))}, but needs floats; convert at least one "
@@ -168,18 +168,7 @@ def inexact_result(builder: Builder, views: Sequence[View]) -> DType:
         )
     result = floats[0]
     for dtype in dtypes:
-        mixed_halves = result.is_half and dtype.is_half and dtype is not result
-        result = DType.float32 if mixed_halves else _promote(builder, result, dtype)
+        # NumPy has no sum of float16 and bfloat16.
+        is_mixed = result.is_storage_only and dtype.is_storage_only and dtype is not result
+        result = result.widened if is_mixed else builder.library.promote(result, dtype)
     return result
-
-
-def _promote(builder: Builder, first: DType, second: DType) -> DType:
-    try:
-        return builder.library.promote(first, second)
-    except ValueError:
-        if not (first.is_complex or second.is_complex):
-            raise
-        raise ValueError(
-            f"{builder.library.name} promotes {first} and {second} to complex128, which is not "
-            "supported; convert the real array to float32"
-        ) from None

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
+from steelkit._ir.dtypes import DType, complex_of
 from steelkit._ir.library import Library
 from steelkit._runtime.builder import Builder
 
@@ -97,6 +98,14 @@ class Op:
     def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:
         """For a valid call whose first result has this rank."""
         raise NotImplementedError
+
+    def complex_number_dtype(self, dtypes: Sequence[DType | None]) -> DType:
+        """What a Python complex number among the inputs is rounded to, given the arrays' dtypes.
+
+        A slot holds only one word, so such a number is passed as an array.
+        """
+        promoted = [dtype.component for dtype in dtypes[: self.promoted] if dtype is not None]
+        return complex_of(DType.float64 if DType.float64 in promoted else DType.float32)
 
     def returns_tuple(self) -> bool:
         """Whether even a single result comes in a tuple."""

@@ -111,8 +111,9 @@ def has_complex(operands: Iterable[Operand | None]) -> bool:
 
 
 def refuse_complex(operands: Iterable[Operand | None]) -> None:
-    if has_complex(operands):
-        raise ValueError(
-            "got complex64, but needs real numbers; only matmul, addmm, softmax, the reductions "
-            "and the scans take complex ones"
-        )
+    for operand in operands:
+        if operand and operand.dtype.is_complex:
+            raise ValueError(
+                f"got {operand.dtype}, but needs real numbers; only matmul, addmm, softmax, the "
+                "reductions and the scans take complex ones"
+            )

@@ -60,12 +60,12 @@ class Exported:
     view: View
 
     def interface(self) -> dict[str, Any]:
-        """As NumPy's and CUDA's array interfaces describe it, in integers of the same width."""
+        """As NumPy's and CUDA's array interfaces describe it, in its storage type."""
         itemsize = self.view.dtype.itemsize
         return {
             "version": 3,
             "data": (self.address, False),
-            "typestr": np.dtype(f"i{itemsize}").str,
+            "typestr": self.view.dtype.storage.numpy.str,
             "shape": self.view.shape,
             "strides": tuple(stride * itemsize for stride in self.view.strides),
         }

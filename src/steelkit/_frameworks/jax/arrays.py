@@ -62,7 +62,7 @@ class JaxLibrary(Library):
             stored = array.astype(dtype.numpy)
         if dtype.is_integer and (stored != array).any():
             raise ValueError(f"an integer does not fit {dtype}, and jax_enable_x64 is not set")
-        if dtype.is_float and (np.isinf(stored) != np.isinf(array)).any():
+        if dtype.is_inexact and (np.isinf(stored) != np.isinf(array)).any():
             raise ValueError(f"a number does not fit {dtype}, and jax_enable_x64 is not set")
         return jnp.asarray(stored)
 

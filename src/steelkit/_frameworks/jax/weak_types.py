@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from steelkit._ir.dtypes import parse_dtype
 from steelkit._ops.op import Call, Op
 from steelkit._runtime.builder import Builder
 
@@ -24,11 +25,15 @@ def without_weak_types(call: Call) -> Call:
         call = call._replace(arrays=[*_promoted(matrices), *arrays[len(matrices) :]])
     elif any(isinstance(x, jax.Array) and not x.weak_type for x in operands[: op.promoted]):
         call = call._replace(op=_Marked(op.name, op, tuple(map(_is_weak, operands))))
-    return call.with_inputs([*map(_narrowed, call.inputs)])
+    return call.with_inputs(_with_complex_numbers_rounded(op, call.inputs))
 
 
 def _is_weak(argument: Any) -> bool:
     return isinstance(argument, jax.Array) and argument.weak_type
+
+
+def _is_complex_number(argument: Any) -> bool:
+    return _is_weak(argument) and argument.ndim == 0 and jnp.iscomplexobj(argument)
 
 
 def _promoted(matrices: Sequence[Any]) -> Sequence[Any]:
@@ -47,10 +52,14 @@ def _is_inexact(array: jax.Array) -> bool:
     return bool(jnp.issubdtype(array.dtype, jnp.inexact))
 
 
-def _narrowed(argument: Any) -> Any:
-    """A complex number is complex64, as it is outside `jax.jit`."""
-    is_wide = _is_weak(argument) and argument.dtype == jnp.complex128
-    return argument.astype(jnp.complex64) if is_wide else argument
+def _with_complex_numbers_rounded(op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
+    """As Python's are outside `jax.jit`."""
+    numbers = [at for at, x in enumerate(inputs) if _is_complex_number(x)]
+    if not numbers:
+        return inputs
+    strong = (x if isinstance(x, jax.Array) and not x.weak_type else None for x in inputs)
+    dtype = op.complex_number_dtype([x if x is None else parse_dtype(x.dtype) for x in strong])
+    return [x.astype(dtype.numpy) if at in numbers else x for at, x in enumerate(inputs)]
 
 
 @dataclass(frozen=True)

@@ -72,9 +72,9 @@ def is_recording() -> bool:
 
 
 def as_tensor(array: np.ndarray, dtype: DType, device: Device) -> torch.Tensor:
-    """Through integers, as PyTorch does not know NumPy's bfloat16. torch.func must not wrap it."""
+    """PyTorch does not know NumPy's bfloat16, so the bits are passed. torch.func is kept out."""
     with torch._C._DisableFuncTorch():
-        bits = torch.from_numpy(array.view(f"i{dtype.itemsize}"))
+        bits = torch.from_numpy(array.view(dtype.storage.numpy))
         return bits.view(torch_dtype(dtype)).to(str(device))
 
 
@@ -234,7 +234,7 @@ class TorchLibrary(Library):
         return parse_dtype(torch.promote_types(torch_dtype(first), torch_dtype(second)))
 
     def sum_dtype(self, dtype: DType) -> DType:
-        return dtype if dtype.is_float or dtype.is_complex else DType.int64
+        return dtype if dtype.is_inexact else DType.int64
 
 
 TORCH = TorchLibrary()

@@ -106,7 +106,7 @@ def _side(mask: Graph, positions: Sequence[int]) -> Graph:
         return add("cast", DType.int32 if np.can_cast(dtype.numpy, "i4") else DType.float64, at)
 
     def widened(at: int) -> int:
-        return add("cast", DType.float32, at) if nodes[at].dtype.is_half else at
+        return add("cast", dtype.widened, at) if (dtype := nodes[at].dtype).is_storage_only else at
 
     outputs = [ordered(widened(at)) for at in positions] or [add("constant", DType.int32)]
     return Graph(tuple(nodes), ()).giving(outputs)
@@ -150,7 +150,7 @@ def _bound(node: Node, arguments: list[Any], mask: Graph) -> _Interval:
         arguments = [_settled(argument, DType.int8) for argument in arguments]
     if node.op in _COMPARISONS:
         return _COMPARISONS[node.op](*arguments)
-    if node.op == "cast" and not node.dtype.is_half:  # which a back end may round twice
+    if node.op == "cast" and not node.dtype.is_storage_only:  # which a back end may round twice
         return _cast(arguments[0], source, node.dtype)
     if node.op == "multiply" and node.arguments[0] == node.arguments[1]:
         arguments = [_absolute(arguments[0])] * 2

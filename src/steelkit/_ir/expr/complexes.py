@@ -1,4 +1,4 @@
-"""Operations on complex numbers, in terms of primitives on their float32 parts.
+"""Operations on complex numbers, in terms of primitives on their parts.
 
 Derivatives are those of the primitives. So, as in `composites`, branches are picked with `where`.
 """

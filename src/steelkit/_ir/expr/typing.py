@@ -5,7 +5,7 @@ the type of what they meet. Other values promote as in PyTorch. An integer const
 fit that type is refused; with a run-time one, the result is the exact one, wrapped. Where integers
 must become floats, they take the call's *default float*: its widest, and at least float32.
 
-A complex value is two float32 nodes, so a Graph takes and gives its real and imaginary parts.
+A complex value is two nodes, so a Graph takes and gives its real and imaginary parts.
 """
 
 import functools
@@ -13,12 +13,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from steelkit._ir.dtypes import DType
+from steelkit._ir.dtypes import DType, complex_of
 from steelkit._ir.expr import complexes, lowerings
 from steelkit._ir.expr.evaluate import convert
 from steelkit._ir.expr.graph import Graph, Node
 from steelkit._ir.expr.primitives import BITWISE, COMPARISONS, FLOATING, PRIMITIVES
-from steelkit._ir.expr.trace import Trace, flatten, trace
+from steelkit._ir.expr.trace import Trace, trace
 from steelkit._ir.view import Operand, Scalar
 
 _ON_BOOLS = {"maximum": "or", "multiply": "and", "minimum": "and"}
@@ -52,14 +52,14 @@ class Term(NamedTuple):
 
 
 class Pair(NamedTuple):
-    """The Terms of a complex value."""
+    """The parts of a complex value: two Terms of one type, or those of a Python constant."""
 
-    real: Term
-    imag: Term
+    real: Any
+    imag: Any
 
     @property
     def type(self) -> Type:
-        return Type(DType.complex64)
+        return _as_complex(_type_of_value(self.real))
 
 
 def type_of(operand: Operand) -> Type:
@@ -67,7 +67,15 @@ def type_of(operand: Operand) -> Type:
 
 
 def default_float(types: Sequence[Type]) -> DType:
-    return DType.float64 if Type(DType.float64) in types else DType.float32
+    return DType.float64 if Type(DType.float64) in map(_component, types) else DType.float32
+
+
+def _component(kind: Type) -> Type:
+    return Type(kind.dtype.component, kind.weak)
+
+
+def _as_complex(part: Type, least_float: DType = DType.float32) -> Type:
+    return Type(complex_of(least_float if part.weak else part.dtype), part.weak)
 
 
 def _category(dtype: DType) -> int:
@@ -76,12 +84,7 @@ def _category(dtype: DType) -> int:
 
 def promote(first: Type, second: Type) -> Type:
     if first.dtype.is_complex or second.dtype.is_complex:
-        if Type(DType.float64) in (first, second):
-            raise TypeError(
-                "float64 and a complex number would give complex128, which is not supported; "
-                "convert the float64 value to float32"
-            )
-        return Type(DType.complex64)
+        return _as_complex(promote(_component(first), _component(second)))
     lower, higher = sorted((first, second), key=lambda t: (_category(t.dtype), not t.weak))
     if higher.weak and not lower.weak:
         return Type(DType.float32 if higher.dtype.is_float else higher.dtype)
@@ -97,6 +100,8 @@ def promote(first: Type, second: Type) -> Type:
 
 def promote_all(types: Sequence[Type], least_float: DType) -> Type:
     """Where only a weak float makes the result one, that is `least_float`."""
+    if any(kind.dtype.is_complex for kind in types):
+        return _as_complex(promote_all([*map(_component, types)], least_float), least_float)
     kind = functools.reduce(promote, types)
     return Type(least_float) if kind == Type(DType.float32) and kind not in types else kind
 
@@ -120,7 +125,7 @@ class GraphBuilder:
 
         def declare(kind: Type) -> Term | Pair:
             if kind.dtype.is_complex:
-                return Pair(*(declare(Type(part)) for part in kind.dtype.parts))  # type: ignore[arg-type]
+                return Pair(declare(_component(kind)), declare(_component(kind)))
             return self._add(Node("input", kind.dtype, value=next(numbers)), kind.weak)
 
         terms = [*map(declare, types)]
@@ -157,20 +162,27 @@ class GraphBuilder:
             return Term(value.position, Type(dtype, weak))
         return self._add(Node("cast", dtype, (value.position,)), weak)
 
-    def _cast_parts(self, value: Any, dtype: DType) -> Sequence[Term]:
+    def _cast_parts(self, value: Any, dtype: DType, weak: bool = False) -> Sequence[Term]:
         if not dtype.is_complex:
-            return [self._cast(value, dtype)]
-        if isinstance(value, Pair):
-            return value
-        return Pair(self._cast(value, DType.float32), self._cast(0, DType.float32))
+            return [self._cast(value, dtype, weak)]
+        parts = value if isinstance(value, Pair) else (value, 0)
+        return Pair(*(self._cast(part, dtype.component, weak) for part in parts))
 
-    def _as_real(self, value: Pair, dtype: DType) -> Term:
+    def _pair(self, real: Any, imag: Any) -> Pair:
+        """A constant is not rounded until it meets a type."""
+        if not (isinstance(real, Term) or isinstance(imag, Term)):
+            return Pair(real, imag)
+        kind = self.common_type([real, imag, 0.0])
+        return Pair(self._cast(real, *kind), self._cast(imag, *kind))
+
+    def _as_real(self, value: Pair, dtype: DType) -> Any:
         if dtype is DType.bool:
-            return self._apply("not_equal", value, 0)  # type: ignore[no-any-return]
-        if self._nodes[value.imag.position] != Node("constant", DType.float32):
+            return self._apply("not_equal", value, 0)
+        imag = self._nodes[self._cast(value.imag, _type_of_value(value.imag).dtype).position]
+        if imag != Node("constant", imag.dtype):
             raise ValueError(
                 f"a complex value would lose its imaginary part as {dtype}; take x.real or "
-                "abs(x), or make the result complex64"
+                f"abs(x), or make the result {value.type.dtype}"
             )
         return value.real
 
@@ -183,7 +195,7 @@ class GraphBuilder:
             parts = self._cast_parts(*arguments)
             return parts if isinstance(parts, Pair) else self._widen(*parts)
         if op == "complex":
-            return Pair(*(self._cast(part, DType.float32) for part in arguments))
+            return self._pair(*arguments)
         if op == "lookup":
             return self._look_up(*arguments)
         if op == "where":
@@ -198,11 +210,11 @@ class GraphBuilder:
             return self._apply("atan2", 0, *arguments)
         if op in COMPARISONS:
             return self._compare(op, *arguments)
-        kind = self._common_type(arguments)
+        kind = self.common_type(arguments)
         if op in ("floor", "rint") and not kind.dtype.is_float:
             return arguments[0]
         if op == "floating" or op in FLOATING:
-            kind = self._common_type([*arguments, 0.0])
+            kind = self.common_type([*arguments, 0.0])
         if op == "floating":
             return self._cast(arguments[0], *kind)
         if kind.dtype is DType.bool and op not in BITWISE:
@@ -225,26 +237,31 @@ class GraphBuilder:
             return self._power(kind, *arguments)
         return self._primitive(op, kind, arguments)
 
-    def _common_type(self, values: Sequence[Any]) -> Type:
+    def common_type(self, values: Sequence[Any]) -> Type:
         return promote_all([*map(_type_of_value, values)], self._float)
 
     def _where(self, condition: Term, branches: Sequence[Any]) -> Any:
-        kind = self._common_type(branches)
+        kind = self.common_type(branches)
         if not kind.dtype.is_complex:
             return self._primitive("where", kind, branches, condition)
-        by_part = zip(*(self._cast_parts(branch, kind.dtype) for branch in branches), strict=True)
+        by_part = zip(*(self._cast_parts(branch, *kind) for branch in branches), strict=True)
         return Pair(*(self._where(condition, parts) for parts in by_part))
 
     def _apply_to_complex(self, op: str, arguments: Sequence[Any]) -> Any:
-        common_type(arguments)  # which refuses float64
+        dtype, weak = self.common_type(arguments)
         rule, arguments = _complex_rule(op, arguments)
-        values = [x if isinstance(x, Pair) else (self._cast(x, DType.float32),) for x in arguments]
+        values = [
+            self._cast_parts(x, dtype if isinstance(x, Pair) else dtype.component)
+            for x in arguments
+        ]
         traced = trace(
             lambda *symbols: rule(*(complexes.Complex(*parts) for parts in symbols)),
             tuple(map(len, values)),
         )
-        results = self.call(traced, flatten(values))
-        return results[0] if traced.structure is None else self._apply("complex", *results)
+        results = self.call(traced, [part for value in values for part in value])
+        if traced.structure is None:
+            return results[0]
+        return self._cast_parts(Pair(*results), dtype, weak)
 
     def _extremum(self, op: str, kind: Type, arguments: Sequence[Any]) -> Term:
         """With a weak integer. Only that one, which a whole tile shares, takes 64 bits."""
@@ -291,7 +308,7 @@ class GraphBuilder:
             return self._compare_across_signs(op, *arguments)
         if all(dtype.is_integer for dtype in dtypes):  # as a float32, 10**9 + 1 would equal 1e9
             arguments = tuple(int(x) if type(x) is float and x % 1 == 0 else x for x in arguments)
-        kind = self._common_type(arguments)
+        kind = self.common_type(arguments)
         if kind.dtype.is_integer:
             if any(_overflows(argument, kind.dtype) for argument in arguments):
                 # Every value of the type is on the same side of that number as 0 is.
@@ -385,7 +402,7 @@ def result_types(
     is_trial: bool = False,
 ) -> list[Type]:
     builder = GraphBuilder(least_float, is_trial)
-    return [_type_of_value(result) for result in builder.call(function, builder.inputs(inputs))]
+    return [builder.common_type([x]) for x in builder.call(function, builder.inputs(inputs))]
 
 
 def specialise(

@@ -106,7 +106,7 @@ def _carry_types(
         for part, dtype in enumerate(monoid.dtypes):
             wanted[part] = _widened(wanted[part], dtype, part in integral)
     for part, start in enumerate(initial):
-        if not wanted[part].dtype.is_float and (start.dtype.is_float or not start.weak):
+        if not wanted[part].dtype.is_inexact and (start.dtype.is_float or not start.weak):
             wanted[part] = _widened(wanted[part], start.dtype, is_integral=False)
     return carry if wanted == carry else closed(wanted)
 
@@ -118,9 +118,11 @@ def _settled(kind: Type, least_float: DType) -> Type:
 def _widened(kind: Type, other: DType | None, is_integral: bool) -> Type:
     """A type for the values of both, unless `combine` needs this part to be a bool or integer."""
     own = kind.dtype
-    if other is None or own.is_complex or (is_integral and own is DType.bool):
+    if other is None or (is_integral and own is DType.bool):
         return kind
-    other = other.parts[0].widened
+    other = other.component.widened
+    if own.is_complex:
+        return promote_all([kind, Type(other)], own.component)
     # Unlike PyTorch, NumPy gives int32 and float32 a type that holds both.
     joined = parse_dtype(np.promote_types(own.numpy, other.numpy))
     if own.is_integer and joined.is_float and (is_integral or other.is_integer):
@@ -139,7 +141,7 @@ def _starting_carry(
     builder, compared = GraphBuilder(), _parts_that_reach(monoid.combine, _COMPARING)
     values = builder.call(start, builder.inputs(inputs))
     for part in compared:
-        if carry[part].is_float or carry[part].is_complex or not common_type([values[part]]).weak:
+        if carry[part].is_inexact or not common_type([values[part]]).weak:
             continue
         lowest, highest = carry[part].limits
         if isinstance(values[part], int | float):

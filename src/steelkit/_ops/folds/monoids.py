@@ -102,7 +102,7 @@ def in_logarithms(stored: DType) -> Monoid:
 
 def softmax_normaliser(given: DType) -> Monoid:
     """The peak, and what to multiply exp(x - peak) by: NaN, if the peak is infinite."""
-    wide = given.widened if given.is_float else DType.float32
+    wide = given.component.widened if given.is_inexact else DType.float32
     dtypes = wide, given if given.is_complex else wide
     return _exponentials(given, lambda peak, total: (peak, 1 / total + (peak - peak)), dtypes)
 

@@ -139,7 +139,7 @@ class Softmax(Op, name="softmax"):
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         [a] = arrays
         reduced = reduced_axes(builder, self.axes, a.shape)
-        natural = a.dtype if a.dtype.is_float or a.dtype.is_complex else DType.float32
+        natural = a.dtype if a.dtype.is_inexact else DType.float32
         out = builder.result(a.shape, self.dtype or natural)
         if out.size == 0:
             return

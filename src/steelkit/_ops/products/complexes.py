@@ -9,7 +9,7 @@ way the larger factor is read in place, and a complex term takes four multiplica
 from collections.abc import Sequence
 from dataclasses import replace
 
-from steelkit._ir.dtypes import DType
+from steelkit._ir.dtypes import DType, complex_of
 from steelkit._ir.expr.expressions import Expression, call, constant, parameters, to_graph
 from steelkit._ir.expr.graph import identity_graph
 from steelkit._ir.problems import ProductProblem
@@ -23,14 +23,16 @@ def lower_complex_product(builder: Builder, problem: ProductProblem) -> None:
     """For a Problem that no back end takes, since some of its arrays are complex."""
     a, b, out = problem.a, problem.b, problem.out
     accumulator, epilogue = problem.accumulator, problem.epilogue
+    dtype = complex_of(accumulator)
     if _elements(a) >= _elements(b):
-        a, b = _with_parts_along_k(builder, a, b)
+        a, b = _with_parts_along_k(builder, a, b, dtype)
     else:
-        b, a = (x.transpose() for x in _with_parts_along_k(builder, b.transpose(), a.transpose()))
+        b, a = _with_parts_along_k(builder, b.transpose(), a.transpose(), dtype)
+        a, b = a.transpose(), b.transpose()
     left, right = _real_matrix(builder, a.transpose()).transpose(), _real_matrix(builder, b)
 
-    is_plain = epilogue == identity_graph([DType.complex64]) and out.dtype.is_complex
-    in_place = _widened(out) if is_plain and not a.dtype.is_complex else None
+    is_plain = epilogue == identity_graph([dtype]) and out.dtype.is_complex
+    in_place = _as_real_columns(out) if is_plain and not a.dtype.is_complex else None
     *batch, m, n = out.shape
     sums = in_place or builder.temporary((*batch, left.shape[-2], right.shape[-1]), accumulator)
     unchanged = identity_graph([accumulator])
@@ -53,35 +55,37 @@ def _elements(matrix: View) -> int:
     return matrix.without_repeats().size
 
 
-def _widened(matrix: View) -> View | None:
+def _as_real_columns(matrix: View) -> View | None:
     """As a real matrix with twice the columns; None if no strides can say that."""
     [merged] = merge_axes([matrix.as_real()], matrix.rank - 1, matrix.rank + 1)
     return merged if merged.rank == matrix.rank else None
 
 
-def _with_parts_along_k(builder: Builder, large: View, small: View) -> tuple[View, View]:
+def _with_parts_along_k(
+    builder: Builder, large: View, small: View, dtype: DType
+) -> tuple[View, View]:
     """The same product with a real first factor, if that one's parts lie along k."""
-    widened = _widened(large) if large.dtype.is_complex else None
+    columns = _as_real_columns(large) if large.dtype.is_complex else None
     # Half of what a real factor would become is zeros, which cost more than a copy of the other.
     is_wasteful = not small.dtype.is_complex and small.shape[-1] > _FEW_COLUMNS
-    if widened is None or is_wasteful:
+    if columns is None or is_wasteful:
         return large, small
     source = _once_for_batch(small)
     *batch, k, n = source.shape
-    doubled = builder.temporary((*batch, 2 * k, n), DType.complex64)
-    real, *rest = (x.to(DType.float32) for x in parameters(small.dtype.parts))
-    imag = rest[0] if rest else constant(0, DType.float32)
+    doubled = builder.temporary((*batch, 2 * k, n), dtype)
+    real, *rest = (x.to(dtype.component) for x in parameters(small.dtype.parts))
+    imag = rest[0] if rest else constant(0, dtype.component)
     rows = [_interleaved(doubled, -2, row, k) for row in range(2)]
     builder.map(to_graph([real, imag, -imag, real]), [source], rows)
-    return widened, doubled.broadcast_to((*small.shape[:-2], 2 * k, n))
+    return columns, doubled.broadcast_to((*small.shape[:-2], 2 * k, n))
 
 
 def _real_matrix(builder: Builder, matrix: View) -> View:
     """With a column for each part: a copy, unless the rows are contiguous."""
     if not matrix.dtype.is_complex:
         return matrix
-    if widened := _widened(matrix):
-        return widened
+    if columns := _as_real_columns(matrix):
+        return columns
     copy = builder.copied(_once_for_batch(matrix), matrix.dtype)
     return _real_matrix(builder, copy.broadcast_to(matrix.shape))
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from steelkit._integers import ceil_div
-from steelkit._ir.dtypes import DType
+from steelkit._ir.dtypes import DType, complex_of
 from steelkit._ir.expr.symbols import cast
 from steelkit._ir.expr.trace import Trace, trace
 from steelkit._ir.problems import BlockMasks, ProductProblem
-from steelkit._ir.view import AnyOperand, Operand, Shape, View, only_views
+from steelkit._ir.view import AnyOperand, Operand, Shape, View
 from steelkit._ops import checks
 from steelkit._ops.op import Autocast, Broadcast, Equation, Op, Parsed, Shapes, Sizes, optional
 from steelkit._ops.products.complexes import lower_complex_product
@@ -77,7 +77,7 @@ class Matmul(Product, name="matmul"):
             a=shapes.as_matrices("mk", a.broadcast_to(shapes.as_given("mk"))),
             b=shapes.as_matrices("kn", b.broadcast_to(shapes.as_given("kn"))),
             out=shapes.as_matrices("mn", out),
-            accumulator=natural.parts[0].widened,
+            accumulator=natural.component.widened,
             epilogue=graph,
             operands=tuple(shapes.as_matrices("mn", operand) for operand in operands),
             schedule=schedule,
@@ -139,10 +139,10 @@ class AddMM(Product, name="addmm"):
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         (c, alpha, beta), dtype = operands, self.dtype
         checks.broadcast("c", c, _Shapes(*arrays).result, "the shape of a @ b")
-        accumulator = checks.inexact_result(builder, arrays).widened
-        addend = c.dtype if c.dtype.is_complex else accumulator.parts[0]
-        if complexes := [view for view in only_views(operands) if view.dtype.is_complex]:
-            dtype = dtype or checks.inexact_result(builder, [*arrays, *complexes])
+        natural = checks.inexact_result(builder, arrays)
+        addend = complex_of(natural) if c.dtype.is_complex else natural.component.widened
+        if has_complex(operands):
+            dtype = dtype or builder.library.storable(complex_of(natural))
 
         def scale_and_add(product: Any, alpha: Any, beta: Any, c: Any) -> Any:
             return alpha * product + beta * cast(c, addend)

@@ -39,7 +39,7 @@ def record_or_refuse(call: Call) -> Any:
 
 
 def record(call: Call) -> Any:
-    given = _Arguments(next(x for x in _inputs(call) if isinstance(x, Tensor)).device)
+    given = _Arguments(call)
     arrays = [given.array(x) for x in call.arrays]
     operands = [
         given.number(x) if isinstance(x, _NUMBERS) else given.array(x) for x in call.operands
@@ -58,8 +58,9 @@ def record(call: Call) -> Any:
 class _Arguments:
     """What the registered op takes beside the text. Each leaves a Hole there."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self.device = next(x for x in _inputs(call) if isinstance(x, Tensor)).device
         self.tensors: list[Tensor] = []
         self.integers: list[Any] = []
         self.floats: list[Tensor] = []
@@ -68,10 +69,13 @@ class _Arguments:
         if isinstance(value, Omitted):
             return value
         if isinstance(value, complex):
-            value = torch.tensor(value, dtype=torch.complex64, device=self.device)
-        elif not isinstance(value, Tensor):
-            dtype = torch.float64 if _has_float(value) else None  # as NumPy would read it
+            # As `Op.complex_number_dtype`. The compiler cannot guard a DType that it has parsed.
+            is_wide = any(_is_wide(x) for x in _inputs(self._call)[: self._call.op.promoted])
+            dtype = torch.complex128 if is_wide else torch.complex64
             value = torch.tensor(value, dtype=dtype, device=self.device)
+        elif not isinstance(value, Tensor):
+            as_in_numpy = torch.float64 if _has_float(value) else None
+            value = torch.tensor(value, dtype=as_in_numpy, device=self.device)
         self.tensors.append(value)
         return Hole.ARRAY
 
@@ -89,6 +93,12 @@ class _Arguments:
 
 def _inputs(call: Call) -> list[Any]:
     return [*call.arrays, *call.operands]  # PyTorch 2.10 cannot trace a NamedTuple's property
+
+
+def _is_wide(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.dtype in (torch.float64, torch.complex128)
+    return isinstance(value, (list, tuple)) and _has_float(value)
 
 
 def _fixed(value: Any) -> Any:

@@ -63,12 +63,9 @@ def test_a_producer_that_declines_is_left_to_numpy():
     assert sk.sum(PackedBools()) == 2
 
 
-@pytest.mark.parametrize(
-    ("array", "name"),
-    [(np.ones(2, np.complex128), "complex128"), (torch.ones(2).to(torch.float8_e5m2), "width 8")],
-)
-def test_another_dtype_is_refused(array, name):
-    with pytest.raises(ValueError, match=rf"^sum: dtype .*{name}.* is not supported"):
+def test_another_dtype_is_refused():
+    array = torch.ones(2).to(torch.float8_e5m2)
+    with pytest.raises(ValueError, match=r"^sum: dtype .*width 8.* is not supported"):
         sk.sum(Producer(array))
 
 

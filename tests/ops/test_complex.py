@@ -363,9 +363,6 @@ attention = sk.scaled_dot_product_attention
 @pytest.mark.parametrize(
     ("attempt", "error", "message"),
     [
-        (lambda: sk.sum(exact(Z)), ValueError, "complex128 is not supported.*complex64"),
-        (lambda: sk.matmul(Z, np.ones(4)), ValueError, "complex128 is not supported"),
-        (lambda: recurrence(Z, np.ones(4)), TypeError, "no complex type has float64 parts"),
         (lambda: sk.sum(Z, dtype=np.float32), ValueError, "lose its imaginary part"),
         (lambda: sk.matmul(Z, Z, dtype=np.float32), ValueError, "lose its imaginary part"),
         (lambda: sk.matmul(X, X, epilogue=lambda y: y * 1j), ValueError, "result complex64"),

@@ -114,7 +114,8 @@ class TorchBackend(NumPyBackend):
     def numpy(self, array):
         assert isinstance(array, torch.Tensor)
         assert array.device.type == self.device
-        bits = array.resolve_conj().resolve_neg().view(getattr(torch, f"int{8 * array.itemsize}"))
+        array = array.detach().resolve_conj().resolve_neg()
+        bits = array.view(torch.int16) if array.dtype is torch.bfloat16 else array
         return bits.cpu().numpy().view(str(array.dtype).removeprefix("torch."))
 
     def gradients(self, function, inputs, cotangents):

@@ -55,9 +55,10 @@ def interpret(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
 
     traced = trace(on_symbols, (None,) * (len(arrays) + 1))
     types = [*(type_of(describe(array, 0, NUMPY)) for array in arrays), Type(DType.bool)]
-    [kind] = result_types(traced, types)
+    least_float = DType.float32 if arrays else DType.float64  # for Python's complex numbers
+    [kind] = result_types(traced, types, least_float)
     parts = [part for x in arrays for part in ((x.real, x.imag) if np.iscomplexobj(x) else (x,))]
-    result, *imag = evaluate(specialise(traced, types, [kind.dtype]), parts)
+    result, *imag = evaluate(specialise(traced, types, [kind.dtype], least_float), parts)
     if imag:
         result = _joined(result, *imag)
     if kind.weak and not arrays:

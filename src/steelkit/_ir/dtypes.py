@@ -31,6 +31,7 @@ class DType(Enum):
     float32 = ("f", 32, "f32", "int32", "float32", "float32")
     float64 = ("f", 64, "f64", "int64", "float64", "float64")
     complex64 = ("c", 64, "c64", "int64", "complex64", "float32")
+    complex128 = ("c", 128, "c128", "complex128", "complex128", "float64")
 
     storage: "DType"
     widened: "DType"
@@ -85,10 +86,7 @@ _COMPLEX = {dtype.component: dtype for dtype in DType if dtype.is_complex}
 
 def complex_of(dtype: DType) -> DType:
     """The complex type that is as precise as arithmetic on this one. Integers count as float32."""
-    component = dtype.component.widened if dtype.is_inexact else DType.float32
-    if component not in _COMPLEX:
-        raise TypeError(f"no complex type has {component} parts; convert the value to float32")
-    return _COMPLEX[component]
+    return _COMPLEX[dtype.component.widened if dtype.is_inexact else DType.float32]
 
 
 def parse_dtype(spelling: object) -> DType:

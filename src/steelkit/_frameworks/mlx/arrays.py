@@ -24,6 +24,8 @@ _release_buffer = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyBuffer_Release", 
 
 
 def _mlx_dtype(dtype: DType) -> mx.Dtype:
+    if dtype is DType.complex128:
+        raise ValueError("an MLX array cannot have dtype complex128; use complex64")
     return getattr(mx, "bool_" if dtype is DType.bool else dtype.name)  # type: ignore[no-any-return]
 
 
@@ -59,7 +61,8 @@ class MlxLibrary(Library):
         return View(slot, parse_dtype(array.dtype), array.shape, strides)
 
     def from_numpy(self, array: np.ndarray, device: Device) -> Array:
-        return mx.array(array, _mlx_dtype(parse_dtype(array.dtype)))
+        dtype = self.storable(parse_dtype(array.dtype))
+        return mx.array(array.astype(dtype.numpy, copy=False), _mlx_dtype(dtype))
 
     def promote(self, first: DType, second: DType) -> DType:
         return parse_dtype(mx.result_type(_mlx_dtype(first), _mlx_dtype(second)))
@@ -74,6 +77,9 @@ class MlxLibrary(Library):
 
     def cumprod_dtype(self, dtype: DType) -> DType:
         return dtype
+
+    def storable(self, dtype: DType) -> DType:
+        return DType.complex64 if dtype is DType.complex128 else dtype
 
     def address(self, array: Array) -> int:
         buffer = _PyBuffer()

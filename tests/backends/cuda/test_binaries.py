@@ -15,7 +15,7 @@ from support.cuda_plans import A100, H100, f32, plan_of
 import steelkit as sk
 from steelkit import _cache
 from steelkit._backends.cuda import binaries, compiler, ptx
-from steelkit._backends.cuda.binary import Binary, DescriptorLayout
+from steelkit._backends.cuda.compiler import Binary, DescriptorLayout
 from steelkit._backends.cuda.variants import variant_of
 
 PATIENCE = 120  # seconds

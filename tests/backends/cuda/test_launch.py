@@ -18,8 +18,7 @@ import steelkit as sk
 from steelkit._backends import cuda as _cuda
 from steelkit._backends.cuda import binaries, driver, hardware, launch
 from steelkit._backends.cuda.binaries import binary_for
-from steelkit._backends.cuda.binary import DescriptorLayout
-from steelkit._backends.cuda.compiler import OutOfResources
+from steelkit._backends.cuda.compiler import DescriptorLayout, OutOfResources
 from steelkit._backends.cuda.plan import Descriptor
 from steelkit._backends.cuda.variants import parameters_of
 from steelkit._frameworks.pytorch.arrays import TorchLibrary

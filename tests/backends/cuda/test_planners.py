@@ -402,7 +402,7 @@ def test_sorted_tokens_are_multiplied_in_place(gpu):
     tokens, experts = bf16(16384, 1, 2048), bf16(32, 2048, 2048).mT
     plans = plans_of(gpu, sk.gather_mm, tokens, experts, None, i8(16384), sorted_indices=True)
     product = "sm90_gemm" if gpu.has_gluon else "gemm"
-    names = [["clear_bounds", "find_bounds"], ["list_segments", product, "spoil_void_rows"]]
+    names = [["clear_bounds", "find_bounds"], ["list_segments", product, "spoil"]]
     assert [*map(kernel_names, plans)] == names
     assert sum(map(scratch_bytes, plans)) < 8 << 10
 

@@ -35,7 +35,7 @@ def check_sorted_experts(backend, rng, layout):
 @pytest.mark.parametrize("layout", [contiguous, transposed])
 def test_a_piece_of_rows_stops_at_its_segments_end(backend, rng, launched, tile, layout):
     check_sorted_experts(backend, rng, layout)
-    assert launched[1:] == ["find_bounds", "list_segments", "sm90_gemm", "spoil_void_rows"]
+    assert launched[1:] == ["find_bounds", "list_segments", "sm90_gemm", "spoil"]
 
 
 @pytest.mark.large
@@ -50,7 +50,7 @@ def test_a_range_of_depth_stops_at_its_segments_end(backend, rng, launched, tile
     segments = np.array([[0, 1], [1, 1], [1, 65], [70, 500], [3, 131], [499, 501], [501, 0]])
     a, b = sample(rng, (501, 200), bfloat16).T, sample(rng, (501, 264), bfloat16)
     check_segmented(backend, a, b, segments)
-    assert launched == ["list_segments", "sm90_gemm", "spoil_members"]
+    assert launched == ["list_segments", "sm90_gemm", "spoil"]
 
 
 @pytest.mark.gradients
@@ -69,7 +69,7 @@ def test_a_piece_may_start_inside_a_vector_of_a_column_major_operand(backend, rn
 def test_a_deep_range_is_split(backend, rng, launched):
     a, b = sample(rng, (9, 2500)), sample(rng, (2500, 12))
     check_segmented(backend, a, b, np.array([17, 2491]))
-    assert launched == ["list_segments", "gemm", "reduce", "spoil_members"]
+    assert launched == ["list_segments", "gemm", "reduce", "spoil"]
 
 
 @on("tma")
@@ -88,6 +88,7 @@ def test_indices_are_sorted_in_several_passes_and_blocks(backend, rng, launched,
 @on("tma", "portable-wide")
 @pytest.mark.parametrize("count", [4, 300], ids=["dense", "sparse"])
 def test_void_keys_across_blocks(backend, rng, launched, monkeypatch, count):
+    monkeypatch.setattr(indexing, "_KEYS_AT_ONCE", 16)
     monkeypatch.setattr(indexing, "_COMPARED_AT_ONCE", 16)
     indices = [0] * 15 + [-1] * 20 + [0] + [1] * 12 + [-1] + [3] * 16 + [-1] * 3
     check_experts(backend, rng, indices, count, in_order=True)

@@ -4,7 +4,7 @@
    kernels in `portable`, or of the Gluon kernels in `sm90`.
 2. `variants` says what the compiler may assume of a launch, and `codegen` writes its Graphs as
    Triton functions.
-3. The `compiler` makes a `binary` of each variant, and `binaries` caches those.
+3. The `compiler` makes a binary of each variant, and `binaries` caches those.
 4. `launch` runs the plan, through the `driver`.
 """
 
@@ -14,8 +14,7 @@ from dataclasses import replace
 from steelkit import _debug
 from steelkit._backends.cuda import hardware, launch
 from steelkit._backends.cuda.binaries import binary_for
-from steelkit._backends.cuda.binary import Binary
-from steelkit._backends.cuda.compiler import OutOfResources
+from steelkit._backends.cuda.compiler import Binary, OutOfResources
 from steelkit._backends.cuda.plan import Plan
 from steelkit._backends.cuda.planners import plan_for
 from steelkit._backends.cuda.planners.matrices import LEAST_BLOCK

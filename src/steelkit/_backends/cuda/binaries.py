@@ -9,7 +9,7 @@ import time
 
 from steelkit import _cache, _debug
 from steelkit._backends.cuda import compiler
-from steelkit._backends.cuda.binary import Binary
+from steelkit._backends.cuda.compiler import Binary
 from steelkit._backends.cuda.hardware import Hardware
 from steelkit._backends.cuda.plan import Launch
 from steelkit._backends.cuda.variants import Variant, variant_of
@@ -21,7 +21,7 @@ _lock = threading.Lock()  # so that threads which need one kernel compile it onc
 
 
 def _renew_lock() -> None:
-    """The thread that held it is not in the child. Waiting for it would hold up the fork."""
+    """A forked child lacks the thread that held the lock. Waiting for it would delay the fork."""
     global _lock
     _lock = threading.Lock()
 
@@ -41,7 +41,7 @@ def binary_for(launch: Launch, hardware: Hardware) -> Binary:
 
 
 def cache_key(variant: Variant, hardware: Hardware) -> str:
-    """The number of processors changes plans, but not code."""
+    """The number of SMs changes plans, but not code."""
     gpu = f"sm_{hardware.capability}, {hardware.shared_bytes} bytes"
     return _cache.key_for(variant.text, gpu, *compiler.toolchain(hardware.capability))
 

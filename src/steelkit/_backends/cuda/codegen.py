@@ -1,8 +1,9 @@
 """A Graph as a Triton function, which works on scalars and on tiles alike.
 
-A score_mod must give the same bits in every kernel, or the backward pass would find other weights
-for large scores. So its kernels are compiled without contraction, and its FMAs and approximations
-are chosen here. Only steps that depend on the score have any, since some kernels cut out the rest.
+A score_mod must give the same bits in every kernel, or the backward pass would find different
+weights for large scores. So attention is compiled without contraction, and the FMAs and
+approximations are chosen here. They apply only to steps that depend on the score, because some
+kernels compute the other steps separately.
 """
 
 import functools
@@ -54,14 +55,14 @@ _TEMPLATES = {name: f"libdevice.{name}({{all}})" for name in FLOATING} | {
 # Within 2e-5 in float32, a fiftieth of a half's ulp, and several times cheaper.
 _APPROXIMATIONS = {"divide": "{0} / {1}", "exp": f"fast_exp2({{0}} * {math.log2(math.e)})"}
 
-# Of a score only the absolute error matters, whereas elsewhere 1 + tanh(x) may cancel. A divisor
-# that a whole tile shares is inverted once, and a subnormal one may count as zero.
+# Only a score's absolute error matters, so it can take the fast tanh; elsewhere 1 + tanh(x) may
+# cancel. A divisor that a whole tile shares is inverted once. A subnormal one may count as zero.
 _SCORE_APPROXIMATIONS = _APPROXIMATIONS | {"divide": "{0} * (1 / {1})", "tanh": "fast_tanh({0})"}
 
-# What an approximation may pass through: none of these turns a small error into a jump.
+# An approximate value may pass through these, as none of them turns a small error into a jump.
 _CONTINUOUS = {*ARITHMETIC, "divide", "tanh", "times", "where"}
 
-# Triton 3.6 forgets the names of a tuple's fields on the way to a generated function.
+# See "Field names" in versions.py.
 _BASE, _SHAPE, _STRIDES = map(Table._fields.index, ("base", "shape", "strides"))
 
 
@@ -105,11 +106,11 @@ def _parameters_and_body(function: Function) -> str:
 
 
 def _exact_nodes(function: Function) -> set[int]:
-    """All but the nodes that lead, by continuous steps, only to outputs that are halves."""
+    """A node may be approximate only if it leads, by continuous steps, to nothing but halves."""
     graph = function.graph
     if not function.gives_half_scores:
         return _needed_exactly(graph, graph.outputs, False)
-    # What a slope does with a value must not change the score.
+    # The other outputs are derivatives. They must not change how the score itself is computed.
     score, own = graph.outputs[:1], _ancestors(graph, graph.outputs[:1])
     exact = _needed_exactly(graph, score, True) | _needed_exactly(graph, graph.outputs, True) - own
     return exact | {at for at, read in enumerate(graph.sources) if function.product not in read}
@@ -126,7 +127,7 @@ def _needed_exactly(graph: Graph, outputs: tuple[int, ...], all_are_halves: bool
 
 
 def _ancestors(graph: Graph, outputs: tuple[int, ...]) -> set[int]:
-    """With the outputs themselves."""
+    """The nodes on which the outputs depend, and the outputs themselves."""
     found = set(outputs)
     for position in reversed(range(len(graph.nodes))):
         if position in found:
@@ -135,7 +136,7 @@ def _ancestors(graph: Graph, outputs: tuple[int, ...]) -> set[int]:
 
 
 def _contracted(function: Function, node: Node) -> str | None:
-    """An FMA, for a score_mod's sum or difference of which one term is a multiple of the score."""
+    """An FMA, if this is a score_mod's sum or difference, and one term multiplies the score."""
     graph = function.graph
     if node.op not in ("add", "subtract") or node.dtype not in (DType.float32, DType.float64):
         return None
@@ -164,13 +165,10 @@ def _expression(graph: Graph, node: Node, approximations: dict[str, str]) -> str
     if node.op == "reinterpret":
         return f"{arguments[0]}.to(tl.{node.dtype}, bitcast=True)"
     if node.op == "negative" and node.dtype.is_float:
-        return f"{arguments[0]} * -1.0"  # Triton 3.6 subtracts from zero, which gives no -0.0
+        return versions.FLOAT_NEGATIVE.format(*arguments)
     template = approximations.get(node.op, _TEMPLATES[node.op])
-    if (
-        approximations
-        and node.op == "divide"
-        and _is_one_plus_exponential(graph, node.arguments[1])
-    ):
+    is_fast_division = approximations and node.op == "divide"
+    if is_fast_division and _is_one_plus_exponential(graph, node.arguments[1]):
         template = "fast_divide({0}, {1})"
     if node.op == "quotient" and _is_widened_int32(graph, node.arguments[0]):
         template = "narrow_quotient({0}, {1})"
@@ -180,7 +178,7 @@ def _expression(graph: Graph, node: Node, approximations: dict[str, str]) -> str
 
 
 def _is_one_plus_exponential(graph: Graph, position: int) -> bool:
-    """As the denominators of sigmoid, silu and gelu_tanh are."""
+    """The denominators of sigmoid, silu and gelu_tanh have this form."""
     node = graph.nodes[position]
     terms = [graph.nodes[argument] for argument in node.arguments]
     has_one = any(term.op == "constant" and term.value == 1 for term in terms)
@@ -188,14 +186,14 @@ def _is_one_plus_exponential(graph: Graph, position: int) -> bool:
 
 
 def _is_widened_int32(graph: Graph, position: int) -> bool:
-    """As a position is, to meet a Python int among the operands."""
+    """A position is widened like this when it meets a Python int operand."""
     node = graph.nodes[position]
     is_widened = node.op == "cast" and node.dtype is DType.int64
     return is_widened and graph.nodes[node.arguments[0]].dtype is DType.int32
 
 
 def _constant(value: float, dtype: DType) -> str:
-    if dtype.is_half:
+    if dtype.is_storage_only:
         return _cast(_constant(value, DType.float32), DType.float32, dtype)
     if not dtype.is_float:
         return f"language.full((), {int(value)}, tl.{_type_name(dtype)})"
@@ -207,9 +205,9 @@ def _constant(value: float, dtype: DType) -> str:
 
 
 def _cast(value: str, source: DType, target: DType) -> str:
-    if source.is_half and target is not DType.float32:
+    if source.is_storage_only and target is not DType.float32:
         return _cast(f"{value}.to(tl.float32)", DType.float32, target)
-    if target.is_half and not source.is_float:
+    if target.is_storage_only and not source.is_float:
         return f"{value}.to(tl.float32).to(tl.{target})"
     if not (source.is_float and target.is_integer):
         return f"{value}.to(tl.{_type_name(target)})"

@@ -1,13 +1,16 @@
 """From a Variant to a Binary, through the stages of Triton's compiler.
 
-They are run from here because `triton.compile` always goes through Triton's own cache, which has
-no checksums and no bound, and can be turned off only for the whole process.
+steelkit runs the stages itself, because `triton.compile` always uses Triton's own cache. That has
+no checksums and no size limit, and can be turned off only for the whole process.
 """
 
 import functools
 import hashlib
+import json
 import os
-from typing import Any, NamedTuple
+import zlib
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import triton
 from triton import knobs
@@ -16,18 +19,51 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
 from steelkit._backends.cuda import ptx, versions
-from steelkit._backends.cuda.binary import Binary, DescriptorLayout
 from steelkit._backends.cuda.codegen import triton_dtype, triton_function
 from steelkit._backends.cuda.hardware import MAX_THREADS, REGISTER_FILE, WARP_THREADS, Hardware
 from steelkit._backends.cuda.plan import FoldFunctions, Function
 from steelkit._backends.cuda.variants import Variant
 from steelkit._ir.dtypes import DType
 
-_OPTIONS: dict[str, Any] = {"enable_reflect_ftz": False}  # libdevice keeps subnormals
+# libdevice must keep subnormals. Fusion is stated because Triton 3.9 warns about its default.
+_OPTIONS: dict[str, Any] = {"enable_reflect_ftz": False, "enable_fp_fusion": True}
 
 
 class OutOfResources(ValueError):
     """A kernel needs more of something than the GPU gives to one program."""
+
+
+class DescriptorLayout(NamedTuple):
+    """How a kernel expects TMA to lay a Descriptor's blocks in shared memory."""
+
+    box: tuple[int, ...]  # the sizes of one copy
+    swizzle: int  # as `cuda.h` numbers them
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A compiled kernel, with all that is needed to launch it."""
+
+    name: str
+    cubin: bytes
+    shared_bytes: int
+    warps: int  # those of its Launch, and any that warp specialisation adds
+    descriptor_layouts: tuple[DescriptorLayout, ...]  # in the order of the parameters
+    starts_early: bool  # it waits for the kernel before it, so may start while that still runs
+
+    def to_bytes(self) -> bytes:
+        """A line of JSON, and then the cubin. It is compressed, as most of it is for profilers."""
+        heading = {name: value for name, value in vars(self).items() if name != "cubin"}
+        return json.dumps(heading).encode() + b"\n" + zlib.compress(self.cubin)
+
+    @classmethod
+    def from_bytes(cls, entry: bytes) -> Self:
+        line, _, compressed = entry.partition(b"\n")
+        heading = json.loads(line)
+        heading["descriptor_layouts"] = tuple(
+            DescriptorLayout(tuple(box), swizzle) for box, swizzle in heading["descriptor_layouts"]
+        )
+        return cls(cubin=zlib.decompress(compressed), **heading)
 
 
 class Compiled(NamedTuple):
@@ -36,10 +72,10 @@ class Compiled(NamedTuple):
 
 
 def toolchain(capability: int) -> list[str]:
-    """All that decides the code outside steelkit."""
+    """Everything outside steelkit that affects the generated code."""
     backend, build = _backend(capability), os.stat(libtriton.__file__)
     return [
-        # Nightly builds share a version, and hashing one would take a second.
+        # Nightly builds share a version number, and hashing the library would take a second.
         f"Triton {triton.__version__}, {build.st_size} bytes of {int(build.st_mtime)}",
         backend.hash(),  # the version of ptxas
         backend.parse_options(dict(_OPTIONS)).hash(),  # with its flags, and libdevice
@@ -52,7 +88,7 @@ def compile_variant(variant: Variant, hardware: Hardware) -> Compiled:
     backend, source = _backend(hardware.capability), source_of(variant)
     settings = _OPTIONS | {"num_warps": variant.warps, "maxnreg": variant.registers}
     settings["enable_fp_fusion"] = variant.contracts
-    # A planner cannot foresee all the memory that Triton takes, least of all for a user's function.
+    # A planner cannot know how much memory Triton will take, so drop stages until the kernel fits.
     for stages in range(variant.stages, 0, -1):
         options = backend.parse_options(settings | {"num_stages": stages})
         listings, metadata = _lower_to_ptx(source, backend, options)
@@ -103,9 +139,9 @@ def constant_value(value: Any, for_gluon: bool = False) -> Any:
 
 
 def _shortage(metadata: dict[str, Any], registers: int | None, hardware: Hardware) -> str | None:
-    """The limits that Triton leaves to its launcher. Short of tensor memory, a kernel only traps.
+    """The limits that Triton's launcher would check. A kernel that lacks tensor memory just traps.
 
-    Unless it is given a number of registers, ptxas itself keeps them within the file.
+    Unless it is given a number of registers, ptxas itself keeps them within the register file.
     """
     threads = metadata["num_warps"] * WARP_THREADS
     limits = {

@@ -9,8 +9,8 @@ VECTOR_BYTES = 16  # the widest load of one thread, and the alignment that TMA a
 SECTOR_BYTES = 32  # the least that moves between the caches
 LINE_BYTES = 128  # a cache line
 WARP_THREADS = 32
-WARPGROUP_ROWS = 64  # the fewest that Hopper's fast instructions take
-BARRIER_BYTES = 1024  # of a program's shared memory, with room to spare
+WARPGROUP_ROWS = 64  # of one wgmma instruction
+BARRIER_BYTES = 1024  # of a program's shared memory that planners leave for barriers
 MAX_THREADS = 1024  # of a program
 REGISTER_FILE = 1 << 16  # the registers of all a program's threads
 
@@ -20,7 +20,7 @@ class Hardware:
     capability: int  # 80 for sm_80
     sm_count: int
     shared_bytes: int  # the shared memory that one program may take
-    has_gluon: bool = False  # whether the kernels of `hopper` can run
+    has_gluon: bool = False  # whether the kernels in `sm90` can run
     longest_tile_side: int = 256  # for the tensor cores; lowered if a kernel turns out not to fit
 
     @property
@@ -35,7 +35,7 @@ class Hardware:
 
     @property
     def tensor_memory_columns(self) -> int:
-        """Where Blackwell's data-centre chips keep accumulators. Others' kernels ask for none."""
+        """Where Blackwell's data-centre chips keep accumulators. Other chips use none."""
         return 576 if self.capability == 107 else 512
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from steelkit._backends.cuda import driver
-from steelkit._backends.cuda.binary import Binary, DescriptorLayout
+from steelkit._backends.cuda.compiler import Binary, DescriptorLayout
 from steelkit._backends.cuda.hardware import WARP_THREADS
 from steelkit._backends.cuda.plan import Descriptor, Launch, Plan
 from steelkit._backends.cuda.variants import parameters_of

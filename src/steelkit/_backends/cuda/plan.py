@@ -6,7 +6,7 @@ An argument is one of these, or a tuple of them:
 - an int or a float, of which the compiled kernel knows nothing;
 - a `Multiple`, a `Constant` or a `Descriptor`, or None for a feature that is compiled out.
 
-Whatever is given to a parameter in capitals is a Constant.
+A jit function is a Constant, and so is whatever is given to a parameter in capitals.
 """
 
 from collections.abc import Iterator
@@ -45,7 +45,9 @@ class Function:
     graph: Graph
     arity: int
     product: int | None = None  # of a score_mod: the number of the input that is q . k
-    gives_half_scores: bool = False  # which reach the user only through weights that are halves
+    gives_half_scores: bool = (
+        False  # the scores reach the user only through weights that are halves
+    )
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Descriptor:
 @dataclass(frozen=True)
 class Launch:
     kernel: Any  # a function under triton.jit or gluon.jit
-    traits: str  # the dtypes and tiles, for the binary's name
+    suffix: str  # of the binary's name: the dtypes and the tile
     programs: int
     arguments: dict[str, Any]
     warps: int = 4
@@ -94,7 +96,7 @@ class Launch:
 
     @property
     def name(self) -> str:
-        return f"{self.kernel.__name__}_{self.traits}"
+        return f"{self.kernel.__name__}_{self.suffix}"
 
     def operands(self) -> Iterator[View]:
         for _, leaf in leaves(tuple(self.arguments.values())):

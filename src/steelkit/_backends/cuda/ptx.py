@@ -1,7 +1,7 @@
-"""Reading a kernel's PTX, and three edits for what Hopper can do and Gluon 3.6 cannot say.
+"""Reading a kernel's PTX, and editing it for three features of sm_90 that Gluon 3.6 lacks.
 
-Inline assembly cannot be given a block of shared memory or a descriptor. So a kernel leaves a
-*mark*, a comment, beside the instruction that Triton writes for it, and `amend` does the rest.
+Inline assembly cannot take a block of shared memory or a descriptor. So a kernel leaves a *mark*, a
+comment, beside the instruction that Triton writes, and `amend` edits that instruction.
 """
 
 import re
@@ -49,7 +49,7 @@ def unknown_output(what: str) -> RuntimeError:
 
 
 def _multicast(ptx: str) -> str:
-    """The marked loads go to both programs of a pair, and the kernel is launched in pairs."""
+    """The marked loads go to both programs, and the kernel is launched in clusters of two."""
 
     def to_both(marked: re.Match[str]) -> str:
         load = rf"\1.shared::cluster\2.multicast::cluster \3, {_BOTH_PROGRAMS};"
@@ -61,7 +61,7 @@ def _multicast(ptx: str) -> str:
 
 
 def _narrow_products(ptx: str) -> str:
-    """Every product computes only its first columns, of which a thread holds half as many sums."""
+    """Make every wgmma compute only its first columns. A thread holds one sum for every two."""
     if not (mark := _COLUMNS.search(ptx)):
         return ptx
     columns = int(mark[1])

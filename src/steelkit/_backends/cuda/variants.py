@@ -1,7 +1,7 @@
 """What a binary may assume of a Launch, and what it takes at run time.
 
 Triton's dispatcher is not used. It would cost more than the launch itself, and it specialises on
-values by rules of its own; here a binary assumes just what its Variant says.
+values by rules of its own. Here a binary assumes only what its Variant says.
 """
 
 import itertools

@@ -1,4 +1,15 @@
-"""All that depends on Triton's version. Gluon is experimental, and changes between releases."""
+"""All that depends on Triton's version. Gluon is experimental, and changes between releases.
+
+Some bugs of Triton 3.6 can be avoided only by how a kernel is written. Comments there name them:
+
+- *Nesting*: two calls of a function share its code if their arguments have the same leaves, however
+  those are nested. So a Strided carries the lengths of its tuples as constants.
+- *Lost constants*: a nested tuple loses its constants when it is assigned to a name. So tuples that
+  hold constants, such as loaders, are only ever passed as arguments.
+- *Field names*: a tuple loses them on the way to a generated function, which must use positions.
+- *Broadcasts*: `tl.fma` does not take all shapes that broadcast, so `fused_multiply_add` does it.
+- *Loop bounds*: a consumer warpgroup drops a value whose only use is to bound an inner loop.
+"""
 
 import functools
 import importlib
@@ -6,10 +17,13 @@ import warnings
 from typing import Any
 
 import triton
+import triton.language as tl
 from triton.compiler import ASTSource
 
 VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 NEWEST_KNOWN = (3, 9)
+
+FLOAT_NEGATIVE = "{0} * -1.0"  # for -x, Triton 3.6 subtracts from zero, which never gives -0.0
 
 
 @functools.cache
@@ -21,6 +35,14 @@ def knows_gluon() -> bool:
             stacklevel=2,
         )
     return VERSION <= NEWEST_KNOWN
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def hide_origin(block):  # type: ignore[no-untyped-def]
+    """Triton 3.6 fails on a float64 product whose operand it can trace to a narrower load."""
+    if block.dtype == tl.float64:
+        block = tl.inline_asm_elementwise("mov.f64 $0, $1;", "=d,d", [block], tl.float64, False, 1)
+    return block
 
 
 def front_end(is_gluon: bool) -> tuple[Any, Any]:
@@ -45,13 +67,13 @@ def tma_copies() -> tuple[Any, Any]:
 
 
 def reinterpret() -> Any:
-    """A method of shared memory, which gives the same bytes another dtype, shape and layout."""
+    """The method that gives a block of shared memory another dtype, shape and layout."""
     memory = gluon("language").shared_memory_descriptor
     return memory.reinterpret if hasattr(memory, "reinterpret") else memory._reinterpret
 
 
 def warpgroup_barrier() -> Any:
-    """At which all the warps that run one function meet."""
+    """A barrier for all the warps that run one partition of a warp-specialised kernel."""
     language = gluon("language")
     return language.barrier if hasattr(language, "barrier") else language.thread_barrier
 

@@ -1,10 +1,11 @@
 """Planners: pure functions of a Problem and a Hardware, which need no GPU.
 
-Each adds its launches to a Plan, so that one can finish with another: a product cut along its
-depth ends in a reduction. Tile rules come from sweeps on an H100; `docs/gpu.md` gives the reasons.
+Each appends its launches to a Plan, so one planner can call another: split-K ends in a reduction.
+The tile rules come from sweeps on an H100, and `docs/gpu.md` gives their reasons.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import assert_never
 
 from steelkit._backends.cuda.hardware import Hardware
@@ -17,12 +18,9 @@ from steelkit._backends.cuda.planners.folds.reduction import plan_reduction
 from steelkit._backends.cuda.planners.folds.scan import plan_scan
 from steelkit._backends.cuda.planners.indexing import plan_group, plan_take
 from steelkit._backends.cuda.planners.products.dense import plan_dense_product
-from steelkit._backends.cuda.planners.products.long_epilogues import (
-    has_long_epilogue,
-    without_epilogue,
-)
 from steelkit._backends.cuda.planners.products.masked import plan_masked_product
 from steelkit._backends.cuda.planners.products.segmented import plan_segmented_product
+from steelkit._ir.expr.graph import identity_graph
 from steelkit._ir.problems import (
     AttentionGradientProblem,
     AttentionProblem,
@@ -39,15 +37,16 @@ from steelkit._ir.problems import (
 )
 from steelkit._ir.view import View
 
+# A GEMM unrolls its epilogue for a hundred elements in each thread, so a long one would take Triton
+# minutes to compile. Past these limits it becomes a map, which unrolls only what it can afford.
+_MAX_FUSED_NODES = 128
+_MAX_FUSED_OPERANDS = 16
+
 
 def plan_for(problem: Problem, hardware: Hardware, temporaries: Sequence[View] = ()) -> Plan:
     """The launches for one Problem. Its temporaries are added to those that are given."""
     plan = Plan(hardware, [*temporaries])
-    if isinstance(problem, ProductProblem) and has_long_epilogue(problem):
-        for part in without_epilogue(plan, problem):
-            _add_to(plan, part)
-    else:
-        _add_to(plan, problem)
+    _add_to(plan, problem)
     return plan
 
 
@@ -61,6 +60,13 @@ def _add_to(plan: Plan, problem: Problem) -> None:
             plan_normalise(plan, problem)
         case ScanProblem():
             plan_scan(plan, problem)
+        case ProductProblem(epilogue=epilogue, operands=operands, out=out) if (
+            len(epilogue.nodes) > _MAX_FUSED_NODES or len(operands) > _MAX_FUSED_OPERANDS
+        ):
+            product = plan.temporary(out.shape, problem.accumulator)
+            unchanged = identity_graph([product.dtype])
+            _add_to(plan, replace(problem, out=product, epilogue=unchanged, operands=()))
+            plan_map(plan, MapProblem.arranged(epilogue, [product, *operands], [out]))
         case ProductProblem(schedule=BlockMasks()):
             plan_masked_product(plan, problem)
         case ProductProblem(schedule=Segments()):

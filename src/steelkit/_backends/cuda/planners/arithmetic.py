@@ -6,11 +6,11 @@ from steelkit._ir.dtypes import DType
 from steelkit._ir.view import View
 
 # A tf32x3 product is off by a few float32 roundings, which only a longer sum's own errors hide.
-_LEAST_TF32X3_DEPTH = 64
+_LEAST_TF32X3_K = 64
 
 
 def choose_arithmetic(
-    views: list[View], accumulator: DType, depth: int, hardware: Hardware, allow_tf32: bool = False
+    views: list[View], accumulator: DType, k: int, hardware: Hardware, allow_tf32: bool = False
 ) -> Arithmetic:
     dtypes = {view.dtype for view in views}
     operand = dtypes.pop() if len(dtypes) == 1 and views[0].dtype.is_float else accumulator
@@ -19,10 +19,10 @@ def choose_arithmetic(
     # TF32 holds every half exactly.
     if allow_tf32 or all(view.dtype.is_half or view.dtype.bits == 8 for view in views):
         return Arithmetic(operand, accumulator, "tf32")
-    in_three_parts = hardware.has_fast_tf32 and depth >= _LEAST_TF32X3_DEPTH
+    in_three_parts = hardware.has_fast_tf32 and k >= _LEAST_TF32X3_K
     return Arithmetic(operand, accumulator, "tf32x3" if in_three_parts else "ieee")
 
 
 def needs_column_major(arithmetic: Arithmetic, hardware: Hardware) -> bool:
-    """Of a right operand. Hopper's tensor cores transpose halves for free, but not TF32."""
+    """Whether `b` must be column-major. On sm_90, wgmma can transpose halves, but not TF32."""
     return arithmetic.precision != "ieee" and hardware.capability == 90

@@ -42,7 +42,7 @@ def plan_map(plan: Plan, problem: MapProblem) -> None:
     views = only_views([*problem.outputs, *problem.inputs])
     source = largest(only_views(problem.inputs) or views)
     *outer, last = range(source.rank)
-    # If the input is transposed, its nearest axis runs down the tile, which is then square.
+    # If the input is transposed, its contiguous axis runs down a tile that is about square.
     nearest = min([last, *outer], key=lambda axis: distance(source, axis))
     transposes = nearest != last and source.strides[last] != 0
     if transposes:
@@ -74,6 +74,6 @@ def plan_map(plan: Plan, problem: MapProblem) -> None:
         "COLUMNS": tile_columns,
         "RAGGED": columns > tile_columns and is_ragged(views),
     }
-    traits = f"{dtype_names(reversed(views))}_{tile_rows}x{tile_columns}"
+    name = f"{dtype_names(reversed(views))}_{tile_rows}x{tile_columns}"
     programs = ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)
-    plan.launches.append(Launch(elementwise, traits, programs, arguments, _WARPS))
+    plan.launches.append(Launch(elementwise, name, programs, arguments, _WARPS))

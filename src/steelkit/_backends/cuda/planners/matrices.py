@@ -1,4 +1,4 @@
-"""Batches of matrices as the tensor-core kernels take them, copied first where that pays."""
+"""Batches of matrices as arguments of the tensor-core kernels, copied first where that pays."""
 
 from dataclasses import replace
 
@@ -35,7 +35,7 @@ def is_transposed(view: View) -> bool:
 
 
 def has_wide_rows(view: View) -> bool:
-    """Whether the matrices, whichever way round they lie, can be loaded in whole vectors."""
+    """Whether the matrices, row-major or column-major, can be loaded in whole vectors."""
     view = view.transpose() if is_transposed(view) else view
     return is_vectorised(view) and view.shape[-1] % vector_width(view) == 0
 
@@ -60,7 +60,7 @@ def can_store_by_tma(view: View, hardware: Hardware) -> bool:
 
 
 def reaches_tma(view: View, reuse: int, hardware: Hardware) -> bool:
-    """Whether TMA can load what `in_fast_layout` gives, either way round."""
+    """Whether TMA can load what `in_fast_layout` gives, or its transpose."""
     by_rows = view.transpose() if is_transposed(view) else view
     if reuse >= _LEAST_REUSE_TO_COPY and not has_wide_rows(by_rows):
         padded = (*by_rows.shape[:-1], round_up(by_rows.shape[-1], vector_width(view)))
@@ -77,9 +77,9 @@ def in_fast_layout(
     column_major: bool = False,
     has_slack: bool = False,
 ) -> View:
-    """The matrices, or a better laid out copy if that pays when each element has `reuse` uses.
+    """The matrices, or a copy that loads faster, if `reuse` uses of each element pay for it.
 
-    The operand that is the smaller part of a step's loads `has_slack`: it may split sectors.
+    An operand `has_slack` if it is the smaller part of a step's loads. Its rows may split sectors.
     """
     if reuse < _LEAST_REUSE_TO_COPY:
         return view

@@ -1,4 +1,4 @@
-"""Views as kernels take them, with what the compiler should know of their sizes and strides."""
+"""Views as kernel arguments, with what the compiler should know of their sizes and strides."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from steelkit._ir.view import Operand, Shape, View
 
 
 def largest(views: Iterable[View]) -> View:
-    """The one that has the most bytes to be read, and so decides how tiles lie."""
+    """The one with the most bytes to read. Its layout decides the shape of the tiles."""
     return max(views, key=lambda view: stored_size(view) * view.dtype.itemsize)
 
 
@@ -30,12 +30,12 @@ def vector_width(*views: View) -> int:
 
 
 def extent(size: int, width: int) -> Multiple:
-    """A size or stride, of which the compiler knows how many of `width` elements stay together."""
+    """A size or stride, with a hint of the largest factor that it shares with a vector `width`."""
     return Multiple(size, math.gcd(size, width))
 
 
 def extents(shape: Shape, width: int) -> tuple[int | Multiple, ...]:
-    """A group's shape. Only the last size, and only if there are others, can break a vector."""
+    """A group's shape. A vector can be cut only at the end of the last of several axes."""
     return (*shape[:-1], extent(shape[-1], width)) if len(shape) > 1 else shape
 
 
@@ -50,9 +50,9 @@ def stride_of(view: View, axis: int) -> Constant | Multiple:
 
 
 def strided(operand: Operand, *ranks: int, hints: bool = True) -> Strided:
-    """With the leading axes in groups of the given ranks.
+    """An operand whose leading axes form groups of the given ranks.
 
-    An array too small to affect the speed goes without `hints`, which would multiply the variants.
+    Turn `hints` off for an array that is too small to affect the speed, to save variants.
     """
     if not isinstance(operand, View):
         return Strided(operand, (), ())
@@ -80,7 +80,7 @@ def table(operand: Operand) -> Table | Operand:
 
 
 def load_width(view: View, axis: int) -> int:
-    """How many neighbours along an axis one load can take, away from the axis's end."""
+    """How many elements along an axis one load can take, except at the end of the axis."""
     others = list(view.strides)
     is_contiguous = others.pop(axis) == 1
     return math.gcd(vector_width(view), *others) if view.aligned and is_contiguous else 1

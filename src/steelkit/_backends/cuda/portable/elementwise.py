@@ -38,7 +38,7 @@ def elementwise(
     row_group = Positions(unravel(row, row_shape), row < rows)
     first = program % across * COLUMNS
     column = along(first, COLUMNS, 1)
-    # A bound that may fall inside a vector makes every load narrow, so whole tiles go without.
+    # A bound that may fall inside a vector makes every load narrow, so whole tiles skip the check.
     if RAGGED and first + COLUMNS <= columns:
         _apply(inputs, outputs, (row_group, at(column)), FUNCTION)
     else:

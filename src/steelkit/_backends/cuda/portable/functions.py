@@ -7,7 +7,7 @@ from triton.language.extra import libdevice
 
 @triton.jit
 def hypot(x, y):
-    """libdevice's may round the largest float up to infinity, however small the other side is."""
+    """libdevice's may round the largest float up to infinity, even if the other side is tiny."""
     longer = tl.maximum(tl.abs(x), tl.abs(y), tl.PropagateNan.ALL)
     ratio = tl.minimum(tl.abs(x), tl.abs(y)) / longer
     return tl.where(1 + ratio * ratio == 1, longer, libdevice.hypot(x, y))
@@ -15,7 +15,7 @@ def hypot(x, y):
 
 @triton.jit
 def narrow_quotient(x, y):
-    """Of int64s, where x fits int32. A 64-bit division is a call, which spills a whole tile."""
+    """x // y for int64s, where x fits int32. A 64-bit division is a call, which spills a tile."""
     fits = y.to(tl.int32) == y
     quotient = x.to(tl.int32) // tl.where(fits, y, 1).to(tl.int32)
     return tl.where(fits, quotient.to(tl.int64), -(x == -y).to(tl.int64))
@@ -23,7 +23,7 @@ def narrow_quotient(x, y):
 
 @triton.jit
 def fused_multiply_add(x, y, z):
-    """Of any shapes that broadcast, which Triton 3.6's own does not always take."""
+    """Of any shapes that broadcast: see "Broadcasts" in versions.py."""
     x, y = tl.broadcast(x, y)
     x, z = tl.broadcast(x, z)
     return tl.fma(x, tl.broadcast(y, z)[0], z)
@@ -31,11 +31,10 @@ def fused_multiply_add(x, y, z):
 
 @triton.jit
 def fast_exp2(x):
-    """In float32 one instruction, as it flushes subnormal results."""
+    """In float32 this is one instruction, because it flushes subnormal results."""
     if x.dtype == tl.float32:
-        return tl.inline_asm_elementwise(
-            "ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1
-        )
+        CODE: tl.constexpr = "ex2.approx.ftz.f32 $0, $1;"
+        return tl.inline_asm_elementwise(CODE, "=f,f", [x], x.dtype, True, 1)
     else:
         return tl.exp2(x)
 
@@ -47,6 +46,6 @@ def fast_tanh(x):
 
 @triton.jit
 def fast_divide(x, y):
-    """In float32, for a y of 1 or more. The quarters keep the reciprocal from being flushed."""
+    """In float32, for y >= 1. The factors of 0.25 keep the reciprocal from being flushed."""
     RECIPROCAL: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
     return x * 0.25 * tl.inline_asm_elementwise(RECIPROCAL, "=f,f", [y * 0.25], y.dtype, True, 1)

@@ -10,9 +10,10 @@ import triton.language as tl
 
 from steelkit._backends.cuda.portable.functions import fused_multiply_add
 from steelkit._backends.cuda.portable.operands import along, offset
+from steelkit._backends.cuda.versions import hide_origin
 
-# To the nearest, but never up to infinity, as `cvt.rna` and so Triton's own "tf32x3" would take the
-# greatest floats. 0x1000 is half of TF32's last place.
+# Rounds to the nearest, but never up to infinity. `cvt.rna`, which Triton's own "tf32x3" uses, does
+# that to the largest floats. 0x1000 is half of TF32's last place.
 ROUND_TO_TF32 = tl.constexpr("""{
     .reg .pred has_room;
     .reg .b32 size, bits;
@@ -49,7 +50,7 @@ def load_block(
     COLUMNS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ):
-    """The block from (row, column) of `matrices`, or of their transposes."""
+    """The block at (row, column) of the matrices, or of their transposes."""
     if TRANSPOSED:
         return tl.trans(load_block(matrices, batch, column, row, COLUMNS, ROWS, False))
     elif isinstance(matrices, tl.tensor_descriptor):
@@ -73,7 +74,7 @@ def corner(descriptor, batch, row, column):
 
 @triton.jit
 def multiply_add(a, b, accumulator, ARITHMETIC: Arithmetic, MIRRORED: tl.constexpr = False):
-    """If MIRRORED, the product is rounded as that of the transposes, b.T @ a.T, is."""
+    """accumulator + a @ b. If MIRRORED, it is rounded exactly as (b.T @ a.T).T would be."""
     a, b = _convert(a, ARITHMETIC.operand), _convert(b, ARITHMETIC.operand)
     if ARITHMETIC.precision == "tf32x3":
         return _in_three_parts(a, b, MIRRORED) + accumulator
@@ -84,7 +85,7 @@ def multiply_add(a, b, accumulator, ARITHMETIC: Arithmetic, MIRRORED: tl.constex
 
 @triton.jit
 def scale_and_add(accumulator, factor, a, b, ARITHMETIC: Arithmetic):
-    """accumulator * factor + a @ b, with no need for the compiler to contract it."""
+    """accumulator * factor + a @ b, with an FMA even where contraction is turned off."""
     if ARITHMETIC.precision == "tf32x3":
         a, b = _convert(a, ARITHMETIC.operand), _convert(b, ARITHMETIC.operand)
         return fused_multiply_add(accumulator, factor, _in_three_parts(a, b, False))
@@ -96,7 +97,7 @@ def scale_and_add(accumulator, factor, a, b, ARITHMETIC: Arithmetic):
 def _in_three_parts(a, b, MIRRORED: tl.constexpr):
     """Each factor is a TF32 head and a TF32 tail. Only the product of the tails is left out."""
     a_head, a_tail = _head_and_tail(a)
-    b_head, b_tail = _head_and_tail(b)  # cutting it between the products would cost 6%
+    b_head, b_tail = _head_and_tail(b)  # doing this between the products would cost 6%
     if MIRRORED:
         with_tails = tl.dot(a_tail, b_head, tl.dot(a_head, b_tail, None, "tf32"), "tf32")
     else:
@@ -117,21 +118,12 @@ def _convert(block, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def hide_origin(block):
-    """Triton 3.6 fails on a float64 product whose operand it can trace to a narrower load."""
-    if block.dtype == tl.float64:
-        return tl.inline_asm_elementwise("mov.f64 $0, $1;", "=d,d", [block], tl.float64, False, 1)
-    else:
-        return block
-
-
-@triton.jit
-def banded(number, rows, columns, band):
-    """The row and column of a tile, going column by column through bands of rows.
+def banded(number, rows, columns, group):
+    """The row and column of a tile, going column by column through each `group` of rows.
 
     Tiles that run at the same time then share a few rows and a few columns, which stay in L2.
     """
-    top = number // (band * columns) * band
-    height = tl.minimum(rows - top, band)
+    top = number // (group * columns) * group
+    height = tl.minimum(rows - top, group)
     within = number - top * columns
     return top + within % height, within // height

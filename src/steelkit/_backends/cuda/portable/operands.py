@@ -1,7 +1,7 @@
 """Tiles of strided arrays of any rank.
 
 A kernel sorts the axes into a few *groups*, such as kept and reduced, or batch, rows and columns.
-Each group is counted through by one flat index, a scalar or one side of a tile.
+One flat index runs through each group. It is a scalar, or one side of a tile.
 """
 
 from typing import Any, NamedTuple
@@ -12,10 +12,8 @@ import triton.language as tl
 
 class Strided(NamedTuple):
     base: Any  # a pointer, or the value of a scalar operand
-    strides: Any  # a tuple for each group: empty, or left off the end, if it is all broadcast
-    # The tuples' lengths, as constants. Triton 3.6 tells a function's calls apart by the leaves of
-    # their arguments alone, and would else take a row's strides for a column's.
-    nesting: Any
+    strides: Any  # a tuple for each group; empty, or missing at the end, if the group is broadcast
+    nesting: Any  # the lengths of those tuples, as constants: see "Nesting" in versions.py
 
 
 class Table(NamedTuple):
@@ -35,7 +33,7 @@ class Positions(NamedTuple):
 
 @triton.jit
 def digits(number, radices):
-    """`number` in a mixed base: what is left over, and then a digit below each radix."""
+    """`number` in a mixed radix: the quotient that is left, and then a digit for each radix."""
     found = ()
     for place in tl.static_range(len(radices) - 1, -1, -1):
         found = (number % radices[place],) + found

@@ -1,4 +1,4 @@
-"""From sm_90 on, a kernel's programs are put in place while the one before it is still running."""
+"""Programmatic dependent launch: from sm_90 on, a kernel can start before earlier ones end."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,10 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @triton.jit
 def follow_earlier_kernels():
-    """Every kernel calls this before it touches global memory."""
+    """Wait until they have ended. Every kernel must call this before it touches global memory.
+
+    That includes loads and prefetches of temporaries, whose memory an earlier kernel may still use.
+    """
     if _can_overlap():
         gdc_wait()
         gdc_launch_dependents()

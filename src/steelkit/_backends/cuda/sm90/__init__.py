@@ -1,7 +1,7 @@
-"""Kernels for sm_90, in Gluon, with warps that each have one job.
+"""Warp-specialised kernels for sm_90, in Gluon.
 
-One program stays on each processor. Its *feeder*, a single warp, copies the blocks of tile after
-tile into `rings` of shared memory by TMA. Its *teams* of warps multiply those on the tensor cores,
-and `stores` sends their results out by TMA too. They talk through `barriers` and `tickets`.
-`crews` says how many there are of each, and `layouts` which thread holds what.
+They are persistent: a program stays on each SM, and takes one work tile after another. Its producer
+warp loads blocks by TMA into `pipelines` in shared memory. Its consumer warpgroups multiply them on
+the tensor cores, and `stores` writes their results, also by TMA. The warps talk through `barriers`
+and the `tile_scheduler`. `traits` says how many there are, and `layouts` which thread holds what.
 """

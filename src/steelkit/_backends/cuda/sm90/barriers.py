@@ -1,7 +1,7 @@
-"""Barriers in shared memory, which each warp waits on and arrives at by itself.
+"""Barriers in shared memory (mbarriers), which each warp waits on and arrives at by itself.
 
-Around each of Gluon's own operations on one, Triton makes all the warps of a team meet. So these
-are in assembly, on an address that `ptx.amend` fills in.
+Triton synchronises the whole warpgroup around each of Gluon's own barrier operations. So these are
+written in assembly, on an address that `ptx.amend` fills in.
 """
 
 from typing import Any, NamedTuple
@@ -38,7 +38,7 @@ _ARRIVE = gl.constexpr("""{
     setp.lt.u32 arrives, lane, $2;
     @arrives mbarrier.arrive.shared::cta.b64 _, [$1];
 }""")
-_ARRIVE_IN_PAIR = gl.constexpr("""{
+_ARRIVE_IN_CLUSTER = gl.constexpr("""{
     .reg .pred arrives;
     .reg .u32 lane, barrier;
     mov.u32 lane, %laneid;
@@ -65,7 +65,7 @@ def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 @gluon.jit
 def keep(barriers):
-    """Call this at the end, even for unused ones, or Triton gives their memory to something else.
+    """Call this at the end, even for unused ones, or Triton reuses their memory.
 
     A barrier that has been initialised may overwrite its memory at any later time.
     """
@@ -79,9 +79,9 @@ def wait(barriers, number, phase, wanted=True):
 
 @gluon.jit
 def arrive(barriers, number, wanted=True, PROGRAMS: gl.constexpr = 1):
-    """Once for each warp. If PROGRAMS is 2, at this barrier in both programs of a pair."""
+    """Each warp arrives once. If PROGRAMS is 2, it does so in both programs of the cluster."""
     arguments = (barriers.address + number * _BARRIER_BYTES, gl.where(wanted, PROGRAMS, 0))
-    assembly(_ARRIVE if PROGRAMS == 1 else _ARRIVE_IN_PAIR, arguments)
+    assembly(_ARRIVE if PROGRAMS == 1 else _ARRIVE_IN_CLUSTER, arguments)
 
 
 @gluon.jit
@@ -93,5 +93,5 @@ def assembly(CODE: gl.constexpr, arguments):
 
 @gluon.constexpr_function
 def _constraints(arguments):
-    """Without the last, LLVM would move a load from shared memory past a wait or an arrival."""
+    """The memory clobber keeps LLVM from moving a shared load past a wait or an arrival."""
     return "=r" + ",r" * arguments + ",~{memory}"

@@ -1,4 +1,4 @@
-"""Which of a team's threads holds which element of a tile."""
+"""Which thread of a warpgroup holds which element of a tile."""
 
 from typing import Any, NamedTuple
 
@@ -24,19 +24,19 @@ def accumulator_layout(columns):
 
 @gluon.constexpr_function
 def factor_layout(columns):
-    """Of the left factor of a product that has this many columns."""
+    """The layout of the left operand of a product that has this many columns."""
     return gl.DotOperandLayout(0, accumulator_layout(columns), 2)
 
 
 @gluon.constexpr_function
 def one_to_a_thread(warps):
-    """Of a line. If that has one element, every thread holds it."""
+    """The layout of a vector. If it has only one element, every thread holds that."""
     return gl.BlockedLayout([1], [32], [warps], [0])
 
 
 @gluon.jit
 def halves(values):
-    """The left and the right one."""
+    """The left and the right half of a tile."""
     return values.reshape(values.shape[0], 2, values.shape[1] // 2).permute(0, 2, 1).split()
 
 
@@ -50,5 +50,5 @@ def accumulator_positions(
     return (
         Positions(tile.batch, True),
         below(tile.row + rows, sizes.m),
-        below(tile.column + columns + FIRST, sizes.n),  # the first sum serves all the parts
+        below(tile.column + columns + FIRST, sizes.n),  # FIRST is added last, so parts share a sum
     )

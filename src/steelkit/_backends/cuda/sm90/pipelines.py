@@ -1,4 +1,4 @@
-"""Rings of shared memory, which a feeder fills and teams read.
+"""Pipelines: circular buffers in shared memory, which a producer fills and consumers read.
 
 Both sides count *steps* from the start of the kernel. Step s uses slot s % stages, and the parity
 of s // stages is the phase of that slot's barriers.
@@ -19,7 +19,7 @@ tma_load, _ = tma_copies()
 
 
 class Pipeline(NamedTuple):
-    buffers: Any  # for each thing that a step brings, its place in every slot
+    buffers: Any  # one for each block of a step, each with a first axis over the slots
     full: Any  # a barrier for each slot: the blocks have arrived
     free: Any  # likewise: every warp that reads them is done
 
@@ -31,9 +31,9 @@ def make_pipeline(buffers, READING_WARPS: gl.constexpr):
 
 
 @gluon.jit
-def keep_pipeline(ring):
-    keep(ring.full)
-    keep(ring.free)
+def keep_pipeline(pipeline):
+    keep(pipeline.full)
+    keep(pipeline.free)
 
 
 @gluon.jit
@@ -51,21 +51,21 @@ def allocate_words(COUNT: gl.constexpr):
 def allocate_wide_blocks(
     descriptor, COUNT: gl.constexpr, COLUMNS: gl.constexpr, TRANSPOSED: gl.constexpr
 ):
-    """Each has room for several of the descriptor's, side by side."""
+    """Each block has room for several of the descriptor's blocks, side by side."""
     shape: gl.constexpr = _widened(COUNT, descriptor.block_type, COLUMNS, TRANSPOSED)
     return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
 
 
 @gluon.jit
 def columns_of(wide_block, FIRST: gl.constexpr, descriptor, TRANSPOSED: gl.constexpr):
-    """As many as one copy moves."""
+    """The columns of a wide block, from FIRST on, that one TMA copy moves."""
     AXIS: gl.constexpr = len(wide_block.shape) - 1 - TRANSPOSED
     return wide_block.slice(FIRST, descriptor.block_shape[AXIS], AXIS)
 
 
 @gluon.jit
 def place_of(descriptor, batch, row, column, TRANSPOSED: gl.constexpr):
-    """The coordinates of the block from (row, column) of the matrices, or of their transposes."""
+    """The coordinates of the block at (row, column) of the matrices, or of their transposes."""
     if TRANSPOSED:
         return corner(descriptor, batch, column, row)
     else:
@@ -73,44 +73,46 @@ def place_of(descriptor, batch, row, column, TRANSPOSED: gl.constexpr):
 
 
 @gluon.jit
-def acquire(ring, step):
-    """A step's slot, once it is free."""
-    slot = slot_of(ring, step)
-    wait(ring.free, slot, _phase_of(ring, step) ^ 1)  # at first this passes at once
+def acquire(pipeline, step):
+    """Wait until a step's slot is free, and return it."""
+    slot = slot_of(pipeline, step)
+    wait(
+        pipeline.free, slot, _phase_of(pipeline, step) ^ 1
+    )  # the first use of a slot does not wait
     return slot
 
 
 @gluon.jit
-def acquire_for_loads(ring, step, descriptors):
-    """A step's slot, and the barrier that a load through each of these must count on."""
-    slot = acquire(ring, step)
-    full = ring.full.memory.index(slot)
+def acquire_for_loads(pipeline, step, descriptors):
+    """Also return the slot's barrier, which now expects one load through each descriptor."""
+    slot = acquire(pipeline, step)
+    full = pipeline.full.memory.index(slot)
     mbarrier.expect(full, total_bytes(descriptors))
     return slot, full
 
 
 @gluon.jit
-def fill(ring, step, descriptor, place):
-    """For a ring whose only block is in its first buffer."""
-    slot, full = acquire_for_loads(ring, step, (descriptor,))
-    tma_load(descriptor, place, full, ring.buffers[0].index(slot))
+def fill(pipeline, step, descriptor, place):
+    """Load a step of a pipeline whose only TMA block is in its first buffer."""
+    slot, full = acquire_for_loads(pipeline, step, (descriptor,))
+    tma_load(descriptor, place, full, pipeline.buffers[0].index(slot))
 
 
 @gluon.jit
-def set_word(ring, step, NUMBER: gl.constexpr, value):
-    """In a slot that has been claimed."""
+def set_word(pipeline, step, NUMBER: gl.constexpr, value):
+    """The slot must have been acquired."""
     word = gl.full([1], gl.cast(value, gl.int32), gl.int32, one_to_a_thread(gl.num_warps()))
-    ring.buffers[NUMBER].index(slot_of(ring, step)).store(word)
+    pipeline.buffers[NUMBER].index(slot_of(pipeline, step)).store(word)
 
 
 @gluon.jit
-def wait_for(ring, step, wanted=True):
-    wait(ring.full, slot_of(ring, step), _phase_of(ring, step), wanted)
+def wait_for(pipeline, step, wanted=True):
+    wait(pipeline.full, slot_of(pipeline, step), _phase_of(pipeline, step), wanted)
 
 
 @gluon.jit
-def block_of(ring, step, NUMBER: gl.constexpr, TRANSPOSED: gl.constexpr):
-    block = as_matrix(ring.buffers[NUMBER].index(slot_of(ring, step)))
+def block_of(pipeline, step, NUMBER: gl.constexpr, TRANSPOSED: gl.constexpr):
+    block = as_matrix(pipeline.buffers[NUMBER].index(slot_of(pipeline, step)))
     if TRANSPOSED:
         return block.permute((1, 0))
     else:
@@ -118,15 +120,15 @@ def block_of(ring, step, NUMBER: gl.constexpr, TRANSPOSED: gl.constexpr):
 
 
 @gluon.jit
-def word_of(ring, step, NUMBER: gl.constexpr):
-    word = ring.buffers[NUMBER].index(slot_of(ring, step))
+def word_of(pipeline, step, NUMBER: gl.constexpr):
+    word = pipeline.buffers[NUMBER].index(slot_of(pipeline, step))
     return gl.max(word.load(one_to_a_thread(gl.num_warps())), 0)
 
 
 @gluon.jit
-def release(ring, step, wanted=True, PROGRAMS: gl.constexpr = 1):
-    """It does not wait for loads from TMA's blocks: use their values first, or fence them."""
-    arrive(ring.free, slot_of(ring, step), wanted, PROGRAMS)
+def release(pipeline, step, wanted=True, PROGRAMS: gl.constexpr = 1):
+    """This does not wait for loads from the slot. Use their values first, or fence them."""
+    arrive(pipeline.free, slot_of(pipeline, step), wanted, PROGRAMS)
 
 
 @gluon.jit
@@ -137,13 +139,13 @@ def as_matrix(block):
 
 
 @gluon.jit
-def slot_of(ring, step):
-    return (gl.cast(step, gl.uint32) % ring.buffers[0].shape[0]).to(gl.int32)
+def slot_of(pipeline, step):
+    return (gl.cast(step, gl.uint32) % pipeline.buffers[0].shape[0]).to(gl.int32)
 
 
 @gluon.jit
-def _phase_of(ring, step):
-    return (gl.cast(step, gl.uint32) // ring.buffers[0].shape[0] & 1).to(gl.int32)
+def _phase_of(pipeline, step):
+    return (gl.cast(step, gl.uint32) // pipeline.buffers[0].shape[0] & 1).to(gl.int32)
 
 
 @gluon.constexpr_function

@@ -1,6 +1,6 @@
-"""From a team's registers to memory, through a few blocks of shared memory.
+"""From a consumer's registers to global memory, through staging blocks in shared memory.
 
-TMA drops what lies past the edges, and the team need not wait for it.
+TMA drops what lies past the edges, and the consumer need not wait for it.
 """
 
 from typing import Any, NamedTuple
@@ -22,10 +22,10 @@ from steelkit._backends.cuda.versions import reinterpret, tma_copies
 _, _tma_store = tma_copies()
 _reinterpret = reinterpret()
 
-_COLUMNS_AT_ONCE = gl.constexpr(32)  # whose positions stay in registers through all the products
+_COLUMNS_AT_ONCE = gl.constexpr(32)  # their addresses stay in registers through the mainloop
 
 
-class Exit(NamedTuple):
+class TmaStore(NamedTuple):
     descriptor: Any
     staging: Any  # blocks that a tile's slices take in turn
 
@@ -34,14 +34,16 @@ class Exit(NamedTuple):
 def make_exit(
     descriptor, BLOCKS: gl.constexpr, COLUMNS: gl.constexpr, TRANSPOSED: gl.constexpr = False
 ):
-    return Exit(descriptor, allocate_wide_blocks(descriptor, BLOCKS, COLUMNS, TRANSPOSED))
+    return TmaStore(descriptor, allocate_wide_blocks(descriptor, BLOCKS, COLUMNS, TRANSPOSED))
 
 
 @gluon.jit
 def share_exit(other, descriptor):
-    """One with the staging blocks of another, whose descriptor's blocks have as many bytes."""
+    """Reuse another's staging blocks. The two descriptors' blocks must have equal sizes."""
     shape: gl.constexpr = [other.staging.shape[0]] + descriptor.block_type.shape
-    return Exit(descriptor, _reinterpret(other.staging, descriptor.dtype, shape, descriptor.layout))
+    return TmaStore(
+        descriptor, _reinterpret(other.staging, descriptor.dtype, shape, descriptor.layout)
+    )
 
 
 @gluon.jit
@@ -49,7 +51,7 @@ def store_tile(values, out, tile, FIRST: gl.constexpr = 0, TRANSPOSED: gl.conste
     """Store the part of a tile that begins with its column FIRST.
 
     If TRANSPOSED, the descriptor is that of the result's transpose, and a slice may take several
-    copies: its columns are then lines of memory, of which any number can be stored at full speed.
+    copies. Its columns are then rows in memory, so any number of them are stored at full speed.
     """
     BLOCKS: gl.constexpr = out.staging.shape[0]
     WIDTH: gl.constexpr = out.staging.shape[len(out.staging.shape) - 1 - TRANSPOSED]
@@ -76,7 +78,7 @@ def store_tile(values, out, tile, FIRST: gl.constexpr = 0, TRANSPOSED: gl.conste
 
 @gluon.jit
 def store_from_registers(values, out, tile, sizes, FIRST: gl.constexpr = 0):
-    """To a Strided array. It takes no shared memory and needs no alignment, but is slower."""
+    """`out` is Strided. This takes no shared memory and needs no alignment, but is slower."""
     COLUMNS: gl.constexpr = values.shape[1]
     if COLUMNS > _COLUMNS_AT_ONCE:
         left, right = halves(values)
@@ -84,9 +86,8 @@ def store_from_registers(values, out, tile, sizes, FIRST: gl.constexpr = 0):
         store_from_registers(right, out, tile, sizes, FIRST + COLUMNS // 2)
     else:
         groups = accumulator_positions(tile, sizes, values.shape[0], COLUMNS, FIRST)
-        store(
-            out, groups, gl.convert_layout(values, accumulator_layout(COLUMNS), assert_trivial=True)
-        )
+        values = gl.convert_layout(values, accumulator_layout(COLUMNS), assert_trivial=True)
+        store(out, groups, values)
 
 
 @gluon.jit

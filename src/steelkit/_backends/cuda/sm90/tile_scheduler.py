@@ -1,7 +1,7 @@
-"""How a program picks its next tile, and tells its teams of it in a *ticket* of a few ints.
+"""How a program picks its next work tile, and passes it to its consumers as a few ints in a queue.
 
-Tiles of equal work are dealt out in turn. Unequal ones are drawn from a counter, so that programs
-end together. Which program takes a tile does not affect its bits.
+Tiles of equal work are dealt out in turn. Unequal ones are taken from an atomic counter, so that
+all programs end together. A tile's bits do not depend on which program takes it.
 """
 
 from triton.experimental import gluon
@@ -31,7 +31,7 @@ def make_work_queue(FIELDS: gl.constexpr, READING_WARPS: gl.constexpr):
 
 @gluon.jit
 def next_tile(number, counter):
-    """`counter` is one pointer to a zero, or none. A program's first tile has its own number."""
+    """`counter` may hold a pointer to an int that starts at 0. Program p begins with tile p."""
     if len(counter) > 0:
         return gl.num_programs(0) + gl.atomic_add(counter[0], 1, sem="relaxed").to(number.dtype)
     else:
@@ -39,18 +39,18 @@ def next_tile(number, counter):
 
 
 @gluon.jit
-def post_work(tickets, lap, fields):
-    slot = acquire(tickets, lap)
+def post_work(queue, iteration, fields):
+    slot = acquire(queue, iteration)
     for number in gl.static_range(len(fields)):
-        set_word(tickets, lap, number, fields[number])
-    arrive(tickets.full, slot)
+        set_word(queue, iteration, number, fields[number])
+    arrive(queue.full, slot)
 
 
 @gluon.jit
-def read_work(tickets, lap):
-    wait_for(tickets, lap)
+def read_work(queue, iteration):
+    wait_for(queue, iteration)
     fields = ()
-    for number in gl.static_range(len(tickets.buffers)):
-        fields = fields + (word_of(tickets, lap, number),)
-    release(tickets, lap)
+    for number in gl.static_range(len(queue.buffers)):
+        fields = fields + (word_of(queue, iteration, number),)
+    release(queue, iteration)
     return fields

@@ -27,12 +27,9 @@ Tiling: TypeAlias = gemm_tiles.GemmTiling | sm90_tiles.Sm90Tiling | sm90_quantiz
 
 
 def choose_tiling(problem: ProductProblem, hardware: Hardware) -> Tiling:
-    if problem.b_format:
-        fast = sm90_quantized.choose_tiling(problem, hardware)
-        return fast or gemm_tiles.choose_quantized_tiling(problem, hardware)
-    return sm90_tiles.choose_tiling(problem, hardware) or gemm_tiles.choose_tiling(
-        problem, hardware
-    )
+    sm90 = sm90_quantized.choose_tiling if problem.b_format else sm90_tiles.choose_tiling
+    portable = gemm_tiles.choose_quantized_tiling if problem.b_format else gemm_tiles.choose_tiling
+    return sm90(problem, hardware) or portable(problem, hardware)
 
 
 def plan_gemm(

@@ -25,7 +25,7 @@ Tile: TypeAlias = tuple[int, int]
 
 LONGEST_SIDE = 256
 
-# The speed of each tile on an H100, as a share of the best. Small ones load more for each product.
+# The speed of each tile on an H100, relative to the best. Small tiles load more for each FLOP.
 _TILE_SPEEDS = {
     (128, 256): 1.0,
     (256, 128): 0.99,
@@ -90,7 +90,7 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> GemmTiling:
     tile = _fastest_tile(problem, hardware, limits, max_area)
 
     step_bytes = _STEP_BYTES
-    if min(m, n) < WARPGROUP_ROWS:  # bound by reading the other operand, so in many streams
+    if min(m, n) < WARPGROUP_ROWS:  # bound by reading the larger operand, so keep many loads going
         step_bytes *= 2
         if count_tiles(problem, tile) < hardware.sm_count // 2 or not is_pipelined:
             tile = (min(tile[0], 32), min(tile[1], 32))
@@ -101,7 +101,7 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> GemmTiling:
     wanted = hardware.sm_count * (1 if is_pipelined or area > 64 * 64 else _UNPIPELINED_PROGRAMS)
     stage_bytes = tile_k * (tile[0] * problem.a.dtype.itemsize + tile[1] * problem.b.dtype.itemsize)
     is_masked_gemv = problem.masks is not None and min(m, n) <= LEAST_BLOCK
-    if is_masked_gemv:  # lists differ in length, and many short shares of them even out
+    if is_masked_gemv:  # lists differ in length, and more splits even out the work
         wanted = max(wanted, hardware.sm_count * (_MASKED_STREAM_BYTES // stage_bytes))
     splits = clamp(wanted // tiles, 1, steps // _LEAST_STEPS_PER_SPLIT * may_split(problem))
     persistent = may_persist and area >= 128 * 128
@@ -165,13 +165,13 @@ def may_split(problem: ProductProblem) -> bool:
 
 
 def needs_splits(problem: ProductProblem, hardware: Hardware) -> bool:
-    """Whether even small tiles would leave most of the GPU idle, for long enough to matter."""
+    """Whether even small tiles would leave most SMs idle, for long enough to matter."""
     leaves_idle = 3 * count_tiles(problem, (WARPGROUP_ROWS,) * 2) <= hardware.sm_count
     return leaves_idle and problem.sizes[2] >= _LEAST_K_TO_SPLIT
 
 
 def gemv_on_tensor_cores(problem: ProductProblem, hardware: Hardware) -> bool:
-    """For m = 1. They widen halves at no cost, which outweighs a tile that is nearly empty."""
+    """For m = 1. They widen halves for free, which makes up for a nearly empty tile."""
     a, b = problem.a, problem.b
     fills_tiles = min(b.shape[-2:]) >= 64 and is_large(problem, hardware)
     return a.dtype is b.dtype and b.dtype.is_half and has_wide_rows(b) and fills_tiles

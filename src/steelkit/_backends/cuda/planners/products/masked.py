@@ -2,7 +2,7 @@
 
 import math
 
-from steelkit._backends.cuda.hardware import WARP_THREADS, WARPGROUP_ROWS, Hardware
+from steelkit._backends.cuda.hardware import WARP_THREADS, WARPGROUP_ROWS
 from steelkit._backends.cuda.plan import Constant, Launch, Plan
 from steelkit._backends.cuda.planners.folds.arguments import fold_traits
 from steelkit._backends.cuda.planners.matrices import is_transposed
@@ -49,25 +49,17 @@ def plan_masked_product(plan: Plan, problem: ProductProblem) -> None:
     plan_gemm(plan, problem, choose_tiling(problem, plan.hardware), live=_plan_lists(plan, problem))
 
 
-def _choose_gemv_tiling(
-    problem: ProductProblem, block: int, hardware: Hardware
-) -> tuple[FoldTile, int]:
-    """The tile, and the number of splits."""
-    m, _, k = problem.sizes
-    rows, axis = (block, 0) if is_transposed(problem.a) else (_GEMV_ROWS, 1)
-    width = load_width(problem.a, -1 if axis == 1 else -2)
-    per_thread = clamp(4 * width, 16, 32) if axis == 1 else clamp(4 * width, 8, 32)
-    tile = FoldTile(rows, _GEMV_WARPS * WARP_THREADS * per_thread // rows, axis)
-    programs = math.prod(problem.batch_shape) * ceil_div(m, rows)
-    wanted = hardware.sm_count * _GEMV_PROGRAMS * (2 if width == 1 else 1)
-    return tile, clamp(wanted // programs, 1, k // (_LEAST_GEMV_STEPS * max(tile.span, block)))
-
-
 def _plan_gemv(plan: Plan, problem: ProductProblem, block: int) -> None:
     """For n = 1."""
-    m, _, k = problem.sizes
-    live, batch_rank = _plan_lists(plan, problem), len(problem.batch_shape)
-    tile, splits = _choose_gemv_tiling(problem, block, plan.hardware)
+    (m, _, k), batch_rank = problem.sizes, len(problem.batch_shape)
+    rows, axis = (block, 0) if is_transposed(problem.a) else (_GEMV_ROWS, 1)
+    width = load_width(problem.a, -1 if axis == 1 else -2)
+    per_thread = clamp(4 * width, 16 if axis == 1 else 8, 32)
+    tile = FoldTile(rows, _GEMV_WARPS * WARP_THREADS * per_thread // rows, axis)
+    tiles = math.prod(problem.batch_shape) * ceil_div(m, rows)
+    wanted = plan.hardware.sm_count * _GEMV_PROGRAMS * (2 if width == 1 else 1)
+    splits = clamp(wanted // tiles, 1, k // (_LEAST_GEMV_STEPS * max(tile.span, block)))
+    live = _plan_lists(plan, problem)
     with destination(plan, problem, splits) as target:
         arguments = output_arguments(problem, target, (tile.kept, 1)) | {
             "matrix": strided(problem.a, batch_rank, 1, 1),
@@ -77,9 +69,8 @@ def _plan_gemv(plan: Plan, problem: ProductProblem, block: int) -> None:
             "TILE": tile,
             "ACCUMULATOR": problem.accumulator,
         }
-        traits = fold_traits([problem.a, problem.b, problem.out], tile)
-        programs = math.prod(problem.batch_shape) * splits * ceil_div(m, tile.kept)
-        plan.launches.append(Launch(masked_gemv, traits, programs, arguments, _GEMV_WARPS))
+        name = fold_traits([problem.a, problem.b, problem.out], tile)
+        plan.launches.append(Launch(masked_gemv, name, tiles * splits, arguments, _GEMV_WARPS))
 
 
 def _plan_lists(plan: Plan, problem: ProductProblem) -> LiveBlocks:

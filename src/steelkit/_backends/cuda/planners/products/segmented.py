@@ -6,7 +6,6 @@ the average length.
 """
 
 from dataclasses import replace
-from typing import Any
 
 from steelkit._backends.cuda.hardware import Hardware
 from steelkit._backends.cuda.plan import Launch, Plan
@@ -16,7 +15,7 @@ from steelkit._backends.cuda.planners.operands import dtype_names, strided, vect
 from steelkit._backends.cuda.planners.products import gemm_tiles, loaders
 from steelkit._backends.cuda.planners.products.gemm import choose_tiling, plan_gemm
 from steelkit._backends.cuda.portable.matrices import Arithmetic
-from steelkit._backends.cuda.portable.products import faults as fault_kernels
+from steelkit._backends.cuda.portable.products.faults import mend_holes, spoil
 from steelkit._backends.cuda.portable.products.segments import (
     ENTRY_FIELDS,
     Ranges,
@@ -53,8 +52,8 @@ def plan_segmented_product(plan: Plan, problem: ProductProblem) -> None:
     faults = None if groups or axis == "k" else plan.temporary((2,), DType.bool)
     arguments = {
         "ranges": ranges,
-        "keys": (keys_argument(groups),) if groups and groups.is_sparse else (),
-        "faults": (faults,) if faults else (),
+        "keys": keys_argument(groups) if groups and groups.is_sparse else None,
+        "faults": faults,
         "segment_list": segment_list,
         "capacity": capacity,
         "AXIS": axis,
@@ -64,17 +63,10 @@ def plan_segmented_product(plan: Plan, problem: ProductProblem) -> None:
     plan.launches.append(Launch(list_segments, dtype_names([segments.bounds]), 1, arguments))
     plan_gemm(plan, problem, tiling, segments=segment_list)
 
-    if axis != "k":
-        out = _by_step(problem.out if axis == "m" else problem.out.transpose(), size)
-        if groups:
-            keys, flags = keys_argument(groups), (groups.faults,) if groups.faults else ()
-            _plan_spoil(plan, fault_kernels.spoil_void_rows, out, keys=keys, faults=flags)
-        else:
-            _plan_spoil(plan, fault_kernels.spoil_rows, out, ranges=ranges, faults=faults)
-    elif groups is None:
-        _plan_spoil(plan, fault_kernels.spoil_members, problem.out, ranges=ranges)
+    if axis != "k" or groups is None:
+        _plan_spoil(plan, problem, ranges, groups, groups.faults if groups else faults)
     elif groups.faults:
-        _plan_mend(plan, problem, groups, ranges, loaders.arithmetic_of(typical, plan.hardware))
+        _plan_mend(plan, problem, ranges, groups, loaders.arithmetic_of(typical, plan.hardware))
 
 
 def _would_misalign_tma(problem: ProductProblem, unit: int, hardware: Hardware) -> bool:
@@ -106,25 +98,29 @@ def _with_average_segments(problem: ProductProblem, segments: Segments) -> Produ
     return replace(problem, a=resized(problem.a, "mk"), b=b, out=out)
 
 
-def _by_step(out: View, steps: int) -> View:
-    """The rows of a product over segments of m, as one matrix for each step of the bounds."""
-    _, (rows, stride), columns = out.axes()
-    unit = rows // steps
-    return out.with_axes([(steps, unit * stride), (unit, stride), columns])
-
-
-def _plan_spoil(plan: Plan, kernel: Any, out: View, **arguments: Any) -> None:
-    count, *shape = out.shape
-    target = fault_kernels.Target(
-        strided(out, 1, 2, hints=False), count, (*shape,), out.size // count
-    )
-    arguments = {"target": target, **arguments, "TILE": _FAULT_TILE}
-    programs = ceil_div(count, _FAULT_TILE)
-    plan.launches.append(Launch(kernel, dtype_names([out]), programs, arguments))
+def _plan_spoil(
+    plan: Plan, problem: ProductProblem, ranges: Ranges, groups: Groups | None, faults: View | None
+) -> None:
+    axis, out = problem.segmented_axis, problem.out
+    if axis != "k":  # a matrix for each step of the bounds
+        _, (_, stride), others = (out if axis == "m" else out.transpose()).axes()
+        out = out.with_axes([(ranges.size, ranges.unit * stride), (ranges.unit, stride), others])
+    arguments = {
+        "out": strided(out, 1, 2, hints=False),
+        "shape": out.shape,
+        "elements": out.shape[1] * out.shape[2],
+        "ranges": ranges,
+        "keys": groups and keys_argument(groups),
+        "faults": faults,
+        "AXIS": axis,
+        "TILE": _FAULT_TILE,
+    }
+    programs = ceil_div(out.shape[0], _FAULT_TILE)
+    plan.launches.append(Launch(spoil, dtype_names([out]), programs, arguments))
 
 
 def _plan_mend(
-    plan: Plan, problem: ProductProblem, groups: Groups, ranges: Ranges, arithmetic: Arithmetic
+    plan: Plan, problem: ProductProblem, ranges: Ranges, groups: Groups, arithmetic: Arithmetic
 ) -> None:
     (m, n, _), side, k = problem.sizes, _FAULT_TILE, loaders.LEAST_DECODED
     arguments = {
@@ -139,8 +135,5 @@ def _plan_mend(
         "TILE": ProductTile(side, side, k),
         "ARITHMETIC": arithmetic,
     }
-    name, programs = (
-        dtype_names([problem.a, problem.b, problem.out]),
-        ceil_div(m, side) * ceil_div(n, side),
-    )
-    plan.launches.append(Launch(fault_kernels.mend_holes, name, programs, arguments))
+    name = dtype_names([problem.a, problem.b, problem.out])
+    plan.launches.append(Launch(mend_holes, name, ceil_div(m, side) * ceil_div(n, side), arguments))

@@ -27,7 +27,7 @@ _MAX_STAGES = 12
 _STAGING_BYTES = 32 << 10  # for each tile that is being worked on
 _DATA_REGISTERS = 180  # of a thread, for the accumulator and the epilogue's operands
 
-# The speed of each tile on an H100, as a share of the best. Small ones load more for each product.
+# The speed of each tile on an H100, relative to the best. Small tiles load more for each FLOP.
 _TILE_SPEEDS = {
     (128, 256): 1.0,
     (128, 240): 0.98,
@@ -72,7 +72,7 @@ class Sm90Tiling:
         return self.m * self.cluster_m, self.n * self.cluster_n
 
     def count_tiles(self, problem: ProductProblem) -> int:
-        """With those past the edge that complete a cluster."""
+        """Including the tiles past the edge that complete a cluster."""
         return gemm_tiles.count_tiles(problem, self.span) * self.cluster_m * self.cluster_n
 
 

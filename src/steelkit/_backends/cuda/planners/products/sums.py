@@ -37,7 +37,7 @@ def destination(plan: Plan, problem: ProductProblem, splits: int) -> Iterator[De
 
 
 def plan_as_reduction(plan: Plan, problem: ProductProblem) -> None:
-    """A GEMV uses each element once, so it is a sum of products, bound by reading them."""
+    """A GEMV uses each element once, so it is just a sum of products, bound by memory."""
     a, b, accumulator = problem.a, problem.b, problem.accumulator
     shape = (*problem.out.shape, problem.sizes[2])
     factors = [a.insert_axis(-2), b.transpose().insert_axis(-3)]
@@ -47,7 +47,7 @@ def plan_as_reduction(plan: Plan, problem: ProductProblem) -> None:
 
 
 def _plan_sum(plan: Plan, problem: ProductProblem, prologue: Graph, inputs: list[View]) -> None:
-    """The result, from inputs shaped like it but for a last axis, along which they are summed."""
+    """The inputs have the shape of the result, and one more axis, along which they are summed."""
     rank, source = problem.out.rank, largest(inputs)
     order = [*sorted(range(rank), key=lambda axis: -distance(source, axis)), rank]
     last = [item.insert_axis(-1, source.shape[-1]) for item in (problem.out, *problem.operands)]

@@ -1,7 +1,7 @@
-"""Positions by their index: a stable radix sort, and the bounds of each index once sorted.
+"""Grouping positions by their index: a stable radix sort, and then the bounds of each index.
 
-An index out of range is *void*: it is sorted last, and kept. Time is linear in the positions, and
-for the usual few thousand that of the launches.
+An index out of range is *void*: it is kept, and sorted last. Time is linear in the positions. For
+the usual few thousand, it is that of the launches.
 """
 
 from typing import Any, NamedTuple
@@ -21,18 +21,17 @@ class Keys(NamedTuple):
 
 @triton.jit
 def sort_by_digit(keys, order, sorted_keys, sorted_order, places, shift, WIDTH: tl.constexpr):
-    """A program places the keys that have its number as their digit, which is `shift` bits up.
+    """One pass, by the digit that is `shift` bits up. Program d places the keys whose digit is d.
 
-    `order` holds the positions of the keys, unless they are in place. The last pass has `places`.
+    `order` has the keys' original positions, except in the first pass. Only the last has `places`.
     """
     follow_earlier_kernels()
     digit = tl.program_id(0)
     lower = tl.zeros((WIDTH,), keys.count.dtype)
     for first in range(0, keys.count, WIDTH):
         span = below(first + tl.arange(0, WIDTH), keys.count)
-        lower += (span.inside & (_digits(read_keys(keys, span), keys, shift) < digit)).to(
-            lower.dtype
-        )
+        is_lower = span.inside & (_digits(read_keys(keys, span), keys, shift) < digit)
+        lower += is_lower.to(lower.dtype)
 
     placed = tl.sum(lower)
     for first in range(0, keys.count, WIDTH):
@@ -40,14 +39,11 @@ def sort_by_digit(keys, order, sorted_keys, sorted_order, places, shift, WIDTH: 
         indices = read_keys(keys, span)
         is_own = span.inside & (_digits(indices, keys, shift) == digit)
         place = placed + tl.cumsum(is_own.to(tl.int32), 0) - 1
-        if len(order) > 0:
-            positions = tl.load(order[0] + span.indices[0], is_own)
-        else:
-            positions = span.indices[0]
+        positions = span.indices[0] if order is None else tl.load(order + span.indices[0], is_own)
         tl.store(sorted_keys + place, indices, is_own)
         tl.store(sorted_order + place, positions, is_own)
-        if len(places) > 0:
-            tl.store(places[0] + positions, place, is_own)
+        if places is not None:
+            tl.store(places + positions, place, is_own)
         placed += tl.sum(is_own.to(tl.int32))
 
 
@@ -63,16 +59,21 @@ def is_void(indices, keys):
 
 @triton.jit
 def _digits(indices, keys, shift):
-    """There is a program for each of a power of two digits, and a last one for void keys."""
+    """The number of digits is a power of two. One more program, the last, takes the void keys."""
     radix = tl.num_programs(0) - 1
     return tl.where(is_void(indices, keys), radix, (indices >> shift).to(tl.int32) & (radix - 1))
 
 
 @triton.jit
 def clear_bounds(bounds, ranges, faults, WIDTH: tl.constexpr):
-    """Make every range empty, before a `find_bounds` of several programs."""
+    """Make every range empty. A `find_bounds` of several programs needs this launched first."""
     follow_earlier_kernels()
-    _clear(bounds, ranges, faults, WIDTH)
+    program = tl.program_id(0).to(ranges.dtype)
+    for first in range(program * WIDTH, 2 * ranges, tl.num_programs(0) * WIDTH):
+        ends = first + tl.arange(0, WIDTH)
+        tl.store(bounds + ends, 0, ends < 2 * ranges)
+    if faults is not None:
+        tl.store(faults + tl.arange(0, 2), False)
 
 
 @triton.jit
@@ -80,13 +81,12 @@ def find_bounds(keys, bounds, ranges, faults, IS_SPARSE: tl.constexpr, WIDTH: tl
     """Compare each key with the last one before it that is not void.
 
     Where they differ, one range stops and the next starts. Sparse ranges are numbered in order, so
-    they need a launch of one program. `faults` holds a pointer if the keys are only said to be
-    sorted.
+    they need a launch of one program. `faults` is None unless keys are only said to be sorted.
     """
     follow_earlier_kernels()
     program, programs = tl.program_id(0).to(keys.count.dtype), tl.num_programs(0)
     if programs == 1:
-        _clear(bounds, ranges, faults, WIDTH)
+        clear_bounds(bounds, ranges, faults, WIDTH)
     tl.debug_barrier()  # other threads store to the same places below
 
     started = tl.zeros((), keys.count.dtype)
@@ -97,7 +97,7 @@ def find_bounds(keys, bounds, ranges, faults, IS_SPARSE: tl.constexpr, WIDTH: tl
         is_live = span.inside & ~is_void(key, keys)
         earlier = position - 1
         earlier_key = read_keys(keys, Positions((earlier,), span.inside & (earlier >= 0)))
-        if len(faults) > 0:
+        if faults is not None:
             # Only a block with a live key looks back, so each run of void keys is read once.
             before_block = _last_live(keys, tl.where(any_of(is_live), first, 0), WIDTH)
             earlier = tl.where(is_void(earlier_key, keys), -1, earlier)
@@ -105,9 +105,9 @@ def find_bounds(keys, bounds, ranges, faults, IS_SPARSE: tl.constexpr, WIDTH: tl
             earlier_key = read_keys(keys, Positions((earlier,), is_live & (earlier >= 0)))
         follows = is_live & (earlier >= 0)
         starts = is_live & ((earlier < 0) | (key != earlier_key))
-        if len(faults) > 0:
-            tl.store(faults[0], True, any_of(follows & (key < earlier_key)))
-            tl.store(faults[0] + 1, True, any_of(is_live & ~starts & (earlier < position - 1)))
+        if faults is not None:
+            tl.store(faults, True, any_of(follows & (key < earlier_key)))
+            tl.store(faults + 1, True, any_of(is_live & ~starts & (earlier < position - 1)))
 
         if IS_SPARSE:
             number = started + tl.cumsum(starts.to(tl.int32), 0) - 1
@@ -122,16 +122,6 @@ def find_bounds(keys, bounds, ranges, faults, IS_SPARSE: tl.constexpr, WIDTH: tl
     if last >= 0:
         last_number = started - 1 if IS_SPARSE else read_keys(keys, at(last))
         tl.store(bounds + 2 * last_number + 1, last + 1)
-
-
-@triton.jit
-def _clear(bounds, ranges, faults, WIDTH: tl.constexpr):
-    program = tl.program_id(0).to(ranges.dtype)
-    for first in range(program * WIDTH, 2 * ranges, tl.num_programs(0) * WIDTH):
-        ends = first + tl.arange(0, WIDTH)
-        tl.store(bounds + ends, 0, ends < 2 * ranges)
-    if len(faults) > 0:
-        tl.store(faults[0] + tl.arange(0, 2), False)
 
 
 @triton.jit

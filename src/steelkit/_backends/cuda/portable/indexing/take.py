@@ -27,7 +27,7 @@ def take(
 ):
     """`sizes` counts the source's matrices, those to write, and the elements of each.
 
-    `bounds` holds those of any groups, and `keys` their keys if they are sparse.
+    `bounds` are those of the groups, or None. `keys` is None unless the groups are sparse.
     """
     follow_earlier_kernels()
     sources, matrices, elements = sizes
@@ -35,16 +35,16 @@ def take(
     matrix = below(along(program // across * ROWS, ROWS, 0), matrices)
     flat = along(program % across * COLUMNS, COLUMNS, 1)
     element = Positions(unravel(flat, matrix_shape), flat < elements)
-    if len(bounds) > 0:
-        start = tl.load(bounds[0] + 2 * matrix.indices[0], matrix.inside, other=0)
-        stop = tl.load(bounds[0] + 2 * matrix.indices[0] + 1, matrix.inside, other=0)
+    if bounds is not None:
+        start = tl.load(bounds + 2 * matrix.indices[0], matrix.inside, other=0)
+        stop = tl.load(bounds + 2 * matrix.indices[0] + 1, matrix.inside, other=0)
         values = tl.zeros((ROWS, COLUMNS), SUM)
         for term in range(tl.max(stop - start)):
             position = below(start + term, stop)
             terms = _pick(source, indices, position, element, batch_shape, sources, SUM)
             values += tl.where(position.inside, terms, 0)
-        if len(keys) > 0:
-            matrix = Positions((tl.load(keys[0] + start, start < stop),), start < stop)
+        if keys is not None:
+            matrix = Positions((tl.load(keys + start, start < stop),), start < stop)
     else:
         DTYPE: tl.constexpr = out.base.dtype.element_ty
         values = _pick(source, indices, matrix, element, batch_shape, sources, DTYPE)

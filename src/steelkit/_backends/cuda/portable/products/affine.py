@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from steelkit._backends.cuda.portable.matrices import Arithmetic, hide_origin, load_block
+from steelkit._backends.cuda.portable.matrices import Arithmetic, load_block
+from steelkit._backends.cuda.versions import hide_origin
 from steelkit._ir import formats
 
 WORD_BITS = tl.constexpr(formats.WORD_BITS)

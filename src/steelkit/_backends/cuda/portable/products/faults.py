@@ -4,8 +4,6 @@ A GPU cannot raise an error without making the caller wait. So these *spoil* the
 no right value: they write NaN there, and only there. With nothing bad, each ends almost at once.
 """
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
@@ -26,59 +24,33 @@ from steelkit._backends.cuda.portable.products.segments import read_range
 from steelkit._backends.cuda.portable.products.tiles import ProductTile
 
 
-class Target(NamedTuple):
-    """Matrices that are each spoiled whole, or not at all. A program takes TILE of them."""
-
-    out: Any  # Strided over the matrices, and then their two axes
-    count: Any
-    shape: Any
-    elements: Any
-
-
 @triton.jit
-def spoil_void_rows(target, keys, faults, TILE: tl.constexpr):
-    """The rows of each void key, or all rows if a key falls, which `faults` may tell."""
+def spoil(out, shape, elements, ranges, keys, faults, AXIS: tl.constexpr, TILE: tl.constexpr):
+    """`out` has a matrix for each range of k, or for each step of m or n. A program takes TILE.
+
+    `keys` are those of any groups. If the first flag of `faults` is set, every matrix is bad.
+    """
     follow_earlier_kernels()
-    step = _own_matrices(target, TILE)
-    is_bad = is_void(read_keys(keys, step), keys)
-    if len(faults) > 0:
-        is_bad |= tl.load(faults[0])
-    _spoil(target, step, is_bad, TILE)
+    matrix = below(along(tl.program_id(0).to(ranges.count.dtype) * TILE, TILE, 0), shape[0])
+    if AXIS == "k":
+        is_bad = read_range(ranges, matrix)[2]
+    elif keys is not None:
+        is_bad = is_void(read_keys(keys, matrix), keys)
+    else:  # a step is bad if it lies in two ranges, or in one that leaves the axis
+        claims = tl.zeros((TILE, 1), tl.int32)
+        for number in range(tl.where(tl.load(faults + 1), ranges.count, 0)):
+            start, stop, strays = read_range(ranges, at(number))
+            covers = (start <= matrix.indices[0]) & (matrix.indices[0] < stop)
+            claims += tl.where(covers, tl.where(strays, 2, 1), 0)
+        is_bad = claims > 1
+    if faults is not None:
+        is_bad |= tl.load(faults)
 
-
-@triton.jit
-def spoil_members(target, ranges, TILE: tl.constexpr):
-    """The product over each range of k that leaves the axis."""
-    follow_earlier_kernels()
-    member = _own_matrices(target, TILE)
-    _spoil(target, member, read_range(ranges, member)[2], TILE)
-
-
-@triton.jit
-def spoil_rows(target, ranges, faults, TILE: tl.constexpr):
-    """The rows in two ranges, or in one that leaves the axis. `list_segments` set `faults`."""
-    follow_earlier_kernels()
-    step = _own_matrices(target, TILE)
-    claims = tl.zeros((TILE, 1), tl.int32)
-    for number in range(tl.where(tl.load(faults + 1), ranges.count, 0)):
-        start, stop, strays = read_range(ranges, at(number))
-        covers = (start <= step.indices[0]) & (step.indices[0] < stop)
-        claims += tl.where(covers, tl.where(strays, 2, 1), 0)
-    _spoil(target, step, (claims > 1) | tl.load(faults), TILE)
-
-
-@triton.jit
-def _own_matrices(target, TILE: tl.constexpr):
-    return below(along(tl.program_id(0).to(target.count.dtype) * TILE, TILE, 0), target.count)
-
-
-@triton.jit
-def _spoil(target, matrix, is_bad, TILE: tl.constexpr):
     bad = Positions(matrix.indices, matrix.inside & is_bad)
-    for first in range(0, tl.where(any_of(bad.inside), target.elements, 0), TILE):
+    for first in range(0, tl.where(any_of(bad.inside), elements, 0), TILE):
         flat = along(first, TILE, 1)
-        element = Positions(unravel(flat, target.shape), flat < target.elements)
-        store(target.out, (bad, element), tl.full((TILE, TILE), float("nan"), tl.float32))
+        element = Positions(unravel(flat, shape[1:]), flat < elements)
+        store(out, (bad, element), tl.full((TILE, TILE), float("nan"), tl.float32))
 
 
 @triton.jit
@@ -103,10 +75,8 @@ def mend_holes(
     falls = tl.load(faults)
     program, across = tl.program_id(0).to(ranges.count.dtype), tl.cdiv(shape[1], TILE.n)
     row, column = program // across * TILE.m, program % across * TILE.n
-    rows, columns = (
-        below(along(row, TILE.m, 0), shape[0]),
-        below(along(column, TILE.n, 1), shape[1]),
-    )
+    rows = below(along(row, TILE.m, 0), shape[0])
+    columns = below(along(column, TILE.n, 1), shape[1])
     for number in range(tl.where(falls | tl.load(faults + 1), ranges.count, 0)):
         start, stop, _ = read_range(ranges, at(number))
         member = at(read_keys(keys, below(start, stop)) if IS_SPARSE else number)

@@ -14,11 +14,7 @@ from steelkit._backends.cuda.portable.matrices import Arithmetic, multiply_add
 from steelkit._backends.cuda.portable.operands import Positions, locate
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
 from steelkit._backends.cuda.portable.products.live_blocks import share_of_list
-from steelkit._backends.cuda.portable.products.schedule import (
-    count_piece_tiles,
-    has_pieces,
-    place_tile,
-)
+from steelkit._backends.cuda.portable.products.schedule import count_tiles, has_pieces, place_tile
 from steelkit._backends.cuda.portable.products.segments import read_entry
 from steelkit._backends.cuda.portable.products.tiles import ProductTile, Sizes, store_product
 
@@ -41,9 +37,7 @@ def gemm(
     if PERSISTENT:
         for each in tl.range(number, schedule.tiles, tl.num_programs(0), flatten=True):
             _work_tile(a, b, out, operands, sizes, schedule, each, EPILOGUE, TILE, ARITHMETIC)
-    elif not has_pieces(schedule.axis) or number < count_piece_tiles(
-        schedule, sizes, TILE.m, TILE.n
-    ):
+    elif not has_pieces(schedule.axis) or number < count_tiles(schedule, sizes, TILE.m, TILE.n):
         _work_tile(a, b, out, operands, sizes, schedule, number, EPILOGUE, TILE, ARITHMETIC)
 
 
@@ -63,25 +57,25 @@ def _work_tile(
     batch, row, column, split, stops = place_tile(schedule, number, sizes, TILE.m, TILE.n, TILE)
     if schedule.axis == "m":
         sizes = Sizes(sizes.batch, stops[0], sizes.n, sizes.splits, sizes.swizzle)
-    elif schedule.axis == "n":
+    elif schedule.axis == "n":  # the loader needs an aligned column, so the store skips some
         sizes = Sizes(sizes.batch, sizes.m, stops[0], sizes.splits, sizes.swizzle, column)
         column = column // TILE.n * TILE.n
-
-    if schedule.axis == "k":
+    elif schedule.axis == "k":
         member, start, stop = read_entry(schedule.segments, batch[0], sizes.n)
         if member < 0:
             return
         batch = (member,)
+    tile, steps = (batch, row, column), schedule.steps
+
+    if schedule.axis == "k":
         share = tl.cdiv(stop - start, sizes.splits)
-        ends = [tl.minimum(start + each * share, stop) for each in (split, split + 1)]
-        product = _sum_range(a, b, (batch, row, column), ends[0], ends[1], TILE, ARITHMETIC)
+        start, stop = [tl.minimum(start + each * share, stop) for each in (split, split + 1)]
+        product = _sum_range(a, b, tile, start, stop, TILE, ARITHMETIC)
     elif schedule.live is not None:
-        tile = (batch, row, column)
         product = _sum_live_blocks(a, b, tile, schedule.live, split, sizes.splits, TILE, ARITHMETIC)
     else:
-        first = split * schedule.steps
-        product = _sum_steps(a, b, (batch, row, column), first, schedule.steps, TILE, ARITHMETIC)
-    store_product(product, out, operands, batch, row, column, split, sizes, EPILOGUE, TILE.slices)
+        product = _sum_steps(a, b, tile, split * steps, steps, TILE, ARITHMETIC)
+    store_product(product, out, operands, tile, split, sizes, EPILOGUE, TILE.slices)
 
 
 @triton.jit
@@ -131,9 +125,8 @@ def _sum_range(a, b, tile, start, stop, TILE: ProductTile, ARITHMETIC: Arithmeti
         if low < high:
             k = low // TILE.k * TILE.k
             ks = k + tl.arange(0, TILE.k)
-            product = add_partial_step(
-                product, a, b, tile, k, (ks >= low) & (ks < high), TILE, ARITHMETIC
-            )
+            counts = (ks >= low) & (ks < high)
+            product = add_partial_step(product, a, b, tile, k, counts, TILE, ARITHMETIC)
     return product
 
 

@@ -31,10 +31,10 @@ def has_pieces(axis):
 
 
 @triton.jit
-def count_piece_tiles(schedule, sizes, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def count_tiles(schedule, sizes, height, width):
     """The true number of work tiles, for segments of m or n."""
     pieces = tl.load(schedule.segments.count).to(sizes.n.dtype)
-    per_piece = tl.cdiv(sizes.n, COLUMNS) if schedule.axis == "m" else tl.cdiv(sizes.m, ROWS)
+    per_piece = tl.cdiv(sizes.n, width) if schedule.axis == "m" else tl.cdiv(sizes.m, height)
     return pieces * per_piece * sizes.splits
 
 
@@ -50,9 +50,8 @@ def place_tile(
     if has_pieces(schedule.axis):
         pieces = tl.load(schedule.segments.count).to(sizes.n.dtype)
         within, split = digits(number, (sizes.splits,))
-        piece, other = banded(
-            within, pieces, across if schedule.axis == "m" else down, sizes.swizzle
-        )
+        others = across if schedule.axis == "m" else down
+        piece, other = banded(within, pieces, others, sizes.swizzle)
         member, start, stop = read_entry(schedule.segments, piece, sizes.n)
         if schedule.axis == "m":
             return (member,), start, other * COLUMNS, split, (stop,)

@@ -41,9 +41,9 @@ def list_segments(
     SIDE: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    """A piece is at most SIDE long. `keys` holds those of sparse groups.
+    """A piece is at most SIDE long. `keys` are those of sparse groups, or None.
 
-    `faults` may hold a pointer to two flags: whether the list overflows, and whether any range may
+    `faults` may point at two flags: whether the list overflows, and whether any range may
     leave the axis or overlap another.
     """
     follow_earlier_kernels()
@@ -52,14 +52,14 @@ def list_segments(
     for first in range(0, ranges.count, WIDTH):
         segment = below(first + tl.arange(0, WIDTH), ranges.count)
         start, stop, strays = read_range(ranges, segment)
-        if len(faults) > 0:
+        if faults is not None:
             earlier = Positions((tl.maximum(segment.indices[0] - 1, 0),), segment.inside)
             steps_back = (segment.indices[0] > 0) & (start < read_range(ranges, earlier)[1])
             is_suspect |= segment.inside & (strays | steps_back)
         stop = tl.where(strays, start, stop)
         member = segment.indices[0]
-        if len(keys) > 0:
-            member = tl.where(start < stop, read_keys(keys[0], below(start, stop)), -1)
+        if keys is not None:
+            member = tl.where(start < stop, read_keys(keys, below(start, stop)), -1)
         start, stop = start * ranges.unit, stop * ranges.unit
 
         # Along n, `b` has a format, and its loader can start only at a multiple of SIDE.
@@ -78,14 +78,14 @@ def list_segments(
             tl.store(fields + 2, stop, exists)
         listed += tl.sum(pieces)
     tl.store(segment_list.count, tl.minimum(listed, capacity))
-    if len(faults) > 0:
-        tl.store(faults[0], listed > capacity)
-        tl.store(faults[0] + 1, any_of(is_suspect))
+    if faults is not None:
+        tl.store(faults, listed > capacity)
+        tl.store(faults + 1, any_of(is_suspect))
 
 
 @triton.jit
 def read_range(ranges, segment):
-    """A start and a stop that are safe and in order, and whether the given ones leave the axis."""
+    """The start and the stop, clamped and in order; and whether the given ones leave the axis."""
     start = load(ranges.bounds, (segment, at(0))).to(tl.int64)
     stop = load(ranges.bounds, (segment, at(1))).to(tl.int64)
     strays = (tl.minimum(start, stop) < 0) | (tl.maximum(start, stop) > ranges.size)

@@ -32,24 +32,16 @@ class ProductTile(NamedTuple):
 
 @triton.jit
 def store_product(
-    product,
-    out,
-    operands,
-    batch,
-    row,
-    column,
-    split,
-    sizes,
-    EPILOGUE: tl.constexpr,
-    SLICES: tl.constexpr,
+    product, out, operands, tile, split, sizes, EPILOGUE: tl.constexpr, SLICES: tl.constexpr
 ):
     ROWS: tl.constexpr = product.shape[0]
     COLUMNS: tl.constexpr = product.shape[1]
+    batch, row, column = tile
     if SLICES > 1:
         left, right = product.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()
-        middle = column + COLUMNS // 2
-        store_product(left, out, operands, batch, row, column, split, sizes, EPILOGUE, SLICES // 2)
-        store_product(right, out, operands, batch, row, middle, split, sizes, EPILOGUE, SLICES // 2)
+        right_tile = (batch, row, column + COLUMNS // 2)
+        store_product(left, out, operands, tile, split, sizes, EPILOGUE, SLICES // 2)
+        store_product(right, out, operands, right_tile, split, sizes, EPILOGUE, SLICES // 2)
     else:
         rows = below(along(row, ROWS, 0), sizes.m)
         columns = below(along(column, COLUMNS, 1), sizes.n)

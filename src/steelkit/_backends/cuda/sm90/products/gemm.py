@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from steelkit._backends.cuda.portable.matrices import corner
 from steelkit._backends.cuda.portable.operands import load
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
-from steelkit._backends.cuda.portable.products.schedule import count_piece_tiles, has_pieces
+from steelkit._backends.cuda.portable.products.schedule import count_tiles, has_pieces
 from steelkit._backends.cuda.portable.products.tiles import ProductTile, Sizes
 from steelkit._backends.cuda.sm90 import pipelines, stores
 from steelkit._backends.cuda.sm90.barriers import keep, make_barriers
@@ -29,6 +29,7 @@ from steelkit._backends.cuda.sm90.tile_scheduler import make_work_queue, read_wo
 from steelkit._backends.cuda.sm90.traits import PRODUCER_REGISTERS, WARPGROUP_WARPS, GemmTraits
 
 _FIRST, _OTHER = gl.constexpr(0), gl.constexpr(1)
+_FEW_REGISTERS = PRODUCER_REGISTERS
 
 
 class _Shared(NamedTuple):
@@ -61,22 +62,19 @@ def sm90_gemm(
     """
     AXIS: gl.constexpr = schedule.axis
     COLUMNS: gl.constexpr = next_power_of_2(TILE.n)
-    FEW: gl.constexpr = PRODUCER_REGISTERS
+    FIELDS: gl.constexpr = 3 + len(sizes.batch) + has_pieces(AXIS)
     tiles = schedule.tiles
     if has_pieces(AXIS):
         follow_earlier_kernels()
-        tiles = TRAITS.cluster_size * count_piece_tiles(
-            schedule, sizes, TILE.m * TRAITS.cluster_m, TILE.n * TRAITS.cluster_n
-        )
+        height, width = TILE.m * TRAITS.cluster_m, TILE.n * TRAITS.cluster_n
+        tiles = count_tiles(schedule, sizes, height, width) * TRAITS.cluster_size
     buffers = (pipelines.allocate_wide_blocks(b[0], TRAITS.stages, COLUMNS, TRAITS.b_transposed),)
     for _ in gl.static_range(TRAITS.consumers_per_tile):
         buffers = buffers + (pipelines.allocate_blocks(a, TRAITS.stages),)
     READING_WARPS: gl.constexpr = WARPGROUP_WARPS * TRAITS.consumers_per_tile * TRAITS.cluster_size
     shared = _Shared(
         pipelines.make_pipeline(buffers, READING_WARPS),
-        make_work_queue(
-            3 + len(sizes.batch) + has_pieces(AXIS), WARPGROUP_WARPS * TRAITS.consumers
-        ),
+        make_work_queue(FIELDS, WARPGROUP_WARPS * TRAITS.consumers),
         make_barriers(TRAITS.consumers, WARPGROUP_WARPS),
         make_barriers(TRAITS.consumers, 1),
         sizes,
@@ -93,7 +91,7 @@ def sm90_gemm(
                 (clusters.sync, (TRAITS.cluster_size,)),
             ],
             worker_num_warps=[1, 1, 2],
-            worker_num_regs=[FEW, FEW, FEW],
+            worker_num_regs=[_FEW_REGISTERS, _FEW_REGISTERS, _FEW_REGISTERS],
         )
     else:
         other = _output(out, TRAITS)
@@ -106,7 +104,7 @@ def sm90_gemm(
                 (clusters.sync, (TRAITS.cluster_size,)),
             ],
             worker_num_warps=[4, 1, 1, 2],
-            worker_num_regs=[TRAITS.registers, FEW, FEW, FEW],
+            worker_num_regs=[TRAITS.registers, _FEW_REGISTERS, _FEW_REGISTERS, _FEW_REGISTERS],
         )
     pipelines.keep_pipeline(shared.pipeline)
     pipelines.keep_pipeline(shared.queue)
@@ -136,6 +134,7 @@ def _consume(
 ):
     ROWS: gl.constexpr = TILE.m // TRAITS.consumers_per_tile
     COLUMNS: gl.constexpr = next_power_of_2(TILE.n)
+    WIDTHS: gl.constexpr = widths.part_widths(TILE.n)
     TURNS: gl.constexpr = TRAITS.consumers // TRAITS.consumers_per_tile
     RANK: gl.constexpr = len(shared.sizes.batch)
     landed = shared.landed.memory.index(CONSUMER)
@@ -151,11 +150,9 @@ def _consume(
             top = place[0] + CONSUMER % TRAITS.consumers_per_tile * ROWS
             tile, phase = Corner(place[2 : 2 + RANK], top, place[1]), iteration // TURNS & 1
             requests = ()
-            for part in gl.static_range(widths.count_parts(TILE.n)):
+            for part in gl.static_range(len(WIDTHS)):
                 left = Corner(tile.batch, tile.row, tile.column + widths.part_start(TILE.n, part))
-                groups = accumulator_positions(
-                    left, shared.sizes, ROWS, widths.part_width(TILE.n, part)
-                )
+                groups = accumulator_positions(left, shared.sizes, ROWS, WIDTHS[part])
                 requests = requests + ([_request(x, tile, groups, out, landed) for x in operands],)
 
             sums = gl.zeros((ROWS, COLUMNS), gl.float32, accumulator_layout(COLUMNS))
@@ -190,9 +187,8 @@ def _request(operand, tile, groups, out, landed):
         stores.finish_stores()
         block = out.staging.index(0)
         mbarrier.expect(landed, operand.block_type.nbytes)
-        pipelines.tma_load(
-            operand, corner(operand, tile.batch, tile.row, tile.column), landed, block
-        )
+        place = corner(operand, tile.batch, tile.row, tile.column)
+        pipelines.tma_load(operand, place, landed, block)
         return block
     else:
         return load(operand, groups)

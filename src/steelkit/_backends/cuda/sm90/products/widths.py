@@ -1,7 +1,7 @@
-"""Tiles whose width is no power of two, as all of Gluon's shapes are.
+"""Tiles whose width is not a power of two, which all of Gluon's shapes must be.
 
-Blocks and accumulators get the next power of two, and `narrow_products` has the tensor cores leave
-the rest alone. What is loaded or stored is cut into *parts*: powers of two, side by side.
+Blocks and accumulators get the next power of two, and `narrow_products` makes the tensor cores skip
+the extra columns. Loads and stores are cut into *parts*: powers of two, side by side.
 """
 
 from triton.experimental import gluon
@@ -15,17 +15,7 @@ from steelkit._backends.cuda.sm90.layouts import accumulator_layout, halves
 @gluon.constexpr_function
 def part_widths(width):
     """The powers of two that add up to it, widest first."""
-    return [1 << bit for bit in reversed(range(width.bit_length())) if width >> bit & 1]
-
-
-@gluon.constexpr_function
-def count_parts(width):
-    return width.bit_count()
-
-
-@gluon.constexpr_function
-def part_width(width, part):
-    return part_widths(width)[part]
+    return tuple(1 << bit for bit in reversed(range(width.bit_length())) if width >> bit & 1)
 
 
 @gluon.constexpr_function
@@ -35,13 +25,13 @@ def part_start(width, part):
 
 @gluon.jit
 def narrow_products(WIDTH: gl.constexpr):
-    if count_parts(WIDTH) > 1:
+    if len(part_widths(WIDTH)) > 1:
         assembly(_columns_mark(WIDTH), ())
 
 
 @gluon.jit
 def parts_of(sums, WIDTH: gl.constexpr):
-    """Those of an accumulator's first columns."""
+    """The parts of an accumulator's first WIDTH columns."""
     COLUMNS: gl.constexpr = sums.shape[1]
     if WIDTH == COLUMNS:
         LAYOUT: gl.constexpr = accumulator_layout(COLUMNS)

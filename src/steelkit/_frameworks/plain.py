@@ -72,8 +72,10 @@ def kept_for(call: Call, make: Callable[[Call], T]) -> tuple[list[Any], T]:
 def made_plain(call: Call) -> Call:
     """With numbers and plain arrays of one library as its arguments."""
     (library, device), out = common_place(call.arguments), call.out
-    arrays = [x if x is OMITTED else as_array(x, library, device) for x in call.arrays]
-    operands = [x if x is OMITTED else as_operand(x, library, device) for x in call.operands]
+    arrays: list[Any] = [x if x is OMITTED else as_array(x, library, device) for x in call.arrays]
+    operands: list[Any] = [
+        x if x is OMITTED else as_operand(x, library, device) for x in call.operands
+    ]
     if any(isinstance(x, complex) for x in operands):
         dtypes = [parse_dtype(x.dtype) if library_of(type(x)) else None for x in arrays + operands]
         number = call.op.complex_number_dtype(dtypes).numpy.type

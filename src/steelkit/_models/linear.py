@@ -61,7 +61,7 @@ def apply(layer: nn.Module, x: Tensor, is_transposed: bool) -> Tensor | None:
 
     arguments = [x, weight] if bias is None else [x, weight, bias]
     # `_is_ours` depends on the parameters' types, which their signatures leave out.
-    key = _Product, is_transposed, type(weight), type(bias), *map(_signature, arguments)
+    key: Any = _Product, is_transposed, type(weight), type(bias), *map(_signature, arguments)
     kept = program._programs.get(key)
     if kept is None:
         if not is_cacheable(key) or any(map(Tensor.is_neg, arguments)):

@@ -33,7 +33,7 @@ class Program:
     library: Library
     allocators: tuple[Callable[[], Array], ...]  # for each slot after the arguments
     launch: Step
-    results: int | tuple[int, ...]  # their slots
+    results: Any  # the slot of the one result, or a tuple of slots
     spans: tuple[tuple[int, range], ...]  # the slot and memory span of each array argument
 
     def run(self, slots: list[Any]) -> Any:

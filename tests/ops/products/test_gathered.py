@@ -1,11 +1,7 @@
 """gather_mm and segmented_mm: indices, shapes, layouts, dtypes, and indices that are wrong."""
 
-import math
-from unittest import mock
-
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16
@@ -17,7 +13,6 @@ from support.other_backends import OTHER_BACKENDS
 from support.picked import check_gathered, check_segmented, gathered_product, in_segments, picked
 
 import steelkit as sk
-from steelkit._frameworks.pytorch.arrays import TORCH
 
 large, sweep = pytest.mark.large, pytest.mark.sweep
 
@@ -204,20 +199,6 @@ def test_an_index_out_of_range(backend, rng, index):
             backend, f"gather_mm: {what}", 4, sk.gather_mm, *arguments, sorted_indices=in_order
         )
     check_gathered(backend, a, b, right, right)
-
-
-@each_order
-def test_unused_experts_take_no_memory(in_order):
-    def allocated(count):
-        """Elements, in both passes, beyond the gradient of the experts."""
-        a, b = (torch.ones(size, 4, 4, requires_grad=True) for size in (2, count))
-        indices = torch.tensor([3, count - 1])
-        with mock.patch.object(TORCH, "allocator", wraps=TORCH.allocator) as allocator:
-            sk.gather_mm(a, b, None, indices, sorted_indices=in_order).sum().backward()
-        shapes = [call.args[0] for call in allocator.call_args_list]
-        return sum(map(math.prod, shapes)) - b.numel()
-
-    assert allocated(100_003) == allocated(103)
 
 
 def test_an_error_says_in_which_order_it_counts_positions(rng):

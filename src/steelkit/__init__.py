@@ -10,7 +10,7 @@ if _sys.platform == "win32":
 
 from steelkit import math
 from steelkit._api.attention import scaled_dot_product_attention
-from steelkit._api.gathered import gather_mm, segmented_mm
+from steelkit._api.gathered import gather_mm, gather_qmm, segmented_mm
 from steelkit._api.products import addmm, block_masked_mm, matmul
 from steelkit._api.quantized import dequantize, quantize, quantized_matmul
 from steelkit._api.reductions import all, any, logsumexp, max, min, prod, reduce, softmax, sum
@@ -30,6 +30,7 @@ __all__ = [
     "cumsum",
     "dequantize",
     "gather_mm",
+    "gather_qmm",
     "get_num_threads",
     "logcumsumexp",
     "logsumexp",

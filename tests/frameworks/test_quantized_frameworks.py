@@ -48,13 +48,22 @@ def experts(rng, rows):
     return layer, sample(rng, (rows, 1, 1, 21)), sample(rng, (4, 21, 45)), indices
 
 
+def quantized_experts(rng, rows):
+    def layer(tokens, indices, *weights):
+        return sk.gather_qmm(tokens, *weights, rhs_indices=indices)
+
+    indices = rng.integers(4, size=(rows, 2), dtype=np.int32)
+    return layer, sample(rng, (rows, 1, 1, 128)), indices, *sample_weights(rng, (4, 45, 128))
+
+
 def segments(rng, rows):
     bounds = np.array([[0, 3], [3, 3], [5, 70]], np.int32)
     return sk.segmented_mm, sample(rng, (rows, 70)), sample(rng, (70, 45)), bounds
 
 
 # Each gives a function and its arguments, of which the first is a float with so many rows.
-CALLS = [quantize, dequantize, transposed_product, plain_product, experts, segments]
+CALLS = [quantize, dequantize, transposed_product, plain_product]
+CALLS += [experts, quantized_experts, segments]
 
 
 def on_tensors(test):
@@ -78,7 +87,7 @@ def test_one_graph_serves_all_lengths(backend, rng, make):
 
 
 @on_tensors
-@pytest.mark.parametrize("make", [plain_product, experts, swept(segments)])
+@pytest.mark.parametrize("make", [plain_product, experts, quantized_experts, swept(segments)])
 def test_autocast_lowers_products(backend, rng, make):
     function, *arrays = make(rng, 20)
     tensors = [*map(backend.array, arrays)]

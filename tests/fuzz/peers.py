@@ -110,6 +110,8 @@ def _mlx_agrees(name, arrays, arguments, options):
         return _are_moderate(arrays)
     if name == "quantized_matmul":
         return _are_moderate(arrays) and arrays[1].ndim == 2
+    if name == "gather_qmm":
+        return _are_moderate(arrays)
     if name == "segmented_mm":
         return bool((np.diff(arguments[2].astype(int)) >= 0).all())
     return is_float(arrays[0].dtype)

@@ -157,22 +157,30 @@ def _indices(draws, shape, count):
     return np.asarray(draws.rng.choice(some, shape), dtype)
 
 
+def _picks(draws, tokens):
+    """For each factor, its batch shape and its indices or None; and whether they are sorted."""
+    shape = draws.choose([(tokens,), (tokens,), (tokens // 2, 2), ()])
+    by_index = draws.choose([(False, True), (False, True), (True, True), (True, False)])
+    batches, indices = [], []
+    for has_indices in by_index:
+        stack = draws.choose([(5,), (2, 3), (1,), (19,), ()])
+        batch = draws.choose([shape, shape, draws.broadcastable(shape)])
+        batches.append(stack if has_indices else batch)
+        indices.append(_indices(draws, batch, math.prod(stack)) if has_indices else None)
+    is_sorted = by_index == (False, True) and draws.chance()
+    if is_sorted:
+        indices[1] = np.sort(indices[1], axis=None).reshape(indices[1].shape)
+    return batches, indices, is_sorted
+
+
 def gather_mm(draws):
     tokens, *sizes = draws.sizes(4, 1 << 22, longest=263)
     (m, n, k), dtypes = sizes, _dtypes(draws)
-    m = draws.choose([m, 1])
-    shape = draws.choose([(tokens,), (tokens,), (tokens // 2, 2), ()])
-    by_index = draws.choose([(False, True), (False, True), (True, True), (True, False)])
-    factors, indices = [], []
-    for matrix, dtype, has_indices in zip([(m, k), (k, n)], dtypes, by_index, strict=True):
-        stack = draws.choose([(5,), (2, 3), (1,), (19,), ()])
-        batch = draws.choose([shape, shape, draws.broadcastable(shape)])
-        factors.append(draws.array((*(stack if has_indices else batch), *matrix), dtype))
-        indices.append(_indices(draws, batch, math.prod(stack)) if has_indices else None)
-    options = {"sorted_indices": by_index == (False, True) and draws.chance()}
-    if options["sorted_indices"]:
-        indices[1] = np.sort(indices[1], axis=None).reshape(indices[1].shape)
+    batches, indices, is_sorted = _picks(draws, tokens)
+    shapes = (*batches[0], draws.choose([m, 1]), k), (*batches[1], k, n)
+    factors = [*map(draws.array, shapes, dtypes)]
     product, dtype = _dense(draws, *map(picked, factors, indices), {})
+    options = {"sorted_indices": is_sorted}
     return Call("gather_mm", (*factors, *indices), options, cast(product, dtype))
 
 
@@ -213,7 +221,30 @@ def quantized_matmul(draws):
     weights = _weights(draws, shape, dtype, **packing, flavours=[normal, normal, few_values])
     x_dtype = draws.choose([dtype, dtype, *FLOATS[:3]])
     x = draws.array((*batch, draws.choose([m, 1]), length if transpose else rows), x_dtype)
-    dtype = draws.backend.promote(x.dtype, dtype)
+    product, dtype = _quantized_product(draws, x, weights, transpose, packing)
+    options = {"transpose": transpose, **packing}
+    expected = _with_epilogue(draws, product, dtype, options)
+    return Call("quantized_matmul", (x, *weights), options, expected)
+
+
+def gather_qmm(draws):
+    packing, transpose = _format(draws), not draws.chance(4)
+    tokens, m, rows, length = draws.sizes(4, 1 << 20, longest=263)
+    length = -(-length // packing["group_size"]) * packing["group_size"]
+    batches, indices, is_sorted = _picks(draws, tokens)
+    dtype, flavours = draws.choose(COMMON_FLOATS), [normal, normal, few_values]
+    weights = _weights(draws, (*batches[1], rows, length), dtype, **packing, flavours=flavours)
+    shape = (*batches[0], draws.choose([m, 1]), length if transpose else rows)
+    x = draws.array(shape, draws.choose([dtype, dtype, *FLOATS[:3]]))
+    factors = picked(x, indices[0]), [picked(part, indices[1]) for part in weights]
+    product, dtype = _quantized_product(draws, *factors, transpose, packing)
+    options = {"transpose": transpose, **packing, "sorted_indices": is_sorted}
+    return Call("gather_qmm", (x, *weights, *indices), options, cast(product, dtype))
+
+
+def _quantized_product(draws, x, weights, transpose, packing):
+    """As `_dense`."""
+    dtype = draws.backend.promote(x.dtype, weights[1].dtype)
 
     # A kernel may add the terms `scale * code` and `bias` apart.
     words, scales, biases = weights[0], *(precise(part, dtype) for part in weights[1:])
@@ -226,11 +257,7 @@ def quantized_matmul(draws):
         product = product._replace(error=product.error + magnitude(exact(x).value) @ spacing / 2)
     # So an infinite x may meet terms of both signs.
     has_infinity = np.isinf(x).any(-1, keepdims=True)
-    product = product._replace(error=open_where(has_infinity, product.error))
-
-    options = {"transpose": transpose, **packing}
-    expected = _with_epilogue(draws, product, dtype, options)
-    return Call("quantized_matmul", (x, *weights), options, expected)
+    return product._replace(error=open_where(has_infinity, product.error)), dtype
 
 
 def _shape_of_weights(draws, group_size):

@@ -20,7 +20,7 @@ from fuzz.gradients.steps import Tape, estimate_of
 FAMILIES = [
     *[products.matmul, products.block_masked_mm, products.quantized_matmul] * 2,
     *[products.matmul, products.addmm, products.gather_mm, products.segmented_mm],
-    *[products.quantize, products.dequantize],
+    *[products.quantize, products.dequantize, products.gather_qmm],
     *[attention.attention, fold_formulas.user_fold] * 6,
     *[folds.reduction, folds.scan, fold_formulas.summed_function] * 4,
     *[folds.softmax] * 2,

@@ -27,6 +27,10 @@ SIGNATURES = {
         f"a, b, /, block_size=64, mask_out=None, mask_lhs=None, mask_rhs=None, *, {_PRODUCT}"
     ),
     "gather_mm": "a, b, /, lhs_indices=None, rhs_indices=None, *, sorted_indices=False",
+    "gather_qmm": (
+        "x, w, /, scales, biases=None, lhs_indices=None, rhs_indices=None, transpose=True, "
+        f"{_FORMAT}, global_scale=None, *, sorted_indices=False"
+    ),
     "segmented_mm": "a, b, /, segments",
     "quantize": f"w, /, {_FORMAT}, *, global_scale=None",
     "dequantize": f"w, /, scales, biases=None, {_FORMAT}, global_scale=None, dtype=None",

@@ -1,11 +1,11 @@
 """Products whose matrices, or parts of them, are picked by indices."""
 
-from typing import Unpack
+from typing import Literal, Unpack
 
 from steelkit._api.hints import ArrayLike, Kind
 from steelkit._api.keywords import NoKeywords, public, refusal
 from steelkit._frameworks.dispatch import call
-from steelkit._ops.gathered.ops import GatherMM, SegmentedMM
+from steelkit._ops.gathered.ops import GatherMM, GatherQMM, SegmentedMM
 
 
 @public
@@ -34,6 +34,40 @@ def gather_mm(
     if unknown:
         raise refusal("gather_mm", unknown)
     return call(GatherMM, (a, b, lhs_indices, rhs_indices, sorted_indices))
+
+
+@public
+def gather_qmm(
+    x: ArrayLike[Kind],
+    w: ArrayLike[Kind],
+    /,
+    scales: ArrayLike[Kind],
+    biases: ArrayLike[Kind] | None = None,
+    lhs_indices: ArrayLike[Kind] | None = None,
+    rhs_indices: ArrayLike[Kind] | None = None,
+    transpose: bool = True,
+    group_size: int | None = None,
+    bits: int | None = None,
+    mode: Literal["affine"] = "affine",
+    global_scale: None = None,
+    *,
+    sorted_indices: bool = False,
+    **unknown: Unpack[NoKeywords],
+) -> Kind:
+    """`quantized_matmul` of `x[lhs_indices]` with the weights that `rhs_indices` pick.
+
+    The weights are read in place, and unpacked inside the kernel. The indices and `sorted_indices`
+    are as in `gather_mm`. `global_scale` belongs to MLX's other modes, and must be None.
+
+    >>> experts = sk.quantize(np.ones((2, 1, 64)) * [[[1.0]], [[2.0]]])
+    >>> sk.gather_qmm(np.ones((3, 1, 64)), *experts, rhs_indices=[1, 0, 1])[:, 0, 0]
+    array([128.,  64., 128.])
+    """
+    if unknown:
+        raise refusal("gather_qmm", unknown)
+    arrays = x, w, scales, biases, lhs_indices, rhs_indices
+    of_format = group_size, bits, mode, global_scale
+    return call(GatherQMM, (*arrays, transpose, sorted_indices, *of_format))
 
 
 @public

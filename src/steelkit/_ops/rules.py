@@ -82,10 +82,10 @@ def _apply_rule(tape: Tape, problem: Problem, groupings: Sequence[GroupProblem])
             reductions.pull_back_softmax(tape, problem)
         case ScanProblem():
             scans.pull_back_scan(tape, problem)
-        case ProductProblem(b_format=Affine() as packing):
-            quantized.pull_back_packed(tape, problem, packing)
         case ProductProblem(schedule=Segments() as segments):
             gathered.pull_back_segmented(tape, problem, segments)
+        case ProductProblem(b_format=Affine() as b_format):
+            quantized.pull_back_quantized(tape, problem, b_format)
         case ProductProblem():
             products.pull_back_product(tape, problem)
         case TakeProblem():

@@ -46,6 +46,22 @@ def test_experts(line, given, result, sends, gradients):
     check(line, layer, layer, arrays, given, result, sends, gradients)
 
 
+@pytest.mark.parametrize(
+    ("given", "result", "sends", "gradients"),
+    [
+        ("0 0 R R R", "0", "", "0 P P"),
+        ("R R 1 1 1", "2", "", "P 1 1"),
+        ("R R 0 0 0", "R", None, "R 0 0"),
+    ],
+)
+def test_quantized_experts(line, given, result, sends, gradients):
+    def layer(tokens, indices, *weights):
+        return sk.gather_qmm(tokens, *weights, rhs_indices=indices)
+
+    arrays = normal(N, 1, 64), torch.randint(4, (N,)), *sk.quantize(normal(4, N, 64))
+    check(line, layer, layer, arrays, given, result, sends, gradients)
+
+
 @pytest.mark.parametrize(("given", "result"), [("R R 0", "0"), ("0 R R", "1"), ("1 0 1", "R")])
 def test_segments(line, given, result):
     arrays = normal(N, N), normal(N, N), torch.tensor([[0, 30], [40, N]])

@@ -57,13 +57,24 @@ def block_masked_mm(tape, a, b, block_size, mask_out=None, mask_lhs=None, mask_r
     return _finished(tape, masked(product, mask_out), (a, b), **options)
 
 
-def gather_mm(tape, a, b, lhs_indices, rhs_indices, sorted_indices):
-    def picked(x, indices):
-        if indices is None:
-            return tape[x]
-        return tape[x][None].flatten(0, -3)[torch.tensor(indices.astype(np.int64))]
+def _picked(x, indices):
+    if indices is None:
+        return x
+    return x[None].flatten(0, -3)[torch.tensor(indices.astype(np.int64))]
 
-    return picked(a, lhs_indices) @ picked(b, rhs_indices)
+
+def _as_tokens(picked, dtype, other):
+    """Each product's share of a token's gradient is rounded to the token's dtype."""
+    batch = np.broadcast_shapes(picked.shape[:-2], other.shape[:-2])
+    copies = picked.expand(*batch, *picked.shape[-2:])
+    return steps.loosened(copies, backward=steps.rounding_to(dtype))
+
+
+def gather_mm(tape, a, b, lhs_indices, rhs_indices, sorted_indices):
+    left, right = _picked(tape[a], lhs_indices), _picked(tape[b], rhs_indices)
+    if a.shape[-2] > b.shape[-1]:
+        return left @ _as_tokens(right, b.dtype, left)
+    return _as_tokens(left, a.dtype, right) @ right
 
 
 def segmented_mm(tape, a, b, segments):
@@ -83,12 +94,19 @@ def dequantize(tape, words, scales, biases, **packing):
     return torch.add(*_terms(tape, words, scales, biases, **packing))
 
 
-def quantized_matmul(tape, x, words, scales, biases, transpose, group_size, bits, **options):
+def quantized_matmul(tape, *arguments, **options):
+    return gather_qmm(tape, *arguments, None, None, **options)
+
+
+def gather_qmm(tape, x, words, scales, biases, lhs, rhs, transpose, group_size, bits, **options):
     scaled, offsets = _terms(tape, words, scales, biases, group_size, bits)
     if packed.rounds_weights(tape.backend, x, (words, scales, biases)):
         rounding = steps.rounding_to(x.dtype)((scaled + offsets).detach())
         scaled = steps.loosened(scaled, lambda _: rounding)
-    products = (tape[x] @ (terms.mT if transpose else terms) for terms in (scaled, offsets))
+    tokens, parts = _picked(tape[x], lhs), [_picked(terms, rhs) for terms in (scaled, offsets)]
+    if lhs is not None or rhs is not None:
+        tokens = _as_tokens(tokens, x.dtype, parts[0])
+    products = (tokens @ (terms.mT if transpose else terms) for terms in parts)
     product = torch.add(*products)
     # An infinity may meet terms of both signs.
     product = steps.loosened(product, steps.open_unless_finite, steps.open_unless_finite)

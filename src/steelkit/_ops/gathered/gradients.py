@@ -9,6 +9,7 @@ from steelkit._ir.problems import GroupProblem, ProductProblem, Segments, TakePr
 from steelkit._ir.view import View
 from steelkit._ops.gathered.ops import lower_groups
 from steelkit._ops.products.gradients import gradient_of, product_like
+from steelkit._ops.quantized.gradients import pull_back_format, transposed_format
 from steelkit._ops.tape.tape import Tape, read
 
 # What each axis of a product is in that for the gradient of `a`, and in that for `b`.
@@ -23,6 +24,8 @@ def pull_back_segmented(tape: Tape, problem: ProductProblem, segments: Segments)
     out = problem.out if segments.axis == "k" else problem.out.narrow(0, 0, 1)
     gradient = gradient_of(tape, replace(problem, out=out)).broadcast_to(problem.out.shape)
     a, b = tape.value(problem.a), tape.value(problem.b)
+    # Words have no gradient, so with a format the loop emits only the product for `a`.
+    b_format = problem.b_format and transposed_format(tape, problem.b_format)
 
     for factor, left, right, axis in (
         (problem.a, gradient, b.transpose(), _FOR_A[segments.axis]),
@@ -35,7 +38,10 @@ def pull_back_segmented(tape: Tape, problem: ProductProblem, segments: Segments)
         if has_gaps:
             tape.builder.clear(target)
         product = product_like(problem, left, right, target.broadcast_to(factor.shape))
-        tape.emit(replace(product, schedule=replace(segments, axis=axis)))
+        tape.emit(replace(product, b_format=b_format, schedule=replace(segments, axis=axis)))
+    if problem.b_format:
+        assert segments.axis == "m"
+        pull_back_format(tape, problem, problem.b_format, gradient, replace(segments, axis="k"))
 
 
 def pull_back_take(tape: Tape, problem: TakeProblem, groupings: Sequence[GroupProblem]) -> None:

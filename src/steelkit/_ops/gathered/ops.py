@@ -1,15 +1,17 @@
-"""gather_mm and segmented_mm, as products over segments.
+"""gather_mm, gather_qmm and segmented_mm, as products over segments.
 
 In gather_mm the operand with the larger matrices is the *experts*, and stays where it is. The other
 is the *tokens*, which are sorted by expert, so that all that share one are the rows of one product.
+In gather_qmm the weights are always the experts.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from steelkit._ir.dtypes import DType
+from steelkit._ir.formats import Format
 from steelkit._ir.problems import GroupProblem, Groups, ProductProblem, Segments, TakeProblem
 from steelkit._ir.view import Operand, Shape, View
 from steelkit._ops import checks
@@ -21,6 +23,12 @@ from steelkit._ops.products.matrices import (
     with_batches_merged,
 )
 from steelkit._ops.products.ops import Matmul
+from steelkit._ops.quantized.ops import (
+    QuantizedMatmul,
+    QuantizedProduct,
+    parse_format,
+    required_biases,
+)
 from steelkit._runtime.builder import Builder, conversion
 
 # With more matrices than this for each position, groups are sparse. Most of a gradient is then
@@ -29,15 +37,21 @@ _MAX_DENSE_GROUPS = 4
 
 
 class _Side(NamedTuple):
-    """An operand of gather_mm."""
+    """An operand of a gathered product."""
 
     matrices: View
     indices: View | None
     what: str  # the indices, in an error
+    format: Format | None = None
 
     @property
     def picked_shape(self) -> Shape:
         return self.indices.shape if self.indices else self.matrices.shape[:-2]
+
+    def as_factor(self, rearrange: Callable[[View], View]) -> tuple[View, Format | None]:
+        """The `b` of a ProductProblem and its format, with their batch axes rearranged."""
+        matrices, own = rearrange(self.matrices), self.format
+        return matrices, own and own.with_arrays(*map(rearrange, own.arrays))
 
     def transpose(self) -> "_Side":
         return self._replace(matrices=self.matrices.transpose())
@@ -63,14 +77,8 @@ class GatherMM(Op, name="gather_mm"):
         check_factors(a, b)
         left = _side(builder, "lhs_indices", a if a.rank > 1 else a.insert_axis(0), lhs_indices)
         right = _side(builder, "rhs_indices", b if b.rank > 1 else b.insert_axis(1), rhs_indices)
-        batch = checks.broadcast_shape(
-            "the shapes of the indices (or of the batch, for an operand that has none)",
-            [left.picked_shape, right.picked_shape],
-        )
-        columns = b.shape[-1:] if b.rank > 1 else ()
-        out = builder.result(
-            (*batch, *a.shape[-2:-1], *columns), checks.float_result(builder, (a, b))
-        )
+        shape = (*_common_batch(left, right), *rows_and_columns(a.shape, b.shape))
+        out = builder.result(shape, checks.float_result(builder, (a, b)))
         if out.size == 0 or a.shape[-1] == 0:
             builder.clear(out)
             return
@@ -80,10 +88,7 @@ class GatherMM(Op, name="gather_mm"):
         tokens, experts = left, right
         if out.shape[-2] > out.shape[-1]:
             tokens, experts, out = right.transpose(), left.transpose(), out.transpose()
-        if experts.indices:
-            _lower_by_expert(builder, tokens, experts, out, self.sorted_indices)
-        else:
-            _lower_batched(builder, tokens, experts.matrices, out)
+        _lower_gathered(builder, tokens, experts, out, self.sorted_indices)
 
     def shapes(self, arrays: Shapes, operands: Shapes, broadcast: Broadcast) -> list[Sizes]:
         a, b, lhs, rhs = arrays
@@ -93,6 +98,52 @@ class GatherMM(Op, name="gather_mm"):
         batch, m, n = product_labels(arrays[0], arrays[1], rank)
         of_a, of_b = (batch if indices is None else () for indices in arrays[2:])
         return Equation([[*of_a, *m, None], [*of_b, None, *n], batch, batch], [*batch, *m, *n])
+
+
+@dataclass(frozen=True)
+class GatherQMM(QuantizedProduct, name="gather_qmm"):
+    sorted_indices: bool
+
+    array_count = 6
+
+    @classmethod
+    def parse(cls, given: Sequence[Any]) -> Parsed:
+        x, w, scales, biases, lhs, rhs, transpose, sorted_indices, *of_format = given
+        options = (*parse_format(cls.name, *of_format), bool(transpose), bool(sorted_indices))
+        arrays = [x, w, scales, required_biases(cls.name, biases), optional(lhs), optional(rhs)]
+        return arrays, options, None
+
+    def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Operand]) -> None:
+        x, *weights, lhs_indices, rhs_indices = arrays
+        if not (lhs_indices or rhs_indices):
+            op = QuantizedMatmul(self.group_size, self.bits, self.transpose, epilogue=None)
+            op.lower(builder, (x, *weights), ())
+            return
+        words, b_format = self.as_factor(weights, self.checked_shape(x, weights)[:-2])
+        natural = checks.float_result(builder, (x, *weights[1:]))
+        tokens = _side(builder, "lhs_indices", x if x.rank > 1 else x.insert_axis(0), lhs_indices)
+        experts = _side(builder, "rhs_indices", words, rhs_indices)._replace(format=b_format)
+        shape = (*_common_batch(tokens, experts), *x.shape[-2:-1], self.columns(weights[1].shape))
+        out = builder.result(shape, natural)
+        if out.size == 0 or x.shape[-1] == 0:
+            builder.clear(out)
+            return
+
+        if not x.dtype.is_float:
+            tokens = tokens._replace(matrices=builder.copied(tokens.matrices, natural.widened))
+        out = out if x.rank > 1 else out.insert_axis(-2)
+        _lower_gathered(builder, tokens, experts, out, self.sorted_indices)
+
+    def shapes(self, arrays: Shapes, operands: Shapes, broadcast: Broadcast) -> list[Sizes]:
+        x, _, scales, _, lhs, rhs = arrays
+        batch = broadcast(_picked(x, lhs), _picked(scales, rhs))
+        return [(*batch, *x[-2:-1], self.columns(scales))]
+
+    def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:
+        batch, m, n = self.labels(arrays[0], rank)
+        of_x, of_w = (batch if indices is None else () for indices in arrays[4:])
+        x, weights = [*of_x, *m, None], [*of_w, n, None]
+        return Equation([x, *[weights] * 3, batch, batch], [*batch, *m, n])
 
 
 @dataclass(frozen=True)
@@ -154,14 +205,34 @@ def _side(builder: Builder, what: str, matrices: View, indices: View | None) -> 
     return _Side(matrices, indices, f"{builder.name}: {what}")
 
 
-def _lower_batched(builder: Builder, tokens: _Side, experts: View, out: View) -> None:
+def _common_batch(left: _Side, right: _Side) -> Shape:
+    return checks.broadcast_shape(
+        "the shapes of the indices (or of the batch, for an operand that has none)",
+        [left.picked_shape, right.picked_shape],
+    )
+
+
+def _lower_gathered(
+    builder: Builder, tokens: _Side, experts: _Side, out: View, sorted_indices: bool
+) -> None:
+    if experts.indices:
+        _lower_by_expert(builder, tokens, experts, out, sorted_indices)
+    else:
+        _lower_batched(builder, tokens, experts, out)
+
+
+def _lower_batched(builder: Builder, tokens: _Side, experts: _Side, out: View) -> None:
+    def over_batch(view: View) -> View:
+        return view.broadcast_to((*out.shape[:-2], *view.shape[-2:]))
+
     indices, matrices = tokens.indices, tokens.matrices
     assert indices is not None
     flat = builder.flattened(indices, indices.rank)
     taken = _taken(builder, tokens.what, matrices, flat, _float_for(matrices, out))
     rows = View.contiguous(taken.slot, taken.dtype, (*indices.shape, *matrices.shape[-2:]))
-    a, b = (x.broadcast_to((*out.shape[:-2], *x.shape[-2:])) for x in (rows, experts))
-    builder.problems.append(with_batches_merged(_product(a, b, out)))
+    b, b_format = experts.as_factor(over_batch)
+    product = replace(_product(over_batch(rows), b, out), b_format=b_format)
+    builder.problems.append(with_batches_merged(product))
 
 
 def _lower_by_expert(
@@ -169,7 +240,7 @@ def _lower_by_expert(
 ) -> None:
     assert experts.indices is not None
     batch, (unit, columns) = out.shape[:-2], out.shape[-2:]
-    weights = builder.flattened(experts.matrices, experts.matrices.rank - 2)
+    weights, b_format = experts.as_factor(lambda view: builder.flattened(view, view.rank - 2))
     # Broadcasting may repeat sorted indices out of order.
     in_order = sorted_indices and not tokens.indices and experts.indices.size == math.prod(batch)
     indices = builder.flattened(experts.indices.broadcast_to(batch), len(batch))
@@ -179,7 +250,8 @@ def _lower_by_expert(
     segments = Segments("m", sort.groups.bounds, unit, sort.groups)
     in_place = out.flattened(len(batch) + 1) if in_order else None
     products = in_place or builder.temporary((rows.shape[0], columns), out.dtype)
-    builder.problems.append(over_segments(rows, weights, products, segments))
+    product = over_segments(rows, weights, products, segments)
+    builder.problems.append(replace(product, b_format=b_format))
 
     if sort.places:
         source = View.contiguous(products.slot, out.dtype, (indices.size, unit, columns))

@@ -1,34 +1,53 @@
-"""The gradients of a product with packed weights."""
+"""The gradients of a product with quantized weights."""
 
 from dataclasses import replace
 
 from steelkit._ir.formats import Affine
-from steelkit._ir.problems import ProductProblem
+from steelkit._ir.problems import ProductProblem, Segments
+from steelkit._ir.view import View
 from steelkit._ops.products.gradients import gradient_of, product_like
 from steelkit._ops.quantized.codes import in_groups, unpacked
 from steelkit._ops.tape.tape import Tape, read
 
 
-def pull_back_packed(tape: Tape, problem: ProductProblem, packing: Affine) -> None:
-    """For a product with no epilogue."""
-    gradient, words = gradient_of(tape, problem), tape.value(problem.b)
+def pull_back_quantized(tape: Tape, problem: ProductProblem, b_format: Affine) -> None:
+    """For a dense product with no epilogue."""
+    gradient = gradient_of(tape, problem)
     if tape.wants(problem.a):
-        values = replace(
-            packing, scales=tape.value(packing.scales), biases=tape.value(packing.biases)
-        )
-        product = product_like(problem, gradient, words.transpose(), tape.target(problem.a))
-        tape.emit(replace(product, b_format=values.transpose()))
-    if not (tape.wants(packing.scales) or tape.wants(packing.biases)):
-        return
+        words = tape.value(problem.b).transpose()
+        product = product_like(problem, gradient, words, tape.target(problem.a))
+        tape.emit(replace(product, b_format=transposed_format(tape, b_format)))
+    pull_back_format(tape, problem, b_format, gradient)
 
-    # These sum the gradient of the weights over each group, so all of that is stored.
-    left, right = tape.value(problem.a).transpose(), gradient
-    if packing.along_k:
+
+def transposed_format(tape: Tape, b_format: Affine) -> Affine:
+    """As the product for the gradient of `a` reads it."""
+    return b_format.with_arrays(*map(tape.value, b_format.arrays)).transpose()
+
+
+def pull_back_format(
+    tape: Tape,
+    problem: ProductProblem,
+    b_format: Affine,
+    gradient: View,
+    segments: Segments | None = None,
+) -> None:
+    """The scales and biases sum the weights' gradient over each group, so all of that is stored.
+
+    `segments` are those of the product that gives it.
+    """
+    if not any(map(tape.wants, b_format.arrays)):
+        return
+    left, right, words = tape.value(problem.a).transpose(), gradient, tape.value(problem.b)
+    if b_format.along_k:
         left, right = right.transpose(), left.transpose()
-        words, packing = words.transpose(), packing.transpose()
-    codes = unpacked(tape.builder, words, packing.bits)
+        words, b_format = words.transpose(), b_format.transpose()
+    codes = unpacked(tape.builder, words, b_format.bits)
     of_weights = tape.builder.temporary(codes.shape, problem.accumulator)
-    tape.emit(replace(product_like(problem, left, right, of_weights), b_format=None))
-    term, code = (read(in_groups(view, packing.group_size)) for view in (of_weights, codes))
-    by_weight = [x.insert_axis(-1, packing.group_size) for x in (packing.scales, packing.biases)]
+    if segments and segments.is_sparse:
+        tape.builder.clear(of_weights)
+    product = product_like(problem, left, right, of_weights)
+    tape.emit(replace(product, b_format=None, schedule=segments))
+    term, code = (read(in_groups(view, b_format.group_size)) for view in (of_weights, codes))
+    by_weight = [x.insert_axis(-1, b_format.group_size) for x in b_format.arrays]
     tape.add(by_weight, [term * code.to(term.dtype), term])

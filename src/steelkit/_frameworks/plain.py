@@ -72,12 +72,11 @@ def kept_for(call: Call, make: Callable[[Call], T]) -> tuple[list[Any], T]:
 def made_plain(call: Call) -> Call:
     """With numbers and plain arrays of one library as its arguments."""
     (library, device), out = common_place(call.arguments), call.out
-    arrays: list[Any] = [x if x is OMITTED else as_array(x, library, device) for x in call.arrays]
-    operands: list[Any] = [
-        x if x is OMITTED else as_operand(x, library, device) for x in call.operands
-    ]
+    arrays = [x if x is OMITTED else as_array(x, library, device) for x in call.arrays]
+    operands = [x if x is OMITTED else as_operand(x, library, device) for x in call.operands]
     if any(isinstance(x, complex) for x in operands):
-        dtypes = [parse_dtype(x.dtype) if library_of(type(x)) else None for x in arrays + operands]
+        inputs: list[Any] = [*arrays, *operands]
+        dtypes = [parse_dtype(x.dtype) if library_of(type(x)) else None for x in inputs]
         number = call.op.complex_number_dtype(dtypes).numpy.type
         operands = [
             as_array(number(x), library, device) if isinstance(x, complex) else x for x in operands

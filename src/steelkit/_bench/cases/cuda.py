@@ -13,7 +13,7 @@ from steelkit._bench.trials.products import (
     masked_product,
     product,
 )
-from steelkit._bench.trials.quantized import packed_product
+from steelkit._bench.trials.quantized import packed_product, quantized_experts
 from steelkit._bench.trials.variants import ALIBI, RELATIVE, SOFTCAP
 from steelkit._ir.dtypes import DType
 
@@ -104,6 +104,13 @@ CASES = [
         *((BF16, (32, 512, 2048, 2048), is_skewed) for is_skewed in (False, True)),
         (BF16, (30, 501, 2000, 2064), True),
         quick=1,
+    ),
+    *group(
+        "experts",
+        "Quantized experts",
+        quantized_experts,
+        (BF16, (128, 8, 768, 2048)),
+        (BF16, (32, 32 * 512, 2048, 2048)),
     ),
     *group(
         "attention",

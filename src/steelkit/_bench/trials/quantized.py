@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 import steelkit as sk
 from steelkit._bench.arenas import Arena
 from steelkit._bench.contenders import Contender, is_installed
@@ -22,21 +24,12 @@ def packed_product(
     """Sizes are (m, n, k). With `transpose` the weights are (n, k), as in a linear layer."""
     m, n, k = sizes
     lines, length = (n, k) if transpose else (k, n)
-    top = 2**bits - 1
 
     def make_inputs() -> list[Any]:
-        """Codes spread as those of normal weights do."""
-        levels = arena.normal(DType.float32, lines, length) * (top / 5) + (top + 1) / 2
-        words = _words(arena, arena.cast(levels.clip(0, top), DType.uint8), bits)
-        scales = (5 + arena.normal(DType.float32, lines, length // _GROUP_SIZE) / 2) / top
-        by_group = arena.cast(scales, dtype), arena.cast(-top / 2 * scales, dtype)
-        return [arena.normal(dtype, m, k), words, *by_group]
+        return [arena.normal(dtype, m, k), *_weights(arena, dtype, lines, length, bits)]
 
-    def dense(wanted: DType, x: Any, words: Any, scales: Any, biases: Any) -> tuple[Any, Any]:
-        weights = arena.cast(_codes(arena, words, bits), wanted.widened).reshape(*scales.shape, -1)
-        weights *= scales[..., None]
-        weights += biases[..., None]
-        return arena.cast(x, wanted), arena.cast(weights.reshape(lines, length), wanted)
+    def dense(wanted: DType, x: Any, *weights: Any) -> tuple[Any, Any]:
+        return arena.cast(x, wanted), _dense_weights(arena, wanted, bits, *weights)
 
     def product(module: Any, x: Any, w: Any) -> Any:
         return x @ (w.T if transpose else w)
@@ -61,6 +54,62 @@ def packed_product(
         traffic=n * k * bits // 8 + (2 * n * k // _GROUP_SIZE + m * k + m * n) * dtype.itemsize,
         flops=2 * m * n * k,
     )
+
+
+def quantized_experts(arena: Arena, dtype: DType, sizes: Sequence[int]) -> Trial:
+    """Sizes are (experts, tokens, n, k). The tokens are sorted, and spread evenly over the experts.
+
+    The peer is our own `gather_mm`, on the same weights in the dtype of `x`.
+    """
+    experts, tokens, n, k = sizes
+    chosen = (np.arange(tokens) * experts // tokens).astype(np.int32)
+
+    def make_inputs() -> list[Any]:
+        x = arena.normal(dtype, tokens, 1, k)
+        weights = (
+            part.reshape(experts, n, -1) for part in _weights(arena, dtype, experts * n, k, 4)
+        )
+        return [x, *weights, arena.module.asarray(chosen, device=x.device)]
+
+    def reference(x: Any, *others: Any) -> Any:
+        out = arena.module.empty((tokens, 1, n), dtype=arena.module.float64, device=x.device)
+        for expert in np.unique(chosen).tolist():
+            rows = slice(*np.searchsorted(chosen, [expert, expert + 1]).tolist())
+            w = _dense_weights(arena, DType.float64, 4, *(part[expert] for part in others[:3]))
+            out[rows, 0] = arena.cast(x[rows, 0], DType.float64) @ w.T
+        return out
+
+    dense = Contender(
+        lambda x, w, indices: sk.gather_mm(x, w.mT, None, indices, sorted_indices=True),
+        lambda x, *others: (x, sk.dequantize(*others[:3]), others[3]),
+    )
+    weight_bytes = n * k // 2 + 2 * n * k // _GROUP_SIZE * dtype.itemsize
+    return Trial(
+        label("4-bit gather_qmm", dtype, *sizes),
+        make_inputs,
+        lambda *arrays: sk.gather_qmm(*arrays[:4], rhs_indices=arrays[4], sorted_indices=True),
+        {f"{dtype.short_name} gather_mm": dense},
+        reference,
+        traffic=min(experts, tokens) * weight_bytes + tokens * (k + n) * dtype.itemsize,
+        flops=2 * tokens * n * k,
+    )
+
+
+def _weights(arena: Arena, dtype: DType, lines: int, length: int, bits: int) -> list[Any]:
+    """Words, scales and biases. The codes spread as those of normal weights do."""
+    top = 2**bits - 1
+    levels = arena.normal(DType.float32, lines, length) * (top / 5) + (top + 1) / 2
+    words = _words(arena, arena.cast(levels.clip(0, top), DType.uint8), bits)
+    scales = (5 + arena.normal(DType.float32, lines, length // _GROUP_SIZE) / 2) / top
+    return [words, arena.cast(scales, dtype), arena.cast(-top / 2 * scales, dtype)]
+
+
+def _dense_weights(arena: Arena, dtype: DType, bits: int, *quantized: Any) -> Any:
+    words, scales, biases = quantized
+    weights = arena.cast(_codes(arena, words, bits), dtype.widened).reshape(*scales.shape, -1)
+    weights *= scales[..., None]
+    weights += biases[..., None]
+    return arena.cast(weights.reshape(len(words), -1), dtype)
 
 
 def _words(arena: Arena, codes: Any, bits: int) -> Any:

@@ -41,13 +41,22 @@ def _prepare_bench(options: argparse.Namespace) -> None:
     """Choose the device. What cannot work is refused now, and not after minutes of measuring."""
     if options.plot:
         require("bench", "matplotlib")
-    if options.device == "cuda":
-        require("cuda", "torch", "triton")
     if options.device != "cpu":
-        obstacle = _info.why_no_gpus() or _info.gpus()[0].obstacle
+        obstacle = _info.why_no_gpus() or _info.gpus()[0].obstacle or _why_no_cuda_tensors()
         if obstacle and options.device == "cuda":
             raise ValueError(f"--device cuda: {obstacle}")
         options.device = "cpu" if obstacle else "cuda"
+
+
+def _why_no_cuda_tensors() -> str | None:
+    """The GPU's benchmark runs on PyTorch's tensors."""
+    try:
+        require("cuda", "torch")
+    except ModuleNotFoundError as error:
+        return str(error)
+    import torch
+
+    return None if torch.cuda.is_available() else f"PyTorch {torch.__version__} sees no GPU"
 
 
 def _bench(options: argparse.Namespace) -> int:

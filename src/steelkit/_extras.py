@@ -11,7 +11,7 @@ def require(extra: str, *modules: str) -> None:
         try:
             importlib.import_module(module)
         except ModuleNotFoundError as error:
-            if error.name != module:
+            if error.name not in (module, module.partition(".")[0]):
                 raise  # it is there, but broken
             raise ModuleNotFoundError(
                 f"steelkit needs {module} for this; add it with: {pip_line(extra)}", name=module

@@ -12,7 +12,7 @@ from steelkit import __version__, _cache, _threads
 from steelkit._backends.cpu.simd.target import Target, host
 from steelkit._extras import require
 
-_MODULES = ("numpy", "ml_dtypes", "llvmlite", "torch", "triton", "jax", "cupy", "mlx")
+_MODULES = ("numpy", "ml_dtypes", "llvmlite", "torch", "triton", "cuda", "jax", "cupy", "mlx")
 _X86_VECTORS = {16: "SSE2", 32: "AVX2", 64: "AVX-512"}
 
 
@@ -44,20 +44,16 @@ def facts() -> Iterator[tuple[str, str]]:
 
 def why_no_gpus() -> str | None:
     try:
-        require("cuda", "torch")
-    except ModuleNotFoundError as error:
-        return str(error)
-    import torch
-
-    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call, unused-ignore]
-        return f"PyTorch {torch.__version__} was built without CUDA"
-    return None if torch.cuda.is_available() else "PyTorch sees no GPU"
+        require("cuda", "cuda.bindings", "triton")
+        return None if gpus() else "the CUDA driver sees no GPU"
+    except (ModuleNotFoundError, RuntimeError) as error:
+        return str(error).partition("\n")[0]
 
 
 def gpus() -> list[Gpu]:
-    import torch
+    from steelkit._backends.cuda import driver
 
-    return [_gpu(ordinal) for ordinal in range(torch.cuda.device_count())]
+    return [_gpu(ordinal) for ordinal in range(driver.device_count())]
 
 
 def amount(files: Mapping[Path, int]) -> str:
@@ -80,19 +76,17 @@ def _cpu_kernels(target: Target) -> str:
 
 
 def _gpu(ordinal: int) -> Gpu:
-    import torch
+    from steelkit._backends.cuda import driver
+    from steelkit._backends.cuda.hardware import describe
 
-    gpu = torch.cuda.get_device_properties(ordinal)
+    gpu = driver.properties(ordinal)
     name = (
-        f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.multi_processor_count} multiprocessors, "
-        f"{gpu.total_memory / 2**30:.0f} GiB"
+        f"{gpu.name}, sm_{gpu.capability}, {gpu.sm_count} multiprocessors, "
+        f"{gpu.memory_bytes / 2**30:.0f} GiB"
     )
     try:
-        require("cuda", "triton")
-        from steelkit._backends.cuda.hardware import describe
-
         hardware = describe(ordinal)
-    except (ModuleNotFoundError, ValueError) as error:
+    except ValueError as error:
         return Gpu(name, obstacle=str(error))
     kernels = "portable Triton kernels" + (", with TMA" if hardware.has_tma else "")
     if hardware.has_gluon:

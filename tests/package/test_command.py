@@ -1,13 +1,12 @@
 """`steelkit info` and `steelkit cache clear`, and what the command says when something is missing.
 
-GPUs here are descriptions in PyTorch's place.
+GPUs here are descriptions in the driver's place.
 """
 
 import re
 import sys
 import tomllib
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,10 +15,11 @@ import torch
 import steelkit as sk
 from steelkit import _bench, _cache, _cli, _extras, _threads
 from steelkit._backends.cpu.simd.target import host
-from steelkit._backends.cuda import hardware
+from steelkit._backends.cuda import driver, hardware
+from steelkit._runtime import program
 
 ROOT = Path(__file__).parents[2]
-T4, A100, H100 = ("T4", 7, 5), ("A100", 8, 0), ("H100", 9, 0)
+T4, A100, H100 = ("T4", 75), ("A100", 80), ("H100", 90)
 
 
 @pytest.fixture
@@ -38,16 +38,12 @@ def run(capsys):
 def plug_in(monkeypatch):
     def plug_in(*gpus):
         def properties(ordinal):
-            name, major, minor = gpus[ordinal]
-            sizes = {"total_memory": 40 << 30, "shared_memory_per_block_optin": 99 << 10}
-            return SimpleNamespace(
-                name=name, major=major, minor=minor, multi_processor_count=100, **sizes
-            )
+            name, capability = gpus[ordinal]
+            return driver.Properties(name, 40 << 30, capability, 100, 99 << 10)
 
-        monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(gpus))
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
-        monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+        monkeypatch.setattr(driver, "device_count", lambda: len(gpus))
+        monkeypatch.setattr(driver, "properties", properties)
         monkeypatch.setattr(hardware, "describe", hardware.describe.__wrapped__)  # uncached
 
     return plug_in
@@ -84,12 +80,12 @@ def test_info_describes_the_machine_and_each_gpus_kernels(run, plug_in, cache, m
 @pytest.mark.parametrize(
     ("gpus", "missing", "reason"),
     [
-        ([H100], "torch", _extras.pip_line("cuda")),
+        ([H100], "cuda.bindings", _extras.pip_line("cuda")),
         ([H100], "triton", _extras.pip_line("cuda")),
         ([T4], None, "capability 8.0"),
         ([], None, "sees no GPU"),
     ],
-    ids=["no-torch", "no-triton", "too-old", "no-gpu"],
+    ids=["no-bindings", "no-triton", "too-old", "no-gpu"],
 )
 def test_why_a_gpu_is_not_used(run, plug_in, monkeypatch, gpus, missing, reason):
     plug_in(*gpus)
@@ -97,6 +93,22 @@ def test_why_a_gpu_is_not_used(run, plug_in, monkeypatch, gpus, missing, reason)
         monkeypatch.setitem(sys.modules, missing, None)
     assert reason in run("info")
     assert reason in run("bench", "--device", "cuda", status=2)
+
+
+def test_only_the_benchmark_needs_pytorch(run, plug_in, monkeypatch):
+    plug_in(H100)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert "cuda:0" in run("info")
+    assert _extras.pip_line("cuda") in run("bench", "--device", "cuda", status=2)
+
+
+def test_an_amd_gpu_is_refused(monkeypatch):
+    monkeypatch.setattr(program, "_programs", {})
+    monkeypatch.setattr(torch.version, "hip", "6.2")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "MI250")
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    with pytest.raises(ValueError, match="sum: the GPU is a MI250, but steelkit needs an NVIDIA"):
+        sk.sum(torch.ones(3))
 
 
 @pytest.mark.parametrize(("gpu", "device"), [(A100, "cuda"), (T4, "cpu")])

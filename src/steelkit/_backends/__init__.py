@@ -18,7 +18,7 @@ def prepare(
     """
     # Back ends load LLVM and Triton, so they are imported on first use.
     if device.kind == "cuda":
-        require("cuda", "torch", "triton")
+        require("cuda", "cuda.bindings", "triton")
         from steelkit._backends import cuda
 
         return cuda.prepare(problems, temporaries, library, device)

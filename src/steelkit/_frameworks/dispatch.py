@@ -43,7 +43,7 @@ def run(call: Call) -> Any:
         with errors_of(call.op.name):
             has_foreign = any(map(is_foreign_on_gpu, others))
         if has_foreign:
-            require("cuda", "torch", "triton")
+            require("cuda", "torch")
             from steelkit._frameworks.pytorch import foreign
 
             return foreign.run(call)

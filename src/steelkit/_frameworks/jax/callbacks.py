@@ -126,7 +126,7 @@ _ON_CPU = _Host(NUMPY, np.asarray, contextlib.nullcontext())
 
 
 def _on_gpu(stream: int, device: Device) -> _Host:
-    require("cuda", "torch", "triton")
+    require("cuda", "torch")
     import torch
     from torch.utils.dlpack import from_dlpack
 

@@ -175,6 +175,11 @@ class TorchLibrary(Library):
             raise ValueError(NO_FORWARD_MODE)
         if array.device.type not in ("cpu", "cuda"):
             raise ValueError(f"a tensor is on {array.device}; move it to the CPU or a CUDA device")
+        if array.is_cuda and torch.version.hip:  # ROCm calls its devices "cuda" too
+            raise ValueError(
+                f"the GPU is a {torch.cuda.get_device_name(array.device)}, but steelkit needs an "
+                "NVIDIA GPU of compute capability 8.0 or more; move the arrays to the CPU"
+            )
         if not array._is_zerotensor() and _lacks_memory(array, array.data_ptr()):
             raise ValueError(
                 f"a tensor of shape {tuple(array.shape)} has no memory; it was freed, or is "

@@ -29,7 +29,7 @@ from steelkit._ir.library import Device
 from steelkit._ir.view import Scalar, View
 from support import interpreter_types
 
-# So few processors that small shapes are split, walked and given to TMA as large ones are.
+# So few SMs that small shapes are split, walked and given to TMA as large ones are.
 HARDWARE = Hardware(capability=90, sm_count=2, shared_bytes=227 << 10)
 
 

@@ -1,4 +1,4 @@
-"""The `launched` fixture: calls are planned for a GPU of two processors.
+"""The `launched` fixture: calls are planned for a GPU of two SMs.
 
 Small shapes are then split, walked and dealt out as large ones are. The fixture's parameter names
 the kernels that the GPU may use: "tma", "portable" or "hopper", and with "wide", 64-bit indices.

@@ -60,6 +60,11 @@ def packed(make, m, n, k, bits=4, transpose=True):
     return sk.quantized_matmul(make(m, k), *weights, transpose, bits=bits)
 
 
+def quantized_experts(make, tokens, count, transpose=True):
+    weights = u32(count, 2048, 256), *[make(count, 2048, 32)] * 2
+    return sk.gather_qmm(make(tokens, 1, 2048), *weights, None, i8(tokens), transpose)
+
+
 STREAMING = {
     "sum-ragged": lambda: sk.sum(f32(1_000_003)),
     "sum-of-wide-index": lambda: sk.sum(i8(1, 1 << 20).expand(1 << 12, -1)),
@@ -98,6 +103,9 @@ TENSOR_CORES = {
     "packed-many-rows": lambda: packed(f16, 1000, 4096, 4096, bits=5),
     "packed-float32": lambda: packed(f32, 1000, 4096, 4096, bits=6, transpose=False),
     "experts": lambda: sk.gather_mm(bf16(4096, 1, 512), bf16(8, 512, 1024), None, i8(4096)),
+    "quantized-experts": lambda: quantized_experts(bf16, 4, 100),
+    "quantized-experts-prefill": lambda: quantized_experts(f16, 4096, 8),
+    "quantized-experts-float32": lambda: quantized_experts(f32, 512, 8, transpose=False),
     "segments": lambda: sk.segmented_mm(bf16(4096, 1024).T, bf16(4096, 1024), u32(8, 2)),
     "causal": lambda: self_attention(bf16(4, 8, 2048, 128), mask="causal"),
     "window": lambda: self_attention(
@@ -123,6 +131,7 @@ ON_A100 += ("packed",)
 ON_RTX_4090 = ("gemm", "gemm-float64", "masked", "causal")
 SLOWEST = ("window", "bias", "functions", "attention-float32", "attention-deep", "gemm-epilogue")
 SLOWEST += ("packed-many-rows", "packed-float32", "segments")
+SLOWEST += ("quantized-experts-prefill", "quantized-experts-float32")
 
 
 def case(name, gpu, suffix):
@@ -240,7 +249,9 @@ def test_attentions_backward_compiles_and_fits(gpu, x, options, passes, instruct
 def test_no_barrier_stands_where_the_warps_of_attention_part_ways(name):
     text = kernels_of(TENSOR_CORES[name], H100)[-1].listings["ttgir"]
     branches = re.findall(r"selp\.s32[^\n]*\n[^\n]*\n( +)[^\n]*scf\.if(.*?)\n\1}", text, re.S)
-    assert sum("ex2" in body for _, body in branches) == 3  # each team's, and the careful path's
+    assert (
+        sum("ex2" in body for _, body in branches) == 3
+    )  # each consumer's, and the careful path's
     for _, body in branches:
         assert not re.search(r"barrier|memdesc|local_|warp_group_dot", body)
 

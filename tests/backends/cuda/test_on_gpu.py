@@ -34,7 +34,7 @@ def require_memory(gibibytes):
 
 
 def under_contention(call):
-    """Its results, while another stream takes processors away and so upsets the warps' timing."""
+    """Its results, while another stream takes SMs away and so upsets the warps' timing."""
     noise, side = randn(2048, 2048), torch.cuda.Stream()
     for _ in range(20):
         with torch.cuda.stream(side):
@@ -171,12 +171,12 @@ def test_the_mlp_of_a_transformer(tokens):
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(2001, 2001), (1, 50_001), (7, 9000)])
-@pytest.mark.parametrize("depth", [64, 128])
-def test_the_attention_of_a_transformer(queries, keys, depth):
-    q = randn(2, 8, queries, depth, dtype=torch.bfloat16)
-    k, v = randn(2, 2, 2, keys, depth, dtype=torch.bfloat16)
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_the_attention_of_a_transformer(queries, keys, head_dim):
+    q = randn(2, 8, queries, head_dim, dtype=torch.bfloat16)
+    k, v = randn(2, 2, 2, keys, head_dim, dtype=torch.bfloat16)
     seen = torch.ones(queries, keys, dtype=torch.bool, device="cuda").tril(keys - queries)
-    scores = q.float() @ k.float().repeat_interleave(4, 1).mT * depth**-0.5
+    scores = q.float() @ k.float().repeat_interleave(4, 1).mT * head_dim**-0.5
     want = scores.masked_fill(~seen, -torch.inf).softmax(-1) @ v.float().repeat_interleave(4, 1)
     for mask in ("causal", seen):
         assert_near(sk.scaled_dot_product_attention(q, k, v, mask=mask), want, 2**-7)

@@ -34,7 +34,9 @@ def test_reductions(backend, rng, launched, shape, axis, passes):
 
 @pytest.mark.parametrize("name", ["sum", "max"])
 @pytest.mark.parametrize(("shape", "axis"), [((2, 300_000), 1), ((5000, 160), 0)], ids=str)
-def test_bytes_are_reduced_in_whole_laps_and_a_rest(backend, rng, launched, name, shape, axis):
+def test_bytes_are_reduced_in_whole_iterations_and_a_rest(
+    backend, rng, launched, name, shape, axis
+):
     check_reduction(backend, name, np.minimum(sample(rng, shape, np.int8), -1), axis)
 
 
@@ -160,16 +162,16 @@ def test_masked_products(backend, rng, launched, sizes, block, kernels):
 
 @on("tma", "portable", "wide")
 @pytest.mark.parametrize(
-    ("queries", "keys", "depth", "kernels"),
+    ("queries", "keys", "head_dim", "kernels"),
     [
         (300, 333, 128, ["attention"]),
         (257, 257, 31, ["elementwise", "elementwise", "attention"]),
         (2, 3001, 64, ["attention", "merge_splits"]),
     ],
 )
-def test_attention(backend, rng, launched, queries, keys, depth, kernels):
-    q = sample(rng, (1, 4, queries, depth), bfloat16)
-    k, v = sample(rng, (2, 1, 1, keys, depth), bfloat16)
+def test_attention(backend, rng, launched, queries, keys, head_dim, kernels):
+    q = sample(rng, (1, 4, queries, head_dim), bfloat16)
+    k, v = sample(rng, (2, 1, 1, keys, head_dim), bfloat16)
     options = {"mask": "causal", "window_size": keys - 100, "sinks": sample(rng, 4)}
     check_attention(backend, q, k, v, return_lse=True, **options)
     assert launched[-len(kernels) :] == kernels
@@ -178,7 +180,7 @@ def test_attention(backend, rng, launched, queries, keys, depth, kernels):
 @on("tma", "wide")
 @pytest.mark.parametrize("queries", [3, pytest.param(260, marks=pytest.mark.large)])
 def test_attention_skips_and_sweeps_runs_of_tiles(backend, rng, launched, queries):
-    """Runs of dead, clear and mixed tiles, one of them longer than a kernel looks ahead."""
+    """Runs of empty, full and partial tiles, one of them longer than a kernel looks ahead."""
     keys = 9000
     q = sample(rng, (1, 2, queries, 16), np.float16)
     k, v = sample(rng, (2, 1, 1, keys, 16), np.float16)

@@ -159,20 +159,20 @@ def test_rows_that_split_sectors_are_copied_only_for_tiles_bound_by_their_loads(
 
 
 @pytest.mark.parametrize(
-    ("masks", "down", "across"),
+    ("masks", "cluster_m", "cluster_n"),
     [([], 2, 1), (["lhs"], 1, 2), (["rhs"], 2, 1), (["out"], 1, 1), (["lhs", "rhs"], 1, 1)],
 )
-def test_programs_are_paired_only_if_they_take_the_same_steps(masks, down, across):
+def test_programs_form_clusters_only_if_they_take_the_same_steps(masks, cluster_m, cluster_n):
     x, options = bf16(8192, 8192), {f"mask_{name}": flags(64, 64) for name in masks}
     traits = (
         plan_of(H100, sk.block_masked_mm, x, x, 128, **options).launches[-1].arguments["TRAITS"]
     )
-    assert (traits.cluster_m, traits.cluster_n) == (down, across)
+    assert (traits.cluster_m, traits.cluster_n) == (cluster_m, cluster_n)
 
 
 @each_gpu
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1 << 24), (64, 64, 1 << 18), (16, 256, 1 << 16)])
-def test_a_deep_product_is_split_to_fill_the_gpu(gpu, m, n, k):
+def test_a_long_k_is_split_to_fill_the_gpu(gpu, m, n, k):
     plan = plan_of(gpu, sk.matmul, bf16(m, k), bf16(k, n))
     assert plan.launches[0].programs >= 0.9 * gpu.sm_count
     assert kernel_names(plan)[-1] == "reduce"
@@ -217,7 +217,7 @@ def test_decoding_folds_the_heads_and_splits_the_keys(gpu):
     keys = bf16(1, 8, 32768, 128)
     plan = plan_of(gpu, attend, bf16(1, 32, 1, 128), keys, keys)
     assert kernel_names(plan) == ["attention", "merge_splits"]
-    assert plan.launches[0].arguments["stacks"] == 8
+    assert plan.launches[0].arguments["packs"] == 8
     assert plan.launches[0].programs >= 0.9 * gpu.sm_count
 
 
@@ -330,7 +330,7 @@ def test_the_backward_pass_needs_no_memory_but_its_counters_and_marks(gpu):
 
 
 @each_gpu
-def test_one_key_head_keeps_every_processor_busy(gpu):
+def test_one_key_head_keeps_every_sm_busy(gpu):
     q, keys = bf16(1, 32, 2048, 128), bf16(1, 1, 2048, 128)
     plan = backward_plan_of(gpu, q, keys, keys, "kv", mask="causal")
     assert kernel_names(plan)[-2:] == ["reduce", "reduce"]
@@ -390,7 +390,7 @@ def test_a_newer_triton_than_is_known_gets_the_portable_kernels(monkeypatch):
 @each_gpu
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 @pytest.mark.parametrize("m", [1, 50, 1000])
-def test_packed_weights_are_never_copied(gpu, bits, m):
+def test_quantized_weights_are_never_copied(gpu, bits, m):
     x, words, scales = bf16(m, 8192), u32(28600, 256 * bits), bf16(28600, 128)
     plan = plan_of(gpu, sk.quantized_matmul, x, words, scales, scales, bits=bits)
     assert ("sm90_gemm" in kernel_names(plan)) == gpu.has_gluon
@@ -413,3 +413,22 @@ def test_unused_experts_take_no_programs_or_scratch(gpu, side):
     plans = plans_of(gpu, sk.gather_mm, f32(300, 1, side), f32(10**6, side, side), None, u32(300))
     assert max(launch.programs for plan in plans for launch in plan.launches) < 400
     assert sum(map(scratch_bytes, plans)) < 32 << 10
+
+
+@each_gpu
+@pytest.mark.parametrize(("tokens", "count"), [(2, 8), (8, 128), (4096, 32)])
+def test_quantized_experts_fill_the_gpu_and_are_never_copied(gpu, tokens, count):
+    x, words, scales = bf16(tokens, 1, 4096), u32(count, 1024, 512), bf16(count, 1024, 64)
+    arguments = x, words, scales, scales, None, i8(tokens)
+    *_, plan = plans_of(gpu, sk.gather_qmm, *arguments, sorted_indices=True)
+    [product] = [launch for launch in plan.launches if "gemm" in launch.name]
+    assert product.name.startswith("sm90_gemm") == gpu.has_gluon
+    assert product.programs >= 0.9 * gpu.sm_count
+    assert scratch_bytes(plan) <= x.nbytes + words.nbytes / 16
+
+
+def test_the_keys_of_many_tokens_are_compared_side_by_side():
+    """One program would take a tenth as long as the product."""
+    tokens, experts = bf16(16384, 1, 2048), bf16(32, 2048, 2048).mT
+    plan, _ = plans_of(H100, sk.gather_mm, tokens, experts, None, i8(16384), sorted_indices=True)
+    assert plan.launches[-1].programs >= 32

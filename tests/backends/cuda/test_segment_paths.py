@@ -46,7 +46,7 @@ def test_pieces_on_other_paths(backend, rng, launched):
 
 
 @on("hopper")
-def test_a_range_of_depth_stops_at_its_segments_end(backend, rng, launched, tile):
+def test_a_range_of_k_stops_at_its_segments_end(backend, rng, launched, tile):
     segments = np.array([[0, 1], [1, 1], [1, 65], [70, 500], [3, 131], [499, 501], [501, 0]])
     a, b = sample(rng, (501, 200), bfloat16).T, sample(rng, (501, 264), bfloat16)
     check_segmented(backend, a, b, segments)
@@ -66,7 +66,7 @@ def test_a_piece_may_start_inside_a_vector_of_a_column_major_operand(backend, rn
 
 
 @on("tma", "portable")
-def test_a_deep_range_is_split(backend, rng, launched):
+def test_a_long_range_is_split(backend, rng, launched):
     a, b = sample(rng, (9, 2500)), sample(rng, (2500, 12))
     check_segmented(backend, a, b, np.array([17, 2491]))
     assert launched == ["list_segments", "gemm", "reduce", "spoil"]

@@ -4,6 +4,7 @@ Triton's own launcher builds every argument and TMA descriptor anew at each call
 than a small kernel runs. Here they are built once, and a call changes only the addresses.
 """
 
+import contextlib
 import ctypes
 import functools
 import threading
@@ -128,7 +129,7 @@ def _config(launch: Launch, binary: Binary) -> Any:
 
 @functools.cache
 def _function(binary: Binary, ordinal: int) -> Any:
-    with driver.on_device(ordinal):
+    with contextlib.nullcontext() if driver.is_current(ordinal) else driver.on_device(ordinal):
         module = driver.call(cu.cuModuleLoadData, binary.cubin)
         function = driver.call(cu.cuModuleGetFunction, module, binary.name.encode())
         driver.call(cu.cuFuncSetAttribute, function, _SHARED_BYTES, binary.shared_bytes)

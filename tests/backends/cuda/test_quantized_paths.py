@@ -5,8 +5,8 @@ import pytest
 from ml_dtypes import bfloat16
 from support.cuda_plans import on
 from support.layouts import contiguous, padded, shifted, transposed
-from support.numerics import assert_equal, sample, wide
-from support.packed import check_product, codes_of, sample_weights
+from support.numerics import assert_close, assert_equal, sample, wide
+from support.packed import check_product, codes_of, product, sample_weights
 
 import steelkit as sk
 
@@ -50,7 +50,7 @@ def test_other_widths_fit_beside_more_tokens(backend, rng, launched, bits, group
 
 
 @on("hopper", "hopper-wide", "tma")
-def test_a_deep_product_is_split(backend, rng, launched):
+def test_a_long_k_is_split(backend, rng, launched):
     check_product(backend, *draw(rng, 3, 37, 2368))
     assert launched[-2:] == ["sm90_gemm" if len(launched) > 2 else "gemm", "reduce"]
 
@@ -72,3 +72,54 @@ def test_operands_meet_the_transposed_product(backend, rng, launched, m, shape):
     got = backend.run(sk.quantized_matmul, *arguments, epilogue=np.subtract, operands=(operand,))
     assert_equal(got, wide(x) @ (wide(codes_of(words, 4)) - 8).T - operand, np.float16)
     assert launched == ["shuffle_k", "sm90_gemm"]
+
+
+def check_experts(backend, rng, indices, count, n, k, transpose=True, in_order=True, **packing):
+    """The row of an index that is out of range must be NaN, and no other."""
+    indices, x = np.array(indices), sample(rng, (len(indices), 1, k), bfloat16)
+    shape = (count, n, k) if transpose else (count, k, n)
+    weights = sample_weights(rng, shape, bfloat16, **packing)
+    options = {"transpose": transpose, **packing}
+    got = backend.run(sk.gather_qmm, x, *weights, None, indices, sorted_indices=in_order, **options)
+    is_void = (indices < 0) | (indices >= count)
+    assert np.isnan(got[is_void].astype(np.float32)).all()
+    for expert in np.unique(indices[~is_void]):
+        own = indices == expert
+        bounded = product(
+            x[own, 0], [each[expert] for each in weights], rounds_to_half=True, **options
+        )
+        assert_close(got[own, 0], *bounded, bfloat16)
+
+
+@on("hopper", "hopper-wide")
+@pytest.mark.parametrize(
+    "counts",
+    [[1, 0, 9, 2, 0], [40, 0, 1, 32, 7], [0, 64, 65, 3, 50], [700, 0, 1, 128, 129]],
+    ids=["tiles of 8", "tiles of 32", "tiles of 64", "clusters"],
+)
+def test_quantized_experts_take_the_fast_kernel(backend, rng, launched, counts):
+    check_experts(backend, rng, np.repeat(range(5), counts), 5, 323, 704)
+    assert launched[-4:] == ["list_segments", "shuffle_k", "sm90_gemm", "spoil"]
+
+
+@on("hopper", "tma")
+@pytest.mark.parametrize("count", [4, 100], ids=["dense", "sparse"])
+@pytest.mark.parametrize("in_order", [True, False], ids=["sorted", "shuffled"])
+def test_a_bad_index_spoils_only_its_own_quantized_product(backend, rng, launched, count, in_order):
+    indices = [-1, 0, 0, -1, 0, *[2] * 11, 3, 500]
+    indices = indices if in_order else rng.permutation(indices)
+    check_experts(backend, rng, indices, count, 70, 128, in_order=in_order, bits=3, group_size=32)
+    assert "spoil" in launched
+
+
+@on("hopper", "tma")
+@pytest.mark.parametrize("indices", [[1], [0, 2], [-1, 2]], ids=str)
+def test_few_tokens_split_k_of_their_experts(backend, rng, launched, indices):
+    check_experts(backend, rng, indices, 3, 37, 2368)
+    assert launched[-2:] == ["reduce", "spoil"]
+
+
+@on("hopper", "portable-wide")
+def test_experts_whose_codes_run_along_n_take_the_portable_kernel(backend, rng, launched):
+    check_experts(backend, rng, np.repeat(range(3), [70, 0, 5]), 3, 192, 83, transpose=False)
+    assert launched[-2:] == ["gemm", "spoil"]

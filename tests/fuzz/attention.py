@@ -105,15 +105,15 @@ def _with_garbage(draws, x, is_unseen):
 
 def attention(draws):
     batch, key_heads, group = (draws.choose(sizes) for sizes in ([1, 2, 3], [1, 2], [1, 1, 2, 7]))
-    heads, depth = key_heads * group, draws.choose(DEPTHS)
+    heads, head_dim = key_heads * group, draws.choose(DEPTHS)
     queries, keys = draws.sizes(2, (1 << 18) // (batch * heads), longest=1031)
     queries = draws.choose([queries, queries, queries, 1])
-    width = draws.choose([depth, depth, depth, draws.choose(DEPTHS)])
+    width = draws.choose([head_dim, head_dim, head_dim, draws.choose(DEPTHS)])
     dtype = draws.choose(COMMON_FLOATS)
     key_dtype = draws.choose([dtype] * 5 + [draws.choose(FLOATS)])
     mostly_finite = [normal, *FINITE_VALUES, with_extremes]
-    q = draws.array((batch, heads, queries, depth), dtype, [*mostly_finite, _zeros, _peaked])
-    k = draws.array((batch, key_heads, keys, depth), key_dtype, mostly_finite)
+    q = draws.array((batch, heads, queries, head_dim), dtype, [*mostly_finite, _zeros, _peaked])
+    k = draws.array((batch, key_heads, keys, head_dim), key_dtype, mostly_finite)
     v = draws.array(
         (batch, key_heads, keys, width), key_dtype, [*FINITE_VALUES * 2, _with_a_bad_row]
     )
@@ -207,9 +207,9 @@ def unseen_keys(shape, key_heads, dtype, options):
 
 def _scores(backend, q, k, dtype, in_halves, **options):
     """With -inf where a key is masked."""
-    _, heads, _, depth = q.shape
+    _, heads, _, head_dim = q.shape
     scores = dot(backend, q, k.repeat(heads // k.shape[1], axis=1).mT, dtype)
-    scale, shape = options.get("scale", depth**-0.5), scores.value.shape
+    scale, shape = options.get("scale", head_dim**-0.5), scores.value.shape
     scores = through(lambda x: scale * x, [scores], scores.dtype, epsilons=2)
     mask, score_mod = options.get("mask"), options.get("score_mod")
     if score_mod is not None and not isinstance(score_mod, Hiding):

@@ -80,8 +80,8 @@ def from_mlx(name, *arguments, **options):
         return None
     function = getattr(mx, name, None)
     if name == "scaled_dot_product_attention":
-        function, depth = mx.fast.scaled_dot_product_attention, arrays[0].shape[-1]
-        options = {"scale": options.get("scale", depth**-0.5), "mask": options.get("mask")}
+        function, head_dim = mx.fast.scaled_dot_product_attention, arrays[0].shape[-1]
+        options = {"scale": options.get("scale", head_dim**-0.5), "mask": options.get("mask")}
 
     def converted(x):
         return mx.array(x) if isinstance(x, np.ndarray) else x

@@ -13,7 +13,7 @@ from support.drawing import few_examples
 
 import steelkit as sk
 from steelkit._ir.dtypes import parse_dtype
-from steelkit._ir.expr.bounds import CLEAR, DEAD, MIXED, bounds_of
+from steelkit._ir.expr.bounds import EMPTY, FULL, PARTIAL, bounds_of
 from steelkit._ir.expr.evaluate import evaluate
 from steelkit._ir.expr.trace import Indexed, trace
 from steelkit._ir.expr.typing import Type, specialise
@@ -133,7 +133,7 @@ def kinds_of_tiles(graph, operands, size, length, offset=0):
     [bounded] = evaluate(bounds.kind, [*operands, *ends(bounds.by_row), *ends(bounds.by_key)])
     all_kept, any_kept = ends(graph)
     return np.broadcast_to(bounded, shape[:2]), np.select(
-        [all_kept, any_kept], [CLEAR, MIXED], DEAD
+        [all_kept, any_kept], [FULL, PARTIAL], EMPTY
     )
 
 
@@ -146,7 +146,7 @@ def test_bounds_are_never_wrong(pytestconfig):
     def check(expression, size, offset):
         graph = drawn_graph(expression)
         bounded, exact = kinds_of_tiles(graph, list(OPERANDS.values()), size, LENGTH, offset)
-        assert ((bounded == exact) | (bounded == MIXED)).all()
+        assert ((bounded == exact) | (bounded == PARTIAL)).all()
 
     check()
 
@@ -167,8 +167,8 @@ def test_a_mask_too_large_to_bound_whole_is_still_right():
         return (distance < 1) & (j <= i)
 
     bounded, exact = kinds_of_tiles(graph_of(mask, []), [], 8, LENGTH)
-    assert ((bounded == exact) | (bounded == MIXED)).all()
-    assert (bounded == DEAD).any()
+    assert ((bounded == exact) | (bounded == PARTIAL)).all()
+    assert (bounded == EMPTY).any()
 
 
 @pytest.mark.parametrize(
@@ -184,7 +184,7 @@ def test_bounds_settle_the_usual_masks(variant):
     operands = list(variant.get("operands", ()))
     bounded, exact = kinds_of_tiles(graph_of(variant["mask"], operands), operands, 16, 256)
     assert (bounded == exact).all()
-    assert (exact != MIXED).mean() > 0.5
+    assert (exact != PARTIAL).mean() > 0.5
 
 
 def test_kernels_keep_just_what_a_drawn_mask_keeps(backend, pytestconfig):

@@ -78,7 +78,7 @@ def test_the_other_kinds_of_case_on_the_cpu(capsys, monkeypatch):
         ("gemm", half_weights, (SIZES, "nt")),
         ("gemm", settings.between_torch_ops, (F32, SIZES)),
         ("attention", variants.against_pytorch, (F32, (1, 2, 200, 16), variants.alibi_window(50))),
-        ("attention", variants.against_band, (F32, (1, 2, 70, 64))),
+        ("attention", variants.against_causal, (F32, (1, 2, 70, 64))),
         ("attention", variants.against_tenths, (F32, (1, 2, 200, 8), variants.window(9))),
         ("scan", along_axis, (F32, SHAPE, "cumprod", 0)),
         ("host", tiny_call, (F32, 16, "cumsum")),

@@ -109,10 +109,10 @@ def gradients(q, k, v, d_out, d_lse, uses_triton, **options):
     A score_mod must take complex numbers, and neither it nor its derivatives may enlarge the error
     of a score.
     """
-    (_, heads, queries, depth), (batch, key_heads, keys, _) = q.shape, k.shape
+    (_, heads, queries, head_dim), (batch, key_heads, keys, _) = q.shape, k.shape
     dtype, eps, group = d_out.dtype, epsilon(d_out.dtype), heads // key_heads
     score_mod, operands = options.get("score_mod"), options.get("operands", ())
-    scale = depth**-0.5 if options.get("scale") is None else options["scale"]
+    scale = head_dim**-0.5 if options.get("scale") is None else options["scale"]
     exact, lse, magnitudes = attention(q, k, v, **options)
     is_seen = exact != 0
     q, k, v = wide(q), wide(k).repeat(group, 1), wide(v).repeat(group, 1)
@@ -126,7 +126,7 @@ def gradients(q, k, v, d_out, d_lse, uses_triton, **options):
         return grouped.summed(functools.partial(np.sum, axis=2), eps)
 
     # As in `check_attention`; and log_sum, at most that of all the keys and a sink, is rounded.
-    score_error = (np.sqrt(depth) + 4) * eps * magnitudes[..., None]
+    score_error = (np.sqrt(head_dim) + 4) * eps * magnitudes[..., None]
     function_error = score_error + EXP_EPSILONS * eps
     if uses_triton and dtype in HALVES and score_mod:
         score_error = score_error + APPROXIMATION_ERROR * magnitudes[..., None]
@@ -135,11 +135,11 @@ def gradients(q, k, v, d_out, d_lse, uses_triton, **options):
     p = Bounded(exact, relative * exact + np.where(is_seen, eps**3, 0))  # less may count as 0
 
     out = as_factor(p).dot(v, eps).rounded(dtype)
-    baseline = out.map(lambda x: x[..., None, :]).dot(wide(d_out)[..., None], eps)
-    baseline = baseline.map(lambda x: x[..., 0])
-    baseline = Bounded(baseline.value - d_lse[..., None], baseline.error).rounded(widened(dtype))
+    delta = out.map(lambda x: x[..., None, :]).dot(wide(d_out)[..., None], eps)
+    delta = delta.map(lambda x: x[..., 0])
+    delta = Bounded(delta.value - d_lse[..., None], delta.error).rounded(widened(dtype))
     d_p = Bounded(wide(d_out)).dot(v.swapaxes(2, 3), eps)
-    d_score = p.times(Bounded(d_p.value - baseline.value, d_p.error + baseline.error))
+    d_score = p.times(Bounded(d_p.value - delta.value, d_p.error + delta.error))
 
     def weighted(weight):
         weight = np.where(is_seen, weight, 0)
@@ -164,7 +164,7 @@ def gradients(q, k, v, d_out, d_lse, uses_triton, **options):
         error = (relative + 2 * eps * abs(np.nan_to_num(below))) * share
         terms = Bounded(-share, error + float(finfo(widened(dtype)).tiny))
         places = np.arange(heads)[:, None, None]
-        found["sinks"] = _scattered(sinks, [(places, terms.times(baseline))], eps)
+        found["sinks"] = _scattered(sinks, [(places, terms.times(delta))], eps)
 
     d_product, flip = as_factor(d_product), functools.partial(np.swapaxes, axis1=2, axis2=3)
     return found | {

@@ -56,11 +56,13 @@ def check_masked(backend, a, b, block_size, out=None, **masks):
     assert_close(got, *masked_product(a, b, block_size, **masks), backend.promote(a.dtype, b.dtype))
 
 
-def qkv(rng, queries, keys, dtype=np.float32, batch=1, heads=2, key_heads=1, depth=32, width=None):
+def qkv(
+    rng, queries, keys, dtype=np.float32, batch=1, heads=2, key_heads=1, head_dim=32, width=None
+):
     return (
-        sample(rng, (batch, heads, queries, depth), dtype),
-        sample(rng, (batch, key_heads, keys, depth), dtype),
-        sample(rng, (batch, key_heads, keys, width or depth), dtype),
+        sample(rng, (batch, heads, queries, head_dim), dtype),
+        sample(rng, (batch, key_heads, keys, head_dim), dtype),
+        sample(rng, (batch, key_heads, keys, width or head_dim), dtype),
     )
 
 

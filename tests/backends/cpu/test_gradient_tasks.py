@@ -100,12 +100,12 @@ def test_parts_and_ring_steps_at_each_vector_width(monkeypatch, rng, name, room)
     monkeypatch.setattr(program, "_programs", {})
     monkeypatch.setattr(gradient_planner, "_KEYS_IN_PART", 128)
     monkeypatch.setattr(scatters, "_MIN_ROOM", room)
-    inputs = qkv(rng, 101, 301, batch=2, heads=6, key_heads=2, depth=21, width=43)
+    inputs = qkv(rng, 101, 301, batch=2, heads=6, key_heads=2, head_dim=21, width=43)
     check_gradients(TORCH, rng, *inputs, **variant(rng, 101, 301), through="both")
 
 
 def test_the_bits_do_not_depend_on_the_cores(monkeypatch, rng):
-    inputs, options = qkv(rng, 200, 600, heads=6, depth=21, width=43), variant(rng, 200, 600)
+    inputs, options = qkv(rng, 200, 600, heads=6, head_dim=21, width=43), variant(rng, 200, 600)
     d_out, results = sample(rng, (1, 6, 200, 43)), []
     for cores in (1, 16, 64):
         monkeypatch.setattr(target, "host", lambda n=cores: dataclasses.replace(HOST, cores=n))

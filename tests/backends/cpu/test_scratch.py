@@ -95,16 +95,18 @@ def packed(rng):
 def attention(rng):
     for queries, keys in [(601, 131), (1, 16384)]:
         mask = sample(rng, (queries, keys), np.bool)
-        check_attention(NUMPY, *qkv(rng, queries, keys, depth=21, width=43), mask=mask)
+        check_attention(NUMPY, *qkv(rng, queries, keys, head_dim=21, width=43), mask=mask)
 
 
 def mask_function(rng):
-    check_attention(NUMPY, *qkv(rng, 35, 16411, depth=3), mask=lambda b, h, i, j: (i + j) % 7 > 0)
+    check_attention(
+        NUMPY, *qkv(rng, 35, 16411, head_dim=3), mask=lambda b, h, i, j: (i + j) % 7 > 0
+    )
 
 
 def gradients(rng):
     options = {"score_mod": lambda s, b, h, i, j, table: s * table[i - j], "mask": "causal"}
-    inputs = qkv(rng, 301, 131, depth=21, width=43)
+    inputs = qkv(rng, 301, 131, head_dim=21, width=43)
     check_gradients(TORCH, rng, *inputs, **options, operands=(sample(rng, (50,)),))
 
 

@@ -1,7 +1,7 @@
 """The `launched` fixture: calls are planned for a GPU of two SMs.
 
 Small shapes are then split, walked and dealt out as large ones are. The fixture's parameter names
-the kernels that the GPU may use: "tma", "portable" or "hopper", and with "wide", 64-bit indices.
+the kernels that the GPU may use: "tma", "portable" or "sm90", and with "wide", 64-bit indices.
 """
 
 import dataclasses
@@ -25,9 +25,9 @@ def launched(backend, request, monkeypatch):
         has_fast_tf32 = False
 
     model, real = getattr(request, "param", "tma").split("-"), hardware.describe(0)
-    if "hopper" in model and not real.has_gluon:
+    if "sm90" in model and not real.has_gluon:
         pytest.skip("needs a Hopper GPU")
-    gpu = dataclasses.replace(real, sm_count=2, has_gluon="hopper" in model)
+    gpu = dataclasses.replace(real, sm_count=2, has_gluon="sm90" in model)
     if "portable" in model:
         gpu = WithoutTma(gpu.capability, gpu.sm_count, shared_bytes=99 << 10)
     if "wide" in model:

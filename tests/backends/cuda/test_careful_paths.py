@@ -1,6 +1,6 @@
 """Attention's slow paths: tiles that are computed again with care, and rows of huge scores.
 
-The shared tests of both are too small for the Hopper kernels. Those on "hopper" need such a GPU.
+The shared tests of both are too small for the Hopper kernels. Those on "sm90" need such a GPU.
 """
 
 import numpy as np
@@ -48,9 +48,9 @@ def hide(score, b, h, i, j, kept):
 
 
 @large
-@on("hopper", "tma")
+@on("sm90", "tma")
 @pytest.mark.parametrize(
-    ("how", "dtype", "depth"),
+    ("how", "dtype", "head_dim"),
     [
         ("band", bfloat16, 128),
         ("band", np.float16, 64),
@@ -60,7 +60,7 @@ def hide(score, b, h, i, j, kept):
         ("score_mod", bfloat16, 128),
     ],
 )
-def test_garbage_changes_no_digit(backend, rng, launched, how, dtype, depth):
+def test_garbage_changes_no_digit(backend, rng, launched, how, dtype, head_dim):
     i, j = np.ogrid[:300, :500]
     kept = (j <= i - 70) if how == "band" else (i >= 70) & (j % 131 > 5) & (j < 400)
     options = {
@@ -70,7 +70,7 @@ def test_garbage_changes_no_digit(backend, rng, launched, how, dtype, depth):
         "function": {"mask": lambda b, h, i, j, kept: kept[i, j], "operands": (kept,)},
         "score_mod": {"score_mod": hide, "operands": (kept,)},
     }[how]
-    inputs = qkv(rng, 300, 500, dtype, 2, 4, 2, depth)
+    inputs = qkv(rng, 300, 500, dtype, 2, 4, 2, head_dim)
     unused = np.s_[:, :, ~kept.any(0)], np.s_[:, :, :70]
     check_unchanged(backend, rng, inputs, *unused, **{"query_offset": 0} | options)
 
@@ -79,49 +79,49 @@ def test_garbage_changes_no_digit(backend, rng, launched, how, dtype, depth):
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 @sweep(dtype=[np.float32])
 def test_garbage_changes_no_digit_in_decoding(backend, rng, launched, dtype):
-    inputs = qkv(rng, 2, 1400, dtype, depth=64)
+    inputs = qkv(rng, 2, 1400, dtype, head_dim=64)
     check_unchanged(backend, rng, inputs, np.s_[:, :, 1300:], mask="causal", query_offset=1298)
     assert "merge_splits" in launched
 
 
-@on("hopper", "hopper-wide")
+@on("sm90", "sm90-wide")
 @pytest.mark.parametrize("how", ["drawn", "dealt"])
-def test_a_few_spoilt_tiles_among_more_than_a_word_has_bits(backend, rng, launched, how):
+def test_a_few_non_finite_tiles_among_more_than_a_word_has_bits(backend, rng, launched, how):
     """Under a mask tiles are drawn from a counter, and under a score_mod they are dealt out."""
     kept = np.tile(np.arange(128) < 100, (128, 1))
     options = {"mask": kept} if how == "drawn" else {"score_mod": hide, "operands": (kept,)}
     inputs = qkv(rng, 128, 128, bfloat16, 75, 2, 1, 64)
     check_unchanged(backend, rng, inputs, np.s_[[0, 37, 70, 74], :, 100:], **options)
-    assert {"hopper_attention", "hopper_attention_gradients"} <= set(launched)
+    assert {"sm90_attention", "sm90_attention_gradients"} <= set(launched)
 
 
-@on("hopper", "tma")
+@on("sm90", "tma")
 @pytest.mark.parametrize(
-    ("dtype", "layout", "depth"),
+    ("dtype", "layout", "head_dim"),
     [(bfloat16, np.asarray, 128), (np.float16, transposed, 64), (np.float16, transposed, 256)],
 )
 def test_an_infinity_reaches_just_the_rows_that_see_it(
-    backend, rng, launched, dtype, layout, depth
+    backend, rng, launched, dtype, layout, head_dim
 ):
-    q, k, v = qkv(rng, 200, 200, dtype, heads=1, depth=depth)
+    q, k, v = qkv(rng, 200, 200, dtype, heads=1, head_dim=head_dim)
     d_out = sample(rng, q.shape, dtype)
     out = backend.run(attend, q, layout(k), layout(v), mask="causal")
     dv = run_gradients(backend, q, k, v, d_out, mask="causal")["v"]
 
-    columns, values = np.s_[3 :: depth // 4], [np.nan, np.inf, -np.inf, np.inf]
+    columns, values = np.s_[3 :: head_dim // 4], [np.nan, np.inf, -np.inf, np.inf]
     d_out[0, 0, 150, columns] = dv[0, 0, :151, columns] = values
     assert_equal(run_gradients(backend, q, k, v, d_out, mask="causal")["v"], dv)
     v[0, 0, 150, columns] = out[0, 0, 150:, columns] = values
-    last = 3 + 3 * depth // 4
+    last = 3 + 3 * head_dim // 4
     v[0, 0, 170, last], out[0, 0, 170:, last] = -np.inf, np.nan
     assert_equal(backend.run(attend, q, layout(k), layout(v), mask="causal"), out)
 
 
-@on("hopper", "tma")
+@on("sm90", "tma")
 @pytest.mark.parametrize("size", [2.0**8, 2.0**12, 2.0**14, 2.0**40])
 def test_huge_products_have_exact_weights(backend, rng, launched, size):
     """Each product is size**2 plus one of a few multiples of its ulp, with no rounding."""
-    q, k, v = qkv(rng, 130, 400, bfloat16, heads=1, depth=64)
+    q, k, v = qkv(rng, 130, 400, bfloat16, heads=1, head_dim=64)
     steps = rng.integers(-3, 1, 400) * max(size * 2.0**-22, 1 / size)
     q[:], k[:] = 0, 0
     q[..., :2], k[..., 0], k[..., 1] = size, size, steps
@@ -137,10 +137,10 @@ def test_huge_products_have_exact_weights(backend, rng, launched, size):
     assert_close(got, want, relative * want, bfloat16)
 
 
-@on("hopper")
+@on("sm90")
 @pytest.mark.parametrize("shift", [-1e4, 3e6, -1e9, float(np.finfo(np.float32).min)])
 def test_a_sink_keeps_its_share_beside_huge_scores(backend, rng, launched, shift):
-    q, k, v = qkv(rng, 130, 300, bfloat16, depth=64)
+    q, k, v = qkv(rng, 130, 300, bfloat16, head_dim=64)
     q, d_out = np.zeros_like(q), sample(rng, q.shape, bfloat16)
 
     def options(shift):
@@ -156,16 +156,16 @@ def test_a_sink_keeps_its_share_beside_huge_scores(backend, rng, launched, shift
 
 
 @large
-@on("hopper", "tma")
+@on("sm90", "tma")
 @pytest.mark.parametrize("queries", [3, 70, 200])
-@pytest.mark.parametrize(("dtype", "depth"), [(bfloat16, 128), (np.float32, 128)])
-def test_every_kernel_rounds_a_score_alike(backend, rng, launched, queries, dtype, depth):
+@pytest.mark.parametrize(("dtype", "head_dim"), [(bfloat16, 128), (np.float32, 128)])
+def test_every_kernel_rounds_a_score_alike(backend, rng, launched, queries, dtype, head_dim):
     """Else a key's weight would be far from what it was, and no row's would add up to 1."""
 
     def stretch(score, b, h, i, j, slopes):
         return (score * 3.3 + sk.math.exp(slopes[j]) * 1.7 + abs(sk.math.tanh(score / 7))) * 1e9
 
-    inputs = qkv(rng, queries, 300, dtype, heads=1, depth=depth)
+    inputs = qkv(rng, queries, 300, dtype, heads=1, head_dim=head_dim)
     d_out = np.ones(inputs[0].shape, dtype)
     for options in ({"scale": 1e9}, {"score_mod": stretch, "operands": (sample(rng, 300),)}):
         dv = run_gradients(backend, *inputs, d_out, ["v"], **options)["v"]

@@ -234,7 +234,7 @@ def learned_bias(make):
 def test_attentions_backward_compiles_and_fits(gpu, x, options, passes, instructions):
     """The passes are those for dq, for dk and dv, for a Scatter's units, and for its sums.
 
-    Those that redo spoilt tiles come last.
+    Those that redo non-finite tiles come last.
     """
     plan = backward_plan_of(gpu, x, x, x, **options)
     launches = [launch for launch in plan.launches if "gradients" in launch.name]

@@ -1,6 +1,6 @@
 """Each path through the plans for attention's backward pass, taken at a small size.
 
-Those on "hopper" run only on a Hopper GPU. The others also run in the interpreter.
+Those on "sm90" run only on a Hopper GPU. The others also run in the interpreter.
 """
 
 import attention_variants as variants
@@ -16,18 +16,18 @@ from support.references import EXP_EPSILONS, qkv
 pytestmark = pytest.mark.gradients
 large, sweep = pytest.mark.large, pytest.mark.sweep
 
-BOTH_ON_HOPPER = ["hopper_attention_gradients"] * 2
+BOTH_ON_SM90 = ["sm90_attention_gradients"] * 2
 
 
 def passes(launched):
     return [name for name in launched if name.endswith("attention_gradients")]
 
 
-def heads(rng, queries, keys, depth=64, value_depth=None, dtype=bfloat16):
-    return qkv(rng, queries, keys, dtype, 2, 4, 2, depth, value_depth)
+def heads(rng, queries, keys, head_dim=64, value_dim=None, dtype=bfloat16):
+    return qkv(rng, queries, keys, dtype, 2, 4, 2, head_dim, value_dim)
 
 
-@on("hopper")
+@on("sm90")
 @pytest.mark.parametrize(
     "options",
     [
@@ -39,23 +39,25 @@ def heads(rng, queries, keys, depth=64, value_depth=None, dtype=bfloat16):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("depth", [64, 128])
-def test_every_band(backend, rng, launched, depth, options):
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_every_band(backend, rng, launched, head_dim, options):
     for queries, keys in [(301, 555), (391, 131), (64, 65)]:
-        check_gradients(backend, rng, *heads(rng, queries, keys, depth), **options, through="both")
-    assert passes(launched) == BOTH_ON_HOPPER * 3
+        check_gradients(
+            backend, rng, *heads(rng, queries, keys, head_dim), **options, through="both"
+        )
+    assert passes(launched) == BOTH_ON_SM90 * 3
 
 
-@on("hopper-wide")
-@pytest.mark.parametrize(("depth", "value_depth"), [(96, 24), (8, 128)])
-@sweep(depth=[8])
-def test_unequal_depths(backend, rng, launched, depth, value_depth):
-    inputs = heads(rng, 300, 333, depth, value_depth, np.float16)
+@on("sm90-wide")
+@pytest.mark.parametrize(("head_dim", "value_dim"), [(96, 24), (8, 128)])
+@sweep(head_dim=[8])
+def test_unequal_head_dims(backend, rng, launched, head_dim, value_dim):
+    inputs = heads(rng, 300, 333, head_dim, value_dim, np.float16)
     check_gradients(backend, rng, *inputs, mask="causal", scale=-0.2)
-    assert passes(launched) == BOTH_ON_HOPPER
+    assert passes(launched) == BOTH_ON_SM90
 
 
-@on("hopper")
+@on("sm90")
 @pytest.mark.parametrize("name", ["ALiBi", "Softcap", "Relative position bias", "Packed documents"])
 @sweep(name=["Relative position bias"])
 def test_functions_on_the_deepest_heads(backend, rng, launched, name):
@@ -64,10 +66,10 @@ def test_functions_on_the_deepest_heads(backend, rng, launched, name):
     if name == "Softcap":  # NumPy's tanh takes the complex numbers of the reference
         variant |= {"score_mod": lambda score, b, h, i, j, cap: cap * np.tanh(score / cap)}
     check_gradients(backend, rng, *heads(rng, 333, 400, 128), ["q", "k", "v"], **variant)
-    assert passes(launched) == BOTH_ON_HOPPER
+    assert passes(launched) == BOTH_ON_SM90
 
 
-@on("hopper")
+@on("sm90")
 def test_values_that_many_scores_share(backend, rng, launched):
     """By key for dq, by query for dk and dv, and by distance for both."""
 
@@ -82,26 +84,26 @@ def test_values_that_many_scores_share(backend, rng, launched):
     operands = (small, sample(rng, (2, 433), np.float16), rng.integers(0, 1 << 40, 420))
     options = {"mask": mask, "score_mod": score_mod, "operands": operands}
     check_gradients(backend, rng, *heads(rng, 300, 420, 128), ["q", "k", "v"], **options)
-    assert passes(launched) == BOTH_ON_HOPPER
+    assert passes(launched) == BOTH_ON_SM90
 
 
-@on("hopper")
+@on("sm90")
 def test_arrays_that_tma_cannot_load_are_copied(backend, rng, launched):
     q, k, v = heads(rng, 200, 328)
     d_out = np.broadcast_to(sample(rng, 64, bfloat16), q.shape)
     check_gradients(backend, rng, shifted(q), transposed(k), v, d_out=d_out, mask="causal")
-    assert passes(launched) == BOTH_ON_HOPPER
+    assert passes(launched) == BOTH_ON_SM90
 
 
-@on("hopper", "portable")
+@on("sm90", "portable")
 def test_a_group_is_split_if_its_keys_make_too_few_tiles(backend, rng, launched):
-    inputs = qkv(rng, 64, 70, bfloat16, heads=8, depth=8)
+    inputs = qkv(rng, 64, 70, bfloat16, heads=8, head_dim=8)
     check_gradients(backend, rng, *inputs, mask="causal")
     assert launched[-2:] == ["reduce", "reduce"]
 
 
 @large
-@on("hopper", "tma-wide")
+@on("sm90", "tma-wide")
 @pytest.mark.parametrize("long_side", ["keys", "queries"])
 def test_dead_blocks_are_passed_over(backend, rng, launched, long_side):
     """A gap longer than a kernel looks ahead, and a tile that sees nothing in one head."""
@@ -110,7 +112,7 @@ def test_dead_blocks_are_passed_over(backend, rng, launched, long_side):
     kept[..., 8800:] = rng.random((2, 300, 200)) < 0.5
     kept[1, 128:256] = False
     kept = kept if long_side == "keys" else kept.swapaxes(1, 2).copy()
-    q, k, v = qkv(rng, *kept.shape[1:], bfloat16, depth=128)
+    q, k, v = qkv(rng, *kept.shape[1:], bfloat16, head_dim=128)
     d_out = sample(rng, q.shape, bfloat16)
     want = check_gradients(backend, rng, q, k, v, d_out=d_out, mask=kept)
     (v if long_side == "keys" else d_out)[:, :, 256:8704] = np.nan
@@ -119,7 +121,7 @@ def test_dead_blocks_are_passed_over(backend, rng, launched, long_side):
 
 
 @large
-@on("hopper", "tma")
+@on("sm90", "tma")
 @pytest.mark.parametrize("size", [300.0, 2e4, 1e12])
 def test_huge_scores_give_finite_gradients(backend, rng, launched, size):
     q, k, v = heads(rng, 130, 400)
@@ -129,23 +131,25 @@ def test_huge_scores_give_finite_gradients(backend, rng, launched, size):
         assert np.isfinite(gradient).all()
 
 
-@on("hopper")
+@on("sm90")
 def test_the_same_bits_whichever_program_draws_a_tile(backend, rng, launched):
     inputs, d_out = heads(rng, 1500, 1500, 128), sample(rng, (2, 4, 1500, 128), bfloat16)
     first, *others = (run_gradients(backend, *inputs, d_out, mask="causal") for _ in range(5))
     for other in others:
         for name, gradient in other.items():
             assert_same_bits(gradient, first[name])
-    assert passes(launched) == BOTH_ON_HOPPER
+    assert passes(launched) == BOTH_ON_SM90
 
 
 @large
 @on("portable-wide")
-@pytest.mark.parametrize(("dtype", "depth"), [(bfloat16, 31), (np.float16, 256), (np.float32, 96)])
-@sweep(depth=[256])
-def test_the_tiles_of_other_gpus(backend, rng, launched, dtype, depth):
+@pytest.mark.parametrize(
+    ("dtype", "head_dim"), [(bfloat16, 31), (np.float16, 256), (np.float32, 96)]
+)
+@sweep(head_dim=[256])
+def test_the_tiles_of_other_gpus(backend, rng, launched, dtype, head_dim):
     options = variants.relative_bias(sample(rng, (4, 41))) | {"mask": "causal"}
-    check_gradients(backend, rng, *heads(rng, 300, 333, depth, dtype=dtype), **options)
+    check_gradients(backend, rng, *heads(rng, 300, 333, head_dim, dtype=dtype), **options)
     assert passes(launched) == ["attention_gradients"] * 4
 
 

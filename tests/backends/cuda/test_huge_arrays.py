@@ -38,7 +38,7 @@ def memory():
     torch.cuda.empty_cache()
 
 
-@pytest.fixture(params=["hopper", "portable"])
+@pytest.fixture(params=["sm90", "portable"])
 def each_kind_of_kernel(request, monkeypatch):
     real = hardware.describe(0)
     if request.param == "portable":
@@ -121,8 +121,8 @@ def test_a_wide_product():
 
 @on_both
 def test_a_deep_product():
-    depth = beyond(1000, 0) // BLOCK * BLOCK
-    a, b = whole(1024, depth), whole(depth, 1024)
+    k = beyond(1000, 0) // BLOCK * BLOCK
+    a, b = whole(1024, k), whole(k, 1024)
     check_product(sk.matmul(a, b), a, b)
 
 
@@ -253,12 +253,12 @@ def check_segments(a, b, segments, positions):
 
 
 def test_segments_of_a_deep_product():
-    depth = beyond(250, 0) // BLOCK * BLOCK
-    a, b = whole(256, depth), whole(depth, 256)
+    k = beyond(250, 0) // BLOCK * BLOCK
+    a, b = whole(256, k), whole(k, 256)
     bounds = [
         [0, 70],
         *([mark // 256 - 70, mark // 256 + 90] for mark in MARKS),
-        [depth - 99, depth],
+        [k - 99, k],
     ]
     check_segments(a, b, torch.tensor(bounds, device=DEVICE), [*range(len(bounds))])
 

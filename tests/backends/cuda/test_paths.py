@@ -50,9 +50,9 @@ def test_bytes_are_reduced_in_whole_iterations_and_a_rest(
         ((5000, 3), 0, "chained_scan"),
         ((2500, 32), 0, "chained_scan"),
         ((1200, 67), 0, "chained_scan"),
-        ((2100, 256), 0, "walking_scan"),  # more than one run
-        ((30, 1025), 0, "walking_scan"),
-        ((9, 5001), 1, "walking_scan"),
+        ((2100, 256), 0, "sequential_scan"),  # more than one run
+        ((30, 1025), 0, "sequential_scan"),
+        ((9, 5001), 1, "sequential_scan"),
     ],
     ids=str,
 )
@@ -190,4 +190,4 @@ def test_attention_skips_and_sweeps_runs_of_tiles(backend, rng, launched, querie
     v[:, :, 256:8640] = np.nan  # a product with these, even by zeros, would show
     got = backend.run(sk.scaled_dot_product_attention, q, k, v, mask=mask)
     assert_equal(got, check_attention(backend, q, k, np.nan_to_num(v), mask=mask))
-    assert launched[:3] == ["tile_kinds", "live_spans", "attention"]
+    assert launched[:3] == ["classify_tiles", "nonempty_spans", "attention"]

@@ -26,7 +26,7 @@ import steelkit as sk
 from steelkit._backends.cuda import versions
 from steelkit._backends.cuda.plan import Descriptor, leaves
 from steelkit._backends.cuda.planners.attention.scatters import choose_limbs
-from steelkit._backends.cuda.planners.folds.reduction import MAX_LAPS
+from steelkit._backends.cuda.planners.folds.reduction import MAX_ITERATIONS
 from steelkit._backends.cuda.variants import variant_of
 from steelkit._ir.dtypes import DType
 
@@ -76,15 +76,15 @@ def test_every_shape_fills_the_gpu_with_little_scratch(gpu, function, shape, axi
 def test_no_running_sum_is_long(gpu, shape, axis):
     launches = plan_of(gpu, sk.sum, f32(*shape), axis).launches
     assert len(launches) <= 3
-    assert all(launch.arguments["laps"] <= MAX_LAPS for launch in launches)
+    assert all(launch.arguments["iterations"] <= MAX_ITERATIONS for launch in launches)
 
 
 @pytest.mark.parametrize(
     ("shape", "axis", "kernel"),
     [
-        ((4096, 4096), 1, "walking_scan"),
-        ((1024, 16384), 0, "walking_scan"),
-        ((100,), 0, "walking_scan"),
+        ((4096, 4096), 1, "sequential_scan"),
+        ((1024, 16384), 0, "sequential_scan"),
+        ((100,), 0, "sequential_scan"),
         ((1 << 24,), 0, "chained_scan"),
         ((1 << 22, 2), 0, "chained_scan"),
         ((4093, 4099), 0, "chained_scan"),
@@ -281,15 +281,15 @@ def test_a_residual_comes_by_tma_and_a_bias_does_not():
 @pytest.mark.parametrize(
     ("shape", "options", "kernels"),
     [
-        ((4, 16, 4001, 128), {}, ["hopper_attention"]),
-        ((4, 16, 4001, 128), {"mask": "causal"}, ["elementwise", "hopper_attention"]),
+        ((4, 16, 4001, 128), {}, ["sm90_attention"]),
+        ((4, 16, 4001, 128), {"mask": "causal"}, ["elementwise", "sm90_attention"]),
         (
             (4, 16, 4001, 128),
             {"mask": flags(4001)},
-            ["elementwise", "tile_kinds", "hopper_attention"],
+            ["elementwise", "classify_tiles", "sm90_attention"],
         ),
-        ((4, 16, 4001, 128), {"scale": -1.0}, ["hopper_attention"]),
-        ((4, 16, 4001, 128), {"score_mod": lambda s, b, h, i, j: -s}, ["hopper_attention"]),
+        ((4, 16, 4001, 128), {"scale": -1.0}, ["sm90_attention"]),
+        ((4, 16, 4001, 128), {"score_mod": lambda s, b, h, i, j: -s}, ["sm90_attention"]),
         ((1, 1, 4001, 128), {}, ["attention", "merge_splits"]),
     ],
 )
@@ -309,9 +309,9 @@ def backward_passes(plan):
 @pytest.mark.parametrize(
     ("x", "wanted", "kernels"),
     [
-        (bf16(4, 16, 4001, 128), "qkv", ["hopper_attention_gradients"] * 2),
-        (bf16(4, 4001, 16, 64).transpose(1, 2), "q", ["hopper_attention_gradients"]),
-        (bf16(4, 16, 128, 4001).mT, "k", ["hopper_attention_gradients"]),
+        (bf16(4, 16, 4001, 128), "qkv", ["sm90_attention_gradients"] * 2),
+        (bf16(4, 4001, 16, 64).transpose(1, 2), "q", ["sm90_attention_gradients"]),
+        (bf16(4, 16, 128, 4001).mT, "k", ["sm90_attention_gradients"]),
         (bf16(4, 16, 4001, 256), "qkv", ["attention_gradients"] * 2),
         (bf16(4, 16, 4001, 60), "v", ["attention_gradients"]),
         (f32(4, 16, 4001, 64), "q", ["attention_gradients"]),
@@ -402,7 +402,7 @@ def test_sorted_tokens_are_multiplied_in_place(gpu):
     tokens, experts = bf16(16384, 1, 2048), bf16(32, 2048, 2048).mT
     plans = plans_of(gpu, sk.gather_mm, tokens, experts, None, i8(16384), sorted_indices=True)
     product = "sm90_gemm" if gpu.has_gluon else "gemm"
-    names = [["clear_bounds", "find_bounds"], ["list_segments", product, "spoil"]]
+    names = [["clear_bounds", "find_bounds"], ["list_segments", product, "poison"]]
     assert [*map(kernel_names, plans)] == names
     assert sum(map(scratch_bytes, plans)) < 8 << 10
 

@@ -15,7 +15,7 @@ def draw(rng, m, n, k, dtype=bfloat16, batch=(), **packing):
     return sample(rng, (m, k), dtype), sample_weights(rng, (*batch, n, k), dtype, **packing)
 
 
-@on("hopper")
+@on("sm90")
 @pytest.mark.parametrize("dtype", [bfloat16, np.float16])
 @pytest.mark.parametrize(
     ("bits", "group_size"), [(2, 64), (3, 64), (4, 32), (4, 128), (5, 32), (6, 128), (8, 64)]
@@ -33,14 +33,14 @@ def test_each_code_meets_its_own_element_and_scale(
     assert launched == ["shuffle_k", "sm90_gemm"]
 
 
-@on("hopper")
+@on("sm90")
 @pytest.mark.parametrize("m", [1, 13, 30, 61, 100, 530])
 def test_every_count_of_tokens_with_every_edge_ragged(backend, rng, launched, m):
     check_product(backend, *draw(rng, m, 1031, 1600))
     assert launched == ["shuffle_k", "sm90_gemm"]
 
 
-@on("hopper")
+@on("sm90")
 @pytest.mark.parametrize(("bits", "group_size"), [(2, 32), (3, 32), (5, 64), (6, 64), (8, 128)])
 @pytest.mark.parametrize("m", [20, 40, 100])
 def test_other_widths_fit_beside_more_tokens(backend, rng, launched, bits, group_size, m):
@@ -49,13 +49,13 @@ def test_other_widths_fit_beside_more_tokens(backend, rng, launched, bits, group
     assert launched == ["shuffle_k", "sm90_gemm"]
 
 
-@on("hopper", "hopper-wide", "tma")
+@on("sm90", "sm90-wide", "tma")
 def test_a_long_k_is_split(backend, rng, launched):
     check_product(backend, *draw(rng, 3, 37, 2368))
     assert launched[-2:] == ["sm90_gemm" if len(launched) > 2 else "gemm", "reduce"]
 
 
-@on("hopper")
+@on("sm90")
 @pytest.mark.parametrize("layout", [contiguous, transposed, shifted, padded])
 def test_a_batch_of_weights_with_any_layout_of_the_rest(backend, rng, launched, layout):
     x, (words, scales, biases) = draw(rng, 9, 70, 320, batch=(3,))
@@ -63,7 +63,7 @@ def test_a_batch_of_weights_with_any_layout_of_the_rest(backend, rng, launched, 
     assert "sm90_gemm" in launched
 
 
-@on("hopper")
+@on("sm90")
 @pytest.mark.parametrize(("m", "shape"), [(3, (3, 200)), (300, (200,)), (300, (300, 200))])
 def test_operands_meet_the_transposed_product(backend, rng, launched, m, shape):
     words, scales, _ = sample_weights(rng, (200, 128), np.float16)
@@ -91,7 +91,7 @@ def check_experts(backend, rng, indices, count, n, k, transpose=True, in_order=T
         assert_close(got[own, 0], *bounded, bfloat16)
 
 
-@on("hopper", "hopper-wide")
+@on("sm90", "sm90-wide")
 @pytest.mark.parametrize(
     "counts",
     [[1, 0, 9, 2, 0], [40, 0, 1, 32, 7], [0, 64, 65, 3, 50], [700, 0, 1, 128, 129]],
@@ -99,27 +99,27 @@ def check_experts(backend, rng, indices, count, n, k, transpose=True, in_order=T
 )
 def test_quantized_experts_take_the_fast_kernel(backend, rng, launched, counts):
     check_experts(backend, rng, np.repeat(range(5), counts), 5, 323, 704)
-    assert launched[-4:] == ["list_segments", "shuffle_k", "sm90_gemm", "spoil"]
+    assert launched[-4:] == ["list_segments", "shuffle_k", "sm90_gemm", "poison"]
 
 
-@on("hopper", "tma")
+@on("sm90", "tma")
 @pytest.mark.parametrize("count", [4, 100], ids=["dense", "sparse"])
 @pytest.mark.parametrize("in_order", [True, False], ids=["sorted", "shuffled"])
 def test_a_bad_index_spoils_only_its_own_quantized_product(backend, rng, launched, count, in_order):
     indices = [-1, 0, 0, -1, 0, *[2] * 11, 3, 500]
     indices = indices if in_order else rng.permutation(indices)
     check_experts(backend, rng, indices, count, 70, 128, in_order=in_order, bits=3, group_size=32)
-    assert "spoil" in launched
+    assert "poison" in launched
 
 
-@on("hopper", "tma")
+@on("sm90", "tma")
 @pytest.mark.parametrize("indices", [[1], [0, 2], [-1, 2]], ids=str)
 def test_few_tokens_split_k_of_their_experts(backend, rng, launched, indices):
     check_experts(backend, rng, indices, 3, 37, 2368)
-    assert launched[-2:] == ["reduce", "spoil"]
+    assert launched[-2:] == ["reduce", "poison"]
 
 
-@on("hopper", "portable-wide")
+@on("sm90", "portable-wide")
 def test_experts_whose_codes_run_along_n_take_the_portable_kernel(backend, rng, launched):
     check_experts(backend, rng, np.repeat(range(3), [70, 0, 5]), 3, 192, 83, transpose=False)
-    assert launched[-2:] == ["gemm", "spoil"]
+    assert launched[-2:] == ["gemm", "poison"]

@@ -31,30 +31,30 @@ def check_sorted_experts(backend, rng, layout):
         assert_close(results, wide(tokens) @ wide(expert), error, bfloat16)
 
 
-@on("hopper")
+@on("sm90")
 @pytest.mark.parametrize("layout", [contiguous, transposed])
 def test_a_piece_of_rows_stops_at_its_segments_end(backend, rng, launched, tile, layout):
     check_sorted_experts(backend, rng, layout)
-    assert launched[1:] == ["find_bounds", "list_segments", "sm90_gemm", "spoil"]
+    assert launched[1:] == ["find_bounds", "list_segments", "sm90_gemm", "poison"]
 
 
 @pytest.mark.large
-@on("hopper-wide", "tma", "portable-wide")
+@on("sm90-wide", "tma", "portable-wide")
 def test_pieces_on_other_paths(backend, rng, launched):
     check_sorted_experts(backend, rng, contiguous)
     assert launched[:3] == ["clear_bounds", "find_bounds", "list_segments"]
 
 
-@on("hopper")
+@on("sm90")
 def test_a_range_of_k_stops_at_its_segments_end(backend, rng, launched, tile):
     segments = np.array([[0, 1], [1, 1], [1, 65], [70, 500], [3, 131], [499, 501], [501, 0]])
     a, b = sample(rng, (501, 200), bfloat16).T, sample(rng, (501, 264), bfloat16)
     check_segmented(backend, a, b, segments)
-    assert launched == ["list_segments", "sm90_gemm", "spoil"]
+    assert launched == ["list_segments", "sm90_gemm", "poison"]
 
 
 @pytest.mark.gradients
-@on("hopper", "tma")
+@on("sm90", "tma")
 def test_a_piece_may_start_inside_a_vector_of_a_column_major_operand(backend, rng, launched):
     """The gradient of `b` is a.T @ g over segments of m, and TMA could not load those of a.T."""
     a, b, g = (small_integers(rng, x, bfloat16) for x in ((64, 520), (520, 128), (2, 64, 128)))
@@ -69,7 +69,7 @@ def test_a_piece_may_start_inside_a_vector_of_a_column_major_operand(backend, rn
 def test_a_long_range_is_split(backend, rng, launched):
     a, b = sample(rng, (9, 2500)), sample(rng, (2500, 12))
     check_segmented(backend, a, b, np.array([17, 2491]))
-    assert launched == ["list_segments", "gemm", "reduce", "spoil"]
+    assert launched == ["list_segments", "gemm", "reduce", "poison"]
 
 
 @on("tma")

@@ -60,10 +60,10 @@ def test_dtypes(backend, rng, queries, keys, dtype):
 @large
 @pytest.mark.parametrize("mask", [None, "causal"])
 @pytest.mark.parametrize(
-    ("queries", "keys", "depth"), [(512, 512, 64), (650, 777, 128), (1, 4099, 128)]
+    ("queries", "keys", "head_dim"), [(512, 512, 64), (650, 777, 128), (1, 4099, 128)]
 )
-def test_the_shapes_of_real_models(backend, rng, queries, keys, depth, mask):
-    inputs = qkv(rng, queries, keys, bfloat16, batch=2, heads=4, key_heads=2, depth=depth)
+def test_the_shapes_of_real_models(backend, rng, queries, keys, head_dim, mask):
+    inputs = qkv(rng, queries, keys, bfloat16, batch=2, heads=4, key_heads=2, head_dim=head_dim)
     check_attention(backend, *inputs, mask=mask)
 
 
@@ -85,7 +85,7 @@ def test_mixed_dtypes(backend, rng, queries, keys, dtypes):
 
 @each_phase
 @pytest.mark.parametrize(
-    ("depth", "width", "dtype"),
+    ("head_dim", "width", "dtype"),
     [
         (1, 1, np.float32),
         (80, 24, np.float16),
@@ -96,9 +96,9 @@ def test_mixed_dtypes(backend, rng, queries, keys, dtypes):
         pytest.param(576, 576, np.float64, marks=[sweep, large]),
     ],
 )
-@sweep(depth=[7, 256])
-def test_head_sizes(backend, rng, queries, keys, depth, width, dtype):
-    check_attention(backend, *qkv(rng, queries, keys, dtype, depth=depth, width=width))
+@sweep(head_dim=[7, 256])
+def test_head_sizes(backend, rng, queries, keys, head_dim, width, dtype):
+    check_attention(backend, *qkv(rng, queries, keys, dtype, head_dim=head_dim, width=width))
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(19, 37), (1, 140), (2, 140)])
@@ -301,7 +301,7 @@ def test_scores_far_below_zero_are_not_lost(backend, rng, queries, keys):
 )
 @sweep(layout=[transposed])
 def test_layouts(backend, rng, queries, keys, layout):
-    inputs = map(layout, qkv(rng, queries, keys, depth=31, width=19))
+    inputs = map(layout, qkv(rng, queries, keys, head_dim=31, width=19))
     mask = layout(rng.random((queries, keys)) < 0.7)
     check_attention(backend, *inputs, mask=mask, sinks=layout(sample(rng, 2)))
 
@@ -316,10 +316,10 @@ def test_heads_inside_positions_and_a_shared_cache(backend, rng, queries, keys):
 
 
 @each_phase
-@pytest.mark.parametrize("depth", [31, 96])
-@sweep(depth=[31])
-def test_inputs_that_start_off_a_vector_boundary(backend, rng, queries, keys, depth):
-    q, k, v = qkv(rng, queries, keys, np.float16, depth=depth)
+@pytest.mark.parametrize("head_dim", [31, 96])
+@sweep(head_dim=[31])
+def test_inputs_that_start_off_a_vector_boundary(backend, rng, queries, keys, head_dim):
+    q, k, v = qkv(rng, queries, keys, np.float16, head_dim=head_dim)
     check_attention(backend, q, k, v)
     check_attention(backend, shifted(q, 1), shifted(k, 2), shifted(v, 3))
 

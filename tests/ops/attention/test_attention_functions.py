@@ -38,7 +38,7 @@ def test_the_gallery(backend, rng, name, queries, keys):
 @pytest.mark.parametrize("dtype", [np.float32, bfloat16])
 @sweep(dtype=[np.float32])
 def test_the_gallery_on_many_tiles(backend, rng, name, dtype):
-    inputs = qkv(rng, 600, 777, dtype, batch=2, depth=64)
+    inputs = qkv(rng, 600, 777, dtype, batch=2, head_dim=64)
     check_attention(backend, *inputs, **variants.gallery(2, 2, 777)[name], return_lse=True)
 
 
@@ -234,8 +234,8 @@ def test_changed_operands_and_closures_are_seen(backend, rng):
 )
 @pytest.mark.parametrize("queries", [130, 1])
 @sweep(queries=[1])
-def test_dead_tiles_are_not_read(backend, rng, mask, operand, queries):
-    q, k, v = qkv(rng, queries, 1024, np.float16, depth=64)
+def test_empty_tiles_are_not_read(backend, rng, mask, operand, queries):
+    q, k, v = qkv(rng, queries, 1024, np.float16, head_dim=64)
     want = check_attention(backend, q, k, v, mask=mask, operands=(operand,))
     v[:, :, 256:768] = np.nan  # a product with these, even by zeros, would show
     assert_equal(backend.run(attend, q, k, v, mask=mask, operands=(operand,)), want)

@@ -58,14 +58,14 @@ def test_dtypes(backend, rng, dtypes):
 
 @large
 @pytest.mark.parametrize("mask", [None, "causal"])
-@pytest.mark.parametrize(("queries", "keys", "depth"), [(384, 384, 64), (270, 521, 128)])
-def test_the_shapes_of_real_models(backend, rng, queries, keys, depth, mask):
-    inputs = qkv(rng, queries, keys, bfloat16, batch=2, heads=4, key_heads=2, depth=depth)
+@pytest.mark.parametrize(("queries", "keys", "head_dim"), [(384, 384, 64), (270, 521, 128)])
+def test_the_shapes_of_real_models(backend, rng, queries, keys, head_dim, mask):
+    inputs = qkv(rng, queries, keys, bfloat16, batch=2, heads=4, key_heads=2, head_dim=head_dim)
     check_gradients(backend, rng, *inputs, mask=mask)
 
 
 @pytest.mark.parametrize(
-    ("depth", "width", "dtype"),
+    ("head_dim", "width", "dtype"),
     [
         (1, 1, np.float32),
         (80, 24, np.float16),
@@ -75,8 +75,8 @@ def test_the_shapes_of_real_models(backend, rng, queries, keys, depth, mask):
         pytest.param(576, 576, np.float64, marks=[large, sweep]),
     ],
 )
-def test_head_sizes(backend, rng, depth, width, dtype):
-    check_gradients(backend, rng, *qkv(rng, 70, 83, dtype, depth=depth, width=width))
+def test_head_sizes(backend, rng, head_dim, width, dtype):
+    check_gradients(backend, rng, *qkv(rng, 70, 83, dtype, head_dim=head_dim, width=width))
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(19, 37), pytest.param(1, 140, marks=large)])
@@ -223,7 +223,7 @@ def test_scores_far_below_zero_are_not_lost(backend, rng):
     ],
 )
 def test_layouts(backend, rng, layout):
-    inputs = map(layout, qkv(rng, 35, 83, depth=31, width=19))
+    inputs = map(layout, qkv(rng, 35, 83, head_dim=31, width=19))
     d_out, mask = layout(sample(rng, (1, 2, 35, 19))), layout(sample(rng, (35, 83)))
     check_gradients(backend, rng, *inputs, d_out=d_out, mask=mask)
 
@@ -330,12 +330,14 @@ def _gallery(batch, heads, length, name):
 @large
 @pytest.mark.parametrize("name", variants.gallery(1, 1, 8))
 def test_the_gallery_on_many_tiles(backend, rng, name):
-    dtype, depth = (bfloat16, 64) if backend.uses_triton else (np.float32, 32)  # a GPU's fast path
-    inputs = qkv(rng, 300, 470, dtype, batch=2, depth=depth)
+    dtype, head_dim = (
+        (bfloat16, 64) if backend.uses_triton else (np.float32, 32)
+    )  # a GPU's fast path
+    inputs = qkv(rng, 300, 470, dtype, batch=2, head_dim=head_dim)
     check_gradients(backend, rng, *inputs, **_gallery(2, 2, 470, name))
 
 
-def test_dead_tiles_are_not_read(backend, rng):
+def test_empty_tiles_are_not_read(backend, rng):
     def mask(b, h, i, j):
         return (j < 50) | (j >= 600)
 
@@ -377,7 +379,7 @@ def test_gradcheck(backend, rng):
         options = {"mask": mask, "sinks": sinks, "score_mod": score_mod, "operands": (table,)}
         return sk.scaled_dot_product_attention(q, k, v, **options, window_size=4, return_lse=True)
 
-    arrays = [*qkv(rng, 4, 6, np.float64, depth=3, width=2)]
+    arrays = [*qkv(rng, 4, 6, np.float64, head_dim=3, width=2)]
     arrays += [sample(rng, shape, np.float64) for shape in [(4, 6), 2, (2, 5)]]
     assert torch.autograd.gradcheck(attend, [backend.array(x).requires_grad_() for x in arrays])
 

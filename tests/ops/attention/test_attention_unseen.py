@@ -106,7 +106,7 @@ def test_unseen_keys_reach_no_gradient(backend, rng, queries, keys, how, dtype):
 @sweep(layout=[stepped])
 def test_garbage_in_any_layout(backend, rng, queries, keys, layout):
     options, is_unused = _hiding("bools", queries, keys)
-    q, *cache = qkv(rng, queries, keys, depth=31, width=83)
+    q, *cache = qkv(rng, queries, keys, head_dim=31, width=83)
     k, v = (_with_garbage(rng, x, is_unused) for x in cache)
     v[0, 0, 60, -1] = np.inf  # which is seen
     check_attention(backend, q, layout(k), layout(v), **options)
@@ -118,7 +118,7 @@ def test_garbage_in_any_layout(backend, rng, queries, keys, layout):
 @pytest.mark.parametrize("how", ["bools", "causal"])
 @sweep(how=["causal"])
 def test_a_partly_filled_cache_of_a_real_model(backend, rng, queries, keys, how):
-    q, k, v = qkv(rng, queries, keys, bfloat16, batch=2, heads=4, key_heads=2, depth=128)
+    q, k, v = qkv(rng, queries, keys, bfloat16, batch=2, heads=4, key_heads=2, head_dim=128)
     is_unused = np.arange(keys) >= np.array([500, 500 if how == "causal" else 133])[:, None, None]
     options = {"mask": ~is_unused[:, None]}
     if how == "causal":

@@ -107,11 +107,11 @@ def test_large_products_are_rounded_alike_in_both_passes(backend, rng, queries, 
 
 @large
 @pytest.mark.parametrize(("queries", "keys"), [(384, 640), (1, 4099), (4, 1500)])
-@pytest.mark.parametrize("depth", [64, 128])
-@sweep(depth=[64])
-def test_large_products_at_the_shapes_of_real_models(backend, rng, queries, keys, depth):
+@pytest.mark.parametrize("head_dim", [64, 128])
+@sweep(head_dim=[64])
+def test_large_products_at_the_shapes_of_real_models(backend, rng, queries, keys, head_dim):
     for size in (1e4, 1e9):
-        inputs = qkv(rng, queries, keys, bfloat16, heads=4, key_heads=2, depth=depth)
+        inputs = qkv(rng, queries, keys, bfloat16, heads=4, key_heads=2, head_dim=head_dim)
         d_out = sample(rng, inputs[0].shape, bfloat16)
         _check_same_weights(backend, *_nearly_tied(rng, inputs, size), d_out, mask="causal")
 
@@ -134,13 +134,15 @@ def test_drawn_shapes_with_large_products(backend, pytestconfig):
         queries=st.integers(1, 20),
         keys=st.integers(1, 600),
         heads=st.integers(1, 4),
-        depth=st.sampled_from([3, 20, 32, 72]),
+        head_dim=st.sampled_from([3, 20, 32, 72]),
         scale=st.sampled_from([None, 1.0, -0.37]),
         power=st.integers(3, 12),
     )
-    def check(queries, keys, heads, depth, scale, power):
+    def check(queries, keys, heads, head_dim, scale, power):
         rng = np.random.default_rng(0)
-        inputs = _nearly_tied(rng, qkv(rng, queries, keys, heads=heads, depth=depth), 10.0**power)
+        inputs = _nearly_tied(
+            rng, qkv(rng, queries, keys, heads=heads, head_dim=head_dim), 10.0**power
+        )
         _check_same_weights(backend, *inputs, sample(rng, inputs[0].shape), scale=scale)
 
     check()

@@ -66,7 +66,7 @@ def test_addmm_does_not_read_c_when_beta_is_zero(backend, rng):
     assert_equal(backend.run(sk.addmm, poisoned((35, 37), np.float32), a, b, beta=0), a @ b)
 
 
-def test_addmm_over_an_empty_depth_is_beta_times_c(backend):
+def test_addmm_over_an_empty_k_is_beta_times_c(backend):
     a, b, c = (np.ones(shape, np.float32) for shape in [(2, 0), (0, 2), (2, 2)])
     assert_equal(backend.run(sk.addmm, c, a, b, beta=2), 2 * c)
 
@@ -167,7 +167,7 @@ def test_an_epilogue_may_give_bools_or_ignore_the_product(backend, rng):
     assert_equal(backend.run(sk.matmul, a, b, epilogue=lambda x: 7), np.full((35, 37), 7, a.dtype))
 
 
-def test_the_epilogue_runs_over_an_empty_depth(backend, rng):
+def test_the_epilogue_runs_over_an_empty_k(backend, rng):
     def epilogue(product, bias, scalar):
         return sk.math.exp(product) * scalar + bias
 

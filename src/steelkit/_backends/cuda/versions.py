@@ -37,7 +37,7 @@ def knows_gluon() -> bool:
     return VERSION <= NEWEST_KNOWN
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def hide_origin(block):  # type: ignore[no-untyped-def]
     """Triton 3.6 fails on a float64 product whose operand it can trace to a narrower load."""
     if block.dtype == tl.float64:

@@ -174,7 +174,7 @@ CASES = [
         (F32, (1, 8, 2048, 64), variants.documents(256)),
         *((F32, (1, 8, 1024, 64), x) for x in (SOFTCAP, RELATIVE)),
     ),
-    *group("attention", "Causal as a function", variants.against_band, (F32, (1, 8, 1024, 64))),
+    *group("attention", "Causal as a function", variants.against_causal, (F32, (1, 8, 1024, 64))),
     *group(
         "attention",
         "Ten times the length",

@@ -114,14 +114,14 @@ CASES = [
     ),
     *group(
         "attention",
-        "Attention, depth 128",
+        "Attention, head_dim 128",
         prefill,
         *_prefills((4, 16, 4096, 128), (16, 16, 1024, 128), (4, 16, 4001, 128)),
         *_prefills((1, 16, 16384, 128)),
         quick=1,
     ),
-    *group("attention", "Attention, depth 64", prefill, *_prefills((4, 32, 4096, 64))),
-    *group("attention", "Attention, depth 256", prefill, *_prefills((4, 8, 4096, 256))),
+    *group("attention", "Attention, head_dim 64", prefill, *_prefills((4, 32, 4096, 64))),
+    *group("attention", "Attention, head_dim 256", prefill, *_prefills((4, 8, 4096, 256))),
     *group(
         "attention",
         "Decoding",
@@ -143,7 +143,7 @@ CASES = [
     *group(
         "attention",
         "Causal as a function",
-        variants.against_band,
+        variants.against_causal,
         *((BF16, (4, 16, length, 128)) for length in (4096, 4001, 512)),
     ),
     *group(

@@ -49,7 +49,7 @@ def _peers(arena: Arena, dtype: DType, causal: bool, fold: int = 1) -> dict[str,
 
 
 def prefill(arena: Arena, dtype: DType, shape: Sequence[int], causal: bool) -> Trial:
-    """The shape is (batch, heads, length, depth)."""
+    """The shape is (batch, heads, length, head_dim)."""
     return Trial(
         label("causal" if causal else "full", dtype, *shape),
         lambda: [arena.normal(dtype, *shape) for _ in range(3)],
@@ -63,11 +63,11 @@ def prefill(arena: Arena, dtype: DType, shape: Sequence[int], causal: bool) -> T
 
 def decoding(arena: Arena, dtype: DType, key_shape: Sequence[int], group: int) -> Trial:
     """One query in each of `group` heads for each key head."""
-    batch, key_heads, _, depth = key_shape
-    query_shape = (batch, key_heads * group, 1, depth)
+    batch, key_heads, _, head_dim = key_shape
+    query_shape = (batch, key_heads * group, 1, head_dim)
 
     def answer(module: Any, q: Any, k: Any, v: Any) -> Any:
-        folded = q.reshape(batch, key_heads, group, depth)
+        folded = q.reshape(batch, key_heads, group, head_dim)
         return plain_attention(module, folded, k, v, causal=False).reshape(query_shape)
 
     # A CPU's peers read each key once only if the heads are folded. A GPU's see to that themselves.

@@ -87,7 +87,9 @@ def quantized_experts(arena: Arena, dtype: DType, sizes: Sequence[int]) -> Trial
     return Trial(
         label("4-bit gather_qmm", dtype, *sizes),
         make_inputs,
-        lambda *arrays: sk.gather_qmm(*arrays[:4], rhs_indices=arrays[4], sorted_indices=True),
+        lambda x, w, scales, biases, indices: sk.gather_qmm(
+            x, w, scales, biases, None, indices, sorted_indices=True
+        ),
         {f"{dtype.short_name} gather_mm": dense},
         reference,
         traffic=min(experts, tokens) * weight_bytes + tokens * (k + n) * dtype.itemsize,

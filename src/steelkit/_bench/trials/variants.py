@@ -29,7 +29,7 @@ class Variant(NamedTuple):
     mask: Callable[..., Any] = _causal  # the same for every head
     score_mod: Callable[..., Any] | None = None  # takes a module of functions first
     operands: Callable[[int, int, int], Sequence[Any]] = lambda batch, heads, length: ()
-    is_band: bool = False  # then steelkit is given mask="causal"
+    is_causal: bool = False  # then steelkit is given mask="causal"
 
 
 def _slopes(batch: int, heads: int, length: int) -> list[Any]:
@@ -49,12 +49,12 @@ def _relative(module: Any, score: Any, b: Any, h: Any, i: Any, j: Any, biases: A
 
 
 CAUSAL = Variant("causal as a function")
-ALIBI = Variant("causal, ALiBi", score_mod=_alibi, operands=_slopes, is_band=True)
-RELATIVE = Variant("causal, relative bias", score_mod=_relative, operands=_biases, is_band=True)
+ALIBI = Variant("causal, ALiBi", score_mod=_alibi, operands=_slopes, is_causal=True)
+RELATIVE = Variant("causal, relative bias", score_mod=_relative, operands=_biases, is_causal=True)
 SOFTCAP = Variant(
     "causal, softcap",
     score_mod=lambda module, score, *_: _CAP * module.tanh(score / _CAP),
-    is_band=True,
+    is_causal=True,
 )
 
 
@@ -82,7 +82,7 @@ def documents(mean_length: int) -> Variant:
 
 
 def _ours(variant: Variant) -> Callable[..., Any]:
-    mask: Any = "causal" if variant.is_band else variant.mask
+    mask: Any = "causal" if variant.is_causal else variant.mask
     score_mod = variant.score_mod and functools.partial(variant.score_mod, sk.math)
     return lambda q, k, v, *operands: sk.scaled_dot_product_attention(
         q, k, v, mask=mask, score_mod=score_mod, operands=operands
@@ -167,7 +167,7 @@ def _without_peers(arena: Arena, dtype: DType, shape: Sequence[int], variant: Va
 
 
 def against_pytorch(arena: Arena, dtype: DType, shape: Sequence[int], variant: Variant) -> Trial:
-    """The shape is (batch, heads, length, depth). Only the scores that are kept count as work."""
+    """The shape is (batch, heads, length, head_dim). Only kept scores count as work."""
     peers = {}
     if isinstance(arena, CudaArena):
         peers["FlexAttention"] = _flex_attention(variant, lambda *tensors: tensors)
@@ -178,8 +178,8 @@ def against_pytorch(arena: Arena, dtype: DType, shape: Sequence[int], variant: V
     return _without_peers(arena, dtype, shape, variant)._replace(peers=peers)
 
 
-def against_band(arena: Arena, dtype: DType, shape: Sequence[int]) -> Trial:
-    peers = {'mask="causal"': Contender(_ours(CAUSAL._replace(is_band=True)))}
+def against_causal(arena: Arena, dtype: DType, shape: Sequence[int]) -> Trial:
+    peers = {'mask="causal"': Contender(_ours(CAUSAL._replace(is_causal=True)))}
     return _without_peers(arena, dtype, shape, CAUSAL)._replace(peers=peers)
 
 

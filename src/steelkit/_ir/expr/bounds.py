@@ -26,7 +26,7 @@ from steelkit._ir.expr.typing import Type, specialise
 
 BATCH, HEAD, QUERY, KEY, FIRST_OPERAND = range(5)  # the numbers of a mask's inputs
 
-DEAD, MIXED, CLEAR = range(3)  # a tile keeps no score, may keep some, or keeps all as they are
+EMPTY, PARTIAL, FULL = range(3)  # a tile keeps no score, may keep some, or keeps all as they are
 
 _LARGEST_EXACT_INTEGER = 2.0**53 - 1
 _MAX_JOINT_NODES = 128  # each takes some twenty to bound, so more would slow compiling
@@ -47,7 +47,7 @@ class _Interval(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def bounds_of(mask: Graph, operands: int) -> Bounds:
-    """A tile that `kind` calls MIXED may yet be either of the others."""
+    """A tile that `kind` calls PARTIAL may yet be either of the others."""
     joint = [at for at, read in enumerate(mask.sources) if KEY in read and read & {HEAD, QUERY}]
     joint = joint[-_MAX_JOINT_NODES:]
     met = {*mask.outputs, *(argument for at in joint for argument in mask.nodes[at].arguments)}
@@ -84,7 +84,7 @@ def bounds_of(mask: Graph, operands: int) -> Bounds:
             else:
                 found[at] = _without_rule(node, symbols[-1])
         surely, possibly = found[mask.outputs[0]]
-        return where(surely, CLEAR, where(possibly, MIXED, DEAD))
+        return where(surely, FULL, where(possibly, PARTIAL, EMPTY))
 
     traced = trace(kind, (*parameters, *[None] * (len(types) - operands)))
     return Bounds(by_row, by_key, specialise(traced, types, [DType.int8]))

@@ -32,7 +32,7 @@ class AttentionProblem:
     lse: View | None  # (batch, heads, queries), row-major, in natural log
     accumulator: DType  # float32 or float64
     scale: float  # of either sign, or zero
-    band: tuple[int, int]  # the diagonal range, inclusive; each end in [-queries, keys]
+    diagonals: tuple[int, int]  # the diagonal range, inclusive; each end in [-queries, keys]
     mask: View | None  # (batch, heads, queries, keys): true keeps; a float is added, -inf masks
     sinks: View | None  # (heads,): one more logit in each denominator
     mask_function: Graph | None  # true keeps; never together with `mask`
@@ -60,7 +60,7 @@ class AttentionProblem:
     def has_mask(self) -> bool:
         return self.mask is not None or self.mask_function is not None
 
-    def shape_of_tile_kinds(self, packed_heads: int, rows: int, keys: int) -> Shape:
+    def block_mask_shape(self, packed_heads: int, rows: int, keys: int) -> Shape:
         """The block mask's shape: batch, packs of heads, row tiles and key tiles; 1 if broadcast.
 
         Under packed GQA, `packed_heads` heads form one matrix, with rows by position, then by head.
@@ -79,9 +79,9 @@ class AttentionProblem:
             ceil_div(self.k.shape[2], keys),
         )
 
-    def band_of_tile_kinds(self, row_tiles: int) -> tuple[int, int]:
+    def block_mask_diagonals(self, row_tiles: int) -> tuple[int, int]:
         """Tiles outside it count as empty. One row tile may stand for all, so it has every key."""
-        return self.band if row_tiles > 1 else (-self.q.shape[2], self.k.shape[2])
+        return self.diagonals if row_tiles > 1 else (-self.q.shape[2], self.k.shape[2])
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class AttentionGradientProblem:
     """The backward pass of attention. With `score` as it went into the softmax, for each seen key:
 
         p = exp((score - row_max) - log_sum)    dv += p * d_out
-        d_score = p * (d_out . v - baseline)    dq += scale * slope * d_score * k, and dk likewise
+        d_score = p * (d_out . v - delta)    dq += scale * slope * d_score * k, and dk likewise
 
     Each score must be rounded as in the forward pass, or a large one would get a different weight.
     A key adds nothing for a row that does not see it, whatever the arrays, the slope or a Scatter's
@@ -112,7 +112,7 @@ class AttentionGradientProblem:
 
     forward: AttentionProblem  # its statistics are read; its out, lse and sinks are not
     d_out: View  # shaped like out, in its dtype, with any strides
-    baseline: View  # FlashAttention's D: d_out . out, less the gradient of lse; like log_sum
+    delta: View  # FlashAttention's D: d_out . out, less the gradient of lse; like log_sum
     score_and_slope: Graph | None  # the score_mod, also giving its derivative by the score
     # Shaped like q, k and v, in float dtypes. They are dense, and their last axis is contiguous.
     dq: View | None

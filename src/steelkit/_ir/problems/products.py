@@ -46,7 +46,7 @@ class Segments:
 
     axis: Literal["m", "n", "k"]
     bounds: View  # (ranges, 2), of any integer dtype: a start and a stop
-    unit: int = 1  # the rows, columns or depth that a step of the bounds stands for
+    unit: int = 1  # the elements of m, n or k that a step of the bounds stands for
     groups: Groups | None = None  # if the bounds are theirs
 
     @property

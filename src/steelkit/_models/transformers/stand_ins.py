@@ -156,8 +156,10 @@ def _are_heads(q: Tensor, k: Tensor, v: Tensor) -> bool:
         return False
     if not speed.working_dtype(q) == speed.working_dtype(k) == speed.working_dtype(v):
         return False
-    (batch, heads, _, depth), (key_batch, key_heads, _, key_depth) = q.shape, k.shape
-    return batch == key_batch and depth == key_depth and k.numel() > 0 and heads % key_heads == 0
+    (batch, heads, _, head_dim), (key_batch, key_heads, _, key_head_dim) = q.shape, k.shape
+    return (
+        batch == key_batch and head_dim == key_head_dim and k.numel() > 0 and heads % key_heads == 0
+    )
 
 
 def _is_mask(mask: Any, q: Tensor, k: Tensor, may_be_bools: bool) -> bool:

@@ -29,13 +29,13 @@ def pull_back_attention(tape: Tape, problem: AttentionProblem) -> None:
     """`row_max` counts as a constant, and so `log_sum` has the derivatives of the lse."""
     out, row_max, log_sum, origin = map(tape.value, (problem.out, *problem.statistics))
     d_out = tape.gradient(problem.out) if tape.is_reached(problem.out) else _zeros(tape, out)
-    baseline = _baseline(tape, problem, d_out)
+    delta = _delta(tape, problem, d_out)
     if tape.wants(problem.sinks):
-        sinks = problem.sinks.insert_axis(-1).broadcast_to(baseline.shape)
+        sinks = problem.sinks.insert_axis(-1).broadcast_to(delta.shape)
         sink = read(sinks).to(problem.accumulator)
         below_max = where(sink.equals(read(row_max)), 0, sink - read(row_max))  # both may be +inf
         # A sink is a key without a value.
-        d_sink = -apply("exp", below_max - read(log_sum)) * read(baseline)
+        d_sink = -apply("exp", below_max - read(log_sum)) * read(delta)
         tape.add([sinks], [where(sink.equals(-math.inf), 0, d_sink)])
 
     afterwards: list[tuple[View, View]] = []
@@ -62,7 +62,7 @@ def pull_back_attention(tape: Tape, problem: AttentionProblem) -> None:
         forward = replace(problem, out=out, lse=None, sinks=None)
         forward = replace(forward, row_max=row_max, log_sum=log_sum, origin=origin)
         slope = _score_and_slope(problem)
-        tape.emit(AttentionGradientProblem(forward, d_out, baseline, slope, dq, dk, dv, scatters))
+        tape.emit(AttentionGradientProblem(forward, d_out, delta, slope, dq, dk, dv, scatters))
     for view, gradient in afterwards:
         tape.add([view], [read(gradient)])
 
@@ -73,7 +73,7 @@ def _zeros(tape: Tape, like: View) -> View:
     return row.broadcast_to(like.shape)
 
 
-def _baseline(tape: Tape, problem: AttentionProblem, d_out: View) -> View:
+def _delta(tape: Tape, problem: AttentionProblem, d_out: View) -> View:
     wide = problem.accumulator
     dots, out = (
         tape.builder.temporary(d_out.shape[:-1], wide),
@@ -84,9 +84,9 @@ def _baseline(tape: Tape, problem: AttentionProblem, d_out: View) -> View:
     reached = [*filter(tape.is_reached, only_views([problem.lse, problem.log_sum]))]
     if not reached:
         return dots
-    baseline, d_lses = tape.builder.temporary(dots.shape, wide), tape.read_gradients(reached)
-    write(tape.builder, [(baseline, functools.reduce(operator.sub, d_lses, read(dots)))])
-    return baseline
+    delta, d_lses = tape.builder.temporary(dots.shape, wide), tape.read_gradients(reached)
+    write(tape.builder, [(delta, functools.reduce(operator.sub, d_lses, read(dots)))])
+    return delta
 
 
 def _arguments(problem: AttentionProblem) -> list[Expression]:

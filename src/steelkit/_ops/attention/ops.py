@@ -94,10 +94,10 @@ class Attention(Op, name="scaled_dot_product_attention"):
             mask = builder.copied(mask.without_repeats(), dtype.widened).broadcast_to(mask.shape)
         scale = head_dim**-0.5 if self.scale is None else self.scale
         offset = keys - queries if self.query_offset is None else self.query_offset
-        band = _band(queries, keys, self.causal, self.window_size, offset)
+        diagonals = _diagonals(queries, keys, self.causal, self.window_size, offset)
         given = (tuple(operands), offset) if self.functions else ((), 0)
         problem = AttentionProblem(
-            q, k, v, out, lse, dtype.widened, scale, band, mask, sinks, *graphs, *given
+            q, k, v, out, lse, dtype.widened, scale, diagonals, mask, sinks, *graphs, *given
         )
         score_functions.check_ranges(problem)
         if self.functions:
@@ -144,7 +144,9 @@ def _check_shapes(q: View, k: View, v: View, sinks: View | None) -> None:
         raise ValueError(f"sinks has shape {sinks.shape}, but q {q.shape} needs {q.shape[1:2]}")
 
 
-def _band(queries: int, keys: int, causal: bool, window_size: int, offset: int) -> tuple[int, int]:
+def _diagonals(
+    queries: int, keys: int, causal: bool, window_size: int, offset: int
+) -> tuple[int, int]:
     """The least and the greatest `key - query row` that is kept."""
     lowest, highest = -queries, keys
     if window_size > 0:

@@ -125,17 +125,17 @@ class _Backward(NamedTuple):
 
     def _deepened(self, factor: _Factor, axes: Sequence[int]) -> _Factor:
         """With the matrices along some batch axes side by side, each filled up to whole blocks."""
-        depth = round_up(factor.matrix.shape[-1], self.block_size)
+        k = round_up(factor.matrix.shape[-1], self.block_size)
         mask = factor.mask and self._side_by_side(factor.mask, axes, factor.mask.shape[-1])
-        return _Factor(self._side_by_side(factor.matrix, axes, depth), mask)
+        return _Factor(self._side_by_side(factor.matrix, axes, k), mask)
 
-    def _side_by_side(self, view: View, axes: Sequence[int], depth: int) -> View:
+    def _side_by_side(self, view: View, axes: Sequence[int], k: int) -> View:
         builder, kept = self.tape.builder, [x for x in range(view.rank - 1) if x not in axes]
         view = view.permute([*kept, *axes, -1])
         [merged] = merge_axes([view], len(kept), view.rank)
-        if merged.rank > len(kept) + 1 or depth > view.shape[-1]:
-            copy = builder.temporary((*view.shape[:-1], depth), view.dtype)
-            if depth > view.shape[-1]:
+        if merged.rank > len(kept) + 1 or k > view.shape[-1]:
+            copy = builder.temporary((*view.shape[:-1], k), view.dtype)
+            if k > view.shape[-1]:
                 builder.clear(copy)
             builder.copy(view, copy.narrow(-1, 0, view.shape[-1]))
             [merged] = merge_axes([copy], len(kept), view.rank)

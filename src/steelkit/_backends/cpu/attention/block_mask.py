@@ -23,7 +23,7 @@ from steelkit._backends.cpu.simd.memory import Tensor, scratch
 from steelkit._backends.cpu.simd.values import Value, Variable, constant, larger, smaller, where
 from steelkit._integers import ceil_div, round_up
 from steelkit._ir.dtypes import DType
-from steelkit._ir.expr.bounds import CLEAR, DEAD, MIXED, bounds_of
+from steelkit._ir.expr.bounds import EMPTY, FULL, PARTIAL, bounds_of
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import AttentionProblem
 from steelkit._ir.view import View
@@ -42,18 +42,18 @@ def add_to(plan: Plan, problem: AttentionProblem, tile_rows: int) -> View | None
     """
     if not problem.has_mask:
         return None
-    *outer, row_tiles, key_tiles = problem.shape_of_tile_kinds(problem.group, tile_rows, KEY_TILE)
+    *outer, row_tiles, key_tiles = problem.block_mask_shape(problem.group, tile_rows, KEY_TILE)
     out = plan.temporary((*outer, row_tiles, round_up(key_tiles, READ_AT_ONCE)), DType.int8)
     item_rows = min(ceil_div(row_tiles, 4 * plan.hardware.cores), _MAX_ITEM_ROWS)
     grid = (*outer, ceil_div(row_tiles, item_rows), ceil_div(key_tiles, _ITEM_COLUMNS))
-    diagonals = problem.band_of_tile_kinds(row_tiles)
+    diagonals = problem.block_mask_diagonals(row_tiles)
     operands = problem.operands if problem.mask_function else ()
     launch = block_mask(
         math.prod(grid),
         plan.grain(math.prod(grid), item_rows * min(key_tiles, _ITEM_COLUMNS) * KEY_TILE),
         grid,
         item_rows,
-        ScoreMatrix.arguments(replace(problem, band=diagonals, operands=operands)),
+        ScoreMatrix.arguments(replace(problem, diagonals=diagonals, operands=operands)),
         out,
         function=problem.mask_function,
         tile_rows=tile_rows,
@@ -92,7 +92,7 @@ def block_mask(
         mask.bound(first_row, height, kinds[left:], right - left)
         start, stop = matrix.seen_by_any(first_row, first_row + height - 1)
         for tile in loop(larger(start // KEY_TILE, left), smaller(ceil_div(stop, KEY_TILE), right)):
-            with when(kinds[tile].load() == MIXED):
+            with when(kinds[tile].load() == PARTIAL):
                 found, start = _Found(width), tile * KEY_TILE
                 mask.search(found, first_row, height, start, smaller(start + KEY_TILE, keys))
                 kinds[tile].store(found.kind())
@@ -110,11 +110,11 @@ class _Found:
 
     def until_partial(self, steps: Iterator[Value]) -> Iterator[Value]:
         for step in steps:
-            with when(self.kind() != MIXED):
+            with when(self.kind() != PARTIAL):
                 yield step
 
     def kind(self) -> Value:
-        return where(self._kept.value.any(), where(self._changed.value.any(), MIXED, CLEAR), DEAD)
+        return where(self._kept.value.any(), where(self._changed.value.any(), PARTIAL, FULL), EMPTY)
 
 
 class _ArrayMask(NamedTuple):
@@ -123,7 +123,7 @@ class _ArrayMask(NamedTuple):
 
     def bound(self, top: Value, height: Value, kinds: Tensor, count: Value) -> None:
         for tile in loop(0, count):
-            kinds[tile].store(constant(MIXED, DType.int8))
+            kinds[tile].store(constant(PARTIAL, DType.int8))
 
     def search(self, found: _Found, top: Value, height: Value, start: Value, stop: Value) -> None:
         mask: Any = self.matrix.variant.mask_array

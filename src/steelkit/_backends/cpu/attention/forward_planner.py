@@ -60,7 +60,7 @@ def _add_decode(plan: Plan, problem: AttentionProblem) -> None:
     tile_columns = 4 if (tile_rows + 1) * 4 < registers else 2
     traits = Traits.of(problem, plan.hardware, tile_rows, tile_columns)
 
-    lowest, highest = problem.band
+    lowest, highest = problem.diagonals
     seen = max(min(highest + queries, keys) - max(lowest, 0), 1)
     wanted_splits = ceil_div(ENOUGH_ITEMS, batch * key_heads)
     split_keys = round_up(max(ceil_div(seen, wanted_splits), _MIN_SPLIT_KEYS), KEY_TILE)

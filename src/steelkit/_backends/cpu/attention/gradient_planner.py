@@ -47,7 +47,7 @@ def add_to(plan: Plan, problem: AttentionGradientProblem) -> None:
             (batch, key_heads),
             ScoreMatrix.arguments(forward),
             forward.scale,
-            (forward.q, problem.d_out, forward.row_max, forward.log_sum, problem.baseline),
+            (forward.q, problem.d_out, forward.row_max, forward.log_sum, problem.delta),
             (forward.k, forward.v, tile_kinds),
             sums,
             accumulators,
@@ -85,7 +85,7 @@ def _grid(problem: AttentionProblem, strips: int, destinations: Sequence[Destina
     for axis in sorted((0, 1), key=needs_copies.__getitem__):
         enough = ceil_div(ENOUGH_ITEMS, math.prod(grid))
         cut(axis, min(sizes[axis], enough) if needs_copies[axis] else sizes[axis])
-    seen = min(sizes[2], problem.band[1] - problem.band[0] + 1)
+    seen = min(sizes[2], problem.diagonals[1] - problem.diagonals[0] + 1)
     cut(2, min(_parts(math.prod(grid), seen), strips // _MIN_STRIPS_IN_PART))
     return tuple(grid)
 

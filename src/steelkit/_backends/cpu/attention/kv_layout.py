@@ -35,7 +35,7 @@ class KVLayout:
 
     @staticmethod
     def arguments(problem: AttentionProblem) -> tuple[Any, ...]:
-        return problem.q.shape[2], problem.k.shape[2], problem.band, problem.query_offset
+        return problem.q.shape[2], problem.k.shape[2], problem.diagonals, problem.query_offset
 
     def __init__(self, arguments: Sequence[Any], batch: Value) -> None:
         self.batch = batch

@@ -32,7 +32,7 @@ from steelkit._backends.cpu.simd.values import (
     where,
 )
 from steelkit._ir.dtypes import DType
-from steelkit._ir.expr.bounds import CLEAR, DEAD, MIXED
+from steelkit._ir.expr.bounds import EMPTY, FULL, PARTIAL
 from steelkit._ir.expr.graph import Graph
 
 MAX_STRIPS = 8
@@ -79,7 +79,7 @@ class Block:
         for first_key in loop(start - start % size, stop, size):
             is_needed = Variable(constant(self.block_mask is None, DType.bool))
             for strip in () if self.block_mask is None else self.strips():
-                is_needed.value |= (strip.tile_kind(first_key, tile_count) != DEAD).any()
+                is_needed.value |= (strip.tile_kind(first_key, tile_count) != EMPTY).any()
             with when(is_needed.value):
                 yield first_key
 
@@ -114,7 +114,7 @@ class Strip:
 
     def tile_kind(self, first_key: Value, tile_count: int = 1) -> Value:
         if self._block.block_mask is None:
-            return constant(CLEAR, DType.int8)
+            return constant(FULL, DType.int8)
         place = self._block.block_mask[self.top // self.traits.strip_rows, first_key // KEY_TILE]
         kind: Value = place.load(Lanes(tile_count))
         return kind
@@ -122,7 +122,7 @@ class Strip:
     def keys_in_range(self, first_key: Value, count: Value) -> KeyRange:
         """Those of a tile's keys that are in the diagonal range; none, if the tile is empty."""
         start, stop = self.matrix.seen_by_any(self.top, self.top + self.height - 1)
-        end = where(self.tile_kind(first_key) == DEAD, 0, smaller(stop - first_key, count))
+        end = where(self.tile_kind(first_key) == EMPTY, 0, smaller(stop - first_key, count))
         return KeyRange(first_key, larger(start - first_key, 0), end)
 
     def score(
@@ -138,7 +138,7 @@ class Strip:
         results. The first is the scores, with -inf where a key is masked. Without a score_mod, it
         must be `products` itself.
         """
-        scores, biases, is_partial = results[0], None, self.tile_kind(keys.first_key) == MIXED
+        scores, biases, is_partial = results[0], None, self.tile_kind(keys.first_key) == PARTIAL
         if self._block.block_mask is not None:
             biases, start, stop = self.new_tile(), Variable(keys.start), Variable(keys.stop)
             with when(is_partial & (keys.start < keys.stop)):

@@ -118,7 +118,7 @@ def _convert(block, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def banded(number, rows, columns, group):
+def swizzled(number, rows, columns, group):
     """The row and column of a tile, going column by column through each `group` of rows.
 
     Tiles that run at the same time then share a few rows and a few columns, which stay in L2.

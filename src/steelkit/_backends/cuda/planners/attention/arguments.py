@@ -65,13 +65,13 @@ def functions(problem: AttentionProblem) -> ScoreFunctions:
 
 def hides_keys(problem: AttentionProblem) -> bool:
     """Whether the diagonal range or a mask may hide some key from some query."""
-    lowest, highest = problem.band
+    lowest, highest = problem.diagonals
     return problem.has_mask or lowest > 1 - problem.q.shape[2] or highest < problem.k.shape[2] - 1
 
 
 def keys_reached(problem: AttentionProblem) -> int:
     """An upper bound on the number of keys that the diagonal range lets the queries see."""
-    lowest, highest = problem.band
+    lowest, highest = problem.diagonals
     return min(problem.k.shape[2], highest - lowest + problem.q.shape[2])
 
 
@@ -92,7 +92,7 @@ def kv_layout(problem: AttentionProblem, packed_heads: int) -> KVLayout:
         extent(keys, vector_width(problem.mask) if problem.mask else 1),
         extent(head_dim, vector_width(problem.q)),
         extent(value_dim, vector_width(problem.out)),
-        problem.band,
+        problem.diagonals,
         (0, problem.query_offset) if isinstance(problem, Mirrored) else (problem.query_offset, 0),
     )
 

@@ -8,8 +8,8 @@ from steelkit._backends.cuda.planners.operands import strided
 from steelkit._backends.cuda.portable.attention.block_mask import (
     BlockMaskTile,
     BoundFunctions,
-    live_spans,
-    tile_kinds,
+    classify_tiles,
+    nonempty_spans,
 )
 from steelkit._backends.cuda.portable.attention.key_tiles import LOOKAHEAD, BlockMask
 from steelkit._integers import ceil_div, clamp
@@ -29,7 +29,7 @@ def plan_block_mask(
 ) -> BlockMask | None:
     if not problem.has_mask:
         return None
-    *outer, row_tiles, key_tiles = shape = problem.shape_of_tile_kinds(packed_heads, rows, keys)
+    *outer, row_tiles, key_tiles = shape = problem.block_mask_shape(packed_heads, rows, keys)
     kinds = plan.temporary(shape, DType.int8)
     spans = plan.temporary((*outer, row_tiles, 2), DType.int32)
     has_spans = int(key_tiles > LOOKAHEAD.value)
@@ -45,7 +45,7 @@ def plan_block_mask(
         blocks = math.prod(outer) * ceil_div(key_tiles, columns)
         row_blocks = clamp(ceil_div(resident, blocks), 1, row_tiles)
     grid = (*outer, row_blocks, ceil_div(key_tiles, columns))
-    diagonals = problem.band_of_tile_kinds(row_tiles)
+    diagonals = problem.block_mask_diagonals(row_tiles)
     arguments = {
         "kinds": block_mask.kinds,
         "rules": shared.rules(problem)._replace(scale=None),
@@ -57,10 +57,10 @@ def plan_block_mask(
         "BOUNDS": _bound_functions(problem),
     }
     traits, programs = f"{rows}x{keys}", math.prod(grid)
-    plan.launches.append(Launch(tile_kinds, traits, programs, arguments, contracts=False))
+    plan.launches.append(Launch(classify_tiles, traits, programs, arguments, contracts=False))
     if has_spans:
         arguments = {"kinds": kinds, "spans": spans, "key_tiles": key_tiles}
-        plan.launches.append(Launch(live_spans, "i8", kinds.size // key_tiles, arguments))
+        plan.launches.append(Launch(nonempty_spans, "i8", kinds.size // key_tiles, arguments))
     return block_mask
 
 

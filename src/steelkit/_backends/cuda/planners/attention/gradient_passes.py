@@ -75,13 +75,13 @@ def by_queries(problem: AttentionGradientProblem, results: tuple[View, ...]) -> 
 
 def by_keys(problem: AttentionGradientProblem, results: tuple[View, ...]) -> Pass:
     plain = by_queries(problem, ())
-    forward, (lowest, highest) = plain.attention, plain.attention.band
+    forward, (lowest, highest) = plain.attention, plain.attention.diagonals
     mirrored = replace(
         Mirrored(**vars(forward)),
         q=forward.k.with_axes([*forward.q.axes()[:2], *forward.k.axes()[2:]]),
         k=forward.q,
         v=problem.d_out,
-        band=(-highest, -lowest),
+        diagonals=(-highest, -lowest),
         mask=forward.mask and forward.mask.transpose(),
         mask_function=forward.mask_function and _mirrored(forward.mask_function),
         score_mod=forward.score_mod and _mirrored(forward.score_mod),
@@ -102,7 +102,7 @@ def common_arguments(plan: Plan, each: Pass, rows: int, keys: int) -> dict[str, 
     """The arguments of either kernel. This also adds the block mask's launches to the Plan."""
     attention, problem = each.attention, each.problem
     return {
-        "statistics": shared.by_row(*problem.forward.statistics, problem.baseline),
+        "statistics": shared.by_row(*problem.forward.statistics, problem.delta),
         "block_mask": plan_block_mask(plan, attention, 1, rows, keys),
         "layout": shared.kv_layout(attention, packed_heads=1),
         "sharing": Sharing(divisor(each.heads // each.own[0].shape[1]), divisor(each.summed)),

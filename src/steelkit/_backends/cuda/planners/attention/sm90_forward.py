@@ -1,4 +1,4 @@
-"""Plans for the attention that `hopper_attention` can take, and its tile rules."""
+"""Plans for the attention that `sm90_attention` can take, and its tile rules."""
 
 from dataclasses import dataclass
 
@@ -82,7 +82,7 @@ def plan_counter(plan: Plan, problem: AttentionProblem, tiles: int) -> tuple[Vie
 
 
 def plan_attention(plan: Plan, problem: AttentionProblem, tiling: Sm90Tiling) -> None:
-    from steelkit._backends.cuda.sm90.attention.forward import hopper_attention
+    from steelkit._backends.cuda.sm90.attention.forward import sm90_attention
     from steelkit._backends.cuda.sm90.attention.producers import Schedule
     from steelkit._backends.cuda.sm90.attention.scores import Parts
 
@@ -123,7 +123,7 @@ def plan_attention(plan: Plan, problem: AttentionProblem, tiling: Sm90Tiling) ->
     programs = min(tiles, hardware.sm_count)
     plan.launches.append(
         Launch(
-            hopper_attention,
+            sm90_attention,
             traits,
             programs,
             arguments,

@@ -1,4 +1,4 @@
-"""Plans for the passes that `hopper_attention_gradients` can take, and its tile rules."""
+"""Plans for the passes that `sm90_attention_gradients` can take, and its tile rules."""
 
 from steelkit._backends.cuda.hardware import WARPGROUP_ROWS, Hardware
 from steelkit._backends.cuda.plan import Descriptor, Launch, Plan
@@ -52,7 +52,7 @@ def _choose_tiling(each: Pass, has_parts: bool) -> tuple[int, GradientTraits]:
 
 
 def plan_pass(plan: Plan, each: Pass) -> None:
-    from steelkit._backends.cuda.sm90.attention.gradients import hopper_attention_gradients
+    from steelkit._backends.cuda.sm90.attention.gradients import sm90_attention_gradients
     from steelkit._backends.cuda.sm90.attention.producers import Schedule
     from steelkit._backends.cuda.sm90.attention.redo_backward import redo_backward
     from steelkit._backends.cuda.sm90.attention.scores import Parts
@@ -79,7 +79,7 @@ def plan_pass(plan: Plan, each: Pass) -> None:
     programs, registers = min(tiles, hardware.sm_count), start_registers()
     plan.launches += [
         Launch(
-            hopper_attention_gradients, name, programs, fast, registers=registers, contracts=False
+            sm90_attention_gradients, name, programs, fast, registers=registers, contracts=False
         ),
         Launch(redo_backward, name, programs * _CONSUMERS, careful, contracts=False),
     ]

@@ -28,7 +28,7 @@ from steelkit._ir.problems import ReduceProblem
 from steelkit._ir.view import Operand, View, only_views
 
 # Each iteration adds a rounding to a running sum; this many keep float32 well within 1e-6.
-MAX_LAPS = 8
+MAX_ITERATIONS = 8
 _MAX_PRECISE_ITERATIONS = 64  # down columns, where partials are many, if no carry is float32
 _ITERATIONS_PER_LAUNCH = 4  # one more launch costs as much as this many
 _PROGRAMS_PER_SM = 8
@@ -53,14 +53,14 @@ _SHARING_ROWS = 4  # for each load of an input that all rows share, such as a GE
 class ReduceTiling:
     tile: FoldTile
     unroll: int
-    laps: int
+    iterations: int
     warps: int
 
 
 def plan_reduction(plan: Plan, problem: ReduceProblem, operands: Sequence[Operand] = ()) -> None:
     """`operands`, over the kept axes, are further arguments of the epilogue."""
     tiling = choose_tiling(problem, plan.hardware)
-    splits = ceil_div(problem.length, tiling.laps * tiling.unroll * tiling.tile.span)
+    splits = ceil_div(problem.length, tiling.iterations * tiling.unroll * tiling.tile.span)
     if splits == 1:
         plan.launches.append(_launch(problem, operands, problem.outputs, tiling, splits))
         return
@@ -91,7 +91,7 @@ def choose_tiling(problem: ReduceProblem, hardware: Hardware) -> ReduceTiling:
     to_fill_gpu = needed * ceil_div(kept, tile.kept) // (per_sm * hardware.sm_count)
     split_bytes = kept * sum(dtype.itemsize for dtype in carry)
     to_fit_scratch = ceil_div(needed, max(_scratch_allowance(problem) // split_bytes, 1))
-    limit = _MAX_PRECISE_ITERATIONS if may_run_long else MAX_LAPS
+    limit = _MAX_PRECISE_ITERATIONS if may_run_long else MAX_ITERATIONS
     least = ceil_div(2, step)  # every pass must shorten the axis
     most = clamp(max(to_fill_gpu, to_fit_scratch), least, limit)
     return ReduceTiling(tile, unroll, ceil_div(needed, ceil_div(needed, most)), warps)
@@ -160,9 +160,9 @@ def _launch(
     arguments = fold_arguments(problem, kept_rank, tile, views, len(operands)) | {
         "operands": all_strided(operands, kept_rank),
         "outputs": all_strided(outputs, kept_rank, 1),
-        "laps": tiling.laps,
+        "iterations": tiling.iterations,
         "UNROLL": tiling.unroll,
-        "PEELED": tiling.laps * splits > 1 and _bounds_are_costly(problem),
+        "PEELED": tiling.iterations * splits > 1 and _bounds_are_costly(problem),
         "ORDERED": not problem.fold.commutes,
     }
     traits = f"{fold_traits([*problem.inputs, *outputs], tile)}x{tiling.unroll}"

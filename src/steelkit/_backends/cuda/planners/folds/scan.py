@@ -23,7 +23,7 @@ from steelkit._backends.cuda.planners.operands import (
 from steelkit._backends.cuda.portable.folds.carries import FoldTile
 from steelkit._backends.cuda.portable.folds.chained_scan import chained_scan
 from steelkit._backends.cuda.portable.folds.scan_tile import ScanMode
-from steelkit._backends.cuda.portable.folds.walking_scan import RUN, walking_scan
+from steelkit._backends.cuda.portable.folds.sequential_scan import RUN, sequential_scan
 from steelkit._integers import ceil_div, clamp, power_of_two_above
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import ScanProblem
@@ -64,7 +64,7 @@ def plan_scan(plan: Plan, problem: ScanProblem) -> None:
     radix = tiling.radix
     if radix is None:
         arguments["STAGES"] = tiling.stages
-        plan.launches.append(Launch(walking_scan, traits, kept_tiles, arguments, tiling.warps))
+        plan.launches.append(Launch(sequential_scan, traits, kept_tiles, arguments, tiling.warps))
         return
 
     nodes = [ceil_div(problem.length, tile.span)]  # at each level

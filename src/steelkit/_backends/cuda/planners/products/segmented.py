@@ -15,7 +15,7 @@ from steelkit._backends.cuda.planners.operands import dtype_names, strided, vect
 from steelkit._backends.cuda.planners.products import gemm_tiles, loaders
 from steelkit._backends.cuda.planners.products.gemm import choose_tiling, plan_gemm
 from steelkit._backends.cuda.portable.matrices import Arithmetic
-from steelkit._backends.cuda.portable.products.faults import mend_holes, spoil
+from steelkit._backends.cuda.portable.products.faults import mend_holes, poison
 from steelkit._backends.cuda.portable.products.segments import (
     ENTRY_FIELDS,
     Ranges,
@@ -64,7 +64,7 @@ def plan_segmented_product(plan: Plan, problem: ProductProblem) -> None:
     plan_gemm(plan, problem, tiling, segments=segment_list)
 
     if axis != "k" or groups is None:
-        _plan_spoil(plan, problem, ranges, groups, groups.faults if groups else faults)
+        _plan_poison(plan, problem, ranges, groups, groups.faults if groups else faults)
     elif groups.faults:
         _plan_mend(plan, problem, ranges, groups, loaders.arithmetic_of(typical, plan.hardware))
 
@@ -98,7 +98,7 @@ def _with_average_segments(problem: ProductProblem, segments: Segments) -> Produ
     return replace(problem, a=resized(problem.a, "mk"), b=b, out=out)
 
 
-def _plan_spoil(
+def _plan_poison(
     plan: Plan, problem: ProductProblem, ranges: Ranges, groups: Groups | None, faults: View | None
 ) -> None:
     axis, out = problem.segmented_axis, problem.out
@@ -116,7 +116,7 @@ def _plan_spoil(
         "TILE": _FAULT_TILE,
     }
     programs = ceil_div(out.shape[0], _FAULT_TILE)
-    plan.launches.append(Launch(spoil, dtype_names([out]), programs, arguments))
+    plan.launches.append(Launch(poison, dtype_names([out]), programs, arguments))
 
 
 def _plan_mend(

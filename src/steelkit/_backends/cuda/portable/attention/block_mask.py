@@ -41,7 +41,7 @@ class BoundFunctions(NamedTuple):
 
 
 @triton.jit
-def tile_kinds(
+def classify_tiles(
     kinds,
     rules,
     layout,
@@ -85,7 +85,7 @@ def tile_kinds(
 
 
 @triton.jit
-def live_spans(kinds, spans, key_tiles):
+def nonempty_spans(kinds, spans, key_tiles):
     """Finds the first and last non-empty tile of each row, so that no head need search."""
     follow_earlier_kernels()
     row = tl.program_id(0).to(key_tiles.dtype)

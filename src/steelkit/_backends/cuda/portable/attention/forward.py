@@ -34,11 +34,10 @@ from steelkit._backends.cuda.portable.attention.unseen import (
 from steelkit._backends.cuda.portable.functions import fast_exp2
 from steelkit._backends.cuda.portable.matrices import (
     Arithmetic,
-    banded,
-    hide_origin,
     load_block,
     multiply_add,
     scale_and_add,
+    swizzled,
 )
 from steelkit._backends.cuda.portable.operands import (
     Positions,
@@ -50,6 +49,7 @@ from steelkit._backends.cuda.portable.operands import (
     store,
 )
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
+from steelkit._backends.cuda.versions import hide_origin
 
 
 class AttentionTile(NamedTuple):
@@ -101,7 +101,7 @@ def attention(
     row_tiles = tl.cdiv(layout.max_rows, TILE.rows)
     program = tl.program_id(0).to(packs.dtype)
     number, split, column_tile = digits(program, (splits, column_tiles))
-    flat_pack, tiles_from_end = banded(number, packs, row_tiles, packs_in_l2)
+    flat_pack, tiles_from_end = swizzled(number, packs, row_tiles, packs_in_l2)
     batch, pack = digits(flat_pack, (layout.packs,))
     row_tile = row_tiles - 1 - tiles_from_end
     first_row = row_tile * TILE.rows

@@ -34,13 +34,13 @@ from steelkit._backends.cuda.portable.attention.unseen import (
 )
 from steelkit._backends.cuda.portable.matrices import (
     Arithmetic,
-    banded,
-    hide_origin,
     load_block,
     multiply_add,
+    swizzled,
 )
 from steelkit._backends.cuda.portable.operands import Positions, along, below, digits, store
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
+from steelkit._backends.cuda.versions import hide_origin
 
 
 class Widths(NamedTuple):
@@ -94,7 +94,7 @@ def attention_gradients(
     follow_earlier_kernels()
     row_tiles = tl.cdiv(layout.max_rows, TILE.rows)
     number, column_tile = digits(tl.program_id(0).to(packs.dtype), (column_tiles,))
-    flat_pack, row_tile = banded(number, packs, row_tiles, packs_in_l2)
+    flat_pack, row_tile = swizzled(number, packs, row_tiles, packs_in_l2)
     if not TILE.mirrored:  # if causal, the last queries and the first keys take longest
         row_tile = row_tiles - 1 - row_tile
     batch, pack = digits(flat_pack, (layout.packs // sharing.summed,))
@@ -217,7 +217,7 @@ def _visit(
         weights = tl.where(is_seen(scores), weights, 0.0)
     weights = hide_origin(weights)
     d_weights, second = _products(work, place, 1, TILE, WIDTHS, ARITHMETIC)
-    excess = d_weights - statistics.baseline
+    excess = d_weights - statistics.delta
 
     if len(sums) == 0:
         scatter_tile(work, rows, first_key, products, weights, excess, READS)

@@ -9,7 +9,7 @@ from steelkit._backends.cuda.portable.attention.kv_layout import sequence_of
 from steelkit._backends.cuda.portable.operands import Positions, locate
 from steelkit._ir.expr import bounds
 
-EMPTY, PARTIAL, FULL = map(tl.constexpr, (bounds.DEAD, bounds.MIXED, bounds.CLEAR))
+EMPTY, PARTIAL, FULL = map(tl.constexpr, (bounds.EMPTY, bounds.PARTIAL, bounds.FULL))
 
 LOOKAHEAD = tl.constexpr(128)  # kinds that a kernel reads at once
 

@@ -26,7 +26,7 @@ class Statistics(NamedTuple):
 
     shift: Any  # the forward pass's row_max, or 0 if that is folded into the origin
     origin: Any
-    baseline: Any
+    delta: Any
 
 
 class Sharing(NamedTuple):
@@ -39,7 +39,7 @@ class Sharing(NamedTuple):
 @triton.jit
 def load_statistics(arrays, queries, unit, LARGEST_FOLDED: tl.constexpr):
     """A row with no key gets weights of 0. A small row_max is folded into the origin."""
-    logit_max, log_sum, row_max, baseline = load_all(arrays, (queries,))
+    logit_max, log_sum, row_max, delta = load_all(arrays, (queries,))
     log2_total = (log_sum - less_max(row_max * unit, logit_max)) * LOG2_E  # with a sink's weight
     log2_max, is_empty = row_max * (unit * LOG2_E), row_max == float("-inf")
     is_folded = tl.abs(log2_max) <= LARGEST_FOLDED
@@ -47,7 +47,7 @@ def load_statistics(arrays, queries, unit, LARGEST_FOLDED: tl.constexpr):
     return Statistics(
         tl.where(is_folded | is_empty, 0.0, row_max),
         tl.where(is_empty, float("inf"), origin),
-        tl.where(is_empty, 0.0, baseline),
+        tl.where(is_empty, 0.0, delta),
     )
 
 

@@ -13,8 +13,8 @@ finished sums, and if one is not finite computes the tile again, *carefully*:
 import triton
 import triton.language as tl
 
-from steelkit._backends.cuda.portable.matrices import hide_origin
 from steelkit._backends.cuda.portable.operands import any_of
+from steelkit._backends.cuda.versions import hide_origin
 
 
 @triton.jit

@@ -40,7 +40,7 @@ def reduce(
     kept_count,
     reduced_shape,
     length,
-    laps,
+    iterations,
     FOLD: tl.constexpr,
     TILE: FoldTile,
     UNROLL: tl.constexpr,
@@ -52,7 +52,7 @@ def reduce(
     # Neighbouring programs read neighbouring memory.
     program = tl.program_id(0).to(length.dtype)
     STEP: tl.constexpr = TILE.span * UNROLL
-    split_length = laps * STEP
+    split_length = iterations * STEP
     if TILE.axis == 1:
         kept_tile, split = digits(program, (tl.cdiv(length, split_length),))
     else:

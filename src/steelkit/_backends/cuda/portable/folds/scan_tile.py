@@ -1,4 +1,4 @@
-"""One tile of a scan: the part that `walking_scan` and `chained_scan` share.
+"""One tile of a scan: the part that `sequential_scan` and `chained_scan` share.
 
 A *step* counts along the scanned axis in the scan's own direction. Carries are only ever combined
 earlier with later, so the operator need not commute.

@@ -1,6 +1,6 @@
 """The kernels that follow a product over segments, to deal with bad indices and ranges.
 
-A GPU cannot raise an error without making the caller wait. So these *spoil* the results that have
+A GPU cannot raise an error without making the caller wait. So these *poison* the results that have
 no right value: they write NaN there, and only there. With nothing bad, each ends almost at once.
 """
 
@@ -25,7 +25,7 @@ from steelkit._backends.cuda.portable.products.tiles import ProductTile
 
 
 @triton.jit
-def spoil(out, shape, elements, ranges, keys, faults, AXIS: tl.constexpr, TILE: tl.constexpr):
+def poison(out, shape, elements, ranges, keys, faults, AXIS: tl.constexpr, TILE: tl.constexpr):
     """`out` has a matrix for each range of k, or for each step of m or n. A program takes TILE.
 
     `keys` are those of any groups. If the first flag of `faults` is set, every matrix is bad.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from steelkit._backends.cuda.portable.matrices import banded
+from steelkit._backends.cuda.portable.matrices import swizzled
 from steelkit._backends.cuda.portable.operands import digits, unravel
 from steelkit._backends.cuda.portable.products.segments import read_entry
 from steelkit._backends.cuda.portable.products.tiles import ProductTile
@@ -51,7 +51,7 @@ def place_tile(
         pieces = tl.load(schedule.segments.count).to(sizes.n.dtype)
         within, split = digits(number, (sizes.splits,))
         others = across if schedule.axis == "m" else down
-        piece, other = banded(within, pieces, others, sizes.swizzle)
+        piece, other = swizzled(within, pieces, others, sizes.swizzle)
         member, start, stop = read_entry(schedule.segments, piece, sizes.n)
         if schedule.axis == "m":
             return (member,), start, other * COLUMNS, split, (stop,)
@@ -60,7 +60,7 @@ def place_tile(
     else:
         matrix, split, within = digits(number, (sizes.splits, down * across))
         if TILE.swizzles_columns:
-            column, row = banded(within, across, down, sizes.swizzle)
+            column, row = swizzled(within, across, down, sizes.swizzle)
         else:
-            row, column = banded(within, down, across, sizes.swizzle)
+            row, column = swizzled(within, down, across, sizes.swizzle)
         return unravel(matrix, sizes.batch), row * ROWS, column * COLUMNS, split, ()

@@ -103,7 +103,7 @@ class _Work(NamedTuple):
 
 
 @gluon.jit
-def hopper_attention(
+def sm90_attention(
     q,
     k,
     v,

@@ -14,7 +14,7 @@ from steelkit._backends.cuda.portable.attention.score_gradients import (
     Statistics,
     load_statistics,
 )
-from steelkit._backends.cuda.portable.matrices import banded
+from steelkit._backends.cuda.portable.matrices import swizzled
 from steelkit._backends.cuda.portable.operands import Positions, digits
 from steelkit._backends.cuda.sm90.attention.producers import (
     CONSUMER_ROWS,
@@ -51,7 +51,7 @@ def schedule_tiles(work, own, statistics, block_mask, schedule, TILE: GradientTi
     number = gl.program_id(0).to(row_tiles.dtype)
     iteration = 0
     while number < schedule.tiles:
-        pack, row_tile = banded(number, schedule.packs, row_tiles, schedule.packs_in_l2)
+        pack, row_tile = swizzled(number, schedule.packs, row_tiles, schedule.packs_in_l2)
         if not TILE.mirrored:  # if causal, the last rows take longest
             row_tile = row_tiles - 1 - row_tile
         for member in range(sharing.summed):

@@ -105,7 +105,7 @@ class _Terms(NamedTuple):
 
 
 @gluon.jit
-def hopper_attention_gradients(
+def sm90_attention_gradients(
     own,
     swept,
     statistics,
@@ -280,7 +280,7 @@ def _excess(work, pending_d_weights, statistics, step, TILE: GradientTile):
     d_weights = hopper.warpgroup_mma_wait(0, (pending_d_weights,))
     if not TILE.mirrored:
         release(work.v, step)
-    return d_weights - statistics.baseline
+    return d_weights - statistics.delta
 
 
 @gluon.jit

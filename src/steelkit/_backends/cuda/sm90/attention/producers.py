@@ -24,7 +24,7 @@ from steelkit._backends.cuda.portable.attention.key_tiles import (
     reach_of_rows,
 )
 from steelkit._backends.cuda.portable.attention.kv_layout import locate_keys, sequence_of
-from steelkit._backends.cuda.portable.matrices import banded
+from steelkit._backends.cuda.portable.matrices import swizzled
 from steelkit._backends.cuda.portable.operands import digits
 from steelkit._backends.cuda.sm90.barriers import arrive, keep, wait
 from steelkit._backends.cuda.sm90.layouts import one_to_a_thread
@@ -110,7 +110,7 @@ def produce(work, k, v, block_mask, TILE: AttentionTile):
 def locate_tile(work, schedule, number, TILE: AttentionTile):
     """A tile's batch, head and row tile. The last rows go first: if causal, they take longest."""
     row_tiles = gl.cdiv(work.layout.max_rows, TILE.rows)
-    flat_head, from_end = banded(number, schedule.packs, row_tiles, schedule.packs_in_l2)
+    flat_head, from_end = swizzled(number, schedule.packs, row_tiles, schedule.packs_in_l2)
     batch, head = digits(flat_head, (work.layout.packs,))
     return batch, head, row_tiles - 1 - from_end
 

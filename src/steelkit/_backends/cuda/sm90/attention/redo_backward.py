@@ -159,7 +159,7 @@ def _add_terms(work, tile, keys, sums, TILE: GradientTile, FUNCTIONS: ScoreFunct
     scores = apply_masks(work, changed[0], tile, keys, FUNCTIONS)
     weights = weights_of(scores - statistics.shift, statistics.origin, work.unit)
     d_weights = product(first_block(work.own_buffers[1], False), first_block(second, True))
-    excess = d_weights - statistics.baseline
+    excess = d_weights - statistics.delta
     d_products = weighed(weights, excess * changed[1]) if len(changed) > 1 else weights * excess
 
     # A row that sees a non-finite element of the first block has it in its score.

@@ -19,7 +19,7 @@ RUN = tl.constexpr(64)
 
 
 @triton.jit
-def walking_scan(
+def sequential_scan(
     inputs,
     initial,
     operands,

@@ -37,7 +37,7 @@ def small_integers(rng, *shapes):
     return [rng.integers(-2, 3, shape).astype(np.float16) for shape in shapes]
 
 
-@on("hopper")
+@on("sm90")
 @with_tiles(*sm90_tiles._TILE_SPEEDS)
 def test_every_tile_with_every_edge_ragged(backend, rng, launched, tile, pairing):
     a, b = sample(rng, (3, 301, 600), bfloat16), sample(rng, (3, 600, 520), bfloat16)
@@ -45,7 +45,7 @@ def test_every_tile_with_every_edge_ragged(backend, rng, launched, tile, pairing
     assert launched == ["sm90_gemm"]
 
 
-@on("hopper")
+@on("sm90")
 @pytest.mark.parametrize(
     ("tile", "shape"),
     [((64, 128), 120), ((128, 128), (65, 120)), ((64, 256), (65, 120))],
@@ -58,7 +58,7 @@ def test_a_single_wave_takes_one_team(backend, rng, launched, tile, shape):
     assert launched == ["sm90_gemm"]
 
 
-@on("hopper")
+@on("sm90")
 @with_tiles((64, 64), (128, 160))
 def test_a_deep_product_of_one_wave(backend, rng, launched, tile, pairing):
     a, b = sample(rng, (72, 2440), bfloat16), sample(rng, (2440, 64), bfloat16)
@@ -66,7 +66,7 @@ def test_a_deep_product_of_one_wave(backend, rng, launched, tile, pairing):
     assert launched == ["sm90_gemm"]
 
 
-@on("hopper")
+@on("sm90")
 @pytest.mark.parametrize(
     ("tile", "a_layout", "b_layout"),
     [
@@ -84,7 +84,7 @@ def test_layouts(backend, rng, launched, tile, a_layout, b_layout):
     assert launched[-1] == "sm90_gemm"
 
 
-@on("hopper")
+@on("sm90")
 @with_tiles((128, 96), (128, 240))
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_a_transposed_product_meets_its_vectors(backend, rng, launched, tile, dtype):
@@ -101,7 +101,7 @@ def test_a_transposed_product_meets_its_vectors(backend, rng, launched, tile, dt
     assert launched == ["sm90_gemm"]
 
 
-@on("hopper", "hopper-wide")
+@on("sm90", "sm90-wide")
 @pytest.mark.parametrize("dtype", [bfloat16, np.float32])
 def test_batches_that_broadcast(backend, rng, launched, dtype):
     a, b = sample(rng, (2, 1, 130, 72), bfloat16), sample(rng, (1, 3, 72, 136), bfloat16)
@@ -109,7 +109,7 @@ def test_batches_that_broadcast(backend, rng, launched, dtype):
     assert launched == ["sm90_gemm"]
 
 
-@on("hopper")
+@on("sm90")
 @with_tiles((128, 128), (128, 192), (64, 64))
 def test_an_epilogue_meets_its_operands(backend, rng, launched, tile, pairing):
     a, b = small_integers(rng, (2, 300, 64), (2, 64, 520))
@@ -125,7 +125,7 @@ def test_an_epilogue_meets_its_operands(backend, rng, launched, tile, pairing):
     assert launched == ["sm90_gemm"]
 
 
-@on("hopper")
+@on("sm90")
 @pytest.mark.parametrize("block", [64, 128])
 @pytest.mark.parametrize("masks", [["lhs"], ["rhs"], ["out", "lhs", "rhs"]], ids="+".join)
 def test_masked_products(backend, rng, launched, block, masks, pairing):
@@ -142,12 +142,12 @@ def test_masked_products(backend, rng, launched, block, masks, pairing):
     assert launched == ["live_blocks", "sm90_gemm"]
 
 
-def heads(rng, queries, keys, depth=64, value_depth=None, dtype=bfloat16):
-    shapes = (2, 4, queries, depth), (2, 2, keys, depth), (2, 2, keys, value_depth or depth)
+def heads(rng, queries, keys, head_dim=64, value_dim=None, dtype=bfloat16):
+    shapes = (2, 4, queries, head_dim), (2, 2, keys, head_dim), (2, 2, keys, value_dim or head_dim)
     return [sample(rng, shape, dtype) for shape in shapes]
 
 
-@on("hopper")
+@on("sm90")
 @pytest.mark.parametrize(
     "options",
     [
@@ -162,25 +162,25 @@ def heads(rng, queries, keys, depth=64, value_depth=None, dtype=bfloat16):
 @pytest.mark.parametrize(("queries", "keys"), [(301, 555), (391, 131), (97, 9)])
 def test_attention_under_every_band(backend, rng, launched, queries, keys, options):
     check_attention(backend, *heads(rng, queries, keys), return_lse=True, **options)
-    assert launched[-1] == "hopper_attention"
+    assert launched[-1] == "sm90_attention"
 
 
-@on("hopper", "hopper-wide")
-@pytest.mark.parametrize(("depth", "value_depth"), [(128, 128), (200, 256), (96, 24)])
-def test_attention_at_every_depth(backend, rng, launched, depth, value_depth):
-    q, k, v = heads(rng, 300, 333, depth, value_depth)
+@on("sm90", "sm90-wide")
+@pytest.mark.parametrize(("head_dim", "value_dim"), [(128, 128), (200, 256), (96, 24)])
+def test_attention_at_every_head_dim(backend, rng, launched, head_dim, value_dim):
+    q, k, v = heads(rng, 300, 333, head_dim, value_dim)
     check_attention(backend, q, k, v, mask="causal", sinks=sample(rng, 4), return_lse=True)
-    assert launched == ["elementwise", "hopper_attention"]
+    assert launched == ["elementwise", "sm90_attention"]
 
 
-@on("hopper")
+@on("sm90")
 def test_attention_on_transposed_keys_and_values(backend, rng, launched):
     q, k, v = heads(rng, 200, 328)
     check_attention(backend, q, transposed(k), transposed(v))
-    assert launched == ["hopper_attention"]
+    assert launched == ["sm90_attention"]
 
 
-@on("hopper")
+@on("sm90")
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16])
 @pytest.mark.parametrize("slope", [-1, 0.01, 0.06, 1])
 def test_scores_that_outgrow_a_rows_peak(backend, rng, launched, dtype, slope):
@@ -189,10 +189,10 @@ def test_scores_that_outgrow_a_rows_peak(backend, rng, launched, dtype, slope):
     q[..., 0] = 8 * rng.random((2, 4, 130))
     k[..., 0] = slope * np.arange(900)[::-1]
     check_attention(backend, q, k, v, return_lse=True)
-    assert launched == ["hopper_attention"]
+    assert launched == ["sm90_attention"]
 
 
-@on("hopper")
+@on("sm90")
 @pytest.mark.parametrize("size", [200.0, 1e4, 1e12])
 def test_huge_scores_pick_one_value(backend, rng, launched, size):
     q, k, v = heads(rng, 130, 400)
@@ -200,21 +200,21 @@ def test_huge_scores_pick_one_value(backend, rng, launched, size):
     q[..., 0], k[:, :, 77, 0], k[:, :, 399, 0] = size, size, size / 2
     got, _ = backend.run(attend, q, k, v, return_lse=True)
     assert np.allclose(got.astype(float), v[:, :, 77:78].astype(float).repeat(2, 1), 2**-7, 0)
-    assert launched == ["hopper_attention"]
+    assert launched == ["sm90_attention"]
 
 
-@on("hopper")
+@on("sm90")
 @pytest.mark.parametrize("name", variants.gallery(1, 1, 8))
 def test_attention_in_every_variant(backend, rng, launched, name):
     for queries, keys in [(700, 700), (391, 131), (97, 900)]:
         variant = variants.gallery(2, 4, max(queries, keys))[name]
         check_attention(backend, *heads(rng, queries, keys), **variant, return_lse=True)
-    assert {name for name in launched if "attention" in name} == {"hopper_attention"}
+    assert {name for name in launched if "attention" in name} == {"sm90_attention"}
 
 
-@on("hopper")
-@pytest.mark.parametrize("depth", [128, 256])
-def test_values_that_many_scores_share(backend, rng, launched, depth):
+@on("sm90")
+@pytest.mark.parametrize("head_dim", [128, 256])
+def test_values_that_many_scores_share(backend, rng, launched, head_dim):
     """By key and by distance, and in every width, they take the last of the shared memory."""
 
     def mask(b, h, i, j, flags, small, halves, wide):
@@ -233,15 +233,15 @@ def test_values_that_many_scores_share(backend, rng, launched, depth):
         rng.random(420),
     )
     options = {"mask": mask, "score_mod": score_mod, "operands": operands}
-    check_attention(backend, *heads(rng, 300, 420, depth), **options, return_lse=True)
-    assert launched[-1] == "hopper_attention"
+    check_attention(backend, *heads(rng, 300, 420, head_dim), **options, return_lse=True)
+    assert launched[-1] == "sm90_attention"
 
 
-@on("hopper", "hopper-wide")
-@pytest.mark.parametrize(("form", "depth"), [("bools", 128), ("floats", 64), ("function", 256)])
-def test_attention_passes_over_dead_blocks(backend, rng, launched, form, depth):
+@on("sm90", "sm90-wide")
+@pytest.mark.parametrize(("form", "head_dim"), [("bools", 128), ("floats", 64), ("function", 256)])
+def test_attention_passes_over_empty_blocks(backend, rng, launched, form, head_dim):
     """A gap longer than the feeder looks ahead, a tile with no key, and a band as well."""
-    q, k, v = (x[:, :1] for x in heads(rng, 300, 17_500, depth))
+    q, k, v = (x[:, :1] for x in heads(rng, 300, 17_500, head_dim))
     kept = np.zeros((2, 1, 300, 17_500), bool)
     kept[..., :256] = True
     kept[..., 17_200:] = rng.random((2, 1, 300, 300)) < 0.5
@@ -257,10 +257,10 @@ def test_attention_passes_over_dead_blocks(backend, rng, launched, form, depth):
     want, _ = check_attention(backend, q, k, v, **options)
     v[:, :, 256:17_152] = np.nan
     assert_same_bits(backend.run(attend, q, k, v, **options)[0], want)
-    assert launched[-1] == "hopper_attention"
+    assert launched[-1] == "sm90_attention"
 
 
-@on("hopper")
+@on("sm90")
 @pytest.mark.parametrize("lowest", [-1e4, -3e7, -1e9, float(np.finfo(np.float32).min)])
 def test_a_very_low_score_is_a_number_like_any_other(backend, rng, launched, lowest):
     """Blocks of such scores come before and after the others, and some rows have nothing else."""
@@ -273,10 +273,10 @@ def test_a_very_low_score_is_a_number_like_any_other(backend, rng, launched, low
     got, _ = check_attention(backend, q, k, v, **options, query_offset=0, return_lse=True)
     means = v.astype(float).mean(2, keepdims=True).repeat(2, 1)
     assert np.allclose(got[:, :, ::5].astype(float), means, 2**-6, 2**-10)
-    assert launched == ["hopper_attention"]
+    assert launched == ["sm90_attention"]
 
 
-@on("hopper")
+@on("sm90")
 def test_later_tokens_do_not_change_the_bits_of_earlier_ones(backend, rng, launched):
     q, k, v = heads(rng, 400, 400)
     before, _ = backend.run(attend, q, k, v, mask="causal", return_lse=True)
@@ -285,4 +285,4 @@ def test_later_tokens_do_not_change_the_bits_of_earlier_ones(backend, rng, launc
     after, _ = backend.run(attend, q, k, v, mask="causal", return_lse=True)
     assert_same_bits(after[:, :, :300], before[:, :, :300])
     assert np.isnan(after[:, :, 310:].astype(float)).all()
-    assert launched[-1] == "hopper_attention"
+    assert launched[-1] == "sm90_attention"

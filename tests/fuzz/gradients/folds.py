@@ -133,8 +133,12 @@ def _log_sum(x):
 
 
 def _running_log_sums(x):
-    """The sums of exp(x - the peak so far). Those peaks are exact, and get no gradient."""
-    peaks = Bounded(x.value.cummax(-1).values, x.error.cummax(-1).values, x.precision)
+    """The sums of exp(x - the peak so far). Those peaks are exact, and get no gradient.
+
+    They pass over a NaN, so that an element far below the others before it still has no weight.
+    """
+    numbers = torch.where(x.value.isnan(), -x.precision.largest, x.value)
+    peaks = Bounded(numbers.cummax(-1).values, x.error.cummax(-1).values, x.precision)
 
     def combine(earlier, later):
         gap = (earlier[0].value - later[0].value).nan_to_num(0, neginf=-1000).clamp(min=-1000)
@@ -178,7 +182,10 @@ def softmax(tape, x, axis):
     """The backward pass reads the stored result."""
     [places] = _reduced(lambda rows: rows, [torch.arange(x.size).reshape(x.shape)], axis, False)
     stored = functools.partial(steps.rounding_to, x.dtype)
-    weights, _ = steps.exponentials(steps.in_rows(tape[x].reshape(-1)[places]), stored)
+    scores = steps.in_rows(tape[x].reshape(-1)[places])
+    is_empty = (scores.value == -math.inf).all(-1, keepdim=True)  # and so its result is 0 / 0
+    scores = steps.loosened(scores, backward=lambda _: torch.where(is_empty, math.inf, 0))
+    weights, _ = steps.exponentials(scores, stored)
     rows = weights / weights.sum(-1, keepdim=True)
     return rows.reshape(-1)[places.reshape(-1).argsort()].reshape(x.shape)
 
@@ -274,10 +281,20 @@ def _results(tape, carry, epilogue):
     return tuple(x.expand(carry[0].shape) for x in functions.apply(tape, epilogue, carry))
 
 
+def _open_if_unlawful(tape, combine, rows):
+    """A row may have any gradient if the identity changes an element, as it may a NaN or 1e38."""
+    parts = [x.value.numpy(force=True).astype(tape.dtype) for x in rows]
+    found = combine.on_parts(np, [*np.array(combine.identity, tape.dtype)], parts)
+    is_kept = np.isclose(np.broadcast_arrays(*found), parts, equal_nan=True)
+    error = torch.tensor(np.where(is_kept.all((0, -1))[..., None], 0, math.inf))
+    return [steps.loosened(x, backward=lambda _: error) for x in rows]
+
+
 def reduce(tape, combine, xs, identity, axis, keepdims, prologue, epilogue=None):
     def total(rows):
         if combine in BUILT_IN:
             return [TOTALS[BUILT_IN[combine][0]](*rows)]
+        rows = _open_if_unlawful(tape, combine, rows)
         totals = _by_halving(functools.partial(combine.on_parts, OnTensors), rows)
         return [_chained(x, rows[0].shape[-1]) for x in totals]
 
@@ -289,6 +306,7 @@ def scan(tape, combine, xs, identity, prologue, initial=None, epilogue=None, **o
         if combine in BUILT_IN:
             found = [RUNNING[BUILT_IN[combine][1]](*rows)]
         else:
+            rows = _open_if_unlawful(tape, combine, rows)
             found = _by_doubling(functools.partial(combine.on_parts, OnTensors), rows)
         # The backward pass of a polynomial may read its carries from a bfloat16 result.
         is_rounded = xs[0].dtype == bfloat16 and combine in (operators.decay, operators.noisy_or)

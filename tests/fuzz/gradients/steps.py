@@ -19,7 +19,7 @@ class Tape:
 
     def __init__(self, backend, dtype, approximation):
         info = finfo(dtype)
-        self.backend, self._dtype, self._leaves = backend, dtype, {}
+        self.backend, self.dtype, self._leaves = backend, dtype, {}
         self.precision = Precision(*map(float, (info.eps, info.tiny, info.max)), approximation)
 
     def __getitem__(self, x):
@@ -37,8 +37,8 @@ class Tape:
 
     def cotangent(self, x):
         """A kernel may have to round it."""
-        epsilons = int(x.itemsize > self._dtype.itemsize)
-        return self.constant(estimates.through(wide, [estimates.exact(x)], self._dtype, epsilons))
+        epsilons = int(x.itemsize > self.dtype.itemsize)
+        return self.constant(estimates.through(wide, [estimates.exact(x)], self.dtype, epsilons))
 
     def condition(self, x):
         return self.constant(x) != 0

@@ -180,5 +180,5 @@ def test_each_extra_provides_what_is_required_of_it():
     calls = re.findall(r'\brequire\("(\w+)", (.*?)\)', sources)
     assert calls
     for extra, modules in calls:
-        provided = {re.match(r"\w+", line)[0] for line in project["optional-dependencies"][extra]}
-        assert set(re.findall(r"\w+", modules)) <= provided
+        provided = {re.match(r"[\w-]+", x)[0] for x in project["optional-dependencies"][extra]}
+        assert set(re.findall(r"[\w-]+", modules.replace(".", "-"))) <= provided

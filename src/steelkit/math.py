@@ -4,6 +4,7 @@ Each also works on NumPy arrays, with the same types and edge cases, so a user f
 own reference. Halves are widened to float32 first, and so are integers where a float is needed.
 """
 
+import math as _math
 from typing import Any as _Any
 
 from steelkit._api.hints import DTypeLike as _DTypeLike
@@ -40,6 +41,9 @@ __all__ = [
     "tanh",
     "where",
 ]
+
+_GELU_SLOPE = -2 * _math.sqrt(2 / _math.pi) * _math.log2(_math.e)
+_FAR_LEFT = -1e4  # where x times any gate is 0 already, as -inf times that gate would not be
 
 
 def cast(x: _Value, dtype: _DTypeLike) -> _Any:
@@ -240,7 +244,7 @@ def sigmoid(x: _Value) -> _Any:
     >>> sk.math.sigmoid([-np.inf, 0.0, np.inf])
     array([0. , 0.5, 1. ])
     """
-    return _composites.sigmoid(x)
+    return 1 / (1 + exp(-_composites.floating(x)))
 
 
 @_elementwise
@@ -250,7 +254,7 @@ def relu(x: _Value) -> _Any:
     >>> sk.math.relu([-1.0, 2.0, np.nan])
     array([ 0.,  2., nan])
     """
-    return _composites.relu(x)
+    return _composites.where(x <= 0, 0, x)
 
 
 @_elementwise
@@ -260,7 +264,7 @@ def silu(x: _Value) -> _Any:
     >>> sk.math.silu([-1.0, 1.0])
     array([-0.26894142,  0.73105858])
     """
-    return _composites.silu(x)
+    return _composites.maximum(_FAR_LEFT, x) / (1 + exp(-_composites.floating(x)))
 
 
 @_elementwise
@@ -270,7 +274,8 @@ def gelu(x: _Value) -> _Any:
     >>> sk.math.gelu([-1.0, 1.0])
     array([-0.15865525,  0.84134475])
     """
-    return _composites.gelu(x)
+    # With erfc, since 1 + erf cancels for negative x.
+    return 0.5 * _composites.maximum(_FAR_LEFT, x) * _symbols.apply("erfc", x * -_math.sqrt(0.5))
 
 
 @_elementwise
@@ -280,7 +285,10 @@ def gelu_tanh(x: _Value) -> _Any:
     >>> sk.math.gelu_tanh([-1.0, 1.0])
     array([-0.15880801,  0.84119199])
     """
-    return _composites.gelu_tanh(x)
+    # (1 + tanh(u)) / 2 is sigmoid(2u): one exponential, and no cancellation.
+    x = _composites.floating(x)
+    exponent = x * (_GELU_SLOPE + _GELU_SLOPE * 0.044715 * x * x)
+    return _composites.maximum(_FAR_LEFT, x) / (1 + exp2(exponent))
 
 
 @_elementwise
@@ -290,4 +298,5 @@ def softplus(x: _Value) -> _Any:
     >>> sk.math.softplus([-np.inf, 1000.0])
     array([   0., 1000.])
     """
-    return _composites.softplus(x)
+    x = _composites.floating(x)
+    return relu(x) + log1p(exp(_composites.where(x <= 0, x, -x)))

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
 from steelkit._api.hints import ArrayLike, Function, Kind
-from steelkit._api.keywords import NoKeywords, public, refusal
 from steelkit._frameworks.dispatch import call
 from steelkit._ops.attention.ops import Attention
+from steelkit._ops.keywords import NoKeywords, public
 
 Mask: TypeAlias = Literal["causal"] | ArrayLike[Any] | Function
 
@@ -82,7 +82,5 @@ def scaled_dot_product_attention(
     >>> sk.scaled_dot_product_attention(q, k, v, mask=in_document, operands=([0, 1],)).ravel()
     array([2., 4.])
     """
-    if unknown:
-        raise refusal("scaled_dot_product_attention", unknown)
     given = q, k, v, scale, mask, window_size, sinks, query_offset, score_mod, operands, return_lse
-    return call(Attention, given)
+    return call(Attention, given, unknown)

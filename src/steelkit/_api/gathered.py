@@ -3,9 +3,9 @@
 from typing import Literal, Unpack
 
 from steelkit._api.hints import ArrayLike, Kind
-from steelkit._api.keywords import NoKeywords, public, refusal
 from steelkit._frameworks.dispatch import call
 from steelkit._ops.gathered.ops import GatherMM, GatherQMM, SegmentedMM
+from steelkit._ops.keywords import NoKeywords, public
 
 
 @public
@@ -31,9 +31,7 @@ def gather_mm(
     >>> sk.gather_mm(tokens, experts, rhs_indices=[1, 0, 1])[:, 0, 0]
     array([10.,  1., 10.])
     """
-    if unknown:
-        raise refusal("gather_mm", unknown)
-    return call(GatherMM, (a, b, lhs_indices, rhs_indices, sorted_indices))
+    return call(GatherMM, (a, b, lhs_indices, rhs_indices, sorted_indices), unknown)
 
 
 @public
@@ -63,11 +61,9 @@ def gather_qmm(
     >>> sk.gather_qmm(np.ones((3, 1, 64)), *experts, rhs_indices=[1, 0, 1])[:, 0, 0]
     array([128.,  64., 128.])
     """
-    if unknown:
-        raise refusal("gather_qmm", unknown)
     arrays = x, w, scales, biases, lhs_indices, rhs_indices
     of_format = group_size, bits, mode, global_scale
-    return call(GatherQMM, (*arrays, transpose, sorted_indices, *of_format))
+    return call(GatherQMM, (*arrays, transpose, sorted_indices, *of_format), unknown)
 
 
 @public
@@ -86,6 +82,4 @@ def segmented_mm(
     >>> sk.segmented_mm(np.ones((1, 5)), np.ones((5, 1)), [[0, 2], [2, 2], [2, 5]])[:, 0, 0]
     array([2., 0., 3.])
     """
-    if unknown:
-        raise refusal("segmented_mm", unknown)
-    return call(SegmentedMM, (a, b, segments))
+    return call(SegmentedMM, (a, b, segments), unknown)

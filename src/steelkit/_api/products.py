@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from steelkit._api.hints import ArrayLike, DTypeLike, Function, Kind, Out, Precision
-from steelkit._api.keywords import NoKeywords, public, refusal
 from steelkit._frameworks.dispatch import call
+from steelkit._ops.keywords import NoKeywords, public
 from steelkit._ops.products.ops import AddMM, BlockMaskedMM, Matmul
 
 
@@ -31,9 +31,7 @@ def matmul(
     >>> sk.matmul(np.eye(2), [1.0, -2.0], epilogue=lambda x, c: sk.math.relu(x + c), operands=(1,))
     array([2., 0.])
     """
-    if unknown:
-        raise refusal("matmul", unknown)
-    return call(Matmul, (a, b, epilogue, operands, precision, dtype, out))
+    return call(Matmul, (a, b, epilogue, operands, precision, dtype, out), unknown)
 
 
 @public
@@ -55,9 +53,7 @@ def addmm(
     >>> sk.addmm([10.0, 20.0], np.eye(2), [1.0, 2.0], alpha=2)
     array([12., 24.])
     """
-    if unknown:
-        raise refusal("addmm", unknown)
-    return call(AddMM, (c, a, b, alpha, beta, precision, dtype, out))
+    return call(AddMM, (c, a, b, alpha, beta, precision, dtype, out), unknown)
 
 
 @public
@@ -86,7 +82,6 @@ def block_masked_mm(
     >>> sk.block_masked_mm(np.ones((1, 96)), np.ones(96), 32, mask_lhs=[[True, False, True]])
     array([64.])
     """
-    if unknown:
-        raise refusal("block_masked_mm", unknown)
     masks = (mask_out, mask_lhs, mask_rhs)
-    return call(BlockMaskedMM, (block_size, masks, a, b, epilogue, operands, precision, dtype, out))
+    given = block_size, masks, a, b, epilogue, operands, precision, dtype, out
+    return call(BlockMaskedMM, given, unknown)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Literal, Unpack
 
 from steelkit._api.hints import ArrayLike, DTypeLike, Function, Kind
-from steelkit._api.keywords import NoKeywords, public, refusal
 from steelkit._frameworks.dispatch import call
+from steelkit._ops.keywords import NoKeywords, public
 from steelkit._ops.quantized.ops import Dequantize, Quantize, QuantizedMatmul
 
 
@@ -31,9 +31,7 @@ def quantize(
     >>> words.shape, hex(words[0, 0]), scales, biases
     ((1, 8), '0x89abcdef', array([[-1.]]), array([[15.]]))
     """
-    if unknown:
-        raise refusal("quantize", unknown)
-    return call(Quantize, (w, group_size, bits, mode, global_scale))
+    return call(Quantize, (w, group_size, bits, mode, global_scale), unknown)
 
 
 @public
@@ -56,9 +54,9 @@ def dequantize(
     >>> sk.dequantize(*sk.quantize(np.arange(64.0).reshape(1, 64) % 16))[0, :4]
     array([0., 1., 2., 3.])
     """
-    if unknown:
-        raise refusal("dequantize", unknown)
-    return call(Dequantize, (w, scales, biases, dtype, group_size, bits, mode, global_scale))
+    return call(
+        Dequantize, (w, scales, biases, dtype, group_size, bits, mode, global_scale), unknown
+    )
 
 
 @public
@@ -86,7 +84,5 @@ def quantized_matmul(
     >>> sk.quantized_matmul(np.ones(64), *weights, epilogue=lambda y, c: y + c, operands=([0, 1],))
     array([480., 481.])
     """
-    if unknown:
-        raise refusal("quantized_matmul", unknown)
     given = x, w, scales, biases, transpose, epilogue, operands, group_size, bits, mode
-    return call(QuantizedMatmul, given)
+    return call(QuantizedMatmul, given, unknown)

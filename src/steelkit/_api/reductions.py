@@ -15,9 +15,9 @@ from steelkit._api.hints import (
     Number,
     Out,
 )
-from steelkit._api.keywords import NoKeywords, public, refusal
 from steelkit._frameworks.dispatch import call
 from steelkit._ops.folds import reductions
+from steelkit._ops.keywords import NoKeywords, public
 
 
 @public
@@ -36,9 +36,7 @@ def sum(
     >>> sk.sum([[1, 2], [3, 4]], axis=0)
     array([4, 6])
     """
-    if unknown:
-        raise refusal("sum", unknown)
-    return call(reductions.Sum, (a, axis, keepdims, dtype, out))
+    return call(reductions.Sum, (a, axis, keepdims, dtype, out), unknown)
 
 
 @public
@@ -57,9 +55,7 @@ def prod(
     >>> sk.prod([[1, 2], [3, 4]], axis=0)
     array([3, 8])
     """
-    if unknown:
-        raise refusal("prod", unknown)
-    return call(reductions.Prod, (a, axis, keepdims, dtype, out))
+    return call(reductions.Prod, (a, axis, keepdims, dtype, out), unknown)
 
 
 @public
@@ -77,9 +73,7 @@ def min(
     >>> sk.min([[1, 2], [3, 0]], axis=1)
     array([1, 0])
     """
-    if unknown:
-        raise refusal("min", unknown)
-    return call(reductions.Min, (a, axis, keepdims, None, out))
+    return call(reductions.Min, (a, axis, keepdims, None, out), unknown)
 
 
 @public
@@ -97,9 +91,7 @@ def max(
     >>> sk.max([[1, 2], [3, 0]], axis=1)
     array([2, 3])
     """
-    if unknown:
-        raise refusal("max", unknown)
-    return call(reductions.Max, (a, axis, keepdims, None, out))
+    return call(reductions.Max, (a, axis, keepdims, None, out), unknown)
 
 
 @public
@@ -117,9 +109,7 @@ def all(
     >>> sk.all([[1, 2], [3, 0]], axis=1)
     array([ True, False])
     """
-    if unknown:
-        raise refusal("all", unknown)
-    return call(reductions.All, (a, axis, keepdims, None, out))
+    return call(reductions.All, (a, axis, keepdims, None, out), unknown)
 
 
 @public
@@ -137,9 +127,7 @@ def any(
     >>> sk.any([[0, 0], [3, 0]], axis=1)
     array([False,  True])
     """
-    if unknown:
-        raise refusal("any", unknown)
-    return call(reductions.Some, (a, axis, keepdims, None, out))
+    return call(reductions.Some, (a, axis, keepdims, None, out), unknown)
 
 
 @public
@@ -157,9 +145,7 @@ def logsumexp(
     >>> sk.logsumexp([1000.0, -np.inf])
     array(1000.)
     """
-    if unknown:
-        raise refusal("logsumexp", unknown)
-    return call(reductions.LogSumExp, (a, axis, keepdims, None, out))
+    return call(reductions.LogSumExp, (a, axis, keepdims, None, out), unknown)
 
 
 @public
@@ -179,9 +165,7 @@ def softmax(
     >>> sk.softmax([1000.0, 1000.0, -np.inf])
     array([0.5, 0.5, 0. ])
     """
-    if unknown:
-        raise refusal("softmax", unknown)
-    return call(reductions.Softmax, (a, axis, out))
+    return call(reductions.Softmax, (a, axis, out), unknown)
 
 
 class _Options(TypedDict, total=False):
@@ -233,7 +217,5 @@ def reduce(
     >>> sk.reduce(lambda x, y: x + y, [3.0, 4.0], 0, prologue=np.square, epilogue=sk.math.sqrt)
     array(5.)
     """
-    if unknown:
-        raise refusal("reduce", unknown)
     given = combine, xs, identity, axis, keepdims, prologue, epilogue, dtype
-    return call(reductions.Reduce, given)
+    return call(reductions.Reduce, given, unknown)

@@ -18,9 +18,9 @@ from steelkit._api.hints import (
     Number,
     Out,
 )
-from steelkit._api.keywords import NoKeywords, public, refusal
 from steelkit._frameworks.dispatch import call
 from steelkit._ops.folds import scans
+from steelkit._ops.keywords import NoKeywords, public
 
 
 @public
@@ -40,9 +40,7 @@ def cumsum(
     >>> sk.cumsum([1, 2, 3], inclusive=False)
     array([0, 1, 3])
     """
-    if unknown:
-        raise refusal("cumsum", unknown)
-    return call(scans.CumSum, (a, axis, reverse, inclusive, dtype, out))
+    return call(scans.CumSum, (a, axis, reverse, inclusive, dtype, out), unknown)
 
 
 @public
@@ -62,9 +60,7 @@ def cumprod(
     >>> sk.cumprod([2, 3, 4], reverse=True)
     array([24, 12,  4])
     """
-    if unknown:
-        raise refusal("cumprod", unknown)
-    return call(scans.CumProd, (a, axis, reverse, inclusive, dtype, out))
+    return call(scans.CumProd, (a, axis, reverse, inclusive, dtype, out), unknown)
 
 
 @public
@@ -83,9 +79,7 @@ def cummin(
     >>> sk.cummin([2, 3, 1])
     array([2, 2, 1])
     """
-    if unknown:
-        raise refusal("cummin", unknown)
-    return call(scans.CumMin, (a, axis, reverse, inclusive, None, out))
+    return call(scans.CumMin, (a, axis, reverse, inclusive, None, out), unknown)
 
 
 @public
@@ -104,9 +98,7 @@ def cummax(
     >>> sk.cummax([2, 1, 3])
     array([2, 2, 3])
     """
-    if unknown:
-        raise refusal("cummax", unknown)
-    return call(scans.CumMax, (a, axis, reverse, inclusive, None, out))
+    return call(scans.CumMax, (a, axis, reverse, inclusive, None, out), unknown)
 
 
 @public
@@ -125,9 +117,7 @@ def logcumsumexp(
     >>> sk.logcumsumexp([-np.inf, 1000.0])
     array([ -inf, 1000.])
     """
-    if unknown:
-        raise refusal("logcumsumexp", unknown)
-    return call(scans.LogCumSumExp, (a, axis, reverse, inclusive, None, out))
+    return call(scans.LogCumSumExp, (a, axis, reverse, inclusive, None, out), unknown)
 
 
 class _Options(TypedDict, total=False):
@@ -183,7 +173,5 @@ def scan(
     >>> sk.scan(step, (0.5, [1.0, 2.0, 3.0]), (1, 0), axis=0, epilogue=lambda gain, h: h)
     array([1.  , 2.5 , 4.25])
     """
-    if unknown:
-        raise refusal("scan", unknown)
     given = combine, xs, identity, axis, reverse, inclusive, initial, prologue, epilogue, dtype
-    return call(scans.Scan, given)
+    return call(scans.Scan, given, unknown)

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from numpy import ndarray
@@ -11,12 +11,15 @@ from steelkit._extras import require
 from steelkit._frameworks import plain
 from steelkit._frameworks.arguments import is_foreign_on_gpu, library_name, signers
 from steelkit._ops.checks import errors_of
+from steelkit._ops.keywords import refusal
 from steelkit._ops.op import Call, Op, call_of
 from steelkit._runtime import program
 
 
-def call(op: type[Op], given: Sequence[Any]) -> Any:
+def call(op: type[Op], given: Sequence[Any], unknown: Collection[str] = ()) -> Any:
     """Run a public function, on the arguments that its Op's `parse` takes."""
+    if unknown:
+        raise refusal(op.name, unknown)
     inputs, options, out = parsed = op.parse(given)
     arguments = inputs if out is None else [*inputs, out]
     # `plain.key_of`, written out: making the Op or calling a function would slow a small call. It

@@ -3,20 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple, assert_never
 
+from steelkit._ir import problems as ir
 from steelkit._ir.formats import Affine
-from steelkit._ir.problems import (
-    AttentionGradientProblem,
-    AttentionProblem,
-    GroupProblem,
-    MapProblem,
-    NormaliseProblem,
-    Problem,
-    ProductProblem,
-    ReduceProblem,
-    ScanProblem,
-    Segments,
-    TakeProblem,
-)
 from steelkit._ir.view import View, only_views
 from steelkit._ops.attention import gradients as attention
 from steelkit._ops.attention.ops import with_statistics
@@ -35,69 +23,68 @@ class NotDifferentiable(ValueError):
 class Simplified(NamedTuple):
     """Problems that have rules, and the outputs of one that may not."""
 
-    problems: Sequence[Problem]
+    problems: Sequence[ir.Problem]
     residuals: Sequence[View] = ()  # their arrays that are cheaper to keep than to compute again
 
 
-def simplify(builder: Builder, problem: Problem) -> Simplified:
+def simplify(builder: Builder, problem: ir.Problem) -> Simplified:
     match problem:
-        case ReduceProblem():
-            parts = reductions.simplify_reduction(builder, problem)
-        case NormaliseProblem():
-            parts = [*reductions.simplify_normalise(builder, problem)]
-        case ScanProblem():
-            parts = scans.simplify_scan(builder, problem)
-        case ProductProblem() if products.has_epilogue(problem):
+        case ir.ReduceProblem():
+            return Simplified(reductions.simplify_reduction(builder, problem))
+        case ir.NormaliseProblem():
+            return Simplified(reductions.simplify_normalise(builder, problem))
+        case ir.ScanProblem():
+            return Simplified(scans.simplify_scan(builder, problem))
+        case ir.ProductProblem() if products.has_epilogue(problem):
             product, epilogue = products.split_epilogue(builder, problem)
             whole = builder.allocations[product.out.slot]
             return Simplified([product, epilogue], only_views([whole]))
-        case AttentionProblem(row_max=None):
+        case ir.AttentionProblem(row_max=None):
             problem = with_statistics(builder, problem)
             return Simplified([problem], problem.statistics)
         case _:
-            parts = [problem]
-    return Simplified(parts)
+            return Simplified([problem])
 
 
-def pull_back(tape: Tape, problems: Sequence[Problem]) -> None:
+def pull_back(tape: Tape, problems: Sequence[ir.Problem]) -> None:
     """Pass gradients back through simplified Problems, from their outputs to their inputs."""
     for problem in problems:
-        if isinstance(problem, ProductProblem):  # so that its epilogue's rule stores just that
+        if isinstance(problem, ir.ProductProblem):  # so that its epilogue's rule stores just that
             tape.gradient_dtypes[problem.out.slot] = products.gradient_dtype(problem)
-    groupings = [problem for problem in problems if isinstance(problem, GroupProblem)]
+    groupings = [problem for problem in problems if isinstance(problem, ir.GroupProblem)]
     for problem in reversed(problems):
         if any(map(tape.is_reached, problem.outputs)):
             _apply_rule(tape, problem, groupings)
             tape.sum_targets()
 
 
-def _apply_rule(tape: Tape, problem: Problem, groupings: Sequence[GroupProblem]) -> None:
+def _apply_rule(tape: Tape, problem: ir.Problem, groupings: Sequence[ir.GroupProblem]) -> None:
     match problem:
-        case MapProblem():
+        case ir.MapProblem():
             values, gradients = tape.read(problem.inputs), tape.read_gradients(problem.outputs)
             tape.add(problem.inputs, tape.pull_back(problem.function, values, gradients))
-        case ReduceProblem():
+        case ir.ReduceProblem():
             reductions.pull_back_reduction(tape, problem)
-        case NormaliseProblem():
+        case ir.NormaliseProblem():
             reductions.pull_back_softmax(tape, problem)
-        case ScanProblem():
+        case ir.ScanProblem():
             scans.pull_back_scan(tape, problem)
-        case ProductProblem(schedule=Segments() as segments):
+        case ir.ProductProblem(schedule=ir.Segments() as segments):
             gathered.pull_back_segmented(tape, problem, segments)
-        case ProductProblem(b_format=Affine() as b_format):
+        case ir.ProductProblem(b_format=Affine() as b_format):
             quantized.pull_back_quantized(tape, problem, b_format)
-        case ProductProblem():
+        case ir.ProductProblem():
             products.pull_back_product(tape, problem)
-        case TakeProblem():
+        case ir.TakeProblem():
             gathered.pull_back_take(tape, problem, groupings)
-        case AttentionProblem():
+        case ir.AttentionProblem():
             attention.pull_back_attention(tape, problem)
-        case AttentionGradientProblem():
+        case ir.AttentionGradientProblem():
             raise NotDifferentiable(
                 "a second derivative through attention is not supported; detach its inputs, or "
                 "write it with sk.matmul and sk.softmax"
             )
-        case GroupProblem():
+        case ir.GroupProblem():
             pass  # it gives only integers
         case _:
             assert_never(problem)  # without a rule, the gradient would silently be 0

@@ -21,9 +21,9 @@ def has_stand_in(function: Function) -> Function:
     name = function.__name__
 
     def stand_in(*arguments: Any, **keywords: Any) -> Any:
-        from steelkit._frameworks.dynamo.stand_ins import STAND_INS
+        from steelkit._frameworks.dynamo import stand_ins
 
-        return STAND_INS[name](*arguments, **keywords)
+        return getattr(stand_ins, name)(*arguments, **keywords)
 
     function._torchdynamo_inline = stand_in  # type: ignore[attr-defined]
     return function

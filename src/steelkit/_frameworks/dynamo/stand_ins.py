@@ -3,7 +3,7 @@
 It traces the public functions and their Ops' `parse` as they are, checks and all.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,12 @@ from steelkit._frameworks.dynamo.functions import trace_plain
 from steelkit._frameworks.outs import axes_interleave, refuse_overlap
 from steelkit._frameworks.pytorch import autocast, autograd
 from steelkit._frameworks.pytorch.compiled import recording
-from steelkit._ir.dtypes import DType, parse_dtype
+from steelkit._ir import dtypes
 from steelkit._ir.expr import symbols
 from steelkit._ir.expr.trace import FrozenFunction, Indexed, Parameters, Trace
 from steelkit._ops import checks
 from steelkit._ops.folds import tracing
+from steelkit._ops.keywords import refusal
 from steelkit._ops.op import Op, call_of
 
 # Where tracing gives up, the call runs eagerly. The compiler must not then start again inside it.
@@ -74,9 +75,13 @@ def _refuse_overlap(name: str, shape: tuple[int, ...], strides: tuple[int, ...])
 
 _constant_step = _constant(symbols.constant_step)
 _optional_dtype = _constant(checks.optional_dtype)
+parse_dtype = _constant(dtypes.parse_dtype)
+trace_monoid = tracing.trace_afresh
 
 
-def call(op: type[Op], given: Sequence[Any]) -> Any:
+def call(op: type[Op], given: Sequence[Any], unknown: Collection[str] = ()) -> Any:
+    if unknown:
+        raise refusal(op.name, unknown)
     whole = call_of(op, op.parse(given))
     out = whole.out
     if not recording.can_record(whole):
@@ -115,7 +120,7 @@ def interpret(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     return float.fromhex(value) if kind == "float" else value
 
 
-def optional_dtype(name: str, dtype: Any) -> DType | None:
+def optional_dtype(name: str, dtype: Any) -> dtypes.DType | None:
     return None if dtype is None else _optional_dtype(name, dtype)
 
 
@@ -138,19 +143,3 @@ def _rank(array: Any) -> int:
     if isinstance(array, (list, tuple)):
         return 1 + _rank(array[0]) if array else 1
     return getattr(array, "ndim", 0)
-
-
-STAND_INS: dict[str, Callable[..., Any]] = {
-    "call": call,
-    "constant_step": constant_step,
-    "interpret": interpret,
-    "kinds_of": kinds_of,
-    "number": number,
-    "op": op,
-    "optional_dtype": optional_dtype,
-    "parse_dtype": _constant(parse_dtype),
-    "real": real,
-    "trace": trace,
-    "trace_monoid": tracing.trace_afresh,
-    "traced": traced,
-}

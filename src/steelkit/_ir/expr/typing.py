@@ -205,7 +205,7 @@ class GraphBuilder:
         if op in ("real", "conjugate"):
             return arguments[0]
         if op == "imag":
-            return self._cast(0, *common_type(arguments))
+            return self._cast(0, *self.common_type(arguments))
         if op == "angle":
             return self._apply("atan2", 0, *arguments)
         if op in COMPARISONS:
@@ -238,6 +238,7 @@ class GraphBuilder:
         return self._primitive(op, kind, arguments)
 
     def common_type(self, values: Sequence[Any]) -> Type:
+        """The type that Terms and Python numbers promote to."""
         return promote_all([*map(_type_of_value, values)], self._float)
 
     def _where(self, condition: Term, branches: Sequence[Any]) -> Any:
@@ -369,11 +370,6 @@ def _complex_rule(op: str, arguments: Sequence[Any]) -> tuple[Callable[..., Any]
         "number up to 64, == !=, abs, x.real, x.imag, x.conj(), np.angle, or sk.math's where, "
         "maximum, minimum, exp, expm1, log and sqrt"
     )
-
-
-def common_type(values: Sequence[Any]) -> Type:
-    """The type that Terms and Python numbers promote to."""
-    return functools.reduce(promote, map(_type_of_value, values))
 
 
 def _type_of_value(value: Any) -> Type:

@@ -21,14 +21,14 @@ NO_WINDOW = -1
 
 
 class Pattern(NamedTuple):
-    """Which keys each query sees: those within a band of diagonals that `keep` keeps."""
+    """Which keys each query sees: those within a diagonal range that `keep` keeps."""
 
     queries: int
     keys: int
     causal: bool = False
     window_size: int = NO_WINDOW
     query_offset: int = 0
-    keep: Tensor | None = None  # bools; beside a band, only of the keys: (B, 1, 1, Lk)
+    keep: Tensor | None = None  # bools; beside a range, only of the keys: (B, 1, 1, Lk)
 
     def hides_keys(self) -> bool:
         return self.causal or self.window_size != NO_WINDOW or self.keep is not None
@@ -87,7 +87,7 @@ def make_mask(**request: Any) -> Tensor | None:
     if is_static_step or is_tracing():
         return masking_utils.eager_mask(**request)  # type: ignore[no-any-return]
 
-    pattern = _as_band(**request)
+    pattern = _simple_pattern(**request)
     if pattern is None:
         request["allow_is_causal_skip"] = False
         keep = masking_utils.sdpa_mask(**request)
@@ -98,7 +98,7 @@ def make_mask(**request: Any) -> Tensor | None:
     return LazyMask.of(pattern, request["batch_size"], dtype, device)
 
 
-def _as_band(
+def _simple_pattern(
     q_length: int,
     kv_length: int,
     q_offset: int | Tensor = 0,
@@ -109,10 +109,10 @@ def _as_band(
     **_: Any,
 ) -> Pattern | None:
     """The Pattern of a mask that is only causal, windowed or padded."""
-    band = _band_of(mask_function, local_size)
-    if band is None or (attention_mask is not None and attention_mask.ndim != 2):
+    diagonals = _diagonal_range_of(mask_function, local_size)
+    if diagonals is None or (attention_mask is not None and attention_mask.ndim != 2):
         return None
-    causal, window_size = band
+    causal, window_size = diagonals
     offset = int(q_offset) - int(kv_offset)
 
     keep = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
@@ -128,16 +128,16 @@ def _as_band(
     )
 
 
-def _band_of(function: Callable[..., Any], size: int | None) -> tuple[bool, int] | None:
+def _diagonal_range_of(function: Callable[..., Any], size: int | None) -> tuple[bool, int] | None:
     """Whether one of transformers' own mask functions is causal, and its `window_size`."""
-    bands = {
+    ranges = {
         masking_utils.causal_mask_function: (True, NO_WINDOW),
         masking_utils.bidirectional_mask_function: (False, NO_WINDOW),
     }
     if size is not None and size > 0:
-        bands[masking_utils.sliding_window_causal_mask_function(size)] = (True, size)
-        bands[masking_utils.sliding_window_bidirectional_mask_function(size)] = (False, size + 1)
-    return next((band for known, band in bands.items() if _is_same(known, function)), None)
+        ranges[masking_utils.sliding_window_causal_mask_function(size)] = (True, size)
+        ranges[masking_utils.sliding_window_bidirectional_mask_function(size)] = (False, size + 1)
+    return next((found for known, found in ranges.items() if _is_same(known, function)), None)
 
 
 def _is_same(known: Any, other: Any) -> bool:

@@ -40,19 +40,19 @@ def pull_back_attention(tape: Tape, problem: AttentionProblem) -> None:
 
     afterwards: list[tuple[View, View]] = []
 
-    def target(view: View, dtype: DType, is_suitable: bool) -> View:
+    def target(view: View, is_suitable: bool) -> View:
         if is_suitable and tape.wants(view):
             return tape.target(view)
-        afterwards.append((view, tape.builder.temporary(view.shape, dtype)))
+        afterwards.append((view, tape.builder.temporary(view.shape, problem.accumulator)))
         return afterwards[-1][1]
 
     def for_matrix(view: View) -> View:
-        return target(view, problem.accumulator, view.shape[-1] == 1 or view.strides[-1] == 1)
+        return target(view, view.shape[-1] == 1 or view.strides[-1] == 1)
 
     def scatter(view: View, reads: Sequence[Graph]) -> Scatter:
         is_suitable = view.strides == View.contiguous(0, view.dtype, view.shape).strides
         is_suitable &= view.dtype is problem.accumulator
-        return Scatter(target(view, problem.accumulator, is_suitable), tuple(reads))
+        return Scatter(target(view, is_suitable), tuple(reads))
 
     dq = for_matrix(problem.q) if tape.wants(problem.q) else None
     wants_keys = tape.wants(problem.k) or tape.wants(problem.v)
@@ -75,10 +75,8 @@ def _zeros(tape: Tape, like: View) -> View:
 
 def _delta(tape: Tape, problem: AttentionProblem, d_out: View) -> View:
     wide = problem.accumulator
-    dots, out = (
-        tape.builder.temporary(d_out.shape[:-1], wide),
-        read(tape.value(problem.out)).to(wide),
-    )
+    dots = tape.builder.temporary(d_out.shape[:-1], wide)
+    out = read(tape.value(problem.out)).to(wide)
     terms = where(out.equals(0), 0, read(d_out).to(wide) * out)  # a row with no key ignores d_out
     write_sum(tape.builder, dots.insert_axis(-1, d_out.shape[-1]), terms)
     reached = [*filter(tape.is_reached, only_views([problem.lse, problem.log_sum]))]

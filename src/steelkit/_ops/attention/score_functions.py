@@ -11,15 +11,11 @@ from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.bounds import FIRST_OPERAND
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.expr.trace import Indexed, Trace
-from steelkit._ir.expr.typing import GraphBuilder, Term, Type, common_type, type_of
+from steelkit._ir.expr.typing import GraphBuilder, Term, Type, type_of
 from steelkit._ir.problems import AttentionProblem
 from steelkit._ir.view import Operand, View
 from steelkit._ops import checks
-from steelkit._ops.op import (
-    Label,
-    Labels,
-    Shapes,
-)
+from steelkit._ops.op import Label, Labels, Shapes
 from steelkit._runtime.dlpack import rank_of
 
 MASK_TAKES, SCORE_MOD_TAKES = ("b", "h", "i", "j"), ("score", "b", "h", "i", "j")
@@ -99,7 +95,7 @@ def specialise_both(
 def _mask(function: Trace, types: Sequence[Type], accumulator: DType) -> Graph:
     builder = GraphBuilder(accumulator)
     keeps = _call(builder, "mask", function, builder.inputs(types))
-    dtype = common_type(keeps).dtype
+    dtype = builder.common_type(keeps).dtype
     if dtype.is_float or dtype.is_complex:  # as a truth, -inf would keep and 0 would not
         raise ValueError(
             "mask returned a float, but must be true for a key to keep; return a comparison, "
@@ -112,7 +108,7 @@ def _score_mod(function: Trace, types: Sequence[Type], accumulator: DType) -> Gr
     builder = GraphBuilder()
     *others, score = builder.inputs([*types, Type(accumulator)])
     scores = _call(builder, "score_mod", function, [score, *others])
-    if common_type(scores).dtype is DType.bool:
+    if builder.common_type(scores).dtype is DType.bool:
         raise ValueError("score_mod returned a bool, but must return a score; pass it as mask=")
     return builder.finish(scores, [accumulator])
 

@@ -19,7 +19,6 @@ from steelkit._ir.expr.trace import UNCHANGED, Trace, trace
 from steelkit._ir.expr.typing import (
     GraphBuilder,
     Type,
-    common_type,
     default_float,
     promote_all,
     result_types,
@@ -141,7 +140,7 @@ def _starting_carry(
     builder, compared = GraphBuilder(), _parts_that_reach(monoid.combine, _COMPARING)
     values = builder.call(start, builder.inputs(inputs))
     for part in compared:
-        if carry[part].is_inexact or not common_type([values[part]]).weak:
+        if carry[part].is_inexact or not builder.common_type([values[part]]).weak:
             continue
         lowest, highest = carry[part].limits
         if isinstance(values[part], int | float):

@@ -34,10 +34,8 @@ def recoded(
 
     old = problem.fold
     identity = encoding(old.identity)
-    dtypes, values = identity.output_dtypes, evaluate(identity, [])
-    identity = to_graph(
-        [constant(x.item(), dtype) for x, dtype in zip(values, dtypes, strict=True)]
-    )
+    dtypes, numbers = identity.output_dtypes, [x.item() for x in evaluate(identity, [])]
+    identity = to_graph([*map(constant, numbers, dtypes)])
     earlier, later = parameters(dtypes), parameters(dtypes, len(dtypes))
     operands = parameters_of(old.epilogue)[len(old.carry) :]
     moved = [leaf(operand.dtype, at) for at, operand in enumerate(operands, len(dtypes))]
@@ -45,7 +43,6 @@ def recoded(
     combined = to_graph(combine(earlier, later))
     fold = Fold(encoding(old.prologue), combined, identity, epilogue, old.commutes)
     if isinstance(problem, ScanProblem):
-        return replace(
-            problem, fold=fold, seed=encoding(problem.seed) if problem.initial else identity
-        )
+        seed = encoding(problem.seed) if problem.initial else identity
+        return replace(problem, fold=fold, seed=seed)
     return replace(problem, fold=fold)

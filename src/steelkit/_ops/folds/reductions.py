@@ -30,7 +30,7 @@ class Reduction(Op):
 
     def shapes(self, arrays: Shapes, operands: Shapes, broadcast: Broadcast) -> list[Sizes]:
         shape = tuple(broadcast(*arrays, *operands))
-        return [result_shape(shape, _positions(self.axes, len(shape)), self.keepdims)]
+        return [_result_shape(shape, _positions(self.axes, len(shape)), self.keepdims)]
 
     def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:
         inputs = [*arrays, *operands]
@@ -58,14 +58,10 @@ class Reduce(Reduction, name="reduce"):
 
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         shape, inputs = checks.broadcast_together("in xs, the shapes", operands)
-        reduced = reduced_axes(builder, self.axes, shape)
+        reduced = _reduced_axes(builder, self.axes, shape)
         fold, _, dtypes = type_monoid(self.monoid, inputs, builder.library)
-        outputs = [builder.result(result_shape(shape, reduced, self.keepdims), x) for x in dtypes]
         builder.structure = self.monoid.epilogue.structure
-        if not self.keepdims:
-            for axis in reduced:
-                outputs = [output.insert_axis(axis) for output in outputs]
-        lower_fold(builder, fold, inputs, outputs, shape, reduced)
+        lower_fold(builder, inputs, fold, dtypes, reduced, self.keepdims)
 
     def returns_tuple(self) -> bool:
         return self.monoid.epilogue.structure is not None
@@ -89,7 +85,7 @@ class BuiltInReduction(Reduction):
 
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         [a] = arrays
-        is_empty = any(a.shape[axis] == 0 for axis in reduced_axes(builder, self.axes, a.shape))
+        is_empty = any(a.shape[axis] == 0 for axis in _reduced_axes(builder, self.axes, a.shape))
         if is_empty and self.needs_an_element:
             raise ValueError(f"a reduced axis of shape {a.shape} is empty, but needs an element")
         monoid = type(self).monoid(builder.library, a.dtype, self.dtype)
@@ -138,7 +134,7 @@ class Softmax(Op, name="softmax"):
 
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         [a] = arrays
-        reduced = reduced_axes(builder, self.axes, a.shape)
+        reduced = _reduced_axes(builder, self.axes, a.shape)
         natural = a.dtype if a.dtype.is_inexact else DType.float32
         out = builder.result(a.shape, self.dtype or natural)
         if out.size == 0:
@@ -170,7 +166,7 @@ def _positions(axes: Axes, rank: int) -> list[int]:
     return [*range(rank)] if axes is None else sorted(axis % rank for axis in axes)
 
 
-def reduced_axes(builder: Builder, axes: Axes, shape: Shape) -> list[int]:
+def _reduced_axes(builder: Builder, axes: Axes, shape: Shape) -> list[int]:
     if axes and len({checks.axis_index(builder, axis, shape) for axis in axes}) < len(axes):
         raise ValueError(f"axis={axes} names an axis of shape {shape} twice; give each once")
     return _positions(axes, len(shape))
@@ -183,7 +179,7 @@ def softmax_functions(library: Library, a: Operand, stored: DType) -> tuple[Fold
     return fold, specialise(trace(monoids.softmax_element, (None,) * 3), types, [stored])
 
 
-def result_shape(shape: Shape, reduced: Sequence[int], keepdims: bool) -> Shape:
+def _result_shape(shape: Shape, reduced: Sequence[int], keepdims: bool) -> Shape:
     if keepdims:
         return tuple(1 if axis in reduced else size for axis, size in enumerate(shape))
     return tuple(size for axis, size in enumerate(shape) if axis not in reduced)
@@ -191,13 +187,17 @@ def result_shape(shape: Shape, reduced: Sequence[int], keepdims: bool) -> Shape:
 
 def lower_fold(
     builder: Builder,
-    fold: Fold,
     inputs: Sequence[Operand],
-    outputs: Sequence[View],
-    shape: Shape,
+    fold: Fold,
+    dtypes: Sequence[DType],
     reduced: Sequence[int],
+    keepdims: bool = True,
 ) -> None:
-    """Reduce inputs of `shape` into outputs whose reduced axes have size 1."""
+    """Reduce inputs that broadcast together, into new results of these dtypes."""
+    shape, inputs = checks.broadcast_together("the shapes", inputs)
+    outputs = [builder.result(_result_shape(shape, reduced, keepdims), x) for x in dtypes]
+    for axis in () if keepdims else reduced:
+        outputs = [output.insert_axis(axis) for output in outputs]
     if 0 in shape:
         identity = [part.item() for part in evaluate(fold.identity, [])]
         builder.map(fold.epilogue.given(identity), [], outputs)

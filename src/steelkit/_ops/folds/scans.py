@@ -65,7 +65,7 @@ class Scan(Scanning, name="scan"):
             inputs = [builder.flattened(x, x.rank) if isinstance(x, View) else x for x in inputs]
             shape = (math.prod(shape),)
         axis = checks.axis_index(builder, self.axis or 0, shape)
-        initial = [_initial(part, shape, axis) for part in operands[self.input_count :]]
+        initial = [along_scan(part, shape, axis) for part in operands[self.input_count :]]
         fold, seed, dtypes = type_monoid(self.monoid, inputs, builder.library, initial)
         outputs = in_parts([builder.result(shape, dtype) for dtype in dtypes])
         builder.structure = self.monoid.epilogue.structure
@@ -130,7 +130,8 @@ def _axis(name: str, axis: Any) -> int | None:
     return None if axis is None else checks.integer(name, "axis", axis)
 
 
-def _initial(part: Operand, shape: Shape, axis: int) -> Operand:
+def along_scan(part: Operand, shape: Shape, axis: int) -> Operand:
+    """A part of `initial`, in the shape of the inputs."""
     kept_shape = shape[:axis] + shape[axis + 1 :]
     part = checks.broadcast("initial", part, kept_shape, "the shape of xs without the axis")
     return part.insert_axis(axis, shape[axis])

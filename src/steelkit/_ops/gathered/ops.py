@@ -17,7 +17,9 @@ from steelkit._ir.view import Operand, Shape, View
 from steelkit._ops import checks
 from steelkit._ops.op import Autocast, Broadcast, Equation, Op, Parsed, Shapes, Sizes, optional
 from steelkit._ops.products.matrices import (
+    batch_labels,
     check_factors,
+    picked_batches,
     product_labels,
     rows_and_columns,
     with_batches_merged,
@@ -91,13 +93,13 @@ class GatherMM(Op, name="gather_mm"):
         _lower_gathered(builder, tokens, experts, out, self.sorted_indices)
 
     def shapes(self, arrays: Shapes, operands: Shapes, broadcast: Broadcast) -> list[Sizes]:
-        a, b, lhs, rhs = arrays
-        return [(*broadcast(_picked(a, lhs), _picked(b, rhs)), *rows_and_columns(a, b))]
+        a, b, *indices = arrays
+        return [(*broadcast(*picked_batches(a, b, indices)), *rows_and_columns(a, b))]
 
     def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:
         batch, m, n = product_labels(arrays[0], arrays[1], rank)
-        of_a, of_b = (batch if indices is None else () for indices in arrays[2:])
-        return Equation([[*of_a, *m, None], [*of_b, None, *n], batch, batch], [*batch, *m, *n])
+        of_a, of_b, *of_indices = batch_labels(batch, arrays[2:])
+        return Equation([[*of_a, *m, None], [*of_b, None, *n], *of_indices], [*batch, *m, *n])
 
 
 @dataclass(frozen=True)
@@ -134,17 +136,6 @@ class GatherQMM(QuantizedProduct, name="gather_qmm"):
         out = out if x.rank > 1 else out.insert_axis(-2)
         _lower_gathered(builder, tokens, experts, out, self.sorted_indices)
 
-    def shapes(self, arrays: Shapes, operands: Shapes, broadcast: Broadcast) -> list[Sizes]:
-        x, _, scales, _, lhs, rhs = arrays
-        batch = broadcast(_picked(x, lhs), _picked(scales, rhs))
-        return [(*batch, *x[-2:-1], self.columns(scales))]
-
-    def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:
-        batch, m, n = self.labels(arrays[0], rank)
-        of_x, of_w = (batch if indices is None else () for indices in arrays[4:])
-        x, weights = [*of_x, *m, None], [*of_w, n, None]
-        return Equation([x, *[weights] * 3, batch, batch], [*batch, *m, n])
-
 
 @dataclass(frozen=True)
 class SegmentedMM(Op, name="segmented_mm"):
@@ -153,8 +144,7 @@ class SegmentedMM(Op, name="segmented_mm"):
 
     @classmethod
     def parse(cls, given: Sequence[Any]) -> Parsed:
-        a, b, segments = given
-        return [a, b, segments], (), None
+        return [*given], (), None
 
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         a, b, segments = arrays
@@ -173,7 +163,7 @@ class SegmentedMM(Op, name="segmented_mm"):
             builder.clear(out)
             return
         bounds, out = (builder.flattened(view, len(batch)) for view in (segments, out))
-        builder.problems.append(over_segments(a, b, out, Segments("k", bounds)))
+        builder.problems.append(_over_segments(a, b, out, Segments("k", bounds)))
 
     def shapes(self, arrays: Shapes, operands: Shapes, broadcast: Broadcast) -> list[Sizes]:
         a, b, segments = arrays
@@ -182,11 +172,6 @@ class SegmentedMM(Op, name="segmented_mm"):
     def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:
         batch = range(rank - 2)
         return Equation([["m", None], [None, "n"], [*batch, None]], [*batch, "m", "n"])
-
-
-def _picked(matrices: Sizes, indices: Sizes | None) -> Sizes:
-    """The batch shape of an operand, once its indices have been applied."""
-    return matrices[:-2] if indices is None else indices
 
 
 def _check_integers(what: str, view: View) -> None:
@@ -212,15 +197,6 @@ def _common_batch(left: _Side, right: _Side) -> Shape:
     )
 
 
-def _lower_gathered(
-    builder: Builder, tokens: _Side, experts: _Side, out: View, sorted_indices: bool
-) -> None:
-    if experts.indices:
-        _lower_by_expert(builder, tokens, experts, out, sorted_indices)
-    else:
-        _lower_batched(builder, tokens, experts, out)
-
-
 def _lower_batched(builder: Builder, tokens: _Side, experts: _Side, out: View) -> None:
     def over_batch(view: View) -> View:
         return view.broadcast_to((*out.shape[:-2], *view.shape[-2:]))
@@ -235,10 +211,12 @@ def _lower_batched(builder: Builder, tokens: _Side, experts: _Side, out: View) -
     builder.problems.append(with_batches_merged(product))
 
 
-def _lower_by_expert(
+def _lower_gathered(
     builder: Builder, tokens: _Side, experts: _Side, out: View, sorted_indices: bool
 ) -> None:
-    assert experts.indices is not None
+    if not experts.indices:
+        _lower_batched(builder, tokens, experts, out)
+        return
     batch, (unit, columns) = out.shape[:-2], out.shape[-2:]
     weights, b_format = experts.as_factor(lambda view: builder.flattened(view, view.rank - 2))
     # Broadcasting may repeat sorted indices out of order.
@@ -250,7 +228,7 @@ def _lower_by_expert(
     segments = Segments("m", sort.groups.bounds, unit, sort.groups)
     in_place = out.flattened(len(batch) + 1) if in_order else None
     products = in_place or builder.temporary((rows.shape[0], columns), out.dtype)
-    product = over_segments(rows, weights, products, segments)
+    product = _over_segments(rows, weights, products, segments)
     builder.problems.append(replace(product, b_format=b_format))
 
     if sort.places:
@@ -306,7 +284,7 @@ def _taken(
     return out
 
 
-def over_segments(a: View, b: View, out: View, segments: Segments) -> ProductProblem:
+def _over_segments(a: View, b: View, out: View, segments: Segments) -> ProductProblem:
     """The two arrays that have the segments' axis are given without the batch's."""
     count = segments.groups.count if segments.groups else segments.bounds.shape[0]
     a, b, out = (view.broadcast_to((count, *view.shape[-2:])) for view in (a, b, out))

@@ -45,8 +45,7 @@ def split_epilogue(builder: Builder, problem: ProductProblem) -> tuple[ProductPr
 
 def gradient_dtype(problem: ProductProblem) -> DType:
     """Beside matrices of one half, a gradient is rounded to it, so that tensor cores can work."""
-    packing = problem.b_format
-    factors = (problem.a, packing.scales, packing.biases) if packing else (problem.a, problem.b)
+    factors = problem.a, problem.b, *(problem.b_format.arrays if problem.b_format else ())
     first, *others = {x.dtype for x in factors if x.dtype.is_float}
     return first if not others and first.widened is problem.accumulator else problem.accumulator
 
@@ -87,13 +86,13 @@ class _Backward(NamedTuple):
         tape = self.tape
         if not (tape.wants(factor.matrix) or tape.wants(factor.mask)):
             return
-        # A matrix that a batch shares gets one deep product, not one for each member and a sum.
+        # A matrix that a batch shares gets one product with a long K, not a sum of products.
         batch = range(factor.matrix.rank - 2)
         shared = [x for x in batch if all(x in y.broadcast_axes for y in only_views(factor))]
         if shared:
             factor = _Factor(*(view and _first_of(view, shared) for view in factor))  # type: ignore[arg-type]
-            left = self._deepened(left, shared)
-            right = self._deepened(right.transpose(), shared).transpose()
+            left = self._joined_along_k(left, shared)
+            right = self._joined_along_k(right.transpose(), shared).transpose()
         if tape.wants(factor.matrix):
             mask = factor.mask and tape.value(factor.mask)
             self._multiply(_Factor(tape.target(factor.matrix), mask), left, right)
@@ -123,7 +122,7 @@ class _Backward(NamedTuple):
         blocks = BlockMasks(self.block_size, *masks) if any(masks) else None
         self.tape.emit(replace(product_like(self.forward, a, b, out), schedule=blocks))
 
-    def _deepened(self, factor: _Factor, axes: Sequence[int]) -> _Factor:
+    def _joined_along_k(self, factor: _Factor, axes: Sequence[int]) -> _Factor:
         """With the matrices along some batch axes side by side, each filled up to whole blocks."""
         k = round_up(factor.matrix.shape[-1], self.block_size)
         mask = factor.mask and self._side_by_side(factor.mask, axes, factor.mask.shape[-1])

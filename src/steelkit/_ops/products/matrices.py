@@ -1,11 +1,12 @@
 """The factors of a product: their shapes, and layouts with as few batch axes as can be."""
 
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 from steelkit._ir.problems import BlockMasks, ProductProblem
 from steelkit._ir.view import View, merge_axes
-from steelkit._ops.op import Labels, Sizes
+from steelkit._ops.op import Labels, Shapes, Sizes
 
 
 def check_factors(a: View, b: View) -> None:
@@ -28,6 +29,18 @@ def product_labels(a: Sizes, b: Sizes, rank: int) -> tuple[Labels, Labels, Label
     """Of the batch, the rows and the columns of a product that has this rank."""
     m, n = ["m"] if len(a) > 1 else [], ["n"] if len(b) > 1 else []
     return range(rank - len(m) - len(n)), m, n
+
+
+def picked_batches(a: Sizes, b: Sizes, indices: Shapes) -> list[Sizes]:
+    """The factors' batch shapes. `indices` is empty, or has for each factor a shape or None."""
+    pairs = zip_longest((a, b), indices)
+    return [matrices[:-2] if picks is None else picks for matrices, picks in pairs]
+
+
+def batch_labels(batch: Labels, indices: Shapes) -> list[Labels]:
+    """Of the factors, and then of those `indices`. Matrices that are picked cannot be split."""
+    of_factors = [batch if picks is None else () for picks in indices or (None, None)]
+    return of_factors + [batch] * len(indices)
 
 
 def with_batches_merged(problem: ProductProblem) -> ProductProblem:

@@ -69,7 +69,7 @@ class Matmul(Product, name="matmul"):
         if schedule:
             refuse_complex(given)
         graph = typed_epilogue(self.epilogue, natural.widened, operands, out)
-        if out.size == 0 or shapes.k == 0:
+        if out.size == 0 or a.shape[-1] == 0:
             builder.map(graph.given([0.0] * len(natural.parts)), operands, [out])
             return
 
@@ -111,7 +111,7 @@ class BlockMaskedMM(Matmul, name="block_masked_mm"):
             raise ValueError(f"block_size must be 32, 64 or 128, got {size}")
 
         def blocks(what: str, axes: str, mask: View) -> View:
-            sizes = " x ".join(str(getattr(shapes, axis)) for axis in axes)
+            sizes = " x ".join(str(shapes.sizes.get(axis, 1)) for axis in axes)
             meaning = f"the blocks of size {size} in {sizes} matrices, partial ones included"
             full = checks.broadcast(what, mask, shapes.as_given(axes, size), meaning)
             return shapes.as_matrices(axes, full)
@@ -166,9 +166,11 @@ class _Shapes:
 
     def __init__(self, a: View, b: View) -> None:
         check_factors(a, b)
-        self.has_m, self.has_n = a.rank > 1, b.rank > 1
-        self.m, self.k = a.shape[-2:] if self.has_m else (1, a.shape[0])
-        self.n = b.shape[-1] if self.has_n else 1
+        self.sizes = {"k": a.shape[-1]}  # a vector has no "m", or no "n"
+        if a.rank > 1:
+            self.sizes["m"] = a.shape[-2]
+        if b.rank > 1:
+            self.sizes["n"] = b.shape[-1]
         self.batch = checks.broadcast_shape(
             f"in shapes {a.shape} and {b.shape}, the batches", [a.shape[:-2], b.shape[:-2]]
         )
@@ -176,15 +178,12 @@ class _Shapes:
 
     def as_given(self, axes: str, block_size: int = 1) -> Shape:
         """The shape of an array over `axes` as the user has it: without a vector's missing axis."""
-        sizes = (ceil_div(getattr(self, axis), block_size) for axis in axes if self._has(axis))
+        sizes = (ceil_div(self.sizes[axis], block_size) for axis in axes if axis in self.sizes)
         return (*self.batch, *sizes)
 
     def as_matrices(self, axes: str, operand: AnyOperand) -> AnyOperand:
         """An array of the shape `as_given`, with any missing axis put back."""
         for position, axis in zip((-1, -2), reversed(axes), strict=True):
-            if not self._has(axis):
+            if axis not in self.sizes:
                 operand = operand.insert_axis(position)  # type: ignore[assignment]
         return operand
-
-    def _has(self, axis: str) -> bool:
-        return {"m": self.has_m, "n": self.has_n, "k": True}[axis]

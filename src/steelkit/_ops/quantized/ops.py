@@ -5,18 +5,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from steelkit._ir.dtypes import DType
-from steelkit._ir.expr.expressions import (
-    parameters,
-    to_graph,
-)
+from steelkit._ir.expr.expressions import parameters, to_graph
 from steelkit._ir.expr.trace import Trace
 from steelkit._ir.formats import WORD_BITS, Affine
 from steelkit._ir.problems import ProductProblem, ReduceProblem
 from steelkit._ir.view import Operand, Shape, View
 from steelkit._ops import checks
-from steelkit._ops.op import Autocast, Broadcast, Equation, Label, Labels, Op, Parsed, Shapes, Sizes
+from steelkit._ops.op import Autocast, Broadcast, Equation, Op, Parsed, Shapes, Sizes
 from steelkit._ops.products.epilogues import broadcast_operands, traced_epilogue, typed_epilogue
-from steelkit._ops.products.matrices import with_batches_merged
+from steelkit._ops.products.matrices import (
+    batch_labels,
+    picked_batches,
+    product_labels,
+    with_batches_merged,
+)
 from steelkit._ops.quantized import affine
 from steelkit._ops.quantized.codes import in_groups, pack, unpacked
 from steelkit._runtime.builder import Builder, refuse_complex
@@ -26,10 +28,18 @@ GROUP_SIZES = (32, 64, 128)
 
 
 @dataclass(frozen=True)
-class Quantize(Op, name="quantize"):
+class Quantized(Op):
+    """An Op on weights in the affine format. By default it treats each row by itself."""
+
     group_size: int
     bits: int
 
+    def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:
+        labels = [*range(rank - 1), None]
+        return Equation([labels] * len(arrays), labels)
+
+
+class Quantize(Quantized, name="quantize"):
     @classmethod
     def parse(cls, given: Sequence[Any]) -> Parsed:
         w, *of_format = given
@@ -46,9 +56,7 @@ class Quantize(Op, name="quantize"):
                 f"group_size={group_size}; pad it, or choose another group_size"
             )
         words = builder.result((*rows, length * bits // WORD_BITS), DType.uint32)
-        stored = [
-            builder.result((*rows, length // group_size), w.dtype) for _ in ("scales", "biases")
-        ]
+        stored = [builder.result((*rows, length // group_size), w.dtype) for _ in range(2)]
         builder.structure = len(builder.results)
         if w.size == 0:
             return
@@ -74,14 +82,9 @@ class Quantize(Op, name="quantize"):
         by_group = (*rows, length // self.group_size)
         return [(*rows, length * self.bits // WORD_BITS), by_group, by_group]
 
-    def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:
-        return _row_by_row(len(arrays), rank)
-
 
 @dataclass(frozen=True)
-class Dequantize(Op, name="dequantize"):
-    group_size: int
-    bits: int
+class Dequantize(Quantized, name="dequantize"):
     dtype: DType | None
 
     array_count, promoted = 3, 3
@@ -109,21 +112,11 @@ class Dequantize(Op, name="dequantize"):
         *rows, groups = arrays[1]
         return [(*rows, groups * self.group_size)]
 
-    def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:
-        return _row_by_row(len(arrays), rank)
-
-
-def _row_by_row(count: int, rank: int) -> Equation:
-    labels = [*range(rank - 1), None]
-    return Equation([labels] * count, labels)
-
 
 @dataclass(frozen=True)
-class QuantizedProduct(Op):
-    """Its first arrays are x, and the words, scales and biases that stand for the weights."""
+class QuantizedProduct(Quantized):
+    """Its arrays are x, the weights' words, scales and biases, and any indices of x and of w."""
 
-    group_size: int
-    bits: int
     transpose: bool
 
     array_count, promoted = 4, 4
@@ -150,10 +143,17 @@ class QuantizedProduct(Op):
         b, scales, biases = (view.broadcast_to((*batch, *view.shape[-2:])) for view in matrices)
         return b, Affine(self.bits, self.group_size, self.transpose, scales, biases)
 
-    def labels(self, x: Sizes, rank: int) -> tuple[Labels, Labels, Label]:
-        """Of the result's batch, rows and columns. The axis that is packed cannot be split."""
-        m = ["m"] if len(x) > 1 else []
-        return range(rank - len(m) - 1), m, "n" if self.transpose else None
+    def shapes(self, arrays: Shapes, operands: Shapes, broadcast: Broadcast) -> list[Sizes]:
+        x, _, scales, _, *indices = arrays
+        return [(*broadcast(*picked_batches(x, scales, indices)), *x[-2:-1], self.columns(scales))]
+
+    def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:
+        """The axis that is packed cannot be split."""
+        batch, m, _ = product_labels(arrays[0], arrays[1], rank)
+        of_x, of_w, *of_indices = batch_labels(batch, arrays[4:])
+        n = "n" if self.transpose else None
+        x, weights, result = [*of_x, *m, None], [*of_w, n, None], [*batch, *m, n]
+        return Equation([x, *[weights] * 3, *of_indices, *[result] * len(operands)], result)
 
 
 @dataclass(frozen=True)
@@ -193,15 +193,6 @@ class QuantizedMatmul(QuantizedProduct, name="quantized_matmul"):
         a, (b, b_format) = x.broadcast_to((*batch, *x.shape[-2:])), self.as_factor(weights, batch)
         problem = ProductProblem(a, b, out, wide, graph, tuple(operands), b_format=b_format)
         builder.problems.append(with_batches_merged(problem))
-
-    def shapes(self, arrays: Shapes, operands: Shapes, broadcast: Broadcast) -> list[Sizes]:
-        x, _, scales, _ = arrays
-        return [(*broadcast(x[:-2], scales[:-2]), *x[-2:-1], self.columns(scales))]
-
-    def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:
-        batch, m, n = self.labels(arrays[0], rank)
-        x, weights, result = [*batch, *m, None], [*batch, n, None], [*batch, *m, n]
-        return Equation([x, *[weights] * 3, *[result] * len(operands)], result)
 
 
 def parse_format(

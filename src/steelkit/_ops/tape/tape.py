@@ -203,9 +203,8 @@ class Tape:
         if not patchwork or not all(are_apart(piece, other) for other in patchwork.pieces):
             share = self._new_share(whole)
             self.builder.clear(share)
-            patchwork = self._patchworks[view.slot] = _Patchwork(
-                share, [], self.builder.problems[-1]
-            )
+            patchwork = _Patchwork(share, [], self.builder.problems[-1])
+            self._patchworks[view.slot] = patchwork
         patchwork.pieces.append(piece)
         if len(patchwork.pieces) * piece.size == whole.size:
             self.builder.problems.remove(patchwork.clearing)

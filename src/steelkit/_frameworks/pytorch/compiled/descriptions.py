@@ -14,11 +14,7 @@ from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.trace import Trace
 from steelkit._ops.attention.score_functions import Traces
 from steelkit._ops.folds.tracing import Monoid
-from steelkit._ops.op import (
-    OMITTED,
-    PUBLIC_OPS,
-    Call,
-)
+from steelkit._ops.op import OMITTED, PUBLIC_OPS, Call
 from steelkit._runtime.program import MAX_PROGRAMS
 
 # Graphs outlive a release in caches and exported programs. Raise FORMAT if a Call's result

@@ -26,12 +26,7 @@ from steelkit._ir.expr.trace import flatten
 from steelkit._ir.problems import ReduceProblem, ScanProblem
 from steelkit._ir.view import View, by_falling_stride
 from steelkit._ops.checks import errors_of
-from steelkit._ops.op import (
-    OMITTED,
-    Call,
-    Op,
-    optional,
-)
+from steelkit._ops.op import OMITTED, Call, Op, optional
 from steelkit._ops.pullback import Pullback
 from steelkit._runtime.program import MAX_PROGRAMS
 

@@ -18,9 +18,7 @@ from steelkit._frameworks.pytorch.distributed.split import chunk
 from steelkit._ir.view import Operand, Shape, View
 from steelkit._ops import checks
 from steelkit._ops.checks import errors_of
-from steelkit._ops.op import (
-    Call,
-)
+from steelkit._ops.op import Call
 from steelkit._runtime.builder import Builder
 from steelkit._runtime.program import MAX_PROGRAMS
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,18 +25,6 @@ from steelkit._ops.op import Call, Labels
 _UNSENDABLE = (torch.int16, torch.uint16, torch.uint32, torch.uint64)  # by gloo or NCCL
 
 
-class Stages(NamedTuple):
-    """A Fold without its epilogue."""
-
-    of_elements: Fold
-    of_carries: Fold
-
-
-@functools.lru_cache(maxsize=256)
-def stages_of(fold: Fold) -> Stages:
-    return Stages(fold.to_carries(), fold.from_carries().to_carries())
-
-
 def for_shards(call: Call, problem: Folding) -> Folding:
     """With a carry in which the product of a shard can travel without overflowing."""
     is_trained = any(map(needs_gradient, call.inputs))
@@ -47,7 +35,7 @@ def reduce_shard(
     call: Call, fold: Fold, inputs: Sequence[Any], axes: Sequence[int]
 ) -> Sequence[Tensor]:
     """The carry of this rank's elements, with the reduced axes kept."""
-    x, of_elements = inputs[0], stages_of(fold).of_elements
+    x, of_elements = inputs[0], fold.to_carries()
     is_logsumexp = isinstance(call.op, LogSumExp | LogCumSumExp) and len(inputs) == 1
     if not (is_logsumexp and needs_gradient(x)):
         return local.reduce(of_elements, inputs, axes)

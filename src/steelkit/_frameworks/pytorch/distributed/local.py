@@ -1,6 +1,6 @@
 """Calls on a rank's own tensors. Some are made of the typed Graphs that a global Problem holds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,50 +11,44 @@ from steelkit._ir.expr.graph import Graph
 from steelkit._ir.expr.trace import flatten
 from steelkit._ir.problems import Fold
 from steelkit._ops import checks
-from steelkit._ops.folds.reductions import lower_fold, result_shape
+from steelkit._ops.folds.reductions import lower_fold
 from steelkit._ops.op import Call, Op
 from steelkit._runtime.builder import Builder
-
-
-class ShardOp(Op):
-    """The global call has been checked, so this name appears in no error."""
-
-    name = "on a shard"
 
 
 def run(call: Call) -> Sequence[Tensor]:
     return flatten([autograd.run_internal(call)])
 
 
+def run_lowering(
+    lowering: Callable[..., None], inputs: Sequence[Any], *options: Hashable
+) -> Sequence[Tensor]:
+    """The results that `lowering(builder, inputs, *options)` emits, with their gradients."""
+    return run(Call(_Lowering(lowering, options), (), inputs))
+
+
 def apply(function: Graph, inputs: Sequence[Any]) -> Sequence[Tensor]:
     """Element by element, on inputs that broadcast."""
-    return run(Call(_Map(function), (), inputs))
+    return run_lowering(_lower_map, inputs, function)
 
 
 def reduce(fold: Fold, inputs: Sequence[Any], axes: Sequence[int]) -> Sequence[Tensor]:
     """The reduced axes are kept."""
-    return run(Call(_Reduce(fold, tuple(axes)), (), inputs))
+    return run_lowering(lower_fold, inputs, fold, fold.epilogue.output_dtypes, tuple(axes))
 
 
 @dataclass(frozen=True)
-class _Map(ShardOp):
-    function: Graph
+class _Lowering(Op):
+    function: Callable[..., None]
+    arguments: tuple[Hashable, ...]
+
+    name = "on a shard"  # which appears in no error, as the global call has been checked
 
     def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Any]) -> None:
-        shape, inputs = checks.broadcast_together("the shapes", operands)
-        outputs = [builder.result(shape, dtype) for dtype in self.function.output_dtypes]
-        builder.map(self.function, inputs, outputs)
-        builder.structure = len(outputs)
+        self.function(builder, operands, *self.arguments)
+        builder.structure = len(builder.results)
 
 
-@dataclass(frozen=True)
-class _Reduce(ShardOp):
-    fold: Fold
-    axes: tuple[int, ...]
-
-    def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Any]) -> None:
-        shape, inputs = checks.broadcast_together("the shapes", operands)
-        kept = result_shape(shape, self.axes, keepdims=True)
-        outputs = [builder.result(kept, dtype) for dtype in self.fold.epilogue.output_dtypes]
-        lower_fold(builder, self.fold, inputs, outputs, shape, self.axes)
-        builder.structure = len(outputs)
+def _lower_map(builder: Builder, operands: Sequence[Any], function: Graph) -> None:
+    shape, inputs = checks.broadcast_together("the shapes", operands)
+    builder.map(function, inputs, [builder.result(shape, x) for x in function.output_dtypes])

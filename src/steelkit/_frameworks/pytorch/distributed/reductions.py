@@ -22,7 +22,6 @@ from steelkit._frameworks.pytorch.distributed.folds import (
     gather,
     in_parts,
     reduce_shard,
-    stages_of,
 )
 from steelkit._frameworks.pytorch.distributed.split import PIECE, Split
 from steelkit._ir.dtypes import DType, parse_dtype
@@ -42,10 +41,8 @@ def reduce(call: Call, builder: Builder, equation: Equation) -> Sequence[DTensor
         [problem] = builder.problems
         assert isinstance(problem, ReduceProblem)
         fold, inputs = for_shards(call, problem).fold, in_parts(inputs)
-        parts = _join_shards(
-            split, fold, inputs, reduce_shard(call, fold, inputs, reduced), reduced
-        )
-        results = from_parts(parts, builder.results)
+        own = reduce_shard(call, fold, inputs, reduced)
+        results = from_parts(_join_shards(split, fold, inputs, own, reduced), builder.results)
         if None not in equation.result:  # the reduced axes are not kept
             results = [result.squeeze([*reduced]) for result in results]
     else:
@@ -86,21 +83,21 @@ def _join_shards(
     split: Split, fold: Fold, inputs: Sequence[Any], own: Sequence[Tensor], reduced: Sequence[int]
 ) -> Sequence[Tensor]:
     """The results, from each rank's `own` carry. All along the reduced axes get the same."""
-    labels, rest, stages = _kept(split, reduced), split.without(*reduced), stages_of(fold)
-    if combines_by(stages.of_elements, operator.add):
+    labels, rest, of_elements = _kept(split, reduced), split.without(*reduced), fold.to_carries()
+    if combines_by(of_elements, operator.add):
         totals = [rest.local(split.whole(part, labels), labels) for part in own]
         return local.apply(fold.epilogue, totals)
 
     count = len(own)
-    splits_ties = is_extremum(stages.of_elements) and any(part.requires_grad for part in own)
+    splits_ties = is_extremum(of_elements) and any(part.requires_grad for part in own)
     if splits_ties:
         with torch.no_grad():
-            ties = local.reduce(_counting_ties(stages.of_elements), inputs, reduced)
+            ties = local.reduce(_counting_ties(of_elements), inputs, reduced)
         own = [*own, *ties]
     pieces = split.in_pieces(*reduced)
     parts = gather(pieces, pieces.without(PIECE), own, labels, split.occupied_pieces(*reduced))
     with torch.set_grad_enabled(torch.is_grad_enabled() and not splits_ties):
-        totals = [total[0] for total in local.reduce(stages.of_carries, parts[:count], [0])]
+        totals = [x[0] for x in local.reduce(of_elements.from_carries(), parts[:count], [0])]
     if splits_ties:
         totals = [*map(_Extremum.apply, parts[:count], parts[count:], totals)]
     return local.apply(fold.epilogue, totals)
@@ -148,7 +145,7 @@ def _normalise(
 ) -> Sequence[Tensor]:
     """A NormaliseProblem, in two passes with a collective between them."""
     labels, rest = _kept(split, reduced), split.without(*reduced)
-    own = local.reduce(stages_of(fold).of_elements, inputs, reduced)
+    own = local.reduce(fold.to_carries(), inputs, reduced)
     totals = _join_shards(split, fold, inputs, own, reduced)
     shared = [split.local(rest.whole(total, labels), labels) for total in totals]
     return local.apply(function, [*inputs, *shared])

@@ -6,7 +6,6 @@ that come before its own, in order, and scans its shard from there.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -21,7 +20,6 @@ from steelkit._frameworks.pytorch.distributed.folds import (
     gather,
     in_parts,
     reduce_shard,
-    stages_of,
 )
 from steelkit._frameworks.pytorch.distributed.split import Split
 from steelkit._ir.expr.graph import Graph, identity_graph
@@ -29,11 +27,8 @@ from steelkit._ir.problems import Fold, ScanProblem
 from steelkit._ir.view import Operand, View
 from steelkit._ops import checks
 from steelkit._ops.folds.gradients.operators import is_extremum
-from steelkit._ops.folds.scans import Scanning
-from steelkit._ops.op import (
-    Call,
-    Equation,
-)
+from steelkit._ops.folds.scans import Scanning, along_scan
+from steelkit._ops.op import Call, Equation
 from steelkit._runtime.builder import Builder
 
 
@@ -93,13 +88,11 @@ def _scan_shards(
     if may_reorder:
         own = reduce_shard(call, fold, counted, [axis])
     else:
-        own = local.run(
-            Call(_Total(stages_of(fold).of_elements, axis, problem.reverse), (), counted)
-        )
+        own = local.run_lowering(_lower_total, counted, fold.to_carries(), axis, problem.reverse)
     kept = [label for label in split.sizes if label != axis]
     totals = gather(pieces, pieces, [total.squeeze(axis) for total in own], kept, earlier)
-    op = _Continued(len(inputs), fold, problem.seed, axis, problem.reverse, problem.inclusive)
-    return local.run(Call(op, (), [*inputs, *totals, *initial]))
+    options = fold, problem.seed, axis, problem.reverse, problem.inclusive
+    return local.run_lowering(_lower_continued, [*inputs, *totals, *initial], len(inputs), *options)
 
 
 def _emptied(x: Any, from_end: int) -> Any:
@@ -113,25 +106,17 @@ def _may_reorder(call: Call, fold: Fold) -> bool:
     return fold.commutes
 
 
-@dataclass(frozen=True)
-class _Total(local.ShardOp):
+def _lower_total(
+    builder: Builder, operands: Sequence[Operand], fold: Fold, axis: int, reverse: bool
+) -> None:
     """The last carry of a scan."""
-
-    fold: Fold
-    axis: int
-    reverse: bool
-
-    def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Any]) -> None:
-        fold, axis = self.fold, self.axis
-        shape, inputs = checks.broadcast_together("the shapes", operands)
-        one_step = (*shape[:axis], 1, *shape[axis + 1 :])
-        totals = [builder.result(one_step, dtype) for dtype in fold.carry]
-        builder.structure = len(totals)
-        if 0 in shape:
-            builder.map(fold.identity, [], totals)
-        else:
-            last = _last_of_scan(builder, fold, inputs, fold.identity, (), axis, self.reverse)
-            builder.map(identity_graph(fold.carry), last, totals)
+    shape, inputs = checks.broadcast_together("the shapes", operands)
+    totals = [builder.result((*shape[:axis], 1, *shape[axis + 1 :]), x) for x in fold.carry]
+    if 0 in shape:
+        builder.map(fold.identity, [], totals)
+    else:
+        last = _last_of_scan(builder, fold, inputs, fold.identity, (), axis, reverse)
+        builder.map(identity_graph(fold.carry), last, totals)
 
 
 def _last_of_scan(
@@ -151,32 +136,26 @@ def _last_of_scan(
     return [part.narrow(axis, 0 if reverse else shape[axis] - 1, 1) for part in steps]
 
 
-@dataclass(frozen=True)
-class _Continued(local.ShardOp):
+def _lower_continued(
+    builder: Builder,
+    operands: Sequence[Any],
+    input_count: int,
+    fold: Fold,
+    seed: Graph,
+    axis: int,
+    reverse: bool,
+    inclusive: bool,
+) -> None:
     """A scan whose operands are its inputs, earlier shards' totals along axis 0, and `initial`."""
-
-    input_count: int
-    fold: Fold
-    seed: Graph
-    axis: int
-    reverse: bool
-    inclusive: bool
-
-    def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Any]) -> None:
-        input_count, fold, seed, axis = self.input_count, self.fold, self.seed, self.axis
-        between, parts = stages_of(fold).of_carries, len(fold.carry)
-        shape, inputs = checks.broadcast_together("the shapes", operands[:input_count])
-        totals, initial = operands[input_count:][:parts], operands[input_count:][parts:]
-        outputs = tuple(builder.result(shape, dtype) for dtype in fold.epilogue.output_dtypes)
-        builder.structure = len(outputs)
-        if 0 in shape:
-            return
-        if totals[0].size:
-            last = _last_of_scan(builder, between, totals, seed, initial, axis=0, reverse=False)
-            seed, initial = between.prologue, [part.with_axes(part.axes()[1:]) for part in last]
-        kept = (*shape[:axis], *shape[axis + 1 :])
-        initial = tuple(part.broadcast_to(kept).insert_axis(axis, shape[axis]) for part in initial)
-        problem = ScanProblem(
-            fold, tuple(inputs), outputs, seed, initial, self.reverse, self.inclusive
-        )
-        builder.problems.append(problem.arranged(axis))
+    between, parts = fold.from_carries().to_carries(), len(fold.carry)
+    shape, inputs = checks.broadcast_together("the shapes", operands[:input_count])
+    totals, initial = operands[input_count:][:parts], operands[input_count:][parts:]
+    outputs = tuple(builder.result(shape, dtype) for dtype in fold.epilogue.output_dtypes)
+    if 0 in shape:
+        return
+    if totals[0].size:
+        last = _last_of_scan(builder, between, totals, seed, initial, axis=0, reverse=False)
+        seed, initial = between.prologue, [part.with_axes(part.axes()[1:]) for part in last]
+    initial = tuple(along_scan(part, shape, axis) for part in initial)
+    problem = ScanProblem(fold, tuple(inputs), outputs, seed, initial, reverse, inclusive)
+    builder.problems.append(problem.arranged(axis))

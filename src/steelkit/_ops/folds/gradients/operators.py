@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from steelkit._ir.dtypes import DType
 from steelkit._ir.expr import expressions
 from steelkit._ir.expr.composites import logaddexp, maximum, minimum, where
 from steelkit._ir.expr.expressions import (
@@ -18,8 +19,7 @@ from steelkit._ir.expr.expressions import (
     parameters_of,
     to_graph,
 )
-from steelkit._ir.expr.graph import Graph
-from steelkit._ir.expr.trace import trace
+from steelkit._ir.expr.trace import flatten, structure_of, trace
 from steelkit._ir.expr.typing import Type, specialise
 from steelkit._ir.problems import Fold, ReduceProblem, ScanProblem
 from steelkit._ir.view import View
@@ -32,17 +32,11 @@ from steelkit._runtime.builder import Builder
 Operator: TypeAlias = Callable[[Any, Any], Any]
 
 
-def _combine(fold: Fold, function: Operator) -> Graph:
-    """The Graph of a function of two whole carries."""
-    parts = len(fold.carry)
-    return specialise(trace(function, (parts, parts)), [*map(Type, fold.carry)] * 2, fold.carry)
-
-
-def _applied(function: Operator, x: Expression, y: Expression) -> Expression:
-    [result] = call(
-        specialise(trace(function, (None,) * 2), [Type(x.dtype)] * 2, [x.dtype]), [x, y]
-    )
-    return result
+def _applied(function: Operator, x: Any, y: Any) -> list[Expression]:
+    """A combine that is written for Symbols, on two Expressions or on two tuples of them."""
+    dtypes = [part.dtype for part in flatten([x])]
+    traced = trace(function, (structure_of(x),) * 2)
+    return call(specialise(traced, [*map(Type, dtypes)] * 2, dtypes), flatten([x, y]))
 
 
 @functools.lru_cache(maxsize=256)  # calls on DTensors ask each time
@@ -54,7 +48,7 @@ def operators_of(fold: Fold) -> tuple[Operator | None, ...]:
     def find(combined: Expression, x: Expression, y: Expression) -> Operator | None:
         graph = to_graph([combined])
         for known in (operator.add, maximum, minimum, logaddexp) if x.dtype.is_float else ():
-            if any(graph == to_graph([_applied(known, *pair)]) for pair in ((x, y), (y, x))):
+            if any(graph == to_graph(_applied(known, *pair)) for pair in ((x, y), (y, x))):
                 return known
         return None
 
@@ -84,19 +78,18 @@ def with_ties_decided(fold: Fold) -> Fold:
     As in PyTorch's cummax, the later of equal elements, or of NaNs, gets the whole gradient.
     """
     count = len(fold.carry)
-    is_pair = count == 2 and all(dtype.is_float for dtype in fold.carry)
-    if is_pair and fold.combine == _combine(fold, monoids.add_exponentials):
-        peak, total = call(fold.prologue, parameters_of(fold.prologue))
-        combine = _combine(fold, monoids.add_exponentials_smoothly)
-        return replace(
-            fold, prologue=to_graph([_weightless_if_empty(peak), total]), combine=combine
-        )
-    x, y = parameters(fold.carry), parameters(fold.carry, count)
+    x, y = tuple(parameters(fold.carry)), tuple(parameters(fold.carry, count))
     combined = call(fold.combine, [*x, *y])
+    is_pair = count == 2 and all(dtype.is_float for dtype in fold.carry)
+    if is_pair and to_graph(combined) == to_graph(_applied(monoids.add_exponentials, x, y)):
+        peak, total = call(fold.prologue, parameters_of(fold.prologue))
+        prologue = to_graph([_weightless_if_empty(peak), total])
+        smooth = to_graph(_applied(monoids.add_exponentials_smoothly, x, y))
+        return replace(fold, prologue=prologue, combine=smooth)
     for part, found in enumerate(operators_of(fold)):
         if found in (maximum, minimum):
             choice = _later_if_greater if found is maximum else _later_if_less
-            combined[part] = _applied(choice, x[part], y[part])
+            [combined[part]] = _applied(choice, x[part], y[part])
     return replace(fold, combine=to_graph(combined))
 
 
@@ -129,9 +122,8 @@ def in_pairs(problem: ScanProblem) -> ScanProblem:
     def combine(x: Carry, y: Carry) -> Carry:
         found, totals = call(fold.combine, [*decode(x), *decode(y)]), []
         for part, x_total, y_total in zip(parts, x[count:], y[count:], strict=True):
-            add, dtype = trace(monoids.add_exponentials_smoothly, (2, 2)), fold.carry[part]
-            graph = specialise(add, [Type(dtype)] * 4, [dtype] * 2)
-            found[part], total = call(graph, [x[part], x_total, y[part], y_total])
+            pairs = (x[part], x_total), (y[part], y_total)
+            found[part], total = _applied(monoids.add_exponentials_smoothly, *pairs)
             totals.append(total)
         return [*found, *totals]
 
@@ -144,16 +136,16 @@ def in_pairs(problem: ScanProblem) -> ScanProblem:
     return recoded(problem, encode, combine, decode) if parts else problem
 
 
-def new_carries(builder: Builder, fold: Fold, like: View) -> tuple[View, ...]:
-    """An array for each part, broadcast where `like` is."""
+def temporaries_like(builder: Builder, like: View, dtypes: Sequence[DType]) -> tuple[View, ...]:
+    """An array for each dtype, broadcast where `like` is."""
     distinct = like.without_repeats()
-    return tuple(builder.temporary_like(distinct, x).broadcast_to(like.shape) for x in fold.carry)
+    return tuple(builder.temporary_like(distinct, x).broadcast_to(like.shape) for x in dtypes)
 
 
 def carries_of(tape: Tape, problem: ReduceProblem | ScanProblem) -> Sequence[View]:
     """The carry from which the outputs were made. What no output holds is computed again."""
     epilogue = problem.fold.epilogue
-    computed = new_carries(tape.builder, problem.fold, problem.outputs[0])
+    computed = temporaries_like(tape.builder, problem.outputs[0], problem.fold.carry)
     inputs = tuple(map(tape.value, problem.inputs))
     again = replace(problem, fold=problem.fold.to_carries(), inputs=inputs, outputs=computed)
     if isinstance(again, ScanProblem):

@@ -32,8 +32,8 @@ from steelkit._ir.view import View, only_views
 from steelkit._ops.folds.gradients.operators import (
     carries_of,
     in_log_space,
-    new_carries,
     operators_of,
+    temporaries_like,
     with_ties_decided,
 )
 from steelkit._ops.folds.reductions import softmax_functions
@@ -61,18 +61,9 @@ def simplify_reduction(builder: Builder, problem: ReduceProblem) -> list[Problem
     shape = (*problem.kept_shape, *problem.reduced_shape)
     elements = tuple(builder.temporary(shape, dtype) for dtype in fold.carry)
     prologue = MapProblem.arranged(fold.prologue, problem.inputs, elements)
-    length = problem.length
-    flat = tuple(View.contiguous(x.slot, x.dtype, (*problem.kept_shape, length)) for x in elements)
-    outputs = _with_length(problem, length)
-    rest = ReduceProblem(fold.from_carries(), flat, outputs, problem.kept_rank)
+    flat = (*problem.kept_shape, problem.length)
+    rest = problem.second_pass(tuple(View.contiguous(x.slot, x.dtype, flat) for x in elements))
     return [prologue, *simplify_reduction(builder, rest)]
-
-
-def _with_length(problem: ReduceProblem, length: int) -> tuple[View, ...]:
-    """The outputs, with one reduced axis."""
-    return tuple(
-        x.with_axes([*x.axes()[: problem.kept_rank], (length, 0)]) for x in problem.outputs
-    )
 
 
 def _as_scan(builder: Builder, problem: ReduceProblem) -> list[Problem]:
@@ -80,10 +71,12 @@ def _as_scan(builder: Builder, problem: ReduceProblem) -> list[Problem]:
     fold, length = with_ties_decided(problem.fold), problem.length
     spanning = (x for x in only_views(problem.inputs) if not x.broadcast_axes)
     like = next(spanning, None) or View.contiguous(0, DType.bool, problem.outputs[0].shape)
-    carries = new_carries(builder, fold, like)
+    carries = temporaries_like(builder, like, fold.carry)
     scan = ScanProblem(fold.to_carries(), problem.inputs, carries, fold.identity, (), False, True)
     totals = [carry.narrow(-1, length - 1, 1) for carry in carries]
-    epilogue = MapProblem.arranged(fold.epilogue, totals, _with_length(problem, 1))
+    epilogue = MapProblem.arranged(
+        fold.epilogue, totals, [x.narrow(-1, 0, 1) for x in problem.outputs]
+    )
     return [scan.arranged(problem.kept_rank), epilogue]
 
 
@@ -95,10 +88,8 @@ def pull_back_reduction(tape: Tape, problem: ReduceProblem) -> None:
     for part, found in enumerate(operators_of(fold)):
         if found in _WEIGHTS:
             weight = _WEIGHTS[found](elements[part], totals[part])
-            shares[part], tape.is_gated = (
-                _shared_out(tape, shares[part], weight, carries[part]),
-                True,
-            )
+            shares[part] = _shared_out(tape, shares[part], weight, carries[part])
+            tape.is_gated = True
     tape.add(problem.inputs, tape.pull_back(fold.prologue, inputs, shares))
 
 
@@ -117,9 +108,7 @@ _WEIGHTS = {logaddexp: _by_exponential, maximum: _among_ties, minimum: _among_ti
 
 def _shared_out(tape: Tape, gradient: Expression, weight: Expression, total: View) -> Expression:
     """In proportion to the weights of the elements that went into `total`."""
-    whole = tape.builder.temporary_like(total.without_repeats(), total.dtype).broadcast_to(
-        total.shape
-    )
+    [whole] = temporaries_like(tape.builder, total, [total.dtype])
     write_sum(tape.builder, whole, weight)
     return times(weight, gradient / read(whole))
 

@@ -30,7 +30,7 @@ from steelkit._ops.folds.gradients.affine import AffineMaps, Matrix, Vector, tra
 from steelkit._ops.folds.gradients.operators import (
     carries_of,
     in_pairs,
-    new_carries,
+    temporaries_like,
     with_ties_decided,
 )
 from steelkit._ops.folds.running_products import for_gradients
@@ -45,7 +45,7 @@ def simplify_scan(builder: Builder, problem: ScanProblem) -> list[Problem]:
     problem = for_gradients(in_pairs(problem))
     problem = replace(problem, fold=with_ties_decided(problem.fold))
     if problem.operands:
-        carries = new_carries(builder, problem.fold, problem.outputs[0])
+        carries = temporaries_like(builder, problem.outputs[0], problem.fold.carry)
         bare = replace(problem, fold=problem.fold.to_carries(), outputs=carries, operands=())
         inputs = [*carries, *problem.operands]
         epilogue = MapProblem.arranged(problem.fold.epilogue, inputs, problem.outputs)
@@ -65,10 +65,8 @@ def _as_inclusive(problem: ScanProblem) -> list[Problem]:
     inputs = _steps(problem, problem.inputs, range(len(rest)))
     initial = _steps(problem, problem.initial, rest)
     outputs = _steps(problem, problem.outputs, rest)
-    return [
-        start,
-        replace(problem, inputs=inputs, initial=initial, outputs=outputs, inclusive=True),
-    ]
+    inclusive = replace(problem, inputs=inputs, initial=initial, outputs=outputs, inclusive=True)
+    return [start, inclusive]
 
 
 def _steps(
@@ -130,12 +128,8 @@ class _Backward:
         return [*map(read, _steps(self.problem, operands, steps))]
 
     def through_outputs(self, steps: range) -> Vector:
-        gradients = [
-            self.read([gradient], steps)[0] if gradient else constant(0, dtype)
-            for gradient, dtype in zip(
-                self._gradients, self.fold.epilogue.output_dtypes, strict=True
-            )
-        ]
+        pairs = zip(self._gradients, self.fold.epilogue.output_dtypes, strict=True)
+        gradients = [self.read([x], steps)[0] if x else constant(0, dtype) for x, dtype in pairs]
         carries = self.read(self._carries, steps)
         return pull_back(self.fold.epilogue, carries, gradients, self.is_gated)
 

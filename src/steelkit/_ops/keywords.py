@@ -1,11 +1,11 @@
 """The error for a keyword that a public function does not take, which is most often a peer's.
 
-Each function ends in `**unknown: Unpack[NoKeywords]`, and raises `refusal` if that has any. A
-wrapper that caught Python's own TypeError would add a tenth to a small call.
+Each function ends in `**unknown: Unpack[NoKeywords]`, and passes that on to be refused. A wrapper
+that caught Python's own TypeError would add a tenth to a small call.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, TypedDict, TypeVar
 
 Public = TypeVar("Public", bound=Callable[..., Any])
@@ -74,7 +74,7 @@ def public(function: Public) -> Public:
     return function
 
 
-def refusal(name: str, unknown: Mapping[str, object]) -> TypeError:
+def refusal(name: str, unknown: Iterable[str]) -> TypeError:
     """torch.compile traces this, so that its own error shows the message."""
     faults = [f"unexpected keyword {given}=; {_advice(name, given)}" for given in unknown]
     return TypeError(f"{name}: {'. Also: '.join(faults)}")

@@ -51,7 +51,7 @@ def test_every_tile_with_every_edge_ragged(backend, rng, launched, tile, pairing
     [((64, 128), 120), ((128, 128), (65, 120)), ((64, 256), (65, 120))],
     indirect=["tile"],
 )
-def test_a_single_wave_takes_one_team(backend, rng, launched, tile, shape):
+def test_a_single_wave_takes_one_consumer(backend, rng, launched, tile, shape):
     a, b, operand = small_integers(rng, (65, 904), (904, 120), shape)
     got = backend.run(sk.matmul, a, b, epilogue=lambda x, old: x + old, operands=(operand,))
     assert_equal(got, a @ b + operand)
@@ -240,7 +240,7 @@ def test_values_that_many_scores_share(backend, rng, launched, head_dim):
 @on("sm90", "sm90-wide")
 @pytest.mark.parametrize(("form", "head_dim"), [("bools", 128), ("floats", 64), ("function", 256)])
 def test_attention_passes_over_empty_blocks(backend, rng, launched, form, head_dim):
-    """A gap longer than the feeder looks ahead, a tile with no key, and a band as well."""
+    """A gap longer than the producer looks ahead, a tile with no key, and a window as well."""
     q, k, v = (x[:, :1] for x in heads(rng, 300, 17_500, head_dim))
     kept = np.zeros((2, 1, 300, 17_500), bool)
     kept[..., :256] = True

@@ -2,14 +2,16 @@
 
 from typing import Any, TypeVar
 
-Size = TypeVar("Size", bound=Any)
+from steelkit._sizes import at_least, at_most
+
+Integer = TypeVar("Integer", bound=Any)
 
 
-def ceil_div(size: Size, step: Any) -> Size:
+def ceil_div(size: Integer, step: Any) -> Integer:
     return (size + (step - 1)) // step  # type: ignore[no-any-return]
 
 
-def round_up(size: Size, step: Any) -> Size:
+def round_up(size: Integer, step: Any) -> Integer:
     return ceil_div(size, step) * step  # type: ignore[no-any-return]
 
 
@@ -25,4 +27,10 @@ def power_of_two_below(size: int) -> int:
 
 def clamp(value: int, least: int, greatest: int) -> int:
     """`least` wins if the two cross."""
-    return max(least, min(value, greatest))
+    return at_least(least, at_most(value, greatest))
+
+
+def bucket(size: int) -> int:
+    """Rounded up to 4 significant bits, so that a search is run only for a few sizes."""
+    dropped = size.bit_length() - 4
+    return size if dropped <= 0 else -(-size >> dropped) << dropped

@@ -10,7 +10,8 @@ from support.numerics import assert_equal, assert_same_bits, sample
 from support.packed import sample_weights
 
 import steelkit as sk
-from steelkit._runtime import program
+from steelkit._runtime import cache, program
+from steelkit._runtime.cache import Cache
 
 each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
@@ -21,7 +22,7 @@ def assert_the_threads_change_no_bit(backend, function, *arguments):
         for threads in (1, 2, 3, 8):
             sk.set_num_threads(threads)
             assert sk.get_num_threads() == threads
-            program._programs.clear()  # so that each count has a plan of its own
+            program._programs = Cache()  # so that each count has a plan of its own
             results.append(backend.numpy(function(*map(backend.array, arguments))))
     finally:
         sk.set_num_threads(before)
@@ -90,12 +91,12 @@ def test_callers_that_share_a_plan_do_not_share_its_scratch_memory(backend, rng)
 
 @each_call
 def test_a_new_length_compiles_nothing_and_a_repeat_plans_nothing(backend, rng, debug_lines, call):
-    program._programs.clear()
+    program._programs = Cache()
     backend.run(call, sample(rng, (101, 32)))
     debug_lines()
     for length in (103, 107):
         backend.run(call, sample(rng, (length, 32)))
-        assert set(debug_lines()) == {"plan"}
+        assert set(debug_lines()) == ({"plan"} if backend.uses_triton else set())
         backend.run(call, sample(rng, (length, 32)))
         assert debug_lines() == []
 
@@ -125,7 +126,8 @@ def test_a_new_scalar_compiles_nothing(backend, rng, debug_lines):
 
 
 def test_the_cache_of_plans_is_bounded(backend, monkeypatch):
-    monkeypatch.setattr(program, "MAX_PROGRAMS", 4)
+    monkeypatch.setattr(cache, "MAX_SIGNATURES", 4)
+    monkeypatch.setattr(program, "_programs", Cache())
     for length in range(33, 47):
         assert_equal(backend.run(sk.sum, np.ones(length, np.float32)), length, np.float32)
     assert 0 < len(program._programs) <= 4

@@ -20,6 +20,7 @@ from steelkit._backends import cpu as _cpu
 from steelkit._backends.cpu.loaded_plan import LoadedPlan
 from steelkit._backends.cpu.plan import Plan
 from steelkit._runtime import program
+from steelkit._runtime.cache import Cache
 
 X = np.arange(37 * 24, dtype=np.float32).reshape(37, 24)
 
@@ -29,7 +30,7 @@ def cpu(backend, monkeypatch):
     """With no plans yet."""
     if backend.uses_triton:
         pytest.skip("for the CPU's kernels")
-    monkeypatch.setattr(program, "_programs", {})
+    monkeypatch.setattr(program, "_programs", Cache())
     return backend
 
 
@@ -88,7 +89,7 @@ def test_bits_that_depend_on_an_address_fail(cpu, monkeypatch):
         slots[-1].fill(slots[0].ctypes.data % 4096 == 0)
 
     monkeypatch.setattr(LoadedPlan, "run", run)
-    monkeypatch.setattr(LoadedPlan, "step", lambda loaded: loaded.run)
+    monkeypatch.setattr(LoadedPlan, "run_directly", run)
     with pytest.raises(AssertionError, match="depend on an address"):
         sk.sum(X, 1)
 
@@ -99,10 +100,11 @@ def test_every_kernel_runs_between_guard_pages(cpu, monkeypatch, rng):
 
     def record_and_run(loaded, slots):
         if guards.is_guarding():
-            guarded.update(launch.body.__name__ for launch in loaded._plan.launches)
+            guarded.update(launch.body.__name__ for launch in loaded.kernels.launches)
         run(loaded, slots)
 
     monkeypatch.setattr(LoadedPlan, "run", record_and_run)
+    monkeypatch.setattr(LoadedPlan, "run_directly", record_and_run)
     for call in CALLS.values():
         cpu.run(call, X)
     for name in ("vector-matrix", "decode"):  # which are split

@@ -16,6 +16,7 @@ from support.other_backends import OTHER_BACKENDS
 
 import steelkit as sk
 from steelkit._runtime import program
+from steelkit._runtime.cache import Cache
 
 ON_CPU = OTHER_BACKENDS["jax"]
 
@@ -202,7 +203,7 @@ def test_python_numbers_keep_64_bits(monkeypatch, caplog, platform):
         return product + sk.math.cast(number, np.int64) % 8
 
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
-    monkeypatch.setattr(program, "_programs", {})
+    monkeypatch.setattr(program, "_programs", Cache())
     x = jnp.ones(2)
     assert sk.matmul(x, x, epilogue=low_bits, operands=((1 << 40) + 1,)) == 3
     with jax.log_compiles():

@@ -5,6 +5,7 @@ import dataclasses
 from steelkit._backends.cpu import tiles
 from steelkit._backends.cpu.simd import target
 from steelkit._runtime import program
+from steelkit._runtime.cache import Cache
 
 
 class WithWideVectors(target.Target):
@@ -16,7 +17,7 @@ class WithWideVectors(target.Target):
 
 def plan_for_another(backend, monkeypatch):
     """A CPU of many cores and wide vectors, or a GPU so small that small shapes fill it."""
-    monkeypatch.setattr(program, "_programs", {})
+    monkeypatch.setattr(program, "_programs", Cache())
     if backend.uses_triton:
         from steelkit._backends.cuda import hardware
 

@@ -18,6 +18,7 @@ from steelkit import _models
 from steelkit._models import speed
 from steelkit._models.speed import AMX, PLAIN_X86, ZEN
 from steelkit._runtime import program
+from steelkit._runtime.cache import Cache
 from steelkit.torch import accelerate, restore
 
 
@@ -209,7 +210,7 @@ def test_an_amd_gpu_with_hoppers_capability_is_left_alone(monkeypatch, hip, is_o
 
 @torch.no_grad()
 def test_a_small_layer_runs_its_own_code(monkeypatch):
-    monkeypatch.setattr(program, "_programs", {})
+    monkeypatch.setattr(program, "_programs", Cache())
     with pytest.raises(pytest.fail.Exception, match="`forward` ran"), no_stock_code():
         accelerate(nn.Linear(8, 8))(torch.ones(8))
 

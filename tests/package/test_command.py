@@ -17,6 +17,7 @@ from steelkit import _bench, _cache, _cli, _extras, _threads
 from steelkit._backends.cpu.simd.target import host
 from steelkit._backends.cuda import driver, hardware
 from steelkit._runtime import program
+from steelkit._runtime.cache import Cache
 
 ROOT = Path(__file__).parents[2]
 T4, A100, H100 = ("T4", 75), ("A100", 80), ("H100", 90)
@@ -103,7 +104,7 @@ def test_only_the_benchmark_needs_pytorch(run, plug_in, monkeypatch):
 
 
 def test_an_amd_gpu_is_refused(monkeypatch):
-    monkeypatch.setattr(program, "_programs", {})
+    monkeypatch.setattr(program, "_programs", Cache())
     monkeypatch.setattr(torch.version, "hip", "6.2")
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "MI250")
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)

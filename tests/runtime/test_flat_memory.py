@@ -11,7 +11,8 @@ import torch
 
 import steelkit as sk
 from steelkit._backends.cpu.simd import launch
-from steelkit._runtime import program
+from steelkit._runtime import cache, program
+from steelkit._runtime.cache import Cache
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's accounts of memory")
 
@@ -57,8 +58,8 @@ def test_over_many_calls(backend, pytestconfig):
 @pytest.mark.usefixtures("with_views")
 def test_over_many_shapes(backend, pytestconfig, monkeypatch):
     """The warm-up has other sizes from the same range, and so meets the same kernels."""
-    monkeypatch.setattr(program, "MAX_PROGRAMS", PROGRAMS)
-    monkeypatch.setattr(program, "_programs", {})
+    monkeypatch.setattr(cache, "MAX_SIGNATURES", PROGRAMS)
+    monkeypatch.setattr(program, "_programs", Cache())
     shapes = 10_000 if pytestconfig.getoption("sweep") else 400
     x = backend.array(np.ones((2048 + 4 * shapes, 32), np.float32))
 
@@ -70,8 +71,9 @@ def test_over_many_shapes(backend, pytestconfig, monkeypatch):
 
 
 def test_kernels_that_no_program_holds_are_unloaded(monkeypatch):
-    monkeypatch.setattr(program, "MAX_PROGRAMS", 2)
-    monkeypatch.setattr(program, "_programs", {})
+    monkeypatch.setattr(cache, "MAX_SIGNATURES", 2)
+    monkeypatch.setattr(cache, "MAX_CLASSES", 2)
+    monkeypatch.setattr(program, "_programs", Cache())
     monkeypatch.setattr(launch, "MAX_KERNELS", 1)
     monkeypatch.setattr(launch, "_compiled", {})
 

@@ -11,6 +11,7 @@ from support.processes import SUM, THREADED_CALLS
 import steelkit as sk
 from steelkit._frameworks.pytorch.arrays import TorchLibrary
 from steelkit._runtime import program
+from steelkit._runtime.cache import Cache
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="limits Linux's address space")
 
@@ -49,7 +50,7 @@ def test_pytorchs_error_keeps_its_type_and_message(monkeypatch, error, is_out_of
         raise error
 
     monkeypatch.setattr(TorchLibrary, "allocator", lambda *_: fail)
-    monkeypatch.setattr(program, "_programs", {})
+    monkeypatch.setattr(program, "_programs", Cache())
     with pytest.raises(type(error)) as raised:
         sk.sum(torch.ones(3))
     passed_on = pickle.loads(pickle.dumps(raised.value))  # as from a worker process

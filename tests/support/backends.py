@@ -10,6 +10,7 @@ from ml_dtypes import bfloat16
 
 from steelkit._backends.cpu.simd import target
 from steelkit._runtime import program
+from steelkit._runtime.cache import Cache
 
 _MAX_WATCHED_BYTES = 32 << 20
 
@@ -95,7 +96,7 @@ class OlderX86Backend(NumPyBackend):
     def __init__(self, name, cpu, features):
         super().__init__(name)
         self._processor = {"cpu": cpu, "features": features}
-        self._programs = {}
+        self._programs = Cache()
 
     def prepare(self, monkeypatch):
         here = target.host()

@@ -24,9 +24,11 @@ from steelkit._backends.cpu.simd import target
 from steelkit._backends.plan import Arena
 from steelkit._frameworks.numpy import NUMPY, NumPyLibrary
 from steelkit._frameworks.pytorch.arrays import TorchLibrary
-from steelkit._ir.problems import operands_in
+from steelkit._ir.problems import for_each_shape, operands_in
 from steelkit._ir.view import View
 from steelkit._runtime import program
+from steelkit._runtime.cache import Cache
+from steelkit._sizes import deferred
 
 POISON = 0xFF  # as every byte of an element: NaN in each float type, and no valid bool
 
@@ -35,7 +37,7 @@ _ROOM_BYTES = 128 << 20  # of addresses: only the pages at the two ends are ever
 _GUARD_BYTES = 16 << 20  # wide enough to catch a row too many, not only an element
 _PROT_NONE = 0
 
-_watched_programs = {}
+_watched_programs = Cache()
 
 
 def watch_memory(monkeypatch):
@@ -134,7 +136,7 @@ def _between_guards(problem, whole_spans):
     spans = _spans(_views_in(problem))
     plan = _PlanWithoutArena(1 + max(operand.slot for operand in operands_in(problem)))
     _cpu.add_to(plan, problem)
-    loaded = loaded_plan.LoadedPlan(plan, NUMPY)
+    step = loaded_plan.load(plan, NUMPY)
 
     def run(slots, memory, end):
         slots, pairs = slots[: plan.first_slot], []
@@ -148,7 +150,7 @@ def _between_guards(problem, whole_spans):
             for view in plan.temporaries:
                 slots.append(_rooms.take(len(view.span)))
                 slots[-1][:] = POISON
-            loaded.run(slots)
+            step(slots)
         for part, copy in pairs:
             part[:] = copy
 
@@ -156,8 +158,13 @@ def _between_guards(problem, whole_spans):
 
 
 def _prepare_guarded(prepare, problems, temporaries, library, device):
-    step, views = prepare(problems, temporaries, library, device), _views_in(tuple(problems))
-    spans = _spans(views)
+    """The guarded runs are planned on ints, so they also check the script that a class gives."""
+    stated = for_each_shape((tuple(problems), tuple(temporaries)))
+    return deferred(_guarded, prepare(problems, temporaries, library, device), *stated, library)
+
+
+def _guarded(step, problems, temporaries, library):
+    spans = _spans(views := _views_in(problems))
     sizes = [*map(len, spans.values()), *(view.size * view.dtype.itemsize for view in views)]
 
     def run_in_a_new_arena(slots):

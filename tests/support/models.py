@@ -13,6 +13,7 @@ from steelkit._models import linear, speed
 from steelkit._models.transformers import conv1d, variants
 from steelkit._models.transformers.stand_ins import StandIn
 from steelkit._runtime import program
+from steelkit._runtime.cache import Cache
 
 SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 96}
 # Weights are wide enough for attention to be far from uniform, so that a wrong mask shows.
@@ -75,7 +76,7 @@ def assert_agree(got, want, what=""):
 
 def take_every_call(monkeypatch):
     """Have an accelerated model run on steelkit whatever the size, and the processor."""
-    monkeypatch.setattr(program, "_programs", {})
+    monkeypatch.setattr(program, "_programs", Cache())
     monkeypatch.setattr(speed, "RIVAL", speed.Rival(max_float32_rows=math.inf))
     for name in vars(speed):
         if name.startswith("_MIN_"):

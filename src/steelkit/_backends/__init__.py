@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from steelkit._backends.plan import Step
 from steelkit._extras import require
 from steelkit._ir.library import Device, Library
-from steelkit._ir.problems import Problem
+from steelkit._ir.problems import Problem, for_each_shape
 from steelkit._ir.view import View
+from steelkit._sizes import deferred
 
 
 def prepare(
@@ -14,14 +15,17 @@ def prepare(
 ) -> Step:
     """What solves the Problems in order, on slots that hold this library's arrays.
 
-    The back end finds memory for the `temporaries`, so their slots hold nothing.
+    The back end finds memory for the `temporaries`, so their slots hold nothing. If the Problems
+    have Sizes, the result is `deferred`.
     """
     # Back ends load LLVM and Triton, so they are imported on first use.
     if device.kind == "cuda":
         require("cuda", "cuda.bindings", "triton")
         from steelkit._backends import cuda
 
-        return cuda.prepare(problems, temporaries, library, device)
+        # Its planners take only ints, so each new shape is planned anew.
+        stated = for_each_shape((tuple(problems), tuple(temporaries)))
+        return deferred(cuda.prepare, *stated, library, device)
     from steelkit._backends import cpu
 
     return cpu.prepare(problems, temporaries, library, device)

@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 from steelkit._integers import round_up
 from steelkit._ir.dtypes import DType
 from steelkit._ir.view import Operand, Shape, View
+from steelkit._sizes import at_least
 
 ALIGNMENT = 256  # of each temporary within the arena
 
@@ -46,28 +47,30 @@ class Plan(Generic[Hardware, Launch]):
 
         It takes the lowest gap among those that are alive at its birth.
         """
-        sizes = {view.slot: len(view.span) for view in self.temporaries}
+        sizes = {view.slot: view.size * view.dtype.itemsize for view in self.temporaries}
         uses = [[x.slot for x in launch.operands() if x.slot in sizes] for launch in self.launches]
         last_use = {slot: number for number, slots in enumerate(uses) for slot in slots}
         offsets: dict[int, int] = {}
-        alive: dict[int, range] = {}
+        alive: dict[int, tuple[int, int]] = {}  # the start and the stop of each
+        size = 0
         for number, slots in enumerate(uses):
             for slot in slots:
                 if slot not in offsets:
                     offsets[slot] = start = _lowest_gap(alive.values(), sizes[slot])
-                    alive[slot] = range(start, start + sizes[slot])
+                    alive[slot] = start, start + sizes[slot]
+                    size = at_least(size, start + sizes[slot])
             alive = {slot: place for slot, place in alive.items() if last_use[slot] > number}
-        return Arena(offsets, max((at + sizes[slot] for slot, at in offsets.items()), default=0))
+        return Arena(offsets, size)
 
     def __str__(self) -> str:
         launches = ", then ".join(map(str, self.launches))
         return f"plan with an arena of {self.arena().size} bytes: {launches}"
 
 
-def _lowest_gap(taken: Iterable[range], size: int) -> int:
-    start = 0
-    for place in sorted(taken, key=lambda place: place.start):
-        if start + size <= place.start:
+def _lowest_gap(taken: Iterable[tuple[int, int]], size: int) -> int:
+    free = 0
+    for start, stop in sorted(taken):
+        if start != free and free + size <= start:  # the first test is known without a guard
             break
-        start = max(start, round_up(place.stop, ALIGNMENT))
-    return start
+        free = round_up(stop, ALIGNMENT)
+    return free

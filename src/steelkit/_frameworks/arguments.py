@@ -2,7 +2,7 @@
 
 import array
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,12 @@ from numpy import ndarray
 
 from steelkit._frameworks.numpy import NUMPY, refuse_mask
 from steelkit._ir.dtypes import DType
-from steelkit._ir.library import CPU, UNCACHED, Array, Device, Library
+from steelkit._ir.library import CPU, Array, Device, Library
 from steelkit._ir.view import Operand, Scalar
 from steelkit._ops.op import OMITTED, Call
 from steelkit._runtime import dlpack
 
-_INT64 = range(-(1 << 63), 1 << 63)
+INT64 = range(-(1 << 63), 1 << 63)
 _MAX_AXES = 64  # in NumPy
 _FLAT_SEQUENCES = (str, bytes, bytearray, memoryview, range, array.array)
 
@@ -47,30 +47,6 @@ library_name: Callable[[type], str | None] = functools.cache(_find_library_name)
 def library_of(kind: type) -> Library | None:
     """`dispatch` loads the adapters of a call's arrays before anything here is asked about them."""
     return _adapters.get(library_name(kind))
-
-
-class _Signers(dict[type, Callable[[Any], Hashable]]):
-    """By an argument's type, the function that gives its signature."""
-
-    def __missing__(self, kind: type) -> Callable[[Any], Hashable]:
-        if library_name(kind) is None:
-            return self.setdefault(kind, type)
-        library = library_of(kind)
-        return self.setdefault(kind, library.signature) if library else lambda array: UNCACHED
-
-
-signers = _Signers({int: lambda number: (int, number in _INT64)})
-
-
-def signature(known: tuple[Any, ...], arguments: Sequence[Any]) -> tuple[Hashable, ...]:
-    """What is `known` of a call, and then what a plan may assume about each argument."""
-    for x in arguments:  # for an ndarray, calling its signer would be a tenth of a small call
-        known += (x.dtype, x.shape, x.strides) if type(x) is ndarray else (signers[type(x)](x),)
-    return known
-
-
-def is_cacheable(key: tuple[Hashable, ...]) -> bool:
-    return not any(part is UNCACHED for part in key)
 
 
 def without_arrays(call: Call) -> Call:
@@ -113,7 +89,7 @@ def as_operand(argument: Any, library: Library, device: Device) -> Any:
         return argument
     if type(argument) not in (bool, int):
         return as_array(argument, library, device)
-    if argument not in _INT64:
+    if argument not in INT64:
         raise ValueError(f"the scalar {argument} does not fit int64; pass a float or an array")
     return argument
 

@@ -1,6 +1,6 @@
 """The adapter for CuPy, whose layouts and dtype rules are NumPy's."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 
 import cupy
@@ -9,7 +9,7 @@ import numpy as np
 from steelkit._frameworks.arguments import register
 from steelkit._frameworks.numpy import NumPyLibrary, without_repeats
 from steelkit._ir.dtypes import DType
-from steelkit._ir.library import Array, Device
+from steelkit._ir.library import Array, ArraySignature, Device
 from steelkit._ir.view import Shape, View
 
 
@@ -27,9 +27,14 @@ class CuPyLibrary(NumPyLibrary):
     name = "CuPy"
     has_numpy_abi = False
 
-    def signature(self, array: Array) -> Hashable:
-        memory = array.data
-        return self, array.dtype, array.shape, array.strides, memory.device_id, memory.ptr % 16
+    def signature(self, array: Array) -> ArraySignature:
+        memory, strides = array.data, array.strides
+        is_forward = min(strides, default=0) >= 0
+        return (
+            (self, array.dtype, memory.device_id, memory.ptr % 16, is_forward),
+            array.shape,
+            strides,
+        )
 
     def check(self, array: Array) -> None:
         super().check(array)

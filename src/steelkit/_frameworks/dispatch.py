@@ -9,7 +9,8 @@ from numpy import ndarray
 
 from steelkit._extras import require
 from steelkit._frameworks import plain
-from steelkit._frameworks.arguments import is_foreign_on_gpu, library_name, signers
+from steelkit._frameworks.arguments import is_foreign_on_gpu, library_name
+from steelkit._frameworks.signatures import of_known_class, signers
 from steelkit._ops.checks import errors_of
 from steelkit._ops.keywords import refusal
 from steelkit._ops.op import Call, Op, call_of
@@ -22,14 +23,20 @@ def call(op: type[Op], given: Sequence[Any], unknown: Collection[str] = ()) -> A
         raise refusal(op.name, unknown)
     inputs, options, out = parsed = op.parse(given)
     arguments = inputs if out is None else [*inputs, out]
-    # `plain.key_of`, written out: making the Op or calling a function would slow a small call. It
+    # `signature_of`, written out: making the Op or calling a function would slow a small call. It
     # finds only the Programs of plain arrays that no framework is watching.
     key: tuple[Any, ...] = (op, options, out is None)
     for x in arguments:
-        key += (x.dtype, x.shape, x.strides) if type(x) is ndarray else (signers[type(x)](x),)
+        key += (x.dtype, x.shape, x.strides) if type(x) is ndarray else signers[type(x)](x)
     kept = program._programs.get(key)
     if kept is None:
-        return run(call_of(op, parsed))
+        try:
+            kept = of_known_class(program._programs, key)
+        except ValueError:  # the GPU's planners have refused this size
+            with errors_of(op.name):
+                raise
+        if kept is None:
+            return run(call_of(op, parsed))
     if out is None or plain.can_write_in_place(op.name, kept, arguments, out):
         return kept.run(arguments)
     return plain.run_and_copy(call_of(op, parsed))

@@ -2,12 +2,12 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 import numpy as np
 
 from steelkit._ir.dtypes import DType, parse_dtype
-from steelkit._ir.library import CPU, DATA_POINTER_OFFSET, Array, Device, Library
+from steelkit._ir.library import CPU, DATA_POINTER_OFFSET, Array, ArraySignature, Device, Library
 from steelkit._ir.view import Shape, View
 
 _pointer_at = ctypes.c_size_t.from_address
@@ -27,8 +27,8 @@ class NumPyLibrary(Library):
     name = "NumPy"
     has_numpy_abi = True
 
-    def signature(self, array: Array) -> Hashable:
-        return array.__class__, array.dtype, array.shape, array.strides
+    def signature(self, array: Array) -> ArraySignature:
+        return (array.__class__, array.dtype), array.shape, array.strides
 
     def check(self, array: Array) -> None:
         refuse_mask(array)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from steelkit._frameworks.arguments import library_of
+from steelkit._ir.view import View
 
 _MAX_WORK = 10**5  # candidates, in a search that is exponential in the number of axes
 
@@ -20,6 +21,13 @@ def check_out(out: Any) -> None:
     layout = tuple(out.shape), tuple(map(abs, library.byte_strides(out))), out.itemsize
     if axes_interleave(*layout):
         refuse_overlap(*layout)
+
+
+def guard_out(out: View) -> None:
+    """Only the first call of a class goes through `check_out`, so the others must pass it too."""
+    layout = out.shape, tuple(map(abs, out.strides)), 1
+    if axes_interleave(*layout):
+        refuse_overlap([*map(int, layout[0])], [*map(int, layout[1])], 1)
 
 
 def axes_interleave(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:

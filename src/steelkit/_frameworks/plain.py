@@ -1,35 +1,36 @@
 """Running a Call that no framework is watching, through a Program that is built only once."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from steelkit._frameworks.arguments import (
     as_array,
     as_operand,
     common_place,
     describe_all,
-    is_cacheable,
     library_of,
-    signature,
 )
-from steelkit._frameworks.outs import check_out
+from steelkit._frameworks.outs import check_out, guard_out
+from steelkit._frameworks.signatures import Signature, of_known_class, of_new_class, signature_of
 from steelkit._ir.dtypes import parse_dtype
-from steelkit._ir.library import Library
-from steelkit._ir.view import only_views
+from steelkit._ir.library import Device, Library
+from steelkit._ir.view import View, only_views
 from steelkit._ops.checks import errors_of
 from steelkit._ops.lowering import lower_for_backend
 from steelkit._ops.op import OMITTED, Call
 from steelkit._ops.pullback import Pullback
 from steelkit._runtime import program
-from steelkit._runtime.program import Program, remember
+from steelkit._runtime.cache import Cache
+from steelkit._runtime.program import Program
 
 T = TypeVar("T")
+Maker: TypeAlias = Callable[[Call, Library, Device], T]  # from a Call on Views that have Sizes
 
-_pullbacks: dict[Hashable, Pullback] = {}
+_pullbacks = Cache()
 
 
 def run(call: Call) -> Any:
-    arguments, kept = kept_for(call, build)
+    arguments, kept = kept_for(call, _build)
     if call.out is None or can_write_in_place(call.op.name, kept, arguments, call.out):
         return kept.run(arguments)
     return run_and_copy(call)
@@ -49,24 +50,28 @@ def run_and_copy(call: Call) -> Any:
     return call.out
 
 
-def key_of(call: Call, arguments: list[Any]) -> tuple[Hashable, ...]:
-    op = call.op
-    return signature((type(op), (*op.__dict__.values(),), call.out is None), arguments)
+def kept_for(call: Call, make: Maker[T], purpose: Hashable = None) -> tuple[list[Any], T]:
+    """The arguments made plain, and what `make` gives for any Call with their signature.
 
-
-def kept_for(call: Call, make: Callable[[Call], T]) -> tuple[list[Any], T]:
-    """The arguments made plain, and what `make` gave for the first Call with their signature.
-
-    `dispatch` takes later calls straight to its method `run`.
+    Unless it has a `purpose` of its own, `dispatch` takes later calls straight to its method `run`.
     """
-    arguments = call.arguments
-    if kept := program._programs.get(key_of(call, arguments)):
+    programs, arguments = program._programs, call.arguments
+    if kept := programs.get(key := signature_of(call, arguments, purpose)):
         return arguments, kept
     with errors_of(call.op.name):
+        if kept := of_known_class(programs, key):
+            return arguments, kept
         call = made_plain(call)
-        key = key_of(call, arguments := call.arguments)
-        assert is_cacheable(key)
-        return arguments, program._programs.get(key) or remember(program._programs, key, make(call))
+        key = signature_of(call, arguments := call.arguments, purpose)
+        return arguments, programs.get(key) or _made(programs, key, call, make)
+
+
+def _made(cache: Cache, key: Signature, call: Call, make: Maker[T]) -> T:
+    if kept := of_known_class(cache, key):
+        return kept  # type: ignore[no-any-return]
+    library, device = common_place(call.arguments)
+    call = on_views(call, library)
+    return of_new_class(cache, key, call, library, lambda each: make(each, library, device))
 
 
 def made_plain(call: Call) -> Call:
@@ -94,18 +99,32 @@ def on_views(call: Call, library: Library) -> Call:
     return call.with_inputs(described)._replace(out=out)
 
 
-def build(call: Call) -> Program:
-    library, device = common_place(call.arguments)
-    call = on_views(call, library)
-    return program.build(lower_for_backend(call, library), only_views(call.arguments), device)
+def program_for(call: Call) -> Program:
+    """For those who keep an object of their own in its place."""
+    return kept_for(call, _build, Program)[1]
+
+
+def _build(call: Call, library: Library, device: Device) -> Program:
+    if call.out:
+        guard_out(call.out)
+    may_overlap = only_views(call.arguments) if call.out else ()
+    return program.build(lower_for_backend(call, library), may_overlap, device)
 
 
 def pullback_of(call: Call, wanted: tuple[int, ...]) -> Pullback:
     """For a plain Call, and the places of the inputs that need gradients."""
-    key = wanted, key_of(call, call.inputs)
-    if known := _pullbacks.get(key):
-        return known
+    if known := _pullbacks.get(key := signature_of(call, call.inputs, wanted)):
+        return known  # type: ignore[no-any-return]
     with errors_of(call.op.name):
-        library, _ = common_place(call.inputs)
-        assert is_cacheable(key[1])
-        return remember(_pullbacks, key, Pullback(on_views(call, library), library, wanted))
+        return _made(_pullbacks, key, call, lambda on, library, _: Pullback.of(on, library, wanted))
+
+
+def pullback_on_views(call: Call, library: Library, wanted: tuple[int, ...]) -> Pullback:
+    """For a compiled graph, which knows only the layouts. Its strides count elements."""
+    key = signature_of(call, (), wanted)
+    for x in call.inputs:
+        key += (x.dtype, x.shape, x.strides) if isinstance(x, View) else (x, (), ())
+    with errors_of(call.op.name):
+        return of_known_class(_pullbacks, key) or of_new_class(
+            _pullbacks, key, call, library, lambda on: Pullback.of(on, library, wanted)
+        )

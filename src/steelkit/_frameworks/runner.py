@@ -1,19 +1,29 @@
 """Calls on JAX and MLX arrays, whose signatures do not show whether they are being traced."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
-from steelkit._frameworks.arguments import without_arrays
-from steelkit._ops.checks import errors_of
-from steelkit._ops.op import Call
+from steelkit._ir.dtypes import DType
+from steelkit._ir.library import Device, Library
+from steelkit._ir.view import View, only_views
+from steelkit._ops.op import Call, Op
+from steelkit._sizes import deferred
 
 
 class Runner(ABC):
     """Cached in place of a Program, to ask the framework at every call."""
 
-    def __init__(self, call: Call) -> None:
-        self._call = without_arrays(call)
+    @classmethod
+    def make(cls, call: Call, library: Library, device: Device) -> Self:
+        """For `kept_for`. Each signature needs its own, since that keeps what it has prepared."""
+        op, count = deferred(type(call.op), *call.op.options().values()), len(call.arrays)
+        dtypes = tuple(x.dtype if isinstance(x, View) else None for x in call.inputs)
+        layouts = tuple((x.shape, x.strides) for x in only_views(call.inputs))
+        return deferred(lambda op, layouts: cls(op, count, dtypes), op, layouts)
+
+    def __init__(self, op: Op, array_count: int, dtypes: Sequence[DType | None]) -> None:
+        self._call, self.dtypes = Call(op, [None] * array_count), dtypes  # of the arrays
         self._compute: Callable[[list[Any]], Any] | None = None
 
     def run(self, inputs: list[Any]) -> Any:
@@ -24,8 +34,7 @@ class Runner(ABC):
     def compute(self, inputs: list[Any]) -> Any:
         """A call that is only ever differentiated does not come here, and so compiles nothing."""
         if self._compute is None:
-            with errors_of(self._call.op.name):
-                self._compute = self.prepare(self._call.with_inputs(inputs))
+            self._compute = self.prepare(self._call.with_inputs(inputs))
         return self._compute(inputs)
 
     @abstractmethod

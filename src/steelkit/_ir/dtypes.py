@@ -1,5 +1,6 @@
 """The element types, under names that belong to no array library."""
 
+import functools
 import importlib
 from enum import Enum
 from typing import Any
@@ -60,7 +61,7 @@ class DType(Enum):
         """The type of each of a value's components."""
         return (self.component,) * (2 if self.is_complex else 1)
 
-    @property
+    @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
         if self is DType.bfloat16:
             importlib.import_module("ml_dtypes")  # which teaches NumPy the name, but loads slowly

@@ -10,10 +10,11 @@ from steelkit._ir.dtypes import DType
 from steelkit._ir.view import Shape, View
 
 Array: TypeAlias = Any
+ArraySignature: TypeAlias = tuple[Hashable, Shape, Shape]  # a kind, the shape and the strides
 
 # The signature of an array that a framework is watching, or that will be refused. Nothing is cached
 # under it, so a call with such an array always misses.
-UNCACHED = object()
+UNCACHED: ArraySignature = object(), (), ()
 
 # NumPy's C ABI puts the data pointer right after the object header. Reading it there costs a
 # tenth of `array.ctypes.data`.
@@ -46,14 +47,16 @@ class Library(ABC):
     """
 
     name: str
+    counts_strides_in_bytes = True  # in a signature
 
     # Describing arguments.
 
     @abstractmethod
-    def signature(self, array: Array) -> Hashable:
+    def signature(self, array: Array) -> ArraySignature:
         """Equal for two arrays only if `check`, `device`, `is_plain` and `view` treat them alike.
 
         This runs on every call, so it must be quick, and it must not raise. It may be UNCACHED.
+        If all the library's arrays are row-major, it has no strides.
         """
 
     @abstractmethod

@@ -1,7 +1,8 @@
 """How a kernel sees an argument: everything about it but its address or value.
 
 Those arrive with each call, in a list of *slots*; a View or Scalar says which slot is its own.
-A plan made for one call therefore serves every later call with the same layouts.
+A plan made for one call therefore serves every later call with the same layouts. While a class of
+shapes is planned, the sizes and strides are Sizes, which act as the ints that the types say.
 """
 
 import math
@@ -20,10 +21,10 @@ class View:
 
     slot: int
     dtype: DType
-    shape: Shape
-    strides: Shape
+    shape: Shape = field(hash=False)  # hashing a Size would pin it
+    strides: Shape = field(hash=False)
     aligned: bool = False  # the first element is known to lie on a 16-byte boundary
-    offset: int = 0  # of the first element, from that of the slot's array
+    offset: int = field(default=0, hash=False)  # of the first element in the slot's array
     is_weak: bool = field(default=False, compare=False)  # it promotes as a Python number does
 
     def __post_init__(self) -> None:
@@ -51,11 +52,16 @@ class View:
     @property
     def span(self) -> range:
         """The byte offsets from the first element between which all elements lie."""
+        return range(*self.ends)
+
+    @property
+    def ends(self) -> tuple[int, int]:
+        """Of the span. Unlike a range, they may be Sizes."""
         if self.size == 0:
-            return range(0)
+            return 0, 0
         reaches = [(size - 1) * stride * self.dtype.itemsize for size, stride in self.axes()]
         below = sum(reach for reach in reaches if reach < 0)
-        return range(below, sum(reaches) - below + self.dtype.itemsize)
+        return below, sum(reaches) - below + self.dtype.itemsize
 
     @property
     def broadcast_axes(self) -> list[int]:

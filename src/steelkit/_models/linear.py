@@ -16,12 +16,11 @@ from torch.nn import functional
 
 import steelkit as sk
 from steelkit._frameworks import plain
-from steelkit._frameworks.arguments import is_cacheable
 from steelkit._frameworks.pytorch.arrays import TORCH
 from steelkit._ir.expr.trace import trace
+from steelkit._ir.library import UNCACHED
 from steelkit._ir.view import Operand, View
 from steelkit._models import observers, speed
-from steelkit._ops.checks import errors_of
 from steelkit._ops.op import Call, Op
 from steelkit._ops.products.ops import Matmul
 from steelkit._runtime import program
@@ -61,16 +60,15 @@ def apply(layer: nn.Module, x: Tensor, is_transposed: bool) -> Tensor | None:
 
     arguments = [x, weight] if bias is None else [x, weight, bias]
     # `_is_ours` depends on the parameters' types, which their signatures leave out.
-    key: Any = _Product, is_transposed, type(weight), type(bias), *map(_signature, arguments)
+    key: Any = is_transposed, type(weight), type(bias), *map(_signature, arguments)
     kept = program._programs.get(key)
     if kept is None:
-        if not is_cacheable(key) or any(map(Tensor.is_neg, arguments)):
+        if UNCACHED in key or any(map(Tensor.is_neg, arguments)):
             return _apply_watched(x, weight, bias, is_transposed)
         kept = _OwnCode()
         if _is_ours(x, weight, bias, is_transposed):
-            with errors_of(_Product.name):
-                kept = plain.build(Call(_Product(is_transposed), arguments[:2], arguments[2:]))
-        program.remember(program._programs, key, kept)
+            kept = plain.program_for(Call(_Product(is_transposed), arguments[:2], arguments[2:]))
+        program._programs.remember(key, kept)
     return kept.run(arguments)
 
 

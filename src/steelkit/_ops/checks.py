@@ -129,13 +129,13 @@ def broadcast_shape(what: str, shapes: Sequence[Shape]) -> Shape:
     """Like numpy.broadcast_shapes, which stops at 32 axes."""
     rank = max(map(len, shapes), default=0)
     padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
-    sizes = [set(column) - {1} or {1} for column in zip(*padded, strict=True)]
-    if any(len(choices) > 1 for choices in sizes):
+    columns = [[x for x in column if x != 1] or [1] for column in zip(*padded, strict=True)]
+    if any(size != column[0] for column in columns for size in column):
         raise ValueError(
             f"{what} {' and '.join(map(str, shapes))} do not broadcast; counting from the last "
             "axis, their sizes must be equal or 1"
         )
-    return tuple(size for (size,) in sizes)
+    return tuple(column[0] for column in columns)
 
 
 def broadcast_together(what: str, operands: Sequence[Operand]) -> tuple[Shape, list[Operand]]:

@@ -1,12 +1,14 @@
 """An Op declares all that is known of one operation. Frameworks read that, and are generic."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from enum import Enum, auto
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 from steelkit._ir.dtypes import DType, complex_of
 from steelkit._ir.library import Library
 from steelkit._runtime.builder import Builder
+from steelkit._sizes import Size
 
 Parsed: TypeAlias = tuple[list[Any], tuple[Hashable, ...], Any]  # the inputs, the options and `out`
 Sizes: TypeAlias = tuple[Any, ...]  # a shape whose sizes may be a compiler's symbols
@@ -14,6 +16,8 @@ Shapes: TypeAlias = Sequence[Any]  # the Sizes of each input; () for a number, N
 Broadcast: TypeAlias = Callable[..., Sequence[Any]]  # like numpy.broadcast_shapes, for Sizes
 Label: TypeAlias = Any  # a letter, or the number of an axis
 Labels: TypeAlias = Sequence[Label]
+
+_SIZES = (int, Size, tuple)
 
 PUBLIC_OPS: dict[str, type["Op"]] = {}  # by the name of their function
 
@@ -63,7 +67,7 @@ class Op:
     array_count: ClassVar[int] = 1  # the first inputs are arrays, and any others are operands
     promoted: int | None = 0  # how many leading inputs promote to the result's dtype; None for all
     autocast: ClassVar[Autocast] = Autocast.NOTHING
-    dynamic_options: ClassVar[tuple[str, ...]] = ()  # numbers that a compiled graph may vary
+    dynamic_options: ClassVar[tuple[str, ...]] = ()  # numbers that may vary from call to call
     indexes_operands: ClassVar[bool] = False  # or else they are broadcast
 
     __match_args__: ClassVar[tuple[str, ...]] = ()  # in a dataclass, the names of the fields
@@ -74,6 +78,20 @@ class Op:
 
     def options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__match_args__}
+
+    @classmethod
+    def split_options(cls, options: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """Those that a class of shapes shares, and its sizes: the dynamic ones that hold ints."""
+        shared, sizes = [*options], []
+        for name in cls.dynamic_options:
+            if type(shared[at := cls.__match_args__.index(name)]) in _SIZES:
+                sizes.append(shared[at])
+                shared[at] = Size
+        return tuple(shared), tuple(sizes)
+
+    def with_sizes(self, sizes: Sequence[Any]) -> Self:
+        names = [name for name in self.dynamic_options if type(getattr(self, name)) in _SIZES]
+        return replace(self, **dict(zip(names, sizes, strict=True))) if names else self  # type: ignore[type-var]
 
     @classmethod
     def parse(cls, given: Sequence[Any]) -> Parsed:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from steelkit._ir.expr.trace import restructure
@@ -15,6 +15,7 @@ from steelkit._ops.tape.layouts import is_one_to_one
 from steelkit._ops.tape.liveness import drop_needless, slots_in
 from steelkit._ops.tape.tape import Tape
 from steelkit._runtime.builder import Builder
+from steelkit._sizes import deferred
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,13 @@ class _Pass(Op):
     """All its inputs are operands."""
 
     name: str
-    lowering: Callable[[Builder, Sequence[Any]], None]
+    lowering: Callable[[Builder, Sequence[Any], Any], None]
+    sizes: tuple[Any, ...]  # what the lowering needs of the call's
+
+    dynamic_options = ("sizes",)
 
     def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Any]) -> None:
-        self.lowering(builder, operands)
+        self.lowering(builder, operands, self.sizes)
 
 
 class Pullback:
@@ -35,35 +39,25 @@ class Pullback:
     A residual is shaped like the leading axes of the first result.
     """
 
-    def __init__(self, call: Call, library: Library, wanted: tuple[int, ...]) -> None:
+    @staticmethod
+    def of(call: Call, library: Library, wanted: tuple[int, ...]) -> "Pullback":
         """`call` has Views in place of arrays. `wanted` are the inputs that need gradients."""
-        self._call, self.name, self.wanted = call, call.op.name, wanted
-        self._forward = _Pass(self.name, self._lower_forward)
-        self._backward = _Pass(self.name, self._lower_with_saved)
-        count = len(call.inputs)
-        builder = Builder(self.name, library, count, None)
-        _, candidates = self._simplified(builder, call.inputs)
-        self._result_count, self._structure = len(builder.results), builder.structure
+        _, numbers = call.op.split_options([*call.op.options().values()])
+        layouts = tuple((x.shape, x.strides) for x in only_views(call.inputs))
+        return deferred(Pullback, _Passes(call, library, wanted), numbers, layouts)
 
-        # A trial with every residual at hand shows which values the backward pass reads.
-        self._kept: Sequence[int] = range(len(candidates))
-        given = [*candidates, *candidates]
-        given = [View(count + at, x.dtype, x.shape, x.strides) for at, x in enumerate(given)]
-        trial, used = Builder(self.name, library, count + len(given), None), set[int]()
-        with contextlib.suppress(rules.NotDifferentiable):  # until backward is really called
-            used = self._lower_backward(trial, [*call.inputs, *given])
-        self._kept = [x for x in self._kept if x < self._result_count or count + x in used]
-
-        self.outputs = [candidates[number] for number in self._kept]
-        places = [*range(count), *(count + number for number in self._kept)]
-        self.saved = tuple(at for at, place in enumerate(places) if place in used)
+    def __init__(self, passes: "_Passes", numbers: tuple[Any, ...], layouts: Any) -> None:
+        self._passes, self.name, self.wanted = passes, passes.name, passes.wanted
+        self.outputs, self.saved = passes.outputs, passes.saved
+        self._forward = _Pass(self.name, passes.lower_forward, numbers)
+        self._backward = _Pass(self.name, passes.lower_backward, (numbers, layouts))
 
     def forward(self, inputs: Sequence[Any]) -> Call:
         return Call(self._forward, (), inputs)
 
     def results(self, outputs: Sequence[Any]) -> Any:
         """What the call itself would have returned."""
-        return restructure(outputs[: self._result_count], self._structure)
+        return restructure(outputs[: self._passes.result_count], self._passes.structure)
 
     def backward(self, saved: Sequence[Any], gradients: Sequence[Any]) -> Call:
         """Gives a tuple with a gradient for each wanted input, whose axes lie as the input's do.
@@ -72,12 +66,35 @@ class Pullback:
         """
         return Call(self._backward, (), [*saved, *gradients])
 
-    def _lower_call(self, builder: Builder, inputs: Sequence[Any]) -> None:
-        op, arrays, operands, _ = self._call.with_inputs(inputs)
-        op.lower(builder, arrays, operands)
 
-    def _lower_forward(self, builder: Builder, inputs: Sequence[Any]) -> None:
-        self._lower_call(builder, inputs)
+class _Passes:
+    """What the Pullbacks of one class of shapes share. Each lowering is given the sizes anew."""
+
+    def __init__(self, call: Call, library: Library, wanted: tuple[int, ...]) -> None:
+        self._call, self.name, self.wanted = call, call.op.name, wanted
+        count = len(call.inputs)
+        builder = Builder(self.name, library, count, None)
+        _, candidates = _simplified(builder, call)
+        self.result_count, self.structure = len(builder.results), builder.structure
+
+        # A trial with every residual at hand shows which values the backward pass reads.
+        self._kept: Sequence[int] = range(len(candidates))
+        given = [*candidates, *candidates]
+        given = [View(count + at, x.dtype, x.shape, x.strides) for at, x in enumerate(given)]
+        trial, used = Builder(self.name, library, count + len(given), None), set[int]()
+        with contextlib.suppress(rules.NotDifferentiable):  # until backward is really called
+            used = self._lower_on_all(trial, call, given)
+        self._kept = [x for x in self._kept if x < self.result_count or count + x in used]
+        self.outputs = [(candidates[x].dtype, candidates[x].rank) for x in self._kept]
+        places = [*range(count), *(count + number for number in self._kept)]
+        self.saved = tuple(at for at, place in enumerate(places) if place in used)
+
+    def _with(self, numbers: Any, inputs: Sequence[Any]) -> Call:
+        return self._call.with_inputs(inputs)._replace(op=self._call.op.with_sizes(numbers))
+
+    def lower_forward(self, builder: Builder, inputs: Sequence[Any], numbers: Any) -> None:
+        op, arrays, operands, _ = self._with(numbers, inputs)
+        op.lower(builder, arrays, operands)
         problems, builder.problems, number = builder.problems, [], len(builder.results)
         for problem in problems:
             stage = rules.simplify(builder, problem)
@@ -88,33 +105,43 @@ class Pullback:
         builder.structure = len(builder.results)
         drop_needless(builder)
 
-    def _lower_with_saved(self, builder: Builder, given: Sequence[Any]) -> None:
+    def lower_backward(self, builder: Builder, given: Sequence[Any], sizes: Any) -> None:
         """An input that was not saved is never read, and takes a slot that holds nothing."""
-        saved = dict(zip(self.saved, given, strict=False))
-        inputs = [
-            saved.get(at) or (operand and builder.placeholder(operand))
-            for at, operand in enumerate(self._call.inputs)
-        ]
+        saved, numbers, layouts = (
+            dict(zip(self.saved, given, strict=False)),
+            sizes[0],
+            iter(sizes[1]),
+        )
+        inputs = []
+        for at, operand in enumerate(self._call.inputs):
+            if isinstance(operand, View):
+                shape, strides = next(layouts)
+                operand = replace(operand, shape=shape, strides=strides)
+            inputs.append(saved.get(at) or (operand and builder.placeholder(operand)))
         outputs = [saved.get(len(inputs) + at) for at in range(len(self.outputs))]
-        used = self._lower_backward(builder, [*inputs, *outputs, *given[len(saved) :]])
+        others = [*outputs, *given[len(saved) :]]
+        used = self._lower_on_all(builder, self._with(numbers, inputs), others)
         assert not any(x.slot in used for at, x in enumerate(inputs) if x and at not in saved)
 
-    def _lower_backward(self, builder: Builder, given: Sequence[Any]) -> set[int]:
-        """From all the values, or None, and then the gradients. Returns the slots in use."""
-        count, kept = len(self._call.inputs), len(self._kept)
-        inputs, values, gradients = list(given[:count]), given[count:-kept], given[-kept:]
+    def _lower_on_all(self, builder: Builder, call: Call, others: Sequence[Any]) -> set[int]:
+        """`others` are the outputs, or None, and then their gradients. Returns the slots in use."""
+        inputs, values, gradients = (
+            call.inputs,
+            others[: len(self._kept)],
+            others[len(self._kept) :],
+        )
         # Elements that share memory still have a gradient each, so they are copied apart.
         overlapping = [at for at in self.wanted if not is_one_to_one(inputs[at])]
         for at in overlapping:
             inputs[at] = builder.temporary(inputs[at].shape, inputs[at].dtype)
         wanted = [inputs[at] for at in self.wanted]
-        problems, candidates = self._simplified(builder, inputs)
+        problems, candidates = _simplified(builder, call.with_inputs(inputs))
         outputs = [candidates[number] for number in self._kept]
 
         # The forward pass is lowered again, and all but what was not saved is dropped at the end.
         builder.problems = []
         for at in overlapping:
-            builder.copy(given[at], inputs[at])
+            builder.copy(call.inputs[at], inputs[at])
         pairs = [(x, value) for x, value in zip(outputs, values, strict=True) if value]
         saved = {x.slot: _laid_out_like(builder, value, x) for x, value in pairs}
         builder.problems += problems
@@ -128,14 +155,13 @@ class Pullback:
         builder.results, builder.structure = [*map(tape.total, wanted)], len(wanted)
         return drop_needless(builder)
 
-    def _simplified(
-        self, builder: Builder, inputs: Sequence[Any]
-    ) -> tuple[list[Problem], list[View]]:
-        """The call as Problems that have rules; and its results, then every possible residual."""
-        self._lower_call(builder, inputs)
-        stages = [rules.simplify(builder, problem) for problem in builder.problems]
-        problems = [problem for stage in stages for problem in stage.problems]
-        return problems, [*builder.results, *(x for stage in stages for x in stage.residuals)]
+
+def _simplified(builder: Builder, call: Call) -> tuple[list[Problem], list[View]]:
+    """The call as Problems that have rules; and its results, then every possible residual."""
+    call.op.lower(builder, call.arrays, call.operands)
+    stages = [rules.simplify(builder, problem) for problem in builder.problems]
+    problems = [problem for stage in stages for problem in stage.problems]
+    return problems, [*builder.results, *(x for stage in stages for x in stage.residuals)]
 
 
 def _laid_out_like(builder: Builder, value: View, model: View) -> View:

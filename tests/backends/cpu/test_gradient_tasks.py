@@ -13,6 +13,7 @@ from support.references import qkv
 from steelkit._backends.cpu.attention import gradient_planner, scatters
 from steelkit._backends.cpu.simd import target
 from steelkit._runtime import program
+from steelkit._runtime.cache import Cache
 
 MB = 1 << 20
 TORCH = BACKENDS["torch"]
@@ -97,7 +98,7 @@ def variant(rng, queries, keys):
 def test_parts_and_ring_steps_at_each_vector_width(monkeypatch, rng, name, room):
     """Without room for copies, a task takes several batches."""
     BACKENDS[name].prepare(monkeypatch)
-    monkeypatch.setattr(program, "_programs", {})
+    monkeypatch.setattr(program, "_programs", Cache())
     monkeypatch.setattr(gradient_planner, "_KEYS_IN_PART", 128)
     monkeypatch.setattr(scatters, "_MIN_ROOM", room)
     inputs = qkv(rng, 101, 301, batch=2, heads=6, key_heads=2, head_dim=21, width=43)
@@ -109,7 +110,7 @@ def test_the_bits_do_not_depend_on_the_cores(monkeypatch, rng):
     d_out, results = sample(rng, (1, 6, 200, 43)), []
     for cores in (1, 16, 64):
         monkeypatch.setattr(target, "host", lambda n=cores: dataclasses.replace(HOST, cores=n))
-        monkeypatch.setattr(program, "_programs", {})
+        monkeypatch.setattr(program, "_programs", Cache())
         results.append(run_gradients(TORCH, *inputs, d_out, **options | {"window_size": -1}))
     for result in results[1:]:
         for name, gradient in result.items():

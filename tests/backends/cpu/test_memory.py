@@ -14,6 +14,7 @@ import steelkit as sk
 from steelkit._backends import cpu as cpu_backend
 from steelkit._backends.cpu.simd import target
 from steelkit._runtime import program
+from steelkit._runtime.cache import Cache
 
 MB = 1 << 20
 
@@ -57,12 +58,18 @@ def test_unused_experts_take_no_memory(monkeypatch, in_order):
     def arena_bytes(experts):
         """Of both passes."""
         a, b, indices = trained(2, 4, 4), trained(experts, 4, 4), torch.tensor([3, experts - 1])
-        with mock.patch.object(cpu_backend, "LoadedPlan") as load:
+        sizes = []
+        monkeypatch.setattr(program, "_programs", Cache())
+
+        def load(plan, library):
+            sizes.append(int(plan.arena().size))
+            return lambda slots: None
+
+        with mock.patch.object(cpu_backend, "load", load):
             out = sk.gather_mm(a, b, None, indices, sorted_indices=in_order)
             torch.autograd.grad(out, (a, b), out.detach())
-        return [call.args[0].arena().size for call in load.call_args_list]
+        return sizes
 
-    monkeypatch.setattr(program, "_programs", {})
     forward, backward = arena_bytes(103)
     assert arena_bytes(100_003) == [forward, backward]
 

@@ -19,6 +19,7 @@ from support.references import (
 import steelkit as sk
 from steelkit._backends.cpu.simd import target
 from steelkit._runtime import program
+from steelkit._runtime.cache import Cache
 
 FUNCTIONS = {
     "mask": lambda b, h, i, j, table: (table[i] == table[j]) | (j < 70),
@@ -104,7 +105,7 @@ def test_the_bits_do_not_depend_on_the_cores(monkeypatch, rng, name):
     call, results = calls_on(sample(rng, (1024, 1536)))[name], []
     for cores in (1, 16, 64):
         monkeypatch.setattr(target, "host", lambda n=cores: dataclasses.replace(HOST, cores=n))
-        monkeypatch.setattr(program, "_programs", {})
+        monkeypatch.setattr(program, "_programs", Cache())
         results.append(call())
     for result in results[1:]:
         assert_same_bits(result, results[0])

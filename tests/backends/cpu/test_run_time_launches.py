@@ -13,13 +13,14 @@ import steelkit as sk
 from steelkit._backends.cpu import loaded_plan
 from steelkit._backends.cpu.simd import entry, launch
 from steelkit._runtime import program
+from steelkit._runtime.cache import Cache
 
 NUMPY = BACKENDS["numpy"]
 
 
 @pytest.fixture(autouse=True)
 def no_programs(monkeypatch):
-    monkeypatch.setattr(program, "_programs", {})
+    monkeypatch.setattr(program, "_programs", Cache())
 
 
 def test_a_product_kernel_is_compiled_when_a_segment_first_needs_it(monkeypatch, rng):

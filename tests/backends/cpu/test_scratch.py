@@ -27,6 +27,7 @@ import steelkit as sk
 from steelkit._backends.cpu.simd import launch, target
 from steelkit._backends.cpu.simd.function import Function
 from steelkit._runtime import program
+from steelkit._runtime.cache import Cache
 
 NUMPY, TORCH = BACKENDS["numpy"], BACKENDS["torch"]
 ROOMS = collections.defaultdict(new_room)
@@ -46,7 +47,7 @@ def guard_scratch(monkeypatch, cache, end):
     monkeypatch.setattr(Function, "reserve_scratch", reserve_scratch)
     monkeypatch.setattr(target, "host", lambda: one_core)
     monkeypatch.setattr(launch, "_compiled", {})
-    monkeypatch.setattr(program, "_programs", {})
+    monkeypatch.setattr(program, "_programs", Cache())
     monkeypatch.setenv("STEELKIT_CACHE_DIR", str(cache))
     return guarded
 

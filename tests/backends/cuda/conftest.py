@@ -9,6 +9,7 @@ import dataclasses
 import pytest
 
 from steelkit._runtime import program
+from steelkit._runtime.cache import Cache
 
 
 @pytest.fixture
@@ -40,5 +41,5 @@ def launched(backend, request, monkeypatch):
         return plan
 
     monkeypatch.setattr(_cuda, "plan_for", plan_and_record)
-    monkeypatch.setattr(program, "_programs", {})
+    monkeypatch.setattr(program, "_programs", Cache())
     return names

@@ -16,6 +16,7 @@ from support import packed
 import steelkit as sk
 from steelkit._backends.cuda import hardware
 from steelkit._runtime import program
+from steelkit._runtime.cache import Cache
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -44,7 +45,7 @@ def each_kind_of_kernel(request, monkeypatch):
     if request.param == "portable":
         portable = dataclasses.replace(real, has_gluon=False)
         monkeypatch.setattr(hardware, "describe", lambda ordinal: portable)
-        monkeypatch.setattr(program, "_programs", {})
+        monkeypatch.setattr(program, "_programs", Cache())
     elif not real.has_gluon:
         pytest.skip("needs a Hopper GPU")
 

@@ -24,8 +24,11 @@ from steelkit._backends.cuda.variants import parameters_of
 from steelkit._frameworks.pytorch.arrays import TorchLibrary
 from steelkit._ir.dtypes import DType
 from steelkit._ir.library import CPU
+from steelkit._ir.problems import for_each_shape
 from steelkit._ir.view import View
 from steelkit._runtime import program
+from steelkit._runtime.cache import Cache
+from steelkit._sizes import deferred
 
 SUCCESS = cu.CUresult.CUDA_SUCCESS
 SWIZZLE_128_BYTES = 3
@@ -145,10 +148,13 @@ def run_on(cuda, monkeypatch):
     def run(gpu, function, *arrays, library=None):
         library = library or HostLibrary()
         monkeypatch.setattr(hardware, "describe", lambda ordinal: gpu)
-        monkeypatch.setattr(program, "_programs", {})
-        monkeypatch.setattr(
-            "steelkit._backends.prepare", lambda x, y, *_: _cuda.prepare(x, y, library, CPU)
-        )
+        monkeypatch.setattr(program, "_programs", Cache())
+
+        def prepare(problems, temporaries, *_):
+            stated = for_each_shape((tuple(problems), tuple(temporaries)))
+            return deferred(_cuda.prepare, *stated, library, CPU)
+
+        monkeypatch.setattr("steelkit._backends.prepare", prepare)
         function(*arrays)
         return [call.args[1].decode() for call in cuda.cuModuleGetFunction.call_args_list]
 

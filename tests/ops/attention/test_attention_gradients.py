@@ -15,6 +15,7 @@ from support.references import EXP_EPSILONS, qkv
 
 import steelkit as sk
 from steelkit._runtime import program
+from steelkit._runtime.cache import Cache
 
 pytestmark = pytest.mark.gradients
 large, sweep = pytest.mark.large, pytest.mark.sweep
@@ -395,7 +396,7 @@ def test_the_same_bits_run_after_run_and_for_any_number_of_threads(
     try:
         for threads in (1, 2, 2, 3, 8):
             sk.set_num_threads(threads)
-            program._programs.clear()  # so that each count has a plan of its own
+            program._programs = Cache()  # so that each count has a plan of its own
             results.append(run_gradients(backend, *inputs, d_out, **options))
     finally:
         sk.set_num_threads(before)

@@ -8,7 +8,7 @@ from steelkit._backends.cpu import elementwise
 from steelkit._backends.cpu.attention import forward_planner, gradient_planner
 from steelkit._backends.cpu.folds import reduce_planner, scan_planner
 from steelkit._backends.cpu.indexing import indices, take
-from steelkit._backends.cpu.loaded_plan import LoadedPlan
+from steelkit._backends.cpu.loaded_plan import load
 from steelkit._backends.cpu.plan import Plan
 from steelkit._backends.cpu.products import planner as product_planner
 from steelkit._backends.cpu.simd import target
@@ -25,7 +25,7 @@ def prepare(
     for problem in problems:
         add_to(plan, problem)
     _debug.log(_debug.PLANS, plan)
-    return LoadedPlan(plan, library).step()
+    return load(plan, library)
 
 
 def add_to(plan: Plan, problem: ir.Problem) -> None:

@@ -17,6 +17,7 @@ from steelkit._backends.cpu.simd.values import Value, smaller
 from steelkit._integers import ceil_div
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import MapProblem
+from steelkit._sizes import at_most
 
 
 def add_to(plan: Plan, problem: MapProblem) -> None:
@@ -25,7 +26,7 @@ def add_to(plan: Plan, problem: MapProblem) -> None:
     items = math.prod(grid)
     launch = elementwise(
         items,
-        plan.grain(items, min(length, MIN_TASK_WORK)),
+        plan.grain(items, at_most(length, MIN_TASK_WORK)),
         grid,
         length,
         as_complex(problem.inputs),

@@ -1,8 +1,12 @@
 """A Plan with its kernels compiled, written as a script that the entry runs in one native call."""
 
+import array
+import functools
 import os
 import struct
 import threading
+from collections.abc import MutableSequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,83 +19,107 @@ from steelkit._backends.cpu.simd.pool import pool_for
 from steelkit._backends.plan import Step
 from steelkit._ir.library import Library
 from steelkit._ir.view import View
+from steelkit._sizes import at_least, deferred
 
 # A thread keeps its arena up to this size, so repeated calls take no page faults. glibc's malloc
 # keeps as much. A larger arena is allocated for each call.
 _MAX_KEPT_ARENA = 64 << 20
 
 
-class LoadedPlan:
-    def __init__(self, plan: Plan, library: Library) -> None:
-        self._plan, self._library, self._arena = plan, library, plan.arena()
-        self._is_shared = any(launch.items > launch.grain for launch in plan.launches)
-        operands = {x.slot: x for launch in plan.launches for x in launch.operands()}
-        self._positions = {slot: at for at, slot in enumerate(operands)}
-        self._readings: list[tuple[int, Reading]] = []
-        self._opaque: list[int] = []  # the slots of arrays whose addresses only Python can find
-        for slot, operand in operands.items():
-            if slot in self._arena.offsets:
-                self._readings.append((self._arena.offsets[slot], Reading.ARENA))
-            elif not isinstance(operand, View):
-                reading = Reading.FLOAT if operand.dtype.is_float else Reading.INTEGER
-                self._readings.append((slot, reading))
-            elif library.has_numpy_abi:
-                self._readings.append((slot, Reading.NUMPY_ARRAY))
-            else:
-                self._readings.append((slot, Reading.INTEGER))
-                self._opaque.append(slot)
+def load(plan: Plan, library: Library) -> Step:
+    """Deferred, if the Plan has Sizes: a new shape then only writes its own script."""
+    arena, operands = plan.arena(), {x.slot: x for each in plan.launches for x in each.operands()}
+    readings: list[tuple[int, Reading]] = []
+    opaque = []
+    for slot, operand in operands.items():
+        if slot in arena.offsets:
+            readings.append((arena.offsets[slot], Reading.ARENA))
+        elif not isinstance(operand, View):
+            readings.append((slot, Reading.FLOAT if operand.dtype.is_float else Reading.INTEGER))
+        elif library.has_numpy_abi:
+            readings.append((slot, Reading.NUMPY_ARRAY))
+        else:
+            readings.append((slot, Reading.INTEGER))
+            opaque.append(slot)
+    positions = {slot: at for at, slot in enumerate(operands)}
+    jobs = [launch.job(positions) for launch in plan.launches]
+    words, starts = entry.script_words(readings, jobs, arena.size)
+    kernels = _Kernels(plan, library, opaque, starts)
+    kernels.fill_in(words)
+    layout = struct.Struct("".join("d" if type(word) is float else "q" for word in words))
+    spare_items = functools.reduce(at_least, (x.items - x.grain for x in plan.launches), 0)
+    return deferred(kernels.step, deferred(layout.pack, *words), spare_items, arena.size)
+
+
+class _Kernels:
+    """What the scripts of one class of shapes share. It reads no size from the launches."""
+
+    def __init__(self, plan: Plan, library: Library, opaque: list[int], starts: list[int]) -> None:
+        self.launches, self._target, self.library = plan.launches, plan.hardware, library
+        self.opaque = opaque  # the slots of arrays whose addresses only Python can find
+        self.enter, self._starts = entry.built_in(), starts  # of the jobs, in words
         # A launch whose items are counted at run time may never have any, so its compile waits.
-        self._kernels = [
-            launch.compile(plan.hardware) if launch.count is None else launch.loaded(plan.hardware)
+        self._compiled = [
+            launch.compile(self._target) if launch.count is None else launch.loaded(self._target)
             for launch in plan.launches
         ]
-        self._enter, self._script = entry.built_in(), self._write_script()
+        self._has_late_compiles = None in self._compiled
 
-    def step(self) -> Step:
-        """`run`, or a shortcut to it that saves a tiny call on NumPy's arrays 2% of its time."""
-        enter = self._enter
+    def step(self, script: bytes, spare_items: int, arena_bytes: int) -> Step:
+        """`LoadedPlan.run`, or a shortcut that saves a tiny call on NumPy's arrays 2%."""
+        script = self.updated(script) if self._has_late_compiles else script
+        loaded = LoadedPlan(self, script, spare_items > 0, arena_bytes)
+        return loaded.run if self.opaque or spare_items else loaded.run_directly
 
-        def run_directly(slots: list[Any]) -> None:
-            if enter(self._script, slots, _memory.block, 0):
-                self.run(slots)
+    def fill_in(self, words: MutableSequence[Any]) -> None:
+        for start, kernel in zip(self._starts, self._compiled, strict=True):
+            if kernel:
+                entry.set_kernel(words, start, kernel.address, kernel.scratch_bytes)
 
-        return self.run if self._opaque or self._is_shared else run_directly
+    def updated(self, script: bytes) -> bytes:
+        self.fill_in(words := array.array("q", script))
+        return words.tobytes()
 
-    def run(self, slots: list[Any]) -> None:
-        if self._opaque:
-            slots, address = slots.copy(), self._library.address
-            for slot in self._opaque:
-                slots[slot] = address(slots[slot])
-        pool = pool_for(self._library) if self._is_shared else None
-        block = _memory.block
-        # No Problem writes its inputs, so a run that stops for a compile can simply start again.
-        while outcome := self._enter(self._script, slots, block, pool.address if pool else 0):
-            if isinstance(outcome, bytes):
-                self._compile_or_raise(outcome)
-                continue
-            block = _new_block(outcome)
-            if self._arena.size <= _MAX_KEPT_ARENA:
-                _memory.block = block
-
-    def _write_script(self) -> bytes:
-        pairs = zip(self._plan.launches, self._kernels, strict=True)
-        jobs = [
-            launch.job(kernel.address if kernel else 0, self._positions) for launch, kernel in pairs
-        ]
-        scratch_bytes = max((kernel.scratch_bytes for kernel in self._kernels if kernel), default=0)
-        return entry.write_script(self._readings, jobs, scratch_bytes, self._arena.size)
-
-    def _compile_or_raise(self, report: bytes) -> None:
+    def compile_or_raise(self, report: bytes) -> None:
         run = struct.unpack(f"{Run.SLOTS}q", report)
-        launch = self._plan.launches[run[Run.JOB]]
+        launch = self.launches[run[Run.JOB]]
         if run[Run.STOP] == Stop.ERROR:
             values = (x % 2**64 if run[Run.IS_UNSIGNED] else x for x in run[Run.VALUES :])
             raise ValueError(launch.errors[run[Run.ERROR]].format(*values))
         with compiler.lock:
             # If another thread came first, a third may be running the kernel that it compiled.
-            if self._kernels[run[Run.JOB]] is None:
-                self._kernels[run[Run.JOB]] = launch.compile(self._plan.hardware)
-            self._script = self._write_script()
+            if self._compiled[run[Run.JOB]] is None:
+                self._compiled[run[Run.JOB]] = launch.compile(self._target)
+
+
+@dataclass(slots=True)
+class LoadedPlan:
+    kernels: _Kernels
+    script: bytes
+    is_shared: bool  # among threads
+    arena_bytes: int
+
+    def run_directly(self, slots: list[Any]) -> None:
+        if self.kernels.enter(self.script, slots, _memory.block, 0):
+            self.run(slots)
+
+    def run(self, slots: list[Any]) -> None:
+        kernels = self.kernels
+        if kernels.opaque:
+            slots, address = slots.copy(), kernels.library.address
+            for slot in kernels.opaque:
+                slots[slot] = address(slots[slot])
+        pool = pool_for(kernels.library) if self.is_shared else None
+        block = _memory.block
+        # No Problem writes its inputs, so a run that stops for a compile can simply start again.
+        while outcome := kernels.enter(self.script, slots, block, pool.address if pool else 0):
+            if isinstance(outcome, bytes):
+                kernels.compile_or_raise(outcome)
+                self.script = kernels.updated(self.script)
+                continue
+            block = _new_block(outcome)
+            if self.arena_bytes <= _MAX_KEPT_ARENA:
+                _memory.block = block
 
 
 def _new_block(size: int) -> np.ndarray:

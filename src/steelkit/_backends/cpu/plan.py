@@ -3,7 +3,7 @@
 from steelkit._backends import plan
 from steelkit._backends.cpu.simd.launch import Launch
 from steelkit._backends.cpu.simd.target import Target
-from steelkit._integers import ceil_div
+from steelkit._integers import ceil_div, clamp
 
 # Work is counted in elements read. This much takes some ten microseconds, which is worth handing
 # to another thread.
@@ -19,4 +19,4 @@ class Plan(plan.Plan[Target, Launch]):
         """How many items make a task."""
         even_share = items // (self.hardware.cores * _TASKS_FOR_EACH_CORE)
         most = _MAX_TASK_WORK // work_of_each
-        return max(min(even_share, most), ceil_div(MIN_TASK_WORK, work_of_each))
+        return clamp(even_share, ceil_div(MIN_TASK_WORK, work_of_each), most)

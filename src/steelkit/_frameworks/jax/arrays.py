@@ -4,7 +4,6 @@ It only describes them, as XLA will present them to a kernel: row-major and alig
 """
 
 import math
-from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from jax.core import Tracer
 from steelkit._frameworks.arguments import register
 from steelkit._frameworks.numpy import NUMPY
 from steelkit._ir.dtypes import DType, parse_dtype
-from steelkit._ir.library import Array, Device, Library
+from steelkit._ir.library import UNCACHED, Array, ArraySignature, Device, Library
 from steelkit._ir.view import View
 
 # JAX itself moves an array that is not committed to a device, and refuses those that it may not.
@@ -29,13 +28,19 @@ def _count_devices(array: Array) -> int:
     return math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
 
 
+def _is_symbolic(array: Array) -> bool:
+    return not all(isinstance(size, int) for size in array.shape)
+
+
 class JaxLibrary(Library):
     name = "JAX"
     is_mutable = False
 
-    def signature(self, array: Array) -> Hashable:
-        kind = array.dtype, array.weak_type
-        return self, kind, array.shape, _count_devices(array), jax.enable_x64.value
+    def signature(self, array: Array) -> ArraySignature:
+        if isinstance(array, Tracer) and _is_symbolic(array):
+            return UNCACHED
+        kind = self, array.dtype, array.weak_type, _count_devices(array), jax.enable_x64.value
+        return kind, array.shape, ()
 
     def check(self, array: Array) -> None:
         parse_dtype(array.dtype)
@@ -44,7 +49,7 @@ class JaxLibrary(Library):
                 f"a JAX array of shape {array.shape} is on {count} devices, but must be on one; "
                 "move it with jax.device_put, or call steelkit on each part in jax.shard_map"
             )
-        if not all(isinstance(size, int) for size in array.shape):
+        if _is_symbolic(array):
             raise ValueError(f"jax.export is not supported: the shape {array.shape} is symbolic")
 
     def device(self, array: Array) -> Device:

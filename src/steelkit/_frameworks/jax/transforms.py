@@ -14,12 +14,13 @@ from steelkit._frameworks.jax.callbacks import Callback
 from steelkit._frameworks.jax.weak_types import without_weak_types
 from steelkit._frameworks.plain import kept_for, pullback_of
 from steelkit._frameworks.runner import Runner
+from steelkit._ops.checks import errors_of
 from steelkit._ops.op import OMITTED, Call
 from steelkit._ops.pullback import Pullback
 
 
 def run(call: Call) -> Any:
-    inputs, runner = kept_for(without_weak_types(call), _Runner)
+    inputs, runner = kept_for(without_weak_types(call), _Runner.make)
     return runner.run(inputs)
 
 
@@ -33,7 +34,8 @@ class _Runner(Runner):
         return _differentiable(_Outline(without_arrays(call)), _varying_like(arrays, arrays))
 
     def prepare(self, call: Call) -> Callable[[list[Any]], Any]:
-        return Callback(call)
+        with errors_of(call.op.name):
+            return Callback(call)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +58,7 @@ class _Static:
 
 
 def _primal(outline: _Outline, arrays: Sequence[Any]) -> Any:
-    inputs, runner = kept_for(outline.filled(arrays), _Runner)
+    inputs, runner = kept_for(outline.filled(arrays), _Runner.make)
     return _varying_like(runner.compute(inputs), arrays)
 
 

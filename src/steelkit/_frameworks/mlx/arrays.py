@@ -5,14 +5,14 @@ also gives the host's address of an array that is on Apple's GPU, where DLPack w
 """
 
 import ctypes
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 import mlx.core as mx
 import numpy as np
 
 from steelkit._frameworks.arguments import register
 from steelkit._ir.dtypes import DType, parse_dtype
-from steelkit._ir.library import CPU, UNCACHED, Array, Device, Library
+from steelkit._ir.library import CPU, UNCACHED, Array, ArraySignature, Device, Library
 from steelkit._ir.view import Shape, View
 
 _PYBUF_RECORDS_RO = 0x1C
@@ -33,12 +33,12 @@ class MlxLibrary(Library):
     name = "MLX"
     is_mutable = False
 
-    def signature(self, array: Array) -> Hashable:
+    def signature(self, array: Array) -> ArraySignature:
         try:
             mx.eval(array)
         except ValueError:
             return UNCACHED
-        return array.dtype, array.shape, memoryview(array).strides
+        return array.dtype, array.shape, memoryview(array).strides or ()
 
     def check(self, array: Array) -> None:
         parse_dtype(array.dtype)

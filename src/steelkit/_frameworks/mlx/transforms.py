@@ -7,21 +7,20 @@ from typing import Any, NoReturn
 import mlx.core as mx
 
 from steelkit._frameworks.arguments import without_arrays
-from steelkit._frameworks.plain import build, kept_for, pullback_of
+from steelkit._frameworks.plain import kept_for, program_for, pullback_of
 from steelkit._frameworks.runner import Runner
 from steelkit._ops.op import Call
 
 
 def run(call: Call) -> Any:
-    inputs, runner = kept_for(call, _Runner)
+    inputs, runner = kept_for(call, _Runner.make)
     return runner.run(inputs)
 
 
 class _Runner(Runner):
-    def __init__(self, call: Call) -> None:
-        super().__init__(call)
-        arrays = {at: x for at, x in enumerate(call.inputs) if isinstance(x, mx.array)}
-        self._floats = tuple(at for at, x in arrays.items() if mx.issubdtype(x.dtype, mx.inexact))
+    @functools.cached_property
+    def _floats(self) -> tuple[int, ...]:
+        return tuple([at for at, dtype in enumerate(self.dtypes) if dtype and dtype.is_inexact])
 
     def traced_among(self, inputs: list[Any]) -> tuple[int, ...]:
         """MLX asks for the gradients of all inputs, and counts on laziness to drop the needless."""
@@ -35,7 +34,7 @@ class _Runner(Runner):
         return _record(call, traced)
 
     def prepare(self, call: Call) -> Callable[[list[Any]], Any]:
-        return build(call).run
+        return program_for(call).run
 
 
 def _has_tracer(arrays: Sequence[mx.array]) -> bool:
@@ -72,7 +71,7 @@ def _record(call: Call, wanted: tuple[int, ...]) -> Any:
 
     @mx.custom_function
     def forward(arrays: list[mx.array]) -> list[mx.array]:
-        inputs, runner = kept_for(pullback.forward(inputs_with(arrays)), _Runner)
+        inputs, runner = kept_for(pullback.forward(inputs_with(arrays)), _Runner.make)
         return list(runner.compute(inputs))
 
     @forward.vjp

@@ -5,7 +5,7 @@ import functools
 import math
 import mmap
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from steelkit import _threads
 from steelkit._frameworks.arguments import register
 from steelkit._ir.dtypes import DType, parse_dtype
-from steelkit._ir.library import CPU, UNCACHED, Array, Device, Library, OpenMP
+from steelkit._ir.library import CPU, UNCACHED, Array, ArraySignature, Device, Library, OpenMP
 from steelkit._ir.view import Shape, View
 
 # From this size a result asks for huge pages, as NumPy's arrays do. PyTorch's allocator does not,
@@ -30,9 +30,15 @@ _count_modes = torch._C._len_torch_dispatch_stack
 _MODE = torch._C._TorchDispatchModeKey
 _RECORDING_MODES = (_MODE.PROXY, _MODE.FAKE, _MODE.FUNCTIONAL)
 
+_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in DType}
+_EMPTY = {x: getattr(torch._C._dynamo.guards, f"_empty_strided_{x}") for x in ("cpu", "cuda")}
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
+
 
 def torch_dtype(dtype: DType) -> torch.dtype:
-    return getattr(torch, dtype.name)  # type: ignore[no-any-return]
+    return _DTYPES[dtype]
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
@@ -80,21 +86,19 @@ def as_tensor(array: np.ndarray, dtype: DType, device: Device) -> torch.Tensor:
 
 def _direct_allocator(shape: Shape, dtype: DType, kind: str) -> Callable[[], torch.Tensor]:
     """As `torch.compile`'s code allocates, in a third of the time that `torch.empty` takes."""
-    empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}")
-    layout = torch.empty(shape, dtype=torch_dtype(dtype), device="meta")
-    return functools.partial(empty, tuple(shape), layout.stride(), layout.dtype)
+    strides, stride = [], 1
+    for size in reversed(shape):
+        strides.append(stride)
+        stride *= size or 1
+    return functools.partial(_EMPTY[kind], shape, (*reversed(strides),), _DTYPES[dtype])
 
 
 def _on_huge_pages(allocate: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
-    madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
-        ("madvise", ctypes.CDLL(None))
-    )
-
     def allocate_and_advise() -> torch.Tensor:
         tensor = allocate()
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         # It is only advice, which a kernel without huge pages refuses.
-        madvise(tensor.data_ptr() + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)
+        _madvise(tensor.data_ptr() + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)
         return tensor
 
     return allocate_and_advise
@@ -129,6 +133,7 @@ class OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
 
 class TorchLibrary(Library):
     name = "PyTorch"
+    counts_strides_in_bytes = False
 
     def raise_if_out_of_memory(self, error: RuntimeError) -> None:
         if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
@@ -141,7 +146,7 @@ class TorchLibrary(Library):
     def stream(self, ordinal: int) -> int:
         return torch._C._cuda_getCurrentRawStream(ordinal)
 
-    def signature(self, array: Array) -> Hashable:
+    def signature(self, array: Array) -> ArraySignature:
         # This is a third of a small call's own time, so the usual tensor is told by few questions.
         is_traced = _is_tracing() or _count_modes() or forward_ad._current_level >= 0
         if is_traced or type(array) not in _USUAL_TYPES:
@@ -158,7 +163,7 @@ class TorchLibrary(Library):
         if _lacks_memory(array, address):
             return UNCACHED
         is_lazy = array.is_neg() or array.is_conj()
-        return array.dtype, shape, array.stride(), array.device, address % 16, is_lazy
+        return (array.dtype, array.device, address % 16, is_lazy), shape, array.stride()
 
     def check(self, array: Array) -> None:
         if is_recording():

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from steelkit._integers import clamp
 from steelkit._ir.expr.trace import trace
 from steelkit._ir.expr.typing import specialise, type_of
 from steelkit._ir.problems import AttentionProblem
@@ -138,7 +139,7 @@ def _check_shapes(q: View, k: View, v: View, sinks: View | None) -> None:
         raise refuse("the number of query heads must be a multiple of the number of key heads")
     if not (1 <= q.shape[3] <= MAX_HEAD_DIM and 1 <= v.shape[3] <= MAX_HEAD_DIM):
         raise refuse(f"head sizes must be from 1 to {MAX_HEAD_DIM}")
-    if max(*q.shape[1:3], k.shape[2]) >= MAX_LENGTH:
+    if any(size >= MAX_LENGTH for size in (*q.shape[1:3], k.shape[2])):
         raise refuse(f"heads and lengths must be below {MAX_LENGTH:,}")
     if sinks is not None and sinks.shape != q.shape[1:2]:
         raise ValueError(f"sinks has shape {sinks.shape}, but q {q.shape} needs {q.shape[1:2]}")
@@ -153,7 +154,7 @@ def _diagonals(
         lowest, highest = offset - window_size + 1, offset + window_size - 1
     if causal:
         highest = offset
-    return min(max(lowest, -queries), keys), min(max(highest, -queries), keys)
+    return clamp(lowest, -queries, keys), clamp(highest, -queries, keys)
 
 
 def _lower_no_keys(builder: Builder, out: View, lse: View | None, sinks: View | None) -> None:

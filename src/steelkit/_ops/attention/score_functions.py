@@ -17,9 +17,10 @@ from steelkit._ir.view import Operand, View
 from steelkit._ops import checks
 from steelkit._ops.op import Label, Labels, Shapes
 from steelkit._runtime.dlpack import rank_of
+from steelkit._sizes import at_least
 
 MASK_TAKES, SCORE_MOD_TAKES = ("b", "h", "i", "j"), ("score", "b", "h", "i", "j")
-_INT32 = range(-(1 << 31), 1 << 31)
+_MAX_INT32 = (1 << 31) - 1
 
 
 class Traces(NamedTuple):
@@ -129,7 +130,8 @@ def check_ranges(problem: AttentionProblem) -> None:
     graphs = [graph for graph in (problem.mask_function, problem.score_mod) if graph]
     batch, heads, queries, _ = problem.q.shape
     offset = problem.query_offset
-    if graphs and not all(x in _INT32 for x in (batch, heads, offset, offset + queries)):
+    positions = batch, heads, offset, offset + queries
+    if graphs and not all(-_MAX_INT32 - 1 <= x <= _MAX_INT32 for x in positions):
         raise ValueError(
             f"with q {problem.q.shape} and query_offset {offset}, the positions that a mask "
             "function or score_mod takes do not fit int32"
@@ -137,30 +139,30 @@ def check_ranges(problem: AttentionProblem) -> None:
     for number, operand in enumerate(problem.operands):
         is_read = any(graph.reads(FIRST_OPERAND + number) for graph in graphs)
         shape = operand.shape if is_read and isinstance(operand, View) else ()
-        if not all(size and size in _INT32 for size in shape):
+        if not all(0 < size <= _MAX_INT32 for size in shape):
             raise ValueError(
                 f"operands[{number}] has shape {shape}, but to be indexed each axis needs from 1 "
-                f"to {_INT32[-1]:,} elements"
+                f"to {_MAX_INT32:,} elements"
             )
 
 
 def check_positions(problem: AttentionProblem, functions: Traces) -> None:
     """An axis that a bare b, h, i or j indexes must hold all of them, or have length 1."""
     (batch, heads, queries, _), offset = problem.q.shape, problem.query_offset
-    spans = range(batch), range(heads), range(offset, offset + queries), range(problem.k.shape[2])
+    spans = (0, batch), (0, heads), (offset, offset + queries), (0, problem.k.shape[2])
     for (number, axis), names in indices_of(functions).items():
         operand = problem.operands[number]
         assert isinstance(operand, View)
         size = operand.shape[axis]
-        for name, span in zip(MASK_TAKES, spans, strict=True):
-            needed = max(span.stop, -span.start)  # a negative i counts from the end
+        for name, (start, stop) in zip(MASK_TAKES, spans, strict=True):
+            needed = at_least(stop, -start)  # a negative i counts from the end
             if name in names and 1 < size < needed:
                 remedy = f"give that axis at least {needed} elements, or 1 to share among all"
                 if name == "i" and offset:
                     remedy += f"; or subtract query_offset, which is {offset}, from i"
                 raise ValueError(
                     f"operands[{number}] has shape {operand.shape}, but its axis {axis} is indexed "
-                    f"by {name}, which runs from {span[0]} to {span[-1]}; {remedy}"
+                    f"by {name}, which runs from {start} to {stop - 1}; {remedy}"
                 )
 
 

@@ -27,6 +27,7 @@ from steelkit._ir.expr.bounds import EMPTY, FULL, PARTIAL, bounds_of
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import AttentionProblem
 from steelkit._ir.view import View
+from steelkit._sizes import at_most
 
 # An item's size, in tiles. It evaluates the function along each of its sides just once.
 _ITEM_COLUMNS = 256
@@ -44,13 +45,13 @@ def add_to(plan: Plan, problem: AttentionProblem, tile_rows: int) -> View | None
         return None
     *outer, row_tiles, key_tiles = problem.block_mask_shape(problem.group, tile_rows, KEY_TILE)
     out = plan.temporary((*outer, row_tiles, round_up(key_tiles, READ_AT_ONCE)), DType.int8)
-    item_rows = min(ceil_div(row_tiles, 4 * plan.hardware.cores), _MAX_ITEM_ROWS)
+    item_rows = at_most(ceil_div(row_tiles, 4 * plan.hardware.cores), _MAX_ITEM_ROWS)
     grid = (*outer, ceil_div(row_tiles, item_rows), ceil_div(key_tiles, _ITEM_COLUMNS))
     diagonals = problem.block_mask_diagonals(row_tiles)
     operands = problem.operands if problem.mask_function else ()
     launch = block_mask(
         math.prod(grid),
-        plan.grain(math.prod(grid), item_rows * min(key_tiles, _ITEM_COLUMNS) * KEY_TILE),
+        plan.grain(math.prod(grid), item_rows * at_most(key_tiles, _ITEM_COLUMNS) * KEY_TILE),
         grid,
         item_rows,
         ScoreMatrix.arguments(replace(problem, diagonals=diagonals, operands=operands)),

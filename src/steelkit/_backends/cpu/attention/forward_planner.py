@@ -14,6 +14,7 @@ from steelkit._backends.cpu.plan import ENOUGH_ITEMS, FMAS_FOR_EACH_READ, MIN_TA
 from steelkit._backends.cpu.simd.target import Target
 from steelkit._integers import ceil_div, round_up
 from steelkit._ir.problems import AttentionProblem
+from steelkit._sizes import at_least, at_most
 
 _MIN_SPLIT_KEYS = 256
 
@@ -32,9 +33,11 @@ def _add_prefill(plan: Plan, problem: AttentionProblem) -> None:
     traits = Traits.of(problem, plan.hardware, *tile)
     # A strip's results do not depend on its block, so the blocks may follow the number of cores.
     all_strips = batch * key_heads * ceil_div(rows, traits.strip_rows)
-    block_rows = traits.strip_rows * min(ceil_div(all_strips, 4 * plan.hardware.cores), MAX_STRIPS)
+    block_rows = traits.strip_rows * at_most(
+        ceil_div(all_strips, 4 * plan.hardware.cores), MAX_STRIPS
+    )
     grid = (batch, key_heads, ceil_div(rows, block_rows))
-    fmas = min(rows, block_rows) * keys * (traits.head_dim + traits.value_dim)
+    fmas = at_most(rows, block_rows) * keys * (traits.head_dim + traits.value_dim)
     launch = attention(
         math.prod(grid),
         # Tasks are as small as is worthwhile, since masks make the items very uneven.
@@ -56,14 +59,14 @@ def _add_decode(plan: Plan, problem: AttentionProblem) -> None:
     batch, heads, queries, head_dim = problem.q.shape
     _, key_heads, keys, value_dim = problem.v.shape
     rows, registers = queries * problem.group, plan.hardware.vector_registers
-    tile_rows = ceil_div(rows, ceil_div(rows, registers // 4))
+    tile_rows = int(ceil_div(rows, ceil_div(rows, registers // 4)))
     tile_columns = 4 if (tile_rows + 1) * 4 < registers else 2
     traits = Traits.of(problem, plan.hardware, tile_rows, tile_columns)
 
     lowest, highest = problem.diagonals
-    seen = max(min(highest + queries, keys) - max(lowest, 0), 1)
+    seen = at_least(at_most(highest + queries, keys) - at_least(lowest, 0), 1)
     wanted_splits = ceil_div(ENOUGH_ITEMS, batch * key_heads)
-    split_keys = round_up(max(ceil_div(seen, wanted_splits), _MIN_SPLIT_KEYS), KEY_TILE)
+    split_keys = round_up(at_least(ceil_div(seen, wanted_splits), _MIN_SPLIT_KEYS), KEY_TILE)
     splits = ceil_div(seen, split_keys)
     partials = None
     if splits > 1:
@@ -73,7 +76,7 @@ def _add_decode(plan: Plan, problem: AttentionProblem) -> None:
     layout, outputs = KVLayout.arguments(problem), Epilogue.arguments(problem)
     launch = decode(
         math.prod(grid),
-        plan.grain(math.prod(grid), min(seen, split_keys) * (head_dim + value_dim)),
+        plan.grain(math.prod(grid), at_most(seen, split_keys) * (head_dim + value_dim)),
         grid,
         split_keys,
         ScoreMatrix.arguments(problem),

@@ -18,6 +18,7 @@ from steelkit._integers import ceil_div
 from steelkit._ir.expr.graph import identity_graph
 from steelkit._ir.problems import AttentionGradientProblem, AttentionProblem, MapProblem
 from steelkit._ir.view import Shape
+from steelkit._sizes import at_least, at_most
 
 _FEW_TASKS = 8
 _MIN_STRIPS_IN_PART = 2
@@ -79,22 +80,22 @@ def _grid(problem: AttentionProblem, strips: int, destinations: Sequence[Destina
     def cut(axis: int, tasks: int) -> None:
         for destination in destinations:
             tasks = destination.limit(tasks, axis, grid)
-        grid[axis] = max(tasks, 1)
+        grid[axis] = at_least(tasks, 1)
 
     needs_copies = [not all(each.is_shared[axis] for each in destinations) for axis in (0, 1)]
     for axis in sorted((0, 1), key=needs_copies.__getitem__):
         enough = ceil_div(ENOUGH_ITEMS, math.prod(grid))
-        cut(axis, min(sizes[axis], enough) if needs_copies[axis] else sizes[axis])
-    seen = min(sizes[2], problem.diagonals[1] - problem.diagonals[0] + 1)
-    cut(2, min(_parts(math.prod(grid), seen), strips // _MIN_STRIPS_IN_PART))
+        cut(axis, at_most(sizes[axis], enough) if needs_copies[axis] else sizes[axis])
+    seen = at_most(sizes[2], problem.diagonals[1] - problem.diagonals[0] + 1)
+    cut(2, at_most(_parts(math.prod(grid), seen), strips // _MIN_STRIPS_IN_PART))
     return tuple(grid)
 
 
 def _parts(tasks: int, keys: int) -> int:
     """For rows that see at most `keys`. With few other tasks, small parts are worth their cost."""
     if tasks >= _FEW_TASKS:
-        return min(keys // _KEYS_IN_PART, ceil_div(ENOUGH_ITEMS, tasks))
-    return max(
-        min(2 * keys // _KEYS_IN_PART, ceil_div(ENOUGH_ITEMS, tasks)),
-        min(4 * keys // _KEYS_IN_PART, ceil_div(_FEW_TASKS, tasks)),
+        return at_most(keys // _KEYS_IN_PART, ceil_div(ENOUGH_ITEMS, tasks))
+    return at_least(
+        at_most(2 * keys // _KEYS_IN_PART, ceil_div(ENOUGH_ITEMS, tasks)),
+        at_most(4 * keys // _KEYS_IN_PART, ceil_div(_FEW_TASKS, tasks)),
     )

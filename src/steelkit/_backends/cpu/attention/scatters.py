@@ -8,7 +8,8 @@ tasks, and each takes several batches or heads.
 Bound by adding the terms one at a time, unless all of a row's terms in a tile go to one element.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,12 +21,14 @@ from steelkit._backends.cpu.plan import Plan
 from steelkit._backends.cpu.simd.control import loop, when
 from steelkit._backends.cpu.simd.memory import Tensor
 from steelkit._backends.cpu.simd.values import Value, Variable, constant, where
+from steelkit._integers import clamp
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.bounds import BATCH, FIRST_OPERAND, HEAD, KEY, QUERY
 from steelkit._ir.expr.evaluate import evaluate
 from steelkit._ir.expr.graph import Graph, Node, identity_graph
 from steelkit._ir.problems import AttentionProblem, Fold, MapProblem, ReduceProblem, Scatter
 from steelkit._ir.view import Shape, View
+from steelkit._sizes import at_least, at_most, recorded
 
 _MAX_COPIES = 256
 _MIN_ROOM = 1 << 20  # a target's copies may have this many elements in all, or as many as q has
@@ -42,14 +45,14 @@ class Destination:
         # Two parts have different keys and different rows, but two rows may share a position.
         self.is_shared = by_batch, by_head, by_key or (by_query and (by_head or problem.group == 1))
         self._has_short_sums = by_query and by_key
-        room = max(_MIN_ROOM, problem.q.size)
-        self._max_copies = min(max(room // self._target.size, 1), _MAX_COPIES)
+        room = at_least(_MIN_ROOM, problem.q.size)
+        self._max_copies = clamp(room // self._target.size, 1, _MAX_COPIES)
 
     def limit(self, tasks: int, axis: int, grid: Sequence[int]) -> int:
         """`tasks`, or fewer if their copies would not fit. `grid[axis]` must still be 1."""
         if self.is_shared[axis]:
             return tasks
-        return min(tasks, self._max_copies // self._copies(grid).size)
+        return at_most(tasks, self._max_copies // self._copies(grid).size)
 
     def open(self, plan: Plan, grid: Shape) -> tuple[View, Shape, Shape]:
         """A flat array of zeros, its strides along the grid, and its strides along the target."""
@@ -84,34 +87,48 @@ class Destination:
 
 def _keeps_apart(scatter: Scatter, problem: AttentionProblem, position: int) -> bool:
     """Whether some index of the target is a one-to-one function of b, h, i or j alone."""
-    numbers = np.arange((*problem.q.shape[:3], problem.k.shape[2])[position], dtype=np.int32)
-    known = {position: numbers}
-    if position == QUERY:
-        row_input = FIRST_OPERAND + len(problem.operands) + 1
-        known = {QUERY: numbers + problem.query_offset, row_input: numbers}
-
-    reads = [_with_sizes(read, problem) for read in scatter.reads]
-    inputs = [known.get(number, 0) for number in range(max(known) + 1)]
+    count = (*problem.q.shape[:3], problem.k.shape[2])[position]
+    row_input = FIRST_OPERAND + len(problem.operands) + 1
+    known = (QUERY, row_input) if position == QUERY else (position,)
+    offset = problem.query_offset if position == QUERY else 0
     for axis in range(scatter.target.rank):
-        indices = [read.giving([read.outputs[1 + axis]]) for read in reads]
-        if all(index.sources[-1] and index.sources[-1] <= known.keys() for index in indices):
-            first, *others = (evaluate(index, inputs)[0] for index in indices)
-            if np.diff(np.sort(first)).all() and all((first == other).all() for other in others):
-                return True
+        indices = tuple(read.giving([read.outputs[1 + axis]]) for read in scatter.reads)
+        sources = (_with_sizes(index, itertools.repeat(1)).sources[-1] for index in indices)
+        if not all(read and read <= {*known} for read in sources):
+            continue
+        if len({*indices}) == len(indices[0].nodes) == 1:  # the bare position
+            return True
+        sizes = [_size(x, node, problem) for x in indices for node in x.nodes if node.op == "size"]
+        if _is_one_to_one(indices, known, count, offset, *sizes)[0]:
+            return True
     return False
 
 
-def _with_sizes(graph: Graph, problem: AttentionProblem) -> Graph:
-    """With the sizes of the operands as constants."""
+def _size(graph: Graph, node: Node, problem: AttentionProblem) -> int:
+    operand = problem.operands[int(graph.nodes[node.arguments[0]].value) - FIRST_OPERAND]
+    assert isinstance(operand, View)
+    return operand.shape[int(node.value)]
+
+
+def _with_sizes(graph: Graph, sizes: Iterator[int]) -> Graph:
+    """With these constants in place of the operands' sizes."""
 
     def resolved(node: Node) -> Node:
-        if node.op != "size":
-            return node
-        operand = problem.operands[int(graph.nodes[node.arguments[0]].value) - FIRST_OPERAND]
-        assert isinstance(operand, View)
-        return Node("constant", node.dtype, value=operand.shape[int(node.value)])
+        return Node("constant", node.dtype, value=next(sizes)) if node.op == "size" else node
 
-    return Graph(tuple(map(resolved, graph.nodes)), graph.outputs)
+    return Graph(tuple(map(resolved, graph.nodes)), graph.outputs).giving(graph.outputs)
+
+
+@recorded
+def _is_one_to_one(
+    indices: Sequence[Graph], known: Sequence[int], count: int, offset: int, *sizes: int
+) -> tuple[int]:
+    """The first `known` input counts from `offset`. `sizes` are the values of the "size" nodes."""
+    numbers, remaining = np.arange(count, dtype=np.int32), iter(sizes)
+    values = dict(zip(known, (numbers + offset, numbers), strict=False))
+    inputs = [values.get(number, 0) for number in range(max(known) + 1)]
+    first, *others = (evaluate(_with_sizes(index, remaining), inputs)[0] for index in indices)
+    return (int(np.diff(np.sort(first)).all() and all((first == x).all() for x in others)),)
 
 
 class Accumulator(NamedTuple):

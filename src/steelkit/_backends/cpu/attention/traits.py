@@ -26,7 +26,7 @@ class Traits(NamedTuple):
     @staticmethod
     def of(problem: AttentionProblem, target: Target, rows: int, columns: int) -> "Traits":
         dtype, head_dims = problem.accumulator, (problem.q.shape[3], problem.v.shape[3])
-        return Traits(dtype, target.lanes(dtype), *head_dims, rows, columns)
+        return Traits(dtype, target.lanes(dtype), *map(int, (*head_dims, rows, columns)))
 
     @property
     def strip_rows(self) -> int:

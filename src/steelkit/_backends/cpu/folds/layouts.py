@@ -10,6 +10,7 @@ from steelkit._integers import ceil_div, round_up
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import Fold
 from steelkit._ir.view import Operand, View, only_views
+from steelkit._sizes import at_least, at_most
 
 _SHORT_ROW = 8  # below this, gathering across rows beats combining across lanes
 _MAX_INTERLEAVED = 16  # each size up to this has kernels of its own
@@ -24,7 +25,7 @@ def runs_along_rows(operands: Sequence[Operand], length: int, columns: int, kept
         strides = [abs(view.strides[axis]) for view in operands if isinstance(view, View)]
         return sum(stride > 1 for stride in strides), max(strides, default=0)
 
-    if length < min(columns, _SHORT_ROW):
+    if length < _SHORT_ROW and length < columns:
         return False
     return columns == 1 or gather_cost(-1) <= gather_cost(kept_axis)
 
@@ -67,5 +68,5 @@ def strip_columns(fold: Fold, width: int) -> int:
 
 def strip_for_cores(fold: Fold, width: int, columns: int, cores: int) -> int:
     """The columns in a strip, if `cores` share them. The choice changes no result."""
-    share = max(round_up(ceil_div(columns, cores), width), _MIN_STRIP_VECTORS * width)
-    return min(share, strip_columns(fold, width), columns)
+    share = at_least(round_up(ceil_div(columns, cores), width), _MIN_STRIP_VECTORS * width)
+    return at_most(at_most(share, strip_columns(fold, width)), columns)

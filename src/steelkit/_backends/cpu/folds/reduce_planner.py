@@ -28,6 +28,7 @@ from steelkit._integers import ceil_div, power_of_two_above
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import Fold, NormaliseProblem, ReduceProblem
 from steelkit._ir.view import Operand, Shape, only_views
+from steelkit._sizes import at_least, at_most
 
 _WHOLE_ROW_VECTORS = 4  # a row this short is taken as one vector, to read memory in order
 _MIN_SPLIT_WORK = 1 << 16
@@ -49,19 +50,21 @@ class _Layout(NamedTuple):
         shape, width = problem.outputs[0].shape, vector_width(target, fold.carry)
         (*kept, columns), (*outer, length) = shape[:rank], shape[rank:]
         can_group = isinstance(problem, ReduceProblem) and interleaves(inputs, -1, rank - 1)
-        group = columns if can_group else 1
+        group = int(columns) if can_group else 1
         by_rows = can_group or runs_along_rows(inputs, length, columns, rank - 1)
         if by_rows:
             width, strip = width_for_groups(_row_width(fold, inputs, width), group), group
             leaf_length, min_leaves = width // group * LEAF_VECTORS, 1
         else:
             width = power_of_two_above(columns) if columns <= _WHOLE_ROW_VECTORS * width else width
-            strip = min(columns, strip_columns(fold, width))
+            strip = at_most(columns, strip_columns(fold, width))
             leaf_length, min_leaves = LEAF_ROWS, _MIN_SPLIT_ROWS // LEAF_ROWS
         leaf_grid = (*outer, ceil_div(length, leaf_length))
         wanted = ceil_div(ENOUGH_ITEMS, math.prod(kept) * ceil_div(columns, strip))
-        worthwhile = ceil_div(_MIN_SPLIT_WORK, strip * min(length, leaf_length))
-        split_leaves = max(ceil_div(math.prod(leaf_grid), wanted), worthwhile, min_leaves)
+        worthwhile = ceil_div(_MIN_SPLIT_WORK, strip * at_most(length, leaf_length))
+        split_leaves = at_least(
+            ceil_div(math.prod(leaf_grid), wanted), at_least(worthwhile, min_leaves)
+        )
         return _Layout(by_rows, width, group, leaf_grid, split_leaves)
 
     @property

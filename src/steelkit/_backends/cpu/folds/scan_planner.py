@@ -26,6 +26,7 @@ from steelkit._integers import ceil_div, power_of_two_above, round_up
 from steelkit._ir.expr.graph import identity_graph
 from steelkit._ir.problems import ScanProblem
 from steelkit._ir.view import Operand, View, only_views
+from steelkit._sizes import at_least, at_most
 
 _MAX_LANES = 16
 _STREAMING_VECTORS = 16  # the narrowest strip that streams well
@@ -46,13 +47,14 @@ class _Layout(NamedTuple):
     def choose(problem: ScanProblem, width: int) -> "_Layout":
         columns, arrays = problem.kept_shape[-1], problem.streams
         if interleaves(arrays, -1, -2):
-            return _Layout(True, width_for_groups(width, columns), columns, columns)
+            group = int(columns)
+            return _Layout(True, width_for_groups(width, group), group, group)
         # Outputs count twice: a strided store costs more than a strided load.
         if runs_along_rows((*arrays, *problem.outputs), problem.length, columns, -2):
             return _Layout(True, width, 1, 1)
         # A store that is mostly masked would stall the loads after it.
-        width = min(width, power_of_two_above(columns))
-        return _Layout(False, width, 1, min(columns, _STREAMING_VECTORS * width))
+        width = power_of_two_above(columns) if columns < width else width
+        return _Layout(False, width, 1, at_most(columns, _STREAMING_VECTORS * width))
 
 
 def add_to(plan: Plan, problem: ScanProblem) -> None:
@@ -64,10 +66,11 @@ def add_to(plan: Plan, problem: ScanProblem) -> None:
         _add_short_rows(plan, problem, width)
         return
     layout = _Layout.choose(problem, width)
-    shortest = max(_SPLIT_WORK // layout.narrowest, _MIN_SPLIT_LENGTH, length // _MAX_SPLITS)
+    shortest = at_least(_SPLIT_WORK // layout.narrowest, _MIN_SPLIT_LENGTH)
+    shortest = at_least(shortest, length // _MAX_SPLITS)
     split_length = round_up(shortest, scan.BLOCK_STEPS)
     splits = ceil_div(length, split_length)
-    if math.prod(kept) >= _FEW_SCANS * layout.narrowest or splits < _MIN_SPLITS:
+    if splits < _MIN_SPLITS or math.prod(kept) >= _FEW_SCANS * layout.narrowest:
         _add_pass(plan, problem, layout, length)
     else:
         _add_splits(plan, problem, layout, split_length)
@@ -122,13 +125,13 @@ def _add_pass(
 
 
 def _add_short_rows(plan: Plan, problem: ScanProblem, width: int) -> None:
-    (*outer, rows), length = problem.kept_shape, problem.length
+    (*outer, rows), length = problem.kept_shape, int(problem.length)
     rows_at_once = width_for_groups(width, length) // length
     item_rows = round_up(MIN_TASK_WORK // length, rows_at_once)
     grid = (*outer, ceil_div(rows, item_rows))
     streams = tuple(merge_interleaved(part, -2) for part in _streams(problem))
     items = math.prod(grid)
-    work = items, plan.grain(items, min(rows, item_rows) * length)
+    work = items, plan.grain(items, at_most(rows, item_rows) * length)
     arguments = grid, (rows, item_rows), streams, problem.initial
     constants = {"mode": _mode(problem), "length": length, "rows_at_once": rows_at_once}
     plan.launches.append(scan.scan_short_rows(*work, *arguments, **constants))

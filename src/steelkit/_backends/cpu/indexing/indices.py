@@ -16,8 +16,7 @@ from steelkit._ir.view import View
 
 def add_check(plan: Plan, what: str, indices: View, count: int, in_order: bool = False) -> None:
     errors = (
-        f"{what} has {{}} at position {{}}, "
-        f"but with {count} matrices an index must be from 0 to {count - 1}",
+        f"{what} has {{}} at position {{}}, but with {{}} matrices an index must be from 0 to {{}}",
         f"{what} has {{}} after {{}} at position {{}}, so it is not sorted; "
         "sort it, or leave out sorted_indices=True",
     )
@@ -32,7 +31,7 @@ def check_indices(
     for position in loop(0, size):
         index = indices[position].load()
         with when(index.to(DType.uint64) >= count.to(DType.uint64)):  # or it is negative
-            fail(0, index, position)
+            fail(0, index, position, count, count - 1)
     for position in loop(1, size) if in_order else ():
         before, index = indices[position - 1].load(), indices[position].load()
         with when(index < before):

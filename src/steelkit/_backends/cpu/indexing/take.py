@@ -17,6 +17,7 @@ from steelkit._backends.cpu.simd.values import Value, constant, smaller
 from steelkit._integers import ceil_div
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import TakeProblem
+from steelkit._sizes import at_most
 
 _PIECE = 2048  # elements, whose sums stay in L1
 
@@ -29,7 +30,7 @@ def add_to(plan: Plan, problem: TakeProblem) -> None:
     (matrices, rows, length), groups = out.shape, problem.groups
     grid = (groups.bounds.shape[0] if groups else matrices, rows, ceil_div(length, _PIECE))
     items, terms = math.prod(grid), ceil_div(problem.indices.size, grid[0])
-    grain = plan.grain(items, min(length, _PIECE) * terms)
+    grain = plan.grain(items, at_most(length, _PIECE) * terms)
     width = vector_width(plan.hardware, [source.dtype, out.dtype])
     keys = groups.keys if groups and groups.is_sparse else None
     arrays = source, problem.indices, groups and groups.bounds, keys, out

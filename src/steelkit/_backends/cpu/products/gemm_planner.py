@@ -1,7 +1,10 @@
 """Plans for a product with many rows and columns: the work tiles that threads take."""
 
+import functools
 import itertools
 import math
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from steelkit._backends.cpu.plan import FMAS_FOR_EACH_READ, Plan
 from steelkit._backends.cpu.products.gemm import gemm
@@ -9,14 +12,27 @@ from steelkit._backends.cpu.products.gemm_tiles import Tiling
 from steelkit._backends.cpu.products.schedules import Schedule
 from steelkit._backends.cpu.products.splits import Splits, splitting
 from steelkit._backends.cpu.simd.target import Target
-from steelkit._integers import ceil_div, round_up
+from steelkit._integers import bucket, ceil_div, round_up
+from steelkit._sizes import at_most, recorded
 
 _MIN_SIDE = 32  # of a work tile that is cut to feed more cores
 _MIN_SPLIT_K = 1024
 _STAGING_COST, _STREAMING_COST = 24, 12  # of an element, in FMAs
 _CACHED_ELEMENTS, _CACHED_STAGING_COST = 1 << 17, 8  # for a `b` that is in L2 already
 _EDGE_COST = 0.1  # what a narrow register tile adds to the time of its columns
+_EVEN_BATCH = 32  # this many matrices for each core are shared evenly, however they are cut
 _STRAGGLING = 0.05  # how late the last thread is expected to end, as a fraction of a work tile
+
+
+class _Costs(NamedTuple):
+    """All but the sizes that decides the shape of a work tile."""
+
+    units: tuple[int, int]  # of its rows and its columns
+    of_a: int
+    of_b: int
+    tiling: Tiling
+    width: int
+    cores: int
 
 
 def add_to(plan: Plan, schedule: Schedule) -> None:
@@ -28,7 +44,7 @@ def add_to(plan: Plan, schedule: Schedule) -> None:
         tiling, traits = Tiling.choose(schedule, plan.hardware), splits.traits
         rows, columns = _work_tile(schedule, splits, tiling, plan.hardware.cores)
         # A small product takes about as long again to stage and store.
-        work = ceil_div(2 * min(rows, m) * min(columns, n) * splits.k, FMAS_FOR_EACH_READ)
+        work = ceil_div(2 * at_most(rows, m) * at_most(columns, n) * splits.k, FMAS_FOR_EACH_READ)
         tiles, arguments = splits.deal(plan, (rows, columns), work)
         chunk_k = None if schedule.varies_k else tiling.chunk_k(splits.k, traits.k_alignment)
         plan.launches.append(gemm(*tiles, chunk_k, arguments, traits=traits, tiling=tiling))
@@ -37,30 +53,47 @@ def add_to(plan: Plan, schedule: Schedule) -> None:
 def _is_better_transposed(schedule: Schedule, target: Target) -> bool:
     """Vectors should run along the result's contiguous axis, unless that leaves lanes idle."""
     m, n, _ = schedule.sizes
-    if min(m, n) < target.lanes(schedule.problem.accumulator):
+    if at_most(m, n) < target.lanes(schedule.problem.accumulator):
         return n < m
     return schedule.problem.out.strides[-2] == 1
 
 
 def _work_tile(schedule: Schedule, splits: Splits, tiling: Tiling, cores: int) -> tuple[int, int]:
-    """The shape that should finish soonest. Large tiles stage less, and small ones share evenly."""
-    (m, n, k), traits, batch = schedule.sizes, splits.traits, math.prod(splits.batch_shape)
+    (m, n, k), traits = schedule.sizes, splits.traits
+    column_unit = traits.block_size if schedule.masks_columns else traits.width
+    units = traits.block_size or tiling.mr, max(column_unit, traits.loader.alignment("n"))
     b_cost = _STAGING_COST if n * k > _CACHED_ELEMENTS else _CACHED_STAGING_COST
     a_cost = _STREAMING_COST if schedule.problem.a.strides[-1] == 1 else 2 * _STAGING_COST
+    batch = at_most(math.prod(splits.batch_shape), _EVEN_BATCH * cores)
+    costs = _Costs(units, a_cost, b_cost, tiling, traits.width, cores)
+    down, across = _best_grid(ceil_div(m, units[0]), ceil_div(n, units[1]), batch, costs)
+    return round_up(ceil_div(m, down), units[0]), round_up(ceil_div(n, across), units[1])
 
-    def sides(size: int, unit: int, limit: int) -> list[int]:
-        fewest = ceil_div(size, limit // unit * unit)
-        counts = range(fewest, max(fewest, min(size // _MIN_SIDE, fewest + 2 * cores)) + 1)
-        return sorted({round_up(ceil_div(size, count), unit) for count in counts})
 
-    def time(size: tuple[int, int]) -> float:
-        (rows, columns), width = size, traits.width
-        rounds: float = ceil_div(batch * ceil_div(m, rows) * ceil_div(n, columns), cores)
-        rounds += _STRAGGLING if cores > 1 else 0
+@recorded
+def _best_grid(m: int, n: int, batch: int, costs: _Costs) -> tuple[int, int]:
+    """How many work tiles, down and across, should finish soonest. `m` and `n` count units."""
+    return _search(bucket(m), bucket(n), batch, costs)
+
+
+@functools.lru_cache(maxsize=4096)
+def _search(m: int, n: int, batch: int, costs: _Costs) -> tuple[int, int]:
+    """Large tiles stage less, and small ones share evenly."""
+    units, a_cost, b_cost, tiling, width, cores = costs
+
+    def cuts(size: int, unit: int, limit: int) -> Iterable[tuple[int, int]]:
+        """A tile's side, and the fewest tiles that give it."""
+        fewest = ceil_div(size, limit // unit)
+        most = max(fewest, min(size * unit // _MIN_SIDE, fewest + 2 * cores))
+        return {ceil_div(size, x) * unit: x for x in range(most, fewest - 1, -1)}.items()
+
+    def time(cut: tuple[tuple[int, int], ...]) -> float:
+        (rows, down), (columns, across) = cut
+        rounds = ceil_div(batch * down * across, cores) + (_STRAGGLING if cores > 1 else 0)
         edges = -ceil_div(columns, width) % tiling.nr_vectors * tiling.edge_vectors * width
-        return rounds * (rows * (columns + _EDGE_COST * edges) + a_cost * rows + b_cost * columns)
+        staging = a_cost * rows + b_cost * columns
+        return rounds * (rows * (columns + _EDGE_COST * edges) + staging)
 
-    column_unit = traits.block_size if schedule.masks_columns else traits.width
-    heights = sides(m, traits.block_size or tiling.mr, tiling.max_rows)
-    widths = sides(n, max(column_unit, traits.loader.alignment("n")), tiling.max_columns)
-    return min(itertools.product(heights, widths), key=time)
+    choices = cuts(m, units[0], tiling.max_rows), cuts(n, units[1], tiling.max_columns)
+    (_, down), (_, across) = min(itertools.product(*choices), key=time)
+    return down, across

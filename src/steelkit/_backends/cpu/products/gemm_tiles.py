@@ -6,7 +6,7 @@ from typing import NamedTuple
 from steelkit._backends.cpu.products.masks import BLOCK_UNIT
 from steelkit._backends.cpu.products.schedules import Schedule
 from steelkit._backends.cpu.simd.target import Target
-from steelkit._integers import Size, ceil_div, round_up
+from steelkit._integers import Integer, ceil_div, round_up
 
 _SUMS_BYTES = 3 << 20  # of a work tile
 _MAX_ROWS = 4096
@@ -25,7 +25,7 @@ class Tiling(NamedTuple):
         mr, nr_vectors = target.vector_registers // 4, 3 if target.has_fma else 2
         dtype, a = schedule.problem.accumulator, schedule.problem.a
         width = target.lanes(dtype)
-        nr_vectors = min(nr_vectors, ceil_div(schedule.sizes[1], width))
+        nr_vectors = int(min(nr_vectors, ceil_div(schedule.sizes[1], width)))
         # A staged block of `b` takes just over half of L2. Each block costs a pass over the sums
         # and one over `a`. Reading `a` is the cheaper pass, unless `a` has to be transposed.
         elements = target.l2_bytes * 9 // 16 // dtype.itemsize
@@ -39,7 +39,7 @@ class Tiling(NamedTuple):
     def max_kc(self) -> int:
         return self.kc + BLOCK_UNIT
 
-    def chunk_k(self, k: Size, alignment: int) -> Size:
+    def chunk_k(self, k: Integer, alignment: int) -> Integer:
         """Chunks are of equal length, and grow by up to an eighth if that saves a pass."""
         return round_up(ceil_div(k, ceil_div(8 * k, 9 * self.kc)), alignment)
 

@@ -23,6 +23,7 @@ from steelkit._integers import ceil_div, clamp, round_up
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import ProductProblem, Segments
 from steelkit._ir.view import Shape
+from steelkit._sizes import at_most
 
 _GEMV_CLASSES = (1, 1), (2, 2), (3, 4), (5, gemv.MAX_ROWS)  # the shortest and longest in each
 
@@ -40,7 +41,7 @@ def schedules(plan: Plan, problem: ProductProblem, segments: Segments) -> list[S
     return [
         SegmentedSchedule(problem, shortest, longest)
         for shortest, longest in classes
-        if round_up(shortest, segments.unit) <= min(longest, total)
+        if round_up(shortest, segments.unit) <= at_most(longest, total)
     ]
 
 
@@ -82,10 +83,10 @@ class SegmentedSchedule(Schedule):
         segments, axis = self.problem.segments, self.scheduler.axis
         assert segments is not None
         count, total = segments.bounds.shape[0], self.problem.sizes[axis]
-        side = min((*tile, total)[axis], self.longest)
+        side = at_most((*tile, total)[axis], self.longest)
         # Ranges of M or N cannot overlap, which bounds the pieces that they are cut into.
         cuts = total // side if side < self.longest else 0
-        pieces = count if self.varies_k else min(count, total // self.shortest) + cuts
+        pieces = count if self.varies_k else at_most(count, total // self.shortest) + cuts
         grid = (pieces, 1, *(1 if at == axis else size for at, size in enumerate(grid[-2:])))
 
         table, items, spare = (
@@ -141,8 +142,7 @@ def _add_check(plan: Plan, segments: Segments, extent: int) -> None:
     count = segments.bounds.shape[0]
     spare = None if segments.axis == "k" else plan.temporary((2 * count,), DType.int64)
     errors = (
-        "segmented_mm: segment {} is [{}, {}], "
-        f"but its start and end must each be from 0 to {extent}",
+        "segmented_mm: segment {} is [{}, {}], but its start and end must each be from 0 to {}",
         "segmented_mm: segments {} and {} are [{}, {}] and [{}, {}], but must not overlap",
     )
     launch = check_segments(1, 1, count, extent, segments.bounds, spare)
@@ -158,7 +158,7 @@ def check_segments(
         start, stop = _ends(bounds, number)
         # As unsigned, a negative bound is too large.
         with when(larger(start.to(DType.uint64), stop.to(DType.uint64)) > extent.to(DType.uint64)):
-            fail(0, number, start, stop)
+            fail(0, number, start, stop, extent)
     if spare is None:
         return
     order = sorted_positions(count, lambda at: bounds[at, 0].load().to(DType.int64), extent, spare)

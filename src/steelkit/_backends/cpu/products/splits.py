@@ -17,8 +17,9 @@ from steelkit._backends.cpu.simd.control import loop, unravel, vectors
 from steelkit._backends.cpu.simd.launch import kernel
 from steelkit._backends.cpu.simd.memory import Source, Tensor
 from steelkit._backends.cpu.simd.values import Value, Variable, constant
-from steelkit._integers import ceil_div, round_up
+from steelkit._integers import ceil_div, clamp, round_up
 from steelkit._ir.expr.graph import Graph, identity_graph
+from steelkit._sizes import at_most
 
 
 class Splits(NamedTuple):
@@ -41,7 +42,7 @@ class Splits(NamedTuple):
 def splitting(plan: Plan, schedule: Schedule, items: int, min_k: int) -> Iterator[Splits]:
     """Surrounds the planning of a kernel that can make `items` from each matrix and split."""
     problem, (m, n, k), batch_shape = schedule.problem, schedule.sizes, schedule.batch_shape
-    wanted = min(ceil_div(ENOUGH_ITEMS, items * math.prod(batch_shape)), max(k // min_k, 1))
+    wanted = clamp(k // min_k, 1, ceil_div(ENOUGH_ITEMS, items * math.prod(batch_shape)))
     split_k = round_up(ceil_div(k, wanted if schedule.can_split_k else 1), BLOCK_UNIT)
     count, dtype = ceil_div(k, split_k), problem.accumulator
     if count == 1:
@@ -53,7 +54,7 @@ def splitting(plan: Plan, schedule: Schedule, items: int, min_k: int) -> Iterato
     width = plan.hardware.lanes(dtype)
     traits = Traits(dtype, width, schedule.loader, schedule.scheduler, epilogue)
     arguments = (m, n, k, split_k), problem.a, schedule.b_arrays, sums, operands
-    yield Splits(schedule, (*batch_shape, count), min(split_k, k), arguments, traits)
+    yield Splits(schedule, (*batch_shape, count), at_most(split_k, k), arguments, traits)
 
     if count > 1:
         rows, arrays = math.prod(batch_shape) * m, (sums, problem.operands, problem.out)

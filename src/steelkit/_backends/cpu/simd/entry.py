@@ -10,8 +10,7 @@ the slots, then each thread's scratch, and then the arena.
 import ctypes
 import enum
 import functools
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from typing import Any
 
 from steelkit._backends.cpu.simd import interrupts, routines, target, workers
@@ -40,13 +39,23 @@ class _Header(enum.IntEnum):
     BYTES, WORD_COUNT, WORDS_BYTES, SCRATCH_BYTES, ARENA_BYTES, READINGS = range(6)
 
 
-def write_script(
-    readings: Sequence[tuple[int, Reading]], jobs: Sequence[bytes], scratch: int, arena: int
-) -> bytes:
-    """`scratch` and `arena` are sizes in bytes."""
-    body = b"".join([*(struct.pack("2q", *pair) for pair in readings), *jobs])
-    sizes = (round_up(x, PAGE_BYTES) for x in (8 * (Run.SLOTS + len(readings)), scratch, arena))
-    return struct.pack("5q", 8 * _Header.READINGS + len(body), len(readings), *sizes) + body
+def script_words(
+    readings: Sequence[tuple[int, Reading]], jobs: Sequence[Sequence[float]], arena_bytes: int
+) -> tuple[list[float], list[int]]:
+    """A script that still lacks its kernels, and the place of each job in it."""
+    body: list[float] = [word for slot, reading in readings for word in (slot, reading.value)]
+    starts = []
+    for job in jobs:
+        starts.append(_Header.READINGS + len(body))
+        body += job
+    sizes = (round_up(x, PAGE_BYTES) for x in (8 * (Run.SLOTS + len(readings)), 0, arena_bytes))
+    return [8 * (_Header.READINGS + len(body)), len(readings), *sizes, *body], starts
+
+
+def set_kernel(script: MutableSequence[Any], job: int, address: int, scratch_bytes: int) -> None:
+    script[job + Job.KERNEL] = address
+    needed = round_up(scratch_bytes, PAGE_BYTES)
+    script[_Header.SCRATCH_BYTES] = max(script[_Header.SCRATCH_BYTES], needed)
 
 
 class _PyMethodDef(ctypes.Structure):

@@ -3,11 +3,10 @@
 A body is called as `body(item, *arguments, **constants)` for each of a launch's items, which must
 be independent. Positional arguments arrive at run time: an int or float as a Value, a View as a
 Tensor, a Scalar as a Uniform, None as None, and a tuple as a tuple of those.
-Keyword arguments are constants.
+Keyword arguments are constants. So a planner makes ints of any Sizes among those, which pins them.
 """
 
 import functools
-import struct
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from steelkit._backends.cpu.simd.target import Target
 from steelkit._backends.cpu.simd.values import Value
 from steelkit._ir.dtypes import DType
 from steelkit._ir.view import Operand, Scalar, View
+from steelkit._sizes import Size
 
 # Kept loaded, besides those that Programs hold. Each takes two of Linux's 65,530 mappings.
 MAX_KERNELS = 1024
@@ -71,19 +71,22 @@ class Launch:
     def operands(self) -> list[Operand]:
         return [x for x in _leaves((self.arguments, self.count)) if isinstance(x, View | Scalar)]
 
-    def job(self, kernel: int, positions: Mapping[int, int]) -> bytes:
-        """A `workers.Job` and its arguments, given the code's address and each slot's position."""
+    def job(self, positions: Mapping[int, int]) -> list[float]:
+        """The words of a `workers.Job` with no kernel yet, given each slot's position."""
         count = positions[self.count.slot] if self.count else -1
-        words: list[float] = [kernel, self.items, self.grain, count]
+        words: list[float] = [0, self.items, self.grain, count]
         for leaf in _leaves(self.arguments):
             words.append(positions[leaf.slot] if isinstance(leaf, View | Scalar) else leaf)
             words.extend((leaf.offset_bytes, *leaf.strides) if isinstance(leaf, View) else ())
-        layout = "".join("d" if type(word) is float else "q" for word in words)
-        return struct.pack(f"q{layout}", 8 * (1 + len(words)), *words)
+        return [8 * (1 + len(words)), *words]
+
+    @functools.cached_property
+    def kinds(self) -> Hashable:
+        return _kind(self.arguments)
 
     @functools.cached_property
     def variant(self) -> Hashable:
-        return (self.body.__name__, _kind(self.arguments), *self.constants.items())
+        return (self.body.__name__, self.kinds, *self.constants.items())
 
     def loaded(self, target: Target) -> compiler.Compiled | None:
         return _compiled.get((self.variant, target))
@@ -99,7 +102,7 @@ class Launch:
         return compiled
 
     def emit(self, target: Target) -> compiler.Source:
-        function, kinds = Function(target), _kind(self.arguments)
+        function, kinds = Function(target), self.kinds
         with function.emitting():
             arguments = _Reader().read(kinds)
             for item in loop(Value(DType.int64, 1, "%first"), Value(DType.int64, 1, "%stop")):
@@ -136,10 +139,11 @@ def _kind(argument: Any) -> Hashable:
     if isinstance(argument, View):
         # Vectors run along the last axis, or along the one before and are then transposed.
         special = {argument.rank - 1: (-1, 0, 1), argument.rank - 2: (1,)}
-        known = (
-            s if s in special.get(axis, ()) else None for axis, s in enumerate(argument.strides)
-        )
+        strides = enumerate(argument.strides)
+        known = (int(s) if s in special.get(axis, ()) else None for axis, s in strides)
         return _TensorKind(argument.dtype, tuple(known))
+    if isinstance(argument, Size):
+        return int
     return argument.dtype if isinstance(argument, Scalar) else argument.__class__
 
 

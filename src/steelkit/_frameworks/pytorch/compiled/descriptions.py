@@ -15,7 +15,7 @@ from steelkit._ir.expr.trace import Trace
 from steelkit._ops.attention.score_functions import Traces
 from steelkit._ops.folds.tracing import Monoid
 from steelkit._ops.op import OMITTED, PUBLIC_OPS, Call
-from steelkit._runtime.program import MAX_PROGRAMS
+from steelkit._runtime.cache import MAX_SIGNATURES
 
 # Graphs outlive a release in caches and exported programs. Raise FORMAT if a Call's result
 # types or residuals change, so that caches miss. The texts of every release must stay readable.
@@ -48,7 +48,7 @@ def to_text(outlined: Any) -> str:
     return json.dumps(outlined, default=lambda x: (type(x).__name__, x.name), separators=(",", ":"))
 
 
-@functools.lru_cache(maxsize=MAX_PROGRAMS)
+@functools.lru_cache(maxsize=MAX_SIGNATURES)
 def from_text(text: str) -> Call:
     return _built(json.loads(text))  # type: ignore[no-any-return]
 

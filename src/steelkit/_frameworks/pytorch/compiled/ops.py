@@ -16,6 +16,7 @@ import torch
 from numpy.exceptions import AxisError
 from torch import Tensor
 
+from steelkit._frameworks import plain
 from steelkit._frameworks.arguments import describe
 from steelkit._frameworks.pytorch import layers
 from steelkit._frameworks.pytorch.arrays import NO_FORWARD_MODE, TORCH, is_recording, torch_dtype
@@ -28,7 +29,7 @@ from steelkit._ir.view import View, by_falling_stride
 from steelkit._ops.checks import errors_of
 from steelkit._ops.op import OMITTED, Call, Op, optional
 from steelkit._ops.pullback import Pullback
-from steelkit._runtime.program import MAX_PROGRAMS
+from steelkit._runtime.cache import MAX_SIGNATURES
 
 _UNKNOWN_SIZE = 64  # the example for a size that depends on data
 
@@ -50,7 +51,7 @@ class _Manifest(NamedTuple):
             yield at, DType[dtype], order, shape, strides
 
 
-@functools.lru_cache(maxsize=MAX_PROGRAMS)
+@functools.lru_cache(maxsize=MAX_SIGNATURES)
 def _read(manifest_text: str) -> _Manifest:
     return _Manifest(*json.loads(manifest_text))
 
@@ -105,19 +106,19 @@ def _make_manifest(text: str, tensors: list[Tensor], integers: list[Any]) -> _Ma
         call = _with_shared_operands(call)  # they are checked when the graph runs
     builder = call.lower(TORCH)
 
-    outputs, saved = builder.results, []
+    outputs, saved = [(x.dtype, x.rank) for x in builder.results], []
     wanted = [at for at, x in zip(places, tensors, strict=True) if needs_gradient(x)]
     if wanted:
-        pullback = Pullback(call, TORCH, tuple(wanted))
+        pullback = Pullback.of(call, TORCH, tuple(wanted))
         outputs, read = pullback.outputs, set(pullback.saved)
         has_fold = any(isinstance(x, ReduceProblem | ScanProblem) for x in builder.problems)
         if has_fold and any(2 in view.shape for view in views):
             # A scan of 2 steps may read less than a longer one, which the same graph will serve.
             longer = _on_views(text, map(_lengthened, views), map(_example, integers))
-            read.update(Pullback(longer, TORCH, tuple(wanted)).saved)
+            read.update(Pullback.of(longer, TORCH, tuple(wanted)).saved)
         saved = [at for at in sorted(read) if at in places or at >= len(call.inputs)]
     inputs = [(x.slot, x.dtype.name, by_falling_stride(range(x.rank), [x])) for x in views]
-    kinds = [(x.dtype.name, x.rank) for x in outputs]
+    kinds = [(dtype.name, rank) for dtype, rank in outputs]
     return _Manifest(inputs, kinds, len(builder.results), wanted, saved)
 
 
@@ -232,13 +233,12 @@ def _run_again(pullback: Pullback, values: dict[int, Any], count: int) -> Iterab
     return enumerate(layers.run(pullback.forward([values[at] for at in range(count)])), count)
 
 
-@functools.lru_cache(maxsize=MAX_PROGRAMS)
+@functools.lru_cache(maxsize=MAX_SIGNATURES)
 def _pullback(text: str, op: Op, manifest_text: str, layouts: tuple[int, ...]) -> Pullback:
     manifest = _read(manifest_text)
     views = [View(at, dtype, *layout) for at, dtype, _, *layout in manifest.with_layouts(layouts)]
     call = _on_views(text, views, repeat(1))._replace(op=op)
-    with errors_of(op.name):
-        return Pullback(call, TORCH, tuple(manifest.wanted))
+    return plain.pullback_on_views(call, TORCH, tuple(manifest.wanted))
 
 
 def _in_order(gradient: Tensor, order: list[int]) -> Tensor:

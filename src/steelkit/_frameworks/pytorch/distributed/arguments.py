@@ -15,12 +15,12 @@ from steelkit._frameworks.pytorch import autograd
 from steelkit._frameworks.pytorch.arrays import TORCH
 from steelkit._frameworks.pytorch.distributed.shards import from_local, shard_of
 from steelkit._frameworks.pytorch.distributed.split import chunk
-from steelkit._ir.view import Operand, Shape, View
+from steelkit._ir.view import Operand, Shape, View, only_views
 from steelkit._ops import checks
 from steelkit._ops.checks import errors_of
 from steelkit._ops.op import Call
 from steelkit._runtime.builder import Builder
-from steelkit._runtime.program import MAX_PROGRAMS
+from steelkit._runtime.cache import MAX_SIGNATURES
 
 
 def common_shape(inputs: Sequence[Any]) -> Shape:
@@ -45,7 +45,8 @@ def checked(call: Call) -> tuple[Call, Builder]:
         ]
         described = [*map(_globally, describe_all(plain, TORCH), arguments)]
         out = None if call.out is None else described.pop()
-        builder = _lowered(call._replace(out=out).with_inputs(tuple(described)))
+        shapes = tuple(x.shape for x in only_views(described))
+        builder = _lowered(call._replace(out=out).with_inputs(tuple(described)), shapes)
     return call._replace(out=None).with_inputs(arguments[: len(described)]), builder
 
 
@@ -55,8 +56,9 @@ def _globally(shard: Operand | None, x: Any) -> Operand | None:
     return View.contiguous(shard.slot, shard.dtype, tuple(x.shape))
 
 
-@functools.lru_cache(maxsize=MAX_PROGRAMS)
-def _lowered(call: Call) -> Builder:
+@functools.lru_cache(maxsize=MAX_SIGNATURES)
+def _lowered(call: Call, shapes: tuple[Shape, ...]) -> Builder:
+    """The shapes are only for the cache, as the hash of a View leaves them out."""
     return call.lower(TORCH)
 
 

@@ -12,6 +12,7 @@ neighbour, and are elementwise passes over one slice.
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.derivatives import has_gate, pull_back
@@ -40,6 +41,19 @@ from steelkit._runtime.builder import Builder
 _MONOMIAL = ("input", "constant", "multiply", "negative")
 
 
+class _Steps(NamedTuple):
+    """Unlike a range, it may hold Sizes."""
+
+    start: int
+    length: int
+
+    def moved(self, distance: int) -> "_Steps":
+        return _Steps(self.start + distance, self.length)
+
+
+_FIRST = _Steps(0, 1)
+
+
 def simplify_scan(builder: Builder, problem: ScanProblem) -> list[Problem]:
     """Problems with the same outputs, in which scans are inclusive and have no operands."""
     problem = for_gradients(in_pairs(problem))
@@ -55,14 +69,14 @@ def simplify_scan(builder: Builder, problem: ScanProblem) -> list[Problem]:
 
 def _as_inclusive(problem: ScanProblem) -> list[Problem]:
     """The first outputs come from the seed, and the rest from all inputs but the last."""
-    first, rest = range(1), range(1, problem.length)
+    first, rest = _FIRST, _Steps(1, problem.length - 1)
     initial = _steps(problem, problem.initial, first)
     seed = call(problem.seed, parameters([operand.dtype for operand in initial]))
     function = to_graph(call(problem.fold.epilogue, seed))
     start = MapProblem.arranged(function, initial, _steps(problem, problem.outputs, first))
-    if not rest:
+    if rest.length == 0:
         return [start]
-    inputs = _steps(problem, problem.inputs, range(len(rest)))
+    inputs = _steps(problem, problem.inputs, rest.moved(-1))
     initial = _steps(problem, problem.initial, rest)
     outputs = _steps(problem, problem.outputs, rest)
     inclusive = replace(problem, inputs=inputs, initial=initial, outputs=outputs, inclusive=True)
@@ -70,15 +84,11 @@ def _as_inclusive(problem: ScanProblem) -> list[Problem]:
 
 
 def _steps(
-    problem: ScanProblem, operands: Sequence[AnyOperand], steps: range
+    problem: ScanProblem, operands: Sequence[AnyOperand], steps: _Steps
 ) -> tuple[AnyOperand, ...]:
     """A slice of each. Steps count in the scan's own direction."""
-    start = problem.length - steps.stop if problem.reverse else steps.start
-    return tuple(operand.narrow(-1, start, len(steps)) for operand in operands)  # type: ignore[misc]
-
-
-def _moved(steps: range, distance: int) -> range:
-    return range(steps.start + distance, steps.stop + distance)
+    start = problem.length - steps.start - steps.length if problem.reverse else steps.start
+    return tuple(operand.narrow(-1, start, steps.length) for operand in operands)  # type: ignore[misc]
 
 
 def _units(fold: Fold) -> list[Vector]:
@@ -124,36 +134,36 @@ class _Backward:
             if tape.wants(operand)
         }
 
-    def read(self, operands: Sequence[Operand], steps: range) -> list[Expression]:
+    def read(self, operands: Sequence[Operand], steps: _Steps) -> list[Expression]:
         return [*map(read, _steps(self.problem, operands, steps))]
 
-    def through_outputs(self, steps: range) -> Vector:
+    def through_outputs(self, steps: _Steps) -> Vector:
         pairs = zip(self._gradients, self.fold.epilogue.output_dtypes, strict=True)
         gradients = [self.read([x], steps)[0] if x else constant(0, dtype) for x, dtype in pairs]
         carries = self.read(self._carries, steps)
         return pull_back(self.fold.epilogue, carries, gradients, self.is_gated)
 
-    def from_next(self, steps: range) -> Matrix:
+    def from_next(self, steps: _Steps) -> Matrix:
         """What takes G[t+1] to its share of G[t]."""
-        carry, later = self.read(self._carries, steps), _moved(steps, 1)
+        carry, later = self.read(self._carries, steps), steps.moved(1)
         columns = [self.through_combine(carry, later, unit)[0] for unit in _units(self.fold)]
         return [*zip(*columns, strict=True)]
 
     def through_combine(
-        self, before: Vector, steps: range, gradient: Vector
+        self, before: Vector, steps: _Steps, gradient: Vector
     ) -> tuple[Vector, Vector]:
         """The gradients of the carry `before` some steps, and of their elements."""
         elements = call(self.fold.prologue, self.read(self._inputs, steps))
         found = pull_back(self.fold.combine, [*before, *elements], gradient, self.is_gated)
         return found[: len(before)], found[len(before) :]
 
-    def of_later_inputs(self, steps: range, gradient: Vector) -> list[tuple[View, Expression]]:
+    def of_later_inputs(self, steps: _Steps, gradient: Vector) -> list[tuple[View, Expression]]:
         """From G, for steps that are not the first."""
-        before = self.read(self._factors, _moved(steps, -1))
+        before = self.read(self._factors, steps.moved(-1))
         before = [value.widened() for value in before]
         return self.of_inputs(steps, self.through_combine(before, steps, gradient)[1])
 
-    def of_inputs(self, steps: range, of_elements: Vector) -> list[tuple[View, Expression]]:
+    def of_inputs(self, steps: _Steps, of_elements: Vector) -> list[tuple[View, Expression]]:
         inputs = self.read(self._inputs, steps)
         found = pull_back(self.fold.prologue, inputs, of_elements, self.is_gated)
         targets = _steps(self.problem, [*self.targets.values()], steps)
@@ -162,7 +172,7 @@ class _Backward:
 
 def pull_back_scan(tape: Tape, problem: ScanProblem) -> None:
     backward, length = _Backward(tape, problem), problem.length
-    first, last = range(1), range(length - 1, length)
+    first, last = _FIRST, _Steps(length - 1, 1)
     gradient = backward.through_outputs(last)
     if length > 1:
         write(tape.builder, backward.of_later_inputs(last, gradient))
@@ -184,7 +194,7 @@ def pull_back_scan(tape: Tape, problem: ScanProblem) -> None:
 def _scan_between(tape: Tape, backward: _Backward, at_last: Vector) -> Vector:
     """State the scan of all steps but the first and the last. Returns G[1]."""
     problem = backward.problem
-    steps = range(1, problem.length - 1)
+    steps = _Steps(1, problem.length - 2)
     matrix, offset = backward.from_next(steps), backward.through_outputs(steps)
     maps = AffineMaps(matrix, offset, backward.multiply)
     carry = parameters(maps.carry)
@@ -211,5 +221,5 @@ def _scan_between(tape: Tape, backward: _Backward, at_last: Vector) -> Vector:
     fold = Fold(prologue, maps.combine, maps.identity, epilogue)
     scan = ScanProblem(fold, inputs, outputs, seed, initial, not problem.reverse, True, operands)
     tape.emit(scan.arranged(shaped.rank - 1))
-    at_second = len(steps) - 1 if problem.reverse else 0
+    at_second = steps.length - 1 if problem.reverse else 0
     return maps.offset([read(view.narrow(-1, at_second, 1)) for view in holders])

@@ -17,6 +17,7 @@ FAMILIES = (
     "scan",
     "reduce",
     "training",
+    "shapes",
     "host",
 )
 
@@ -39,6 +40,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _prepare_bench(options: argparse.Namespace) -> None:
     """Choose the device. What cannot work is refused now, and not after minutes of measuring."""
+    if options.drawn is not None and options.drawn < 1:
+        raise ValueError(f"--drawn needs at least 1 case, got {options.drawn}")
+    if options.seed is not None and not options.drawn:
+        raise ValueError("--seed needs --drawn")
+    if options.drawn and {*(options.family or FAMILIES)} <= {"shapes", "host"}:
+        raise ValueError("--drawn has no cases in the families shapes and host")
     if options.plot:
         require("bench", "matplotlib")
     if options.device != "cpu":
@@ -60,13 +67,17 @@ def _why_no_cuda_tensors() -> str | None:
 
 
 def _bench(options: argparse.Namespace) -> int:
-    from steelkit._bench import run
+    from steelkit._bench import run, run_drawn
 
-    report = run(options.device, options.family or FAMILIES, options.quick)
+    families = options.family or FAMILIES
+    if options.drawn:
+        report = run_drawn(options.device, families, options.drawn, options.seed or 0)
+    else:
+        report = run(options.device, families, options.quick)
     if options.json == _STANDARD_OUTPUT:
         print(report.to_json(), end="")
     else:
-        report.print(sys.stdout)
+        (report.print_spread if options.drawn else report.print)(sys.stdout)
         if options.json:
             options.json.write_text(report.to_json())
     if options.plot:
@@ -99,7 +110,11 @@ def _parser() -> argparse.ArgumentParser:
     summary = "check the kernels against float64, and time them beside the installed peers"
     bench = commands.add_parser("bench", help=summary, description=summary)
     bench.set_defaults(run=_bench)
-    bench.add_argument("--quick", action="store_true", help="a few cases, in under a minute")
+    cases = bench.add_mutually_exclusive_group()
+    cases.add_argument("--quick", action="store_true", help="a few cases, in under a minute")
+    meaning = "N cases of random shapes, layouts and dtypes; shows the spread and the worst"
+    cases.add_argument("--drawn", type=int, metavar="N", help=meaning)
+    bench.add_argument("--seed", type=int, metavar="S", help="of the drawn cases; 0 by default")
     bench.add_argument("--device", choices=("cpu", "cuda"), help="by default, the best present")
     bench.add_argument("--family", choices=FAMILIES, action="append", help="may be repeated")
     for flag, default, kind, meaning in (

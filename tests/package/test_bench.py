@@ -15,7 +15,7 @@ from steelkit._bench import arenas, cases, contenders
 from steelkit._bench.cases.groups import BF16, F32, group
 from steelkit._bench.cuda_arena import CudaArena
 from steelkit._bench.report import Report, Row, _duration
-from steelkit._bench.trials import settings, training, variants
+from steelkit._bench.trials import settings, shapes, training, variants
 from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.experts import sorted_experts
 from steelkit._bench.trials.folds import along_axis, recurrence, small_sum, tiny_call
@@ -83,6 +83,9 @@ def test_the_other_kinds_of_case_on_the_cpu(capsys, monkeypatch):
         ("scan", along_axis, (F32, SHAPE, "cumprod", 0)),
         ("host", tiny_call, (F32, 16, "cumsum")),
         ("host", tiny_product, (F32, SIZES)),
+        ("shapes", shapes.small_call, (F32, "training step")),
+        ("shapes", shapes.small_call, (F32, "softmax", True)),
+        ("shapes", shapes.growing_cache, (F32,)),
         ("host", settings.beside_busy_process, (product, F32, SIZES)),
         ("host", settings.new_process, ("sum", True)),
     ]
@@ -150,6 +153,22 @@ def test_the_peers_of_a_variant_compute_the_same(variant):
         for peer in trial.peers.values():
             got = peer.function(*peer.convert(*inputs))
             np.testing.assert_allclose(got, trial.reference(*inputs), atol=1e-5)
+
+
+def test_drawn_cases_are_checked_and_their_spread_is_shown(capsys):
+    assert _cli.main(["bench", "--device", "cpu", "--drawn", "8", "--seed", "3"]) == 0
+    out = capsys.readouterr().out
+    assert re.search(r"^ all +8( +[\d.]+x){6} +[\d.]+% +\d", out, re.M)
+    assert out.count(" ok ") == 8
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--drawn", "0"], ["--seed", "1"], ["--drawn", "5", "--family", "host"]]
+)
+def test_drawing_nothing_is_refused(capsys, arguments):
+    with pytest.raises(SystemExit):
+        _cli.main(["bench", *arguments])
+    assert "--drawn" in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_one_wrong_element_fails_the_run(capsys, monkeypatch):

@@ -47,6 +47,10 @@ class Arena(ABC):
         values = self._standard_normal(shape)
         return self.cast(values if dtype.is_float else values * _INTEGER_SPREAD, dtype)
 
+    def widened(self, result: Any) -> Any:
+        """One of the arena's arrays or a tensor, as float64 in the arena's library."""
+        return self.cast(result.double() if hasattr(result, "double") else result, DType.float64)
+
     def peers(self, formula: Formula, dtype: DType = DType.float32) -> dict[str, Contender]:
         return {name: library(formula) for name, library in self.libraries.items()}
 
@@ -153,8 +157,9 @@ class CpuArena(Arena):
     COPY_BYTES = 128 << 20
     _STINT_SECONDS = 0.06
 
-    def __init__(self, quick: bool) -> None:
+    def __init__(self, quick: bool, stint_seconds: float | None = None) -> None:
         super().__init__(quick)
+        self._stint_seconds = stint_seconds or self._STINT_SECONDS
         self._rng = np.random.default_rng(0)
         threads, vector_bits = _threads.count(), 8 * host().vector_bytes
         self.machine = f"{host().cpu}, {vector_bits}-bit vectors, {threads} threads"
@@ -171,7 +176,7 @@ class CpuArena(Arena):
         def stint() -> float:
             wait_for_idle_threads()
             call()
-            times, stop = [], time.perf_counter() + self._STINT_SECONDS
+            times, stop = [], time.perf_counter() + self._stint_seconds
             while (start := time.perf_counter()) < stop:
                 call()
                 times.append(time.perf_counter() - start)

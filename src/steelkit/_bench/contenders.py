@@ -62,7 +62,7 @@ def in_float32(formula: Formula) -> Formula:
     """With its arrays converted first, which on a CPU is mostly faster for halves."""
 
     def converting(module: Any, *arrays: Any) -> Any:
-        return formula(module, *[module.asarray(x, dtype=module.float32) for x in arrays])
+        return formula(module, *[x.float() if is_torch(module) else x.astype("f") for x in arrays])
 
     return converting
 

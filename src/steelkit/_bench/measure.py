@@ -37,7 +37,7 @@ def measure(arena: Arena, case: Case, trial: Trial) -> Row:
         pairs = zip(results, flatten([trial.reference(*inputs[0])]), strict=True)
         is_right = all(_agrees(arena, trial, *pair) for pair in pairs)
 
-    on_host = case.family == "host"
+    on_host = case.family in ("host", "shapes")
     moving = trial.traffic / arena.roofline.bandwidth()
     computing = trial.flops and trial.flops / arena.roofline.peak(parse_dtype(results[0].dtype))
     cached = _CACHES_OF_INPUT * arena.cache_bytes
@@ -86,7 +86,7 @@ def measure(arena: Arena, case: Case, trial: Trial) -> Row:
 
 def _agrees(arena: Arena, trial: Trial, result: Any, reference: Any) -> bool:
     dtype = parse_dtype(result.dtype)
-    result, reference = (arena.cast(x, DType.float64) for x in (result, reference))
+    result, reference = (arena.widened(x) for x in (result, reference))
     # A row's errors follow its own size: causal attention's first rows are far above the typical.
     squares = reference.reshape(reference.shape or 1) ** 2
     of_kin = sum(squares.mean(axes, keepdims=True) for axes in trial.kin_axes)

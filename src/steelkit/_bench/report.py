@@ -12,6 +12,11 @@ from rich.console import Console
 from rich.markup import escape
 from rich.table import Table
 
+_COLUMNS = "case", "check", "first call", "time", "rate", "roofline", "speed-up", "peers"
+_QUANTILES = {"least": 0, "5%": 0.05, "25%": 0.25, "median": 0.5, "75%": 0.75, "greatest": 1}
+_FAIR, _CLIFF, _CLIFF_SECONDS = 0.8, 0.6, 20e-6
+_WORST_ROWS = 20
+
 
 @dataclass(frozen=True)
 class Peer:
@@ -57,17 +62,35 @@ class Report:
         return json.dumps(dataclasses.asdict(self), indent=1) + "\n"
 
     def print(self, stream: TextIO) -> None:
-        columns = "case", "check", "first call", "time", "rate", "roofline", "speed-up", "peers"
-        table = Table(*columns, box=None)
+        table = Table(*_COLUMNS, box=None)
         for group, rows in self.groups().items():
             for row in rows:
                 table.add_row(*_cells(row))
             if len(found := speed_ups(rows)) > 1:
                 mean = f"{statistics.geometric_mean(found):.2f}x"
                 table.add_row(f"{group}: geometric mean", *[""] * 5, mean, style="bold")
+        self._print(stream, table)
+
+    def print_spread(self, stream: TextIO) -> None:
+        """For drawn cases: how the speed-ups are spread, and the rows that are wrong or slowest."""
+        spread = Table("family", "cases", *_QUANTILES, f"at {_FAIR}x", "cliffs", box=None)
+        for group, rows in [*self.groups().items(), ("all", self.rows)]:
+            if ratios := sorted(speed_ups(rows)):
+                cuts = (f"{ratios[round(x * (len(ratios) - 1))]:.2f}x" for x in _QUANTILES.values())
+                fair = f"{sum(x >= _FAIR for x in ratios) / len(ratios):.1%}"
+                spread.add_row(group, str(len(ratios)), *cuts, fair, str(sum(map(_is_cliff, rows))))
+        ranked = sorted(self.rows, key=lambda row: (not _is_cliff(row), speed_ups([row]) or [1.0]))
+        worst = Table(*_COLUMNS, box=None)
+        for place, row in enumerate(ranked):
+            if place < _WORST_ROWS or row.is_right is False:
+                worst.add_row(*_cells(row))
+        behind = _duration(_CLIFF_SECONDS)
+        self._print(stream, spread, f"a cliff is under {_CLIFF}x and {behind} behind", worst)
+
+    def _print(self, stream: TextIO, *parts: Table | str) -> None:
         console = Console(file=stream, width=None if stream.isatty() else 220, highlight=False)
         ceilings = ", ".join(_with_prefix(rate, unit) for unit, rate in self.roofline.items())
-        console.print(escape(self.heading), f"roofline: {ceilings}", table, sep="\n")
+        console.print(escape(self.heading), f"roofline: {ceilings}", *parts, sep="\n")
         for row in self.rows:
             for name, reason in row.failed_peers.items():
                 console.print(escape(f"{name} could not run {row.label}: {reason}"))
@@ -76,6 +99,11 @@ class Report:
 def speed_ups(rows: Sequence[Row]) -> list[float]:
     """Over each row's fastest peer."""
     return [row.peers[0].speed_up for row in rows if row.peers]
+
+
+def _is_cliff(row: Row) -> bool:
+    fastest = row.peers[:1]
+    return any(x.speed_up < _CLIFF and row.seconds - x.seconds > _CLIFF_SECONDS for x in fastest)
 
 
 def _cells(row: Row) -> list[str]:

@@ -1,6 +1,16 @@
 """The cases for a CPU."""
 
-from steelkit._bench.cases.groups import BF16, F16, F32, F64, LAYOUTS, cube, fold_groups, group
+from steelkit._bench.cases.groups import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    LAYOUTS,
+    cube,
+    fold_groups,
+    group,
+    shape_groups,
+)
 from steelkit._bench.contenders import is_installed
 from steelkit._bench.trials import training, variants
 from steelkit._bench.trials.attention import decoding, prefill
@@ -189,7 +199,7 @@ CASES = [
         between_torch_ops,
         *((F32, sizes) for sizes in (cube(256), cube(1024), (128, 1536, 576)) if _HAS_TORCH),
     ),
-    *(_TRAINING if _HAS_TORCH else ()),
+    *(_TRAINING + shape_groups(F32, F32) if _HAS_TORCH else ()),
     *group("host", "16 elements", tiny_call, *((F32, 16, x) for x in ("sum", "max", "cumsum"))),
     *group("host", "16 elements", tiny_product, (F32, cube(4))),
     *group("host", "Beside a busy process", beside_busy_process, *_CROWDED),

@@ -3,7 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from steelkit._bench.cases.groups import BF16, F16, F32, F64, LAYOUTS, cube, fold_groups, group
+from steelkit._bench.cases.groups import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    LAYOUTS,
+    cube,
+    fold_groups,
+    group,
+    shape_groups,
+)
 from steelkit._bench.trials import training, variants
 from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.experts import sorted_experts
@@ -178,6 +188,7 @@ CASES = [
         *((F32, shape) for shape in ((8, 4096, 2048), (7, 4001, 2000))),
     ),
     *group("training", "Layer, both passes", training.layer, (BF16, _MLP_UP)),
+    *shape_groups(BF16, BF16),
     *group("host", "Host time", small_sum, (F32, (64, 64), 1)),
     *group("host", "Host time", product, (F32, cube(16))),
     *group("host", "Host time", small_sum, (F32, (1 << 20,), 0)),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from steelkit._bench.arenas import Arena
-from steelkit._bench.trials import Trial
+from steelkit._bench.trials import Trial, shapes
 from steelkit._bench.trials.folds import along_axis, recurrence
 from steelkit._ir.dtypes import DType
 
@@ -32,6 +32,16 @@ def group(
 
 def cube(side: int) -> tuple[int, int, int]:
     return side, side, side
+
+
+def shape_groups(dtype: DType, of_attention: DType) -> list[Case]:
+    small = [(dtype, name) for name in shapes.SMALL_CALLS]
+    repeats = [(dtype, name, True) for name in ("matmul", "softmax", "matmul, both passes")]
+    return [
+        *group("shapes", "A growing cache", shapes.growing_cache, (of_attention,)),
+        *group("shapes", "A new shape at each call", shapes.small_call, *small),
+        *group("shapes", "A new shape, against a repeated one", shapes.small_call, *repeats),
+    ]
 
 
 def _axes(rows: int, columns: int) -> list[tuple[tuple[int, ...], int]]:

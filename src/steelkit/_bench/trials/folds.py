@@ -51,9 +51,10 @@ def _logcumsumexp(module: Any, x: Any, axis: int) -> Any:
 _REDUCTIONS: dict[str, Callable[[Any, Any, int], Any]] = {
     "sum": lambda module, x, axis: x.sum(axis),
     "max": lambda module, x, axis: module.amax(x, axis),
+    "prod": lambda module, x, axis: x.prod(axis),
     "logsumexp": _logsumexp,
 }
-_FORMULAS = _REDUCTIONS | {
+FORMULAS = _REDUCTIONS | {
     "softmax": _softmax,
     "cumsum": lambda module, x, axis: x.cumsum(axis),
     "cumprod": lambda module, x, axis: x.cumprod(axis),
@@ -68,11 +69,11 @@ def along_axis(arena: Arena, dtype: DType, shape: Sequence[int], name: str, axis
     function, size = getattr(sk, name), math.prod(shape)
 
     def formula(module: Any, x: Any) -> Any:
-        return _FORMULAS[name](module, x, axis)
+        return FORMULAS[name](module, x, axis)
 
     def make_inputs() -> list[Any]:
         x = arena.normal(dtype, *shape)
-        return [1 + x / 1024 if name == "cumprod" else x]  # which then stays in range
+        return [1 + x / 1024 if name.endswith("prod") else x]  # which then stays in range
 
     peers = arena.peers(formula, dtype)
     if name in _NOT_IN_CUPY:

@@ -16,7 +16,7 @@ from steelkit._integers import ceil_div
 from steelkit._ir.dtypes import DType
 
 
-def _multiply(module: Any, a: Any, b: Any, *unused: Any) -> Any:
+def multiply(module: Any, a: Any, b: Any, *unused: Any) -> Any:
     return a @ b
 
 
@@ -38,8 +38,8 @@ def product(arena: Arena, dtype: DType, sizes: Sequence[int], layout: str = "nt"
         label(f"matmul {layout}", dtype, *sizes),
         lambda: _matrices(arena, dtype, sizes, layout),
         sk.matmul,
-        arena.vendors(_multiply, "cuBLAS", dtype),
-        in_float64(arena, _multiply),
+        arena.vendors(multiply, "cuBLAS", dtype),
+        in_float64(arena, multiply),
         traffic=math.prod(batch) * (m * k + k * n + m * n) * dtype.itemsize,
         flops=2 * math.prod(sizes),
     )
@@ -129,7 +129,7 @@ def masked_product(
     def zeroed(a: Any, mask: Any) -> Any:
         return a * mask[np.arange(m) // block][:, np.arange(k) // block]
 
-    peers = {f"dense {name}": peer for name, peer in arena.vendors(_multiply, "cuBLAS").items()}
+    peers = {f"dense {name}": peer for name, peer in arena.vendors(multiply, "cuBLAS").items()}
     if isinstance(arena, CudaArena) and n > 1 and not any(size % block for size in sizes):
         from torch.sparse._triton_ops import bsr_dense_mm  # type: ignore[attr-defined, unused-ignore]
 

@@ -10,7 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from steelkit._bench.arenas import Arena
-from steelkit._bench.contenders import Contender, Formula, as_tensors, cpu_jax, is_installed
+from steelkit._bench.contenders import (
+    Contender,
+    Formula,
+    as_tensors,
+    cpu_jax,
+    is_installed,
+)
 from steelkit._bench.cuda_arena import CudaArena
 from steelkit._bench.trials import Trial, folds, variants
 from steelkit._bench.trials.attention import plain_attention, prefill
@@ -72,6 +78,11 @@ def _both_passes(
     )
 
 
+def of_formula(arena: Arena, forward: Trial, count: int, formula: Formula) -> Trial:
+    peers = {"PyTorch": arena.libraries["PyTorch"](formula)}
+    return _both_passes(arena, forward, count, formula, peers)
+
+
 def _by_batch(answer: Formula) -> Formula:
     """With the scores of one member at a time in memory."""
 
@@ -85,7 +96,7 @@ def _by_batch(answer: Formula) -> Formula:
 
 
 def _of_attention(arena: Arena, forward: Trial, answer: Formula, left_out: str | None) -> Trial:
-    peers = {name: peer for name, peer in forward.peers.items() if name != left_out}
+    peers = {name: peer for name, peer in forward.peers.items() if name.split()[0] != left_out}
     trial = _both_passes(arena, forward, 3, _by_batch(answer), peers)
     # Where one key has nearly all the weight, a row of dq cancels to far less than its terms. Other
     # rows at that position, or of that head, show the size of those.

@@ -208,3 +208,21 @@ def test_a_relocated_view_has_the_same_elements(shape, data):
     found = relocate(view, whole, other)
     assert found or view.rank <= len(shape)
     assert found is None or (offsets(found) == offsets(other).ravel()[offsets(view)]).all()
+
+
+def test_one_shape_is_recorded_as_each_call_asks():
+    """What is cached for one set of wanted gradients, or for none, must not serve another."""
+    values = torch.arange(18.0).reshape(2, 3, 3)
+    for wanted in [(True, False), (False, False), (False, True), (True, True)] * 2:
+        a, b = (x.clone().requires_grad_(needs) for x, needs in zip(values, wanted, strict=True))
+        with torch.no_grad():
+            assert not sk.matmul(a, b).requires_grad
+        out, leaves = sk.matmul(a, b), [x for x in (a, b) if x.requires_grad]
+        assert out.requires_grad == any(wanted)
+        if leaves:
+            found, expected = (torch.autograd.grad(x.sum(), leaves) for x in (out, a @ b))
+            assert all(map(torch.equal, found, expected))
+
+    # Inside a transform, the same captured tensors must go the transform's way.
+    slope = torch.func.grad(lambda x: x * sk.matmul(a, b).sum())(torch.tensor(1.0))
+    assert slope == (a @ b).sum()

@@ -1,6 +1,6 @@
 """Running a Call that no framework is watching, through a Program that is built only once."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from steelkit._frameworks.arguments import (
@@ -30,7 +30,7 @@ _pullbacks = Cache()
 
 
 def run(call: Call) -> Any:
-    arguments, kept = kept_for(call, _build)
+    arguments, kept = kept_for(call, build)
     if call.out is None or can_write_in_place(call.op.name, kept, arguments, call.out):
         return kept.run(arguments)
     return run_and_copy(call)
@@ -55,15 +55,22 @@ def kept_for(call: Call, make: Maker[T], purpose: Hashable = None) -> tuple[list
 
     Unless it has a `purpose` of its own, `dispatch` takes later calls straight to its method `run`.
     """
-    programs, arguments = program._programs, call.arguments
-    if kept := programs.get(key := signature_of(call, arguments, purpose)):
+    if kept := known_for(call, arguments := call.arguments, purpose):
         return arguments, kept
     with errors_of(call.op.name):
-        if kept := of_known_class(programs, key):
-            return arguments, kept
         call = made_plain(call)
         key = signature_of(call, arguments := call.arguments, purpose)
-        return arguments, programs.get(key) or _made(programs, key, call, make)
+        return arguments, program._programs.get(key) or _made(program._programs, key, call, make)
+
+
+def known_for(call: Call, arguments: Sequence[Any], purpose: Hashable = None) -> Any:
+    """What is kept for a Call's signature or its class. None if it must first be checked."""
+    key = signature_of(call, arguments, purpose)
+    try:
+        return program._programs.get(key) or of_known_class(program._programs, key)
+    except ValueError:  # the GPU's planners have refused this size
+        with errors_of(call.op.name):
+            raise
 
 
 def _made(cache: Cache, key: Signature, call: Call, make: Maker[T]) -> T:
@@ -101,10 +108,10 @@ def on_views(call: Call, library: Library) -> Call:
 
 def program_for(call: Call) -> Program:
     """For those who keep an object of their own in its place."""
-    return kept_for(call, _build, Program)[1]
+    return kept_for(call, build, Program)[1]
 
 
-def _build(call: Call, library: Library, device: Device) -> Program:
+def build(call: Call, library: Library, device: Device) -> Program:
     if call.out:
         guard_out(call.out)
     may_overlap = only_views(call.arguments) if call.out else ()

@@ -17,6 +17,7 @@ from torch.nn import functional
 import steelkit as sk
 from steelkit._frameworks import plain
 from steelkit._frameworks.pytorch.arrays import TORCH
+from steelkit._frameworks.pytorch.autograd import needs_gradient
 from steelkit._ir.expr.trace import trace
 from steelkit._ir.library import UNCACHED
 from steelkit._ir.view import Operand, View
@@ -63,7 +64,7 @@ def apply(layer: nn.Module, x: Tensor, is_transposed: bool) -> Tensor | None:
     key: Any = is_transposed, type(weight), type(bias), *map(_signature, arguments)
     kept = program._programs.get(key)
     if kept is None:
-        if UNCACHED in key or any(map(Tensor.is_neg, arguments)):
+        if UNCACHED in key or any(x.is_neg() or needs_gradient(x) for x in arguments):
             return _apply_watched(x, weight, bias, is_transposed)
         kept = _OwnCode()
         if _is_ours(x, weight, bias, is_transposed):

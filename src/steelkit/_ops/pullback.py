@@ -1,7 +1,7 @@
 """A call's forward and backward passes, as two more Calls."""
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,24 +42,32 @@ class Pullback:
     @staticmethod
     def of(call: Call, library: Library, wanted: tuple[int, ...]) -> "Pullback":
         """`call` has Views in place of arrays. `wanted` are the inputs that need gradients."""
+        return Pullback.with_forward(call, library, wanted)[0]
+
+    @staticmethod
+    def with_forward(
+        call: Call, library: Library, wanted: tuple[int, ...]
+    ) -> tuple["Pullback", Call]:
+        """Also its forward pass on those Views, which a deferred Pullback cannot be asked for."""
         _, numbers = call.op.split_options([*call.op.options().values()])
         layouts = tuple((x.shape, x.strides) for x in only_views(call.inputs))
-        return deferred(Pullback, _Passes(call, library, wanted), numbers, layouts)
+        passes = _Passes(call, library, wanted)
+        return deferred(Pullback, passes, numbers, layouts), passes.forward(numbers, call.inputs)
 
     def __init__(self, passes: "_Passes", numbers: tuple[Any, ...], layouts: Any) -> None:
-        self._passes, self.name, self.wanted = passes, passes.name, passes.wanted
+        self._passes, self._numbers = passes, numbers
+        self.name, self.wanted = passes.name, passes.wanted
         self.outputs, self.saved = passes.outputs, passes.saved
-        self._forward = _Pass(self.name, passes.lower_forward, numbers)
         self._backward = _Pass(self.name, passes.lower_backward, (numbers, layouts))
 
     def forward(self, inputs: Sequence[Any]) -> Call:
-        return Call(self._forward, (), inputs)
+        return self._passes.forward(self._numbers, inputs)
 
     def results(self, outputs: Sequence[Any]) -> Any:
         """What the call itself would have returned."""
         return restructure(outputs[: self._passes.result_count], self._passes.structure)
 
-    def backward(self, saved: Sequence[Any], gradients: Sequence[Any]) -> Call:
+    def backward(self, saved: Sequence[Any], gradients: Iterable[Any]) -> Call:
         """Gives a tuple with a gradient for each wanted input, whose axes lie as the input's do.
 
         `saved` has the values at the places `self.saved`. A gradient of zeros may be OMITTED.
@@ -88,6 +96,9 @@ class _Passes:
         self.outputs = [(candidates[x].dtype, candidates[x].rank) for x in self._kept]
         places = [*range(count), *(count + number for number in self._kept)]
         self.saved = tuple(at for at, place in enumerate(places) if place in used)
+
+    def forward(self, numbers: Any, inputs: Sequence[Any]) -> Call:
+        return Call(_Pass(self.name, self.lower_forward, numbers), (), inputs)
 
     def _with(self, numbers: Any, inputs: Sequence[Any]) -> Call:
         return self._call.with_inputs(inputs)._replace(op=self._call.op.with_sizes(numbers))

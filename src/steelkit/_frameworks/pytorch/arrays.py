@@ -20,12 +20,14 @@ from steelkit._ir.view import Shape, View
 # From this size a result asks for huge pages, as NumPy's arrays do. PyTorch's allocator does not,
 # and faulting in small pages costs as much as a whole scan.
 _HUGE_PAGE_BYTES = 4 << 20
+_BEYOND_ANY_OFFSET = 1 << 44  # in bytes. Most addresses are higher, which saves two questions.
 
 NO_FORWARD_MODE = "forward-mode differentiation is not supported; use backward() or torch.func.grad"
 
 _USUAL_TYPES = (torch.Tensor, torch.nn.Parameter)
 _is_tracing = torch._C._is_tracing
 _is_autocasting = torch._C._is_any_autocast_enabled
+is_transforming = torch._C._are_functorch_transforms_active
 _count_modes = torch._C._len_torch_dispatch_stack
 _MODE = torch._C._TorchDispatchModeKey
 _RECORDING_MODES = (_MODE.PROXY, _MODE.FAKE, _MODE.FUNCTIONAL)
@@ -154,16 +156,18 @@ class TorchLibrary(Library):
                 return UNCACHED
             if not _is_dense(array) or _has_tangent(array):
                 return UNCACHED
-        if (array.requires_grad and torch.is_grad_enabled()) or _is_autocasting():
+        is_recorded = array.requires_grad and torch.is_grad_enabled()
+        if _is_autocasting() or (is_recorded and is_transforming()):
             return UNCACHED
         try:
             address, shape = array.data_ptr(), array.shape
         except RuntimeError:  # sparse, nested or wrapped
             return UNCACHED
-        if _lacks_memory(array, address):
+        if address < _BEYOND_ANY_OFFSET and _lacks_memory(array, address):
             return UNCACHED
         is_lazy = array.is_neg() or array.is_conj()
-        return (array.dtype, array.device, address % 16, is_lazy), shape, array.stride()
+        kind = array.dtype, array.device, address % 16, is_lazy, is_recorded
+        return kind, shape, array.stride()
 
     def check(self, array: Array) -> None:
         if is_recording():
@@ -210,8 +214,7 @@ class TorchLibrary(Library):
     def byte_strides(self, array: Array) -> Shape:
         return tuple(stride * array.itemsize for stride in array.stride())
 
-    def address(self, array: Array) -> int:
-        return array.data_ptr()  # type: ignore[no-any-return]
+    address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
 
     def from_numpy(self, array: np.ndarray, device: Device) -> Array:
         return as_tensor(array.copy(), parse_dtype(array.dtype), device)

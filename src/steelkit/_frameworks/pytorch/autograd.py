@@ -1,5 +1,6 @@
 """Calls that autograd or torch.func records. A backward pass is a Call, and can be recorded too."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,13 @@ from torch import Tensor
 from torch._C import _functorch
 
 from steelkit._frameworks import plain
-from steelkit._frameworks.pytorch.arrays import NO_FORWARD_MODE, TORCH
+from steelkit._frameworks.pytorch.arrays import NO_FORWARD_MODE, TORCH, is_transforming
+from steelkit._ir.library import Device, Library
 from steelkit._ops.checks import errors_of
 from steelkit._ops.op import OMITTED, Call
 from steelkit._ops.pullback import Pullback
+from steelkit._runtime.program import Program
+from steelkit._sizes import deferred
 
 
 def run(call: Call) -> Any:
@@ -20,21 +24,21 @@ def run(call: Call) -> Any:
     arguments = call.arguments
     if any(map(_is_wrapped, arguments)):
         return _record_transformed(call)
-    if not any(map(needs_gradient, arguments)):
+    wanted = tuple([at for at, x in enumerate(arguments) if needs_gradient(x)])
+    if not wanted:
         return plain.run(call)
-    # A tensor that a transformed function has captured is not wrapped.
-    return (
-        _record_transformed(call) if torch._C._are_functorch_transforms_active() else _record(call)
-    )
+    if is_transforming():  # a tensor that a transformed function has captured is not wrapped
+        return _record_transformed(call)
+    with errors_of(call.op.name):
+        check_out(call)
+    inputs, recording = plain.kept_for(call, functools.partial(_Recording.make, wanted))
+    return recording.run(inputs)
 
 
 def run_internal(call: Call) -> Any:
     """For a Call of our own, such as a backward pass, to which the upper layers do not apply."""
-    with torch._C.DisableTorchFunctionSubclass():
-        if not torch._C._is_any_autocast_enabled():
-            return run(call)
-        with torch._C._DisableAutocast():
-            return run(call)
+    with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableAutocast():
+        return run(call)
 
 
 def needs_gradient(argument: Any) -> bool:
@@ -49,27 +53,31 @@ def check_out(call: Call) -> None:
         )
 
 
-def _is_usual(argument: Any) -> bool:
-    """Whether it needs no conversion. It is checked when its signature is first met."""
-    if isinstance(argument, Tensor):
-        return TORCH.is_plain(argument)
-    return argument is OMITTED or type(argument) is float
+@dataclass(slots=True)
+class _Recording:
+    """Cached in place of a Program, for a signature that says which tensors need gradients."""
 
+    pullback: Pullback
+    forward: Program
 
-def _record(call: Call) -> Any:
-    inputs = call.inputs
-    if call.out is not None or not all(map(_is_usual, inputs)):
-        with errors_of(call.op.name):
-            check_out(call)
-            inputs = plain.made_plain(call).inputs
-    pullback, *outputs = Recorded.apply(call, *inputs)  # type: ignore[no-untyped-call]
-    return pullback.results(outputs)
+    @classmethod
+    def make(cls, wanted: tuple[int, ...], call: Call, library: Library, device: Device) -> Any:
+        pullback, forward = Pullback.with_forward(call, library, wanted)
+        return deferred(cls, pullback, plain.build(forward, library, device))
+
+    def run(self, inputs: list[Any]) -> Any:
+        return self.pullback.results(_apply(self, *inputs))
 
 
 def _keep_for_backward(ctx: Any, pullback: Pullback, values: Sequence[Any]) -> None:
-    saved = [values[at] for at in pullback.saved]
-    ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in saved))
-    ctx.pullback, ctx.numbers = pullback, [None if isinstance(x, Tensor) else x for x in saved]
+    tensors, numbers = [], []
+    for place, at in enumerate(pullback.saved):
+        if isinstance(values[at], Tensor):
+            tensors.append(values[at])
+        else:
+            numbers.append((place, values[at]))
+    ctx.save_for_backward(*tensors)
+    ctx.pullback, ctx.numbers = pullback, numbers
     ctx.set_materialize_grads(False)
 
 
@@ -82,27 +90,33 @@ def _incoming(gradient: Tensor | None) -> Any:
 
 class Recorded(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, *inputs: Any) -> Any:
-        wanted = tuple([at for at, needs in enumerate(ctx.needs_input_grad[1:]) if needs])
-        pullback = plain.pullback_of(call.with_inputs(inputs), wanted)
-        outputs = plain.run(pullback.forward(inputs))
-        _keep_for_backward(ctx, pullback, (*inputs, *outputs))
-        return pullback, *outputs
+    def forward(ctx: Any, recording: _Recording, *inputs: Any) -> Any:
+        outputs = recording.forward.run([*inputs])
+        _keep_for_backward(ctx, recording.pullback, inputs + outputs)
+        return outputs
 
     @staticmethod
-    def backward(ctx: Any, _: None, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         found: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-        if any(gradient is not None for gradient in gradients):
-            pairs = zip(ctx.saved_tensors, ctx.numbers, strict=True)
-            saved = [number if tensor is None else tensor for tensor, number in pairs]
-            results = run_internal(ctx.pullback.backward(saved, [*map(_incoming, gradients)]))
-            for at, gradient in zip(ctx.pullback.wanted, results, strict=True):
-                found[1 + at] = gradient
+        if all(gradient is None for gradient in gradients):
+            return tuple(found)
+        pullback, saved = ctx.pullback, [*ctx.saved_tensors]
+        for place, number in ctx.numbers:
+            saved.insert(place, number)
+        call = pullback.backward(saved, map(_incoming, gradients))
+        kept = plain.known_for(call, call.operands)
+        results = kept.run(call.operands) if kept else run_internal(call)
+        for at, gradient in zip(pullback.wanted, results, strict=True):
+            found[1 + at] = gradient
         return tuple(found)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         raise ValueError(f"{ctx.pullback.name}: {NO_FORWARD_MODE}")
+
+
+# All that `Function.apply` adds is for torch.func, and it takes as long as a small call.
+_apply: Callable[..., Any] = super(torch.autograd.Function, Recorded).apply
 
 
 # Under torch.func, a tensor is wrapped once for each transform around it.
@@ -138,9 +152,9 @@ def _record_transformed(call: Call) -> Any:
             bare = plain.made_plain(call.with_inputs(unwrapped))
         pullback = plain.pullback_of(bare, wanted)
         converted = {at: x for at, x in enumerate(bare.inputs) if x is not unwrapped[at]}
-        return _Passes(pullback, converted), *plain.run(pullback.forward(bare.inputs))
+        return *plain.run(pullback.forward(bare.inputs)), _Passes(pullback, converted)
 
-    passes, *outputs = _Transformed.apply(forward, *inputs)  # type: ignore[no-untyped-call]
+    *outputs, passes = _Transformed.apply(forward, *inputs)  # type: ignore[no-untyped-call]
     return passes.pullback.results(outputs)
 
 
@@ -159,6 +173,10 @@ class _Transformed(Recorded):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        passes, *outputs = output
+        *outputs, passes = output
         values = [passes.converted.get(at, x) for at, x in enumerate(inputs[1:])]
         _keep_for_backward(ctx, passes.pullback, [*values, *outputs])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return Recorded.backward(ctx, *gradients[:-1])

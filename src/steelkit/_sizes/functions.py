@@ -66,8 +66,10 @@ def generalise(make: Callable[[Any], T], sizes: Any) -> Callable[[Any], T | None
     finally:
         record.is_open = False
     source = "\n    ".join(["def instance(sizes):", *lines])
-    exec(compile(source, "<steelkit: a class of shapes>", "exec"), record.constants)
-    return record.constants.pop("instance")  # type: ignore[no-any-return]
+    # The Record and its Sizes are a cycle, which would keep kernels loaded until it is collected.
+    names, record.constants = record.constants, {}
+    exec(compile(source, "<steelkit: a class of shapes>", "exec"), names)
+    return names.pop("instance")  # type: ignore[no-any-return]
 
 
 def _variables(tree: Any) -> Iterator[list[Any]]:

@@ -80,8 +80,14 @@ def masked(rng):
 def gemv(rng):
     for m, n, k in [(1, 128, 4101), (7, 256, 1029)]:
         check_matmul(NUMPY, sample(rng, (m, k)), sample(rng, (n, k)).T)
-    check_matmul(NUMPY, sample(rng, (7, 9)), sample(rng, (9, 4096)))
+    check_matmul(NUMPY, sample(rng, (7, 71)), sample(rng, (71, 4096)))
     check_matmul(NUMPY, sample(rng, (64, 7, 1029)), sample(rng, (1029, 9)))
+
+
+def small_gemm(rng):
+    for a in (sample(rng, (131, 64), np.float16), sample(rng, (64, 131), np.float16).T):
+        check_matmul(NUMPY, a, sample(rng, (16, 64), np.float16).T)
+        check_matmul(NUMPY, a[:16], sample(rng, (128, 64), np.float16).T)
 
 
 def packed(rng):
@@ -116,9 +122,13 @@ def folds(rng):
     check_softmax(NUMPY, x, 0)
     check_scan(NUMPY, "cumsum", x, 0)
     check_scan(NUMPY, "logcumsumexp", x[:3], 1)
+    check_softmax(NUMPY, x[:, :35], 1)
+    check_softmax(NUMPY, x[:, :131].T, 1)
+    check_scan(NUMPY, "logcumsumexp", x[:, :131], 1)
 
 
-CHECKS = gemm, transposed_gemm, masked, gemv, packed, attention, mask_function, gradients, folds
+PRODUCTS = gemm, transposed_gemm, masked, gemv, small_gemm, packed
+CHECKS = *PRODUCTS, attention, mask_function, gradients, folds
 QUICK = [(check, "numpy", "high") for check in (gemm, gemv, attention, folds)]
 
 

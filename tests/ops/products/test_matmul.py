@@ -22,7 +22,13 @@ import steelkit as sk
 large, sweep = pytest.mark.large, pytest.mark.sweep
 
 # One shape for each kind of kernel, with every edge ragged.
-KINDS = {"gemm": (67, 83, 45), "row": (1, 83, 45), "column": (67, 1, 45), "skinny": (3, 83, 45)}
+KINDS = {
+    "gemm": (67, 83, 45),
+    "row": (1, 83, 45),
+    "column": (67, 1, 45),
+    "skinny": (3, 83, 71),
+    "small": (19, 83, 13),
+}
 each_kind = pytest.mark.parametrize(("m", "n", "k"), KINDS.values(), ids=KINDS)
 
 
@@ -47,6 +53,15 @@ each_kind = pytest.mark.parametrize(("m", "n", "k"), KINDS.values(), ids=KINDS)
 @sweep(k=[19, 21])
 def test_shapes(backend, rng, m, n, k):
     check_matmul(backend, sample(rng, (m, k)), sample(rng, (k, n)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, bfloat16])
+@pytest.mark.parametrize("layout", [contiguous, transposed, stepped])
+@sweep(dtype=[np.float64], layout=[stepped])
+def test_small_matrices_whose_tiles_overlap(backend, rng, layout, dtype):
+    for m, n, k in [(1, 3, 2), (3, 7, 64), (9, 17, 5), (131, 10, 9), (13, 65, 33), (5, 199, 4)]:
+        a, b = (layout(sample(rng, (2, *shape), dtype)) for shape in [(m, k), (k, n)])
+        check_matmul(backend, a, b, out=layout(np.zeros((2, m, n), dtype)))
 
 
 @sweep

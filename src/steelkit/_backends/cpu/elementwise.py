@@ -1,6 +1,7 @@
 """outputs = function(inputs), element by element, on the CPU.
 
-An item is a piece of one row, and vectors run along it. Bandwidth-bound for a cheap function.
+An item is a piece of a long row, or several short rows, and vectors run along them. Bandwidth-bound
+for a cheap function.
 """
 
 import math
@@ -9,28 +10,45 @@ from collections.abc import Sequence
 from steelkit._backends.cpu.complex_parts import as_complex
 from steelkit._backends.cpu.elements import load_each, store_each, vector_width
 from steelkit._backends.cpu.plan import MIN_TASK_WORK, Plan
-from steelkit._backends.cpu.simd.control import unravel, vectors
+from steelkit._backends.cpu.relayout import (
+    TILE_SIDE,
+    is_contiguous_across,
+    needs_transposing,
+    row_major,
+)
+from steelkit._backends.cpu.simd.control import loop, unravel, vectors
 from steelkit._backends.cpu.simd.graphs import apply
 from steelkit._backends.cpu.simd.launch import kernel
 from steelkit._backends.cpu.simd.memory import Source, Tensor
 from steelkit._backends.cpu.simd.values import Value, smaller
-from steelkit._integers import ceil_div
+from steelkit._integers import ceil_div, round_up
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import MapProblem
+from steelkit._ir.view import only_views
 from steelkit._sizes import at_most
 
 
 def add_to(plan: Plan, problem: MapProblem) -> None:
-    *outer, length = problem.shape
-    grid = (*outer, ceil_div(length, MIN_TASK_WORK))
+    inputs, outputs = as_complex(problem.inputs), as_complex(problem.outputs)
+    arrays, *axes, last = [*inputs, *outputs], *range(len(problem.shape))
+    across = [x for x in axes if any(is_contiguous_across(each, last, x) for each in arrays)][-1:]
+    order = [*(axis for axis in axes if axis not in across), *across, last]
+    matrices = [x.permute(order) if axes else x.insert_axis(0) for x in arrays]
+    *outer, rows, columns = only_views(matrices)[-1].shape
+    if across:
+        item_rows = at_most(rows, TILE_SIDE)
+        item_columns = round_up(MIN_TASK_WORK // item_rows, TILE_SIDE)
+    else:
+        item_rows, item_columns = ceil_div(MIN_TASK_WORK, columns), MIN_TASK_WORK
+    grid = (*outer, ceil_div(rows, item_rows), ceil_div(columns, item_columns))
     items = math.prod(grid)
     launch = elementwise(
         items,
-        plan.grain(items, at_most(length, MIN_TASK_WORK)),
+        plan.grain(items, at_most(rows, item_rows) * at_most(columns, item_columns)),
         grid,
-        length,
-        as_complex(problem.inputs),
-        as_complex(problem.outputs),
+        (rows, columns, item_rows, item_columns),
+        tuple(matrices[: len(inputs)]),
+        tuple(matrices[len(inputs) :]),
         function=problem.function,
         width=vector_width(plan.hardware, problem.function.output_dtypes),
     )
@@ -41,15 +59,23 @@ def add_to(plan: Plan, problem: MapProblem) -> None:
 def elementwise(
     item: Value,
     grid: Sequence[Value],
-    length: Value,
+    sizes: Sequence[Value],
     inputs: Sequence[Source],
     outputs: Sequence[Tensor],
     *,
     function: Graph,
     width: int,
 ) -> None:
-    *row, piece = unravel(item, grid)
-    start = piece * MIN_TASK_WORK
-    for column, lanes in vectors(start, smaller(start + MIN_TASK_WORK, length), width):
-        results = apply(function, load_each(inputs, (*row, column), lanes), width)
-        store_each(outputs, (*row, column), results, lanes)
+    (*outer, down, across), (rows, columns, item_rows, item_columns) = unravel(item, grid), sizes
+    top, first = down * item_rows, across * item_columns
+    height, stop = smaller(item_rows, rows - top), smaller(first + item_columns, columns)
+    is_tiled = any(needs_transposing(x[*outer, :, :]) for x in (*inputs, *outputs))
+    step = TILE_SIDE if is_tiled else item_columns
+    for left in loop(first, stop, step):
+        count = smaller(step, stop - left)
+        tiles = [[x[*outer, top:, left:] for x in part] for part in (inputs, outputs)]
+        with row_major(tiles[0], tiles[1], height, count) as (sources, targets):
+            for row in loop(0, height):
+                for column, lanes in vectors(0, count, width):
+                    results = apply(function, load_each(sources, (row, column), lanes), width)
+                    store_each(targets, (row, column), results, lanes)

@@ -3,7 +3,8 @@
 from steelkit._backends import plan
 from steelkit._backends.cpu.simd.launch import Launch
 from steelkit._backends.cpu.simd.target import Target
-from steelkit._integers import ceil_div, clamp
+from steelkit._integers import ceil_div, clamp, round_up
+from steelkit._sizes import at_most
 
 # Work is counted in elements read. This much takes some ten microseconds, which is worth handing
 # to another thread.
@@ -16,7 +17,8 @@ _TASKS_FOR_EACH_CORE = 8  # so that a late or slow thread delays the others litt
 
 class Plan(plan.Plan[Target, Launch]):
     def grain(self, items: int, work_of_each: int) -> int:
-        """How many items make a task."""
-        even_share = items // (self.hardware.cores * _TASKS_FOR_EACH_CORE)
-        most = _MAX_TASK_WORK // work_of_each
-        return clamp(even_share, ceil_div(MIN_TASK_WORK, work_of_each), most)
+        """How many items make a task. Tasks are equal, and if they are many, so are the shares."""
+        cores, work = self.hardware.cores, items * work_of_each
+        fewest, most = work // _MAX_TASK_WORK + 1, work // MIN_TASK_WORK
+        tasks = clamp(cores * _TASKS_FOR_EACH_CORE, fewest, most)
+        return ceil_div(items, round_up(tasks, at_most(tasks, cores)))

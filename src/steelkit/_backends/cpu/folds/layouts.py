@@ -34,6 +34,11 @@ def count_operations(*graphs: Graph) -> int:
     return sum(node.op != "input" for graph in graphs for node in graph.nodes)
 
 
+def is_bound_by_loads(fold: Fold) -> bool:
+    """The core then runs far enough ahead by itself, and a prefetch only takes a load's turn."""
+    return count_operations(fold.prologue, fold.combine) <= 1
+
+
 def interleaves(operands: Sequence[Operand], outer_axis: int, inner_axis: int) -> bool:
     """Whether the inner axis is short, and the two axes are one contiguous run in every array."""
     views = only_views(operands)

@@ -17,13 +17,20 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from steelkit._backends.cpu.elements import load_each, prefetch_along, prefetch_each, store_each
-from steelkit._backends.cpu.folds.carries import Cascade, OrderedFold, Running, VectorFold
-from steelkit._backends.cpu.folds.layouts import strip_columns
-from steelkit._backends.cpu.simd.control import Lanes, loop, unravel, vectors
+from steelkit._backends.cpu.folds.carries import (
+    Carries,
+    Carry,
+    Cascade,
+    OrderedFold,
+    Running,
+    VectorFold,
+)
+from steelkit._backends.cpu.folds.layouts import is_bound_by_loads, strip_columns
+from steelkit._backends.cpu.simd.control import Lanes, loop, unravel, vectors, when
 from steelkit._backends.cpu.simd.graphs import apply
 from steelkit._backends.cpu.simd.launch import kernel
 from steelkit._backends.cpu.simd.memory import Source, Tensor, scratch
-from steelkit._backends.cpu.simd.values import Value, powers_of_two_below, smaller
+from steelkit._backends.cpu.simd.values import Value, Variable, powers_of_two_below, smaller
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import Fold
 
@@ -64,42 +71,77 @@ def reduce_rows(
     width: int,
     group: int,
 ) -> None:
-    """An item is one split of one output, or of a group whose inputs interleave."""
-    number, *kept = unravel(item, grid)
-    (length, *_), split = sizes, _Split(number, leaves)
-    folding = (VectorFold if fold.commutes else OrderedFold)(fold, width, group)
-    cascade, step = Cascade(folding, width), width * _ACCUMULATORS
+    """An item is one split of a strip of up to `width` rows, or of one group that interleaves."""
+    number, *kept, strip = unravel(item, grid)
+    (length, columns, strip_width), split = sizes, _Split(number, leaves)
+    first = strip * strip_width
+    count = smaller(strip_width, columns - first)
+    ordered = OrderedFold(fold, width, group)
+    folding = VectorFold(fold, width, group) if fold.commutes else ordered
+    cascade, carries = Cascade(folding, width), Carries(folding, width, width)
 
-    for leaf, outer, start, stop in split.leaves(length, width * LEAF_VECTORS):
-        rows = [source[*kept, *outer] for source in inputs]
-        chains = [Running(folding.identity) for _ in range(_ACCUMULATORS if fold.commutes else 1)]
-        unrolled_stop = stop - (stop - start) % step
+    for row in loop(0, count):
+        for leaf, outer, start, stop in split.leaves(length, width * LEAF_VECTORS):
+            lines = [source[*kept, first + row, *outer] for source in inputs]
+            cascade.push(leaf, 0, _reduce_leaf(folding, lines, start, stop))
+        carries[row, 0] = cascade.total(split.count, 0)
+
+    carry = VectorFold.combine(folding, folding.identity, _across_lanes(ordered, carries, count))
+    if function is None:
+        folding.write(outputs, (number, *kept, first), carry, Lanes(width, count * group))
+        return
+    results = [scratch(dtype, width) for dtype in fold.epilogue.output_dtypes]
+    store_each(results, 0, apply(fold.epilogue, carry, width), Lanes(width))
+    for row in loop(0, count):
+        found = load_each(results, row, Lanes(1))
+        for _, outer, start, stop in split.leaves(length, width * LEAF_VECTORS):
+            for column, lanes in vectors(start, stop, width):
+                position = (*kept, first + row, *outer, column)
+                _normalise(function, inputs, found, outputs, position, lanes)
+
+
+def _reduce_leaf(folding: VectorFold, lines: Sequence[Source], start: Value, stop: Value) -> Carry:
+    width, total = folding.width, Running(folding.identity)
+    step = width * _ACCUMULATORS
+    unrolled_stop = stop - (stop - start) % step
+    with when(unrolled_stop > start):
+        count = _ACCUMULATORS if folding.fold.commutes else 1
+        chains = [Running(folding.identity) for _ in range(count)]
         for first in loop(start, unrolled_stop, step):
-            prefetch_along(rows, first, step)
-            elements = [
-                folding.read(rows, first + at, Lanes(width)) for at in range(0, step, width)
-            ]
+            if not is_bound_by_loads(folding.fold):
+                prefetch_along(lines, first, step)
+            positions = range(0, step, width)
+            elements = [folding.read(lines, first + at, Lanes(width)) for at in positions]
             while len(elements) > len(chains):
                 elements = [*map(folding.combine, elements[::2], elements[1::2])]
-            for chain, element in zip(chains, elements, strict=True):
-                chain.carry = folding.combine(chain.carry, element)
-        total = Running(functools.reduce(folding.combine, (chain.carry for chain in chains)))
-        for position, lanes in vectors(unrolled_stop, stop, width):
-            total.carry = folding.combine(total.carry, folding.read(rows, position, lanes))
-        cascade.push(leaf, 0, total.carry)
+            _extend(folding, chains, elements, first > start)
+        total.carry = functools.reduce(folding.combine, (chain.carry for chain in chains))
+    for position, lanes in vectors(unrolled_stop, stop, width):
+        _extend(folding, [total], [folding.read(lines, position, lanes)], position > start)
+    return total.carry
 
-    carry = cascade.total(split.count, 0)
-    for distance in reversed(powers_of_two_below(folding.steps)):
-        partners = folding.pick(carry, (at ^ distance for at in range(folding.steps)))
-        carry = folding.combine(carry, partners if fold.commutes else folding.identity)
-    carry = [part.first_lanes(group) for part in carry]
-    if function is None:
-        folding.write(outputs, (number, *kept), carry, Lanes(group))
-        return
-    results = apply(fold.epilogue, carry, 1)
-    for _, outer, start, stop in split.leaves(length, width * LEAF_VECTORS):
-        for column, lanes in vectors(start, stop, width):
-            _normalise(function, inputs, results, outputs, (*kept, *outer, column), lanes)
+
+def _extend(
+    folding: VectorFold, chains: Sequence[Running], elements: Sequence[Carry], has_begun: Value
+) -> None:
+    """A chain starts from its first element: on a short row, the identity would add half again."""
+    earlier = [chain.carry for chain in chains]
+    for chain, element in zip(chains, elements, strict=True):
+        chain.carry = element
+    with when(has_begun):
+        for chain, carry in zip(chains, earlier, strict=True):
+            chain.carry = folding.combine(carry, chain.carry)
+
+
+def _across_lanes(ordered: OrderedFold, carries: Carries, count: Value) -> Carry:
+    """The vector whose step i is the total of `carries[i]`. It takes a `combine` for each."""
+    left = Variable(count)
+    for _ in loop(0, len(powers_of_two_below(ordered.steps))):
+        for row in loop(0, left.value, 2):
+            later = carries[smaller(row + 1, left.value - 1), 0]
+            carries[row >> 1, 0] = ordered.combine(carries[row, 0], later)
+        left.value = (left.value + 1) >> 1
+    return carries[0, 0]
 
 
 @kernel

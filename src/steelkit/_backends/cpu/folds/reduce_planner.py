@@ -13,8 +13,8 @@ from steelkit._backends.cpu import elementwise
 from steelkit._backends.cpu.complex_parts import as_complex
 from steelkit._backends.cpu.elements import vector_width
 from steelkit._backends.cpu.folds.layouts import (
-    count_operations,
     interleaves,
+    is_bound_by_loads,
     merge_interleaved,
     runs_along_rows,
     strip_columns,
@@ -24,13 +24,15 @@ from steelkit._backends.cpu.folds.layouts import (
 from steelkit._backends.cpu.folds.reduce import LEAF_ROWS, LEAF_VECTORS, reduce_columns, reduce_rows
 from steelkit._backends.cpu.plan import ENOUGH_ITEMS, Plan
 from steelkit._backends.cpu.simd.target import CACHE_LINE_BYTES, Target
-from steelkit._integers import ceil_div, power_of_two_above
-from steelkit._ir.expr.graph import Graph
-from steelkit._ir.problems import Fold, NormaliseProblem, ReduceProblem
-from steelkit._ir.view import Operand, Shape, only_views
+from steelkit._integers import ceil_div, clamp, power_of_two_above
+from steelkit._ir.expr.graph import Graph, identity_graph
+from steelkit._ir.problems import Fold, MapProblem, NormaliseProblem, ReduceProblem
+from steelkit._ir.view import Operand, Shape, by_falling_stride, merge_axes, only_views
 from steelkit._sizes import at_least, at_most
 
 _WHOLE_ROW_VECTORS = 4  # a row this short is taken as one vector, to read memory in order
+_NARROW_COLUMNS = 64
+_STRIP_ELEMENTS = 4096  # in a strip of short rows, which softmax reads again from L1
 _MIN_SPLIT_WORK = 1 << 16
 _MIN_SPLIT_ROWS = 256  # which keeps the partial results under 1% of the input
 
@@ -76,13 +78,43 @@ def add_to(plan: Plan, problem: ReduceProblem | NormaliseProblem) -> None:
     problem = replace(
         problem, inputs=as_complex(problem.inputs), outputs=as_complex(problem.outputs)
     )
+    if not _outputs_hinder(problem):
+        _add_passes(plan, problem)
+        return
+    # So the results are made in the inputs' layout, and then copied.
+    shape, targets = problem.outputs[0].shape, [x.without_repeats() for x in problem.outputs]
+    order = by_falling_stride(range(len(shape)), problem.inputs)
+    inverse = [*map(order.index, range(len(shape)))]
+    results = [plan.temporary(x.permute(order).shape, x.dtype).permute(inverse) for x in targets]
+    reduced = range(problem.kept_rank, len(shape))
+    axes = ReduceProblem.arranged(problem.fold, problem.inputs, results, shape, reduced)
+    _add_passes(
+        plan, replace(problem, inputs=axes.inputs, outputs=axes.outputs, kept_rank=axes.kept_rank)
+    )
+    copy = identity_graph([x.dtype for x in results])
+    elementwise.add_to(plan, MapProblem.arranged(copy, results, targets))
+
+
+def _outputs_hinder(problem: ReduceProblem | NormaliseProblem) -> bool:
+    """Whether softmax's stores would be strided, or only the outputs keep a short axis short."""
+    rank, shape = problem.kept_rank, problem.outputs[0].shape
+    views = only_views(problem.inputs)
+    if isinstance(problem, NormaliseProblem):
+        ours, theirs = (by_falling_stride(range(len(shape)), x) for x in (problem.outputs, views))
+        return ours[-1] != theirs[-1]
+    if rank == 1 or not views or shape[rank - 1] >= _NARROW_COLUMNS:
+        return False
+    return merge_axes(views, rank - 2, rank)[0].rank < len(shape)
+
+
+def _add_passes(plan: Plan, problem: ReduceProblem | NormaliseProblem) -> None:
     layout, rank = _Layout.choose(problem, plan.hardware), problem.kept_rank
     if isinstance(problem, NormaliseProblem) and layout.splits == 1:
         outputs = problem.outputs if layout.by_rows else _columns_last(problem.outputs, rank)
         _add_pass(plan, problem, layout, outputs, problem.function)
     elif isinstance(problem, NormaliseProblem):
         reduction, elements = problem.in_two_passes(plan.temporary)
-        add_to(plan, reduction)
+        _add_passes(plan, reduction)
         elementwise.add_to(plan, elements)
     elif layout.splits == 1:
         outputs = tuple(view.with_axes([(1, 0), *view.axes()[:rank]]) for view in problem.outputs)
@@ -92,7 +124,7 @@ def add_to(plan: Plan, problem: ReduceProblem | NormaliseProblem) -> None:
         partials = tuple(plan.temporary(shape, dtype) for dtype in problem.fold.carry)
         _add_pass(plan, replace(problem, fold=problem.fold.to_carries()), layout, partials)
         splits_last = tuple(view.permute([*range(1, rank + 1), 0]) for view in partials)
-        add_to(plan, problem.second_pass(splits_last))
+        _add_passes(plan, problem.second_pass(splits_last))
 
 
 def _add_pass(
@@ -104,28 +136,29 @@ def _add_pass(
 ) -> None:
     """Without a `function`, the outputs have an axis for the splits, and then the kept ones."""
     rank, shape, inputs = problem.kept_rank, problem.outputs[0].shape, problem.inputs
-    *kept, columns = shape[:rank]
+    (*kept, columns), row_length = shape[:rank], ceil_div(math.prod(shape[rank:]), layout.splits)
     constants: dict[str, Any] = {"fold": problem.fold, "function": function, "width": layout.width}
     if layout.by_rows:
-        launch, strip = reduce_rows, layout.group
-        constants["group"] = layout.group
-        inputs = merge_interleaved(inputs, rank - 1) if layout.group > 1 else inputs
+        launch, constants["group"] = reduce_rows, layout.group
+        strip = clamp(_STRIP_ELEMENTS // row_length, 1, layout.width)
+        if layout.group > 1:
+            inputs, columns, strip = merge_interleaved(inputs, rank - 1), 1, 1
     else:
         cores = ceil_div(plan.hardware.cores, layout.splits * math.prod(kept))
         strip = strip_for_cores(problem.fold, layout.width, columns, cores)
         launch, inputs = reduce_columns, _columns_last(inputs, rank)
     grid = (layout.splits, *kept, ceil_div(columns, strip))
     items = math.prod(grid)
-    grain = plan.grain(items, strip * ceil_div(math.prod(shape[rank:]), layout.splits))
+    grain = plan.grain(items, at_most(strip, columns) * layout.group * row_length)
     leaves = layout.leaf_grid, layout.split_leaves
     sizes = shape[-1] * layout.group, columns, strip
     plan.launches.append(launch(items, grain, grid, leaves, sizes, inputs, outputs, **constants))
 
 
 def _row_width(fold: Fold, inputs: Sequence[Operand], width: int) -> int:
-    if count_operations(fold.prologue, fold.combine) > 1:
+    if not is_bound_by_loads(fold):
         return width
-    # Such a fold is bound by its loads, and on an unaligned row every wider load spans two lines.
+    # On an unaligned row, every wider load would span two lines.
     return min(width, CACHE_LINE_BYTES // 2 // inputs[0].dtype.itemsize)
 
 

@@ -17,6 +17,7 @@ from steelkit._backends.cpu.elements import load_each, prefetch_along, prefetch_
 from steelkit._backends.cpu.folds.carries import Carries, Cascade, Running, VectorFold
 from steelkit._backends.cpu.folds.lane_scans import Row, scan_steps
 from steelkit._backends.cpu.folds.layouts import strip_columns
+from steelkit._backends.cpu.relayout import TILE_SIDE, row_major
 from steelkit._backends.cpu.simd.control import Lanes, loop, unravel, vectors
 from steelkit._backends.cpu.simd.graphs import apply
 from steelkit._backends.cpu.simd.launch import kernel
@@ -26,7 +27,7 @@ from steelkit._integers import ceil_div
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import Fold
 
-BLOCK_STEPS = 64
+BLOCK_STEPS = TILE_SIDE
 _ROWS_AT_ONCE = 4  # for which a column's carry stays in registers
 
 
@@ -130,8 +131,12 @@ def scan_columns(
     *,
     mode: ScanMode,
     width: int,
+    is_short: bool,
 ) -> None:
-    """An item is one split of a strip of columns. The scanned axis is the last but one."""
+    """An item is one split of a strip of columns. The scanned axis is the last but one.
+
+    If it `is_short`, that axis is one block, and needs no `base`.
+    """
     (*outer, split, strip), (fold, seed, reverse, inclusive) = unravel(item, grid), mode
     length, split_length, columns, strip_width = sizes
     left = strip * strip_width
@@ -144,27 +149,34 @@ def scan_columns(
     cascade = Cascade(folding, capacity)
     start_carries, bases, locals_ = (Carries(folding, capacity + width) for _ in range(3))
 
+    def scan_block(streams: Sequence[Source], targets: Sequence[Tensor], steps: Value) -> None:
+        sources, extras = streams[: len(inputs)], streams[len(inputs) :]
+        for top in loop(0, steps, _ROWS_AT_ONCE):
+            for column, lanes in vectors(0, count, width):
+                base, local = None if is_short else bases[column], Running(locals_[column])
+                for row in loop(top, smaller(top + _ROWS_AT_ONCE, steps)):
+                    prefetch_each(streams, (row + _ROWS_AT_ONCE, column), width)
+                    before = local.carry
+                    element = folding.read(sources, (row, column), lanes)
+                    local.carry = folding.combine(before, element)
+                    if targets:
+                        result = local.carry if inclusive else before
+                        result = folding.combine(base, result) if base else result
+                        folding.write(targets, (row, column), result, lanes, extras)
+                locals_[column] = local.carry
+
     for column, lanes in vectors(0, count, width):
         carry = apply(seed, load_each(initial, (*outer, split, left + column), lanes), width)
         start_carries[column] = bases[column] = carry
-        locals_[column] = folding.identity
+        locals_[column] = carry if is_short else folding.identity
 
     for block in loop(0, ceil_div(stop - first, BLOCK_STEPS)):
         start = first + block * BLOCK_STEPS
-        block_stop = smaller(start + BLOCK_STEPS, stop)
-        for top in loop(start, block_stop, _ROWS_AT_ONCE):
-            for column, lanes in vectors(0, count, width):
-                base, local = bases[column], Running(locals_[column])
-                for row in loop(top, smaller(top + _ROWS_AT_ONCE, block_stop)):
-                    prefetch_each([*inputs, *operands], (row + _ROWS_AT_ONCE, column), width)
-                    before = local.carry
-                    element = folding.read(inputs, (row, column), lanes)
-                    local.carry = folding.combine(before, element)
-                    if outputs:
-                        result = folding.combine(base, local.carry if inclusive else before)
-                        folding.write(outputs, (row, column), result, lanes, operands)
-                locals_[column] = local.carry
-        for column in loop(0, count, width):
+        steps = smaller(BLOCK_STEPS, stop - start)
+        read, written = ([x[start:, :] for x in part] for part in ([*inputs, *operands], outputs))
+        with row_major(read, written, steps, count) as tiles:
+            scan_block(*tiles, steps)
+        for column in () if is_short else loop(0, count, width):
             cascade.push(block, column, locals_[column])
             bases[column] = folding.combine(start_carries[column], cascade.total(block + 1, column))
             locals_[column] = folding.identity

@@ -22,6 +22,7 @@ from steelkit._backends.cpu.folds.layouts import (
     width_for_groups,
 )
 from steelkit._backends.cpu.plan import MIN_TASK_WORK, Plan
+from steelkit._backends.cpu.relayout import TILE_SIDE, is_contiguous_across
 from steelkit._integers import ceil_div, power_of_two_above, round_up
 from steelkit._ir.expr.graph import identity_graph
 from steelkit._ir.problems import ScanProblem
@@ -35,6 +36,8 @@ _SPLIT_WORK = 1 << 16
 _MIN_SPLIT_LENGTH = 1024
 _MIN_SPLITS, _MAX_SPLITS = 4, 256
 _CHEAP_NODES = 6  # an operator with at most this many is not worth a raking scan
+_CHEAP_TRANSPOSED, _COSTLY_TRANSPOSED = 64, 512  # the longest rows that get a lane each
+_MIN_COSTLY_TRANSPOSED = 8
 
 
 class _Layout(NamedTuple):
@@ -50,11 +53,26 @@ class _Layout(NamedTuple):
             group = int(columns)
             return _Layout(True, width_for_groups(width, group), group, group)
         # Outputs count twice: a strided store costs more than a strided load.
-        if runs_along_rows((*arrays, *problem.outputs), problem.length, columns, -2):
+        by_rows = runs_along_rows((*arrays, *problem.outputs), problem.length, columns, -2)
+        if by_rows and not _gains_by_transposing(problem, width):
             return _Layout(True, width, 1, 1)
         # A store that is mostly masked would stall the loads after it.
         width = power_of_two_above(columns) if columns < width else width
         return _Layout(False, width, 1, at_most(columns, _STREAMING_VECTORS * width))
+
+
+def _gains_by_transposing(problem: ScanProblem, width: int) -> bool:
+    """Whether to give each of many rows a lane, which applies the operator once to each element."""
+    if problem.kept_shape[-1] < width:
+        return False
+    if any(is_contiguous_across(x, -1, -2) for x in problem.streams):
+        return True
+    # A tile reads a piece of many rows, which prefetchers follow only if those lie close.
+    return problem.length <= (_COSTLY_TRANSPOSED if _is_costly(problem) else _CHEAP_TRANSPOSED)
+
+
+def _is_costly(problem: ScanProblem) -> bool:
+    return count_operations(problem.fold.combine) > _CHEAP_NODES
 
 
 def add_to(plan: Plan, problem: ScanProblem) -> None:
@@ -62,7 +80,8 @@ def add_to(plan: Plan, problem: ScanProblem) -> None:
     problem = replace(problem, inputs=inputs, operands=operands, outputs=only_views(outputs))
     kept, length = problem.kept_shape, problem.length
     width = min(vector_width(plan.hardware, problem.fold.carry), _MAX_LANES)
-    if kept[-1] > 1 and interleaves(problem.streams, -2, -1):
+    prefers_lanes = _is_costly(problem) and length >= _MIN_COSTLY_TRANSPOSED and kept[-1] >= width
+    if kept[-1] > 1 and not prefers_lanes and interleaves(problem.streams, -2, -1):
         _add_short_rows(plan, problem, width)
         return
     layout = _Layout.choose(problem, width)
@@ -109,14 +128,16 @@ def _add_pass(
     ends: list[tuple[Operand, ...]] = [problem.initial, totals]
     if by_rows:
         launch, strip = scan.scan_rows, group
-        is_costly = count_operations(problem.fold.combine) > _CHEAP_NODES
-        rakes = is_costly and group == 1 and 2 * problem.length >= width * width
+        rakes = _is_costly(problem) and group == 1 and 2 * problem.length >= width * width
         constants |= {"group": group, "rakes": rakes}
         if group > 1:
             streams = tuple(merge_interleaved(part, -2) for part in streams)
     else:
         cores = ceil_div(plan.hardware.cores, splits * math.prod(outer))
         launch, strip = scan.scan_columns, strip_for_cores(problem.fold, width, columns, cores)
+        if any(is_contiguous_across(x, -2, -1) for part in streams for x in part):
+            strip = at_most(strip, TILE_SIDE)
+        constants["is_short"] = problem.length <= scan.BLOCK_STEPS
         streams, ends = tuple(map(_transposed, streams)), [*map(_transposed, ends)]
     grid = (*outer, splits, ceil_div(columns, strip))
     items, sizes = math.prod(grid), (problem.length, split_length, columns, strip)

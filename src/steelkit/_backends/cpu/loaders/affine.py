@@ -90,6 +90,8 @@ class AffineLoader:
     width: int
     along_columns: bool  # whether the codes run down the columns. Only rows can be streamed.
 
+    converts = True
+
     @property
     def pairs(self) -> Pairs:
         return Pairs(self.dtype, self.width, affine_codes.alternates(self.traits.bits))

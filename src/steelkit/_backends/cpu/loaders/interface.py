@@ -29,6 +29,10 @@ class Loader(Protocol):
     def pairs(self) -> Pairs:
         """The order of the lanes that `load` gives."""
 
+    @property
+    def converts(self) -> bool:
+        """Whether `load` does more than load."""
+
     def __getitem__(self, indices: tuple[Any, ...]) -> Self:
         """As for a Tensor, but both axes of the matrices take a slice."""
 

@@ -47,7 +47,7 @@ class _Step(NamedTuple):
 class PlainLoader:
     def __init__(self, matrix: Tensor, dtype: DType, width: int) -> None:
         self._matrix, self._dtype, self._width = matrix, dtype, width
-        self.pairs = Pairs.of(matrix, dtype, width)
+        self.pairs, self.converts = Pairs.of(matrix, dtype, width), matrix.dtype is not dtype
 
     def __getitem__(self, indices: tuple[Any, ...]) -> Self:
         return self._with(self._matrix[indices])

@@ -149,7 +149,9 @@ class _Dots:
     def _steps(
         self, streams: Sequence[Loader], live: LiveBlocks, max_vectors: int
     ) -> Iterator[Step]:
-        ahead = [stream.ahead(self._next_column, 1 - self._next_column) for stream in streams]
+        # With only loads to do, the core runs far enough ahead of whole streams by itself.
+        wanted = streams if self._b.converts or self._traits.block_size else ()
+        ahead = [stream.ahead(self._next_column, 1 - self._next_column) for stream in wanted]
         for start, stop in live:
             for step in self._b.steps(start, stop, max_vectors):
                 for stream in ahead:

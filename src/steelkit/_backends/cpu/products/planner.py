@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 
 from steelkit._backends.cpu.plan import Plan
-from steelkit._backends.cpu.products import expand, gemm_planner, gemv_planner, segments
+from steelkit._backends.cpu.products import expand, gemm_planner, gemv_planner, segments, small_gemm
 from steelkit._backends.cpu.products.schedules import MaskedSchedule, Schedule
 from steelkit._ir.problems import BlockMasks, ProductProblem, Segments
 
 
 def add_to(plan: Plan, problem: ProductProblem) -> None:
+    if small_gemm.suits(problem):
+        small_gemm.add_to(plan, problem)
+        return
     for schedule in _schedules(plan, problem):
         (gemv_planner if gemv_planner.suits(schedule) else gemm_planner).add_to(plan, schedule)
 

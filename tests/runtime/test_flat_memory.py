@@ -84,5 +84,9 @@ def test_kernels_that_no_program_holds_are_unloaded(monkeypatch):
         return Path("/proc/self/maps").read_text().count(" r-xp 00000000 00:00 0")
 
     before = mappings_after(range(100, 104))
-    assert mappings_after(range(104, 124)) - before < 5
+    gc.disable()  # a large process may not collect for a long time
+    try:
+        assert mappings_after(range(104, 124)) - before < 5
+    finally:
+        gc.enable()
     mappings_after([123, 122, 100])  # in use, held by a Program alone, and loaded again

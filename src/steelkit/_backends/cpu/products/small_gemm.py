@@ -52,9 +52,8 @@ def add_to(plan: Plan, problem: ProductProblem) -> None:
     nr_vectors = 1 if vectors == 1 else 3 if vectors % 3 == 0 and target.has_fma else 2
     mr = 1 if m == 1 else 4 if m <= 4 else target.vector_registers // 4
     items = math.prod(grid)
-    work = ceil_div(
-        at_most(m, TILE_SIDE) * vectors * (k + 2) * target.lanes(dtype), FMAS_FOR_EACH_READ
-    )
+    steps = at_most(m, TILE_SIDE) * vectors * (k + 2)  # a store costs about two FMAs
+    work = ceil_div(steps * target.lanes(dtype), FMAS_FOR_EACH_READ)
     arrays = problem.a, problem.b, problem.operands, problem.out
     plan.launches.append(
         small_gemm(
@@ -107,10 +106,8 @@ def _widened(a: Tensor, rows: Value, k: Value, dtype: DType) -> Tensor:
     """Converting whole vectors is far quicker than converting each element that is broadcast."""
     if a.dtype is dtype:
         return a
-    staged, width = (
-        scratch(dtype, TILE_SIDE, padded(TILE_SIDE, dtype)),
-        current().target.lanes(dtype),
-    )
+    staged = scratch(dtype, TILE_SIDE, padded(TILE_SIDE, dtype))
+    width = current().target.lanes(dtype)
     if runs_down_columns(a):
         stage(staged, a.T, k, rows, width)
         return staged.T

@@ -28,22 +28,32 @@ from steelkit._sizes import at_most
 
 _MAX_SMALLER_OPERAND = 1024  # elements. Beyond that, `gemm` repays its staging.
 _MIN_GEMV_K = 24
+_MAX_ROWS_OF_WIDE = 16  # each is a stream of stores
 _MAX_EPILOGUE_OPERATIONS = 4  # each register of a tile has its own copy of the epilogue
 
 
 def suits(problem: ProductProblem) -> bool:
-    m, n, k = problem.sizes
+    if problem.b_format or problem.schedule:
+        return False
+    m, n, k = _along_out(problem).sizes
     side = at_most(m, n)
-    if problem.b_format or problem.schedule or k > TILE_SIDE or side > TILE_SIDE:
+    if k > TILE_SIDE or side > TILE_SIDE:
         return False
     if side * k > _MAX_SMALLER_OPERAND or (side == 1 and k >= _MIN_GEMV_K):
+        return False
+    if n > TILE_SIDE and m > _MAX_ROWS_OF_WIDE:
         return False
     return count_operations(problem.epilogue) <= _MAX_EPILOGUE_OPERATIONS
 
 
+def _along_out(problem: ProductProblem) -> ProductProblem:
+    """Transposed, if vectors would otherwise run across the result's contiguous axis."""
+    *_, down, across = problem.out.strides
+    return problem.transpose() if across != 1 and down == 1 else problem
+
+
 def add_to(plan: Plan, problem: ProductProblem) -> None:
-    if problem.out.strides[-1] != 1 and problem.out.strides[-2] == 1:
-        problem = problem.transpose()
+    problem = _along_out(problem)
     (m, n, k), dtype, target = problem.sizes, problem.accumulator, plan.hardware
     width = target.lanes(dtype) if n >= target.lanes(dtype) else power_of_two_below(n)
     grid = (*problem.batch_shape, ceil_div(m, TILE_SIDE), ceil_div(n, TILE_SIDE))

@@ -30,6 +30,18 @@ def clamp(value: int, least: int, greatest: int) -> int:
     return at_least(least, at_most(value, greatest))
 
 
+def tile_side(size: int, least: int, greatest: int) -> int:
+    """A power of two that covers `size`, clamped. All sizes beyond a limit are in one class."""
+    return int(clamp(power_of_two_above(clamp(size, least, greatest)), least, greatest))
+
+
+def shared_factor(size: int, power_of_two: int) -> int:
+    """Their greatest common divisor. Unlike `math.gcd`, it does not pin a Size."""
+    while size % power_of_two:
+        power_of_two //= 2
+    return power_of_two
+
+
 def bucket(size: int) -> int:
     """Rounded up to 4 significant bits, so that a search is run only for a few sizes."""
     dropped = size.bit_length() - 4

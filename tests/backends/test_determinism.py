@@ -96,7 +96,7 @@ def test_a_new_length_compiles_nothing_and_a_repeat_plans_nothing(backend, rng, 
     debug_lines()
     for length in (103, 107):
         backend.run(call, sample(rng, (length, 32)))
-        assert set(debug_lines()) == ({"plan"} if backend.uses_triton else set())
+        assert not debug_lines()
         backend.run(call, sample(rng, (length, 32)))
         assert debug_lines() == []
 

@@ -24,11 +24,12 @@ from steelkit._backends.cpu.simd import target
 from steelkit._backends.plan import Arena
 from steelkit._frameworks.numpy import NUMPY, NumPyLibrary
 from steelkit._frameworks.pytorch.arrays import TorchLibrary
-from steelkit._ir.problems import for_each_shape, operands_in
+from steelkit._ir.problems import operands_in
 from steelkit._ir.view import View
 from steelkit._runtime import program
 from steelkit._runtime.cache import Cache
 from steelkit._sizes import deferred
+from support.problems import for_each_shape
 
 POISON = 0xFF  # as every byte of an element: NaN in each float type, and no valid bool
 

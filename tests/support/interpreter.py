@@ -27,7 +27,9 @@ from steelkit._frameworks.pytorch.arrays import torch_dtype
 from steelkit._ir.expr.primitives import FLOATING
 from steelkit._ir.library import Device
 from steelkit._ir.view import Scalar, View
+from steelkit._sizes import deferred
 from support import interpreter_types
+from support.problems import for_each_shape
 
 # So few SMs that small shapes are split, walked and given to TMA as large ones are.
 HARDWARE = Hardware(capability=90, sm_count=2, shared_bytes=227 << 10)
@@ -37,8 +39,8 @@ def install():
     """From now on, calls on PyTorch's CPU tensors run on the GPU's kernels."""
     _complete_interpreter()
     hardware.describe = lambda ordinal: HARDWARE
-    cuda.binary_for = lambda launch, gpu: None
-    launch.LoadedPlan = _interpreted
+    cuda.binaries_for = lambda launches, gpu: [*map(variants.variant_of, launches)]
+    launch.load = _load
     prepare_natively = _backends.prepare
 
     def prepare(problems, temporaries, library, device):
@@ -48,8 +50,14 @@ def install():
     _backends.prepare = prepare
 
 
-def _interpreted(plan, binaries, library, device):
+def _load(plan, compiled, library, device):
+    return deferred(_interpreted, for_each_shape(plan), compiled)
+
+
+def _interpreted(plan, compiled):
     """Temporaries share the arena's memory, as they do on a GPU."""
+    # A whole class of shapes shares the Variants of its first call.
+    assert [*map(variants.variant_of, plan.launches)] == compiled
     offsets, size = plan.arena()
 
     def step(slots):

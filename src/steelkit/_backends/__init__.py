@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from steelkit._backends.plan import Step
 from steelkit._extras import require
 from steelkit._ir.library import Device, Library
-from steelkit._ir.problems import Problem, for_each_shape
+from steelkit._ir.problems import Problem
 from steelkit._ir.view import View
-from steelkit._sizes import deferred
 
 
 def prepare(
@@ -23,9 +22,7 @@ def prepare(
         require("cuda", "cuda.bindings", "triton")
         from steelkit._backends import cuda
 
-        # Its planners take only ints, so each new shape is planned anew.
-        stated = for_each_shape((tuple(problems), tuple(temporaries)))
-        return deferred(cuda.prepare, *stated, library, device)
+        return cuda.prepare(problems, temporaries, library, device)
     from steelkit._backends import cpu
 
     return cpu.prepare(problems, temporaries, library, device)

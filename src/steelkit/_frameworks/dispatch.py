@@ -28,15 +28,9 @@ def call(op: type[Op], given: Sequence[Any], unknown: Collection[str] = ()) -> A
     key: tuple[Any, ...] = (op, options, out is None)
     for x in arguments:
         key += (x.dtype, x.shape, x.strides) if type(x) is ndarray else signers[type(x)](x)
-    kept = program._programs.get(key)
+    kept = program._programs.get(key) or of_known_class(program._programs, key)
     if kept is None:
-        try:
-            kept = of_known_class(program._programs, key)
-        except ValueError:  # the GPU's planners have refused this size
-            with errors_of(op.name):
-                raise
-        if kept is None:
-            return run(call_of(op, parsed))
+        return run(call_of(op, parsed))
     if out is None or plain.can_write_in_place(op.name, kept, arguments, out):
         return kept.run(arguments)
     return plain.run_and_copy(call_of(op, parsed))

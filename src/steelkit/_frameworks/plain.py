@@ -66,11 +66,7 @@ def kept_for(call: Call, make: Maker[T], purpose: Hashable = None) -> tuple[list
 def known_for(call: Call, arguments: Sequence[Any], purpose: Hashable = None) -> Any:
     """What is kept for a Call's signature or its class. None if it must first be checked."""
     key = signature_of(call, arguments, purpose)
-    try:
-        return program._programs.get(key) or of_known_class(program._programs, key)
-    except ValueError:  # the GPU's planners have refused this size
-        with errors_of(call.op.name):
-            raise
+    return program._programs.get(key) or of_known_class(program._programs, key)
 
 
 def _made(cache: Cache, key: Signature, call: Call, make: Maker[T]) -> T:

@@ -64,6 +64,11 @@ class View:
         return below, sum(reaches) - below + self.dtype.itemsize
 
     @property
+    def span_bytes(self) -> int:
+        start, stop = self.ends
+        return stop - start
+
+    @property
     def broadcast_axes(self) -> list[int]:
         return [axis for axis, (size, step) in enumerate(self.axes()) if size > 1 and step == 0]
 

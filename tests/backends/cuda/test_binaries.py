@@ -13,7 +13,7 @@ import triton
 from support.cuda_plans import A100, H100, f32, plan_of
 
 import steelkit as sk
-from steelkit import _cache
+from steelkit import _cache, _threads
 from steelkit._backends.cuda import binaries, compiler, ptx
 from steelkit._backends.cuda.compiler import Binary, DescriptorLayout
 from steelkit._backends.cuda.variants import variant_of
@@ -31,9 +31,14 @@ def key_of(launch, gpu=H100):
     return binaries.cache_key(variant_of(launch), gpu)
 
 
+def binary_for(launch):
+    [binary] = binaries.binaries_for([launch], H100)
+    return binary
+
+
 def as_in_a_new_process(launch):
     binaries._binaries.clear()
-    return binaries.binary_for(launch, H100)
+    return binary_for(launch)
 
 
 @pytest.fixture
@@ -57,8 +62,7 @@ def test_a_kernel_is_compiled_once_and_kept_in_steelkits_cache_alone(compiles, t
 def test_a_kernel_that_does_not_fit_is_compiled_once_too(compiles):
     launch = replace(small_launch(), warps=16, registers=255)
     for _ in range(2):
-        with pytest.raises(ValueError, match="needs 130560 registers, but the GPU has 65536"):
-            as_in_a_new_process(launch)
+        assert "needs 130560 registers, but the GPU has 65536" in as_in_a_new_process(launch)
     assert compiles.call_count == 1
 
 
@@ -84,19 +88,35 @@ def test_eight_threads_on_a_cold_cache_compile_once(compiles):
 
     def ask(_):
         start.wait(PATIENCE)
-        return binaries.binary_for(launch, H100)
+        return binary_for(launch)
 
     with ThreadPoolExecutor(8) as pool:
         assert len(set(pool.map(ask, range(8)))) == 1
     assert compiles.call_count == 1
 
 
+def test_a_calls_kernels_are_compiled_side_by_side(compiles, monkeypatch):
+    both_have_begun = threading.Barrier(2)
+
+    def wait_for_the_other(*_):
+        both_have_begun.wait(PATIENCE)
+        return mock.DEFAULT
+
+    compiles.side_effect = wait_for_the_other
+    monkeypatch.setattr(_threads, "count", lambda: 2)
+    launches = [small_launch(addend) for addend in (1.0, 2.0, 1.0)]
+    first, second, third = binaries.binaries_for(launches, H100)
+    assert first is third
+    assert first.cubin != second.cubin
+    assert compiles.call_count == 2
+
+
 def test_an_interrupted_compile_leaves_nothing_behind(compiles):
     interrupt = mock.patch.object(ptx, "amend", side_effect=KeyboardInterrupt)
     with interrupt, pytest.raises(KeyboardInterrupt):
-        binaries.binary_for(small_launch(), H100)
+        binary_for(small_launch())
     assert not _cache.files()
-    assert binaries.binary_for(small_launch(), H100).cubin
+    assert binary_for(small_launch()).cubin
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -2,33 +2,33 @@
 
 import ctypes
 import functools
+import itertools
 import weakref
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 from cuda.bindings import driver as cu
 from support.backends import swept
-from support.cuda_plans import B200, H100, bf16, f16, f32, i8, plan_of
+from support.cuda_plans import B200, H100, bf16, f16, f32, i8, plan_of, u32
 from support.problems import recorded_problems
 from triton.tools import disasm
 
 import steelkit as sk
 from steelkit._backends import cuda as _cuda
-from steelkit._backends.cuda import binaries, driver, hardware, launch
-from steelkit._backends.cuda.binaries import binary_for
-from steelkit._backends.cuda.compiler import DescriptorLayout, OutOfResources
+from steelkit._backends.cuda import binaries, driver, hardware, launch, tensor_maps
+from steelkit._backends.cuda.binaries import binaries_for
+from steelkit._backends.cuda.compiler import Binary, DescriptorLayout
 from steelkit._backends.cuda.plan import Descriptor
 from steelkit._backends.cuda.variants import parameters_of
 from steelkit._frameworks.pytorch.arrays import TorchLibrary
 from steelkit._ir.dtypes import DType
 from steelkit._ir.library import CPU
-from steelkit._ir.problems import for_each_shape
 from steelkit._ir.view import View
 from steelkit._runtime import program
 from steelkit._runtime.cache import Cache
-from steelkit._sizes import deferred
 
 SUCCESS = cu.CUresult.CUDA_SUCCESS
 SWIZZLE_128_BYTES = 3
@@ -58,13 +58,14 @@ def cuda(monkeypatch):
 
     A context is the number of its device, and `contexts` is the stack of the current ones.
     """
-    fake = SimpleNamespace(launches=[], contexts=[0], parameter_counts={})
+    fake = SimpleNamespace(launches=[], encoded=[], contexts=[0], parameter_counts={})
 
     def note_launch(config, function, parameters, extra):
         pointers = (ctypes.c_void_p * fake.parameter_counts[function]).from_address(parameters)
         attributes = config.attrs[: config.numAttrs]
         fake.launches.append(
             SimpleNamespace(
+                name=function,
                 shape=(config.gridDimX, config.blockDimX, config.sharedMemBytes),
                 stream=int(config.hStream),
                 context=fake.contexts[-1],
@@ -74,13 +75,14 @@ def cuda(monkeypatch):
         )
         return (SUCCESS,)
 
-    def encode(words, dtype, rank, base, *rest):
+    def encode(words, dtype, rank, base, sizes, strides, *rest):
         words[0] = base.value
+        fake.encoded.append((base.value, [*sizes], [*strides]))
         return 0
 
-    def count_parameters(loaded_plan, each, binary):
+    def count_parameters(layout, each, binary):
         fake.parameter_counts[binary.name.encode()] = len(parameters_of(each))
-        return load(loaded_plan, each, binary)
+        return add_launch(layout, each, binary)
 
     no_context = cu.CUresult.CUDA_ERROR_INVALID_CONTEXT, None
     functions = {
@@ -97,16 +99,16 @@ def cuda(monkeypatch):
     for name, function in functions.items():
         setattr(fake, name, mock.Mock(side_effect=function, __name__=name))
         monkeypatch.setattr(cu, name, getattr(fake, name))
-    fake.encode, load = mock.Mock(side_effect=encode), launch.LoadedPlan._load
-    monkeypatch.setattr(launch.LoadedPlan, "_load", count_parameters)
-    monkeypatch.setattr(launch, "_encoder", lambda: fake.encode)
+    fake.encode, add_launch = mock.Mock(side_effect=encode), launch._Layout.add_launch
+    monkeypatch.setattr(launch._Layout, "add_launch", count_parameters)
+    monkeypatch.setattr(tensor_maps, "_encoder", lambda: fake.encode)
     monkeypatch.setattr(launch, "_function", functools.cache(launch._function.__wrapped__))
     monkeypatch.setattr(driver, "_primary_context", lambda ordinal: ordinal)
     return fake
 
 
 def loaded(plan, library):
-    return launch.LoadedPlan(plan, [binary_for(x, H100) for x in plan.launches], library, CPU)
+    return launch.load(plan, binaries_for(plan.launches, H100), library, CPU)
 
 
 def test_each_launch_gets_its_calls_addresses_and_the_librarys_stream_and_arena(cuda):
@@ -130,7 +132,7 @@ def test_an_sm90_kernel_gets_its_warps_its_memory_and_its_tensor_maps(cuda):
     loaded(plan, HostLibrary())(arrays)
 
     [planned], [made] = plan.launches, cuda.launches
-    binary = binary_for(planned, H100)
+    [binary] = binaries_for([planned], H100)
     assert cuda.cuModuleLoadData.call_args.args[0] == binary.cubin
     assert cuda.cuModuleGetFunction.call_args.args[1].startswith(b"sm90_gemm")
     assert cuda.cuFuncSetAttribute.call_args.args[2] == binary.shared_bytes > 0
@@ -151,8 +153,7 @@ def run_on(cuda, monkeypatch):
         monkeypatch.setattr(program, "_programs", Cache())
 
         def prepare(problems, temporaries, *_):
-            stated = for_each_shape((tuple(problems), tuple(temporaries)))
-            return deferred(_cuda.prepare, *stated, library, CPU)
+            return _cuda.prepare(problems, temporaries, library, CPU)
 
         monkeypatch.setattr("steelkit._backends.prepare", prepare)
         function(*arrays)
@@ -177,6 +178,65 @@ def test_tiles_shrink_until_they_fit_in_tensor_memory(run_on, monkeypatch, funct
     assert "_32x32x64_" in name
 
 
+class Nowhere(HostLibrary):
+    """An array's address follows from its shape, so that two runs can be compared."""
+
+    def address(self, array):
+        return hash(tuple(array.shape)) % (1 << 30) << 10
+
+
+def _uncompiled(variant, gpu):
+    layouts = (DescriptorLayout((), SWIZZLE_128_BYTES),) * variant.parameter_count
+    return Binary(variant.text, b"", 0, variant.warps, layouts, starts_early=False)
+
+
+def _both_passes(function, *arrays):
+    out = function(*(x.requires_grad_() for x in arrays))
+    torch.autograd.grad(out, arrays, torch.empty_like(out))
+
+
+def _attend(q, k, v):
+    return sk.scaled_dot_product_attention(q, k, v, mask="causal")
+
+
+OF_ANY_LENGTH = {
+    "linear": lambda n: _both_passes(sk.matmul, bf16(n, 1024), bf16(1024, 1024).T),
+    "quantized": lambda n: sk.quantized_matmul(bf16(n, 512), u32(512, 64), *[bf16(512, 8)] * 2),
+    "experts": lambda n: sk.gather_mm(bf16(n, 1, 256), bf16(8, 256, 256), None, i8(n)),
+    "decoding": lambda n: _attend(bf16(1, 32, 1, 128), *[bf16(1, 8, n, 128)] * 2),
+    "prefill": lambda n: _both_passes(_attend, *(bf16(1, x, n, 64) for x in (8, 2, 2))),
+    "softmax": lambda n: _both_passes(lambda x: sk.softmax(x, 1), f32(n, 100)),
+    "sum": lambda n: sk.sum(f32(n, 1000), 0),
+    "scan": lambda n: sk.cumsum(f32(2, n, 64), 1, reverse=True),
+}
+
+
+@pytest.mark.parametrize("call", OF_ANY_LENGTH.values(), ids=OF_ANY_LENGTH)
+def test_a_known_class_launches_just_what_a_first_call_would(run_on, cuda, monkeypatch, call):
+    monkeypatch.setattr(binaries, "_binaries", {})
+    monkeypatch.setattr(binaries, "_load_or_compile", _uncompiled)
+    monkeypatch.setattr(launch, "load", mock.Mock(wraps=launch.load))
+    lengths = [n for start in (9, 70, 1801) for n in range(start, start + 7)]
+
+    def made_by(lengths):
+        cuda.launches.clear(), cuda.encoded.clear()
+        run_on(H100, lambda: [*map(call, lengths)], library=Nowhere())
+        return [*cuda.launches], [*cuda.encoded]
+
+    in_turn, planned = made_by(lengths), launch.load.call_count
+    launches, encoded = zip(*(made_by([n]) for n in lengths), strict=True)
+    assert in_turn == ([*itertools.chain(*launches)], [*itertools.chain(*encoded)])
+    assert planned < (launch.load.call_count - planned) * 0.7
+
+
+def test_shapes_of_one_class_can_take_turns(run_on, cuda):
+    arrays = [(bf16(rows, 64), bf16(64, 64)) for rows in (70, 100)]
+    run_on(H100, lambda: [sk.matmul(*pair) for pair in arrays * 2], library=Nowhere())
+    assert cuda.launches[:2] == cuda.launches[2:]
+    assert cuda.launches[0] != cuda.launches[1]
+    assert [sizes[1] for _, sizes, _ in cuda.encoded[::3]] == [70, 100] * 2
+
+
 def test_a_call_of_several_problems_allocates_once(run_on, cuda):
     library, indices = HostLibrary(), i8(8)
     run_on(H100, sk.gather_mm, f32(8, 1, 16), f32(2, 16, 16), None, indices, library=library)
@@ -185,17 +245,16 @@ def test_a_call_of_several_problems_allocates_once(run_on, cuda):
 
 
 def test_only_the_problem_that_does_not_fit_gets_smaller_tiles(monkeypatch):
-    def refuse_float16(each, gpu):
-        if "_f16" in each.name and gpu.longest_tile_side > 64:
-            raise OutOfResources("too large")
-        return each.name
+    def refuse_float16(launches, gpu):
+        names = [each.name for each in launches]
+        return ["too large" if "_f16" in x and "_64x64" not in x else [x] for x in names]
 
     with recorded_problems() as problems:
         for make in (bf16, f16, bf16):
             sk.matmul(make(4096, 4096 + len(problems) * 64), make(4096 + len(problems) * 64, 4096))
     monkeypatch.setattr(hardware, "describe", lambda ordinal: H100)
-    monkeypatch.setattr(_cuda, "binary_for", refuse_float16)
-    monkeypatch.setattr(launch, "LoadedPlan", lambda plan, names, *_: (plan, names))
+    monkeypatch.setattr(_cuda, "binaries_for", refuse_float16)
+    monkeypatch.setattr(launch, "load", lambda plan, found, *_: (plan, [name for [name] in found]))
     plan, names = _cuda.prepare(problems, [], HostLibrary(), CPU)
     fast = "sm90_gemm_nn_bf16_128x256x64"
     assert names == [x.name for x in plan.launches] == [fast, "gemm_nn_f16_64x64x64", fast]
@@ -231,7 +290,9 @@ def test_a_call_that_fits_with_no_tile_is_refused(run_on):
 
 def test_a_tensor_map_is_encoded_again_after_a_move_or_an_interruption(cuda):
     descriptor = Descriptor(View.contiguous(0, DType.float16, (64, 64)), (64, 64))
-    tensor_map = launch.TensorMap(descriptor, DescriptorLayout((64, 64), SWIZZLE_128_BYTES))
+    layout = DescriptorLayout((64, 64), SWIZZLE_128_BYTES)
+    tensor_map = tensor_maps.TensorMap(descriptor, layout, base_word=0, axes_word=1)
+    tensor_map.bind((ctypes.c_int64 * 4)(0, 64, 64, 128))
     for address in (1024, 1024, 2048):
         tensor_map.point_at(address)
     assert cuda.encode.call_count == 2

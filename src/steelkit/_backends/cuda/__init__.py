@@ -10,10 +10,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from steelkit import _debug
 from steelkit._backends.cuda import hardware, launch
-from steelkit._backends.cuda.binaries import binary_for
+from steelkit._backends.cuda.binaries import binaries_for
 from steelkit._backends.cuda.compiler import Binary, OutOfResources
 from steelkit._backends.cuda.plan import Plan
 from steelkit._backends.cuda.planners import plan_for
@@ -27,29 +28,28 @@ from steelkit._ir.view import View
 def prepare(
     problems: Sequence[Problem], temporaries: Sequence[View], library: Library, device: Device
 ) -> Step:
-    plan = Plan(hardware.describe(device.ordinal), [*temporaries])
-    binaries = [binary for problem in problems for binary in _add_and_compile(plan, problem)]
-    _debug.log(_debug.PLANS, plan)
-    return launch.LoadedPlan(plan, binaries, library, device)
+    """Deferred, if the Problems have Sizes.
 
-
-def _add_and_compile(plan: Plan, problem: Problem) -> list[Binary]:
-    """Add a Problem's launches to the Plan, and return their binaries.
-
-    Only the compiler knows whether a kernel fits the GPU. If one does not, this Problem alone is
+    Only the compiler knows whether a kernel fits the GPU. If one does not, its Problem alone is
     planned again, with tiles of half the side.
     """
-    gpu = plan.hardware
+    gpu = hardware.describe(device.ordinal)
+    planned_for = [gpu] * len(problems)
     while True:
-        part = plan_for(problem, gpu, plan.temporaries)
-        try:
-            binaries = [binary_for(each, gpu) for each in part.launches]
-        except OutOfResources as error:
-            if gpu.longest_tile_side == LEAST_BLOCK:
-                raise
-            _debug.log(_debug.PLANS, error)
-            gpu = replace(gpu, has_gluon=False, longest_tile_side=gpu.longest_tile_side // 2)
-        else:
+        plan, owners = Plan(gpu, [*temporaries]), list[int]()
+        for number, problem in enumerate(problems):
+            part = plan_for(problem, planned_for[number], plan.temporaries)
             plan.temporaries = part.temporaries
             plan.launches += part.launches
-            return binaries
+            owners += [number] * len(part.launches)
+        found = binaries_for(plan.launches, gpu)
+        refusals = {at: x for at, x in zip(owners, found, strict=True) if isinstance(x, str)}
+        if not refusals:
+            _debug.log(_debug.PLANS, plan)
+            return launch.load(plan, cast(list[Binary], found), library, device)
+        for number, refusal in refusals.items():
+            side = planned_for[number].longest_tile_side
+            if side == LEAST_BLOCK:
+                raise OutOfResources(refusal)
+            _debug.log(_debug.PLANS, refusal)
+            planned_for[number] = replace(gpu, has_gluon=False, longest_tile_side=side // 2)

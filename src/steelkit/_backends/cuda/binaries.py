@@ -6,8 +6,10 @@ Finding that a Variant does not fit takes as long as compiling it, so that refus
 import os
 import threading
 import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
-from steelkit import _cache, _debug
+from steelkit import _cache, _debug, _threads
 from steelkit._backends.cuda import compiler
 from steelkit._backends.cuda.compiler import Binary
 from steelkit._backends.cuda.hardware import Hardware
@@ -29,15 +31,22 @@ def _renew_lock() -> None:
 os.register_at_fork(after_in_child=_renew_lock)
 
 
-def binary_for(launch: Launch, hardware: Hardware) -> Binary:
-    wanted = variant_of(launch), hardware
-    if wanted not in _binaries:
+def binaries_for(launches: Sequence[Launch], hardware: Hardware) -> list[Binary | str]:
+    """For each launch its Binary, or the reason why that does not fit the GPU."""
+    wanted = [(variant_of(launch), hardware) for launch in launches]
+
+    def make(key: tuple[Variant, Hardware]) -> None:
+        _binaries[key] = _load_or_compile(*key)
+
+    if not all(key in _binaries for key in wanted):
         with _lock:
-            if wanted not in _binaries:
-                _binaries[wanted] = _load_or_compile(*wanted)
-    if isinstance(found := _binaries[wanted], str):
-        raise compiler.OutOfResources(found)
-    return found
+            missing = [key for key in dict.fromkeys(wanted) if key not in _binaries]
+            if len(missing) == 1:
+                make(*missing)
+            else:  # Triton's passes release the GIL, and ptxas is a process of its own
+                with ThreadPoolExecutor(_threads.count(), "steelkit compiler") as pool:
+                    list(pool.map(make, missing))
+    return [_binaries[key] for key in wanted]
 
 
 def cache_key(variant: Variant, hardware: Hardware) -> str:

@@ -8,6 +8,7 @@ import functools
 import hashlib
 import json
 import os
+import threading
 import zlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -27,6 +28,10 @@ from steelkit._ir.dtypes import DType
 
 # libdevice must keep subnormals. Fusion is stated because Triton 3.9 warns about its default.
 _OPTIONS: dict[str, Any] = {"enable_reflect_ftz": False, "enable_fp_fusion": True}
+
+# The front end holds the GIL anyway, and `ast.parse` is not safe in threads before Python 3.11.8.
+_front_end_lock = threading.Lock()
+os.register_at_fork(after_in_child=lambda: globals().update(_front_end_lock=threading.Lock()))
 
 
 class OutOfResources(ValueError):
@@ -167,7 +172,8 @@ def _lower_to_ptx(source: Any, backend: Any, options: Any) -> tuple[dict[str, st
     libtriton.ir.load_dialects(context)
     backend.load_dialects(context)
     helpers, modules = backend.get_codegen_implementation(options), backend.get_module_map()
-    code = source.make_ir(backend.target, options, helpers, modules, context)
+    with _front_end_lock:
+        code = source.make_ir(backend.target, options, helpers, modules, context)
 
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, source.language)

@@ -1,15 +1,18 @@
 """Running a Plan on the current stream of its arrays' library, without waiting for the GPU.
 
 Triton's own launcher builds every argument and TMA descriptor anew at each call, which takes longer
-than a small kernel runs. Here they are built once, and a call changes only the addresses.
+than a small kernel runs. Here they are laid out once for a class of shapes. A call writes its
+addresses, and also its sizes if the last call's were others.
 """
 
 import contextlib
 import ctypes
 import functools
+import struct
 import threading
-from collections.abc import Sequence
-from ctypes import c_uint, c_uint64, c_void_p
+from collections.abc import Callable, Sequence
+from ctypes import c_double, c_int64, c_void_p
+from dataclasses import dataclass
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -18,108 +21,192 @@ from steelkit._backends.cuda import driver
 from steelkit._backends.cuda.compiler import Binary, DescriptorLayout
 from steelkit._backends.cuda.hardware import WARP_THREADS
 from steelkit._backends.cuda.plan import Descriptor, Launch, Plan
+from steelkit._backends.cuda.tensor_maps import TensorMap
 from steelkit._backends.cuda.variants import parameters_of
-from steelkit._integers import round_up
+from steelkit._backends.plan import Arena, Step
 from steelkit._ir.dtypes import DType
 from steelkit._ir.library import Device, Library
 from steelkit._ir.view import Scalar, View
+from steelkit._sizes import deferred
 
-_TENSOR_MAP_BYTES = 128
+_WORD_BYTES = 8
 _SHARED_BYTES = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _STARTS_EARLY = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 
-# Drivers up to 13.1 may set a bit in the map of a small array that is right only for a large one.
-# CUTLASS and Triton clear it too.
-_LAST_FAULTY_DRIVER = 13010
-_SMALL_ARRAY_BYTES = 128 << 10
-_LARGE_ARRAY_BIT = 1 << 21
+
+def load(plan: Plan, binaries: Sequence[Binary], library: Library, device: Device) -> Step:
+    """Deferred, if the Plan has Sizes: a new shape then only packs its own numbers."""
+    arena = plan.arena()
+    layout = _Layout(arena)
+    parameters = [layout.add_launch(*pair) for pair in zip(plan.launches, binaries, strict=True)]
+    form = struct.Struct("".join("d" if isinstance(x, float) else "q" for x in layout.words))
+    allocate_arena = None
+    if layout.temporaries:
+        allocate_arena = deferred(library.allocator, (arena.size,), DType.uint8, device)
+    return deferred(
+        LoadedPlan,
+        _Kernels(layout, parameters, binaries, library, device),
+        deferred(form.pack, *layout.words),
+        tuple(launch.programs for launch in plan.launches),
+        tuple(layout.arrays),
+        tuple(layout.temporaries),
+        allocate_arena,
+    )
 
 
-class LoadedPlan:
-    """A Plan's kernels, with a *cell* for each of their parameters: the memory of its value.
+class _Layout:
+    """Gives each parameter of a Plan's kernels a 64-bit *word*. A narrower one reads its low bits.
 
-    Launches that take the same argument share its cell, so a call writes each argument once. Cells
-    have 64 bits, and a narrower parameter reads the low ones.
+    Launches that take the same argument share its word, so a call writes each argument once.
     """
 
+    def __init__(self, arena: Arena) -> None:
+        self.words: list[float] = []  # with 0 for those that each call writes
+        self.arrays: list[tuple[int, int, int]] = []  # a word, a slot and an offset in bytes
+        self.temporaries: list[tuple[int, int]] = []  # a word and an offset in the arena
+        self.scalars: dict[Scalar, int] = {}
+        self.tensor_maps: list[TensorMap] = []
+        self._arena = arena
+        self._addresses: dict[tuple[int, int], int] = {}  # the word for a slot and an offset
+
+    def add_launch(self, launch: Launch, binary: Binary) -> list[int | TensorMap]:
+        """The word or the tensor map of each parameter."""
+        layouts = iter(binary.descriptor_layouts)
+        return [
+            self._tensor_map(x, next(layouts)) if isinstance(x, Descriptor) else self._word(x)
+            for x in parameters_of(launch)
+        ]
+
+    def _add(self, *numbers: float) -> int:
+        self.words += numbers
+        return len(self.words) - len(numbers)
+
+    def _word(self, parameter: View | Scalar | float) -> int:
+        if isinstance(parameter, View):
+            return self._address(parameter.slot, parameter.offset_bytes)
+        if not isinstance(parameter, Scalar):
+            return self._add(parameter)
+        if parameter not in self.scalars:
+            self.scalars[parameter] = self._add(0)
+        return self.scalars[parameter]
+
+    def _address(self, slot: int, offset: int) -> int:
+        is_fixed = type(offset) is int  # hashing a Size would pin it
+        if is_fixed and (slot, offset) in self._addresses:
+            return self._addresses[slot, offset]
+        word = self._add(0)
+        if is_fixed:
+            self._addresses[slot, offset] = word
+        if slot in self._arena.offsets:
+            self.temporaries.append((word, self._arena.offsets[slot] + offset))
+        else:
+            self.arrays.append((word, slot, offset))
+        return word
+
+    def _tensor_map(self, descriptor: Descriptor, layout: DescriptorLayout) -> TensorMap:
+        view, (sizes, strides) = descriptor.view, descriptor.axes()
+        stride_bytes = [stride * view.dtype.itemsize for stride in strides[:-1]]
+        axes = self._add(*reversed(sizes), *reversed(stride_bytes))
+        self.tensor_maps.append(TensorMap(descriptor, layout, self._word(view), axes))
+        return self.tensor_maps[-1]
+
+
+class _Kernels:
+    """What the calls of one class of shapes share: their kernels, and the memory of the words."""
+
     def __init__(
-        self, plan: Plan, binaries: Sequence[Binary], library: Library, device: Device
+        self,
+        layout: _Layout,
+        parameters: Sequence[Sequence[int | TensorMap]],
+        binaries: Sequence[Binary],
+        library: Library,
+        device: Device,
     ) -> None:
-        self._library, self._ordinal = library, device.ordinal
+        self.library, self.ordinal = library, device.ordinal
         self._lock = threading.Lock()
-        self._stream: int | None = None  # that the kernels are configured for
-        self._fixed: list[Any] = []
-        self._addresses: dict[tuple[int, int], Any] = {}  # by slot and offset
-        self._temporaries: dict[int, Any] = {}  # by offset in the arena
-        self._scalars: dict[int, Any] = {}
-        self._tensor_maps: list[tuple[TensorMap, Any]] = []
-        self._arena = plan.arena()
-        self._allocate_arena = library.allocator((self._arena.size,), DType.uint8, device)
-        self._kernels = [*map(self._load, plan.launches, binaries)]
+        self._memory = memoryview(bytearray(_WORD_BYTES * len(layout.words)))
+        self._words = (c_int64 * len(layout.words)).from_buffer(self._memory)
+        floats = (c_double * len(layout.words)).from_buffer(self._memory)
+        self._scalars = [
+            (floats if scalar.dtype.is_float else self._words, word, scalar.slot)
+            for scalar, word in layout.scalars.items()
+        ]
+        self._tensor_maps = layout.tensor_maps
+        for tensor_map in self._tensor_maps:
+            tensor_map.bind(self._words)
 
-    def __call__(self, slots: Sequence[Any]) -> None:
-        # Once the arena is dropped, its library reuses it only on this stream, after the launches.
-        arena = self._allocate_arena() if self._temporaries else None
-        stream = self._library.stream(self._ordinal)
-        if driver.is_current(self._ordinal):
-            return self._launch(slots, arena, stream)
-        with driver.on_device(self._ordinal):
-            return self._launch(slots, arena, stream)
+        def place(parameter: int | TensorMap) -> int:
+            if isinstance(parameter, TensorMap):
+                return parameter.address
+            return ctypes.addressof(self._words) + _WORD_BYTES * parameter
 
-    def _launch(self, slots: Sequence[Any], arena: Any, stream: int) -> None:
-        address_of = self._library.address
+        self._pointers = [(c_void_p * len(each))(*map(place, each)) for each in parameters]
+        self._launches = [
+            (_config(binary), _function(binary, self.ordinal), ctypes.addressof(pointers))
+            for binary, pointers in zip(binaries, self._pointers, strict=True)
+        ]
+        # What the words and the configurations now hold. Each is None while it is being changed,
+        # which Ctrl-C may cut short.
+        self._numbers: bytes | None = None
+        self._stream: int | None = None
+
+    def launch(self, plan: "LoadedPlan", slots: Sequence[Any], arena: Any, stream: int) -> None:
+        address_of, words = self.library.address, self._words
         with self._lock:
-            for (slot, offset), cell in self._addresses.items():
-                cell.value = address_of(slots[slot]) + offset
-            for slot, cell in self._scalars.items():
-                cell.value = slots[slot]
-            for offset, cell in self._temporaries.items():
-                cell.value = address_of(arena) + offset
-            for tensor_map, cell in self._tensor_maps:
-                tensor_map.point_at(cell.value)
+            if plan.numbers is not self._numbers:
+                self._resize(plan)
+            for word, slot, offset in plan.arrays:
+                words[word] = address_of(slots[slot]) + offset
+            for word, offset in plan.temporaries:
+                words[word] = address_of(arena) + offset
+            for typed_words, word, slot in self._scalars:
+                typed_words[word] = slots[slot]
+            for tensor_map in self._tensor_maps:
+                tensor_map.point_at(words[tensor_map.base_word])
             if stream != self._stream:
-                self._stream = None  # until the end, which Ctrl-C may prevent
-                for config, _, _ in self._kernels:
+                self._stream = None
+                for config, _, _ in self._launches:
                     config.hStream = stream
                 self._stream = stream
-            for config, function, parameters in self._kernels:
+            for config, function, parameters in self._launches:
                 if status := cu.cuLaunchKernelEx(config, function, parameters, 0)[0]:
                     driver.check(status, "cuLaunchKernelEx")
 
-    def _load(self, launch: Launch, binary: Binary) -> tuple[Any, Any, int]:
-        layouts = iter(binary.descriptor_layouts)
-
-        def place(parameter: Any) -> int:
-            if not isinstance(parameter, Descriptor):
-                return ctypes.addressof(self._cell(parameter))
-            tensor_map = TensorMap(parameter, next(layouts))
-            self._tensor_maps.append((tensor_map, self._cell(parameter.view)))
-            return tensor_map.address
-
-        places = [place(parameter) for parameter in parameters_of(launch)]
-        self._fixed.append(pointers := (c_void_p * len(places))(*places))
-        return _config(launch, binary), _function(binary, self._ordinal), ctypes.addressof(pointers)
-
-    def _cell(self, parameter: View | Scalar | float) -> Any:
-        match parameter:
-            case View(slot) if slot in self._arena.offsets:
-                offset = self._arena.offsets[slot] + parameter.offset_bytes
-                return self._temporaries.setdefault(offset, c_uint64())
-            case View(slot):
-                return self._addresses.setdefault((slot, parameter.offset_bytes), c_uint64())
-            case Scalar(slot, dtype):
-                cell = ctypes.c_double() if dtype.is_float else ctypes.c_int64()
-                return self._scalars.setdefault(slot, cell)
-            case int():
-                self._fixed.append(ctypes.c_int64(parameter))
-            case _:
-                self._fixed.append(ctypes.c_double(parameter))
-        return self._fixed[-1]
+    def _resize(self, plan: "LoadedPlan") -> None:
+        self._numbers = None
+        self._memory[:] = plan.numbers
+        for (config, _, _), programs in zip(self._launches, plan.programs, strict=True):
+            config.gridDimX = programs
+        for tensor_map in self._tensor_maps:
+            tensor_map.encoded_base = None
+        self._numbers = plan.numbers
 
 
-def _config(launch: Launch, binary: Binary) -> Any:
+@dataclass(slots=True)
+class LoadedPlan:
+    """One shape's part of a `_Layout`."""
+
+    kernels: _Kernels
+    numbers: bytes  # all the words, but for those that each call writes
+    programs: Sequence[int]
+    arrays: Sequence[tuple[int, int, int]]
+    temporaries: Sequence[tuple[int, int]]
+    allocate_arena: Callable[[], Any] | None
+
+    def __call__(self, slots: Sequence[Any]) -> None:
+        kernels = self.kernels
+        # Once the arena is dropped, its library reuses it only on this stream, after the launches.
+        arena = self.allocate_arena and self.allocate_arena()
+        stream = kernels.library.stream(kernels.ordinal)
+        if driver.is_current(kernels.ordinal):
+            return kernels.launch(self, slots, arena, stream)
+        with driver.on_device(kernels.ordinal):
+            return kernels.launch(self, slots, arena, stream)
+
+
+def _config(binary: Binary) -> Any:
     config, attribute = cu.CUlaunchConfig(), cu.CUlaunchAttribute()
-    config.gridDimX, config.blockDimX = launch.programs, binary.warps * WARP_THREADS
+    config.blockDimX = binary.warps * WARP_THREADS
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
     config.sharedMemBytes = binary.shared_bytes
     attribute.id, attribute.value.programmaticStreamSerializationAllowed = _STARTS_EARLY, 1
@@ -134,51 +221,3 @@ def _function(binary: Binary, ordinal: int) -> Any:
         function = driver.call(cu.cuModuleGetFunction, module, binary.name.encode())
         driver.call(cu.cuFuncSetAttribute, function, _SHARED_BYTES, binary.shared_bytes)
     return function
-
-
-class TensorMap:
-    """A TMA descriptor, which is encoded again only when its array has moved."""
-
-    def __init__(self, descriptor: Descriptor, layout: DescriptorLayout) -> None:
-        view, (sizes, strides) = descriptor.view, descriptor.axes()
-        self._buffer = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
-        self.address = round_up(ctypes.addressof(self._buffer), _TENSOR_MAP_BYTES)
-        self._words = (c_uint64 * (_TENSOR_MAP_BYTES // 8)).from_address(self.address)
-        self._base = c_void_p()
-        self._encoded_base: int | None = None
-
-        stride_bytes = [stride * view.dtype.itemsize for stride in strides[:-1]]
-        dtype = f"CU_TENSOR_MAP_DATA_TYPE_{view.dtype.name.upper()}"
-        promotion = f"CU_TENSOR_MAP_L2_PROMOTION_L2_{descriptor.fetched_bytes}B"
-        self._arguments = (
-            self._words,
-            int(getattr(cu.CUtensorMapDataType, dtype)),
-            view.rank,
-            self._base,
-            (c_uint64 * view.rank)(*reversed(sizes)),
-            (c_uint64 * view.rank)(*reversed(stride_bytes)),
-            (c_uint * view.rank)(*reversed(layout.box)),
-            (c_uint * view.rank)(*[1] * view.rank),  # every element
-            int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-            layout.swizzle,
-            int(getattr(cu.CUtensorMapL2promotion, promotion)),
-            int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),  # which gives zeros
-        )
-        is_small = len(view.span) <= _SMALL_ARRAY_BYTES
-        self._needs_repair = is_small and driver.call(cu.cuDriverGetVersion) <= _LAST_FAULTY_DRIVER
-
-    def point_at(self, address: int) -> None:
-        if address == self._encoded_base:
-            return
-        self._encoded_base = None  # until the end, which an error or Ctrl-C may prevent
-        self._base.value = address
-        driver.check(_encoder()(*self._arguments), "cuTensorMapEncodeTiled")
-        if self._needs_repair:
-            self._words[1] &= ~_LARGE_ARRAY_BIT
-        self._encoded_base = address
-
-
-@functools.cache
-def _encoder() -> Any:
-    """That of cuda-bindings takes 3 us longer, and does not align the map as the driver asks."""
-    return ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled

@@ -16,6 +16,7 @@ from steelkit._backends.cuda.hardware import VECTOR_BYTES
 from steelkit._backends.cuda.plan import Constant, Descriptor, Launch, Multiple, Path, leaves
 from steelkit._ir.dtypes import DType
 from steelkit._ir.view import Scalar, View
+from steelkit._sizes import Size
 
 # Kernels add and round up their ints, so 32-bit ones need headroom.
 _MAX_NARROW_INT = 1 << 30
@@ -66,11 +67,19 @@ def positional_arguments(launch: Launch) -> tuple[Any, ...]:
 
     def argument(name: str) -> Any:
         def marked(leaf: Any) -> Any:
-            return Constant(leaf) if name.isupper() or leaf is None or callable(leaf) else leaf
+            if isinstance(leaf, Constant) and not name.isupper():
+                return Constant(map_leaves(_pinned, leaf.value))
+            is_constant = name.isupper() or leaf is None or callable(leaf)
+            return Constant(_pinned(leaf)) if is_constant else leaf
 
         return map_leaves(marked, launch.arguments[name])
 
     return tuple(map(argument, launch.kernel.arg_names))
+
+
+def _pinned(value: Any) -> Any:
+    """What is compiled in must be the same for a whole class of shapes."""
+    return int(value) if isinstance(value, Size) else value
 
 
 def variant_of(launch: Launch) -> Variant:
@@ -86,9 +95,9 @@ def variant_of(launch: Launch) -> Variant:
         tuple((path, leaf.value) for path, leaf in found if isinstance(leaf, Constant)),
         tuple((path, _factor(leaf)) for path, leaf in found if _factor(leaf) > 1),
         len(_parameters_in(arguments)),
-        launch.warps,
-        launch.stages,
-        launch.registers,
+        int(launch.warps),
+        int(launch.stages),
+        _pinned(launch.registers),
         launch.contracts,
     )
 
@@ -110,9 +119,9 @@ def _parameters_in(arguments: tuple[Any, ...]) -> list[Any]:
 
 def _needs_wide_indices(leaf: Any) -> bool:
     if isinstance(leaf, View):
-        return len(leaf.span) // leaf.dtype.itemsize > _MAX_NARROW_OFFSET
+        return leaf.span_bytes // leaf.dtype.itemsize > _MAX_NARROW_OFFSET
     value = leaf.value if isinstance(leaf, Multiple) else leaf
-    return isinstance(value, int) and abs(value) > _MAX_NARROW_INT
+    return isinstance(value, int | Size) and not -_MAX_NARROW_INT <= value <= _MAX_NARROW_INT
 
 
 def _type_of(leaf: Any, index_type: str, is_gluon: bool) -> str:
@@ -124,7 +133,7 @@ def _type_of(leaf: Any, index_type: str, is_gluon: bool) -> str:
         case Scalar():
             return _element_type(leaf.dtype)
         case Descriptor(view, block):
-            shape = [1] * (view.rank - 2) + list(block)
+            shape = [1] * (view.rank - 2) + [*map(int, block)]
             layout = f",{versions.shared_layout(shape, triton_dtype(view.dtype))}" * is_gluon
             return f"tensordesc<{_element_type(view.dtype)}{shape}{layout}>"
         case float():
@@ -141,4 +150,4 @@ def _element_type(dtype: DType) -> str:
 def _factor(leaf: Any) -> int:
     if isinstance(leaf, View) and leaf.aligned:
         return VECTOR_BYTES
-    return leaf.factor if isinstance(leaf, Multiple) else 1
+    return int(leaf.factor) if isinstance(leaf, Multiple) else 1

@@ -15,7 +15,6 @@ from steelkit._ir.problems.indexing import GroupProblem, Groups, TakeProblem
 from steelkit._ir.problems.maps import MapProblem
 from steelkit._ir.problems.products import BlockMasks, ProductProblem, Segments
 from steelkit._ir.view import Operand, Scalar, View
-from steelkit._sizes import deferred
 
 __all__ = [
     "AttentionGradientProblem",
@@ -33,7 +32,6 @@ __all__ = [
     "Scatter",
     "Segments",
     "TakeProblem",
-    "for_each_shape",
     "operands_in",
 ]
 
@@ -59,12 +57,3 @@ def operands_in(item: Any) -> Iterator[Operand]:
             yield from operands_in(part)
     elif is_dataclass(item) and not isinstance(item, Graph):
         yield from operands_in(tuple(getattr(item, field.name) for field in fields(item)))
-
-
-def for_each_shape(item: Any) -> Any:
-    """Problems or Views on Sizes, as an argument of `deferred`, which then gets them with ints."""
-    if type(item) is tuple:
-        return tuple(map(for_each_shape, item))
-    if is_dataclass(item) and not isinstance(item, Graph | Fold):
-        return deferred(type(item), *(for_each_shape(getattr(item, x.name)) for x in fields(item)))
-    return item

@@ -15,7 +15,7 @@ from steelkit._backends.cuda.planners.operands import (
     vector_width,
 )
 from steelkit._backends.cuda.portable.elementwise import elementwise
-from steelkit._integers import ceil_div, clamp, power_of_two_above, power_of_two_below
+from steelkit._integers import ceil_div, power_of_two_below, tile_side
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.graph import Graph, Node
 from steelkit._ir.problems import MapProblem
@@ -58,8 +58,8 @@ def plan_map(plan: Plan, problem: MapProblem) -> None:
     vector = VECTOR_BYTES // max(view.dtype.itemsize for view in views)
     per_thread = elements_per_thread(_VECTORS_PER_THREAD * vector, problem.function)
     elements = _WARPS * WARP_THREADS * per_thread
-    least_rows = min(power_of_two_above(row_shape[-1]), 32 if transposes else 4)
-    tile_columns = clamp(power_of_two_above(columns), 1, elements // least_rows)
+    least_rows = tile_side(row_shape[-1], 1, 32 if transposes else 4)
+    tile_columns = tile_side(columns, 1, elements // least_rows)
     tile_rows = elements // tile_columns
 
     width = vector_width(*views)

@@ -19,10 +19,11 @@ from steelkit._backends.cuda.portable.indexing.grouping import (
     sort_by_digit,
 )
 from steelkit._backends.cuda.portable.indexing.take import take
-from steelkit._integers import ceil_div, clamp, power_of_two_above
+from steelkit._integers import ceil_div, tile_side
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import GroupProblem, Groups, TakeProblem
 from steelkit._ir.view import by_falling_stride, merge_axes
+from steelkit._sizes import at_most
 
 _DIGIT_BITS = 8  # a program for each digit reads all the keys
 _KEYS_AT_ONCE, _KEY_WARPS = 4096, 16
@@ -35,12 +36,12 @@ def plan_group(plan: Plan, problem: GroupProblem) -> None:
     if problem.order:
         _plan_sort(plan, problem)
     ranges, blocks = groups.bounds.shape[0], ceil_div(groups.keys.size, _COMPARED_AT_ONCE)
-    programs = 1 if groups.is_sparse else min(blocks, plan.hardware.sm_count)
+    programs = 1 if groups.is_sparse else at_most(blocks, plan.hardware.sm_count)
     # Narrow blocks are quickest side by side, and wide ones if one program must take many in turn.
     width = _KEYS_AT_ONCE if blocks > 4 * programs else _COMPARED_AT_ONCE
     arguments = {"bounds": groups.bounds, "ranges": ranges, "faults": groups.faults, "WIDTH": width}
     if programs > 1:
-        clearing = min(ceil_div(2 * ranges, width), programs)
+        clearing = at_most(ceil_div(2 * ranges, width), programs)
         plan.launches.append(Launch(clear_bounds, "i64", clearing, arguments))
     arguments = arguments | {"keys": keys_argument(groups), "IS_SPARSE": groups.is_sparse}
     name = dtype_names([groups.keys])
@@ -85,7 +86,7 @@ def plan_take(plan: Plan, problem: TakeProblem) -> None:
     out = out.with_axes([out.axes()[0], *out_matrix.axes()])
 
     width, elements = vector_width(source, out), out_matrix.size
-    columns = clamp(power_of_two_above(elements), 1, _TAKEN_AT_ONCE)
+    columns = tile_side(elements, 1, _TAKEN_AT_ONCE)
     rows = min(_TAKEN_AT_ONCE // columns, 4 * WARP_THREADS)
     groups = problem.groups
     count = groups.bounds.shape[0] if groups else out.shape[0]

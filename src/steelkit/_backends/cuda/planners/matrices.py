@@ -48,7 +48,7 @@ def can_describe(view: View, hardware: Hardware) -> bool:
         and view.dtype.is_float
         and is_vectorised(view)
         and view.rank <= _MAX_TMA_RANK
-        and max(view.shape) < _MAX_TMA_SIZE
+        and all(size < _MAX_TMA_SIZE for size in view.shape)
         and all(0 <= stride < _MAX_TMA_STRIDE_BYTES for stride in strides)
         and view.strides[-2] >= view.shape[-1]
     )

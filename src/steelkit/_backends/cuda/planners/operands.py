@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from steelkit._backends.cuda.hardware import VECTOR_BYTES
 from steelkit._backends.cuda.plan import Constant, Multiple
 from steelkit._backends.cuda.portable.operands import Strided, Table
+from steelkit._integers import shared_factor
 from steelkit._ir.view import Operand, Shape, View
 
 
@@ -31,7 +32,7 @@ def vector_width(*views: View) -> int:
 
 def extent(size: int, width: int) -> Multiple:
     """A size or stride, with a hint of the largest factor that it shares with a vector `width`."""
-    return Multiple(size, math.gcd(size, width))
+    return Multiple(size, shared_factor(size, width))
 
 
 def extents(shape: Shape, width: int) -> tuple[int | Multiple, ...]:
@@ -83,7 +84,9 @@ def load_width(view: View, axis: int) -> int:
     """How many elements along an axis one load can take, except at the end of the axis."""
     others = list(view.strides)
     is_contiguous = others.pop(axis) == 1
-    return math.gcd(vector_width(view), *others) if view.aligned and is_contiguous else 1
+    if not (view.aligned and is_contiguous):
+        return 1
+    return min((shared_factor(x, vector_width(view)) for x in others), default=vector_width(view))
 
 
 def is_vectorised(view: View) -> bool:

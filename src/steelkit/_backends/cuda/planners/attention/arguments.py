@@ -15,6 +15,7 @@ from steelkit._ir.expr.bounds import FIRST_OPERAND
 from steelkit._ir.expr.expressions import call, parameters, to_graph
 from steelkit._ir.problems import AttentionProblem
 from steelkit._ir.view import View, only_views
+from steelkit._sizes import at_most
 
 ROW_AXES = 3  # batch, head and query
 
@@ -72,7 +73,7 @@ def hides_keys(problem: AttentionProblem) -> bool:
 def keys_reached(problem: AttentionProblem) -> int:
     """An upper bound on the number of keys that the diagonal range lets the queries see."""
     lowest, highest = problem.diagonals
-    return min(problem.k.shape[2], highest - lowest + problem.q.shape[2])
+    return at_most(problem.k.shape[2], highest - lowest + problem.q.shape[2])
 
 
 def heads_in_l2(problem: AttentionProblem) -> int:

@@ -29,6 +29,7 @@ from steelkit._backends.cuda.portable.matrices import Arithmetic, Matrices
 from steelkit._integers import ceil_div
 from steelkit._ir.problems import AttentionProblem
 from steelkit._ir.view import View
+from steelkit._sizes import at_most
 
 _MERGED_COLUMNS = 32
 
@@ -70,7 +71,7 @@ def plan_attention(plan: Plan, problem: AttentionProblem) -> None:
         "rules": shared.rules(problem),
         "unit": unit,
         "packs": packs,
-        "packs_in_l2": min(packs_in_l2, packs),
+        "packs_in_l2": at_most(packs_in_l2, packs),
         "splits": divisor(splits),
         "column_tiles": divisor(column_tiles),
         "TILE": AttentionTile(

@@ -1,13 +1,15 @@
 """The tile rules of attention."""
 
+import functools
 from dataclasses import dataclass
 
 from steelkit._backends.cuda.hardware import BARRIER_BYTES, WARPGROUP_ROWS, Hardware
 from steelkit._backends.cuda.planners.attention.arguments import keys_reached
 from steelkit._backends.cuda.planners.matrices import LEAST_BLOCK
 from steelkit._backends.cuda.portable.matrices import Arithmetic
-from steelkit._integers import ceil_div, clamp, power_of_two_above
+from steelkit._integers import ceil_div, clamp, power_of_two_above, tile_side
 from steelkit._ir.problems import AttentionProblem
+from steelkit._sizes import recorded
 
 MAX_SPLITS = 128
 
@@ -59,13 +61,13 @@ def choose_tiling(
     tile_head_dim = max(power_of_two_above(head_dim), LEAST_BLOCK)
     if tile_head_dim > widest:
         tile_head_dim = SLICE_BYTES // itemsize
-    tile_value_dim = clamp(power_of_two_above(value_dim), LEAST_BLOCK, widest)
+    tile_value_dim = tile_side(value_dim, LEAST_BLOCK, widest)
 
     longest = hardware.longest_tile_side
     most_rows, tile_keys, stages = _best_tile(
         itemsize, max(tile_head_dim, tile_value_dim), hardware
     )
-    tile_rows = clamp(power_of_two_above(rows), LEAST_BLOCK, min(most_rows, longest))
+    tile_rows = tile_side(rows, LEAST_BLOCK, min(most_rows, longest))
     is_streaming = tile_rows < WARPGROUP_ROWS and itemsize == 2 and hardware.has_tma
     if is_streaming:  # one program on each SM, with long runs of keys in flight
         step_keys = _STREAMED_STEP_BYTES // (2 * max(tile_head_dim, tile_value_dim) * itemsize)
@@ -90,7 +92,7 @@ def choose_tiling(
     reached = keys_reached(problem)
     is_alone = tile_rows == 128 or 2 * shared_bytes() > hardware.shared_bytes
     resident = hardware.sm_count * (1 if is_alone else 2)
-    splits = _choose_splits(programs, resident, ceil_div(reached, tile_keys), is_streaming)
+    [splits] = _choose_splits(programs, resident, ceil_div(reached, tile_keys), is_streaming)
     use_tma = tile_rows >= WARPGROUP_ROWS or is_streaming
     warps = 8 if tile_rows == 128 else 4
     return AttentionTiling(
@@ -106,7 +108,9 @@ def choose_tiling(
     )
 
 
-def _choose_splits(programs: int, resident: int, steps: int, is_streaming: bool) -> int:
+@recorded
+@functools.lru_cache(maxsize=4096)
+def _choose_splits(programs: int, resident: int, steps: int, is_streaming: bool) -> tuple[int]:
     """The number of splits with which the last wave of programs ends soonest."""
 
     def time(splits: int) -> int:
@@ -117,4 +121,4 @@ def _choose_splits(programs: int, resident: int, steps: int, is_streaming: bool)
 
     # Partial results are small only for a tile of few rows.
     most_programs = resident * (_MOST_STREAMING_WAVES if is_streaming else 1)
-    return min(range(1, clamp(most_programs // programs, 1, MAX_SPLITS) + 1), key=time)
+    return (min(range(1, clamp(most_programs // programs, 1, MAX_SPLITS) + 1), key=time),)

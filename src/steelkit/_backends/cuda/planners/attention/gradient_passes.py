@@ -15,6 +15,7 @@ from steelkit._ir.expr.bounds import KEY, QUERY
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import AttentionGradientProblem, AttentionProblem
 from steelkit._ir.view import View
+from steelkit._sizes import at_least
 
 # In causal attention the longest tile takes twice the mean, so fewer waves leave SMs idle.
 _LEAST_WAVES = 1.9
@@ -56,7 +57,7 @@ class Pass:
         """As many as fit in L2, but enough that short tiles fill the gaps beside long ones."""
         cached = ceil_div(shared.heads_in_l2(self.attention), self.summed)
         least = ceil_div(least_tiles(hardware), self.row_tiles(rows))
-        return ceil_div(self.packs, max(self.packs // max(cached, least), 1))
+        return ceil_div(self.packs, at_least(self.packs // at_least(cached, least), 1))
 
 
 def least_tiles(hardware: Hardware) -> int:

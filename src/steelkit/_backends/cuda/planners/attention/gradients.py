@@ -61,7 +61,7 @@ def _plan_keys(
     batch, key_heads, keys, _ = results[0].shape
     tiles = batch * key_heads * ceil_div(keys, _NOMINAL_ROWS)
     wanted = ceil_div(gradient_passes.least_tiles(plan.hardware), tiles)
-    splits = next(count for count in range(min(wanted, group), group + 1) if group % count == 0)
+    splits = next((x for x in range(1, group) if group % x == 0 and x >= wanted), group)
     if splits == 1:
         plan_pass(plan, gradient_passes.by_keys(problem, results))
         return

@@ -23,6 +23,7 @@ from steelkit._integers import ceil_div, power_of_two_above
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import AttentionProblem
 from steelkit._ir.view import View
+from steelkit._sizes import at_most
 
 ROWS = 2 * WARPGROUP_ROWS
 
@@ -120,7 +121,7 @@ def plan_attention(plan: Plan, problem: AttentionProblem, tiling: Sm90Tiling) ->
         "PARTS": Parts(*parts),
     }
     traits = f"{dtype_names([q])}_{ROWS}x{tiling.keys}x{head_dim}"
-    programs = min(tiles, hardware.sm_count)
+    programs = at_most(tiles, hardware.sm_count)
     plan.launches.append(
         Launch(
             sm90_attention,

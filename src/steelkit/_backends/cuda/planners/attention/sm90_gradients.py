@@ -17,6 +17,7 @@ from steelkit._backends.cuda.sm90.traits import WARPGROUP_WARPS, GradientTraits,
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import AttentionGradientProblem
 from steelkit._ir.view import only_views
+from steelkit._sizes import at_most
 
 _MAX_HEAD_DIM = 128  # dk and dv then take half of the registers
 _LEAST_LENGTH = 64
@@ -76,7 +77,7 @@ def plan_pass(plan: Plan, each: Pass) -> None:
     fast = arguments | {"marks": shared.by_row(marks)[0], "schedule": schedule, "TRAITS": traits}
     careful = arguments | {"marks": marks, "tiles": tiles * _CONSUMERS}
     name = f"{each.name}_{dtype_names(each.own)}_{ROWS}x{keys}x{block_dim(each.own[0])}"
-    programs, registers = min(tiles, hardware.sm_count), start_registers()
+    programs, registers = at_most(tiles, hardware.sm_count), start_registers()
     plan.launches += [
         Launch(
             sm90_attention_gradients, name, programs, fast, registers=registers, contracts=False

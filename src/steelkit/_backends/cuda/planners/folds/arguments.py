@@ -18,6 +18,7 @@ from steelkit._integers import ceil_div, power_of_two_above
 from steelkit._ir.expr.graph import Graph, Node, identity_graph
 from steelkit._ir.problems import Fold, NormaliseProblem, ReduceProblem, ScanProblem
 from steelkit._ir.view import Operand, View
+from steelkit._sizes import at_most
 
 
 def fold_arguments(
@@ -77,8 +78,9 @@ def folded_tile_axis(view: View, kept_rank: int) -> int:
 
 def kept_within(view: View, kept_rank: int, run_bytes: int) -> int:
     """How many kept positions a tile needs if it is to read runs of `run_bytes`."""
-    fitting = max(1, int(run_bytes / distance(view, kept_rank - 1)))
-    return power_of_two_above(min(fitting, view.shape[kept_rank - 1]))
+    step = distance(view, kept_rank - 1)
+    fitting = 1 if step >= run_bytes else run_bytes // int(step)
+    return power_of_two_above(at_most(fitting, view.shape[kept_rank - 1]))
 
 
 def fold_traits(operands: Sequence[Operand], tile: FoldTile) -> str:

@@ -15,7 +15,7 @@ from steelkit._backends.cuda.planners.folds.reduction import plan_reduction
 from steelkit._backends.cuda.planners.operands import all_strided, largest
 from steelkit._backends.cuda.portable.folds.carries import FoldTile
 from steelkit._backends.cuda.portable.folds.normalise import normalise
-from steelkit._integers import ceil_div, clamp, power_of_two_above
+from steelkit._integers import ceil_div, clamp, tile_side
 from steelkit._ir.problems import NormaliseProblem
 from steelkit._ir.view import only_views
 
@@ -23,13 +23,14 @@ _BYTES_PER_THREAD = 64  # of the inputs; more would lower occupancy
 _MAX_REGISTER_BYTES = 128  # likewise, once widened
 _LEAST_WARPS = 4
 _MAX_WARPS = 32
+_BEYOND_ANY_SPAN = _MAX_WARPS * WARP_THREADS * _MAX_REGISTER_BYTES
 
 
 def plan_normalise(plan: Plan, problem: NormaliseProblem) -> None:
     views, kept_rank = only_views(problem.inputs), problem.kept_rank
     source, shape = largest(views), problem.outputs[0].shape
     kept_shape, reduced_shape = shape[:kept_rank], shape[kept_rank:]
-    span = power_of_two_above(math.prod(reduced_shape))
+    span = tile_side(math.prod(reduced_shape), 1, _BEYOND_ANY_SPAN)
     elements = span * kept_within(source, kept_rank, 2 * SECTOR_BYTES)
     most_per_thread = _MAX_REGISTER_BYTES // sum(max(x.dtype.itemsize, 4) for x in views)
     if elements > _MAX_WARPS * WARP_THREADS * most_per_thread:

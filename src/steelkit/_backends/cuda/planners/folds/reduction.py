@@ -22,10 +22,11 @@ from steelkit._backends.cuda.planners.operands import (
 )
 from steelkit._backends.cuda.portable.folds.carries import FoldTile
 from steelkit._backends.cuda.portable.folds.reduce import reduce
-from steelkit._integers import ceil_div, clamp, power_of_two_above
+from steelkit._integers import ceil_div, clamp, tile_side
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import ReduceProblem
 from steelkit._ir.view import Operand, View, only_views
+from steelkit._sizes import at_least
 
 # Each iteration adds a rounding to a running sum; this many keep float32 well within 1e-6.
 MAX_ITERATIONS = 8
@@ -43,7 +44,7 @@ _MAX_ELEMENTS = 64
 _MAX_UNROLL = 8
 _MAX_COLUMNS = 8  # each has a carry of its own, which the threads exchange at the end
 
-_SCRATCH_SHARE = 0.009  # of the input
+_SCRATCH_PER_MILLE = 9  # of the input
 _FREE_SCRATCH_BYTES = 512 << 10
 _BUSY_NODES_PER_BYTE = 3
 _SHARING_ROWS = 4  # for each load of an input that all rows share, such as a GEMV's vector
@@ -90,16 +91,16 @@ def choose_tiling(problem: ReduceProblem, hardware: Hardware) -> ReduceTiling:
     per_sm = _LONG_PROGRAMS_PER_SM if may_run_long and ends_slowly else _PROGRAMS_PER_SM
     to_fill_gpu = needed * ceil_div(kept, tile.kept) // (per_sm * hardware.sm_count)
     split_bytes = kept * sum(dtype.itemsize for dtype in carry)
-    to_fit_scratch = ceil_div(needed, max(_scratch_allowance(problem) // split_bytes, 1))
+    to_fit_scratch = ceil_div(needed, at_least(_scratch_allowance(problem) // split_bytes, 1))
     limit = _MAX_PRECISE_ITERATIONS if may_run_long else MAX_ITERATIONS
     least = ceil_div(2, step)  # every pass must shorten the axis
-    most = clamp(max(to_fill_gpu, to_fit_scratch), least, limit)
+    most = clamp(at_least(to_fill_gpu, to_fit_scratch), least, limit)
     return ReduceTiling(tile, unroll, ceil_div(needed, ceil_div(needed, most)), warps)
 
 
 def _scratch_allowance(problem: ReduceProblem) -> int:
     input_bytes = sum(view.size * view.dtype.itemsize for view in only_views(problem.inputs))
-    return max(int(input_bytes * _SCRATCH_SHARE), _FREE_SCRATCH_BYTES)
+    return at_least(input_bytes * _SCRATCH_PER_MILLE // 1000, _FREE_SCRATCH_BYTES)
 
 
 def _choose_tile(problem: ReduceProblem) -> tuple[FoldTile, int, int]:
@@ -125,7 +126,7 @@ def _choose_tile(problem: ReduceProblem) -> tuple[FoldTile, int, int]:
     elements = threads * per_thread
     if shares_input:
         least_kept = max(least_kept, _SHARING_ROWS)
-    step = clamp(elements // least_kept, 1, power_of_two_above(problem.length))
+    step = tile_side(problem.length, 1, elements // least_kept)
 
     # Unrolling is cheaper than a longer span, since threads must exchange values along the span.
     if shares_input:

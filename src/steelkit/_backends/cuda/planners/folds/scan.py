@@ -24,7 +24,7 @@ from steelkit._backends.cuda.portable.folds.carries import FoldTile
 from steelkit._backends.cuda.portable.folds.chained_scan import chained_scan
 from steelkit._backends.cuda.portable.folds.scan_tile import ScanMode
 from steelkit._backends.cuda.portable.folds.sequential_scan import RUN, sequential_scan
-from steelkit._integers import ceil_div, clamp, power_of_two_above
+from steelkit._integers import ceil_div, round_up, tile_side
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import ScanProblem
 from steelkit._ir.view import View, only_views
@@ -36,7 +36,7 @@ _MAX_COLUMNS = 512
 _GRADIENT_COLUMNS = 64
 _SHUFFLE_BYTES = 32 << 10
 _STREAMS_PER_SM = 480  # threads or columns that a sequential scan needs to hide unpipelined loads
-_EVEN_SHARE = 0.9  # a pipelined sequential scan wins only if it fills this much of its waves
+_EVEN_PERCENT = 90  # a pipelined sequential scan wins only if it fills this much of its waves
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def _along_rows(problem: ScanProblem, source: View) -> tuple[list[ScanTiling], S
 
 
 def _down_columns(problem: ScanProblem, source: View) -> tuple[list[ScanTiling], ScanTiling]:
-    columns = power_of_two_above(problem.kept_shape[-1])
+    columns = tile_side(problem.kept_shape[-1], 1, _MAX_COLUMNS)
     width, line = load_width(source, -2), LINE_BYTES // source.dtype.itemsize
     if _is_costly(problem) and columns >= WARP_THREADS:
         chain = _chained(_tiling(problem, 0, WARP_THREADS, 32, 32), 4)
@@ -161,7 +161,7 @@ def _tiling(
     per_thread = min(per_thread, _CARRY_REGISTERS // carry_words(fold))
     per_thread = elements_per_thread(per_thread, fold.prologue, fold.combine, fold.epilogue)
     elements = warps * WARP_THREADS * per_thread
-    span = clamp(elements // least_kept, 1, power_of_two_above(problem.length))
+    span = tile_side(problem.length, 1, elements // least_kept)
     return ScanTiling(FoldTile(elements // span, span, axis), warps, min(slices, per_thread, span))
 
 
@@ -186,8 +186,8 @@ def _tile_count(problem: ScanProblem, tiling: ScanTiling) -> int:
 def _fills_gpu(problem: ScanProblem, tiling: ScanTiling, hardware: Hardware) -> bool:
     programs = ceil_div(math.prod(problem.kept_shape), tiling.tile.kept)
     if tiling.stages > 1:
-        waves = programs / hardware.sm_count
         # A backward pass's tiles are small enough to share an SM, so its waves need not be whole.
-        return waves >= _EVEN_SHARE * (1 if problem.operands else math.ceil(waves))
+        places = hardware.sm_count if problem.operands else round_up(programs, hardware.sm_count)
+        return 100 * programs >= _EVEN_PERCENT * places
     streams = programs * max(tiling.warps * WARP_THREADS, tiling.tile.kept)
     return streams >= _STREAMS_PER_SM * hardware.sm_count

@@ -22,6 +22,7 @@ from steelkit._backends.cuda.portable.products.segments import SegmentList
 from steelkit._backends.cuda.portable.products.tiles import ProductTile
 from steelkit._integers import ceil_div
 from steelkit._ir.problems import ProductProblem
+from steelkit._sizes import at_most
 
 Tiling: TypeAlias = gemm_tiles.GemmTiling | sm90_tiles.Sm90Tiling | sm90_quantized.QuantizedTiling
 
@@ -65,7 +66,7 @@ def plan_gemm(
         stores_whole_tiles = tiling.splits == 1 and axis not in ("m", "n")
         if use_tma and stores_whole_tiles and can_store_by_tma(problem.out, hardware):
             arguments["out"] = Descriptor(problem.out, (tiling.m, tiling.n // tiling.slices))
-        programs = min(tiles, hardware.sm_count) if tiling.persistent else tiles
+        programs = at_most(tiles, hardware.sm_count) if tiling.persistent else tiles
         name = gemm_tiles.gemm_name(problem, *tile)
         plan.launches.append(Launch(gemm, name, programs, arguments, tiling.warps, tiling.stages))
     return None

@@ -1,5 +1,6 @@
 """The tile rules of the portable `gemm`, and what those of `sm90_gemm` share with them."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -16,10 +17,11 @@ from steelkit._backends.cuda.planners.operands import dtype_names, extent, large
 from steelkit._backends.cuda.planners.products.loaders import LEAST_DECODED, arithmetic_of
 from steelkit._backends.cuda.portable.matrices import Arithmetic
 from steelkit._backends.cuda.portable.products.tiles import Sizes
-from steelkit._integers import ceil_div, clamp, power_of_two_above
+from steelkit._integers import ceil_div, clamp, tile_side
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import ProductProblem
 from steelkit._ir.view import only_views
+from steelkit._sizes import at_most, recorded
 
 Tile: TypeAlias = tuple[int, int]
 
@@ -73,8 +75,9 @@ class GemmTiling:
 
 def is_large(problem: ProductProblem, hardware: Hardware) -> bool:
     m, n, k = problem.sizes
-    elements = math.prod(problem.batch_shape) * max(m, n) * k / hardware.sm_count
-    return elements >= _LARGE_ELEMENTS or elements * min(m, n) >= _LARGE_MULTIPLICATIONS
+    matrices, sms = math.prod(problem.batch_shape), hardware.sm_count
+    needed = at_most(_LARGE_ELEMENTS * at_most(m, n), _LARGE_MULTIPLICATIONS)
+    return matrices * m * n * k >= sms * needed
 
 
 def choose_tiling(problem: ProductProblem, hardware: Hardware) -> GemmTiling:
@@ -90,17 +93,17 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> GemmTiling:
     tile = _fastest_tile(problem, hardware, limits, max_area)
 
     step_bytes = _STEP_BYTES
-    if min(m, n) < WARPGROUP_ROWS:  # bound by reading the larger operand, so keep many loads going
+    if at_most(m, n) < WARPGROUP_ROWS:  # bound by reading the larger operand: keep many loads going
         step_bytes *= 2
         if count_tiles(problem, tile) < hardware.sm_count // 2 or not is_pipelined:
             tile = (min(tile[0], 32), min(tile[1], 32))
             step_bytes *= 1 + is_pipelined
-    tile_k = clamp(power_of_two_above(k), LEAST_BLOCK, min(step_bytes // itemsize, limits[2]))
+    tile_k = tile_side(k, LEAST_BLOCK, min(step_bytes // itemsize, limits[2]))
 
     tiles, steps, area = count_tiles(problem, tile), ceil_div(k, tile_k), math.prod(tile)
     wanted = hardware.sm_count * (1 if is_pipelined or area > 64 * 64 else _UNPIPELINED_PROGRAMS)
     stage_bytes = tile_k * (tile[0] * problem.a.dtype.itemsize + tile[1] * problem.b.dtype.itemsize)
-    is_masked_gemv = problem.masks is not None and min(m, n) <= LEAST_BLOCK
+    is_masked_gemv = problem.masks is not None and at_most(m, n) <= LEAST_BLOCK
     if is_masked_gemv:  # lists differ in length, and more splits even out the work
         wanted = max(wanted, hardware.sm_count * (_MASKED_STREAM_BYTES // stage_bytes))
     splits = clamp(wanted // tiles, 1, steps // _LEAST_STEPS_PER_SPLIT * may_split(problem))
@@ -114,7 +117,7 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> GemmTiling:
     elif tiles * splits > hardware.sm_count and 2 * 3 * stage_bytes <= room:
         room //= 2  # two programs on an SM hide each other's waits
     most_stages = _MAX_STAGES if persistent else 5 if itemsize == 2 and not is_masked_gemv else 3
-    stages = clamp(room // stage_bytes, 1, min(most_stages, steps + 1))
+    stages = clamp(room // stage_bytes, 1, at_most(most_stages, steps + 1))
 
     warps = 8 if area * itemsize * accumulators >= 128 * 256 * 2 else 4
     return GemmTiling(*tile, tile_k, arithmetic, splits, warps, stages, use_tma, slices, persistent)
@@ -126,10 +129,10 @@ def choose_quantized_tiling(problem: ProductProblem, hardware: Hardware) -> Gemm
     arithmetic = arithmetic_of(problem, hardware)
     itemsize = arithmetic.operand.itemsize
     most_rows = min(256 // itemsize, hardware.longest_tile_side, m_limit)
-    rows = clamp(power_of_two_above(m), LEAST_BLOCK, most_rows)
-    columns = clamp(power_of_two_above(n), LEAST_DECODED, min(128 if rows == 128 else 64, n_limit))
+    rows = tile_side(m, LEAST_BLOCK, most_rows)
+    columns = tile_side(n, LEAST_DECODED, min(128 if rows == 128 else 64, n_limit))
     step_bytes = _STEP_BYTES * (2 if rows <= _FEW_ROWS else 1)
-    tile_k = clamp(power_of_two_above(k), LEAST_DECODED, min(step_bytes // itemsize, k_limit))
+    tile_k = tile_side(k, LEAST_DECODED, min(step_bytes // itemsize, k_limit))
     wanted = hardware.sm_count * (_DECODING_PROGRAMS if rows <= _FEW_ROWS else 1)
     most_splits = ceil_div(k, tile_k) // _LEAST_DECODED_STEPS_PER_SPLIT * may_split(problem)
     splits = clamp(wanted // count_tiles(problem, (rows, columns)), 1, most_splits)
@@ -173,7 +176,7 @@ def needs_splits(problem: ProductProblem, hardware: Hardware) -> bool:
 def gemv_on_tensor_cores(problem: ProductProblem, hardware: Hardware) -> bool:
     """For m = 1. They widen halves for free, which makes up for a nearly empty tile."""
     a, b = problem.a, problem.b
-    fills_tiles = min(b.shape[-2:]) >= 64 and is_large(problem, hardware)
+    fills_tiles = at_most(*b.shape[-2:]) >= 64 and is_large(problem, hardware)
     return a.dtype is b.dtype and b.dtype.is_half and has_wide_rows(b) and fills_tiles
 
 
@@ -206,17 +209,26 @@ def _fastest_tile(
 
     def fitted(tile: Tile) -> Tile:
         rows, columns = (
-            clamp(power_of_two_above(size), LEAST_BLOCK, min(side, limit, longest))
+            tile_side(size, LEAST_BLOCK, min(side, limit, longest))
             for size, side, limit in zip(problem.sizes, tile, limits, strict=False)
         )
         return rows, columns
 
-    def time(tile: Tile) -> float:
-        speed = _TILE_SPEEDS[max(tile[0], 64), max(tile[1], 64)]
-        return ceil_div(count_tiles(problem, tile), hardware.sm_count) * math.prod(tile) / speed
+    candidates = (tile for tile in _TILE_SPEEDS if math.prod(tile) <= max(max_area, 64 * 64))
+    allowed = tuple(dict.fromkeys(map(fitted, candidates)))
+    waves = (ceil_div(count_tiles(problem, tile), hardware.sm_count) for tile in allowed)
+    [best] = _first_to_end(allowed, *waves)
+    return allowed[best]
 
-    allowed = [fitted(tile) for tile in _TILE_SPEEDS if math.prod(tile) <= max(max_area, 64 * 64)]
-    return min(allowed, key=time)
+
+@recorded
+@functools.lru_cache(maxsize=4096)
+def _first_to_end(tiles: tuple[Tile, ...], *waves: int) -> tuple[int]:
+    def time(at: int) -> float:
+        rows, columns = tiles[at]
+        return waves[at] * rows * columns / _TILE_SPEEDS[max(rows, 64), max(columns, 64)]
+
+    return (min(range(len(tiles)), key=time),)
 
 
 def is_sparse(problem: ProductProblem) -> bool:
@@ -245,4 +257,5 @@ def count_pieces(problem: ProductProblem, side: int) -> int:
     assert problem.segments is not None
     along_n = problem.segments.axis == "n"
     size = problem.sizes[along_n]
-    return size // side + (1 + along_n) * min(problem.batch_shape[0], size // problem.segments.unit)
+    segments = at_most(problem.batch_shape[0], size // problem.segments.unit)
+    return size // side + (1 + along_n) * segments

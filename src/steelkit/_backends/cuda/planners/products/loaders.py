@@ -17,7 +17,7 @@ from steelkit._backends.cuda.planners.operands import strided
 from steelkit._backends.cuda.portable.matrices import Arithmetic
 from steelkit._backends.cuda.portable.products.affine import AffineLoader, unit_words
 from steelkit._backends.cuda.portable.products.plain import PlainLoader
-from steelkit._integers import ceil_div, clamp, power_of_two_above
+from steelkit._integers import ceil_div, power_of_two_above, tile_side
 from steelkit._ir.dtypes import DType
 from steelkit._ir.formats import WORD_BITS, Format
 from steelkit._ir.problems import ProductProblem
@@ -93,7 +93,7 @@ def in_sm90_order(plan: Plan, a: View, weights: Sm90Weights) -> View:
     m, k = a.shape[-2:]
     stored, steps = a.without_repeats().shape[:-2], ceil_div(k, weights.k)
     out = plan.temporary((*stored, m, steps * weights.k), a.dtype)
-    rows = clamp(power_of_two_above(m), _LEAST_SHUFFLED_ROWS, _SHUFFLED_AT_ONCE // weights.k)
+    rows = tile_side(m, _LEAST_SHUFFLED_ROWS, _SHUFFLED_AT_ONCE // weights.k)
     arguments = {
         "source": pointer_matrices(a),
         "out": strided(out, len(stored), 1, 1),

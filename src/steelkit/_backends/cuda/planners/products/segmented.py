@@ -27,6 +27,7 @@ from steelkit._integers import ceil_div
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import Groups, ProductProblem, Segments
 from steelkit._ir.view import View
+from steelkit._sizes import at_least, at_most
 
 _SEGMENTS_AT_ONCE = 256
 _FAULT_TILE = 64  # of the kernels that mostly find nothing to do
@@ -81,12 +82,12 @@ def _with_average_segments(problem: ProductProblem, segments: Segments) -> Produ
     sizes, count = dict(zip("mnk", problem.sizes, strict=True)), segments.bounds.shape[0]
     whole = sizes[segments.axis]
     if segments.axis == "k":
-        sizes["k"] = max(ceil_div(whole, count), 2)
+        sizes["k"] = at_least(ceil_div(whole, count), 2)
     else:
-        count = min(count, whole // segments.unit)
+        count = at_most(count, whole // segments.unit)
         # Each piece decodes its weights anew, so a tile should also hold a longer segment.
-        headroom = 1.5 if problem.b_format else 1
-        sizes[segments.axis] = min(ceil_div(int(whole * headroom), count), whole)
+        with_headroom = whole * 3 // 2 if problem.b_format else whole
+        sizes[segments.axis] = at_most(ceil_div(with_headroom, count), whole)
 
     def resized(view: View, axes: str) -> View:
         return replace(view, shape=(count, *(sizes[axis] for axis in axes)))

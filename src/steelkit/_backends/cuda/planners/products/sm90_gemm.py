@@ -21,6 +21,7 @@ from steelkit._backends.cuda.sm90.traits import GemmTraits, consumer_registers, 
 from steelkit._integers import ceil_div
 from steelkit._ir.problems import ProductProblem
 from steelkit._ir.view import View
+from steelkit._sizes import at_most
 
 
 def plan_launch(
@@ -81,7 +82,7 @@ def plan_launch(
             **buffers._asdict(),
         ),
     }
-    name, programs = gemm_tiles.gemm_name(problem, *tile), min(tiles, hardware.sm_count)
+    name, programs = gemm_tiles.gemm_name(problem, *tile), at_most(tiles, hardware.sm_count)
     plan.launches.append(Launch(sm90_gemm, name, programs, arguments, registers=start_registers()))
 
 

@@ -16,9 +16,10 @@ from steelkit._backends.cuda.portable.products.schedule import Schedule
 from steelkit._backends.cuda.portable.products.segments import SegmentList
 from steelkit._backends.cuda.portable.products.tiles import ProductTile, Sizes
 from steelkit._backends.cuda.sm90.traits import GemmTraits, consumer_registers, start_registers
-from steelkit._integers import ceil_div, clamp, power_of_two_above
+from steelkit._integers import ceil_div, clamp, tile_side
 from steelkit._ir.problems import ProductProblem
 from steelkit._ir.view import only_views
+from steelkit._sizes import at_least, at_most
 
 _CONSUMERS = 2
 _WEIGHT_ROWS = _CONSUMERS * WARPGROUP_ROWS
@@ -49,7 +50,7 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> QuantizedTilin
     (m, _, k), limit = problem.sizes, gemm_tiles.tile_limits(problem)[0]
     # An operand that varies with the token takes registers, as the sums do.
     by_token = any(view.strides[-2] for view in only_views(problem.operands))
-    tokens = clamp(power_of_two_above(m), _LEAST_TOKENS, limit // (1 + 3 * by_token))
+    tokens = tile_side(m, _LEAST_TOKENS, limit // (1 + 3 * by_token))
     weights = loaders.sm90_weights(problem, _MOST_K.get(tokens, _USUAL_MOST_K), hardware)
     if weights is None or problem.masks or problem.segmented_axis in ("n", "k"):
         return None
@@ -77,12 +78,12 @@ def plan_launch(
     tokens = loaders.in_sm90_order(plan, problem.a, weights).insert_axis(-3)
     tiles = gemm_tiles.count_tiles(problem, (tiling.m, tiling.n * cluster))
     tiles *= cluster * tiling.splits
-    programs = min(tiles, plan.hardware.sm_count * tiling.residents)
+    programs = at_most(tiles, plan.hardware.sm_count * tiling.residents)
     if segments:  # a tile group is made of pieces, and those of one expert share its weights
         sizes = Sizes(batch, n, m, tiling.splits, _MOST_TOKEN_TILES_IN_A_WAVE)
     else:  # a wave takes all the tokens of a few rows, or a rough square if there are many
-        across = min(ceil_div(m, tiling.m), _MOST_TOKEN_TILES_IN_A_WAVE)
-        sizes = Sizes(batch, n, m, Constant(1), max(programs // cluster // across, 1))
+        across = at_most(ceil_div(m, tiling.m), _MOST_TOKEN_TILES_IN_A_WAVE)
+        sizes = Sizes(batch, n, m, Constant(1), at_least(programs // cluster // across, 1))
     steps, axis = ceil_div(k, weights.k * tiling.splits), "n" if segments else ""
 
     with destination(plan, problem, tiling.splits) as target:

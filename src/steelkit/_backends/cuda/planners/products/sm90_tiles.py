@@ -1,6 +1,8 @@
 """The tile rules of `sm90_gemm`, for operands that have no format."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ from steelkit._backends.cuda.sm90.traits import WARPGROUP_THREADS
 from steelkit._integers import ceil_div, power_of_two_above
 from steelkit._ir.problems import ProductProblem
 from steelkit._ir.view import View, only_views
+from steelkit._sizes import recorded
 
 TILE_K = 64  # of a step: the widest swizzle, in halves
 
@@ -92,7 +95,7 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> Sm90Tiling | N
         hardware.has_gluon
         and a.dtype is b.dtype
         and a.dtype.is_half
-        and min(m, n, *limits) >= WARPGROUP_ROWS
+        and all(side >= WARPGROUP_ROWS for side in (m, n, *limits))
         and reaches_tma(a, n, hardware)
         and reaches_tma(b, gemm_tiles.reuse_of_b(problem), hardware)
         and can_store_by_tma(problem.out, hardware)
@@ -101,19 +104,50 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> Sm90Tiling | N
     if not is_possible or gemm_tiles.needs_splits(problem, hardware):
         return None
 
-    times = {}
+    speeds, counts = list[tuple[Sm90Tiling, float]](), []
     for tile, speed in _TILE_SPEEDS.items():
         stays_in_blocks = _divides(tile[0], limits[0]) and _divides(tile[1], limits[1])
         for alone in _arrangements(problem, tile) if stays_in_blocks else ():
             seen = alone.view_of(problem)
             if _registers(seen, alone, hardware) > _DATA_REGISTERS:
                 continue
-            times[alone] = _time(seen, alone, speed, hardware)
-            is_long = alone.count_tiles(seen) > hardware.sm_count or k > _SHORT_K
-            if is_long and hardware.sm_count % 2 == 0:
-                for cluster, gain in _clusters(seen, alone).items():
-                    times[cluster] = _time(seen, cluster, speed * gain, hardware)
-    return min(times, key=times.__getitem__, default=None)
+            clusters = _clusters(seen, alone) if hardware.sm_count % 2 == 0 else {}
+            for tiling, gain in {alone: 1, **clusters}.items():
+                speeds.append((tiling, speed * gain))
+                counts.append(tiling.count_tiles(seen))
+    if not speeds:
+        return None
+    epilogue = _STORE_STEPS + _STEPS_PER_NODE * len(problem.epilogue.nodes)
+    search = _search(tuple(speeds), epilogue, problem.segmented_axis == "m", hardware.sm_count)
+    [best] = search(ceil_div(k, TILE_K), *counts)
+    return speeds[best][0]
+
+
+@functools.lru_cache(maxsize=256)
+def _search(
+    speeds: tuple[tuple[Sm90Tiling, float], ...], epilogue: float, has_pieces: bool, sm_count: int
+) -> Callable[..., tuple[int]]:
+    """From the steps and each tiling's tiles to the fastest. Clusters follow their lone tiling."""
+
+    def time(tiling: Sm90Tiling, speed: float, tiles: int, steps: int) -> float:
+        # The number of pieces is known only on the GPU. On average, their last wave is half empty.
+        waves = max(tiles / sm_count + 0.5, 1) if has_pieces else ceil_div(tiles, sm_count)
+        exposed = epilogue * (waves if tiling.consumers == 2 else 1)
+        return tiling.m * tiling.n * (waves * steps / speed + exposed)
+
+    @recorded
+    @functools.lru_cache(maxsize=1024)
+    def fastest(steps: int, *counts: int) -> tuple[int]:
+        times, is_long = {}, False
+        for at, ((tiling, speed), tiles) in enumerate(zip(speeds, counts, strict=True)):
+            is_alone = tiling.cluster_m == tiling.cluster_n
+            if is_alone:
+                is_long = tiles > sm_count or steps * TILE_K > _SHORT_K
+            if is_alone or is_long:
+                times[at] = time(tiling, speed, tiles, steps)
+        return (min(times, key=times.__getitem__),)
+
+    return fastest
 
 
 def _can_follow_schedule(problem: ProductProblem) -> bool:
@@ -153,15 +187,6 @@ def _clusters(problem: ProductProblem, alone: Sm90Tiling) -> dict[Sm90Tiling, fl
     if masks and (masks.out or masks.rhs):
         del clusters[shares_a]
     return clusters
-
-
-def _time(problem: ProductProblem, tiling: Sm90Tiling, speed: float, hardware: Hardware) -> float:
-    load = tiling.count_tiles(problem) / hardware.sm_count
-    # The number of pieces is known only on the GPU. On average, their last wave is half empty.
-    waves = max(load + 0.5, 1) if problem.segmented_axis == "m" else math.ceil(load)
-    epilogue = _STORE_STEPS + _STEPS_PER_NODE * len(problem.epilogue.nodes)
-    exposed = epilogue * (waves if tiling.consumers == 2 else 1)
-    return tiling.m * tiling.n * (waves * ceil_div(problem.sizes[2], TILE_K) / speed + exposed)
 
 
 def _registers(problem: ProductProblem, tiling: Sm90Tiling, hardware: Hardware) -> float:

@@ -1,6 +1,7 @@
 """Memory does not grow with the number of calls, of shapes, or of kernels."""
 
 import gc
+import itertools
 import os
 import sys
 from pathlib import Path
@@ -90,3 +91,15 @@ def test_kernels_that_no_program_holds_are_unloaded(monkeypatch):
     finally:
         gc.enable()
     mappings_after([123, 122, 100])  # in use, held by a Program alone, and loaded again
+
+
+@pytest.mark.sweep
+def test_over_a_million_shapes(monkeypatch):
+    monkeypatch.setattr(program, "_programs", Cache())
+    x = np.ones((1100, 1100), np.uint8)
+
+    def call(step):
+        for rows, columns in itertools.product(range(100, 1100, step), repeat=2):
+            sk.any(x[:rows, :columns], 1)
+
+    assert_flat(lambda: call(9), lambda: call(1))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from steelkit._backends.cpu.complex_parts import as_complex
 from steelkit._backends.cpu.elements import load_each, store_each, vector_width
-from steelkit._backends.cpu.plan import MIN_TASK_WORK, Plan
+from steelkit._backends.cpu.plan import MIN_TASK_WORK, Plan, work_of_element
 from steelkit._backends.cpu.relayout import (
     TILE_SIDE,
     is_contiguous_across,
@@ -42,9 +42,10 @@ def add_to(plan: Plan, problem: MapProblem) -> None:
         item_rows, item_columns = ceil_div(MIN_TASK_WORK, columns), MIN_TASK_WORK
     grid = (*outer, ceil_div(rows, item_rows), ceil_div(columns, item_columns))
     items = math.prod(grid)
+    elements = at_most(rows, item_rows) * at_most(columns, item_columns)
     launch = elementwise(
         items,
-        plan.grain(items, at_most(rows, item_rows) * at_most(columns, item_columns)),
+        plan.grain(items, elements * (1 + work_of_element(problem.function))),
         grid,
         (rows, columns, item_rows, item_columns),
         tuple(matrices[: len(inputs)]),

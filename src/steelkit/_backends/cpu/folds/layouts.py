@@ -6,8 +6,8 @@ kept axis, and a *strip* is some adjacent columns.
 
 from collections.abc import Sequence
 
+from steelkit._backends.cpu.plan import count_operations
 from steelkit._integers import ceil_div, round_up
-from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import Fold
 from steelkit._ir.view import Operand, View, only_views
 from steelkit._sizes import at_least, at_most
@@ -28,10 +28,6 @@ def runs_along_rows(operands: Sequence[Operand], length: int, columns: int, kept
     if length < _SHORT_ROW and length < columns:
         return False
     return columns == 1 or gather_cost(-1) <= gather_cost(kept_axis)
-
-
-def count_operations(*graphs: Graph) -> int:
-    return sum(node.op != "input" for graph in graphs for node in graph.nodes)
 
 
 def is_bound_by_loads(fold: Fold) -> bool:

@@ -22,7 +22,7 @@ from steelkit._backends.cpu.folds.layouts import (
     width_for_groups,
 )
 from steelkit._backends.cpu.folds.reduce import LEAF_ROWS, LEAF_VECTORS, reduce_columns, reduce_rows
-from steelkit._backends.cpu.plan import ENOUGH_ITEMS, Plan
+from steelkit._backends.cpu.plan import ENOUGH_ITEMS, Plan, work_of_element
 from steelkit._backends.cpu.simd.target import CACHE_LINE_BYTES, Target
 from steelkit._integers import ceil_div, clamp, power_of_two_above
 from steelkit._ir.expr.graph import Graph, identity_graph
@@ -149,7 +149,8 @@ def _add_pass(
         launch, inputs = reduce_columns, _columns_last(inputs, rank)
     grid = (layout.splits, *kept, ceil_div(columns, strip))
     items = math.prod(grid)
-    grain = plan.grain(items, at_most(strip, columns) * layout.group * row_length)
+    work = work_of_element(problem.fold.prologue, problem.fold.combine, *filter(None, [function]))
+    grain = plan.grain(items, at_most(strip, columns) * layout.group * row_length * work)
     leaves = layout.leaf_grid, layout.split_leaves
     sizes = shape[-1] * layout.group, columns, strip
     plan.launches.append(launch(items, grain, grid, leaves, sizes, inputs, outputs, **constants))

@@ -14,14 +14,13 @@ from steelkit._backends.cpu.complex_parts import as_complex
 from steelkit._backends.cpu.elements import vector_width
 from steelkit._backends.cpu.folds import scan
 from steelkit._backends.cpu.folds.layouts import (
-    count_operations,
     interleaves,
     merge_interleaved,
     runs_along_rows,
     strip_for_cores,
     width_for_groups,
 )
-from steelkit._backends.cpu.plan import MIN_TASK_WORK, Plan
+from steelkit._backends.cpu.plan import MIN_TASK_WORK, Plan, count_operations, work_of_element
 from steelkit._backends.cpu.relayout import TILE_SIDE, is_contiguous_across
 from steelkit._integers import ceil_div, power_of_two_above, round_up
 from steelkit._ir.expr.graph import identity_graph
@@ -141,7 +140,7 @@ def _add_pass(
         streams, ends = tuple(map(_transposed, streams)), [*map(_transposed, ends)]
     grid = (*outer, splits, ceil_div(columns, strip))
     items, sizes = math.prod(grid), (problem.length, split_length, columns, strip)
-    grain = plan.grain(items, strip * split_length)
+    grain = plan.grain(items, strip * split_length * _work(problem))
     plan.launches.append(launch(items, grain, grid, sizes, streams, *ends, **constants))
 
 
@@ -152,10 +151,16 @@ def _add_short_rows(plan: Plan, problem: ScanProblem, width: int) -> None:
     grid = (*outer, ceil_div(rows, item_rows))
     streams = tuple(merge_interleaved(part, -2) for part in _streams(problem))
     items = math.prod(grid)
-    work = items, plan.grain(items, at_most(rows, item_rows) * length)
+    work = items, plan.grain(items, at_most(rows, item_rows) * length * _work(problem))
     arguments = grid, (rows, item_rows), streams, problem.initial
     constants = {"mode": _mode(problem), "length": length, "rows_at_once": rows_at_once}
     plan.launches.append(scan.scan_short_rows(*work, *arguments, **constants))
+
+
+def _work(problem: ScanProblem) -> int:
+    """For each element. It is combined at least twice, and a result is stored."""
+    fold = problem.fold
+    return 1 + work_of_element(fold.prologue, fold.combine, fold.combine, fold.epilogue)
 
 
 def _streams(problem: ScanProblem) -> tuple[tuple[Operand, ...], ...]:

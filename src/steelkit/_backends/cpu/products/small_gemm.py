@@ -10,9 +10,8 @@ import math
 from collections.abc import Sequence
 
 from steelkit._backends.cpu import tiles
-from steelkit._backends.cpu.folds.layouts import count_operations
 from steelkit._backends.cpu.panels import padded, runs_down_columns, stage
-from steelkit._backends.cpu.plan import FMAS_FOR_EACH_READ, Plan
+from steelkit._backends.cpu.plan import FMAS_FOR_EACH_READ, Plan, count_operations
 from steelkit._backends.cpu.products.work_tiles import store_result
 from steelkit._backends.cpu.relayout import TILE_SIDE, row_major
 from steelkit._backends.cpu.simd.control import Lanes, loop, unravel

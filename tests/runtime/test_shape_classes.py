@@ -139,7 +139,8 @@ def test_signatures_and_classes_go_one_at_a_time(monkeypatch, classes):
     monkeypatch.setattr(cache, "MAX_CLASSES", 3)
     x, axes = np.ones((30, 30, 30), np.float32), [0, 1, 2, None]
     for rows in range(20, 30):
-        sk.reduce(operator.add, x[:rows], 0, 0)
+        for _ in range(2):
+            sk.reduce(operator.add, x[:rows], 0, 0)
         assert len(program._programs) == min(rows - 19, 4)
     classes.clear()
     for rows, chosen in ((20, axes), (21, axes[1:])):
@@ -148,3 +149,15 @@ def test_signatures_and_classes_go_one_at_a_time(monkeypatch, classes):
         assert len(classes) == 4
     sk.sum(x[:21], axes[0])
     assert len(classes) == 5
+
+
+def test_passing_shapes_evict_no_busy_one(monkeypatch, classes):
+    monkeypatch.setattr(cache, "MAX_SIGNATURES", 4)
+    x = np.ones((100, 30), np.float32)
+    for rows in (20, 21, 21):
+        sk.sum(x[:rows], 1)
+    busy = dict(program._programs)
+    for rows in range(22, 100):
+        sk.sum(x[:rows], 1)
+    assert len(busy) == 2
+    assert program._programs == busy

@@ -14,6 +14,8 @@ from steelkit._sizes import deferred
 class Runner(ABC):
     """Cached in place of a Program, to ask the framework at every call."""
 
+    is_slow_to_make = True  # for the Cache: its first call prepares it, for JAX by compiling
+
     @classmethod
     def make(cls, call: Call, library: Library, device: Device) -> Self:
         """For `kept_for`. Each signature needs its own, since that keeps what it has prepared."""

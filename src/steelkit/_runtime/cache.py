@@ -21,6 +21,7 @@ class Cache(dict[Hashable, Any]):
 
     def __init__(self) -> None:
         self._signatures: deque[Hashable] = deque()
+        self._met_once: set[int] = set()  # the hashes of recent signatures that were not kept
         self._classes: deque[tuple[Hashable, ShapeClass]] = deque()
         self._families: dict[Hashable, tuple[ShapeClass, ...]] = {}  # the last used class first
 
@@ -38,8 +39,18 @@ class Cache(dict[Hashable, Any]):
             if (found := each(sizes)) is not None:
                 if each is not classes[0]:
                     self._families[family] = each, *self._others(family, each)
-                return self.remember(signature, found)
+                return self.remember(signature, found) if self._pays(signature, found) else found
         return None
+
+    def _pays(self, signature: Hashable, found: Any) -> bool:
+        """Keeping every passing shape would evict the busy ones, and costs as much as making it."""
+        mark = hash(signature)
+        if mark in self._met_once or getattr(found, "is_slow_to_make", False):
+            return True
+        if len(self._met_once) >= MAX_SIGNATURES:
+            self._met_once.clear()
+        self._met_once.add(mark)
+        return False
 
     def add_class(self, family: Hashable, new: ShapeClass) -> None:
         self._classes.append((family, new))

@@ -25,7 +25,7 @@ _HEADS, _KEY_HEADS, _HEAD_DIM = 32, 8, 64
 
 
 def _timer(arena: Arena, function: Callable[..., Any], inputs: Inputs, repeats: bool) -> Timer:
-    """All timers take the same inputs in the same round. If it `repeats`, the second go counts."""
+    """All timers take the same inputs in the same round. If it `repeats`, the third go counts."""
     stints = _SHAPES // _CALLS_IN_STINT
     firsts = itertools.cycle(range(stints))
 
@@ -45,7 +45,7 @@ def _timer(arena: Arena, function: Callable[..., Any], inputs: Inputs, repeats: 
         meet_every_class()
         wait_for_idle_threads()
         calls = inputs[next(firsts) :: stints]
-        return [run(calls) for _ in range(1 + repeats)][-1]
+        return [run(calls) for _ in range(3 if repeats else 1)][-1]
 
     return stint
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import triton
 from support.cuda_plans import A100, H100, f32, plan_of
+from support.processes import Python
 
 import steelkit as sk
 from steelkit import _cache, _threads
@@ -109,6 +110,23 @@ def test_a_calls_kernels_are_compiled_side_by_side(compiles, monkeypatch):
     assert first is third
     assert first.cubin != second.cubin
     assert compiles.call_count == 2
+
+
+def test_a_thread_that_outlives_the_main_one_can_compile(tmp_path):
+    program = """
+        import threading
+        from steelkit._backends.cuda.binaries import binaries_for
+        from support.cuda_plans import H100, f32, plan_of
+
+        def compile_two():
+            threading.main_thread().join()
+            print(len({binary.cubin for binary in binaries_for(launches, H100)}))
+
+        launches = [plan_of(H100, total, f32(8)).launches[0] for total in (sk.sum, sk.max)]
+        threading.Thread(target=compile_two).start()
+    """
+    output, errors = Python(tmp_path).run(program)
+    assert output == "2\n", errors
 
 
 def test_an_interrupted_compile_leaves_nothing_behind(compiles):

@@ -3,11 +3,12 @@
 Finding that a Variant does not fit takes as long as compiling it, so that refusal is kept too.
 """
 
+import contextlib
 import os
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 
 from steelkit import _cache, _debug, _threads
 from steelkit._backends.cuda import compiler
@@ -36,16 +37,21 @@ def binaries_for(launches: Sequence[Launch], hardware: Hardware) -> list[Binary 
     wanted = [(variant_of(launch), hardware) for launch in launches]
 
     def make(key: tuple[Variant, Hardware]) -> None:
-        _binaries[key] = _load_or_compile(*key)
+        if key not in _binaries:
+            _binaries[key] = _load_or_compile(*key)
 
-    if not all(key in _binaries for key in wanted):
+    if missing := [key for key in dict.fromkeys(wanted) if key not in _binaries]:
         with _lock:
-            missing = [key for key in dict.fromkeys(wanted) if key not in _binaries]
-            if len(missing) == 1:
-                make(*missing)
-            else:  # Triton's passes release the GIL, and ptxas is a process of its own
-                with ThreadPoolExecutor(_threads.count(), "steelkit compiler") as pool:
+            # Triton's passes release the GIL, and ptxas is a process of its own. Python refuses a
+            # pool once the main thread has ended, and then this thread compiles them all.
+            if len(missing) > 1:
+                with (
+                    contextlib.suppress(RuntimeError),
+                    futures.ThreadPoolExecutor(_threads.count(), "steelkit compiler") as pool,
+                ):
                     list(pool.map(make, missing))
+            for key in missing:
+                make(key)
     return [_binaries[key] for key in wanted]
 
 

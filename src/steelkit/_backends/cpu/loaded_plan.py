@@ -16,7 +16,7 @@ from steelkit._backends.cpu.simd import compiler, entry
 from steelkit._backends.cpu.simd.entry import PAGE_BYTES, Reading
 from steelkit._backends.cpu.simd.interrupts import Run, Stop
 from steelkit._backends.cpu.simd.pool import pool_for
-from steelkit._backends.plan import Step
+from steelkit._backends.plan import Step, packed
 from steelkit._ir.library import Library
 from steelkit._ir.view import View
 from steelkit._sizes import at_least, deferred
@@ -46,9 +46,8 @@ def load(plan: Plan, library: Library) -> Step:
     words, starts = entry.script_words(readings, jobs, arena.size)
     kernels = _Kernels(plan, library, opaque, starts)
     kernels.fill_in(words)
-    layout = struct.Struct("".join("d" if type(word) is float else "q" for word in words))
     spare_items = functools.reduce(at_least, (x.items - x.grain for x in plan.launches), 0)
-    return deferred(kernels.step, deferred(layout.pack, *words), spare_items, arena.size)
+    return deferred(kernels.step, packed(words), spare_items, arena.size)
 
 
 class _Kernels:

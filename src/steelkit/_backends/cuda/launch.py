@@ -8,7 +8,6 @@ addresses, and also its sizes if the last call's were others.
 import contextlib
 import ctypes
 import functools
-import struct
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import c_double, c_int64, c_void_p
@@ -23,7 +22,7 @@ from steelkit._backends.cuda.hardware import WARP_THREADS
 from steelkit._backends.cuda.plan import Descriptor, Launch, Plan
 from steelkit._backends.cuda.tensor_maps import TensorMap
 from steelkit._backends.cuda.variants import parameters_of
-from steelkit._backends.plan import Arena, Step
+from steelkit._backends.plan import Arena, Step, packed
 from steelkit._ir.dtypes import DType
 from steelkit._ir.library import Device, Library
 from steelkit._ir.view import Scalar, View
@@ -39,14 +38,13 @@ def load(plan: Plan, binaries: Sequence[Binary], library: Library, device: Devic
     arena = plan.arena()
     layout = _Layout(arena)
     parameters = [layout.add_launch(*pair) for pair in zip(plan.launches, binaries, strict=True)]
-    form = struct.Struct("".join("d" if isinstance(x, float) else "q" for x in layout.words))
     allocate_arena = None
     if layout.temporaries:
         allocate_arena = deferred(library.allocator, (arena.size,), DType.uint8, device)
     return deferred(
         LoadedPlan,
         _Kernels(layout, parameters, binaries, library, device),
-        deferred(form.pack, *layout.words),
+        packed(layout.words),
         tuple(launch.programs for launch in plan.launches),
         tuple(layout.arrays),
         tuple(layout.temporaries),

@@ -118,11 +118,8 @@ class _Passes:
 
     def lower_backward(self, builder: Builder, given: Sequence[Any], sizes: Any) -> None:
         """An input that was not saved is never read, and takes a slot that holds nothing."""
-        saved, numbers, layouts = (
-            dict(zip(self.saved, given, strict=False)),
-            sizes[0],
-            iter(sizes[1]),
-        )
+        saved = dict(zip(self.saved, given, strict=False))
+        numbers, layouts = sizes[0], iter(sizes[1])
         inputs = []
         for at, operand in enumerate(self._call.inputs):
             if isinstance(operand, View):
@@ -136,11 +133,8 @@ class _Passes:
 
     def _lower_on_all(self, builder: Builder, call: Call, others: Sequence[Any]) -> set[int]:
         """`others` are the outputs, or None, and then their gradients. Returns the slots in use."""
-        inputs, values, gradients = (
-            call.inputs,
-            others[: len(self._kept)],
-            others[len(self._kept) :],
-        )
+        inputs, kept = call.inputs, len(self._kept)
+        values, gradients = others[:kept], others[kept:]
         # Elements that share memory still have a gradient each, so they are copied apart.
         overlapping = [at for at in self.wanted if not is_one_to_one(inputs[at])]
         for at in overlapping:

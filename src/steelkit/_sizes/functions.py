@@ -24,7 +24,7 @@ def deferred(function: Callable[..., T], *arguments: Any) -> T:
     may be inside plain tuples, but inside nothing else. If there are none, the whole class shares
     the one result.
     """
-    if any(_variables(arguments)):
+    if _varies(arguments):
         return _Deferred(function, arguments)  # type: ignore[return-value]
     return function(*_plain(arguments))
 
@@ -72,13 +72,10 @@ def generalise(make: Callable[[Any], T], sizes: Any) -> Callable[[Any], T | None
     return names.pop("instance")  # type: ignore[no-any-return]
 
 
-def _variables(tree: Any) -> Iterator[list[Any]]:
-    """Each in a list, since the truth of a Size is a guard."""
+def _varies(tree: Any) -> bool:
     if type(tree) is tuple:
-        for part in tree:
-            yield from _variables(part)
-    elif type(tree := simplest(tree)) in (Size, _Deferred):
-        yield [tree]
+        return any(map(_varies, tree))
+    return type(simplest(tree)) in (Size, _Deferred)
 
 
 def _plain(tree: Any) -> Any:
@@ -134,7 +131,7 @@ def _expression(record: Record, tree: Any, used: list[Size]) -> str:
 
     if type(tree) is _Deferred:
         return f"{record.spell(tree.function)}({parts(tree.arguments)})"
-    if not any(_variables(tree)):
+    if not _varies(tree):
         return record.spell(_plain(tree))
     if type(tree) is tuple:
         return f"({parts(tree)})"

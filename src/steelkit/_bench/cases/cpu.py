@@ -199,7 +199,7 @@ CASES = [
         between_torch_ops,
         *((F32, sizes) for sizes in (cube(256), cube(1024), (128, 1536, 576)) if _HAS_TORCH),
     ),
-    *(_TRAINING + shape_groups(F32, F32) if _HAS_TORCH else ()),
+    *(_TRAINING + shape_groups(F32) if _HAS_TORCH else ()),
     *group("host", "16 elements", tiny_call, *((F32, 16, x) for x in ("sum", "max", "cumsum"))),
     *group("host", "16 elements", tiny_product, (F32, cube(4))),
     *group("host", "Beside a busy process", beside_busy_process, *_CROWDED),

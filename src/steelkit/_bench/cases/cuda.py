@@ -188,7 +188,7 @@ CASES = [
         *((F32, shape) for shape in ((8, 4096, 2048), (7, 4001, 2000))),
     ),
     *group("training", "Layer, both passes", training.layer, (BF16, _MLP_UP)),
-    *shape_groups(BF16, BF16),
+    *shape_groups(BF16),
     *group("host", "Host time", small_sum, (F32, (64, 64), 1)),
     *group("host", "Host time", product, (F32, cube(16))),
     *group("host", "Host time", small_sum, (F32, (1 << 20,), 0)),

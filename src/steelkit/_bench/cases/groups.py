@@ -34,11 +34,11 @@ def cube(side: int) -> tuple[int, int, int]:
     return side, side, side
 
 
-def shape_groups(dtype: DType, of_attention: DType) -> list[Case]:
+def shape_groups(dtype: DType) -> list[Case]:
     small = [(dtype, name) for name in shapes.SMALL_CALLS]
     repeats = [(dtype, name, True) for name in ("matmul", "softmax", "matmul, both passes")]
     return [
-        *group("shapes", "A growing cache", shapes.growing_cache, (of_attention,)),
+        *group("shapes", "A growing cache", shapes.growing_cache, (dtype,)),
         *group("shapes", "A new shape at each call", shapes.small_call, *small),
         *group("shapes", "A new shape, against a repeated one", shapes.small_call, *repeats),
     ]

@@ -93,6 +93,7 @@ def compile_variant(variant: Variant, hardware: Hardware) -> Compiled:
     backend, source = _backend(hardware.capability), source_of(variant)
     settings = _OPTIONS | {"num_warps": variant.warps, "maxnreg": variant.registers}
     settings["enable_fp_fusion"] = variant.contracts
+    settings |= versions.options_for(variant.name)
     # A planner cannot know how much memory Triton will take, so drop stages until the kernel fits.
     for stages in range(variant.stages, 0, -1):
         options = backend.parse_options(settings | {"num_stages": stages})

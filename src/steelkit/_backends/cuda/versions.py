@@ -45,6 +45,14 @@ def hide_origin(block):  # type: ignore[no-untyped-def]
     return block
 
 
+def options_for(kernel_name: str) -> dict[str, Any]:
+    """Triton 3.9 computes wgmma descriptors long before their use, so that attention spills.
+
+    Scheduling for few registers stops that, but slows other kernels. Triton 3.6 ignores the option.
+    """
+    return {"sched4reg": kernel_name.startswith("sm90_attention")}
+
+
 def front_end(is_gluon: bool) -> tuple[Any, Any]:
     """The decorator of a kernel, and the class of its source."""
     if not is_gluon:

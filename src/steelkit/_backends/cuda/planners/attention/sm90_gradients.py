@@ -45,11 +45,8 @@ def _choose_tiling(each: Pass, has_parts: bool) -> tuple[int, GradientTraits]:
     if is_shallow:
         stages = 4 if each.mirrored else 3
         return keys, GradientTraits(swept_stages=stages, staged=1, holds_rows=True)
-    return keys, GradientTraits(
-        swept_stages=3 if each.mirrored else 4,
-        staged=1 if has_parts else 2,
-        holds_rows=not each.mirrored,
-    )
+    stages, staged = 3 if each.mirrored else 4, 1 if has_parts else 2
+    return keys, GradientTraits(swept_stages=stages, staged=staged, holds_rows=False)
 
 
 def plan_pass(plan: Plan, each: Pass) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from steelkit._backends.cuda.hardware import LINE_BYTES, WARP_THREADS, Hardware
 from steelkit._backends.cuda.plan import Function, Launch, Plan
@@ -31,6 +32,7 @@ from steelkit._ir.view import View, only_views
 
 _FEW_TILES = 4  # clearing the status words and looking back cost as much as this many tiles
 _CARRY_REGISTERS = 64  # of one thread
+_MOST_REGISTERS = 128  # of a thread that holds many: with more, an SM has room for a program fewer
 _COSTLY_NODES = 12  # a larger combine is worth loading in slices, which halves its calls
 _MAX_COLUMNS = 512
 _GRADIENT_COLUMNS = 64
@@ -45,6 +47,7 @@ class ScanTiling:
     warps: int
     slices: int
     stages: int = 1
+    registers: int | None = None
     radix: int | None = None  # of a chained scan's tree; None for a sequential scan
 
 
@@ -62,9 +65,10 @@ def plan_scan(plan: Plan, problem: ScanProblem) -> None:
     traits = fold_traits(views, tile)
     kept_tiles = ceil_div(math.prod(kept_shape), tile.kept)
     radix = tiling.radix
+    threads: dict[str, Any] = {"warps": tiling.warps, "registers": tiling.registers}
     if radix is None:
         arguments["STAGES"] = tiling.stages
-        plan.launches.append(Launch(sequential_scan, traits, kept_tiles, arguments, tiling.warps))
+        plan.launches.append(Launch(sequential_scan, traits, kept_tiles, arguments, **threads))
         return
 
     nodes = [ceil_div(problem.length, tile.span)]  # at each level
@@ -75,7 +79,7 @@ def plan_scan(plan: Plan, problem: ScanProblem) -> None:
     arguments |= {"status": status, "plane": plane, "levels": len(nodes), "RADIX": radix}
     arguments["RAGGED"] = tile.axis == 1 and not problem.reverse and is_ragged(views)
     programs = kept_tiles * nodes[0]
-    plan.launches.append(Launch(chained_scan, traits, programs, arguments, tiling.warps))
+    plan.launches.append(Launch(chained_scan, traits, programs, arguments, **threads))
 
 
 def _choose_tiling(problem: ScanProblem, hardware: Hardware) -> ScanTiling:
@@ -108,7 +112,8 @@ def _along_rows(problem: ScanProblem, source: View) -> tuple[list[ScanTiling], S
         slices, chain_slices, chain_elements = 4, 8, 32
     # Each row costs a thread registers of its own, so a tile of short ones must be smaller.
     tiling = _tiling(problem, 1, kept, 8 if problem.length <= 128 else 16, slices)
-    return [tiling], _chained(_tiling(problem, 1, kept, chain_elements, chain_slices), 16)
+    chain = _chained(_tiling(problem, 1, kept, chain_elements, chain_slices), 16)
+    return [tiling], _with_few_registers(problem, chain) if chain_elements == 64 else chain
 
 
 def _down_columns(problem: ScanProblem, source: View) -> tuple[list[ScanTiling], ScanTiling]:
@@ -116,7 +121,7 @@ def _down_columns(problem: ScanProblem, source: View) -> tuple[list[ScanTiling],
     width, line = load_width(source, -2), LINE_BYTES // source.dtype.itemsize
     if _is_costly(problem) and columns >= WARP_THREADS:
         chain = _chained(_tiling(problem, 0, WARP_THREADS, 32, 32), 4)
-        return [_by_threads(problem, WARP_THREADS)], chain
+        return [_with_few_registers(problem, _by_threads(problem, WARP_THREADS))], chain
     if width == vector_width(source) and columns >= line:
         # Triton gives a slice and a node's children one layout only if they have the same shape.
         chain = _tiling(problem, 0, line, 64, 16 // min(carry_words(problem.fold), 2))
@@ -163,6 +168,12 @@ def _tiling(
     elements = warps * WARP_THREADS * per_thread
     span = tile_side(problem.length, 1, elements // least_kept)
     return ScanTiling(FoldTile(elements // span, span, axis), warps, min(slices, per_thread, span))
+
+
+def _with_few_registers(problem: ScanProblem, tiling: ScanTiling) -> ScanTiling:
+    """Left to itself, ptxas may take a few too many. 64-bit arithmetic does need more."""
+    is_narrow = all(dtype.bits <= 32 for dtype in problem.fold.carry)
+    return replace(tiling, registers=_MOST_REGISTERS) if is_narrow else tiling
 
 
 def _chained(tiling: ScanTiling, radix: int) -> ScanTiling:

@@ -31,7 +31,6 @@ from steelkit._backends.cuda.sm90.attention.gradient_producers import (
     schedule_tiles,
     statistics_of,
 )
-from steelkit._backends.cuda.sm90.attention.hints import pinned, recomputed, subtract_if
 from steelkit._backends.cuda.sm90.attention.producers import (
     CONSUMER_ROWS,
     CONSUMERS,
@@ -54,6 +53,7 @@ from steelkit._backends.cuda.sm90.attention.unseen import (
     needs_redo_in_warp,
 )
 from steelkit._backends.cuda.sm90.barriers import make_barriers
+from steelkit._backends.cuda.sm90.hints import pinned, recomputed, subtract_if
 from steelkit._backends.cuda.sm90.layouts import (
     Corner,
     accumulator_layout,
@@ -221,7 +221,8 @@ def _sweep(
             products = hopper.warpgroup_mma_wait(1, (pending_scores,))
             pass_turn(work, CONSUMER)
 
-            keys = prepare_keys(work, tile, read_info(work, tile, done, step), TILE.keys, PARTS)
+            info = read_info(work, tile, recomputed(done), step)
+            keys = prepare_keys(work, tile, info, TILE.keys, PARTS)
             if TILE.mirrored:
                 statistics = statistics_of(work.v, step, LAYOUT, 1)
             changed = apply_score_mod(work, products, tile, keys, FUNCTIONS)
@@ -319,6 +320,8 @@ def _start_sums(work, terms, sums, step):
 
 @gluon.jit
 def _store(work, exits, corner, sums):
+    # Or the addresses would be computed before the mainloop, and stay in registers.
+    corner = Corner([recomputed(index) for index in corner.batch], recomputed(corner.row), 0)
     rows_left = sequence_of(work.layout, corner.batch[0]).rows - corner.row
     is_marked = False
     for which in gl.static_range(len(sums)):

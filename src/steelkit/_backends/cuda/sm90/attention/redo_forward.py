@@ -12,7 +12,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from steelkit._backends.cuda.portable.attention.unseen import is_finite
-from steelkit._backends.cuda.sm90.attention.hints import recomputed
 from steelkit._backends.cuda.sm90.attention.producers import (
     CONSUMER_ROWS,
     CONSUMERS,
@@ -20,6 +19,7 @@ from steelkit._backends.cuda.sm90.attention.producers import (
 )
 from steelkit._backends.cuda.sm90.attention.softmax import any_in_warp, sum_by_thread
 from steelkit._backends.cuda.sm90.barriers import arrive, assembly, make_barriers
+from steelkit._backends.cuda.sm90.hints import recomputed
 from steelkit._backends.cuda.sm90.pipelines import (
     Pipeline,
     allocate_words,

@@ -28,6 +28,7 @@ from steelkit._backends.cuda.sm90.layouts import accumulator_layout, one_to_a_th
 from steelkit._backends.cuda.sm90.traits import WARPGROUP_WARPS
 
 _LANE_BITS = gl.constexpr(0b110)
+_LOWER_ROW_BIT = gl.constexpr(8)  # tells a thread's two rows apart
 _DISTANCES = gl.constexpr(256)
 _ONE_TO_A_THREAD = gl.constexpr(one_to_a_thread(WARPGROUP_WARPS.value))
 
@@ -76,10 +77,7 @@ def apply_score_mod(work, scores, tile, keys, FUNCTIONS: ScoreFunctions):
     for number in gl.static_range(len(score_by_key)):
         parts = parts + (_across(score_by_key[number], scores.shape[1]),)
     for number in gl.static_range(len(score_by_distance)):
-        place = (
-            tile.first_row + CONSUMER_ROWS - 1 - rows.indices[2] + (column & _LANE_BITS)
-        ) + offset
-        parts = parts + (_gather(score_by_distance[number], place.to(gl.int32)),)
+        parts = parts + (_gather(score_by_distance[number], _distances(column)),)
     return modified(scores, work.rules, work.layout, rows, own_first + offset, parts, FUNCTIONS)
 
 
@@ -116,6 +114,18 @@ def _places(work, tile, keys, KEYS: gl.constexpr):
     rows = Positions(tile.head + (query,), query < sequence_of_tile(work, tile).rows)
     # Only these bits of a column differ between threads. Without them it is a constant.
     return rows, column, keys.first + (column & _LANE_BITS), column & ~_LANE_BITS
+
+
+@gluon.jit
+def _distances(column):
+    """Each score's place in a part by distance: a thread's own number, plus a constant.
+
+    In that form LLVM sees that a thread's two rows share nearly all their places.
+    """
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, accumulator_layout(column.shape[1]))
+    row = gl.arange(0, CONSUMER_ROWS, LAYOUT)[:, None]
+    own = CONSUMER_ROWS - 1 - (row & ~_LOWER_ROW_BIT) + (column & _LANE_BITS)
+    return own + ((column & ~_LANE_BITS) - (row & _LOWER_ROW_BIT))
 
 
 @gluon.jit

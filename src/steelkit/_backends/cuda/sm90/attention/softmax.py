@@ -13,8 +13,8 @@ from triton.experimental.gluon import language as gl
 
 from steelkit._backends.cuda.portable.attention.softmax import LOG2_E, conclude, finite_max
 from steelkit._backends.cuda.portable.functions import fast_exp2, fused_multiply_add
-from steelkit._backends.cuda.sm90.attention.hints import pinned, subtract_if
 from steelkit._backends.cuda.sm90.attention.producers import CONSUMER_ROWS
+from steelkit._backends.cuda.sm90.hints import pinned, subtract_if
 from steelkit._backends.cuda.sm90.layouts import accumulator_layout, factor_layout
 
 _LARGEST_SUM = gl.constexpr(4096.0)  # of a thread's weights in one row of a block

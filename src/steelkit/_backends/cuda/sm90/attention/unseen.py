@@ -14,10 +14,10 @@ from steelkit._backends.cuda.portable.attention.unseen import (
     reaches_infinity,
     with_infinity,
 )
-from steelkit._backends.cuda.sm90.attention.hints import recomputed
 from steelkit._backends.cuda.sm90.attention.producers import CONSUMER_ROWS
 from steelkit._backends.cuda.sm90.attention.softmax import any_in_warp, as_factor, sum_by_thread
 from steelkit._backends.cuda.sm90.barriers import wait
+from steelkit._backends.cuda.sm90.hints import recomputed
 from steelkit._backends.cuda.sm90.layouts import accumulator_layout, halves
 from steelkit._backends.cuda.sm90.pipelines import (
     as_matrix,

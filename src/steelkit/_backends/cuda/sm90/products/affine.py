@@ -23,6 +23,7 @@ from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
 from steelkit._backends.cuda.portable.products.affine import WORD_BITS, unit_words
 from steelkit._backends.cuda.portable.products.tiles import ProductTile
 from steelkit._backends.cuda.sm90 import pipelines
+from steelkit._backends.cuda.sm90.hints import recomputed
 from steelkit._backends.cuda.sm90.products.producer import first_k
 from steelkit._backends.cuda.sm90.traits import GemmTraits
 
@@ -42,14 +43,12 @@ def _mainloop(
     self, sums, shared, job, TILE: ProductTile, TRAITS: GemmTraits, CONSUMER: gl.constexpr
 ):
     tile, first, steps, _ = job
-    row = tile.row + gl.arange(0, _ROWS, gl.SliceLayout(1, _QUARTERED))
-    row = gl.minimum(row, shared.sizes.m - 1)
     k = first_k(tile, steps, TILE) + _quarter() * (TILE.k // QUARTERS)
-    pending = _load_factors(self, tile.batch, row, k, TILE)
+    pending = _load_factors(self, tile, shared.sizes, k, TILE)
     for start in range(0, steps, _STEPS_AHEAD):
         queues = [_queue(halves) for halves in pending]
         k += _STEPS_AHEAD * TILE.k
-        pending = _load_factors(self, tile.batch, row, k, TILE)
+        pending = _load_factors(self, tile, shared.sizes, k, TILE)
         # Counted from 0 and not from `first`: see "Loop bounds" in versions.py.
         for done in range(start, gl.minimum(start + _STEPS_AHEAD, steps)):
             scale, bias = [_twice(queue.to(gl.int16)) for queue in queues]
@@ -109,12 +108,14 @@ def _add_step(self, sums, pipeline, step, scale, bias, CONSUMER: gl.constexpr, T
 
 
 @gluon.jit
-def _load_factors(self, batch, row, k, TILE: ProductTile):
+def _load_factors(self, tile, sizes, k, TILE: ProductTile):
     """The scales and the biases of a few steps. They share a sector, which L1 would evict."""
+    top = recomputed(tile.row)  # or the rows' addresses would stay in registers
+    row = gl.minimum(top + gl.arange(0, _ROWS, gl.SliceLayout(1, _QUARTERED)), sizes.m - 1)
     scales, biases = (), ()
     for step in gl.static_range(_STEPS_AHEAD):
         group = gl.minimum((k + step * TILE.k) // self.group_size, self.groups - 1)
-        groups = (Positions(batch, True), at(row[:, None]), at(group))
+        groups = (Positions(tile.batch, True), at(row[:, None]), at(group))
         scales = scales + (gl.load(locate(self.scales, groups)),)
         biases = biases + (gl.load(locate(self.biases, groups)),)
     return scales, biases

@@ -35,10 +35,10 @@ class Cache(dict[Hashable, Any]):
     def instance(self, signature: Hashable, family: Hashable, sizes: Any) -> Any:
         """The object for a new signature, if it is in a known class; else None."""
         classes = self._families.get(family, ())
-        for each in classes:
+        for at, each in enumerate(classes):
             if (found := each(sizes)) is not None:
-                if each is not classes[0]:
-                    self._families[family] = each, *self._others(family, each)
+                if at:
+                    self._families[family] = each, *classes[:at], *classes[at + 1 :]
                 return self.remember(signature, found) if self._pays(signature, found) else found
         return None
 

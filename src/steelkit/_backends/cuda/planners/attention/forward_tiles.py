@@ -18,6 +18,9 @@ SLICE_BYTES = 128  # of a head in each step, if the head is larger than that
 _LEAST_UNPACKED_QUERIES = 256  # these fill tiles by themselves, which TMA can then load
 _STREAMED_STEP_BYTES = 64 << 10
 _MOST_STREAMING_WAVES = 5
+_LONG_STREAM_BYTES = (
+    128 << 10
+)  # for each SM: below it, descriptors cost the host more than they save
 
 # Costs, in units of one step through the keys.
 _STEPS_PER_START = 1
@@ -93,7 +96,9 @@ def choose_tiling(
     is_alone = tile_rows == 128 or 2 * shared_bytes() > hardware.shared_bytes
     resident = hardware.sm_count * (1 if is_alone else 2)
     [splits] = _choose_splits(programs, resident, ceil_div(reached, tile_keys), is_streaming)
-    use_tma = tile_rows >= WARPGROUP_ROWS or is_streaming
+    streamed_bytes = programs * reached * (tile_head_dim + tile_value_dim) * itemsize
+    is_long = is_streaming and streamed_bytes >= hardware.sm_count * _LONG_STREAM_BYTES
+    use_tma = tile_rows >= WARPGROUP_ROWS or is_long
     warps = 8 if tile_rows == 128 else 4
     return AttentionTiling(
         packed_heads,

@@ -73,6 +73,11 @@ class CudaArena(Arena):
 
     def _by_graph(self, contender: Contender, inputs: Inputs) -> Callable[[int], float]:
         cuda = self.module.cuda
+        try:  # a call that waits for the GPU cannot be captured, and trying would break later ones
+            cuda.set_sync_debug_mode("error")
+            contender.function(*inputs[0])
+        finally:
+            cuda.set_sync_debug_mode("default")
         graph = cuda.CUDAGraph()
         inputs = [*inputs] * ceil_div(self._LEAST_CALLS_IN_GRAPH, len(inputs))
         with cuda.graph(graph):

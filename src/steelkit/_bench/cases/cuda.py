@@ -51,6 +51,7 @@ CASES = [
         "GEMM, small and batched",
         product,
         *((BF16, cube(side)) for side in (512, 768, 1024, 1280, 1536, 1792, 2048, 2304)),
+        (BF16, cube(1536), "nn"),
         *((BF16, (batch, *cube(side)), "nn") for batch, side in ((512, 64), (64, 256), (32, 512))),
     ),
     *group(

@@ -41,6 +41,8 @@ def _peers(arena: Arena, dtype: DType, causal: bool, fold: int = 1) -> dict[str,
 
     if not isinstance(arena, CudaArena):
         return arena.peers(formula, dtype)
+    if not dtype.is_half:
+        return arena.vendors(formula, "PyTorch")
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     function = functools.partial(formula, arena.module)

@@ -34,7 +34,7 @@ def sorted_experts(arena: Arena, dtype: DType, sizes: Sequence[int], is_skewed: 
         return out
 
     peers = {f"{name} loop": peer for name, peer in arena.vendors(loop, "cuBLAS").items()}
-    if isinstance(arena, CudaArena):
+    if isinstance(arena, CudaArena) and dtype is DType.bfloat16:
         torch = arena.module
         offsets = torch.asarray(stops, device="cuda")
         peers["PyTorch grouped"] = Contender(

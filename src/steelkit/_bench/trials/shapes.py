@@ -122,6 +122,8 @@ def growing_cache(arena: Arena, dtype: DType) -> Trial:
     """One query in each head. PyTorch's CPU kernel is faster with a group's heads as queries."""
     q = _tensor(arena, dtype, 1, _HEADS, 1, _HEAD_DIM)
     k, v = _tensor(arena, dtype, 2, 1, _KEY_HEADS, _SHAPES, _HEAD_DIM)
+    if isinstance(arena, CudaArena):  # which leaves FlashAttention-2: cuDNN plans each length anew
+        arena.module.backends.cuda.enable_cudnn_sdp(False)
 
     def attend(library: Any, q: Any, k: Any, v: Any) -> Any:
         if library is sk:

@@ -9,6 +9,8 @@ import torch
 import steelkit as sk
 from steelkit._backends.cuda.hardware import Hardware
 from steelkit._backends.cuda.planners import plan_for
+from steelkit._backends.cuda.planners.products import sm90_tiles
+from steelkit._backends.cuda.sm90.traits import tile_widths
 from steelkit._ir.problems import AttentionGradientProblem
 from steelkit._runtime import program
 from support.problems import recorded_problems
@@ -33,6 +35,23 @@ u32 = _maker(torch.uint32)
 def on(*models):
     """Run a test with the `launched` fixture on each of these."""
     return pytest.mark.parametrize("launched", models, indirect=True)
+
+
+def force_tiling(monkeypatch, tiling):
+    """Make `sm90_gemm` take this Sm90Tiling, and its `width` if the layouts allow that."""
+
+    def widths(widest, step):
+        allowed = tile_widths(widest, step)
+        return [tiling.width] if tiling.width in allowed else allowed
+
+    for name in ("_FOR_A_SMALL_WEIGHT", "_FOR_A_LARGE_WEIGHT", "_FOR_MANY_MATRICES"):
+        monkeypatch.setattr(sm90_tiles, name, [tiling])
+    monkeypatch.setattr(sm90_tiles, "tile_widths", widths)
+    monkeypatch.setattr(sm90_tiles, "_search", sm90_tiles._search.__wrapped__)
+
+
+def tiling_name(tiling):
+    return "-".join(str(int(value)) for value in vars(tiling).values())
 
 
 def plans_of(hardware, function, *arguments, **options):

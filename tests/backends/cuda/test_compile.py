@@ -281,9 +281,9 @@ def test_the_fast_instructions_are_used(call, gpu, instructions):
     [
         ptx.BARRIER_ADDRESS.replace("$0", "%r2"),
         f"{ptx.MULTICAST_BEGINS}\nld.global.b32 %r2, [%rd1];\n{ptx.MULTICAST_ENDS}",
-        f"{ptx.PRODUCT_COLUMNS} 96",
+        f"{ptx.PRODUCT_WIDTHS} %r2 128 96\nwgmma.commit_group.sync.aligned;",
     ],
-    ids=["barrier", "multicast", "columns"],
+    ids=["barrier", "multicast", "widths"],
 )
 def test_a_mark_without_its_instruction_is_an_error(marks):
     with pytest.raises(RuntimeError, match="PTX that steelkit does not know"):

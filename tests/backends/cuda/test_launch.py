@@ -77,7 +77,7 @@ def cuda(monkeypatch):
 
     def encode(words, dtype, rank, base, sizes, strides, *rest):
         words[0] = base.value
-        fake.encoded.append((base.value, [*sizes], [*strides]))
+        fake.encoded.append((base.value, [*sizes], [*strides], [*rest[0]]))
         return 0
 
     def count_parameters(layout, each, binary):
@@ -140,7 +140,7 @@ def test_an_sm90_kernel_gets_its_warps_its_memory_and_its_tensor_maps(cuda):
     assert made.early == [(cu.CUlaunchAttributeID(6), 1)]  # programmatic stream serialization
     assert {array.data_ptr() for array in arrays} <= set(made.values)
     maps = [call.args for call in cuda.encode.call_args_list]
-    assert [(list(x[6]), x[9]) for x in maps] == [([64, 64, 1], SWIZZLE_128_BYTES)] * 3
+    assert [(x[6][:2], x[9]) for x in maps] == [([64, 64], SWIZZLE_128_BYTES)] * 3
 
 
 @pytest.fixture
@@ -186,7 +186,7 @@ class Nowhere(HostLibrary):
 
 
 def _uncompiled(variant, gpu):
-    layouts = (DescriptorLayout((), SWIZZLE_128_BYTES),) * variant.parameter_count
+    layouts = (DescriptorLayout((64, 64), SWIZZLE_128_BYTES),) * variant.parameter_count
     return Binary(variant.text, b"", 0, variant.warps, layouts, starts_early=False)
 
 
@@ -234,7 +234,7 @@ def test_shapes_of_one_class_can_take_turns(run_on, cuda):
     run_on(H100, lambda: [sk.matmul(*pair) for pair in arrays * 2], library=Nowhere())
     assert cuda.launches[:2] == cuda.launches[2:]
     assert cuda.launches[0] != cuda.launches[1]
-    assert [sizes[1] for _, sizes, _ in cuda.encoded[::3]] == [70, 100] * 2
+    assert [sizes[1] for _, sizes, *_ in cuda.encoded[::3]] == [70, 100] * 2
 
 
 def test_a_call_of_several_problems_allocates_once(run_on, cuda):
@@ -256,7 +256,7 @@ def test_only_the_problem_that_does_not_fit_gets_smaller_tiles(monkeypatch):
     monkeypatch.setattr(_cuda, "binaries_for", refuse_float16)
     monkeypatch.setattr(launch, "load", lambda plan, found, *_: (plan, [name for [name] in found]))
     plan, names = _cuda.prepare(problems, [], HostLibrary(), CPU)
-    fast = "sm90_gemm_nn_bf16_128x256x64"
+    fast = "sm90_gemm_tt_bf16_128x256x64"
     assert names == [x.name for x in plan.launches] == [fast, "gemm_nn_f16_64x64x64", fast]
 
 
@@ -292,7 +292,7 @@ def test_a_tensor_map_is_encoded_again_after_a_move_or_an_interruption(cuda):
     descriptor = Descriptor(View.contiguous(0, DType.float16, (64, 64)), (64, 64))
     layout = DescriptorLayout((64, 64), SWIZZLE_128_BYTES)
     tensor_map = tensor_maps.TensorMap(descriptor, layout, base_word=0, axes_word=1)
-    tensor_map.bind((ctypes.c_int64 * 4)(0, 64, 64, 128))
+    tensor_map.bind((ctypes.c_int64 * 5)(0, 64, 64, 128, 64))
     for address in (1024, 1024, 2048):
         tensor_map.point_at(address)
     assert cuda.encode.call_count == 2

@@ -115,13 +115,26 @@ def test_lengths_share_a_handful_of_variants(gpu, function):
     assert len(variants(gpu, function, arrays)) <= 9
 
 
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (14336, 4096), (4096, 14336), (3072, 768)])
+def test_one_weight_needs_few_kernels(n, k):
+    weight, rows = bf16(n, k).T, [*range(1, 70, 4), 2, *range(70, 8193, 61)]
+    assert len(variants(H100, lambda x: sk.matmul(x, weight), (bf16(m, k) for m in rows))) <= 8
+
+
 @each_gpu
 def test_a_growing_cache_of_keys_compiles_little(gpu):
     def decode(keys):
         return attend(bf16(1, 32, 1, 128), keys, keys, mask="causal")
 
     cache = bf16(1, 8, 20_000, 128)
-    assert len(variants(gpu, decode, (cache[:, :, :n] for n in range(2, 20_000, 97)))) <= 4
+    assert len(variants(gpu, decode, (cache[:, :, :n] for n in range(2, 20_000, 97)))) <= 5
+
+
+@pytest.mark.parametrize(("keys", "by_tma"), [(1000, set()), (20_000, {"k", "v"})])
+def test_only_a_long_cache_is_worth_its_descriptors(keys, by_tma):
+    cache = bf16(1, 8, keys, 128)
+    launch = plan_of(H100, attend, bf16(1, 32, 1, 128), cache, cache).launches[0]
+    assert descriptors(launch) == by_tma
 
 
 def test_a_variant_tells_alignments_and_unit_strides_apart():
@@ -261,12 +274,11 @@ def test_a_large_product_never_takes_a_tile_that_l2_cannot_feed():
 @pytest.mark.parametrize("side", range(1024, 6000, 248))
 def test_the_last_wave_of_a_square_product_is_not_nearly_empty(side):
     launch = plan_of(H100, sk.matmul, bf16(side, side), bf16(side, side)).launches[-1]
-    tile, waves = (
-        launch.arguments["TILE"],
-        math.ceil(launch.arguments["schedule"].tiles / H100.sm_count),
-    )
+    waves = math.ceil(launch.arguments["schedule"].tiles / H100.sm_count)
+    width = launch.arguments["width"]
+    area = launch.arguments["TILE"].m * getattr(width, "value", width)
     assert launch.kernel.__name__ == "sm90_gemm"
-    assert side**2 >= 0.7 * waves * H100.sm_count * tile.m * tile.n
+    assert side**2 >= 0.7 * waves * H100.sm_count * area
 
 
 def test_a_residual_comes_by_tma_and_a_bias_does_not():

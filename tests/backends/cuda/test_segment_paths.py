@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from support.cuda_plans import on
+from support.cuda_plans import force_tiling, on, tiling_name
 from support.experts import check_experts, rounded, small_integers
 from support.layouts import contiguous, transposed
 from support.numerics import assert_close, assert_equal, dot_error, sample, wide
@@ -11,14 +11,22 @@ from support.picked import check_segmented
 
 import steelkit as sk
 from steelkit._backends.cuda.planners import indexing
-from steelkit._backends.cuda.planners.products import segmented, sm90_tiles
+from steelkit._backends.cuda.planners.products import segmented
+from steelkit._backends.cuda.planners.products.sm90_tiles import Sm90Tiling
 
 COUNTS = [0, 1, 63, 64, 65, 0, 128, 700, 129, 3, 0]
 
 
-@pytest.fixture(params=[(64, 64), (128, 128), (128, 192), (128, 256)], ids=str)
+TILINGS = [
+    Sm90Tiling(64, 64, turns=2),
+    Sm90Tiling(128, 128, turns=2, width=80),
+    *(Sm90Tiling(128, 256, consumers=2, width=width) for width in (192, 256)),
+]
+
+
+@pytest.fixture(params=TILINGS, ids=tiling_name)
 def tile(request, monkeypatch):
-    monkeypatch.setattr(sm90_tiles, "_TILE_SPEEDS", {request.param: 1.0})
+    force_tiling(monkeypatch, request.param)
 
 
 def check_sorted_experts(backend, rng, layout):

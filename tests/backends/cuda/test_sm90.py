@@ -1,35 +1,51 @@
 """The Gluon kernels, which have no interpreter: these run only on a Hopper GPU."""
 
+from dataclasses import replace
+
 import attention_variants as variants
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from support.cuda_plans import on
+from support.cuda_plans import force_tiling, on, tiling_name
 from support.layouts import contiguous, shifted, transposed
 from support.numerics import assert_close, assert_equal, assert_same_bits, sample
 from support.references import check_attention, check_matmul, masked_product
 
 import steelkit as sk
 from steelkit._backends.cuda.planners.products import sm90_tiles
+from steelkit._backends.cuda.planners.products.sm90_tiles import Sm90Tiling
+from steelkit._backends.cuda.sm90.traits import tile_widths
+from steelkit._integers import round_up
+from steelkit._runtime import program
+from steelkit._runtime.cache import Cache
 
 attend = sk.scaled_dot_product_attention
 
 
+SMALL, WIDE = Sm90Tiling(64, 128), Sm90Tiling(128, 256, consumers=2)
+PING_PONG = Sm90Tiling(128, 128, turns=2)
+FOR_A_WEIGHT = dict.fromkeys(sm90_tiles._FOR_A_SMALL_WEIGHT + sm90_tiles._FOR_A_LARGE_WEIGHT)
+
+
 @pytest.fixture
 def tile(request, monkeypatch):
-    monkeypatch.setattr(sm90_tiles, "_TILE_SPEEDS", {request.param: 1.0})
+    force_tiling(monkeypatch, request.param)
+    return request.param
 
 
 def with_tiles(*tiles):
-    return pytest.mark.parametrize("tile", tiles, indirect=True, ids=str)
+    return pytest.mark.parametrize("tile", tiles, indirect=True, ids=tiling_name)
 
 
-PAIR_SPEEDS = {"alone": (0.01, 0.01), "sharing-larger": (9, 0.01), "sharing-smaller": (0.01, 9)}
-
-
-@pytest.fixture(params=PAIR_SPEEDS)
-def pairing(request, monkeypatch):
-    monkeypatch.setattr(sm90_tiles, "_CLUSTER_SPEEDS", PAIR_SPEEDS[request.param])
+@pytest.fixture(params=[(1, 1), (2, 1), (1, 2)], ids=str)
+def cluster(request, monkeypatch):
+    """For batches and masks, where it is allowed."""
+    allowed = sm90_tiles._clusters
+    monkeypatch.setattr(
+        sm90_tiles,
+        "_clusters",
+        lambda *x: [request.param if request.param in allowed(*x) else (1, 1)],
+    )
 
 
 def small_integers(rng, *shapes):
@@ -38,20 +54,39 @@ def small_integers(rng, *shapes):
 
 
 @on("sm90")
-@with_tiles(*sm90_tiles._TILE_SPEEDS)
-def test_every_tile_with_every_edge_ragged(backend, rng, launched, tile, pairing):
+@with_tiles(*(replace(x, width=x.n - 48) for x in sm90_tiles._FOR_MANY_MATRICES))
+def test_every_tile_with_every_edge_ragged(backend, rng, launched, tile, cluster):
     a, b = sample(rng, (3, 301, 600), bfloat16), sample(rng, (3, 600, 520), bfloat16)
     check_matmul(backend, a, b)
     assert launched == ["sm90_gemm"]
 
 
 @on("sm90")
-@pytest.mark.parametrize(
-    ("tile", "shape"),
-    [((64, 128), 120), ((128, 128), (65, 120)), ((64, 256), (65, 120))],
-    indirect=["tile"],
-)
-def test_a_single_wave_takes_one_consumer(backend, rng, launched, tile, shape):
+@with_tiles(*FOR_A_WEIGHT)
+@pytest.mark.parametrize("layout", [contiguous, transposed])
+def test_every_width_gives_the_same_bits(backend, rng, launched, monkeypatch, tile, layout):
+    a, b = sample(rng, (301, 200), bfloat16), layout(sample(rng, (200, 520), bfloat16))
+    check_matmul(backend, a, b)
+    want = backend.run(sk.matmul, a, b)
+    for width in tile_widths(tile.n, 16):
+        monkeypatch.setattr(sm90_tiles, "tile_widths", lambda n, step, x=width: [round_up(x, step)])
+        monkeypatch.setattr(program, "_programs", Cache())
+        assert_same_bits(backend.run(sk.matmul, a, b), want)
+    assert launched == ["sm90_gemm"] * (1 + len(tile_widths(tile.n, 16)))
+
+
+@on("sm90")
+@pytest.mark.parametrize("rows", [17, 40, 63])
+@pytest.mark.parametrize("k", [520, 2056])
+def test_a_few_rows_stream_their_weight(backend, rng, launched, rows, k):
+    check_matmul(backend, sample(rng, (rows, k), bfloat16), sample(rng, (1032, k), bfloat16).T)
+    assert launched == ["sm90_gemm"]
+
+
+@on("sm90")
+@with_tiles(SMALL, Sm90Tiling(128, 128, consumers=2))
+@pytest.mark.parametrize("shape", [120, (65, 120)])
+def test_a_single_wave_meets_its_operand(backend, rng, launched, tile, shape):
     a, b, operand = small_integers(rng, (65, 904), (904, 120), shape)
     got = backend.run(sk.matmul, a, b, epilogue=lambda x, old: x + old, operands=(operand,))
     assert_equal(got, a @ b + operand)
@@ -59,8 +94,8 @@ def test_a_single_wave_takes_one_consumer(backend, rng, launched, tile, shape):
 
 
 @on("sm90")
-@with_tiles((64, 64), (128, 160))
-def test_a_deep_product_of_one_wave(backend, rng, launched, tile, pairing):
+@with_tiles(*sm90_tiles._FOR_A_LARGE_WEIGHT)
+def test_a_deep_product_of_one_wave(backend, rng, launched, tile):
     a, b = sample(rng, (72, 2440), bfloat16), sample(rng, (2440, 64), bfloat16)
     check_matmul(backend, a, b)
     assert launched == ["sm90_gemm"]
@@ -70,11 +105,11 @@ def test_a_deep_product_of_one_wave(backend, rng, launched, tile, pairing):
 @pytest.mark.parametrize(
     ("tile", "a_layout", "b_layout"),
     [
-        ((128, 208), contiguous, transposed),
-        ((128, 192), transposed, contiguous),
-        ((128, 96), transposed, transposed),
-        ((128, 224), transposed, transposed),
-        ((128, 144), shifted, shifted),
+        (replace(WIDE, width=208, is_swapped=True), contiguous, transposed),
+        (replace(WIDE, width=192), transposed, contiguous),
+        (replace(PING_PONG, width=96), transposed, transposed),
+        (replace(WIDE, width=224), transposed, transposed),
+        (replace(WIDE, width=144, is_swapped=True), shifted, shifted),
     ],
     indirect=["tile"],
 )
@@ -85,9 +120,13 @@ def test_layouts(backend, rng, launched, tile, a_layout, b_layout):
 
 
 @on("sm90")
-@with_tiles((128, 96), (128, 240))
+@with_tiles(
+    replace(SMALL, width=96, is_swapped=True),
+    replace(WIDE, width=240, is_swapped=True),
+    replace(WIDE, width=192),
+)
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
-def test_a_transposed_product_meets_its_vectors(backend, rng, launched, tile, dtype):
+def test_a_narrow_tile_meets_its_vectors(backend, rng, launched, tile, dtype):
     a, b, by_column, by_row = small_integers(rng, (500, 72), (72, 264), 264, (500, 1))
     got = backend.run(
         sk.matmul,
@@ -110,8 +149,8 @@ def test_batches_that_broadcast(backend, rng, launched, dtype):
 
 
 @on("sm90")
-@with_tiles((128, 128), (128, 192), (64, 64))
-def test_an_epilogue_meets_its_operands(backend, rng, launched, tile, pairing):
+@with_tiles(PING_PONG, Sm90Tiling(64, 64, turns=2))
+def test_an_epilogue_meets_its_operands(backend, rng, launched, tile, cluster):
     a, b = small_integers(rng, (2, 300, 64), (2, 64, 520))
     by_column, residual, by_row = small_integers(rng, 520, (300, 520), (2, 300, 1))
     got = backend.run(
@@ -128,7 +167,7 @@ def test_an_epilogue_meets_its_operands(backend, rng, launched, tile, pairing):
 @on("sm90")
 @pytest.mark.parametrize("block", [64, 128])
 @pytest.mark.parametrize("masks", [["lhs"], ["rhs"], ["out", "lhs", "rhs"]], ids="+".join)
-def test_masked_products(backend, rng, launched, block, masks, pairing):
+def test_masked_products(backend, rng, launched, block, masks, cluster):
     m, n, k = 650, 520, 328
     shapes = {"out": (m, n), "lhs": (m, k), "rhs": (k, n)}
     blocks = {name: (2, *(-(-size // block) for size in shapes[name])) for name in masks}

@@ -104,7 +104,8 @@ class _Layout:
     def _tensor_map(self, descriptor: Descriptor, layout: DescriptorLayout) -> TensorMap:
         view, (sizes, strides) = descriptor.view, descriptor.axes()
         stride_bytes = [stride * view.dtype.itemsize for stride in strides[:-1]]
-        axes = self._add(*reversed(sizes), *reversed(stride_bytes))
+        rows = layout.box[-2] if descriptor.rows is None else descriptor.rows
+        axes = self._add(*reversed(sizes), *reversed(stride_bytes), rows)
         self.tensor_maps.append(TensorMap(descriptor, layout, self._word(view), axes))
         return self.tensor_maps[-1]
 

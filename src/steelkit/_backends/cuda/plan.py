@@ -68,6 +68,7 @@ class Descriptor:
     view: View
     block: tuple[int, int]
     fetched_bytes: int = 128  # at once, from memory into L2
+    rows: int | None = None  # that a copy moves, if not all of a block's; the binary is not told
 
     def axes(self) -> tuple[list[int], list[int]]:
         """Sizes and strides. TMA cannot broadcast: such an axis gets size 1, and kernels clamp."""

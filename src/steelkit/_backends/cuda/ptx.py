@@ -1,4 +1,4 @@
-"""Reading a kernel's PTX, and editing it for three features of sm_90 that Gluon 3.6 lacks.
+"""Reading a kernel's PTX, and editing it for four features of sm_90 that Gluon 3.6 lacks.
 
 Inline assembly cannot take a block of shared memory or a descriptor. So a kernel leaves a *mark*, a
 comment, beside the instruction that Triton writes, and `amend` edits that instruction.
@@ -11,7 +11,7 @@ import triton
 _MARK = "// steelkit:"
 BARRIER_ADDRESS = f"mov.u32 $0, 0; {_MARK} barrier"  # of the one that was just initialised
 MULTICAST_BEGINS, MULTICAST_ENDS = f"{_MARK} multicast", f"{_MARK} end"
-PRODUCT_COLUMNS = f"{_MARK} columns"  # and their number
+PRODUCT_WIDTHS = f"{_MARK} widths"  # and a register that picks one, and then the widths
 
 _INIT_AND_ADDRESS = re.compile(
     rf"(mbarrier\.init\S* \[(%r\d+)\](?:(?!mbarrier\.).)*?mov\.u32 %r\d+), 0; {_MARK} barrier",
@@ -19,18 +19,32 @@ _INIT_AND_ADDRESS = re.compile(
 )
 _MULTICAST = re.compile(f"{MULTICAST_BEGINS}(.*?){MULTICAST_ENDS}", re.DOTALL)
 _TMA_LOAD = re.compile(r"(cp\.async\.bulk\.tensor\.\dd)\.shared::\w+(\.global\S*::bytes) ([^;]*);")
-_COLUMNS = re.compile(rf"{PRODUCT_COLUMNS} (\d+)")
+_PRODUCTS = re.compile(
+    rf"{PRODUCT_WIDTHS} (%r\d+)([ \d]+)(.*?wgmma\.commit_group[^;]*;)", re.DOTALL
+)
 _PRODUCT = re.compile(r"(wgmma\.mma_async\S*\.m64n)\d+(k16\.f32\S*) {([^}]*)}")
+_DEBUG_LABEL = re.compile(r"\$L__tmp\d+:")
+_DESCRIPTOR = re.compile(r"\.param \.align \d+ \.b8 (\w+)\[128\]")
+_PREFETCH = """{{
+    .reg .pred first;
+    .reg .u32 thread;
+    .reg .u64 address;
+    mov.u32 thread, %tid.x;
+    setp.eq.u32 first, thread, 0;
+    cvta.param.u64 address, {};
+    @first prefetch.tensormap [address];
+}}
+"""
 _BODY = "\n{\n"
 _BOTH_PROGRAMS = 0b11
 
 
 def amend(ptx: str) -> str:
     """Raises if Triton has not written what a mark expects."""
-    amended = _narrow_products(_multicast(_INIT_AND_ADDRESS.sub(r"\1, \2;", ptx)))
+    amended = _PRODUCTS.sub(_by_width, _multicast(_INIT_AND_ADDRESS.sub(r"\1, \2;", ptx)))
     if _MARK in amended:
         raise unknown_output("wrote PTX")
-    return amended
+    return _prefetch_descriptors(amended)
 
 
 def count_parameters(ptx: str) -> int:
@@ -48,6 +62,13 @@ def unknown_output(what: str) -> RuntimeError:
     )
 
 
+def _prefetch_descriptors(ptx: str) -> str:
+    """They are parameters, so they may be read while the kernel before still runs."""
+    heading, entry, rest = ptx.partition(".entry")
+    prefetches = "".join(map(_PREFETCH.format, _DESCRIPTOR.findall(rest.partition(_BODY)[0])))
+    return heading + entry + rest.replace(_BODY, _BODY + prefetches, 1)
+
+
 def _multicast(ptx: str) -> str:
     """The marked loads go to both programs, and the kernel is launched in clusters of two."""
 
@@ -60,15 +81,21 @@ def _multicast(ptx: str) -> str:
     return ptx.replace(_BODY, f"\n.reqnctapercluster 2{_BODY}", 1) if count else ptx
 
 
-def _narrow_products(ptx: str) -> str:
-    """Make every wgmma compute only its first columns. A thread holds one sum for every two."""
-    if not (mark := _COLUMNS.search(ptx)):
-        return ptx
-    columns = int(mark[1])
+def _by_width(marked: re.Match[str]) -> str:
+    """A wgmma's width is in its opcode. So the marked ones are repeated for each, in a switch."""
+    register, widths, code = marked[1], [*map(int, marked[2].split())], marked[3]
+    if not _PRODUCT.search(code):
+        return marked[0]
+    plain = _DEBUG_LABEL.sub("", code)
 
-    def narrowed(product: re.Match[str]) -> str:
-        sums = ",".join(product[3].split(",")[: columns // 2])
-        return f"{product[1]}{columns}{product[2]} {{{sums}}}"
+    def case(width: int) -> str:
+        def narrowed(product: re.Match[str]) -> str:
+            sums = ",".join(product[3].split(",")[: width // 2])  # a thread has one for two columns
+            return f"{product[1]}{width}{product[2]} {{{sums}}}"
 
-    ptx, count = _PRODUCT.subn(narrowed, ptx)
-    return _COLUMNS.sub("", ptx) if count else ptx
+        return f"width{width}:{_PRODUCT.sub(narrowed, plain)}\nbra.uni done;\n"
+
+    targets = ", ".join(f"width{width}" for width in widths)
+    switch = f"cases: .branchtargets {targets};\nbrx.idx.uni {register}, cases;\n"
+    labels = "\n".join(_DEBUG_LABEL.findall(code))
+    return f"{{\n{switch}{''.join(map(case, widths))}done:\n}}\n{labels}"

@@ -25,7 +25,7 @@ class TensorMap:
     """It is encoded again only when its array has moved, or `encoded_base` has been cleared.
 
     Its numbers are among a Plan's words. From `axes_word` on, those are the sizes and then the
-    strides in bytes, both from the innermost axis, which has no stride.
+    strides in bytes, both from the innermost axis, which has no stride. Last come a copy's rows.
     """
 
     def __init__(
@@ -42,8 +42,9 @@ class TensorMap:
         dtype = f"CU_TENSOR_MAP_DATA_TYPE_{view.dtype.name.upper()}"
         promotion = f"CU_TENSOR_MAP_L2_PROMOTION_L2_{descriptor.fetched_bytes}B"
         self._dtype = int(getattr(cu.CUtensorMapDataType, dtype))
+        self._box = (c_uint * view.rank)(*reversed(layout.box))
         self._settings = (
-            (c_uint * view.rank)(*reversed(layout.box)),
+            self._box,
             (c_uint * view.rank)(*[1] * view.rank),  # every element
             int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
             layout.swizzle,
@@ -57,6 +58,7 @@ class TensorMap:
         rank, first = self._rank, 8 * self._axes_word
         sizes = (c_uint64 * rank).from_buffer(words, first)
         strides = (c_uint64 * (rank - 1)).from_buffer(words, first + 8 * rank)
+        self._rows = c_uint.from_buffer(words, first + 8 * (2 * rank - 1))
         shape = rank, self._base, sizes, strides
         self._arguments = self._encoded, self._dtype, *shape, *self._settings
 
@@ -64,7 +66,7 @@ class TensorMap:
         if address == self.encoded_base:
             return
         self.encoded_base = None  # until the end, which an error or Ctrl-C may prevent
-        self._base.value = address
+        self._base.value, self._box[1] = address, self._rows.value
         driver.check(_encoder()(*self._arguments), "cuTensorMapEncodeTiled")
         if self._needs_repair:
             self._encoded[1] &= ~_LARGE_ARRAY_BIT

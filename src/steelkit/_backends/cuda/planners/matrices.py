@@ -20,7 +20,7 @@ from steelkit._ir.view import View, merge_axes
 
 LEAST_BLOCK = 16  # the tensor cores' shortest side
 
-_MAX_TMA_RANK = 5
+MAX_TMA_RANK = 5
 _MAX_TMA_SIZE = 1 << 31
 _MAX_TMA_STRIDE_BYTES = 1 << 40
 
@@ -47,7 +47,7 @@ def can_describe(view: View, hardware: Hardware) -> bool:
         hardware.has_tma
         and view.dtype.is_float
         and is_vectorised(view)
-        and view.rank <= _MAX_TMA_RANK
+        and view.rank <= MAX_TMA_RANK
         and all(size < _MAX_TMA_SIZE for size in view.shape)
         and all(0 <= stride < _MAX_TMA_STRIDE_BYTES for stride in strides)
         and view.strides[-2] >= view.shape[-1]

@@ -38,6 +38,11 @@ _ARRIVE = gl.constexpr("""{
     setp.lt.u32 arrives, lane, $2;
     @arrives mbarrier.arrive.shared::cta.b64 _, [$1];
 }""")
+_EXPECT = gl.constexpr("""{
+    .reg .pred arrives;
+    elect.sync _|arrives, -1;
+    @arrives mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;
+}""")
 _ARRIVE_IN_CLUSTER = gl.constexpr("""{
     .reg .pred arrives;
     .reg .u32 lane, barrier;
@@ -82,6 +87,12 @@ def arrive(barriers, number, wanted=True, PROGRAMS: gl.constexpr = 1):
     """Each warp arrives once. If PROGRAMS is 2, it does so in both programs of the cluster."""
     arguments = (barriers.address + number * _BARRIER_BYTES, gl.where(wanted, PROGRAMS, 0))
     assembly(_ARRIVE if PROGRAMS == 1 else _ARRIVE_IN_CLUSTER, arguments)
+
+
+@gluon.jit
+def expect(barriers, number, byte_count):
+    """For a lone warp: arrive, and hold the phase open until TMA has brought so many bytes."""
+    assembly(_EXPECT, (barriers.address + number * _BARRIER_BYTES, byte_count))
 
 
 @gluon.jit

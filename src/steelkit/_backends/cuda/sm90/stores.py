@@ -9,19 +9,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
+from steelkit._backends.cuda.hardware import VECTOR_BYTES
 from steelkit._backends.cuda.portable.operands import store
 from steelkit._backends.cuda.sm90.layouts import accumulator_layout, accumulator_positions, halves
-from steelkit._backends.cuda.sm90.pipelines import (
-    allocate_wide_blocks,
-    as_matrix,
-    columns_of,
-    place_of,
-)
+from steelkit._backends.cuda.sm90.pipelines import allocate_blocks, as_matrix, place_of
 from steelkit._backends.cuda.versions import reinterpret, tma_copies
 
 _, _tma_store = tma_copies()
 _reinterpret = reinterpret()
 
+_VECTOR_BITS = gl.constexpr(8 * VECTOR_BYTES)
 _COLUMNS_AT_ONCE = gl.constexpr(32)  # their addresses stay in registers through the mainloop
 
 
@@ -31,10 +28,8 @@ class TmaStore(NamedTuple):
 
 
 @gluon.jit
-def make_exit(
-    descriptor, BLOCKS: gl.constexpr, COLUMNS: gl.constexpr, TRANSPOSED: gl.constexpr = False
-):
-    return TmaStore(descriptor, allocate_wide_blocks(descriptor, BLOCKS, COLUMNS, TRANSPOSED))
+def make_exit(descriptor, BLOCKS: gl.constexpr):
+    return TmaStore(descriptor, allocate_blocks(descriptor, BLOCKS))
 
 
 @gluon.jit
@@ -47,33 +42,50 @@ def share_exit(other, descriptor):
 
 
 @gluon.jit
-def store_tile(values, out, tile, FIRST: gl.constexpr = 0, TRANSPOSED: gl.constexpr = False):
-    """Store the part of a tile that begins with its column FIRST.
+def store_tile(
+    values, out, tile, stop=None, TRANSPOSED: gl.constexpr = False, FIRST: gl.constexpr = 0
+):
+    """If TRANSPOSED, the descriptor is that of the result's transpose.
 
-    If TRANSPOSED, the descriptor is that of the result's transpose, and a slice may take several
-    copies. Its columns are then rows in memory, so any number of them are stored at full speed.
+    With a `stop`, the columns from there on are left out, and the descriptor has `window`s of them.
     """
-    BLOCKS: gl.constexpr = out.staging.shape[0]
     WIDTH: gl.constexpr = out.staging.shape[len(out.staging.shape) - 1 - TRANSPOSED]
-    COPIED: gl.constexpr = out.descriptor.block_shape[len(out.staging.shape) - 2 - TRANSPOSED]
-    COLUMNS: gl.constexpr = values.shape[1]
-    if COLUMNS > WIDTH:
+    if values.shape[1] > WIDTH:
         left, right = halves(values)
-        store_tile(left, out, tile, FIRST, TRANSPOSED)
-        store_tile(right, out, tile, FIRST + COLUMNS // 2, TRANSPOSED)
+        store_tile(left, out, tile, stop, TRANSPOSED, FIRST)
+        store_tile(right, out, tile, stop, TRANSPOSED, FIRST + values.shape[1] // 2)
+    elif stop is None:
+        place = place_of(out.descriptor, tile.batch, tile.row, tile.column + FIRST, TRANSPOSED)
+        _store_slice(values, out, place, FIRST // WIDTH, TRANSPOSED)
+    elif tile.column + FIRST < stop:
+        UNIT: gl.constexpr = 1 if TRANSPOSED else _VECTOR_BITS // values.dtype.primitive_bitwidth
+        end, column = window(tile.column + FIRST, stop, WIDTH)
+        batch = tile.batch + (end[0] // UNIT,)
+        place = place_of(out.descriptor, batch, tile.row, column, TRANSPOSED)
+        _store_slice(values, out, place, FIRST // WIDTH, TRANSPOSED)
+
+
+@gluon.jit
+def _store_slice(values, out, place, NUMBER: gl.constexpr, TRANSPOSED: gl.constexpr):
+    BLOCKS: gl.constexpr = out.staging.shape[0]
+    block = out.staging.index(NUMBER % BLOCKS)
+    tma.store_wait(BLOCKS - 1 if NUMBER > 0 else 0)
+    if TRANSPOSED:
+        as_matrix(block).permute((1, 0)).store(values)
     else:
-        block = out.staging.index(FIRST // WIDTH % BLOCKS)
-        if FIRST % WIDTH == 0:
-            tma.store_wait((BLOCKS - 1) * WIDTH // COPIED if FIRST > 0 else 0)
-        if TRANSPOSED:
-            as_matrix(block).slice(FIRST % WIDTH, COLUMNS, 0).permute((1, 0)).store(values)
-        else:
-            as_matrix(block).store(values)
-        fence_async_shared()
-        for column in gl.static_range(FIRST, FIRST + COLUMNS, COPIED):
-            place = place_of(out.descriptor, tile.batch, tile.row, tile.column + column, TRANSPOSED)
-            source = columns_of(block, column % WIDTH, out.descriptor, TRANSPOSED)
-            _tma_store(out.descriptor, place, source)
+        as_matrix(block).store(values)
+    fence_async_shared()
+    _tma_store(out.descriptor, place, block)
+
+
+@gluon.jit
+def window(first, stop, SIZE: gl.constexpr):
+    """The window and the place in it at which a block starts, if all from `stop` on is left out.
+
+    Window w holds the SIZE rows or columns before w, so TMA's bounds check cuts the block short.
+    """
+    end = gl.minimum(first + SIZE, stop)
+    return (end,), gl.minimum(first + SIZE - end, SIZE)
 
 
 @gluon.jit

@@ -16,6 +16,7 @@ PRODUCER_REGISTERS = tl.constexpr(40)  # of each thread in the producer's warpgr
 
 _WARPGROUPS = 3  # two consumers and the producer's
 _REGISTER_STEP = 8
+_MOST_WIDTHS = 8  # of one kernel: ptxas takes 0.1 s for each, and longer if there are more
 
 
 class GemmTraits(NamedTuple):
@@ -28,9 +29,9 @@ class GemmTraits(NamedTuple):
     registers: int  # of a consumer's thread
     a_transposed: bool = False
     b_transposed: bool = False
+    width_step: int = 0  # between the `tile_widths`; 0 if a tile always has the widest
     splits_k: bool = False  # whether the last batch axis counts the splits of K
     staged: int = 0  # slices of the result that each consumer can stage for TMA stores
-    slice_width: int = 0
     is_swapped: bool = False  # whether those stores transpose the result
 
 
@@ -44,6 +45,11 @@ class GradientTraits(NamedTuple):
     swept_stages: int
     staged: int  # slices of its results that a consumer can stage for TMA stores
     holds_rows: bool  # in registers, which halves the products' reads of shared memory
+
+
+@triton.constexpr_function
+def tile_widths(widest, step):
+    return range(widest, 0, -step)[:_MOST_WIDTHS]
 
 
 @triton.constexpr_function

@@ -21,7 +21,7 @@ from steelkit._integers import ceil_div, clamp, tile_side
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import ProductProblem
 from steelkit._ir.view import only_views
-from steelkit._sizes import at_most, recorded
+from steelkit._sizes import at_least, at_most, recorded
 
 Tile: TypeAlias = tuple[int, int]
 
@@ -73,8 +73,8 @@ class GemmTiling:
     persistent: bool = False
 
 
-def is_large(problem: ProductProblem, hardware: Hardware) -> bool:
-    m, n, k = problem.sizes
+def is_large(problem: ProductProblem, hardware: Hardware, least_rows: int = 1) -> bool:
+    m, (_, n, k) = at_least(problem.sizes[0], least_rows), problem.sizes
     matrices, sms = math.prod(problem.batch_shape), hardware.sm_count
     needed = at_most(_LARGE_ELEMENTS * at_most(m, n), _LARGE_MULTIPLICATIONS)
     return matrices * m * n * k >= sms * needed
@@ -84,7 +84,7 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> GemmTiling:
     (m, n, k), limits = problem.sizes, tile_limits(problem)
     arithmetic, accumulators = arithmetic_of(problem, hardware), 1 + scales_blocks(problem)
     itemsize = arithmetic.operand.itemsize
-    use_tma = hardware.has_tma and is_large(problem, hardware)
+    use_tma = hardware.has_tma and is_large(problem, hardware, least_rows=LEAST_BLOCK)
     is_pipelined = has_wide_rows(largest([problem.a, problem.b]))
     # The largest tiles leave room for one program only, which must then hide its own epilogue.
     may_persist = use_tma and problem.schedule is None and itemsize == 2

@@ -91,11 +91,12 @@ def plan_launch(
         operands = [operand.transpose().insert_axis(-3) for operand in target.operands]
         arguments = {
             "a": weights.blocks,
-            "b": (Descriptor(tokens, (tiling.m, weights.k)),),
+            "b": Descriptor(tokens, (tiling.m, weights.k)),
             "out": strided(out, len(batch), 1, 1),
             "operands": all_strided(operands, len(batch), 1, 1),
             "sizes": sizes,
             "schedule": Schedule(tiles, steps, None, segments, Constant(axis)),
+            "width": Constant(tiling.m),
             "loader": weights.loader,
             "EPILOGUE": Function(target.epilogue, 1 + len(operands)),
             "TILE": ProductTile(*tile),

@@ -2,12 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from steelkit._backends.cuda.hardware import BARRIER_BYTES, WARPGROUP_ROWS, Hardware
 from steelkit._backends.cuda.planners.matrices import (
+    MAX_TMA_RANK,
     can_describe,
     can_store_by_tma,
     is_transposed,
@@ -15,68 +16,90 @@ from steelkit._backends.cuda.planners.matrices import (
 )
 from steelkit._backends.cuda.planners.products import gemm_tiles
 from steelkit._backends.cuda.planners.products.gemm_tiles import LONGEST_SIDE, Tile
-from steelkit._backends.cuda.sm90.traits import WARPGROUP_THREADS
-from steelkit._integers import ceil_div, power_of_two_above
+from steelkit._backends.cuda.sm90.traits import WARPGROUP_THREADS, tile_widths
+from steelkit._integers import ceil_div, round_up
 from steelkit._ir.problems import ProductProblem
 from steelkit._ir.view import View, only_views
 from steelkit._sizes import recorded
 
 TILE_K = 64  # of a step: the widest swizzle, in halves
+LINE = 64  # halves in a cache line
 
-_LINE = 64  # halves in a cache line
+_WIDTH_STEP = 16
 _SHORT_K = 2048  # up to which more stages, or a cluster for one tile, cost more than they gain
-_MAX_SHORT_STAGES = 6
+_MAX_SHORT_STAGES = 8
 _MAX_STAGES = 12
 _STAGING_BYTES = 32 << 10  # for each tile that is being worked on
 _DATA_REGISTERS = 180  # of a thread, for the accumulator and the epilogue's operands
+_LARGE_WEIGHT = 1 << 23  # elements, from which clusters pay even in a single wave
+_FEW_ROWS = 16  # up to which the portable kernel streams the weights faster
+_LEAST_STREAMED = 1 << 19  # elements of `b`: for fewer, descriptors cost more than they save
 
-# The speed of each tile on an H100, relative to the best. Small tiles load more for each FLOP.
-_TILE_SPEEDS = {
-    (128, 256): 1.0,
-    (128, 240): 0.98,
-    (128, 224): 0.98,
-    (128, 208): 0.97,
-    (128, 192): 0.97,
-    (128, 176): 0.95,
-    (128, 160): 0.94,
-    (128, 144): 0.92,
-    (128, 128): 0.9,
-    (128, 96): 0.8,
-    (256, 128): 0.96,
-    (256, 64): 0.8,
-    (64, 256): 0.82,
-    (64, 128): 0.71,
-    (64, 64): 0.51,
-}
-_LARGEST_PING_PONG_TILE = 128 * 160
-
-# The speed of a cluster that shares its larger block, and of one that shares the smaller.
-_CLUSTER_SPEEDS = (1.02, 1.01)
-
-# The time of an epilogue, in steps of the same tile.
-_STORE_STEPS = 0.5
+# The model of time, fitted to a sweep on an H200. Its unit is one element of a tile for one step.
+_EXTRA_ROWS, _EXTRA_COLUMNS = 16, 32  # stand for the loads, of which small tiles do more per FLOP
+_CLUSTER_START = 20_000
+_CLUSTER_SPEED = 1.02
+_STORE_STEPS = 0.5  # an epilogue takes as long as so many steps of its tile
 _STEPS_PER_NODE = 0.2
+_DRAIN_STEPS = 1  # until the last tile's results have left the SM
 
 
 @dataclass(frozen=True)
 class Sm90Tiling:
+    """All but `width` is compiled in."""
+
     m: int
-    n: int
-    consumers: int  # that cooperate on each tile
+    n: int  # the columns that a tile has room for
+    consumers: int = 1  # that cooperate on each tile
+    turns: int = 1  # 2 if two consumers ping-pong
     cluster_m: int = 1  # at most one of these is 2
     cluster_n: int = 1
     is_swapped: bool = False  # whether the kernel computes the result's transpose
+    width_step: int = 0  # or 0 if a tile has all `n` columns
+    width: int = 0
 
     def view_of(self, problem: ProductProblem) -> ProductProblem:
         return problem.transpose() if self.is_swapped else problem
 
     @property
     def span(self) -> Tile:
-        return self.m * self.cluster_m, self.n * self.cluster_n
+        return self.m * self.cluster_m, self.width * self.cluster_n
 
     def count_tiles(self, problem: ProductProblem) -> int:
         """Including the tiles past the edge that complete a cluster."""
         return gemm_tiles.count_tiles(problem, self.span) * self.cluster_m * self.cluster_n
+
+
+# Choosing a width at each step costs a tile of one consumer up to 6%, so few of those narrow.
+_SMALL = Sm90Tiling(64, 128)
+_MEDIUM, _LARGE = (Sm90Tiling(128, n, consumers=2, width_step=_WIDTH_STEP) for n in (128, 256))
+_PING_PONG = Sm90Tiling(128, 128, turns=2)
+
+# A weight meets only one of these lists, whatever the rows of `a`, so that it needs few kernels.
+# Swapped tiles fit their width to those rows, and the others to the weight's columns.
+_FOR_A_SMALL_WEIGHT = (
+    Sm90Tiling(64, 64),
+    _SMALL,
+    _MEDIUM,
+    replace(_PING_PONG, cluster_n=2),
+    replace(_LARGE, is_swapped=True),
+    replace(_LARGE, is_swapped=True, cluster_m=2),
+)
+_FOR_A_LARGE_WEIGHT = (
+    Sm90Tiling(64, 64, cluster_m=2),
+    _SMALL,
+    replace(_SMALL, is_swapped=True, cluster_n=2, width_step=_WIDTH_STEP),
+    replace(_MEDIUM, cluster_n=2),
+    replace(_MEDIUM, is_swapped=True, cluster_n=2),
+    replace(_LARGE, is_swapped=True, cluster_m=2),
+)
+# For batches, masks and segments, each in any cluster that they allow.
+_FOR_MANY_MATRICES = (
+    _LARGE,
+    Sm90Tiling(256, 128, consumers=2),
+    _PING_PONG,
+    *(Sm90Tiling(*tile, turns=2) for tile in [(64, 256), (256, 64), (64, 128), (64, 64)]),
+)
 
 
 class Buffers(NamedTuple):
@@ -95,7 +118,8 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> Sm90Tiling | N
         hardware.has_gluon
         and a.dtype is b.dtype
         and a.dtype.is_half
-        and all(side >= WARPGROUP_ROWS for side in (m, n, *limits))
+        and all(side >= WARPGROUP_ROWS for side in (n, *limits))
+        and (m >= WARPGROUP_ROWS or _streams_a_weight(problem))
         and reaches_tma(a, n, hardware)
         and reaches_tma(b, gemm_tiles.reuse_of_b(problem), hardware)
         and can_store_by_tma(problem.out, hardware)
@@ -103,49 +127,89 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> Sm90Tiling | N
     )
     if not is_possible or gemm_tiles.needs_splits(problem, hardware):
         return None
-
-    speeds, counts = list[tuple[Sm90Tiling, float]](), []
-    for tile, speed in _TILE_SPEEDS.items():
-        stays_in_blocks = _divides(tile[0], limits[0]) and _divides(tile[1], limits[1])
-        for alone in _arrangements(problem, tile) if stays_in_blocks else ():
-            seen = alone.view_of(problem)
-            if _registers(seen, alone, hardware) > _DATA_REGISTERS:
-                continue
-            clusters = _clusters(seen, alone) if hardware.sm_count % 2 == 0 else {}
-            for tiling, gain in {alone: 1, **clusters}.items():
-                speeds.append((tiling, speed * gain))
-                counts.append(tiling.count_tiles(seen))
-    if not speeds:
+    tilings = tuple(dict.fromkeys(_candidates(problem, hardware)))
+    if not tilings:
         return None
     epilogue = _STORE_STEPS + _STEPS_PER_NODE * len(problem.epilogue.nodes)
-    search = _search(tuple(speeds), epilogue, problem.segmented_axis == "m", hardware.sm_count)
-    [best] = search(ceil_div(k, TILE_K), *counts)
-    return speeds[best][0]
+    search = _search(tilings, epilogue, problem.segmented_axis == "m", hardware.sm_count)
+    sizes = math.prod(problem.batch_shape), round_up(m, _WIDTH_STEP), round_up(n, _WIDTH_STEP)
+    best, width = search(*sizes, ceil_div(k, TILE_K))
+    return replace(tilings[best], width=width)
+
+
+def _is_one_matrix(problem: ProductProblem) -> bool:
+    return problem.schedule is None and math.prod(problem.batch_shape) == 1
+
+
+def _streams_a_weight(problem: ProductProblem) -> bool:
+    m, n, k = problem.sizes
+    return _is_one_matrix(problem) and m > _FEW_ROWS and n * k >= _LEAST_STREAMED
+
+
+def _candidates(problem: ProductProblem, hardware: Hardware) -> Iterator[Sm90Tiling]:
+    limits, clusters = gemm_tiles.tile_limits(problem), _clusters(problem, hardware)
+    # An operand of the result's shape leaves no registers for a large tile, so needs ping-pong.
+    loads_tiles = any(all(view.strides[-2:]) for view in only_views(problem.operands))
+    if _is_one_matrix(problem):
+        _, n, k = problem.sizes
+        is_large = k > _SHORT_K and n * k >= _LARGE_WEIGHT and not loads_tiles
+        listed = [*(_FOR_A_LARGE_WEIGHT if is_large else _FOR_A_SMALL_WEIGHT)]
+    else:
+        listed = [
+            replace(tiling, cluster_m=down, cluster_n=across)
+            for tiling in _FOR_MANY_MATRICES
+            for down, across in clusters
+        ]
+    can_swap = not loads_tiles and is_transposed(problem.a.transpose())
+    for tiling in listed:
+        if (tiling.cluster_m, tiling.cluster_n) not in clusters:
+            tiling = replace(tiling, cluster_m=1, cluster_n=1)
+        tiling = replace(tiling, is_swapped=tiling.is_swapped and can_swap)
+        seen = tiling.view_of(problem)
+        stays_in_blocks = _divides(tiling.m, limits[0]) and _divides(tiling.n, limits[1])
+        if stays_in_blocks and _registers(seen, tiling, hardware) <= _DATA_REGISTERS:
+            yield replace(tiling, width_step=_width_step(seen, tiling, hardware))
+
+
+def _width_step(problem: ProductProblem, tiling: Sm90Tiling, hardware: Hardware) -> int:
+    """A width that splits a cache line is fast only if it counts rows of `b` in memory."""
+    lands = landing_operand(problem, tiling, hardware) is not None
+    has_no_axis_for_windows = problem.out.rank == MAX_TMA_RANK
+    if not tiling.width_step or problem.masks or lands or has_no_axis_for_windows:
+        return 0
+    return tiling.width_step if is_transposed(problem.b) else LINE
 
 
 @functools.lru_cache(maxsize=256)
 def _search(
-    speeds: tuple[tuple[Sm90Tiling, float], ...], epilogue: float, has_pieces: bool, sm_count: int
-) -> Callable[..., tuple[int]]:
-    """From the steps and each tiling's tiles to the fastest. Clusters follow their lone tiling."""
+    tilings: tuple[Sm90Tiling, ...], epilogue: float, has_pieces: bool, sm_count: int
+) -> Callable[..., tuple[int, int]]:
+    """From the sizes to the number of the fastest tiling, and its width."""
 
-    def time(tiling: Sm90Tiling, speed: float, tiles: int, steps: int) -> float:
-        # The number of pieces is known only on the GPU. On average, their last wave is half empty.
-        waves = max(tiles / sm_count + 0.5, 1) if has_pieces else ceil_div(tiles, sm_count)
-        exposed = epilogue * (waves if tiling.consumers == 2 else 1)
-        return tiling.m * tiling.n * (waves * steps / speed + exposed)
+    def times(at: int, batch: int, m: int, n: int, steps: int) -> Iterator[tuple[float, int, int]]:
+        tiling = tilings[at]
+        m, n = (n, m) if tiling.is_swapped else (m, n)
+        down = batch * ceil_div(m, tiling.m * tiling.cluster_m) * tiling.cluster_m
+        is_cluster = tiling.cluster_m != tiling.cluster_n
+        for width in tile_widths(tiling.n, tiling.width_step or tiling.n):
+            tiles = down * ceil_div(n, width * tiling.cluster_n) * tiling.cluster_n
+            load = tiles / sm_count
+            # Only the GPU knows the number of pieces. On average, their last wave is half empty.
+            waves = max(load + 0.5, 1) if has_pieces else math.ceil(load)
+            columns = max(width, min(n, LINE))  # narrower tiles are no faster
+            area = (tiling.m + _EXTRA_ROWS) * (columns + _EXTRA_COLUMNS)
+            # SMs share L2 and the power limit, so half the time goes by the work and not the waves.
+            mainloops = (waves + load) / 2 * steps * area
+            if is_cluster:
+                mainloops = mainloops / _CLUSTER_SPEED + _CLUSTER_START
+            exposed = epilogue * (waves if tiling.turns == 1 else 1) + _DRAIN_STEPS
+            yield mainloops + exposed * tiling.m * columns, at, width
 
     @recorded
-    @functools.lru_cache(maxsize=1024)
-    def fastest(steps: int, *counts: int) -> tuple[int]:
-        times, is_long = {}, False
-        for at, ((tiling, speed), tiles) in enumerate(zip(speeds, counts, strict=True)):
-            is_alone = tiling.cluster_m == tiling.cluster_n
-            if is_alone:
-                is_long = tiles > sm_count or steps * TILE_K > _SHORT_K
-            if is_alone or is_long:
-                times[at] = time(tiling, speed, tiles, steps)
-        return (min(times, key=times.__getitem__),)
+    @functools.lru_cache(maxsize=4096)
+    def fastest(*sizes: int) -> tuple[int, int]:
+        found = (each for at in range(len(tilings)) for each in times(at, *sizes))
+        return min(found, key=lambda each: each[0])[1:]
 
     return fastest
 
@@ -158,35 +222,19 @@ def _can_follow_schedule(problem: ProductProblem) -> bool:
     return k_counts_rows and not gemm_tiles.is_sparse(problem)
 
 
-def _arrangements(problem: ProductProblem, tile: Tile) -> list[Sm90Tiling]:
-    """A side that splits a cache line is fast only if it counts rows of an operand in memory."""
-    plain = Sm90Tiling(*tile, 1 if math.prod(tile) <= _LARGEST_PING_PONG_TILE else 2)
-    if tile[1] % _LINE == 0:
-        return [plain]
-    arrangements = [plain] if is_transposed(problem.b) and tile[1] % (_LINE // 2) == 0 else []
-    loads_tiles = any(all(view.strides[-2:]) for view in only_views(problem.operands))
-    is_plain = not (problem.masks or problem.segments or loads_tiles)
-    if is_transposed(problem.a.transpose()) and is_plain:
-        arrangements.append(Sm90Tiling(*tile, consumers=2, is_swapped=True))
-    return arrangements
-
-
 def _divides(side: int, limit: int) -> bool:
     """Whether tiles stay inside the blocks that a mask tells apart."""
     return limit >= LONGEST_SIDE or limit % side == 0
 
 
-def _clusters(problem: ProductProblem, alone: Sm90Tiling) -> dict[Sm90Tiling, float]:
-    """The possible clusters, with their speeds. Both programs must take the same steps."""
-    (m, n, _), masks = problem.sizes, problem.masks
-    shares_b, shares_a = replace(alone, cluster_m=2), replace(alone, cluster_n=2)
-    best_first = [shares_b, shares_a] if (alone.n, n) > (alone.m, m) else [shares_a, shares_b]
-    clusters = dict(zip(best_first, _CLUSTER_SPEEDS, strict=True))
-    if problem.segmented_axis == "m" or (masks and (masks.out or masks.lhs)):
-        del clusters[shares_b]
-    if masks and (masks.out or masks.rhs):
-        del clusters[shares_a]
-    return clusters
+def _clusters(problem: ProductProblem, hardware: Hardware) -> list[Tile]:
+    """The possible shapes. Both programs of a cluster must take the same steps."""
+    masks, shapes = problem.masks, [(1, 1)]
+    if problem.segmented_axis != "m" and not (masks and (masks.out or masks.lhs)):
+        shapes.append((2, 1))
+    if not (masks and (masks.out or masks.rhs)):
+        shapes.append((1, 2))
+    return shapes if hardware.sm_count % 2 == 0 else shapes[:1]
 
 
 def _registers(problem: ProductProblem, tiling: Sm90Tiling, hardware: Hardware) -> float:
@@ -204,7 +252,7 @@ def _registers(problem: ProductProblem, tiling: Sm90Tiling, hardware: Hardware) 
 
 def _is_staged_whole(problem: ProductProblem, tiling: Sm90Tiling) -> bool:
     tile_bytes = tiling.m * tiling.n * problem.out.dtype.itemsize
-    return tiling.n.bit_count() == 1 and tile_bytes <= _STAGING_BYTES
+    return tile_bytes <= _STAGING_BYTES
 
 
 def landing_operand(problem: ProductProblem, tiling: Sm90Tiling, hardware: Hardware) -> int | None:
@@ -216,18 +264,14 @@ def landing_operand(problem: ProductProblem, tiling: Sm90Tiling, hardware: Hardw
     return None
 
 
-def choose_buffers(
-    problem: ProductProblem, tiling: Sm90Tiling, consumers: int, hardware: Hardware
-) -> Buffers:
+def choose_buffers(problem: ProductProblem, tiling: Sm90Tiling, hardware: Hardware) -> Buffers:
     """As many pipeline stages as help. The memory that is left over stages more of the result."""
     k, column_bytes = problem.sizes[2], tiling.m * problem.out.dtype.itemsize
     least_staged = 1 if _is_staged_whole(problem, tiling) else 2
     fitting = _STAGING_BYTES // (least_staged * column_bytes)
-    # A slice can be copied in pieces only if its rows in memory are one swizzle wide.
-    is_divisible = tiling.is_swapped and problem.out.dtype.is_half
-    slice_width = fitting if is_divisible else math.gcd(tiling.n, fitting)
-    slice_bytes = slice_width * column_bytes * consumers // tiling.consumers
-    stage_bytes = (tiling.m + power_of_two_above(tiling.n)) * TILE_K * problem.a.dtype.itemsize
+    slice_width = min(tiling.n, fitting)
+    slice_bytes = slice_width * column_bytes * tiling.turns
+    stage_bytes = (tiling.m + tiling.n) * TILE_K * problem.a.dtype.itemsize
     room = hardware.shared_bytes - BARRIER_BYTES
     stages = min((room - least_staged * slice_bytes) // stage_bytes, _MAX_STAGES)
     if stages * TILE_K < k <= _SHORT_K:

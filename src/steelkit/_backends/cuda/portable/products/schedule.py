@@ -39,14 +39,12 @@ def count_tiles(schedule, sizes, height, width):
 
 
 @triton.jit
-def place_tile(
-    schedule, number, sizes, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILE: ProductTile
-):
+def place_tile(schedule, number, sizes, height, width, TILE: ProductTile):
     """A work tile's batch indices, first row, first column and split.
 
     A fifth result is a tuple. For a piece of a segment, it holds where the segment stops.
     """
-    down, across = tl.cdiv(sizes.m, ROWS), tl.cdiv(sizes.n, COLUMNS)
+    down, across = tl.cdiv(sizes.m, height), tl.cdiv(sizes.n, width)
     if has_pieces(schedule.axis):
         pieces = tl.load(schedule.segments.count).to(sizes.n.dtype)
         within, split = digits(number, (sizes.splits,))
@@ -54,13 +52,13 @@ def place_tile(
         piece, other = swizzled(within, pieces, others, sizes.swizzle)
         member, start, stop = read_entry(schedule.segments, piece, sizes.n)
         if schedule.axis == "m":
-            return (member,), start, other * COLUMNS, split, (stop,)
+            return (member,), start, other * width, split, (stop,)
         else:
-            return (member,), other * ROWS, start, split, (stop,)
+            return (member,), other * height, start, split, (stop,)
     else:
         matrix, split, within = digits(number, (sizes.splits, down * across))
         if TILE.swizzles_columns:
             column, row = swizzled(within, across, down, sizes.swizzle)
         else:
             row, column = swizzled(within, down, across, sizes.swizzle)
-        return unravel(matrix, sizes.batch), row * ROWS, column * COLUMNS, split, ()
+        return unravel(matrix, sizes.batch), row * height, column * width, split, ()

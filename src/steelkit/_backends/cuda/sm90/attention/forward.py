@@ -136,8 +136,8 @@ def sm90_attention(
         rules,
         unit.to(gl.float32),
     )
-    first = make_exit(out, TRAITS.staged, out.block_shape[3])
-    second = make_exit(out, TRAITS.staged, out.block_shape[3])
+    first = make_exit(out, TRAITS.staged)
+    second = make_exit(out, TRAITS.staged)
     follow_earlier_kernels()
     gl.warp_specialize(
         [

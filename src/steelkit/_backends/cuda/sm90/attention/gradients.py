@@ -167,7 +167,7 @@ def sm90_attention_gradients(
 @gluon.jit
 def make_exits(results, STAGED: gl.constexpr):
     """A consumer's results go out one after the other, through the same blocks."""
-    first = make_exit(results[0], STAGED, results[0].block_shape[3])
+    first = make_exit(results[0], STAGED)
     return (first, share_exit(first, results[1])) if len(results) > 1 else (first,)
 
 

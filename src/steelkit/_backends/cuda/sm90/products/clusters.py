@@ -29,15 +29,15 @@ def sync(SIZE: gl.constexpr):
 
 
 @gluon.jit
-def multicast(SIZE: gl.constexpr, step, descriptor, place, barrier, block):
+def multicast(SIZE: gl.constexpr, step, descriptor, place, barrier, block, wanted=True):
     """A TMA load into this block of each program, which signals this barrier of each."""
     if SIZE == 2:
         is_own_turn = (step ^ gl.program_id(0)) & 1 == 0
         assembly(_MULTICAST_BEGINS, ())
-        tma_load(descriptor, place, barrier, block, is_own_turn)
+        tma_load(descriptor, place, barrier, block, is_own_turn & wanted)
         assembly(_MULTICAST_ENDS, ())
     else:
-        tma_load(descriptor, place, barrier, block)
+        tma_load(descriptor, place, barrier, block, wanted)
 
 
 @gluon.jit

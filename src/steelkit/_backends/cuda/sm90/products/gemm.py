@@ -9,7 +9,6 @@ Bound by the tensor cores, or with small tiles by the 64 bytes that an SM can lo
 
 from typing import Any, NamedTuple
 
-from triton import next_power_of_2
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -23,8 +22,8 @@ from steelkit._backends.cuda.portable.products.tiles import ProductTile, Sizes
 from steelkit._backends.cuda.sm90 import pipelines, stores
 from steelkit._backends.cuda.sm90.barriers import keep, make_barriers
 from steelkit._backends.cuda.sm90.layouts import Corner, accumulator_layout, accumulator_positions
-from steelkit._backends.cuda.sm90.products import clusters, widths
-from steelkit._backends.cuda.sm90.products.producer import produce, window
+from steelkit._backends.cuda.sm90.products import clusters
+from steelkit._backends.cuda.sm90.products.producer import produce
 from steelkit._backends.cuda.sm90.tile_scheduler import make_work_queue, read_work
 from steelkit._backends.cuda.sm90.traits import PRODUCER_REGISTERS, WARPGROUP_WARPS, GemmTraits
 
@@ -41,6 +40,7 @@ class _Shared(NamedTuple):
     landed: Any  # likewise: an operand of its epilogue has arrived by TMA
     sizes: Any
     tiles: Any
+    width: Any  # of a tile
 
 
 @gluon.jit
@@ -51,24 +51,24 @@ def sm90_gemm(
     operands,
     sizes,
     schedule,
+    width,
     loader,
     EPILOGUE: gl.constexpr,
     TILE: ProductTile,
     TRAITS: GemmTraits,
 ):
-    """`b` holds a descriptor for each part of the tile's width. `out` is one too, or is Strided.
+    """A tile has `width` columns, of the `TILE.n` that it has room for.
 
-    The descriptors that segments of m or k cut are in `window`s.
+    `out` is a descriptor, or is Strided. What such a width or a segment cuts is in `window`s.
     """
     AXIS: gl.constexpr = schedule.axis
-    COLUMNS: gl.constexpr = next_power_of_2(TILE.n)
     FIELDS: gl.constexpr = 3 + len(sizes.batch) + has_pieces(AXIS)
     tiles = schedule.tiles
     if has_pieces(AXIS):
         follow_earlier_kernels()
-        height, width = TILE.m * TRAITS.cluster_m, TILE.n * TRAITS.cluster_n
-        tiles = count_tiles(schedule, sizes, height, width) * TRAITS.cluster_size
-    buffers = (pipelines.allocate_wide_blocks(b[0], TRAITS.stages, COLUMNS, TRAITS.b_transposed),)
+        rows, columns = TILE.m * TRAITS.cluster_m, width * TRAITS.cluster_n
+        tiles = count_tiles(schedule, sizes, rows, columns) * TRAITS.cluster_size
+    buffers = (pipelines.allocate_wide_blocks(b, TRAITS.stages, TILE.n, TRAITS.b_transposed),)
     for _ in gl.static_range(TRAITS.consumers_per_tile):
         buffers = buffers + (pipelines.allocate_blocks(a, TRAITS.stages),)
     READING_WARPS: gl.constexpr = WARPGROUP_WARPS * TRAITS.consumers_per_tile * TRAITS.cluster_size
@@ -79,8 +79,8 @@ def sm90_gemm(
         make_barriers(TRAITS.consumers, 1),
         sizes,
         tiles,
+        width,
     )
-    widths.narrow_products(TILE.n)
     first = _output(out, TRAITS)
     if TRAITS.consumers == 1:
         gl.warp_specialize(
@@ -115,7 +115,7 @@ def sm90_gemm(
 @gluon.jit
 def _output(out, TRAITS: GemmTraits):
     if TRAITS.staged > 0:
-        return stores.make_exit(out, TRAITS.staged, TRAITS.slice_width, TRAITS.is_swapped)
+        return stores.make_exit(out, TRAITS.staged)
     else:
         return out
 
@@ -133,8 +133,6 @@ def _consume(
     CONSUMER: gl.constexpr,
 ):
     ROWS: gl.constexpr = TILE.m // TRAITS.consumers_per_tile
-    COLUMNS: gl.constexpr = next_power_of_2(TILE.n)
-    WIDTHS: gl.constexpr = widths.part_widths(TILE.n)
     TURNS: gl.constexpr = TRAITS.consumers // TRAITS.consumers_per_tile
     RANK: gl.constexpr = len(shared.sizes.batch)
     landed = shared.landed.memory.index(CONSUMER)
@@ -149,32 +147,29 @@ def _consume(
             place = [field.to(shared.tiles.dtype) for field in fields[1:]]
             top = place[0] + CONSUMER % TRAITS.consumers_per_tile * ROWS
             tile, phase = Corner(place[2 : 2 + RANK], top, place[1]), iteration // TURNS & 1
-            requests = ()
-            for part in gl.static_range(len(WIDTHS)):
-                left = Corner(tile.batch, tile.row, tile.column + widths.part_start(TILE.n, part))
-                groups = accumulator_positions(left, shared.sizes, ROWS, WIDTHS[part])
-                requests = requests + ([_request(x, tile, groups, out, landed) for x in operands],)
+            sizes = shared.sizes
+            groups = accumulator_positions(tile, sizes, ROWS, TILE.n)
+            requests = [_request(operand, tile, groups, out, landed) for operand in operands]
 
-            sums = gl.zeros((ROWS, COLUMNS), gl.float32, accumulator_layout(COLUMNS))
+            sums = gl.zeros((ROWS, TILE.n), gl.float32, accumulator_layout(TILE.n))
             job = (tile, step, steps, phase)
             sums = loader.mainloop(loader, sums, shared, job, TILE, TRAITS, CONSUMER)
-            products = widths.parts_of(sums, TILE.n)
+            sums = gl.convert_layout(sums, accumulator_layout(TILE.n), assert_trivial=True)
+            values = [_receive(request, sums, landed, phase) for request in requests]
+            result = gl.broadcast(EPILOGUE(sums, *values)[0], sums)[0]
 
-            sizes = shared.sizes
             if AXIS == "m":
-                outer, row = window(tile.row, place[2 + RANK], ROWS)
+                outer, row = stores.window(tile.row, place[2 + RANK], ROWS)
                 tile = Corner(outer, row, tile.column)
             elif AXIS == "n":
                 sizes = Sizes(sizes.batch, sizes.m, place[2 + RANK], sizes.splits, sizes.swizzle)
-            for part in gl.static_range(len(products)):
-                values = [_receive(x, products[part], landed, phase) for x in requests[part]]
-                result = gl.broadcast(EPILOGUE(products[part], *values)[0], products[part])[0]
-                if TRAITS.staged > 0:
-                    stores.store_tile(
-                        result, out, tile, widths.part_start(TILE.n, part), TRAITS.is_swapped
-                    )
-                else:
-                    stores.store_from_registers(result, out, tile, sizes)
+            if TRAITS.staged == 0:
+                stores.store_from_registers(result, out, tile, sizes)
+            elif TRAITS.width_step > 0:
+                stop = gl.minimum(tile.column + shared.width, sizes.n)
+                stores.store_tile(result, out, tile, stop, TRAITS.is_swapped)
+            else:
+                stores.store_tile(result, out, tile, None, TRAITS.is_swapped)
         step += steps
         iteration += 1
     stores.finish_stores()

@@ -16,6 +16,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from steelkit._backends.cuda.portable.products.tiles import ProductTile
 from steelkit._backends.cuda.sm90 import pipelines
 from steelkit._backends.cuda.sm90.barriers import arrive, wait
+from steelkit._backends.cuda.sm90.products.widths import narrow_next_product
 from steelkit._backends.cuda.sm90.traits import GemmTraits
 
 
@@ -37,6 +38,8 @@ def _mainloop(
         pipelines.wait_for(shared.pipeline, step)
         a_block = pipelines.block_of(shared.pipeline, step, A_BUFFER, TRAITS.a_transposed)
         b_block = pipelines.block_of(shared.pipeline, step, 0, TRAITS.b_transposed)
+        if TRAITS.width_step > 0:
+            narrow_next_product(shared.width, TILE.n, TRAITS.width_step)
         pending = hopper.warpgroup_mma(a_block, b_block, sums, is_async=True)
         sums = hopper.warpgroup_mma_wait(1, (pending,))
         pipelines.release(shared.pipeline, step - 1, step > first, TRAITS.cluster_size)

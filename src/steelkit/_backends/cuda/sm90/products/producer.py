@@ -13,8 +13,10 @@ from steelkit._backends.cuda.portable.products.schedule import place_tile
 from steelkit._backends.cuda.portable.products.segments import read_entry
 from steelkit._backends.cuda.portable.products.tiles import ProductTile
 from steelkit._backends.cuda.sm90 import pipelines
+from steelkit._backends.cuda.sm90.barriers import expect
 from steelkit._backends.cuda.sm90.layouts import Corner
-from steelkit._backends.cuda.sm90.products import clusters, widths
+from steelkit._backends.cuda.sm90.products import clusters
+from steelkit._backends.cuda.sm90.stores import window
 from steelkit._backends.cuda.sm90.tile_scheduler import post_work
 from steelkit._backends.cuda.sm90.traits import GemmTraits
 
@@ -27,7 +29,7 @@ def produce(shared, a, b, schedule, loader, TILE: ProductTile, TRAITS: GemmTrait
     step = 0
     clusters.sync(TRAITS.cluster_size)
     for number in range(gl.program_id(0), shared.tiles, gl.num_programs(0)):
-        tile, stops = _place(number, shared.sizes, schedule, TILE, TRAITS)
+        tile, stops = _place(number, shared, schedule, TILE, TRAITS)
         in_lists = (
             Positions(tile.batch + (tile.row // BLOCK_SIZE, tile.column // BLOCK_SIZE), True),
         )
@@ -52,7 +54,7 @@ def produce(shared, a, b, schedule, loader, TILE: ProductTile, TRAITS: GemmTrait
                 source = Corner(outer, tile.row, tile.column)
             elif TRAITS.splits_k:
                 k += first_k(tile, steps, TILE)
-            _load_step(shared.pipeline, step, a, b, loader, source, k, TILE, TRAITS)
+            _load_step(shared, step, a, b, loader, source, k, TILE, TRAITS)
             step += 1
         iteration += 1
     clusters.producer_tail(TRAITS.cluster_size, shared.pipeline, step)
@@ -65,26 +67,16 @@ def first_k(tile, steps, TILE: ProductTile):
 
 
 @gluon.jit
-def window(first, stop, ROWS: gl.constexpr):
-    """The window and the row at which a block starts, if the rows from `stop` on are left out.
-
-    Window w holds the ROWS rows before row w. So TMA's own bounds check cuts the block short.
-    """
-    end = gl.minimum(first + ROWS, stop)
-    return (end,), gl.minimum(first + ROWS - end, ROWS)
-
-
-@gluon.jit
-def _place(number, sizes, schedule, TILE: ProductTile, TRAITS: GemmTraits):
+def _place(number, shared, schedule, TILE: ProductTile, TRAITS: GemmTraits):
     """The Schedule places the whole cluster's tile, of which this program takes its part."""
     ROWS: gl.constexpr = TILE.m * TRAITS.cluster_m
-    COLUMNS: gl.constexpr = TILE.n * TRAITS.cluster_n
+    sizes, columns = shared.sizes, shared.width * TRAITS.cluster_n
     of_cluster = number // TRAITS.cluster_size
-    batch, row, column, split, stops = place_tile(schedule, of_cluster, sizes, ROWS, COLUMNS, TILE)
+    batch, row, column, split, stops = place_tile(schedule, of_cluster, sizes, ROWS, columns, TILE)
     if len(batch) < len(sizes.batch):  # a piece of a segment gives only its member
         batch = batch + (split,)
     row += number % TRAITS.cluster_m * TILE.m
-    return Corner(batch, row, column + number % TRAITS.cluster_n * TILE.n), stops
+    return Corner(batch, row, column + number % TRAITS.cluster_n * shared.width), stops
 
 
 @gluon.jit
@@ -96,19 +88,21 @@ def _block_number(schedule, in_lists, entry, exists):
 
 
 @gluon.jit
-def _load_step(pipeline, step, a, b, loader, tile, k, TILE: ProductTile, TRAITS: GemmTraits):
-    column = loader.column(loader, k)
-    slot, full = pipelines.acquire_for_loads(pipeline, step, (a,) * TRAITS.consumers_per_tile + b)
+def _load_step(shared, step, a, b, loader, tile, k, TILE: ProductTile, TRAITS: GemmTraits):
+    B_COLUMNS: gl.constexpr = b.block_shape[len(b.block_shape) - 1 - TRAITS.b_transposed]
+    A_BYTES: gl.constexpr = TRAITS.consumers_per_tile * a.block_type.nbytes
+    pipeline, column = shared.pipeline, loader.column(loader, k)
+    slot = pipelines.acquire(pipeline, step)
+    expect(pipeline.full, slot, A_BYTES + shared.width * (b.block_type.nbytes // B_COLUMNS))
+    full = pipeline.full.memory.index(slot)
     for consumer in gl.static_range(TRAITS.consumers_per_tile):
         top = tile.row + consumer * (TILE.m // TRAITS.consumers_per_tile)
         place = pipelines.place_of(a, tile.batch, top, column, TRAITS.a_transposed)
         block = pipeline.buffers[1 + consumer].index(slot)
         clusters.multicast(TRAITS.cluster_n, step, a, place, full, block)
     whole = pipeline.buffers[0].index(slot)
-    for part in gl.static_range(len(b)):
-        left = tile.column + widths.part_start(TILE.n, part)
-        place = pipelines.place_of(b[part], tile.batch, k, left, TRAITS.b_transposed)
-        block = pipelines.columns_of(
-            whole, widths.part_start(TILE.n, part), b[part], TRAITS.b_transposed
-        )
-        clusters.multicast(TRAITS.cluster_m, step, b[part], place, full, block)
+    for left in gl.static_range(0, TILE.n, B_COLUMNS):
+        place = pipelines.place_of(b, tile.batch, k, tile.column + left, TRAITS.b_transposed)
+        block = pipelines.columns_of(whole, left, b, TRAITS.b_transposed)
+        is_wanted = True if left == 0 else left < shared.width
+        clusters.multicast(TRAITS.cluster_m, step, b, place, full, block, is_wanted)

@@ -1,7 +1,7 @@
-"""Tiles whose width is not a power of two, which all of Gluon's shapes must be.
+"""Tiles whose width is a run-time argument, so that one kernel can fill the waves of any shape.
 
-Blocks and accumulators get the next power of two, and `narrow_products` makes the tensor cores skip
-the extra columns. Loads and stores are cut into *parts*: powers of two, side by side.
+Blocks and accumulators have room for the widest tile. The tensor cores skip the extra columns, and
+TMA neither loads nor stores them.
 """
 
 from triton.experimental import gluon
@@ -9,41 +9,14 @@ from triton.experimental.gluon import language as gl
 
 from steelkit._backends.cuda import ptx
 from steelkit._backends.cuda.sm90.barriers import assembly
-from steelkit._backends.cuda.sm90.layouts import accumulator_layout, halves
-
-
-@gluon.constexpr_function
-def part_widths(width):
-    """The powers of two that add up to it, widest first."""
-    return tuple(1 << bit for bit in reversed(range(width.bit_length())) if width >> bit & 1)
-
-
-@gluon.constexpr_function
-def part_start(width, part):
-    return sum(part_widths(width)[:part])
+from steelkit._backends.cuda.sm90.traits import tile_widths
 
 
 @gluon.jit
-def narrow_products(WIDTH: gl.constexpr):
-    if len(part_widths(WIDTH)) > 1:
-        assembly(_columns_mark(WIDTH), ())
-
-
-@gluon.jit
-def parts_of(sums, WIDTH: gl.constexpr):
-    """The parts of an accumulator's first WIDTH columns."""
-    COLUMNS: gl.constexpr = sums.shape[1]
-    if WIDTH == COLUMNS:
-        LAYOUT: gl.constexpr = accumulator_layout(COLUMNS)
-        return (gl.convert_layout(sums, LAYOUT, assert_trivial=True),)
-    else:
-        left, right = halves(sums)
-        if WIDTH <= COLUMNS // 2:
-            return parts_of(left, WIDTH)
-        else:
-            return parts_of(left, COLUMNS // 2) + parts_of(right, WIDTH - COLUMNS // 2)
+def narrow_next_product(width, WIDEST: gl.constexpr, STEP: gl.constexpr):
+    assembly(_mark(WIDEST, STEP), ((WIDEST - width) // STEP,))
 
 
 @gluon.constexpr_function
-def _columns_mark(width):
-    return f"{ptx.PRODUCT_COLUMNS} {width}"
+def _mark(widest, step):
+    return f"{ptx.PRODUCT_WIDTHS} $1 {' '.join(map(str, tile_widths(widest, step)))}"

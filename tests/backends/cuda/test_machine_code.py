@@ -1,0 +1,46 @@
+"""ptxas slows a whole kernel down, with no error, if any part of it is short of registers."""
+
+import subprocess
+
+import pytest
+from support.backends import swept
+from support.cuda_plans import H100, bf16, plan_of, u32
+from triton import knobs
+
+import steelkit as sk
+from steelkit._backends.cuda import compiler
+from steelkit._backends.cuda.variants import variant_of
+
+
+def machine_code(launch, folder):
+    cubin = folder / "kernel.cubin"
+    cubin.write_bytes(compiler.compile_variant(variant_of(launch), H100).binary.cubin)
+    return subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", cubin], text=True)
+
+
+def test_a_few_tokens_times_4_bit_weights_do_not_spill(tmp_path):
+    """Two programs share an SM, so each has few registers."""
+    weights = u32(14336, 512), bf16(14336, 64), bf16(14336, 64)
+    launch = plan_of(H100, sk.quantized_matmul, bf16(1, 4096), *weights).launches[1]
+    code = machine_code(launch, tmp_path)
+    assert "HGMMA" in code
+    assert "LDL" not in code
+
+
+def test_choosing_a_width_does_not_serialise_the_products(tmp_path):
+    [launch] = plan_of(H100, sk.matmul, bf16(1536, 1536), bf16(1536, 1536)).launches
+    code = machine_code(launch, tmp_path)
+    assert "HGMMA.64x144x16" in code
+    assert 8 * code.count("WARPGROUP.DEPBAR") < code.count("HGMMA")
+
+
+@pytest.mark.parametrize("head_dim", [128, swept(64), swept(256)])
+def test_the_careful_path_does_not_slow_the_mainloop(tmp_path, head_dim):
+    q = bf16(4, 16, 4096, head_dim)
+    [launch] = plan_of(H100, sk.scaled_dot_product_attention, q, q, q).launches
+    code = machine_code(launch, tmp_path)
+
+    # Serialised products have a wait each.
+    assert 0 < 2 * code.count("WARPGROUP.DEPBAR") < code.count("HGMMA")
+    # Once ptxas has given up uniform registers, it copies every address to one before each use.
+    assert code.count("R2UR") < 200

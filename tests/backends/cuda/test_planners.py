@@ -1,6 +1,7 @@
 """What the planners promise, on each kind of GPU."""
 
 import math
+import operator
 
 import pytest
 import torch
@@ -135,6 +136,23 @@ def test_only_a_long_cache_is_worth_its_descriptors(keys, by_tma):
     cache = bf16(1, 8, keys, 128)
     launch = plan_of(H100, attend, bf16(1, 32, 1, 128), cache, cache).launches[0]
     assert descriptors(launch) == by_tma
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda f: sk.reduce(operator.add, f32(9, 9), 0.0, 1, prologue=f),
+        lambda f: sk.scan(operator.add, f32(9, 9), 0.0, 1, epilogue=f),
+        lambda f: sk.matmul(bf16(256, 256), bf16(256, 256), epilogue=f),
+    ],
+    ids=["reduce", "scan", "matmul"],
+)
+def test_a_power_is_not_contracted_where_that_would_spoil_it(call):
+    def contracts(function):
+        return variant_of(plan_of(H100, call, function).launches[0]).contracts
+
+    assert contracts(lambda x: x * x + x)
+    assert contracts(lambda x: x**x) == (versions.VERSION == (3, 6))
 
 
 def test_a_variant_tells_alignments_and_unit_strides_apart():

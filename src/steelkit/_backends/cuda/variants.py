@@ -13,7 +13,16 @@ from typing import Any
 from steelkit._backends.cuda import versions
 from steelkit._backends.cuda.codegen import triton_dtype
 from steelkit._backends.cuda.hardware import VECTOR_BYTES
-from steelkit._backends.cuda.plan import Constant, Descriptor, Launch, Multiple, Path, leaves
+from steelkit._backends.cuda.plan import (
+    Constant,
+    Descriptor,
+    FoldFunctions,
+    Function,
+    Launch,
+    Multiple,
+    Path,
+    leaves,
+)
 from steelkit._ir.dtypes import DType
 from steelkit._ir.view import Scalar, View
 from steelkit._sizes import Size
@@ -98,7 +107,7 @@ def variant_of(launch: Launch) -> Variant:
         int(launch.warps),
         int(launch.stages),
         _pinned(launch.registers),
-        launch.contracts,
+        launch.contracts and not any(_needs_unfused(leaf) for _, leaf in found),
     )
 
 
@@ -115,6 +124,15 @@ def _parameters_in(arguments: tuple[Any, ...]) -> list[Any]:
         elif not isinstance(leaf, Constant):
             parameters.append(leaf.value if isinstance(leaf, Multiple) else leaf)
     return [*parameters, *_UNUSED_SCRATCH_POINTERS]
+
+
+def _needs_unfused(value: Any) -> bool:
+    match value:
+        case Constant() | FoldFunctions():
+            return any(_needs_unfused(leaf) for _, leaf in leaves(tuple(vars(value).values())))
+        case Function(graph):
+            return any(node.op in versions.NEEDS_UNFUSED for node in graph.nodes)
+    return False
 
 
 def _needs_wide_indices(leaf: Any) -> bool:

@@ -25,6 +25,10 @@ NEWEST_KNOWN = (3, 9)
 
 FLOAT_NEGATIVE = "{0} * -1.0"  # for -x, Triton 3.6 subtracts from zero, which never gives -0.0
 
+# The primitives that contraction spoils. In the float32 pow of Triton 3.9's libdevice, it fuses a
+# product whose rounding the next step corrects, and the result is off by over 20 ulps.
+NEEDS_UNFUSED = {"pow"} if VERSION > (3, 6) else set[str]()
+
 
 @functools.cache
 def knows_gluon() -> bool:

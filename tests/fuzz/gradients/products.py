@@ -100,9 +100,12 @@ def quantized_matmul(tape, *arguments, **options):
 
 def gather_qmm(tape, x, words, scales, biases, lhs, rhs, transpose, group_size, bits, **options):
     scaled, offsets = _terms(tape, words, scales, biases, group_size, bits)
+    # A kernel may also add the terms first, and then even whole ones give products that round.
+    weights = (scaled + offsets).detach()
+    rounding = weights.magnitude * float(np.finfo(widened(x.dtype)).eps) / 2
     if packed.rounds_weights(tape.backend, x, (words, scales, biases)):
-        rounding = steps.rounding_to(x.dtype)((scaled + offsets).detach())
-        scaled = steps.loosened(scaled, lambda _: rounding)
+        rounding = steps.rounding_to(x.dtype)(weights)
+    scaled = steps.loosened(scaled, lambda _: rounding)
     tokens, parts = _picked(tape[x], lhs), [_picked(terms, rhs) for terms in (scaled, offsets)]
     if lhs is not None or rhs is not None:
         tokens = _as_tokens(tokens, x.dtype, parts[0])

@@ -111,7 +111,8 @@ def _attention(draws: _Draws, trains: bool = False) -> Build:
     if not trains and draws.random() < 0.4:
         shape, group = (draws.size(8), draws.size(16), draws.size(4096), head_dim), draws.size(8)
         return lambda arena: attention.decoding(arena, dtype, shape, group)
-    shape = draws.size(4), draws.size(12), draws.size(600), head_dim
+    least = 2 if trains else 1  # with one key, dq is all 0, and no error is small beside that
+    shape = draws.size(4), draws.size(12), max(draws.size(600), least), head_dim
     trial, causal = training.attention if trains else attention.prefill, draws.random() < 0.5
     return lambda arena: trial(arena, dtype, shape, causal)
 

@@ -11,6 +11,7 @@ from steelkit._backends.cuda.hardware import Hardware
 from steelkit._backends.cuda.planners import plan_for
 from steelkit._backends.cuda.planners.products import sm90_tiles
 from steelkit._backends.cuda.sm90.traits import tile_widths
+from steelkit._integers import round_up
 from steelkit._ir.problems import AttentionGradientProblem
 from steelkit._runtime import program
 from support.problems import recorded_problems
@@ -38,11 +39,11 @@ def on(*models):
 
 
 def force_tiling(monkeypatch, tiling):
-    """Make `sm90_gemm` take this Sm90Tiling, and its `width` if the layouts allow that."""
+    """Make `sm90_gemm` take this Sm90Tiling, and any `width`, rounded up to a step."""
+    assert tiling.width_step or not tiling.width, "this tiling has only one width"
 
     def widths(widest, step):
-        allowed = tile_widths(widest, step)
-        return [tiling.width] if tiling.width in allowed else allowed
+        return [round_up(tiling.width, step)] if tiling.width else tile_widths(widest, step)
 
     for name in ("_FOR_A_SMALL_WEIGHT", "_FOR_A_LARGE_WEIGHT", "_FOR_MANY_MATRICES"):
         monkeypatch.setattr(sm90_tiles, name, [tiling])

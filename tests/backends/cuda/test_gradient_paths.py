@@ -13,6 +13,9 @@ from support.layouts import shifted, transposed
 from support.numerics import assert_close, assert_equal, assert_same_bits, epsilon, sample
 from support.references import EXP_EPSILONS, qkv
 
+from steelkit._runtime import program
+from steelkit._runtime.cache import Cache
+
 pytestmark = pytest.mark.gradients
 large, sweep = pytest.mark.large, pytest.mark.sweep
 
@@ -40,13 +43,13 @@ def heads(rng, queries, keys, head_dim=64, value_dim=None, dtype=bfloat16):
     ids=str,
 )
 @pytest.mark.parametrize("head_dim", [64, 128])
-def test_every_band(backend, rng, launched, head_dim, options):
+def test_every_band(backend, rng, launched, monkeypatch, head_dim, options):
     for queries, keys in [(301, 555), (391, 131), (64, 65)]:
+        monkeypatch.setattr(program, "_programs", Cache())  # or two shapes may share a plan
         check_gradients(
             backend, rng, *heads(rng, queries, keys, head_dim), **options, through="both"
         )
-    # Shapes of one class share a plan.
-    assert passes(launched) in (BOTH_ON_SM90 * 2, BOTH_ON_SM90 * 3)
+    assert passes(launched) == BOTH_ON_SM90 * 3
 
 
 @on("sm90-wide")

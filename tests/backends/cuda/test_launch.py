@@ -140,7 +140,7 @@ def test_an_sm90_kernel_gets_its_warps_its_memory_and_its_tensor_maps(cuda):
     assert made.early == [(cu.CUlaunchAttributeID(6), 1)]  # programmatic stream serialization
     assert {array.data_ptr() for array in arrays} <= set(made.values)
     maps = [call.args for call in cuda.encode.call_args_list]
-    assert [(x[6][:2], x[9]) for x in maps] == [([64, 64], SWIZZLE_128_BYTES)] * 3
+    assert [(list(x[6]), x[9]) for x in maps] == [([64, 64, 1], SWIZZLE_128_BYTES)] * 3
 
 
 @pytest.fixture

@@ -128,7 +128,8 @@ def test_a_growing_cache_of_keys_compiles_little(gpu):
         return attend(bf16(1, 32, 1, 128), keys, keys, mask="causal")
 
     cache = bf16(1, 8, 20_000, 128)
-    assert len(variants(gpu, decode, (cache[:, :, :n] for n in range(2, 20_000, 97)))) <= 5
+    most = 5 if gpu is H100 else 4  # which loads only a long cache by TMA
+    assert len(variants(gpu, decode, (cache[:, :, :n] for n in range(2, 20_000, 97)))) <= most
 
 
 @pytest.mark.parametrize(("keys", "by_tma"), [(1000, set()), (20_000, {"k", "v"})])

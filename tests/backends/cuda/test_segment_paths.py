@@ -1,5 +1,7 @@
 """Each way in which a GPU sorts indices and multiplies over segments."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
@@ -11,7 +13,7 @@ from support.picked import check_segmented
 
 import steelkit as sk
 from steelkit._backends.cuda.planners import indexing
-from steelkit._backends.cuda.planners.products import segmented
+from steelkit._backends.cuda.planners.products import segmented, sm90_tiles
 from steelkit._backends.cuda.planners.products.sm90_tiles import Sm90Tiling
 
 COUNTS = [0, 1, 63, 64, 65, 0, 128, 700, 129, 3, 0]
@@ -19,8 +21,8 @@ COUNTS = [0, 1, 63, 64, 65, 0, 128, 700, 129, 3, 0]
 
 TILINGS = [
     Sm90Tiling(64, 64, turns=2),
-    Sm90Tiling(128, 128, turns=2, width=80),
-    *(Sm90Tiling(128, 256, consumers=2, width=width) for width in (192, 256)),
+    sm90_tiles._PING_PONG,
+    *(replace(sm90_tiles._LARGE, width=width) for width in (176, 256)),
 ]
 
 

@@ -22,8 +22,8 @@ from steelkit._runtime.cache import Cache
 attend = sk.scaled_dot_product_attention
 
 
-SMALL, WIDE = Sm90Tiling(64, 128), Sm90Tiling(128, 256, consumers=2)
-PING_PONG = Sm90Tiling(128, 128, turns=2)
+SMALL, MEDIUM, LARGE = sm90_tiles._SMALL, sm90_tiles._MEDIUM, sm90_tiles._LARGE
+PING_PONG = sm90_tiles._PING_PONG
 FOR_A_WEIGHT = dict.fromkeys(sm90_tiles._FOR_A_SMALL_WEIGHT + sm90_tiles._FOR_A_LARGE_WEIGHT)
 
 
@@ -54,7 +54,7 @@ def small_integers(rng, *shapes):
 
 
 @on("sm90")
-@with_tiles(*(replace(x, width=x.n - 48) for x in sm90_tiles._FOR_MANY_MATRICES))
+@with_tiles(*sm90_tiles._FOR_MANY_MATRICES, replace(LARGE, width=192))
 def test_every_tile_with_every_edge_ragged(backend, rng, launched, tile, cluster):
     a, b = sample(rng, (3, 301, 600), bfloat16), sample(rng, (3, 600, 520), bfloat16)
     check_matmul(backend, a, b)
@@ -84,7 +84,7 @@ def test_a_few_rows_stream_their_weight(backend, rng, launched, rows, k):
 
 
 @on("sm90")
-@with_tiles(SMALL, Sm90Tiling(128, 128, consumers=2))
+@with_tiles(SMALL, MEDIUM)
 @pytest.mark.parametrize("shape", [120, (65, 120)])
 def test_a_single_wave_meets_its_operand(backend, rng, launched, tile, shape):
     a, b, operand = small_integers(rng, (65, 904), (904, 120), shape)
@@ -105,11 +105,11 @@ def test_a_deep_product_of_one_wave(backend, rng, launched, tile):
 @pytest.mark.parametrize(
     ("tile", "a_layout", "b_layout"),
     [
-        (replace(WIDE, width=208, is_swapped=True), contiguous, transposed),
-        (replace(WIDE, width=192), transposed, contiguous),
-        (replace(PING_PONG, width=96), transposed, transposed),
-        (replace(WIDE, width=224), transposed, transposed),
-        (replace(WIDE, width=144, is_swapped=True), shifted, shifted),
+        (replace(LARGE, width=208, is_swapped=True), contiguous, transposed),
+        (replace(LARGE, width=192), transposed, contiguous),
+        (replace(MEDIUM, width=96), transposed, transposed),
+        (replace(LARGE, width=224), transposed, transposed),
+        (replace(LARGE, width=144, is_swapped=True), shifted, shifted),
     ],
     indirect=["tile"],
 )
@@ -121,9 +121,9 @@ def test_layouts(backend, rng, launched, tile, a_layout, b_layout):
 
 @on("sm90")
 @with_tiles(
-    replace(SMALL, width=96, is_swapped=True),
-    replace(WIDE, width=240, is_swapped=True),
-    replace(WIDE, width=192),
+    replace(MEDIUM, width=96, is_swapped=True),
+    replace(LARGE, width=240, is_swapped=True),
+    replace(LARGE, width=192),
 )
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_a_narrow_tile_meets_its_vectors(backend, rng, launched, tile, dtype):

@@ -54,12 +54,10 @@ class Cache(dict[Hashable, Any]):
 
     def add_class(self, family: Hashable, new: ShapeClass) -> None:
         self._classes.append((family, new))
-        self._families[family] = (new, *self._others(family, new))[:MAX_CLASSES_IN_FAMILY]
+        self._families[family] = (new, *self._families.get(family, ()))[:MAX_CLASSES_IN_FAMILY]
         if len(self._classes) > MAX_CLASSES:
             family, oldest = self._classes.popleft()
-            self._families[family] = self._others(family, oldest)
-            if not self._families.get(family):
+            if others := tuple(x for x in self._families.get(family, ()) if x is not oldest):
+                self._families[family] = others
+            else:
                 self._families.pop(family, None)
-
-    def _others(self, family: Hashable, one: ShapeClass) -> tuple[ShapeClass, ...]:
-        return tuple([each for each in self._families.get(family, ()) if each is not one])

@@ -18,9 +18,7 @@ SLICE_BYTES = 128  # of a head in each step, if the head is larger than that
 _LEAST_UNPACKED_QUERIES = 256  # these fill tiles by themselves, which TMA can then load
 _STREAMED_STEP_BYTES = 64 << 10
 _MOST_STREAMING_WAVES = 5
-_LONG_STREAM_BYTES = (
-    128 << 10
-)  # for each SM: below it, descriptors cost the host more than they save
+_LONG_STREAM_BYTES = 128 << 10  # for each SM: for less, descriptors cost more than they save
 
 # Costs, in units of one step through the keys.
 _STEPS_PER_START = 1

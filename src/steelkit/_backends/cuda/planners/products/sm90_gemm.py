@@ -35,9 +35,8 @@ def plan_launch(
 
     out, problem = problem.out, tiling.view_of(problem)
     (_, n, k), b_reuse, hardware = problem.sizes, gemm_tiles.reuse_of_b(problem), plan.hardware
-    is_large = (
-        tiling.consumers == 2 and tiling.m != tiling.n
-    )  # smaller tiles are bound by their loads
+    # Smaller tiles are bound by their loads.
+    is_large = tiling.consumers == 2 and tiling.m != tiling.n
     a_has_slack = is_large and (tiling.m < tiling.n or tiling.cluster_n == 2)
     b_has_slack = is_large and (tiling.n < tiling.m or tiling.cluster_m == 2)
     a = in_fast_layout(plan, problem.a, n, use_tma=True, has_slack=a_has_slack)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 from steelkit import __version__, _cache, _threads
-from steelkit._backends.cpu.simd.target import Target, host
+from steelkit._backends.simd.target import Target, host
 from steelkit._extras import require
 
 _MODULES = ("numpy", "ml_dtypes", "llvmlite", "torch", "triton", "cuda", "jax", "cupy", "mlx")

@@ -17,8 +17,8 @@ from support.stated_products import Weights, in_segments, stated_product
 
 import steelkit as sk
 from steelkit._backends import cpu as _cpu
-from steelkit._backends.cpu.loaded_plan import LoadedPlan
 from steelkit._backends.cpu.plan import Plan
+from steelkit._backends.cpu.runtime.loaded_plan import LoadedPlan
 from steelkit._runtime import program
 from steelkit._runtime.cache import Cache
 

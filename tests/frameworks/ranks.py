@@ -26,7 +26,7 @@ import torch.distributed.tensor.debug
 import torch.distributed.tensor.experimental  # noqa: F401
 from torch.distributed.device_mesh import init_device_mesh
 
-from steelkit._backends.cpu.simd import compiler
+from steelkit._backends.simd import compiler
 
 TESTS = sorted(Path(__file__).parent.glob("on_ranks/[!_]*.py"))
 PATIENCE = datetime.timedelta(seconds=120)  # with a rank that is compiling on a busy machine

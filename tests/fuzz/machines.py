@@ -3,7 +3,7 @@
 import dataclasses
 
 from steelkit._backends.cpu import tiles
-from steelkit._backends.cpu.simd import target
+from steelkit._backends.simd import target
 from steelkit._runtime import program
 from steelkit._runtime.cache import Cache
 

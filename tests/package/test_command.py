@@ -14,8 +14,8 @@ import torch
 
 import steelkit as sk
 from steelkit import _bench, _cache, _cli, _extras, _threads
-from steelkit._backends.cpu.simd.target import host
 from steelkit._backends.cuda import driver, hardware
+from steelkit._backends.simd.target import host
 from steelkit._runtime import program
 from steelkit._runtime.cache import Cache
 

@@ -12,7 +12,8 @@ import pytest
 from support.processes import SUM, THREADED_CALLS
 
 from steelkit import _cache
-from steelkit._backends.cpu.simd import compiler, routines, target, workers
+from steelkit._backends.cpu.runtime import workers
+from steelkit._backends.simd import compiler, routines, target
 
 KEY, CODE = _cache.key_for("an entry"), b"machine code"
 ANOTHER_USER = 54321

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import steelkit as sk
-from steelkit._backends.cpu.simd import launch
+from steelkit._backends.cpu.runtime import launch
 from steelkit._runtime import cache, program
 from steelkit._runtime.cache import Cache
 

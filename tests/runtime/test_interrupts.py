@@ -13,7 +13,8 @@ import torch
 
 import steelkit as sk
 from steelkit import _cache, _threads
-from steelkit._backends.cpu.simd import compiler, pool
+from steelkit._backends.cpu.runtime import pool
+from steelkit._backends.simd import compiler
 
 
 class Interrupted(BaseException):

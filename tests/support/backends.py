@@ -8,7 +8,7 @@ import pytest
 import torch
 from ml_dtypes import bfloat16
 
-from steelkit._backends.cpu.simd import target
+from steelkit._backends.simd import target
 from steelkit._runtime import program
 from steelkit._runtime.cache import Cache
 

@@ -18,10 +18,10 @@ import numpy as np
 import torch
 
 from steelkit._backends import cpu as _cpu
-from steelkit._backends.cpu import loaded_plan
 from steelkit._backends.cpu.plan import Plan
-from steelkit._backends.cpu.simd import target
+from steelkit._backends.cpu.runtime import loaded_plan
 from steelkit._backends.plan import Arena
+from steelkit._backends.simd import target
 from steelkit._frameworks.numpy import NUMPY, NumPyLibrary
 from steelkit._frameworks.pytorch.arrays import TorchLibrary
 from steelkit._ir.problems import operands_in

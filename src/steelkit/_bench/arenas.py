@@ -15,7 +15,7 @@ import numpy as np
 import threadpoolctl
 
 from steelkit import _threads
-from steelkit._backends.cpu.simd.target import host
+from steelkit._backends.simd.target import host
 from steelkit._bench import contenders
 from steelkit._bench.contenders import Contender, Formula, Library, is_installed
 from steelkit._ir.dtypes import DType

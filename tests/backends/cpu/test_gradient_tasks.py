@@ -11,7 +11,7 @@ from support.numerics import assert_same_bits, sample
 from support.references import qkv
 
 from steelkit._backends.cpu.attention import gradient_planner, scatters
-from steelkit._backends.cpu.simd import target
+from steelkit._backends.simd import target
 from steelkit._runtime import program
 from steelkit._runtime.cache import Cache
 

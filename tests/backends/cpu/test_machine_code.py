@@ -9,8 +9,9 @@ from ml_dtypes import bfloat16
 from support.cpu_plans import plan_of_attention_gradients, plans_of, trained
 
 import steelkit as sk
-from steelkit._backends.cpu.simd import compiler, entry, routines, workers
-from steelkit._backends.cpu.simd.target import Target
+from steelkit._backends.cpu.runtime import entry, workers
+from steelkit._backends.simd import compiler, routines
+from steelkit._backends.simd.target import Target
 
 LINUX = "x86_64-unknown-linux-gnu"
 TARGETS = {

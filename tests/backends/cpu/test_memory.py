@@ -12,7 +12,7 @@ from support.cpu_plans import plans_of, trained
 
 import steelkit as sk
 from steelkit._backends import cpu as cpu_backend
-from steelkit._backends.cpu.simd import target
+from steelkit._backends.simd import target
 from steelkit._runtime import program
 from steelkit._runtime.cache import Cache
 

@@ -17,7 +17,7 @@ from support.references import (
 )
 
 import steelkit as sk
-from steelkit._backends.cpu.simd import target
+from steelkit._backends.simd import target
 from steelkit._runtime import program
 from steelkit._runtime.cache import Cache
 

@@ -10,8 +10,7 @@ from support.picked import check_gathered
 from support.stated_products import Weights, in_segments, stated_product
 
 import steelkit as sk
-from steelkit._backends.cpu import loaded_plan
-from steelkit._backends.cpu.simd import entry, launch
+from steelkit._backends.cpu.runtime import entry, launch, loaded_plan
 from steelkit._runtime import program
 from steelkit._runtime.cache import Cache
 

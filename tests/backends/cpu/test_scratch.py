@@ -24,8 +24,9 @@ from support.references import (
 )
 
 import steelkit as sk
-from steelkit._backends.cpu.simd import launch, target
-from steelkit._backends.cpu.simd.function import Function
+from steelkit._backends.cpu.runtime import launch
+from steelkit._backends.simd import target
+from steelkit._backends.simd.function import Function
 from steelkit._runtime import program
 from steelkit._runtime.cache import Cache
 

@@ -8,11 +8,11 @@ from steelkit._backends.cpu import elementwise
 from steelkit._backends.cpu.attention import forward_planner, gradient_planner
 from steelkit._backends.cpu.folds import reduce_planner, scan_planner
 from steelkit._backends.cpu.indexing import indices, take
-from steelkit._backends.cpu.loaded_plan import load
 from steelkit._backends.cpu.plan import Plan
 from steelkit._backends.cpu.products import planner as product_planner
-from steelkit._backends.cpu.simd import target
+from steelkit._backends.cpu.runtime.loaded_plan import load
 from steelkit._backends.plan import Step
+from steelkit._backends.simd import target
 from steelkit._ir import problems as ir
 from steelkit._ir.library import Device, Library
 from steelkit._ir.view import View

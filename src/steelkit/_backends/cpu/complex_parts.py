@@ -7,7 +7,7 @@ is given one complex View in their place, and separates the parts in registers.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from steelkit._backends.cpu.simd.values import Value, from_lanes
+from steelkit._backends.simd.values import Value, from_lanes
 from steelkit._ir.dtypes import DType
 from steelkit._ir.view import AnyOperand, Operand, View
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from steelkit._backends.cpu.complex_parts import join, split
-from steelkit._backends.cpu.simd.control import Lanes
-from steelkit._backends.cpu.simd.memory import Source, Tensor, is_known
-from steelkit._backends.cpu.simd.target import PREFETCH_BYTES, Target
-from steelkit._backends.cpu.simd.values import Index, Value
+from steelkit._backends.simd.control import Lanes
+from steelkit._backends.simd.memory import Source, Tensor, is_known
+from steelkit._backends.simd.target import PREFETCH_BYTES, Target
+from steelkit._backends.simd.values import Index, Value
 from steelkit._ir.dtypes import DType
 
 _MAX_LANES = 32  # wider vectors of bytes only make the code for ragged edges longer

@@ -16,11 +16,11 @@ from steelkit._backends.cpu.relayout import (
     needs_transposing,
     row_major,
 )
-from steelkit._backends.cpu.simd.control import loop, unravel, vectors
-from steelkit._backends.cpu.simd.graphs import apply
-from steelkit._backends.cpu.simd.launch import kernel
-from steelkit._backends.cpu.simd.memory import Source, Tensor
-from steelkit._backends.cpu.simd.values import Value, smaller
+from steelkit._backends.cpu.runtime.launch import kernel
+from steelkit._backends.simd.control import loop, unravel, vectors
+from steelkit._backends.simd.graphs import apply
+from steelkit._backends.simd.memory import Source, Tensor
+from steelkit._backends.simd.values import Value, smaller
 from steelkit._integers import ceil_div, round_up
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import MapProblem

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-from steelkit._backends.cpu.simd.control import Lanes, loop, vectors
-from steelkit._backends.cpu.simd.memory import Place, Tensor, is_known, scratch
-from steelkit._backends.cpu.simd.target import CACHE_LINE_BYTES
-from steelkit._backends.cpu.simd.values import Index, Value, smaller
 from steelkit._backends.cpu.tiles import Matrix
 from steelkit._backends.cpu.transposes import transposed
+from steelkit._backends.simd.control import Lanes, loop, vectors
+from steelkit._backends.simd.memory import Place, Tensor, is_known, scratch
+from steelkit._backends.simd.target import CACHE_LINE_BYTES
+from steelkit._backends.simd.values import Index, Value, smaller
 from steelkit._integers import ceil_div
 from steelkit._ir.dtypes import DType
 

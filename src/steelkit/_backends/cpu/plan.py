@@ -1,8 +1,8 @@
 """What the CPU's planners append to, and how they cut a launch into tasks."""
 
 from steelkit._backends import plan
-from steelkit._backends.cpu.simd.launch import Launch
-from steelkit._backends.cpu.simd.target import Target
+from steelkit._backends.cpu.runtime.launch import Launch
+from steelkit._backends.simd.target import Target
 from steelkit._integers import ceil_div, clamp, round_up
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.expr.primitives import FLOATING

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from steelkit._backends.cpu.panels import padded
-from steelkit._backends.cpu.simd.control import Lanes, loop, when
-from steelkit._backends.cpu.simd.function import current
-from steelkit._backends.cpu.simd.memory import Source, Tensor, is_known, scratch
-from steelkit._backends.cpu.simd.values import Value, smaller
 from steelkit._backends.cpu.transposes import transposed
+from steelkit._backends.simd.control import Lanes, loop, when
+from steelkit._backends.simd.function import current
+from steelkit._backends.simd.memory import Source, Tensor, is_known, scratch
+from steelkit._backends.simd.values import Value, smaller
 from steelkit._ir.view import Operand, View
 
 TILE_SIDE = 64

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Protocol, TypeAlias
 
-from steelkit._backends.cpu.simd.control import Lanes, loop, vectors
-from steelkit._backends.cpu.simd.function import current
-from steelkit._backends.cpu.simd.memory import Place, Tensor, load_only_after
-from steelkit._backends.cpu.simd.values import Index, Value, Variable, constant, fma, where
+from steelkit._backends.simd.control import Lanes, loop, vectors
+from steelkit._backends.simd.function import current
+from steelkit._backends.simd.memory import Place, Tensor, load_only_after
+from steelkit._backends.simd.values import Index, Value, Variable, constant, fma, where
 from steelkit._integers import ceil_div
 from steelkit._ir.dtypes import DType
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from steelkit._backends.cpu.simd.values import Value, intrinsic, powers_of_two_below
+from steelkit._backends.simd.values import Value, intrinsic, powers_of_two_below
 from steelkit._ir.dtypes import DType
 
 

@@ -16,11 +16,11 @@ from steelkit._backends.cpu.attention import softmax
 from steelkit._backends.cpu.attention.score_matrix import RowIndices, ScoreMatrix
 from steelkit._backends.cpu.attention.traits import KEY_TILE, Functions
 from steelkit._backends.cpu.plan import Plan
-from steelkit._backends.cpu.simd.control import Lanes, loop, unravel, vectors, when
-from steelkit._backends.cpu.simd.graphs import Partial, apply
-from steelkit._backends.cpu.simd.launch import kernel
-from steelkit._backends.cpu.simd.memory import Tensor, scratch
-from steelkit._backends.cpu.simd.values import Value, Variable, constant, larger, smaller, where
+from steelkit._backends.cpu.runtime.launch import kernel
+from steelkit._backends.simd.control import Lanes, loop, unravel, vectors, when
+from steelkit._backends.simd.graphs import Partial, apply
+from steelkit._backends.simd.memory import Tensor, scratch
+from steelkit._backends.simd.values import Value, Variable, constant, larger, smaller, where
 from steelkit._integers import ceil_div, round_up
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.bounds import EMPTY, FULL, PARTIAL, bounds_of

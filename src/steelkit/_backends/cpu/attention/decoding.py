@@ -19,11 +19,12 @@ from steelkit._backends.cpu.attention.kv_layout import KVTile
 from steelkit._backends.cpu.attention.non_finite import Detector
 from steelkit._backends.cpu.attention.score_matrix import RowIndices, ScoreMatrix
 from steelkit._backends.cpu.attention.traits import KEY_TILE, Functions, Traits
-from steelkit._backends.cpu.simd.control import Lanes, loop, unravel, vectors, when
-from steelkit._backends.cpu.simd.graphs import Partial
-from steelkit._backends.cpu.simd.launch import kernel
-from steelkit._backends.cpu.simd.memory import Tensor, scratch
-from steelkit._backends.cpu.simd.values import (
+from steelkit._backends.cpu.runtime.launch import kernel
+from steelkit._backends.cpu.transposes import sum_each
+from steelkit._backends.simd.control import Lanes, loop, unravel, vectors, when
+from steelkit._backends.simd.graphs import Partial
+from steelkit._backends.simd.memory import Tensor, scratch
+from steelkit._backends.simd.values import (
     Index,
     Value,
     Variable,
@@ -34,7 +35,6 @@ from steelkit._backends.cpu.simd.values import (
     smaller,
     where,
 )
-from steelkit._backends.cpu.transposes import sum_each
 from steelkit._integers import ceil_div, round_up
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.graph import Graph

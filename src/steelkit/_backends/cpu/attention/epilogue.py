@@ -12,11 +12,11 @@ from steelkit._backends.cpu.attention import softmax
 from steelkit._backends.cpu.attention.kv_layout import KVLayout
 from steelkit._backends.cpu.attention.score_matrix import RowIndex
 from steelkit._backends.cpu.plan import ENOUGH_ITEMS
-from steelkit._backends.cpu.simd.control import loop, unravel, vectors, when
-from steelkit._backends.cpu.simd.elementary import log
-from steelkit._backends.cpu.simd.launch import kernel
-from steelkit._backends.cpu.simd.memory import Tensor, scratch
-from steelkit._backends.cpu.simd.values import Index, Value, Variable, constant, fma, larger, where
+from steelkit._backends.cpu.runtime.launch import kernel
+from steelkit._backends.simd.control import loop, unravel, vectors, when
+from steelkit._backends.simd.elementary import log
+from steelkit._backends.simd.memory import Tensor, scratch
+from steelkit._backends.simd.values import Index, Value, Variable, constant, fma, larger, where
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import AttentionProblem
 

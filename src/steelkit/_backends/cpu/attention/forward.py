@@ -21,10 +21,10 @@ from steelkit._backends.cpu.attention.score_matrix import ScoreMatrix
 from steelkit._backends.cpu.attention.strips import MAX_STRIPS, Block, KeyRange, Strip
 from steelkit._backends.cpu.attention.traits import KEY_TILE, Functions, Traits
 from steelkit._backends.cpu.panels import padded
-from steelkit._backends.cpu.simd.control import loop, unravel, vectors, when
-from steelkit._backends.cpu.simd.launch import kernel
-from steelkit._backends.cpu.simd.memory import Tensor, scratch
-from steelkit._backends.cpu.simd.values import (
+from steelkit._backends.cpu.runtime.launch import kernel
+from steelkit._backends.simd.control import loop, unravel, vectors, when
+from steelkit._backends.simd.memory import Tensor, scratch
+from steelkit._backends.simd.values import (
     Value,
     Variable,
     constant,

@@ -11,7 +11,7 @@ from steelkit._backends.cpu.attention.score_matrix import ScoreMatrix
 from steelkit._backends.cpu.attention.strips import MAX_STRIPS
 from steelkit._backends.cpu.attention.traits import KEY_TILE, Functions, Traits
 from steelkit._backends.cpu.plan import ENOUGH_ITEMS, FMAS_FOR_EACH_READ, MIN_TASK_WORK, Plan
-from steelkit._backends.cpu.simd.target import Target
+from steelkit._backends.simd.target import Target
 from steelkit._integers import ceil_div, round_up
 from steelkit._ir.problems import AttentionProblem
 from steelkit._sizes import at_least, at_most

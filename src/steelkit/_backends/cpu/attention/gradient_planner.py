@@ -13,7 +13,7 @@ from steelkit._backends.cpu.attention.scatters import Destination
 from steelkit._backends.cpu.attention.score_matrix import ScoreMatrix
 from steelkit._backends.cpu.attention.traits import Functions, Traits
 from steelkit._backends.cpu.plan import ENOUGH_ITEMS, FMAS_FOR_EACH_READ, MIN_TASK_WORK, Plan
-from steelkit._backends.cpu.simd.target import Target
+from steelkit._backends.simd.target import Target
 from steelkit._integers import ceil_div
 from steelkit._ir.expr.graph import identity_graph
 from steelkit._ir.problems import AttentionGradientProblem, AttentionProblem, MapProblem

@@ -26,11 +26,11 @@ from steelkit._backends.cpu.attention.scatters import Accumulator
 from steelkit._backends.cpu.attention.strips import MAX_STRIPS, KeyRange, Strip
 from steelkit._backends.cpu.attention.traits import KEY_TILE, Traits
 from steelkit._backends.cpu.panels import Adjustment, padded, stage
-from steelkit._backends.cpu.simd.control import loop, vectors, when
-from steelkit._backends.cpu.simd.elementary import softmax_weight
-from steelkit._backends.cpu.simd.memory import Tensor, scratch
-from steelkit._backends.cpu.simd.target import Target
-from steelkit._backends.cpu.simd.values import Value, constant, fma, larger, where
+from steelkit._backends.simd.control import loop, vectors, when
+from steelkit._backends.simd.elementary import softmax_weight
+from steelkit._backends.simd.memory import Tensor, scratch
+from steelkit._backends.simd.target import Target
+from steelkit._backends.simd.values import Value, constant, fma, larger, where
 from steelkit._integers import round_up
 from steelkit._ir.dtypes import DType
 

@@ -17,12 +17,12 @@ from steelkit._backends.cpu.attention.scatters import Accumulator
 from steelkit._backends.cpu.attention.score_matrix import ScoreMatrix
 from steelkit._backends.cpu.attention.strips import Block
 from steelkit._backends.cpu.attention.traits import KEY_TILE, Functions, Traits
-from steelkit._backends.cpu.simd.control import loop, unravel, when
-from steelkit._backends.cpu.simd.function import current
-from steelkit._backends.cpu.simd.interrupts import checkpoint
-from steelkit._backends.cpu.simd.launch import kernel
-from steelkit._backends.cpu.simd.memory import Tensor
-from steelkit._backends.cpu.simd.values import Value, smaller, where
+from steelkit._backends.cpu.runtime.interrupts import checkpoint
+from steelkit._backends.cpu.runtime.launch import kernel
+from steelkit._backends.simd.control import loop, unravel, when
+from steelkit._backends.simd.function import current
+from steelkit._backends.simd.memory import Tensor
+from steelkit._backends.simd.values import Value, smaller, where
 from steelkit._ir.expr.graph import Graph
 
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from steelkit._backends.cpu.panels import Adjustment, stage
-from steelkit._backends.cpu.simd.memory import Tensor
-from steelkit._backends.cpu.simd.values import Index, Value
+from steelkit._backends.simd.memory import Tensor
+from steelkit._backends.simd.values import Index, Value
 from steelkit._ir.problems import AttentionProblem
 
 

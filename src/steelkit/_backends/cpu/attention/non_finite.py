@@ -7,7 +7,7 @@ always empty, is added only to the rows that see it.
 
 import math
 
-from steelkit._backends.cpu.simd.values import Value, Variable, constant, where
+from steelkit._backends.simd.values import Value, Variable, constant, where
 from steelkit._ir.dtypes import DType
 
 

@@ -18,9 +18,9 @@ from steelkit._backends.cpu import elementwise
 from steelkit._backends.cpu.attention.strips import KeyRange, Strip
 from steelkit._backends.cpu.folds import reduce_planner
 from steelkit._backends.cpu.plan import Plan
-from steelkit._backends.cpu.simd.control import loop, when
-from steelkit._backends.cpu.simd.memory import Tensor
-from steelkit._backends.cpu.simd.values import Value, Variable, constant, where
+from steelkit._backends.simd.control import loop, when
+from steelkit._backends.simd.memory import Tensor
+from steelkit._backends.simd.values import Value, Variable, constant, where
 from steelkit._integers import clamp
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.bounds import BATCH, FIRST_OPERAND, HEAD, KEY, QUERY

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 from steelkit._backends.cpu.attention.kv_layout import KVLayout
 from steelkit._backends.cpu.attention.traits import Functions
 from steelkit._backends.cpu.attention.variant import AttentionVariant
-from steelkit._backends.cpu.simd.control import loop
-from steelkit._backends.cpu.simd.memory import Tensor
-from steelkit._backends.cpu.simd.values import Index, Value, larger, smaller
+from steelkit._backends.simd.control import loop
+from steelkit._backends.simd.memory import Tensor
+from steelkit._backends.simd.values import Index, Value, larger, smaller
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import AttentionProblem
 

@@ -2,8 +2,8 @@
 
 import math
 
-from steelkit._backends.cpu.simd.elementary import softmax_weight
-from steelkit._backends.cpu.simd.values import Value, constant, where
+from steelkit._backends.simd.elementary import softmax_weight
+from steelkit._backends.simd.values import Value, constant, where
 from steelkit._ir.dtypes import DType
 
 

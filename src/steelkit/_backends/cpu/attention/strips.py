@@ -18,11 +18,11 @@ from steelkit._backends.cpu.attention.block_mask import READ_AT_ONCE
 from steelkit._backends.cpu.attention.score_matrix import RowIndices, ScoreMatrix
 from steelkit._backends.cpu.attention.traits import KEY_TILE, Traits
 from steelkit._backends.cpu.panels import Adjustment, stage_transposed
-from steelkit._backends.cpu.simd.control import Lanes, loop, when
-from steelkit._backends.cpu.simd.graphs import Partial
-from steelkit._backends.cpu.simd.interrupts import checkpoint
-from steelkit._backends.cpu.simd.memory import Tensor, scratch
-from steelkit._backends.cpu.simd.values import (
+from steelkit._backends.cpu.runtime.interrupts import checkpoint
+from steelkit._backends.simd.control import Lanes, loop, when
+from steelkit._backends.simd.graphs import Partial
+from steelkit._backends.simd.memory import Tensor, scratch
+from steelkit._backends.simd.values import (
     Index,
     Value,
     Variable,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from steelkit._backends.cpu.simd.target import Target
+from steelkit._backends.simd.target import Target
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import AttentionProblem

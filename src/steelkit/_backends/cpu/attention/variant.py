@@ -9,9 +9,9 @@ from typing import Any
 
 from steelkit._backends.cpu.attention.kv_layout import KVLayout
 from steelkit._backends.cpu.attention.traits import Functions
-from steelkit._backends.cpu.simd.graphs import Partial
-from steelkit._backends.cpu.simd.memory import Table
-from steelkit._backends.cpu.simd.values import Value, lane_numbers, smaller
+from steelkit._backends.simd.graphs import Partial
+from steelkit._backends.simd.memory import Table
+from steelkit._backends.simd.values import Value, lane_numbers, smaller
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.bounds import BATCH, FIRST_OPERAND, HEAD, KEY, QUERY
 from steelkit._ir.expr.graph import Graph

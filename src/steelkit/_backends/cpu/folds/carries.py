@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from steelkit._backends.cpu.elements import load_each, store_each
-from steelkit._backends.cpu.simd.control import Lanes, loop
-from steelkit._backends.cpu.simd.graphs import apply
-from steelkit._backends.cpu.simd.memory import Source, Tensor, scratch
-from steelkit._backends.cpu.simd.values import Index, Value, Variable, intrinsic, where
+from steelkit._backends.simd.control import Lanes, loop
+from steelkit._backends.simd.graphs import apply
+from steelkit._backends.simd.memory import Source, Tensor, scratch
+from steelkit._backends.simd.values import Index, Value, Variable, intrinsic, where
 from steelkit._ir.problems import Fold
 
 Carry: TypeAlias = list[Value]

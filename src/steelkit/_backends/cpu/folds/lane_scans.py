@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from steelkit._backends.cpu.elements import load_each, prefetch_along, store_each
 from steelkit._backends.cpu.folds.carries import Carries, Carry, Running, VectorFold
-from steelkit._backends.cpu.simd.control import Lanes, loop, vectors
-from steelkit._backends.cpu.simd.memory import Source, Tensor, Uniform, scratch
-from steelkit._backends.cpu.simd.values import Value, powers_of_two_below, smaller
 from steelkit._backends.cpu.transposes import transposed
+from steelkit._backends.simd.control import Lanes, loop, vectors
+from steelkit._backends.simd.memory import Source, Tensor, Uniform, scratch
+from steelkit._backends.simd.values import Value, powers_of_two_below, smaller
 
 
 def scan_steps(folding: VectorFold, carry: Carry, run: int = 0) -> Carry:

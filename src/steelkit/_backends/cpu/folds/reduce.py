@@ -26,11 +26,11 @@ from steelkit._backends.cpu.folds.carries import (
     VectorFold,
 )
 from steelkit._backends.cpu.folds.layouts import is_bound_by_loads, strip_columns
-from steelkit._backends.cpu.simd.control import Lanes, loop, unravel, vectors, when
-from steelkit._backends.cpu.simd.graphs import apply
-from steelkit._backends.cpu.simd.launch import kernel
-from steelkit._backends.cpu.simd.memory import Source, Tensor, scratch
-from steelkit._backends.cpu.simd.values import Value, Variable, powers_of_two_below, smaller
+from steelkit._backends.cpu.runtime.launch import kernel
+from steelkit._backends.simd.control import Lanes, loop, unravel, vectors, when
+from steelkit._backends.simd.graphs import apply
+from steelkit._backends.simd.memory import Source, Tensor, scratch
+from steelkit._backends.simd.values import Value, Variable, powers_of_two_below, smaller
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import Fold
 

@@ -23,7 +23,7 @@ from steelkit._backends.cpu.folds.layouts import (
 )
 from steelkit._backends.cpu.folds.reduce import LEAF_ROWS, LEAF_VECTORS, reduce_columns, reduce_rows
 from steelkit._backends.cpu.plan import ENOUGH_ITEMS, Plan, work_of_element
-from steelkit._backends.cpu.simd.target import CACHE_LINE_BYTES, Target
+from steelkit._backends.simd.target import CACHE_LINE_BYTES, Target
 from steelkit._integers import ceil_div, clamp, power_of_two_above
 from steelkit._ir.expr.graph import Graph, identity_graph
 from steelkit._ir.problems import Fold, MapProblem, NormaliseProblem, ReduceProblem

@@ -18,11 +18,11 @@ from steelkit._backends.cpu.folds.carries import Carries, Cascade, Running, Vect
 from steelkit._backends.cpu.folds.lane_scans import Row, scan_steps
 from steelkit._backends.cpu.folds.layouts import strip_columns
 from steelkit._backends.cpu.relayout import TILE_SIDE, row_major
-from steelkit._backends.cpu.simd.control import Lanes, loop, unravel, vectors
-from steelkit._backends.cpu.simd.graphs import apply
-from steelkit._backends.cpu.simd.launch import kernel
-from steelkit._backends.cpu.simd.memory import Source, Tensor
-from steelkit._backends.cpu.simd.values import Index, Value, smaller
+from steelkit._backends.cpu.runtime.launch import kernel
+from steelkit._backends.simd.control import Lanes, loop, unravel, vectors
+from steelkit._backends.simd.graphs import apply
+from steelkit._backends.simd.memory import Source, Tensor
+from steelkit._backends.simd.values import Index, Value, smaller
 from steelkit._integers import ceil_div
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import Fold

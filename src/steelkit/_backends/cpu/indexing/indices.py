@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from steelkit._backends.cpu.indexing.sort import sorted_positions
 from steelkit._backends.cpu.plan import Plan
-from steelkit._backends.cpu.simd.control import loop, loop_while, when
-from steelkit._backends.cpu.simd.interrupts import fail
-from steelkit._backends.cpu.simd.launch import kernel
-from steelkit._backends.cpu.simd.memory import Tensor
-from steelkit._backends.cpu.simd.values import Value, Variable, smaller, where
+from steelkit._backends.cpu.runtime.interrupts import fail
+from steelkit._backends.cpu.runtime.launch import kernel
+from steelkit._backends.simd.control import loop, loop_while, when
+from steelkit._backends.simd.memory import Tensor
+from steelkit._backends.simd.values import Value, Variable, smaller, where
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import GroupProblem
 from steelkit._ir.view import View

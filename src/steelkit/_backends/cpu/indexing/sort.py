@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from steelkit._backends.cpu.simd.control import loop, loop_while
-from steelkit._backends.cpu.simd.memory import Tensor, scratch
-from steelkit._backends.cpu.simd.values import Value, Variable, as_index, smaller
+from steelkit._backends.simd.control import loop, loop_while
+from steelkit._backends.simd.memory import Tensor, scratch
+from steelkit._backends.simd.values import Value, Variable, as_index, smaller
 from steelkit._ir.dtypes import DType
 
 _DIGIT_BITS = 8

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from steelkit._backends.cpu.elements import vector_width
 from steelkit._backends.cpu.indexing.indices import add_check
 from steelkit._backends.cpu.plan import Plan
-from steelkit._backends.cpu.simd.control import Lanes, loop, unravel, vectors, when
-from steelkit._backends.cpu.simd.launch import kernel
-from steelkit._backends.cpu.simd.memory import Tensor, scratch
-from steelkit._backends.cpu.simd.values import Value, constant, smaller
+from steelkit._backends.cpu.runtime.launch import kernel
+from steelkit._backends.simd.control import Lanes, loop, unravel, vectors, when
+from steelkit._backends.simd.memory import Tensor, scratch
+from steelkit._backends.simd.values import Value, constant, smaller
 from steelkit._integers import ceil_div
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import TakeProblem

@@ -12,11 +12,11 @@ from steelkit._backends.cpu.loaders.affine_codes import RUN
 from steelkit._backends.cpu.loaders.interface import FastDots, Room, Span
 from steelkit._backends.cpu.loaders.pairs import Pairs
 from steelkit._backends.cpu.panels import Adjustment, Panels, padded, stage
-from steelkit._backends.cpu.simd.control import Lanes, loop, vectors, when
-from steelkit._backends.cpu.simd.function import current
-from steelkit._backends.cpu.simd.memory import Tensor, scratch
-from steelkit._backends.cpu.simd.target import CACHE_LINE_BYTES, Target
-from steelkit._backends.cpu.simd.values import Index, Value, divided, smaller
+from steelkit._backends.simd.control import Lanes, loop, vectors, when
+from steelkit._backends.simd.function import current
+from steelkit._backends.simd.memory import Tensor, scratch
+from steelkit._backends.simd.target import CACHE_LINE_BYTES, Target
+from steelkit._backends.simd.values import Index, Value, divided, smaller
 from steelkit._integers import ceil_div
 from steelkit._ir.dtypes import DType
 from steelkit._ir.view import View

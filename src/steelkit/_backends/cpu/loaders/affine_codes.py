@@ -6,11 +6,11 @@ passes an array's end.
 
 from collections.abc import Iterator, Sequence
 
-from steelkit._backends.cpu.simd.control import Lanes
-from steelkit._backends.cpu.simd.function import current
-from steelkit._backends.cpu.simd.memory import Tensor
-from steelkit._backends.cpu.simd.target import Target
-from steelkit._backends.cpu.simd.values import Value, call, constant, fma, from_lanes, where
+from steelkit._backends.simd.control import Lanes
+from steelkit._backends.simd.function import current
+from steelkit._backends.simd.memory import Tensor
+from steelkit._backends.simd.target import Target
+from steelkit._backends.simd.values import Value, call, constant, fma, from_lanes, where
 from steelkit._integers import ceil_div, power_of_two_above
 from steelkit._ir.dtypes import DType
 from steelkit._ir.formats import WORD_BITS

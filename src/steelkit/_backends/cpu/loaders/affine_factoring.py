@@ -18,10 +18,10 @@ from typing import TYPE_CHECKING
 from steelkit._backends.cpu import tiles
 from steelkit._backends.cpu.loaders.affine_codes import fit_a_table, load_fields
 from steelkit._backends.cpu.loaders.interface import MAX_STEP_VECTORS, Span
-from steelkit._backends.cpu.simd.control import Lanes, loop
-from steelkit._backends.cpu.simd.memory import Tensor, scratch
-from steelkit._backends.cpu.simd.target import Target
-from steelkit._backends.cpu.simd.values import Value, Variable, constant, divided, fma
+from steelkit._backends.simd.control import Lanes, loop
+from steelkit._backends.simd.memory import Tensor, scratch
+from steelkit._backends.simd.target import Target
+from steelkit._backends.simd.values import Value, Variable, constant, divided, fma
 from steelkit._integers import power_of_two_below
 from steelkit._ir.dtypes import DType
 from steelkit._ir.formats import WORD_BITS

@@ -5,10 +5,10 @@ from typing import Any, ClassVar, Protocol, Self, TypeAlias
 
 from steelkit._backends.cpu.loaders.pairs import Pairs
 from steelkit._backends.cpu.panels import Adjustment, Panels
-from steelkit._backends.cpu.simd.memory import Tensor
-from steelkit._backends.cpu.simd.target import Target
-from steelkit._backends.cpu.simd.values import Index, Value
 from steelkit._backends.cpu.tiles import Tile
+from steelkit._backends.simd.memory import Tensor
+from steelkit._backends.simd.target import Target
+from steelkit._backends.simd.values import Index, Value
 from steelkit._ir.dtypes import DType
 from steelkit._ir.view import View
 

@@ -4,10 +4,10 @@ A 32-bit word holds two bfloat16, which a shift and a mask turn into float32. Th
 the even elements and one of the odd, in half the instructions that keeping their order takes.
 """
 
-from steelkit._backends.cpu.simd.control import Lanes
-from steelkit._backends.cpu.simd.memory import Place, Tensor
-from steelkit._backends.cpu.simd.values import Value
 from steelkit._backends.cpu.tiles import zeroed
+from steelkit._backends.simd.control import Lanes
+from steelkit._backends.simd.memory import Place, Tensor
+from steelkit._backends.simd.values import Value
 from steelkit._ir.dtypes import DType
 
 

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 from steelkit._backends.cpu.loaders.interface import Room, Span
 from steelkit._backends.cpu.loaders.pairs import Pairs
 from steelkit._backends.cpu.panels import Adjustment, Panels, stage
-from steelkit._backends.cpu.simd.control import Lanes, vectors
-from steelkit._backends.cpu.simd.memory import Tensor
-from steelkit._backends.cpu.simd.target import PREFETCH_BYTES, Target
-from steelkit._backends.cpu.simd.values import Index, Value
+from steelkit._backends.simd.control import Lanes, vectors
+from steelkit._backends.simd.memory import Tensor
+from steelkit._backends.simd.target import PREFETCH_BYTES, Target
+from steelkit._backends.simd.values import Index, Value
 from steelkit._ir.dtypes import DType
 from steelkit._ir.view import View
 

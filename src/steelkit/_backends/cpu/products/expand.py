@@ -11,10 +11,10 @@ from steelkit._backends.cpu.panels import Panels
 from steelkit._backends.cpu.plan import Plan
 from steelkit._backends.cpu.products.masks import BLOCK_UNIT
 from steelkit._backends.cpu.products.schedules import Schedule
-from steelkit._backends.cpu.simd.control import Lanes, loop, vectors
-from steelkit._backends.cpu.simd.launch import kernel
-from steelkit._backends.cpu.simd.memory import Tensor
-from steelkit._backends.cpu.simd.values import Value, smaller
+from steelkit._backends.cpu.runtime.launch import kernel
+from steelkit._backends.simd.control import Lanes, loop, vectors
+from steelkit._backends.simd.memory import Tensor
+from steelkit._backends.simd.values import Value, smaller
 from steelkit._integers import ceil_div
 from steelkit._ir.problems import ProductProblem
 

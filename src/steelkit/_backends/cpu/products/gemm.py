@@ -18,12 +18,12 @@ from steelkit._backends.cpu.products.gemm_tiles import Tiling
 from steelkit._backends.cpu.products.lookahead import Lookahead
 from steelkit._backends.cpu.products.masks import Flags, LiveBlocks
 from steelkit._backends.cpu.products.work_tiles import Traits, WorkTile
-from steelkit._backends.cpu.simd.control import Lanes, loop, when
-from steelkit._backends.cpu.simd.interrupts import checkpoint
-from steelkit._backends.cpu.simd.launch import kernel
-from steelkit._backends.cpu.simd.memory import Pointer, Tensor, is_known, scratch
-from steelkit._backends.cpu.simd.target import CACHE_LINE_BYTES
-from steelkit._backends.cpu.simd.values import (
+from steelkit._backends.cpu.runtime.interrupts import checkpoint
+from steelkit._backends.cpu.runtime.launch import kernel
+from steelkit._backends.simd.control import Lanes, loop, when
+from steelkit._backends.simd.memory import Pointer, Tensor, is_known, scratch
+from steelkit._backends.simd.target import CACHE_LINE_BYTES
+from steelkit._backends.simd.values import (
     Index,
     Value,
     as_index,

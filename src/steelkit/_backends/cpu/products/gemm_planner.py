@@ -11,7 +11,7 @@ from steelkit._backends.cpu.products.gemm import gemm
 from steelkit._backends.cpu.products.gemm_tiles import Tiling
 from steelkit._backends.cpu.products.schedules import Schedule
 from steelkit._backends.cpu.products.splits import Splits, splitting
-from steelkit._backends.cpu.simd.target import Target
+from steelkit._backends.simd.target import Target
 from steelkit._integers import bucket, ceil_div, round_up
 from steelkit._sizes import at_most, recorded
 

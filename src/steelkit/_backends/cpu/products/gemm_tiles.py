@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from steelkit._backends.cpu.products.masks import BLOCK_UNIT
 from steelkit._backends.cpu.products.schedules import Schedule
-from steelkit._backends.cpu.simd.target import Target
+from steelkit._backends.simd.target import Target
 from steelkit._integers import Integer, ceil_div, round_up
 
 _SUMS_BYTES = 3 << 20  # of a work tile

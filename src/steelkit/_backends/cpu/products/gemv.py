@@ -8,9 +8,9 @@ do not depend on how the columns are shared out.
 from collections.abc import Iterator
 
 from steelkit._backends.cpu.products.work_tiles import WorkTile
-from steelkit._backends.cpu.simd.control import loop
-from steelkit._backends.cpu.simd.memory import Tensor
-from steelkit._backends.cpu.simd.values import Index, Value, constant, smaller
+from steelkit._backends.simd.control import loop
+from steelkit._backends.simd.memory import Tensor
+from steelkit._backends.simd.values import Index, Value, constant, smaller
 from steelkit._integers import round_up
 
 MAX_ROWS = 8

@@ -16,11 +16,11 @@ from steelkit._backends.cpu.panels import padded
 from steelkit._backends.cpu.products import gemv
 from steelkit._backends.cpu.products.masks import Flags, LiveBlocks
 from steelkit._backends.cpu.products.work_tiles import Traits, WorkTile
-from steelkit._backends.cpu.simd.control import Lanes, loop, vectors, when
-from steelkit._backends.cpu.simd.function import current
-from steelkit._backends.cpu.simd.launch import kernel
-from steelkit._backends.cpu.simd.memory import Tensor, scratch
-from steelkit._backends.cpu.simd.values import Value, smaller
+from steelkit._backends.cpu.runtime.launch import kernel
+from steelkit._backends.simd.control import Lanes, loop, vectors, when
+from steelkit._backends.simd.function import current
+from steelkit._backends.simd.memory import Tensor, scratch
+from steelkit._backends.simd.values import Value, smaller
 from steelkit._integers import round_up
 
 MAX_AXPY_COLUMNS = 4096  # of a work tile

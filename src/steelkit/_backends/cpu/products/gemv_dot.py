@@ -21,11 +21,11 @@ from steelkit._backends.cpu.panels import padded
 from steelkit._backends.cpu.products import gemv
 from steelkit._backends.cpu.products.masks import Flags, LiveBlocks
 from steelkit._backends.cpu.products.work_tiles import Traits, WorkTile
-from steelkit._backends.cpu.simd.control import Lanes, loop, vectors, when
-from steelkit._backends.cpu.simd.launch import kernel
-from steelkit._backends.cpu.simd.memory import Tensor, scratch
-from steelkit._backends.cpu.simd.values import Index, Value, Variable, constant, smaller, where
+from steelkit._backends.cpu.runtime.launch import kernel
 from steelkit._backends.cpu.transposes import sum_each
+from steelkit._backends.simd.control import Lanes, loop, vectors, when
+from steelkit._backends.simd.memory import Tensor, scratch
+from steelkit._backends.simd.values import Index, Value, Variable, constant, smaller, where
 from steelkit._integers import ceil_div, round_up
 from steelkit._ir.dtypes import DType
 

@@ -4,11 +4,11 @@ A burst of prefetches fills the core's few line buffers, and stalls the loads th
 lines are listed first, and an inner loop then asks for one at each of its steps.
 """
 
-from steelkit._backends.cpu.simd.control import loop, when
-from steelkit._backends.cpu.simd.function import current
-from steelkit._backends.cpu.simd.memory import Place, Pointer, Tensor, is_known, scratch
-from steelkit._backends.cpu.simd.target import CACHE_LINE_BYTES
-from steelkit._backends.cpu.simd.values import (
+from steelkit._backends.simd.control import loop, when
+from steelkit._backends.simd.function import current
+from steelkit._backends.simd.memory import Place, Pointer, Tensor, is_known, scratch
+from steelkit._backends.simd.target import CACHE_LINE_BYTES
+from steelkit._backends.simd.values import (
     Index,
     Value,
     Variable,

@@ -4,9 +4,9 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
-from steelkit._backends.cpu.simd.control import loop
-from steelkit._backends.cpu.simd.memory import scratch
-from steelkit._backends.cpu.simd.values import Index, Value, Variable, constant, smaller, where
+from steelkit._backends.simd.control import loop
+from steelkit._backends.simd.memory import scratch
+from steelkit._backends.simd.values import Index, Value, Variable, constant, smaller, where
 from steelkit._ir.dtypes import DType
 
 BLOCK_UNIT = 128  # a whole number of mask blocks, whatever their size

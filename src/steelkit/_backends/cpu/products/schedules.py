@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Self
 from steelkit._backends.cpu import loaders
 from steelkit._backends.cpu.loaders.interface import LoaderTraits
 from steelkit._backends.cpu.plan import Plan
-from steelkit._backends.cpu.simd.launch import RunTimeCount
-from steelkit._backends.cpu.simd.memory import Tensor
-from steelkit._backends.cpu.simd.values import Value
+from steelkit._backends.cpu.runtime.launch import RunTimeCount
+from steelkit._backends.simd.memory import Tensor
+from steelkit._backends.simd.values import Value
 from steelkit._ir.problems import ProductProblem
 from steelkit._ir.view import Shape, View
 

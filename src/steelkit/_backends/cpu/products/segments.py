@@ -14,11 +14,11 @@ from steelkit._backends.cpu.indexing.sort import sorted_positions
 from steelkit._backends.cpu.plan import MIN_TASK_WORK, Plan
 from steelkit._backends.cpu.products import gemv
 from steelkit._backends.cpu.products.schedules import Deal, Region, Schedule, TileScheduler
-from steelkit._backends.cpu.simd.control import loop, when
-from steelkit._backends.cpu.simd.interrupts import fail
-from steelkit._backends.cpu.simd.launch import RunTimeCount, kernel
-from steelkit._backends.cpu.simd.memory import Tensor
-from steelkit._backends.cpu.simd.values import Value, Variable, larger, smaller
+from steelkit._backends.cpu.runtime.interrupts import fail
+from steelkit._backends.cpu.runtime.launch import RunTimeCount, kernel
+from steelkit._backends.simd.control import loop, when
+from steelkit._backends.simd.memory import Tensor
+from steelkit._backends.simd.values import Value, Variable, larger, smaller
 from steelkit._integers import ceil_div, clamp, round_up
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import ProductProblem, Segments

@@ -14,11 +14,11 @@ from steelkit._backends.cpu.panels import padded, runs_down_columns, stage
 from steelkit._backends.cpu.plan import FMAS_FOR_EACH_READ, Plan, count_operations
 from steelkit._backends.cpu.products.work_tiles import store_result
 from steelkit._backends.cpu.relayout import TILE_SIDE, row_major
-from steelkit._backends.cpu.simd.control import Lanes, loop, unravel
-from steelkit._backends.cpu.simd.function import current
-from steelkit._backends.cpu.simd.launch import kernel
-from steelkit._backends.cpu.simd.memory import Source, Tensor, scratch
-from steelkit._backends.cpu.simd.values import Value, smaller
+from steelkit._backends.cpu.runtime.launch import kernel
+from steelkit._backends.simd.control import Lanes, loop, unravel
+from steelkit._backends.simd.function import current
+from steelkit._backends.simd.memory import Source, Tensor, scratch
+from steelkit._backends.simd.values import Value, smaller
 from steelkit._integers import ceil_div, power_of_two_below
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.graph import Graph

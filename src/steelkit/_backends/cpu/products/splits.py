@@ -13,10 +13,10 @@ from steelkit._backends.cpu.plan import ENOUGH_ITEMS, Plan
 from steelkit._backends.cpu.products.masks import BLOCK_UNIT
 from steelkit._backends.cpu.products.schedules import Schedule
 from steelkit._backends.cpu.products.work_tiles import Traits, store_result
-from steelkit._backends.cpu.simd.control import loop, unravel, vectors
-from steelkit._backends.cpu.simd.launch import kernel
-from steelkit._backends.cpu.simd.memory import Source, Tensor
-from steelkit._backends.cpu.simd.values import Value, Variable, constant
+from steelkit._backends.cpu.runtime.launch import kernel
+from steelkit._backends.simd.control import loop, unravel, vectors
+from steelkit._backends.simd.memory import Source, Tensor
+from steelkit._backends.simd.values import Value, Variable, constant
 from steelkit._integers import ceil_div, clamp, round_up
 from steelkit._ir.expr.graph import Graph, identity_graph
 from steelkit._sizes import at_most

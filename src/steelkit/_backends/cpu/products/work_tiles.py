@@ -7,10 +7,10 @@ from steelkit._backends.cpu.elements import load_each
 from steelkit._backends.cpu.loaders.interface import LoaderTraits
 from steelkit._backends.cpu.products.masks import Flags
 from steelkit._backends.cpu.products.schedules import Region, TileScheduler
-from steelkit._backends.cpu.simd.control import Lanes, unravel, vectors
-from steelkit._backends.cpu.simd.graphs import apply
-from steelkit._backends.cpu.simd.memory import Source, Tensor
-from steelkit._backends.cpu.simd.values import Index, Value, divided, smaller
+from steelkit._backends.simd.control import Lanes, unravel, vectors
+from steelkit._backends.simd.graphs import apply
+from steelkit._backends.simd.memory import Source, Tensor
+from steelkit._backends.simd.values import Index, Value, divided, smaller
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.graph import Graph, identity_graph
 

@@ -16,7 +16,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from steelkit import _cache, _debug
-from steelkit._backends.cpu.simd.target import Target
+from steelkit._backends.simd.target import Target
 
 # Held while anything is emitted or compiled, and across fork, so that a child never inherits
 # LLVM halfway through a job.

@@ -6,9 +6,9 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from steelkit._backends.cpu.simd import elementary
-from steelkit._backends.cpu.simd.function import Function, current
-from steelkit._backends.cpu.simd.values import Value, constant, intrinsic, larger, smaller, where
+from steelkit._backends.simd import elementary
+from steelkit._backends.simd.function import Function, current
+from steelkit._backends.simd.values import Value, constant, intrinsic, larger, smaller, where
 from steelkit._ir.expr.graph import Graph, Node
 from steelkit._ir.expr.primitives import FLOATING
 

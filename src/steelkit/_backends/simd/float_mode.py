@@ -7,10 +7,10 @@ the same bits on any thread, so they run in the default mode.
 import contextlib
 from collections.abc import Iterator
 
-from steelkit._backends.cpu.simd.control import when
-from steelkit._backends.cpu.simd.function import current
-from steelkit._backends.cpu.simd.memory import Pointer
-from steelkit._backends.cpu.simd.values import Value, call
+from steelkit._backends.simd.control import when
+from steelkit._backends.simd.function import current
+from steelkit._backends.simd.memory import Pointer
+from steelkit._backends.simd.values import Value, call
 from steelkit._ir.dtypes import DType
 
 # The bits that flush subnormals and that choose the rounding, in MXCSR and in FPCR.

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from steelkit._backends.cpu.simd.function import current
-from steelkit._backends.cpu.simd.values import Index, Value, Variable, as_index, lane_numbers, where
+from steelkit._backends.simd.function import current
+from steelkit._backends.simd.values import Index, Value, Variable, as_index, lane_numbers, where
 from steelkit._ir.dtypes import DType
 
 

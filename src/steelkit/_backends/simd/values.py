@@ -11,7 +11,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias
 
-from steelkit._backends.cpu.simd.function import current
+from steelkit._backends.simd.function import current
 from steelkit._ir.dtypes import DType
 
 _FLOAT_TYPES = {DType.float32: "float", DType.float64: "double"}
@@ -95,7 +95,7 @@ class Value:
 
     def to(self, dtype: DType) -> Value:
         """The value converted, with the meaning of a Graph's cast."""
-        from steelkit._backends.cpu.simd.casts import cast  # which is written with Values
+        from steelkit._backends.simd.casts import cast  # which is written with Values
 
         return cast(self, dtype)
 

@@ -13,12 +13,13 @@ import functools
 from collections.abc import Callable, MutableSequence, Sequence
 from typing import Any
 
-from steelkit._backends.cpu.simd import interrupts, routines, target, workers
-from steelkit._backends.cpu.simd.control import loop, loop_while, when
-from steelkit._backends.cpu.simd.interrupts import Run, Stop
-from steelkit._backends.cpu.simd.routines import call_address, words_at
-from steelkit._backends.cpu.simd.values import Index, Value, Variable, as_index, call
-from steelkit._backends.cpu.simd.workers import Job, State
+from steelkit._backends.cpu.runtime import interrupts, workers
+from steelkit._backends.cpu.runtime.interrupts import Run, Stop
+from steelkit._backends.cpu.runtime.workers import Job, State
+from steelkit._backends.simd import routines, target
+from steelkit._backends.simd.control import loop, loop_while, when
+from steelkit._backends.simd.routines import call_address, words_at
+from steelkit._backends.simd.values import Index, Value, Variable, as_index, call
 from steelkit._integers import ceil_div, round_up
 from steelkit._ir.dtypes import DType
 from steelkit._ir.library import DATA_POINTER_OFFSET

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steelkit._backends.cpu.simd.control import loop, when
-from steelkit._backends.cpu.simd.values import (
+from steelkit._backends.simd.control import loop, when
+from steelkit._backends.simd.values import (
     Value,
     Variable,
     call,

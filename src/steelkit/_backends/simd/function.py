@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from steelkit._backends.cpu.simd.target import CACHE_LINE_BYTES, Target
+from steelkit._backends.simd.target import CACHE_LINE_BYTES, Target
 from steelkit._integers import round_up
 
 _current: ContextVar["Function"] = ContextVar("function")

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from steelkit import _cache
-from steelkit._backends.cpu.simd import compiler
-from steelkit._backends.cpu.simd.control import loop
-from steelkit._backends.cpu.simd.function import Function
-from steelkit._backends.cpu.simd.memory import Pointer, Tensor, Uniform
-from steelkit._backends.cpu.simd.target import Target
-from steelkit._backends.cpu.simd.values import Value
+from steelkit._backends.simd import compiler
+from steelkit._backends.simd.control import loop
+from steelkit._backends.simd.function import Function
+from steelkit._backends.simd.memory import Pointer, Tensor, Uniform
+from steelkit._backends.simd.target import Target
+from steelkit._backends.simd.values import Value
 from steelkit._ir.dtypes import DType
 from steelkit._ir.view import Operand, Scalar, View
 from steelkit._sizes import Size

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from steelkit._backends.cpu.simd.control import Lanes, loop
-from steelkit._backends.cpu.simd.function import current
-from steelkit._backends.cpu.simd.target import CACHE_LINE_BYTES
-from steelkit._backends.cpu.simd.values import (
+from steelkit._backends.simd.control import Lanes, loop
+from steelkit._backends.simd.function import current
+from steelkit._backends.simd.target import CACHE_LINE_BYTES
+from steelkit._backends.simd.values import (
     Index,
     Value,
     as_index,

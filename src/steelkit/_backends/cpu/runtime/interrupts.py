@@ -8,11 +8,11 @@ the call ends with that exception. Otherwise the result is as if nothing had hap
 import enum
 import time
 
-from steelkit._backends.cpu.simd.control import when
-from steelkit._backends.cpu.simd.function import current
-from steelkit._backends.cpu.simd.memory import Pointer, Tensor
-from steelkit._backends.cpu.simd.routines import SharedWords
-from steelkit._backends.cpu.simd.values import Index, Value, call, constant
+from steelkit._backends.simd.control import when
+from steelkit._backends.simd.function import current
+from steelkit._backends.simd.memory import Pointer, Tensor
+from steelkit._backends.simd.routines import SharedWords
+from steelkit._backends.simd.values import Index, Value, call, constant
 from steelkit._ir.dtypes import DType
 
 # Taking the GIL from a busy thread costs 5 ms, so it cannot be done much more often.

@@ -12,13 +12,13 @@ A pool may have no workers of its own, and hand each job to an OpenMP team inste
 import enum
 from collections.abc import Callable
 
-from steelkit._backends.cpu.simd.control import loop, loop_while, when
-from steelkit._backends.cpu.simd.float_mode import default_float_mode
-from steelkit._backends.cpu.simd.function import current
-from steelkit._backends.cpu.simd.interrupts import Run, check_signals, is_stopped
-from steelkit._backends.cpu.simd.memory import Pointer
-from steelkit._backends.cpu.simd.routines import SharedWords, call_address, words_at
-from steelkit._backends.cpu.simd.values import (
+from steelkit._backends.cpu.runtime.interrupts import Run, check_signals, is_stopped
+from steelkit._backends.simd.control import loop, loop_while, when
+from steelkit._backends.simd.float_mode import default_float_mode
+from steelkit._backends.simd.function import current
+from steelkit._backends.simd.memory import Pointer
+from steelkit._backends.simd.routines import SharedWords, call_address, words_at
+from steelkit._backends.simd.values import (
     Index,
     Value,
     Variable,

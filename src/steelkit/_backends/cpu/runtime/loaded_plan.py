@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from steelkit._backends.cpu.plan import Plan
-from steelkit._backends.cpu.simd import compiler, entry
-from steelkit._backends.cpu.simd.entry import PAGE_BYTES, Reading
-from steelkit._backends.cpu.simd.interrupts import Run, Stop
-from steelkit._backends.cpu.simd.pool import pool_for
+from steelkit._backends.cpu.runtime import entry
+from steelkit._backends.cpu.runtime.entry import PAGE_BYTES, Reading
+from steelkit._backends.cpu.runtime.interrupts import Run, Stop
+from steelkit._backends.cpu.runtime.pool import pool_for
 from steelkit._backends.plan import Step, packed
+from steelkit._backends.simd import compiler
 from steelkit._ir.library import Library
 from steelkit._ir.view import View
 from steelkit._sizes import at_least, deferred

@@ -3,11 +3,11 @@
 import inspect
 from collections.abc import Callable
 
-from steelkit._backends.cpu.simd import compiler
-from steelkit._backends.cpu.simd.function import Function, current
-from steelkit._backends.cpu.simd.memory import Pointer, Tensor
-from steelkit._backends.cpu.simd.target import Target
-from steelkit._backends.cpu.simd.values import Index, Value, as_index
+from steelkit._backends.simd import compiler
+from steelkit._backends.simd.function import Function, current
+from steelkit._backends.simd.memory import Pointer, Tensor
+from steelkit._backends.simd.target import Target
+from steelkit._backends.simd.values import Index, Value, as_index
 from steelkit._ir.dtypes import DType
 
 Routine = Callable[..., Value | None]

@@ -1,7 +1,7 @@
 """Conversions between dtypes, with the meaning given in `_ir.expr.primitives`."""
 
-from steelkit._backends.cpu.simd.function import current
-from steelkit._backends.cpu.simd.values import Value, call, llvm_type, smaller, where
+from steelkit._backends.simd.function import current
+from steelkit._backends.simd.values import Value, call, llvm_type, smaller, where
 from steelkit._ir.dtypes import DType
 
 _FLOAT16_BIAS_GAP = 127 - 15

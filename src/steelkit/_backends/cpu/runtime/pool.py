@@ -11,8 +11,9 @@ import warnings
 from typing import Any
 
 from steelkit import _threads
-from steelkit._backends.cpu.simd import compiler, routines, target, workers
-from steelkit._backends.cpu.simd.workers import State
+from steelkit._backends.cpu.runtime import workers
+from steelkit._backends.cpu.runtime.workers import State
+from steelkit._backends.simd import compiler, routines, target
 from steelkit._ir.library import Library, OpenMP
 
 

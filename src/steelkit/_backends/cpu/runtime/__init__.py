@@ -1,0 +1,1 @@
+"""What runs a Plan: kernels and their arguments, the entry from Python, and the threads."""

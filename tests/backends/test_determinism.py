@@ -126,8 +126,8 @@ def test_a_new_scalar_compiles_nothing(backend, rng, debug_lines):
 
 
 def test_the_cache_of_plans_is_bounded(backend, monkeypatch):
-    monkeypatch.setattr(cache, "MAX_SIGNATURES", 4)
+    monkeypatch.setattr(cache, "MAX_CLASSES", 4)
     monkeypatch.setattr(program, "_programs", Cache())
-    for length in range(33, 47):
-        assert_equal(backend.run(sk.sum, np.ones(length, np.float32)), length, np.float32)
+    for rank in range(1, 8):
+        assert_equal(backend.run(sk.sum, np.ones([2] * rank, np.float32)), 2**rank, np.float32)
     assert 0 < len(program._programs) <= 4

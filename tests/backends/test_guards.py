@@ -85,11 +85,10 @@ def test_a_result_that_is_never_written_is_poison(cpu, monkeypatch):
 
 
 def test_bits_that_depend_on_an_address_fail(cpu, monkeypatch):
-    def run(loaded, slots):
+    def run(loaded, script, spare_items, arena_bytes, slots):
         slots[-1].fill(slots[0].ctypes.data % 4096 == 0)
 
     monkeypatch.setattr(LoadedPlan, "run", run)
-    monkeypatch.setattr(LoadedPlan, "run_directly", run)
     with pytest.raises(AssertionError, match="depend on an address"):
         sk.sum(X, 1)
 
@@ -98,13 +97,12 @@ def test_bits_that_depend_on_an_address_fail(cpu, monkeypatch):
 def test_every_kernel_runs_between_guard_pages(cpu, monkeypatch, rng):
     guarded, run = set(), LoadedPlan.run
 
-    def record_and_run(loaded, slots):
+    def record_and_run(loaded, *arguments):
         if guards.is_guarding():
-            guarded.update(launch.body.__name__ for launch in loaded.kernels.launches)
-        run(loaded, slots)
+            guarded.update(launch.body.__name__ for launch in loaded.launches)
+        run(loaded, *arguments)
 
     monkeypatch.setattr(LoadedPlan, "run", record_and_run)
-    monkeypatch.setattr(LoadedPlan, "run_directly", record_and_run)
     for call in CALLS.values():
         cpu.run(call, X)
     for name in ("vector-matrix", "decode"):  # which are split

@@ -36,7 +36,7 @@ def test_a_negative_stride_that_was_divided_without_its_sign():
     class LikeCuPy(Producer):
         def __dlpack__(self, stream=None):
             capsule = self.array.__dlpack__()
-            tensor = dlpack._DLTensor.from_address(dlpack._capsule_pointer(capsule, b"dltensor"))
+            tensor = dlpack.DLTensor.from_address(dlpack._capsule_pointer(capsule, b"dltensor"))
             tensor.strides[0] = (2**64 - 8) // 8
             return capsule
 

@@ -172,7 +172,9 @@ def test_the_rule_for_products(monkeypatch, rival, dtype, side, rows, mode, is_o
     monkeypatch.setattr(speed, "RIVAL", rival)
     weight = torch.empty(side, side, dtype=dtype, requires_grad=mode == "training")
     with torch.autocast("cpu", enabled=mode == "autocast"):
-        assert speed.wins_product(torch.empty(rows, side, dtype=dtype), weight) == is_ours
+        tensors = torch.empty(rows, side, dtype=dtype), weight
+        wins = speed.can_win_product(*tensors) and speed.wins_product(*tensors, rows, side**2)
+    assert wins == is_ours
 
 
 @pytest.mark.parametrize(

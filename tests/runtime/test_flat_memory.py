@@ -17,8 +17,6 @@ from steelkit._runtime.cache import Cache
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's accounts of memory")
 
-PROGRAMS = 20  # so that a few hundred shapes fill their cache many times
-
 
 def usage():
     gc.collect()
@@ -59,7 +57,6 @@ def test_over_many_calls(backend, pytestconfig):
 @pytest.mark.usefixtures("with_views")
 def test_over_many_shapes(backend, pytestconfig, monkeypatch):
     """The warm-up has other sizes from the same range, and so meets the same kernels."""
-    monkeypatch.setattr(cache, "MAX_SIGNATURES", PROGRAMS)
     monkeypatch.setattr(program, "_programs", Cache())
     shapes = 10_000 if pytestconfig.getoption("sweep") else 400
     x = backend.array(np.ones((2048 + 4 * shapes, 32), np.float32))
@@ -72,7 +69,6 @@ def test_over_many_shapes(backend, pytestconfig, monkeypatch):
 
 
 def test_kernels_that_no_program_holds_are_unloaded(monkeypatch):
-    monkeypatch.setattr(cache, "MAX_SIGNATURES", 2)
     monkeypatch.setattr(cache, "MAX_CLASSES", 2)
     monkeypatch.setattr(program, "_programs", Cache())
     monkeypatch.setattr(launch, "MAX_KERNELS", 1)

@@ -1,7 +1,5 @@
 """One Program's plan serves a class of shapes, and no result depends on the shapes before it."""
 
-import operator
-
 import numpy as np
 import pytest
 import torch
@@ -134,15 +132,9 @@ def test_an_error_from_a_kernel_has_the_sizes_of_its_own_call():
             sk.gather_mm(a, np.ones((experts, 4, 4), np.float32), None, [0, 9])
 
 
-def test_signatures_and_classes_go_one_at_a_time(monkeypatch, classes):
-    monkeypatch.setattr(cache, "MAX_SIGNATURES", 4)
+def test_classes_go_one_at_a_time(monkeypatch, classes):
     monkeypatch.setattr(cache, "MAX_CLASSES", 3)
     x, axes = np.ones((30, 30, 30), np.float32), [0, 1, 2, None]
-    for rows in range(20, 30):
-        for _ in range(2):
-            sk.reduce(operator.add, x[:rows], 0, 0)
-        assert len(program._programs) == min(rows - 19, 4)
-    classes.clear()
     for rows, chosen in ((20, axes), (21, axes[1:])):
         for axis in chosen:
             sk.sum(x[:rows], axis)
@@ -151,13 +143,32 @@ def test_signatures_and_classes_go_one_at_a_time(monkeypatch, classes):
     assert len(classes) == 5
 
 
-def test_passing_shapes_evict_no_busy_one(monkeypatch, classes):
-    monkeypatch.setattr(cache, "MAX_SIGNATURES", 4)
-    x = np.ones((100, 30), np.float32)
-    for rows in (20, 21, 21):
-        sk.sum(x[:rows], 1)
-    busy = dict(program._programs)
-    for rows in range(22, 100):
-        sk.sum(x[:rows], 1)
-    assert len(busy) == 2
-    assert program._programs == busy
+def test_sizes_whose_product_is_beyond_int64_are_planned_alone():
+    for rows in (1 << 40, 1 << 41):
+        a, b = (torch.ones(1, 1).expand(shape) for shape in ((0, 1 << 30), (1 << 30, rows >> 10)))
+        assert sk.matmul(a, b).shape == (0, rows >> 10)
+    q = np.ones((1, 1, 2, 8), np.float32)
+    for offset in (1 << 62, (1 << 63) - 1, 1 << 80):
+        assert_same_bits(attention(q, q, q, mask="causal", query_offset=offset), q)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64, torch.uint8, torch.int8])
+def test_a_tensor_that_only_looks_like_an_earlier_one_is_told_apart(dtype):
+    x = (torch.arange(6) * (1j if dtype.is_complex else 1)).to(dtype)
+    assert sk.sum(x) == x.sum()
+    assert sk.sum(lazy := x.conj() if dtype.is_complex else torch._neg_view(x)) == lazy.sum()
+    freed = x.clone()
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="no memory"):
+        sk.sum(freed)
+    with pytest.raises(TypeError, match="sparse"):
+        sk.sum(x.to_sparse())
+    if dtype.itemsize == 1:
+        with pytest.raises((TypeError, ValueError), match="int4"):
+            sk.sum(x.view(torch.int4 if dtype.is_signed else torch.uint4))
+
+
+def test_too_many_axes_are_refused_after_a_call_with_the_most():
+    assert sk.sum(torch.ones([1] * 64)) == 1
+    with pytest.raises(ValueError, match="65 axes"):
+        sk.sum(torch.ones([1] * 65))

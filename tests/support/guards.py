@@ -54,16 +54,14 @@ def poison_allocations(monkeypatch, library, flat_view, byte=np.uint8):
     """Fill new results with POISON, lest recycled memory hide an element that is never written."""
     original = library.allocator
 
+    def allocate_poisoned(allocate):
+        array = allocate()
+        if 0 not in array.shape:
+            flat_view(array).view(byte)[...] = POISON
+        return array
+
     def allocator(*arguments):
-        allocate = original(*arguments)
-
-        def allocate_poisoned():
-            array = allocate()
-            if 0 not in array.shape:
-                flat_view(array).view(byte)[...] = POISON
-            return array
-
-        return allocate_poisoned
+        return deferred(functools.partial, allocate_poisoned, original(*arguments))
 
     monkeypatch.setattr(library, "allocator", allocator)
 

@@ -3,15 +3,14 @@
 Planners only append to it, so the Problems of a call, or of many calls, make one Plan.
 """
 
-import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from steelkit._integers import round_up
 from steelkit._ir.dtypes import DType
 from steelkit._ir.view import Operand, Shape, View
-from steelkit._sizes import at_least, deferred
+from steelkit._sizes import at_least
 
 ALIGNMENT = 256  # of each temporary within the arena
 
@@ -66,12 +65,6 @@ class Plan(Generic[Hardware, Launch]):
     def __str__(self) -> str:
         launches = ", then ".join(map(str, self.launches))
         return f"plan with an arena of {self.arena().size} bytes: {launches}"
-
-
-def packed(words: Sequence[float]) -> bytes:
-    """Kernels' arguments, each as a float64 or an int64. Deferred, if some are Sizes."""
-    layout = struct.Struct("".join("d" if isinstance(word, float) else "q" for word in words))
-    return deferred(layout.pack, *words)
 
 
 def _lowest_gap(taken: Iterable[tuple[int, int]], size: int) -> int:

@@ -10,13 +10,12 @@ from numpy import ndarray
 
 from steelkit._frameworks.numpy import NUMPY, refuse_mask
 from steelkit._ir.dtypes import DType
-from steelkit._ir.library import CPU, Array, Device, Library
+from steelkit._ir.library import CPU, MAX_AXES, Array, Device, Library
 from steelkit._ir.view import Operand, Scalar
 from steelkit._ops.op import OMITTED, Call
 from steelkit._runtime import dlpack
+from steelkit._sizes import INT64
 
-INT64 = range(-(1 << 63), 1 << 63)
-_MAX_AXES = 64  # in NumPy
 _FLAT_SEQUENCES = (str, bytes, bytearray, memoryview, range, array.array)
 
 # An array's library, by the package and name of its class or of a base class. An adapter imports
@@ -104,8 +103,8 @@ def describe(argument: Any, slot: int, library: Library) -> Operand:
     if type(argument) in scalar_dtypes:
         return Scalar(slot, scalar_dtypes[type(argument)])
     view = library.view(argument, slot)
-    if view.rank > _MAX_AXES:
-        raise ValueError(f"got an array of {view.rank:,} axes, but at most {_MAX_AXES} are allowed")
+    if view.rank > MAX_AXES:
+        raise ValueError(f"got an array of {view.rank:,} axes, but at most {MAX_AXES} are allowed")
     return view
 
 
@@ -115,7 +114,7 @@ def _read_with_numpy(argument: Any) -> ndarray:
             raise ValueError(f"the {type(argument).__name__} is on {device}, not on the CPU")
         return dlpack.to_numpy(argument)
     if _may_hold_arrays(type(argument)):
-        _check_members(argument, _MAX_AXES)
+        _check_members(argument, MAX_AXES)
     try:
         values = np.asanyarray(argument)  # which keeps a mask, to be refused
     except ValueError as error:
@@ -135,7 +134,7 @@ def _may_hold_arrays(kind: type) -> bool:
 def _check_members(sequence: Any, depth: int) -> None:
     """NumPy would copy arrays out of a list, and they would lose their gradients or their masks."""
     if depth == 0:
-        raise TypeError(f"expected an array of numbers, got lists more than {_MAX_AXES} deep")
+        raise TypeError(f"expected an array of numbers, got lists more than {MAX_AXES} deep")
     for kind in set(map(type, sequence)):
         if (name := library_name(kind)) and name != NUMPY.name:
             raise TypeError(

@@ -1,5 +1,6 @@
 """The adapter for CuPy, whose layouts and dtype rules are NumPy's."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from steelkit._frameworks.numpy import NumPyLibrary, without_repeats
 from steelkit._ir.dtypes import DType
 from steelkit._ir.library import Array, ArraySignature, Device
 from steelkit._ir.view import Shape, View
+from steelkit._sizes import deferred
 
 
 def _is_aligned(array: Array) -> bool:
@@ -21,6 +23,13 @@ def _as_bytes(array: Array) -> Array:
     """With one more axis, over each element's bytes. A GPU cannot load a misaligned element."""
     shape, strides = (*array.shape, array.itemsize), (*array.strides, 1)
     return cupy.ndarray(shape, np.uint8, memptr=array.data, strides=strides)
+
+
+def _empty(shape: Shape, element: np.dtype, ordinal: int) -> Array:
+    if cupy.cuda.runtime.getDevice() == ordinal:
+        return cupy.ndarray(shape, element)
+    with cupy.cuda.Device(ordinal):
+        return cupy.ndarray(shape, element)
 
 
 class CuPyLibrary(NumPyLibrary):
@@ -69,15 +78,7 @@ class CuPyLibrary(NumPyLibrary):
         return array.data.ptr  # type: ignore[no-any-return]
 
     def allocator(self, shape: Shape, dtype: DType, device: Device) -> Callable[[], Array]:
-        element = dtype.numpy
-
-        def allocate() -> Array:
-            if cupy.cuda.runtime.getDevice() == device.ordinal:
-                return cupy.ndarray(shape, element)
-            with cupy.cuda.Device(device.ordinal):
-                return cupy.ndarray(shape, element)
-
-        return allocate
+        return deferred(functools.partial, _empty, shape, dtype.numpy, device.ordinal)
 
     def stream(self, ordinal: int) -> int:
         return cupy.cuda.get_current_stream(ordinal).ptr  # type: ignore[no-any-return]

@@ -5,12 +5,10 @@ import importlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from numpy import ndarray
-
 from steelkit._extras import require
 from steelkit._frameworks import plain
 from steelkit._frameworks.arguments import is_foreign_on_gpu, library_name
-from steelkit._frameworks.signatures import of_known_class, signers
+from steelkit._frameworks.signatures import signer
 from steelkit._ops.checks import errors_of
 from steelkit._ops.keywords import refusal
 from steelkit._ops.op import Call, Op, call_of
@@ -23,12 +21,12 @@ def call(op: type[Op], given: Sequence[Any], unknown: Collection[str] = ()) -> A
         raise refusal(op.name, unknown)
     inputs, options, out = parsed = op.parse(given)
     arguments = inputs if out is None else [*inputs, out]
-    # `signature_of`, written out: making the Op or calling a function would slow a small call. It
-    # finds only the Programs of plain arrays that no framework is watching.
-    key: tuple[Any, ...] = (op, options, out is None)
-    for x in arguments:
-        key += (x.dtype, x.shape, x.strides) if type(x) is ndarray else signers[type(x)](x)
-    kept = program._programs.get(key) or of_known_class(program._programs, key)
+    # `plain.known_for`, written out: making the Op or calling a function would slow a small call.
+    # It finds only the Programs of plain arrays that no framework is watching.
+    options, numbers = op.split_options(options) if op.dynamic_options else (options, ())
+    family, sizes = signer()(op, options, out is None, numbers, arguments)
+    instance = program._programs.get(family)
+    kept = instance and instance(sizes)
     if kept is None:
         return run(call_of(op, parsed))
     if out is None or plain.can_write_in_place(op.name, kept, arguments, out):

@@ -7,9 +7,13 @@ from collections.abc import Callable
 import numpy as np
 
 from steelkit._ir.dtypes import DType, parse_dtype
-from steelkit._ir.library import CPU, DATA_POINTER_OFFSET, Array, ArraySignature, Device, Library
+from steelkit._ir.library import CPU, Array, ArraySignature, Device, Library
 from steelkit._ir.view import Shape, View
+from steelkit._sizes import deferred
 
+# NumPy's C ABI puts the data pointer right after the object header. Reading it there costs a
+# tenth of `array.ctypes.data`.
+_DATA_POINTER_OFFSET = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
 
 
@@ -51,13 +55,13 @@ class NumPyLibrary(Library):
         return View(slot, parse_dtype(array.dtype), array.shape, strides)
 
     def address(self, array: Array) -> int:
-        return _pointer_at(id(array) + DATA_POINTER_OFFSET).value
+        return _pointer_at(id(array) + _DATA_POINTER_OFFSET).value
 
     def from_numpy(self, array: np.ndarray, device: Device) -> Array:
         return array
 
     def allocator(self, shape: Shape, dtype: DType, device: Device) -> Callable[[], Array]:
-        return functools.partial(np.empty, shape, dtype.numpy)
+        return deferred(functools.partial, np.empty, shape, dtype.numpy)
 
     def begin_write(self, array: Array) -> None:
         if not array.flags.writeable:

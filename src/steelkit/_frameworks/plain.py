@@ -1,6 +1,6 @@
 """Running a Call that no framework is watching, through a Program that is built only once."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias, TypeVar
 
 from steelkit._frameworks.arguments import (
@@ -14,7 +14,7 @@ from steelkit._frameworks.outs import check_out, guard_out
 from steelkit._frameworks.signatures import Signature, of_known_class, of_new_class, signature_of
 from steelkit._ir.dtypes import parse_dtype
 from steelkit._ir.library import Device, Library
-from steelkit._ir.view import View, only_views
+from steelkit._ir.view import only_views
 from steelkit._ops.checks import errors_of
 from steelkit._ops.lowering import lower_for_backend
 from steelkit._ops.op import OMITTED, Call
@@ -60,13 +60,12 @@ def kept_for(call: Call, make: Maker[T], purpose: Hashable = None) -> tuple[list
     with errors_of(call.op.name):
         call = made_plain(call)
         key = signature_of(call, arguments := call.arguments, purpose)
-        return arguments, program._programs.get(key) or _made(program._programs, key, call, make)
+        return arguments, _made(program._programs, key, call, make)
 
 
-def known_for(call: Call, arguments: Sequence[Any], purpose: Hashable = None) -> Any:
-    """What is kept for a Call's signature or its class. None if it must first be checked."""
-    key = signature_of(call, arguments, purpose)
-    return program._programs.get(key) or of_known_class(program._programs, key)
+def known_for(call: Call, arguments: list[Any], purpose: Hashable = None) -> Any:
+    """What is kept for a Call's class of shapes. None if it must first be checked."""
+    return of_known_class(program._programs, signature_of(call, arguments, purpose))
 
 
 def _made(cache: Cache, key: Signature, call: Call, make: Maker[T]) -> T:
@@ -116,17 +115,14 @@ def build(call: Call, library: Library, device: Device) -> Program:
 
 def pullback_of(call: Call, wanted: tuple[int, ...]) -> Pullback:
     """For a plain Call, and the places of the inputs that need gradients."""
-    if known := _pullbacks.get(key := signature_of(call, call.inputs, wanted)):
-        return known  # type: ignore[no-any-return]
+    key = signature_of(call, call.inputs, wanted)
     with errors_of(call.op.name):
         return _made(_pullbacks, key, call, lambda on, library, _: Pullback.of(on, library, wanted))
 
 
 def pullback_on_views(call: Call, library: Library, wanted: tuple[int, ...]) -> Pullback:
     """For a compiled graph, which knows only the layouts. Its strides count elements."""
-    key = signature_of(call, (), wanted)
-    for x in call.inputs:
-        key += (x.dtype, x.shape, x.strides) if isinstance(x, View) else (x, (), ())
+    key = signature_of(call, call.inputs, wanted)
     with errors_of(call.op.name):
         return of_known_class(_pullbacks, key) or of_new_class(
             _pullbacks, key, call, library, lambda on: Pullback.of(on, library, wanted)

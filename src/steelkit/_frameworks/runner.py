@@ -1,5 +1,6 @@
 """Calls on JAX and MLX arrays, whose signatures do not show whether they are being traced."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -8,21 +9,29 @@ from steelkit._ir.dtypes import DType
 from steelkit._ir.library import Device, Library
 from steelkit._ir.view import View, only_views
 from steelkit._ops.op import Call, Op
+from steelkit._runtime.cache import MAX_SIGNATURES
 from steelkit._sizes import deferred
+
+
+@functools.lru_cache(maxsize=MAX_SIGNATURES)
+def _once(make: Callable[..., Any], *arguments: Any) -> Any:
+    return make(*arguments)
 
 
 class Runner(ABC):
     """Cached in place of a Program, to ask the framework at every call."""
 
-    is_slow_to_make = True  # for the Cache: its first call prepares it, for JAX by compiling
-
     @classmethod
     def make(cls, call: Call, library: Library, device: Device) -> Self:
         """For `kept_for`. Each signature needs its own, since that keeps what it has prepared."""
-        op, count = deferred(type(call.op), *call.op.options().values()), len(call.arrays)
         dtypes = tuple(x.dtype if isinstance(x, View) else None for x in call.inputs)
+
+        def make(options: tuple[Any, ...], layouts: Any) -> Runner:
+            return cls(kind(*options), count, dtypes)
+
+        kind, options, count = type(call.op), (*call.op.options().values(),), len(call.arrays)
         layouts = tuple((x.shape, x.strides) for x in only_views(call.inputs))
-        return deferred(lambda op, layouts: cls(op, count, dtypes), op, layouts)
+        return deferred(_once, make, options, layouts)  # type: ignore[no-any-return]
 
     def __init__(self, op: Op, array_count: int, dtypes: Sequence[DType | None]) -> None:
         self._call, self.dtypes = Call(op, [None] * array_count), dtypes  # of the arrays

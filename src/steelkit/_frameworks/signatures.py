@@ -1,89 +1,106 @@
-"""A call's signature: all that its Program may assume, as one flat tuple.
+"""A call's signature: all that its Program may assume, as a *family* and the sizes.
 
-That has the Op's class, its options, and a *purpose*, which tells apart what is kept for one call.
-Then each argument has three items: its kind, its shape and its strides.
+The family has the Op's class, its options, a *purpose* that tells apart what is kept for one call,
+and two items for each argument. The sizes are int64 words: any from the options, and then each
+array's shape and strides.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
-from numpy import ndarray
-
-from steelkit._frameworks.arguments import INT64, library_name, library_of
-from steelkit._ir.library import UNCACHED, ArraySignature, Library
-from steelkit._ir.view import Shape, View
+from steelkit._frameworks.arguments import library_name, library_of
+from steelkit._ir.library import UNCACHED, Library
+from steelkit._ir.view import Scalar, View
 from steelkit._ops.op import Call
 from steelkit._runtime.cache import Cache
-from steelkit._sizes import generalise
+from steelkit._sizes import INT64, generalise
 
 T = TypeVar("T")
-Signature: TypeAlias = tuple[Any, ...]
+Signature: TypeAlias = tuple[tuple[Any, ...], bytes]
 
 
-class _Signers(dict[type, Callable[[Any], ArraySignature]]):
-    """By an argument's type, the function that gives its three items."""
-
-    def __missing__(self, kind: type) -> Callable[[Any], ArraySignature]:
+class _Readers(dict[type, Any]):
+    def __missing__(self, kind: type) -> Any:
         if library_name(kind) is None:
-            return self.setdefault(kind, lambda value: (kind, (), ()))
+            return self.setdefault(kind, None)
         library = library_of(kind)
-        return self.setdefault(kind, library.signature) if library else lambda array: UNCACHED
+        if library is None:  # until its adapter is loaded
+            return _uncached
+        return self.setdefault(kind, library.exchange(kind) or library.signature)
 
 
-signers = _Signers({int: lambda number: (int if number in INT64 else None, (), ())})
+def _uncached(array: Any) -> Any:
+    return UNCACHED
 
 
-def signature_of(call: Call, arguments: Sequence[Any], purpose: Hashable = None) -> Signature:
+_readers = _Readers(
+    {
+        int: lambda number: (int if number in INT64 else None, (), ()),
+        View: lambda view: (view.dtype, view.shape, view.strides),
+        Scalar: lambda scalar: (scalar, (), ()),
+    }
+)
+
+
+@functools.cache
+def signer() -> Callable[..., Signature]:
+    from steelkit._frameworks.signer import function_for  # which loads LLVM
+
+    return function_for(_readers)
+
+
+def signature_of(call: Call, arguments: list[Any], purpose: Hashable = None) -> Signature:
     """By default it is for the Program that `dispatch` runs."""
     op = call.op
-    key = type(op), (*op.__dict__.values(),), call.out is None if purpose is None else purpose
-    for x in arguments:  # for an ndarray, calling its signer would be a tenth of a small call
-        key += (x.dtype, x.shape, x.strides) if type(x) is ndarray else signers[type(x)](x)  # type: ignore[assignment]
-    return key
+    options, numbers = op.split_options((*op.__dict__.values(),))
+    purpose = call.out is None if purpose is None else purpose
+    return signer()(type(op), options, purpose, numbers, arguments)
 
 
-def is_cacheable(key: Signature) -> bool:
-    return not any(kind is UNCACHED[0] for kind in key[3::3])
+def is_cacheable(signature: Signature) -> bool:
+    return not any(kind is UNCACHED[0] for kind in signature[0][3::2])
 
 
-def _family_and_sizes(key: Signature) -> tuple[Hashable, Any]:
-    op, options, numbers, shapes = key[0], key[1], (), key[4::3]
-    if op.dynamic_options:
-        options, numbers = op.split_options(options)
-    return (op, options, key[2], key[3::3], *map(len, shapes)), (numbers, shapes, key[5::3])
-
-
-def of_known_class(cache: Cache, key: Signature) -> Any:
-    """What is kept for a new signature, or None if its class is new too."""
-    family, sizes = _family_and_sizes(key)
-    return cache.instance(key, family, sizes)
+def of_known_class(cache: Cache, signature: Signature) -> Any:
+    """What is kept for a signature, or None if its class is new."""
+    family, sizes = signature
+    instance = cache.get(family)
+    return instance and instance(sizes)
 
 
 def of_new_class(
-    cache: Cache, key: Signature, call: Call, library: Library, make: Callable[[Call], T]
+    cache: Cache, signature: Signature, call: Call, library: Library, make: Callable[[Call], T]
 ) -> T:
     """What `make` gives for a Call on Views. It is run on Sizes, so it serves the whole class."""
-    assert is_cacheable(key)
+    family, words = signature
+    assert is_cacheable(signature)
+    sizes, counts = memoryview(words).cast("q").tolist(), [x & 0xFF for x in family[4::2]]
 
-    def make_on(sizes: Any) -> T:
-        numbers, *layouts = sizes
+    def make_on(sizes: Sequence[int]) -> T:
+        remaining = iter(sizes)
+        op = call.op.with_sizes(_take(remaining, len(sizes) - sum(counts)))
         arguments = [
-            _resized(x, shape, strides, library) if isinstance(x, View) else x
-            for x, shape, strides in zip(call.arguments, *layouts, strict=True)
+            _resized(x, _take(remaining, count), library) if isinstance(x, View) else x
+            for x, count in zip(call.arguments, counts, strict=True)
         ]
         out = None if call.out is None else arguments.pop()
-        return make(call.with_inputs(arguments)._replace(op=call.op.with_sizes(numbers), out=out))
+        return make(call.with_inputs(arguments)._replace(op=op, out=out))
 
-    family, sizes = _family_and_sizes(key)
-    shape_class = generalise(make_on, sizes)
-    cache.add_class(family, shape_class)
-    return cache.remember(key, shape_class(sizes))  # type: ignore[return-value]
+    instance = cache.add_class(family, generalise(make_on, sizes))
+    return instance(words) or make_on(sizes)  # if a product of the sizes is beyond int64
 
 
-def _resized(view: View, shape: Shape, strides: Shape, library: Library) -> View:
+def _take(sizes: Iterator[int], count: int) -> tuple[int, ...]:
+    return tuple(itertools.islice(sizes, count))
+
+
+def _resized(view: View, layout: Sequence[int], library: Library) -> View:
     """Planners treat 0 and 1 specially, so the class is first told those from all other sizes."""
-    shape = tuple(size if size > 1 else int(size) for size in shape)
+    shape = tuple(size if size > 1 else int(size) for size in layout[: view.rank])
+    strides = layout[view.rank :]
     if shape and not strides:
         return View.contiguous(view.slot, view.dtype, shape)
     unit = view.dtype.itemsize if library.counts_strides_in_bytes else 1

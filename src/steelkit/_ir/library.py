@@ -16,9 +16,7 @@ ArraySignature: TypeAlias = tuple[Hashable, Shape, Shape]  # a kind, the shape a
 # under it, so a call with such an array always misses.
 UNCACHED: ArraySignature = object(), (), ()
 
-# NumPy's C ABI puts the data pointer right after the object header. Reading it there costs a
-# tenth of `array.ctypes.data`.
-DATA_POINTER_OFFSET = object.__basicsize__
+MAX_AXES = 64  # as in NumPy
 
 
 class Device(NamedTuple):
@@ -39,6 +37,20 @@ class OpenMP(NamedTuple):
     count_threads: Callable[[], int]
 
 
+class Exchange(NamedTuple):
+    """How native code takes the signature of an array, through DLPack's C exchange API.
+
+    `questions` is called once for a call, and gives those to ask of each array. It gives None to
+    leave them to `fallback`, which also gets an array that cannot be exported, or `is_odd`. That is
+    asked only of one that is complex, has 8-bit integers, or lies at a low address.
+    """
+
+    fallback: Callable[[Array], ArraySignature]
+    export: int  # the address of the API's `dltensor_from_py_object_no_sync`
+    questions: Callable[[], tuple[Callable[[Array], bool], ...] | None]  # one of a few constants
+    is_odd: Callable[[Array], bool]  # whether DLPack and the questions would miss something
+
+
 class Library(ABC):
     """The adapter for one library's arrays.
 
@@ -55,9 +67,13 @@ class Library(ABC):
     def signature(self, array: Array) -> ArraySignature:
         """Equal for two arrays only if `check`, `device`, `is_plain` and `view` treat them alike.
 
-        This runs on every call, so it must be quick, and it must not raise. It may be UNCACHED.
+        It must be quick, and it must not raise. It may be UNCACHED.
         If all the library's arrays are row-major, it has no strides.
         """
+
+    def exchange(self, kind: type) -> Exchange | None:
+        """A quicker way to the signatures of this type's arrays."""
+        return None
 
     @abstractmethod
     def check(self, array: Array) -> None:
@@ -105,13 +121,16 @@ class Library(ABC):
 
     # Running kernels. JAX does not lend its memory, and has them run on another library's arrays.
 
-    has_numpy_abi = False  # native code can then read an array's address at DATA_POINTER_OFFSET
+    has_numpy_abi = False  # native code can then read an array's address from its object
 
     def address(self, array: Array) -> int:
         raise NotImplementedError
 
     def allocator(self, shape: Shape, dtype: DType, device: Device) -> Callable[[], Array]:
-        """A function that returns a new, uninitialised, row-major array each time."""
+        """A function that returns a new, uninitialised, row-major array each time.
+
+        The shape may have Sizes, so the function is `deferred`.
+        """
         raise NotImplementedError
 
     def raise_if_out_of_memory(self, error: RuntimeError) -> None:  # noqa: B027

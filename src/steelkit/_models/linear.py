@@ -2,10 +2,11 @@
 
 A step of decoding is hundreds of small products, each of which flushes the caches that Python runs
 from. Judging a call, transposing its weight and going through `sk.matmul` would add a tenth to it.
-So a layer is an Op that reads the weight as it is stored, and is judged once for each signature.
+So a layer is an Op that reads the weight as it is stored, and is judged once for a class of shapes.
 """
 
 import inspect
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,10 +17,10 @@ from torch.nn import functional
 
 import steelkit as sk
 from steelkit._frameworks import plain
-from steelkit._frameworks.pytorch.arrays import TORCH
 from steelkit._frameworks.pytorch.autograd import needs_gradient
+from steelkit._frameworks.signatures import is_cacheable, of_known_class, signer
 from steelkit._ir.expr.trace import trace
-from steelkit._ir.library import UNCACHED
+from steelkit._ir.library import Device, Library
 from steelkit._ir.view import Operand, View
 from steelkit._models import observers, speed
 from steelkit._ops.op import Call, Op
@@ -28,7 +29,6 @@ from steelkit._runtime import program
 from steelkit._runtime.builder import Builder
 
 _LINEAR, _FORWARD = torch._C._nn.linear, inspect.unwrap(nn.Linear.forward)
-_signature = TORCH.signature
 _add_bias = sk.op(lambda product, bias: product + bias)
 
 
@@ -60,17 +60,22 @@ def apply(layer: nn.Module, x: Tensor, is_transposed: bool) -> Tensor | None:
         return _apply_watched(x, weight, bias, is_transposed)
 
     arguments = [x, weight] if bias is None else [x, weight, bias]
-    # `_is_ours` depends on the parameters' types, which their signatures leave out.
-    key: Any = is_transposed, type(weight), type(bias), *map(_signature, arguments)
-    kept = program._programs.get(key)
-    if kept is None:
-        if UNCACHED in key or any(x.is_neg() or needs_gradient(x) for x in arguments):
-            return _apply_watched(x, weight, bias, is_transposed)
-        kept = _OwnCode()
-        if _is_ours(x, weight, bias, is_transposed):
-            kept = plain.program_for(Call(_Product(is_transposed), arguments[:2], arguments[2:]))
-        program._programs.remember(key, kept)
-    return kept.run(arguments)
+    purpose: Any = type(weight), type(bias)  # which `_has_our_kinds` depends on
+    signature = signer()(_Product, (is_transposed,), purpose, (), arguments)
+    if kept := of_known_class(program._programs, signature):
+        return kept.run(arguments)  # type: ignore[no-any-return]
+    if not _has_our_kinds(arguments):
+        return None
+    if not is_cacheable(signature) or any(map(needs_gradient, arguments)):
+        return _apply_watched(x, weight, bias, is_transposed)
+
+    def judge(call: Call, library: Library, device: Device) -> Any:
+        is_ours = _has_our_sizes(x, weight, call.inputs, is_transposed)
+        return plain.build(call, library, device) if is_ours else _OwnCode()
+
+    call = Call(_Product(is_transposed), arguments[:2], arguments[2:])
+    arguments, kept = plain.kept_for(call, judge, purpose)
+    return kept.run(arguments)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -94,23 +99,27 @@ class _OwnCode:
         return None
 
 
-def _is_ours(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> bool:
+def _has_our_kinds(tensors: Sequence[Tensor]) -> bool:
     """A call that is not a well-formed product gets PyTorch's own result or error."""
-    if not (observers.is_plain(x) and observers.is_plain(weight) and weight.ndim == 2):
+    x, weight = tensors[:2]
+    is_plain = all(observers.is_plain(each) for each in tensors)
+    return is_plain and weight.ndim == 2 and x.ndim > 0 and speed.can_win_product(*tensors)
+
+
+def _has_our_sizes(x: Tensor, weight: Tensor, sized: Sequence[Any], is_transposed: bool) -> bool:
+    """`sized` has the tensors themselves, or their Views."""
+    (*rows, width), matrix, *biases = (each.shape for each in sized)
+    outputs, inputs = matrix if is_transposed else matrix[::-1]
+    if width != inputs or any(bias != (outputs,) for bias in biases):
         return False
-    outputs, inputs = weight.shape if is_transposed else weight.shape[::-1]
-    if bias is not None:
-        if not (observers.is_plain(bias) and bias.is_cpu and bias.shape == (outputs,)):
-            return False
-        if speed.working_dtype(bias) != speed.working_dtype(weight):
-            return False
-    return x.ndim > 0 and x.shape[-1] == inputs and speed.wins_product(x, weight)
+    return speed.wins_product(x, weight, math.prod(rows), outputs * inputs)
 
 
 def _apply_watched(
     x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool
 ) -> Tensor | None:
-    if not _is_ours(x, weight, bias, is_transposed):
+    tensors = (x, weight) if bias is None else (x, weight, bias)
+    if not (_has_our_kinds(tensors) and _has_our_sizes(x, weight, tensors, is_transposed)):
         return None
     if torch.compiler.is_dynamo_compiling():
         return _product(x, weight, bias, is_transposed)

@@ -58,14 +58,17 @@ _MIN_GPU_QUERIES = 1024
 _MIN_GPU_QUERIES_OVER_SDPA = 4096  # from here the lead over cuDNN pays for transposing the result
 
 
-def wins_product(x: Tensor, weight: Tensor) -> bool:
-    """On the H100 a plain product is only as fast as cuBLAS's, so none there is ours."""
-    if not (RIVAL and x.is_cpu and weight.is_cpu):
-        return False
-    dtype = working_dtype(weight)
-    if dtype not in _FLOATS or dtype != working_dtype(x):
-        return False
-    rows, is_watched = math.prod(x.shape[:-1]), _is_watched(x, weight)
+def can_win_product(*tensors: Tensor) -> bool:
+    """At some sizes. On the H100 a plain product is only as fast as cuBLAS's."""
+    dtype = working_dtype(tensors[0])
+    is_uniform = all(x.is_cpu and working_dtype(x) == dtype for x in tensors)
+    return RIVAL is not None and is_uniform and dtype in _FLOATS
+
+
+def wins_product(x: Tensor, weight: Tensor, rows: int, weights: int) -> bool:
+    """Of one that we can win. The tensors' sizes are given apart, since they may be Sizes."""
+    assert RIVAL is not None
+    dtype, is_watched = working_dtype(weight), _is_watched(x, weight)
     if dtype in RIVAL.fast_products and (rows > _FEW_ROWS or is_watched):
         return False
     if dtype == torch.float32 and rows > RIVAL.max_float32_rows:
@@ -73,7 +76,7 @@ def wins_product(x: Tensor, weight: Tensor) -> bool:
     if dtype != weight.dtype and rows < _MIN_AUTOCAST_ROWS:
         return False
     is_costly = dtype == torch.float32 and is_watched
-    return weight.numel() >= (_MIN_WATCHED_WEIGHTS if is_costly else _MIN_WEIGHTS)
+    return weights >= (_MIN_WATCHED_WEIGHTS if is_costly else _MIN_WEIGHTS)
 
 
 def wins_attention(

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 from steelkit._ir.dtypes import DType, complex_of
 from steelkit._ir.library import Library
 from steelkit._runtime.builder import Builder
-from steelkit._sizes import Size
+from steelkit._sizes import INT64, Size
 
 Parsed: TypeAlias = tuple[list[Any], tuple[Hashable, ...], Any]  # the inputs, the options and `out`
 Sizes: TypeAlias = tuple[Any, ...]  # a shape whose sizes may be a compiler's symbols
@@ -16,8 +16,6 @@ Shapes: TypeAlias = Sequence[Any]  # the Sizes of each input; () for a number, N
 Broadcast: TypeAlias = Callable[..., Sequence[Any]]  # like numpy.broadcast_shapes, for Sizes
 Label: TypeAlias = Any  # a letter, or the number of an axis
 Labels: TypeAlias = Sequence[Label]
-
-_SIZES = (int, Size, tuple)
 
 PUBLIC_OPS: dict[str, type["Op"]] = {}  # by the name of their function
 
@@ -80,17 +78,17 @@ class Op:
         return {name: getattr(self, name) for name in self.__match_args__}
 
     @classmethod
-    def split_options(cls, options: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    def split_options(cls, options: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Those that a class of shapes shares, and its sizes: the dynamic ones that hold ints."""
-        shared, sizes = [*options], []
+        shared, sizes = [*options], ()
         for name in cls.dynamic_options:
-            if type(shared[at := cls.__match_args__.index(name)]) in _SIZES:
-                sizes.append(shared[at])
+            if _is_size(shared[at := cls.__match_args__.index(name)]):
+                sizes += (shared[at],)  # type: ignore[assignment]
                 shared[at] = Size
-        return tuple(shared), tuple(sizes)
+        return tuple(shared), sizes
 
-    def with_sizes(self, sizes: Sequence[Any]) -> Self:
-        names = [name for name in self.dynamic_options if type(getattr(self, name)) in _SIZES]
+    def with_sizes(self, sizes: tuple[Any, ...]) -> Self:
+        names = [name for name in self.dynamic_options if _is_size(getattr(self, name))]
         return replace(self, **dict(zip(names, sizes, strict=True))) if names else self  # type: ignore[type-var]
 
     @classmethod
@@ -128,6 +126,10 @@ class Op:
     def returns_tuple(self) -> bool:
         """Whether even a single result comes in a tuple."""
         return False
+
+
+def _is_size(option: Any) -> bool:
+    return option in INT64 if type(option) is int else type(option) is Size
 
 
 class Call(NamedTuple):

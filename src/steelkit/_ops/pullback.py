@@ -1,10 +1,12 @@
 """A call's forward and backward passes, as two more Calls."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, Self
 
+from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.trace import restructure
 from steelkit._ir.library import Library
 from steelkit._ir.problems import Problem
@@ -26,18 +28,30 @@ class _Pass(Op):
     lowering: Callable[[Builder, Sequence[Any], Any], None]
     sizes: tuple[Any, ...]  # what the lowering needs of the call's
 
-    dynamic_options = ("sizes",)
+    @classmethod
+    def split_options(cls, options: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        return options[:2], options[2]
+
+    def with_sizes(self, sizes: tuple[Any, ...]) -> Self:
+        return replace(self, sizes=sizes)
 
     def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Any]) -> None:
         self.lowering(builder, operands, self.sizes)
 
 
-class Pullback:
+class Pullback(NamedTuple):
     """`forward` gives the *outputs*: the call's results, and then any residuals, which it keeps
     for `backward`. That takes the *values*, which are the inputs and then the outputs.
 
     A residual is shaped like the leading axes of the first result.
     """
+
+    passes: "_Passes"
+    sizes: tuple[int, ...]  # the call's: those among its options, then each shape and its strides
+    name: str
+    wanted: tuple[int, ...]
+    outputs: Sequence[tuple[DType, int]]  # with their ranks
+    saved: tuple[int, ...]
 
     @staticmethod
     def of(call: Call, library: Library, wanted: tuple[int, ...]) -> "Pullback":
@@ -49,37 +63,37 @@ class Pullback:
         call: Call, library: Library, wanted: tuple[int, ...]
     ) -> tuple["Pullback", Call]:
         """Also its forward pass on those Views, which a deferred Pullback cannot be asked for."""
-        _, numbers = call.op.split_options([*call.op.options().values()])
-        layouts = tuple((x.shape, x.strides) for x in only_views(call.inputs))
-        passes = _Passes(call, library, wanted)
-        return deferred(Pullback, passes, numbers, layouts), passes.forward(numbers, call.inputs)
-
-    def __init__(self, passes: "_Passes", numbers: tuple[Any, ...], layouts: Any) -> None:
-        self._passes, self._numbers = passes, numbers
-        self.name, self.wanted = passes.name, passes.wanted
-        self.outputs, self.saved = passes.outputs, passes.saved
-        self._backward = _Pass(self.name, passes.lower_backward, (numbers, layouts))
+        _, numbers = call.op.split_options((*call.op.options().values(),))
+        layouts = [size for x in only_views(call.inputs) for size in (*x.shape, *x.strides)]
+        passes = _Passes(call, library, wanted, len(numbers))
+        fields = (*numbers, *layouts), passes.name, wanted, passes.outputs, passes.saved
+        return deferred(Pullback, passes, *fields), passes.forward(numbers, call.inputs)
 
     def forward(self, inputs: Sequence[Any]) -> Call:
-        return self._passes.forward(self._numbers, inputs)
+        return self.passes.forward(self.sizes[: self.passes.number_count], inputs)
 
     def results(self, outputs: Sequence[Any]) -> Any:
         """What the call itself would have returned."""
-        return restructure(outputs[: self._passes.result_count], self._passes.structure)
+        return restructure(outputs[: self.passes.result_count], self.passes.structure)
 
     def backward(self, saved: Sequence[Any], gradients: Iterable[Any]) -> Call:
         """Gives a tuple with a gradient for each wanted input, whose axes lie as the input's do.
 
         `saved` has the values at the places `self.saved`. A gradient of zeros may be OMITTED.
         """
-        return Call(self._backward, (), [*saved, *gradients])
+        return Call(
+            _Pass(self.name, self.passes.lower_backward, self.sizes), (), [*saved, *gradients]
+        )
 
 
 class _Passes:
     """What the Pullbacks of one class of shapes share. Each lowering is given the sizes anew."""
 
-    def __init__(self, call: Call, library: Library, wanted: tuple[int, ...]) -> None:
+    def __init__(
+        self, call: Call, library: Library, wanted: tuple[int, ...], number_count: int
+    ) -> None:
         self._call, self.name, self.wanted = call, call.op.name, wanted
+        self.number_count = number_count  # of the sizes that come from options
         count = len(call.inputs)
         builder = Builder(self.name, library, count, None)
         _, candidates = _simplified(builder, call)
@@ -93,7 +107,7 @@ class _Passes:
         with contextlib.suppress(rules.NotDifferentiable):  # until backward is really called
             used = self._lower_on_all(trial, call, given)
         self._kept = [x for x in self._kept if x < self.result_count or count + x in used]
-        self.outputs = [(candidates[x].dtype, candidates[x].rank) for x in self._kept]
+        self.outputs = tuple((candidates[x].dtype, candidates[x].rank) for x in self._kept)
         places = [*range(count), *(count + number for number in self._kept)]
         self.saved = tuple(at for at, place in enumerate(places) if place in used)
 
@@ -119,11 +133,11 @@ class _Passes:
     def lower_backward(self, builder: Builder, given: Sequence[Any], sizes: Any) -> None:
         """An input that was not saved is never read, and takes a slot that holds nothing."""
         saved = dict(zip(self.saved, given, strict=False))
-        numbers, layouts = sizes[0], iter(sizes[1])
+        numbers, layouts = sizes[: self.number_count], iter(sizes[self.number_count :])
         inputs = []
         for at, operand in enumerate(self._call.inputs):
             if isinstance(operand, View):
-                shape, strides = next(layouts)
+                shape, strides = (tuple(itertools.islice(layouts, operand.rank)) for _ in range(2))
                 operand = replace(operand, shape=shape, strides=strides)
             inputs.append(saved.get(at) or (operand and builder.placeholder(operand)))
         outputs = [saved.get(len(inputs) + at) for at in range(len(self.outputs))]

@@ -23,6 +23,7 @@ _TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BOOL_CODE = 6
 _VERSION = (1, 0)
 _VERSIONED_HEADER_BYTES = 32
+_EXPORT_OFFSET = 40  # of `dltensor_from_py_object_no_sync`, in a DLPackExchangeAPI of version 1
 
 _capsule_name = ctypes.PYFUNCTYPE(c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -32,7 +33,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, c_char_p
 )
 
 
-class _DLTensor(Structure):
+class DLTensor(Structure):
     _fields_ = (
         ("data", ctypes.c_size_t),
         ("device", c_int32 * 2),
@@ -49,6 +50,14 @@ class _DLTensor(Structure):
         kind = _TYPE_CODES.get(self.code, f"of DLPack's code {self.code} and width ")
         name = "bool" if self.code == _BOOL_CODE else f"{kind}{self.bits}"
         return parse_dtype(name if self.lanes == 1 else f"{name}x{self.lanes}")
+
+
+def export_function(kind: Any) -> int:
+    """The address of the C function that fills in a DLTensor for an array of this type."""
+    table = _capsule_pointer(kind.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+    while ctypes.c_uint32.from_address(table).value != _VERSION[0]:
+        table = ctypes.c_size_t.from_address(table + 8).value  # that of an earlier version
+    return ctypes.c_size_t.from_address(table + _EXPORT_OFFSET).value
 
 
 @dataclass(frozen=True)
@@ -97,7 +106,7 @@ def export(producer: Any, stream: int | None = None) -> Exported:
         if (major := c_int32.from_address(start).value) > _VERSION[0]:
             raise ValueError(f"the {type(producer).__name__} needs DLPack {major}; only 1 is read")
         start += _VERSIONED_HEADER_BYTES
-    tensor = _DLTensor.from_address(start)
+    tensor = DLTensor.from_address(start)
     view = View.contiguous(0, tensor.dtype(), tuple(tensor.shape[: tensor.ndim]))
     if tensor.strides:
         # CuPy divides a negative stride by the item size as an unsigned number, so count in bytes.

@@ -1,9 +1,9 @@
-"""A Program is what is kept of a first call, so that a repeated one only allocates and launches."""
+"""A Program is a call with all its checking and planning done: it only allocates and launches."""
 
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from types import NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 from steelkit import _backends
 from steelkit._backends.plan import Step
@@ -14,12 +14,11 @@ from steelkit._runtime.builder import Builder
 from steelkit._runtime.cache import Cache
 from steelkit._sizes import deferred
 
-# By a call's signature: its Program, or another object with a method `run` in the Program's place.
+# They give a call's Program, or another object with a method `run` in the Program's place.
 _programs = Cache()
 
 
-@dataclass(slots=True)
-class Program:
+class Program(NamedTuple):
     library: Library
     allocators: tuple[Callable[[], Array], ...]  # for each slot after the arguments
     launch: Step
@@ -28,14 +27,14 @@ class Program:
 
     def run(self, slots: list[Any]) -> Any:
         """`slots` holds the arguments, and is extended with the results."""
+        library, allocators, launch, results, _ = self
         try:
-            for allocate in self.allocators:
+            for allocate in allocators:
                 slots.append(allocate())
-            self.launch(slots)
+            launch(slots)
         except RuntimeError as error:
-            self.library.raise_if_out_of_memory(error)
+            library.raise_if_out_of_memory(error)
             raise
-        results = self.results
         return slots[results] if type(results) is int else tuple(map(slots.__getitem__, results))
 
     def out_may_overlap(self, arguments: Sequence[Any]) -> bool:
@@ -55,9 +54,11 @@ def build(builder: Builder, arguments: Sequence[View], device: Device) -> Progra
     library = builder.library
 
     def allocator(view: View) -> Callable[[], Array]:
-        allocate = deferred(library.allocator, view.shape, view.dtype, device)
+        allocate = library.allocator(view.shape, view.dtype, device)
         order = builder.axis_order(view.slot)
-        return allocate if order is None else deferred(_permuting, library, allocate, order)
+        if order is None:
+            return allocate
+        return deferred(functools.partial, _permuted, library, allocate, order)
 
     # A temporary lies in the back end's arena, so its slot gets None.
     results = {view.slot: allocator(view) for view in builder.allocated_results}
@@ -71,7 +72,5 @@ def build(builder: Builder, arguments: Sequence[View], device: Device) -> Progra
     )
 
 
-def _permuting(
-    library: Library, allocate: Callable[[], Array], order: Shape
-) -> Callable[[], Array]:
-    return lambda: library.permute(allocate(), order)
+def _permuted(library: Library, allocate: Callable[[], Array], order: Shape) -> Array:
+    return library.permute(allocate(), order)

@@ -1,4 +1,4 @@
-"""Sizes at run time. One run of a planner gives a function that plans a whole *class* of shapes.
+"""Sizes at run time. One run of a planner gives a Formula that plans a whole *class* of shapes.
 
 The planner is given Sizes in place of ints. They compute as ints do, and record their arithmetic.
 A comparison gives a plain bool, and records a *guard*. The class is all the shapes that pass the
@@ -8,7 +8,18 @@ Any use that needs the number itself, such as `range` or `hash`, *pins* it: the 
 it has this value. So code that knows nothing of Sizes is still right, but makes small classes.
 """
 
-from steelkit._sizes.functions import deferred, generalise, recorded
+from steelkit._sizes.formulas import INT64, Formula, generalise
 from steelkit._sizes.size import Size, at_least, at_most
+from steelkit._sizes.steps import deferred, packed, recorded
 
-__all__ = ["Size", "at_least", "at_most", "deferred", "generalise", "recorded"]
+__all__ = [
+    "INT64",
+    "Formula",
+    "Size",
+    "at_least",
+    "at_most",
+    "deferred",
+    "generalise",
+    "packed",
+    "recorded",
+]

@@ -6,10 +6,13 @@ no guard. A comparison with a number only narrows them, so many such guards beco
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
+from steelkit._sizes.opcodes import Opcode
+
 Bounds: TypeAlias = tuple[Any, Any]  # the least and the greatest: ints, or infinities
+Guard: TypeAlias = tuple[Opcode, Any, Any]
 
 UNBOUNDED: Bounds = (-math.inf, math.inf)
 
@@ -18,24 +21,25 @@ class Record:
     """The Sizes of one run, in the order of their making. Each formula is there only once."""
 
     def __init__(self) -> None:
-        self.sizes: dict[str, Size] = {}
-        self.constants: dict[str, Any] = {}
+        self.sizes: dict[Hashable, Size] = {}
         self.is_open = True
 
-    def add(self, value: Any, template: str, *arguments: Any, bounds: Bounds = UNBOUNDED) -> Any:
-        formula = template.format(*map(self.spell, arguments))
+    def add(
+        self, value: Any, opcode: Opcode | None, *arguments: Any, bounds: Bounds = UNBOUNDED
+    ) -> Any:
+        """An input has no Opcode."""
+        formula = _key(opcode, *arguments)
         if formula not in self.sizes:
-            self.sizes[formula] = Size(self, value, arguments, bounds)
+            self.sizes[formula] = Size(self, value, opcode, arguments, bounds)
         return simplest(self.sizes[formula])
 
-    def spell(self, value: Any) -> str:
-        """Its name in generated source, which holds nothing but such names and integers."""
-        if type(value) is Size:
-            return f"s{value.number}"
-        if type(value) is int:
-            return f"({value})"
-        self.constants[name := f"c{len(self.constants)}"] = value
-        return name
+    def close(self) -> None:
+        """It and its Sizes are a cycle, which would keep their arguments until it is collected."""
+        self.is_open, self.sizes = False, {}
+
+
+def _key(*parts: Any) -> Hashable:
+    return tuple((Size, x.number) if type(x) is Size else x for x in parts)
 
 
 def simplest(size: Any) -> Any:
@@ -70,7 +74,7 @@ def _of_quotient(x: Bounds, y: Bounds) -> Bounds:
 
 def _arithmetic(
     function: Callable[[Any, Any], Any],
-    template: str,
+    opcode: Opcode,
     bounds_of: Callable[[Bounds, Bounds], Bounds],
     neutral: int | None = None,
     commutes: bool = False,
@@ -88,7 +92,7 @@ def _arithmetic(
         if type(y) is not Size and y == neutral:
             return x
         value, bounds = function(_value(x), _value(y)), bounds_of(_bounds(x), _bounds(y))
-        return (x if type(x) is Size else y).record.add(value, template, x, y, bounds=bounds)
+        return (x if type(x) is Size else y).record.add(value, opcode, x, y, bounds=bounds)
 
     return method, lambda x, y: method(y, x)
 
@@ -111,7 +115,7 @@ def _is_less(x: Any, y: Any, or_equal: bool = False) -> bool:
         elif type(high) is int:
             low.bounds = low.bounds[0], high - gap
         else:
-            _guard(low, "<" if gap else "<=", high)
+            _guard(Opcode.IS_LESS if gap else Opcode.IS_AT_MOST, low, high)
     return holds
 
 
@@ -119,34 +123,33 @@ def _is_finite(*numbers: Any) -> bool:
     return not any(type(x) is float and math.isinf(x) for x in numbers)
 
 
-def _guard(x: Any, relation: str, y: Any) -> None:
+def _guard(relation: Opcode, x: Any, y: Any) -> None:
     last = max((each for each in (x, y) if type(each) is Size), key=lambda size: size.number)
-    last.guards[f"{last.record.spell(x)} {relation} {last.record.spell(y)}"] = x, y
+    last.guards[_key(relation, x, y)] = relation, x, y
 
 
 class Size:
-    __slots__ = ("arguments", "bounds", "equal", "given", "guards", "number", "record", "value")
     __array_ufunc__ = None  # NumPy's scalars then leave the operation to it
 
     def __init__(
-        self, record: Record, value: Any, arguments: tuple[Any, ...], bounds: Bounds
+        self, record: Record, value: Any, opcode: Opcode | None, arguments: Any, bounds: Bounds
     ) -> None:
         self.record, self.number, self.value = record, len(record.sizes), value
-        self.arguments = arguments
+        self.opcode, self.arguments = opcode, arguments
         self.given = self.bounds = bounds  # those given by its formula need no guard
-        self.guards: dict[str, tuple[Any, Any]] = {}  # that relate it to earlier Sizes
+        self.guards: dict[Hashable, Guard] = {}  # that relate it to earlier Sizes
         self.equal: Size | None = None
 
     __add__, __radd__ = _arithmetic(
-        operator.add, "{} + {}", lambda x, y: (x[0] + y[0], x[1] + y[1]), 0, commutes=True
+        operator.add, Opcode.ADD, lambda x, y: (x[0] + y[0], x[1] + y[1]), 0, commutes=True
     )
     __sub__, __rsub__ = _arithmetic(
-        operator.sub, "{} - {}", lambda x, y: (x[0] - y[1], x[1] - y[0]), 0
+        operator.sub, Opcode.SUBTRACT, lambda x, y: (x[0] - y[1], x[1] - y[0]), 0
     )
-    __mul__, __rmul__ = _arithmetic(operator.mul, "{} * {}", _of_product, 1, commutes=True)
-    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv, "{} // {}", _of_quotient, 1)
+    __mul__, __rmul__ = _arithmetic(operator.mul, Opcode.MULTIPLY, _of_product, 1, commutes=True)
+    __floordiv__, __rfloordiv__ = _arithmetic(operator.floordiv, Opcode.DIVIDE, _of_quotient, 1)
     __mod__, __rmod__ = _arithmetic(
-        operator.mod, "{} % {}", lambda x, y: (0, y[1] - 1) if y[0] > 0 else UNBOUNDED
+        operator.mod, Opcode.MODULO, lambda x, y: (0, y[1] - 1) if y[0] > 0 else UNBOUNDED
     )
     __truediv__, __rtruediv__ = _on_the_value(operator.truediv)
     __pow__, __rpow__ = _on_the_value(operator.pow)
@@ -196,10 +199,10 @@ class Size:
             x.bounds = (y, y) if holds else (least + (y == least), greatest - (y == greatest))
         elif holds:
             first, last = (x, y) if x.number < y.number else (y, x)
-            _guard(first, "==", last)
+            _guard(Opcode.IS_EQUAL, first, last)
             last.equal = first
         else:
-            _guard(x, "!=", y)
+            _guard(Opcode.IS_UNEQUAL, x, y)
         return bool(holds)
 
     def __bool__(self) -> bool:
@@ -223,18 +226,18 @@ class Size:
 
 def at_most(size: int, limit: int) -> int:
     """`min`, but without a guard: the class has the sizes on either side of the limit."""
-    return _choose(min, "{0} if {0} < {1} else {1}", size, limit)
+    return _choose(min, Opcode.LESSER, size, limit)
 
 
 def at_least(size: int, limit: int) -> int:
-    return _choose(max, "{0} if {0} > {1} else {1}", size, limit)
+    return _choose(max, Opcode.GREATER, size, limit)
 
 
-def _choose(choose: Callable[..., Any], template: str, x: Any, y: Any) -> int:
+def _choose(choose: Callable[..., Any], opcode: Opcode, x: Any, y: Any) -> int:
     x, y = simplest(x), simplest(y)
     first, second = _bounds(x), _bounds(y)
     if x is y or first[1] <= second[0] or second[1] <= first[0]:
         return choose(x, y, key=_bounds)  # type: ignore[no-any-return]
     value, bounds = choose(_value(x), _value(y)), tuple(map(choose, first, second))
     record = (x if type(x) is Size else y).record
-    return record.add(value, template, x, y, bounds=bounds)  # type: ignore[no-any-return]
+    return record.add(value, opcode, x, y, bounds=bounds)  # type: ignore[no-any-return]

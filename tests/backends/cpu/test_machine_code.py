@@ -10,8 +10,11 @@ from support.cpu_plans import plan_of_attention_gradients, plans_of, trained
 
 import steelkit as sk
 from steelkit._backends.cpu.runtime import entry, workers
+from steelkit._backends.cuda.entry import follow_cuda_script
 from steelkit._backends.simd import compiler, routines
 from steelkit._backends.simd.target import Target
+from steelkit._frameworks.signer import sign
+from steelkit._runtime.evaluator import evaluate
 
 LINUX = "x86_64-unknown-linux-gnu"
 TARGETS = {
@@ -105,10 +108,11 @@ def test_the_five_products_of_attentions_backward_pass_spill_no_vector(processor
         assert not VECTOR_SPILL.search(loop), loop
 
 
-def test_the_pool_and_the_entry_need_only_posix_and_python():
+def test_the_pool_and_the_entries_need_only_posix_and_python():
     target, called = TARGETS["apple"], set()
     names = ("initialise_pool", "retire_pool", "submit_job", "join_team", "work_in_pool")
-    for routine in [*(getattr(workers, name) for name in names), entry.follow_script]:
+    entries = entry.follow_script, follow_cuda_script, evaluate, sign
+    for routine in [*(getattr(workers, name) for name in names), *entries]:
         text = assembly(routines.emit(routine, target), target)
         called |= set(re.findall(r"\sbl?\s+_(\w+)", text))
     assert {re.match(r"Py|pthread|\w+", name)[0] for name in called} == {

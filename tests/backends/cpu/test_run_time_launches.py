@@ -11,6 +11,7 @@ from support.stated_products import Weights, in_segments, stated_product
 
 import steelkit as sk
 from steelkit._backends.cpu.runtime import entry, launch, loaded_plan
+from steelkit._backends.simd.python import built_in
 from steelkit._runtime import program
 from steelkit._runtime.cache import Cache
 
@@ -36,8 +37,8 @@ def test_a_product_kernel_is_compiled_when_a_segment_first_needs_it(monkeypatch,
 
 
 def test_a_repeated_call_enters_native_code_once(monkeypatch, rng):
-    enter = mock.Mock(wraps=entry.built_in())
-    monkeypatch.setattr(entry, "built_in", lambda: enter)
+    enter = mock.Mock(wraps=built_in(entry.follow_script))
+    monkeypatch.setattr(loaded_plan, "built_in", lambda routine: enter)
     indices = rng.permutation(np.repeat(np.arange(5), [1, 2, 4, 7, 30]))
     arguments = sample(rng, (len(indices), 1, 45)), sample(rng, (5, 45, 83)), None, indices
     check_gathered(NUMPY, *arguments)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import struct
 import weakref
 from dataclasses import replace
 from types import SimpleNamespace
@@ -18,17 +19,14 @@ from triton.tools import disasm
 
 import steelkit as sk
 from steelkit._backends import cuda as _cuda
-from steelkit._backends.cuda import binaries, driver, hardware, launch, tensor_maps
+from steelkit._backends.cuda import binaries, driver, hardware, launch
 from steelkit._backends.cuda.binaries import binaries_for
 from steelkit._backends.cuda.compiler import Binary, DescriptorLayout
-from steelkit._backends.cuda.plan import Descriptor
-from steelkit._backends.cuda.variants import parameters_of
 from steelkit._frameworks.pytorch.arrays import TorchLibrary
-from steelkit._ir.dtypes import DType
 from steelkit._ir.library import CPU
-from steelkit._ir.view import View
 from steelkit._runtime import program
 from steelkit._runtime.cache import Cache
+from steelkit._sizes import deferred
 
 SUCCESS = cu.CUresult.CUDA_SUCCESS
 SWIZZLE_128_BYTES = 3
@@ -41,15 +39,17 @@ class HostLibrary(TorchLibrary):
         return self.current_stream
 
     def allocator(self, shape, dtype, device):
-        allocate = super().allocator(shape, dtype, device)
+        return deferred(functools.partial, self._watched, super().allocator(shape, dtype, device))
 
-        def watched():
-            self.allocations += 1
-            array = allocate()
-            self.newest, self.newest_address = weakref.ref(array), array.data_ptr()
-            return array
+    def _watched(self, allocate):
+        self.allocations += 1
+        array = allocate()
+        self.newest, self.newest_address = weakref.ref(array), array.data_ptr()
+        return array
 
-        return watched
+
+def _array_at(address, count, kind=ctypes.c_uint64):
+    return (kind * count).from_address(address) if count else []
 
 
 @pytest.fixture
@@ -58,37 +58,56 @@ def cuda(monkeypatch):
 
     A context is the number of its device, and `contexts` is the stack of the current ones.
     """
-    fake = SimpleNamespace(launches=[], encoded=[], contexts=[0], parameter_counts={})
+    fake = SimpleNamespace(launches=[], encoded=[], contexts=[0], names=[], parameter_counts={})
+    fake.failures = {}
 
-    def note_launch(config, function, parameters, extra):
-        pointers = (ctypes.c_void_p * fake.parameter_counts[function]).from_address(parameters)
-        attributes = config.attrs[: config.numAttrs]
+    def get_device(device):
+        if fake.contexts:
+            _array_at(device, 1, ctypes.c_int)[0] = fake.contexts[-1]
+        return 0 if fake.contexts else int(cu.CUresult.CUDA_ERROR_INVALID_CONTEXT)
+
+    def note_launch(address, function, parameters, extra):
+        config, name = cu.CUlaunchConfig(_ptr=address), fake.names[function]
+        pointers = _array_at(parameters, fake.parameter_counts[name])
+        attributes = [_array_at(address, 6)[5]] * config.numAttrs  # which the bindings do not read
         fake.launches.append(
             SimpleNamespace(
-                name=function,
+                name=name,
                 shape=(config.gridDimX, config.blockDimX, config.sharedMemBytes),
+                others=(
+                    config.gridDimY,
+                    config.gridDimZ,
+                    config.blockDimY,
+                    config.blockDimZ,
+                    extra,
+                ),
                 stream=int(config.hStream),
                 context=fake.contexts[-1],
-                early=[(x.id, x.value.programmaticStreamSerializationAllowed) for x in attributes],
-                values=[ctypes.c_uint64.from_address(pointer).value for pointer in pointers],
+                early=[*map(_attribute_at, attributes)],
+                values=[_array_at(pointer, 1)[0] for pointer in pointers],
             )
         )
-        return (SUCCESS,)
+        return fake.failures.get("launch", 0)
 
-    def encode(words, dtype, rank, base, sizes, strides, *rest):
-        words[0] = base.value
-        fake.encoded.append((base.value, [*sizes], [*strides], [*rest[0]]))
-        return 0
+    def encode(words, dtype, rank, base, sizes, strides, box, steps, *settings):
+        _array_at(words, 2)[:] = base, -1
+        boxes = (_array_at(x, rank, ctypes.c_uint)[:] for x in (box, steps))
+        axes = _array_at(sizes, rank)[:], _array_at(strides, rank - 1)[:]
+        fake.encoded.append((base, *axes, *boxes, (words % 64, dtype, *settings)))
+        return fake.failures.get("encode", 0)
 
-    def count_parameters(layout, each, binary):
-        fake.parameter_counts[binary.name.encode()] = len(parameters_of(each))
-        return add_launch(layout, each, binary)
+    def count_parameters(parameters, binary, *rest):
+        fake.parameter_counts[binary.name.encode()] = len(parameters)
+        return parameter_words(parameters, binary, *rest)
+
+    def get_function(module, name):
+        fake.names.append(name)
+        return SUCCESS, len(fake.names) - 1
 
     no_context = cu.CUresult.CUDA_ERROR_INVALID_CONTEXT, None
     functions = {
-        "cuLaunchKernelEx": note_launch,
         "cuModuleLoadData": lambda cubin: (SUCCESS, "a module"),
-        "cuModuleGetFunction": lambda module, name: (SUCCESS, name),
+        "cuModuleGetFunction": get_function,
         "cuFuncSetAttribute": lambda function, attribute, value: (SUCCESS,),
         "cuDriverGetVersion": lambda: (SUCCESS, 13000),
         "cuGetErrorString": lambda status: (SUCCESS, b"its text"),
@@ -99,12 +118,22 @@ def cuda(monkeypatch):
     for name, function in functions.items():
         setattr(fake, name, mock.Mock(side_effect=function, __name__=name))
         monkeypatch.setattr(cu, name, getattr(fake, name))
-    fake.encode, add_launch = mock.Mock(side_effect=encode), launch._Layout.add_launch
-    monkeypatch.setattr(launch._Layout, "add_launch", count_parameters)
-    monkeypatch.setattr(tensor_maps, "_encoder", lambda: fake.encode)
+    fake.native = [
+        ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * count)(function)
+        for function, count in ((get_device, 1), (encode, 12), (note_launch, 4))
+    ]
+    addresses = [ctypes.cast(each, ctypes.c_void_p).value for each in fake.native]
+    parameter_words = launch._parameter_words
+    monkeypatch.setattr(launch, "_parameter_words", count_parameters)
+    monkeypatch.setattr(launch, "_driver_addresses", lambda: addresses)
     monkeypatch.setattr(launch, "_function", functools.cache(launch._function.__wrapped__))
     monkeypatch.setattr(driver, "_primary_context", lambda ordinal: ordinal)
     return fake
+
+
+def _attribute_at(address):
+    attribute = cu.CUlaunchAttribute(_ptr=address)
+    return attribute.id, attribute.value.programmaticStreamSerializationAllowed
 
 
 def loaded(plan, library):
@@ -139,8 +168,12 @@ def test_an_sm90_kernel_gets_its_warps_its_memory_and_its_tensor_maps(cuda):
     assert made.shape == (1, 2 * 128, binary.shared_bytes)  # a consumer and the producer
     assert made.early == [(cu.CUlaunchAttributeID(6), 1)]  # programmatic stream serialization
     assert {array.data_ptr() for array in arrays} <= set(made.values)
-    maps = [call.args for call in cuda.encode.call_args_list]
-    assert [(list(x[6]), x[9]) for x in maps] == [([64, 64, 1], SWIZZLE_128_BYTES)] * 3
+    assert made.others == (1, 1, 1, 1, 0)
+    bfloat16 = cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
+    for _, sizes, strides, box, steps, settings in cuda.encoded:
+        assert (sizes, strides[0], box, steps) == ([64, 64, 1], 128, [64, 64, 1], [1, 1, 1])
+        assert settings == (0, bfloat16, 0, SWIZZLE_128_BYTES, 2, 0)
+    assert len(cuda.encoded) == 3
 
 
 @pytest.fixture
@@ -268,10 +301,20 @@ def test_a_launch_runs_in_its_devices_context_and_leaves_the_threads_alone(cuda,
     assert cuda.contexts == contexts
 
 
-def test_a_failed_launch_raises(cuda):
-    cuda.cuLaunchKernelEx.side_effect = [(cu.CUresult.CUDA_ERROR_INVALID_VALUE,)]
-    with pytest.raises(RuntimeError, match="CUDA error 1 in cuLaunchKernelEx: its text"):
-        loaded(plan_of(H100, sk.sum, f32(1_000_003)), HostLibrary())([f32(1_000_003), f32(1)])
+@pytest.mark.parametrize(
+    ("step", "name"), [("launch", "cuLaunchKernelEx"), ("encode", "cuTensorMapEncodeTiled")]
+)
+def test_a_failed_launch_raises(cuda, step, name):
+    cuda.failures[step], arrays = 1, [bf16(64, 64) for _ in range(3)]
+    with pytest.raises(RuntimeError, match=f"CUDA error 1 in {name}: its text"):
+        loaded(plan_of(H100, sk.matmul, *arrays[:2]), HostLibrary())(arrays)
+
+
+def test_numbers_are_read_at_each_call(run_on, cuda):
+    a, shifted = f32(8, 8), sk.op(lambda x, shift, scale: x * scale + shift)
+    run_on(H100, lambda: [sk.matmul(a, a, epilogue=shifted, operands=(n, n / 4)) for n in (-7, 9)])
+    for made, n in zip(cuda.launches, (-7, 9), strict=True):
+        assert {*struct.unpack("2Q", struct.pack("qd", n, n / 4))} <= {*made.values}
 
 
 @pytest.mark.sweep
@@ -286,22 +329,6 @@ def test_float32_attention_fits_on_blackwell(run_on, cuda):
 def test_a_call_that_fits_with_no_tile_is_refused(run_on):
     with pytest.raises(ValueError, match=r"needs \d+ bytes of shared memory, but the GPU has 1;"):
         run_on(replace(H100, shared_bytes=1), sk.sum, f32(4096))
-
-
-def test_a_tensor_map_is_encoded_again_after_a_move_or_an_interruption(cuda):
-    descriptor = Descriptor(View.contiguous(0, DType.float16, (64, 64)), (64, 64))
-    layout = DescriptorLayout((64, 64), SWIZZLE_128_BYTES)
-    tensor_map = tensor_maps.TensorMap(descriptor, layout, base_word=0, axes_word=1)
-    tensor_map.bind((ctypes.c_int64 * 5)(0, 64, 64, 128, 64))
-    for address in (1024, 1024, 2048):
-        tensor_map.point_at(address)
-    assert cuda.encode.call_count == 2
-
-    interrupt = mock.patch.object(cuda, "encode", side_effect=KeyboardInterrupt)
-    with interrupt, pytest.raises(KeyboardInterrupt):
-        tensor_map.point_at(4096)
-    tensor_map.point_at(4096)
-    assert ctypes.c_uint64.from_address(tensor_map.address).value == 4096
 
 
 def test_no_memory_for_a_kernel_is_a_memory_error(cuda):

@@ -1,12 +1,14 @@
 """Loops and branches that happen at run time. A Python loop's body runs once, to emit it."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from steelkit._backends.simd.function import current
 from steelkit._backends.simd.values import Index, Value, Variable, as_index, lane_numbers, where
 from steelkit._ir.dtypes import DType
+
+Case = TypeVar("Case", bound=int)
 
 
 class Lanes(NamedTuple):
@@ -48,6 +50,19 @@ def when(condition: Value | bool) -> Iterator[None]:
     function.statement(f"br {test}, label %{then}, label %{done}\n{then}:")
     yield
     function.statement(f"br label %{done}\n{done}:")
+
+
+def switch(value: Value, cases: Iterable[Case]) -> Iterator[Case]:
+    """The body is emitted once for each case, and runs for the one that equals the value."""
+    function = current()
+    labels, done = {case: function.label("case") for case in cases}, function.label("done")
+    table = " ".join(f"i64 {int(case)}, label %{label}" for case, label in labels.items())
+    function.statement(f"switch {value}, label %{done} [{table}]")
+    for case, label in labels.items():
+        function.statement(f"{label}:")
+        yield case
+        function.statement(f"br label %{done}")
+    function.statement(f"{done}:")
 
 
 def vectors(start: Index, stop: Index, width: int) -> Iterator[tuple[Index, Lanes]]:

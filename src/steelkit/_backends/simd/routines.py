@@ -1,13 +1,14 @@
-"""Routines: native functions of 64-bit words, of which the pool and the entry are made."""
+"""Routines: native functions of 64-bit words, of which the pool and the entries are made."""
 
 import inspect
 from collections.abc import Callable
+from typing import Any
 
 from steelkit._backends.simd import compiler
 from steelkit._backends.simd.function import Function, current
 from steelkit._backends.simd.memory import Pointer, Tensor
 from steelkit._backends.simd.target import Target
-from steelkit._backends.simd.values import Index, Value, as_index
+from steelkit._backends.simd.values import Index, Value, Variable, as_index
 from steelkit._ir.dtypes import DType
 
 Routine = Callable[..., Value | None]
@@ -33,6 +34,37 @@ def address_of(routine: Routine, target: Target) -> int:
 
 def words_at(address: Value) -> Tensor:
     return Tensor(Pointer.from_address(address), DType.int64, [1])
+
+
+def stack_words(count: Index) -> Value:
+    """The address of so many. They last until the routine returns, so this belongs in no loop."""
+    return Pointer(current().instruction(f"alloca i64, {as_index(count)}")).address()
+
+
+def give(result: Index) -> None:
+    """Return from the routine here."""
+    current().statement(f"ret {as_index(result)}\n{current().label('never')}:")
+
+
+class Cursor:
+    """Reads words one after another."""
+
+    def __init__(self, address: Value) -> None:
+        self._address = Variable(address)
+
+    def skip(self, count: int) -> Value:
+        """Returns the address of the words."""
+        address = self._address.value
+        self._address.value = address + 8 * count
+        return address
+
+    def take(self, count: int) -> list[Value]:
+        words = words_at(self.skip(count))
+        return [words[at].load() for at in range(count)]
+
+    def take_record(self, kind: Any) -> Any:
+        """A NamedTuple with a word for each field."""
+        return kind(*self.take(len(kind._fields)))
 
 
 def call_address(address: Value, *words: Index) -> Value:

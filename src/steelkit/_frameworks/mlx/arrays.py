@@ -5,6 +5,7 @@ also gives the host's address of an array that is on Apple's GPU, where DLPack w
 """
 
 import ctypes
+import functools
 from collections.abc import Callable
 
 import mlx.core as mx
@@ -14,6 +15,7 @@ from steelkit._frameworks.arguments import register
 from steelkit._ir.dtypes import DType, parse_dtype
 from steelkit._ir.library import CPU, UNCACHED, Array, ArraySignature, Device, Library
 from steelkit._ir.view import Shape, View
+from steelkit._sizes import deferred
 
 _PYBUF_RECORDS_RO = 0x1C
 _PyBuffer = ctypes.c_size_t * 10  # a Py_buffer of the stable ABI, whose first word is the address
@@ -27,6 +29,11 @@ def _mlx_dtype(dtype: DType) -> mx.Dtype:
     if dtype is DType.complex128:
         raise ValueError("an MLX array cannot have dtype complex128; use complex64")
     return getattr(mx, "bool_" if dtype is DType.bool else dtype.name)  # type: ignore[no-any-return]
+
+
+def _empty(shape: Shape, element: np.dtype, dtype: mx.Dtype) -> Array:
+    """MLX copies what it imports. That is its one way to a dense array that no graph computes."""
+    return mx.array(np.empty(shape, element), dtype)
 
 
 class MlxLibrary(Library):
@@ -89,9 +96,7 @@ class MlxLibrary(Library):
         return address
 
     def allocator(self, shape: Shape, dtype: DType, device: Device) -> Callable[[], Array]:
-        # MLX copies what it imports. That is its one way to a dense array that no graph computes.
-        element, mlx_element = dtype.numpy, _mlx_dtype(dtype)
-        return lambda: mx.array(np.empty(shape, element), mlx_element)
+        return deferred(functools.partial, _empty, shape, dtype.numpy, _mlx_dtype(dtype))
 
 
 MLX = MlxLibrary()

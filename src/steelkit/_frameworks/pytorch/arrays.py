@@ -4,8 +4,10 @@ import ctypes
 import functools
 import math
 import mmap
+import operator
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,17 +16,28 @@ from torch.autograd import forward_ad
 from steelkit import _threads
 from steelkit._frameworks.arguments import register
 from steelkit._ir.dtypes import DType, parse_dtype
-from steelkit._ir.library import CPU, UNCACHED, Array, ArraySignature, Device, Library, OpenMP
+from steelkit._ir.library import (
+    CPU,
+    UNCACHED,
+    Array,
+    ArraySignature,
+    Device,
+    Exchange,
+    Library,
+    OpenMP,
+)
 from steelkit._ir.view import Shape, View
+from steelkit._runtime import dlpack
+from steelkit._sizes import at_least, deferred
 
 # From this size a result asks for huge pages, as NumPy's arrays do. PyTorch's allocator does not,
 # and faulting in small pages costs as much as a whole scan.
 _HUGE_PAGE_BYTES = 4 << 20
-_BEYOND_ANY_OFFSET = 1 << 44  # in bytes. Most addresses are higher, which saves two questions.
 
 NO_FORWARD_MODE = "forward-mode differentiation is not supported; use backward() or torch.func.grad"
 
 _USUAL_TYPES = (torch.Tensor, torch.nn.Parameter)
+_is_grad_enabled = torch.is_grad_enabled
 _is_tracing = torch._C._is_tracing
 _is_autocasting = torch._C._is_any_autocast_enabled
 is_transforming = torch._C._are_functorch_transforms_active
@@ -33,6 +46,8 @@ _MODE = torch._C._TorchDispatchModeKey
 _RECORDING_MODES = (_MODE.PROXY, _MODE.FAKE, _MODE.FUNCTIONAL)
 
 _DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in DType}
+_KNOWN_DTYPES = frozenset(_DTYPES.values())
+# As `torch.compile`'s code allocates, in a third of the time that `torch.empty` takes.
 _EMPTY = {x: getattr(torch._C._dynamo.guards, f"_empty_strided_{x}") for x in ("cpu", "cuda")}
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
     ("madvise", ctypes.CDLL(None))
@@ -58,9 +73,29 @@ def _has_tangent(tensor: torch.Tensor) -> bool:
     return in_forward_mode and forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
-def _lacks_memory(tensor: torch.Tensor, address: int) -> bool:
+def _lacks_memory(tensor: torch.Tensor) -> bool:
     """Whether the storage is at address 0: freed by sharded training, or only simulated."""
-    return address == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
+    return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
+
+
+def _is_odd(tensor: torch.Tensor) -> bool:
+    """DLPack calls `torch.uint4` and its kin bytes."""
+    return tensor.dtype not in _KNOWN_DTYPES or tensor.is_conj() or _lacks_memory(tensor)
+
+
+# The answers are bits, and the first is the highest. So a tensor that needs no gradient has the
+# same kind under both lists.
+_WITHOUT_GRADIENTS = (torch.Tensor.is_neg,)
+_WITH_GRADIENTS = operator.attrgetter("requires_grad"), *_WITHOUT_GRADIENTS
+
+
+def _questions() -> tuple[Any, ...] | None:
+    """For the usual tensors of a call. None if a framework may be watching them."""
+    if _is_tracing() or _count_modes() or _is_autocasting() or forward_ad._current_level >= 0:
+        return None
+    if not _is_grad_enabled():
+        return _WITHOUT_GRADIENTS
+    return None if is_transforming() else _WITH_GRADIENTS
 
 
 def overrides_functions(argument: object) -> bool:
@@ -86,36 +121,26 @@ def as_tensor(array: np.ndarray, dtype: DType, device: Device) -> torch.Tensor:
         return bits.view(torch_dtype(dtype)).to(str(device))
 
 
-def _direct_allocator(shape: Shape, dtype: DType, kind: str) -> Callable[[], torch.Tensor]:
-    """As `torch.compile`'s code allocates, in a third of the time that `torch.empty` takes."""
-    strides, stride = [], 1
+def _row_major_strides(shape: Shape) -> Shape:
+    strides = [1]
     for size in reversed(shape):
-        strides.append(stride)
-        stride *= size or 1
-    return functools.partial(_EMPTY[kind], shape, (*reversed(strides),), _DTYPES[dtype])
+        strides.append(strides[-1] * at_least(size, 1))
+    return tuple(reversed(strides[:-1]))
 
 
-def _on_huge_pages(allocate: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
-    def allocate_and_advise() -> torch.Tensor:
-        tensor = allocate()
-        skipped = -tensor.data_ptr() % mmap.PAGESIZE
-        # It is only advice, which a kernel without huge pages refuses.
-        _madvise(tensor.data_ptr() + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)
-        return tensor
-
-    return allocate_and_advise
+def _empty_on_huge_pages(*layout: Any) -> Array:
+    tensor = _EMPTY["cpu"](*layout)
+    skipped = -tensor.data_ptr() % mmap.PAGESIZE
+    # It is only advice, which a kernel without huge pages refuses.
+    _madvise(tensor.data_ptr() + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)
+    return tensor
 
 
-def _cuda_allocator(shape: Shape, dtype: DType, ordinal: int) -> Callable[[], torch.Tensor]:
-    allocate_here = _direct_allocator(shape, dtype, "cuda")
-
-    def allocate() -> Array:
-        if torch._C._cuda_getDevice() == ordinal:
-            return allocate_here()
-        with torch.cuda.device(ordinal):
-            return allocate_here()
-
-    return allocate
+def _empty_on_gpu(ordinal: int, *layout: Any) -> Array:
+    if torch._C._cuda_getDevice() == ordinal:
+        return _EMPTY["cuda"](*layout)
+    with torch.cuda.device(ordinal):
+        return _EMPTY["cuda"](*layout)
 
 
 @functools.cache
@@ -149,13 +174,10 @@ class TorchLibrary(Library):
         return torch._C._cuda_getCurrentRawStream(ordinal)
 
     def signature(self, array: Array) -> ArraySignature:
-        # This is a third of a small call's own time, so the usual tensor is told by few questions.
-        is_traced = _is_tracing() or _count_modes() or forward_ad._current_level >= 0
-        if is_traced or type(array) not in _USUAL_TYPES:
-            if overrides_functions(array) or is_recording():
-                return UNCACHED
-            if not _is_dense(array) or _has_tangent(array):
-                return UNCACHED
+        if overrides_functions(array) or is_recording():
+            return UNCACHED
+        if not _is_dense(array) or _has_tangent(array):
+            return UNCACHED
         is_recorded = array.requires_grad and torch.is_grad_enabled()
         if _is_autocasting() or (is_recorded and is_transforming()):
             return UNCACHED
@@ -163,11 +185,16 @@ class TorchLibrary(Library):
             address, shape = array.data_ptr(), array.shape
         except RuntimeError:  # sparse, nested or wrapped
             return UNCACHED
-        if address < _BEYOND_ANY_OFFSET and _lacks_memory(array, address):
+        if _lacks_memory(array):
             return UNCACHED
         is_lazy = array.is_neg() or array.is_conj()
         kind = array.dtype, array.device, address % 16, is_lazy, is_recorded
         return kind, shape, array.stride()
+
+    def exchange(self, kind: type) -> Exchange | None:
+        if kind not in _USUAL_TYPES:
+            return None
+        return Exchange(self.signature, dlpack.export_function(kind), _questions, _is_odd)
 
     def check(self, array: Array) -> None:
         if is_recording():
@@ -189,7 +216,7 @@ class TorchLibrary(Library):
                 f"the GPU is a {torch.cuda.get_device_name(array.device)}, but steelkit needs an "
                 "NVIDIA GPU of compute capability 8.0 or more; move the arrays to the CPU"
             )
-        if not array._is_zerotensor() and _lacks_memory(array, array.data_ptr()):
+        if not array._is_zerotensor() and _lacks_memory(array):
             raise ValueError(
                 f"a tensor of shape {tuple(array.shape)} has no memory; it was freed, or is "
                 "inside torch.func.functionalize"
@@ -220,11 +247,12 @@ class TorchLibrary(Library):
         return as_tensor(array.copy(), parse_dtype(array.dtype), device)
 
     def allocator(self, shape: Shape, dtype: DType, device: Device) -> Callable[[], Array]:
+        layout = shape, _row_major_strides(shape), _DTYPES[dtype]
         if device != CPU:
-            return _cuda_allocator(shape, dtype, device.ordinal)
-        allocate = _direct_allocator(shape, dtype, "cpu")
-        is_large = math.prod(shape) * dtype.itemsize >= _HUGE_PAGE_BYTES
-        return _on_huge_pages(allocate) if is_large and sys.platform == "linux" else allocate
+            return deferred(functools.partial, _empty_on_gpu, device.ordinal, *layout)
+        is_large = sys.platform == "linux" and math.prod(shape) * dtype.itemsize >= _HUGE_PAGE_BYTES
+        empty = _empty_on_huge_pages if is_large else _EMPTY["cpu"]
+        return deferred(functools.partial, empty, *layout)
 
     def permute(self, array: Array, order: Shape) -> Array:
         return array.permute(order)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -53,8 +53,7 @@ def check_out(call: Call) -> None:
         )
 
 
-@dataclass(slots=True)
-class _Recording:
+class _Recording(NamedTuple):
     """Cached in place of a Program, for a signature that says which tensors need gradients."""
 
     pullback: Pullback

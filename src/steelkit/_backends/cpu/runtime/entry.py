@@ -1,50 +1,40 @@
 """The step from Python into kernels: a built-in function, generated like the kernels themselves.
 
-It follows a *script*, which says how to read each slot of a call and holds the jobs to run. It
-costs an eighth of a call through ctypes, and uses only CPython's stable ABI.
+It follows a *script*, which says how to read each slot of a call and holds the jobs to run.
 
 It works in one block of memory. From its first whole page, that holds a Run and the words read from
 the slots, then each thread's scratch, and then the arena.
 """
 
-import ctypes
 import enum
-import functools
-from collections.abc import Callable, MutableSequence, Sequence
+from collections.abc import MutableSequence, Sequence
 from typing import Any
 
+from steelkit._backends import slots
 from steelkit._backends.cpu.runtime import interrupts, workers
 from steelkit._backends.cpu.runtime.interrupts import Run, Stop
 from steelkit._backends.cpu.runtime.workers import Job, State
-from steelkit._backends.simd import routines, target
 from steelkit._backends.simd.control import loop, loop_while, when
-from steelkit._backends.simd.routines import call_address, words_at
-from steelkit._backends.simd.values import Index, Value, Variable, as_index, call
+from steelkit._backends.simd.python import api, field_of
+from steelkit._backends.simd.routines import Cursor, call_address, words_at
+from steelkit._backends.simd.values import Value, Variable, as_index
+from steelkit._backends.slots import Reading
 from steelkit._integers import ceil_div, round_up
-from steelkit._ir.dtypes import DType
-from steelkit._ir.library import DATA_POINTER_OFFSET
 
 PAGE_BYTES = 4096
-_METH_FASTCALL = 0x80
-
-
-class Reading(enum.IntEnum):
-    """What a slot holds. ARENA comes with an offset into the arena instead of a slot."""
-
-    NUMPY_ARRAY, INTEGER, FLOAT, ARENA = range(4)
 
 
 class _Header(enum.IntEnum):
-    """The first words of a script. A slot and its Reading follow for each word, then the jobs."""
+    """The first words of a script. A Reading and its slot follow for each word, then the jobs."""
 
     BYTES, WORD_COUNT, WORDS_BYTES, SCRATCH_BYTES, ARENA_BYTES, READINGS = range(6)
 
 
 def script_words(
-    readings: Sequence[tuple[int, Reading]], jobs: Sequence[Sequence[float]], arena_bytes: int
+    readings: Sequence[tuple[Reading, int]], jobs: Sequence[Sequence[float]], arena_bytes: int
 ) -> tuple[list[float], list[int]]:
     """A script that still lacks its kernels, and the place of each job in it."""
-    body: list[float] = [word for slot, reading in readings for word in (slot, reading.value)]
+    body: list[float] = [word for pair in readings for word in pair]
     starts = []
     for job in jobs:
         starts.append(_Header.READINGS + len(body))
@@ -59,39 +49,15 @@ def set_kernel(script: MutableSequence[Any], job: int, address: int, scratch_byt
     script[_Header.SCRATCH_BYTES] = max(script[_Header.SCRATCH_BYTES], needed)
 
 
-class _PyMethodDef(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("address", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("docstring", ctypes.c_char_p),
-    )
-
-
-_DEFINITION = _PyMethodDef(b"run_kernels", None, _METH_FASTCALL, None)  # outlives its function
-
-
-@functools.cache
-def built_in() -> Callable[[bytes, list[Any], Any, int], int | bytes]:
-    _DEFINITION.address = routines.address_of(follow_script, target.host())
-    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
-    make = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
-    return make(ctypes.addressof(_DEFINITION), None, None)  # type: ignore[no-any-return]
-
-
-def _python(function: str, *words: Index) -> Value:
-    return Value(DType.int64, 1, call(function, "i64", *map(as_index, words)))
-
-
 def follow_script(unused_module: Value, arguments: Value, unused_count: Value) -> Value:
-    """Called as run_kernels(script, slots, a NumPy block of memory, the address of a pool or 0).
+    """It takes the script, the slots, `Library.address`, a NumPy block, and a pool's address or 0.
 
     It returns 0 when all is done. If the block is too small, it returns the size that it needs. If
     a kernel fails or is missing, it returns the Run as bytes.
     """
-    text, slots, block, address = (words_at(arguments)[number].load() for number in range(4))
-    script, pool = _python("PyBytes_AsString", text), _python("PyLong_AsVoidPtr", address)
-    memory = (_data_of(block) + (PAGE_BYTES - 1)) & -PAGE_BYTES
+    text, given, address_of, block, address = Cursor(arguments).take(5)
+    script, pool = api("PyBytes_AsString", text), api("PyLong_AsVoidPtr", address)
+    memory = (field_of(block, 0) + (PAGE_BYTES - 1)) & -PAGE_BYTES
     header, threads, result = words_at(script), Variable(1), Variable(0)
     with when(pool != 0):
         threads.value = words_at(pool)[State.THREADS].load()
@@ -101,19 +67,20 @@ def follow_script(unused_module: Value, arguments: Value, unused_count: Value) -
     needed = arena + header[_Header.ARENA_BYTES].load()
     fits = needed <= words_at(memory)[Run.BYTES].load()
     with when(~fits):
-        result.value = _python("PyLong_FromLong", needed)
+        result.value = api("PyLong_FromLong", needed)
     with when(fits):
-        readings = header[_Header.READINGS :]
+        readings = Cursor(script + 8 * _Header.READINGS)
         for number in loop(0, header[_Header.WORD_COUNT].load()):
-            word = _read(slots, memory + arena, *(readings[2 * number + x].load() for x in (0, 1)))
+            reading, slot = readings.take(2)
+            word = slots.read(reading, slot, given, memory + arena, address_of)
             words_at(memory)[Run.SLOTS + number].store(word)
         _run_jobs(script, memory, pool)
         # After a signal the result stays null, which raises the handler's exception.
         stop = words_at(memory)[Run.STOP].load()
         with when(stop == Stop.NONE):
-            result.value = _python("PyLong_FromLong", 0)
+            result.value = api("PyLong_FromLong", 0)
         with when(stop > Stop.SIGNAL):
-            result.value = _python("PyBytes_FromStringAndSize", memory, 8 * Run.SLOTS)
+            result.value = api("PyBytes_FromStringAndSize", memory, 8 * Run.SLOTS)
     return result.value
 
 
@@ -122,7 +89,7 @@ def _run_jobs(script: Value, memory: Value, pool: Value) -> None:
     run, scratch, end = words_at(memory), memory + words_bytes, script + size
     job, number = Variable(script + 8 * _Header.READINGS + 16 * word_count), Variable(0)
     interrupts.begin(memory)
-    thread = _python("PyEval_SaveThread")
+    thread = api("PyEval_SaveThread")
     for _ in loop_while(lambda: (job.value < end) & ~interrupts.is_stopped(memory)):
         words = words_at(job.value)
         items, count = Variable(words[Job.ITEMS].load()), words[Job.COUNT].load()
@@ -142,23 +109,4 @@ def _run_jobs(script: Value, memory: Value, pool: Value) -> None:
         job.value, number.value = job.value + words[Job.BYTES].load(), number.value + 1
         with when(job.value < end):
             interrupts.check_signals(memory)
-    call("PyEval_RestoreThread", "void", thread)
-
-
-def _data_of(array: Value) -> Value:
-    address: Value = words_at(array + DATA_POINTER_OFFSET)[0].load()
-    return address
-
-
-def _read(slots: Value, arena: Value, slot: Value, reading: Value) -> Value:
-    word = Variable(arena + slot)
-    with when(reading != Reading.ARENA):
-        item = _python("PyList_GetItem", slots, slot)
-        with when(reading == Reading.NUMPY_ARRAY):
-            word.value = _data_of(item)
-        with when(reading == Reading.INTEGER):
-            word.value = _python("PyLong_AsUnsignedLongLongMask", item)
-        with when(reading == Reading.FLOAT):
-            number = Value(DType.float64, 1, call("PyFloat_AsDouble", "double", item))
-            word.value = number.bits_as(DType.int64)
-    return word.value
+    api("PyEval_RestoreThread", thread)

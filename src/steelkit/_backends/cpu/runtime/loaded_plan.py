@@ -6,21 +6,21 @@ import os
 import struct
 import threading
 from collections.abc import MutableSequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from steelkit._backends.cpu.plan import Plan
 from steelkit._backends.cpu.runtime import entry
-from steelkit._backends.cpu.runtime.entry import PAGE_BYTES, Reading
+from steelkit._backends.cpu.runtime.entry import PAGE_BYTES
 from steelkit._backends.cpu.runtime.interrupts import Run, Stop
 from steelkit._backends.cpu.runtime.pool import pool_for
-from steelkit._backends.plan import Step, packed
+from steelkit._backends.plan import Step
 from steelkit._backends.simd import compiler
+from steelkit._backends.simd.python import built_in
+from steelkit._backends.slots import reading_of
 from steelkit._ir.library import Library
-from steelkit._ir.view import View
-from steelkit._sizes import at_least, deferred
+from steelkit._sizes import at_least, deferred, packed
 
 # A thread keeps its arena up to this size, so repeated calls take no page faults. glibc's malloc
 # keeps as much. A larger arena is allocated for each call.
@@ -28,36 +28,25 @@ _MAX_KEPT_ARENA = 64 << 20
 
 
 def load(plan: Plan, library: Library) -> Step:
-    """Deferred, if the Plan has Sizes: a new shape then only writes its own script."""
+    """Deferred, if the Plan has Sizes."""
     arena, operands = plan.arena(), {x.slot: x for each in plan.launches for x in each.operands()}
-    readings: list[tuple[int, Reading]] = []
-    opaque = []
-    for slot, operand in operands.items():
-        if slot in arena.offsets:
-            readings.append((arena.offsets[slot], Reading.ARENA))
-        elif not isinstance(operand, View):
-            readings.append((slot, Reading.FLOAT if operand.dtype.is_float else Reading.INTEGER))
-        elif library.has_numpy_abi:
-            readings.append((slot, Reading.NUMPY_ARRAY))
-        else:
-            readings.append((slot, Reading.INTEGER))
-            opaque.append(slot)
+    readings = [reading_of(operand, arena, library) for operand in operands.values()]
     positions = {slot: at for at, slot in enumerate(operands)}
     jobs = [launch.job(positions) for launch in plan.launches]
     words, starts = entry.script_words(readings, jobs, arena.size)
-    kernels = _Kernels(plan, library, opaque, starts)
-    kernels.fill_in(words)
+    loaded = LoadedPlan(plan, library, starts)
+    loaded.fill_in(words)
     spare_items = functools.reduce(at_least, (x.items - x.grain for x in plan.launches), 0)
-    return deferred(kernels.step, packed(words), spare_items, arena.size)
+    return deferred(functools.partial, loaded.run, packed(words), spare_items, arena.size)
 
 
-class _Kernels:
+class LoadedPlan:
     """What the scripts of one class of shapes share. It reads no size from the launches."""
 
-    def __init__(self, plan: Plan, library: Library, opaque: list[int], starts: list[int]) -> None:
-        self.launches, self._target, self.library = plan.launches, plan.hardware, library
-        self.opaque = opaque  # the slots of arrays whose addresses only Python can find
-        self.enter, self._starts = entry.built_in(), starts  # of the jobs, in words
+    def __init__(self, plan: Plan, library: Library, starts: list[int]) -> None:
+        self.launches, self._target, self._library = plan.launches, plan.hardware, library
+        self._enter, self._address = built_in(entry.follow_script), library.address
+        self._starts = starts  # of the jobs, in words
         # A launch whose items are counted at run time may never have any, so its compile waits.
         self._compiled = [
             launch.compile(self._target) if launch.count is None else launch.loaded(self._target)
@@ -65,22 +54,31 @@ class _Kernels:
         ]
         self._has_late_compiles = None in self._compiled
 
-    def step(self, script: bytes, spare_items: int, arena_bytes: int) -> Step:
-        """`LoadedPlan.run`, or a shortcut that saves a tiny call on NumPy's arrays 2%."""
-        script = self.updated(script) if self._has_late_compiles else script
-        loaded = LoadedPlan(self, script, spare_items > 0, arena_bytes)
-        return loaded.run if self.opaque or spare_items else loaded.run_directly
+    def run(self, script: bytes, spare_items: int, arena_bytes: int, slots: list[Any]) -> None:
+        """Threads share the work if some launch has `spare_items`, beyond its first task."""
+        script = self._updated(script) if self._has_late_compiles else script
+        pool = pool_for(self._library) if spare_items else None
+        threads, block = pool.address if pool else 0, _memory.block
+        # No Problem writes its inputs, so a run that stops for a compile can simply start again.
+        while outcome := self._enter(script, slots, self._address, block, threads):
+            if isinstance(outcome, bytes):
+                self._compile_or_raise(outcome)
+                script = self._updated(script)
+                continue
+            block = _new_block(outcome)
+            if arena_bytes <= _MAX_KEPT_ARENA:
+                _memory.block = block
 
     def fill_in(self, words: MutableSequence[Any]) -> None:
         for start, kernel in zip(self._starts, self._compiled, strict=True):
             if kernel:
                 entry.set_kernel(words, start, kernel.address, kernel.scratch_bytes)
 
-    def updated(self, script: bytes) -> bytes:
+    def _updated(self, script: bytes) -> bytes:
         self.fill_in(words := array.array("q", script))
         return words.tobytes()
 
-    def compile_or_raise(self, report: bytes) -> None:
+    def _compile_or_raise(self, report: bytes) -> None:
         run = struct.unpack(f"{Run.SLOTS}q", report)
         launch = self.launches[run[Run.JOB]]
         if run[Run.STOP] == Stop.ERROR:
@@ -90,36 +88,6 @@ class _Kernels:
             # If another thread came first, a third may be running the kernel that it compiled.
             if self._compiled[run[Run.JOB]] is None:
                 self._compiled[run[Run.JOB]] = launch.compile(self._target)
-
-
-@dataclass(slots=True)
-class LoadedPlan:
-    kernels: _Kernels
-    script: bytes
-    is_shared: bool  # among threads
-    arena_bytes: int
-
-    def run_directly(self, slots: list[Any]) -> None:
-        if self.kernels.enter(self.script, slots, _memory.block, 0):
-            self.run(slots)
-
-    def run(self, slots: list[Any]) -> None:
-        kernels = self.kernels
-        if kernels.opaque:
-            slots, address = slots.copy(), kernels.library.address
-            for slot in kernels.opaque:
-                slots[slot] = address(slots[slot])
-        pool = pool_for(kernels.library) if self.is_shared else None
-        block = _memory.block
-        # No Problem writes its inputs, so a run that stops for a compile can simply start again.
-        while outcome := kernels.enter(self.script, slots, block, pool.address if pool else 0):
-            if isinstance(outcome, bytes):
-                kernels.compile_or_raise(outcome)
-                self.script = kernels.updated(self.script)
-                continue
-            block = _new_block(outcome)
-            if self.arena_bytes <= _MAX_KEPT_ARENA:
-                _memory.block = block
 
 
 def _new_block(size: int) -> np.ndarray:

@@ -2,7 +2,13 @@
 
 from dataclasses import replace
 
-from steelkit._backends.cuda.hardware import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Hardware
+from steelkit._backends.cuda.hardware import (
+    LINE_BYTES,
+    MAX_TMA_RANK,
+    SECTOR_BYTES,
+    VECTOR_BYTES,
+    Hardware,
+)
 from steelkit._backends.cuda.plan import Descriptor, Plan
 from steelkit._backends.cuda.planners.elementwise import plan_map, plan_zeros
 from steelkit._backends.cuda.planners.operands import (
@@ -20,7 +26,6 @@ from steelkit._ir.view import View, merge_axes
 
 LEAST_BLOCK = 16  # the tensor cores' shortest side
 
-MAX_TMA_RANK = 5
 _MAX_TMA_SIZE = 1 << 31
 _MAX_TMA_STRIDE_BYTES = 1 << 40
 

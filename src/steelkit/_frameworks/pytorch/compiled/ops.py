@@ -110,7 +110,7 @@ def _make_manifest(text: str, tensors: list[Tensor], integers: list[Any]) -> _Ma
     wanted = [at for at, x in zip(places, tensors, strict=True) if needs_gradient(x)]
     if wanted:
         pullback = Pullback.of(call, TORCH, tuple(wanted))
-        outputs, read = pullback.outputs, set(pullback.saved)
+        outputs, read = [*pullback.outputs], set(pullback.saved)
         has_fold = any(isinstance(x, ReduceProblem | ScanProblem) for x in builder.problems)
         if has_fold and any(2 in view.shape for view in views):
             # A scan of 2 steps may read less than a longer one, which the same graph will serve.

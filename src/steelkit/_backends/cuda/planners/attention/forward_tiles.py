@@ -1,6 +1,5 @@
 """The tile rules of attention."""
 
-import functools
 from dataclasses import dataclass
 
 from steelkit._backends.cuda.hardware import BARRIER_BYTES, WARPGROUP_ROWS, Hardware
@@ -112,7 +111,6 @@ def choose_tiling(
 
 
 @recorded
-@functools.lru_cache(maxsize=4096)
 def _choose_splits(programs: int, resident: int, steps: int, is_streaming: bool) -> tuple[int]:
     """The number of splits with which the last wave of programs ends soonest."""
 

@@ -1,6 +1,5 @@
 """The tile rules of the portable `gemm`, and what those of `sm90_gemm` share with them."""
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -222,7 +221,6 @@ def _fastest_tile(
 
 
 @recorded
-@functools.lru_cache(maxsize=4096)
 def _first_to_end(tiles: tuple[Tile, ...], *waves: int) -> tuple[int]:
     def time(at: int) -> float:
         rows, columns = tiles[at]

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from steelkit._backends.cuda.hardware import BARRIER_BYTES, WARPGROUP_ROWS, Hardware
+from steelkit._backends.cuda.hardware import BARRIER_BYTES, MAX_TMA_RANK, WARPGROUP_ROWS, Hardware
 from steelkit._backends.cuda.planners.matrices import (
-    MAX_TMA_RANK,
     can_describe,
     can_store_by_tma,
     is_transposed,
@@ -206,7 +205,6 @@ def _search(
             yield mainloops + exposed * tiling.m * columns, at, width
 
     @recorded
-    @functools.lru_cache(maxsize=4096)
     def fastest(*sizes: int) -> tuple[int, int]:
         found = (each for at in range(len(tilings)) for each in times(at, *sizes))
         return min(found, key=lambda each: each[0])[1:]

@@ -11,13 +11,19 @@ from steelkit._frameworks.arguments import (
     library_of,
 )
 from steelkit._frameworks.outs import check_out, guard_out
-from steelkit._frameworks.signatures import Signature, of_known_class, of_new_class, signature_of
+from steelkit._frameworks.signatures import (
+    Signature,
+    of_known_class,
+    of_new_class,
+    signature_of,
+    signer,
+)
 from steelkit._ir.dtypes import parse_dtype
 from steelkit._ir.library import Device, Library
 from steelkit._ir.view import only_views
 from steelkit._ops.checks import errors_of
 from steelkit._ops.lowering import lower_for_backend
-from steelkit._ops.op import OMITTED, Call
+from steelkit._ops.op import OMITTED, Call, Op
 from steelkit._ops.pullback import Pullback
 from steelkit._runtime import program
 from steelkit._runtime.cache import Cache
@@ -55,7 +61,9 @@ def kept_for(call: Call, make: Maker[T], purpose: Hashable = None) -> tuple[list
 
     Unless it has a `purpose` of its own, `dispatch` takes later calls straight to its method `run`.
     """
-    if kept := known_for(call, arguments := call.arguments, purpose):
+    if kept := of_known_class(
+        program._programs, signature_of(call, arguments := call.arguments, purpose)
+    ):
         return arguments, kept
     with errors_of(call.op.name):
         call = made_plain(call)
@@ -63,9 +71,12 @@ def kept_for(call: Call, make: Maker[T], purpose: Hashable = None) -> tuple[list
         return arguments, _made(program._programs, key, call, make)
 
 
-def known_for(call: Call, arguments: list[Any], purpose: Hashable = None) -> Any:
-    """What is kept for a Call's class of shapes. None if it must first be checked."""
-    return of_known_class(program._programs, signature_of(call, arguments, purpose))
+def known_for(op: Op, inputs: list[Any]) -> Any:
+    """The Program of a Call with no `out`, if its class is known. Else None."""
+    options, numbers = op.split_options((*op.__dict__.values(),))
+    family, sizes = signer()(type(op), options, True, numbers, inputs)
+    instance = program._programs.get(family)
+    return instance and instance(sizes)
 
 
 def _made(cache: Cache, key: Signature, call: Call, make: Maker[T]) -> T:

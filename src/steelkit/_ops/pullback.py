@@ -47,11 +47,13 @@ class Pullback(NamedTuple):
     """
 
     passes: "_Passes"
-    sizes: tuple[int, ...]  # the call's: those among its options, then each shape and its strides
+    numbers: tuple[int, ...]  # the sizes among the call's options
     name: str
     wanted: tuple[int, ...]
     outputs: Sequence[tuple[DType, int]]  # with their ranks
-    saved: tuple[int, ...]
+    saved: tuple[int, ...]  # the places of the values that `backward` reads
+    saved_numbers: tuple[int, ...]  # the places among those of the ones that are no arrays
+    backward_op: Op
 
     @staticmethod
     def of(call: Call, library: Library, wanted: tuple[int, ...]) -> "Pullback":
@@ -66,11 +68,14 @@ class Pullback(NamedTuple):
         _, numbers = call.op.split_options((*call.op.options().values(),))
         layouts = [size for x in only_views(call.inputs) for size in (*x.shape, *x.strides)]
         passes = _Passes(call, library, wanted, len(numbers))
-        fields = (*numbers, *layouts), passes.name, wanted, passes.outputs, passes.saved
-        return deferred(Pullback, passes, *fields), passes.forward(numbers, call.inputs)
+        others = [at for at, x in enumerate(call.inputs) if not isinstance(x, View)]
+        saved = passes.saved, tuple(place for place, at in enumerate(passes.saved) if at in others)
+        backward = deferred(_Pass, passes.name, passes.lower_backward, (*numbers, *layouts))
+        fields = passes, numbers, passes.name, wanted, passes.outputs, *saved, backward
+        return deferred(Pullback, *fields), passes.forward(numbers, call.inputs)
 
     def forward(self, inputs: Sequence[Any]) -> Call:
-        return self.passes.forward(self.sizes[: self.passes.number_count], inputs)
+        return self.passes.forward(self.numbers, inputs)
 
     def results(self, outputs: Sequence[Any]) -> Any:
         """What the call itself would have returned."""
@@ -81,9 +86,7 @@ class Pullback(NamedTuple):
 
         `saved` has the values at the places `self.saved`. A gradient of zeros may be OMITTED.
         """
-        return Call(
-            _Pass(self.name, self.passes.lower_backward, self.sizes), (), [*saved, *gradients]
-        )
+        return Call(self.backward_op, (), [*saved, *gradients])
 
 
 class _Passes:
@@ -93,7 +96,7 @@ class _Passes:
         self, call: Call, library: Library, wanted: tuple[int, ...], number_count: int
     ) -> None:
         self._call, self.name, self.wanted = call, call.op.name, wanted
-        self.number_count = number_count  # of the sizes that come from options
+        self._number_count = number_count  # of the sizes that come from options
         count = len(call.inputs)
         builder = Builder(self.name, library, count, None)
         _, candidates = _simplified(builder, call)
@@ -133,7 +136,7 @@ class _Passes:
     def lower_backward(self, builder: Builder, given: Sequence[Any], sizes: Any) -> None:
         """An input that was not saved is never read, and takes a slot that holds nothing."""
         saved = dict(zip(self.saved, given, strict=False))
-        numbers, layouts = sizes[: self.number_count], iter(sizes[self.number_count :])
+        numbers, layouts = sizes[: self._number_count], iter(sizes[self._number_count :])
         inputs = []
         for at, operand in enumerate(self._call.inputs):
             if isinstance(operand, View):

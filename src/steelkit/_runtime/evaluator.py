@@ -19,7 +19,7 @@ _SCRAMBLER = -0x61C8864680B583EB  # 2^64 over the golden ratio
 _EQUAL = 2  # Py_EQ
 
 _CHECKED = {Opcode.ADD: "sadd", Opcode.SUBTRACT: "ssub", Opcode.MULTIPLY: "smul"}
-_GUARDS: dict[Opcode, Callable[[Value, Value], Value]] = {
+_GUARDS: dict[Opcode, Callable[..., Any]] = {
     Opcode.IS_LESS: Value.__lt__,
     Opcode.IS_AT_MOST: Value.__le__,
     Opcode.IS_EQUAL: Value.__eq__,

@@ -113,6 +113,12 @@ def test_carries_of_every_width_pass_between_tiles(backend, rng, launched, dtype
         ((304, 520, 136), bfloat16, transposed, ["gemm"]),
         ((259, 261, 131), np.float16, shifted, ["elementwise", "elementwise", "gemm"]),
         ((256, 256, 72), np.float32, contiguous, ["gemm"]),
+        ((40, 24, 700), np.float32, contiguous, ["gemm", "reduce"]),
+        ((70, 130, 330), np.float32, transposed, ["gemm"]),
+        ((20, 9, 700), np.float64, shifted, ["gemm", "reduce"]),
+        ((70, 45, 3), np.float32, contiguous, ["gemm"]),
+        ((9, 100, 7), np.float32, transposed, ["gemm"]),
+        ((150, 140, 35), np.float32, transposed, ["gemm"]),
         ((24, 24, 9000), np.float16, contiguous, ["gemm", "reduce"]),
         ((1, 520, 1032), bfloat16, transposed, ["gemm"]),
         ((1, 70, 9001), np.float32, transposed, ["reduce", "reduce"]),
@@ -123,6 +129,18 @@ def test_products(backend, rng, launched, sizes, dtype, layout, kernels):
     m, n, k = sizes
     check_matmul(backend, *(layout(sample(rng, shape, dtype)) for shape in ((m, k), (k, n))))
     assert launched[-len(kernels) :] == kernels
+
+
+def test_many_tiny_matrices_are_one_reduction(backend, rng, launched):
+    check_matmul(backend, sample(rng, (40, 9, 5)), sample(rng, (40, 5, 7)))
+    assert launched == ["reduce"]
+
+
+@pytest.mark.parametrize("k", [3, 14, 47, 150])
+def test_a_masked_product_stops_where_k_does(backend, rng, launched, k):
+    a, b = sample(rng, (140, k)), sample(rng, (k, 200))
+    check_masked(backend, a, b, 128, mask_out=np.eye(2), mask_rhs=np.ones((-(-k // 128), 2), bool))
+    assert launched == ["live_blocks", "gemm"]
 
 
 @on("tma", "portable")

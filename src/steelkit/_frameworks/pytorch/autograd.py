@@ -69,22 +69,22 @@ class _Recording(NamedTuple):
 
 
 def _keep_for_backward(ctx: Any, pullback: Pullback, values: Sequence[Any]) -> None:
-    tensors, numbers = [], []
-    for place, at in enumerate(pullback.saved):
-        if isinstance(values[at], Tensor):
-            tensors.append(values[at])
-        else:
-            numbers.append((place, values[at]))
-    ctx.save_for_backward(*tensors)
-    ctx.pullback, ctx.numbers = pullback, numbers
+    saved = [*map(values.__getitem__, pullback.saved)]
+    if pullback.saved_numbers:
+        ctx.numbers = [saved.pop(place) for place in reversed(pullback.saved_numbers)]
+    if saved:
+        ctx.save_for_backward(*saved)
+    ctx.pullback = pullback
     ctx.set_materialize_grads(False)
 
 
-def _incoming(gradient: Tensor | None) -> Any:
-    """A lookup with `sparse=True` passes back a sparse gradient."""
-    if gradient is None:
-        return OMITTED
-    return gradient if gradient.layout is torch.strided else gradient.to_dense()
+def _first_backward(pullback: Pullback, operands: list[Any]) -> Any:
+    """A lookup with `sparse=True` passes back a sparse gradient, which is in no class."""
+
+    def dense(x: Any) -> Any:
+        return x.to_dense() if isinstance(x, Tensor) and x.layout is not torch.strided else x
+
+    return run_internal(pullback.backward([*map(dense, operands)], ()))
 
 
 class Recorded(torch.autograd.Function):
@@ -96,17 +96,20 @@ class Recorded(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        pullback, operands = ctx.pullback, [*ctx.saved_tensors]
+        if pullback.saved_numbers:
+            for place, number in zip(pullback.saved_numbers, reversed(ctx.numbers), strict=True):
+                operands.insert(place, number)
         found: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-        if all(gradient is None for gradient in gradients):
-            return tuple(found)
-        pullback, saved = ctx.pullback, [*ctx.saved_tensors]
-        for place, number in ctx.numbers:
-            saved.insert(place, number)
-        call = pullback.backward(saved, map(_incoming, gradients))
-        kept = plain.known_for(call, call.operands)
-        results = kept.run(call.operands) if kept else run_internal(call)
-        for at, gradient in zip(pullback.wanted, results, strict=True):
-            found[1 + at] = gradient
+        is_reached = False
+        for gradient in gradients:
+            is_reached |= gradient is not None
+            operands.append(OMITTED if gradient is None else gradient)
+        if is_reached:
+            kept = plain.known_for(pullback.backward_op, operands)
+            results = kept.run(operands) if kept else _first_backward(pullback, operands)
+            for at, result in zip(pullback.wanted, results, strict=True):
+                found[1 + at] = result
         return tuple(found)
 
     @staticmethod

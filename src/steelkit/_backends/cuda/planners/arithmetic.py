@@ -6,7 +6,7 @@ from steelkit._ir.dtypes import DType
 from steelkit._ir.view import View
 
 # A tf32x3 product is off by a few float32 roundings, which only a longer sum's own errors hide.
-_LEAST_TF32X3_K = 64
+LEAST_TF32X3_K = 64
 
 
 def choose_arithmetic(
@@ -19,7 +19,7 @@ def choose_arithmetic(
     # TF32 holds every half exactly.
     if allow_tf32 or all(view.dtype.is_half or view.dtype.bits == 8 for view in views):
         return Arithmetic(operand, accumulator, "tf32")
-    in_three_parts = hardware.has_fast_tf32 and k >= _LEAST_TF32X3_K
+    in_three_parts = hardware.has_fast_tf32 and k >= LEAST_TF32X3_K
     return Arithmetic(operand, accumulator, "tf32x3" if in_three_parts else "ieee")
 
 

@@ -21,6 +21,8 @@ from steelkit._ir.view import only_views
 
 _BYTES_PER_THREAD = 64  # of the inputs; more would lower occupancy
 _MAX_REGISTER_BYTES = 128  # likewise, once widened
+_FILLING_WARPS = 32  # for each SM. With fewer, short rows end sooner on more threads,
+_FEW_ELEMENTS = 4  # which then have this many each.
 _LEAST_WARPS = 4
 _MAX_WARPS = 32
 _BEYOND_ANY_SPAN = _MAX_WARPS * WARP_THREADS * _MAX_REGISTER_BYTES
@@ -40,6 +42,11 @@ def plan_normalise(plan: Plan, problem: NormaliseProblem) -> None:
         return
 
     per_warp = WARP_THREADS * min(_BYTES_PER_THREAD // source.dtype.itemsize, most_per_thread)
+    if (
+        math.prod(shape) < _FILLING_WARPS * plan.hardware.sm_count * per_warp
+        and span < WARP_THREADS
+    ):
+        per_warp = WARP_THREADS * _FEW_ELEMENTS
     warps = clamp(elements // per_warp, _LEAST_WARPS, _MAX_WARPS)
     kept = max(elements, warps * per_warp) // span
     tile = FoldTile(kept, span, folded_tile_axis(source, kept_rank))

@@ -1,7 +1,9 @@
 """Plans for a ProductProblem with no masks or segments."""
 
+import math
 from dataclasses import replace
 
+from steelkit._backends.cuda.hardware import Hardware
 from steelkit._backends.cuda.plan import Plan
 from steelkit._backends.cuda.planners.matrices import is_transposed
 from steelkit._backends.cuda.planners.products.gemm import choose_tiling, plan_gemm
@@ -11,17 +13,28 @@ from steelkit._ir.problems import ProductProblem
 
 _MAX_TINY_AREA = 16  # a result this small would leave nearly all of a tensor core's tile empty
 
+# A GEMM starts a program for each matrix, and an SM starts only one in about 150 ns.
+_MAX_TINY_VOLUME = 1024
+_MANY_MATRICES = 8  # for each SM
+
 
 def plan_dense_product(plan: Plan, problem: ProductProblem) -> None:
     if not problem.b_format:  # which only `b` can have, and only a GEMM can load
         problem = _stack_vectors(problem.transpose() if problem.sizes[1] == 1 else problem)
-        m, n, _ = problem.sizes
-        if m * n <= _MAX_TINY_AREA or (m == 1 and not gemv_on_tensor_cores(problem, plan.hardware)):
+        if _is_better_summed(problem, plan.hardware):
             plan_as_reduction(plan, problem)
             return
         if is_transposed(problem.out):
             problem = problem.transpose()
     plan_gemm(plan, problem, choose_tiling(problem, plan.hardware))
+
+
+def _is_better_summed(problem: ProductProblem, hardware: Hardware) -> bool:
+    m, n, k = problem.sizes
+    if m * n <= _MAX_TINY_AREA or (m == 1 and not gemv_on_tensor_cores(problem, hardware)):
+        return True
+    are_many = math.prod(problem.batch_shape) >= _MANY_MATRICES * hardware.sm_count
+    return are_many and m * n * k <= _MAX_TINY_VOLUME
 
 
 def _stack_vectors(problem: ProductProblem) -> ProductProblem:

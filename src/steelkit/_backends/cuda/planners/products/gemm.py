@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from steelkit._backends.cuda.hardware import Hardware
+from steelkit._backends.cuda.hardware import WARPGROUP_ROWS, Hardware
 from steelkit._backends.cuda.plan import Constant, Descriptor, Function, Launch, Plan
 from steelkit._backends.cuda.planners.arithmetic import needs_column_major
 from steelkit._backends.cuda.planners.matrices import can_store_by_tma, in_fast_layout
@@ -12,6 +12,7 @@ from steelkit._backends.cuda.planners.products import (
     sm90_gemm,
     sm90_quantized,
     sm90_tiles,
+    small_tiles,
 )
 from steelkit._backends.cuda.planners.products.loaders import portable_loader
 from steelkit._backends.cuda.planners.products.sums import Destination, destination
@@ -28,9 +29,13 @@ Tiling: TypeAlias = gemm_tiles.GemmTiling | sm90_tiles.Sm90Tiling | sm90_quantiz
 
 
 def choose_tiling(problem: ProductProblem, hardware: Hardware) -> Tiling:
-    sm90 = sm90_quantized.choose_tiling if problem.b_format else sm90_tiles.choose_tiling
-    portable = gemm_tiles.choose_quantized_tiling if problem.b_format else gemm_tiles.choose_tiling
-    return sm90(problem, hardware) or portable(problem, hardware)
+    if problem.b_format:
+        quantized = sm90_quantized.choose_tiling(problem, hardware)
+        return quantized or gemm_tiles.choose_quantized_tiling(problem, hardware)
+    special = sm90_tiles.choose_tiling(problem, hardware) or small_tiles.choose_tiling(
+        problem, hardware
+    )
+    return special or gemm_tiles.choose_tiling(problem, hardware)
 
 
 def plan_gemm(
@@ -48,7 +53,7 @@ def plan_gemm(
     (_, n, k), hardware, use_tma = problem.sizes, plan.hardware, tiling.use_tma
     a, b = in_fast_layout(plan, problem.a, n, use_tma=use_tma), problem.b
     if not problem.b_format:
-        by_columns = needs_column_major(tiling.arithmetic, hardware)
+        by_columns = tiling.m >= WARPGROUP_ROWS and needs_column_major(tiling.arithmetic, hardware)
         reuse = gemm_tiles.reuse_of_b(problem)
         b = in_fast_layout(plan, b, reuse, use_tma=use_tma, column_major=by_columns)
     tile, axis = (tiling.m, tiling.n, tiling.k), problem.segmented_axis

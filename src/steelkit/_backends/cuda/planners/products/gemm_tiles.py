@@ -39,8 +39,9 @@ _TILE_SPEEDS = {
 }
 
 _MAX_AREAS = {2: 128 * 128, 4: 128 * 128, 8: 64 * 64}  # by the size of an operand's elements
-_STEP_BYTES = 128  # of K in each step: the widest swizzle of shared memory
+STEP_BYTES = 128  # of K in each step: the widest swizzle of shared memory
 _LEAST_STEPS_PER_SPLIT = 8
+_LEAST_STEPS_TO_SPLIT = 6  # the launch that adds the splits costs as much as four
 _LEAST_K_TO_SPLIT = 2048
 _TILE_GROUP_SIDE = 2048  # rows or columns: the tiles that run together then form a rough square
 _MASKED_TILE_GROUP_BYTES = 16 << 20  # masked tiles do not move in step, so a group must stay in L2
@@ -91,7 +92,7 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> GemmTiling:
     max_area = 128 * 256 if may_persist else _MAX_AREAS[itemsize] // accumulators
     tile = _fastest_tile(problem, hardware, limits, max_area)
 
-    step_bytes = _STEP_BYTES
+    step_bytes = STEP_BYTES
     if at_most(m, n) < WARPGROUP_ROWS:  # bound by reading the larger operand: keep many loads going
         step_bytes *= 2
         if count_tiles(problem, tile) < hardware.sm_count // 2 or not is_pipelined:
@@ -106,6 +107,8 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> GemmTiling:
     if is_masked_gemv:  # lists differ in length, and more splits even out the work
         wanted = max(wanted, hardware.sm_count * (_MASKED_STREAM_BYTES // stage_bytes))
     splits = clamp(wanted // tiles, 1, steps // _LEAST_STEPS_PER_SPLIT * may_split(problem))
+    if at_most(m, n) < WARPGROUP_ROWS and problem.schedule is None:
+        splits = at_least(splits, splits_to_fill(hardware.sm_count, tiles, steps))
     persistent = may_persist and area >= 128 * 128
 
     room = hardware.shared_bytes - BARRIER_BYTES
@@ -122,19 +125,30 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> GemmTiling:
     return GemmTiling(*tile, tile_k, arithmetic, splits, warps, stages, use_tma, slices, persistent)
 
 
+def splits_to_fill(programs: int, tiles: int, steps: int) -> int:
+    """While SMs are idle, even a split of one slow step pays."""
+    return clamp(programs // tiles, 1, steps) if steps >= _LEAST_STEPS_TO_SPLIT else 1
+
+
 def choose_quantized_tiling(problem: ProductProblem, hardware: Hardware) -> GemmTiling:
     """A block of `b` is decoded once for all the rows of its tile, so tiles are tall."""
     (m, n, k), (m_limit, n_limit, k_limit) = problem.sizes, tile_limits(problem)
     arithmetic = arithmetic_of(problem, hardware)
     itemsize = arithmetic.operand.itemsize
-    most_rows = min(256 // itemsize, hardware.longest_tile_side, m_limit)
+    fills_gpu = m > 128 and 2 * count_tiles(problem, (128, 128)) >= hardware.sm_count
+    most_rows = 128 if itemsize == 4 and fills_gpu else 256 // itemsize
+    most_rows = min(most_rows, hardware.longest_tile_side, m_limit)
     rows = tile_side(m, LEAST_BLOCK, most_rows)
     columns = tile_side(n, LEAST_DECODED, min(128 if rows == 128 else 64, n_limit))
-    step_bytes = _STEP_BYTES * (2 if rows <= _FEW_ROWS else 1)
+    step_bytes = STEP_BYTES * (2 if rows <= _FEW_ROWS else 1)
     tile_k = tile_side(k, LEAST_DECODED, min(step_bytes // itemsize, k_limit))
     wanted = hardware.sm_count * (_DECODING_PROGRAMS if rows <= _FEW_ROWS else 1)
-    most_splits = ceil_div(k, tile_k) // _LEAST_DECODED_STEPS_PER_SPLIT * may_split(problem)
-    splits = clamp(wanted // count_tiles(problem, (rows, columns)), 1, most_splits)
+    tiles, steps = count_tiles(problem, (rows, columns)), ceil_div(k, tile_k)
+    splits = clamp(wanted // tiles, 1, steps // _LEAST_DECODED_STEPS_PER_SPLIT * may_split(problem))
+    if problem.schedule is None:
+        splits = at_least(
+            splits, splits_to_fill(at_most(wanted, 2 * hardware.sm_count), tiles, steps)
+        )
     use_tma = hardware.has_tma and rows > _FEW_ROWS and is_large(problem, hardware)
     return GemmTiling(
         rows, columns, tile_k, arithmetic, splits, 8 if rows == 128 else 4, 3, use_tma

@@ -72,7 +72,7 @@ def _work_tile(
         start, stop = [tl.minimum(start + each * share, stop) for each in (split, split + 1)]
         product = _sum_range(a, b, tile, start, stop, TILE, ARITHMETIC)
     elif schedule.live is not None:
-        product = _sum_live_blocks(a, b, tile, schedule.live, split, sizes.splits, TILE, ARITHMETIC)
+        product = _sum_live_blocks(a, b, tile, schedule, split, sizes.splits, TILE, ARITHMETIC)
     else:
         product = _sum_steps(a, b, tile, split * steps, steps, TILE, ARITHMETIC)
     store_product(product, out, operands, tile, split, sizes, EPILOGUE, TILE.slices)
@@ -82,14 +82,16 @@ def _work_tile(
 def _sum_steps(a, b, tile, first, steps, TILE: ProductTile, ARITHMETIC: Arithmetic):
     product = tl.zeros((TILE.m, TILE.n), ARITHMETIC.accumulator)
     for step in range(steps):
-        a_block, b_block = _blocks(a, b, tile, (first + step) * TILE.k, TILE, ARITHMETIC)
-        product = multiply_add(a_block, b_block, product, ARITHMETIC)
+        product = _add_step(product, a, b, tile, (first + step) * TILE.k, TILE, ARITHMETIC)
     return product
 
 
 @triton.jit
-def _sum_live_blocks(a, b, tile, live, split, splits, TILE: ProductTile, ARITHMETIC: Arithmetic):
+def _sum_live_blocks(
+    a, b, tile, schedule, split, splits, TILE: ProductTile, ARITHMETIC: Arithmetic
+):
     """A masked block is never read, so a NaN in one cannot reach the result."""
+    live = schedule.live
     STEPS: tl.constexpr = live.block_size // TILE.k  # for each block
     batch, row, column = tile
     place = Positions(batch + (row // live.block_size, column // live.block_size), True)
@@ -100,16 +102,15 @@ def _sum_live_blocks(a, b, tile, live, split, splits, TILE: ProductTile, ARITHME
     # Each entry is read one step ahead. If a block's address depended on a load in the same step,
     # Triton would halve the pipeline. The first read is always inside the list's memory.
     block = tl.load(blocks).to(count.dtype)
-    for step in range(count * STEPS):
+    for step in range(tl.minimum(count * STEPS, schedule.steps * splits)):  # K may end in a block
         k = block * live.block_size + step % STEPS * TILE.k
         following = (step + 1) // STEPS
         block = tl.load(blocks + following * splits, following < count, other=0).to(count.dtype)
-        a_block, b_block = _blocks(a, b, tile, k, TILE, ARITHMETIC)
         if len(live.scales) > 0:
             scale = tl.load(locate(live.scales[0], (place,)) + split + step // STEPS * splits)
-            product += scale * multiply_add(a_block, b_block, tl.zeros_like(product), ARITHMETIC)
+            product += scale * _add_step(tl.zeros_like(product), a, b, tile, k, TILE, ARITHMETIC)
         else:
-            product = multiply_add(a_block, b_block, product, ARITHMETIC)
+            product = _add_step(product, a, b, tile, k, TILE, ARITHMETIC)
     return product
 
 
@@ -128,6 +129,20 @@ def _sum_range(a, b, tile, start, stop, TILE: ProductTile, ARITHMETIC: Arithmeti
             counts = (ks >= low) & (ks < high)
             product = add_partial_step(product, a, b, tile, k, counts, TILE, ARITHMETIC)
     return product
+
+
+@triton.jit
+def _add_step(product, a, b, tile, k, TILE: ProductTile, ARITHMETIC: Arithmetic):
+    """A step that is too short for `tl.dot` is a few outer products, straight from L1."""
+    if TILE.k < 16:
+        for each in tl.static_range(TILE.k):
+            column = a.load(a, tile[0], tile[1], k + each, TILE.m, 1, ARITHMETIC)
+            row = b.load(b, tile[0], k + each, tile[2], 1, TILE.n, ARITHMETIC)
+            product += column.to(product.dtype) * row.to(product.dtype)
+        return product
+    else:
+        a_block, b_block = _blocks(a, b, tile, k, TILE, ARITHMETIC)
+        return multiply_add(a_block, b_block, product, ARITHMETIC)
 
 
 @triton.jit

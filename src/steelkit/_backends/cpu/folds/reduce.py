@@ -30,7 +30,7 @@ from steelkit._backends.cpu.runtime.launch import kernel
 from steelkit._backends.simd.control import Lanes, loop, unravel, vectors, when
 from steelkit._backends.simd.graphs import apply
 from steelkit._backends.simd.memory import Source, Tensor, scratch
-from steelkit._backends.simd.values import Value, Variable, powers_of_two_below, smaller
+from steelkit._backends.simd.values import Value, Variable, as_index, powers_of_two_below, smaller, where
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import Fold
 
@@ -80,7 +80,13 @@ def reduce_rows(
     folding = VectorFold(fold, width, group) if fold.commutes else ordered
     cascade, carries = Cascade(folding, width), Carries(folding, width, width)
 
-    for row in loop(0, count):
+    is_one_leaf = math.prod(leaves[0]) == 1
+    with when(is_one_leaf):  # on a short row, the Cascade would take longer than the elements
+        origin = [0] * (len(leaves[0]) - 1)
+        for row in loop(0, count):
+            lines = [source[*kept, first + row, *origin] for source in inputs]
+            carries[row, 0] = _reduce_leaf(folding, lines, as_index(0), length)
+    for row in loop(0, where(is_one_leaf, 0, count)):
         for leaf, outer, start, stop in split.leaves(length, width * LEAF_VECTORS):
             lines = [source[*kept, first + row, *outer] for source in inputs]
             cascade.push(leaf, 0, _reduce_leaf(folding, lines, start, stop))

@@ -88,6 +88,8 @@ def _choose_tiling(each: Pass, itemsize: int, hardware: Hardware) -> _Tiling:
         keys //= 2
     if not each.results:
         rows = 64
+    if itemsize == 4:  # for wgmma, the heads and tails of TF32 would go through shared memory
+        rows, keys = 32, 64 if max(heads) <= 64 else 32
     rows, keys = (min(side, hardware.longest_tile_side) for side in (rows, keys))
 
     def shared_bytes() -> int:

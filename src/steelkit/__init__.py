@@ -14,8 +14,10 @@ from steelkit._api.gathered import gather_mm, gather_qmm, segmented_mm
 from steelkit._api.products import addmm, block_masked_mm, matmul
 from steelkit._api.quantized import dequantize, quantize, quantized_matmul
 from steelkit._api.reductions import all, any, logsumexp, max, min, prod, reduce, softmax, sum
+from steelkit._api.rows import cross_entropy, layer_norm, log_softmax, map, rms_norm, rope, rowwise
 from steelkit._api.runtime import get_num_threads, op, set_num_threads
 from steelkit._api.scans import cummax, cummin, cumprod, cumsum, logcumsumexp, scan
+from steelkit._api.statistics import argmax, argmin, mean, minmax, std, var
 
 __version__ = "0.1.0"
 
@@ -23,7 +25,10 @@ __all__ = [
     "addmm",
     "all",
     "any",
+    "argmax",
+    "argmin",
     "block_masked_mm",
+    "cross_entropy",
     "cummax",
     "cummin",
     "cumprod",
@@ -32,21 +37,31 @@ __all__ = [
     "gather_mm",
     "gather_qmm",
     "get_num_threads",
+    "layer_norm",
+    "log_softmax",
     "logcumsumexp",
     "logsumexp",
+    "map",
     "math",
     "matmul",
     "max",
+    "mean",
     "min",
+    "minmax",
     "op",
     "prod",
     "quantize",
     "quantized_matmul",
     "reduce",
+    "rms_norm",
+    "rope",
+    "rowwise",
     "scaled_dot_product_attention",
     "scan",
     "segmented_mm",
     "set_num_threads",
     "softmax",
+    "std",
     "sum",
+    "var",
 ]

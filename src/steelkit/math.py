@@ -1,7 +1,7 @@
-"""Functions for epilogues, prologues and combines.
+"""Functions for maps, row functions, epilogues, prologues and combines.
 
-Each also works on NumPy arrays, with the same types and edge cases, so a user function can be its
-own reference. Halves are widened to float32 first, and so are integers where a float is needed.
+Each also works on any library's arrays, with the same types and edge cases, so a user function can
+be its own reference. Halves are widened to float32, and so are integers where a float is needed.
 """
 
 import math as _math
@@ -9,6 +9,7 @@ from typing import Any as _Any
 
 from steelkit._api.hints import DTypeLike as _DTypeLike
 from steelkit._api.hints import Value as _Value
+from steelkit._frameworks.elementwise import along_rows as _along_rows
 from steelkit._frameworks.elementwise import elementwise as _elementwise
 from steelkit._ir.dtypes import parse_dtype as _parse_dtype
 from steelkit._ir.expr import composites as _composites
@@ -29,7 +30,11 @@ __all__ = [
     "log",
     "log1p",
     "logaddexp",
+    "logsumexp",
+    "max",
     "maximum",
+    "mean",
+    "min",
     "minimum",
     "relu",
     "rsqrt",
@@ -38,6 +43,7 @@ __all__ = [
     "sin",
     "softplus",
     "sqrt",
+    "sum",
     "tanh",
     "where",
 ]
@@ -300,3 +306,57 @@ def softplus(x: _Value) -> _Any:
     """
     x = _composites.floating(x)
     return relu(x) + log1p(exp(_composites.where(x <= 0, x, -x)))
+
+
+# These reduce along the row, in the function of `sk.rowwise`. On an array they reduce its last
+# axis, and keep it.
+
+
+@_along_rows
+def sum(x: _Value) -> _Any:
+    """The sum of the row. Integers and bools are added in 64 bits.
+
+    >>> sk.math.sum([[1.0, 3.0]])
+    array([[4.]])
+    """
+    return _composites.row_sum(x)
+
+
+@_along_rows
+def mean(x: _Value) -> _Any:
+    """The mean of the row.
+
+    >>> sk.math.mean([[1.0, 3.0]])
+    array([[2.]])
+    """
+    return _composites.row_mean(x)
+
+
+@_along_rows
+def max(x: _Value) -> _Any:
+    """The greatest value of the row, or NaN if it has one.
+
+    >>> sk.math.max([[1.0, 3.0]])
+    array([[3.]])
+    """
+    return _symbols.apply("row_max", x)
+
+
+@_along_rows
+def min(x: _Value) -> _Any:
+    """The least value of the row, or NaN if it has one.
+
+    >>> sk.math.min([[1.0, 3.0]])
+    array([[1.]])
+    """
+    return _symbols.apply("row_min", x)
+
+
+@_along_rows
+def logsumexp(x: _Value) -> _Any:
+    """`log(sum(exp(x)))` of the row, without overflow.
+
+    >>> sk.math.logsumexp([[1.0, 3.0]])
+    array([[3.12692801]])
+    """
+    return _composites.row_logsumexp(x)

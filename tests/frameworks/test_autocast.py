@@ -25,7 +25,8 @@ LOWERED = {
         lambda x: scaled_dot_product_attention(*[x[None, None]] * 3),
     ),
 }
-FOLDS = ["sum", "prod", "cumsum", "cumprod", "softmax", "logsumexp", "logcumsumexp"]
+FOLDS = ["sum", "prod", "cumsum", "cumprod", "softmax", "log_softmax", "logsumexp", "logcumsumexp"]
+NORMS = ["rms_norm", "layer_norm"]
 
 
 @pytest.fixture
@@ -75,7 +76,15 @@ def in_float32(device):
     return [name for name, op in PUBLIC_OPS.items() if op.autocast in autocast.IN_FLOAT32[device]]
 
 
-@pytest.mark.parametrize("name", in_float32("cuda"))
+def test_a_norm_in_float32(x, monkeypatch):
+    monkeypatch.setitem(autocast.IN_FLOAT32, "cpu", autocast.IN_FLOAT32["cuda"])
+    half = x.to(HALF)
+    with region(x):
+        got = sk.layer_norm(half, x[0], None, 0.1)
+    torch.testing.assert_close(got, sk.layer_norm(half.float(), x[0], None, 0.1))
+
+
+@pytest.mark.parametrize("name", [name for name in in_float32("cuda") if name not in NORMS])
 def test_a_fold_in_float32_is_not_rounded_to_a_half(x, name, monkeypatch):
     monkeypatch.setitem(autocast.IN_FLOAT32, "cpu", autocast.IN_FLOAT32["cuda"])
     half, exact = x.to(HALF).requires_grad_(), x.to(HALF).double().requires_grad_()
@@ -94,10 +103,10 @@ def test_a_fold_in_float32_is_not_rounded_to_a_half(x, name, monkeypatch):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_the_lists_are_those_of_pytorch(backend, device):
     def is_listed(name):
-        op = "aten::softmax.int" if name == "softmax" else f"aten::{name}"
+        op = f"aten::{name}.int" if name.endswith("softmax") else f"aten::{name}"
         return torch._C._dispatch_has_kernel_for_dispatch_key(op, f"Autocast{device.upper()}")
 
-    names = [*FOLDS, "min", "max", "cummin", "cummax"]
+    names = [*FOLDS, *NORMS, "mean", "var", "min", "max", "cummin", "cummax"]
     assert set(in_float32(device)) == set(filter(is_listed, names))
 
 

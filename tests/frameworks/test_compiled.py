@@ -220,6 +220,17 @@ def test_an_op_stays_frozen(matrix):
     assert torch.equal(compiled(total)(x), before)
 
 
+def test_maps_and_row_functions(matrix):
+    def function(x, gain):
+        total, normed = sk.rowwise(lambda x, g: (sk.math.sum(x), x / sk.math.max(x) * g), x, gain)
+        shifted = sk.math.where(normed > 0, normed, 0.5) - sk.math.mean(x)
+        turned = sk.rope(sk.layer_norm(shifted, gain, None, 1e-5), 2, base=100.0, offset=3)
+        return sk.cross_entropy(turned, sk.argmax(x, 1)) + total + sk.var(x, 1)
+
+    x = matrix()
+    assert_same(compiled(function), function, x, x[0].detach().requires_grad_())
+
+
 class Scaled(torch.nn.Module):
     factor = 1.5
 

@@ -114,8 +114,6 @@ def test_what_would_lose_a_gradient_is_refused(x):
         sk.sum([[x[0, 0], 1.0]])
     with pytest.raises(ValueError, match="alpha must be a real or complex number"):
         sk.addmm(0.0, x.T, x, alpha=x[0, 0])
-    with pytest.raises(TypeError, match=r"sk\.math takes traced values and NumPy arrays"):
-        sk.math.exp(x)
     for prologue in (lambda v: v * x[0, 0], lambda v: x[0, 0] * v):
         with pytest.raises((TypeError, ValueError), match=r"^reduce: in prologue"):
             sk.reduce(operator.add, x, 0, prologue=prologue)

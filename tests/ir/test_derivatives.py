@@ -10,7 +10,7 @@ from steelkit._ir.dtypes import DType, parse_dtype
 from steelkit._ir.expr.derivatives import RULES, pull_back
 from steelkit._ir.expr.evaluate import evaluate
 from steelkit._ir.expr.expressions import constant, parameters, to_graph
-from steelkit._ir.expr.primitives import ARITHMETIC, FLOATING, INTERNAL
+from steelkit._ir.expr.primitives import ALONG_ROWS, ARITHMETIC, FLOATING, INTERNAL
 from steelkit._ir.expr.symbols import MAX_STEPS
 from steelkit._ir.expr.trace import trace
 from steelkit._ir.expr.typing import Type, specialise
@@ -58,7 +58,7 @@ def slopes(function, *xs, order=1):
 
 
 def test_every_primitive_on_floats_has_a_rule():
-    assert set(RULES) == {*ARITHMETIC, *FLOATING, *INTERNAL, "where", "cast"}
+    assert set(RULES) == {*ARITHMETIC, *FLOATING, *INTERNAL, *ALONG_ROWS, "where", "cast"}
 
 
 @pytest.mark.parametrize("name", UNARY | BINARY)

@@ -43,6 +43,7 @@ def test_every_function_names_its_own_keywords(name):
         ("matmul", "preferred_element_type", "use dtype="),
         ("cumsum", "include_initial", "inclusive=False"),
         ("sum", "where", "prologue="),
+        ("var", "correction", "ddof="),
     ],
 )
 def test_a_peers_keyword_is_answered_with_ours(name, keyword, advice):
@@ -62,17 +63,28 @@ def test_the_compiler_takes_right_keywords_and_shows_the_advice_for_wrong_ones()
         total(x, dim=1)
 
 
+NOT_IN_MLX = [
+    "reduce",
+    "scan",
+    "map",
+    "rowwise",
+    "log_softmax",
+    "matmul_reduce",
+    "linear_cross_entropy",
+]
+
+
 @pytest.mark.parametrize("name", ON_ARRAYS)
 def test_mlxs_arguments_have_their_names_and_places(name):
     mx = pytest.importorskip("mlx.core")
-    if name in ("reduce", "scan"):
+    if name in NOT_IN_MLX:
         assert not hasattr(mx, name)
         return
     header = (getattr(mx, name, None) or getattr(mx.fast, name)).__doc__.partition("\n")[0]
     by_position, by_name = (re.findall(r"(\w+): ", part) for part in header.split("*"))
     ours = inspect.signature(getattr(sk, name)).parameters
     assert [x.name for x in ours.values() if x.kind < x.KEYWORD_ONLY] == by_position
-    assert set(by_name) - {"stream"} <= ours.keys()
+    assert set(by_name) - {"stream", "correction"} <= ours.keys()
 
 
 def test_affine_has_no_global_scale():

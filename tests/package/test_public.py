@@ -48,6 +48,15 @@ SIGNATURES = {
     "cumsum cumprod": f"a, /, axis=None, *, {_DIRECTION}, dtype=None, out=None",
     "cummin cummax logcumsumexp": f"a, /, axis=None, *, {_DIRECTION}, out=None",
     "scan": f"combine, xs, identity, axis, *, {_DIRECTION}, initial=None, {_STAGES}",
+    "map": "function, *xs, dtype=None, out=None",
+    "rowwise": "function, *xs, axis=-1, keepdims=False, dtype=None, out=None",
+    "mean argmax argmin minmax": "a, /, axis=None, keepdims=False",
+    "var std": "a, /, axis=None, keepdims=False, ddof=0",
+    "log_softmax": "a, /, axis=-1",
+    "rms_norm": "x, weight, eps",
+    "layer_norm": "x, weight, bias, eps",
+    "rope": "a, dims, *, traditional=False, base=None, scale=1.0, offset=0, freqs=None",
+    "cross_entropy": "logits, targets, *, ignore_index=-100",
     "op": "function",
     "set_num_threads": "n",
     "get_num_threads": "",
@@ -57,6 +66,7 @@ MATH = {
     *("where", "maximum", "minimum", "clip", "cast", "floor", "isnan", "sqrt", "rsqrt"),
     *("exp", "exp2", "expm1", "log", "log1p", "logaddexp", "tanh", "erf", "sin", "cos"),
     *("sigmoid", "relu", "silu", "gelu", "gelu_tanh", "softplus"),
+    *("sum", "mean", "max", "min", "logsumexp"),
 }
 
 
@@ -91,7 +101,9 @@ def test_every_function_has_types_and_an_example_that_runs(path):
     assert doctest.DocTestRunner().run(example).failed == 0
 
 
-@pytest.mark.parametrize("function", [sk.reduce, sk.scan, sk.scaled_dot_product_attention])
+@pytest.mark.parametrize(
+    "function", [sk.reduce, sk.scan, sk.scaled_dot_product_attention, sk.map, sk.rowwise]
+)
 def test_overloads_take_every_keyword(function):
     overloads = typing.get_overloads(function)
     assert overloads

@@ -49,5 +49,11 @@ CALLS = WITH_OUT | {
     "decode": lambda x: _attention(x[:1], x),
     "score functions": _attention_with_functions,
     "reduce": lambda x: sk.reduce(operator.add, x, 0, 1, prologue=np.square),
+    "map": lambda x: sk.map(lambda x, y: x * sk.math.tanh(y), x, x[0]),
+    "layer_norm": lambda x: sk.layer_norm(x, x[0], x[1], 1e-5),
+    "rowwise-columns": lambda x: sk.rowwise(lambda x: x - sk.math.mean(x), x, axis=0),
+    "cross_entropy": lambda x: sk.cross_entropy(x, sk.argmin(x, 1)),
+    "var": lambda x: sk.var(x, 1),
+    "rope": lambda x: sk.rope(x, 4, base=100.0, offset=3),
     "scan": lambda x: sk.scan(operator.add, x, 0, 0, initial=x[0]),
 }

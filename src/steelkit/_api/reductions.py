@@ -18,6 +18,7 @@ from steelkit._api.hints import (
 from steelkit._frameworks.dispatch import call
 from steelkit._ops.folds import reductions
 from steelkit._ops.keywords import NoKeywords, public
+from steelkit._ops.rows.built_ins import Softmax
 
 
 @public
@@ -165,7 +166,7 @@ def softmax(
     >>> sk.softmax([1000.0, 1000.0, -np.inf])
     array([0.5, 0.5, 0. ])
     """
-    return call(reductions.Softmax, (a, axis, out), unknown)
+    return call(Softmax, (a, axis, out), unknown)
 
 
 class _Options(TypedDict, total=False):

@@ -8,7 +8,7 @@ from steelkit._backends.simd.python import api, call_for_word, field_of
 from steelkit._backends.simd.values import Value, Variable, call
 from steelkit._ir.dtypes import DType
 from steelkit._ir.library import Library
-from steelkit._ir.view import Operand, View
+from steelkit._ir.view import Scalar, View
 
 
 class Reading(enum.IntEnum):
@@ -17,7 +17,7 @@ class Reading(enum.IntEnum):
     CONSTANT, ARENA, NUMPY_ARRAY, OTHER_ARRAY, INTEGER, FLOAT = range(6)
 
 
-def reading_of(operand: Operand, arena: Arena, library: Library) -> tuple[Reading, int]:
+def reading_of(operand: View | Scalar, arena: Arena, library: Library) -> tuple[Reading, int]:
     if operand.slot in arena.offsets:
         return Reading.ARENA, arena.offsets[operand.slot]
     if not isinstance(operand, View):

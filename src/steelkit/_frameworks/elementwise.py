@@ -1,4 +1,4 @@
-"""Letting a function of Symbols work on NumPy arrays too, with the same meaning."""
+"""Letting a function of Symbols work on arrays too, with the same meaning."""
 
 import functools
 import inspect
@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from steelkit._frameworks.arguments import as_array, describe, library_name
+from steelkit._frameworks.dispatch import call
 from steelkit._frameworks.numpy import NUMPY
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.evaluate import evaluate
@@ -16,6 +17,7 @@ from steelkit._ir.expr.symbols import Symbol, as_symbols
 from steelkit._ir.expr.trace import trace
 from steelkit._ir.expr.typing import Type, result_types, specialise, type_of
 from steelkit._ir.library import CPU
+from steelkit._ops.rows.ops import Map, Rowwise
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -23,7 +25,10 @@ _CONSTANTS = (bool, int, float, complex, type(None))
 
 
 def elementwise(function: Function) -> Function:
-    """Without a Symbol among its arguments, `function` is traced and then interpreted."""
+    """Without a Symbol among its arguments, `function` is a map.
+
+    On NumPy's arrays it is interpreted, which needs no compile and is independent of the kernels.
+    """
 
     @functools.wraps(function)
     def dispatch(*arguments: Any, **keywords: Any) -> Any:
@@ -31,7 +36,37 @@ def elementwise(function: Function) -> Function:
             arguments = inspect.signature(function).bind(*arguments, **keywords).args
         if any(isinstance(argument, Symbol) for argument in arguments):
             return function(*as_symbols(arguments))
+        if any(type(x) not in _CONSTANTS and needs_a_kernel(x) for x in arguments):
+            return _mapped(function, arguments)
         return interpret(function, arguments)
+
+    return cast(Function, dispatch)
+
+
+def needs_a_kernel(array: Any) -> bool:
+    return library_name(type(array)) not in (None, NUMPY.name)
+
+
+def _mapped(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """Numbers are constants, as in a traced function, so that the result has the same type."""
+    arrays = [x for x in arguments if type(x) not in _CONSTANTS]
+
+    def on_symbols(*symbols: Symbol) -> Any:
+        remaining = [*symbols]
+        values = [x if type(x) in _CONSTANTS else remaining.pop(0) for x in arguments]
+        return function(*as_symbols(values))
+
+    return call(Map, (on_symbols, arrays, None, None, False))
+
+
+def along_rows(function: Function) -> Function:
+    """Without a Symbol, `function` reduces an array's last axis, which it keeps."""
+
+    @functools.wraps(function)
+    def dispatch(x: Any) -> Any:
+        if isinstance(x, Symbol):
+            return function(x)
+        return call(Rowwise, (function, [x], -1, True, None, None, False))
 
     return cast(Function, dispatch)
 
@@ -39,9 +74,7 @@ def elementwise(function: Function) -> Function:
 def interpret(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     """`function` of NumPy arrays and numbers. Numbers alone give a number, which stays weak."""
     for argument in arguments:
-        if name := library_name(type(argument)):
-            if name != NUMPY.name:
-                raise TypeError(f"sk.math takes traced values and NumPy arrays, not {name}'s")
+        if library_name(type(argument)):
             NUMPY.check(argument)
     is_array = [type(argument) not in _CONSTANTS for argument in arguments]
     arrays = [as_array(argument, NUMPY, CPU) for argument in compress(arguments, is_array)]

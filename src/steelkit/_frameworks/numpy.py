@@ -70,6 +70,9 @@ class NumPyLibrary(Library):
     def promote(self, first: DType, second: DType) -> DType:
         return parse_dtype(np.add.resolve_dtypes((first.numpy, second.numpy, None))[-1])
 
+    def mean_dtype(self, dtype: DType) -> DType:
+        return dtype if dtype.is_inexact else DType.float64
+
     def sum_dtype(self, dtype: DType) -> DType:
         if dtype.is_inexact:
             return dtype

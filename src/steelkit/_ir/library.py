@@ -115,6 +115,13 @@ class Library(ABC):
     def cumprod_dtype(self, dtype: DType) -> DType:
         return self.cumsum_dtype(dtype)
 
+    def mean_dtype(self, dtype: DType) -> DType:
+        return dtype if dtype.is_inexact else DType.float32
+
+    def index_dtype(self) -> DType:
+        """The dtype of this library's `argmax`."""
+        return self.storable(DType.int64)
+
     def storable(self, dtype: DType) -> DType:
         """The nearest dtype that this library's arrays can have."""
         return dtype

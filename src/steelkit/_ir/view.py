@@ -8,16 +8,70 @@ shapes is planned, the sizes and strides are Sizes, which act as the ints that t
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self, TypeAlias, TypeVar
+from typing import ClassVar, Self, TypeAlias, TypeVar
 
 from steelkit._ir.dtypes import DType
 
 Shape: TypeAlias = tuple[int, ...]
 
 
+class Layout:
+    """What Views and Iotas share: axes. Strides are 0 on those of size 1."""
+
+    shape: Shape
+    strides: Shape
+
+    def __post_init__(self) -> None:
+        strides = (0 if size == 1 else step for size, step in self.axes())
+        object.__setattr__(self, "strides", tuple(strides))
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def broadcast_axes(self) -> list[int]:
+        return [axis for axis, (size, step) in enumerate(self.axes()) if size > 1 and step == 0]
+
+    def axes(self) -> list[tuple[int, int]]:
+        """The size and stride of each axis."""
+        return list(zip(self.shape, self.strides, strict=True))
+
+    def with_axes(self, axes: Sequence[tuple[int, int]]) -> Self:
+        shape, strides = zip(*axes, strict=True) if axes else ((), ())
+        return replace(self, shape=shape, strides=strides)  # type: ignore[type-var]
+
+    def permute(self, order: Iterable[int]) -> Self:
+        axes = self.axes()
+        return self.with_axes([axes[axis] for axis in order])
+
+    def transpose(self) -> Self:
+        """The last two axes swapped."""
+        return self.permute([*range(self.rank - 2), -1, -2])
+
+    def insert_axis(self, position: int, size: int = 1) -> Self:
+        """With a broadcast axis that becomes axis `position` of the result."""
+        axes = self.axes()
+        axes.insert(position % (self.rank + 1), (size, 0))
+        return self.with_axes(axes)
+
+    def broadcasts_to(self, shape: Shape) -> bool:
+        pairs = zip(reversed(self.shape), reversed(shape), strict=False)
+        return self.rank <= len(shape) and all(size in (1, wanted) for size, wanted in pairs)
+
+    def broadcast_to(self, shape: Shape) -> Self:
+        assert self.broadcasts_to(shape)
+        strides = (0,) * (len(shape) - self.rank) + self.strides
+        return self.with_axes([*zip(shape, strides, strict=True)])
+
+
 @dataclass(frozen=True)
-class View:
-    """A strided array. Strides count elements, may be negative, and are 0 on axes of size 1."""
+class View(Layout):
+    """A strided array. Strides count elements, and may be negative."""
 
     slot: int
     dtype: DType
@@ -26,10 +80,6 @@ class View:
     aligned: bool = False  # the first element is known to lie on a 16-byte boundary
     offset: int = field(default=0, hash=False)  # of the first element in the slot's array
     is_weak: bool = field(default=False, compare=False)  # it promotes as a Python number does
-
-    def __post_init__(self) -> None:
-        strides = (0 if size == 1 else step for size, step in self.axes())
-        object.__setattr__(self, "strides", tuple(strides))
 
     @classmethod
     def contiguous(cls, slot: int, dtype: DType, shape: Shape) -> Self:
@@ -40,14 +90,6 @@ class View:
     @property
     def offset_bytes(self) -> int:
         return self.offset * self.dtype.itemsize
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def span(self) -> range:
@@ -67,32 +109,6 @@ class View:
     def span_bytes(self) -> int:
         start, stop = self.ends
         return stop - start
-
-    @property
-    def broadcast_axes(self) -> list[int]:
-        return [axis for axis, (size, step) in enumerate(self.axes()) if size > 1 and step == 0]
-
-    def axes(self) -> list[tuple[int, int]]:
-        """The size and stride of each axis."""
-        return list(zip(self.shape, self.strides, strict=True))
-
-    def with_axes(self, axes: Sequence[tuple[int, int]]) -> Self:
-        shape, strides = zip(*axes, strict=True) if axes else ((), ())
-        return replace(self, shape=shape, strides=strides)
-
-    def permute(self, order: Iterable[int]) -> Self:
-        axes = self.axes()
-        return self.with_axes([axes[axis] for axis in order])
-
-    def transpose(self) -> Self:
-        """The last two axes swapped."""
-        return self.permute([*range(self.rank - 2), -1, -2])
-
-    def insert_axis(self, position: int, size: int = 1) -> Self:
-        """With a broadcast axis that becomes axis `position` of the result."""
-        axes = self.axes()
-        axes.insert(position % (self.rank + 1), (size, 0))
-        return self.with_axes(axes)
 
     def narrow(self, axis: int, start: int, size: int) -> Self:
         """With `size` positions of an axis, from `start` on."""
@@ -127,13 +143,43 @@ class View:
         floats = self.as_real()
         return tuple(floats.narrow(-1, at, 1).with_axes(floats.axes()[:-1]) for at in range(2))
 
-    def broadcasts_to(self, shape: Shape) -> bool:
-        pairs = zip(reversed(self.shape), reversed(shape), strict=False)
-        return self.rank <= len(shape) and all(size in (1, wanted) for size, wanted in pairs)
 
-    def broadcast_to(self, shape: Shape) -> Self:
-        assert self.broadcasts_to(shape)
-        return replace(self, shape=shape, strides=(0,) * (len(shape) - self.rank) + self.strides)
+@dataclass(frozen=True)
+class Iota(Layout):
+    """An array with no memory, whose elements are their own offsets. So it counts positions."""
+
+    dtype: DType  # int32 or int64
+    shape: Shape = field(hash=False)
+    strides: Shape = field(hash=False)
+    offset: int = field(default=0, hash=False)
+
+    slot: ClassVar[None] = None
+
+    @classmethod
+    def along(cls, shape: Shape, axes: Sequence[int]) -> Self:
+        """The row-major position within some axes."""
+        strides = [0] * len(shape)
+        for number, axis in enumerate(axes, 1):
+            strides[axis] = math.prod(shape[later] for later in axes[number:])
+        return cls(_holding(math.prod(shape[axis] for axis in axes)), shape, tuple(strides))
+
+    @classmethod
+    def constant(cls, size: int, shape: Shape) -> Self:
+        """A size as an operand. Unlike a Graph's constant, it is not compiled in."""
+        return cls(_holding(size), shape, (0,) * len(shape), size)
+
+    @property
+    def parts(self) -> tuple[Self, ...]:
+        return (self,)
+
+    def narrow(self, axis: int, start: int, size: int) -> Self:
+        axes = self.axes()
+        axes[axis] = size, self.strides[axis]
+        return replace(self.with_axes(axes), offset=self.offset + start * self.strides[axis])
+
+
+def _holding(size: int) -> DType:
+    return DType.int32 if size < 1 << 31 else DType.int64
 
 
 @dataclass(frozen=True)
@@ -163,7 +209,7 @@ class Scalar:
         return self
 
 
-Operand: TypeAlias = View | Scalar
+Operand: TypeAlias = View | Scalar | Iota
 AnyOperand = TypeVar("AnyOperand", bound=Operand)
 _Item = TypeVar("_Item", bound=Operand | None)
 
@@ -173,7 +219,7 @@ def merge_axes(operands: Sequence[_Item], start: int, stop: int) -> list[_Item]:
 
     At least one axis is left in their place. Scalars and None pass through.
     """
-    views = [operand for operand in operands if isinstance(operand, View)]
+    views = [operand for operand in operands if isinstance(operand, Layout)]
     runs: list[tuple[int, int]] = []  # a merged size, and the axis whose stride it takes
     for axis in range(start, stop):
         size = views[0].shape[axis]
@@ -184,13 +230,20 @@ def merge_axes(operands: Sequence[_Item], start: int, stop: int) -> list[_Item]:
         runs.append((size, axis))
 
     def merged(operand: _Item) -> _Item:
-        if not isinstance(operand, View):
+        if not isinstance(operand, Layout):
             return operand
         axes = operand.axes()
         axes[start:stop] = [(size, operand.strides[axis]) for size, axis in runs] or [(1, 0)]
-        return operand.with_axes(axes)
+        return operand.with_axes(axes)  # type: ignore[return-value]
 
     return [merged(operand) for operand in operands]
+
+
+def first_along(operand: AnyOperand, axes: Iterable[int]) -> AnyOperand:
+    """With size 1 on these axes."""
+    for axis in axes:
+        operand = operand.narrow(axis, 0, 1)  # type: ignore[assignment]
+    return operand
 
 
 def only_views(operands: Sequence[Operand | None]) -> tuple[View, ...]:

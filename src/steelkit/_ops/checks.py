@@ -76,6 +76,21 @@ def optional_dtype(name: str, dtype: Any) -> DType | None:
         return parse_dtype(dtype)
 
 
+def result_dtypes(name: str, dtype: Any, count: int) -> tuple[DType | None, ...]:
+    """From one dtype for all of a function's results, or a tuple with one for each."""
+    if dtype is None:
+        return (None,) * count
+    dtypes = dtype if isinstance(dtype, tuple) else (dtype,) * count
+    if len(dtypes) != count:
+        raise ValueError(f"{name}: dtype names {len(dtypes)} types for {count} results")
+    return tuple([optional_dtype(name, each) for each in dtypes])
+
+
+def one_result_for_out(name: str, function: Trace, out: Any) -> None:
+    if out is not None and function.structure is not None:
+        raise ValueError(f"{name}: out= takes one result, but the function returns a tuple")
+
+
 def operand_tuple(name: str, operands: Any) -> Sequence[Any]:
     if not isinstance(operands, (tuple, list)):
         raise ValueError(

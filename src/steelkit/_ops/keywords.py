@@ -15,6 +15,7 @@ _ADVICE: tuple[tuple[str, str | None, str], ...] = (
     ("dim dims dimension dimensions axes", "axis", "use axis="),
     ("keepdim keep_dims", "keepdims", "use keepdims="),
     ("out_dtype preferred_element_type promote_integers", "dtype", "use dtype="),
+    ("correction unbiased", "ddof", "use ddof="),
     ("exclusive include_initial", "inclusive", "inclusive=False starts from the identity"),
     ("initial", "inclusive", "use sk.scan with initial="),
     ("init", "initial", "use initial="),

@@ -50,6 +50,7 @@ class Equation(NamedTuple):
     inputs: Sequence[Labels]
     result: Labels
     across: Labels = ()  # the labels that are summed, reduced or scanned
+    others: Sequence[Labels] = ()  # of the results after the first, if theirs may differ
 
 
 class Op:

@@ -166,7 +166,7 @@ class _Passes:
             builder.copy(call.inputs[at], inputs[at])
         pairs = [(x, value) for x, value in zip(outputs, values, strict=True) if value]
         saved = {x.slot: _laid_out_like(builder, value, x) for x, value in pairs}
-        builder.problems += problems
+        builder.problems += [x for x in problems if x.outputs]  # which leaves out the checks
 
         arrays = {x.slot: x for x in only_views([*builder.allocations.values(), *outputs, *wanted])}
         tape = Tape(builder, arrays, saved, _active_slots(problems, wanted))

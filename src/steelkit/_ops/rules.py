@@ -12,6 +12,7 @@ from steelkit._ops.folds.gradients import reductions, scans
 from steelkit._ops.gathered import gradients as gathered
 from steelkit._ops.products import gradients as products
 from steelkit._ops.quantized import gradients as quantized
+from steelkit._ops.rows import gradients as rows
 from steelkit._ops.tape.tape import Tape
 from steelkit._runtime.builder import Builder
 
@@ -31,8 +32,12 @@ def simplify(builder: Builder, problem: ir.Problem) -> Simplified:
     match problem:
         case ir.ReduceProblem():
             return Simplified(reductions.simplify_reduction(builder, problem))
-        case ir.NormaliseProblem():
-            return Simplified(reductions.simplify_normalise(builder, problem))
+        case ir.RowProblem() if rows.may_round_extrema_otherwise(problem):
+            passes = problem.in_passes(builder.temporary, fuses_totals=False)
+            return Simplified([x for each in passes for x in simplify(builder, each).problems])
+        case ir.RowProblem() if not rows.is_softmax(problem):
+            problem, statistics = rows.with_statistics(builder, problem)
+            return Simplified([problem], statistics)
         case ir.ScanProblem():
             return Simplified(scans.simplify_scan(builder, problem))
         case ir.ProductProblem() if products.has_epilogue(problem):
@@ -65,8 +70,8 @@ def _apply_rule(tape: Tape, problem: ir.Problem, groupings: Sequence[ir.GroupPro
             tape.add(problem.inputs, tape.pull_back(problem.function, values, gradients))
         case ir.ReduceProblem():
             reductions.pull_back_reduction(tape, problem)
-        case ir.NormaliseProblem():
-            reductions.pull_back_softmax(tape, problem)
+        case ir.RowProblem():
+            rows.pull_back_rows(tape, problem)
         case ir.ScanProblem():
             scans.pull_back_scan(tape, problem)
         case ir.ProductProblem(schedule=ir.Segments() as segments):
@@ -84,7 +89,7 @@ def _apply_rule(tape: Tape, problem: ir.Problem, groupings: Sequence[ir.GroupPro
                 "a second derivative through attention is not supported; detach its inputs, or "
                 "write it with sk.matmul and sk.softmax"
             )
-        case ir.GroupProblem():
-            pass  # it gives only integers
+        case ir.GroupProblem() | ir.TargetProblem():
+            pass  # they give no floats
         case _:
             assert_never(problem)  # without a rule, the gradient would silently be 0

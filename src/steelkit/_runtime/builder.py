@@ -9,7 +9,7 @@ from steelkit._ir.expr.graph import Graph
 from steelkit._ir.expr.trace import Structure
 from steelkit._ir.library import Library
 from steelkit._ir.problems import MapProblem, Problem
-from steelkit._ir.view import Operand, Shape, View, by_falling_stride, in_parts, only_views
+from steelkit._ir.view import Operand, Scalar, Shape, View, by_falling_stride, in_parts, only_views
 
 
 class Builder:
@@ -38,7 +38,7 @@ class Builder:
         view = self.temporary(model.permute(order).shape, dtype)
         return view.permute(map(order.index, range(model.rank)))
 
-    def placeholder(self, operand: Operand) -> Operand:
+    def placeholder(self, operand: View | Scalar) -> View | Scalar:
         """The same layout in a slot that holds nothing, for an operand that will not be read."""
         slot = self._first_slot + len(self.allocations)
         self.allocations[slot] = None

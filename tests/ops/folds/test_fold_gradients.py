@@ -1,6 +1,5 @@
 """The gradients of reductions, softmax and scans."""
 
-import dataclasses
 import functools
 import operator
 
@@ -15,10 +14,6 @@ from support.gradients import check_gradients, check_two_orders, gradients_of
 from support.numerics import CUMSUM_EPSILONS, assert_close, assert_equal, epsilon, sample, wide
 
 import steelkit as sk
-from steelkit._frameworks import dispatch
-from steelkit._ir.dtypes import DType
-from steelkit._ir.expr.expressions import apply, parameters, to_graph
-from steelkit._ops.folds import reductions
 from steelkit._ops.folds.monoids import add_exponentials
 
 pytestmark = pytest.mark.gradients
@@ -175,20 +170,6 @@ def test_padding_that_an_epilogue_hides_spoils_no_gradient(backend):
         return sk.scan(recurrence, (x, x), (1, 0), 0, epilogue=hidden).sum()
 
     assert_equal(exact_gradient(backend, total, [2, 3, *[np.nan] * 3], 1), [4, 3, 0, 0, 0], "f4")
-
-
-def test_a_log_softmax_does_not_get_the_gradient_of_softmax(backend, rng):
-    class LogSoftmax(reductions.Softmax):
-        def lower(self, builder, arrays, operands):
-            super().lower(builder, arrays, operands)
-            x, peak, factor = parameters([DType.float32] * 3)
-            function = to_graph([x - peak + apply("log", factor)])
-            builder.problems = [dataclasses.replace(*builder.problems, function=function)]
-
-    x, g = sample(rng, (2, 3, 20))
-    [got] = backend.gradients(lambda x: dispatch.call(LogSoftmax, (x, 1, None)), (x,), g)
-    [want] = gradients_of(lambda x: x.log_softmax(1), [x], [g])
-    assert_close(got, want, 32 * epsilon(np.float32) * abs(g).sum(1, keepdims=True), np.float32)
 
 
 def test_a_users_reduction_of_tuples(backend, rng):

@@ -6,8 +6,8 @@ from typing import assert_never
 from steelkit import _debug
 from steelkit._backends.cpu import elementwise
 from steelkit._backends.cpu.attention import forward_planner, gradient_planner
-from steelkit._backends.cpu.folds import reduce_planner, scan_planner
-from steelkit._backends.cpu.indexing import indices, take
+from steelkit._backends.cpu.folds import reduce_planner, rows_planner, scan_planner
+from steelkit._backends.cpu.indexing import indices, take, targets
 from steelkit._backends.cpu.plan import Plan
 from steelkit._backends.cpu.products import planner as product_planner
 from steelkit._backends.cpu.runtime.loaded_plan import load
@@ -32,14 +32,18 @@ def add_to(plan: Plan, problem: ir.Problem) -> None:
     match problem:
         case ir.MapProblem():
             elementwise.add_to(plan, problem)
-        case ir.ReduceProblem() | ir.NormaliseProblem():
+        case ir.ReduceProblem():
             reduce_planner.add_to(plan, problem)
+        case ir.RowProblem():
+            rows_planner.add_to(plan, problem)
         case ir.ScanProblem():
             scan_planner.add_to(plan, problem)
         case ir.ProductProblem():
             product_planner.add_to(plan, problem)
         case ir.GroupProblem():
             indices.add_to(plan, problem)
+        case ir.TargetProblem():
+            targets.add_to(plan, problem)
         case ir.TakeProblem():
             take.add_to(plan, problem)
         case ir.AttentionProblem():

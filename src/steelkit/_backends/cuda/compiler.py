@@ -22,7 +22,7 @@ from triton.compiler import make_backend
 from steelkit._backends.cuda import ptx, versions
 from steelkit._backends.cuda.codegen import triton_dtype, triton_function
 from steelkit._backends.cuda.hardware import MAX_THREADS, REGISTER_FILE, WARP_THREADS, Hardware
-from steelkit._backends.cuda.plan import FoldFunctions, Function
+from steelkit._backends.cuda.plan import FoldFunctions, Function, RowFunctions
 from steelkit._backends.cuda.variants import Variant
 from steelkit._ir.dtypes import DType
 
@@ -139,8 +139,8 @@ def constant_value(value: Any, for_gluon: bool = False) -> Any:
     """What a kernel sees of a Constant's value."""
     if isinstance(value, Function):
         return triton_function(value, for_gluon)
-    if isinstance(value, FoldFunctions):
-        return FoldFunctions(*map(triton_function, vars(value).values()))
+    if isinstance(value, FoldFunctions | RowFunctions):
+        return type(value)(*map(constant_value, vars(value).values()))
     return triton_dtype(value) if isinstance(value, DType) else value
 
 

@@ -30,6 +30,11 @@ class Hardware:
         return self.capability >= 90
 
     @property
+    def has_clusters(self) -> bool:
+        """They are asked for by editing PTX, so only where the kernels in `sm90` can run."""
+        return self.has_gluon
+
+    @property
     def has_fast_tf32(self) -> bool:
         """Whether three TF32 products beat one in float32. On consumer chips they do not."""
         return self.capability in (80, 90, 100, 103)

@@ -62,6 +62,16 @@ class FoldFunctions:
 
 
 @dataclass(frozen=True)
+class RowFunctions:
+    """The first Fold of a row function, and a link to those after it."""
+
+    prologue: Any
+    combine: Any
+    identity: Any
+    later: Any  # or None
+
+
+@dataclass(frozen=True)
 class Descriptor:
     """A TMA descriptor, for blocks of the last two axes of a View."""
 

@@ -11,12 +11,14 @@ import triton
 _MARK = "// steelkit:"
 BARRIER_ADDRESS = f"mov.u32 $0, 0; {_MARK} barrier"  # of the one that was just initialised
 MULTICAST_BEGINS, MULTICAST_ENDS = f"{_MARK} multicast", f"{_MARK} end"
+CLUSTER_SIZE = f"{_MARK} cluster"  # and the number of programs in one
 PRODUCT_WIDTHS = f"{_MARK} widths"  # and a register that picks one, and then the widths
 
 _INIT_AND_ADDRESS = re.compile(
     rf"(mbarrier\.init\S* \[(%r\d+)\](?:(?!mbarrier\.).)*?mov\.u32 %r\d+), 0; {_MARK} barrier",
     re.DOTALL,
 )
+_CLUSTER = re.compile(rf"{CLUSTER_SIZE} (\d+)")
 _MULTICAST = re.compile(f"{MULTICAST_BEGINS}(.*?){MULTICAST_ENDS}", re.DOTALL)
 _TMA_LOAD = re.compile(r"(cp\.async\.bulk\.tensor\.\dd)\.shared::\w+(\.global\S*::bytes) ([^;]*);")
 _PRODUCTS = re.compile(
@@ -42,6 +44,8 @@ _BOTH_PROGRAMS = 0b11
 def amend(ptx: str) -> str:
     """Raises if Triton has not written what a mark expects."""
     amended = _PRODUCTS.sub(_by_width, _multicast(_INIT_AND_ADDRESS.sub(r"\1, \2;", ptx)))
+    if sizes := _CLUSTER.findall(amended):
+        amended = _in_clusters(_CLUSTER.sub("", amended), sizes[0])
     if _MARK in amended:
         raise unknown_output("wrote PTX")
     return _prefetch_descriptors(amended)
@@ -78,7 +82,12 @@ def _multicast(ptx: str) -> str:
         return loads if count else marked[0]
 
     ptx, count = _MULTICAST.subn(to_both, ptx)
-    return ptx.replace(_BODY, f"\n.reqnctapercluster 2{_BODY}", 1) if count else ptx
+    return _in_clusters(ptx, 2) if count else ptx
+
+
+def _in_clusters(ptx: str, size: int | str) -> str:
+    heading, entry, rest = ptx.partition(".entry")
+    return heading + entry + rest.replace(_BODY, f"\n.reqnctapercluster {size}{_BODY}", 1)
 
 
 def _by_width(marked: re.Match[str]) -> str:

@@ -21,6 +21,7 @@ from steelkit._backends.cuda.plan import (
     Launch,
     Multiple,
     Path,
+    RowFunctions,
     leaves,
 )
 from steelkit._ir.dtypes import DType
@@ -128,7 +129,7 @@ def _parameters_in(arguments: tuple[Any, ...]) -> list[Any]:
 
 def _needs_unfused(value: Any) -> bool:
     match value:
-        case Constant() | FoldFunctions():
+        case Constant() | FoldFunctions() | RowFunctions():
             return any(_needs_unfused(leaf) for _, leaf in leaves(tuple(vars(value).values())))
         case Function(graph):
             return any(node.op in versions.NEEDS_UNFUSED for node in graph.nodes)

@@ -14,6 +14,7 @@ from steelkit._backends.simd.values import (
     call,
     constant,
     from_lanes,
+    lane_numbers,
     llvm_type,
     smaller,
 )
@@ -205,6 +206,32 @@ class Uniform:
 
     def prefetch(self, level: int = 1, width: int = 1) -> None:
         """There is nothing to fetch."""
+
+
+class Offsets(Uniform):
+    """An Iota. It reads like a Tensor, whose every element is its own offset."""
+
+    def __init__(
+        self, first: Value, dtype: DType, strides: Sequence[Index], step: Index = 0
+    ) -> None:
+        self._first, self._dtype, self._strides, self._step = first, dtype, strides, step
+
+    def __getitem__(self, indices: Any) -> "Offsets":
+        indices = indices if isinstance(indices, tuple) else (indices,)
+        first, kept = self._first, []
+        for index, stride in zip(indices, self._strides, strict=False):
+            if isinstance(index, slice):
+                kept.append(stride)
+                index = 0 if index.start is None else index.start
+            first += index * stride
+        return Offsets(first, self._dtype, [*kept, *self._strides[len(indices) :]], stride)
+
+    def load(self, lanes: Lanes = SCALAR) -> Value:
+        first = self._first.to(self._dtype)
+        if lanes.width == 1 or is_known(self._step, 0):
+            return first
+        step = as_index(self._step).to(self._dtype)
+        return first + lane_numbers(lanes.width).to(self._dtype) * step
 
 
 Source: TypeAlias = Tensor | Uniform

@@ -30,7 +30,8 @@ def has_stand_in(function: Function) -> Function:
 
 
 for _function in (
-    *(dispatch.call, elementwise.interpret, score_functions.kinds_of, tracing.trace_monoid),
+    *(dispatch.call, elementwise.interpret, elementwise.needs_a_kernel),
+    *(score_functions.kinds_of, tracing.trace_monoid),
     *(checks.number, checks.optional_dtype, checks.real, checks.traced),
     *(dtypes.parse_dtype, symbols.constant_step, trace.trace),
 ):

@@ -31,7 +31,7 @@ for _entry in (dispatch.call, elementwise.interpret, autograd.Recorded.backward)
 
 _disable: Any = torch.compiler.disable
 _run_eagerly = _disable(dispatch.run, reason=recording.ONLY_TENSORS)
-_interpret_eagerly = _disable(elementwise.interpret, reason="sk.math on arrays is not compiled")
+_interpret_eagerly = _disable(elementwise.interpret, reason="sk.math on NumPy is not compiled")
 
 
 def _constant(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -118,6 +118,10 @@ def interpret(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         return _interpret_eagerly(function, arguments)
     kind, value = _interpret(function, tuple([guard_scalar(x) for x in arguments]))
     return float.fromhex(value) if kind == "float" else value
+
+
+def needs_a_kernel(array: Any) -> bool:
+    return isinstance(array, torch.Tensor)
 
 
 def optional_dtype(name: str, dtype: Any) -> dtypes.DType | None:

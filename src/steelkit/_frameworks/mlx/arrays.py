@@ -85,6 +85,9 @@ class MlxLibrary(Library):
     def cumprod_dtype(self, dtype: DType) -> DType:
         return dtype
 
+    def index_dtype(self) -> DType:
+        return DType.uint32
+
     def storable(self, dtype: DType) -> DType:
         return DType.complex64 if dtype is DType.complex128 else dtype
 

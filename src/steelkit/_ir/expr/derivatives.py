@@ -9,21 +9,22 @@ a *gate*, gradients are multiplied by `times`, in which 0 wins. Elsewhere that w
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TypeAlias
 
 from steelkit._ir.expr.expressions import Expression, apply, constant, nodes_of, times, where
 from steelkit._ir.expr.graph import Graph
+from steelkit._ir.expr.primitives import ALONG_ROWS
 
 # From the gradient g of a result r, r itself and the arguments, to the gradient of each argument.
 Rule: TypeAlias = Callable[..., Sequence[Expression]]
 
 _LOG_2, _LOG_10, _GAUSSIAN = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
 
-_CHOICES = {"where", "maximum", "minimum", "absolute"}
+_CHOICES = {"where", "maximum", "minimum", "absolute", "row_max", "row_min"}
 # A root's infinite slope at 0 meets that of a square, and a vanishing tail an argument's overflow.
 _GATES = {*_CHOICES, "times", "hypot", "sqrt", "pow", "exp", "exp2", "expm1", "erf", "erfc"}
-_WITHOUT_SLOPES = {*_CHOICES, "times", "add", "subtract", "negative", "cast"}
+_WITHOUT_SLOPES = {*_CHOICES, "times", "add", "subtract", "negative", "cast", "row_sum"}
 
 
 def zero_like(value: Expression) -> Expression:
@@ -60,6 +61,16 @@ def _or_one(radius: Expression) -> Expression:
 
 def _cosine_of_angle(sine: Expression) -> Expression:
     return apply("sqrt", (1 - sine) * (1 + sine))
+
+
+def among_ties(element: Expression, extremum: Expression) -> Expression:
+    """1 for each element that equals it."""
+    return where(extremum.equals(extremum), element.equals(extremum).to(extremum.dtype), math.nan)
+
+
+def _among_row(g: Expression, r: Expression, x: Expression) -> list[Expression]:
+    weight = among_ties(x, r)
+    return [times(weight, g / apply("row_sum", weight))]
 
 
 RULES: dict[str, Rule] = {
@@ -103,6 +114,10 @@ RULES: dict[str, Rule] = {
     "asinh": lambda g, r, x: [g / apply("hypot", x, 1)],
     "acosh": lambda g, r, x: [g / (apply("sqrt", x - 1) * apply("sqrt", x + 1))],
     "atanh": lambda g, r, x: [g / ((1 - x) * (1 + x))],
+    "row_sum": lambda g, r, x: [g],
+    "row_max": _among_row,
+    "row_min": _among_row,
+    "row_peak": lambda g, r, x: [zero_like(x)],
     "cast": lambda g, r, x: [g.to(x.dtype.widened)],
     "reinterpret": lambda g, r, x: [zero_like(x)],
 }
@@ -117,27 +132,38 @@ def gradients_of_nodes(
     values: Sequence[Expression],
     gradients: Sequence[Expression],
     are_gated: bool = False,
+    per_row: Collection[int] = (),
+    totals: Collection[int] = (),
 ) -> list[Expression]:
-    """From the value of each node, and the gradient of each output. They stop at a lookup."""
-    found = [zero_like(value) for value in values]
+    """From the value of each node, and the gradient of each output. They stop at a lookup.
+
+    In a row function, the nodes `per_row` are the same along a row, and get the whole row's
+    gradient. So have the outputs whose numbers are among `totals`.
+    """
+    found, of_elements = ([zero_like(value) for value in values] for _ in range(2))
     gated = set(graph.outputs if are_gated else ())
 
-    def receive(positions: Sequence[int], shares: Sequence[Expression]) -> None:
+    def receive(positions: Sequence[int], shares: Sequence[Expression], is_whole: bool) -> None:
         for position, share in zip(positions, shares, strict=True):
             if values[position].dtype.is_float:
-                found[position] += share.to(found[position].dtype)
+                sums = of_elements if position in per_row and not is_whole else found
+                sums[position] += share.to(sums[position].dtype)
 
-    receive(graph.outputs, gradients)
+    for number, (output, gradient) in enumerate(zip(graph.outputs, gradients, strict=True)):
+        receive([output], [gradient], number in totals)
     for position, node in reversed(list(enumerate(graph.nodes))):
+        if not of_elements[position].is_constant(0):
+            found[position] += apply("row_sum", of_elements[position])
         gradient = found[position]
         if not node.arguments or node.op == "lookup" or gradient.is_constant(0):
             continue
         rule, known = RULES[node.op], [values[at] for at in (position, *node.arguments)]
         if position in gated and node.op not in _WITHOUT_SLOPES:
             slopes = rule(constant(1, gradient.dtype), *known)
-            receive(node.arguments, [times(gradient, x.to(gradient.dtype)) for x in slopes])
+            shares: Sequence[Expression] = [times(gradient, x.to(gradient.dtype)) for x in slopes]
         else:
-            receive(node.arguments, rule(gradient, *known))
+            shares = rule(gradient, *known)
+        receive(node.arguments, shares, position in per_row and node.op not in ALONG_ROWS)
         if position in gated or node.op in _GATES:
             gated.update(node.arguments)
     return found

@@ -6,7 +6,7 @@ reaches the Graph, so it costs nothing to state more.
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from steelkit._ir.dtypes import DType
@@ -119,13 +119,17 @@ def _of_one_dtype(values: Sequence[Value]) -> list[Expression]:
     return [x if isinstance(x, Expression) else constant(x, dtype) for x in values]
 
 
-def nodes_of(graph: Graph, arguments: Sequence[Expression]) -> list[Expression]:
-    """The value of each node, with these arguments."""
-
-    def copy(node: Node, earlier: list[Expression]) -> Expression:
-        return Expression(node.op, node.dtype, earlier, node.value)
-
-    return list(Graph(graph.nodes, tuple(range(len(graph.nodes)))).run(arguments, copy))
+def nodes_of(
+    graph: Graph, arguments: Sequence[Expression], known: Mapping[int, Expression] = {}
+) -> list[Expression]:
+    """The value of each node, with these arguments. Those that are `known` go by position."""
+    values: list[Expression] = []
+    for at, (op, dtype, earlier, value) in enumerate(graph.nodes):
+        if at in known or op == "input":
+            values.append(known[at] if at in known else arguments[int(value)])
+        else:
+            values.append(Expression(op, dtype, [values[each] for each in earlier], value))
+    return values
 
 
 def call(graph: Graph, arguments: Sequence[Expression]) -> list[Expression]:

@@ -99,6 +99,10 @@ INTERNAL: Table = {
     "reinterpret": lambda x: x.view(f"{'i' if x.dtype.kind == 'f' else 'f'}{x.itemsize}"),
 }
 
+# Only in a RowProblem's function: the reduction of a value along the row, by this primitive. A
+# "row_peak" is a maximum with no derivative, for a function that is the same whatever its value.
+ALONG_ROWS = {"row_sum": "add", "row_max": "maximum", "row_min": "minimum", "row_peak": "maximum"}
+
 # The first argument of "where" is bool.
 PRIMITIVES: Table = (
     ARITHMETIC | COMPARISONS | BITWISE | GUARDED | FLOATING | INTERNAL | {"where": np.where}

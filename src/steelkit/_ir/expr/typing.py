@@ -19,7 +19,7 @@ from steelkit._ir.expr.evaluate import convert
 from steelkit._ir.expr.graph import Graph, Node
 from steelkit._ir.expr.primitives import BITWISE, COMPARISONS, FLOATING, PRIMITIVES
 from steelkit._ir.expr.trace import Trace, trace
-from steelkit._ir.view import Operand, Scalar
+from steelkit._ir.view import Operand, Scalar, View
 
 _ON_BOOLS = {"maximum": "or", "multiply": "and", "minimum": "and"}
 _DIVISIONS = {
@@ -63,7 +63,10 @@ class Pair(NamedTuple):
 
 
 def type_of(operand: Operand) -> Type:
-    return Type(operand.dtype, weak=isinstance(operand, Scalar) or operand.is_weak)
+    return Type(
+        operand.dtype,
+        weak=isinstance(operand, Scalar) or (isinstance(operand, View) and operand.is_weak),
+    )
 
 
 def default_float(types: Sequence[Type]) -> DType:
@@ -118,6 +121,7 @@ class GraphBuilder:
         self._nodes: list[Node] = []
         self._positions: dict[str, int] = {}
         self._added = 0
+        self.row_length: Term | None = None  # which is set if the function may reduce
 
     def inputs(self, types: Sequence[Type]) -> list[Any]:
         numbers = itertools.count()
@@ -198,6 +202,8 @@ class GraphBuilder:
             return self._pair(*arguments)
         if op == "lookup":
             return self._look_up(*arguments)
+        if op.startswith("row_"):
+            return self._along_row(op, *arguments)
         if op == "where":
             return self._where(self._cast(arguments[0], DType.bool), arguments[1:])
         if any(isinstance(argument, Pair) for argument in arguments):
@@ -236,6 +242,29 @@ class GraphBuilder:
         if op == "power":
             return self._power(kind, *arguments)
         return self._primitive(op, kind, arguments)
+
+    def _along_row(self, op: str, value: Any) -> Any:
+        """Integers are added in 64 bits. A number is no longer weak once it is reduced."""
+        if self.row_length is None:
+            raise TypeError(
+                "sk.math's sum, mean, max, min and logsumexp reduce along a row, so only the "
+                "function of sk.rowwise can call them"
+            )
+        if op == "row_mean":
+            return self._apply("divide", self._along_row("row_sum", value), self.row_length)
+        dtype, weak = self.common_type([value])
+        if dtype.is_complex and op != "row_sum":
+            raise TypeError("complex values have no max or min along a row; take x.real or abs(x)")
+        if weak and dtype.is_inexact:
+            dtype = complex_of(self._float) if dtype.is_complex else self._float
+        if op == "row_sum" and not dtype.is_inexact and dtype is not DType.uint64:
+            dtype = DType.int64
+        carried = DType.uint8 if dtype is DType.bool else dtype
+        found = [
+            self._add(Node(op, x.type.dtype, (x.position,)))
+            for x in self._cast_parts(value, carried)
+        ]
+        return Pair(*found) if dtype.is_complex else self._cast(found[0], dtype)
 
     def common_type(self, values: Sequence[Any]) -> Type:
         """The type that Terms and Python numbers promote to."""

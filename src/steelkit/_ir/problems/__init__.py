@@ -10,11 +10,12 @@ from typing import Any, TypeAlias
 
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems.attention import AttentionGradientProblem, AttentionProblem, Scatter
-from steelkit._ir.problems.folds import Fold, NormaliseProblem, ReduceProblem, ScanProblem
-from steelkit._ir.problems.indexing import GroupProblem, Groups, TakeProblem
+from steelkit._ir.problems.folds import Fold, ReduceProblem, ScanProblem
+from steelkit._ir.problems.indexing import GroupProblem, Groups, TakeProblem, TargetProblem
 from steelkit._ir.problems.maps import MapProblem
 from steelkit._ir.problems.products import BlockMasks, ProductProblem, Segments
-from steelkit._ir.view import Operand, Scalar, View
+from steelkit._ir.problems.rows import RowProblem
+from steelkit._ir.view import Scalar, View
 
 __all__ = [
     "AttentionGradientProblem",
@@ -24,31 +25,33 @@ __all__ = [
     "GroupProblem",
     "Groups",
     "MapProblem",
-    "NormaliseProblem",
     "Problem",
     "ProductProblem",
     "ReduceProblem",
+    "RowProblem",
     "ScanProblem",
     "Scatter",
     "Segments",
     "TakeProblem",
+    "TargetProblem",
     "operands_in",
 ]
 
 Problem: TypeAlias = (
     MapProblem
     | ReduceProblem
-    | NormaliseProblem
+    | RowProblem
     | ScanProblem
     | ProductProblem
     | GroupProblem
     | TakeProblem
+    | TargetProblem
     | AttentionProblem
     | AttentionGradientProblem
 )
 
 
-def operands_in(item: Any) -> Iterator[Operand]:
+def operands_in(item: Any) -> Iterator[View | Scalar]:
     """All that a Problem reads or writes."""
     if isinstance(item, View | Scalar):
         yield item

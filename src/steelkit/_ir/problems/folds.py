@@ -1,15 +1,23 @@
 """Reductions and scans, and the operator that they share."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.expressions import constant, parameters, to_graph
 from steelkit._ir.expr.graph import Graph, identity_graph
-from steelkit._ir.problems.maps import MapProblem
-from steelkit._ir.view import Operand, Shape, View, by_falling_stride, merge_axes, only_views
+from steelkit._ir.view import (
+    Layout,
+    Operand,
+    Shape,
+    View,
+    by_falling_stride,
+    merge_axes,
+    only_views,
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,7 @@ class ReduceProblem:
     inputs: tuple[Operand, ...]
     outputs: tuple[View, ...]
     kept_rank: int
+    operands: tuple[Operand, ...] = ()  # of the epilogue, after the carry; only in a back end
 
     @classmethod
     def arranged(
@@ -68,21 +77,22 @@ class ReduceProblem:
         reduced: Sequence[int],
     ) -> "ReduceProblem":
         """From arrays that broadcast to `shape`, with the axes in any order."""
-        kept = [axis for axis in range(len(shape)) if axis not in reduced]
-        order = by_falling_stride(kept, inputs)
-        order += by_falling_stride(reduced, inputs) if fold.commutes else reduced
-        operands = [operand.broadcast_to(shape).permute(order) for operand in (*inputs, *outputs)]
-        operands = merge_axes(operands, len(kept), len(shape))
-        reduced_rank = only_views(operands)[0].rank - len(kept)
-        operands = merge_axes(operands, 0, len(kept))
-        outputs = only_views(operands[len(inputs) :])
-        return cls(fold, tuple(operands[: len(inputs)]), outputs, outputs[0].rank - reduced_rank)
+        return cls(fold, *kept_then_reduced(inputs, outputs, shape, reduced, fold.commutes))
 
     def second_pass(self, partials: tuple[View, ...]) -> "ReduceProblem":
         """Reduces the carries of a first pass, which have the kept axes and then the splits."""
-        splits = (partials[0].shape[-1], 0)
-        outputs = tuple(x.with_axes([*x.axes()[: self.kept_rank], splits]) for x in self.outputs)
-        return ReduceProblem(self.fold.from_carries(), partials, outputs, self.kept_rank)
+
+        def resized(x: Any) -> Any:
+            if not isinstance(x, Layout):
+                return x
+            return x.with_axes([*x.axes()[: self.kept_rank], (partials[0].shape[-1], 0)])
+
+        outputs, operands = tuple(map(resized, self.outputs)), tuple(map(resized, self.operands))
+        return ReduceProblem(self.fold.from_carries(), partials, outputs, self.kept_rank, operands)
+
+    def first_pass(self) -> "ReduceProblem":
+        """For a kernel that is given arrays for the carries."""
+        return replace(self, fold=self.fold.to_carries(), operands=())
 
     @property
     def kept_shape(self) -> Shape:
@@ -97,29 +107,23 @@ class ReduceProblem:
         return math.prod(self.reduced_shape)
 
 
-@dataclass(frozen=True)
-class NormaliseProblem:
-    """outputs = function(inputs, the results of their reduction), as in softmax.
-
-    The axes are those of a ReduceProblem, but the outputs span them all.
-    """
-
-    fold: Fold
-    function: Graph
-    inputs: tuple[Operand, ...]
-    outputs: tuple[View, ...]
-    kept_rank: int
-
-    def in_two_passes(
-        self, allocate: Callable[[Shape, DType], View]
-    ) -> tuple[ReduceProblem, MapProblem]:
-        shape, dtypes = self.outputs[0].shape, self.fold.epilogue.output_dtypes
-        reduced = (*shape[: self.kept_rank], *(1 for _ in shape[self.kept_rank :]))
-        results = tuple(allocate(reduced, dtype).broadcast_to(shape) for dtype in dtypes)
-        return (
-            ReduceProblem(self.fold, self.inputs, results, self.kept_rank),
-            MapProblem.arranged(self.function, [*self.inputs, *results], self.outputs),
-        )
+def kept_then_reduced(
+    inputs: Sequence[Operand],
+    outputs: Sequence[View],
+    shape: Shape,
+    reduced: Sequence[int],
+    commutes: bool = True,
+) -> tuple[tuple[Operand, ...], tuple[View, ...], int]:
+    """With the axes of a ReduceProblem; and how many of those are kept."""
+    kept = [axis for axis in range(len(shape)) if axis not in reduced]
+    order = by_falling_stride(kept, inputs)
+    order += by_falling_stride(reduced, inputs) if commutes else reduced
+    operands = [operand.broadcast_to(shape).permute(order) for operand in (*inputs, *outputs)]
+    operands = merge_axes(operands, len(kept), len(shape))
+    reduced_rank = only_views(operands)[0].rank - len(kept)
+    operands = merge_axes(operands, 0, len(kept))
+    outputs = only_views(operands[len(inputs) :])
+    return tuple(operands[: len(inputs)]), outputs, outputs[0].rank - reduced_rank
 
 
 @dataclass(frozen=True)

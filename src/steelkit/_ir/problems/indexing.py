@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from steelkit._ir.view import View, only_views
+from steelkit._ir.view import Scalar, View, only_views
 
 
 @dataclass(frozen=True)
@@ -65,3 +65,20 @@ class TakeProblem:
     @property
     def outputs(self) -> tuple[View, ...]:
         return (self.out,)
+
+
+@dataclass(frozen=True)
+class TargetProblem:
+    """On the CPU, a ValueError unless each target is below `classes`, or is the ignored one.
+
+    A GPU cannot raise without waiting, so it does nothing. The loss is NaN for such a target.
+    """
+
+    what: str  # in the error
+    targets: View  # of one axis
+    classes: int
+    ignored: Scalar
+
+    @property
+    def outputs(self) -> tuple[View, ...]:
+        return ()

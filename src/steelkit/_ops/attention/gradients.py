@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.arrays import read
 from steelkit._ir.expr.bounds import BATCH, FIRST_OPERAND, HEAD, KEY
 from steelkit._ir.expr.derivatives import gradients_of_nodes, pull_back
 from steelkit._ir.expr.expressions import (
@@ -22,7 +23,7 @@ from steelkit._ir.expr.expressions import (
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import AttentionGradientProblem, AttentionProblem, Scatter
 from steelkit._ir.view import View, only_views
-from steelkit._ops.tape.tape import Tape, read, write, write_sum
+from steelkit._ops.tape.tape import Tape, write, write_sum
 
 
 def pull_back_attention(tape: Tape, problem: AttentionProblem) -> None:

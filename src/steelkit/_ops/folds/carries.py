@@ -47,21 +47,11 @@ def type_monoid(
     monoid: Monoid, inputs: Sequence[Operand], library: Library, initial: Sequence[Operand] = ()
 ) -> Typed:
     types, starts = [*map(type_of, inputs)], [*map(type_of, initial)]
-    floats = {x for kind in types if not kind.weak for x in kind.dtype.parts if x.is_float}
-    named = [Type(dtype) for dtype in monoid.dtypes if dtype]
-    arrays = types if only_views(inputs) else [Type(kind.dtype) for kind in types]
-    # Beside floats, an `initial` that NumPy made in float64 is rounded to their type.
-    least_float = default_float([*named, *arrays, *(() if floats else starts)])
-
-    def stored(kind: Type) -> DType:
-        """A float32 goes back to a half if all floating inputs were that half."""
-        dtype = library.storable(_settled(kind, least_float).dtype)
-        return next((only for only in floats if floats == {only} and only.widened is dtype), dtype)
-
+    least_float = least_float_of(inputs, monoid.dtypes, starts)
     carry = _carry_types(monoid, types, starts, library, least_float)
     dtypes = [kind.dtype for kind in carry]
     kinds = zip(monoid.dtypes, result_types(monoid.epilogue, carry, least_float), strict=True)
-    results = [dtype or stored(kind) for dtype, kind in kinds]
+    results = [dtype or stored_dtype(kind, types, library, least_float) for dtype, kind in kinds]
     fold = Fold(
         specialise(monoid.prologue, types, dtypes, least_float),
         specialise(monoid.combine, carry * 2, dtypes, least_float),
@@ -74,6 +64,26 @@ def type_monoid(
         return Typed(fold, fold.identity, results)
     seed = _starting_carry(monoid, trace(UNCHANGED, (len(starts),)), starts, dtypes)
     return Typed(fold, seed, results)
+
+
+def _floats_among(types: Sequence[Type]) -> set[DType]:
+    return {x for kind in types if not kind.weak for x in kind.dtype.parts if x.is_float}
+
+
+def least_float_of(
+    inputs: Sequence[Operand], named: Sequence[DType | None], initial: Sequence[Type] = ()
+) -> DType:
+    """Beside floats, an `initial` that NumPy made in float64 is rounded to their type."""
+    types = [*map(type_of, inputs)]
+    arrays = types if only_views(inputs) else [Type(kind.dtype) for kind in types]
+    starts = () if _floats_among(types) else initial
+    return default_float([*(Type(dtype) for dtype in named if dtype), *arrays, *starts])
+
+
+def stored_dtype(kind: Type, inputs: Sequence[Type], library: Library, least_float: DType) -> DType:
+    """A float32 goes back to a half if all floating inputs were that half."""
+    dtype, floats = library.storable(_settled(kind, least_float).dtype), _floats_among(inputs)
+    return next((only for only in floats if floats == {only} and only.widened is dtype), dtype)
 
 
 def _carry_types(

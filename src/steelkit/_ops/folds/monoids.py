@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.composites import (
+    add_exponentials,
     exp,
     floating,
     gap_between,
@@ -58,19 +59,8 @@ def some(library: Library, given: DType, named: DType | None) -> Monoid:
     return _in_type(operator.or_, False, DType.bool)
 
 
-def add_exponentials(x: Any, y: Any) -> Any:
-    """The sum of two numbers that are each held as (peak, total), meaning total * exp(peak)."""
-    (x_peak, x_total), (y_peak, y_total) = x, y
-    x_leads = x_peak > y_peak
-    leading, trailing = where(x_leads, x_total, y_total), where(x_leads, y_total, x_total)
-    gap = where(x_peak == y_peak, 0, -abs(x_peak - y_peak))  # not NaN for equal infinities
-    # The gap has been rounded already, so the cheaper exp2 costs no accuracy.
-    shrink = apply("exp2", gap * math.log2(math.e))
-    return maximum(x_peak, y_peak), leading + trailing * shrink
-
-
 def add_exponentials_smoothly(x: Any, y: Any) -> Any:
-    """The same, a little slower, with a derivative that is right at equal peaks."""
+    """`add_exponentials`, a little slower, with a derivative that is right at equal peaks."""
     x_leads = x[0] > y[0]
     peak, leading = (where(x_leads, *pair) for pair in zip(x, y, strict=True))
     lower, trailing = (where(x_leads, *pair) for pair in zip(y, x, strict=True))
@@ -100,12 +90,25 @@ def in_logarithms(stored: DType) -> Monoid:
     return _monoid(logaddexp, -math.inf, dtype=stored)
 
 
-def softmax_normaliser(given: DType) -> Monoid:
-    """The peak, and what to multiply exp(x - peak) by: NaN, if the peak is infinite."""
-    wide = given.component.widened if given.is_inexact else DType.float32
-    dtypes = wide, given if given.is_complex else wide
-    return _exponentials(given, lambda peak, total: (peak, 1 / total + (peak - peak)), dtypes)
+def both_extrema(given: DType) -> Monoid:
+    def combine(x: Any, y: Any) -> Any:
+        return minimum(x[0], y[0]), maximum(x[1], y[1])
+
+    return _monoid(combine, given.limits[::-1], lambda x: (x, x))
 
 
-def softmax_element(x: Any, peak: Any, factor: Any) -> Any:
-    return exp(x - peak) * factor
+def place_of_extremum(given: DType, is_greatest: bool, places: DType, stored: DType) -> Monoid:
+    """Of elements and their places. Equals are told apart by place, so it commutes."""
+
+    def combine(x: Any, y: Any) -> Any:
+        (earlier, here), (later, there) = x, y
+        wins, ties = later > earlier if is_greatest else later < earlier, later == earlier
+        if given.is_float:
+            is_nan = later != later
+            wins, ties = wins | (is_nan & (earlier == earlier)), ties | is_nan
+        wins = wins | (ties & (there < here))
+        return where(wins, later, earlier), where(wins, there, here)
+
+    identity = given.limits[not is_greatest], places.limits[1]
+    monoid = trace_monoid("built-in", 2, combine, identity, None, lambda _, place: place, stored)
+    return monoid._replace(is_built_in=True)

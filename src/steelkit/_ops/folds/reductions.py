@@ -1,4 +1,4 @@
-"""reduce, the built-in reductions and softmax, as Problems."""
+"""reduce and the built-in reductions, as Problems."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,11 +6,8 @@ from typing import Any, ClassVar, TypeAlias
 
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.evaluate import evaluate
-from steelkit._ir.expr.graph import Graph
-from steelkit._ir.expr.trace import flatten, structure_of, trace
-from steelkit._ir.expr.typing import Type, specialise, type_of
-from steelkit._ir.library import Library
-from steelkit._ir.problems import Fold, NormaliseProblem, ReduceProblem
+from steelkit._ir.expr.trace import flatten, structure_of
+from steelkit._ir.problems import Fold, ReduceProblem
 from steelkit._ir.view import Operand, Shape, View, in_parts
 from steelkit._ops import checks
 from steelkit._ops.folds import monoids
@@ -30,12 +27,12 @@ class Reduction(Op):
 
     def shapes(self, arrays: Shapes, operands: Shapes, broadcast: Broadcast) -> list[Sizes]:
         shape = tuple(broadcast(*arrays, *operands))
-        return [_result_shape(shape, _positions(self.axes, len(shape)), self.keepdims)]
+        return [result_shape(shape, positions(self.axes, len(shape)), self.keepdims)]
 
     def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:
         inputs = [*arrays, *operands]
         labels = range(max(map(len, inputs)))
-        reduced = _positions(self.axes, len(labels))
+        reduced = positions(self.axes, len(labels))
         kept = [None if x in reduced else x for x in labels if self.keepdims or x not in reduced]
         return Equation([labels] * len(inputs), kept, reduced)
 
@@ -54,11 +51,11 @@ class Reduce(Reduction, name="reduce"):
     def parse(cls, given: Sequence[Any]) -> Parsed:
         combine, xs, identity, axis, keepdims, *stages = given
         monoid = trace_monoid(cls.name, structure_of(xs), combine, identity, *stages)
-        return flatten([xs]), (monoid, _axes(cls.name, axis), bool(keepdims)), None
+        return flatten([xs]), (monoid, axes_option(cls.name, axis), bool(keepdims)), None
 
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         shape, inputs = checks.broadcast_together("in xs, the shapes", operands)
-        reduced = _reduced_axes(builder, self.axes, shape)
+        reduced = reduced_axes(builder, self.axes, shape)
         fold, _, dtypes = type_monoid(self.monoid, inputs, builder.library)
         builder.structure = self.monoid.epilogue.structure
         lower_fold(builder, inputs, fold, dtypes, reduced, self.keepdims)
@@ -79,15 +76,16 @@ class BuiltInReduction(Reduction):
     @classmethod
     def parse(cls, given: Sequence[Any]) -> Parsed:
         a, axis, keepdims, dtype, out = given
-        axes = None if axis is None else (axis,) if type(axis) is int else _axes(cls.name, axis)
+        axes = (
+            None if axis is None else (axis,) if type(axis) is int else axes_option(cls.name, axis)
+        )
         named = None if dtype is None else checks.optional_dtype(cls.name, dtype)
         return [a], (axes, bool(keepdims), named), out
 
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         [a] = arrays
-        is_empty = any(a.shape[axis] == 0 for axis in _reduced_axes(builder, self.axes, a.shape))
-        if is_empty and self.needs_an_element:
-            raise ValueError(f"a reduced axis of shape {a.shape} is empty, but needs an element")
+        if self.needs_an_element:
+            check_has_elements(builder, self.axes, a.shape)
         monoid = type(self).monoid(builder.library, a.dtype, self.dtype)
         Reduce(monoid, self.axes, self.keepdims).lower(builder, (), arrays)
 
@@ -120,39 +118,7 @@ class LogSumExp(BuiltInReduction, name="logsumexp"):
     monoid, autocast = monoids.log_add_exp, Autocast.FLOAT32_ON_CUDA
 
 
-@dataclass(frozen=True)
-class Softmax(Op, name="softmax"):
-    axes: Axes
-    dtype: DType | None = None  # which only autocast names
-
-    autocast = Autocast.FLOAT32_ON_CUDA
-
-    @classmethod
-    def parse(cls, given: Sequence[Any]) -> Parsed:
-        a, axis, out = given
-        return [a], (_axes(cls.name, axis), None), out
-
-    def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
-        [a] = arrays
-        reduced = _reduced_axes(builder, self.axes, a.shape)
-        natural = a.dtype if a.dtype.is_inexact else DType.float32
-        out = builder.result(a.shape, self.dtype or natural)
-        if out.size == 0:
-            return
-        fold, element = softmax_functions(builder.library, a, out.dtype)
-        axes_of = ReduceProblem.arranged(fold, a.parts, out.parts, a.shape, reduced)
-        builder.problems.append(
-            NormaliseProblem(fold, element, axes_of.inputs, axes_of.outputs, axes_of.kept_rank)
-        )
-
-    def shapes(self, arrays: Shapes, operands: Shapes, broadcast: Broadcast) -> list[Sizes]:
-        return [*arrays]
-
-    def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:
-        return Equation([range(rank)], range(rank), _positions(self.axes, rank))
-
-
-def _axes(name: str, axis: Any) -> Axes:
+def axes_option(name: str, axis: Any) -> Axes:
     if axis is None:
         return None
     if type(axis) is int:
@@ -162,24 +128,22 @@ def _axes(name: str, axis: Any) -> Axes:
     return (checks.integer(name, "axis", axis),)
 
 
-def _positions(axes: Axes, rank: int) -> list[int]:
+def positions(axes: Axes, rank: int) -> list[int]:
     return [*range(rank)] if axes is None else sorted(axis % rank for axis in axes)
 
 
-def _reduced_axes(builder: Builder, axes: Axes, shape: Shape) -> list[int]:
+def reduced_axes(builder: Builder, axes: Axes, shape: Shape) -> list[int]:
     if axes and len({checks.axis_index(builder, axis, shape) for axis in axes}) < len(axes):
         raise ValueError(f"axis={axes} names an axis of shape {shape} twice; give each once")
-    return _positions(axes, len(shape))
+    return positions(axes, len(shape))
 
 
-def softmax_functions(library: Library, a: Operand, stored: DType) -> tuple[Fold, Graph]:
-    """The fold and the function of its NormaliseProblem."""
-    fold, _, dtypes = type_monoid(monoids.softmax_normaliser(a.dtype), [a], library)
-    types = [type_of(a), *map(Type, dtypes)]
-    return fold, specialise(trace(monoids.softmax_element, (None,) * 3), types, [stored])
+def check_has_elements(builder: Builder, axes: Axes, shape: Shape) -> None:
+    if any(shape[axis] == 0 for axis in reduced_axes(builder, axes, shape)):
+        raise ValueError(f"a reduced axis of shape {shape} is empty, but needs an element")
 
 
-def _result_shape(shape: Shape, reduced: Sequence[int], keepdims: bool) -> Shape:
+def result_shape(shape: Shape, reduced: Sequence[int], keepdims: bool) -> Shape:
     if keepdims:
         return tuple(1 if axis in reduced else size for axis, size in enumerate(shape))
     return tuple(size for axis, size in enumerate(shape) if axis not in reduced)
@@ -195,7 +159,7 @@ def lower_fold(
 ) -> None:
     """Reduce inputs that broadcast together, into new results of these dtypes."""
     shape, inputs = checks.broadcast_together("the shapes", inputs)
-    outputs = [builder.result(_result_shape(shape, reduced, keepdims), x) for x in dtypes]
+    outputs = [builder.result(result_shape(shape, reduced, keepdims), x) for x in dtypes]
     for axis in () if keepdims else reduced:
         outputs = [output.insert_axis(axis) for output in outputs]
     if 0 in shape:

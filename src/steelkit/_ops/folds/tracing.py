@@ -77,10 +77,7 @@ def trace_afresh(
         raise ValueError(f"{name}: identity must be made of numbers, got {identity!r}")
     last = _trace_stage(name, "epilogue", epilogue, carry)
 
-    dtypes = dtype if isinstance(dtype, tuple) else (dtype,) * len(last.outputs)
-    if len(dtypes) != len(last.outputs):
-        raise ValueError(f"{name}: dtype names {len(dtypes)} types for {len(last.outputs)} results")
-    stored = tuple(checks.optional_dtype(name, each) for each in dtypes)
+    stored = checks.result_dtypes(name, dtype, len(last.outputs))
     widens = combine is np.add or combine is np.multiply
     return Monoid(first, combined, trace(lambda: identity, ()), last, stored, widens)
 

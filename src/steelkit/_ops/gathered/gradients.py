@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
+from steelkit._ir.expr.arrays import read
 from steelkit._ir.problems import GroupProblem, ProductProblem, Segments, TakeProblem
 from steelkit._ir.view import View
 from steelkit._ops.gathered.ops import lower_groups
 from steelkit._ops.products.gradients import gradient_of, product_like
 from steelkit._ops.quantized.gradients import pull_back_format, transposed_format
-from steelkit._ops.tape.tape import Tape, read
+from steelkit._ops.tape.tape import Tape
 
 # What each axis of a product is in that for the gradient of `a`, and in that for `b`.
 _AxisMap = dict[str, Literal["m", "n", "k"]]

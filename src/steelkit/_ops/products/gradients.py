@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from steelkit._integers import round_up
 from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.arrays import read
 from steelkit._ir.expr.expressions import times
 from steelkit._ir.problems import BlockMasks, MapProblem, ProductProblem
-from steelkit._ir.view import View, merge_axes, only_views
-from steelkit._ops.tape.tape import Tape, read
+from steelkit._ir.view import View, first_along, merge_axes, only_views
+from steelkit._ops.tape.tape import Tape
 from steelkit._runtime.builder import Builder, conversion
 
 
@@ -90,7 +91,7 @@ class _Backward(NamedTuple):
         batch = range(factor.matrix.rank - 2)
         shared = [x for x in batch if all(x in y.broadcast_axes for y in only_views(factor))]
         if shared:
-            factor = _Factor(*(view and _first_of(view, shared) for view in factor))  # type: ignore[arg-type]
+            factor = _Factor(*(view and first_along(view, shared) for view in factor))  # type: ignore[arg-type]
             left = self._joined_along_k(left, shared)
             right = self._joined_along_k(right.transpose(), shared).transpose()
         if tape.wants(factor.matrix):
@@ -150,10 +151,6 @@ class _Run(NamedTuple):
     blocks: int
     start: int
     size: int
-
-
-def _first_of(view: View, axes: Sequence[int]) -> View:
-    return view.with_axes([(1, 0) if at in axes else axis for at, axis in enumerate(view.axes())])
 
 
 def _in_blocks(matrix: View, rows: _Run, columns: _Run) -> View:

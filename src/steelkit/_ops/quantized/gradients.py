@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+from steelkit._ir.expr.arrays import read
 from steelkit._ir.formats import Affine
 from steelkit._ir.problems import ProductProblem, Segments
 from steelkit._ir.view import View
 from steelkit._ops.products.gradients import gradient_of, product_like
 from steelkit._ops.quantized.codes import in_groups, unpacked
-from steelkit._ops.tape.tape import Tape, read
+from steelkit._ops.tape.tape import Tape
 
 
 def pull_back_quantized(tape: Tape, problem: ProductProblem, b_format: Affine) -> None:

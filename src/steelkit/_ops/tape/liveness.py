@@ -5,7 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from steelkit._ir.expr.graph import Graph
-from steelkit._ir.problems import MapProblem, Problem, ScanProblem, operands_in
+from steelkit._ir.problems import (
+    MapProblem,
+    Problem,
+    RowProblem,
+    ScanProblem,
+    TargetProblem,
+    operands_in,
+)
 from steelkit._runtime.builder import Builder
 
 
@@ -19,7 +26,7 @@ def drop_needless(builder: Builder) -> set[int]:
     live, needed = {result.slot for result in builder.results}, []
     for problem in reversed(builder.problems):
         kept = [number for number, view in enumerate(problem.outputs) if view.slot in live]
-        if kept:
+        if kept or isinstance(problem, TargetProblem):
             needed.append(_with_outputs(problem, kept))
             live.update(slots_in(needed[-1]))
     builder.problems = needed[::-1]
@@ -38,6 +45,8 @@ def _with_outputs(problem: Problem, kept: Sequence[int]) -> Problem:
     outputs = tuple(problem.outputs[number] for number in kept)
     if isinstance(problem, MapProblem):
         return replace(problem, function=giving(problem.function), outputs=outputs)
+    if isinstance(problem, RowProblem):
+        return problem.giving(kept)
     if isinstance(problem, ScanProblem):
         fold = replace(problem.fold, epilogue=giving(problem.fold.epilogue))
         return replace(problem, fold=fold, outputs=outputs)

@@ -7,33 +7,19 @@ parts plus i times that by the imaginary parts, as in PyTorch and MLX.
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.arrays import as_function, read
 from steelkit._ir.expr.derivatives import has_gate, pull_back, zero_like
-from steelkit._ir.expr.expressions import Expression, constant, leaf, meanings, to_graph
+from steelkit._ir.expr.expressions import Expression, constant
 from steelkit._ir.expr.graph import Graph
-from steelkit._ir.problems import Fold, Problem, ReduceProblem
+from steelkit._ir.problems import Fold, Problem, ReduceProblem, RowProblem
 from steelkit._ir.view import AnyOperand, Operand, View
 from steelkit._ops.tape.layouts import are_apart, relocate
 from steelkit._runtime.builder import Builder
 
-
-def read(operand: Operand) -> Expression:
-    """An element of an array. Those that meet in an Expression broadcast together."""
-    return leaf(operand.dtype, operand)
-
-
-def as_function(outputs: Sequence[Expression]) -> tuple[Graph, tuple[Operand, ...]]:
-    """The Graph of some Expressions, and the arrays that it reads."""
-    inputs = in_memory_order(meanings(outputs))
-    return to_graph(outputs, inputs), inputs
-
-
-def in_memory_order(operands: Sequence[Operand]) -> tuple[Operand, ...]:
-    """The parts of a complex array then follow one another, and a kernel can load them as one."""
-    slots = [operand.slot for operand in operands]
-    return tuple(sorted(operands, key=lambda x: (slots.index(x.slot), getattr(x, "offset", 0))))
+Assignments: TypeAlias = Sequence[tuple[View, Expression]]
 
 
 def write(builder: Builder, assignments: Iterable[tuple[View, Expression]]) -> None:
@@ -52,6 +38,22 @@ def write_sum(builder: Builder, target: View, terms: Expression) -> None:
     builder.problems.append(problem)
 
 
+def write_rows(
+    builder: Builder,
+    elements: Assignments,
+    totals: Assignments,
+    sums: Assignments,
+    reduced: Sequence[int],
+) -> None:
+    """The three groups of a RowProblem's outputs, which all have one shape."""
+    values = [value.to(target.dtype) for target, value in (*elements, *totals)]
+    values += [terms.widened() for _, terms in sums]
+    if values:
+        groups = [[target for target, _ in group] for group in (elements, totals, sums)]
+        shape = next(view.shape for group in groups for view in group)
+        builder.problems.append(RowProblem.arranged(*as_function(values), groups, shape, reduced))
+
+
 class _Share(NamedTuple):
     """A term of an array's gradient: `values[i]` belongs to the element at `cover[i]`."""
 
@@ -66,6 +68,13 @@ class _Patchwork(NamedTuple):
     values: View
     pieces: list[View]
     clearing: Problem  # sets all to 0 first, and is dropped if the pieces leave no gap
+
+
+def _shared_by_rows(sums: Assignments) -> Sequence[int]:
+    """The axes along which all the arrays are broadcast, if those leave them the last."""
+    first, *others = [view.broadcast_axes for view, _ in sums] or [[]]
+    is_alike = all(axes == first for axes in others)
+    return first if first and is_alike and sums[0][0].strides[-1] else ()
 
 
 class Tape:
@@ -181,6 +190,11 @@ class Tape:
             else:
                 stored[gradient] = self._distinct_target(view)
                 assignments.append((stored[gradient], gradient))
+        if assignments and (shared := _shared_by_rows(sums)):  # such as a bias
+            terms_of = [(self._distinct_target(view), gradient) for view, gradient in sums]
+            along = [axis for axis in range(sums[0][0].rank) if axis not in shared]
+            write_rows(self.builder, assignments, (), terms_of, along)
+            return
         write(self.builder, assignments)
         for view, gradient in sums:
             copy = stored.get(gradient)  # which saves computing it again, if it is precise enough

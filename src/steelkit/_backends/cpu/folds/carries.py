@@ -1,11 +1,12 @@
 """What reductions and scans share: a Fold on vectors, and places to keep its carries."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, TypeAlias
 
 from steelkit._backends.cpu.elements import load_each, store_each
 from steelkit._backends.simd.control import Lanes, loop
-from steelkit._backends.simd.graphs import apply
+from steelkit._backends.simd.graphs import Partial, apply
 from steelkit._backends.simd.memory import Source, Tensor, scratch
 from steelkit._backends.simd.values import Index, Value, Variable, intrinsic, where
 from steelkit._ir.problems import Fold
@@ -27,10 +28,19 @@ class VectorFold:
         self.width = width
         self.group, self.steps = group, width // group
         self.identity = apply(fold.identity, [], width)
+        self._prologue = Partial(fold.prologue)
+
+    def given(self, inputs: Mapping[int, Value]) -> Self:
+        """With these inputs of the prologue, by number. What needs only those is computed here."""
+        known = copy.copy(self)
+        known._prologue = self._prologue.given(inputs)
+        return known
 
     def read(self, inputs: Sequence[Source], position: Any, lanes: Lanes) -> Carry:
         """The prologue of the inputs. Lanes past the end get the identity."""
-        carry = apply(self.fold.prologue, load_each(inputs, position, lanes), self.width)
+        carry = self._prologue.results(
+            dict(enumerate(load_each(inputs, position, lanes))), self.width
+        )
         if lanes.valid is None:
             return carry
         return [where(lanes.mask(), *pair) for pair in zip(carry, self.identity, strict=True)]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from steelkit._backends.cpu.plan import count_operations
 from steelkit._integers import ceil_div, round_up
 from steelkit._ir.problems import Fold
-from steelkit._ir.view import Operand, View, only_views
+from steelkit._ir.view import Iota, Operand, View, only_views
 from steelkit._sizes import at_least, at_most
 
 _SHORT_ROW = 8  # below this, gathering across rows beats combining across lanes
@@ -37,7 +37,7 @@ def is_bound_by_loads(fold: Fold) -> bool:
 
 def interleaves(operands: Sequence[Operand], outer_axis: int, inner_axis: int) -> bool:
     """Whether the inner axis is short, and the two axes are one contiguous run in every array."""
-    views = only_views(operands)
+    views = only_views(operands) if not any(isinstance(x, Iota) for x in operands) else ()
     size = views[0].shape[inner_axis] if views else 0
     is_gapless = (
         (view.strides[outer_axis], view.strides[inner_axis]) == (size, 1) for view in views
@@ -54,6 +54,12 @@ def merge_interleaved(operands: Sequence[Operand], other_axis: int) -> tuple[Ope
         return view.with_axes(axes)
 
     return tuple(merged(item) if isinstance(item, View) else item for item in operands)
+
+
+def columns_last(operands: Sequence[Operand], kept_rank: int, rank: int) -> tuple[Operand, ...]:
+    order = [*range(rank)]
+    order.append(order.pop(kept_rank - 1))
+    return tuple(operand.permute(order) for operand in operands)
 
 
 def width_for_groups(width: int, group: int) -> int:

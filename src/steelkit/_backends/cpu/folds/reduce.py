@@ -6,17 +6,14 @@ leaves. There is only one split, unless the outputs are too few to give all thre
 
 Vectors run along the axis that is innermost in memory: a reduced one in `reduce_rows`, a kept one
 in `reduce_columns`. Both are bound by memory bandwidth, for a cheap operator.
-
-With a `function`, as for softmax, an item then reads its elements again while they are in cache,
-and stores `function(element, results)` for each.
 """
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
-from steelkit._backends.cpu.elements import load_each, prefetch_along, prefetch_each, store_each
+from steelkit._backends.cpu.elements import prefetch_along, prefetch_each
 from steelkit._backends.cpu.folds.carries import (
     Carries,
     Carry,
@@ -28,22 +25,34 @@ from steelkit._backends.cpu.folds.carries import (
 from steelkit._backends.cpu.folds.layouts import is_bound_by_loads, strip_columns
 from steelkit._backends.cpu.runtime.launch import kernel
 from steelkit._backends.simd.control import Lanes, loop, unravel, vectors, when
-from steelkit._backends.simd.graphs import apply
-from steelkit._backends.simd.memory import Source, Tensor, scratch
-from steelkit._backends.simd.values import Value, Variable, as_index, powers_of_two_below, smaller, where
-from steelkit._ir.expr.graph import Graph
+from steelkit._backends.simd.memory import Source, Tensor
+from steelkit._backends.simd.values import (
+    Index,
+    Value,
+    Variable,
+    as_index,
+    powers_of_two_below,
+    smaller,
+    where,
+)
 from steelkit._ir.problems import Fold
+
+Known: TypeAlias = Mapping[int, Value]  # inputs of a prologue that are the same along a row
 
 _ACCUMULATORS = 4  # independent chains, to hide the operator's latency
 LEAF_VECTORS = 16 * _ACCUMULATORS  # in `reduce_rows`
 LEAF_ROWS = 8  # in `reduce_columns`: as many streams as prefetchers follow well
 
 
-class _Split:
+class Split:
     """The leaves that one item reduces."""
 
     def __init__(self, number: Value, leaves: Sequence[Any]) -> None:
         self._grid, split_leaves = leaves
+        self.outer_rank, self.is_one_leaf = (
+            len(self._grid) - 1,
+            as_index(math.prod(self._grid)) == 1,
+        )
         self._first = number * split_leaves
         self.count = smaller(split_leaves, math.prod(self._grid) - self._first)
 
@@ -65,45 +74,52 @@ def reduce_rows(
     sizes: Sequence[Value],
     inputs: Sequence[Source],
     outputs: Sequence[Tensor],
+    operands: Sequence[Source],
     *,
     fold: Fold,
-    function: Graph | None,
     width: int,
     group: int,
 ) -> None:
     """An item is one split of a strip of up to `width` rows, or of one group that interleaves."""
     number, *kept, strip = unravel(item, grid)
-    (length, columns, strip_width), split = sizes, _Split(number, leaves)
-    first = strip * strip_width
+    (length, columns, strip_width), split = sizes, Split(number, leaves)
+    first, ordered = strip * strip_width, OrderedFold(fold, width, group)
     count = smaller(strip_width, columns - first)
-    ordered = OrderedFold(fold, width, group)
-    folding = VectorFold(fold, width, group) if fold.commutes else ordered
+
+    def prepare(row: Value) -> tuple[list[Source], Known]:
+        return [source[*kept, first + row] for source in inputs], {}
+
+    carry = fold_rows(ordered, split, length, count, prepare)
+    ordered.write(outputs, (number, *kept, first), carry, Lanes(width, count * group), operands)
+
+
+def fold_rows(
+    ordered: OrderedFold,
+    split: Split,
+    length: Value,
+    count: Value,
+    prepare: Callable[[Value], tuple[Sequence[Source], Known]],
+) -> Carry:
+    """The carry whose step i is that of row i. `prepare` gives a row's part of the inputs."""
+    fold, width = ordered.fold, ordered.width
+    folding = VectorFold(fold, width, ordered.group) if fold.commutes else ordered
     cascade, carries = Cascade(folding, width), Carries(folding, width, width)
 
-    is_one_leaf = math.prod(leaves[0]) == 1
-    with when(is_one_leaf):  # on a short row, the Cascade would take longer than the elements
-        origin = [0] * (len(leaves[0]) - 1)
-        for row in loop(0, count):
-            lines = [source[*kept, first + row, *origin] for source in inputs]
-            carries[row, 0] = _reduce_leaf(folding, lines, as_index(0), length)
-    for row in loop(0, where(is_one_leaf, 0, count)):
-        for leaf, outer, start, stop in split.leaves(length, width * LEAF_VECTORS):
-            lines = [source[*kept, first + row, *outer] for source in inputs]
-            cascade.push(leaf, 0, _reduce_leaf(folding, lines, start, stop))
-        carries[row, 0] = cascade.total(split.count, 0)
+    def leaf_of(lines: Sequence[Source], outer: Sequence[Any]) -> Sequence[Source]:
+        return [line[*outer, :] for line in lines]
 
-    carry = VectorFold.combine(folding, folding.identity, _across_lanes(ordered, carries, count))
-    if function is None:
-        folding.write(outputs, (number, *kept, first), carry, Lanes(width, count * group))
-        return
-    results = [scratch(dtype, width) for dtype in fold.epilogue.output_dtypes]
-    store_each(results, 0, apply(fold.epilogue, carry, width), Lanes(width))
-    for row in loop(0, count):
-        found = load_each(results, row, Lanes(1))
-        for _, outer, start, stop in split.leaves(length, width * LEAF_VECTORS):
-            for column, lanes in vectors(start, stop, width):
-                position = (*kept, first + row, *outer, column)
-                _normalise(function, inputs, found, outputs, position, lanes)
+    with when(split.is_one_leaf):  # on a short row, the Cascade would take longer than the elements
+        for row in loop(0, count):
+            lines, known = prepare(row)
+            lines = leaf_of(lines, [0] * split.outer_rank)
+            carries[row, 0] = _reduce_leaf(folding.given(known), lines, as_index(0), length)
+    for row in loop(0, where(split.is_one_leaf, 0, count)):
+        lines, known = prepare(row)
+        of_row = folding.given(known)
+        for leaf, outer, start, stop in split.leaves(length, width * LEAF_VECTORS):
+            cascade.push(leaf, 0, _reduce_leaf(of_row, leaf_of(lines, outer), start, stop))
+        carries[row, 0] = cascade.total(split.count, 0)
+    return VectorFold.combine(folding, folding.identity, _across_lanes(ordered, carries, count))
 
 
 def _reduce_leaf(folding: VectorFold, lines: Sequence[Source], start: Value, stop: Value) -> Carry:
@@ -158,52 +174,43 @@ def reduce_columns(
     sizes: Sequence[Value],
     inputs: Sequence[Source],
     outputs: Sequence[Tensor],
+    operands: Sequence[Source],
     *,
     fold: Fold,
-    function: Graph | None,
     width: int,
 ) -> None:
     """An item is one split of a strip of outputs. The inputs' last axis is the last kept one."""
     number, *kept, strip = unravel(item, grid)
-    (length, columns, strip_width), split = sizes, _Split(number, leaves)
-    folding, capacity = VectorFold(fold, width), strip_columns(fold, width)
-    first = strip * strip_width
+    (length, columns, strip_width), split = sizes, Split(number, leaves)
+    folding, first = VectorFold(fold, width), strip * strip_width
     count = smaller(strip_width, columns - first)
-    cascade = Cascade(folding, capacity)
-    results = [scratch(dtype, capacity) for dtype in fold.epilogue.output_dtypes]
 
+    def matrices(outer: Sequence[Value]) -> list[Source]:
+        return [source[*kept, *outer, :, first:] for source in inputs]
+
+    total = fold_columns(folding, split, length, count, strip_columns(fold, width), matrices)
+    for column, lanes in vectors(0, count, width):
+        folding.write(outputs, (number, *kept, first + column), total(column), lanes, operands)
+
+
+def fold_columns(
+    folding: VectorFold,
+    split: Split,
+    length: Value,
+    count: Value,
+    capacity: int,
+    matrices_at: Callable[[Sequence[Value]], Sequence[Source]],
+    known_at: Callable[[Any, Lanes], Known] = lambda column, lanes: {},
+) -> Callable[[Index], Carry]:
+    """Reduces `count` columns, and gives a function that finds the carries from a column on."""
+    cascade, width = Cascade(folding, capacity), folding.width
     for leaf, outer, start, stop in split.leaves(length, LEAF_ROWS):
-        matrices = [source[*kept, *outer, :, first:] for source in inputs]
+        matrices = matrices_at(outer)
         for column, lanes in vectors(0, count, width):
-            total = Running(folding.identity)
+            total, of_columns = Running(folding.identity), folding.given(known_at(column, lanes))
             for row in loop(start, stop):
                 prefetch_each(matrices, (row + LEAF_ROWS, column), width)
-                element = folding.read(matrices, (row, column), lanes)
+                element = of_columns.read(matrices, (row, column), lanes)
                 total.carry = folding.combine(total.carry, element)
             cascade.push(leaf, column, total.carry)
-
-    for column, lanes in vectors(0, count, width):
-        carry = cascade.total(split.count, column)
-        if function is None:
-            folding.write(outputs, (number, *kept, first + column), carry, lanes)
-        else:
-            store_each(results, column, apply(fold.epilogue, carry, width), Lanes(width))
-    if function is not None:
-        for _, outer, start, stop in split.leaves(length, LEAF_ROWS):
-            for row in loop(start, stop):
-                for column, lanes in vectors(0, count, width):
-                    position = (*kept, *outer, row, first + column)
-                    found = load_each(results, column, Lanes(width))
-                    _normalise(function, inputs, found, outputs, position, lanes)
-
-
-def _normalise(
-    function: Graph,
-    inputs: Sequence[Source],
-    results: Sequence[Value],
-    outputs: Sequence[Tensor],
-    position: Any,
-    lanes: Lanes,
-) -> None:
-    values = apply(function, [*load_each(inputs, position, lanes), *results], lanes.width)
-    store_each(outputs, position, values, lanes)
+    return functools.partial(cascade.total, split.count)

@@ -2,7 +2,7 @@
 
 A body is called as `body(item, *arguments, **constants)` for each of a launch's items, which must
 be independent. Positional arguments arrive at run time: an int or float as a Value, a View as a
-Tensor, a Scalar as a Uniform, None as None, and a tuple as a tuple of those.
+Tensor, a Scalar as a Uniform, an Iota as Offsets, None as None, and a tuple as a tuple of those.
 Keyword arguments are constants. So a planner makes ints of any Sizes among those, which pins them.
 """
 
@@ -15,11 +15,11 @@ from steelkit import _cache
 from steelkit._backends.simd import compiler
 from steelkit._backends.simd.control import loop
 from steelkit._backends.simd.function import Function
-from steelkit._backends.simd.memory import Pointer, Tensor, Uniform
+from steelkit._backends.simd.memory import Offsets, Pointer, Tensor, Uniform
 from steelkit._backends.simd.target import Target
 from steelkit._backends.simd.values import Value
 from steelkit._ir.dtypes import DType
-from steelkit._ir.view import Operand, Scalar, View
+from steelkit._ir.view import Iota, Scalar, View
 from steelkit._sizes import Size
 
 # Kept loaded, besides those that Programs hold. Each takes two of Linux's 65,530 mappings.
@@ -35,6 +35,7 @@ _PARAMETERS = (
 class _TensorKind(NamedTuple):
     dtype: DType
     strides: tuple[int | None, ...]  # None where the stride is read at run time
+    has_memory: bool
 
 
 class _TupleKind(NamedTuple):
@@ -68,7 +69,7 @@ class Launch:
         items = f"up to {self.items}" if self.count else self.items
         return f"{self.body.__name__}({constants}) on {items} items, {self.grain} to a task"
 
-    def operands(self) -> list[Operand]:
+    def operands(self) -> list[View | Scalar]:
         return [x for x in _leaves((self.arguments, self.count)) if isinstance(x, View | Scalar)]
 
     def job(self, positions: Mapping[int, int]) -> list[float]:
@@ -76,6 +77,9 @@ class Launch:
         count = positions[self.count.slot] if self.count else -1
         words: list[float] = [0, self.items, self.grain, count]
         for leaf in _leaves(self.arguments):
+            if isinstance(leaf, Iota):
+                words += leaf.offset, *leaf.strides
+                continue
             words.append(positions[leaf.slot] if isinstance(leaf, View | Scalar) else leaf)
             words.extend((leaf.offset_bytes, *leaf.strides) if isinstance(leaf, View) else ())
         return [8 * (1 + len(words)), *words]
@@ -136,12 +140,12 @@ def _kind(argument: Any) -> Hashable:
     """What the machine code may depend on: never a size, and a stride only if it is special."""
     if isinstance(argument, tuple):
         return _TupleKind(tuple(map(_kind, argument)))
-    if isinstance(argument, View):
+    if isinstance(argument, View | Iota):
         # Vectors run along the last axis, or along the one before and are then transposed.
         special = {argument.rank - 1: (-1, 0, 1), argument.rank - 2: (1,)}
         strides = enumerate(argument.strides)
         known = (int(s) if s in special.get(axis, ()) else None for axis, s in strides)
-        return _TensorKind(argument.dtype, tuple(known))
+        return _TensorKind(argument.dtype, tuple(known), isinstance(argument, View))
     if isinstance(argument, Size):
         return int
     return argument.dtype if isinstance(argument, Scalar) else argument.__class__
@@ -159,11 +163,14 @@ class _Reader:
         if isinstance(kind, _TupleKind):
             return tuple(self.read(part) for part in kind.parts)
         if isinstance(kind, _TensorKind):
-            pointer = Pointer.from_address(self._slots[self._next()].load() + self._next())
-            strides = [(self._next(), known) for known in kind.strides]
-            return Tensor(
-                pointer, kind.dtype, [s if known is None else known for s, known in strides]
+            first = (
+                self._slots[self._next()].load() + self._next() if kind.has_memory else self._next()
             )
+            words = [(self._next(), known) for known in kind.strides]
+            strides = [word if known is None else known for word, known in words]
+            if not kind.has_memory:
+                return Offsets(first, kind.dtype, strides)
+            return Tensor(Pointer.from_address(first), kind.dtype, strides)
         if isinstance(kind, DType):
             word = self._slots[self._next()].load()
             return Uniform(word.bits_as(kind) if kind.is_float else word.to(kind))

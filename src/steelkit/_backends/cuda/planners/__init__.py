@@ -13,8 +13,8 @@ from steelkit._backends.cuda.plan import Plan
 from steelkit._backends.cuda.planners.attention.forward import plan_attention
 from steelkit._backends.cuda.planners.attention.gradients import plan_attention_gradients
 from steelkit._backends.cuda.planners.elementwise import plan_map
-from steelkit._backends.cuda.planners.folds.normalise import plan_normalise
 from steelkit._backends.cuda.planners.folds.reduction import plan_reduction
+from steelkit._backends.cuda.planners.folds.rows import plan_rows
 from steelkit._backends.cuda.planners.folds.scan import plan_scan
 from steelkit._backends.cuda.planners.indexing import plan_group, plan_take
 from steelkit._backends.cuda.planners.products.dense import plan_dense_product
@@ -27,13 +27,14 @@ from steelkit._ir.problems import (
     BlockMasks,
     GroupProblem,
     MapProblem,
-    NormaliseProblem,
     Problem,
     ProductProblem,
     ReduceProblem,
+    RowProblem,
     ScanProblem,
     Segments,
     TakeProblem,
+    TargetProblem,
 )
 from steelkit._ir.view import View
 
@@ -56,8 +57,8 @@ def _add_to(plan: Plan, problem: Problem) -> None:
             plan_map(plan, problem)
         case ReduceProblem():
             plan_reduction(plan, problem)
-        case NormaliseProblem():
-            plan_normalise(plan, problem)
+        case RowProblem():
+            plan_rows(plan, problem)
         case ScanProblem():
             plan_scan(plan, problem)
         case ProductProblem(epilogue=epilogue, operands=operands, out=out) if (
@@ -75,6 +76,8 @@ def _add_to(plan: Plan, problem: Problem) -> None:
             plan_dense_product(plan, problem)
         case GroupProblem():
             plan_group(plan, problem)
+        case TargetProblem():
+            pass
         case TakeProblem():
             plan_take(plan, problem)
         case AttentionProblem():

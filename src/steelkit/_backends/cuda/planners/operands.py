@@ -8,7 +8,7 @@ from steelkit._backends.cuda.hardware import VECTOR_BYTES
 from steelkit._backends.cuda.plan import Constant, Multiple
 from steelkit._backends.cuda.portable.operands import Strided, Table
 from steelkit._integers import shared_factor
-from steelkit._ir.view import Operand, Shape, View
+from steelkit._ir.view import Iota, Operand, Scalar, Shape, View
 
 
 def largest(views: Iterable[View]) -> View:
@@ -25,7 +25,7 @@ def distance(view: View, axis: int) -> float:
     return abs(view.strides[axis]) * view.dtype.itemsize or math.inf
 
 
-def vector_width(*views: View) -> int:
+def vector_width(*views: View | Iota) -> int:
     """The most elements of any of these that one load can take."""
     return VECTOR_BYTES // min(view.dtype.itemsize for view in views)
 
@@ -45,7 +45,7 @@ def divisor(count: int) -> int | Constant:
     return Constant(1) if count == 1 else count
 
 
-def stride_of(view: View, axis: int) -> Constant | Multiple:
+def stride_of(view: View | Iota, axis: int) -> Constant | Multiple:
     stride = view.strides[axis]
     return Constant(1) if stride == 1 else extent(stride, vector_width(view))
 
@@ -55,7 +55,7 @@ def strided(operand: Operand, *ranks: int, hints: bool = True) -> Strided:
 
     Turn `hints` off for an array that is too small to affect the speed, to save variants.
     """
-    if not isinstance(operand, View):
+    if isinstance(operand, Scalar):
         return Strided(operand, (), ())
     groups = itertools.starmap(range, itertools.pairwise(itertools.accumulate(ranks, initial=0)))
 
@@ -66,7 +66,10 @@ def strided(operand: Operand, *ranks: int, hints: bool = True) -> Strided:
         return tuple(stride_of(operand, axis) for axis in axes) if any(plain) else ()
 
     nested = tuple(map(strides, groups))
-    return Strided(operand, nested, tuple(Constant(len(group)) for group in nested))
+    nesting = tuple(Constant(len(group)) for group in nested)
+    if isinstance(operand, Iota):
+        return Strided(operand.offset, nested, (*nesting, Constant(operand.dtype)))
+    return Strided(operand, nested, nesting)
 
 
 def all_strided(operands: Sequence[Operand], *ranks: int) -> tuple[Strided, ...]:

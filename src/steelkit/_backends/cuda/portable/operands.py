@@ -11,6 +11,8 @@ import triton.language as tl
 
 
 class Strided(NamedTuple):
+    """That of an Iota has its offset as the base, and its dtype at the end of `nesting`."""
+
     base: Any  # a pointer, or the value of a scalar operand
     strides: Any  # a tuple for each group; empty, or missing at the end, if the group is broadcast
     nesting: Any  # the lengths of those tuples, as constants: see "Nesting" in versions.py
@@ -95,6 +97,8 @@ def load(operand, groups):
             if len(operand.strides[group]) > 0:
                 inside = inside & groups[group].inside
         return tl.load(locate(operand, groups), inside, other=0)
+    elif len(operand.nesting) > 0:
+        return locate(operand, groups).to(operand.nesting[len(operand.nesting) - 1])
     else:
         return operand.base
 

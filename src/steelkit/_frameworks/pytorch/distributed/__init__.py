@@ -11,10 +11,12 @@ from steelkit._frameworks.pytorch.distributed.arguments import checked
 from steelkit._frameworks.pytorch.distributed.shards import forward_versions
 from steelkit._ir.expr.trace import restructure
 from steelkit._ops.attention.ops import Attention
-from steelkit._ops.folds.reductions import Reduction, Softmax
+from steelkit._ops.folds.extrema import MinMax
+from steelkit._ops.folds.reductions import BuiltInReduction, Reduce
 from steelkit._ops.folds.scans import Scanning
 from steelkit._ops.op import Call
 from steelkit._ops.products.ops import Product
+from steelkit._ops.rows.built_ins import Softmax
 
 
 def distribute(call: Call) -> Any:
@@ -25,9 +27,9 @@ def distribute(call: Call) -> Any:
             results = products.multiply(on_mesh, builder, equation)
         case Attention():
             results = attention.attend(on_mesh, builder, equation)
-        case Reduction():
+        case Reduce() | BuiltInReduction() | MinMax():
             results = reductions.reduce(on_mesh, builder, equation)
-        case Softmax():
+        case Softmax() if type(call.op) is Softmax:
             results = reductions.softmax(on_mesh, builder, equation)
         case Scanning():
             results = scans.scan(on_mesh, builder, equation)

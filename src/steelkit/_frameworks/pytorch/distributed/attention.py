@@ -23,8 +23,9 @@ from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import AttentionProblem
 from steelkit._ir.view import Operand
 from steelkit._ops.attention.ops import KEYS, QUERIES, ROWS, SCORES, Attention, with_statistics
-from steelkit._ops.folds.reductions import LogSumExp, Softmax
+from steelkit._ops.folds.reductions import LogSumExp
 from steelkit._ops.op import Call, Equation, Op
+from steelkit._ops.rows.built_ins import Softmax
 from steelkit._runtime.builder import Builder
 
 

@@ -18,11 +18,13 @@ _SIGNED = {torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 def run(call: Call, builder: Builder, equation: Equation) -> Sequence[DTensor]:
     inputs = list(zip(call.inputs, equation.inputs, strict=True))
-    sizes = dict(zip(equation.result, builder.results[0].shape, strict=True))
+    labels = [equation.result, *(equation.others or [equation.result] * len(builder.results[1:]))]
+    pairs = zip(labels, builder.results, strict=True)
+    sizes = {x: size for each, view in pairs for x, size in zip(each, view.shape, strict=True)}
     sizes.pop(None, None)
     split = Split.choose(sizes, inputs, dict.fromkeys(equation.across, math.inf))
     parts = local.run(call.with_inputs([_local(split, *each) for each in inputs]))
-    return [split.whole(part, equation.result) for part in parts]
+    return [split.whole(*pair) for pair in zip(parts, labels, strict=True)]
 
 
 def _local(split: Split, x: Any, labels: Labels) -> Any:

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from steelkit._frameworks.pytorch.distributed import local
 from steelkit._frameworks.pytorch.distributed.split import Split
-from steelkit._ir.problems import ProductProblem
+from steelkit._ir.problems import ProductProblem, operands_in
 from steelkit._ops.op import Call, Equation, Label, Labels
 from steelkit._ops.products.ops import BlockMaskedMM, Matmul
 from steelkit._runtime.builder import Builder
@@ -62,7 +62,7 @@ def _finish(
     call: Call, problem: ProductProblem, product: DTensor, labels: Labels, split: Split
 ) -> DTensor:
     """The epilogue. If an operand is sharded where K was, the sum is scattered to match it."""
-    slots = [operand.slot for operand in problem.operands]  # addmm has them in its own order
+    slots = [x.slot for x in operands_in(problem.operands)]  # addmm has them in its own order
     unread = [slot for slot in range(len(call.arrays), len(call.inputs)) if slot not in slots]
     inputs: list[Any] = [product, *(call.inputs[slot] for slot in (*slots, *unread))]
     split = Split.choose(split.sizes, [(x, labels) for x in inputs])

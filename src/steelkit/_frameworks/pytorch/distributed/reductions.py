@@ -28,10 +28,11 @@ from steelkit._ir.dtypes import DType, parse_dtype
 from steelkit._ir.expr.expressions import Expression, constant, parameters, to_graph, where
 from steelkit._ir.expr.expressions import call as call_graph
 from steelkit._ir.expr.graph import Graph
-from steelkit._ir.problems import Fold, NormaliseProblem, ReduceProblem
+from steelkit._ir.problems import Fold, ReduceProblem, RowProblem
+from steelkit._ir.problems.rows import stages_of
 from steelkit._ops.folds.gradients.operators import combines_by, is_extremum
-from steelkit._ops.folds.gradients.reductions import softmax_gradient
 from steelkit._ops.op import Call, Equation
+from steelkit._ops.rows.gradients import softmax_gradient
 from steelkit._runtime.builder import Builder
 
 
@@ -54,10 +55,10 @@ def softmax(call: Call, builder: Builder, equation: Equation) -> Sequence[DTenso
     (split, inputs), reduced = _divide(call, builder, equation), equation.across
     if not split.divides(*reduced):
         [out] = local.run(call.with_inputs(inputs))
-    elif inputs[0].is_complex():  # for which autograd goes through the two passes
+    elif inputs[0].is_complex():  # for which autograd goes through the passes
         [problem] = builder.problems
-        assert isinstance(problem, NormaliseProblem)
-        parts = _normalise(split, reduced, problem.fold, problem.function, in_parts(inputs))
+        assert isinstance(problem, RowProblem)
+        parts = _normalise(split, reduced, problem.function, in_parts(inputs))
         [out] = from_parts(parts, builder.results)
     else:
         out = _Softmax.apply(*inputs, split, reduced, *builder.problems)  # type: ignore[no-untyped-call]
@@ -67,9 +68,9 @@ def softmax(call: Call, builder: Builder, equation: Equation) -> Sequence[DTenso
 def _divide(call: Call, builder: Builder, equation: Equation) -> tuple[Split, list[Any]]:
     """The Split, and this rank's inputs."""
     shape, reduced, labels = common_shape(call.inputs), equation.across, equation.inputs[0]
-    folds = [x.fold for x in builder.problems if isinstance(x, ReduceProblem | NormaliseProblem)]
+    is_ordered = any(isinstance(x, ReduceProblem) and not x.fold.commutes for x in builder.problems)
     # Only shards of the outermost reduced axis follow one another in order.
-    gathered = reduced if not folds else () if folds[0].commutes else reduced[1:]
+    gathered = reduced if 0 in shape else reduced[1:] if is_ordered else ()
     tolls = dict.fromkeys(gathered, math.inf)
     split = Split.choose(dict(enumerate(shape)), [(x, labels) for x in call.inputs], tolls)
     return split, [split.local(x, labels) for x in call.inputs]
@@ -141,14 +142,15 @@ class _Extremum(torch.autograd.Function):
 
 
 def _normalise(
-    split: Split, reduced: Sequence[int], fold: Fold, function: Graph, inputs: Sequence[Tensor]
+    split: Split, reduced: Sequence[int], function: Graph, inputs: Sequence[Tensor]
 ) -> Sequence[Tensor]:
-    """A NormaliseProblem, in two passes with a collective between them."""
-    labels, rest = _kept(split, reduced), split.without(*reduced)
-    own = local.reduce(fold.to_carries(), inputs, reduced)
-    totals = _join_shards(split, fold, inputs, own, reduced)
-    shared = [split.local(rest.whole(total, labels), labels) for total in totals]
-    return local.apply(function, [*inputs, *shared])
+    """A row function, in passes with a collective after each reduction."""
+    labels, rest, values = _kept(split, reduced), split.without(*reduced), [*inputs]
+    folds, last = stages_of(function, len(inputs), is_online=True)
+    for fold in folds:
+        totals = _join_shards(split, fold, values, local.reduce(fold, values, reduced), reduced)
+        values += [split.local(rest.whole(total, labels), labels) for total in totals]
+    return local.apply(last, values)
 
 
 class _Softmax(torch.autograd.Function):
@@ -156,9 +158,9 @@ class _Softmax(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, split: Split, reduced: Sequence[int], problem: NormaliseProblem
+        ctx: Any, x: Tensor, split: Split, reduced: Sequence[int], problem: RowProblem
     ) -> Tensor:
-        [out] = _normalise(split, reduced, problem.fold, problem.function, [x])
+        [out] = _normalise(split, reduced, problem.function, [x])
         ctx.axes = split, reduced
         ctx.save_for_backward(out)
         return out
@@ -167,5 +169,5 @@ class _Softmax(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Any:
         [out], (split, reduced) = ctx.saved_tensors, ctx.axes
         dtype = parse_dtype(out.dtype)
-        fold, function = softmax_gradient(dtype, dtype, dtype)
-        return *_normalise(split, reduced, fold, function, [out, gradient]), None, None, None
+        function = softmax_gradient(dtype, dtype, dtype)
+        return *_normalise(split, reduced, function, [out, gradient]), None, None, None

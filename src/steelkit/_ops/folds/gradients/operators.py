@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr import expressions
-from steelkit._ir.expr.composites import logaddexp, maximum, minimum, where
+from steelkit._ir.expr.composites import add_exponentials, logaddexp, maximum, minimum, where
 from steelkit._ir.expr.expressions import (
     Expression,
     apply,
@@ -81,7 +81,7 @@ def with_ties_decided(fold: Fold) -> Fold:
     x, y = tuple(parameters(fold.carry)), tuple(parameters(fold.carry, count))
     combined = call(fold.combine, [*x, *y])
     is_pair = count == 2 and all(dtype.is_float for dtype in fold.carry)
-    if is_pair and to_graph(combined) == to_graph(_applied(monoids.add_exponentials, x, y)):
+    if is_pair and to_graph(combined) == to_graph(_applied(add_exponentials, x, y)):
         peak, total = call(fold.prologue, parameters_of(fold.prologue))
         prologue = to_graph([_weightless_if_empty(peak), total])
         smooth = to_graph(_applied(monoids.add_exponentials_smoothly, x, y))

@@ -1,4 +1,4 @@
-"""The gradients of reductions and of softmax.
+"""The gradients of reductions.
 
 Where each part of the carry is a sum, an extremum or logaddexp, an element's share follows from
 itself and the total. Any other reduction is differentiated as the last step of a scan, which is
@@ -6,24 +6,20 @@ right for every operator: a product, for one, needs no division.
 """
 
 import math
-from collections.abc import Sequence
 
 from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.arrays import read
 from steelkit._ir.expr.composites import logaddexp, maximum, minimum
+from steelkit._ir.expr.derivatives import among_ties
 from steelkit._ir.expr.expressions import (
     Expression,
     apply,
     call,
-    parameters,
     times,
-    to_graph,
     where,
 )
-from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import (
-    Fold,
     MapProblem,
-    NormaliseProblem,
     Problem,
     ReduceProblem,
     ScanProblem,
@@ -36,9 +32,8 @@ from steelkit._ops.folds.gradients.operators import (
     temporaries_like,
     with_ties_decided,
 )
-from steelkit._ops.folds.reductions import softmax_functions
 from steelkit._ops.folds.running_products import for_gradients
-from steelkit._ops.tape.tape import Tape, read, write_sum
+from steelkit._ops.tape.tape import Tape, write_sum
 from steelkit._runtime.builder import Builder
 
 
@@ -99,11 +94,7 @@ def _by_exponential(element: Expression, total: Expression) -> Expression:
     return where(is_infinite, (total > 0).to(total.dtype), apply("exp", element - total))
 
 
-def _among_ties(element: Expression, total: Expression) -> Expression:
-    return where(total.equals(total), element.equals(total).to(total.dtype), math.nan)
-
-
-_WEIGHTS = {logaddexp: _by_exponential, maximum: _among_ties, minimum: _among_ties}
+_WEIGHTS = {logaddexp: _by_exponential, maximum: among_ties, minimum: among_ties}
 
 
 def _shared_out(tape: Tape, gradient: Expression, weight: Expression, total: View) -> Expression:
@@ -111,26 +102,3 @@ def _shared_out(tape: Tape, gradient: Expression, weight: Expression, total: Vie
     [whole] = temporaries_like(tape.builder, total, [total.dtype])
     write_sum(tape.builder, whole, weight)
     return times(weight, gradient / read(whole))
-
-
-def simplify_normalise(builder: Builder, problem: NormaliseProblem) -> Sequence[Problem]:
-    """Softmax has a rule that reads only its result. Any other function is differentiated."""
-    first, stored = problem.inputs[0], problem.outputs[0].dtype
-    if (problem.fold, problem.function) == softmax_functions(builder.library, first, stored):
-        return [problem]
-    reduction, elementwise = problem.in_two_passes(builder.temporary)
-    return [*simplify_reduction(builder, reduction), elementwise]
-
-
-def pull_back_softmax(tape: Tape, problem: NormaliseProblem) -> None:
-    [x], [out] = only_views(problem.inputs), problem.outputs
-    inputs, target = (tape.value(out), tape.gradient(out)), tape.target(x)
-    fold, function = softmax_gradient(out.dtype, inputs[1].dtype, target.dtype)
-    tape.emit(NormaliseProblem(fold, function, inputs, (target,), problem.kept_rank))
-
-
-def softmax_gradient(out: DType, gradient: DType, target: DType) -> tuple[Fold, Graph]:
-    """y * (g - sum(g * y)), as the fold and the function of a NormaliseProblem."""
-    wide = out.widened
-    y, g, mean = (each.to(wide) for each in parameters([out, gradient, wide]))
-    return Fold.sum_of(to_graph([g * y]), wide), to_graph([(y * (g - mean)).to(target)])

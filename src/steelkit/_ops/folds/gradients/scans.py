@@ -15,6 +15,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.arrays import as_function, in_memory_order, read
 from steelkit._ir.expr.derivatives import has_gate, pull_back
 from steelkit._ir.expr.expressions import (
     Expression,
@@ -35,7 +36,7 @@ from steelkit._ops.folds.gradients.operators import (
     with_ties_decided,
 )
 from steelkit._ops.folds.running_products import for_gradients
-from steelkit._ops.tape.tape import Tape, as_function, in_memory_order, read, write
+from steelkit._ops.tape.tape import Tape, write
 from steelkit._runtime.builder import Builder
 
 _MONOMIAL = ("input", "constant", "multiply", "negative")

@@ -16,20 +16,19 @@ from steelkit._backends.cuda.planners.operands import (
 from steelkit._backends.cuda.portable.folds.carries import FoldTile
 from steelkit._integers import ceil_div, power_of_two_above
 from steelkit._ir.expr.graph import Graph, Node, identity_graph
-from steelkit._ir.problems import Fold, NormaliseProblem, ReduceProblem, ScanProblem
+from steelkit._ir.problems import Fold, ReduceProblem, RowProblem, ScanProblem
 from steelkit._ir.view import Operand, View
 from steelkit._sizes import at_most
 
 
-def fold_arguments(
-    problem: ReduceProblem | NormaliseProblem | ScanProblem,
+def axis_arguments(
+    problem: ReduceProblem | RowProblem | ScanProblem,
     kept_rank: int,
     tile: FoldTile,
     views: Sequence[View],
-    operands: int = 0,
 ) -> dict[str, Any]:
     """The arguments that all the kernels take. They load or store `views` in vectors."""
-    fold, parts, shape = problem.fold, len(problem.fold.carry), problem.outputs[0].shape
+    shape = problem.outputs[0].shape
     # Only the sizes along the tile's last axis can break those vectors.
     kept_width, width = (1, vector_width(*views)) if tile.axis == 1 else (vector_width(*views), 1)
     arguments = {
@@ -38,17 +37,24 @@ def fold_arguments(
         "kept_count": extent(math.prod(shape[:kept_rank]), kept_width),
         "length": extent(math.prod(shape[kept_rank:]), width),
         "TILE": tile,
-        "FOLD": FoldFunctions(
-            Function(fold.prologue, len(problem.inputs)),
-            Function(fold.combine, 2 * parts),
-            Function(fold.identity, 0),
-            Function(fold.epilogue, parts + operands),
-            Function(_combine_pairs(fold), 4 * parts),
-        ),
     }
     if not isinstance(problem, ScanProblem):
         arguments["reduced_shape"] = extents(shape[kept_rank:], width)
     return arguments
+
+
+def fold_arguments(
+    problem: ReduceProblem | ScanProblem, kept_rank: int, tile: FoldTile, views: Sequence[View]
+) -> dict[str, Any]:
+    fold, parts = problem.fold, len(problem.fold.carry)
+    functions = FoldFunctions(
+        Function(fold.prologue, len(problem.inputs)),
+        Function(fold.combine, 2 * parts),
+        Function(fold.identity, 0),
+        Function(fold.epilogue, parts + len(problem.operands)),
+        Function(_combine_pairs(fold), 4 * parts),
+    )
+    return axis_arguments(problem, kept_rank, tile, views) | {"FOLD": functions}
 
 
 def _combine_pairs(fold: Fold) -> Graph:

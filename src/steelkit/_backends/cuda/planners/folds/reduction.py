@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from steelkit._backends.cuda.hardware import LINE_BYTES, SECTOR_BYTES, WARP_THREADS, Hardware
 from steelkit._backends.cuda.plan import Launch, Plan
@@ -25,7 +25,7 @@ from steelkit._backends.cuda.portable.folds.reduce import reduce
 from steelkit._integers import ceil_div, clamp, tile_side
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import ReduceProblem
-from steelkit._ir.view import Operand, View, only_views
+from steelkit._ir.view import View, only_views
 from steelkit._sizes import at_least
 
 # Each iteration adds a rounding to a running sum; this many keep float32 well within 1e-6.
@@ -58,12 +58,11 @@ class ReduceTiling:
     warps: int
 
 
-def plan_reduction(plan: Plan, problem: ReduceProblem, operands: Sequence[Operand] = ()) -> None:
-    """`operands`, over the kept axes, are further arguments of the epilogue."""
+def plan_reduction(plan: Plan, problem: ReduceProblem) -> None:
     tiling = choose_tiling(problem, plan.hardware)
     splits = ceil_div(problem.length, tiling.iterations * tiling.unroll * tiling.tile.span)
     if splits == 1:
-        plan.launches.append(_launch(problem, operands, problem.outputs, tiling, splits))
+        plan.launches.append(_launch(problem, problem.outputs, tiling, splits))
         return
 
     def new_partials(dtype: DType) -> View:
@@ -74,9 +73,8 @@ def plan_reduction(plan: Plan, problem: ReduceProblem, operands: Sequence[Operan
         return view.permute([*range(1, view.rank), 0])
 
     partials = tuple(map(new_partials, problem.fold.carry))
-    first_pass = replace(problem, fold=problem.fold.to_carries())
-    plan.launches.append(_launch(first_pass, (), partials, tiling, splits))
-    plan_reduction(plan, problem.second_pass(partials), operands)
+    plan.launches.append(_launch(problem.first_pass(), partials, tiling, splits))
+    plan_reduction(plan, problem.second_pass(partials))
 
 
 def choose_tiling(problem: ReduceProblem, hardware: Hardware) -> ReduceTiling:
@@ -152,14 +150,13 @@ def _bounds_are_costly(problem: ReduceProblem) -> bool:
 
 def _launch(
     problem: ReduceProblem,
-    operands: Sequence[Operand],
     outputs: Sequence[View],
     tiling: ReduceTiling,
     splits: int,
 ) -> Launch:
     kept_rank, tile, views = problem.kept_rank, tiling.tile, only_views(problem.inputs) or outputs
-    arguments = fold_arguments(problem, kept_rank, tile, views, len(operands)) | {
-        "operands": all_strided(operands, kept_rank),
+    arguments = fold_arguments(problem, kept_rank, tile, views) | {
+        "operands": all_strided(problem.operands, kept_rank),
         "outputs": all_strided(outputs, kept_rank, 1),
         "iterations": tiling.iterations,
         "UNROLL": tiling.unroll,

@@ -56,7 +56,7 @@ def plan_scan(plan: Plan, problem: ScanProblem) -> None:
     tile, kept_shape = tiling.tile, problem.kept_shape
     views = only_views(problem.streams)
     seed = Function(problem.seed, len(problem.initial))
-    arguments = fold_arguments(problem, len(kept_shape), tile, views, len(problem.operands)) | {
+    arguments = fold_arguments(problem, len(kept_shape), tile, views) | {
         "initial": all_strided(problem.initial, len(kept_shape)),
         "operands": all_strided(problem.operands, len(kept_shape), 1),
         "outputs": all_strided(problem.outputs, len(kept_shape), 1),

@@ -54,5 +54,7 @@ def _plan_sum(plan: Plan, problem: ProductProblem, prologue: Graph, inputs: list
     merged: list[Any] = merge_axes([item.permute(order) for item in (*inputs, *last)], 0, rank)
     out, *operands = merged[len(inputs) :]
     fold = replace(Fold.sum_of(prologue, problem.accumulator), epilogue=problem.epilogue)
-    summed = ReduceProblem(fold, tuple(merged[: len(inputs)]), (out,), out.rank - 1)
-    plan_reduction(plan, summed, operands)
+    summed = ReduceProblem(
+        fold, tuple(merged[: len(inputs)]), (out,), out.rank - 1, tuple(operands)
+    )
+    plan_reduction(plan, summed)

@@ -11,7 +11,13 @@ if _sys.platform == "win32":
 from steelkit import math
 from steelkit._api.attention import scaled_dot_product_attention
 from steelkit._api.gathered import gather_mm, gather_qmm, segmented_mm
-from steelkit._api.products import addmm, block_masked_mm, matmul
+from steelkit._api.products import (
+    addmm,
+    block_masked_mm,
+    linear_cross_entropy,
+    matmul,
+    matmul_reduce,
+)
 from steelkit._api.quantized import dequantize, quantize, quantized_matmul
 from steelkit._api.reductions import all, any, logsumexp, max, min, prod, reduce, softmax, sum
 from steelkit._api.rows import cross_entropy, layer_norm, log_softmax, map, rms_norm, rope, rowwise
@@ -38,12 +44,14 @@ __all__ = [
     "gather_qmm",
     "get_num_threads",
     "layer_norm",
+    "linear_cross_entropy",
     "log_softmax",
     "logcumsumexp",
     "logsumexp",
     "map",
     "math",
     "matmul",
+    "matmul_reduce",
     "max",
     "mean",
     "min",

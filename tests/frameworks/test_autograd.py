@@ -160,18 +160,9 @@ def test_functional_gradients_nest_and_mix_with_backward():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize(
-    ("transform", "message"),
-    [
-        (torch.func.vmap, "vmap is not supported"),
-        (torch.func.jacrev, "vmap is not supported"),
-        (lambda f: torch.func.vmap(torch.func.grad(f)), "vmap is not supported"),
-        (lambda f: lambda x: torch.func.jvp(f, (x,), (x,)), "forward-mode"),
-    ],
-)
-def test_other_functional_transforms_are_refused(transform, message):
-    with pytest.raises(ValueError, match=f"prod: .*{message}"):
-        transform(sk.prod)(torch.ones(2, 2))
+def test_forward_mode_under_torch_func_is_refused():
+    with pytest.raises(ValueError, match=r"prod: .*forward-mode"):
+        torch.func.jvp(sk.prod, (torch.ones(2),), (torch.ones(2),))
 
 
 def test_a_second_derivative_through_attention_is_refused_when_it_is_taken():

@@ -57,6 +57,10 @@ SIGNATURES = {
     "layer_norm": "x, weight, bias, eps",
     "rope": "a, dims, *, traditional=False, base=None, scale=1.0, offset=0, freqs=None",
     "cross_entropy": "logits, targets, *, ignore_index=-100",
+    "matmul_reduce": "a, b, /, combine, identity, *, prologue=None, operands=(), epilogue=None, "
+    "precision='full', dtype=None",
+    "linear_cross_entropy": "input, linear_weight, target, *, linear_bias=None, reduction='mean', "
+    "ignore_index=-100, label_smoothing=0.0, softcap=None",
     "op": "function",
     "set_num_threads": "n",
     "get_num_threads": "",

@@ -55,5 +55,8 @@ CALLS = WITH_OUT | {
     "cross_entropy": lambda x: sk.cross_entropy(x, sk.argmin(x, 1)),
     "var": lambda x: sk.var(x, 1),
     "rope": lambda x: sk.rope(x, 4, base=100.0, offset=3),
+    "two results": lambda x: sk.matmul(x.T, x, epilogue=lambda y: (y + 1, abs(y)))[1],
+    "matmul_reduce": lambda x: sk.matmul_reduce(x, x[:300].T, np.add, 0, prologue=abs),
+    "linear_cross_entropy": lambda x: sk.linear_cross_entropy(x, x[:300], sk.argmin(x[:, :3], 1)),
     "scan": lambda x: sk.scan(operator.add, x, 0, 0, initial=x[0]),
 }

@@ -158,11 +158,11 @@ def _between_guards(problem, whole_spans):
 
 def _prepare_guarded(prepare, problems, temporaries, library, device):
     """The guarded runs are planned on ints, so they also check the script that a class gives."""
-    stated = for_each_shape((tuple(problems), tuple(temporaries)))
-    return deferred(_guarded, prepare(problems, temporaries, library, device), *stated, library)
+    stated = for_each_shape(tuple(problems))
+    return deferred(_guarded, prepare(problems, temporaries, library, device), stated, library)
 
 
-def _guarded(step, problems, temporaries, library):
+def _guarded(step, problems, library):
     spans = _spans(views := _views_in(problems))
     sizes = [*map(len, spans.values()), *(view.size * view.dtype.itemsize for view in views)]
 
@@ -173,11 +173,12 @@ def _guarded(step, problems, temporaries, library):
     if max(sizes, default=0) > _MAX_GUARDED_BYTES:
         return run_in_a_new_arena
     guarded_steps = [_between_guards(problem, spans) for problem in problems]
-    given = spans.keys() - {view.slot for view in temporaries}
 
     def run_on_copies(slots, originals, end):
         memory = {
-            slot: originals[slot].copy() if slot in given else np.full(len(span), POISON, np.uint8)
+            slot: originals[slot].copy()
+            if slot in originals
+            else np.full(len(span), POISON, np.uint8)
             for slot, span in spans.items()
         }
         for guarded_step in guarded_steps:
@@ -185,6 +186,7 @@ def _guarded(step, problems, temporaries, library):
         return memory
 
     def run(slots):
+        given = [slot for slot in spans if slots[slot] is not None]  # so no temporary
         originals = {
             slot: _bytes_at(library.address(slots[slot]) + spans[slot].start, len(spans[slot]))
             for slot in given

@@ -1,11 +1,13 @@
 """Matrix products."""
 
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Any, Literal, SupportsIndex, Unpack
 
-from steelkit._api.hints import ArrayLike, DTypeLike, Function, Kind, Out, Precision
+from steelkit._api.hints import ArrayLike, DTypeLike, Function, Identity, Kind, Out, Precision
 from steelkit._frameworks.dispatch import call
 from steelkit._ops.keywords import NoKeywords, public
+from steelkit._ops.products.folded import MatmulReduce
+from steelkit._ops.products.losses import LinearCrossEntropy
 from steelkit._ops.products.ops import AddMM, BlockMaskedMM, Matmul
 
 
@@ -85,3 +87,55 @@ def block_masked_mm(
     masks = (mask_out, mask_lhs, mask_rhs)
     given = block_size, masks, a, b, epilogue, operands, precision, dtype, out
     return call(BlockMaskedMM, given, unknown)
+
+
+@public
+def matmul_reduce(
+    a: ArrayLike[Kind],
+    b: ArrayLike[Kind],
+    /,
+    combine: Function,
+    identity: Identity,
+    *,
+    prologue: Function | None = None,
+    operands: Sequence[Any] = (),
+    epilogue: Function | None = None,
+    precision: Precision = "full",
+    dtype: DTypeLike = None,
+    **unknown: Unpack[NoKeywords],
+) -> Any:
+    """`reduce` of `(a @ b, *operands)` along the last axis, without storing the product.
+
+    The product is not rounded to a half, and the backward pass stores only a chunk at a time.
+
+    >>> sk.matmul_reduce(np.eye(2), [[1.0, -5.0], [2.0, 3.0]], sk.math.maximum, 0, prologue=abs)
+    array([5., 3.])
+    """
+    given = a, b, operands, precision, combine, identity, prologue, epilogue, dtype
+    return call(MatmulReduce, given, unknown)
+
+
+@public
+def linear_cross_entropy(
+    input: ArrayLike[Kind],
+    linear_weight: ArrayLike[Kind],
+    target: ArrayLike[Kind],
+    *,
+    linear_bias: ArrayLike[Kind] | None = None,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    ignore_index: SupportsIndex = -100,
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    **unknown: Unpack[NoKeywords],
+) -> Kind:
+    """`cross_entropy` of `input @ linear_weight.T + linear_bias`, without storing all the logits.
+
+    `softcap` replaces each logit x by `softcap * tanh(x / softcap)`. The mean is over the targets
+    that are not ignored.
+
+    >>> sk.linear_cross_entropy([[1.0, 1.0], [9.0, 0.0]], np.eye(2), [0, -100])
+    np.float64(0.6931471805599453)
+    """
+    arrays = input, linear_weight, target, linear_bias
+    options = reduction, ignore_index, label_smoothing, softcap
+    return call(LinearCrossEntropy, (*arrays, *options), unknown)

@@ -109,7 +109,10 @@ class Op:
         raise NotImplementedError
 
     def shapes(self, arrays: Shapes, operands: Shapes, broadcast: Broadcast) -> list[Sizes]:
-        """Of the results of a valid call. Any that are left out have the first's leading axes."""
+        """Of the results of a valid call, and then of every possible residual.
+
+        Any that are left out have the first's leading axes.
+        """
         raise NotImplementedError
 
     def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:

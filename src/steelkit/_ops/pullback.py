@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -14,7 +14,7 @@ from steelkit._ir.view import View, only_views
 from steelkit._ops import rules
 from steelkit._ops.op import Call, Op
 from steelkit._ops.tape.layouts import is_one_to_one
-from steelkit._ops.tape.liveness import drop_needless, slots_in
+from steelkit._ops.tape.liveness import drop_needless
 from steelkit._ops.tape.tape import Tape
 from steelkit._runtime.builder import Builder
 from steelkit._sizes import deferred
@@ -42,8 +42,6 @@ class _Pass(Op):
 class Pullback(NamedTuple):
     """`forward` gives the *outputs*: the call's results, and then any residuals, which it keeps
     for `backward`. That takes the *values*, which are the inputs and then the outputs.
-
-    A residual is shaped like the leading axes of the first result.
     """
 
     passes: "_Passes"
@@ -103,15 +101,15 @@ class _Passes:
         self.result_count, self.structure = len(builder.results), builder.structure
 
         # A trial with every residual at hand shows which values the backward pass reads.
-        self._kept: Sequence[int] = range(len(candidates))
+        self.kept: Sequence[int] = range(len(candidates))
         given = [*candidates, *candidates]
         given = [View(count + at, x.dtype, x.shape, x.strides) for at, x in enumerate(given)]
         trial, used = Builder(self.name, library, count + len(given), None), set[int]()
         with contextlib.suppress(rules.NotDifferentiable):  # until backward is really called
             used = self._lower_on_all(trial, call, given)
-        self._kept = [x for x in self._kept if x < self.result_count or count + x in used]
-        self.outputs = tuple((candidates[x].dtype, candidates[x].rank) for x in self._kept)
-        places = [*range(count), *(count + number for number in self._kept)]
+        self.kept = [x for x in self.kept if x < self.result_count or count + x in used]
+        self.outputs = tuple((candidates[x].dtype, candidates[x].rank) for x in self.kept)
+        places = [*range(count), *(count + number for number in self.kept)]
         self.saved = tuple(at for at, place in enumerate(places) if place in used)
 
     def forward(self, numbers: Any, inputs: Sequence[Any]) -> Call:
@@ -126,8 +124,10 @@ class _Passes:
         problems, builder.problems, number = builder.problems, [], len(builder.results)
         for problem in problems:
             stage = rules.simplify(builder, problem)
-            kept = [x for at, x in enumerate(stage.residuals, number) if at in self._kept]
-            builder.problems += stage.problems if kept else [problem]
+            kept = [x for at, x in enumerate(stage.residuals, number) if at in self.kept]
+            builder.problems += (
+                ([stage.fused] if stage.fused else stage.problems) if kept else [problem]
+            )
             builder.results += kept
             number += len(stage.residuals)
         builder.structure = len(builder.results)
@@ -150,7 +150,7 @@ class _Passes:
 
     def _lower_on_all(self, builder: Builder, call: Call, others: Sequence[Any]) -> set[int]:
         """`others` are the outputs, or None, and then their gradients. Returns the slots in use."""
-        inputs, kept = call.inputs, len(self._kept)
+        inputs, kept = call.inputs, len(self.kept)
         values, gradients = others[:kept], others[kept:]
         # Elements that share memory still have a gradient each, so they are copied apart.
         overlapping = [at for at in self.wanted if not is_one_to_one(inputs[at])]
@@ -158,7 +158,7 @@ class _Passes:
             inputs[at] = builder.temporary(inputs[at].shape, inputs[at].dtype)
         wanted = [inputs[at] for at in self.wanted]
         problems, candidates = _simplified(builder, call.with_inputs(inputs))
-        outputs = [candidates[number] for number in self._kept]
+        outputs = [candidates[number] for number in self.kept]
 
         # The forward pass is lowered again, and all but what was not saved is dropped at the end.
         builder.problems = []
@@ -169,7 +169,7 @@ class _Passes:
         builder.problems += [x for x in problems if x.outputs]  # which leaves out the checks
 
         arrays = {x.slot: x for x in only_views([*builder.allocations.values(), *outputs, *wanted])}
-        tape = Tape(builder, arrays, saved, _active_slots(problems, wanted))
+        tape = Tape(builder, arrays, saved, rules.active_slots(problems, wanted))
         for output, gradient in zip(outputs, gradients, strict=True):
             if gradient and tape.wants(output):
                 tape.seed(output, gradient)
@@ -193,11 +193,3 @@ def _laid_out_like(builder: Builder, value: View, model: View) -> View:
     copy = builder.temporary_like(model, model.dtype)
     builder.copy(value, copy)
     return copy
-
-
-def _active_slots(problems: Sequence[Problem], wanted: Collection[View]) -> set[int]:
-    active = {view.slot for view in wanted}
-    for problem in problems:
-        if active.intersection(slots_in(problem)):
-            active.update(view.slot for view in problem.outputs if view.dtype.is_float)
-    return active

@@ -1,6 +1,6 @@
 """Which rule differentiates which Problem, and what must first be restated for it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, assert_never
 
 from steelkit._ir import problems as ir
@@ -10,9 +10,12 @@ from steelkit._ops.attention import gradients as attention
 from steelkit._ops.attention.ops import with_statistics
 from steelkit._ops.folds.gradients import reductions, scans
 from steelkit._ops.gathered import gradients as gathered
+from steelkit._ops.products import folded_gradients as folded
 from steelkit._ops.products import gradients as products
+from steelkit._ops.products import losses
 from steelkit._ops.quantized import gradients as quantized
 from steelkit._ops.rows import gradients as rows
+from steelkit._ops.tape.liveness import slots_in
 from steelkit._ops.tape.tape import Tape
 from steelkit._runtime.builder import Builder
 
@@ -26,6 +29,7 @@ class Simplified(NamedTuple):
 
     problems: Sequence[ir.Problem]
     residuals: Sequence[View] = ()  # their arrays that are cheaper to keep than to compute again
+    fused: ir.Problem | None = None  # one that stores all that they do, and faster
 
 
 def simplify(builder: Builder, problem: ir.Problem) -> Simplified:
@@ -33,17 +37,22 @@ def simplify(builder: Builder, problem: ir.Problem) -> Simplified:
         case ir.ReduceProblem():
             return Simplified(reductions.simplify_reduction(builder, problem))
         case ir.RowProblem() if rows.may_round_extrema_otherwise(problem):
-            passes = problem.in_passes(builder.temporary, fuses_totals=False)
-            return Simplified([x for each in passes for x in simplify(builder, each).problems])
+            return _each_simplified(builder, problem.in_passes(builder.temporary, False))
         case ir.RowProblem() if not rows.is_softmax(problem):
             problem, statistics = rows.with_statistics(builder, problem)
             return Simplified([problem], statistics)
         case ir.ScanProblem():
             return Simplified(scans.simplify_scan(builder, problem))
         case ir.ProductProblem() if products.has_epilogue(problem):
-            product, epilogue = products.split_epilogue(builder, problem)
-            whole = builder.allocations[product.out.slot]
-            return Simplified([product, epilogue], only_views([whole]))
+            product = products.stored_product(builder, problem)
+            stages = [problem.into(product), problem.from_stored(product)]
+            whole = only_views([builder.allocations[product.slot]])
+            return Simplified(stages, whole, products.also_storing(problem, product))
+        case ir.LossProblem(is_summed=True) if not any(problem.gradients):
+            problem, gradients = losses.with_gradients(builder, problem)
+            return Simplified([problem], gradients)
+        case ir.LossGradientProblem():
+            return _each_simplified(builder, problem.in_one_chunk(builder.temporary))
         case ir.AttentionProblem(row_max=None):
             problem = with_statistics(builder, problem)
             return Simplified([problem], problem.statistics)
@@ -51,16 +60,36 @@ def simplify(builder: Builder, problem: ir.Problem) -> Simplified:
             return Simplified([problem])
 
 
+def _each_simplified(builder: Builder, problems: Iterable[ir.Problem]) -> Simplified:
+    return Simplified([x for each in problems for x in simplify(builder, each).problems])
+
+
+def active_slots(problems: Sequence[ir.Problem], wanted: Iterable[View]) -> set[int]:
+    """Of the arrays that depend on those that are wanted."""
+    active = {view.slot for view in wanted}
+    for problem in problems:
+        if active.intersection(slots_in(problem)):
+            active.update(view.slot for view in problem.outputs if view.dtype.is_float)
+    return active
+
+
 def pull_back(tape: Tape, problems: Sequence[ir.Problem]) -> None:
     """Pass gradients back through simplified Problems, from their outputs to their inputs."""
     for problem in problems:
         if isinstance(problem, ir.ProductProblem):  # so that its epilogue's rule stores just that
-            tape.gradient_dtypes[problem.out.slot] = products.gradient_dtype(problem)
+            tape.gradient_dtypes[problem.out.slot] = problem.gradient_dtype
     groupings = [problem for problem in problems if isinstance(problem, ir.GroupProblem)]
     for problem in reversed(problems):
         if any(map(tape.is_reached, problem.outputs)):
             _apply_rule(tape, problem, groupings)
             tape.sum_targets()
+
+
+def _differentiate(
+    builder: Builder, problems: Sequence[ir.Problem], wanted: Sequence[View]
+) -> tuple[Sequence[ir.Problem], set[int], Callable[[Tape], None]]:
+    simplified = _each_simplified(builder, problems).problems
+    return simplified, active_slots(simplified, wanted), lambda tape: pull_back(tape, simplified)
 
 
 def _apply_rule(tape: Tape, problem: ir.Problem, groupings: Sequence[ir.GroupProblem]) -> None:
@@ -74,6 +103,12 @@ def _apply_rule(tape: Tape, problem: ir.Problem, groupings: Sequence[ir.GroupPro
             rows.pull_back_rows(tape, problem)
         case ir.ScanProblem():
             scans.pull_back_scan(tape, problem)
+        case ir.ProductProblem(totals=ir.Totals()):
+            folded.pull_back_in_chunks(tape, problem, _differentiate)
+        case ir.LossProblem():
+            losses.pull_back_loss(tape, problem)
+        case ir.LossGradientProblem():
+            raise AssertionError("it has been simplified")
         case ir.ProductProblem(schedule=ir.Segments() as segments):
             gathered.pull_back_segmented(tape, problem, segments)
         case ir.ProductProblem(b_format=Affine() as b_format):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.expressions import constant, parameters, to_graph
@@ -10,6 +11,8 @@ from steelkit._ir.expr.trace import Structure
 from steelkit._ir.library import Library
 from steelkit._ir.problems import MapProblem, Problem
 from steelkit._ir.view import Operand, Scalar, Shape, View, by_falling_stride, in_parts, only_views
+
+_Stored = TypeVar("_Stored", View, Scalar)
 
 
 class Builder:
@@ -38,11 +41,17 @@ class Builder:
         view = self.temporary(model.permute(order).shape, dtype)
         return view.permute(map(order.index, range(model.rank)))
 
-    def placeholder(self, operand: View | Scalar) -> View | Scalar:
+    def placeholder(self, operand: _Stored) -> _Stored:
         """The same layout in a slot that holds nothing, for an operand that will not be read."""
         slot = self._first_slot + len(self.allocations)
         self.allocations[slot] = None
         return replace(operand, slot=slot)
+
+    def shape_alone(self, shape: Shape, dtype: DType) -> View:
+        """A row-major array that is never stored."""
+        view = self.temporary(shape, dtype)
+        self.allocations[view.slot] = None
+        return view
 
     def result(self, shape: Shape, dtype: DType) -> View:
         """The next array to return: the caller's `out`, if there is one."""
@@ -71,10 +80,11 @@ class Builder:
     def axis_order(self, slot: int) -> Shape | None:
         """How to permute a slot's array into the result that it holds; None if there is no need."""
         result = next(result for result in self.results if result.slot == slot)
-        if result == self.allocations[slot]:
+        [whole] = only_views([self.allocations[slot]])
+        if result == whole:
             return None
-        in_memory = by_falling_stride(range(result.rank), [result])
-        return tuple(map(in_memory.index, range(result.rank)))
+        ours, its = (by_falling_stride(range(x.rank), [x]) for x in (result, whole))
+        return tuple(its[ours.index(axis)] for axis in range(result.rank))
 
     def map(self, function: Graph, inputs: Sequence[Operand], outputs: Sequence[View]) -> None:
         """Emit outputs = function(inputs), with the inputs broadcast."""
@@ -115,5 +125,5 @@ def refuse_complex(operands: Iterable[Operand | None]) -> None:
         if operand and operand.dtype.is_complex:
             raise ValueError(
                 f"got {operand.dtype}, but needs real numbers; only matmul, addmm, softmax, the "
-                "reductions and the scans take complex ones"
+                "reductions, the scans and the maps take complex ones"
             )

@@ -40,6 +40,9 @@ def add_to(plan: Plan, problem: ir.Problem) -> None:
             scan_planner.add_to(plan, problem)
         case ir.ProductProblem():
             product_planner.add_to(plan, problem)
+        case ir.LossProblem() | ir.LossGradientProblem():
+            for each in problem.in_passes(plan.temporary):
+                add_to(plan, each)
         case ir.GroupProblem():
             indices.add_to(plan, problem)
         case ir.TargetProblem():

@@ -140,7 +140,7 @@ def constant_value(value: Any, for_gluon: bool = False) -> Any:
     if isinstance(value, Function):
         return triton_function(value, for_gluon)
     if isinstance(value, FoldFunctions | RowFunctions):
-        return type(value)(*map(constant_value, vars(value).values()))
+        return type(value)(*(constant_value(x, for_gluon) for x in vars(value).values()))
     return triton_dtype(value) if isinstance(value, DType) else value
 
 

@@ -1,4 +1,4 @@
-"""Reading a kernel's PTX, and editing it for four features of sm_90 that Gluon 3.6 lacks.
+"""Reading a kernel's PTX, and editing it for features of sm_90 that Gluon 3.6 lacks.
 
 Inline assembly cannot take a block of shared memory or a descriptor. So a kernel leaves a *mark*, a
 comment, beside the instruction that Triton writes, and `amend` edits that instruction.
@@ -12,6 +12,7 @@ _MARK = "// steelkit:"
 BARRIER_ADDRESS = f"mov.u32 $0, 0; {_MARK} barrier"  # of the one that was just initialised
 MULTICAST_BEGINS, MULTICAST_ENDS = f"{_MARK} multicast", f"{_MARK} end"
 CLUSTER_SIZE = f"{_MARK} cluster"  # and the number of programs in one
+ADDING_STORES = f"{_MARK} add"  # all the TMA stores of the kernel
 PRODUCT_WIDTHS = f"{_MARK} widths"  # and a register that picks one, and then the widths
 
 _INIT_AND_ADDRESS = re.compile(
@@ -21,6 +22,7 @@ _INIT_AND_ADDRESS = re.compile(
 _CLUSTER = re.compile(rf"{CLUSTER_SIZE} (\d+)")
 _MULTICAST = re.compile(f"{MULTICAST_BEGINS}(.*?){MULTICAST_ENDS}", re.DOTALL)
 _TMA_LOAD = re.compile(r"(cp\.async\.bulk\.tensor\.\dd)\.shared::\w+(\.global\S*::bytes) ([^;]*);")
+_TMA_STORE = re.compile(r"cp(\.async\.bulk\.tensor\.\dd\.global\.shared::cta)(\S*bulk_group)")
 _PRODUCTS = re.compile(
     rf"{PRODUCT_WIDTHS} (%r\d+)([ \d]+)(.*?wgmma\.commit_group[^;]*;)", re.DOTALL
 )
@@ -46,6 +48,8 @@ def amend(ptx: str) -> str:
     amended = _PRODUCTS.sub(_by_width, _multicast(_INIT_AND_ADDRESS.sub(r"\1, \2;", ptx)))
     if sizes := _CLUSTER.findall(amended):
         amended = _in_clusters(_CLUSTER.sub("", amended), sizes[0])
+    if ADDING_STORES in amended and _TMA_STORE.search(amended):
+        amended = _TMA_STORE.sub(r"cp.reduce\1.add\2", amended.replace(ADDING_STORES, ""))
     if _MARK in amended:
         raise unknown_output("wrote PTX")
     return _prefetch_descriptors(amended)

@@ -6,6 +6,7 @@ nothing is copied, and the host does not wait for a GPU.
 
 import contextlib
 import functools
+import itertools
 import struct
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.core import Tracer
+from jax.custom_batching import custom_vmap
 from jax.experimental.buffer_callback import buffer_callback
 
 from steelkit import _backends
@@ -21,20 +23,21 @@ from steelkit._backends.plan import Step
 from steelkit._extras import require
 from steelkit._frameworks.jax.arrays import JAX
 from steelkit._frameworks.numpy import NUMPY
-from steelkit._frameworks.plain import on_views
 from steelkit._ir.expr.trace import restructure
 from steelkit._ir.library import CPU, Array, Device, Library
 from steelkit._ir.view import Scalar, View, only_views
+from steelkit._ops.batching import batched
 from steelkit._ops.lowering import lower_for_backend
 from steelkit._ops.op import Call
 from steelkit._runtime import dlpack
 
 
 class Callback:
-    """For the calls that have the signature of one."""
+    """For the calls that have the signature of one, which is given on Views."""
 
     def __init__(self, call: Call) -> None:
-        call = on_views(call, JAX)
+        self._call = call
+        self._batched = functools.cache(self._for_batch)
         scalars = [x for x in call.inputs if isinstance(x, Scalar)]
         self._builder = builder = lower_for_backend(call, JAX)
         self._slot_count = len(call.inputs) + len(builder.allocations)
@@ -78,9 +81,26 @@ class Callback:
         return self._steps[device]
 
     def _stage(self, numbers: bytes | None, *arrays: Any) -> Any:
+        def rule(count: int, mapped: Sequence[bool], *arrays: Any) -> tuple[Any, Any]:
+            results = self._batched(count, tuple(mapped))._stage(numbers, *arrays)
+            return results, jax.tree.map(lambda _: True, results)
+
+        function = custom_vmap(functools.partial(self._stage_one, numbers))
+        function.def_vmap(rule)
+        return function(*arrays)
+
+    def _for_batch(self, count: int, mapped: Sequence[bool]) -> "Callback":
+        """`mapped` has a flag for each array."""
+        slots = set(itertools.compress(self._array_slots, mapped))
+        inputs, flags = self._call.inputs, [at in slots for at in range(len(self._call.inputs))]
+        for at in slots:
+            whole = View.contiguous(at, inputs[at].dtype, (count, *inputs[at].shape))
+            inputs[at] = inputs[at].with_axes(whole.axes())
+        return Callback(batched(self._call.with_inputs(inputs), flags))
+
+    def _stage_one(self, numbers: bytes | None, *arrays: Any) -> Any:
         run = functools.partial(self._run, numbers)
-        callback = buffer_callback(run, [*self._results.values()], vmap_method="sequential")
-        outputs = callback(*arrays)
+        outputs = buffer_callback(run, [*self._results.values()])(*arrays)
         slots = self._slots(arrays, outputs)
         for slot in self._results:
             if order := self._builder.axis_order(slot):

@@ -12,6 +12,7 @@ from torch._C import _functorch
 from steelkit._frameworks import plain
 from steelkit._frameworks.pytorch.arrays import NO_FORWARD_MODE, TORCH, is_transforming
 from steelkit._ir.library import Device, Library
+from steelkit._ops.batching import batched
 from steelkit._ops.checks import errors_of
 from steelkit._ops.op import OMITTED, Call
 from steelkit._ops.pullback import Pullback
@@ -140,24 +141,29 @@ def _layers(argument: Any) -> Iterator[Tensor]:
 
 def _record_transformed(call: Call) -> Any:
     layers = [[*_layers(argument)] for argument in call.inputs]
-    with errors_of(call.op.name):
-        if any(_functorch.is_batchedtensor(x) for each in layers for x in each):
-            raise ValueError("vmap is not supported; pass the batch as a leading axis")
-        if call.out is not None:
-            raise ValueError("out= cannot be used under torch.func; leave it out")
+    if call.out is not None:
+        raise ValueError(f"{call.op.name}: out= cannot be used under torch.func; leave it out")
     # One forward pass serves every transform, so it prepares for the gradients that any may want.
+    # If vmap comes first, the others meet only the batched call.
     wanted = tuple(at for at, each in enumerate(layers) if any(x.requires_grad for x in each))
+    outermost = max((each[0] for each in layers if each), key=_functorch.maybe_get_level)
+    job = _Job(call, () if _functorch.is_batchedtensor(outermost) else wanted)
     inputs = [TORCH.plain_copy(x) if isinstance(x, Tensor) else x for x in call.inputs]
-
-    def forward(*unwrapped: Any) -> tuple[Any, ...]:
-        with errors_of(call.op.name):
-            bare = plain.made_plain(call.with_inputs(unwrapped))
-        pullback = plain.pullback_of(bare, wanted)
-        converted = {at: x for at, x in enumerate(bare.inputs) if x is not unwrapped[at]}
-        return *plain.run(pullback.forward(bare.inputs)), _Passes(pullback, converted)
-
-    *outputs, passes = _Transformed.apply(forward, *inputs)  # type: ignore[no-untyped-call]
+    *outputs, passes = _Transformed.apply(job, *inputs)  # type: ignore[no-untyped-call]
     return passes.pullback.results(outputs)
+
+
+@dataclass
+class _Job:
+    call: Call
+    wanted: tuple[int, ...]
+
+    def passes_for(self, inputs: Sequence[Any]) -> "_Passes":
+        """The tensors have no wrappers."""
+        with errors_of(self.call.op.name):
+            bare = plain.made_plain(self.call.with_inputs(inputs))
+        converted = {at: x for at, x in enumerate(bare.inputs) if x is not inputs[at]}
+        return _Passes(plain.pullback_of(bare, self.wanted), converted)
 
 
 @dataclass  # torch.func would take a tuple apart
@@ -165,19 +171,43 @@ class _Passes:
     pullback: Pullback
     converted: dict[int, Any]  # the inputs that were not tensors, such as lists
 
+    def filled(self, inputs: Sequence[Any]) -> list[Any]:
+        return [self.converted.get(at, x) for at, x in enumerate(inputs)]
+
+
+def _like_a_member(x: Any, is_mapped: bool) -> Any:
+    if not isinstance(x, Tensor):
+        return x
+    shape, strides = x.shape[is_mapped:], x.stride()[is_mapped:]
+    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
+
 
 class _Transformed(Recorded):
     """torch.func needs a separate `setup_context`, which would slow down every other call."""
 
     @staticmethod
-    def forward(function: Callable[..., Any], *inputs: Any) -> Any:
-        return function(*inputs)
+    def forward(job: _Job, *inputs: Any) -> Any:
+        passes = job.passes_for(inputs)
+        return *plain.run(passes.pullback.forward(passes.filled(inputs))), passes
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Sequence[Any], job: _Job, *inputs: Any) -> Any:
+        """A gradient inside vmap is one member's, so its passes are planned for a member."""
+        mapped = [isinstance(dim, int) for dim in in_dims[1:]]
+        moved = [
+            x.movedim(dim, 0) if isinstance(dim, int) else x
+            for x, dim in zip(inputs, in_dims[1:], strict=True)
+        ]
+        with torch._C._DisableFuncTorch():
+            passes = job.passes_for([*map(_like_a_member, moved, mapped)])
+        outputs = run_internal(batched(passes.pullback.forward(passes.filled(moved)), mapped))
+        return (*outputs, passes), (*[0] * len(outputs), None)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         *outputs, passes = output
-        values = [passes.converted.get(at, x) for at, x in enumerate(inputs[1:])]
-        _keep_for_backward(ctx, passes.pullback, [*values, *outputs])
+        _keep_for_backward(ctx, passes.pullback, [*passes.filled(inputs[1:]), *outputs])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -4,18 +4,19 @@ No axis of a Problem is empty, and no output overlaps itself or an input. A Grap
 values in the dtypes of the Views it is paired with, so a kernel only loads, applies it, and stores.
 """
 
-from collections.abc import Iterator
-from dataclasses import fields, is_dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeAlias
 
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems.attention import AttentionGradientProblem, AttentionProblem, Scatter
 from steelkit._ir.problems.folds import Fold, ReduceProblem, ScanProblem
 from steelkit._ir.problems.indexing import GroupProblem, Groups, TakeProblem, TargetProblem
+from steelkit._ir.problems.losses import LossGradientProblem, LossProblem
 from steelkit._ir.problems.maps import MapProblem
-from steelkit._ir.problems.products import BlockMasks, ProductProblem, Segments
+from steelkit._ir.problems.products import BlockMasks, ProductProblem, Segments, Totals
 from steelkit._ir.problems.rows import RowProblem
-from steelkit._ir.view import Scalar, View
+from steelkit._ir.view import Iota, Scalar, View
 
 __all__ = [
     "AttentionGradientProblem",
@@ -24,6 +25,8 @@ __all__ = [
     "Fold",
     "GroupProblem",
     "Groups",
+    "LossGradientProblem",
+    "LossProblem",
     "MapProblem",
     "Problem",
     "ProductProblem",
@@ -34,7 +37,9 @@ __all__ = [
     "Segments",
     "TakeProblem",
     "TargetProblem",
+    "Totals",
     "operands_in",
+    "with_operands",
 ]
 
 Problem: TypeAlias = (
@@ -43,12 +48,26 @@ Problem: TypeAlias = (
     | RowProblem
     | ScanProblem
     | ProductProblem
+    | LossProblem
+    | LossGradientProblem
     | GroupProblem
     | TakeProblem
     | TargetProblem
     | AttentionProblem
     | AttentionGradientProblem
 )
+
+
+def with_operands(item: Any, change: Callable[[Any], Any]) -> Any:
+    """A Problem with `change` applied to each of its Views and Iotas."""
+    if isinstance(item, View | Iota):
+        return change(item)
+    if type(item) is tuple:
+        return tuple(with_operands(part, change) for part in item)
+    if is_dataclass(item) and not isinstance(item, Graph | Fold | type):
+        parts = {x.name: with_operands(getattr(item, x.name), change) for x in fields(item)}
+        return replace(item, **parts)
+    return item
 
 
 def operands_in(item: Any) -> Iterator[View | Scalar]:

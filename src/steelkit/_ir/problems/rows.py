@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.arrays import as_function, read
 from steelkit._ir.expr.composites import add_exponentials
+from steelkit._ir.expr.derivatives import gradients_of_nodes, zero_like
 from steelkit._ir.expr.expressions import (
     Expression,
     apply,
@@ -114,13 +115,30 @@ class RowProblem:
         function = self.function.giving([self.function.outputs[number] for number in numbers])
         return replace(self, function=function, elements=elements, totals=totals, sums=sums)
 
+    def pull_back(
+        self, values: Sequence[Expression], gradients: Sequence[Expression], are_gated: bool
+    ) -> list[Expression]:
+        """The inputs' gradients, from the nodes' values and the outputs' gradients.
+
+        For an input that is the same along a row, it is that of the whole row.
+        """
+        graph, per_row = self.function, set[int]()
+        for at, node in enumerate(graph.nodes):
+            varies = node.op == "input" and self.varies_along_rows(self.inputs[int(node.value)])
+            if node.op in ALONG_ROWS or (not varies and per_row.issuperset(node.arguments)):
+                per_row.add(at)
+        _, totals, _ = self.split_outputs(range(len(self.outputs)))
+        of_nodes = gradients_of_nodes(graph, values, gradients, are_gated, per_row, totals)
+        found = {int(x.value): of_nodes[at] for at, x in enumerate(graph.nodes) if x.op == "input"}
+        return [found.get(at, zero_like(read(x))) for at, x in enumerate(self.inputs)]
+
     def with_partial_sums(self, allocate: Allocate, count: int) -> tuple[list[View], ReduceProblem]:
         """Arrays of `count` rows for a kernel to add terms in, and the Problem that adds those."""
         dtypes = self.function.output_dtypes[-len(self.sums) :]
         shape, rank = (count, *self.reduced_shape), self.kept_rank
         partials = [allocate(shape, dtype) for dtype in dtypes]
         targets = [view.with_axes([(count, 0), *view.axes()[rank:]]) for view in self.sums]
-        return partials, _summed([*map(read, partials)], targets, shape, [0])
+        return partials, summed([*map(read, partials)], targets, shape, [0])
 
     def in_passes(
         self, allocate: Allocate, fuses_totals: bool = True
@@ -148,7 +166,7 @@ class RowProblem:
             targets = [*map(self.first_of_rows, self.totals)]
             yield MapProblem.arranged(graph, [*map(self.first_of_rows, inputs)], targets)
         if terms:
-            yield _summed(terms, self.sums, shape, range(self.kept_rank))
+            yield summed(terms, self.sums, shape, range(self.kept_rank))
 
     def first_of_rows(self, operand: AnyOperand) -> AnyOperand:
         return first_along(operand, range(self.kept_rank, len(self.shape)))
@@ -164,7 +182,7 @@ class RowProblem:
         return ReduceProblem(fold, inputs, self.totals, self.kept_rank, operands)
 
 
-def _summed(
+def summed(
     terms: Sequence[Expression], targets: Sequence[View], shape: Shape, axes: Sequence[int]
 ) -> ReduceProblem:
     prologue, inputs = as_function(terms)

@@ -44,14 +44,21 @@ class Typed(NamedTuple):
 
 
 def type_monoid(
-    monoid: Monoid, inputs: Sequence[Operand], library: Library, initial: Sequence[Operand] = ()
+    monoid: Monoid,
+    inputs: Sequence[Operand],
+    library: Library,
+    initial: Sequence[Operand] = (),
+    widens_first: bool = False,
 ) -> Typed:
+    """If `widens_first`, that input counts as its dtype, but comes before it is rounded to it."""
     types, starts = [*map(type_of, inputs)], [*map(type_of, initial)]
     least_float = least_float_of(inputs, monoid.dtypes, starts)
     carry = _carry_types(monoid, types, starts, library, least_float)
     dtypes = [kind.dtype for kind in carry]
     kinds = zip(monoid.dtypes, result_types(monoid.epilogue, carry, least_float), strict=True)
     results = [dtype or stored_dtype(kind, types, library, least_float) for dtype, kind in kinds]
+    if widens_first:
+        types[0] = Type(types[0].dtype.widened)
     fold = Fold(
         specialise(monoid.prologue, types, dtypes, least_float),
         specialise(monoid.combine, carry * 2, dtypes, least_float),

@@ -9,7 +9,7 @@ from steelkit._ir.expr.arrays import read
 from steelkit._ir.problems import GroupProblem, ProductProblem, Segments, TakeProblem
 from steelkit._ir.view import View
 from steelkit._ops.gathered.ops import lower_groups
-from steelkit._ops.products.gradients import gradient_of, product_like
+from steelkit._ops.products.gradients import gradient_of
 from steelkit._ops.quantized.gradients import pull_back_format, transposed_format
 from steelkit._ops.tape.tape import Tape
 
@@ -38,7 +38,7 @@ def pull_back_segmented(tape: Tape, problem: ProductProblem, segments: Segments)
         has_gaps = segments.is_sparse if axis == "k" else groups is None
         if has_gaps:
             tape.builder.clear(target)
-        product = product_like(problem, left, right, target.broadcast_to(factor.shape))
+        product = problem.like(left, right, target.broadcast_to(factor.shape))
         tape.emit(replace(product, b_format=b_format, schedule=replace(segments, axis=axis)))
     if problem.b_format:
         assert segments.axis == "m"

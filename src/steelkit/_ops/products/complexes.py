@@ -7,7 +7,6 @@ way the larger factor is read in place, and a complex term takes four multiplica
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from steelkit._ir.dtypes import DType, complex_of
 from steelkit._ir.expr.expressions import Expression, call, constant, parameters, to_graph
@@ -31,13 +30,11 @@ def lower_complex_product(builder: Builder, problem: ProductProblem) -> None:
         a, b = a.transpose(), b.transpose()
     left, right = _real_matrix(builder, a.transpose()).transpose(), _real_matrix(builder, b)
 
-    is_plain = epilogue == identity_graph([dtype]) and out.dtype.is_complex
+    is_plain = epilogue == identity_graph([dtype]) and out.dtype.is_complex and not problem.others
     in_place = _as_real_columns(out) if is_plain and not a.dtype.is_complex else None
     *batch, m, n = out.shape
     sums = in_place or builder.temporary((*batch, left.shape[-2], right.shape[-1]), accumulator)
-    unchanged = identity_graph([accumulator])
-    real = replace(problem, a=left, b=right, out=sums, epilogue=unchanged, operands=())
-    builder.problems.append(real)
+    builder.problems.append(problem.like(left, right, sums))
     if in_place:
         return
     blocks = [
@@ -48,7 +45,7 @@ def lower_complex_product(builder: Builder, problem: ProductProblem) -> None:
     inputs = [*blocks, *in_parts(problem.operands)]
     values = parameters([operand.dtype for operand in inputs])
     product, others = _combined(values[: len(blocks)]), values[len(blocks) :]
-    builder.map(to_graph(call(epilogue, [*product, *others])), inputs, [out])
+    builder.map(to_graph(call(epilogue, [*product, *others])), inputs, problem.outputs)
 
 
 def _elements(matrix: View) -> int:

@@ -20,14 +20,22 @@ def traced_epilogue(name: str, epilogue: Callable[..., Any] | None, operands: An
     return None
 
 
+def result_dtypes(epilogue: Trace | None, named: Any, natural: DType) -> list[DType]:
+    """`named` is None, one dtype for all results, or a tuple with a dtype or None for each."""
+    count = len(epilogue.outputs) if epilogue else 1
+    return [each or natural for each in (named if isinstance(named, tuple) else [named] * count)]
+
+
 def typed_epilogue(
-    epilogue: Trace | None, product: DType, operands: Sequence[Operand], out: View
+    epilogue: Trace | None, product: DType, operands: Sequence[Operand], results: Sequence[View]
 ) -> Graph:
-    """From an element of the product and one of each operand, to an element of `out`."""
-    epilogue = epilogue or trace(UNCHANGED, (None,))
-    if epilogue.structure is not None:
-        raise ValueError("the epilogue returned a tuple, but must return one value")
-    return specialise(epilogue, [Type(product), *map(type_of, operands)], [out.dtype])
+    """From an element of the product and one of each operand, to one of each result."""
+    types = [Type(product), *map(type_of, operands)]
+    return specialise(epilogue or trace(UNCHANGED, (None,)), types, [x.dtype for x in results])
+
+
+def gives_tuple(epilogue: Trace | None) -> bool:
+    return epilogue is not None and epilogue.structure is not None
 
 
 def broadcast_operands(operands: Sequence[Operand], out: View) -> list[Operand]:

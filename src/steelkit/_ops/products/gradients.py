@@ -6,10 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from steelkit._integers import round_up
-from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.arrays import read
-from steelkit._ir.expr.expressions import times
-from steelkit._ir.problems import BlockMasks, MapProblem, ProductProblem
+from steelkit._ir.expr.expressions import call, parameters, times, to_graph
+from steelkit._ir.problems import BlockMasks, ProductProblem
 from steelkit._ir.view import View, first_along, merge_axes, only_views
 from steelkit._ops.tape.tape import Tape
 from steelkit._runtime.builder import Builder, conversion
@@ -24,36 +23,28 @@ class _Factor(NamedTuple):
 
 
 def has_epilogue(problem: ProductProblem) -> bool:
-    return problem.epilogue != conversion(problem.accumulator, problem.out.dtype)
-
-
-def product_like(model: ProductProblem, a: View, b: View, out: View) -> ProductProblem:
-    """Of other matrices, and with no epilogue."""
-    rounding = conversion(model.accumulator, out.dtype)
-    return replace(model, a=a, b=b, out=out, epilogue=rounding, operands=())
-
-
-def split_epilogue(builder: Builder, problem: ProductProblem) -> tuple[ProductProblem, MapProblem]:
-    whole = builder.allocations[problem.out.slot]
-    assert whole is not None
-    slot = builder.temporary(whole.shape, problem.accumulator).slot
-    product = replace(problem.out, slot=slot, dtype=problem.accumulator)
-    return (
-        product_like(problem, problem.a, problem.b, product),
-        MapProblem.arranged(problem.epilogue, [product, *problem.operands], [problem.out]),
+    return not problem.totals and problem.epilogue != conversion(
+        problem.accumulator, problem.out.dtype
     )
 
 
-def gradient_dtype(problem: ProductProblem) -> DType:
-    """Beside matrices of one half, a gradient is rounded to it, so that tensor cores can work."""
-    factors = problem.a, problem.b, *(problem.b_format.arrays if problem.b_format else ())
-    first, *others = {x.dtype for x in factors if x.dtype.is_float}
-    return first if not others and first.widened is problem.accumulator else problem.accumulator
+def stored_product(builder: Builder, problem: ProductProblem) -> View:
+    """A new array for its sums, which is laid out as `out` is."""
+    whole = builder.allocations[problem.out.slot]
+    assert whole is not None
+    slot = builder.temporary(whole.shape, problem.accumulator).slot
+    return replace(problem.out, slot=slot, dtype=problem.accumulator)
+
+
+def also_storing(problem: ProductProblem, product: View) -> ProductProblem:
+    inputs = parameters([problem.accumulator, *(x.dtype for x in problem.operands)])
+    epilogue = to_graph([*call(problem.epilogue, inputs), inputs[0]])
+    return replace(problem, epilogue=epilogue, others=(*problem.others, product))
 
 
 def gradient_of(tape: Tape, problem: ProductProblem) -> View:
     """Of its `out`, in the `gradient_dtype`."""
-    gradient, dtype = tape.gradient(problem.out), gradient_dtype(problem)
+    gradient, dtype = tape.gradient(problem.out), problem.gradient_dtype
     if gradient.dtype is not dtype:
         given, gradient = gradient, tape.builder.temporary_like(problem.out, dtype)
         tape.builder.copy(given, gradient)
@@ -121,7 +112,7 @@ class _Backward(NamedTuple):
         views = merge_axes([*result, *left, *right], 0, result.matrix.rank - 2)
         (out, a, b), masks = only_views(views[::2]), views[1::2]
         blocks = BlockMasks(self.block_size, *masks) if any(masks) else None
-        self.tape.emit(replace(product_like(self.forward, a, b, out), schedule=blocks))
+        self.tape.emit(replace(self.forward.like(a, b, out), schedule=blocks))
 
     def _joined_along_k(self, factor: _Factor, axes: Sequence[int]) -> _Factor:
         """With the matrices along some batch axes side by side, each filled up to whole blocks."""

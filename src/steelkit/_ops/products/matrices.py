@@ -4,8 +4,10 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
+from steelkit._integers import ceil_div
 from steelkit._ir.problems import BlockMasks, ProductProblem
-from steelkit._ir.view import View, merge_axes
+from steelkit._ir.view import AnyOperand, Shape, View, merge_axes
+from steelkit._ops import checks
 from steelkit._ops.op import Labels, Shapes, Sizes
 
 
@@ -18,6 +20,39 @@ def check_factors(a: View, b: View) -> None:
             f"cannot multiply shapes {a.shape} and {b.shape}: a has {columns} columns, "
             f"so b needs {columns} rows, not {rows}"
         )
+
+
+class ProductShapes:
+    """The shapes of a @ b, under NumPy's rules for batches and for 1-D operands."""
+
+    def __init__(self, a: View, b: View) -> None:
+        check_factors(a, b)
+        self.sizes = {"k": a.shape[-1]}  # a vector has no "m", or no "n"
+        if a.rank > 1:
+            self.sizes["m"] = a.shape[-2]
+        if b.rank > 1:
+            self.sizes["n"] = b.shape[-1]
+        self.batch = checks.broadcast_shape(
+            f"in shapes {a.shape} and {b.shape}, the batches", [a.shape[:-2], b.shape[:-2]]
+        )
+        self.result = self.as_given("mn")
+
+    def as_given(self, axes: str, block_size: int = 1) -> Shape:
+        """The shape of an array over `axes` as the user has it: without a vector's missing axis."""
+        sizes = (ceil_div(self.sizes[axis], block_size) for axis in axes if axis in self.sizes)
+        return (*self.batch, *sizes)
+
+    def as_matrices(self, axes: str, operand: AnyOperand) -> AnyOperand:
+        """An array of the shape `as_given`, with any missing axis put back."""
+        for position, axis in zip((-1, -2), reversed(axes), strict=True):
+            if axis not in self.sizes:
+                operand = operand.insert_axis(position)  # type: ignore[assignment]
+        return operand
+
+    def factors(self, a: View, b: View) -> tuple[View, View]:
+        """As matrices, with the whole batch."""
+        a, b = a.broadcast_to(self.as_given("mk")), b.broadcast_to(self.as_given("kn"))
+        return self.as_matrices("mk", a), self.as_matrices("kn", b)
 
 
 def rows_and_columns(a: Sizes, b: Sizes) -> Sizes:
@@ -46,7 +81,8 @@ def batch_labels(batch: Labels, indices: Shapes) -> list[Labels]:
 def with_batches_merged(problem: ProductProblem) -> ProductProblem:
     """From any number of batch axes, even none."""
     masks, b_format = problem.masks, problem.b_format
-    by_row: list[Any] = [problem.a, problem.out, *problem.operands]
+    by_row: list[Any] = [problem.a]
+    problem.with_each_like_out(by_row.append)
     others: list[Any] = [problem.b, *(b_format.arrays if b_format else ())]
     if masks:
         others += masks.out, masks.lhs, masks.rhs
@@ -57,10 +93,10 @@ def with_batches_merged(problem: ProductProblem) -> ProductProblem:
     else:
         by_row, others = _batch_folded_into_rows(by_row, others)
 
-    (a, out, *operands), (b, *of_format) = by_row, others
-    b_format = b_format and b_format.with_arrays(*of_format)
+    (a, *like_out), (b, *of_format) = by_row, others
+    problem = problem.with_each_like_out(lambda _: like_out.pop(0))
     return replace(
-        problem, a=a, b=b, out=out, operands=tuple(operands), schedule=masks, b_format=b_format
+        problem, a=a, b=b, schedule=masks, b_format=b_format and b_format.with_arrays(*of_format)
     )
 
 

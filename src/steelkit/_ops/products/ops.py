@@ -4,18 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from steelkit._integers import ceil_div
 from steelkit._ir.dtypes import DType, complex_of
 from steelkit._ir.expr.symbols import cast
 from steelkit._ir.expr.trace import Trace, trace
 from steelkit._ir.problems import BlockMasks, ProductProblem
-from steelkit._ir.view import AnyOperand, Operand, Shape, View
+from steelkit._ir.view import Operand, View
 from steelkit._ops import checks
 from steelkit._ops.op import Autocast, Broadcast, Equation, Op, Parsed, Shapes, Sizes, optional
 from steelkit._ops.products.complexes import lower_complex_product
-from steelkit._ops.products.epilogues import broadcast_operands, traced_epilogue, typed_epilogue
+from steelkit._ops.products.epilogues import (
+    broadcast_operands,
+    gives_tuple,
+    result_dtypes,
+    traced_epilogue,
+    typed_epilogue,
+)
 from steelkit._ops.products.matrices import (
-    check_factors,
+    ProductShapes,
     product_labels,
     rows_and_columns,
     with_batches_merged,
@@ -48,7 +53,7 @@ class Product(Op):
 class Matmul(Product, name="matmul"):
     epilogue: Trace | None = None
     allow_tf32: bool = False
-    dtype: DType | None = None
+    dtype: DType | tuple[DType | None, ...] | None = None
 
     @classmethod
     def parse(cls, given: Sequence[Any]) -> Parsed:
@@ -56,39 +61,50 @@ class Matmul(Product, name="matmul"):
         if epilogue is None and operands is _NO_OPERANDS and precision is _FULL and dtype is None:
             return [a, b], (None, False, None), out  # checks would add a third to a call
         traced = traced_epilogue(cls.name, epilogue, operands)
-        return [a, b, *operands], (traced, *_precision_options(cls.name, precision, dtype)), out
+        if traced is not None:
+            checks.one_result_for_out(cls.name, traced, out)
+        if isinstance(dtype, tuple) and traced is not None:
+            dtype = checks.result_dtypes(cls.name, dtype, len(traced.outputs))
+        else:
+            dtype = checks.optional_dtype(cls.name, dtype)
+        return [a, b, *operands], (traced, allows_tf32(cls.name, precision), dtype), out
+
+    def returns_tuple(self) -> bool:
+        return gives_tuple(self.epilogue)
 
     def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Operand]) -> None:
         a, b, *masks = arrays
-        shapes = _Shapes(a, b)
+        shapes = ProductShapes(a, b)
         natural = checks.inexact_result(builder, (a, b))
         schedule = self._schedule(shapes, masks)
-        out = builder.result(shapes.result, self.dtype or natural)
+        dtypes = result_dtypes(self.epilogue, self.dtype, natural)
+        out, *others = results = [builder.result(shapes.result, dtype) for dtype in dtypes]
+        builder.structure = self.epilogue.structure if self.epilogue else None
         operands = broadcast_operands(operands, out)
-        given = [*arrays, out, *operands]
+        given = [*arrays, *results, *operands]
         if schedule:
             refuse_complex(given)
-        graph = typed_epilogue(self.epilogue, natural.widened, operands, out)
+        graph = typed_epilogue(self.epilogue, natural.widened, operands, results)
         if out.size == 0 or a.shape[-1] == 0:
-            builder.map(graph.given([0.0] * len(natural.parts)), operands, [out])
+            builder.map(graph.given([0.0] * len(natural.parts)), operands, results)
             return
 
         problem = ProductProblem(
-            a=shapes.as_matrices("mk", a.broadcast_to(shapes.as_given("mk"))),
-            b=shapes.as_matrices("kn", b.broadcast_to(shapes.as_given("kn"))),
-            out=shapes.as_matrices("mn", out),
+            *shapes.factors(a, b),
+            out=out,
             accumulator=natural.component.widened,
             epilogue=graph,
-            operands=tuple(shapes.as_matrices("mn", operand) for operand in operands),
+            operands=tuple(operands),
             schedule=schedule,
             allow_tf32=self.allow_tf32,
-        )
+            others=tuple(others),
+        ).with_each_like_out(lambda x: shapes.as_matrices("mn", x))
         if has_complex(given):
             lower_complex_product(builder, with_batches_merged(problem))
         else:
             builder.problems.append(with_batches_merged(problem))
 
-    def _schedule(self, shapes: "_Shapes", masks: Sequence[View | None]) -> BlockMasks | None:
+    def _schedule(self, shapes: ProductShapes, masks: Sequence[View | None]) -> BlockMasks | None:
         return None
 
 
@@ -105,7 +121,7 @@ class BlockMaskedMM(Matmul, name="block_masked_mm"):
         options += (checks.integer(cls.name, "block_size", block_size),)
         return [a, b, *map(optional, masks), *operands], options, out
 
-    def _schedule(self, shapes: "_Shapes", masks: Sequence[View | None]) -> BlockMasks | None:
+    def _schedule(self, shapes: ProductShapes, masks: Sequence[View | None]) -> BlockMasks | None:
         size = self.block_size
         if size not in BLOCK_SIZES:
             raise ValueError(f"block_size must be 32, 64 or 128, got {size}")
@@ -133,12 +149,16 @@ class AddMM(Product, name="addmm"):
     def parse(cls, given: Sequence[Any]) -> Parsed:
         c, a, b, alpha, beta, precision, dtype, out = given
         alpha, beta = checks.number(cls.name, "alpha", alpha), checks.number(cls.name, "beta", beta)
-        options = (beta != 0, *_precision_options(cls.name, precision, dtype))
+        options = (
+            beta != 0,
+            allows_tf32(cls.name, precision),
+            checks.optional_dtype(cls.name, dtype),
+        )
         return [a, b, c, alpha, beta], options, out
 
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         (c, alpha, beta), dtype = operands, self.dtype
-        checks.broadcast("c", c, _Shapes(*arrays).result, "the shape of a @ b")
+        checks.broadcast("c", c, ProductShapes(*arrays).result, "the shape of a @ b")
         natural = checks.inexact_result(builder, arrays)
         addend = complex_of(natural) if c.dtype.is_complex else natural.component.widened
         if has_complex(operands):
@@ -154,36 +174,7 @@ class AddMM(Product, name="addmm"):
         Matmul(epilogue, self.allow_tf32, dtype).lower(builder, arrays, operands)
 
 
-def _precision_options(name: str, precision: Any, dtype: Any) -> tuple[bool, DType | None]:
-    """`allow_tf32` and `dtype`."""
+def allows_tf32(name: str, precision: Any) -> bool:
     if not isinstance(precision, str) or precision not in ("full", "tf32"):
         raise ValueError(f'{name}: precision must be "full" or "tf32", got {precision!r}')
-    return precision == "tf32", checks.optional_dtype(name, dtype)
-
-
-class _Shapes:
-    """The shapes of a @ b, under NumPy's rules for batches and for 1-D operands."""
-
-    def __init__(self, a: View, b: View) -> None:
-        check_factors(a, b)
-        self.sizes = {"k": a.shape[-1]}  # a vector has no "m", or no "n"
-        if a.rank > 1:
-            self.sizes["m"] = a.shape[-2]
-        if b.rank > 1:
-            self.sizes["n"] = b.shape[-1]
-        self.batch = checks.broadcast_shape(
-            f"in shapes {a.shape} and {b.shape}, the batches", [a.shape[:-2], b.shape[:-2]]
-        )
-        self.result = self.as_given("mn")
-
-    def as_given(self, axes: str, block_size: int = 1) -> Shape:
-        """The shape of an array over `axes` as the user has it: without a vector's missing axis."""
-        sizes = (ceil_div(self.sizes[axis], block_size) for axis in axes if axis in self.sizes)
-        return (*self.batch, *sizes)
-
-    def as_matrices(self, axes: str, operand: AnyOperand) -> AnyOperand:
-        """An array of the shape `as_given`, with any missing axis put back."""
-        for position, axis in zip((-1, -2), reversed(axes), strict=True):
-            if axis not in self.sizes:
-                operand = operand.insert_axis(position)  # type: ignore[assignment]
-        return operand
+    return precision == "tf32"

@@ -6,7 +6,7 @@ from steelkit._ir.expr.arrays import read
 from steelkit._ir.formats import Affine
 from steelkit._ir.problems import ProductProblem, Segments
 from steelkit._ir.view import View
-from steelkit._ops.products.gradients import gradient_of, product_like
+from steelkit._ops.products.gradients import gradient_of
 from steelkit._ops.quantized.codes import in_groups, unpacked
 from steelkit._ops.tape.tape import Tape
 
@@ -16,7 +16,7 @@ def pull_back_quantized(tape: Tape, problem: ProductProblem, b_format: Affine) -
     gradient = gradient_of(tape, problem)
     if tape.wants(problem.a):
         words = tape.value(problem.b).transpose()
-        product = product_like(problem, gradient, words, tape.target(problem.a))
+        product = problem.like(gradient, words, tape.target(problem.a))
         tape.emit(replace(product, b_format=transposed_format(tape, b_format)))
     pull_back_format(tape, problem, b_format, gradient)
 
@@ -47,7 +47,7 @@ def pull_back_format(
     of_weights = tape.builder.temporary(codes.shape, problem.accumulator)
     if segments and segments.is_sparse:
         tape.builder.clear(of_weights)
-    product = product_like(problem, left, right, of_weights)
+    product = problem.like(left, right, of_weights)
     tape.emit(replace(product, b_format=None, schedule=segments))
     term, code = (read(in_groups(view, b_format.group_size)) for view in (of_weights, codes))
     by_weight = [x.insert_axis(-1, b_format.group_size) for x in b_format.arrays]

@@ -1,7 +1,7 @@
 """quantize and dequantize as maps, and quantized_matmul as a product whose `b` has a format."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from steelkit._ir.dtypes import DType
@@ -12,7 +12,13 @@ from steelkit._ir.problems import ProductProblem, ReduceProblem
 from steelkit._ir.view import Operand, Shape, View
 from steelkit._ops import checks
 from steelkit._ops.op import Autocast, Broadcast, Equation, Op, Parsed, Shapes, Sizes
-from steelkit._ops.products.epilogues import broadcast_operands, traced_epilogue, typed_epilogue
+from steelkit._ops.products.epilogues import (
+    broadcast_operands,
+    gives_tuple,
+    result_dtypes,
+    traced_epilogue,
+    typed_epilogue,
+)
 from steelkit._ops.products.matrices import (
     batch_labels,
     picked_batches,
@@ -177,22 +183,28 @@ class QuantizedMatmul(QuantizedProduct, name="quantized_matmul"):
         )
         natural = checks.float_result(builder, (x, *weights[1:]))
         refuse_complex(operands)
-        out = builder.result((*batch, *x.shape[-2:-1], self.columns(weights[1].shape)), natural)
+        shape = (*batch, *x.shape[-2:-1], self.columns(weights[1].shape))
+        results = [builder.result(shape, x) for x in result_dtypes(self.epilogue, None, natural)]
+        builder.structure = self.epilogue.structure if self.epilogue else None
+        (out, *others), wide = results, natural.widened
         operands = broadcast_operands(operands, out)
-        wide = natural.widened
-        graph = typed_epilogue(self.epilogue, wide, operands, out)
+        graph = typed_epilogue(self.epilogue, wide, operands, results)
         if out.size == 0 or x.shape[-1] == 0:
-            builder.map(graph.given([0.0]), operands, [out])
+            builder.map(graph.given([0.0]), operands, results)
             return
 
-        if not x.dtype.is_float:
-            x = builder.copied(x, wide)
+        x = x if x.dtype.is_float else builder.copied(x, wide)
+        b, b_format = self.as_factor(weights, batch)
+        problem = ProductProblem(
+            x, b, out, wide, graph, (*operands,), b_format=b_format, others=(*others,)
+        )
         if x.rank == 1:
-            x, out = x.insert_axis(-2), out.insert_axis(-2)
-            operands = [operand.insert_axis(-2) for operand in operands]
-        a, (b, b_format) = x.broadcast_to((*batch, *x.shape[-2:])), self.as_factor(weights, batch)
-        problem = ProductProblem(a, b, out, wide, graph, tuple(operands), b_format=b_format)
+            x, problem = x.insert_axis(-2), problem.with_each_like_out(lambda y: y.insert_axis(-2))
+        problem = replace(problem, a=x.broadcast_to((*batch, *x.shape[-2:])))
         builder.problems.append(with_batches_merged(problem))
+
+    def returns_tuple(self) -> bool:
+        return gives_tuple(self.epilogue)
 
 
 def parse_format(

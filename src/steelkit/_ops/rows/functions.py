@@ -39,19 +39,38 @@ def log_softmax(x: Any) -> Any:
 
 
 def cross_entropy(
-    index: DType, x: Any, position: Any, target: Any, ignored: Any, count: Any
+    index: DType,
+    x: Any,
+    position: Any,
+    target: Any,
+    ignored: Any,
+    count: Any,
+    smoothing: Any = None,
 ) -> Any:
     """The position is compared in its own type, which is narrower than most targets'."""
-    is_valid = (target >= 0) & (target < count)
     peak = row_peak(x := floating(x))
-    picked = row_sum(where(position == cast(target, index), x, 0))
-    loss = (peak - picked) + log(row_sum(exponentials(x, peak)))
-    return counted(loss, is_valid, target == ignored)
+    gap = peak - row_sum(where(position == cast(target, index), x, 0))
+    if smoothing is not None:
+        gap = (1 - smoothing) * gap + smoothing * (peak - row_mean(x))
+    loss = gap + log(row_sum(exponentials(x, peak)))
+    # A bad target spoils the gradients too, so its NaN is a factor.
+    return where(target == ignored, 0, loss * where((target >= 0) & (target < count), 1, math.nan))
 
 
-def counted(loss: Any, is_valid: Any, is_ignored: Any) -> Any:
-    """A bad target spoils the gradients too, so its NaN is a factor."""
-    return where(is_ignored, 0, loss * where(is_valid, 1, math.nan))
+def linear_cross_entropy(
+    index: DType,
+    wide: DType,
+    has_bias: bool,
+    is_smoothed: bool,
+    is_capped: bool,
+    x: Any,
+    *given: Any,
+) -> Any:
+    if has_bias:
+        x = x + cast(given[0], wide)
+    if is_capped:
+        x = apply("tanh", x * (1 / given[-1])) * given[-1]
+    return cross_entropy(index, x, *given[has_bias : has_bias + 4 + is_smoothed])
 
 
 def norm(centres: bool, has_weight: bool, has_bias: bool, x: Any, eps: Any, *given: Any) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.arrays import as_function, read
-from steelkit._ir.expr.derivatives import gradients_of_nodes, has_gate, zero_like
+from steelkit._ir.expr.derivatives import has_gate
 from steelkit._ir.expr.expressions import Expression, apply, nodes_of, parameters, to_graph
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.expr.primitives import ALONG_ROWS
@@ -99,22 +99,13 @@ def pull_back_rows(tape: Tape, problem: RowProblem) -> None:
 
 
 def _gradients_of_inputs(tape: Tape, problem: RowProblem) -> list[Expression]:
-    """For an input that is the same along a row, it is that of the whole row."""
-    graph, (elements, totals, _) = problem.function, problem.split_outputs(problem.function.outputs)
+    graph, (_, totals, _) = problem.function, problem.split_outputs(problem.function.outputs)
     stored = dict(zip(totals, problem.totals, strict=True))  # in which the statistics come last
     known = {at: read(tape.value(stored[at])) for at in _reductions(graph)}
-    values = nodes_of(graph, inputs := tape.read(problem.inputs), known)
-    per_row: set[int] = set()
-    for at, node in enumerate(graph.nodes):
-        varies = node.op == "input" and problem.varies_along_rows(problem.inputs[int(node.value)])
-        if node.op in ALONG_ROWS or (not varies and per_row.issuperset(node.arguments)):
-            per_row.add(at)
-    gradients = tape.read_gradients(problem.outputs)
-    whole = range(len(elements), len(elements) + len(totals))
-    of_nodes = gradients_of_nodes(graph, values, gradients, tape.is_gated, per_row, whole)
+    values = nodes_of(graph, tape.read(problem.inputs), known)
+    found = problem.pull_back(values, tape.read_gradients(problem.outputs), tape.is_gated)
     tape.is_gated |= has_gate(graph)
-    places = {int(x.value): at for at, x in enumerate(graph.nodes) if x.op == "input"}
-    return [of_nodes[places[at]] if at in places else zero_like(x) for at, x in enumerate(inputs)]
+    return found
 
 
 def _from_stored_reductions(

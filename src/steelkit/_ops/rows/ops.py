@@ -66,12 +66,11 @@ class Rowwise(_OfFunction, name="rowwise"):
     axes: Axes
     keepdims: bool
     rounds: bool = True
-    are_totals: tuple[bool, ...] | None = None  # if the xs no longer tell, as under vmap
 
     @classmethod
     def parse(cls, given: Sequence[Any]) -> Parsed:
         function, xs, axis, keepdims, dtype, out, rounds = given
-        options = axes_option(cls.name, axis), bool(keepdims), rounds, None
+        options = axes_option(cls.name, axis), bool(keepdims), rounds
         return [*xs], (*cls.traced(function, xs, dtype, out), *options), out
 
     def totals(self, shapes: Shapes) -> Sequence[bool]:
@@ -81,7 +80,7 @@ class Rowwise(_OfFunction, name="rowwise"):
             return _VARIES if not op.startswith("row_") and _VARIES in arguments else None
 
         found = self.function.replay([_VARIES if shape else None for shape in shapes], varies)
-        return self.are_totals or [value is not _VARIES for value in found]
+        return [value is not _VARIES for value in found]
 
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         shape, _ = checks.broadcast_together("in xs, the shapes", operands)

@@ -23,7 +23,6 @@ class Rope(Op, name="rope"):
 
     dims: int
     traditional: bool
-    batch_rank: int = 0  # of the axes that vmap has put in front, which all arrays then have
 
     array_count = 2
 
@@ -36,7 +35,7 @@ class Rope(Op, name="rope"):
         if isinstance(base, float) and not 0 < base < math.inf:
             raise ValueError(f"{cls.name}: base must be positive and finite, got {base}")
         inputs = [a, optional(freqs), offset, checks.real(cls.name, "scale", scale), base]
-        return inputs, (checks.integer(cls.name, "dims", dims), bool(traditional), 0), None
+        return inputs, (checks.integer(cls.name, "dims", dims), bool(traditional)), None
 
     def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Any]) -> None:
         (a, freqs), dims = arrays, self.dims
@@ -55,18 +54,17 @@ class Rope(Op, name="rope"):
             builder.copy(a.narrow(-1, dims, rest), out.narrow(-1, dims, rest))
 
     def _check(self, a: View, freqs: View | None, offset: Operand) -> None:
-        outer = self.batch_rank
-        if not a.dtype.is_float or a.rank < 2 + outer:
+        if not a.dtype.is_float or a.rank < 2:
             raise ValueError(
                 f"a has dtype {a.dtype} and shape {a.shape}, but needs floats, with an axis of "
                 "positions and then one of features"
             )
         if self.dims % 2 or not 0 < self.dims <= a.shape[-1]:
             raise ValueError(f"dims must be even, and from 2 to {a.shape[-1]}, got {self.dims}")
-        if freqs and freqs.shape[outer:] != (self.dims // 2,):
+        if freqs and freqs.shape != (self.dims // 2,):
             raise ValueError(f"freqs has shape {freqs.shape}, but needs ({self.dims // 2},)")
-        shape = offset.shape[outer:] if isinstance(offset, View) else ()
-        fits = shape in ((), (1,)) or (a.rank > 2 + outer and shape == a.shape[outer : outer + 1])
+        shape = offset.shape if isinstance(offset, View) else ()
+        fits = shape in ((), (1,)) or (a.rank > 2 and shape == a.shape[:1])
         if not (fits and offset.dtype.is_integer):
             raise ValueError(
                 f"offset has dtype {offset.dtype} and shape {shape}, but must be an integer, or "

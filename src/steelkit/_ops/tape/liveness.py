@@ -6,13 +6,16 @@ from typing import Any
 
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import (
+    LossProblem,
     MapProblem,
     Problem,
+    ProductProblem,
     RowProblem,
     ScanProblem,
     TargetProblem,
     operands_in,
 )
+from steelkit._ir.problems.losses import LossGradients
 from steelkit._runtime.builder import Builder
 
 
@@ -47,6 +50,11 @@ def _with_outputs(problem: Problem, kept: Sequence[int]) -> Problem:
         return replace(problem, function=giving(problem.function), outputs=outputs)
     if isinstance(problem, RowProblem):
         return problem.giving(kept)
+    if isinstance(problem, ProductProblem) and problem.others:
+        return problem.giving(kept)
+    if isinstance(problem, LossProblem):
+        gradients = LossGradients(*(x if x in outputs else None for x in problem.gradients))
+        return replace(problem, gradients=gradients)
     if isinstance(problem, ScanProblem):
         fold = replace(problem.fold, epilogue=giving(problem.fold.epilogue))
         return replace(problem, fold=fold, outputs=outputs)

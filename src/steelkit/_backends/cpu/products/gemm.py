@@ -79,8 +79,7 @@ def gemm(
                 target, is_stored = chunk.target_of_rows(top + row, row_sums)
                 chunk.multiply_rows(top, micro_panel(row), live, row_sums, target)
                 with when(chunk.is_last & ~is_stored):
-                    for line in loop(0, smaller(tiling.mr, height - row)):
-                        work.finish_row(top + row + line, row_sums[line])
+                    work.finish_rows(top + row, smaller(tiling.mr, height - row), row_sums)
 
 
 class _Chunk:
@@ -147,18 +146,19 @@ class _Chunk:
             with when(~self.is_only):
                 lookahead.add(sums[next_rows:], height, work.columns)
             with when(self.is_last):
-                lookahead.add(work.out[next_rows:], height, work.columns)
+                if not self._traits.fold:
+                    lookahead.add(work.outputs[0][next_rows:], height, work.columns)
         lookahead.close(self._kc // _UNROLL)
 
     def target_of_rows(self, top: Value, sums: Tensor) -> tuple[Tensor, Value]:
         """Where the sums go, and whether that is `out` itself, as it can be for whole tiles."""
         work, tiling, width = self._work, self._tiling, self._traits.width
-        if not (work.stores_plain_sums and is_known(work.out.strides[1], 1)):
+        if not (work.stores_plain_sums and is_known(work.outputs[0].strides[1], 1)):
             return sums, constant(False, DType.bool)
         unit = width if tiling.nr_vectors > tiling.edge_vectors else width * tiling.edge_vectors
         fits = (work.columns % unit == 0) & (work.columns >= width * tiling.edge_vectors)
         is_stored = self.is_last & fits & (top + tiling.mr <= work.rows)
-        out = work.out[top:]
+        out = work.outputs[0][top:]
         address = where(is_stored, out.pointer.address(), sums.pointer.address())
         stride = where(is_stored, as_index(out.strides[0]), sums.strides[0])
         return Tensor(Pointer.from_address(address), sums.dtype, (stride, 1)), is_stored

@@ -6,17 +6,19 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from steelkit._backends.cpu.plan import FMAS_FOR_EACH_READ, Plan
+from steelkit._backends.cpu.plan import ENOUGH_ITEMS, FMAS_FOR_EACH_READ, Plan
 from steelkit._backends.cpu.products.gemm import gemm
 from steelkit._backends.cpu.products.gemm_tiles import Tiling
 from steelkit._backends.cpu.products.schedules import Schedule
-from steelkit._backends.cpu.products.splits import Splits, splitting
+from steelkit._backends.cpu.products.splits import Splits, splitting, whole_k
 from steelkit._backends.simd.target import Target
 from steelkit._integers import bucket, ceil_div, round_up
-from steelkit._sizes import at_most, recorded
+from steelkit._ir.view import View
+from steelkit._sizes import at_least, at_most, recorded
 
 _MIN_SIDE = 32  # of a work tile that is cut to feed more cores
 _MIN_SPLIT_K = 1024
+_FOLDED_ROWS = 256  # a work tile with fewer rows or columns spends long on staging
 _STAGING_COST, _STREAMING_COST = 24, 12  # of an element, in FMAs
 _CACHED_ELEMENTS, _CACHED_STAGING_COST = 1 << 17, 8  # for a `b` that is in L2 already
 _EDGE_COST = 0.1  # what a narrow register tile adds to the time of its columns
@@ -41,13 +43,38 @@ def add_to(plan: Plan, schedule: Schedule) -> None:
     m, n, _ = schedule.sizes
     squares = ceil_div(m, _MIN_SIDE) * ceil_div(n, _MIN_SIDE)
     with splitting(plan, schedule, squares, _MIN_SPLIT_K) as splits:
-        tiling, traits = Tiling.choose(schedule, plan.hardware), splits.traits
-        rows, columns = _work_tile(schedule, splits, tiling, plan.hardware.cores)
-        # A small product takes about as long again to stage and store.
-        work = ceil_div(2 * at_most(rows, m) * at_most(columns, n) * splits.k, FMAS_FOR_EACH_READ)
-        tiles, arguments = splits.deal(plan, (rows, columns), work)
-        chunk_k = None if schedule.varies_k else tiling.chunk_k(splits.k, traits.k_alignment)
-        plan.launches.append(gemm(*tiles, chunk_k, arguments, traits=traits, tiling=tiling))
+        tiling = Tiling.choose(schedule, plan.hardware)
+        _add_launch(plan, splits, tiling, _work_tile(schedule, splits, tiling, plan.hardware.cores))
+
+
+def add_folded(plan: Plan, schedule: Schedule) -> list[View]:
+    """Returns the carries of the work tiles. Their columns fix the order, so ignore the cores."""
+    problem, (m, n, _), tiling = (
+        schedule.problem,
+        schedule.sizes,
+        Tiling.choose(schedule, plan.hardware),
+    )
+    assert problem.totals
+    width, batch = plan.hardware.lanes(problem.accumulator), problem.batch_shape
+    wanted = ceil_div(ENOUGH_ITEMS // 4, math.prod(batch) * ceil_div(m, _FOLDED_ROWS))
+    across = at_least(ceil_div(n, tiling.max_columns), at_most(wanted, n // _FOLDED_ROWS))
+    columns = at_most(round_up(ceil_div(n, across), width * tiling.nr_vectors), tiling.max_columns)
+    across = ceil_div(n, columns)
+    sharers = ceil_div(plan.hardware.cores, math.prod(batch) * across)
+    down = round_up(ceil_div(m, tiling.max_rows), at_most(sharers, ceil_div(m, _MIN_SIDE)))
+    carries = [plan.temporary((*batch, across, m), x) for x in problem.totals.fold.carry]
+    splits = whole_k(plan, schedule, tuple(x.insert_axis(-3) for x in carries))
+    _add_launch(plan, splits, tiling, (round_up(ceil_div(m, down), tiling.mr), columns))
+    return [x.transpose() for x in carries]
+
+
+def _add_launch(plan: Plan, splits: Splits, tiling: Tiling, tile: tuple[int, int]) -> None:
+    (m, n, _), (rows, columns), traits = splits.schedule.sizes, tile, splits.traits
+    # A small product takes about as long again to stage and store.
+    work = ceil_div(2 * at_most(rows, m) * at_most(columns, n) * splits.k, FMAS_FOR_EACH_READ)
+    tiles, arguments = splits.deal(plan, tile, work)
+    chunk_k = None if splits.schedule.varies_k else tiling.chunk_k(splits.k, traits.k_alignment)
+    plan.launches.append(gemm(*tiles, chunk_k, arguments, traits=traits, tiling=tiling))
 
 
 def _is_better_transposed(schedule: Schedule, target: Target) -> bool:

@@ -32,7 +32,7 @@ _MAX_EPILOGUE_OPERATIONS = 4  # each register of a tile has its own copy of the 
 
 
 def suits(problem: ProductProblem) -> bool:
-    if problem.b_format or problem.schedule:
+    if problem.b_format or problem.schedule or problem.accumulates:
         return False
     m, n, k = _along_out(problem).sizes
     side = at_most(m, n)
@@ -63,7 +63,7 @@ def add_to(plan: Plan, problem: ProductProblem) -> None:
     items = math.prod(grid)
     steps = at_most(m, TILE_SIDE) * vectors * (k + 2)  # a store costs about two FMAs
     work = ceil_div(steps * target.lanes(dtype), FMAS_FOR_EACH_READ)
-    arrays = problem.a, problem.b, problem.operands, problem.out
+    arrays = problem.a, problem.b, problem.operands, problem.outputs
     plan.launches.append(
         small_gemm(
             *(items, plan.grain(items, work), grid, (m, n, k), *arrays),
@@ -82,7 +82,7 @@ def small_gemm(
     a: Tensor,
     b: Tensor,
     operands: Sequence[Source],
-    out: Tensor,
+    outputs: Sequence[Tensor],
     *,
     dtype: DType,
     tile_shape: tuple[int, int, int],
@@ -93,7 +93,8 @@ def small_gemm(
     # The columns are shared evenly, so that no item has less than a vector of them.
     top, left = down * TILE_SIDE, across * n // grid[-1]
     rows, columns = smaller(TILE_SIDE, m - top), (across + 1) * n // grid[-1] - left
-    a, out = _widened(a[*batch, top:, :], rows, k, dtype), out[*batch, top:, left:]
+    a = _widened(a[*batch, top:, :], rows, k, dtype)
+    outputs = [output[*batch, top:, left:] for output in outputs]
     operands = [operand[*batch, top:, left:] for operand in operands]
 
     with row_major([b[*batch, :, left:]], [], k, columns) as ([block], _):
@@ -108,7 +109,9 @@ def small_gemm(
                     tiles.add_outer_product(tile, (row[step].load() for row in a_rows), right)
                 for line, cells in zip(lines, tile, strict=True):
                     for at, cell in zip(starts, cells, strict=True):
-                        store_result(epilogue, cell.value, operands, out, (line, at), Lanes(width))
+                        store_result(
+                            epilogue, cell.value, operands, outputs, (line, at), Lanes(width)
+                        )
 
 
 def _widened(a: Tensor, rows: Value, k: Value, dtype: DType) -> Tensor:

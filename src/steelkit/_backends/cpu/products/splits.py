@@ -18,8 +18,9 @@ from steelkit._backends.simd.control import loop, unravel, vectors
 from steelkit._backends.simd.memory import Source, Tensor
 from steelkit._backends.simd.values import Value, Variable, constant
 from steelkit._integers import ceil_div, clamp, round_up
-from steelkit._ir.expr.graph import Graph, identity_graph
-from steelkit._sizes import at_most
+from steelkit._ir.expr.graph import Graph
+from steelkit._ir.problems import ProductProblem
+from steelkit._ir.view import View
 
 
 class Splits(NamedTuple):
@@ -46,22 +47,35 @@ def splitting(plan: Plan, schedule: Schedule, items: int, min_k: int) -> Iterato
     split_k = round_up(ceil_div(k, wanted if schedule.can_split_k else 1), BLOCK_UNIT)
     count, dtype = ceil_div(k, split_k), problem.accumulator
     if count == 1:
-        sums, epilogue, operands = problem.out.insert_axis(-3), problem.epilogue, problem.operands
-    else:
-        sums = plan.temporary((*batch_shape, count, m, n), dtype)
-        epilogue, operands = identity_graph([dtype]), ()
+        yield whole_k(plan, schedule, tuple(x.insert_axis(-3) for x in problem.outputs))
+        return
+    sums = plan.temporary((*batch_shape, count, m, n), dtype)
+    yield _splits(plan, schedule, problem.into(sums), (sums,), count, split_k)
 
+    rows, arrays = math.prod(batch_shape) * m, (sums, problem.operands, problem.outputs)
+    work, grid = (rows, plan.grain(rows, count * n)), (*batch_shape, m)
+    constants = {"epilogue": problem.epilogue, "width": plan.hardware.lanes(dtype)}
+    plan.launches.append(sum_splits(*work, grid, count, n, *arrays, **constants))
+
+
+def whole_k(plan: Plan, schedule: Schedule, outputs: tuple[View, ...]) -> Splits:
+    """The outputs have an axis for the one split."""
+    return _splits(plan, schedule, schedule.problem, outputs, 1, schedule.sizes[2])
+
+
+def _splits(
+    plan: Plan,
+    schedule: Schedule,
+    problem: ProductProblem,
+    outputs: tuple[View, ...],
+    count: int,
+    split_k: int,
+) -> Splits:
+    dtype, fold = problem.accumulator, problem.totals.fold if problem.totals else None
     width = plan.hardware.lanes(dtype)
-    traits = Traits(dtype, width, schedule.loader, schedule.scheduler, epilogue)
-    arguments = (m, n, k, split_k), problem.a, schedule.b_arrays, sums, operands
-    yield Splits(schedule, (*batch_shape, count), at_most(split_k, k), arguments, traits)
-
-    if count > 1:
-        rows, arrays = math.prod(batch_shape) * m, (sums, problem.operands, problem.out)
-        work, grid = (rows, plan.grain(rows, count * n)), (*batch_shape, m)
-        plan.launches.append(
-            sum_splits(*work, grid, count, n, *arrays, epilogue=problem.epilogue, width=width)
-        )
+    traits = Traits(dtype, width, schedule.loader, schedule.scheduler, problem.epilogue, fold)
+    arguments = (*schedule.sizes, split_k), problem.a, schedule.b_arrays, outputs, problem.operands
+    return Splits(schedule, (*schedule.batch_shape, count), split_k, arguments, traits)
 
 
 @kernel
@@ -72,7 +86,7 @@ def sum_splits(
     columns: Value,
     partials: Tensor,
     operands: Sequence[Source],
-    out: Tensor,
+    outputs: Sequence[Tensor],
     *,
     epilogue: Graph,
     width: int,
@@ -83,4 +97,4 @@ def sum_splits(
         total = Variable(constant(0, partials.dtype, width))
         for split in loop(0, splits):
             total.value += partials[*batch, split, row, column].load(lanes)
-        store_result(epilogue, total.value, operands, out, (*batch, row, column), lanes)
+        store_result(epilogue, total.value, operands, outputs, (*batch, row, column), lanes)

@@ -5,7 +5,6 @@ The tile rules come from sweeps on an H100, and `docs/gpu.md` gives their reason
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import assert_never
 
 from steelkit._backends.cuda.hardware import Hardware
@@ -17,15 +16,22 @@ from steelkit._backends.cuda.planners.folds.reduction import plan_reduction
 from steelkit._backends.cuda.planners.folds.rows import plan_rows
 from steelkit._backends.cuda.planners.folds.scan import plan_scan
 from steelkit._backends.cuda.planners.indexing import plan_group, plan_take
-from steelkit._backends.cuda.planners.products.dense import plan_dense_product
+from steelkit._backends.cuda.planners.products.dense import (
+    LEAST_FOLDED_SIDE,
+    can_fold_in_gemm,
+    plan_dense_product,
+    plan_folded_product,
+)
 from steelkit._backends.cuda.planners.products.masked import plan_masked_product
 from steelkit._backends.cuda.planners.products.segmented import plan_segmented_product
-from steelkit._ir.expr.graph import identity_graph
+from steelkit._integers import ceil_div
 from steelkit._ir.problems import (
     AttentionGradientProblem,
     AttentionProblem,
     BlockMasks,
     GroupProblem,
+    LossGradientProblem,
+    LossProblem,
     MapProblem,
     Problem,
     ProductProblem,
@@ -35,6 +41,7 @@ from steelkit._ir.problems import (
     Segments,
     TakeProblem,
     TargetProblem,
+    Totals,
 )
 from steelkit._ir.view import View
 
@@ -61,13 +68,17 @@ def _add_to(plan: Plan, problem: Problem) -> None:
             plan_rows(plan, problem)
         case ScanProblem():
             plan_scan(plan, problem)
-        case ProductProblem(epilogue=epilogue, operands=operands, out=out) if (
-            len(epilogue.nodes) > _MAX_FUSED_NODES or len(operands) > _MAX_FUSED_OPERANDS
-        ):
-            product = plan.temporary(out.shape, problem.accumulator)
-            unchanged = identity_graph([product.dtype])
-            _add_to(plan, replace(problem, out=product, epilogue=unchanged, operands=()))
-            plan_map(plan, MapProblem.arranged(epilogue, [product, *operands], [out]))
+        case LossProblem() | LossGradientProblem():
+            for each in problem.in_passes(plan.temporary):
+                _add_to(plan, each)
+        case ProductProblem(totals=Totals()):
+            is_fused = _is_short(problem) and can_fold_in_gemm(problem, plan.hardware)
+            for chunk in problem.chunks(
+                ceil_div(problem.sizes[1], LEAST_FOLDED_SIDE if is_fused else 1)
+            ):
+                (plan_folded_product if is_fused else _add_unfused)(plan, problem.narrow(*chunk))
+        case ProductProblem() if not _is_short(problem):
+            _add_unfused(plan, problem)
         case ProductProblem(schedule=BlockMasks()):
             plan_masked_product(plan, problem)
         case ProductProblem(schedule=Segments()):
@@ -86,3 +97,15 @@ def _add_to(plan: Plan, problem: Problem) -> None:
             plan_attention_gradients(plan, problem)
         case _:
             assert_never(problem)
+
+
+def _is_short(problem: ProductProblem) -> bool:
+    graphs = [problem.epilogue, *([problem.totals.fold.combine] if problem.totals else [])]
+    nodes, arrays = sum(len(x.nodes) for x in graphs), len(problem.operands) + len(problem.others)
+    return nodes <= _MAX_FUSED_NODES and arrays <= _MAX_FUSED_OPERANDS
+
+
+def _add_unfused(plan: Plan, problem: ProductProblem) -> None:
+    product = plan.temporary(problem.out.shape, problem.accumulator)
+    _add_to(plan, problem.into(product))
+    _add_to(plan, problem.from_stored(product))

@@ -33,6 +33,7 @@ class GemmTraits(NamedTuple):
     splits_k: bool = False  # whether the last batch axis counts the splits of K
     staged: int = 0  # slices of the result that each consumer can stage for TMA stores
     is_swapped: bool = False  # whether those stores transpose the result
+    accumulates: bool = False  # whether they add it to what memory holds
 
 
 class AttentionTraits(NamedTuple):

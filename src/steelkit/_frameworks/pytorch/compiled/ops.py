@@ -42,6 +42,13 @@ class _Manifest(NamedTuple):
     result_count: int
     wanted: list[int]  # the places that need gradients
     saved: list[int]  # those of the tensors that the backward pass reads
+    kept: Sequence[int] = ()  # the outputs' numbers in `Op.shapes`, if not 0, 1 and so on
+
+    def shapes(self, call: Call) -> list[Any]:
+        """Of the outputs."""
+        known = call.op.shapes(*call.input_shapes(), torch.broadcast_shapes)
+        pairs = zip(self.kept or range(len(self.outputs)), self.outputs, strict=True)
+        return [known[at] if at < len(known) else known[0][:rank] for at, (_, rank) in pairs]
 
     def with_layouts(self, sizes_and_strides: Iterable[Any]) -> Iterable[Any]:
         """Each of `inputs`, with its shape and its strides."""
@@ -106,11 +113,11 @@ def _make_manifest(text: str, tensors: list[Tensor], integers: list[Any]) -> _Ma
         call = _with_shared_operands(call)  # they are checked when the graph runs
     builder = call.lower(TORCH)
 
-    outputs, saved = [(x.dtype, x.rank) for x in builder.results], []
+    outputs, saved, kept = [(x.dtype, x.rank) for x in builder.results], [], []
     wanted = [at for at, x in zip(places, tensors, strict=True) if needs_gradient(x)]
     if wanted:
         pullback = Pullback.of(call, TORCH, tuple(wanted))
-        outputs, read = [*pullback.outputs], set(pullback.saved)
+        outputs, read, kept = [*pullback.outputs], set(pullback.saved), [*pullback.passes.kept]
         has_fold = any(isinstance(x, ReduceProblem | ScanProblem) for x in builder.problems)
         if has_fold and any(2 in view.shape for view in views):
             # A scan of 2 steps may read less than a longer one, which the same graph will serve.
@@ -119,7 +126,7 @@ def _make_manifest(text: str, tensors: list[Tensor], integers: list[Any]) -> _Ma
         saved = [at for at in sorted(read) if at in places or at >= len(call.inputs)]
     inputs = [(x.slot, x.dtype.name, by_falling_stride(range(x.rank), [x])) for x in views]
     kinds = [(dtype.name, rank) for dtype, rank in outputs]
-    return _Manifest(inputs, kinds, len(builder.results), wanted, saved)
+    return _Manifest(inputs, kinds, len(builder.results), wanted, saved, kept)
 
 
 def _call(text: str, tensors: list[Tensor], integers: list[Any], floats: list[Tensor]) -> Any:
@@ -175,27 +182,26 @@ class _Compiled(torch.autograd.Function):
 def _forward(
     text: str, tensors: list[Tensor], integers: list[int], floats: list[Tensor], manifest_text: str
 ) -> list[Tensor]:
-    call, manifest = filled(text, tensors, integers, map(float, floats)), _read(manifest_text)
+    given, manifest = filled(text, tensors, integers, map(float, floats)), _read(manifest_text)
+    call = given
     if manifest.wanted:
         call = _pullback(text, call.op, manifest_text, _layouts(tensors)).forward(call.inputs)
     # An exported graph may have room for fewer residuals: see `_run_again`.
     outputs = flatten([layers.run(call)])[: len(manifest.outputs)]
     # A size that depends on data may turn out to be 0, and then no residual is made, or read.
-    for dtype, rank in manifest.outputs[len(outputs) :]:
-        shape = outputs[0].shape[:rank]
-        outputs.append(outputs[0].new_full(shape, math.nan, dtype=torch_dtype(DType[dtype])))
+    for at in range(len(outputs), len(manifest.outputs)):
+        dtype = torch_dtype(DType[manifest.outputs[at][0]])
+        outputs.append(outputs[0].new_full(manifest.shapes(given)[at], math.nan, dtype=dtype))
     return outputs
 
 
 def _fake_forward(
     text: str, tensors: list[Tensor], integers: list[Any], floats: list[Tensor], manifest_text: str
 ) -> list[Tensor]:
-    call, outputs = filled(text, tensors, integers, floats), _read(manifest_text).outputs
-    shapes = call.op.shapes(*call.input_shapes(), torch.broadcast_shapes)
-    shapes += [shapes[0][:rank] for _, rank in outputs[len(shapes) :]]
+    call, manifest = filled(text, tensors, integers, floats), _read(manifest_text)
     return [
         tensors[0].new_empty(shape, dtype=torch_dtype(DType[dtype]))
-        for (dtype, _), shape in zip(outputs, shapes, strict=True)
+        for (dtype, _), shape in zip(manifest.outputs, manifest.shapes(call), strict=True)
     ]
 
 

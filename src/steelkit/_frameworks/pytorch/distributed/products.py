@@ -13,17 +13,19 @@ from steelkit._frameworks.pytorch.distributed.split import Split
 from steelkit._ir.problems import ProductProblem, operands_in
 from steelkit._ops.op import Call, Equation, Label, Labels
 from steelkit._ops.products.ops import BlockMaskedMM, Matmul
-from steelkit._runtime.builder import Builder
+from steelkit._runtime.builder import Builder, has_complex
 
 
 def multiply(call: Call, builder: Builder, equation: Equation) -> Sequence[DTensor]:
-    [out], labels, result = builder.results, equation.inputs, equation.result
+    (out, *_), labels, result = builder.results, equation.inputs, equation.result
     sizes = {**dict(zip(result, out.shape, strict=True)), "k": call.arrays[0].shape[-1]}
     arrays = list(zip(call.arrays, labels, strict=False))
     operands = [(operand, result) for operand in call.operands]
 
     problem = next((x for x in builder.problems if isinstance(x, ProductProblem)), None)
-    if out.dtype.is_complex or any(isinstance(x, Tensor) and x.is_complex() for x in call.inputs):
+    if has_complex(builder.results) or any(
+        isinstance(x, Tensor) and x.is_complex() for x in call.inputs
+    ):
         problem = None  # it is only the real core of the product, so K is gathered
     toll = out.size * problem.accumulator.itemsize if problem else math.inf
     split = Split.choose(sizes, [*arrays, *operands], {"k": toll})
@@ -38,7 +40,7 @@ def multiply(call: Call, builder: Builder, equation: Equation) -> Sequence[DTens
     masks = [split.local(*mask, grains) for mask in arrays[2:]]
     if not (is_ragged or split.divides("k")):
         parts = [*factors, *masks, *(split.local(*operand) for operand in operands)]
-        return [split.whole(local.run(call.with_inputs(parts))[0], result)]
+        return [split.whole(part, result) for part in local.run(call.with_inputs(parts))]
 
     assert problem
     # A shard that begins inside a block is filled up with zeros to the block's edge.
@@ -50,7 +52,7 @@ def multiply(call: Call, builder: Builder, equation: Equation) -> Sequence[DTens
     op = BlockMaskedMM(*options, block) if masks else Matmul(*options)
     [product] = local.run(Call(op, (*factors, *masks)))
     product = product[tuple(slice(gaps.get(label, 0), None) for label in result)]
-    return [_finish(call, problem, split.whole(product, result), result, split)]
+    return _finish(call, problem, split.whole(product, result), result, split)
 
 
 def _padded(matrix: Tensor, labels: Labels, gaps: dict[Label, int]) -> Tensor:
@@ -60,11 +62,11 @@ def _padded(matrix: Tensor, labels: Labels, gaps: dict[Label, int]) -> Tensor:
 
 def _finish(
     call: Call, problem: ProductProblem, product: DTensor, labels: Labels, split: Split
-) -> DTensor:
+) -> Sequence[DTensor]:
     """The epilogue. If an operand is sharded where K was, the sum is scattered to match it."""
     slots = [x.slot for x in operands_in(problem.operands)]  # addmm has them in its own order
     unread = [slot for slot in range(len(call.arrays), len(call.inputs)) if slot not in slots]
     inputs: list[Any] = [product, *(call.inputs[slot] for slot in (*slots, *unread))]
     split = Split.choose(split.sizes, [(x, labels) for x in inputs])
-    [out] = local.apply(problem.epilogue, [split.local(x, labels) for x in inputs])
-    return split.whole(out, labels)
+    parts = local.apply(problem.epilogue, [split.local(x, labels) for x in inputs])
+    return [split.whole(part, labels) for part in parts]

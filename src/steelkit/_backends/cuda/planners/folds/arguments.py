@@ -46,15 +46,19 @@ def axis_arguments(
 def fold_arguments(
     problem: ReduceProblem | ScanProblem, kept_rank: int, tile: FoldTile, views: Sequence[View]
 ) -> dict[str, Any]:
-    fold, parts = problem.fold, len(problem.fold.carry)
-    functions = FoldFunctions(
-        Function(fold.prologue, len(problem.inputs)),
+    functions = fold_functions(problem.fold, len(problem.inputs), len(problem.operands))
+    return axis_arguments(problem, kept_rank, tile, views) | {"FOLD": functions}
+
+
+def fold_functions(fold: Fold, inputs: int, operands: int) -> FoldFunctions:
+    parts = len(fold.carry)
+    return FoldFunctions(
+        Function(fold.prologue, inputs),
         Function(fold.combine, 2 * parts),
         Function(fold.identity, 0),
-        Function(fold.epilogue, parts + len(problem.operands)),
+        Function(fold.epilogue, parts + operands),
         Function(_combine_pairs(fold), 4 * parts),
     )
-    return axis_arguments(problem, kept_rank, tile, views) | {"FOLD": functions}
 
 
 def _combine_pairs(fold: Fold) -> Graph:

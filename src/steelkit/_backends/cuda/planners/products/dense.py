@@ -10,12 +10,16 @@ from steelkit._backends.cuda.planners.products.gemm import choose_tiling, plan_g
 from steelkit._backends.cuda.planners.products.gemm_tiles import gemv_on_tensor_cores
 from steelkit._backends.cuda.planners.products.sums import plan_as_reduction
 from steelkit._ir.problems import ProductProblem
+from steelkit._sizes import at_most
 
 _MAX_TINY_AREA = 16  # a result this small would leave nearly all of a tensor core's tile empty
 
 # A GEMM starts a program for each matrix, and an SM starts only one in about 150 ns.
 _MAX_TINY_VOLUME = 1024
 _MANY_MATRICES = 8  # for each SM
+
+LEAST_FOLDED_SIDE = 32
+_LEAST_FOLDED_AREA = 64 * 64  # for each SM
 
 
 def plan_dense_product(plan: Plan, problem: ProductProblem) -> None:
@@ -26,6 +30,18 @@ def plan_dense_product(plan: Plan, problem: ProductProblem) -> None:
             return
         if is_transposed(problem.out):
             problem = problem.transpose()
+    plan_gemm(plan, problem, choose_tiling(problem, plan.hardware))
+
+
+def can_fold_in_gemm(problem: ProductProblem, hardware: Hardware) -> bool:
+    """A tile's columns are combined in no order. A product with few tiles is cheap to store."""
+    assert problem.totals
+    is_wide = at_most(*problem.sizes[:2]) >= LEAST_FOLDED_SIDE
+    fills_gpu = problem.out.size >= hardware.sm_count * _LEAST_FOLDED_AREA
+    return problem.totals.fold.commutes and is_wide and fills_gpu
+
+
+def plan_folded_product(plan: Plan, problem: ProductProblem) -> None:
     plan_gemm(plan, problem, choose_tiling(problem, plan.hardware))
 
 
@@ -45,10 +61,5 @@ def _stack_vectors(problem: ProductProblem) -> ProductProblem:
     swapped = [*outer, row, batch, column]
     b_axes = problem.b.axes()
     b_axes[batch] = (1, 0)
-    return replace(
-        problem,
-        a=problem.a.permute(swapped),
-        b=problem.b.with_axes(b_axes),
-        out=problem.out.permute(swapped),
-        operands=tuple(operand.permute(swapped) for operand in problem.operands),
-    )
+    problem = problem.with_each_like_out(lambda x: x.permute(swapped))
+    return replace(problem, a=problem.a.permute(swapped), b=problem.b.with_axes(b_axes))

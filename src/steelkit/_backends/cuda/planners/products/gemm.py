@@ -6,7 +6,7 @@ from steelkit._backends.cuda.hardware import WARPGROUP_ROWS, Hardware
 from steelkit._backends.cuda.plan import Constant, Descriptor, Function, Launch, Plan
 from steelkit._backends.cuda.planners.arithmetic import needs_column_major
 from steelkit._backends.cuda.planners.matrices import can_store_by_tma, in_fast_layout
-from steelkit._backends.cuda.planners.operands import all_strided, strided
+from steelkit._backends.cuda.planners.operands import all_strided
 from steelkit._backends.cuda.planners.products import (
     gemm_tiles,
     sm90_gemm,
@@ -59,18 +59,20 @@ def plan_gemm(
     tile, axis = (tiling.m, tiling.n, tiling.k), problem.segmented_axis
     tiles = gemm_tiles.count_tiles(problem, tile[:2]) * tiling.splits
     steps = ceil_div(k, tiling.k * tiling.splits)
-    with destination(plan, problem, tiling.splits) as target:
-        arguments = output_arguments(problem, target, tile[:2]) | {
+    with destination(plan, problem, tiling.splits, tiling.n) as target:
+        arguments: dict[str, Any] = output_arguments(problem, target, tile[:2]) | {
             "a": portable_loader(a, None, (tiling.m, tiling.k), hardware, use_tma),
             "b": portable_loader(b, problem.b_format, (tiling.k, tiling.n), hardware, use_tma),
             "schedule": Schedule(tiles, steps, live, segments, Constant(axis)),
+            "FOLD": target.fold,
             "TILE": ProductTile(*tile, gemm_tiles.swizzles_columns(problem), tiling.slices),
             "ARITHMETIC": tiling.arithmetic,
             "PERSISTENT": tiling.persistent,
         }
-        stores_whole_tiles = tiling.splits == 1 and axis not in ("m", "n")
+        stores_whole_tiles = tiling.splits == 1 and axis not in ("m", "n") and not problem.totals
         if use_tma and stores_whole_tiles and can_store_by_tma(problem.out, hardware):
-            arguments["out"] = Descriptor(problem.out, (tiling.m, tiling.n // tiling.slices))
+            out = Descriptor(problem.out, (tiling.m, tiling.n // tiling.slices))
+            arguments["outputs"] = (out, *arguments["outputs"][1:])
         programs = at_most(tiles, hardware.sm_count) if tiling.persistent else tiles
         name = gemm_tiles.gemm_name(problem, *tile)
         plan.launches.append(Launch(gemm, name, programs, arguments, tiling.warps, tiling.stages))
@@ -80,10 +82,10 @@ def plan_gemm(
 def output_arguments(
     problem: ProductProblem, target: Destination, tile: gemm_tiles.Tile
 ) -> dict[str, Any]:
-    batch_rank = len(problem.batch_shape)
+    batch_rank, splits = len(problem.batch_shape), 1 if target.fold else target.outputs[0].shape[-1]
     return {
-        "out": strided(target.out, batch_rank, 1, 1, 1),
+        "outputs": all_strided(target.outputs, batch_rank, 1, 1, 1),
         "operands": all_strided(target.operands, batch_rank, 1, 1),
-        "sizes": gemm_tiles.sizes_argument(problem, tile, splits=target.out.shape[-1]),
+        "sizes": gemm_tiles.sizes_argument(problem, tile, splits),
         "EPILOGUE": Function(target.epilogue, 1 + len(target.operands)),
     }

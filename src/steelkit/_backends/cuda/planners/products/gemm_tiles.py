@@ -107,13 +107,15 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> GemmTiling:
     if is_masked_gemv:  # lists differ in length, and more splits even out the work
         wanted = max(wanted, hardware.sm_count * (_MASKED_STREAM_BYTES // stage_bytes))
     splits = clamp(wanted // tiles, 1, steps // _LEAST_STEPS_PER_SPLIT * may_split(problem))
-    if at_most(m, n) < WARPGROUP_ROWS and problem.schedule is None:
+    if at_most(m, n) < WARPGROUP_ROWS and problem.schedule is None and may_split(problem):
         splits = at_least(splits, splits_to_fill(hardware.sm_count, tiles, steps))
     persistent = may_persist and area >= 128 * 128
 
     room = hardware.shared_bytes - BARRIER_BYTES
     slices = 1
-    if persistent:  # the pipeline never drains, so the epilogue needs shared memory of its own
+    if (
+        persistent and not problem.totals
+    ):  # the pipeline never drains, so the epilogue needs shared memory of its own
         slices = 2 if can_store_by_tma(problem.out, hardware) and problem.out.dtype.is_half else 4
         room -= area * problem.out.dtype.itemsize // slices
     elif tiles * splits > hardware.sm_count and 2 * 3 * stage_bytes <= room:
@@ -175,7 +177,7 @@ def scales_blocks(problem: ProductProblem) -> bool:
 def may_split(problem: ProductProblem) -> bool:
     """Adding the splits writes all of `out`, but segments may have to leave a part unwritten."""
     if problem.segmented_axis in ("", "k"):
-        return not is_sparse(problem)
+        return not (is_sparse(problem) or problem.totals)
     # Quantized experts need splits to fill the GPU. Their rows in no range get NaN afterwards.
     return bool(problem.b_format and problem.segments and problem.segments.groups)
 
@@ -203,7 +205,7 @@ def sizes_argument(problem: ProductProblem, tile: Tile, splits: int | Constant) 
     length = _TILE_GROUP_SIDE
     if problem.masks:
         length = clamp(_MASKED_TILE_GROUP_BYTES // (k * problem.a.dtype.itemsize), side, length)
-    width = vector_width(problem.a, problem.b, problem.out)
+    width = vector_width(problem.a, problem.b, problem.out, *problem.others)
     m_width = width if n == 1 else 1  # only a GEMV loads or stores vectors along m
     return Sizes(problem.batch_shape, extent(m, m_width), extent(n, width), splits, length // side)
 

@@ -12,6 +12,7 @@ from steelkit._backends.cuda.planners.matrices import (
 from steelkit._backends.cuda.planners.operands import all_strided, vector_width
 from steelkit._backends.cuda.planners.products import gemm_tiles, sm90_tiles
 from steelkit._backends.cuda.planners.products.sm90_tiles import TILE_K, Sm90Tiling
+from steelkit._backends.cuda.planners.products.sums import destination
 from steelkit._backends.cuda.portable.products.live_blocks import LiveBlocks
 from steelkit._backends.cuda.portable.products.schedule import Schedule
 from steelkit._backends.cuda.portable.products.segments import SegmentList
@@ -33,7 +34,8 @@ def plan_launch(
     from steelkit._backends.cuda.sm90.products.gemm import sm90_gemm
     from steelkit._backends.cuda.sm90.products.plain import PlainLoader
 
-    out, problem = problem.out, tiling.view_of(problem)
+    accumulates, problem = problem.accumulates, sm90_tiles.as_stored(problem)
+    outputs, problem = problem.outputs, tiling.view_of(problem)
     (_, n, k), b_reuse, hardware = problem.sizes, gemm_tiles.reuse_of_b(problem), plan.hardware
     # Smaller tiles are bound by their loads.
     is_large = tiling.consumers == 2 and tiling.m != tiling.n
@@ -44,16 +46,9 @@ def plan_launch(
 
     tiles, rows = tiling.count_tiles(problem), tiling.m // tiling.consumers
     axis = problem.segmented_axis
-    if axis == "m":
-        out = _windows_of_one(out, rows)
-    elif axis == "k":
+    if axis == "k":
         a, b = _windows_of_one(a.transpose(), TILE_K).transpose(), _windows_of_one(b, TILE_K)
     buffers = sm90_tiles.choose_buffers(problem, tiling, hardware)
-    copied = buffers.slice_width
-    if tiling.width_step and tiling.is_swapped:
-        out = _windows(out, copied)
-    elif tiling.width_step:
-        out = _windows(out.transpose(), copied, vector_width(out)).transpose()
     operands: list[Any] = list(all_strided(problem.operands, len(problem.batch_shape), 1, 1))
     if (landing := sm90_tiles.landing_operand(problem, tiling, hardware)) is not None:
         operands[landing] = Descriptor(operands[landing].base, (rows, tiling.n))
@@ -62,10 +57,9 @@ def plan_launch(
     if tiling.is_swapped:  # no vector is loaded along n, so its factors need not make variants
         sizes = sizes._replace(n=n)
     tile = tiling.m, tiling.n, TILE_K
-    arguments = {
+    arguments: dict[str, Any] = {
         "a": matrices_argument(a, (rows, TILE_K), hardware, use_tma=True),
         "b": _b_descriptor(b, tiling),
-        "out": Descriptor(out, (copied, rows) if tiling.is_swapped else (rows, copied)),
         "operands": tuple(operands),
         "sizes": sizes,
         "schedule": Schedule(tiles, ceil_div(k, TILE_K), live, segments, Constant(axis)),
@@ -86,10 +80,34 @@ def plan_launch(
             is_swapped=tiling.is_swapped,
             stages=buffers.stages,
             staged=buffers.staged,
+            accumulates=accumulates,
         ),
     }
     name, programs = gemm_tiles.gemm_name(problem, *tile), at_most(tiles, hardware.sm_count)
-    plan.launches.append(Launch(sm90_gemm, name, programs, arguments, registers=start_registers()))
+    with destination(plan, problem, 1, tiling.n) as target:
+        slice_bytes = buffers.slice_width * outputs[0].dtype.itemsize
+        arguments["FOLD"], arguments["outputs"] = (
+            target.fold,
+            (
+                all_strided(target.outputs, len(problem.batch_shape), 1, 1, 1)
+                if target.fold
+                else tuple(_out_descriptor(x, tiling, axis, slice_bytes) for x in outputs)
+            ),
+        )
+        launch = Launch(sm90_gemm, name, programs, arguments, registers=start_registers())
+        plan.launches.append(launch)
+
+
+def _out_descriptor(out: View, tiling: Sm90Tiling, axis: str, slice_bytes: int) -> Descriptor:
+    """All results share the staging blocks, in which a row has `slice_bytes`."""
+    rows, copied = tiling.m // tiling.consumers, slice_bytes // out.dtype.itemsize
+    if axis == "m":
+        out = _windows_of_one(out, rows)
+    if tiling.width_step and tiling.is_swapped:
+        out = _windows(out, copied)
+    elif tiling.width_step:
+        out = _windows(out.transpose(), copied, vector_width(out)).transpose()
+    return Descriptor(out, (copied, rows) if tiling.is_swapped else (rows, copied))
 
 
 def _b_descriptor(b: View, tiling: Sm90Tiling) -> Descriptor:

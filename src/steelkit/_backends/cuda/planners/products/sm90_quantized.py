@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from steelkit._backends.cuda.hardware import BARRIER_BYTES, WARPGROUP_ROWS, Hardware
 from steelkit._backends.cuda.plan import Constant, Descriptor, Function, Launch, Plan
-from steelkit._backends.cuda.planners.operands import all_strided, strided
+from steelkit._backends.cuda.planners.operands import all_strided
 from steelkit._backends.cuda.planners.products import gemm_tiles, loaders
 from steelkit._backends.cuda.planners.products.sums import destination
 from steelkit._backends.cuda.portable.products.schedule import Schedule
@@ -87,18 +87,19 @@ def plan_launch(
     steps, axis = ceil_div(k, weights.k * tiling.splits), "n" if segments else ""
 
     with destination(plan, problem, tiling.splits) as target:
-        out = target.out.permute([*range(len(batch) - 1), -1, -2, -3])
+        outputs = [x.permute([*range(len(batch) - 1), -1, -2, -3]) for x in target.outputs]
         operands = [operand.transpose().insert_axis(-3) for operand in target.operands]
         arguments = {
             "a": weights.blocks,
             "b": Descriptor(tokens, (tiling.m, weights.k)),
-            "out": strided(out, len(batch), 1, 1),
+            "outputs": all_strided(outputs, len(batch), 1, 1),
             "operands": all_strided(operands, len(batch), 1, 1),
             "sizes": sizes,
             "schedule": Schedule(tiles, steps, None, segments, Constant(axis)),
             "width": Constant(tiling.m),
             "loader": weights.loader,
             "EPILOGUE": Function(target.epilogue, 1 + len(operands)),
+            "FOLD": None,
             "TILE": ProductTile(*tile),
             "TRAITS": GemmTraits(
                 cluster_m=cluster,

@@ -111,6 +111,7 @@ class Buffers(NamedTuple):
 
 def choose_tiling(problem: ProductProblem, hardware: Hardware) -> Sm90Tiling | None:
     """The one whose last wave ends first; None if the portable kernel is needed, or faster."""
+    problem = as_stored(problem)
     (m, n, k), a, b = problem.sizes, problem.a, problem.b
     limits = gemm_tiles.tile_limits(problem)
     is_possible = (
@@ -121,7 +122,7 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> Sm90Tiling | N
         and (m >= WARPGROUP_ROWS or _streams_a_weight(problem))
         and reaches_tma(a, n, hardware)
         and reaches_tma(b, gemm_tiles.reuse_of_b(problem), hardware)
-        and can_store_by_tma(problem.out, hardware)
+        and (problem.totals or all(can_store_by_tma(x, hardware) for x in problem.outputs))
         and _can_follow_schedule(problem)
     )
     if not is_possible or gemm_tiles.needs_splits(problem, hardware):
@@ -129,11 +130,25 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> Sm90Tiling | N
     tilings = tuple(dict.fromkeys(_candidates(problem, hardware)))
     if not tilings:
         return None
-    epilogue = _STORE_STEPS + _STEPS_PER_NODE * len(problem.epilogue.nodes)
+    if problem.totals:
+        stores, nodes = 0.0, len(problem.totals.fold.combine.nodes)
+    else:
+        stores, nodes = sum(x.dtype.itemsize / 2 for x in problem.others) + 1, 0
+    epilogue = _STORE_STEPS * stores + _STEPS_PER_NODE * (len(problem.epilogue.nodes) + nodes)
     search = _search(tilings, epilogue, problem.segmented_axis == "m", hardware.sm_count)
     sizes = math.prod(problem.batch_shape), round_up(m, _WIDTH_STEP), round_up(n, _WIDTH_STEP)
     best, width = search(*sizes, ceil_div(k, TILE_K))
     return replace(tilings[best], width=width)
+
+
+def as_stored(problem: ProductProblem) -> ProductProblem:
+    """With the narrowest result first, as it sizes the staging blocks. TMA itself accumulates."""
+    if problem.accumulates:
+        return problem.into(problem.out)
+    if not problem.others:
+        return problem
+    sizes = [view.dtype.itemsize for view in problem.outputs]
+    return problem.giving(sorted(range(len(sizes)), key=sizes.__getitem__))
 
 
 def _is_one_matrix(problem: ProductProblem) -> bool:
@@ -159,7 +174,7 @@ def _candidates(problem: ProductProblem, hardware: Hardware) -> Iterator[Sm90Til
             for tiling in _FOR_MANY_MATRICES
             for down, across in clusters
         ]
-    can_swap = not loads_tiles and is_transposed(problem.a.transpose())
+    can_swap = not (loads_tiles or problem.totals) and is_transposed(problem.a.transpose())
     for tiling in listed:
         if (tiling.cluster_m, tiling.cluster_n) not in clusters:
             tiling = replace(tiling, cluster_m=1, cluster_n=1)
@@ -174,7 +189,7 @@ def _width_step(problem: ProductProblem, tiling: Sm90Tiling, hardware: Hardware)
     """A width that splits a cache line is fast only if it counts rows of `b` in memory."""
     lands = landing_operand(problem, tiling, hardware) is not None
     has_no_axis_for_windows = problem.out.rank == MAX_TMA_RANK
-    if not tiling.width_step or problem.masks or lands or has_no_axis_for_windows:
+    if not tiling.width_step or problem.masks or problem.totals or lands or has_no_axis_for_windows:
         return 0
     return tiling.width_step if is_transposed(problem.b) else LINE
 
@@ -250,7 +265,7 @@ def _registers(problem: ProductProblem, tiling: Sm90Tiling, hardware: Hardware) 
 
 def _is_staged_whole(problem: ProductProblem, tiling: Sm90Tiling) -> bool:
     tile_bytes = tiling.m * tiling.n * problem.out.dtype.itemsize
-    return tile_bytes <= _STAGING_BYTES
+    return tile_bytes <= _STAGING_BYTES and not problem.totals
 
 
 def landing_operand(problem: ProductProblem, tiling: Sm90Tiling, hardware: Hardware) -> int | None:
@@ -268,11 +283,13 @@ def choose_buffers(problem: ProductProblem, tiling: Sm90Tiling, hardware: Hardwa
     least_staged = 1 if _is_staged_whole(problem, tiling) else 2
     fitting = _STAGING_BYTES // (least_staged * column_bytes)
     slice_width = min(tiling.n, fitting)
-    slice_bytes = slice_width * column_bytes * tiling.turns
+    slice_bytes = 0 if problem.totals else slice_width * column_bytes * tiling.turns
     stage_bytes = (tiling.m + tiling.n) * TILE_K * problem.a.dtype.itemsize
     room = hardware.shared_bytes - BARRIER_BYTES
     stages = min((room - least_staged * slice_bytes) // stage_bytes, _MAX_STAGES)
     if stages * TILE_K < k <= _SHORT_K:
         stages = min(stages, _MAX_SHORT_STAGES)
+    if problem.totals:
+        return Buffers(stages, 0, 0)
     staged = min((room - stages * stage_bytes) // slice_bytes, ceil_div(tiling.n, slice_width))
     return Buffers(stages, slice_width, staged)

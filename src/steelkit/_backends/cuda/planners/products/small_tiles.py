@@ -16,6 +16,7 @@ from steelkit._backends.cuda.planners.products.gemm_tiles import (
     Tile,
     count_tiles,
     is_large,
+    may_split,
     splits_to_fill,
     tile_limits,
 )
@@ -91,7 +92,7 @@ def _for_few_tiles(
     # Two warps are slower over a step, but more such programs fit on an SM.
     is_crowded = area <= 512 and tiles * steps >= 16 * sms
     resident = 4 if is_crowded else 3 if area <= 1024 else _PROGRAMS_PER_SM
-    splits = splits_to_fill(resident * sms, tiles, steps)
+    splits = splits_to_fill(resident * sms, tiles, steps) if may_split(problem) else 1
     use_tma = hardware.has_tma and tile[0] == WARPGROUP_ROWS and is_large(problem, hardware)
     warps, stages = 2 if is_crowded else 4, 3 if steps > 1 else 1
     return GemmTiling(*tile, tile_k, arithmetic, splits, warps, stages, use_tma)

@@ -1,4 +1,4 @@
-"""out = epilogue(a @ b, *operands), on the tensor cores.
+"""outputs = epilogue(a @ b, *operands), on the tensor cores.
 
 `a` and `b` are loaders, and the Schedule picks the tiles and their part of K. Any loader goes with
 any Schedule. A PERSISTENT program takes every `num_programs`-th work tile, and Triton fuses that
@@ -11,23 +11,30 @@ import triton
 import triton.language as tl
 
 from steelkit._backends.cuda.portable.matrices import Arithmetic, multiply_add
-from steelkit._backends.cuda.portable.operands import Positions, locate
+from steelkit._backends.cuda.portable.operands import Positions, load_all, locate
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
 from steelkit._backends.cuda.portable.products.live_blocks import share_of_list
 from steelkit._backends.cuda.portable.products.schedule import count_tiles, has_pieces, place_tile
 from steelkit._backends.cuda.portable.products.segments import read_entry
-from steelkit._backends.cuda.portable.products.tiles import ProductTile, Sizes, store_product
+from steelkit._backends.cuda.portable.products.tiles import (
+    ProductTile,
+    Sizes,
+    store_carry,
+    store_product,
+    tile_positions,
+)
 
 
 @triton.jit
 def gemm(
     a,
     b,
-    out,
+    outputs,
     operands,
     sizes,
     schedule,
     EPILOGUE: tl.constexpr,
+    FOLD: tl.constexpr,
     TILE: ProductTile,
     ARITHMETIC: Arithmetic,
     PERSISTENT: tl.constexpr,
@@ -36,21 +43,26 @@ def gemm(
     number = tl.program_id(0)
     if PERSISTENT:
         for each in tl.range(number, schedule.tiles, tl.num_programs(0), flatten=True):
-            _work_tile(a, b, out, operands, sizes, schedule, each, EPILOGUE, TILE, ARITHMETIC)
+            _work_tile(
+                a, b, outputs, operands, sizes, schedule, each, EPILOGUE, FOLD, TILE, ARITHMETIC
+            )
     elif not has_pieces(schedule.axis) or number < count_tiles(schedule, sizes, TILE.m, TILE.n):
-        _work_tile(a, b, out, operands, sizes, schedule, number, EPILOGUE, TILE, ARITHMETIC)
+        _work_tile(
+            a, b, outputs, operands, sizes, schedule, number, EPILOGUE, FOLD, TILE, ARITHMETIC
+        )
 
 
 @triton.jit
 def _work_tile(
     a,
     b,
-    out,
+    outputs,
     operands,
     sizes,
     schedule,
     number,
     EPILOGUE: tl.constexpr,
+    FOLD: tl.constexpr,
     TILE: ProductTile,
     ARITHMETIC: Arithmetic,
 ):
@@ -75,7 +87,12 @@ def _work_tile(
         product = _sum_live_blocks(a, b, tile, schedule, split, sizes.splits, TILE, ARITHMETIC)
     else:
         product = _sum_steps(a, b, tile, split * steps, steps, TILE, ARITHMETIC)
-    store_product(product, out, operands, tile, split, sizes, EPILOGUE, TILE.slices)
+    if FOLD is None:
+        store_product(product, outputs, operands, tile, split, sizes, EPILOGUE, TILE.slices)
+    else:
+        groups = tile_positions(tile, sizes, TILE.m, TILE.n)
+        carry = EPILOGUE(product, *load_all(operands, groups))
+        store_carry(carry, product, outputs, groups, column // TILE.n, FOLD)
 
 
 @triton.jit

@@ -18,7 +18,7 @@ from steelkit._backends.cuda.portable.operands import (
     load,
     load_all,
     locate,
-    store,
+    store_all,
     unravel,
 )
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
@@ -29,7 +29,7 @@ from steelkit._backends.cuda.portable.products.live_blocks import share_of_list
 def masked_gemv(
     matrix,
     vector,
-    out,
+    outputs,
     operands,
     sizes,
     k,
@@ -63,4 +63,4 @@ def masked_gemv(
 
     groups = (batch, rows, at(0), at(split))
     product = tl.sum(sums, TILE.axis, keep_dims=True)
-    store(out, groups, EPILOGUE(product, *load_all(operands, groups))[0])
+    store_all(outputs, groups, EPILOGUE(product, *load_all(operands, groups)))

@@ -1,7 +1,8 @@
 """What the product kernels share: their sizes, their tiles and their epilogue.
 
 With split-K, each split stores its sums as they are. A reduction then adds the splits in a fixed
-order, and applies the epilogue.
+order, and applies the epilogue. With a Fold, the epilogue gives its carry, and each tile stores one
+for each row.
 """
 
 from typing import Any, NamedTuple
@@ -9,8 +10,17 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from steelkit._backends.cuda.portable.folds.carries import select
 from steelkit._backends.cuda.portable.matrices import corner
-from steelkit._backends.cuda.portable.operands import Positions, along, at, below, load_all, store
+from steelkit._backends.cuda.portable.operands import (
+    Positions,
+    along,
+    at,
+    below,
+    load_all,
+    store,
+    store_all,
+)
 
 
 class Sizes(NamedTuple):
@@ -32,7 +42,7 @@ class ProductTile(NamedTuple):
 
 @triton.jit
 def store_product(
-    product, out, operands, tile, split, sizes, EPILOGUE: tl.constexpr, SLICES: tl.constexpr
+    product, outputs, operands, tile, split, sizes, EPILOGUE: tl.constexpr, SLICES: tl.constexpr
 ):
     ROWS: tl.constexpr = product.shape[0]
     COLUMNS: tl.constexpr = product.shape[1]
@@ -40,17 +50,38 @@ def store_product(
     if SLICES > 1:
         left, right = product.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()
         right_tile = (batch, row, column + COLUMNS // 2)
-        store_product(left, out, operands, tile, split, sizes, EPILOGUE, SLICES // 2)
-        store_product(right, out, operands, right_tile, split, sizes, EPILOGUE, SLICES // 2)
+        store_product(left, outputs, operands, tile, split, sizes, EPILOGUE, SLICES // 2)
+        store_product(right, outputs, operands, right_tile, split, sizes, EPILOGUE, SLICES // 2)
     else:
-        rows = below(along(row, ROWS, 0), sizes.m)
-        columns = below(along(column, COLUMNS, 1), sizes.n)
-        if sizes.first_column is not None:
-            inside = columns.inside & (columns.indices[0] >= sizes.first_column)
-            columns = Positions(columns.indices, inside)
-        groups = (Positions(batch, True), rows, columns, at(split))
-        result = tl.broadcast_to(EPILOGUE(product, *load_all(operands, groups))[0], product.shape)
-        if isinstance(out, tl.tensor_descriptor):
-            out.store(corner(out, batch, row, column), result.reshape(out.block_shape))
-        else:
-            store(out, groups, result)
+        groups = tile_positions(tile, sizes, ROWS, COLUMNS) + (at(split),)
+        results = EPILOGUE(product, *load_all(operands, groups))
+        for each in tl.static_range(len(outputs)):
+            _store(outputs[each], tile, groups, tl.broadcast_to(results[each], product.shape))
+
+
+@triton.jit
+def _store(out, tile, groups, result):
+    if isinstance(out, tl.tensor_descriptor):
+        out.store(corner(out, *tile), result.reshape(out.block_shape))
+    else:
+        store(out, groups, result)
+
+
+@triton.jit
+def tile_positions(tile, sizes, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    batch, row, column = tile
+    rows = below(along(row, ROWS, 0), sizes.m)
+    columns = below(along(column, COLUMNS, 1), sizes.n)
+    if sizes.first_column is not None:
+        inside = columns.inside & (columns.indices[0] >= sizes.first_column)
+        columns = Positions(columns.indices, inside)
+    return Positions(batch, True), rows, columns
+
+
+@triton.jit
+def store_carry(elements, product, outputs, groups, number, FOLD: tl.constexpr):
+    """Fold each row of a tile, which is the `number`-th along n."""
+    elements = select(groups[2].inside, elements, FOLD.identity())
+    elements = [tl.broadcast(part, product)[0] for part in elements]
+    carry = tl.reduce(elements, 1, FOLD.combine, keep_dims=True)
+    store_all(outputs, (groups[0], groups[1], at(0), at(number)), carry)

@@ -1,4 +1,4 @@
-"""out = epilogue(a @ b, *operands) for halves, by any Schedule. `a` may be in any loader's format.
+"""outputs = epilogue(a @ b, *operands) for halves, by any Schedule, and with `a` in any format.
 
 Two consumer warpgroups cooperate on a large tile, and each takes half of its rows. They take small
 tiles in turn (ping-pong), so that one's epilogue overlaps the other's mainloop. The epilogue's
@@ -14,13 +14,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from steelkit._backends.cuda import ptx
 from steelkit._backends.cuda.portable.matrices import corner
 from steelkit._backends.cuda.portable.operands import load
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
 from steelkit._backends.cuda.portable.products.schedule import count_tiles, has_pieces
-from steelkit._backends.cuda.portable.products.tiles import ProductTile, Sizes
+from steelkit._backends.cuda.portable.products.tiles import ProductTile, Sizes, store_carry
 from steelkit._backends.cuda.sm90 import pipelines, stores
-from steelkit._backends.cuda.sm90.barriers import keep, make_barriers
+from steelkit._backends.cuda.sm90.barriers import assembly, keep, make_barriers
 from steelkit._backends.cuda.sm90.layouts import Corner, accumulator_layout, accumulator_positions
 from steelkit._backends.cuda.sm90.products import clusters
 from steelkit._backends.cuda.sm90.products.producer import produce
@@ -29,6 +30,7 @@ from steelkit._backends.cuda.sm90.traits import PRODUCER_REGISTERS, WARPGROUP_WA
 
 _FIRST, _OTHER = gl.constexpr(0), gl.constexpr(1)
 _FEW_REGISTERS = PRODUCER_REGISTERS
+_ADDING_STORES = gl.constexpr(ptx.ADDING_STORES)
 
 
 class _Shared(NamedTuple):
@@ -47,19 +49,21 @@ class _Shared(NamedTuple):
 def sm90_gemm(
     a,
     b,
-    out,
+    outputs,
     operands,
     sizes,
     schedule,
     width,
     loader,
     EPILOGUE: gl.constexpr,
+    FOLD: gl.constexpr,
     TILE: ProductTile,
     TRAITS: GemmTraits,
 ):
     """A tile has `width` columns, of the `TILE.n` that it has room for.
 
-    `out` is a descriptor, or is Strided. What such a width or a segment cuts is in `window`s.
+    The outputs are all descriptors, or all Strided. What such a width or a segment cuts is in
+    `window`s. With a FOLD, they take the carries of the tiles.
     """
     AXIS: gl.constexpr = schedule.axis
     FIELDS: gl.constexpr = 3 + len(sizes.batch) + has_pieces(AXIS)
@@ -81,11 +85,14 @@ def sm90_gemm(
         tiles,
         width,
     )
-    first = _output(out, TRAITS)
+    first = _exits(outputs, TRAITS)
     if TRAITS.consumers == 1:
         gl.warp_specialize(
             [
-                (_consume, (shared, loader, operands, first, EPILOGUE, AXIS, TILE, TRAITS, _FIRST)),
+                (
+                    _consume,
+                    (shared, loader, operands, first, EPILOGUE, FOLD, AXIS, TILE, TRAITS, _FIRST),
+                ),
                 (produce, (shared, a, b, schedule, loader, TILE, TRAITS)),
                 (clusters.sync, (TRAITS.cluster_size,)),  # the rest of the producer's warpgroup
                 (clusters.sync, (TRAITS.cluster_size,)),
@@ -94,11 +101,17 @@ def sm90_gemm(
             worker_num_regs=[_FEW_REGISTERS, _FEW_REGISTERS, _FEW_REGISTERS],
         )
     else:
-        other = _output(out, TRAITS)
+        other = _exits(outputs, TRAITS)
         gl.warp_specialize(
             [
-                (_consume, (shared, loader, operands, first, EPILOGUE, AXIS, TILE, TRAITS, _FIRST)),
-                (_consume, (shared, loader, operands, other, EPILOGUE, AXIS, TILE, TRAITS, _OTHER)),
+                (
+                    _consume,
+                    (shared, loader, operands, first, EPILOGUE, FOLD, AXIS, TILE, TRAITS, _FIRST),
+                ),
+                (
+                    _consume,
+                    (shared, loader, operands, other, EPILOGUE, FOLD, AXIS, TILE, TRAITS, _OTHER),
+                ),
                 (produce, (shared, a, b, schedule, loader, TILE, TRAITS)),
                 (clusters.sync, (TRAITS.cluster_size,)),
                 (clusters.sync, (TRAITS.cluster_size,)),
@@ -113,11 +126,14 @@ def sm90_gemm(
 
 
 @gluon.jit
-def _output(out, TRAITS: GemmTraits):
+def _exits(outputs, TRAITS: GemmTraits):
     if TRAITS.staged > 0:
-        return stores.make_exit(out, TRAITS.staged)
+        exits = (stores.make_exit(outputs[0], TRAITS.staged),)
+        for each in gl.static_range(1, len(outputs)):
+            exits = exits + (stores.share_exit(exits[0], outputs[each]),)
+        return exits
     else:
-        return out
+        return outputs
 
 
 @gluon.jit
@@ -125,8 +141,9 @@ def _consume(
     shared,
     loader,
     operands,
-    out,
+    outputs,
     EPILOGUE: gl.constexpr,
+    FOLD: gl.constexpr,
     AXIS: gl.constexpr,
     TILE: ProductTile,
     TRAITS: GemmTraits,
@@ -149,30 +166,45 @@ def _consume(
             tile, phase = Corner(place[2 : 2 + RANK], top, place[1]), iteration // TURNS & 1
             sizes = shared.sizes
             groups = accumulator_positions(tile, sizes, ROWS, TILE.n)
-            requests = [_request(operand, tile, groups, out, landed) for operand in operands]
+            requests = [_request(operand, tile, groups, outputs[0], landed) for operand in operands]
 
             sums = gl.zeros((ROWS, TILE.n), gl.float32, accumulator_layout(TILE.n))
             job = (tile, step, steps, phase)
             sums = loader.mainloop(loader, sums, shared, job, TILE, TRAITS, CONSUMER)
             sums = gl.convert_layout(sums, accumulator_layout(TILE.n), assert_trivial=True)
             values = [_receive(request, sums, landed, phase) for request in requests]
-            result = gl.broadcast(EPILOGUE(sums, *values)[0], sums)[0]
 
             if AXIS == "m":
                 outer, row = stores.window(tile.row, place[2 + RANK], ROWS)
                 tile = Corner(outer, row, tile.column)
             elif AXIS == "n":
                 sizes = Sizes(sizes.batch, sizes.m, place[2 + RANK], sizes.splits, sizes.swizzle)
-            if TRAITS.staged == 0:
-                stores.store_from_registers(result, out, tile, sizes)
-            elif TRAITS.width_step > 0:
-                stop = gl.minimum(tile.column + shared.width, sizes.n)
-                stores.store_tile(result, out, tile, stop, TRAITS.is_swapped)
+            if FOLD is not None:
+                number = tile.column // TILE.n
+                store_carry(EPILOGUE(sums, *values), sums, outputs, groups, number, FOLD)
             else:
-                stores.store_tile(result, out, tile, None, TRAITS.is_swapped)
+                # Each result is computed just before its store, so only one takes registers. The
+                # last is the cheapest in training, and its copy overlaps the others' arithmetic.
+                for each in gl.static_range(len(outputs) - 1, -1, -1):
+                    result = gl.broadcast(EPILOGUE(sums, *values)[each], sums)[0]
+                    _store(result, outputs[each], tile, sizes, shared.width, TRAITS)
         step += steps
         iteration += 1
     stores.finish_stores()
+
+
+@gluon.jit
+def _store(result, out, tile, sizes, width, TRAITS: GemmTraits):
+    if TRAITS.staged == 0:
+        stores.store_from_registers(result, out, tile, sizes)
+    else:
+        if TRAITS.accumulates:
+            assembly(_ADDING_STORES, ())
+        if TRAITS.width_step > 0:
+            stop = gl.minimum(tile.column + width, sizes.n)
+            stores.store_tile(result, out, tile, stop, TRAITS.is_swapped)
+        else:
+            stores.store_tile(result, out, tile, None, TRAITS.is_swapped)
 
 
 @gluon.jit

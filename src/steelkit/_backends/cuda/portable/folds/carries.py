@@ -29,7 +29,7 @@ def spread(carry, like):
     """The carry, with every part broadcast to the shape of `like`."""
     parts = ()
     for part in tl.static_range(len(carry)):
-        parts = parts + (tl.broadcast_to(carry[part], like.shape),)
+        parts = parts + (tl.broadcast(carry[part], like)[0],)
     return parts
 
 

@@ -17,7 +17,7 @@ from steelkit._backends.cuda.portable.operands import (
     along,
     at,
     digits,
-    load_all,
+    load,
     store,
     store_all,
     unravel,
@@ -105,9 +105,10 @@ def _tile(
     CLUSTER: tl.constexpr,
 ):
     place = (exchange, tile, piece)
-    values = FUNCTION(
-        *_with_carries(load_all(inputs, groups), groups, place, FOLDS, TILE, CLUSTER, 0)
-    )
+    values = ()
+    for each in tl.static_range(len(inputs)):
+        values = values + (load(inputs[each], groups),)
+    values = FUNCTION(*_with_carries(values, groups, place, FOLDS, TILE, CLUSTER, 0))
     store_all(outputs[0], groups, values)
     first = Positions((0,), piece == 0)
     for each in tl.static_range(len(outputs[1])):
@@ -134,9 +135,8 @@ def _with_carries(
         carry = tl.reduce(carry, TILE.axis, FOLDS.combine, keep_dims=True)
         if CLUSTER > 1:
             carry = _across_cluster(carry, place, FOLDS, TILE, CLUSTER, DONE)
-        return _with_carries(
-            values + carry, groups, place, FOLDS.later, TILE, CLUSTER, DONE + len(carry)
-        )
+        LATER: tl.constexpr = FOLDS.later
+        return _with_carries(values + carry, groups, place, LATER, TILE, CLUSTER, DONE + len(carry))
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from steelkit._backends.cuda.portable.folds.carries import select
+from steelkit._backends.cuda.portable.folds.carries import select, spread
 from steelkit._backends.cuda.portable.matrices import corner
 from steelkit._backends.cuda.portable.operands import (
     Positions,
@@ -53,7 +53,8 @@ def store_product(
         store_product(left, outputs, operands, tile, split, sizes, EPILOGUE, SLICES // 2)
         store_product(right, outputs, operands, right_tile, split, sizes, EPILOGUE, SLICES // 2)
     else:
-        groups = tile_positions(tile, sizes, ROWS, COLUMNS) + (at(split),)
+        matrix, rows, columns = tile_positions(tile, sizes, ROWS, COLUMNS)
+        groups = (matrix, rows, columns, at(split))
         results = EPILOGUE(product, *load_all(operands, groups))
         for each in tl.static_range(len(outputs)):
             _store(outputs[each], tile, groups, tl.broadcast_to(results[each], product.shape))
@@ -82,6 +83,6 @@ def tile_positions(tile, sizes, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 def store_carry(elements, product, outputs, groups, number, FOLD: tl.constexpr):
     """Fold each row of a tile, which is the `number`-th along n."""
     elements = select(groups[2].inside, elements, FOLD.identity())
-    elements = [tl.broadcast(part, product)[0] for part in elements]
+    elements = spread(elements, product)
     carry = tl.reduce(elements, 1, FOLD.combine, keep_dims=True)
     store_all(outputs, (groups[0], groups[1], at(0), at(number)), carry)

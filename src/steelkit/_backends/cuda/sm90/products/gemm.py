@@ -127,13 +127,8 @@ def sm90_gemm(
 
 @gluon.jit
 def _exits(outputs, TRAITS: GemmTraits):
-    if TRAITS.staged > 0:
-        exits = (stores.make_exit(outputs[0], TRAITS.staged),)
-        for each in gl.static_range(1, len(outputs)):
-            exits = exits + (stores.share_exit(exits[0], outputs[each]),)
-        return exits
-    else:
-        return outputs
+    """The outputs, and the staging blocks that a consumer uses for them all."""
+    return outputs, stores.make_exit(outputs[0], TRAITS.staged) if TRAITS.staged > 0 else outputs[0]
 
 
 @gluon.jit
@@ -141,7 +136,7 @@ def _consume(
     shared,
     loader,
     operands,
-    outputs,
+    exits,
     EPILOGUE: gl.constexpr,
     FOLD: gl.constexpr,
     AXIS: gl.constexpr,
@@ -153,6 +148,7 @@ def _consume(
     TURNS: gl.constexpr = TRAITS.consumers // TRAITS.consumers_per_tile
     RANK: gl.constexpr = len(shared.sizes.batch)
     landed = shared.landed.memory.index(CONSUMER)
+    outputs, first = exits
     iteration = 0
     step = 0
     clusters.sync(TRAITS.cluster_size)
@@ -166,7 +162,7 @@ def _consume(
             tile, phase = Corner(place[2 : 2 + RANK], top, place[1]), iteration // TURNS & 1
             sizes = shared.sizes
             groups = accumulator_positions(tile, sizes, ROWS, TILE.n)
-            requests = [_request(operand, tile, groups, outputs[0], landed) for operand in operands]
+            requests = [_request(operand, tile, groups, first, landed) for operand in operands]
 
             sums = gl.zeros((ROWS, TILE.n), gl.float32, accumulator_layout(TILE.n))
             job = (tile, step, steps, phase)
@@ -187,17 +183,18 @@ def _consume(
                 # last is the cheapest in training, and its copy overlaps the others' arithmetic.
                 for each in gl.static_range(len(outputs) - 1, -1, -1):
                     result = gl.broadcast(EPILOGUE(sums, *values)[each], sums)[0]
-                    _store(result, outputs[each], tile, sizes, shared.width, TRAITS)
+                    _store(result, outputs[each], first, tile, sizes, shared.width, TRAITS)
         step += steps
         iteration += 1
     stores.finish_stores()
 
 
 @gluon.jit
-def _store(result, out, tile, sizes, width, TRAITS: GemmTraits):
+def _store(result, out, first, tile, sizes, width, TRAITS: GemmTraits):
     if TRAITS.staged == 0:
         stores.store_from_registers(result, out, tile, sizes)
     else:
+        out = stores.share_exit(first, out)
         if TRAITS.accumulates:
             assembly(_ADDING_STORES, ())
         if TRAITS.width_step > 0:

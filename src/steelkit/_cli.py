@@ -16,6 +16,8 @@ FAMILIES = (
     "attention",
     "scan",
     "reduce",
+    "rows",
+    "folded",
     "training",
     "shapes",
     "host",

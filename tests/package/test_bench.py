@@ -15,7 +15,7 @@ from steelkit._bench import arenas, cases, contenders
 from steelkit._bench.cases.groups import BF16, F32, group
 from steelkit._bench.cuda_arena import CudaArena
 from steelkit._bench.report import Report, Row, _duration
-from steelkit._bench.trials import settings, shapes, training, variants
+from steelkit._bench.trials import folded, rows, settings, shapes, training, variants
 from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.experts import sorted_experts
 from steelkit._bench.trials.folds import along_axis, recurrence, small_sum, tiny_call
@@ -75,6 +75,14 @@ def test_every_kind_of_case_is_checked_and_timed(capsys, device):
 @pytest.mark.sweep
 def test_the_other_kinds_of_case_on_the_cpu(capsys, monkeypatch):
     kinds = [
+        *(
+            ("rows", rows.row_function, (F32, SHAPE, x, y))
+            for x in rows.NAMES
+            for y in (False, True)
+        ),
+        ("folded", folded.row_maxima, (F32, SIZES)),
+        ("folded", folded.nearest_centres, (F32, SIZES)),
+        ("folded", folded.vocabulary_loss, (F32, SIZES)),
         ("gemm", half_weights, (SIZES, "nt")),
         ("gemm", settings.between_torch_ops, (F32, SIZES)),
         ("attention", variants.against_pytorch, (F32, (1, 2, 200, 16), variants.alibi_window(50))),

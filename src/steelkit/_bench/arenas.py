@@ -40,7 +40,7 @@ class Arena(ABC):
     COPY_BYTES: int
 
     def __init__(self, quick: bool) -> None:
-        self._rounds = 3 if quick else self._FULL_ROUNDS
+        self.is_quick, self._rounds = quick, 3 if quick else self._FULL_ROUNDS
         self.roofline = Roofline(self)
 
     def normal(self, dtype: DType, *shape: int) -> Any:

@@ -9,10 +9,11 @@ from steelkit._bench.cases.groups import (
     cube,
     fold_groups,
     group,
+    row_groups,
     shape_groups,
 )
 from steelkit._bench.contenders import is_installed
-from steelkit._bench.trials import training, variants
+from steelkit._bench.trials import folded, training, variants
 from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.experts import sorted_experts
 from steelkit._bench.trials.folds import along_axis, tiny_call
@@ -41,7 +42,9 @@ _QUANTIZED = [(4096, 14336), (4093, 14272)]
 _HAS_TORCH = is_installed("torch")
 _KERNELS = ("sum", "cumsum", "GEMV", "GEMM", "attention", "attention variant")
 
-_TRAINING = [
+_WITH_TORCH = [
+    *row_groups(F32, "Maps and rows", [(512, 768), (2048, 4096), (150, 50257)]),
+    *group("folded", "linear_cross_entropy", folded.vocabulary_loss, (F32, (1024, 49152, 576))),
     *group(
         "training",
         "Attention, both passes",
@@ -192,6 +195,10 @@ CASES = [
         *((F32, (1, 8, length, 64), variants.window(256)) for length in (10240, 40960)),
     ),
     *fold_groups(4096, (4, 1024, 256), [DType.int8, F16], _NARROW),
+    *group(
+        "folded", "matmul_reduce", folded.row_maxima, (F32, cube(1024)), (F32, (4001, 5003, 96))
+    ),
+    *group("folded", "Nearest centres", folded.nearest_centres, (F32, (100_000, 1024, 64))),
     *group("scan", "cumprod", along_axis, *((F32, (4096, 4096), "cumprod", x) for x in (1, 0))),
     *group(
         "gemm",
@@ -199,7 +206,7 @@ CASES = [
         between_torch_ops,
         *((F32, sizes) for sizes in (cube(256), cube(1024), (128, 1536, 576)) if _HAS_TORCH),
     ),
-    *(_TRAINING + shape_groups(F32) if _HAS_TORCH else ()),
+    *(_WITH_TORCH + shape_groups(F32) if _HAS_TORCH else ()),
     *group("host", "16 elements", tiny_call, *((F32, 16, x) for x in ("sum", "max", "cumsum"))),
     *group("host", "16 elements", tiny_product, (F32, cube(4))),
     *group("host", "Beside a busy process", beside_busy_process, *_CROWDED),

@@ -12,9 +12,10 @@ from steelkit._bench.cases.groups import (
     cube,
     fold_groups,
     group,
+    row_groups,
     shape_groups,
 )
-from steelkit._bench.trials import training, variants
+from steelkit._bench.trials import folded, training, variants
 from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.experts import sorted_experts
 from steelkit._bench.trials.folds import small_sum
@@ -33,6 +34,10 @@ _TRANSFORMER_PRODUCTS = [_MLP_UP, (16384, 768, 3072), (8192, 14336, 4096), (8192
 
 def _prefills(*shapes: Sequence[int]) -> list[tuple[Any, ...]]:
     return [(BF16, shape, causal) for shape in shapes for causal in (True, False)]
+
+
+def _matrices(*lengths: int) -> list[tuple[int, int]]:
+    return [((1 << 27) // length, length) for length in lengths]
 
 
 CASES = [
@@ -169,6 +174,16 @@ CASES = [
         [DType.int8, F16, DType.int32, F64],
         [((1 << 22, 2), 0), ((1 << 23, 3), 1)],
     ),
+    *row_groups(BF16, "Rows of 1k to 32k", _matrices(1024, 5120, 8192, 32768)),
+    *row_groups(BF16, "Rows of 128k and 256k", _matrices(128256, 262144)),
+    *group(
+        "folded",
+        "matmul_reduce",
+        folded.row_maxima,
+        *((BF16, sizes) for sizes in ((8192, 8192, 4096), (4001, 50264, 768), (16384, 16384, 128))),
+        (F32, (8192, 8192, 1024)),
+    ),
+    *group("folded", "linear_cross_entropy", folded.vocabulary_loss, (BF16, (8192, 128256, 4096))),
     *group(
         "training",
         "Attention, both passes",

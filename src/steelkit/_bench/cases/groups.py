@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from steelkit._bench.arenas import Arena
-from steelkit._bench.trials import Trial, shapes
+from steelkit._bench.trials import Trial, rows, shapes
 from steelkit._bench.trials.folds import along_axis, recurrence
 from steelkit._ir.dtypes import DType
 
@@ -44,10 +44,20 @@ def shape_groups(dtype: DType) -> list[Case]:
     ]
 
 
-def _axes(rows: int, columns: int) -> list[tuple[tuple[int, ...], int]]:
+def row_groups(dtype: DType, name: str, sizes: Sequence[tuple[int, int]]) -> list[Case]:
+    def cases(trains: bool) -> list[Any]:
+        return [(dtype, shape, function, trains) for function in rows.NAMES for shape in sizes]
+
+    return [
+        *group("rows", name, rows.row_function, *cases(False)),
+        *group("rows", f"{name}, both passes", rows.row_function, *cases(True)),
+    ]
+
+
+def _axes(height: int, width: int) -> list[tuple[tuple[int, ...], int]]:
     """Along rows, down columns, over all, and over a middle axis."""
-    square = rows, columns
-    return [(square, 1), (square, 0), ((rows * columns,), 0), ((64, rows, columns // 64), 1)]
+    square = height, width
+    return [(square, 1), (square, 0), ((height * width,), 0), ((64, height, width // 64), 1)]
 
 
 def fold_groups(
@@ -65,7 +75,7 @@ def fold_groups(
     awkward = [(odd, 1), (odd, 0), *narrow]
     # Each of these has as many bytes as the float32 input.
     others = [call for x in dtypes for call in calls("sum", _axes(side, side * 4 // x.itemsize), x)]
-    rows = [(square, 1)]
+    by_rows = [(square, 1)]
     return [
         *group("scan", "cumsum", along_axis, *calls("cumsum", axes), quick=2),
         *group("scan", "cumsum, odd and narrow", along_axis, *calls("cumsum", awkward)),
@@ -74,12 +84,15 @@ def fold_groups(
         *group("scan", "Linear recurrence", recurrence, (F32, steps)),
         *group("reduce", "sum, max", along_axis, *calls("sum", axes), *calls("max", axes), quick=2),
         *group("reduce", "sum, odd and narrow", along_axis, *calls("sum", awkward)),
+        *group(
+            "reduce", "argmax, var", along_axis, *calls("argmax", by_rows), *calls("var", by_rows)
+        ),
         *group("reduce", "sum, other dtypes", along_axis, *others),
         *group(
             "reduce",
             "softmax, logsumexp",
             along_axis,
-            *calls("softmax", rows),
-            *calls("logsumexp", rows),
+            *calls("softmax", by_rows),
+            *calls("logsumexp", by_rows),
         ),
     ]

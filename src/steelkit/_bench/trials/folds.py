@@ -53,6 +53,8 @@ _REDUCTIONS: dict[str, Callable[[Any, Any, int], Any]] = {
     "max": lambda module, x, axis: module.amax(x, axis),
     "prod": lambda module, x, axis: x.prod(axis),
     "logsumexp": _logsumexp,
+    "argmax": lambda module, x, axis: x.argmax(axis),
+    "var": lambda module, x, axis: x.var(axis, correction=0) if is_torch(module) else x.var(axis),
 }
 FORMULAS = _REDUCTIONS | {
     "softmax": _softmax,

@@ -1,6 +1,6 @@
 """Trials of a forward and a backward pass together. Each is made from the forward one's Trial.
 
-The last input is the gradient of the result, and the answer is the gradients of the inputs.
+The last input is the gradient of each result, and the answer is the gradients of the inputs.
 """
 
 import functools
@@ -22,6 +22,7 @@ from steelkit._bench.trials import Trial, folds, variants
 from steelkit._bench.trials.attention import plain_attention, prefill
 from steelkit._bench.trials.products import fused_product
 from steelkit._ir.dtypes import DType, parse_dtype
+from steelkit._ir.expr.trace import flatten
 
 _ATTENTION_WORK = 3.5  # the backward pass needs five products to the forward's two
 
@@ -30,32 +31,33 @@ def _with_autograd(function: Callable[..., Any], count: int) -> Callable[..., An
     """The first `count` inputs get gradients."""
     torch = importlib.import_module("torch")
 
-    def both_passes(*arguments: Any) -> Any:
+    def function_and_gradients(*arguments: Any) -> Any:
         leaves = [tensor.detach().requires_grad_() for tensor in arguments[:count]]
-        return torch.autograd.grad(function(*leaves, *arguments[count:-1]), leaves, arguments[-1])
+        results = flatten([function(*leaves, *arguments[count:-1])])
+        return torch.autograd.grad(results, leaves, [arguments[-1]] * len(results))
 
-    return both_passes
+    return function_and_gradients
 
 
 def _with_jax(formula: Formula) -> Formula:
-    def both_passes(module: Any, *arrays: Any) -> Any:
+    def function_and_gradients(module: Any, *arrays: Any) -> Any:
         function = functools.partial(formula, module)
         result, pull_back = importlib.import_module("jax").vjp(function, *arrays[:-1])
         return result, pull_back(arrays[-1])  # or the compiler could skip storing the result
 
-    return both_passes
+    return function_and_gradients
 
 
-def _both_passes(
+def both_passes(
     arena: Arena, forward: Trial, count: int, answer: Formula, peers: dict[str, Contender]
 ) -> Trial:
-    """`peers` do the forward pass with PyTorch. The result has the first input's dtype."""
+    """`peers` do the forward pass with PyTorch."""
     torch = importlib.import_module("torch")
     tensors_of = (lambda *tensors: tensors) if isinstance(arena, CudaArena) else as_tensors
 
     def make_inputs() -> list[Any]:
         inputs = forward.make_inputs()
-        result = forward.ours(*inputs)
+        result, *_ = flatten([forward.ours(*inputs)])
         return [*inputs, arena.normal(parse_dtype(result.dtype), *result.shape)]
 
     def reference(*arrays: Any) -> Any:
@@ -80,7 +82,7 @@ def _both_passes(
 
 def of_formula(arena: Arena, forward: Trial, count: int, formula: Formula) -> Trial:
     peers = {"PyTorch": arena.libraries["PyTorch"](formula)}
-    return _both_passes(arena, forward, count, formula, peers)
+    return both_passes(arena, forward, count, formula, peers)
 
 
 def _by_batch(answer: Formula) -> Formula:
@@ -97,7 +99,7 @@ def _by_batch(answer: Formula) -> Formula:
 
 def _of_attention(arena: Arena, forward: Trial, answer: Formula, left_out: str | None) -> Trial:
     peers = {name: peer for name, peer in forward.peers.items() if name.split()[0] != left_out}
-    trial = _both_passes(arena, forward, 3, _by_batch(answer), peers)
+    trial = both_passes(arena, forward, 3, _by_batch(answer), peers)
     # Where one key has nearly all the weight, a row of dq cancels to far less than its terms. Other
     # rows at that position, or of that head, show the size of those.
     return trial._replace(
@@ -132,7 +134,7 @@ def _by_stacking(torch: Any, a: Any, b: Any) -> Any:
 def recurrence(arena: Arena, dtype: DType, shape: Sequence[int]) -> Trial:
     """The least traffic is a, b and h forward; then a, h and three gradients."""
     peers = {"PyTorch loop": arena.libraries["PyTorch"](_by_stacking)}
-    trial = _both_passes(arena, folds.recurrence(arena, dtype, shape), 2, _by_stacking, peers)
+    trial = both_passes(arena, folds.recurrence(arena, dtype, shape), 2, _by_stacking, peers)
     if "JAX" in arena.libraries:
         trial.peers["JAX"] = arena.libraries["JAX"](_with_jax(folds.by_scan))
     elif not isinstance(arena, CudaArena) and is_installed("jax"):
@@ -147,5 +149,5 @@ def _layer(torch: Any, x: Any, w: Any, bias: Any) -> Any:
 
 def layer(arena: Arena, dtype: DType, sizes: Sequence[int]) -> Trial:
     forward = fused_product(arena, dtype, sizes, "bias + GELU")
-    trial = _both_passes(arena, forward, 3, _layer, {"PyTorch": arena.libraries["PyTorch"](_layer)})
+    trial = both_passes(arena, forward, 3, _layer, {"PyTorch": arena.libraries["PyTorch"](_layer)})
     return trial._replace(traffic=3 * forward.traffic, flops=3 * forward.flops)

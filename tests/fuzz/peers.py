@@ -14,6 +14,8 @@ from support.numerics import HALVES, is_float
 
 SCAN_FLAGS = {"reverse": False, "inclusive": True}
 OURS_ALONE = {"epilogue", "prologue", "operands", "dtype", "sinks", "window_size", "query_offset"}
+WITHOUT_PEERS = {"map", "rowwise", "rms_norm", "layer_norm", "log_softmax", "rope", "minmax"}
+WITHOUT_PEERS |= {"cross_entropy", "linear_cross_entropy", "mean", "var", "std", "argmax", "argmin"}
 
 
 def _are_moderate(arrays):
@@ -137,7 +139,11 @@ def answers(call):
     """The results of each peer that has this call, by the peer's name."""
     is_exact_in_halves = call.name in ("quantize", "dequantize")
     has_halves = any(isinstance(x, np.ndarray) and x.dtype in HALVES for x in call.arguments)
-    if call.options.keys() & OURS_ALONE or (is_exact_in_halves and has_halves):
+    if (
+        call.name in WITHOUT_PEERS
+        or call.options.keys() & OURS_ALONE
+        or (is_exact_in_halves and has_halves)
+    ):
         return {}
 
     if call.name in ("prod", "cumprod") and _may_overflow_on_the_way(*call.arguments):

@@ -38,7 +38,7 @@ def _dtypes(draws):
     return (second, first) if draws.chance() else (first, second)
 
 
-def _factors(draws, dtypes, flavours=None):
+def draw_factors(draws, dtypes, flavours=None):
     batch = draws.batch()
     m, n, k = _sizes(draws, batch)
     a = draws.array((*draws.broadcastable(batch), m, k), dtypes[0], flavours)
@@ -84,7 +84,7 @@ def _options(draws):
 
 
 def matmul(draws):
-    a, b = _factors(draws, _dtypes(draws))
+    a, b = draw_factors(draws, _dtypes(draws))
     if a.ndim == 2 and draws.chance(6):
         a = draws.array(a.shape[1:], a.dtype)
     if b.ndim == 2 and draws.chance(6):
@@ -97,12 +97,12 @@ def matmul(draws):
 
 def complex_matmul(draws):
     dtypes = draws.choose([(np.complex64,) * 2, (np.complex64, np.float32)])
-    a, b = _factors(draws, dtypes[:: draws.choose([1, -1])], FINITE_VALUES)
+    a, b = draw_factors(draws, dtypes[:: draws.choose([1, -1])], FINITE_VALUES)
     return Call("matmul", (a, b), {}, dot(draws.backend, a, b, np.complex64), takes_out=True)
 
 
 def addmm(draws):
-    (a, b), options = _factors(draws, _dtypes(draws)), _options(draws)
+    (a, b), options = draw_factors(draws, _dtypes(draws)), _options(draws)
     product, dtype = _dense(draws, a, b, options)
     c = draws.array(draws.broadcastable(product.value.shape), draws.choose([dtype, *FLOATS]))
     alpha, beta = draws.vary([1.0, -0.5, 3.0]), draws.choose([1.0, 0.0, -2.5])
@@ -117,7 +117,7 @@ def addmm(draws):
 
 
 def block_masked_mm(draws):
-    (a, b), block_size = _factors(draws, _dtypes(draws)), draws.choose([32, 64, 128])
+    (a, b), block_size = draw_factors(draws, _dtypes(draws)), draws.choose([32, 64, 128])
     batch, (m, k), n = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2:], b.shape[-1]
     options, factors = _options(draws), {}
     for name, sizes in [("mask_out", (m, n)), ("mask_lhs", (m, k)), ("mask_rhs", (k, n))]:

@@ -10,7 +10,7 @@ from support.layouts import poisoned
 from support.numerics import SUM_EPSILONS, is_float
 
 import steelkit as sk
-from fuzz import attention, folds, peers, products
+from fuzz import attention, folds, peers, products, rows
 from fuzz.estimates import Estimate, assert_within, exact, open_where
 
 FAMILIES = [
@@ -20,7 +20,8 @@ FAMILIES = [
     *[products.quantize, products.dequantize],
     *[attention.attention, folds.user_fold] * 4,
     *[folds.reduction, folds.scan] * 3,
-    folds.softmax,
+    *[folds.softmax, rows.extremum, rows.moment, rows.norm, rows.cross_entropy, rows.rope],
+    *[rows.map_, rows.rowwise, rows.rowwise, rows.matmul_reduce, rows.linear_cross_entropy],
 ]
 
 MAX_PEER_ELEMENTS = 1 << 15

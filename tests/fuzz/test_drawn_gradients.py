@@ -9,12 +9,13 @@ from support.numerics import HALVES, is_float, widened
 from support.references import APPROXIMATION_ERROR
 
 import steelkit as sk
-from fuzz import attention, folds, products
+from fuzz import attention, folds, products, rows
 from fuzz.draws import few_values, normal, scaled, with_extremes
 from fuzz.estimates import assert_within, exact
 from fuzz.gradients import attention as attention_formulas
 from fuzz.gradients import folds as fold_formulas
 from fuzz.gradients import products as product_formulas
+from fuzz.gradients import rows as row_formulas
 from fuzz.gradients.steps import Tape, estimate_of
 
 FAMILIES = [
@@ -23,9 +24,10 @@ FAMILIES = [
     *[products.quantize, products.dequantize, products.gather_qmm],
     *[attention.attention, fold_formulas.user_fold] * 6,
     *[folds.reduction, folds.scan, fold_formulas.summed_function] * 4,
-    *[folds.softmax] * 2,
+    *[folds.softmax, rows.map_, rows.rowwise, rows.matmul_reduce] * 2,
 ]
 FORMULAS = vars(product_formulas) | vars(attention_formulas) | fold_formulas.FORMULAS
+FORMULAS |= row_formulas.FORMULAS
 
 
 def ones(draws, shape, dtype):
@@ -75,7 +77,9 @@ def tape_for(backend, call, results):
 def expected_gradients(tape, call, inputs, cotangents):
     zeros = [exact(np.zeros(x.shape, x.dtype)) for x in inputs]
     used = [x for x in cotangents if x is not None]
-    is_empty_fold = call.name in fold_formulas.FORMULAS and not all(x.size for x in floats_of(call))
+    is_empty_fold = call.name in {*fold_formulas.FORMULAS, "matmul_reduce"} and not all(
+        x.size for x in floats_of(call)
+    )
     if is_empty_fold or not any(x.size for x in used):
         return zeros
     results = flatten([FORMULAS[call.name](tape, *call.arguments, **call.options)])

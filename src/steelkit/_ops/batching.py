@@ -61,7 +61,8 @@ class _Batched(Op):
 def _restated(builder: Builder, problem: ir.Problem) -> Iterable[ir.Problem]:
     """A RowProblem's sums would run over the members too."""
     if isinstance(problem, ir.RowProblem) and problem.sums:
-        return problem.in_passes(builder.temporary, fuses_totals=False)
+        passes = problem.in_passes(builder.temporary, fuses_totals=False)
+        return [each for one in passes for each in _restated(builder, one)]
     return [problem]
 
 

@@ -142,8 +142,11 @@ class RowProblem:
 
     def in_passes(
         self, allocate: Allocate, fuses_totals: bool = True
-    ) -> Iterator[ReduceProblem | MapProblem]:
-        """As a pass over memory for each stage. It serves rows of any length and layout."""
+    ) -> Iterator["ReduceProblem | MapProblem | RowProblem"]:
+        """As a pass over memory for each stage. It serves rows of any length and layout.
+
+        Elements and sums still share a pass after the last Fold: a RowProblem that has none.
+        """
         (folds, function), shape = stages_of(self.function, len(self.inputs), True), self.shape
         values = [*map(read, self.inputs)]
         ends_in_fold = fuses_totals and folds and not (self.elements or self.sums)
@@ -159,6 +162,10 @@ class RowProblem:
         found = call(function, values)
         groups = self.split_outputs(range(len(found)))
         elements, totals, terms = ([found[number] for number in group] for group in groups)
+        if folds and elements and terms:
+            graph, inputs = as_function([*elements, *terms])
+            yield RowProblem(graph, inputs, self.elements, (), self.sums, self.kept_rank)
+            elements, terms = [], []
         if elements:
             yield MapProblem.arranged(*as_function(elements), self.elements)
         if totals:

@@ -43,7 +43,13 @@ def add_to(plan: Plan, problem: RowProblem) -> None:
         is_long = length * at_most(columns, 64) >= _MAX_CACHED_LENGTH
     if is_one_pass or is_long or (problem.sums and not by_rows):
         for each in problem.in_passes(plan.temporary):
-            (elementwise if isinstance(each, MapProblem) else reduce_planner).add_to(plan, each)
+            match each:
+                case MapProblem():
+                    elementwise.add_to(plan, each)
+                case RowProblem():
+                    add_to(plan, each)
+                case _:
+                    reduce_planner.add_to(plan, each)
         return
     if _stores_across(problem, streams):
         _add_with_copy(plan, problem)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from steelkit._backends.cuda.hardware import SECTOR_BYTES, WARP_THREADS, Hardware
-from steelkit._backends.cuda.plan import Function, Launch, Plan, RowFunctions
+from steelkit._backends.cuda.plan import Constant, Function, Launch, Plan, RowFunctions
 from steelkit._backends.cuda.planners.elementwise import elements_per_thread, plan_map
 from steelkit._backends.cuda.planners.folds.arguments import (
     axis_arguments,
@@ -22,8 +22,9 @@ from steelkit._backends.cuda.planners.operands import (
     vector_width,
 )
 from steelkit._backends.cuda.portable.folds.carries import FoldTile
-from steelkit._backends.cuda.portable.folds.rowwise import rowwise
+from steelkit._backends.cuda.portable.folds.rowwise import Rows, rowwise
 from steelkit._integers import ceil_div, clamp, round_up, tile_side
+from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import Fold, MapProblem, RowProblem
 from steelkit._ir.problems.rows import stages_of
 from steelkit._ir.view import View, only_views
@@ -52,7 +53,13 @@ def plan_rows(plan: Plan, problem: RowProblem) -> None:
         _plan_launch(plan, problem, tiling)
         return
     for each in problem.in_passes(plan.temporary):
-        plan_map(plan, each) if isinstance(each, MapProblem) else plan_reduction(plan, each)
+        match each:
+            case MapProblem():
+                plan_map(plan, each)
+            case RowProblem():
+                plan_rows(plan, each)
+            case _:
+                plan_reduction(plan, each)
 
 
 def _streams(problem: RowProblem) -> list[View]:
@@ -80,7 +87,7 @@ def choose_tiling(problem: RowProblem, hardware: Hardware) -> RowTiling | None:
         pieces = ceil_div(problem.length, span)
     elif span * least_kept > capacity:
         pieces = span * least_kept // capacity
-        if pieces > (_MAX_CLUSTER if hardware.has_clusters else 1) or pieces > span:
+        if pieces > (_MAX_CLUSTER if hardware.has_clusters and least_kept == 1 else 1):
             return None
         span //= pieces
     warps = clamp(span * least_kept // (WARP_THREADS * usual), 4, 16)
@@ -102,19 +109,19 @@ def _plan_launch(plan: Plan, problem: RowProblem, tiling: RowTiling) -> None:
         partials, last_pass = problem.with_partial_sums(plan.temporary, groups)
     cluster = pieces if folds else 1
     carries = [dtype for fold in folds for dtype in fold.carry]
-    exchanged = carries if cluster > 1 else []
+    exchange = plan.temporary((len(carries), tiles, cluster), DType.uint64) if cluster > 1 else None
     width, ranks = vector_width(*views, *problem.elements), (rank, len(problem.reduced_shape))
     piece_length = round_up(ceil_div(problem.length, pieces), min(width, tile.span))
-    arguments = axis_arguments(problem, rank, tile, [*views, *problem.elements]) | {
+    axes = axis_arguments(problem, rank, tile, [*views, *problem.elements])
+    shares = divisor(pieces), extent(piece_length, width), turns, Constant(cluster), exchange
+    arguments = {
+        "inputs": axes["inputs"],
         "outputs": (all_strided(problem.elements, *ranks), all_strided(problem.totals, rank)),
         "partials": all_strided(partials, 1, ranks[1]),
-        "exchange": tuple(plan.temporary((tiles * tile.kept, cluster), x) for x in exchanged),
-        "pieces": divisor(pieces),
-        "piece_length": extent(piece_length, width),
-        "turns": turns,
+        "rows": Rows._make([*(axes[name] for name in Rows._fields[:4]), *shares]),
         "FOLDS": _linked(folds, len(problem.inputs)),
         "FUNCTION": Function(function, len(problem.inputs) + len(carries)),
-        "CLUSTER": cluster,
+        "TILE": tile,
         "STAGES": tiling.stages,
     }
     traits = fold_traits([*views, *problem.outputs], tile)

@@ -15,6 +15,8 @@ import steelkit as sk
 
 each_dtype = pytest.mark.parametrize("dtype", [np.float32, bfloat16, swept(np.float64)])
 
+LARGE = (3, 150_000), (90, 50_257), (4500, 1000)
+
 NORMS = {
     "rms_norm": (
         lambda x, w, b: sk.rms_norm(x, w, 1e-5),
@@ -78,7 +80,9 @@ def losses(targets, **options):
 @pytest.mark.gradients
 @each_dtype
 @pytest.mark.parametrize(
-    "shape", [(2, 9, 301), (50, 3), pytest.param((3, 150_000), marks=pytest.mark.large)], ids=str
+    "shape",
+    [(2, 9, 301), (50, 3), *(pytest.param(x, marks=pytest.mark.large) for x in LARGE)],
+    ids=str,
 )
 def test_cross_entropy(backend, rng, shape, dtype):
     logits, targets = sample(rng, shape, dtype), rng.integers(0, shape[-1], shape[:-1])

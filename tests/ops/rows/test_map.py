@@ -14,7 +14,8 @@ import steelkit as sk
 def test_arrays_broadcast_and_numbers_are_weak(backend, rng, dtype):
     x, y = sample(rng, (3, 1, 70), dtype), sample(rng, (5, 1), dtype)
     got = backend.run(sk.map, lambda x, y, scale: x * y + scale, x, y, 0.25)
-    assert_close(got, wide(x) * wide(y) + 0.25, epsilon(dtype) * abs(wide(x) * wide(y)), dtype)
+    product = wide(x) * wide(y)
+    assert_close(got, product + 0.25, epsilon(dtype) * (abs(product) + 0.25), dtype)
 
 
 @pytest.mark.parametrize("layout", [transposed, stepped, flipped])
@@ -99,6 +100,6 @@ def test_a_function_is_its_own_reference_on_any_array(backend, rng):
         gated = sk.math.where(x > 0, sk.math.clip(x, None, 1), 0.5) * gain
         return gated - sk.math.max(gated)
 
-    x, gain = sample(rng, (4, 30)), sample(rng, 30)
+    x, gain = sample(rng, (4, 30)), np.float32(rng.choice([-2, 0.5, 4], 30))  # so no FMA shows
     assert_equal(backend.run(function, x, gain), backend.run(sk.rowwise, function, x, gain))
     assert backend.run(sk.math.relu, x.astype(np.float16)).dtype == np.float32

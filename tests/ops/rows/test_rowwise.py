@@ -186,6 +186,30 @@ def test_a_shared_gradient_has_the_same_bits_on_any_number_of_threads(backend, r
         assert_same_bits(*pair)
 
 
+@pytest.mark.large
+@pytest.mark.gradients
+@pytest.mark.parametrize(
+    "shape", [(17_000, 264), (300, 16_392), (37, 50_008), (40, 131_080)], ids=str
+)
+@pytest.mark.parametrize("function", [standardised, entropy], ids=lambda x: x.__name__)
+def test_enough_rows_to_fill_a_gpu(backend, rng, function, shape):
+    """Its programs then take rows in turn, and the longer ones in clusters or in passes."""
+    inputs = inputs_of(rng, function, shape, shape[1:], bfloat16)
+    check_rows(backend, *both_ways(function), inputs)
+    check_row_gradients(backend, rng, *both_ways(function), inputs)
+
+
+@pytest.mark.large
+def test_a_cluster_exchanges_carries_of_any_width(backend, rng):
+    x = rng.integers(-(1 << 40), 1 << 40, (9, 40_000))
+
+    def function(x):
+        return (x - sk.math.sum(x)) ^ sk.math.max(sk.math.cast(x, np.int8))
+
+    want = (x - x.sum(1, keepdims=True)) ^ x.astype(np.int8).max(1, keepdims=True)
+    assert_equal(backend.run(sk.rowwise, function, x), want)
+
+
 @settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=3), st.data())
 def test_drawn_shapes(backend, shape, data):

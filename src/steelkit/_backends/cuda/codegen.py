@@ -109,15 +109,17 @@ def _exact_nodes(function: Function) -> set[int]:
     """A node may be approximate only if it leads, by continuous steps, to nothing but halves."""
     graph = function.graph
     if not function.gives_half_scores:
-        return _needed_exactly(graph, graph.outputs, False)
+        fine = tuple(x for at, x in enumerate(graph.outputs) if at not in function.coarse)
+        return _needed_exactly(graph, graph.outputs, fine)
     # The other outputs are derivatives. They must not change how the score itself is computed.
     score, own = graph.outputs[:1], _ancestors(graph, graph.outputs[:1])
-    exact = _needed_exactly(graph, score, True) | _needed_exactly(graph, graph.outputs, True) - own
+    exact = _needed_exactly(graph, score, ()) | _needed_exactly(graph, graph.outputs, ()) - own
     return exact | {at for at, read in enumerate(graph.sources) if function.product not in read}
 
 
-def _needed_exactly(graph: Graph, outputs: tuple[int, ...], all_are_halves: bool) -> set[int]:
-    exact = {x for x in outputs if not (all_are_halves or graph.nodes[x].dtype.is_half)}
+def _needed_exactly(graph: Graph, outputs: tuple[int, ...], fine: tuple[int, ...]) -> set[int]:
+    """`fine` are the outputs that keep the precision of their own dtypes."""
+    exact = {x for x in fine if not graph.nodes[x].dtype.is_half}
     for position in sorted(_ancestors(graph, outputs), reverse=True):
         node = graph.nodes[position]
         is_final_rounding = node.op == "cast" and node.dtype.is_half and position in outputs

@@ -45,9 +45,8 @@ class Function:
     graph: Graph
     arity: int
     product: int | None = None  # of a score_mod: the number of the input that is q . k
-    gives_half_scores: bool = (
-        False  # the scores reach the user only through weights that are halves
-    )
+    gives_half_scores: bool = False  # they reach the user only through weights that are halves
+    coarse: tuple[int, ...] = ()  # the outputs that are only summed, and then rounded to halves
 
 
 @dataclass(frozen=True)
@@ -68,6 +67,7 @@ class RowFunctions:
     prologue: Any
     combine: Any
     identity: Any
+    words: int  # of its carry, each of 32 bits
     later: Any  # or None
 
 

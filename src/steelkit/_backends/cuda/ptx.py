@@ -11,7 +11,8 @@ import triton
 _MARK = "// steelkit:"
 BARRIER_ADDRESS = f"mov.u32 $0, 0; {_MARK} barrier"  # of the one that was just initialised
 MULTICAST_BEGINS, MULTICAST_ENDS = f"{_MARK} multicast", f"{_MARK} end"
-CLUSTER_SIZE = f"{_MARK} cluster"  # and the number of programs in one
+CLUSTER_WITH_MAILBOXES = f"{_MARK} cluster"  # and the numbers of programs, and of MAILBOXES
+MAILBOXES = "steelkit_mailboxes"  # 64-bit words of shared memory
 ADDING_STORES = f"{_MARK} add"  # all the TMA stores of the kernel
 PRODUCT_WIDTHS = f"{_MARK} widths"  # and a register that picks one, and then the widths
 
@@ -19,7 +20,7 @@ _INIT_AND_ADDRESS = re.compile(
     rf"(mbarrier\.init\S* \[(%r\d+)\](?:(?!mbarrier\.).)*?mov\.u32 %r\d+), 0; {_MARK} barrier",
     re.DOTALL,
 )
-_CLUSTER = re.compile(rf"{CLUSTER_SIZE} (\d+)")
+_CLUSTER = re.compile(rf"{CLUSTER_WITH_MAILBOXES} (\d+) (\d+)")
 _MULTICAST = re.compile(f"{MULTICAST_BEGINS}(.*?){MULTICAST_ENDS}", re.DOTALL)
 _TMA_LOAD = re.compile(r"(cp\.async\.bulk\.tensor\.\dd)\.shared::\w+(\.global\S*::bytes) ([^;]*);")
 _TMA_STORE = re.compile(r"cp(\.async\.bulk\.tensor\.\dd\.global\.shared::cta)(\S*bulk_group)")
@@ -46,8 +47,9 @@ _BOTH_PROGRAMS = 0b11
 def amend(ptx: str) -> str:
     """Raises if Triton has not written what a mark expects."""
     amended = _PRODUCTS.sub(_by_width, _multicast(_INIT_AND_ADDRESS.sub(r"\1, \2;", ptx)))
-    if sizes := _CLUSTER.findall(amended):
-        amended = _in_clusters(_CLUSTER.sub("", amended), sizes[0])
+    for size, boxes in _CLUSTER.findall(amended):
+        declared = f".shared .align 8 .b64 {MAILBOXES}[{boxes}];\n"
+        amended = _in_clusters(_CLUSTER.sub("", amended), size, declared)
     if ADDING_STORES in amended and _TMA_STORE.search(amended):
         amended = _TMA_STORE.sub(r"cp.reduce\1.add\2", amended.replace(ADDING_STORES, ""))
     if _MARK in amended:
@@ -89,9 +91,9 @@ def _multicast(ptx: str) -> str:
     return _in_clusters(ptx, 2) if count else ptx
 
 
-def _in_clusters(ptx: str, size: int | str) -> str:
+def _in_clusters(ptx: str, size: int | str, declared: str = "") -> str:
     heading, entry, rest = ptx.partition(".entry")
-    return heading + entry + rest.replace(_BODY, f"\n.reqnctapercluster {size}{_BODY}", 1)
+    return heading + entry + rest.replace(_BODY, f"\n.reqnctapercluster {size}{_BODY}{declared}", 1)
 
 
 def _by_width(marked: re.Match[str]) -> str:

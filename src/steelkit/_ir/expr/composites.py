@@ -54,6 +54,11 @@ def row_mean(x: Any) -> Symbol:
     return apply("row_mean", x)
 
 
+def row_centre(x: Any) -> Symbol:
+    """The mean, as a constant."""
+    return apply("row_centre", x)
+
+
 def row_peak(x: Any) -> Symbol:
     return apply("row_peak", x)
 

@@ -118,6 +118,7 @@ RULES: dict[str, Rule] = {
     "row_max": _among_row,
     "row_min": _among_row,
     "row_peak": lambda g, r, x: [zero_like(x)],
+    "row_pivot": lambda g, r, x: [zero_like(x)],
     "cast": lambda g, r, x: [g.to(x.dtype.widened)],
     "reinterpret": lambda g, r, x: [zero_like(x)],
 }

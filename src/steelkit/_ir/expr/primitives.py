@@ -100,8 +100,14 @@ INTERNAL: Table = {
 }
 
 # Only in a RowProblem's function: the reduction of a value along the row, by this primitive. A
-# "row_peak" is a maximum with no derivative, for a function that is the same whatever its value.
-ALONG_ROWS = {"row_sum": "add", "row_max": "maximum", "row_min": "minimum", "row_peak": "maximum"}
+# The last two have no derivative. They are for a function that is the same whatever their values.
+ALONG_ROWS = {
+    "row_sum": "add",
+    "row_max": "maximum",
+    "row_min": "minimum",
+    "row_peak": "maximum",
+    "row_pivot": "add",
+}
 
 # The first argument of "where" is bool.
 PRIMITIVES: Table = (

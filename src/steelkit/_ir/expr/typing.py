@@ -17,7 +17,7 @@ from steelkit._ir.dtypes import DType, complex_of
 from steelkit._ir.expr import complexes, lowerings
 from steelkit._ir.expr.evaluate import convert
 from steelkit._ir.expr.graph import Graph, Node
-from steelkit._ir.expr.primitives import BITWISE, COMPARISONS, FLOATING, PRIMITIVES
+from steelkit._ir.expr.primitives import ALONG_ROWS, BITWISE, COMPARISONS, FLOATING, PRIMITIVES
 from steelkit._ir.expr.trace import Trace, trace
 from steelkit._ir.view import Operand, Scalar, View
 
@@ -250,14 +250,15 @@ class GraphBuilder:
                 "sk.math's sum, mean, max, min and logsumexp reduce along a row, so only the "
                 "function of sk.rowwise can call them"
             )
-        if op == "row_mean":
-            return self._apply("divide", self._along_row("row_sum", value), self.row_length)
+        if op in ("row_mean", "row_centre"):
+            total = self._along_row("row_sum" if op == "row_mean" else "row_pivot", value)
+            return self._apply("divide", total, self.row_length)
         dtype, weak = self.common_type([value])
-        if dtype.is_complex and op != "row_sum":
+        if dtype.is_complex and ALONG_ROWS[op] != "add":
             raise TypeError("complex values have no max or min along a row; take x.real or abs(x)")
         if weak and dtype.is_inexact:
             dtype = complex_of(self._float) if dtype.is_complex else self._float
-        if op == "row_sum" and not dtype.is_inexact and dtype is not DType.uint64:
+        if ALONG_ROWS[op] == "add" and not dtype.is_inexact and dtype is not DType.uint64:
             dtype = DType.int64
         carried = DType.uint8 if dtype is DType.bool else dtype
         found = [

@@ -175,6 +175,19 @@ class RowProblem:
         if terms:
             yield summed(terms, self.sums, shape, range(self.kept_rank))
 
+    def first_carry(self, allocate: Allocate) -> "RowProblem":
+        """The Problem whose totals are the carry of the first Fold of `in_passes`."""
+        graph = self.function
+        levels, values = (
+            _levels(graph, _peaks_of_totals(graph)),
+            nodes_of(graph, [*map(read, self.inputs)]),
+        )
+        own = [
+            values[at] for at, x in enumerate(graph.nodes) if x.op in ALONG_ROWS and levels[at] == 1
+        ]
+        totals = tuple(self.for_each_row(allocate, value.dtype) for value in own)
+        return RowProblem(*as_function(own), (), totals, (), self.kept_rank)
+
     def first_of_rows(self, operand: AnyOperand) -> AnyOperand:
         return first_along(operand, range(self.kept_rank, len(self.shape)))
 
@@ -223,11 +236,8 @@ def _fold(ops: Sequence[str], prologue: Graph, pairs: Sequence[tuple[int, int]] 
 @functools.lru_cache(maxsize=256)
 def stages_of(function: Graph, input_count: int, is_online: bool = False) -> Stages:
     """If `is_online`, a total of exponentials is found with its peak, for more arithmetic."""
-    nodes, levels = function.nodes, list[int]()
-    peaks = _peaks_of_totals(function) if is_online else {}
-    for at, node in enumerate(nodes):
-        deepest = max((levels[argument] for argument in node.arguments), default=0)
-        levels.append(levels[peaks[at]] if at in peaks else deepest + (node.op in ALONG_ROWS))
+    nodes, peaks = function.nodes, _peaks_of_totals(function) if is_online else {}
+    levels = _levels(function, peaks)
     order = sorted((at for at, x in enumerate(nodes) if x.op in ALONG_ROWS), key=levels.__getitem__)
     carries = {at: leaf(nodes[at].dtype, number) for number, at in enumerate(order, input_count)}
     values = nodes_of(function, parameters_of(function), carries)
@@ -241,6 +251,15 @@ def stages_of(function: Graph, input_count: int, is_online: bool = False) -> Sta
         pairs = [(own.index(peaks[at]), own.index(at)) for at in own if at in peaks]
         folds.append(_fold([nodes[at].op for at in own], to_graph([*map(element, own)]), pairs))
     return Stages(tuple(folds), to_graph([values[output] for output in function.outputs]))
+
+
+def _levels(function: Graph, peaks: dict[int, int]) -> list[int]:
+    """For each node, how many Folds it needs one after another."""
+    levels = list[int]()
+    for at, node in enumerate(function.nodes):
+        deepest = max((levels[argument] for argument in node.arguments), default=0)
+        levels.append(levels[peaks[at]] if at in peaks else deepest + (node.op in ALONG_ROWS))
+    return levels
 
 
 def _peaks_of_totals(function: Graph) -> dict[int, int]:

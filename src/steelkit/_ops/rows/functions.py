@@ -10,6 +10,7 @@ from steelkit._ir.expr.composites import (
     floating,
     log,
     maximum,
+    row_centre,
     row_mean,
     row_peak,
     row_sum,
@@ -74,9 +75,12 @@ def linear_cross_entropy(
 
 
 def norm(centres: bool, has_weight: bool, has_bias: bool, x: Any, eps: Any, *given: Any) -> Any:
+    """As in `variance`, the last mean is tiny. It spares the backward pass a second stage."""
+    x = x - row_centre(x) if centres else x
+    squares = row_mean(x * x)
     if centres:
-        x = x - row_mean(x)
-    x = x * (1 / apply("sqrt", row_mean(x * x) + eps))
+        x, squares = x - row_mean(x), maximum(squares - row_mean(x) * row_mean(x), 0)
+    x = x * (1 / apply("sqrt", squares + eps))
     if has_weight:
         x = x * given[0]
     return x + given[-1] if has_bias else x
@@ -84,7 +88,7 @@ def norm(centres: bool, has_weight: bool, has_bias: bool, x: Any, eps: Any, *giv
 
 def variance(is_complex: bool, takes_root: bool, x: Any, count: Any, ddof: Any) -> Any:
     """In two passes. The sum of the deviations makes up for the rounding of the mean."""
-    deviation = x - row_mean(x)
+    deviation = x - row_centre(x)
     parts = [deviation.real, deviation.imag][: 1 + is_complex]
     squares = row_sum(sum((part * part for part in parts[1:]), parts[0] * parts[0]))
     for part in parts:

@@ -55,10 +55,13 @@ def plan_map(plan: Plan, problem: MapProblem) -> None:
     row_shape, columns = outputs[0].shape[:-1], outputs[0].shape[-1]
     rows = math.prod(row_shape)
 
-    vector = VECTOR_BYTES // max(view.dtype.itemsize for view in views)
+    streams = [view for view in views if view.strides[last]] or views
+    vector = VECTOR_BYTES // max(view.dtype.itemsize for view in streams)
     per_thread = elements_per_thread(_VECTORS_PER_THREAD * vector, problem.function)
     elements = _WARPS * WARP_THREADS * per_thread
-    least_rows = tile_side(row_shape[-1], 1, 32 if transposes else 4)
+    # A thread computes what is the same along a row once for each of its rows.
+    most_rows = 32 if transposes else 4 if len(streams) == len(views) else 1
+    least_rows = tile_side(row_shape[-1], 1, most_rows)
     tile_columns = tile_side(columns, 1, elements // least_rows)
     tile_rows = elements // tile_columns
 

@@ -1,126 +1,116 @@
 """Plans for a RowProblem: one kernel if a row fits in registers, else a pass for each stage."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from steelkit._backends.cuda.hardware import SECTOR_BYTES, WARP_THREADS, Hardware
 from steelkit._backends.cuda.plan import Constant, Function, Launch, Plan, RowFunctions
-from steelkit._backends.cuda.planners.elementwise import elements_per_thread, plan_map
+from steelkit._backends.cuda.planners.elementwise import plan_map
 from steelkit._backends.cuda.planners.folds.arguments import (
     axis_arguments,
+    carry_words,
     fold_traits,
-    folded_tile_axis,
-    kept_within,
 )
 from steelkit._backends.cuda.planners.folds.reduction import plan_reduction
+from steelkit._backends.cuda.planners.folds.row_tiles import (
+    RowTiling,
+    choose_local_tiling,
+    choose_tiling,
+    streams_of,
+)
 from steelkit._backends.cuda.planners.operands import (
     all_strided,
     divisor,
     extent,
-    largest,
-    load_width,
     vector_width,
 )
-from steelkit._backends.cuda.portable.folds.carries import FoldTile
 from steelkit._backends.cuda.portable.folds.rowwise import Rows, rowwise
-from steelkit._integers import ceil_div, clamp, round_up, tile_side
-from steelkit._ir.dtypes import DType
-from steelkit._ir.problems import Fold, MapProblem, RowProblem
+from steelkit._integers import ceil_div, round_up
+from steelkit._ir.problems import Fold, MapProblem, ReduceProblem, RowProblem
 from steelkit._ir.problems.rows import stages_of
-from steelkit._ir.view import View, only_views
+from steelkit._ir.view import View
 from steelkit._sizes import at_least, at_most
 
-_MAX_CLUSTER = 8
-_LONGEST = 1 << 20  # beyond all that a cluster holds
-_FEW_ELEMENTS = 4  # for each thread, while the GPU is not full
-_FILLING_WARPS = 32  # for each SM
 _MAX_SUMMED_TILES = 256  # one after another
 
 
-@dataclass(frozen=True)
-class RowTiling:
-    tile: FoldTile
-    warps: int
-    pieces: int = 1  # of a row
-    resident: int = 0  # programs for each SM, if they take tiles in turn
-    stages: int = 1
-
-
 def plan_rows(plan: Plan, problem: RowProblem) -> None:
-    folds, _ = stages_of(problem.function, len(problem.inputs))
+    count, hardware = len(problem.inputs), plan.hardware
+    folds, online = (stages_of(problem.function, count, x).folds for x in (False, True))
+    has_exponentials, only_folds = folds[:1] != online[:1], not (problem.elements or problem.sums)
     is_one_pass = not problem.sums and len(folds) + bool(problem.elements) <= 1
-    if not is_one_pass and (tiling := choose_tiling(problem, plan.hardware)):
+    if only_folds and has_exponentials and len(online) == 1:
+        tiling = choose_local_tiling(problem, hardware) or choose_tiling(problem, hardware)
+        tiling = tiling if tiling and tiling.pieces == 1 else None
+    else:
+        tiling = None if is_one_pass else choose_tiling(problem, hardware)
+    # With more to fold than a peak and its total, a cluster waits longer than a pass takes.
+    if tiling and not (tiling.pieces > 2 and has_exponentials and len(online[0].carry) > 2):
         _plan_launch(plan, problem, tiling)
         return
-    for each in problem.in_passes(plan.temporary):
+    for number, each in enumerate(problem.in_passes(plan.temporary)):
         match each:
             case MapProblem():
                 plan_map(plan, each)
             case RowProblem():
                 plan_rows(plan, each)
+            case _ if has_exponentials and number == 0:
+                _plan_by_pieces(plan, each, problem.first_carry(plan.temporary))
             case _:
                 plan_reduction(plan, each)
 
 
-def _streams(problem: RowProblem) -> list[View]:
-    """The arrays that vary along a row."""
-    views = [x for x in only_views(problem.inputs) if problem.varies_along_rows(x)]
-    return views or [*problem.outputs]
+def _plan_by_pieces(plan: Plan, reduction: ReduceProblem, carry: RowProblem) -> None:
+    """Exponentials are cheaper after their peak than online, so each piece finds its own first."""
+    if tiling := choose_local_tiling(carry, plan.hardware):
+        shape = (*carry.kept_shape, tiling.pieces)
+        partials = tuple(plan.temporary(shape, dtype) for dtype in reduction.fold.carry)
+        _plan_launch(plan, carry, tiling, partials)
+        reduction = reduction.second_pass(partials)
+    plan_reduction(plan, reduction)
 
 
-def choose_tiling(problem: RowProblem, hardware: Hardware) -> RowTiling | None:
-    streams, rank = _streams(problem), problem.kept_rank
-    source, (folds, function) = largest(streams), stages_of(problem.function, len(problem.inputs))
-    axis, least_kept = folded_tile_axis(source, rank), kept_within(source, rank, 2 * SECTOR_BYTES)
-    held = [x for x in streams if any(x.strides[:rank])] or streams
-    words = sum(ceil_div(x.dtype.itemsize, 4) for x in (*held, *problem.sums))
-    width = load_width(source, -1 if axis else rank - 1)
-    most = elements_per_thread(64 // words, function, *(fold.prologue for fold in folds))
-    usual = min(most, 64 // source.dtype.itemsize, 8 * width)
-    span = tile_side(problem.length, 1, _LONGEST)
-    if math.prod(problem.shape) < _FILLING_WARPS * hardware.sm_count * WARP_THREADS * usual:
-        usual = min(usual, max(_FEW_ELEMENTS, width))
-
-    pieces, capacity = 1, (16 if folds else 4) * WARP_THREADS * (most if folds else usual)
-    if span * least_kept > capacity and not folds:
-        span = max(capacity // least_kept, 1)
-        pieces = ceil_div(problem.length, span)
-    elif span * least_kept > capacity:
-        pieces = span * least_kept // capacity
-        if pieces > (_MAX_CLUSTER if hardware.has_clusters and least_kept == 1 else 1):
-            return None
-        span //= pieces
-    warps = clamp(span * least_kept // (WARP_THREADS * usual), 4, 16)
-    kept = max(span * least_kept, warps * WARP_THREADS * usual) // span
-    resident = max(16 // warps, 1) if problem.sums else 0
-    return RowTiling(FoldTile(kept, span, axis), warps, pieces, resident, 2 if problem.sums else 1)
-
-
-def _plan_launch(plan: Plan, problem: RowProblem, tiling: RowTiling) -> None:
+def _plan_launch(
+    plan: Plan, problem: RowProblem, tiling: RowTiling, of_pieces: Sequence[View] = ()
+) -> None:
+    """With `of_pieces`, each piece counts as a row, and those arrays take its totals."""
     folds, function = stages_of(problem.function, len(problem.inputs))
     tile, pieces, rank = tiling.tile, tiling.pieces, problem.kept_rank
-    tiles, views = ceil_div(math.prod(problem.kept_shape), tile.kept), _streams(problem)
+    tiles, views = ceil_div(math.prod(problem.kept_shape), tile.kept), streams_of(problem)
     groups, turns, partials, last_pass = tiles, None, list[View](), None
-    if tiling.resident:
-        wanted = at_least(tiling.resident * plan.hardware.sm_count // pieces, 1)
+    cluster, count = int(pieces) if folds and not of_pieces else 1, len(problem.outputs)
+    if tiling.programs:
+        # A cluster lies within one GPC, so large ones leave some SMs over.
+        sms = plan.hardware.sm_count if cluster <= 2 else plan.hardware.sm_count * 10 // 11
+        wanted = at_least(tiling.programs * sms // pieces, 1)
         turns = at_most(ceil_div(tiles, wanted), _MAX_SUMMED_TILES)
         groups = ceil_div(tiles, turns)
     if problem.sums:
         partials, last_pass = problem.with_partial_sums(plan.temporary, groups)
-    cluster = pieces if folds else 1
-    carries = [dtype for fold in folds for dtype in fold.carry]
-    exchange = plan.temporary((len(carries), tiles, cluster), DType.uint64) if cluster > 1 else None
+    arity = len(problem.inputs) + sum(len(fold.carry) for fold in folds)
+    coarse = (
+        at for at in range(count - len(problem.sums), count) if problem.outputs[at].dtype.is_half
+    )
     width, ranks = vector_width(*views, *problem.elements), (rank, len(problem.reduced_shape))
-    piece_length = round_up(ceil_div(problem.length, pieces), min(width, tile.span))
+    piece_length = (
+        tile.span
+        if of_pieces
+        else round_up(ceil_div(problem.length, pieces), min(width, tile.span))
+    )
     axes = axis_arguments(problem, rank, tile, [*views, *problem.elements])
-    shares = divisor(pieces), extent(piece_length, width), turns, Constant(cluster), exchange
+    shares = (
+        divisor(pieces),
+        extent(piece_length, width),
+        turns,
+        *map(Constant, (cluster, sum(map(carry_words, folds)))),
+    )
+    totals = all_strided(of_pieces, rank, 1) or all_strided(problem.totals, rank)
     arguments = {
         "inputs": axes["inputs"],
-        "outputs": (all_strided(problem.elements, *ranks), all_strided(problem.totals, rank)),
+        "outputs": (all_strided(problem.elements, *ranks), totals),
         "partials": all_strided(partials, 1, ranks[1]),
         "rows": Rows._make([*(axes[name] for name in Rows._fields[:4]), *shares]),
         "FOLDS": _linked(folds, len(problem.inputs)),
-        "FUNCTION": Function(function, len(problem.inputs) + len(carries)),
+        "FUNCTION": Function(function, arity, coarse=tuple(coarse)),
         "TILE": tile,
         "STAGES": tiling.stages,
     }
@@ -135,4 +125,5 @@ def _linked(folds: tuple[Fold, ...], arity: int) -> RowFunctions | None:
         return None
     fold, parts = folds[0], len(folds[0].carry)
     functions = Function(fold.prologue, arity), Function(fold.combine, 2 * parts)
-    return RowFunctions(*functions, Function(fold.identity, 0), _linked(folds[1:], arity + parts))
+    later = _linked(folds[1:], arity + parts)
+    return RowFunctions(*functions, Function(fold.identity, 0), carry_words(fold), later)

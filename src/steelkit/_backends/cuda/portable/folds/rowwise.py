@@ -1,8 +1,8 @@
 """A row function: a Fold for each stage, and then a map, on rows that stay in registers.
 
 A program holds a tile of whole rows, or one *piece* of a long row. The pieces of a row are then a
-cluster, which exchanges its carries through L2. So the inputs are read just once. With sums over
-the rows, a program takes several tiles in turn, and stores one row of partial sums for them.
+cluster, which exchanges its carries. So the inputs are read just once. A program may take several
+tiles in turn, and load the next while it waits. It stores one row of partial sums for them all.
 
 A tile of one row is a vector, and what is the same along it is a scalar. As a 1 x 1 tile, that
 would have a layout of its own, which Triton may then give to the whole row.
@@ -15,29 +15,24 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from steelkit._backends.cuda import ptx
 from steelkit._backends.cuda.portable.folds.carries import (
     FoldTile,
-    from_bits,
     kept_positions,
     select,
     spread,
-    to_bits,
 )
+from steelkit._backends.cuda.portable.folds.exchange import combine_across, open_mailboxes
 from steelkit._backends.cuda.portable.operands import (
     Positions,
     along,
     at,
     digits,
-    load,
     load_all,
     store,
     store_all,
     unravel,
 )
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
-
-_CLUSTER_SIZE = ptx.CLUSTER_SIZE
 
 
 class Rows(NamedTuple):
@@ -51,7 +46,7 @@ class Rows(NamedTuple):
     piece_length: Any
     turns: Any  # the tiles that a program takes; None for one
     cluster: Any  # the pieces, if they exchange carries; else 1
-    exchange: Any  # uint64 (parts of all carries, rows, pieces)
+    words: Any  # of all the carries
 
 
 @triton.jit
@@ -65,7 +60,9 @@ def rowwise(
     TILE: FoldTile,
     STAGES: tl.constexpr,
 ):
-    """`outputs` has the elements and the totals."""
+    """`outputs` has the elements, and the totals of each piece."""
+    if rows.cluster > 1:
+        open_mailboxes(rows.cluster, rows.words)
     follow_earlier_kernels()
     group, piece = digits(tl.program_id(0).to(rows.length.dtype), (rows.pieces,))
     start = piece * rows.piece_length
@@ -73,21 +70,50 @@ def rowwise(
         start + tl.arange(0, TILE.span) if TILE.kept == 1 else along(start, TILE.span, TILE.axis)
     )
     stop = tl.minimum(start + rows.piece_length, rows.length)
-    reduced = Positions(unravel(steps, rows.reduced_shape), steps < stop)
-    if rows.turns is None:
-        groups = (_kept(group, rows, TILE), reduced)
-        _tile(load_all(inputs, groups), outputs, rows, groups, group, piece, FOLDS, FUNCTION, TILE)
+    indices = unravel(steps, rows.reduced_shape)
+    # With nothing to store, arithmetic is the limit, and masks would be a fifth of it.
+    if len(outputs[0]) + len(partials) == 0 and stop - start == TILE.span:
+        reduced = Positions(indices, tl.full(steps.shape, True, tl.int1))
+        _tiles(
+            inputs, outputs, partials, rows, group, piece, reduced, FOLDS, FUNCTION, TILE, STAGES
+        )
     else:
-        first = _kept(group * rows.turns, rows, TILE)
-        shared = load_all(inputs, (first, reduced))  # only those that all rows share are used
-        like = reduced.inside & first.inside
+        reduced = Positions(indices, steps < stop)
+        _tiles(
+            inputs, outputs, partials, rows, group, piece, reduced, FOLDS, FUNCTION, TILE, STAGES
+        )
+
+
+@triton.jit
+def _tiles(
+    inputs,
+    outputs,
+    partials,
+    rows,
+    group,
+    piece,
+    reduced,
+    FOLDS: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    TILE: FoldTile,
+    STAGES: tl.constexpr,
+):
+    first = group if rows.turns is None else group * rows.turns
+    groups = (_kept(first, rows, TILE), reduced)
+    given = load_all(inputs, groups)  # in a loop, only those that all rows share are used
+    if rows.turns is None:
+        values = _mixed(inputs, given, given)
+        _tile(values, outputs, rows, groups, piece, piece * 0, FOLDS, FUNCTION, TILE)
+    else:
+        like = reduced.inside & groups[0].inside
         sums = [tl.zeros(like.shape, each.base.dtype.element_ty) for each in partials]
-        last = tl.minimum((group + 1) * rows.turns, tl.cdiv(rows.kept_count, TILE.kept))
-        for tile in tl.range(group * rows.turns, last, num_stages=STAGES):
-            groups = (_kept(tile, rows, TILE), reduced)
-            values = _load_others(inputs, groups, shared)
-            terms = _tile(values, outputs, rows, groups, tile, piece, FOLDS, FUNCTION, TILE)
-            sums = _add_terms(sums, terms, groups[0].inside)
+        turns = tl.minimum(rows.turns, tl.cdiv(rows.kept_count, TILE.kept) - first)
+        for turn in tl.range(0, turns, num_stages=STAGES):
+            here = (_kept(first + turn, rows, TILE), reduced)
+            values = _mixed(inputs, load_all(inputs, here), given)
+            terms = _tile(values, outputs, rows, here, piece, turn, FOLDS, FUNCTION, TILE)
+            if len(partials) > 0:
+                sums = _add_terms(sums, terms, here[0].inside)
         for each in tl.static_range(len(partials)):
             total = sums[each] if TILE.kept == 1 else tl.sum(sums[each], 1 - TILE.axis, True)
             store(partials[each], (at(group), reduced), total)
@@ -102,11 +128,12 @@ def _kept(tile, rows, TILE: FoldTile):
 
 
 @triton.jit
-def _load_others(inputs, groups, shared):
+def _mixed(inputs, own, shared):
+    """`shared` for the inputs that are the same for all rows, and `own` for the others."""
     values = ()
-    for each in tl.static_range(len(inputs)):
+    for each in tl.static_range(len(own)):
         if len(inputs[each].strides) > 0 and len(inputs[each].strides[0]) > 0:
-            values = values + (load(inputs[each], groups),)
+            values = values + (own[each],)
         else:
             values = values + (shared[each],)
     return values
@@ -123,32 +150,28 @@ def _add_terms(sums, values, inside):
 
 @triton.jit
 def _tile(
-    given,
+    values,
     outputs,
     rows,
     groups,
-    tile,
     piece,
+    turn,
     FOLDS: tl.constexpr,
     FUNCTION: tl.constexpr,
     TILE: FoldTile,
 ):
-    values = ()
-    for each in tl.static_range(len(given)):
-        values = values + (given[each],)
-    values = FUNCTION(*_with_carries(values, rows, groups, tile, piece, FOLDS, TILE, 0))
-    store_all(outputs[0], groups, values)
-    first = Positions((0,), piece == 0)
+    results = FUNCTION(*_with_carries(values, rows, groups, turn, FOLDS, TILE, 0))
+    store_all(outputs[0], groups, results)
     for each in tl.static_range(len(outputs[1])):
-        store(outputs[1][each], (groups[0], first), values[len(outputs[0]) + each])
-    return values
+        store(outputs[1][each], (groups[0], at(piece)), results[len(outputs[0]) + each])
+    return results
 
 
 @triton.jit
 def _with_carries(
-    values, rows, groups, tile, piece, FOLDS: tl.constexpr, TILE: FoldTile, DONE: tl.constexpr
+    values, rows, groups, turn, FOLDS: tl.constexpr, TILE: FoldTile, DONE: tl.constexpr
 ):
-    """The values, and then the carries of each Fold. DONE counts the parts of earlier ones."""
+    """The values, and then the carries of each Fold. DONE counts the words of earlier ones."""
     if FOLDS is None:
         return values
     else:
@@ -159,39 +182,6 @@ def _with_carries(
         else:
             carry = tl.reduce(carry, TILE.axis, FOLDS.combine, keep_dims=True)
         if rows.cluster > 1:
-            words = rows.exchange + (DONE * rows.kept_count + tile) * rows.cluster
-            carry = _across_cluster(carry, words, rows, piece, FOLDS)
+            carry = combine_across(carry, turn, rows.cluster, DONE, FOLDS)
         LATER: tl.constexpr = FOLDS.later
-        return _with_carries(
-            values + carry, rows, groups, tile, piece, LATER, TILE, DONE + len(carry)
-        )
-
-
-@triton.jit
-def _across_cluster(carry, words, rows, piece, FOLDS: tl.constexpr):
-    """Each piece combines those of all in the same order, so all get the same bits."""
-    stride = rows.kept_count * rows.cluster
-    for part in tl.static_range(len(carry)):
-        tl.store(words + part * stride + piece, to_bits(carry[part]).to(tl.uint64))
-    tl.inline_asm_elementwise(_cluster_barrier(rows.cluster), "=r", [], tl.int32, False, 1)
-    total = _published(words, stride, carry)
-    for other in tl.static_range(1, rows.cluster):
-        total = FOLDS.combine(*total, *_published(words + other, stride, carry))
-    return total
-
-
-@triton.jit
-def _published(words, stride, like):
-    """In assembly, because Triton's pipeliner would move a load ahead of the barrier."""
-    LOAD: tl.constexpr = "ld.relaxed.cluster.global.b64 $0, [$1];"
-    carry = ()
-    for part in tl.static_range(len(like)):
-        word = tl.inline_asm_elementwise(LOAD, "=l,l", [words + part * stride], tl.uint64, False, 1)
-        carry = carry + (from_bits(word.to(to_bits(like[part]).dtype), like[part].dtype),)
-    return carry
-
-
-@triton.constexpr_function
-def _cluster_barrier(size):
-    """By default, it orders the stores before it and the loads after it throughout the cluster."""
-    return f"barrier.cluster.arrive; barrier.cluster.wait; mov.u32 $0, 0; {_CLUSTER_SIZE} {size}"
+        return _with_carries(values + carry, rows, groups, turn, LATER, TILE, DONE + FOLDS.words)

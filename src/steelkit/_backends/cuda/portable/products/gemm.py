@@ -91,8 +91,8 @@ def _work_tile(
         store_product(product, outputs, operands, tile, split, sizes, EPILOGUE, TILE.slices)
     else:
         groups = tile_positions(tile, sizes, TILE.m, TILE.n)
-        carry = EPILOGUE(product, *load_all(operands, groups))
-        store_carry(carry, product, outputs, groups, column // TILE.n, FOLD)
+        values, rest = load_all(operands, groups), sizes.n - column
+        store_carry(product, values, outputs, groups, rest, column // TILE.n, EPILOGUE, FOLD)
 
 
 @triton.jit

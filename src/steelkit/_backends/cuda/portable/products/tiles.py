@@ -80,9 +80,16 @@ def tile_positions(tile, sizes, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def store_carry(elements, product, outputs, groups, number, FOLD: tl.constexpr):
-    """Fold each row of a tile, which is the `number`-th along n."""
-    elements = select(groups[2].inside, elements, FOLD.identity())
-    elements = spread(elements, product)
-    carry = tl.reduce(elements, 1, FOLD.combine, keep_dims=True)
-    store_all(outputs, (groups[0], groups[1], at(0), at(number)), carry)
+def store_carry(
+    product, values, outputs, groups, rest, number, EPILOGUE: tl.constexpr, FOLD: tl.constexpr
+):
+    """Fold each row of a tile. It is the `number`-th along n, where `rest` columns are left.
+
+    A tile that only completes a cluster has none.
+    """
+    if rest >= product.shape[1]:
+        carry = tl.reduce(spread(EPILOGUE(product, *values), product), 1, FOLD.combine, True)
+    else:
+        elements = select(groups[2].inside, EPILOGUE(product, *values), FOLD.identity())
+        carry = tl.reduce(spread(elements, product), 1, FOLD.combine, True)
+    store_all(outputs, (groups[0], groups[1], at(0), Positions((number,), rest > 0)), carry)

@@ -176,8 +176,8 @@ def _consume(
             elif AXIS == "n":
                 sizes = Sizes(sizes.batch, sizes.m, place[2 + RANK], sizes.splits, sizes.swizzle)
             if FOLD is not None:
-                number = tile.column // TILE.n
-                store_carry(EPILOGUE(sums, *values), sums, outputs, groups, number, FOLD)
+                rest, number = sizes.n - tile.column, tile.column // TILE.n
+                store_carry(sums, values, outputs, groups, rest, number, EPILOGUE, FOLD)
             else:
                 # Each result is computed just before its store, so only one takes registers. The
                 # last is the cheapest in training, and its copy overlaps the others' arithmetic.

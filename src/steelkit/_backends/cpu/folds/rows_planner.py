@@ -26,6 +26,7 @@ _STRIP_ELEMENTS = 4096  # of short rows, which later stages read again from L1
 _MAX_CACHED_LENGTH = 1 << 19  # of a row that is read again from L2 or L3
 _LONG_ROW = 1 << 16  # of which fewer than a few are better shared among the cores
 _FEW_ROWS = 8
+_HOISTING_LENGTH = 64
 
 # The rows whose terms an item adds one after another. More would cost accuracy, and fewer memory.
 _SUMMED_ROWS = range(16, 129)
@@ -37,7 +38,9 @@ def add_to(plan: Plan, problem: RowProblem) -> None:
     rows, columns = math.prod(problem.kept_shape), problem.kept_shape[-1]
     streams = [x for x in only_views(problem.inputs) if problem.varies_along_rows(x)]
     by_rows = runs_along_rows(streams, problem.shape[-1], columns, rank - 1)
-    is_one_pass = not problem.sums and len(folds) + bool(problem.elements) <= 1
+    # A map would compute what is the same along a row again for each vector.
+    hoists = by_rows and not folds and length >= _HOISTING_LENGTH and any(problem.elements)
+    is_one_pass = not (problem.sums or hoists) and len(folds) + bool(problem.elements) <= 1
     is_long = length >= _MAX_CACHED_LENGTH or (length >= _LONG_ROW and rows < _FEW_ROWS)
     if not by_rows:
         is_long = length * at_most(columns, 64) >= _MAX_CACHED_LENGTH

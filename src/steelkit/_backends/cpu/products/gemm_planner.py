@@ -58,7 +58,7 @@ def add_folded(plan: Plan, schedule: Schedule) -> list[View]:
     width, batch = plan.hardware.lanes(problem.accumulator), problem.batch_shape
     wanted = ceil_div(ENOUGH_ITEMS // 4, math.prod(batch) * ceil_div(m, _FOLDED_ROWS))
     across = at_least(ceil_div(n, tiling.max_columns), at_most(wanted, n // _FOLDED_ROWS))
-    columns = at_most(round_up(ceil_div(n, across), width * tiling.nr_vectors), tiling.max_columns)
+    columns = at_most(round_up(ceil_div(n, across), width), tiling.max_columns)
     across = ceil_div(n, columns)
     sharers = ceil_div(plan.hardware.cores, math.prod(batch) * across)
     down = round_up(ceil_div(m, tiling.max_rows), at_most(sharers, ceil_div(m, _MIN_SIDE)))

@@ -70,6 +70,27 @@ CALLS = {
         sk.softmax(x, 1),
         *sk.reduce(np.add, (x, 2), 0, 1, prologue=operator.mul, epilogue=lambda total: (total,)),
     ),
+    "rows": lambda x: (
+        *sk.map(lambda x, y: (x * y, y), x, x[0]),
+        *sk.rowwise(lambda x, n: (sk.math.sum(x), x * n - sk.math.max(x)), x, x.shape[0], axis=0),
+        sk.rms_norm(x, x[0], 1e-5),
+        sk.layer_norm(x, None, x[0], 1e-5),
+        sk.log_softmax(x, 0),
+        sk.rope(x, 8, base=100.0, offset=x.shape[0]),
+        sk.cross_entropy(x, sk.argmax(x, 1)),
+    ),
+    "statistics": lambda x: (
+        sk.mean(x, 0),
+        sk.var(x),
+        sk.std(x, 1),
+        sk.argmin(x),
+        *sk.minmax(x, 1),
+    ),
+    "products that reduce": lambda x: (
+        *sk.matmul(x, x.T, epilogue=lambda y: (y, sk.math.tanh(y))),
+        sk.matmul_reduce(x, x.T, np.maximum, -math.inf),
+        sk.linear_cross_entropy(x, x, sk.argmax(x, 1), label_smoothing=0.1, softcap=5.0),
+    ),
     "scans": lambda x: (
         sk.cumsum(x.T),
         sk.cumprod(x, 1, inclusive=False),
@@ -220,15 +241,11 @@ def test_an_op_stays_frozen(matrix):
     assert torch.equal(compiled(total)(x), before)
 
 
-def test_maps_and_row_functions(matrix):
-    def function(x, gain):
-        total, normed = sk.rowwise(lambda x, g: (sk.math.sum(x), x / sk.math.max(x) * g), x, gain)
-        shifted = sk.math.where(normed > 0, normed, 0.5) - sk.math.mean(x)
-        turned = sk.rope(sk.layer_norm(shifted, gain, None, 1e-5), 2, base=100.0, offset=3)
-        return sk.cross_entropy(turned, sk.argmax(x, 1)) + total + sk.var(x, 1)
+def test_sk_math_on_tensors(matrix):
+    def function(x):
+        return sk.math.where(x > 0, x, 0.5) - sk.math.mean(x)
 
-    x = matrix()
-    assert_same(compiled(function), function, x, x[0].detach().requires_grad_())
+    assert_same(compiled(function), function, matrix())
 
 
 class Scaled(torch.nn.Module):

@@ -122,7 +122,7 @@ def test_matrices_that_do_not_multiply(a, b, phrases):
         ({"epilogue": operator.add, "operands": (ones(2),)}, ["operands[0]", "(2,)", "(2, 5)"]),
         ({"epilogue": operator.add, "operands": (ones(1, 2, 5),)}, ["(1, 2, 5)", "(2, 5)"]),
         ({"epilogue": operator.add, "operands": (1 << 63,)}, ["does not fit int64"]),
-        ({"epilogue": lambda x: (x, x)}, ["tuple", "one value"]),
+        ({"epilogue": lambda x: (x, x), "out": ones(2, 5)}, ["tuple", "one result"]),
     ],
 )
 def test_options_of_products(function, options, phrases):

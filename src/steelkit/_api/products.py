@@ -28,7 +28,8 @@ def matmul(
 
     `epilogue(product, *operands)` maps each element before it is rounded and stored. Operands are
     Python numbers, or arrays that broadcast to the result. The result has the dtype of `a + b`,
-    unless `dtype` names another. `precision="tf32"` lets a GPU multiply float32 faster and coarser.
+    unless `dtype` names another. If the epilogue returns a tuple, so does this. `precision="tf32"`
+    lets a GPU multiply float32 faster and coarser.
 
     >>> sk.matmul(np.eye(2), [1.0, -2.0], epilogue=lambda x, c: sk.math.relu(x + c), operands=(1,))
     array([2., 0.])
@@ -134,7 +135,7 @@ def linear_cross_entropy(
     that are not ignored.
 
     >>> sk.linear_cross_entropy([[1.0, 1.0], [9.0, 0.0]], np.eye(2), [0, -100])
-    np.float64(0.6931471805599453)
+    array(0.69314718)
     """
     arrays = input, linear_weight, target, linear_bias
     options = reduction, ignore_index, label_smoothing, softcap

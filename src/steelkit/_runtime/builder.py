@@ -124,6 +124,6 @@ def refuse_complex(operands: Iterable[Operand | None]) -> None:
     for operand in operands:
         if operand and operand.dtype.is_complex:
             raise ValueError(
-                f"got {operand.dtype}, but needs real numbers; only matmul, addmm, softmax, the "
-                "reductions, the scans and the maps take complex ones"
+                f"got {operand.dtype}, but needs real numbers; only dense products, maps, softmax, "
+                "most reductions and the scans take complex ones"
             )

@@ -70,6 +70,9 @@ STREAMING = {
     "sum-of-wide-index": lambda: sk.sum(i8(1, 1 << 20).expand(1 << 12, -1)),
     "any-columns": lambda: sk.any(flags(50, 300, 101), 1),
     "softmax": lambda: sk.softmax(bf16(512, 4096), 1),
+    "softmax-in-a-cluster": lambda: sk.softmax(bf16(512, 100_000), 1),
+    "layer_norm": lambda: sk.layer_norm(bf16(8192, 768), bf16(768), bf16(768), 1e-5),
+    "cross_entropy": lambda: sk.cross_entropy(bf16(512, 50_257), i8(512)),
     "reduce-in-order": lambda: sk.reduce(affine, (f32(7, 100_003),) * 2, (1, 0), 1),
     "cumprod": lambda: sk.cumprod(f32(4096, 1001), 1),
     "scan-rows": lambda: sk.cumsum(f16(4096, 1001), 1, reverse=True, inclusive=False),
@@ -90,6 +93,10 @@ TENSOR_CORES = {
         epilogue=gelu_and_residual,
         operands=(bf16(4096), bf16(4096, 4096), 0.5),
     ),
+    "gemm-two-results": lambda: sk.matmul(
+        *[bf16(2048, 2048)] * 2, epilogue=lambda y: (y, abs(y)), dtype=(np.float32, None)
+    ),
+    "gemm-folded": lambda: sk.matmul_reduce(*[bf16(2048, 2048)] * 2, np.maximum, -np.inf),
     "gemm-in-parts": lambda: sk.matmul(f16(1536, 1536), f16(1536, 1536), dtype=np.float32),
     "gemm-odd": lambda: sk.matmul(f16(2, 1025, 1025), f16(2, 1025, 1025)),
     "gemm-skinny": lambda: sk.matmul(bf16(4, 8192), bf16(1024, 8192).T),
@@ -127,7 +134,7 @@ TENSOR_CORES = {
 }
 # The rest are left to --sweep. The RTX 4090 has the A100's instructions and less shared memory.
 ON_A100 = ("sum-ragged", "softmax", "scan-rows", "gemv", "gemm", "gemm-odd", "masked", "causal")
-ON_A100 += ("packed",)
+ON_A100 += ("packed", "softmax-in-a-cluster", "gemm-folded")
 ON_RTX_4090 = ("gemm", "gemm-float64", "masked", "causal")
 SLOWEST = ("window", "bias", "functions", "attention-float32", "attention-deep", "gemm-epilogue")
 SLOWEST += ("packed-many-rows", "packed-float32", "segments")

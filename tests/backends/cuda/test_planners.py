@@ -172,7 +172,7 @@ def test_indices_are_wide_only_where_they_must_be(stride, index_type):
 @each_gpu
 def test_tma_is_for_large_products_on_gpus_that_have_it(gpu):
     large, small = (plan_of(gpu, sk.matmul, bf16(n, n), bf16(n, n).T) for n in (4096, 48))
-    assert descriptors(*large.launches) == ({"a", "b", "out"} if gpu is H100 else set())
+    assert descriptors(*large.launches) == ({"a", "b", "outputs"} if gpu is H100 else set())
     assert descriptors(*small.launches) == set()
 
 

@@ -81,7 +81,6 @@ def test_weights_are_real_floats(dtype):
         (ones(3, 128), {"epilogue": np.add, "operands": (np.complex64(1j),)}, ["complex64"]),
         (ones(3, 128), {"operands": (1,)}, ["no epilogue"]),
         (ones(3, 128), {"epilogue": np.add, "operands": (ones(3),)}, ["operands[0]", "(3, 5)"]),
-        (ones(3, 128), {"epilogue": lambda y: (y, y)}, ["tuple"]),
     ],
 )
 def test_quantized_products(x, keywords, phrases):

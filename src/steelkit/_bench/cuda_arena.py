@@ -19,7 +19,7 @@ class CudaArena(Arena):
     COPY_BYTES = 512 << 20
     _STINT_SECONDS = 0.004
     _HOT_STINT_SECONDS = 0.05  # the card throttles on power, and takes this long to settle
-    _LONG_CALL_SECONDS = 0.03  # one that takes longer is timed just once, and is put in no graph
+    _LONG_CALL_SECONDS = 0.1  # one that takes longer is timed just once, and is put in no graph
     _LEAST_CALLS_IN_GRAPH = 4
 
     def __init__(self, quick: bool) -> None:

@@ -107,6 +107,13 @@ def test_two_orders(backend, rng, name):
 
 
 @pytest.mark.gradients
+@pytest.mark.parametrize(("tokens", "k", "n"), [(1, 3, 4), (4, 1, 3), (3, 4, 1)])
+def test_sizes_of_one(backend, rng, tokens, k, n):
+    inputs = [sample(rng, shape) for shape in [(tokens, k), (n, k), n]]
+    check_two_orders(backend, both_ways(rng.integers(0, n, tokens))[0], *inputs)
+
+
+@pytest.mark.gradients
 def test_float16_keeps_small_probabilities(backend):
     """Of 2e-8, which float16 would round to 0."""
     x, weight = np.float16([[1024, 1]]), np.float16([[0, 17.75], [0, 0]])

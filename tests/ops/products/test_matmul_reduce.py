@@ -121,6 +121,12 @@ def test_the_product_is_not_rounded(backend):
     assert_equal(got, np.ones(1, bfloat16))
 
 
+def test_a_product_of_the_elements_overflows_only_if_the_exact_one_does(backend):
+    b = np.float32([[2.0**100] * 300 + [2.0**-100] * 300])
+    got = backend.run(sk.matmul_reduce, np.ones((1000, 1), np.float32), b, np.multiply, 1)
+    assert_equal(got, np.ones(1000, np.float32))
+
+
 def test_complex_factors_and_carries(backend, rng):
     a, b = sample(rng, (300, 3)), sample(rng, (3, 400))
     want, bound = np.exp(1j * (wide(a) @ wide(b))).sum(1), 400 * 64 * epsilon(np.float32)

@@ -90,7 +90,7 @@ def vocabulary_loss(arena: Arena, dtype: DType, sizes: Sequence[int]) -> Trial:
         label("linear_cross_entropy", dtype, *sizes),
         make_inputs,
         sk.linear_cross_entropy,
-        torch_peers(arena, _loss, _by_liger),
+        torch_peers(arena, _loss, _by_liger, is_loss=True),
         None,
         traffic=3 * (m + n) * k * dtype.itemsize,
         flops=6 * m * n * k,

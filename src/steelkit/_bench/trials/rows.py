@@ -1,5 +1,6 @@
 """Trials of maps and row functions, against PyTorch, `torch.compile` and on a GPU Liger."""
 
+import functools
 import importlib
 import math
 from collections.abc import Callable, Sequence
@@ -97,16 +98,18 @@ def targets_for(arena: Arena, rows: int, classes: int) -> Any:
 
 
 def torch_peers(
-    arena: Arena, formula: Formula, liger: Formula | None = None
+    arena: Arena, formula: Formula, liger: Formula, is_loss: bool
 ) -> dict[str, Contender]:
     eager = arena.libraries["PyTorch"](formula)
     peers = {"PyTorch": eager}
     if not arena.is_quick:
         peers["torch.compile"] = compiled_torch(formula)._replace(convert=eager.convert)
-    if liger and isinstance(arena, CudaArena) and is_installed("liger_kernel"):
+    if isinstance(arena, CudaArena) and is_installed("liger_kernel"):
         module = importlib.import_module("liger_kernel.transformers.functional")
-        # Some of its kernels overwrite their inputs.
-        peers["Liger"] = Contender(lambda *x: liger(module, *x), lambda *x: [y.clone() for y in x])
+        # Some of its kernels overwrite their inputs. Its losses wait for the GPU, so have no graph.
+        wait = (lambda _: arena.synchronize()) if is_loss else None
+        function = functools.partial(liger, module)
+        peers["Liger"] = Contender(function, lambda *xs: [x.clone() for x in xs], wait)
     return peers
 
 
@@ -131,7 +134,7 @@ def row_function(
         label(name, dtype, *shape),
         lambda: [makers[letter]() for letter in function.inputs],
         function.ours,
-        torch_peers(arena, function.formula, function.liger),
+        torch_peers(arena, function.formula, function.liger, "t" in function.inputs),
         by_torch(arena, function.formula),
         traffic=function.passes[0] * matrix_bytes,
     )

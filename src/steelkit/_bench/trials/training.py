@@ -68,6 +68,7 @@ def both_passes(
         return Contender(
             _with_autograd(peer.function, count),
             lambda *arrays: [*peer.convert(*arrays[:-1]), *tensors_of(arrays[-1])],
+            peer.wait,
         )
 
     return forward._replace(

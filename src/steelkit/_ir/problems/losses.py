@@ -74,11 +74,8 @@ class LossProblem:
         carries = tuple(allocate(ones, dtype).broadcast_to(shape) for dtype in fold.carry)
         totals = Totals(fold.from_carries(), carries)
         yield replace(self.product, epilogue=fold.prologue, operands=self.operands, totals=totals)
-        inputs = (self.product.out, *self.operands, *carries)
-        yield _map(
-            self.losses.narrow(-1, 0, 1),
-            call(function, [read(x.narrow(-1, 0, 1)) for x in inputs])[0],
-        )
+        of_rows = [x.narrow(-1, 0, 1) for x in (self.product.out, *self.operands, *carries)]
+        yield _map(self.losses.narrow(-1, 0, 1), *call(function, [*map(read, of_rows)]))
 
     @property
     def n(self) -> int:
@@ -124,19 +121,18 @@ class LossProblem:
         of_bias: View | None,
     ) -> RowProblem:
         """From a chunk's logits to their gradient, in one pass."""
-        inputs, losses = (
-            (logits, *(x.narrow(*chunk) for x in self.operands)),
-            self.losses.narrow(*chunk),
-        )
+        inputs = logits, *(x.narrow(*chunk) for x in self.operands)
+        losses = self.losses.narrow(*chunk)
         forward = RowProblem(self.function, inputs, (), (losses,), (), 2)
         values = nodes_of(self.function, [*map(read, inputs)])
         seed = read(seeds.narrow(*chunk)) if seeds else constant(self.unit, losses.dtype)
         slope = forward.pull_back(values, [seed], False)[0]
-        found = [slope.to(slopes.dtype), *([] if seeds else [values[self.function.outputs[0]]])]
-        groups = [slopes], [] if seeds else [losses], only_views([of_bias])
-        return RowProblem.arranged(
-            *as_function(found + [slope] * bool(of_bias)), groups, logits.shape, [2]
+        totals, sums = [] if seeds else [losses], only_views([of_bias])
+        loss = values[self.function.outputs[0]]
+        function = as_function(
+            [slope.to(slopes.dtype), *[loss] * len(totals), *[slope] * len(sums)]
         )
+        return RowProblem.arranged(*function, ([slopes], totals, sums), logits.shape, [2])
 
 
 @dataclass(frozen=True)

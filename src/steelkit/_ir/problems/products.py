@@ -170,10 +170,15 @@ class ProductProblem:
 
     def from_stored(self, product: View) -> MapProblem | ReduceProblem:
         """What is left to do after `into`."""
-        inputs = in_parts([product, *self.operands])
-        if not self.totals:
-            return MapProblem.arranged(self.epilogue, inputs, self.outputs)
+        if self.totals:
+            return self.reduction(product)
+        return MapProblem.arranged(self.epilogue, [product, *self.operands], self.outputs)
+
+    def reduction(self, product: View) -> ReduceProblem:
+        """The totals, from the stored product."""
+        assert self.totals
         fold = replace(self.totals.fold, prologue=self.epilogue)
+        inputs = in_parts([product, *self.operands])
         return ReduceProblem.arranged(fold, inputs, self.outputs, product.shape, [product.rank - 1])
 
     def from_carries(self, carries: Sequence[View]) -> ReduceProblem:

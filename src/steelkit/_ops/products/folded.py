@@ -80,4 +80,4 @@ def _lower_complex(builder: Builder, problem: ProductProblem) -> None:
         chunk = problem.narrow(*place)
         product = builder.temporary(chunk.out.shape, chunk.out.dtype)
         lower_complex_product(builder, chunk.into(product))
-        builder.problems.append(chunk.from_stored(product))
+        builder.problems.append(chunk.reduction(product))

@@ -25,11 +25,9 @@ def pull_back_in_chunks(tape: Tape, problem: ProductProblem, differentiate: Diff
     sums: dict[int, View] = {}  # over the chunks so far, for the inputs that they share
     for number, place in enumerate(chunks, 1):
         chunk, axis = problem.narrow(*place), place[0]
-        shared = [
-            at
-            for at, x in targets.items()
-            if x.shape[axis] == 1 or (at == 1 and chunk.b is problem.b)
-        ]
+        shared = [at for at, x in targets.items() if x.shape[axis] == 1]
+        if 1 in targets and 1 not in shared and chunk.b is problem.b:  # it has no axis of rows
+            shared.append(1)
         own_seeds = [seed and seed.narrow(*place) for seed in seeds]
         found = _of_chunk(tape, chunk, own_seeds, [*targets], shared, differentiate)
         for (at, target), gradient in zip(targets.items(), found, strict=True):
@@ -65,11 +63,8 @@ def _of_chunk(
         return alias
 
     def stored(x: Any) -> Any:
-        return (
-            replace(x, slot=values[x.slot].slot, aligned=values[x.slot].aligned)
-            if x.slot in values
-            else x
-        )
+        value = values.get(x.slot)
+        return replace(x, slot=value.slot, aligned=value.aligned) if value else x
 
     a, b, *operands = inputs = [*map(as_whole, (chunk.a, chunk.b, *chunk.operands))]
     totals = [builder.temporary(x.without_repeats().shape, x.dtype) for x in chunk.outputs]

@@ -37,7 +37,7 @@ def _add_folded(plan: Plan, problem: ProductProblem) -> None:
         else:
             product = plan.temporary(chunk.out.shape, chunk.accumulator)
             add_to(plan, chunk.into(product))
-            reduce_planner.add_to(plan, chunk.from_stored(product))  # type: ignore[arg-type]
+            reduce_planner.add_to(plan, chunk.reduction(product))
 
 
 def _schedules(plan: Plan, problem: ProductProblem) -> Sequence[Schedule]:

@@ -79,7 +79,7 @@ _FUNCTIONS = {
         lambda *inputs: sk.rowwise(_add_and_norm, *inputs),
         lambda torch, x, residual, gain: (total := x + residual, _rms_norm(torch, total, gain)),
         lambda liger, *inputs: liger.liger_fused_add_rms_norm(*inputs, _EPS)[::-1],
-        (4, 4),
+        (4, 3),  # its two results are given the same gradient
     ),
     "SwiGLU": _Function(
         "mm",

@@ -177,7 +177,7 @@ class RowProblem:
 
     def first_carry(self, allocate: Allocate) -> "RowProblem":
         """The Problem whose totals are the carry of the first Fold of `in_passes`."""
-        graph = self.function
+        graph = _without_pivots(self.function)
         levels, values = (
             _levels(graph, _peaks_of_totals(graph)),
             nodes_of(graph, [*map(read, self.inputs)]),
@@ -236,6 +236,7 @@ def _fold(ops: Sequence[str], prologue: Graph, pairs: Sequence[tuple[int, int]] 
 @functools.lru_cache(maxsize=256)
 def stages_of(function: Graph, input_count: int, is_online: bool = False) -> Stages:
     """If `is_online`, a total of exponentials is found with its peak, for more arithmetic."""
+    function = _without_pivots(function)
     nodes, peaks = function.nodes, _peaks_of_totals(function) if is_online else {}
     levels = _levels(function, peaks)
     order = sorted((at for at, x in enumerate(nodes) if x.op in ALONG_ROWS), key=levels.__getitem__)
@@ -251,6 +252,13 @@ def stages_of(function: Graph, input_count: int, is_online: bool = False) -> Sta
         pairs = [(own.index(peaks[at]), own.index(at)) for at in own if at in peaks]
         folds.append(_fold([nodes[at].op for at in own], to_graph([*map(element, own)]), pairs))
     return Stages(tuple(folds), to_graph([values[output] for output in function.outputs]))
+
+
+def _without_pivots(function: Graph) -> Graph:
+    """Only derivatives tell a pivot from a sum, so one that is also summed is found once."""
+    nodes = (x._replace(op="row_sum") if x.op == "row_pivot" else x for x in function.nodes)
+    graph = Graph(tuple(nodes), function.outputs)
+    return to_graph(call(graph, parameters_of(graph)))
 
 
 def _levels(function: Graph, peaks: dict[int, int]) -> list[int]:

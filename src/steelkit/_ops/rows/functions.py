@@ -75,11 +75,13 @@ def linear_cross_entropy(
 
 
 def norm(centres: bool, has_weight: bool, has_bias: bool, x: Any, eps: Any, *given: Any) -> Any:
-    """As in `variance`, the last mean is tiny. It spares the backward pass a second stage."""
-    x = x - row_centre(x) if centres else x
-    squares = row_mean(x * x)
+    """The variance about a constant has the same derivatives, and they need one stage fewer."""
     if centres:
-        x, squares = x - row_mean(x), maximum(squares - row_mean(x) * row_mean(x), 0)
+        mean, centre = row_mean(x), row_centre(x)
+        squares = row_mean((x - centre) * (x - centre)) - (mean - centre) * (mean - centre)
+        x = x - mean
+    else:
+        squares = row_mean(x * x)
     x = x * (1 / apply("sqrt", squares + eps))
     if has_weight:
         x = x * given[0]

@@ -113,7 +113,7 @@ def _without_sums(rows: _Rows) -> RowTiling | None:
     """
     if not rows.are_vectors:
         return rows.whole(rows.span, 16)
-    shares_much = rows.shared > 1 and rows.fills_gpu
+    shares_much = rows.shared > 1 and rows.fills_gpu and rows.span >= 4 * _SHORT_SPAN
     tiling = None if shares_much else rows.whole(rows.span, 16 if len(rows.folds) > 1 else 32)
     if tiling:
         return tiling
@@ -138,7 +138,7 @@ def _for_sums(rows: _Rows) -> RowTiling | None:
 
 
 def choose_local_tiling(problem: RowProblem, hardware: Hardware) -> RowTiling | None:
-    """For pieces that each give a carry. A warp alone needs no barrier to fold one."""
+    """For pieces that exchange nothing. A warp alone needs no barrier to fold one."""
     rows = _Rows(problem, hardware)
     if not (rows.are_vectors and rows.fills_gpu and rows.span >= _SHORT_SPAN):
         return None

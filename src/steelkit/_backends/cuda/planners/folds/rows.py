@@ -31,18 +31,21 @@ from steelkit._ir.view import View
 from steelkit._sizes import at_least, at_most
 
 _MAX_SUMMED_TILES = 256  # one after another
+_LEAST_MAPPED_LENGTH = 8192
 
 
 def plan_rows(plan: Plan, problem: RowProblem) -> None:
     count, hardware = len(problem.inputs), plan.hardware
     folds, online = (stages_of(problem.function, count, x).folds for x in (False, True))
     has_exponentials, only_folds = folds[:1] != online[:1], not (problem.elements or problem.sums)
-    is_one_pass = not problem.sums and len(folds) + bool(problem.elements) <= 1
     if only_folds and has_exponentials and len(online) == 1:
         tiling = choose_local_tiling(problem, hardware) or choose_tiling(problem, hardware)
         tiling = tiling if tiling and tiling.pieces == 1 else None
-    else:
-        tiling = None if is_one_pass else choose_tiling(problem, hardware)
+    elif problem.sums or len(folds) + bool(problem.elements) > 1:
+        tiling = choose_tiling(problem, hardware)
+    else:  # a map does a row's own work in each thread, for each of its rows
+        is_map = problem.elements and not folds and problem.length < _LEAST_MAPPED_LENGTH
+        tiling = choose_local_tiling(problem, hardware) if is_map else None
     # With more to fold than a peak and its total, a cluster waits longer than a pass takes.
     if tiling and not (tiling.pieces > 2 and has_exponentials and len(online[0].carry) > 2):
         _plan_launch(plan, problem, tiling)
@@ -91,24 +94,17 @@ def _plan_launch(
         at for at in range(count - len(problem.sums), count) if problem.outputs[at].dtype.is_half
     )
     width, ranks = vector_width(*views, *problem.elements), (rank, len(problem.reduced_shape))
-    piece_length = (
-        tile.span
-        if of_pieces
-        else round_up(ceil_div(problem.length, pieces), min(width, tile.span))
-    )
+    even = round_up(ceil_div(problem.length, pieces), min(width, tile.span))
+    piece_length = extent(even if cluster > 1 or problem.sums else tile.span, width)
     axes = axis_arguments(problem, rank, tile, [*views, *problem.elements])
-    shares = (
-        divisor(pieces),
-        extent(piece_length, width),
-        turns,
-        *map(Constant, (cluster, sum(map(carry_words, folds)))),
-    )
+    sizes = (axes[name] for name in ("kept_shape", "kept_count", "reduced_shape", "length"))
+    exchange = Constant(cluster), Constant(sum(map(carry_words, folds)))
     totals = all_strided(of_pieces, rank, 1) or all_strided(problem.totals, rank)
     arguments = {
         "inputs": axes["inputs"],
         "outputs": (all_strided(problem.elements, *ranks), totals),
         "partials": all_strided(partials, 1, ranks[1]),
-        "rows": Rows._make([*(axes[name] for name in Rows._fields[:4]), *shares]),
+        "rows": Rows._make([*sizes, divisor(pieces), piece_length, turns, *exchange]),
         "FOLDS": _linked(folds, len(problem.inputs)),
         "FUNCTION": Function(function, arity, coarse=tuple(coarse)),
         "TILE": tile,

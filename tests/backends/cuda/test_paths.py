@@ -83,11 +83,11 @@ def test_scans_keep_their_order(backend, rng, launched, shape, axis, kernel, bac
 @pytest.mark.parametrize(
     ("shape", "axis", "kernel"),
     [
-        ((5, 1001), 1, "normalise"),
-        ((2, 20_000), 1, "normalise"),
-        ((100, 37), 0, "normalise"),
-        ((9, 50, 3), (0, 2), "normalise"),
-        ((2, 40_000), 1, "elementwise"),
+        ((5, 1001), 1, "rowwise"),
+        ((2, 16_000), 1, "rowwise"),
+        ((100, 37), 0, "rowwise"),
+        ((9, 50, 3), (0, 2), "rowwise"),
+        ((1, 140_000), 1, "elementwise"),
     ],
     ids=str,
 )

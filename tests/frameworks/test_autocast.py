@@ -107,7 +107,10 @@ def test_the_lists_are_those_of_pytorch(backend, device):
         return torch._C._dispatch_has_kernel_for_dispatch_key(op, f"Autocast{device.upper()}")
 
     names = [*FOLDS, *NORMS, "mean", "var", "min", "max", "cummin", "cummax"]
-    assert set(in_float32(device)) == set(filter(is_listed, names))
+    listed = set(filter(is_listed, names))
+    if device == "cuda" and torch.__version__ < "2.13":
+        listed.add("rms_norm")  # 2.11 has yet to list it
+    assert set(in_float32(device)) == listed
 
 
 def test_what_is_left_alone(x):

@@ -71,7 +71,7 @@ CALLS = {
         *sk.reduce(np.add, (x, 2), 0, 1, prologue=operator.mul, epilogue=lambda total: (total,)),
     ),
     "rows": lambda x: (
-        *sk.map(lambda x, y: (x * y, y), x, x[0]),
+        *sk.map(lambda x, y: (x * y, x), x, x[0]),
         *sk.rowwise(lambda x, n: (sk.math.sum(x), x * n - sk.math.max(x)), x, x.shape[0], axis=0),
         sk.rms_norm(x, x[0], 1e-5),
         sk.layer_norm(x, None, x[0], 1e-5),

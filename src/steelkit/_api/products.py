@@ -5,9 +5,9 @@ from typing import Any, Literal, SupportsIndex, Unpack
 
 from steelkit._api.hints import ArrayLike, DTypeLike, Function, Identity, Kind, Out, Precision
 from steelkit._frameworks.dispatch import call
+from steelkit._ops.folded.losses import LinearCrossEntropy
+from steelkit._ops.folded.ops import MatmulReduce
 from steelkit._ops.keywords import NoKeywords, public
-from steelkit._ops.products.folded import MatmulReduce
-from steelkit._ops.products.losses import LinearCrossEntropy
 from steelkit._ops.products.ops import AddMM, BlockMaskedMM, Matmul
 
 

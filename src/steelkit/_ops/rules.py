@@ -8,11 +8,11 @@ from steelkit._ir.formats import Affine
 from steelkit._ir.view import View, only_views
 from steelkit._ops.attention import gradients as attention
 from steelkit._ops.attention.ops import with_statistics
+from steelkit._ops.folded import gradients as folded
+from steelkit._ops.folded import losses
 from steelkit._ops.folds.gradients import reductions, scans
 from steelkit._ops.gathered import gradients as gathered
-from steelkit._ops.products import folded_gradients as folded
 from steelkit._ops.products import gradients as products
-from steelkit._ops.products import losses
 from steelkit._ops.quantized import gradients as quantized
 from steelkit._ops.rows import gradients as rows
 from steelkit._ops.tape.liveness import slots_in

@@ -8,7 +8,7 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
-from ml_dtypes import finfo
+from ml_dtypes import bfloat16, finfo
 from support.numerics import HALVES, epsilon, is_float, widened
 
 TF32_SPACING = 2.0**-136  # of its subnormals
@@ -124,12 +124,15 @@ def dot(backend, a, b, dtype, sizes=None):
         return dot(backend, a[None], b, dtype).map(lambda x: x[..., 0, :] if b.ndim > 1 else x[0])
     if b.ndim == 1:
         return dot(backend, a, b[:, None], dtype).map(lambda x: x[..., 0])
+    may_flush = a.dtype == b.dtype == bfloat16 and not backend.uses_triton
     a, b, terms = precise(a, dtype), precise(b, dtype), a.shape[-1]
     size = magnitude(a) @ magnitude(b if sizes is None else sizes)
     epsilons = terms / 2 if (a == a[..., :1]).all() else 2 * np.sqrt(terms)
     error = (epsilons + 4) * epsilon(dtype) * size + terms * tiny(dtype)
     if backend.uses_triton and widened(dtype) == np.float32:
         error = error + _lost_below_tf32(a, b) + _lost_below_tf32(b.mT, a.mT).mT
+    if may_flush:
+        error = error + _flushed(a, b) + _flushed(b.mT, a.mT).mT
     return traced(Estimate(a @ b, open_where(may_overflow(size, dtype), error), np.dtype(dtype)))
 
 
@@ -138,6 +141,12 @@ def _lost_below_tf32(a, b):
     lost = np.fmod(magnitude(b), TF32_SPACING) != 0
     vanishes = np.isinf(a).any(-1, keepdims=True) & lost.any(-2, keepdims=True)
     return open_where(vanishes, TF32_SPACING * (magnitude(a) @ lost))
+
+
+def _flushed(a, b):
+    """What `a` makes of the subnormals of `b`, which a bfloat16 dot instruction takes for 0."""
+    lost = np.where(abs(b) < tiny(bfloat16), abs(b), 0)
+    return open_where(np.isinf(a).astype(float) @ lost > 0, magnitude(a) @ lost)
 
 
 def assert_within(got, want):

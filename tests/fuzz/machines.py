@@ -12,7 +12,8 @@ class WithWideVectors(target.Target):
     """Gets the kernels of AVX-512, whose vectors LLVM splits into those of this processor."""
 
     vector_bytes = 64
-    permute_intrinsic = None
+    permute_intrinsic = bfloat16_dot_intrinsic = None
+    prefers_bfloat16_dots = True
 
 
 def plan_for_another(backend, monkeypatch):

@@ -97,6 +97,16 @@ def test_packed_weights_are_multiplied_in_registers(rows, bits, processor):
     assert not VECTOR_SPILL.search(busiest), busiest
 
 
+@pytest.mark.parametrize("b", [HALVES, HALVES[:, :600].T], ids=["nn", "nt"])
+def test_a_zen_multiplies_bfloat16_in_pairs(b):
+    target = Target(LINUX, "znver4", "+avx512bf16,+avx512bw,+avx2,+fma,+f16c", 8)
+    [plan] = plans_of(lambda: sk.matmul(HALVES[:, :600], b), target)
+    loops = innermost_loops(assembly(plan.launches[0].emit(target), target))
+    busiest = max(loops, key=lambda loop: loop.count("vdpbf16ps"))
+    assert busiest.count("vdpbf16ps") >= 3 * target.vector_registers
+    assert not VECTOR_SPILL.search(busiest), busiest
+
+
 @pytest.mark.parametrize("processor", TARGETS)
 def test_the_five_products_of_attentions_backward_pass_spill_no_vector(processor):
     target, heads = TARGETS[processor], trained(1, 10, 600, 80)

@@ -242,7 +242,7 @@ def _matmul(precision, a, b):
     """Each addition may be off by half an epsilon of the sum of magnitudes."""
     value, size = a.value @ b.value, a.size @ b.size
     is_exact = _are_small_integers(a, b) and size <= 2**24
-    # A GPU drops the last bits of a subnormal factor.
+    # A GPU drops the last bits of a subnormal factor, and a bfloat16 dot instruction all of them.
     a_error, b_error = (x.error + x.size * (x.size < precision.tiny) for x in (a, b))
     error = a_error @ (b.size + b_error) + a.size @ b_error
     if not (a.value.isfinite().all() and b.value.isfinite().all()):

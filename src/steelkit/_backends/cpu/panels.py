@@ -8,7 +8,7 @@ from steelkit._backends.cpu.transposes import transposed
 from steelkit._backends.simd.control import Lanes, loop, vectors
 from steelkit._backends.simd.memory import Place, Tensor, is_known, scratch
 from steelkit._backends.simd.target import CACHE_LINE_BYTES
-from steelkit._backends.simd.values import Index, Value, smaller
+from steelkit._backends.simd.values import Index, Value, smaller, where
 from steelkit._integers import ceil_div
 from steelkit._ir.dtypes import DType
 
@@ -25,19 +25,29 @@ def padded(columns: int, dtype: DType) -> int:
 
 
 class Panels:
-    """A matrix in scratch memory, as columns one vector wide, each of which is contiguous."""
+    """A matrix in scratch memory, as columns one vector wide, each of which is contiguous.
 
-    def __init__(self, memory: Tensor, width: int) -> None:
-        self.dtype, self._memory, self._width = memory.dtype, memory, width
+    For a dot instruction, each element holds the bits of `depth` rows of the staged matrix.
+    """
+
+    def __init__(self, memory: Tensor, width: int, depth: int) -> None:
+        self.dtype, self._memory, self._width, self.depth = memory.dtype, memory, width, depth
 
     @staticmethod
-    def allocate(dtype: DType, rows: int, columns: int, width: int) -> "Panels":
+    def allocate(dtype: DType, rows: int, columns: int, width: int, depth: int = 1) -> "Panels":
         height = rows + _PANEL_GAP
         memory = scratch(dtype, height * columns)
-        return Panels(Tensor(memory.pointer, dtype, (width, height)), width)
+        return Panels(Tensor(memory.pointer, dtype, (width, height)), width, depth)
 
     def starting_at(self, row: Index, column: Index) -> "Panels":
-        return Panels(self._memory[row:, column:], self._width)
+        return Panels(self._memory[row:, column:], self._width, self.depth)
+
+    def stage(self, source: Tensor, rows: Value, columns: Value, adjust: Adjustment) -> None:
+        """Pairs are staged as they are, with no adjustment."""
+        if self.depth == 1:
+            stage(self, source, rows, columns, self._width, adjust)
+        else:
+            _stage_pairs(self, source, rows, columns, self._width)
 
     def prefetch(self, row: Index, panels: int) -> None:
         """Start to bring a row of the first panels into L1."""
@@ -74,6 +84,27 @@ def stage(
         for column, lanes in vectors(0, columns, width):
             source[row + _PREFETCH_ROWS_AHEAD, column].prefetch()
             target[row, column].store(adjust(source[row, column].load(lanes).to(target.dtype)))
+
+
+def _stage_pairs(target: Matrix, source: Tensor, rows: Value, columns: Value, width: int) -> None:
+    """target[i, j] holds source[2i, j] and source[2i + 1, j], which is 0 past the last row."""
+
+    def words_of(column: Value) -> Tensor:
+        return Tensor(source.T[column].pointer, target.dtype, [1])
+
+    def bits(row: Value, column: Index, lanes: Lanes) -> Value:
+        source[row + 2 * _PREFETCH_ROWS_AHEAD, column].prefetch()
+        return source[row, column].load(lanes).bits_as(DType.uint16).to(DType.uint32)
+
+    transposed_rows: Index = 0
+    if runs_down_columns(source):
+        stage_transposed(target, words_of, columns, rows >> 1, width, lambda words: words)
+        transposed_rows = rows & ~1
+    for row in loop(transposed_rows, rows, 2):
+        for column, lanes in vectors(0, columns, width):
+            first, second = (bits(x, column, lanes) for x in (row, smaller(row + 1, rows - 1)))
+            words = first | where(row + 1 < rows, second << 16, 0)
+            target[row >> 1, column].store(words.bits_as(target.dtype))
 
 
 def stage_transposed(

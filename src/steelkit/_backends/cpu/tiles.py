@@ -1,6 +1,6 @@
 """Tiles of registers, in which products and attention keep their sums."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeAlias
 
 from steelkit._backends.simd.control import Lanes, loop, vectors
@@ -11,6 +11,7 @@ from steelkit._integers import ceil_div
 from steelkit._ir.dtypes import DType
 
 Tile: TypeAlias = list[list[Variable]]
+MultiplyAdd: TypeAlias = Callable[[Value, Value, Value], Value]
 
 MAX_ROWS = 8  # of a tile of registers
 
@@ -49,18 +50,22 @@ def first_rows(matrix: Tensor, count: int) -> list[Tensor]:
     return [matrix[row] for row in range(count)]
 
 
-def add_outer_product(tile: Tile, left: Iterable[Value], right: Sequence[Value]) -> None:
+def add_outer_product(
+    tile: Tile, left: Iterable[Value], right: Sequence[Value], multiply_add: MultiplyAdd = fma
+) -> None:
     """tile[i][j] += left[i] * right[j]. If `left` is lazy, its loads share a register."""
     for row, x in zip(tile, left, strict=True):
         for cell, y in zip(row, right, strict=True):
-            cell.value = fma(x, y, cell.value)
+            cell.value = multiply_add(x, y, cell.value)
 
 
-def add_step(tile: Tile, a: Sequence[Tensor], b: Matrix, k: Index) -> None:
+def add_step(
+    tile: Tile, a: Sequence[Tensor], b: Matrix, k: Index, multiply_add: MultiplyAdd = fma
+) -> None:
     """tile[i][j] += a[i][k] * b[k, j], with vectors along the rows of b."""
     width = tile[0][0].width
     right = [b[k, column * width].load(Lanes(width)) for column in range(len(tile[0]))]
-    add_outer_product(tile, (line[k].load() for line in a), right)
+    add_outer_product(tile, (line[k].load() for line in a), right, multiply_add)
 
 
 def product(

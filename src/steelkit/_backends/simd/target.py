@@ -61,6 +61,15 @@ class Target:
         names = {64: "llvm.x86.avx512.permvar.sf.512", 32: "llvm.x86.avx2.permps"}
         return names.get(self.vector_bytes)
 
+    @property
+    def bfloat16_dot_intrinsic(self) -> str | None:
+        return "llvm.x86.avx512bf16.dpbf16ps.512" if self._has("avx512bf16") else None
+
+    @property
+    def prefers_bfloat16_dots(self) -> bool:
+        """A Zen issues them as fast as FMAs. Intel's have not been timed."""
+        return self._has("avx512bf16") and self.cpu.startswith("znver")
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 

@@ -6,6 +6,7 @@ the even elements and one of the odd, in half the instructions that keeping thei
 
 from steelkit._backends.cpu.tiles import zeroed
 from steelkit._backends.simd.control import Lanes
+from steelkit._backends.simd.dots import widened_pairs
 from steelkit._backends.simd.memory import Place, Tensor
 from steelkit._backends.simd.values import Value
 from steelkit._ir.dtypes import DType
@@ -26,8 +27,7 @@ class Pairs:
         [loaded] = zeroed([place.load(lanes)], lanes)
         if not self._alternates:
             return self.split(loaded.to(self._dtype))
-        words = loaded.bits_as(DType.uint32)
-        return [half.bits_as(self._dtype) for half in (words << 16, words & 0xFFFF0000)]
+        return widened_pairs(loaded)
 
     def split(self, both: Value) -> list[Value]:
         """Other elements, in the order of the stream's."""

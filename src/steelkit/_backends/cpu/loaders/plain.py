@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from steelkit._backends.cpu.loaders.interface import Room, Span
 from steelkit._backends.cpu.loaders.pairs import Pairs
-from steelkit._backends.cpu.panels import Adjustment, Panels, stage
+from steelkit._backends.cpu.panels import Adjustment, Panels
 from steelkit._backends.simd.control import Lanes, vectors
 from steelkit._backends.simd.memory import Tensor
 from steelkit._backends.simd.target import PREFETCH_BYTES, Target
@@ -59,7 +59,7 @@ class PlainLoader:
     def stage(
         self, panels: Panels, rows: Value, columns: Value, room: Room, adjust: Adjustment
     ) -> None:
-        stage(panels, self._matrix, rows, columns, self._width, adjust)
+        panels.stage(self._matrix, rows, columns, adjust)
 
     def from_row(self, row: Index) -> Self:
         return self._with(self._matrix[row:].settled())

@@ -3,7 +3,7 @@
 An item is a work tile of the result. For each *chunk* of K, the loader stages the tile's part of
 `b` into panels that stay in L2. Then each *micro-panel* of `a`, which is `mr` rows, is multiplied
 by all of those in registers, while the next rows are prefetched. The sums wait in scratch memory,
-so a half result is rounded only once.
+so a half result is rounded only once. With bfloat16 dots, both factors are staged as pairs along K.
 
 Dead blocks are neither staged nor multiplied. K is always summed in the same order, so the bits
 do not depend on the work tiles. Bound by the FMA units; staging `b` adds about 24 / rows.
@@ -93,7 +93,7 @@ class _Chunk:
         self._panel_rows = panel_rows
         self.is_last = start + chunk_k >= work.k
         self.is_only = work.k <= chunk_k
-        self._lookahead = Lookahead(tiling.max_kc // _UNROLL)
+        self._lookahead = Lookahead(tiling.max_steps // _UNROLL)
         self._panels = self._stage_b()
 
     def live_blocks(self, top: Value) -> LiveBlocks:
@@ -112,22 +112,25 @@ class _Chunk:
     ) -> Callable[[Value], list[Tensor]]:
         """Stages a panel if `a` needs it. The result gives the `mr` rows from a row of that."""
         work, (dtype, width, *_) = self._work, self._traits
-        rows, max_kc = self._tiling.mr, self._tiling.max_kc
+        tiling, rows, depth = self._tiling, self._tiling.mr, self._tiling.depth
         a = work.a[top:, self._start :]
-        if a.dtype is dtype and is_known(a.strides[1], 1) and not work.a_is_scaled:
+        is_row_major = is_known(a.strides[1], 1)
+        if a.dtype is dtype and is_row_major and not work.a_is_scaled:
             return lambda row: [a[smaller(row + i, height - 1)].settled() for i in range(rows)]
 
-        if runs_down_columns(a):
-            panels = Panels.allocate(dtype, max_kc, self._panel_rows, rows)
+        if runs_down_columns(a) or (depth > 1 and not is_row_major):
+            panels = Panels.allocate(dtype, tiling.max_steps, self._panel_rows, rows, depth)
             for k, stop in live:
                 scale = work.a_flags(top, self._start + k).scale
-                stage(panels.starting_at(k, 0), a.T[k:], stop - k, height, rows, scale)
+                panels.starting_at(tiling.steps(k), 0).stage(a.T[k:], stop - k, height, scale)
             return lambda row: tiles.first_rows(panels.panel(row).T, rows)
 
-        panel = scratch(dtype, self._panel_rows, padded(max_kc, dtype))
+        panel = target = scratch(dtype, self._panel_rows, padded(tiling.max_steps, dtype))
+        if depth > 1:  # the rows are copied, and a masked load fills the last pair with 0
+            target = Tensor(panel.pointer, a.dtype, (panel.strides[0] * depth, 1))
         for k, stop in live:
             scale = work.a_flags(top, self._start + k).scale
-            stage(panel[:, k:], a[:, k:], height, stop - k, width, scale)
+            stage(target[:, k:], a[:, k:], height, stop - k, width * depth, scale)
         return lambda row: tiles.first_rows(panel[row:], rows)
 
     def look_ahead(self, top: Value, row: Value, sums: Tensor) -> None:
@@ -148,7 +151,7 @@ class _Chunk:
             with when(self.is_last):
                 if not self._traits.fold:
                     lookahead.add(work.outputs[0][next_rows:], height, work.columns)
-        lookahead.close(self._kc // _UNROLL)
+        lookahead.close(as_index(self._tiling.steps(self._kc)) // _UNROLL)
 
     def target_of_rows(self, top: Value, sums: Tensor) -> tuple[Tensor, Value]:
         """Where the sums go, and whether that is `out` itself, as it can be for whole tiles."""
@@ -186,14 +189,15 @@ class _Chunk:
 
     def _stage_b(self) -> Panels:
         work, tiling, (dtype, width, *_) = self._work, self._tiling, self._traits
-        panels = Panels.allocate(dtype, tiling.max_kc, tiling.max_columns + width, width)
+        columns = tiling.max_columns + width
+        panels = Panels.allocate(dtype, tiling.max_steps, columns, width, tiling.depth)
         room = tiling.max_kc, tiling.max_columns
         for k, rows in self._blocks(self._kc, work.b_is_masked):
             for left, count in self._blocks(work.columns, work.b_is_masked):
                 flags = work.b_flags(self._start + k, left)
                 with when(flags.is_live):
                     source = work.b[self._start + k :, left:]
-                    target = panels.starting_at(k, left)
+                    target = panels.starting_at(tiling.steps(k), left)
                     source.stage(target, rows, count, room, flags.scale)
         return panels
 
@@ -204,15 +208,18 @@ class _Chunk:
         tile = tiles.zero_tile(len(a_rows), vectors, dtype, width)
         panels = self._panels.starting_at(0, column)
         self._lookahead.begin_steps()
-        for start, stop in live:
-            flags = work.b_flags(self._start + start, column) + work.out_flags(top, column)
+        multiply_add = self._tiling.multiply_add
+        for block in live:
+            flags = work.b_flags(self._start + block[0], column) + work.out_flags(top, column)
+            start, stop = map(self._tiling.steps, block)
             with when(flags.is_live):
                 whole = stop - ((stop - start) & (_UNROLL - 1))
                 for k in loop(start, whole, _UNROLL):
                     self._lookahead.step()
-                    _add_unrolled(tile, [row[k:] for row in a_rows], panels.starting_at(k, 0))
+                    rest = [row[k:] for row in a_rows], panels.starting_at(k, 0)
+                    _add_unrolled(tile, *rest, multiply_add)
                 for k in loop(whole, stop):
-                    tiles.add_step(tile, a_rows, panels, k)
+                    tiles.add_step(tile, a_rows, panels, k, multiply_add)
         return tile
 
     def _add_to_sums(self, tile: tiles.Tile, sums: Tensor, target: Tensor) -> None:
@@ -232,9 +239,11 @@ class _Chunk:
             yield 0, extent
 
 
-def _add_unrolled(tile: tiles.Tile, a_rows: Sequence[Tensor], panels: Panels) -> None:
+def _add_unrolled(
+    tile: tiles.Tile, a_rows: Sequence[Tensor], panels: Panels, multiply_add: tiles.MultiplyAdd
+) -> None:
     for k in range(_UNROLL):
-        tiles.add_step(tile, a_rows, panels, k)
+        tiles.add_step(tile, a_rows, panels, k, multiply_add)
         if k * tile[0][0].width * panels.dtype.itemsize % CACHE_LINE_BYTES == 0:
             panels.prefetch(k + _B_ROWS_AHEAD, len(tile[0]))
         tiles.fence(tile)

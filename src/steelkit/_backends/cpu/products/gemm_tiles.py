@@ -5,8 +5,12 @@ from typing import NamedTuple
 
 from steelkit._backends.cpu.products.masks import BLOCK_UNIT
 from steelkit._backends.cpu.products.schedules import Schedule
+from steelkit._backends.cpu.tiles import MultiplyAdd
+from steelkit._backends.simd.dots import bfloat16_dot
 from steelkit._backends.simd.target import Target
+from steelkit._backends.simd.values import Index, divided, fma
 from steelkit._integers import Integer, ceil_div, round_up
+from steelkit._ir.dtypes import DType
 
 _SUMS_BYTES = 3 << 20  # of a work tile
 _MAX_ROWS = 4096
@@ -18,6 +22,7 @@ class Tiling(NamedTuple):
     kc: int  # the usual length of a chunk of K
     max_rows: int  # of a work tile
     max_columns: int
+    depth: int  # the elements of K that one instruction multiplies in each lane
 
     @staticmethod
     def choose(schedule: Schedule, target: Target) -> "Tiling":
@@ -33,11 +38,24 @@ class Tiling(NamedTuple):
         kc = max(round(kc / BLOCK_UNIT), 1) * BLOCK_UNIT
         columns = max(elements // kc // width * width, BLOCK_UNIT)
         rows = min(_SUMS_BYTES // (columns * dtype.itemsize) // BLOCK_UNIT * BLOCK_UNIT, _MAX_ROWS)
-        return Tiling(mr, nr_vectors, kc, rows, columns)
+        depth = 2 if target.prefers_bfloat16_dots and _suits_bfloat16_dots(schedule) else 1
+        return Tiling(mr, nr_vectors, kc * depth, rows, columns, depth)
+
+    @property
+    def multiply_add(self) -> MultiplyAdd:
+        return fma if self.depth == 1 else bfloat16_dot
+
+    def steps(self, k: Index) -> Index:
+        """How many instructions take a range of K."""
+        return divided(k + (self.depth - 1), self.depth) if self.depth > 1 else k
 
     @property
     def max_kc(self) -> int:
-        return self.kc + BLOCK_UNIT
+        return self.kc + BLOCK_UNIT * self.depth
+
+    @property
+    def max_steps(self) -> int:
+        return self.max_kc // self.depth
 
     def chunk_k(self, k: Integer, alignment: int) -> Integer:
         """Chunks are of equal length, and grow by up to an eighth if that saves a pass."""
@@ -47,3 +65,12 @@ class Tiling(NamedTuple):
     def edge_vectors(self) -> int:
         """The width of a second, narrower tile. Tiles of three and two vectors fill any width."""
         return min(self.nr_vectors, 2)
+
+
+def _suits_bfloat16_dots(schedule: Schedule) -> bool:
+    """A factor that a mask has scaled no longer fits a bfloat16."""
+    problem, masks = schedule.problem, schedule.problem.masks
+    if masks and any(x and x.dtype is not DType.bool for x in (masks.lhs, masks.rhs)):
+        return False
+    dtypes = problem.a.dtype, problem.b.dtype, problem.accumulator
+    return not problem.b_format and dtypes == (DType.bfloat16, DType.bfloat16, DType.float32)

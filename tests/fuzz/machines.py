@@ -12,8 +12,13 @@ class WithWideVectors(target.Target):
     """Gets the kernels of AVX-512, whose vectors LLVM splits into those of this processor."""
 
     vector_bytes = 64
-    permute_intrinsic = bfloat16_dot_intrinsic = None
-    prefers_bfloat16_dots = True
+    permute_intrinsic = None
+
+    def dot_intrinsic(self, left, right):
+        return None
+
+    def prefers_dot(self, left, right):
+        return True
 
 
 def plan_for_another(backend, monkeypatch):

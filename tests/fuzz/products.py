@@ -95,6 +95,12 @@ def matmul(draws):
     return Call("matmul", (a, b), options, expected, takes_out=True)
 
 
+def byte_matmul(draws):
+    a, b = draw_factors(draws, [draws.choose([np.int8, np.uint8]) for _ in range(2)])
+    product = (a.astype(np.float64) @ b.astype(np.float64)).astype(np.int32)
+    return Call("matmul", (a, b), {}, exact(product), takes_out=True)
+
+
 def complex_matmul(draws):
     dtypes = draws.choose([(np.complex64,) * 2, (np.complex64, np.float32)])
     a, b = draw_factors(draws, dtypes[:: draws.choose([1, -1])], FINITE_VALUES)

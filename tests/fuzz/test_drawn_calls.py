@@ -15,7 +15,7 @@ from fuzz.estimates import Estimate, assert_within, exact, open_where
 
 FAMILIES = [
     *[products.matmul, products.block_masked_mm, products.quantized_matmul] * 2,
-    *[products.matmul, products.addmm, products.complex_matmul],
+    *[products.matmul, products.addmm, products.complex_matmul, products.byte_matmul],
     *[products.gather_mm, products.gather_mm, products.gather_qmm, products.segmented_mm],
     *[products.quantize, products.dequantize],
     *[attention.attention, folds.user_fold] * 4,

@@ -1,4 +1,4 @@
-"""GEMM with bfloat16 dots: the instruction where there is one, and its plain equivalent."""
+"""GEMM with dot instructions: each that this processor has, and all their plain equivalents."""
 
 import dataclasses
 import itertools
@@ -25,28 +25,32 @@ LAYOUTS = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
 class WithDots(target.Target):
-    prefers_bfloat16_dots = True
+    bits: int  # of the factors that it multiplies by dots
+    is_plain: bool
+
+    def dot_intrinsic(self, left, right):
+        return None if self.is_plain else super().dot_intrinsic(left, right)
+
+    def prefers_dot(self, left, right):
+        if left.bits == self.bits and not (self.is_plain or self.dot_intrinsic(left, right)):
+            pytest.skip(f"this processor has no dot instruction for {left}")
+        return left.bits == self.bits
 
 
-class WithPlainDots(WithDots):
-    bfloat16_dot_intrinsic = None
-
-
-def plan_for(kind, monkeypatch):
-    if kind is WithDots and not HOST.bfloat16_dot_intrinsic:
-        pytest.skip("this processor has no bfloat16 dot instruction")
+def plan_for(monkeypatch, bits, is_plain):
     # The features repeat, so that the cache keeps each kind's kernels apart.
-    features = ",".join([HOST.features] * (3 if kind is WithDots else 4))
-    cpu = kind(**dataclasses.asdict(HOST) | {"features": features})
+    features = ",".join([HOST.features] * (3 + is_plain))
+    cpu = WithDots(HOST.triple, HOST.cpu, features, HOST.cores, bits, is_plain)
     monkeypatch.setattr(target, "host", lambda: cpu)
     monkeypatch.setattr(program, "_programs", Cache())
     return cpu
 
 
-@pytest.fixture(params=[WithDots, WithPlainDots])
+@pytest.fixture(params=[False, True], ids=["instruction", "plain"])
 def cpu(request, monkeypatch):
-    return plan_for(request.param, monkeypatch)
+    return plan_for(monkeypatch, 16, request.param)
 
 
 def factors(rng, k):
@@ -101,7 +105,27 @@ def test_segments_that_start_and_end_inside_a_pair(cpu, rng):
 
 def test_the_plain_equivalent_gives_the_instructions_bits(monkeypatch, rng):
     (a, b), results = factors(rng, 301), []
-    for kind in (WithDots, WithPlainDots):
-        plan_for(kind, monkeypatch)
+    for is_plain in (False, True):
+        plan_for(monkeypatch, 16, is_plain)
         results.append(sk.matmul(a, b, dtype=np.float32))
     assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("bits", [8, 16, 0], ids=["bytes", "widened", "no dots"])
+@pytest.mark.parametrize("is_plain", [False, True], ids=["instruction", "plain"])
+@pytest.mark.parametrize(
+    ("left", "right", "layout"),
+    [
+        ("i1", "i1", "rows"),
+        ("i1", "u1", "columns"),
+        ("u1", "i1", "strided"),
+        ("u1", "u1", "columns"),
+    ],
+)
+def test_bytes(monkeypatch, rng, bits, is_plain, left, right, layout):
+    plan_for(monkeypatch, bits, is_plain)
+    for k in (67, 4501):
+        a = rng.integers(256, size=(67, k)).astype(left)
+        b = rng.integers(256, size=(k, 131)).astype(right)
+        got = sk.matmul(LAYOUTS[layout](a), LAYOUTS[layout](b))
+        assert_equal(got, a.astype(np.float64) @ b, np.int32)

@@ -98,6 +98,8 @@ TENSOR_CORES = {
     ),
     "gemm-folded": lambda: sk.matmul_reduce(*[bf16(2048, 2048)] * 2, np.maximum, -np.inf),
     "gemm-in-parts": lambda: sk.matmul(f16(1536, 1536), f16(1536, 1536), dtype=np.float32),
+    "gemm-int8": lambda: sk.matmul(*[np.empty((2048, 2048), np.int8)] * 2),
+    "gemm-uint8": lambda: sk.matmul(*[np.empty((2048, 2048), np.uint8)] * 2),
     "gemm-odd": lambda: sk.matmul(f16(2, 1025, 1025), f16(2, 1025, 1025)),
     "gemm-skinny": lambda: sk.matmul(bf16(4, 8192), bf16(1024, 8192).T),
     "gemm-mixed": lambda: sk.matmul(f32(1024, 1024), bf16(1024, 1024)),

@@ -1,5 +1,7 @@
 """Staging: copying a matrix of any layout and dtype into scratch memory, as a tile wants it."""
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -8,7 +10,7 @@ from steelkit._backends.cpu.transposes import transposed
 from steelkit._backends.simd.control import Lanes, loop, vectors
 from steelkit._backends.simd.memory import Place, Tensor, is_known, scratch
 from steelkit._backends.simd.target import CACHE_LINE_BYTES
-from steelkit._backends.simd.values import Index, Value, smaller, where
+from steelkit._backends.simd.values import Index, Value, divided, smaller, where
 from steelkit._integers import ceil_div
 from steelkit._ir.dtypes import DType
 
@@ -27,27 +29,28 @@ def padded(columns: int, dtype: DType) -> int:
 class Panels:
     """A matrix in scratch memory, as columns one vector wide, each of which is contiguous.
 
-    For a dot instruction, each element holds the bits of `depth` rows of the staged matrix.
+    For a dot instruction, each element is a word that holds several rows in the dtype `factor`.
     """
 
-    def __init__(self, memory: Tensor, width: int, depth: int) -> None:
-        self.dtype, self._memory, self._width, self.depth = memory.dtype, memory, width, depth
+    def __init__(self, memory: Tensor, width: int, factor: DType) -> None:
+        self.dtype, self._memory, self._width, self._factor = memory.dtype, memory, width, factor
 
     @staticmethod
-    def allocate(dtype: DType, rows: int, columns: int, width: int, depth: int = 1) -> "Panels":
+    def allocate(
+        dtype: DType, rows: int, columns: int, width: int, factor: DType | None = None
+    ) -> "Panels":
         height = rows + _PANEL_GAP
         memory = scratch(dtype, height * columns)
-        return Panels(Tensor(memory.pointer, dtype, (width, height)), width, depth)
+        return Panels(Tensor(memory.pointer, dtype, (width, height)), width, factor or dtype)
 
     def starting_at(self, row: Index, column: Index) -> "Panels":
-        return Panels(self._memory[row:, column:], self._width, self.depth)
+        return Panels(self._memory[row:, column:], self._width, self._factor)
 
     def stage(self, source: Tensor, rows: Value, columns: Value, adjust: Adjustment) -> None:
-        """Pairs are staged as they are, with no adjustment."""
-        if self.depth == 1:
+        if self._factor is self.dtype:
             stage(self, source, rows, columns, self._width, adjust)
         else:
-            _stage_pairs(self, source, rows, columns, self._width)
+            _stage_words(self, source, rows, columns, self._width, self._factor, adjust)
 
     def prefetch(self, row: Index, panels: int) -> None:
         """Start to bring a row of the first panels into L1."""
@@ -86,25 +89,40 @@ def stage(
             target[row, column].store(adjust(source[row, column].load(lanes).to(target.dtype)))
 
 
-def _stage_pairs(target: Matrix, source: Tensor, rows: Value, columns: Value, width: int) -> None:
-    """target[i, j] holds source[2i, j] and source[2i + 1, j], which is 0 past the last row."""
+def _stage_words(
+    target: Matrix,
+    source: Tensor,
+    rows: Value,
+    columns: Value,
+    width: int,
+    factor: DType,
+    adjust: Adjustment,
+) -> None:
+    """Like `stage`, but several rows go into each word, with zeros for those past the last."""
+    depth = target.dtype.itemsize // factor.itemsize
+    group = target.dtype if source.dtype.bits == factor.bits else DType.uint16
 
-    def words_of(column: Value) -> Tensor:
-        return Tensor(source.T[column].pointer, target.dtype, [1])
+    def groups_of(column: Value) -> Tensor:
+        return Tensor(source.T[column].pointer, group, [1])
+
+    def as_words(groups: Value) -> Value:
+        return adjust(groups.to(group).bits_as(source.dtype).to(factor)).bits_as(target.dtype)
 
     def bits(row: Value, column: Index, lanes: Lanes) -> Value:
-        source[row + 2 * _PREFETCH_ROWS_AHEAD, column].prefetch()
-        return source[row, column].load(lanes).bits_as(DType.uint16).to(DType.uint32)
+        source[row + depth * _PREFETCH_ROWS_AHEAD, column].prefetch()
+        values = adjust(source[smaller(row, rows - 1), column].load(lanes).to(factor))
+        unsigned = values.bits_as(DType.uint8 if factor.bits == 8 else DType.uint16)
+        return where(row < rows, unsigned.to(DType.uint32), 0)
 
     transposed_rows: Index = 0
     if runs_down_columns(source):
-        stage_transposed(target, words_of, columns, rows >> 1, width, lambda words: words)
-        transposed_rows = rows & ~1
-    for row in loop(transposed_rows, rows, 2):
+        stage_transposed(target, groups_of, columns, divided(rows, depth), width, as_words)
+        transposed_rows = rows & -depth
+    for row in loop(transposed_rows, rows, depth):
         for column, lanes in vectors(0, columns, width):
-            first, second = (bits(x, column, lanes) for x in (row, smaller(row + 1, rows - 1)))
-            words = first | where(row + 1 < rows, second << 16, 0)
-            target[row >> 1, column].store(words.bits_as(target.dtype))
+            parts = (bits(row + i, column, lanes) << i * factor.bits for i in range(depth))
+            words = functools.reduce(operator.or_, parts)
+            target[divided(row, depth), column].store(words.bits_as(target.dtype))
 
 
 def stage_transposed(

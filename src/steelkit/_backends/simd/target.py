@@ -61,14 +61,23 @@ class Target:
         names = {64: "llvm.x86.avx512.permvar.sf.512", 32: "llvm.x86.avx2.permps"}
         return names.get(self.vector_bytes)
 
-    @property
-    def bfloat16_dot_intrinsic(self) -> str | None:
-        return "llvm.x86.avx512bf16.dpbf16ps.512" if self._has("avx512bf16") else None
+    def dot_intrinsic(self, left: DType, right: DType) -> str | None:
+        """For vectors of these dtypes, if there is one."""
+        bits = 8 * self.vector_bytes
+        if left is right is DType.bfloat16 and self._has("avx512bf16"):
+            return "llvm.x86.avx512bf16.dpbf16ps.512"
+        if left is right is DType.int16 and self.is_x86:
+            names = {512: "avx512.pmaddw.d.512", 256: "avx2.pmadd.wd", 128: "sse2.pmadd.wd"}
+            return f"llvm.x86.{names[bits]}"
+        has_vnni = self._has("avx512vnni" if bits == 512 else "avxvnni")
+        if {left, right} == {DType.int8, DType.uint8} and has_vnni:
+            return f"llvm.x86.avx512.vpdpbusd.{bits}"
+        return None
 
-    @property
-    def prefers_bfloat16_dots(self) -> bool:
-        """A Zen issues them as fast as FMAs. Intel's have not been timed."""
-        return self._has("avx512bf16") and self.cpu.startswith("znver")
+    def prefers_dot(self, left: DType, right: DType) -> bool:
+        """A Zen issues bfloat16 dots as fast as FMAs. Intel's have not been timed."""
+        is_fast = left is not DType.bfloat16 or self.cpu.startswith("znver")
+        return is_fast and self.dot_intrinsic(left, right) is not None
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize

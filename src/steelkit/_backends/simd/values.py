@@ -239,7 +239,8 @@ def intrinsic(name: str, *numbers: Number) -> Value:
 
 def fma(x: Number, y: Number, addend: Number) -> Value:
     """x * y + addend, in one rounding where the target can."""
-    return intrinsic("fmuladd", x, y, addend)
+    x, y, addend = unify(x, y, addend)
+    return intrinsic("fmuladd", x, y, addend) if x.dtype.is_float else x * y + addend
 
 
 def where(condition: Value, x: Number, y: Number) -> Value:

@@ -18,6 +18,7 @@ from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.experts import sorted_experts
 from steelkit._bench.trials.folds import along_axis, tiny_call
 from steelkit._bench.trials.products import (
+    byte_product,
     fused_product,
     half_weights,
     masked_product,
@@ -42,7 +43,11 @@ _QUANTIZED = [(4096, 14336), (4093, 14272)]
 _HAS_TORCH = is_installed("torch")
 _KERNELS = ("sum", "cumsum", "GEMV", "GEMM", "attention", "attention variant")
 
+_LAYERS = [(m, 4096, k) for k in (4096, 14336) for m in (16, 64, 512)] + [(2048, *_WEIGHTS)]
+
 _WITH_TORCH = [
+    *group("gemm", "Layers, bfloat16", product, *((BF16, sizes) for sizes in _LAYERS)),
+    *group("gemm", "Layers, int8", byte_product, *((x,) for x in [(1, *_WEIGHTS), *_LAYERS])),
     *row_groups(F32, "Maps and rows", [(512, 768), (2048, 4096), (150, 50257)]),
     *group("folded", "linear_cross_entropy", folded.vocabulary_loss, (F32, (1024, 49152, 576))),
     *group(

@@ -45,6 +45,12 @@ def product(arena: Arena, dtype: DType, sizes: Sequence[int], layout: str = "nt"
     )
 
 
+def byte_product(arena: Arena, sizes: Sequence[int]) -> Trial:
+    """Of int8 matrices, against PyTorch's one product that sums them in int32."""
+    peer = arena.libraries["PyTorch"](lambda torch, a, b: torch._int_mm(a, b))
+    return product(arena, DType.int8, sizes)._replace(peers={"torch._int_mm": peer})
+
+
 def tiny_product(arena: Arena, dtype: DType, sizes: Sequence[int]) -> Trial:
     """Against NumPy's operator, with nothing around it."""
     return product(arena, dtype, sizes, "nn")._replace(peers={"NumPy": Contender(operator.matmul)})

@@ -84,8 +84,9 @@ class Totals:
 class ProductProblem:
     """out, *others = epilogue(a @ b, *operands). All Views share one or more leading batch axes.
 
-    `a` and `b` may have any two dtypes of which at least one is a float. Any format goes with any
-    schedule. With segments, the epilogue only rounds.
+    `a` and `b` may have any two dtypes of which at least one is a float. In a dense product,
+    both may also be 8-bit integers. Any format goes with any schedule. With segments, the
+    epilogue only rounds.
 
     With `totals`, `out` has only a shape, and is in a slot that holds nothing. The product is then
     dense, and `b` has no format.
@@ -94,7 +95,7 @@ class ProductProblem:
     a: View  # (*batch, m, k)
     b: View  # (*batch, k, n)
     out: View  # (*batch, m, n)
-    accumulator: DType  # float32 or float64: the epilogue's first input
+    accumulator: DType  # float32, float64 or for integers int32: the epilogue's first input
     epilogue: Graph
     operands: tuple[Operand, ...]  # shaped like out
     allow_tf32: bool = False
@@ -132,7 +133,7 @@ class ProductProblem:
     def gradient_dtype(self) -> DType:
         """Beside matrices of one half, a gradient is rounded to it, for the tensor cores."""
         factors = self.a, self.b, *(self.b_format.arrays if self.b_format else ())
-        first, *others = {x.dtype for x in factors if x.dtype.is_float}
+        first, *others = {x.dtype for x in factors if x.dtype.is_float} or {self.accumulator}
         return first if not others and first.widened is self.accumulator else self.accumulator
 
     def transpose(self) -> "ProductProblem":

@@ -6,9 +6,11 @@ from typing import Any
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.expr.trace import UNCHANGED, Trace, trace
-from steelkit._ir.expr.typing import Type, specialise, type_of
+from steelkit._ir.expr.typing import Type, result_types, specialise, type_of
+from steelkit._ir.library import Library
 from steelkit._ir.view import Operand, View
 from steelkit._ops import checks
+from steelkit._ops.folds.carries import least_float_of, stored_dtype
 
 
 def traced_epilogue(name: str, epilogue: Callable[..., Any] | None, operands: Any) -> Trace | None:
@@ -22,16 +24,35 @@ def traced_epilogue(name: str, epilogue: Callable[..., Any] | None, operands: An
 
 def result_dtypes(epilogue: Trace | None, named: Any, natural: DType) -> list[DType]:
     """`named` is None, one dtype for all results, or a tuple with a dtype or None for each."""
+    return [each or natural for each in _for_each_result(epilogue, named)]
+
+
+def of_integers(
+    library: Library, epilogue: Trace, named: Any, operands: Sequence[Operand]
+) -> tuple[list[DType], DType]:
+    """The results' dtypes and the least float, as in `map`: no float is truncated unasked."""
+    named = _for_each_result(epilogue, named)
+    least_float = least_float_of([View.contiguous(0, DType.int32, ()), *operands], named)
+    kinds = result_types(epilogue, [Type(DType.int32), *map(type_of, operands)], least_float)
+    own = (stored_dtype(kind, (), library, least_float) for kind in kinds)
+    return [x or y for x, y in zip(named, own, strict=True)], least_float
+
+
+def _for_each_result(epilogue: Trace | None, named: Any) -> Sequence[DType | None]:
     count = len(epilogue.outputs) if epilogue else 1
-    return [each or natural for each in (named if isinstance(named, tuple) else [named] * count)]
+    return named if isinstance(named, tuple) else [named] * count
 
 
 def typed_epilogue(
-    epilogue: Trace | None, product: DType, operands: Sequence[Operand], results: Sequence[View]
+    epilogue: Trace | None,
+    product: DType,
+    operands: Sequence[Operand],
+    results: Sequence[View],
+    least_float: DType = DType.float32,
 ) -> Graph:
     """From an element of the product and one of each operand, to one of each result."""
-    types = [Type(product), *map(type_of, operands)]
-    return specialise(epilogue or trace(UNCHANGED, (None,)), types, [x.dtype for x in results])
+    types, dtypes = [Type(product), *map(type_of, operands)], [x.dtype for x in results]
+    return specialise(epilogue or trace(UNCHANGED, (None,)), types, dtypes, least_float)
 
 
 def gives_tuple(epilogue: Trace | None) -> bool:

@@ -15,6 +15,7 @@ from steelkit._ops.products.complexes import lower_complex_product
 from steelkit._ops.products.epilogues import (
     broadcast_operands,
     gives_tuple,
+    of_integers,
     result_dtypes,
     traced_epilogue,
     typed_epilogue,
@@ -28,6 +29,7 @@ from steelkit._ops.products.matrices import (
 from steelkit._runtime.builder import Builder, has_complex, refuse_complex
 
 BLOCK_SIZES = (32, 64, 128)
+_LARGEST_BYTES = {DType.int8: 128, DType.uint8: 255}  # in magnitude
 _NO_OPERANDS, _FULL = (), "full"
 
 
@@ -75,18 +77,21 @@ class Matmul(Product, name="matmul"):
     def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Operand]) -> None:
         a, b, *masks = arrays
         shapes = ProductShapes(a, b)
-        natural = checks.inexact_result(builder, (a, b))
+        natural = self._natural_dtype(builder, a, b)
         schedule = self._schedule(shapes, masks)
-        dtypes = result_dtypes(self.epilogue, self.dtype, natural)
+        dtypes, least_float = result_dtypes(self.epilogue, self.dtype, natural), DType.float32
+        if natural.is_integer and self.epilogue:
+            dtypes, least_float = of_integers(builder.library, self.epilogue, self.dtype, operands)
         out, *others = results = [builder.result(shapes.result, dtype) for dtype in dtypes]
         builder.structure = self.epilogue.structure if self.epilogue else None
         operands = broadcast_operands(operands, out)
         given = [*arrays, *results, *operands]
         if schedule:
             refuse_complex(given)
-        graph = typed_epilogue(self.epilogue, natural.widened, operands, results)
+        graph = typed_epilogue(self.epilogue, natural.widened, operands, results, least_float)
         if out.size == 0 or a.shape[-1] == 0:
-            builder.map(graph.given([0.0] * len(natural.parts)), operands, results)
+            zero = 0 if natural.is_integer else 0.0
+            builder.map(graph.given([zero] * len(natural.parts)), operands, results)
             return
 
         problem = ProductProblem(
@@ -104,6 +109,17 @@ class Matmul(Product, name="matmul"):
         else:
             builder.problems.append(with_batches_merged(problem))
 
+    def _natural_dtype(self, builder: Builder, a: View, b: View) -> DType:
+        if not {a.dtype, b.dtype} <= _LARGEST_BYTES.keys():
+            return checks.inexact_result(builder, (a, b))
+        most = (2**31 - 1) // (_LARGEST_BYTES[a.dtype] * _LARGEST_BYTES[b.dtype])
+        if a.shape[-1] > most:
+            raise ValueError(
+                f"a sum of {a.shape[-1]} products of {a.dtype} and {b.dtype} could overflow int32; "
+                f"multiply at most {most} columns at a time"
+            )
+        return DType.int32
+
     def _schedule(self, shapes: ProductShapes, masks: Sequence[View | None]) -> BlockMasks | None:
         return None
 
@@ -120,6 +136,9 @@ class BlockMaskedMM(Matmul, name="block_masked_mm"):
         (a, b, *operands), options, out = super().parse(of_matmul)
         options += (checks.integer(cls.name, "block_size", block_size),)
         return [a, b, *map(optional, masks), *operands], options, out
+
+    def _natural_dtype(self, builder: Builder, a: View, b: View) -> DType:
+        return checks.inexact_result(builder, (a, b))
 
     def _schedule(self, shapes: ProductShapes, masks: Sequence[View | None]) -> BlockMasks | None:
         size = self.block_size

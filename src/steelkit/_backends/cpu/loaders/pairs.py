@@ -6,7 +6,7 @@ the even elements and one of the odd, in half the instructions that keeping thei
 
 from steelkit._backends.cpu.tiles import zeroed
 from steelkit._backends.simd.control import Lanes
-from steelkit._backends.simd.dots import widened_pairs
+from steelkit._backends.simd.dots import elements_of
 from steelkit._backends.simd.memory import Place, Tensor
 from steelkit._backends.simd.values import Value
 from steelkit._ir.dtypes import DType
@@ -27,7 +27,7 @@ class Pairs:
         [loaded] = zeroed([place.load(lanes)], lanes)
         if not self._alternates:
             return self.split(loaded.to(self._dtype))
-        return widened_pairs(loaded)
+        return elements_of(loaded, DType.bfloat16)
 
     def split(self, both: Value) -> list[Value]:
         """Other elements, in the order of the stream's."""

@@ -3,17 +3,19 @@
 An item is a work tile of the result. For each *chunk* of K, the loader stages the tile's part of
 `b` into panels that stay in L2. Then each *micro-panel* of `a`, which is `mr` rows, is multiplied
 by all of those in registers, while the next rows are prefetched. The sums wait in scratch memory,
-so a half result is rounded only once. With bfloat16 dots, both factors are staged as pairs along K.
+so a half result is rounded only once. For a dot instruction, both factors are staged as words
+of two or four elements along K.
 
 Dead blocks are neither staged nor multiplied. K is always summed in the same order, so the bits
 do not depend on the work tiles. Bound by the FMA units; staging `b` adds about 24 / rows.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from steelkit._backends.cpu import tiles
-from steelkit._backends.cpu.panels import Panels, padded, runs_down_columns, stage
+from steelkit._backends.cpu.panels import Adjustment, Panels, padded, runs_down_columns, stage
 from steelkit._backends.cpu.products.gemm_tiles import Tiling
 from steelkit._backends.cpu.products.lookahead import Lookahead
 from steelkit._backends.cpu.products.masks import Flags, LiveBlocks
@@ -26,8 +28,10 @@ from steelkit._backends.simd.target import CACHE_LINE_BYTES
 from steelkit._backends.simd.values import (
     Index,
     Value,
+    Variable,
     as_index,
     constant,
+    fma,
     larger,
     smaller,
     where,
@@ -95,6 +99,13 @@ class _Chunk:
         self.is_only = work.k <= chunk_k
         self._lookahead = Lookahead(tiling.max_steps // _UNROLL)
         self._panels = self._stage_b()
+        self._offset_sums = self._undo_offset() if self._offsets_a else None
+
+    @property
+    def _offsets_a(self) -> bool:
+        """Whether its bytes are staged with their top bits flipped, as the other kind of byte."""
+        dot = self._tiling.dot
+        return dot is not None and dot.left.bits == 8 and dot.left is not self._work.a.dtype
 
     def live_blocks(self, top: Value) -> LiveBlocks:
         """The blocks of K that the mask of `a` keeps for a panel."""
@@ -118,19 +129,24 @@ class _Chunk:
         if a.dtype is dtype and is_row_major and not work.a_is_scaled:
             return lambda row: [a[smaller(row + i, height - 1)].settled() for i in range(rows)]
 
-        if runs_down_columns(a) or (depth > 1 and not is_row_major):
-            panels = Panels.allocate(dtype, tiling.max_steps, self._panel_rows, rows, depth)
+        def adjustment(k: Index) -> Adjustment:
+            if self._offsets_a:
+                return lambda value: (value.bits_as(DType.uint8) ^ 0x80).bits_as(value.dtype)
+            return work.a_flags(top, self._start + k).scale
+
+        factor = tiling.dot.left if tiling.dot else dtype
+        if runs_down_columns(a) or (tiling.dot and not is_row_major):
+            panels = Panels.allocate(dtype, tiling.max_steps, self._panel_rows, rows, factor)
             for k, stop in live:
-                scale = work.a_flags(top, self._start + k).scale
-                panels.starting_at(tiling.steps(k), 0).stage(a.T[k:], stop - k, height, scale)
+                place = panels.starting_at(tiling.steps(k), 0)
+                place.stage(a.T[k:], stop - k, height, adjustment(k))
             return lambda row: tiles.first_rows(panels.panel(row).T, rows)
 
-        panel = target = scratch(dtype, self._panel_rows, padded(tiling.max_steps, dtype))
-        if depth > 1:  # the rows are copied, and a masked load fills the last pair with 0
-            target = Tensor(panel.pointer, a.dtype, (panel.strides[0] * depth, 1))
+        # The masked load of a row's end fills its last word with zeros.
+        panel = scratch(dtype, self._panel_rows, padded(tiling.max_steps, dtype))
+        factors = Tensor(panel.pointer, factor, (panel.strides[0] * depth, 1))
         for k, stop in live:
-            scale = work.a_flags(top, self._start + k).scale
-            stage(target[:, k:], a[:, k:], height, stop - k, width * depth, scale)
+            stage(factors[:, k:], a[:, k:], height, stop - k, width * depth, adjustment(k))
         return lambda row: tiles.first_rows(panel[row:], rows)
 
     def look_ahead(self, top: Value, row: Value, sums: Tensor) -> None:
@@ -189,8 +205,8 @@ class _Chunk:
 
     def _stage_b(self) -> Panels:
         work, tiling, (dtype, width, *_) = self._work, self._tiling, self._traits
-        columns = tiling.max_columns + width
-        panels = Panels.allocate(dtype, tiling.max_steps, columns, width, tiling.depth)
+        columns, factor = tiling.max_columns + width, tiling.dot.right if tiling.dot else dtype
+        panels = Panels.allocate(dtype, tiling.max_steps, columns, width, factor)
         room = tiling.max_kc, tiling.max_columns
         for k, rows in self._blocks(self._kc, work.b_is_masked):
             for left, count in self._blocks(work.columns, work.b_is_masked):
@@ -201,14 +217,33 @@ class _Chunk:
                     source.stage(target, rows, count, room, flags.scale)
         return panels
 
+    def _undo_offset(self) -> Tensor:
+        """For each column, minus what the offset of `a` adds to its sums."""
+        tiling, (dtype, width, *_) = self._tiling, self._traits
+        assert tiling.dot
+        sums, offsets = (
+            scratch(dtype, tiling.max_columns + width),
+            constant(0x80808080, DType.uint32),
+        )
+        for column in loop(0, self._work.columns, width):
+            total = Variable(constant(0, dtype, width))
+            for k in loop(0, tiling.steps(self._kc)):
+                words = self._panels[k, column].load(Lanes(width))
+                total.value = tiling.dot(offsets.bits_as(dtype), words, total.value)
+            sums[column].store(0 - total.value)
+        return sums
+
     def _multiply_tile(
         self, top: Value, a_rows: Sequence[Tensor], live: LiveBlocks, column: Value, vectors: int
     ) -> tiles.Tile:
         work, (dtype, width, *_) = self._work, self._traits
         tile = tiles.zero_tile(len(a_rows), vectors, dtype, width)
+        if self._offset_sums:
+            for row, vector in itertools.product(tile, range(vectors)):
+                row[vector].value = self._offset_sums[column + vector * width].load(Lanes(width))
         panels = self._panels.starting_at(0, column)
         self._lookahead.begin_steps()
-        multiply_add = self._tiling.multiply_add
+        multiply_add: tiles.MultiplyAdd = self._tiling.dot or fma
         for block in live:
             flags = work.b_flags(self._start + block[0], column) + work.out_flags(top, column)
             start, stop = map(self._tiling.steps, block)

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from steelkit._backends.cpu.products.masks import BLOCK_UNIT
 from steelkit._backends.cpu.products.schedules import Schedule
-from steelkit._backends.cpu.tiles import MultiplyAdd
-from steelkit._backends.simd.dots import bfloat16_dot
+from steelkit._backends.simd.dots import Dot
 from steelkit._backends.simd.target import Target
-from steelkit._backends.simd.values import Index, divided, fma
+from steelkit._backends.simd.values import Index, divided
 from steelkit._integers import Integer, ceil_div, round_up
 from steelkit._ir.dtypes import DType
+from steelkit._ir.problems import ProductProblem
 
 _SUMS_BYTES = 3 << 20  # of a work tile
 _MAX_ROWS = 4096
@@ -22,12 +22,14 @@ class Tiling(NamedTuple):
     kc: int  # the usual length of a chunk of K
     max_rows: int  # of a work tile
     max_columns: int
-    depth: int  # the elements of K that one instruction multiplies in each lane
+    dot: Dot | None  # the instruction that multiplies, if it is not an FMA
 
     @staticmethod
     def choose(schedule: Schedule, target: Target) -> "Tiling":
-        # Three quarters of the registers hold sums. Without FMA, products need some too.
-        mr, nr_vectors = target.vector_registers // 4, 3 if target.has_fma else 2
+        dot = _choose_dot(schedule.problem, target)
+        # Three quarters of the registers hold sums. Unless they are fused, products need some too.
+        is_fused = dot.left is not DType.int16 if dot else target.has_fma
+        mr, nr_vectors = target.vector_registers // 4, 3 if is_fused else 2
         dtype, a = schedule.problem.accumulator, schedule.problem.a
         width = target.lanes(dtype)
         nr_vectors = int(min(nr_vectors, ceil_div(schedule.sizes[1], width)))
@@ -38,12 +40,12 @@ class Tiling(NamedTuple):
         kc = max(round(kc / BLOCK_UNIT), 1) * BLOCK_UNIT
         columns = max(elements // kc // width * width, BLOCK_UNIT)
         rows = min(_SUMS_BYTES // (columns * dtype.itemsize) // BLOCK_UNIT * BLOCK_UNIT, _MAX_ROWS)
-        depth = 2 if target.prefers_bfloat16_dots and _suits_bfloat16_dots(schedule) else 1
-        return Tiling(mr, nr_vectors, kc * depth, rows, columns, depth)
+        return Tiling(mr, nr_vectors, kc * (dot.depth if dot else 1), rows, columns, dot)
 
     @property
-    def multiply_add(self) -> MultiplyAdd:
-        return fma if self.depth == 1 else bfloat16_dot
+    def depth(self) -> int:
+        """The elements of K that one instruction multiplies in each lane."""
+        return self.dot.depth if self.dot else 1
 
     def steps(self, k: Index) -> Index:
         """How many instructions take a range of K."""
@@ -67,10 +69,14 @@ class Tiling(NamedTuple):
         return min(self.nr_vectors, 2)
 
 
-def _suits_bfloat16_dots(schedule: Schedule) -> bool:
-    """A factor that a mask has scaled no longer fits a bfloat16."""
-    problem, masks = schedule.problem, schedule.problem.masks
-    if masks and any(x and x.dtype is not DType.bool for x in (masks.lhs, masks.rhs)):
-        return False
-    dtypes = problem.a.dtype, problem.b.dtype, problem.accumulator
-    return not problem.b_format and dtypes == (DType.bfloat16, DType.bfloat16, DType.float32)
+def _choose_dot(problem: ProductProblem, target: Target) -> Dot | None:
+    a, b, masks = problem.a.dtype, problem.b.dtype, problem.masks
+    is_scaled = masks and any(x and x.dtype is not DType.bool for x in (masks.lhs, masks.rhs))
+    choices = []
+    if problem.accumulator is DType.int32:
+        # Bytes need one signed factor and one unsigned, so `a` is offset by 128 if it is like `b`.
+        other = DType.uint8 if b.is_signed else DType.int8
+        choices = [Dot(other, b), Dot(DType.int16, DType.int16)]
+    elif a is b is DType.bfloat16 and problem.accumulator is DType.float32 and not is_scaled:
+        choices = [Dot(a, b)]
+    return next((dot for dot in choices if target.prefers_dot(*dot)), None)

@@ -13,6 +13,10 @@ def choose_arithmetic(
     views: list[View], accumulator: DType, k: int, hardware: Hardware, allow_tf32: bool = False
 ) -> Arithmetic:
     dtypes = {view.dtype for view in views}
+    if accumulator is DType.int32:  # Triton has no dot of unsigned bytes, but float16 holds them
+        return Arithmetic(
+            DType.float16 if DType.uint8 in dtypes else DType.int8, accumulator, "ieee"
+        )
     operand = dtypes.pop() if len(dtypes) == 1 and views[0].dtype.is_float else accumulator
     if operand is not DType.float32:
         return Arithmetic(operand, accumulator, "ieee")
@@ -24,5 +28,6 @@ def choose_arithmetic(
 
 
 def needs_column_major(arithmetic: Arithmetic, hardware: Hardware) -> bool:
-    """Whether `b` must be column-major. On sm_90, wgmma can transpose halves, but not TF32."""
-    return arithmetic.precision != "ieee" and hardware.capability == 90
+    """Whether `b` must be column-major. On sm_90, wgmma can transpose only halves."""
+    is_other = arithmetic.precision != "ieee" or arithmetic.operand is DType.int8
+    return is_other and hardware.capability == 90

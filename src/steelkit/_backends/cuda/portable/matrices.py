@@ -78,6 +78,9 @@ def multiply_add(a, b, accumulator, ARITHMETIC: Arithmetic, MIRRORED: tl.constex
     a, b = _convert(a, ARITHMETIC.operand), _convert(b, ARITHMETIC.operand)
     if ARITHMETIC.precision == "tf32x3":
         return _in_three_parts(a, b, MIRRORED) + accumulator
+    elif accumulator.dtype.is_int() and a.dtype.is_floating():
+        tl.static_assert(a.shape[1] * 255 * 255 < 1 << 24)  # so float32 holds a step's sums exactly
+        return tl.dot(a, b).to(accumulator.dtype) + accumulator
     else:
         precision: tl.constexpr = ARITHMETIC.precision
         return tl.dot(a, b, accumulator, precision, out_dtype=ARITHMETIC.accumulator)

@@ -38,7 +38,7 @@ _TILE_SPEEDS = {
     (64, 64): 0.55,
 }
 
-_MAX_AREAS = {2: 128 * 128, 4: 128 * 128, 8: 64 * 64}  # by the size of an operand's elements
+_MAX_AREAS = {1: 128 * 128, 2: 128 * 128, 4: 128 * 128, 8: 64 * 64}  # by an operand's itemsize
 STEP_BYTES = 128  # of K in each step: the widest swizzle of shared memory
 _LEAST_STEPS_PER_SPLIT = 8
 _LEAST_STEPS_TO_SPLIT = 6  # the launch that adds the splits costs as much as four
@@ -82,12 +82,14 @@ def is_large(problem: ProductProblem, hardware: Hardware, least_rows: int = 1) -
 
 def choose_tiling(problem: ProductProblem, hardware: Hardware) -> GemmTiling:
     (m, n, k), limits = problem.sizes, tile_limits(problem)
-    arithmetic, accumulators = arithmetic_of(problem, hardware), 1 + scales_blocks(problem)
+    arithmetic = arithmetic_of(problem, hardware)
+    converts_steps = arithmetic.operand.is_float != problem.accumulator.is_float
+    accumulators = 1 + (scales_blocks(problem) or converts_steps)
     itemsize = arithmetic.operand.itemsize
     use_tma = hardware.has_tma and is_large(problem, hardware, least_rows=LEAST_BLOCK)
     is_pipelined = has_wide_rows(largest([problem.a, problem.b]))
     # The largest tiles leave room for one program only, which must then hide its own epilogue.
-    may_persist = use_tma and problem.schedule is None and itemsize == 2
+    may_persist = use_tma and problem.schedule is None and itemsize == 2 and not converts_steps
     may_persist &= hardware.shared_bytes > 200 << 10
     max_area = 128 * 256 if may_persist else _MAX_AREAS[itemsize] // accumulators
     tile = _fastest_tile(problem, hardware, limits, max_area)
@@ -98,7 +100,8 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> GemmTiling:
         if count_tiles(problem, tile) < hardware.sm_count // 2 or not is_pipelined:
             tile = (min(tile[0], 32), min(tile[1], 32))
             step_bytes *= 1 + is_pipelined
-    tile_k = tile_side(k, LEAST_BLOCK, min(step_bytes // itemsize, limits[2]))
+    least_k = LEAST_BLOCK * (2 if itemsize == 1 else 1)
+    tile_k = tile_side(k, least_k, min(step_bytes // itemsize, limits[2]))
 
     tiles, steps, area = count_tiles(problem, tile), ceil_div(k, tile_k), math.prod(tile)
     wanted = hardware.sm_count * (1 if is_pipelined or area > 64 * 64 else _UNPIPELINED_PROGRAMS)

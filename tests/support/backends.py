@@ -116,7 +116,8 @@ class TorchBackend(NumPyBackend):
         assert isinstance(array, torch.Tensor)
         assert array.device.type == self.device
         array = array.detach().resolve_conj().resolve_neg()
-        bits = array.view(torch.int16) if array.dtype is torch.bfloat16 else array
+        is_narrow = array.is_floating_point() and array.itemsize <= 2  # which NumPy may lack
+        bits = array.view(getattr(torch, f"int{8 * array.itemsize}")) if is_narrow else array
         return bits.cpu().numpy().view(str(array.dtype).removeprefix("torch."))
 
     def gradients(self, function, inputs, cotangents):

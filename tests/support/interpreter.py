@@ -21,8 +21,8 @@ from steelkit import _backends
 from steelkit._backends import cuda
 from steelkit._backends.cuda import compiler, hardware, launch, variants
 from steelkit._backends.cuda.hardware import Hardware
-from steelkit._backends.cuda.plan import Descriptor, Multiple
-from steelkit._backends.cuda.portable import matrices, overlap
+from steelkit._backends.cuda.plan import Descriptor, Multiple, carrier_of
+from steelkit._backends.cuda.portable import architecture, matrices
 from steelkit._frameworks.pytorch.arrays import torch_dtype
 from steelkit._ir.expr.primitives import FLOATING
 from steelkit._ir.library import Device
@@ -33,6 +33,11 @@ from support.problems import for_each_shape
 
 # So few SMs that small shapes are split, walked and given to TMA as large ones are.
 HARDWARE = Hardware(capability=90, sm_count=2, shared_bytes=227 << 10)
+_HELD_AS_BITS = {
+    "bf16": ml_dtypes.bfloat16,
+    "fp8e4nv": ml_dtypes.float8_e4m3fn,
+    "fp8e5": ml_dtypes.float8_e5m2,
+}
 
 
 def install():
@@ -81,7 +86,7 @@ def _value(argument, slots):
         case Descriptor(view, block):
             block = [1] * (view.rank - 2) + list(block)
             base = SimpleNamespace(
-                data_ptr=lambda: _value(view, slots), dtype=torch_dtype(view.dtype)
+                data_ptr=lambda: _value(view, slots), dtype=torch_dtype(carrier_of(view.dtype))
             )
             return TensorDescriptor(base, *argument.axes(), block)
     return argument
@@ -129,7 +134,7 @@ def _complete_interpreter():
     _add_bfloat16(builder)
     _keep_bools_in_splats(builder)
     tl.inline_asm_elementwise = _known_assembly
-    overlap._can_overlap = lambda: False
+    architecture.has_capability = lambda least: False
     interpreter.InterpretedFunction.is_gluon = lambda self: False
     tl.constexpr.__rmod__ = lambda self, number: number % self.value  # a loop's index is an int
     interpreter.ReduceOps.generic_reduce = _reduce_in_halves
@@ -188,8 +193,7 @@ def _add_bfloat16(builder):
     """The interpreter holds it as uint16, truncates to it, and multiplies the raw bits."""
 
     def numbers(handle):
-        is_bfloat16 = handle.dtype.scalar == tl.bfloat16
-        return handle.data.view(ml_dtypes.bfloat16) if is_bfloat16 else handle.data
+        return handle.data.view(_HELD_AS_BITS.get(handle.dtype.scalar.name, handle.data.dtype))
 
     def cast(source, target):
         if target.scalar == tl.bfloat16:

@@ -1,8 +1,9 @@
 """Random inputs, and comparisons of every element with a reference of higher precision."""
 
 import numpy as np
-from ml_dtypes import bfloat16, finfo
+from ml_dtypes import bfloat16, finfo, float8_e4m3fn, float8_e5m2
 
+FLOAT8 = [float8_e4m3fn, float8_e5m2]
 HALVES = [np.float16, bfloat16]
 FLOATS = [*HALVES, np.float32, np.float64]
 INTEGERS = [np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32, np.uint64]

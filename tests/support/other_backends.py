@@ -11,6 +11,7 @@ from ml_dtypes import bfloat16
 
 from support.backends import BACKENDS, NumPyBackend, flatten, has_gpu
 from support.guards import poison_allocations
+from support.numerics import FLOAT8
 
 _MAX_COPIED_ELEMENTS = 1 << 28
 
@@ -50,7 +51,7 @@ class DLPackBackend(_OtherBackend):
     library = "numpy"
 
     def view(self, buffer, offset, like):
-        if like.dtype == bfloat16:
+        if like.dtype in (bfloat16, *FLOAT8):
             return Producer(BACKENDS["torch"].view(torch.from_numpy(buffer), offset, like))
         if not like.dtype.isnative or any(step % like.itemsize for step in like.strides):
             pytest.skip("DLPack cannot describe this layout")

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Sequence
 from enum import Enum
 from typing import Any
 
@@ -27,6 +28,8 @@ class DType(Enum):
     uint16 = ("u", 16, "u16", "int16", "uint16", "uint16")
     uint32 = ("u", 32, "u32", "int32", "uint32", "uint32")
     uint64 = ("u", 64, "u64", "int64", "uint64", "uint64")
+    float8_e4m3fn = ("f", 8, "e4m3", "int8", "float32", "float8_e4m3fn")
+    float8_e5m2 = ("f", 8, "e5m2", "int8", "float32", "float8_e5m2")
     float16 = ("f", 16, "f16", "int16", "float32", "float16")
     bfloat16 = ("f", 16, "bf16", "int16", "float32", "bfloat16")
     float32 = ("f", 32, "f32", "int32", "float32", "float32")
@@ -49,6 +52,7 @@ class DType(Enum):
         self.is_signed = kind == "i"
         self.is_storage_only = types[1] != self.name  # it is widened before any arithmetic
         self.is_half = self.is_float and bits == 16  # what a tensor core's 16-bit instructions take
+        self.is_float8 = self.is_float and bits == 8
 
     def __repr__(self) -> str:
         return self.name
@@ -61,11 +65,20 @@ class DType(Enum):
         """The type of each of a value's components."""
         return (self.component,) * (2 if self.is_complex else 1)
 
+    @property
+    def as_result(self) -> "DType":
+        """What a result is if only this type decides. A float8 is stored only on request."""
+        return DType.bfloat16 if self.is_float8 else self
+
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is DType.bfloat16:
+        if self is DType.bfloat16 or self.is_float8:
             importlib.import_module("ml_dtypes")  # which teaches NumPy the name, but loads slowly
         return np.dtype(self.name)
+
+    @functools.cached_property
+    def finfo(self) -> Any:
+        return importlib.import_module("ml_dtypes").finfo(self.numpy)
 
     @property
     def limits(self) -> tuple[Any, Any]:
@@ -88,6 +101,12 @@ _COMPLEX = {dtype.component: dtype for dtype in DType if dtype.is_complex}
 def complex_of(dtype: DType) -> DType:
     """The complex type that is as precise as arithmetic on this one. Integers count as float32."""
     return _COMPLEX[dtype.component.widened if dtype.is_inexact else DType.float32]
+
+
+def deciding(dtypes: Sequence[DType]) -> list[DType]:
+    """Those that have a say in a result's type. A float8 gives way to any other float."""
+    others = [dtype for dtype in dtypes if not dtype.is_float8]
+    return others if any(x.is_inexact for x in others) else [x.as_result for x in dtypes]
 
 
 def parse_dtype(spelling: object) -> DType:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from steelkit._ir.dtypes import DType, parse_dtype
+from steelkit._ir.dtypes import DType, deciding, parse_dtype
 from steelkit._ir.expr.trace import Parameters, Trace, trace
 from steelkit._ir.view import AnyOperand, Operand, Shape, View, only_views
 from steelkit._runtime.builder import Builder, refuse_complex
@@ -174,7 +174,7 @@ def float_result(builder: Builder, views: Sequence[View]) -> DType:
 
 def inexact_result(builder: Builder, views: Sequence[View]) -> DType:
     """Like `float_result`, but it may be complex."""
-    dtypes = [view.dtype for view in views]
+    dtypes = deciding([view.dtype for view in views])
     floats = [dtype for dtype in dtypes if dtype.is_inexact]
     if not floats:
         raise ValueError(

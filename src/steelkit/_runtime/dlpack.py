@@ -20,7 +20,7 @@ from steelkit._ir.view import View
 _ON_HOST = (1, 3)  # the second is pinned by CUDA
 _ON_CUDA = (2, 13)  # the second is managed
 _TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_BOOL_CODE = 6
+_NAMES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}  # of codes that have one width
 _VERSION = (1, 0)
 _VERSIONED_HEADER_BYTES = 32
 _EXPORT_OFFSET = 40  # of `dltensor_from_py_object_no_sync`, in a DLPackExchangeAPI of version 1
@@ -48,7 +48,7 @@ class DLTensor(Structure):
 
     def dtype(self) -> DType:
         kind = _TYPE_CODES.get(self.code, f"of DLPack's code {self.code} and width ")
-        name = "bool" if self.code == _BOOL_CODE else f"{kind}{self.bits}"
+        name = _NAMES.get(self.code, f"{kind}{self.bits}")
         return parse_dtype(name if self.lanes == 1 else f"{name}x{self.lanes}")
 
 

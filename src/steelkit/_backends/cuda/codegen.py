@@ -17,8 +17,8 @@ import triton.language as tl
 
 from steelkit import _debug
 from steelkit._backends.cuda import versions
-from steelkit._backends.cuda.plan import Function
-from steelkit._backends.cuda.portable import functions
+from steelkit._backends.cuda.plan import Function, carrier_of
+from steelkit._backends.cuda.portable import float8, functions
 from steelkit._backends.cuda.portable.operands import Table
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.graph import Graph, Node
@@ -62,6 +62,8 @@ _SCORE_APPROXIMATIONS = _APPROXIMATIONS | {"divide": "{0} * (1 / {1})", "tanh": 
 # An approximate value may pass through these, as none of them turns a small error into a jump.
 _CONTINUOUS = {*ARITHMETIC, "divide", "tanh", "times", "where"}
 
+_TYPE_NAMES = {DType.bool: "int1", DType.float8_e4m3fn: "float8e4nv", DType.float8_e5m2: "float8e5"}
+
 # See "Field names" in versions.py.
 _BASE, _SHAPE, _STRIDES = map(Table._fields.index, ("base", "shape", "strides"))
 
@@ -81,6 +83,7 @@ def triton_function(function: Function, for_gluon: bool = False) -> Any:
     filename = f"<steelkit {name}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     namespace = {
+        **vars(float8),
         **vars(functions),  # with `tl` and `libdevice`
         "__name__": "steelkit_generated",
         "language": versions.gluon("language") if for_gluon else tl,  # each has its own `full`
@@ -165,7 +168,7 @@ def _expression(graph: Graph, node: Node, approximations: dict[str, str]) -> str
     if node.op == "cast":
         return _cast(arguments[0], graph.nodes[node.arguments[0]].dtype, node.dtype)
     if node.op == "reinterpret":
-        return f"{arguments[0]}.to(tl.{node.dtype}, bitcast=True)"
+        return f"{arguments[0]}.to(tl.{carrier_of(node.dtype)}, bitcast=True)"
     if node.op == "negative" and node.dtype.is_float:
         return versions.FLOAT_NEGATIVE.format(*arguments)
     template = approximations.get(node.op, _TEMPLATES[node.op])
@@ -195,6 +198,8 @@ def _is_widened_int32(graph: Graph, position: int) -> bool:
 
 
 def _constant(value: float, dtype: DType) -> str:
+    if dtype.is_float8:
+        return _constant(dtype.numpy.type(value).view("u1"), carrier_of(dtype))
     if dtype.is_storage_only:
         return _cast(_constant(value, DType.float32), DType.float32, dtype)
     if not dtype.is_float:
@@ -207,6 +212,11 @@ def _constant(value: float, dtype: DType) -> str:
 
 
 def _cast(value: str, source: DType, target: DType) -> str:
+    if source.is_float8:
+        return _cast(f"from_float8({value}, tl.{_type_name(source)})", DType.float16, target)
+    if target.is_float8:
+        wide = value if source is DType.float64 else f"{value}.to(tl.float32)"
+        return f"to_float8({wide}, tl.{_type_name(target)})"
     if source.is_storage_only and target is not DType.float32:
         return _cast(f"{value}.to(tl.float32)", DType.float32, target)
     if target.is_storage_only and not source.is_float:
@@ -222,4 +232,4 @@ def _cast(value: str, source: DType, target: DType) -> str:
 
 
 def _type_name(dtype: DType) -> str:
-    return "int1" if dtype is DType.bool else dtype.name
+    return _TYPE_NAMES.get(dtype, dtype.name)

@@ -12,6 +12,7 @@ LINE_BYTES = 128  # a cache line
 WARP_THREADS = 32
 WARPGROUP_ROWS = 64  # of one wgmma instruction
 BARRIER_BYTES = 1024  # of a program's shared memory that planners leave for barriers
+FLOAT8_CAPABILITY = 89  # the first with its conversions and its tensor cores
 MAX_THREADS = 1024  # of a program
 REGISTER_FILE = 1 << 16  # the registers of all a program's threads
 
@@ -28,6 +29,10 @@ class Hardware:
     def has_tma(self) -> bool:
         """Whether the tensor memory accelerator is there to copy blocks to shared memory."""
         return self.capability >= 90
+
+    @property
+    def has_float8(self) -> bool:
+        return self.capability >= FLOAT8_CAPABILITY
 
     @property
     def has_clusters(self) -> bool:

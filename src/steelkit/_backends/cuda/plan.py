@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 
 from steelkit._backends import plan
 from steelkit._backends.cuda.hardware import VECTOR_BYTES, Hardware
+from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.view import View
 
@@ -119,6 +120,11 @@ class Launch:
 
 
 Plan: TypeAlias = plan.Plan[Hardware, Launch]
+
+
+def carrier_of(dtype: DType) -> DType:
+    """The type in which kernels load, hold and store a value."""
+    return DType.uint8 if dtype.is_float8 else dtype
 
 
 def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:

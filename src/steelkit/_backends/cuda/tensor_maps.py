@@ -7,7 +7,7 @@ from cuda.bindings import driver as cu
 from steelkit._backends.cuda import driver
 from steelkit._backends.cuda.compiler import DescriptorLayout
 from steelkit._backends.cuda.entry import MAP_ARRAYS, MapSettings
-from steelkit._backends.cuda.plan import Descriptor
+from steelkit._backends.cuda.plan import Descriptor, carrier_of
 
 # Drivers up to 13.1 may set a bit in the map of a small array that is right only for a large one.
 # CUTLASS and Triton clear it too.
@@ -18,7 +18,7 @@ _LARGE_ARRAY_BIT = 1 << 21
 
 def words_of(descriptor: Descriptor, layout: DescriptorLayout) -> list[int]:
     view, (sizes, strides) = descriptor.view, descriptor.axes()
-    dtype = f"CU_TENSOR_MAP_DATA_TYPE_{view.dtype.name.upper()}"
+    dtype = f"CU_TENSOR_MAP_DATA_TYPE_{carrier_of(view.dtype).name.upper()}"
     promotion = f"CU_TENSOR_MAP_L2_PROMOTION_L2_{descriptor.fetched_bytes}B"
     is_faulty = driver.call(cu.cuDriverGetVersion) <= _LAST_FAULTY_DRIVER
     needs_repair = is_faulty and view.span_bytes <= _SMALL_ARRAY_BYTES

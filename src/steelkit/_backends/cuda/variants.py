@@ -22,6 +22,7 @@ from steelkit._backends.cuda.plan import (
     Multiple,
     Path,
     RowFunctions,
+    carrier_of,
     leaves,
 )
 from steelkit._ir.dtypes import DType
@@ -153,7 +154,8 @@ def _type_of(leaf: Any, index_type: str, is_gluon: bool) -> str:
             return _element_type(leaf.dtype)
         case Descriptor(view, block):
             shape = [1] * (view.rank - 2) + [*map(int, block)]
-            layout = f",{versions.shared_layout(shape, triton_dtype(view.dtype))}" * is_gluon
+            element = triton_dtype(carrier_of(view.dtype))
+            layout = f",{versions.shared_layout(shape, element)}" * is_gluon
             return f"tensordesc<{_element_type(view.dtype)}{shape}{layout}>"
         case float():
             return "fp64"
@@ -162,7 +164,7 @@ def _type_of(leaf: Any, index_type: str, is_gluon: bool) -> str:
 
 
 def _element_type(dtype: DType) -> str:
-    name = dtype.short_name
+    name = carrier_of(dtype).short_name
     return f"fp{dtype.bits}" if name.startswith("f") else name
 
 

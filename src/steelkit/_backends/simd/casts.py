@@ -1,7 +1,9 @@
 """Conversions between dtypes, with the meaning given in `_ir.expr.primitives`."""
 
+import math
+
 from steelkit._backends.simd.function import current
-from steelkit._backends.simd.values import Value, call, llvm_type, smaller, where
+from steelkit._backends.simd.values import Number, Value, call, llvm_type, smaller, where
 from steelkit._ir.dtypes import DType
 
 _FLOAT16_BIAS_GAP = 127 - 15
@@ -11,14 +13,16 @@ def cast(value: Value, dtype: DType) -> Value:
     source = value.dtype
     if source is dtype:
         return value
+    if source.is_float8:
+        return cast(_from_float8(value), dtype)
     if source.is_half:
         widen = _from_bfloat16 if source is DType.bfloat16 else _from_float16
         return cast(widen(value), dtype)
-    if dtype.is_half:
-        narrow = _to_bfloat16 if dtype is DType.bfloat16 else _to_float16
-        return narrow(
-            _round_to_odd(value) if source is DType.float64 else cast(value, DType.float32)
-        )
+    if dtype.is_storage_only:
+        value = _round_to_odd(value) if source is DType.float64 else cast(value, DType.float32)
+        if dtype.is_float8:
+            return _to_float8(value, dtype)
+        return _to_bfloat16(value) if dtype is DType.bfloat16 else _to_float16(value)
     if dtype is DType.bool:
         return value != 0
     if source.is_float and dtype.is_float:
@@ -36,7 +40,7 @@ def cast(value: Value, dtype: DType) -> Value:
 
 
 def _round_to_odd(value: Value) -> Value:
-    """To float32, with a sticky last bit, so that rounding again gives the correct half."""
+    """To float32, with a sticky last bit, so that rounding again is correct."""
     nearest = cast(value, DType.float32)
     back = cast(nearest, value.dtype)
     truncated = nearest.bits_as(DType.uint32) - cast(abs(back) > abs(value), DType.uint32)
@@ -85,10 +89,29 @@ def _to_float16(value: Value) -> Value:
         bits_type = llvm_type(DType.float16, value.width)
         instruction = f"bitcast {_half_type(value)} {half} to {bits_type}"
         return Value.emit(DType.float16, value.width, instruction)
-    magnitude = abs(value)
-    normal = _round_off(magnitude.bits_as(DType.uint32) - (_FLOAT16_BIAS_GAP << 23), 13)
-    # The last bit of a float32 near 0.5 is worth 2^-24, as is that of a subnormal float16.
-    subnormal = (magnitude + 0.5).bits_as(DType.uint32) & 0x7FF
-    result = where(magnitude < 2.0**-14, subnormal, smaller(normal, 0x7C00))
-    sign = (value.bits_as(DType.uint32) >> 16) & 0x8000
-    return where(value != value, 0x7E00, result | sign).convert("trunc", DType.float16)
+    return _narrowed(value, DType.float16, 0x7C00)
+
+
+def _from_float8(value: Value) -> Value:
+    if value.dtype is DType.float8_e5m2:
+        return _from_float16((value.convert("zext", DType.uint16) << 8).bits_as(DType.float16))
+    half = (value.convert("sext", DType.uint16) << 7) & 0xBFFF
+    half |= (half + 0x80) & 0x4000  # only a NaN carries into the exponent's top bit
+    return _from_float16(half.bits_as(DType.float16)) * 256
+
+
+def _to_float8(value: Value, dtype: DType) -> Value:
+    """After the largest float comes e5m2's infinity, or e4m3's NaN."""
+    largest = int(dtype.finfo.max.view("u1"))
+    return _narrowed(value, dtype, largest + cast(abs(value) == math.inf, DType.uint32))
+
+
+def _narrowed(value: Value, dtype: DType, most: Number) -> Value:
+    """From float32, with at most these bits for the magnitude."""
+    size, info, sign_bit = abs(value), dtype.finfo, 1 << dtype.bits - 1
+    normal = _round_off(size.bits_as(DType.uint32) - (126 + info.minexp << 23), 23 - info.nmant)
+    # The last bit of this sum is worth as much as that of a subnormal.
+    subnormal = (size + 2.0 ** (23 + info.minexp - info.nmant)).bits_as(DType.uint32) & 0x7FF
+    result = where(size < 2.0**info.minexp, subnormal, smaller(normal, most))
+    sign = (value.bits_as(DType.uint32) >> 32 - dtype.bits) & sign_bit
+    return where(value != value, sign_bit - 1, result | sign).convert("trunc", dtype)

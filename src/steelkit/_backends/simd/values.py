@@ -18,7 +18,7 @@ _FLOAT_TYPES = {DType.float32: "float", DType.float64: "double"}
 
 
 def llvm_type(dtype: DType, width: int = 1) -> str:
-    """Halves are carried as their 16 bits."""
+    """Halves and float8 are carried as their bits."""
     element = "i1" if dtype is DType.bool else _FLOAT_TYPES.get(dtype, f"i{dtype.bits}")
     return element if width == 1 else f"<{width} x {element}>"
 
@@ -181,8 +181,8 @@ def powers_of_two_below(limit: int) -> list[int]:
 
 
 def constant(number: float, dtype: DType, width: int = 1) -> Value:
-    if dtype.is_half:
-        text = str(dtype.numpy.type(number).view("i2"))
+    if dtype.is_storage_only:
+        text = str(dtype.numpy.type(number).view(dtype.storage.numpy))
     elif dtype.is_float:
         text = "0x" + struct.pack(">d", dtype.numpy.type(number)).hex()
     else:

@@ -28,6 +28,8 @@ _release_buffer = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyBuffer_Release", 
 def _mlx_dtype(dtype: DType) -> mx.Dtype:
     if dtype is DType.complex128:
         raise ValueError("an MLX array cannot have dtype complex128; use complex64")
+    if dtype.is_float8:
+        raise ValueError(f"an MLX array cannot have dtype {dtype}; use bfloat16")
     return getattr(mx, "bool_" if dtype is DType.bool else dtype.name)  # type: ignore[no-any-return]
 
 

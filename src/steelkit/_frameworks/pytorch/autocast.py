@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from steelkit._ir.dtypes import DType
-from steelkit._ops.op import Autocast, Call
+from steelkit._ops.op import OMITTED, Autocast, Call
 
 IN_FLOAT32 = {"cpu": (Autocast.FLOAT32,), "cuda": (Autocast.FLOAT32, Autocast.FLOAT32_ON_CUDA)}
 _HALVES = (torch.float16, torch.bfloat16)
@@ -25,13 +25,17 @@ def recast(call: Call) -> Call:
         return call
     if op.autocast is Autocast.LOWER_PRECISION:  # masks and operands are read as they are
         matrices, dtype = arrays[: op.promoted], torch.get_autocast_dtype(device)
-        if all(_can_be_lowered(x) for x in matrices):
-            lowered = [x.to(dtype) if x.is_floating_point() else x for x in matrices]
+        if all(x is OMITTED or _can_be_lowered(x) for x in matrices):
+            lowered = [x.to(dtype) if _is_wide_float(x) else x for x in matrices]
             return Call(op, [*lowered, *arrays[op.promoted :]], operands)
     elif op.autocast in IN_FLOAT32[device] and arrays[0].dtype in _HALVES:
         options = {**op.options(), "dtype": DType.float32}  # so the input needs no copy
         return Call(type(op)(**options), arrays, operands)
     return call
+
+
+def _is_wide_float(x: object) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point() and x.itemsize > 1
 
 
 def _can_be_lowered(x: object) -> bool:

@@ -33,10 +33,15 @@ def _compute(node: Node, arguments: list[np.ndarray]) -> np.ndarray:
         return np.asarray(arguments[0][tuple(arguments[1:])])
     if node.op == "cast":
         return _cast(arguments[0], node.dtype)
+    if node.op == "reinterpret":
+        return arguments[0].view(node.dtype.numpy)
     return np.asarray(PRIMITIVES[node.op](*arguments), node.dtype.numpy)
 
 
 def _cast(values: np.ndarray, dtype: DType) -> np.ndarray:
+    if dtype.is_float8:
+        values, largest = values.astype(np.float64), float(dtype.finfo.max)
+        values = np.where(np.isfinite(values), values.clip(-largest, largest), values)
     if values.dtype.kind != "f" or not dtype.is_integer:
         return values.astype(dtype.numpy)
     lowest, highest = dtype.limits

@@ -1,6 +1,6 @@
 """The operations that a Graph can hold. Every back end implements each; nothing else reaches it.
 
-Arguments of a primitive all have one dtype, never a half, and so has its result, except as noted.
+Arguments of a primitive all have one dtype, never a half or a float8, and so has its result, except as noted.
 Besides these tables a Graph has five special nodes:
 
 - "input": the argument numbered `value`, in its storage dtype;
@@ -8,8 +8,9 @@ Besides these tables a Graph has five special nodes:
 - "size": the length of axis `value` of an input that is a whole array, as an int32;
 - "lookup": an element of such an input, in its storage dtype. The further arguments are an int32
   index for each axis, all in range;
-- "cast": the only node that takes a half. Floats round to nearest even; a float becomes
-  an integer by truncation, saturating, with NaN as 0; integers wrap; nonzero (and NaN) is true.
+- "cast": the only node that widens a half. Floats round to nearest even, and a float8 saturates
+  finite values; a float becomes an integer by truncation, saturating, with NaN as 0; integers wrap;
+  nonzero (and NaN) is true.
 
 Each table maps a name to its meaning, as a NumPy function.
 """
@@ -93,13 +94,13 @@ FLOATING: Table = {
 }
 
 # Floats, and only in Graphs that steelkit writes itself. "times" is a product in which 0 beats an
-# infinity or NaN. "reinterpret" gives the same bits as a signed integer, or those as a float.
+# infinity or NaN. "reinterpret" gives the same bits in the node's dtype, even of a float8.
 INTERNAL: Table = {
     "times": lambda x, y: np.where((x == 0) | (y == 0), 0, x * y),
-    "reinterpret": lambda x: x.view(f"{'i' if x.dtype.kind == 'f' else 'f'}{x.itemsize}"),
+    "reinterpret": np.ndarray.view,
 }
 
-# Only in a RowProblem's function: the reduction of a value along the row, by this primitive. A
+# Only in a RowProblem's function: the reduction of a value along the row, by this primitive.
 # The last two have no derivative. They are for a function that is the same whatever their values.
 ALONG_ROWS = {
     "row_sum": "add",

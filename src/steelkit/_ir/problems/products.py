@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from steelkit._integers import ceil_div, clamp, round_up
-from steelkit._ir.dtypes import DType
+from steelkit._ir.dtypes import DType, deciding
 from steelkit._ir.expr.expressions import parameters, to_graph
 from steelkit._ir.expr.graph import Graph, identity_graph
 from steelkit._ir.formats import Format
@@ -133,7 +133,8 @@ class ProductProblem:
     def gradient_dtype(self) -> DType:
         """Beside matrices of one half, a gradient is rounded to it, for the tensor cores."""
         factors = self.a, self.b, *(self.b_format.arrays if self.b_format else ())
-        first, *others = {x.dtype for x in factors if x.dtype.is_float} or {self.accumulator}
+        floats = deciding([x.dtype for x in factors if x.dtype.is_float])
+        first, *others = {*floats} or {self.accumulator}
         return first if not others and first.widened is self.accumulator else self.accumulator
 
     def transpose(self) -> "ProductProblem":

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steelkit._integers import clamp
-from steelkit._ir.dtypes import DType, parse_dtype
+from steelkit._ir.dtypes import DType, deciding, parse_dtype
 from steelkit._ir.expr.composites import clip
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.expr.primitives import BITWISE, COMPARISONS
@@ -74,7 +74,8 @@ def type_monoid(
 
 
 def _floats_among(types: Sequence[Type]) -> set[DType]:
-    return {x for kind in types if not kind.weak for x in kind.dtype.parts if x.is_float}
+    parts = [part for kind in types if not kind.weak for part in kind.dtype.parts]
+    return {dtype for dtype in deciding(parts) if dtype.is_float}
 
 
 def least_float_of(

@@ -86,7 +86,7 @@ class BuiltInReduction(Reduction):
         [a] = arrays
         if self.needs_an_element:
             check_has_elements(builder, self.axes, a.shape)
-        monoid = type(self).monoid(builder.library, a.dtype, self.dtype)
+        monoid = type(self).monoid(builder.library, a.dtype.as_result, self.dtype)
         Reduce(monoid, self.axes, self.keepdims).lower(builder, (), arrays)
 
 

@@ -99,7 +99,7 @@ class BuiltInScan(Scanning):
         return [a], (named, axis, bool(reverse), bool(inclusive)), out
 
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
-        library, given, built_in = builder.library, arrays[0].dtype, type(self).monoid
+        library, given, built_in = builder.library, arrays[0].dtype.as_result, type(self).monoid
         rules = {monoids.add: library.cumsum_dtype, monoids.multiply: library.cumprod_dtype}
         dtype = self.dtype or (rules[built_in](given) if built_in in rules else None)
         scan = Scan(built_in(library, given, dtype), 1, self.axis, self.reverse, self.inclusive)

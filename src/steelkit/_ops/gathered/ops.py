@@ -278,7 +278,7 @@ def _float_for(tokens: View, out: View) -> DType:
 def _taken(
     builder: Builder, what: str, source: View, indices: View, dtype: DType | None = None
 ) -> View:
-    out = builder.temporary((*indices.shape, *source.shape[-2:]), dtype or source.dtype)
+    out = builder.temporary((*indices.shape, *source.shape[-2:]), (dtype or source.dtype).as_result)
     source = source.flattened(source.rank - 2) or source
     builder.problems.append(TakeProblem(what, source, indices, out))
     return out

@@ -34,7 +34,7 @@ def scale_and_bias(dtype: DType, bits: int) -> Fold:
     steps_to_edge = apply("rint", edge / scale)
     # In a symmetric group the division may round below a tie. A level then falls on -edge, and
     # rounding the scale can push that past the largest float.
-    is_huge = abs(edge) > _NEARLY_ALL * _largest(dtype)
+    is_huge = abs(edge) > _NEARLY_ALL * float(dtype.finfo.max)
     middle = 1 << bits - 1
     steps_to_edge = where(is_huge & (abs(steps_to_edge) < middle), -middle, steps_to_edge)
     is_tiny = steps_to_edge.equals(0)
@@ -44,12 +44,6 @@ def scale_and_bias(dtype: DType, bits: int) -> Fold:
         identity=to_graph([constant(math.inf, wide), constant(-math.inf, wide)]),
         epilogue=to_graph([where(is_tiny, scale, edge / steps_to_edge), where(is_tiny, 0, edge)]),
     )
-
-
-def _largest(dtype: DType) -> float:
-    import ml_dtypes  # which loads slowly
-
-    return float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
 
 
 def _ratio_of_difference(x: Expression, y: Expression, divisor: Value) -> Expression:
@@ -70,7 +64,7 @@ def weight(code: Expression, scale: Expression, bias: Expression, dtype: DType) 
     are then scaled down by a power of two, which rounds them alike.
     """
     wide, wide_scale = dtype.widened, scale.widened()
-    is_huge = abs(wide_scale) > _largest(scale.dtype) / _MAX_CODES
+    is_huge = abs(wide_scale) > float(scale.dtype.finfo.max) / _MAX_CODES
     shrink, grow = (
         where(is_huge, constant(x, wide_scale.dtype), 1) for x in (1 / _MAX_CODES, _MAX_CODES)
     )

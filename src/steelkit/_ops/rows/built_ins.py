@@ -19,7 +19,7 @@ from steelkit._runtime.builder import Builder, refuse_complex
 
 
 def _inexact(dtype: DType) -> DType:
-    return dtype if dtype.is_inexact else DType.float32
+    return dtype.as_result if dtype.is_inexact else DType.float32
 
 
 @dataclass(frozen=True)
@@ -87,9 +87,8 @@ class Norm(Op):
                 )
         inputs = [x, *operands, *only_views([weight, bias])]
         function = traced(functions.norm, len(inputs), self.centres, bool(weight), bool(bias))
-        lower_rows(
-            builder, function, inputs, x.shape, [x.rank - 1], [self.dtype or x.dtype], [False]
-        )
+        dtype = self.dtype or x.dtype.as_result
+        lower_rows(builder, function, inputs, x.shape, [x.rank - 1], [dtype], [False])
 
     def shapes(self, arrays: Shapes, operands: Shapes, broadcast: Broadcast) -> list[Sizes]:
         return [arrays[0]]
@@ -167,7 +166,7 @@ class Moment(Reduction):
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         [a] = arrays
         reduced = reduced_axes(builder, self.axes, a.shape)
-        dtype = builder.library.mean_dtype(a.dtype)
+        dtype = builder.library.mean_dtype(a.dtype.as_result)
         function, inputs = traced(row_mean, 1), [*arrays, *operands]
         if operands:
             function = traced(functions.variance, 3, dtype.is_complex, self.name == "std")

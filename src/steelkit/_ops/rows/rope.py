@@ -41,7 +41,7 @@ class Rope(Op, name="rope"):
         (a, freqs), dims = arrays, self.dims
         refuse_complex([*arrays, *operands])
         self._check(a, freqs, operands[0])
-        out = builder.result(a.shape, a.dtype)
+        out = builder.result(a.shape, a.dtype.as_result)
         if out.size == 0:
             return
         angle, shape = self._angles(a, freqs, *operands)

@@ -141,6 +141,9 @@ class Tape:
     def total(self, whole: View) -> View:
         """The gradient of a whole array, as a new array with its axes in the same order."""
         found = self._total(whole.as_real())
+        if whole.dtype.is_float8 and whole.slot not in self.gradient_dtypes:
+            wide, found = found, self.builder.temporary_like(found, whole.dtype)
+            self.builder.copy(wide, found)
         if not whole.dtype.is_complex:
             return found
         halved = [(size, stride // 2) for size, stride in found.axes()[:-1]]
@@ -225,7 +228,9 @@ class Tape:
         return self._within(view, patchwork.values)
 
     def _gradient_dtype(self, view: View) -> DType:
-        return self.gradient_dtypes.get(view.slot, view.dtype)
+        """That of a float8 is rounded only once it is complete."""
+        own = view.dtype.widened if view.dtype.is_float8 else view.dtype
+        return self.gradient_dtypes.get(view.slot, own)
 
     def _new_share(self, whole: View) -> View:
         if model := self._complex.get(whole.slot):  # since it may become a result

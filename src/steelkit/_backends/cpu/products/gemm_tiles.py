@@ -72,11 +72,11 @@ class Tiling(NamedTuple):
 def _choose_dot(problem: ProductProblem, target: Target) -> Dot | None:
     a, b, masks = problem.a.dtype, problem.b.dtype, problem.masks
     is_scaled = masks and any(x and x.dtype is not DType.bool for x in (masks.lhs, masks.rhs))
-    choices = []
+    fit_bfloat16, choices = a.as_result is b.as_result is DType.bfloat16, []
     if problem.accumulator is DType.int32:
         # Bytes need one signed factor and one unsigned, so `a` is offset by 128 if it is like `b`.
         other = DType.uint8 if b.is_signed else DType.int8
         choices = [Dot(other, b), Dot(DType.int16, DType.int16)]
-    elif a is b is DType.bfloat16 and problem.accumulator is DType.float32 and not is_scaled:
-        choices = [Dot(a, b)]
+    elif fit_bfloat16 and problem.accumulator is DType.float32 and not is_scaled:
+        choices = [Dot(DType.bfloat16, DType.bfloat16)]
     return next((dot for dot in choices if target.prefers_dot(*dot)), None)

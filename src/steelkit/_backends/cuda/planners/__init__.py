@@ -11,7 +11,7 @@ from steelkit._backends.cuda.hardware import Hardware
 from steelkit._backends.cuda.plan import Plan
 from steelkit._backends.cuda.planners.attention.forward import plan_attention
 from steelkit._backends.cuda.planners.attention.gradients import plan_attention_gradients
-from steelkit._backends.cuda.planners.elementwise import plan_map
+from steelkit._backends.cuda.planners.elementwise import plan_map, without_float8
 from steelkit._backends.cuda.planners.folds.reduction import plan_reduction
 from steelkit._backends.cuda.planners.folds.rows import plan_rows
 from steelkit._backends.cuda.planners.folds.scan import plan_scan
@@ -90,11 +90,11 @@ def _add_to(plan: Plan, problem: Problem) -> None:
         case TargetProblem():
             pass
         case TakeProblem():
-            plan_take(plan, problem)
+            plan_take(plan, without_float8(plan, problem))
         case AttentionProblem():
-            plan_attention(plan, problem)
+            plan_attention(plan, without_float8(plan, problem, problem.operands))
         case AttentionGradientProblem():
-            plan_attention_gradients(plan, problem)
+            plan_attention_gradients(plan, without_float8(plan, problem, problem.forward.operands))
         case _:
             assert_never(problem)
 

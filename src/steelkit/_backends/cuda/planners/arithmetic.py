@@ -13,11 +13,14 @@ def choose_arithmetic(
     views: list[View], accumulator: DType, k: int, hardware: Hardware, allow_tf32: bool = False
 ) -> Arithmetic:
     dtypes = {view.dtype for view in views}
+    half = DType.bfloat16 if DType.bfloat16 in dtypes else DType.float16  # either holds a float8
+    dtypes = {half if dtype.is_float8 else dtype for dtype in dtypes}
     if accumulator is DType.int32:  # Triton has no dot of unsigned bytes, but float16 holds them
         return Arithmetic(
             DType.float16 if DType.uint8 in dtypes else DType.int8, accumulator, "ieee"
         )
-    operand = dtypes.pop() if len(dtypes) == 1 and views[0].dtype.is_float else accumulator
+    first, *rest = dtypes
+    operand = first if first.is_float and not rest else accumulator
     if operand is not DType.float32:
         return Arithmetic(operand, accumulator, "ieee")
     # TF32 holds every half exactly.
@@ -29,5 +32,5 @@ def choose_arithmetic(
 
 def needs_column_major(arithmetic: Arithmetic, hardware: Hardware) -> bool:
     """Whether `b` must be column-major. On sm_90, wgmma can transpose only halves."""
-    is_other = arithmetic.precision != "ieee" or arithmetic.operand is DType.int8
+    is_other = arithmetic.precision != "ieee" or arithmetic.operand.bits == 8
     return is_other and hardware.capability == 90

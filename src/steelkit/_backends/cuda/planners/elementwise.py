@@ -1,6 +1,8 @@
 """Plans for a MapProblem."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from steelkit._backends.cuda.hardware import VECTOR_BYTES, WARP_THREADS
 from steelkit._backends.cuda.plan import Function, Launch, Plan
@@ -17,9 +19,10 @@ from steelkit._backends.cuda.planners.operands import (
 from steelkit._backends.cuda.portable.elementwise import elementwise
 from steelkit._integers import ceil_div, power_of_two_below, tile_side
 from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.expressions import parameters, to_graph
 from steelkit._ir.expr.graph import Graph, Node
-from steelkit._ir.problems import MapProblem
-from steelkit._ir.view import Shape, View, only_views
+from steelkit._ir.problems import MapProblem, with_operands
+from steelkit._ir.view import Operand, Shape, View, only_views
 
 _WARPS = 4
 _VECTORS_PER_THREAD = 4
@@ -36,6 +39,23 @@ def plan_zeros(plan: Plan, shape: Shape, dtype: DType) -> View:
     zero = Graph((Node("constant", dtype),), (0,))
     plan_map(plan, MapProblem(zero, (), (zeros.with_axes([(zeros.size, 1)]),)))
     return zeros
+
+
+def without_float8(plan: Plan, problem: Any, kept: Sequence[Operand] = ()) -> Any:
+    """With bfloat16 copies of its float8 inputs, which only Graphs and loaders can read.
+
+    Those that are `kept` are read by Graphs.
+    """
+
+    def readable(view: View) -> View:
+        if not view.dtype.is_float8 or any(view is x for x in kept):
+            return view
+        stored = view.without_repeats()
+        copy, [value] = plan.temporary(stored.shape, DType.bfloat16), parameters([view.dtype])
+        plan_map(plan, MapProblem.arranged(to_graph([value.to(copy.dtype)]), [stored], [copy]))
+        return copy.broadcast_to(view.shape)
+
+    return with_operands(problem, readable)
 
 
 def plan_map(plan: Plan, problem: MapProblem) -> None:

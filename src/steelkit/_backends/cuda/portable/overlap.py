@@ -1,8 +1,9 @@
 """Programmatic dependent launch: from sm_90 on, a kernel can start before earlier ones end."""
 
 import triton
-import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from steelkit._backends.cuda.portable import architecture
 
 
 @triton.jit
@@ -11,11 +12,6 @@ def follow_earlier_kernels():
 
     That includes loads and prefetches of temporaries, whose memory an earlier kernel may still use.
     """
-    if _can_overlap():
+    if architecture.has_capability(90):
         gdc_wait()
         gdc_launch_dependents()
-
-
-@tl.core.builtin
-def _can_overlap(_semantic=None):
-    return tl.constexpr(int(_semantic.builder.options.arch.removeprefix("sm")) >= 90)

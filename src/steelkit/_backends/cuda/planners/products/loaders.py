@@ -33,7 +33,15 @@ _LEAST_SHUFFLED_ROWS = 8
 def arithmetic_of(problem: ProductProblem, hardware: Hardware) -> Arithmetic:
     views = [problem.a] if _decodes_like_a(problem) else [problem.a, problem.b]
     k = problem.sizes[2]
+    if _suits_float8_tensor_cores(problem, hardware):
+        return Arithmetic(problem.a.dtype, problem.accumulator, "ieee")
     return choose_arithmetic(views, problem.accumulator, k, hardware, problem.allow_tf32)
+
+
+def _suits_float8_tensor_cores(problem: ProductProblem, hardware: Hardware) -> bool:
+    """Triton cannot select between float8 blocks, as a segment's ragged end would need."""
+    are_float8 = problem.a.dtype.is_float8 and problem.b.dtype.is_float8
+    return are_float8 and hardware.has_float8 and problem.schedule is None
 
 
 def _decodes_like_a(problem: ProductProblem) -> bool:
@@ -47,7 +55,8 @@ def portable_loader(
 ) -> PlainLoader | AffineLoader:
     if affine is None:
         matrices = matrices_argument(view, block, hardware, use_tma=use_tma)
-        return PlainLoader(matrices, Constant(is_transposed(view)))
+        float8 = Constant(view.dtype) if view.dtype.is_float8 else None
+        return PlainLoader(matrices, Constant(is_transposed(view)), float8)
     constants = map(Constant, (affine.bits, affine.group_size, affine.along_k))
     if affine.along_k:
         view, affine = view.transpose(), affine.transpose()

@@ -4,6 +4,7 @@ import math
 
 from steelkit._backends.cuda.hardware import WARP_THREADS, WARPGROUP_ROWS
 from steelkit._backends.cuda.plan import Constant, Launch, Plan
+from steelkit._backends.cuda.planners.elementwise import without_float8
 from steelkit._backends.cuda.planners.folds.arguments import fold_traits
 from steelkit._backends.cuda.planners.matrices import is_transposed
 from steelkit._backends.cuda.planners.operands import (
@@ -40,7 +41,8 @@ def plan_masked_product(plan: Plan, problem: ProductProblem) -> None:
             problem = problem.transpose()
         (m, n, _), (m_limit, n_limit, block) = problem.sizes, gemm_tiles.tile_limits(problem)
         small_blocks = block < WARPGROUP_ROWS  # too little for a step of the GEMM
-        if m == 1 and (small_blocks or not gemm_tiles.gemv_on_tensor_cores(problem, plan.hardware)):
+        prefers_gemv = small_blocks or not gemm_tiles.gemv_on_tensor_cores(problem, plan.hardware)
+        if m == 1 and prefers_gemv and not (problem.a.dtype.is_float8 or problem.b.dtype.is_float8):
             _plan_gemv(plan, problem.transpose(), block)
             return
         # The tensor cores take a tall, narrow tile at twice the speed of a short, wide one.
@@ -74,8 +76,7 @@ def _plan_gemv(plan: Plan, problem: ProductProblem, block: int) -> None:
 
 
 def _plan_lists(plan: Plan, problem: ProductProblem) -> LiveBlocks:
-    given = problem.masks
-    assert given is not None
+    given = without_float8(plan, problem.masks)
     blocks = (*problem.batch_shape, *(ceil_div(size, given.block_size) for size in problem.sizes))
     aligned = (
         given.out and given.out.insert_axis(-1),

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Runs the CPU tests on an aarch64 Python, under QEMU. Needs Debian 12 and its qemu-user.
+# ARM_CPU=max,sve=off,pauth=off adds the dot instructions of i8mm and bf16.
 # Arguments replace the default choice of tests. Everything is kept in .venv-arm.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -26,11 +27,12 @@ if [[ ! -x $home/python ]]; then
 #!/bin/sh
 home=$(dirname "$0")
 export PYTHONHOME="$home/root/usr" PYTHONPATH="$home/site:$home/../src"
-exec qemu-aarch64 -cpu neoverse-n1 -L "$home/root" -0 "$0" "$home/root/usr/bin/python3.11" "$@"
+exec qemu-aarch64 -cpu "${ARM_CPU:-neoverse-n1}" -L "$home/root" -0 "$0" "$home/root/usr/bin/python3.11" "$@"
 END
     chmod +x "$home/python"
 fi
 
-[[ $# -gt 0 ]] || set -- --ignore=tests/{cuda,test_bench.py,test_generate.py,cpu/test_machine_code.py}
+[[ $# -gt 0 ]] || set -- --ignore=tests/{backends/cuda,backends/cpu/test_machine_code.py} \
+    --ignore=tests/{package/test_bench.py,models/test_generate.py}
 # QEMU 7.2 fails an assertion of its own when a forked child starts a thread.
 exec "$home/python" -m pytest -q -n auto --timeout 1200 -k "not fork" "$@"

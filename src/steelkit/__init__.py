@@ -17,8 +17,9 @@ from steelkit._api.products import (
     linear_cross_entropy,
     matmul,
     matmul_reduce,
+    scaled_mm,
 )
-from steelkit._api.quantized import dequantize, quantize, quantized_matmul
+from steelkit._api.quantized import dequantize, qqmm, quantize, quantized_matmul
 from steelkit._api.reductions import all, any, logsumexp, max, min, prod, reduce, softmax, sum
 from steelkit._api.rows import cross_entropy, layer_norm, log_softmax, map, rms_norm, rope, rowwise
 from steelkit._api.runtime import get_num_threads, op, set_num_threads
@@ -58,6 +59,7 @@ __all__ = [
     "minmax",
     "op",
     "prod",
+    "qqmm",
     "quantize",
     "quantized_matmul",
     "reduce",
@@ -65,6 +67,7 @@ __all__ = [
     "rope",
     "rowwise",
     "scaled_dot_product_attention",
+    "scaled_mm",
     "scan",
     "segmented_mm",
     "set_num_threads",

@@ -9,12 +9,17 @@ from support.stated_products import Weights, in_groups, in_segments, stated_prod
 
 from steelkit._ir.problems import BlockMasks
 
-# The contiguous axis and, for affine weights, the bits and the group size.
+# The contiguous axis and, for quantized weights, the bits, the group size and any mode.
 FORMS = [
     ("k",),
     ("n",),
     ("k", 4, 64),
     ("n", 4, 64),
+    swept(("k", 4, 16, "nvfp4")),
+    swept(("n", 4, 32, "mxfp4")),
+    swept(("k", 8, 32, "mxfp8")),
+    swept(("k", 1, 32)),
+    swept(("n", 3, 16)),
     swept(("k", 3, 128)),
     swept(("n", 5, 128)),
     swept(("k", 8, 32)),

@@ -91,6 +91,7 @@ CALLS = {
         sk.matmul_reduce(x, x.T, np.maximum, -math.inf),
         sk.linear_cross_entropy(x, x, sk.argmax(x, 1), label_smoothing=0.1, softcap=5.0),
     ),
+    "float8": lambda x: sk.matmul(x, sk.map(np.positive, x.detach(), dtype=torch.float8_e5m2).T),
     "scans": lambda x: (
         sk.cumsum(x.T),
         sk.cumprod(x, 1, inclusive=False),
@@ -292,7 +293,7 @@ def test_a_function_that_the_compiler_cannot_follow_is_never_misread(matrix, for
     [
         (lambda x: sk.matmul(x, x), r"matmul: cannot multiply shapes \(20, 16\) and \(20, 16\)"),
         (lambda x: sk.sum(x, 2), r"sum of shape \(20, 16\): axis 2 is out of bounds"),
-        (lambda x: sk.sum(x, dtype=torch.float8_e5m2), "sum: dtype float8_e5m2 is not supported"),
+        (lambda x: sk.sum(x, dtype=torch.complex32), "sum: dtype complex32 is not supported"),
         (lambda x: attend(x, mask="casual"), 'mask must be "causal"'),
         (lambda x: attend(x, score_mod=lambda s, *_: max(s, 0)), "neither true nor false"),
         (lambda x: sk.matmul(x.T, x, epilogue=BIASED_GELU), "in epilogue: .* missing 1 required"),

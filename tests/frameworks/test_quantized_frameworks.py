@@ -56,6 +56,25 @@ def quantized_experts(rng, rows):
     return layer, sample(rng, (rows, 1, 1, 128)), indices, *sample_weights(rng, (4, 45, 128))
 
 
+def small_floats(rng, rows):
+    def layer(x, *weights):
+        return sk.quantized_matmul(x, *weights, mode="mxfp4")
+
+    return layer, sample(rng, (rows, 128)), *sample_weights(rng, (45, 128), mode="mxfp4")
+
+
+def rounded_factors(rng, rows):
+    return sk.qqmm, sample(rng, (rows, 128)), *sample_weights(rng, (45, 128), mode="nvfp4")
+
+
+def scaled_bytes(rng, rows):
+    def layer(gain, *arrays):
+        return sk.scaled_mm(*arrays, epilogue=np.multiply, operands=(gain,), dtype="float32")
+
+    factors = sample(rng, (rows, 256), np.int8), sample(rng, (256, 45), np.int8)
+    return layer, sample(rng, (rows, 1)), *factors, sample(rng, (rows, 2)), sample(rng, (2, 1))
+
+
 def segments(rng, rows):
     bounds = np.array([[0, 3], [3, 3], [5, 70]], np.int32)
     return sk.segmented_mm, sample(rng, (rows, 70)), sample(rng, (70, 45)), bounds
@@ -63,7 +82,7 @@ def segments(rng, rows):
 
 # Each gives a function and its arguments, of which the first is a float with so many rows.
 CALLS = [quantize, dequantize, transposed_product, plain_product]
-CALLS += [experts, quantized_experts, segments]
+CALLS += [experts, quantized_experts, small_floats, rounded_factors, scaled_bytes, segments]
 
 
 def on_tensors(test):
@@ -72,7 +91,7 @@ def on_tensors(test):
 
 @on_tensors
 @pytest.mark.parametrize("make", CALLS)
-@pytest.mark.sweep(make=[dequantize, transposed_product, plain_product, segments])
+@pytest.mark.sweep(make=[dequantize, transposed_product, plain_product, small_floats, segments])
 def test_one_graph_serves_all_lengths(backend, rng, make):
     def tensors(rows):
         x, *others = map(backend.array, make(rng, rows)[1:])

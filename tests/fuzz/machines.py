@@ -12,12 +12,12 @@ class WithWideVectors(target.Target):
     """Gets the kernels of AVX-512, whose vectors LLVM splits into those of this processor."""
 
     vector_bytes = 64
-    permute_intrinsic = None
+    permute_intrinsic = byte_permute_intrinsic = None
 
-    def dot_intrinsic(self, left, right):
+    def dot_intrinsic(self, *dot):
         return None
 
-    def prefers_dot(self, left, right):
+    def prefers_dot(self, *dot):
         return True
 
 

@@ -81,12 +81,10 @@ def test_casts_of_constants_integers_and_the_other_float8(backend, dtype):
 
 
 PICKS = np.int32([1, 0, 1, 1])
+ALONG_AN_AXIS = ["sum", "prod", "max", "minmax", "argmin", "any", "logsumexp", "softmax", "mean"]
+ALONG_AN_AXIS += ["log_softmax", "std", "cumsum", "cummin", "logcumsumexp"]
 CALLS = {
-    **{
-        name: lambda x, _, name=name: getattr(sk, name)(x, -1)
-        for name in "sum prod max minmax argmin any logsumexp softmax log_softmax mean std".split()
-        + "cumsum cummin logcumsumexp".split()
-    },
+    **{name: lambda x, _, name=name: getattr(sk, name)(x, -1) for name in ALONG_AN_AXIS},
     "map": lambda x, _: sk.map(operator.mul, x, x),
     "rowwise": lambda x, _: sk.rowwise(lambda x: x - sk.math.max(x), x),
     "reduce": lambda x, _: sk.reduce(operator.add, x, 0, 0),
@@ -146,17 +144,17 @@ def test_a_gradient_is_rounded_to_it_once(backend, rng, name):
         if name == "layer_norm":
             return sk.layer_norm(*xs, None, 1e-5)
         if name == "attention":
-            return sk.scaled_dot_product_attention(*xs * 3)
+            return sk.scaled_dot_product_attention(*xs)
         if name == "gather_mm":
-            return sk.gather_mm(*xs, None, PICKS)
-        return sk.map(operator.mul, *xs) if name == "map" else sk.addmm(*xs * 3)
+            return sk.gather_mm(*xs, None, PICKS.tolist())
+        return sk.map(operator.mul, *xs) if name == "map" else sk.addmm(*xs)
 
     shapes = {
         "layer_norm": [(40, 64), (64,)],
-        "attention": [(1, 2, 40, 32)],
+        "attention": [(1, 2, 40, 32)] * 3,
         "gather_mm": [(4, 1, 40), (2, 40, 64)],
         "map": [(40, 64), (64,)],
-        "addmm": [(40, 40)],
+        "addmm": [(40, 40)] * 3,
     }[name]
     inputs = [sample(rng, shape, float8_e4m3fn) for shape in shapes]
     seed = sample(rng, backend.run(function, *inputs).shape, bfloat16)

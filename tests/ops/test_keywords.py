@@ -70,6 +70,7 @@ NOT_IN_MLX = [
     "rowwise",
     "log_softmax",
     "matmul_reduce",
+    "scaled_mm",
     "linear_cross_entropy",
 ]
 

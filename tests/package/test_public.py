@@ -16,6 +16,7 @@ import pytest
 import steelkit as sk
 
 _PRODUCT = "epilogue=None, operands=(), precision='full', dtype=None, out=None"
+_QUANTIZED_PRODUCT = "epilogue=None, operands=(), precision='full'"
 _STAGES = "prologue=None, epilogue=None, dtype=None"
 _DIRECTION = "reverse=False, inclusive=True"
 _FORMAT = "group_size=None, bits=None, mode='affine'"
@@ -26,17 +27,21 @@ SIGNATURES = {
     "block_masked_mm": (
         f"a, b, /, block_size=64, mask_out=None, mask_lhs=None, mask_rhs=None, *, {_PRODUCT}"
     ),
-    "gather_mm": "a, b, /, lhs_indices=None, rhs_indices=None, *, sorted_indices=False",
+    "gather_mm": "a, b, /, lhs_indices=None, rhs_indices=None, *, sorted_indices=False, "
+    "epilogue=None, operands=()",
     "gather_qmm": (
         "x, w, /, scales, biases=None, lhs_indices=None, rhs_indices=None, transpose=True, "
-        f"{_FORMAT}, global_scale=None, *, sorted_indices=False"
+        f"{_FORMAT}, global_scale=None, *, sorted_indices=False, {_QUANTIZED_PRODUCT}"
     ),
     "segmented_mm": "a, b, /, segments",
     "quantize": f"w, /, {_FORMAT}, *, global_scale=None",
     "dequantize": f"w, /, scales, biases=None, {_FORMAT}, global_scale=None, dtype=None",
     "quantized_matmul": (
-        f"x, w, /, scales, biases=None, transpose=True, {_FORMAT}, *, epilogue=None, operands=()"
+        f"x, w, /, scales, biases=None, transpose=True, {_FORMAT}, *, {_QUANTIZED_PRODUCT}"
     ),
+    "qqmm": "x, w, scales=None, group_size=None, bits=None, mode='nvfp4', global_scale_x=None, "
+    "global_scale_w=None",
+    "scaled_mm": "a, b, /, scale_a, scale_b, *, epilogue=None, operands=(), dtype=None, out=None",
     "scaled_dot_product_attention": (
         "q, k, v, *, scale=None, mask=None, window_size=-1, sinks=None, query_offset=None, "
         "score_mod=None, operands=(), return_lse=False, force_fused=False"

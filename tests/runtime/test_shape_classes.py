@@ -37,6 +37,12 @@ def _packed(x, *experts):
     return sk.quantize(x.detach()[:12].reshape(*experts, -1, 32), 32)
 
 
+def _scaled_by_rows(x):
+    a, scales = x.detach().to(torch.float8_e4m3fn), x.detach()[:, :1]
+    options = {"epilogue": np.add, "operands": (x[:, :12],), "dtype": torch.float32}
+    return sk.scaled_mm(a, a[:12].T, scales, scales[:12].T, **options)
+
+
 def _with_a_table(x):
     def score_mod(score, b, h, i, j, table):
         return score + table[j, 0]
@@ -58,6 +64,9 @@ ON_TENSORS = CALLS | {
     "segmented_mm": lambda x: sk.segmented_mm(x.T, x, torch.tensor([[0, 5], [5, len(x)]])),
     "quantized_matmul": lambda x: sk.quantized_matmul(x, *_packed(x), group_size=32),
     "dequantize": lambda x: sk.dequantize(*sk.quantize(x, 32), group_size=32),
+    "int8 precision": lambda x: sk.quantized_matmul(x, *_packed(x), True, 32, precision="int8"),
+    "qqmm": lambda x: sk.qqmm(x, x[:12], mode="mxfp4"),
+    "scaled_mm": _scaled_by_rows,
     "trained bias": lambda x: attention(*[x[None, None]] * 3, mask=x @ x.T),
     "trained table": _with_a_table,
     "offset and window": lambda x: attention(

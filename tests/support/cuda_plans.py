@@ -30,7 +30,7 @@ def _maker(dtype):
 f64, f32, bf16, f16, i8, flags = map(
     _maker, (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.bool)
 )
-u32 = _maker(torch.uint32)
+u32, e4m3, e5m2 = map(_maker, (torch.uint32, torch.float8_e4m3fn, torch.float8_e5m2))
 
 
 def on(*models):

@@ -9,16 +9,16 @@ from steelkit import _backends
 from steelkit._frameworks.numpy import NUMPY
 from steelkit._frameworks.pytorch.arrays import TORCH
 from steelkit._ir.dtypes import DType
-from steelkit._ir.formats import Affine
+from steelkit._ir.formats import MODES, Packed
 from steelkit._ir.problems import GroupProblem, Groups, ProductProblem, Segments
 from steelkit._runtime.builder import Builder, conversion
 from support.numerics import sample, wide
-from support.packed import dequantized, sample_weights
+from support.packed import exact_weights, sample_weights
 
 
 @dataclasses.dataclass
 class Weights:
-    """Random (batch, k, n) matrices. `form` is their contiguous axis, then any bits and group."""
+    """Random (batch, k, n) matrices. `form` is their contiguous axis, and any Encoding."""
 
     form: tuple
     arrays: tuple
@@ -30,10 +30,9 @@ class Weights:
         along, *affine = form
         shape = (batch, n, k) if along == "k" else (batch, k, n)
         if affine:
-            bits, group_size = affine
-            arrays = words, *factors = sample_weights(rng, shape, np.float32, group_size, bits)
-            values = dequantized(words, *map(wide, factors), group_size, bits)
-            sizes = dequantized(words, *(abs(wide(x)) for x in factors), group_size, bits)
+            options = dict(zip(("bits", "group_size", "mode"), affine, strict=False))
+            arrays = sample_weights(rng, shape, np.float32, **options)
+            values, sizes = exact_weights(arrays, **options)
         else:
             arrays = (sample(rng, shape),)
             values, sizes = wide(arrays[0]), abs(wide(arrays[0]))
@@ -64,7 +63,7 @@ def stated_product(backend, a, weights, out_shape, batch, schedule, *others):
             DType.float32,
             rounding,
             (),
-            b_format=Affine(*affine, along == "k", *factors) if affine else None,
+            b_format=Packed(encoding_of(*affine), along == "k", (*factors,)) if affine else None,
             schedule=schedule(builder, *views[count:]),
         )
         _, *temporaries = builder.allocations.values()
@@ -75,6 +74,10 @@ def stated_product(backend, a, weights, out_shape, batch, schedule, *others):
         return array
 
     return backend.run(solve, a, *weights.arrays, *others)
+
+
+def encoding_of(bits, group_size, mode="affine"):
+    return MODES[mode]._replace(bits=bits, group_size=group_size)
 
 
 def in_segments(axis, unit=1):

@@ -1,8 +1,9 @@
 """Products whose matrices, or parts of them, are picked by indices."""
 
-from typing import Literal, Unpack
+from collections.abc import Sequence
+from typing import Any, Literal, Unpack
 
-from steelkit._api.hints import ArrayLike, Kind
+from steelkit._api.hints import ArrayLike, Function, Kind, Mode
 from steelkit._frameworks.dispatch import call
 from steelkit._ops.gathered.ops import GatherMM, GatherQMM, SegmentedMM
 from steelkit._ops.keywords import NoKeywords, public
@@ -17,6 +18,8 @@ def gather_mm(
     rhs_indices: ArrayLike[Kind] | None = None,
     *,
     sorted_indices: bool = False,
+    epilogue: Function | None = None,
+    operands: Sequence[Any] = (),
     **unknown: Unpack[NoKeywords],
 ) -> Kind:
     """`a[lhs_indices] @ b[rhs_indices]`, without a copy of the operand with the larger matrices.
@@ -25,13 +28,14 @@ def gather_mm(
     together, and one that is left out picks every matrix in its place. `sorted_indices` promises
     that the only one given never falls, which saves sorting it. On the CPU, an index out of range
     or a broken promise is a ValueError. On a GPU the first makes its own product NaN, and the
-    second all.
+    second all. `epilogue` and `operands` are as in `matmul`.
 
     >>> tokens, experts = np.ones((3, 1, 2)), np.stack([np.eye(2), 10 * np.eye(2)])
     >>> sk.gather_mm(tokens, experts, rhs_indices=[1, 0, 1])[:, 0, 0]
     array([10.,  1., 10.])
     """
-    return call(GatherMM, (a, b, lhs_indices, rhs_indices, sorted_indices), unknown)
+    given = a, b, lhs_indices, rhs_indices, sorted_indices, epilogue, operands
+    return call(GatherMM, given, unknown)
 
 
 @public
@@ -46,24 +50,27 @@ def gather_qmm(
     transpose: bool = True,
     group_size: int | None = None,
     bits: int | None = None,
-    mode: Literal["affine"] = "affine",
-    global_scale: None = None,
+    mode: Mode = "affine",
+    global_scale: ArrayLike[Kind] | None = None,
     *,
     sorted_indices: bool = False,
+    epilogue: Function | None = None,
+    operands: Sequence[Any] = (),
+    precision: Literal["full", "int8"] = "full",
     **unknown: Unpack[NoKeywords],
 ) -> Kind:
     """`quantized_matmul` of `x[lhs_indices]` with the weights that `rhs_indices` pick.
 
     The weights are read in place, and unpacked inside the kernel. The indices and `sorted_indices`
-    are as in `gather_mm`. `global_scale` belongs to MLX's other modes, and must be None.
+    are as in `gather_mm`. In the mode "nvfp4", `global_scale` has a number for each matrix.
 
     >>> experts = sk.quantize(np.ones((2, 1, 64)) * [[[1.0]], [[2.0]]])
     >>> sk.gather_qmm(np.ones((3, 1, 64)), *experts, rhs_indices=[1, 0, 1])[:, 0, 0]
     array([128.,  64., 128.])
     """
-    arrays = x, w, scales, biases, lhs_indices, rhs_indices
-    of_format = group_size, bits, mode, global_scale
-    return call(GatherQMM, (*arrays, transpose, sorted_indices, *of_format), unknown)
+    arrays = x, w, scales, biases, lhs_indices, rhs_indices, global_scale
+    options = transpose, sorted_indices, epilogue, operands, precision, (group_size, bits, mode)
+    return call(GatherQMM, (*arrays, *options), unknown)
 
 
 @public

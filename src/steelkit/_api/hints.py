@@ -41,6 +41,8 @@ Out: TypeAlias = TorchOrMlxArray[Kind] | np.ndarray
 Axes: TypeAlias = SupportsIndex | Sequence[SupportsIndex] | None
 DTypeLike: TypeAlias = Any  # a name, or a dtype of any of the libraries
 Precision: TypeAlias = Literal["full", "tf32"]
+FloatMode: TypeAlias = Literal["mxfp4", "mxfp8", "nvfp4"]
+Mode: TypeAlias = Literal["affine"] | FloatMode
 
 Identity: TypeAlias = Number | tuple[Number, ...]
 Value: TypeAlias = Symbol | Number | np.ndarray | list[Any]  # what `sk.math` takes

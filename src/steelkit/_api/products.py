@@ -9,6 +9,7 @@ from steelkit._ops.folded.losses import LinearCrossEntropy
 from steelkit._ops.folded.ops import MatmulReduce
 from steelkit._ops.keywords import NoKeywords, public
 from steelkit._ops.products.ops import AddMM, BlockMaskedMM, Matmul
+from steelkit._ops.products.scaled import ScaledMM
 
 
 @public
@@ -35,6 +36,33 @@ def matmul(
     array([2., 0.])
     """
     return call(Matmul, (a, b, epilogue, operands, precision, dtype, out), unknown)
+
+
+@public
+def scaled_mm(
+    a: ArrayLike[Kind],
+    b: ArrayLike[Kind],
+    /,
+    scale_a: ArrayLike[Kind],
+    scale_b: ArrayLike[Kind],
+    *,
+    epilogue: Function | None = None,
+    operands: Sequence[Any] = (),
+    dtype: DTypeLike = None,
+    out: Out[Kind] | None = None,
+    **unknown: Unpack[NoKeywords],
+) -> Kind:
+    """`(a * scale_a) @ (b * scale_b)` for matrices of float8 or int8, by default in bfloat16.
+
+    Along each axis a scale array has one scale, one for each element, or one for each block of 128.
+    So (1, 1) is one scale, (M, 1) and (1, N) are for rows and columns, and (M, K/128) with
+    (K/128, N/128) is DeepSeek's layout. The rest is as in `matmul`. Only operands get gradients.
+
+    >>> a, b = np.int8([[1, 2], [3, 4]]), np.int8([[1], [1]])
+    >>> sk.scaled_mm(a, b, [[1.0], [0.5]], 2.0, dtype=np.float32)[:, 0]
+    array([6., 7.], dtype=float32)
+    """
+    return call(ScaledMM, (a, b, scale_a, scale_b, epilogue, operands, dtype, out), unknown)
 
 
 @public

@@ -5,39 +5,57 @@ no format holds its values as they are.
 """
 
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from steelkit._ir.view import View
 
 WORD_BITS = 32  # of the uint32 words that hold quantized weights
+RUN = 32  # so many codes of any size fill whole words
+
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by code. A fourth bit is the sign.
+
+
+class Encoding(NamedTuple):
+    """A weight is `scale * code + bias`. Each group of codes has one scale, and any one bias."""
+
+    codes: Literal["unsigned", "e2m1", "e4m3"]  # the number that a code's bits stand for
+    bits: int
+    group_size: int
+    # With "float", scales and biases have any float dtype. Otherwise scales are uint8, and there
+    # are no biases. An "e8m0" is 2^(byte - 127), but NaN for 255.
+    scales: Literal["float", "e8m0", "e4m3"]
+
+    @property
+    def is_affine(self) -> bool:
+        return self.scales == "float"
+
+
+MODES = {  # MLX's, with their default bits and group sizes
+    "affine": Encoding("unsigned", 4, 64, "float"),
+    "mxfp4": Encoding("e2m1", 4, 32, "e8m0"),
+    "mxfp8": Encoding("e4m3", 8, 32, "e8m0"),
+    "nvfp4": Encoding("e2m1", 4, 16, "e4m3"),
+}
 
 
 @dataclass(frozen=True)
-class Affine:
-    """The array holds uint32 words, and each weight is `scale * code + bias`.
+class Packed:
+    """The array holds uint32 words, which along one axis are a little-endian stream of codes.
 
-    Along one axis of its matrices the words are a little-endian stream of codes. Each group of
-    codes has one scale and one bias. The number of codes along that axis is a multiple of a group.
+    The group size is a power of two from 16 to 256. The stream has whole groups and whole runs.
     """
 
-    bits: int  # of a code: 2, 3, 4, 5, 6 or 8
-    group_size: int  # 32, 64 or 128
+    encoding: Encoding
     along_k: bool  # whether the streams run along K, or else along N
-    scales: View  # shaped like the weights, but with groups in place of codes; any float dtype
-    biases: View
+    # The scales and any biases. They are shaped like the weights, with groups in place of codes.
+    arrays: tuple[View, ...]
 
-    @property
-    def arrays(self) -> tuple[View, ...]:
-        """Those that go with the words. They have the same batch axes."""
-        return self.scales, self.biases
+    def with_arrays(self, *arrays: View) -> "Packed":
+        return replace(self, arrays=arrays)
 
-    def with_arrays(self, scales: View, biases: View) -> "Affine":
-        return replace(self, scales=scales, biases=biases)
-
-    def transpose(self) -> "Affine":
+    def transpose(self) -> "Packed":
         """The format of the transposed words."""
-        scales, biases = self.scales.transpose(), self.biases.transpose()
-        return Affine(self.bits, self.group_size, not self.along_k, scales, biases)
+        return Packed(self.encoding, not self.along_k, tuple(x.transpose() for x in self.arrays))
 
 
-Format: TypeAlias = Affine
+Format: TypeAlias = Packed

@@ -117,6 +117,11 @@ class View(Layout):
         aligned = self.aligned and skipped * self.dtype.itemsize % 16 == 0
         return replace(self.with_axes(axes), aligned=aligned, offset=self.offset + skipped)
 
+    def in_groups(self, size: int) -> Self:
+        """With the last axis split in two, of which the inner has `size` elements."""
+        *outer, (length, stride) = self.axes()
+        return self.with_axes([*outer, (length // size, size * stride), (size, stride)])
+
     def flattened(self, count: int) -> Self | None:
         """With its first `count` axes as one; None if no stride can say that."""
         [merged] = merge_axes([self], 0, count)

@@ -128,7 +128,7 @@ class _Batch:
                 )
             case ir.ScanProblem():
                 return problem.arranged(problem.outputs[0].rank - 1)
-            case ir.ProductProblem(segments=None, out=out):
+            case ir.ProductProblem(segments=None, scales=None, out=out):
                 if problem.totals:
                     problem = replace(problem, out=View.contiguous(out.slot, out.dtype, out.shape))
                 return with_batches_merged(problem)

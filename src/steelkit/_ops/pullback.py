@@ -169,7 +169,8 @@ class _Passes:
         builder.problems += [x for x in problems if x.outputs]  # which leaves out the checks
 
         arrays = {x.slot: x for x in only_views([*builder.allocations.values(), *outputs, *wanted])}
-        tape = Tape(builder, arrays, saved, rules.active_slots(problems, wanted))
+        trained = [view for view in wanted if view.slot not in builder.frozen]
+        tape = Tape(builder, arrays, saved, rules.active_slots(problems, trained))
         for output, gradient in zip(outputs, gradients, strict=True):
             if gradient and tape.wants(output):
                 tape.seed(output, gradient)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, assert_never
 
 from steelkit._ir import problems as ir
-from steelkit._ir.formats import Affine
+from steelkit._ir.formats import Packed
 from steelkit._ir.view import View, only_views
 from steelkit._ops.attention import gradients as attention
 from steelkit._ops.attention.ops import with_statistics
@@ -111,7 +111,7 @@ def _apply_rule(tape: Tape, problem: ir.Problem, groupings: Sequence[ir.GroupPro
             raise AssertionError("it has been simplified")
         case ir.ProductProblem(schedule=ir.Segments() as segments):
             gathered.pull_back_segmented(tape, problem, segments)
-        case ir.ProductProblem(b_format=Affine() as b_format):
+        case ir.ProductProblem(b_format=Packed() as b_format):
             quantized.pull_back_quantized(tape, problem, b_format)
         case ir.ProductProblem():
             products.pull_back_product(tape, problem)

@@ -25,6 +25,7 @@ class Builder:
         self.problems: list[Problem] = []
         self.results: list[View] = []  # whole arrays, with their axes in any order
         self.structure: Structure = None  # of the results: a tuple, or one array
+        self.frozen: set[int] = set()  # the slots of inputs whose gradients are 0 by definition
         self._first_slot = first_slot
         self._out = out
 

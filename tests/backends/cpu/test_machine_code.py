@@ -82,7 +82,7 @@ def test_inner_loops_are_full_of_fmas_and_spill_no_vector(name, processor):
 
 
 @pytest.mark.parametrize("processor", TARGETS)
-@pytest.mark.parametrize(("rows", "bits"), [(1, 4), (2, 8), (3, 4)])
+@pytest.mark.parametrize(("rows", "bits"), [(2, 3), (2, 8), (3, 4)])
 def test_packed_weights_are_multiplied_in_registers(rows, bits, processor):
     target, scales = TARGETS[processor], X[:, :10]
     words = X.view(np.uint32)[:, : 20 * bits]
@@ -95,6 +95,29 @@ def test_packed_weights_are_multiplied_in_registers(rows, bits, processor):
     busiest = max(loops, key=lambda loop: len(VECTOR_FMA.findall(loop)))
     assert 5 * len(VECTOR_FMA.findall(busiest)) > busiest.count("\n")
     assert not VECTOR_SPILL.search(busiest), busiest
+
+
+DOTS = {
+    "vpdpbusd": Target(LINUX, "icelake-server", "+avx512vnni,+avx512bw,+avx2,+fma,+f16c", 8),
+    "{vex}\tvpdpbusd": Target(LINUX, "alderlake", "+avxvnni,+avx2,+fma,+f16c", 8),
+    "vpmaddubsw": TARGETS["avx2"],
+    "usdot": Target("aarch64-unknown-linux-musl", "neoverse-v1", "+dotprod,+i8mm", 8),
+    "sdot": Target("arm64-apple-darwin23", "apple-m1", "+dotprod", 8),
+}
+
+
+@pytest.mark.parametrize("instruction", DOTS)
+@pytest.mark.parametrize(("rows", "precision"), [(1, "full"), (64, "int8")])
+def test_codes_meet_a_dot_instruction(instruction, rows, precision):
+    target, x = DOTS[instruction], np.empty((rows, 4096), np.float32)
+    words, scales = X.view(np.uint32)[:, :512], X[:, :64]
+    [plan] = plans_of(
+        lambda: sk.quantized_matmul(x, words, scales, scales, precision=precision), target
+    )
+    loops = innermost_loops(assembly(plan.launches[0].emit(target), target))
+    busiest = max(loops, key=lambda loop: loop.count(instruction))
+    assert busiest.count(instruction) >= 2 * target.vector_registers
+    assert rows == 1 or not VECTOR_SPILL.search(busiest), busiest
 
 
 @pytest.mark.parametrize("b", [HALVES, HALVES[:, :600].T], ids=["nn", "nt"])

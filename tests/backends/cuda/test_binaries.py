@@ -45,6 +45,7 @@ def as_in_a_new_process(launch):
 @pytest.fixture
 def compiles(monkeypatch, tmp_path):
     """The compiler, watched, with every cache cold."""
+    small_launch()  # planning compiles CPU routines once, which would land in that cache too
     monkeypatch.setenv("STEELKIT_CACHE_DIR", str(tmp_path / "steelkit"))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     monkeypatch.setattr(binaries, "_binaries", {})

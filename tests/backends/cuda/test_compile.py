@@ -17,6 +17,8 @@ from support.cuda_plans import (
     backward_plan_of,
     backward_plans_of,
     bf16,
+    e4m3,
+    e5m2,
     f16,
     f32,
     f64,
@@ -33,6 +35,7 @@ from steelkit._backends.cuda import compiler, ptx
 from steelkit._backends.cuda.planners import plan_for
 from steelkit._backends.cuda.variants import variant_of
 from steelkit._ir.expr.primitives import FLOATING
+from steelkit._ir.formats import MODES
 from steelkit._ir.problems import ScanProblem
 
 attend, masked = sk.scaled_dot_product_attention, sk.block_masked_mm
@@ -60,6 +63,16 @@ def packed(make, m, n, k, bits=4, transpose=True):
     return sk.quantized_matmul(make(m, k), *weights, transpose, bits=bits)
 
 
+def in_mode(make, m, mode, n=4096, k=4096):
+    _, bits, group_size, _ = MODES[mode]
+    weights = u32(n, k * bits // 32), torch.empty(n, k // group_size, dtype=torch.uint8)
+    return sk.quantized_matmul(make(m, k), *weights, mode=mode)
+
+
+def scaled(m, of_a, of_b, make=e4m3, **options):
+    return sk.scaled_mm(make(m, 4096), make(4096, 4096).T, f32(*of_a), f32(*of_b), **options)
+
+
 def quantized_experts(make, tokens, count, transpose=True):
     weights = u32(count, 2048, 256), *[make(count, 2048, 32)] * 2
     return sk.gather_qmm(make(tokens, 1, 2048), *weights, None, i8(tokens), transpose)
@@ -79,6 +92,8 @@ STREAMING = {
     "scan-columns": lambda: sk.scan(affine, (f32(512, 16384),) * 2, (1, 0), 0, initial=(1, 0.5)),
     "scan-long": lambda: sk.cumsum(i8(1_000_003)),
     "scan-tall": lambda: sk.cummax(flags(100_000, 3), 0),
+    "to-float8": lambda: sk.map(np.add, e4m3(4096, 512), e5m2(1), dtype="float8_e4m3fn"),
+    "quantize-nvfp4": lambda: sk.qqmm(f32(4, 512), f32(4, 512)),
     "gemv": lambda: sk.matmul(f32(4096), f32(4096, 4096)),
     "masked-gemv": lambda: masked(f32(4096, 4096), f32(3, 1, 4096).mT, 32, mask_lhs=f16(128, 128)),
     "masked-gemv-transposed": lambda: masked(
@@ -111,6 +126,18 @@ TENSOR_CORES = {
     "packed": lambda: packed(bf16, 1, 4096, 4096),
     "packed-many-rows": lambda: packed(f16, 1000, 4096, 4096, bits=5),
     "packed-float32": lambda: packed(f32, 1000, 4096, 4096, bits=6, transpose=False),
+    "packed-one-bit": lambda: packed(bf16, 16, 4096, 4096, bits=1),
+    "packed-across": lambda: packed(bf16, 1024, 4096, 4096, transpose=False),
+    "packed-one-row": lambda: packed(f32, 1, 4096, 4096),
+    "mxfp4": lambda: in_mode(bf16, 16, "mxfp4"),
+    "mxfp8": lambda: in_mode(bf16, 1000, "mxfp8"),
+    "nvfp4": lambda: in_mode(bf16, 2, "nvfp4"),
+    "nvfp4-float16": lambda: in_mode(f16, 64, "nvfp4"),
+    "float8": lambda: scaled(4096, (1, 1), (1, 1), dtype="float8_e5m2"),
+    "float8-rows": lambda: scaled(4096, (4096, 1), (1, 4096)),
+    "float8-blocks": lambda: scaled(4096, (4096, 32), (32, 32)),
+    "float8-few-rows": lambda: scaled(4, (4, 32), (32, 4096), e5m2),
+    "int8-blocks": lambda: scaled(4096, (4096, 32), (32, 32), i8),
     "experts": lambda: sk.gather_mm(bf16(4096, 1, 512), bf16(8, 512, 1024), None, i8(4096)),
     "quantized-experts": lambda: quantized_experts(bf16, 4, 100),
     "quantized-experts-prefill": lambda: quantized_experts(f16, 4096, 8),
@@ -136,10 +163,11 @@ TENSOR_CORES = {
 }
 # The rest are left to --sweep. The RTX 4090 has the A100's instructions and less shared memory.
 ON_A100 = ("sum-ragged", "softmax", "scan-rows", "gemv", "gemm", "gemm-odd", "masked", "causal")
-ON_A100 += ("packed", "softmax-in-a-cluster", "gemm-folded")
+ON_A100 += ("packed", "softmax-in-a-cluster", "gemm-folded", "to-float8")
 ON_RTX_4090 = ("gemm", "gemm-float64", "masked", "causal")
 SLOWEST = ("window", "bias", "functions", "attention-float32", "attention-deep", "gemm-epilogue")
 SLOWEST += ("packed-many-rows", "packed-float32", "segments")
+SLOWEST += ("mxfp8", "nvfp4-float16", "float8", "float8-few-rows", "int8-blocks", "packed-one-bit")
 SLOWEST += ("quantized-experts-prefill", "quantized-experts-float32")
 
 

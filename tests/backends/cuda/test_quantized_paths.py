@@ -6,7 +6,7 @@ from ml_dtypes import bfloat16
 from support.cuda_plans import on
 from support.layouts import contiguous, padded, shifted, transposed
 from support.numerics import assert_close, assert_equal, sample, wide
-from support.packed import check_product, codes_of, product, sample_weights
+from support.packed import FLOAT_MODES, check_product, codes_of, product, sample_weights
 
 import steelkit as sk
 
@@ -18,7 +18,8 @@ def draw(rng, m, n, k, dtype=bfloat16, batch=(), **packing):
 @on("sm90")
 @pytest.mark.parametrize("dtype", [bfloat16, np.float16])
 @pytest.mark.parametrize(
-    ("bits", "group_size"), [(2, 64), (3, 64), (4, 32), (4, 128), (5, 32), (6, 128), (8, 64)]
+    ("bits", "group_size"),
+    [(1, 32), (1, 64), (2, 64), (3, 64), (4, 32), (4, 128), (5, 32), (6, 128), (8, 64)],
 )
 @pytest.mark.parametrize("m", [5, 384])
 def test_each_code_meets_its_own_element_and_scale(
@@ -34,7 +35,7 @@ def test_each_code_meets_its_own_element_and_scale(
 
 
 @on("sm90")
-@pytest.mark.parametrize("m", [1, 13, 30, 61, 100, 530])
+@pytest.mark.parametrize("m", [2, 13, 30, 61, 100, 530])
 def test_every_count_of_tokens_with_every_edge_ragged(backend, rng, launched, m):
     check_product(backend, *draw(rng, m, 1031, 1600))
     assert launched == ["shuffle_k", "sm90_gemm"]
@@ -72,6 +73,50 @@ def test_operands_meet_the_transposed_product(backend, rng, launched, m, shape):
     got = backend.run(sk.quantized_matmul, *arguments, epilogue=np.subtract, operands=(operand,))
     assert_equal(got, wide(x) @ (wide(codes_of(words, 4)) - 8).T - operand, np.float16)
     assert launched == ["shuffle_k", "sm90_gemm"]
+
+
+@on("sm90")
+@pytest.mark.parametrize("mode", FLOAT_MODES)
+@pytest.mark.parametrize("m", [2, 40, 100, 300])
+def test_float_modes_take_the_fast_kernel(backend, rng, launched, mode, m):
+    check_product(backend, *draw(rng, m, 531, 1408, mode=mode), mode=mode)
+    assert launched == ["shuffle_k", "sm90_gemm"]
+
+
+@on("sm90", "sm90-wide")
+@pytest.mark.parametrize(
+    ("m", "dtype", "bits", "group_size"),
+    [
+        (40, bfloat16, 4, 64),
+        (300, bfloat16, 4, 128),
+        (100, np.float16, 8, 64),
+        (3, bfloat16, 4, 64),
+    ],
+)
+def test_codes_that_run_across_k(backend, rng, launched, m, dtype, bits, group_size):
+    packing = {"bits": bits, "group_size": group_size}
+    x, weights = (
+        sample(rng, (2, m, 448), dtype),
+        sample_weights(rng, (2, 448, 640), dtype, **packing),
+    )
+    check_product(backend, x, weights, transpose=False, **packing)
+    assert launched == ["elementwise", "elementwise", "sm90_gemm"]
+
+
+@on("sm90")
+def test_codes_across_a_long_k_that_is_split(backend, rng, launched):
+    x, weights = sample(rng, (40, 2368), bfloat16), sample_weights(rng, (2368, 64), bfloat16)
+    check_product(backend, x, weights, transpose=False)
+    assert launched[-2:] == ["sm90_gemm", "reduce"]
+
+
+@on("tma", "portable-wide")
+@pytest.mark.parametrize(
+    "packing", [{}, {"bits": 3}, {"bits": 8, "group_size": 16}, {"mode": "nvfp4"}], ids=str
+)
+def test_one_row_takes_one_launch(backend, rng, launched, packing):
+    check_product(backend, *draw(rng, 1, 13, 4288, np.float32, (2,), **packing), **packing)
+    assert launched == ["gemm"]
 
 
 def check_experts(backend, rng, indices, count, n, k, transpose=True, in_order=True, **packing):
@@ -119,7 +164,15 @@ def test_few_tokens_split_k_of_their_experts(backend, rng, launched, indices):
     assert launched[-2:] == ["reduce", "poison"]
 
 
+@on("sm90")
+def test_many_tokens_take_the_fast_kernel_across_k(backend, rng, launched):
+    check_experts(backend, rng, np.repeat(range(3), [200, 0, 35]), 3, 192, 128, transpose=False)
+    assert launched[-2:] == ["sm90_gemm", "poison"]
+
+
 @on("sm90", "portable-wide")
-def test_experts_whose_codes_run_along_n_take_the_portable_kernel(backend, rng, launched):
+def test_experts_with_a_ragged_k_across_their_codes_take_the_portable_kernel(
+    backend, rng, launched
+):
     check_experts(backend, rng, np.repeat(range(3), [70, 0, 5]), 3, 192, 83, transpose=False)
     assert launched[-2:] == ["gemm", "poison"]

@@ -25,6 +25,20 @@ def test_quantized_products(line, given, result, sends, gradients):
     check(line, layer, layer, arrays, given, result, sends, gradients)
 
 
+@pytest.mark.parametrize(("given", "result"), [("0 R", "0"), ("R 0", "1"), ("1 1", "R")])
+def test_both_factors_are_rounded_in_whole_groups(line, given, result):
+    check(line, sk.qqmm, sk.qqmm, (normal(N + 1, 96), normal(N, 96)), given, result, None, None)
+
+
+@pytest.mark.parametrize(("given", "result"), [("0 R 0 R", "0"), ("1 1 R R", "R")])
+def test_no_block_of_scales_is_split(line, given, result):
+    a, b = (normal(*shape).mul(9).to(torch.int8) for shape in [(N, 256), (256, 256)])
+    arrays = a, b, normal(N, 2), normal(2, 2)
+    got = sk.scaled_mm(*map(place, [line] * 4, arrays, given.split()), dtype=torch.float32)
+    assert got.placements == placements(line, result)
+    assert_matches(got, sk.scaled_mm(*arrays, dtype=torch.float32))
+
+
 @pytest.mark.parametrize(("given", "result", "sends"), [("0", "0", ""), ("1", "R", None)])
 def test_weights_are_quantized_row_by_row(line, given, result, sends):
     w = normal(N, 128)

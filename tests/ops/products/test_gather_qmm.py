@@ -187,7 +187,7 @@ WORDS, GROUPS = ones(3, 5, 16, dtype=np.uint32), ones(3, 5, 2)
 @pytest.mark.parametrize(
     ("changes", "phrases"),
     [
-        ({"mode": "mxfp4"}, ['"affine"', "mxfp4"]),
+        ({"mode": "mxfp4"}, ["no biases", "mxfp4"]),
         ({"global_scale": ones(3)}, ["no global_scale"]),
         ({"biases": None}, ["needs biases"]),
         ({"bits": 8}, ["scales has shape (3, 5, 2)", "bits=8"]),

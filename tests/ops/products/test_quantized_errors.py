@@ -7,7 +7,7 @@ from support.refusals import assert_refused, ones
 import steelkit as sk
 
 WORDS, GROUPS = ones(5, 16, dtype=np.uint32), ones(5, 2)
-WEIGHTS = WORDS, GROUPS, GROUPS
+WEIGHTS, BYTES = (WORDS, GROUPS, GROUPS), ones(5, 4, dtype=np.uint8)
 CALLS = [
     (sk.quantize, [ones(5, 128)]),
     (sk.dequantize, WEIGHTS),
@@ -18,12 +18,12 @@ CALLS = [
 @pytest.mark.parametrize(
     ("keywords", "phrases"),
     [
-        ({"mode": "mxfp4"}, ["mxfp4", '"affine"']),
+        ({"mode": "mxfp6"}, ["mxfp6", '"affine"', '"nvfp4"']),
         ({"mode": None}, ['"affine"']),
         ({"bits": 7}, ["2, 3, 4, 5, 6 or 8", "7"]),
         ({"bits": 0}, ["bits", "0"]),
         ({"bits": 4.0}, ["bits", "integer"]),
-        ({"group_size": 16}, ["32, 64 or 128", "16"]),
+        ({"group_size": 8}, ["16, 32, 64, 128, 256", "length, 128", "got 8"]),
         ({"group_size": True}, ["group_size", "integer"]),
     ],
 )
@@ -49,7 +49,13 @@ def test_what_cannot_be_quantized(w, phrases):
     ("weights", "keywords", "phrases"),
     [
         ((WORDS, GROUPS), {}, ["needs biases"]),
-        ((WORDS.view(np.int32), GROUPS, GROUPS), {}, ["int32", "uint32"]),
+        ((WORDS.view(np.float32), GROUPS, GROUPS), {}, ["float32", "uint32"]),
+        (WEIGHTS, {"mode": "mxfp4"}, ["mxfp4", "no biases"]),
+        ((WORDS, GROUPS), {"mode": "mxfp4"}, ["scales is float32", "uint8"]),
+        ((WORDS, BYTES), {"mode": "nvfp4"}, ["scales has shape (5, 4)", "(5, 8)"]),
+        ((WORDS, BYTES), {"mode": "mxfp8"}, ["scales has shape (5, 4)", "(5, 2)"]),
+        ((WORDS, BYTES), {"mode": "mxfp4", "bits": 8}, ["group_size=32 and bits=4"]),
+        ((WORDS, BYTES), {"mode": "nvfp4", "group_size": 32}, ["group_size=16 and bits=4"]),
         ((WORDS[0], GROUPS[0], GROUPS[0]), {}, ["(16,)", "two axes"]),
         ((WORDS, GROUPS[:4], GROUPS), {}, ["scales", "(4, 2)", "(5, 2)"]),
         ((WORDS, GROUPS, GROUPS[:, :1]), {}, ["biases", "(5, 1)", "(5, 2)"]),
@@ -79,6 +85,7 @@ def test_weights_are_real_floats(dtype):
         (ones(), {}, ["()", "must be 128"]),
         (ones(3, 128, dtype=np.complex64), {}, ["complex64"]),
         (ones(3, 128), {"epilogue": np.add, "operands": (np.complex64(1j),)}, ["complex64"]),
+        (ones(3, 128), {"precision": "tf32"}, ['"full" or "int8"', "tf32"]),
         (ones(3, 128), {"operands": (1,)}, ["no epilogue"]),
         (ones(3, 128), {"epilogue": np.add, "operands": (ones(3),)}, ["operands[0]", "(3, 5)"]),
     ],

@@ -131,7 +131,7 @@ def stage_transposed(
     lines: Index,
     length: Index,
     width: int,
-    adjust: Adjustment,
+    adjust: Adjustment = lambda value: value,
 ) -> None:
     """Like `stage`, with target[j, i] from line(i)[j]. The last line repeats to fill a vector."""
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeAlias
 
 from steelkit._backends.simd.control import Lanes, loop, vectors
+from steelkit._backends.simd.dots import Dot
 from steelkit._backends.simd.function import current
 from steelkit._backends.simd.memory import Place, Tensor, load_only_after
 from steelkit._backends.simd.values import Index, Value, Variable, constant, fma, where
@@ -11,7 +12,7 @@ from steelkit._integers import ceil_div
 from steelkit._ir.dtypes import DType
 
 Tile: TypeAlias = list[list[Variable]]
-MultiplyAdd: TypeAlias = Callable[[Value, Value, Value], Value]
+MultiplyAdd: TypeAlias = Callable[[Value, Value, Value], Value] | Dot
 
 MAX_ROWS = 8  # of a tile of registers
 

@@ -5,10 +5,12 @@ Some bugs of Triton 3.6 can be avoided only by how a kernel is written. Comments
 - *Nesting*: two calls of a function share its code if their arguments have the same leaves, however
   those are nested. So a Strided carries the lengths of its tuples as constants.
 - *Lost constants*: a nested tuple loses its constants when it is assigned to a name. So tuples that
-  hold constants, such as loaders, are only ever passed as arguments.
+  hold constants, such as loaders, are only ever passed as arguments, and whole.
 - *Field names*: a tuple loses them on the way to a generated function, which must use positions.
 - *Broadcasts*: `tl.fma` does not take all shapes that broadcast, so `fused_multiply_add` does it.
 - *Loop bounds*: a consumer warpgroup drops a value whose only use is to bound an inner loop.
+- *Merged bytes*: ptxas may read a pair of float8s before the conversion that makes it, if integer
+  arithmetic follows. So `to_float8` rounds with integers.
 """
 
 import functools

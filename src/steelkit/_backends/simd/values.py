@@ -102,6 +102,11 @@ class Value:
     def convert(self, opcode: str, dtype: DType) -> Value:
         return Value.emit(dtype, self.width, f"{opcode} {self} to {llvm_type(dtype, self.width)}")
 
+    def nearest_integer(self) -> Value:
+        """As an int32, which is arbitrary if it does not fit."""
+        rounded = intrinsic("rint", self).convert("fptosi", DType.int32)
+        return Value.emit(DType.int32, self.width, f"freeze {rounded}")
+
     def bits_as(self, dtype: DType) -> Value:
         """The same bits, in as many lanes as they fill."""
         width = self.width * self.dtype.itemsize // dtype.itemsize
@@ -200,7 +205,7 @@ def divided(index: Index, power_of_two: int) -> Index:
 
 
 def lane_numbers(width: int) -> Value:
-    return Value(DType.int32, width, f"<{', '.join(f'i32 {lane}' for lane in range(width))}>")
+    return from_numbers(range(width), DType.int32)
 
 
 def from_lanes(scalars: Sequence[Value], width: int) -> Value:
@@ -208,6 +213,10 @@ def from_lanes(scalars: Sequence[Value], width: int) -> Value:
     for lane, scalar in enumerate(scalars):
         vector = Value.emit(vector.dtype, width, f"insertelement {vector}, {scalar}, i32 {lane}")
     return vector
+
+
+def from_numbers(numbers: Sequence[float], dtype: DType) -> Value:
+    return Value(dtype, len(numbers), f"<{', '.join(str(constant(x, dtype)) for x in numbers)}>")
 
 
 def unify(*numbers: Number) -> list[Value]:

@@ -1,7 +1,7 @@
 """The operations that a Graph can hold. Every back end implements each; nothing else reaches it.
 
-Arguments of a primitive all have one dtype, never a half or a float8, and so has its result, except as noted.
-Besides these tables a Graph has five special nodes:
+Arguments of a primitive all have one dtype, never a half or a float8, and so has its result, except
+as noted. Besides these tables a Graph has five special nodes:
 
 - "input": the argument numbered `value`, in its storage dtype;
 - "constant": `value`, exactly representable in the node's dtype;

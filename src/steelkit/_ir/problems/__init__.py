@@ -14,7 +14,7 @@ from steelkit._ir.problems.folds import Fold, ReduceProblem, ScanProblem
 from steelkit._ir.problems.indexing import GroupProblem, Groups, TakeProblem, TargetProblem
 from steelkit._ir.problems.losses import LossGradientProblem, LossProblem
 from steelkit._ir.problems.maps import MapProblem
-from steelkit._ir.problems.products import BlockMasks, ProductProblem, Segments, Totals
+from steelkit._ir.problems.products import BlockMasks, BlockScales, ProductProblem, Segments, Totals
 from steelkit._ir.problems.rows import RowProblem
 from steelkit._ir.view import Iota, Scalar, View
 
@@ -22,6 +22,7 @@ __all__ = [
     "AttentionGradientProblem",
     "AttentionProblem",
     "BlockMasks",
+    "BlockScales",
     "Fold",
     "GroupProblem",
     "Groups",

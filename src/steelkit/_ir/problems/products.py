@@ -21,6 +21,8 @@ _CHUNK_ROWS = 256, 2048
 _CHUNK_ELEMENTS = 1 << 24, 1 << 28
 _CHUNK_ROW_UNIT = 128
 
+SCALED_BLOCK = 128
+
 
 @dataclass(frozen=True)
 class BlockMasks:
@@ -73,6 +75,15 @@ Schedule: TypeAlias = BlockMasks | Segments | None  # None is dense: every tile,
 
 
 @dataclass(frozen=True)
+class BlockScales:
+    """The float32 scales of a dense product's factors, for each SCALED_BLOCK along K."""
+
+    a: View  # (*batch, m, k blocks)
+    b: View  # (*batch, k blocks, n / columns)
+    columns: int  # that share a scale: 1 or SCALED_BLOCK
+
+
+@dataclass(frozen=True)
 class Totals:
     """The end of a product whose rows are folded."""
 
@@ -103,6 +114,12 @@ class ProductProblem:
     schedule: Schedule = None
     others: tuple[View, ...] = ()  # shaped like out
     totals: Totals | None = None
+    allow_int8: bool = False  # with a format: whether `a` may be rounded to 8 bits, in groups
+    scales: BlockScales | None = None
+
+    @property
+    def can_transpose(self) -> bool:
+        return self.b_format is None and self.scales is None
 
     @property
     def masks(self) -> BlockMasks | None:
@@ -139,7 +156,7 @@ class ProductProblem:
 
     def transpose(self) -> "ProductProblem":
         """The same work, stated as out.T = b.T @ a.T."""
-        assert self.b_format is None and self.totals is None
+        assert self.can_transpose and self.totals is None
         return replace(
             self.with_each_like_out(lambda x: x.transpose()),
             a=self.b.transpose(),
@@ -168,7 +185,8 @@ class ProductProblem:
     def like(self, a: View, b: View, out: View) -> "ProductProblem":
         """Of other matrices, and with no epilogue."""
         [sums] = parameters([self.accumulator])
-        return replace(self.into(out), a=a, b=b, epilogue=to_graph([sums.to(out.dtype)]))
+        rounding = to_graph([sums.to(out.dtype)])
+        return replace(self.into(out), a=a, b=b, epilogue=rounding, allow_int8=False)
 
     def from_stored(self, product: View) -> MapProblem | ReduceProblem:
         """What is left to do after `into`."""

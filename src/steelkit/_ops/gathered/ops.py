@@ -5,17 +5,28 @@ is the *tokens*, which are sorted by expert, so that all that share one are the 
 In gather_qmm the weights are always the experts.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.arrays import read
+from steelkit._ir.expr.trace import Trace
 from steelkit._ir.formats import Format
 from steelkit._ir.problems import GroupProblem, Groups, ProductProblem, Segments, TakeProblem
-from steelkit._ir.view import Operand, Shape, View
+from steelkit._ir.view import Operand, Shape, View, only_views
 from steelkit._ops import checks
 from steelkit._ops.op import Autocast, Broadcast, Equation, Op, Parsed, Shapes, Sizes, optional
+from steelkit._ops.products.epilogues import (
+    after_scaling,
+    broadcast_operands,
+    gives_tuple,
+    result_dtypes,
+    traced_epilogue,
+    typed_epilogue,
+)
 from steelkit._ops.products.matrices import (
     batch_labels,
     check_factors,
@@ -25,13 +36,15 @@ from steelkit._ops.products.matrices import (
     with_batches_merged,
 )
 from steelkit._ops.products.ops import Matmul
+from steelkit._ops.quantized.microscaled import GLOBAL_RANGE
 from steelkit._ops.quantized.ops import (
     QuantizedMatmul,
     QuantizedProduct,
-    parse_format,
-    required_biases,
+    allows_int8,
 )
-from steelkit._runtime.builder import Builder, conversion
+from steelkit._ops.quantized.weights import check_extras, parse_format
+from steelkit._ops.tape.tape import write
+from steelkit._runtime.builder import Builder, conversion, refuse_complex
 
 # With more matrices than this for each position, groups are sparse. Most of a gradient is then
 # zeros, so clearing all of it first costs little.
@@ -45,6 +58,7 @@ class _Side(NamedTuple):
     indices: View | None
     what: str  # the indices, in an error
     format: Format | None = None
+    allow_int8: bool = False
 
     @property
     def picked_shape(self) -> Shape:
@@ -59,38 +73,69 @@ class _Side(NamedTuple):
         return self._replace(matrices=self.matrices.transpose())
 
 
+@contextlib.contextmanager
+def _sums(
+    builder: Builder,
+    shape: Shape,
+    natural: DType,
+    epilogue: Trace | None,
+    operands: Sequence[Operand],
+    factor: View | None = None,
+) -> Iterator[View]:
+    """Where the products go. An epilogue is a map, as its operands are not in the sorted order."""
+    refuse_complex(operands)
+    results = [builder.result(shape, dtype) for dtype in result_dtypes(epilogue, None, natural)]
+    builder.structure = epilogue.structure if epilogue else None
+    if not (epilogue or factor):
+        yield results[0]
+        return
+    operands, sums = (
+        broadcast_operands(operands, results[0]),
+        builder.temporary(shape, natural.widened),
+    )
+    graph = typed_epilogue(epilogue, sums.dtype, operands, results)
+    yield sums
+    graph, operands = after_scaling(graph, sums.dtype, operands, only_views([factor]))
+    builder.map(graph, [sums, *operands], results)
+
+
 @dataclass(frozen=True)
 class GatherMM(Op, name="gather_mm"):
     sorted_indices: bool
+    epilogue: Trace | None = None
 
     array_count, promoted = 4, 2
     autocast = Autocast.LOWER_PRECISION
 
     @classmethod
     def parse(cls, given: Sequence[Any]) -> Parsed:
-        a, b, lhs, rhs, sorted_indices = given
-        return [a, b, optional(lhs), optional(rhs)], (bool(sorted_indices),), None
+        a, b, lhs, rhs, sorted_indices, epilogue, operands = given
+        options = bool(sorted_indices), traced_epilogue(cls.name, epilogue, operands)
+        return [a, b, optional(lhs), optional(rhs), *operands], options, None
 
     def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Operand]) -> None:
         a, b, lhs_indices, rhs_indices = arrays
         if not (lhs_indices or rhs_indices):  # as in MLX, this is matmul, and so may be complex
-            Matmul().lower(builder, (a, b), ())
+            Matmul(self.epilogue).lower(builder, (a, b), operands)
             return
         check_factors(a, b)
         left = _side(builder, "lhs_indices", a if a.rank > 1 else a.insert_axis(0), lhs_indices)
         right = _side(builder, "rhs_indices", b if b.rank > 1 else b.insert_axis(1), rhs_indices)
         shape = (*_common_batch(left, right), *rows_and_columns(a.shape, b.shape))
-        out = builder.result(shape, checks.float_result(builder, (a, b)))
-        if out.size == 0 or a.shape[-1] == 0:
-            builder.clear(out)
-            return
+        natural = checks.float_result(builder, (a, b))
+        with _sums(builder, shape, natural, self.epilogue, operands) as out:
+            if out.size == 0 or a.shape[-1] == 0:
+                builder.clear(out)
+                return
+            out = out if b.rank > 1 else out.insert_axis(-1)
+            out = out if a.rank > 1 else out.insert_axis(-2)
+            tokens, experts = left, right
+            if out.shape[-2] > out.shape[-1]:
+                tokens, experts, out = right.transpose(), left.transpose(), out.transpose()
+            _lower_gathered(builder, tokens, experts, out, self.sorted_indices)
 
-        out = out if b.rank > 1 else out.insert_axis(-1)
-        out = out if a.rank > 1 else out.insert_axis(-2)
-        tokens, experts = left, right
-        if out.shape[-2] > out.shape[-1]:
-            tokens, experts, out = right.transpose(), left.transpose(), out.transpose()
-        _lower_gathered(builder, tokens, experts, out, self.sorted_indices)
+    def returns_tuple(self) -> bool:
+        return gives_tuple(self.epilogue)
 
     def shapes(self, arrays: Shapes, operands: Shapes, broadcast: Broadcast) -> list[Sizes]:
         a, b, *indices = arrays
@@ -98,43 +143,90 @@ class GatherMM(Op, name="gather_mm"):
 
     def equation(self, arrays: Shapes, operands: Shapes, rank: int) -> Equation:
         batch, m, n = product_labels(arrays[0], arrays[1], rank)
-        of_a, of_b, *of_indices = batch_labels(batch, arrays[2:])
-        return Equation([[*of_a, *m, None], [*of_b, None, *n], *of_indices], [*batch, *m, *n])
+        (of_a, of_b, *of_indices), result = batch_labels(batch, arrays[2:]), [*batch, *m, *n]
+        factors = [*of_a, *m, None], [*of_b, None, *n]
+        return Equation([*factors, *of_indices, *[result] * len(operands)], result)
 
 
 @dataclass(frozen=True)
 class GatherQMM(QuantizedProduct, name="gather_qmm"):
-    sorted_indices: bool
+    """Its last array is the global scales."""
 
-    array_count = 6
+    sorted_indices: bool
+    epilogue: Trace | None = None
+    mode: str = "affine"
+    allow_int8: bool = False
+
+    array_count = 7
 
     @classmethod
     def parse(cls, given: Sequence[Any]) -> Parsed:
-        x, w, scales, biases, lhs, rhs, transpose, sorted_indices, *of_format = given
-        options = (*parse_format(cls.name, *of_format), bool(transpose), bool(sorted_indices))
-        arrays = [x, w, scales, required_biases(cls.name, biases), optional(lhs), optional(rhs)]
-        return arrays, options, None
+        (
+            x,
+            w,
+            scales,
+            *others,
+            transpose,
+            sorted_indices,
+            epilogue,
+            operands,
+            precision,
+            of_format,
+        ) = given
+        (biases, _, _, global_scale), name = others, cls.name
+        group_size, bits, mode = parse_format(name, *of_format)
+        check_extras(name, mode, biases is not None, global_scale)
+        traced = traced_epilogue(name, epilogue, operands)
+        options = bool(transpose), bool(sorted_indices), traced, mode, allows_int8(name, precision)
+        return [x, w, scales, *map(optional, others), *operands], (group_size, bits, *options), None
 
     def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Operand]) -> None:
-        x, *weights, lhs_indices, rhs_indices = arrays
-        if not (lhs_indices or rhs_indices):
-            op = QuantizedMatmul(self.group_size, self.bits, self.transpose, epilogue=None)
-            op.lower(builder, (x, *weights), ())
-            return
-        words, b_format = self.as_factor(weights, self.checked_shape(x, weights)[:-2])
-        natural = checks.float_result(builder, (x, *weights[1:]))
+        x, (lhs_indices, rhs_indices, global_scale, *_) = arrays[0], (*arrays[4:], None)
+        weights = self.checked_weights(*arrays[:4])
+        natural = checks.float_result(builder, (x, *weights.floats))
         tokens = _side(builder, "lhs_indices", x if x.rank > 1 else x.insert_axis(0), lhs_indices)
-        experts = _side(builder, "rhs_indices", words, rhs_indices)._replace(format=b_format)
-        shape = (*_common_batch(tokens, experts), *x.shape[-2:-1], self.columns(weights[1].shape))
-        out = builder.result(shape, natural)
-        if out.size == 0 or x.shape[-1] == 0:
-            builder.clear(out)
+        experts = _side(builder, "rhs_indices", weights.words, rhs_indices)
+        factor = global_scale and _picked_scales(builder, global_scale, experts, min(x.rank, 2))
+        if not (lhs_indices or rhs_indices):
+            options = self.transpose, self.epilogue, self.mode, self.allow_int8
+            op = QuantizedMatmul(self.group_size, self.bits, *options)
+            op.lower_product(builder, x, weights, natural, operands, factor)
             return
+        columns = self.columns(weights.factors[0].shape)
+        shape = (*_common_batch(tokens, experts), *x.shape[-2:-1], columns)
+        with _sums(builder, shape, natural, self.epilogue, operands, factor) as out:
+            if out.size == 0 or x.shape[-1] == 0:
+                builder.clear(out)
+                return
+            if not x.dtype.is_float:
+                tokens = tokens._replace(matrices=builder.copied(tokens.matrices, natural.widened))
+            matrices, b_format = self.as_factor(builder, weights, natural.widened)
+            experts = experts._replace(
+                matrices=matrices, format=b_format, allow_int8=self.allow_int8
+            )
+            out = out if x.rank > 1 else out.insert_axis(-2)
+            _lower_gathered(builder, tokens, experts, out, self.sorted_indices)
 
-        if not x.dtype.is_float:
-            tokens = tokens._replace(matrices=builder.copied(tokens.matrices, natural.widened))
-        out = out if x.rank > 1 else out.insert_axis(-2)
-        _lower_gathered(builder, tokens, experts, out, self.sorted_indices)
+    def returns_tuple(self) -> bool:
+        return gives_tuple(self.epilogue)
+
+
+def _picked_scales(builder: Builder, scales: View, experts: _Side, rank: int) -> View:
+    """What each product is multiplied by, with so many more axes, of size 1."""
+    batch = experts.matrices.shape[:-2]
+    refuse_complex([scales])
+    if scales.size != 1 and scales.shape != batch:
+        raise ValueError(
+            f"global_scale has shape {scales.shape}, but needs {batch}: one for each matrix of w"
+        )
+    scales = scales.with_axes([]) if scales.size == 1 else scales
+    factors = builder.temporary(scales.shape, DType.float32)
+    write(builder, [(factors, read(scales).to(factors.dtype) / GLOBAL_RANGE)])
+    if experts.indices and factors.rank and experts.indices.size:
+        flat = builder.flattened(experts.indices, experts.indices.rank)
+        factors = _taken(builder, experts.what, factors.insert_axis(-1).insert_axis(-1), flat)
+    shape = (*(experts.picked_shape if factors.rank else ()), *[1] * rank)
+    return View.contiguous(factors.slot, factors.dtype, shape)
 
 
 @dataclass(frozen=True)
@@ -207,7 +299,9 @@ def _lower_batched(builder: Builder, tokens: _Side, experts: _Side, out: View) -
     taken = _taken(builder, tokens.what, matrices, flat, _float_for(matrices, out))
     rows = View.contiguous(taken.slot, taken.dtype, (*indices.shape, *matrices.shape[-2:]))
     b, b_format = experts.as_factor(over_batch)
-    product = replace(_product(over_batch(rows), b, out), b_format=b_format)
+    product = replace(
+        _product(over_batch(rows), b, out), b_format=b_format, allow_int8=experts.allow_int8
+    )
     builder.problems.append(with_batches_merged(product))
 
 
@@ -229,7 +323,7 @@ def _lower_gathered(
     in_place = out.flattened(len(batch) + 1) if in_order else None
     products = in_place or builder.temporary((rows.shape[0], columns), out.dtype)
     product = _over_segments(rows, weights, products, segments)
-    builder.problems.append(replace(product, b_format=b_format))
+    builder.problems.append(replace(product, b_format=b_format, allow_int8=experts.allow_int8))
 
     if sort.places:
         source = View.contiguous(products.slot, out.dtype, (indices.size, unit, columns))

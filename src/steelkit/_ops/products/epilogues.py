@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from steelkit._ir.dtypes import DType
+from steelkit._ir.expr.expressions import call, parameters, to_graph
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.expr.trace import UNCHANGED, Trace, trace
 from steelkit._ir.expr.typing import Type, result_types, specialise, type_of
@@ -20,6 +21,18 @@ def traced_epilogue(name: str, epilogue: Callable[..., Any] | None, operands: An
     if operands:
         raise ValueError(f"{name}: got operands but no epilogue to take them")
     return None
+
+
+def parse_epilogue(
+    name: str, epilogue: Callable[..., Any] | None, operands: Any, dtype: Any, out: Any
+) -> tuple[Trace | None, Any]:
+    """Its trace, and the option `dtype`."""
+    traced = traced_epilogue(name, epilogue, operands)
+    if traced is not None:
+        checks.one_result_for_out(name, traced, out)
+        if isinstance(dtype, tuple):
+            return traced, checks.result_dtypes(name, dtype, len(traced.outputs))
+    return traced, checks.optional_dtype(name, dtype)
 
 
 def result_dtypes(epilogue: Trace | None, named: Any, natural: DType) -> list[DType]:
@@ -53,6 +66,18 @@ def typed_epilogue(
     """From an element of the product and one of each operand, to one of each result."""
     types, dtypes = [Type(product), *map(type_of, operands)], [x.dtype for x in results]
     return specialise(epilogue or trace(UNCHANGED, (None,)), types, dtypes, least_float)
+
+
+def after_scaling(
+    epilogue: Graph, sums: DType, operands: Sequence[Operand], factors: Sequence[Operand]
+) -> tuple[Graph, list[Operand]]:
+    """An epilogue and its operands, if the sums are first multiplied by each of the factors."""
+    every = [*operands, *factors]
+    product, *values = parameters([sums, *(x.dtype for x in every)])
+    product = product.to(sums if sums.is_float else DType.float32)
+    for factor in values[len(operands) :]:
+        product *= factor.to(product.dtype)
+    return to_graph(call(epilogue, [product, *values[: len(operands)]])), every
 
 
 def gives_tuple(epilogue: Trace | None) -> bool:

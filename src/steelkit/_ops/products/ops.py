@@ -16,8 +16,8 @@ from steelkit._ops.products.epilogues import (
     broadcast_operands,
     gives_tuple,
     of_integers,
+    parse_epilogue,
     result_dtypes,
-    traced_epilogue,
     typed_epilogue,
 )
 from steelkit._ops.products.matrices import (
@@ -62,13 +62,7 @@ class Matmul(Product, name="matmul"):
         a, b, epilogue, operands, precision, dtype, out = given
         if epilogue is None and operands is _NO_OPERANDS and precision is _FULL and dtype is None:
             return [a, b], (None, False, None), out  # checks would add a third to a call
-        traced = traced_epilogue(cls.name, epilogue, operands)
-        if traced is not None:
-            checks.one_result_for_out(cls.name, traced, out)
-        if isinstance(dtype, tuple) and traced is not None:
-            dtype = checks.result_dtypes(cls.name, dtype, len(traced.outputs))
-        else:
-            dtype = checks.optional_dtype(cls.name, dtype)
+        traced, dtype = parse_epilogue(cls.name, epilogue, operands, dtype, out)
         return [a, b, *operands], (traced, allows_tf32(cls.name, precision), dtype), out
 
     def returns_tuple(self) -> bool:
@@ -112,8 +106,7 @@ class Matmul(Product, name="matmul"):
     def _natural_dtype(self, builder: Builder, a: View, b: View) -> DType:
         if not {a.dtype, b.dtype} <= _LARGEST_BYTES.keys():
             return checks.inexact_result(builder, (a, b))
-        most = (2**31 - 1) // (_LARGEST_BYTES[a.dtype] * _LARGEST_BYTES[b.dtype])
-        if a.shape[-1] > most:
+        if a.shape[-1] > (most := longest_exact_sum(a, b)):
             raise ValueError(
                 f"a sum of {a.shape[-1]} products of {a.dtype} and {b.dtype} could overflow int32; "
                 f"multiply at most {most} columns at a time"
@@ -191,6 +184,11 @@ class AddMM(Product, name="addmm"):
         else:
             epilogue, operands = trace(lambda product, alpha: alpha * product, (None,) * 2), [alpha]
         Matmul(epilogue, self.allow_tf32, dtype).lower(builder, arrays, operands)
+
+
+def longest_exact_sum(a: View, b: View) -> int:
+    """Of products of their bytes, in int32."""
+    return (2**31 - 1) // (_LARGEST_BYTES[a.dtype] * _LARGEST_BYTES[b.dtype])
 
 
 def allows_tf32(name: str, precision: Any) -> bool:

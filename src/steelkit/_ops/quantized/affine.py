@@ -12,7 +12,6 @@ from steelkit._ir.expr.expressions import (
     to_graph,
     where,
 )
-from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import Fold
 
 _MAX_CODES = 1 << 8
@@ -21,12 +20,28 @@ _NEARLY_ALL = 0.98  # of a dtype's range: it leaves room for twice the rounding 
 
 
 def scale_and_bias(dtype: DType, bits: int) -> Fold:
-    """Code 0 is the weight furthest from zero, and the scale is stretched until zero is a level."""
-    wide = dtype.widened
+    wide, largest = dtype.widened, float(dtype.as_result.finfo.max)
     value = parameters([dtype])[0].widened()
     low, high, other_low, other_high = parameters([wide] * 4)
     extremes = apply("minimum", low, other_low), apply("maximum", high, other_high)
+    factors = _two_levels(low, high, largest) if bits == 1 else _levels(low, high, largest, bits)
+    return Fold(
+        prologue=to_graph([value, value]),
+        combine=to_graph(extremes),
+        identity=to_graph([constant(math.inf, wide), constant(-math.inf, wide)]),
+        epilogue=to_graph(factors),
+    )
 
+
+def _two_levels(low: Expression, high: Expression, largest: float) -> list[Expression]:
+    """They are the extremes. A range past the largest float is cut at both ends."""
+    span = apply("minimum", apply("maximum", high - low, _LEAST_SCALE), largest)
+    bias = where(span.equals(largest), (high * 0.5 + low * 0.5) - largest / 2, low)
+    return [where((high < math.inf) & (low > -math.inf), span, math.nan), bias]
+
+
+def _levels(low: Expression, high: Expression, largest: float, bits: int) -> list[Expression]:
+    """Code 0 is the weight furthest from zero, and the scale is stretched until zero is a level."""
     starts_low = abs(low) > abs(high)
     edge = where(starts_low, low, high)
     step = apply("maximum", _ratio_of_difference(high, low, (1 << bits) - 1), _LEAST_SCALE)
@@ -34,16 +49,11 @@ def scale_and_bias(dtype: DType, bits: int) -> Fold:
     steps_to_edge = apply("rint", edge / scale)
     # In a symmetric group the division may round below a tie. A level then falls on -edge, and
     # rounding the scale can push that past the largest float.
-    is_huge = abs(edge) > _NEARLY_ALL * float(dtype.finfo.max)
+    is_huge = abs(edge) > _NEARLY_ALL * largest
     middle = 1 << bits - 1
     steps_to_edge = where(is_huge & (abs(steps_to_edge) < middle), -middle, steps_to_edge)
     is_tiny = steps_to_edge.equals(0)
-    return Fold(
-        prologue=to_graph([value, value]),
-        combine=to_graph(extremes),
-        identity=to_graph([constant(math.inf, wide), constant(-math.inf, wide)]),
-        epilogue=to_graph([where(is_tiny, scale, edge / steps_to_edge), where(is_tiny, 0, edge)]),
-    )
+    return [where(is_tiny, scale, edge / steps_to_edge), where(is_tiny, 0, edge)]
 
 
 def _ratio_of_difference(x: Expression, y: Expression, divisor: Value) -> Expression:
@@ -51,10 +61,9 @@ def _ratio_of_difference(x: Expression, y: Expression, divisor: Value) -> Expres
     return (x * 0.5 - y * 0.5) / (divisor * 0.5)
 
 
-def nearest_code(dtype: DType, bits: int) -> Graph:
-    value, scale, bias = parameters([dtype, dtype.widened, dtype.widened])
+def nearest_code(value: Expression, scale: Expression, bias: Expression, bits: int) -> Expression:
     code = apply("rint", _ratio_of_difference(value.widened(), bias, scale))
-    return to_graph([apply("minimum", code, (1 << bits) - 1).to(DType.uint8)])  # which stops at 0
+    return apply("minimum", code, (1 << bits) - 1).to(DType.uint8)  # which stops at 0
 
 
 def weight(code: Expression, scale: Expression, bias: Expression, dtype: DType) -> Expression:

@@ -15,12 +15,6 @@ from steelkit._ir.view import View
 from steelkit._runtime.builder import Builder
 
 
-def in_groups(view: View, size: int) -> View:
-    """With the last axis split in two, of which the inner has `size` elements."""
-    *outer, (length, stride) = view.axes()
-    return view.with_axes([*outer, (length // size, size * stride), (size, stride)])
-
-
 def pack(builder: Builder, codes: View, words: View, bits: int) -> None:
     code_count, word_count = _period(bits)
     values = [code.to(DType.uint32) for code in parameters([codes.dtype] * code_count)]
@@ -57,5 +51,5 @@ def _period(bits: int) -> tuple[int, int]:
 
 def _by_place(view: View, count: int) -> list[View]:
     """The first element of each period, then the second of each, and so on."""
-    periods = in_groups(view, count)
+    periods = view.in_groups(count)
     return [periods.narrow(-1, place, 1) for place in range(count)]

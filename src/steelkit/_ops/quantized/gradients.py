@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from steelkit._ir.expr.arrays import read
-from steelkit._ir.formats import Affine
+from steelkit._ir.formats import Packed
 from steelkit._ir.problems import ProductProblem, Segments
 from steelkit._ir.view import View
 from steelkit._ops.products.gradients import gradient_of
-from steelkit._ops.quantized.codes import in_groups, unpacked
+from steelkit._ops.quantized.codes import unpacked
 from steelkit._ops.tape.tape import Tape
 
 
-def pull_back_quantized(tape: Tape, problem: ProductProblem, b_format: Affine) -> None:
+def pull_back_quantized(tape: Tape, problem: ProductProblem, b_format: Packed) -> None:
     """For a dense product with no epilogue."""
     gradient = gradient_of(tape, problem)
     if tape.wants(problem.a):
@@ -21,7 +21,7 @@ def pull_back_quantized(tape: Tape, problem: ProductProblem, b_format: Affine) -
     pull_back_format(tape, problem, b_format, gradient)
 
 
-def transposed_format(tape: Tape, b_format: Affine) -> Affine:
+def transposed_format(tape: Tape, b_format: Packed) -> Packed:
     """As the product for the gradient of `a` reads it."""
     return b_format.with_arrays(*map(tape.value, b_format.arrays)).transpose()
 
@@ -29,7 +29,7 @@ def transposed_format(tape: Tape, b_format: Affine) -> Affine:
 def pull_back_format(
     tape: Tape,
     problem: ProductProblem,
-    b_format: Affine,
+    b_format: Packed,
     gradient: View,
     segments: Segments | None = None,
 ) -> None:
@@ -43,12 +43,13 @@ def pull_back_format(
     if b_format.along_k:
         left, right = right.transpose(), left.transpose()
         words, b_format = words.transpose(), b_format.transpose()
-    codes = unpacked(tape.builder, words, b_format.bits)
+    _, bits, group_size, _ = b_format.encoding
+    codes = unpacked(tape.builder, words, bits)
     of_weights = tape.builder.temporary(codes.shape, problem.accumulator)
     if segments and segments.is_sparse:
         tape.builder.clear(of_weights)
     product = problem.like(left, right, of_weights)
     tape.emit(replace(product, b_format=None, schedule=segments))
-    term, code = (read(in_groups(view, b_format.group_size)) for view in (of_weights, codes))
-    by_weight = [x.insert_axis(-1, b_format.group_size) for x in b_format.arrays]
+    term, code = (read(view.in_groups(group_size)) for view in (of_weights, codes))
+    by_weight = [x.insert_axis(-1, group_size) for x in b_format.arrays]
     tape.add(by_weight, [term * code.to(term.dtype), term])

@@ -10,6 +10,7 @@ from steelkit._backends.simd.memory import Tensor
 from steelkit._backends.simd.target import Target
 from steelkit._backends.simd.values import Index, Value
 from steelkit._ir.dtypes import DType
+from steelkit._ir.problems import ProductProblem
 from steelkit._ir.view import View
 
 Span: TypeAlias = tuple[Index, Index]  # a start and a stop
@@ -59,19 +60,27 @@ class Loader(Protocol):
     def prefetch(self, row: Index, step: Step, level: int = 1) -> None: ...
 
 
+class StagedDots(Protocol):
+    def stage(self, rows: Iterable[tuple[Value, Tensor]]) -> Value:
+        """Take in the rows of `a`. Returns whether their values are safe to multiply."""
+
+    def add(self, tile: Tile, top: Value, streams: Sequence[Any], next_row: Index) -> None:
+        """tile[i][j] += row `top + i` of `a` times Loader j. `next_row` is as for `ahead`."""
+
+
 class FastDots(Protocol):
     """A format's own dot products, which are faster than loading values but less robust.
 
-    `gemv_dot` loads values after all unless `is_safe`, or if a sum comes out not finite.
+    `gemv_dot` loads values after all if `a` is not safe, or if a sum comes out not finite.
     """
 
-    def is_safe(self, a: Tensor, rows: Value) -> Value: ...
+    @property
+    def streams(self) -> int: ...
 
-    def stage(self, row: Value, source: Tensor) -> None:
-        """Take in one row of `a`."""
+    def chunk_k(self, most: int, rows: int) -> int: ...
 
-    def add_step(self, tile: Tile, streams: Sequence[Any], step: Step) -> None:
-        """tile[i][j] += the product of row i of `a` and Loader j, over one step."""
+    def staged(self, b: Any, span: Span, room: Room) -> StagedDots:
+        """For the Loader `b`, over a span of K. The `room` is that of `a`."""
 
 
 class LoaderTraits(Protocol):
@@ -93,5 +102,5 @@ class LoaderTraits(Protocol):
     def loader(self, arrays: Sequence[Tensor], dtype: DType, width: int) -> Loader:
         """`arrays` are `b` and then its format's."""
 
-    def fast_dots(self, b: Any, rows: int, span: Span, max_k: int) -> FastDots | None:
-        """For the Loader `b`, over a span of K that is at most `max_k` long."""
+    def fast_dots(self, problem: ProductProblem, target: Target, rows: int) -> FastDots | None:
+        """A constant, for a register tile with so many rows."""

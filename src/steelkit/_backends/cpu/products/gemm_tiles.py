@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from steelkit._backends.cpu.loaders.plain_dots import choose_dot
+from steelkit._backends.cpu.loaders.rounding import Rounding
 from steelkit._backends.cpu.products.masks import BLOCK_UNIT
 from steelkit._backends.cpu.products.schedules import Schedule
 from steelkit._backends.simd.dots import Dot
@@ -10,7 +12,6 @@ from steelkit._backends.simd.target import Target
 from steelkit._backends.simd.values import Index, divided
 from steelkit._integers import Integer, ceil_div, round_up
 from steelkit._ir.dtypes import DType
-from steelkit._ir.problems import ProductProblem
 
 _SUMS_BYTES = 3 << 20  # of a work tile
 _MAX_ROWS = 4096
@@ -23,24 +24,31 @@ class Tiling(NamedTuple):
     max_rows: int  # of a work tile
     max_columns: int
     dot: Dot | None  # the instruction that multiplies, if it is not an FMA
+    rounding: Rounding | None  # of `a`, for quantized weights
+    unit: int  # of K, at which a chunk may end
 
     @staticmethod
     def choose(schedule: Schedule, target: Target) -> "Tiling":
-        dot = _choose_dot(schedule.problem, target)
+        problem, unit = schedule.problem, schedule.unit
+        rounding = Rounding.choose(problem, target) if problem.allow_int8 else None
+        dot = rounding.dot if rounding else choose_dot(problem, target)
         # Three quarters of the registers hold sums. Unless they are fused, products need some too.
-        is_fused = dot.left is not DType.int16 if dot else target.has_fma
+        is_fused = dot.left is not DType.int16 and not dot.is_narrow if dot else target.has_fma
         mr, nr_vectors = target.vector_registers // 4, 3 if is_fused else 2
-        dtype, a = schedule.problem.accumulator, schedule.problem.a
+        dtype, a = problem.accumulator, problem.a
         width = target.lanes(dtype)
         nr_vectors = int(min(nr_vectors, ceil_div(schedule.sizes[1], width)))
         # A staged block of `b` takes just over half of L2. Each block costs a pass over the sums
         # and one over `a`. Reading `a` is the cheaper pass, unless `a` has to be transposed.
         elements = target.l2_bytes * 9 // 16 // dtype.itemsize
         kc = math.isqrt(elements * 2 if a.strides[-1] == 1 else elements // 2)
-        kc = max(round(kc / BLOCK_UNIT), 1) * BLOCK_UNIT
-        columns = max(elements // kc // width * width, BLOCK_UNIT)
+        # Rounding `a` costs more than a pass, so then more columns share it.
+        kc = unit if rounding else max(round(kc / unit), 1) * unit
+        columns = max(elements // kc // width * width, unit)
         rows = min(_SUMS_BYTES // (columns * dtype.itemsize) // BLOCK_UNIT * BLOCK_UNIT, _MAX_ROWS)
-        return Tiling(mr, nr_vectors, kc * (dot.depth if dot else 1), rows, columns, dot)
+        return Tiling(
+            mr, nr_vectors, kc * (dot.depth if dot else 1), rows, columns, dot, rounding, unit
+        )
 
     @property
     def depth(self) -> int:
@@ -53,7 +61,7 @@ class Tiling(NamedTuple):
 
     @property
     def max_kc(self) -> int:
-        return self.kc + BLOCK_UNIT * self.depth
+        return self.kc + self.unit * self.depth
 
     @property
     def max_steps(self) -> int:
@@ -67,16 +75,3 @@ class Tiling(NamedTuple):
     def edge_vectors(self) -> int:
         """The width of a second, narrower tile. Tiles of three and two vectors fill any width."""
         return min(self.nr_vectors, 2)
-
-
-def _choose_dot(problem: ProductProblem, target: Target) -> Dot | None:
-    a, b, masks = problem.a.dtype, problem.b.dtype, problem.masks
-    is_scaled = masks and any(x and x.dtype is not DType.bool for x in (masks.lhs, masks.rhs))
-    fit_bfloat16, choices = a.as_result is b.as_result is DType.bfloat16, []
-    if problem.accumulator is DType.int32:
-        # Bytes need one signed factor and one unsigned, so `a` is offset by 128 if it is like `b`.
-        other = DType.uint8 if b.is_signed else DType.int8
-        choices = [Dot(other, b), Dot(DType.int16, DType.int16)]
-    elif fit_bfloat16 and problem.accumulator is DType.float32 and not is_scaled:
-        choices = [Dot(DType.bfloat16, DType.bfloat16)]
-    return next((dot for dot in choices if target.prefers_dot(*dot)), None)

@@ -43,12 +43,13 @@ def gemv_dot(
     traits: Traits,
     mr: int,
     streams: int,
+    fast: FastDots | None,
 ) -> None:
     work = WorkTile(item, grid, shape, arguments, traits)
     dots = _Dots(work, chunk_k, mr, streams)
     with when(work.out_flags(0, 0).is_live):
         for start in loop(0, work.k, chunk_k):
-            dots.add_chunk((start, smaller(start + chunk_k, work.k)))
+            dots.add_chunk((start, smaller(start + chunk_k, work.k)), fast)
     dots.finish()
 
 
@@ -73,16 +74,15 @@ class _Dots:
         # Prefetch along each column, or the next column if chunks or masks make the pieces short.
         self._next_column = 1 if block_size else (work.k > chunk_k).to(DType.int64)
 
-    def add_chunk(self, span: tuple[Value, Value]) -> None:
+    def add_chunk(self, span: tuple[Value, Value], fast: FastDots | None) -> None:
         block_size, joins = self._traits.block_size, self._work.only_selects
         live = LiveBlocks(span, self._max_k, block_size, self._flags, joins)
-        if fast := self._traits.loader.fast_dots(self._b, self._mr, span, self._max_k):
+        if fast:
             self._add_fast_chunk(span, live, fast)
             return
         self._stage_a(span[0], live)
-        for tile, top, streams in self._tiles(span):
-            for step in self._steps(streams, live, MAX_STEP_VECTORS):
-                self._add_step(tile, self._staged_a[top:, -span[0] :], streams, step)
+        for tile, top, streams in self._tiles():
+            self._add_values(tile, top, streams, span, live, MAX_STEP_VECTORS)
 
     def finish(self) -> None:
         work, (dtype, width, *_) = self._work, self._traits
@@ -95,23 +95,19 @@ class _Dots:
 
     def _add_fast_chunk(self, span: Span, live: LiveBlocks, fast: FastDots) -> None:
         work, (dtype, width, *_) = self._work, self._traits
-        is_safe = fast.is_safe(work.a, work.rows)
-        with when(is_safe):
-            for row, source in gemv.rows_of_a(work, self._mr):
-                fast.stage(row, source)
+        staged = fast.staged(self._b, span, (round_up(gemv.MAX_ROWS, self._mr), self._max_k))
+        is_safe = staged.stage(gemv.rows_of_a(work, self._mr))
         is_staged = Variable(constant(False, DType.bool))
-        for tile, top, streams in self._tiles(span):
+        for tile, top, streams in self._tiles():
             with when(is_safe):
-                for step in self._steps(streams, live, MAX_STEP_VECTORS):
-                    fast.add_step(tile, streams, step)
+                staged.add(tile, top, streams, self._next_column)
             with when(~is_safe | _has_overflowed(tile)):
                 with when(~is_staged.value):
                     self._stage_a(span[0], live)
                     is_staged.value = constant(True, DType.bool)
                 for cell in itertools.chain(*tile):
                     cell.value = constant(0, dtype, width)
-                for step in self._steps(streams, live, _RARE_STEP_VECTORS):
-                    self._add_step(tile, self._staged_a[top:, -span[0] :], streams, step)
+                self._add_values(tile, top, streams, span, live, _RARE_STEP_VECTORS)
 
     def _flags(self, k: Index) -> Flags:
         return self._work.a_flags(0, k) + self._work.b_flags(k, 0)
@@ -127,12 +123,11 @@ class _Dots:
                     for half, vector in enumerate(halves):
                         self._staged_a[row, k - origin + half * width].store(vector)
 
-    def _tiles(self, span: Span) -> Iterator[tuple[tiles.Tile, Value, Sequence[Loader]]]:
+    def _tiles(self) -> Iterator[tuple[tiles.Tile, Value, Sequence[Loader]]]:
         """Each tile, its first row and its streams. Once filled, it is added to the dots."""
         work, (dtype, width, *_) = self._work, self._traits
         for offset in loop(0, self._run):
             streams = [origin.from_row(offset) for origin in self._origins]
-            opened = self._b.opened(streams, 1, span, (1, self._max_k))
             # The last runs overlap those before. A column read twice sums into a spare column.
             columns = [
                 where(first + offset < stream * self._run, work.columns, first + offset)
@@ -140,15 +135,22 @@ class _Dots:
             ]
             for top in loop(0, work.rows, self._mr):
                 tile = tiles.zero_tile(self._mr, len(streams), dtype, width)
-                yield tile, top, opened
+                yield tile, top, streams
                 for i, cells in enumerate(tile):
                     for column, cell in zip(columns, cells, strict=True):
                         place = self._dots[top + i, column * width]
                         place.store(place.load(Lanes(width)) + cell.value)
 
-    def _steps(
-        self, streams: Sequence[Loader], live: LiveBlocks, max_vectors: int
-    ) -> Iterator[Step]:
+    def _add_values(
+        self,
+        tile: tiles.Tile,
+        top: Value,
+        streams: Sequence[Loader],
+        span: Span,
+        live: LiveBlocks,
+        max_vectors: int,
+    ) -> None:
+        streams = self._b.opened(streams, 1, span, (1, self._max_k))
         # With only loads to do, the core runs far enough ahead of whole streams by itself.
         wanted = streams if self._b.converts or self._traits.block_size else ()
         ahead = [stream.ahead(self._next_column, 1 - self._next_column) for stream in wanted]
@@ -156,7 +158,7 @@ class _Dots:
             for step in self._b.steps(start, stop, max_vectors):
                 for stream in ahead:
                     stream.prefetch(0, step)
-                yield step
+                self._add_step(tile, self._staged_a[top:, -span[0] :], streams, step)
 
     def _add_step(self, tile: tiles.Tile, a: Tensor, streams: Sequence[Loader], step: Step) -> None:
         width, by_stream = self._traits.width, (stream.load(0, step) for stream in streams)
@@ -169,5 +171,7 @@ class _Dots:
 
 
 def _has_overflowed(tile: tiles.Tile) -> Value:
+    if not tile[0][0].value.dtype.is_float:
+        return constant(False, DType.bool)
     total = functools.reduce(operator.add, (cell.value for row in tile for cell in row))
     return (~(abs(total) < math.inf)).any()

@@ -9,7 +9,6 @@ from steelkit._backends.cpu.plan import MIN_TASK_WORK, Plan
 from steelkit._backends.cpu.products import gemv
 from steelkit._backends.cpu.products.gemv_axpy import MAX_AXPY_COLUMNS, gemv_axpy
 from steelkit._backends.cpu.products.gemv_dot import gemv_dot
-from steelkit._backends.cpu.products.masks import BLOCK_UNIT
 from steelkit._backends.cpu.products.schedules import Schedule
 from steelkit._backends.cpu.products.splits import Splits, splitting
 from steelkit._integers import ceil_div, round_up
@@ -23,11 +22,11 @@ _MAX_CUTS = 4  # a work tile can be cut to a quarter of its columns before it ge
 
 def suits(schedule: Schedule) -> bool:
     m, n, _ = schedule.sizes
-    return m <= gemv.MAX_ROWS or (schedule.problem.b_format is None and n <= gemv.MAX_ROWS)
+    return m <= gemv.MAX_ROWS or (schedule.problem.can_transpose and n <= gemv.MAX_ROWS)
 
 
 def add_to(plan: Plan, schedule: Schedule) -> None:
-    if schedule.problem.b_format is None and schedule.sizes[0] > schedule.sizes[1]:
+    if schedule.problem.can_transpose and schedule.sizes[0] > schedule.sizes[1]:
         schedule = schedule.transpose()
     m, n, k = schedule.sizes
     mr = int(ceil_div(m, ceil_div(m, plan.hardware.vector_registers // 4)))
@@ -38,23 +37,30 @@ def add_to(plan: Plan, schedule: Schedule) -> None:
 def _add_dots(plan: Plan, schedule: Schedule, mr: int) -> None:
     (m, n, _), loader, dtype = schedule.sizes, schedule.loader, schedule.problem.accumulator
     columns = schedule.scheduler.block_size or loader.dot_columns
-    streams = int(min(_MAX_STREAMS, loader.max_streams(plan.hardware, dtype, mr), n))
-    chunk_k = loader.dot_chunk_bytes // dtype.itemsize // m // BLOCK_UNIT * BLOCK_UNIT
+    fast, most_k = (
+        loader.fast_dots(schedule.problem, plan.hardware, mr),
+        loader.dot_chunk_bytes // dtype.itemsize,
+    )
+    fitting = fast.streams if fast else loader.max_streams(plan.hardware, dtype, mr)
+    streams = int(min(_MAX_STREAMS, fitting, n))
+    chunk_k = (
+        (fast.chunk_k(most_k, int(m)) if fast else most_k // m) // schedule.unit * schedule.unit
+    )
     with splitting(plan, schedule, ceil_div(_MAX_CUTS * n, columns), _MIN_DOT_SPLIT) as splits:
         if not splits.traits.block_size:
             columns = round_up(_columns_for_cores(plan, splits, n, columns), _DOT_COLUMN_UNIT)
         tiles, arguments = splits.deal(plan, (m, columns), at_most(columns, n) * splits.k)
-        launch = gemv_dot(*tiles, arguments, chunk_k, streams=streams, traits=splits.traits, mr=mr)
-        plan.launches.append(launch)
+        constants = {"traits": splits.traits, "mr": mr, "streams": streams, "fast": fast}
+        plan.launches.append(gemv_dot(*tiles, arguments, chunk_k, **constants))
 
 
 def _add_axpy(plan: Plan, schedule: Schedule, mr: int) -> None:
     """Long rows stream best, so K is split before N is."""
     m, n, _ = schedule.sizes
-    columns = round_up(ceil_div(n, ceil_div(n, MAX_AXPY_COLUMNS)), BLOCK_UNIT)
+    columns = round_up(ceil_div(n, ceil_div(n, MAX_AXPY_COLUMNS)), schedule.unit)
     min_k = at_least(_MIN_AXPY_SPLIT, 2 * MIN_TASK_WORK // n)
     with splitting(plan, schedule, ceil_div(_MAX_CUTS * n, columns), min_k) as splits:
-        columns = round_up(_columns_for_cores(plan, splits, n, columns), BLOCK_UNIT)
+        columns = round_up(_columns_for_cores(plan, splits, n, columns), schedule.unit)
         tiles, arguments = splits.deal(plan, (m, columns), at_most(columns, n) * splits.k)
         plan.launches.append(gemv_axpy(*tiles, arguments, traits=splits.traits, mr=mr))
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 from steelkit._backends.cpu import loaders
 from steelkit._backends.cpu.loaders.interface import LoaderTraits
 from steelkit._backends.cpu.plan import Plan
+from steelkit._backends.cpu.products.masks import BLOCK_UNIT
 from steelkit._backends.cpu.runtime.launch import RunTimeCount
 from steelkit._backends.simd.memory import Tensor
 from steelkit._backends.simd.values import Value
@@ -70,11 +71,17 @@ class Schedule:
 
     @property
     def loader(self) -> LoaderTraits:
-        return loaders.traits_for(self.problem.b_format, self.scheduler.block_size)
+        return loaders.traits_for(self.problem)
+
+    @property
+    def unit(self) -> int:
+        """A cut of K or N at a multiple of this splits no mask's block, and no group."""
+        return max(BLOCK_UNIT, *map(self.loader.alignment, "kn"))
 
     @property
     def b_arrays(self) -> tuple[View, ...]:
-        return self.problem.b, *(self.problem.b_format.arrays if self.problem.b_format else ())
+        b, b_format, scales = self.problem.b, self.problem.b_format, self.problem.scales
+        return b, *(b_format.arrays if b_format else [scales.b] if scales else ())
 
     def transpose(self) -> Self:
         return replace(self, problem=self.problem.transpose())

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from steelkit._backends.cpu.plan import ENOUGH_ITEMS, Plan
-from steelkit._backends.cpu.products.masks import BLOCK_UNIT
 from steelkit._backends.cpu.products.schedules import Schedule
 from steelkit._backends.cpu.products.work_tiles import Traits, store_result
 from steelkit._backends.cpu.runtime.launch import kernel
@@ -44,7 +43,7 @@ def splitting(plan: Plan, schedule: Schedule, items: int, min_k: int) -> Iterato
     """Surrounds the planning of a kernel that can make `items` from each matrix and split."""
     problem, (m, n, k), batch_shape = schedule.problem, schedule.sizes, schedule.batch_shape
     wanted = clamp(k // min_k, 1, ceil_div(ENOUGH_ITEMS, items * math.prod(batch_shape)))
-    split_k = round_up(ceil_div(k, wanted if schedule.can_split_k else 1), BLOCK_UNIT)
+    split_k = round_up(ceil_div(k, wanted if schedule.can_split_k else 1), schedule.unit)
     count, dtype = ceil_div(k, split_k), problem.accumulator
     if count == 1:
         yield whole_k(plan, schedule, tuple(x.insert_axis(-3) for x in problem.outputs))

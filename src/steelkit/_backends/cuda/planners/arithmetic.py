@@ -13,12 +13,12 @@ def choose_arithmetic(
     views: list[View], accumulator: DType, k: int, hardware: Hardware, allow_tf32: bool = False
 ) -> Arithmetic:
     dtypes = {view.dtype for view in views}
+    if dtypes == {DType.int8}:
+        return Arithmetic(DType.int8, accumulator, "ieee")
+    if accumulator is DType.int32:  # Triton has no dot of unsigned bytes, but float16 holds them
+        return Arithmetic(DType.float16, accumulator, "ieee")
     half = DType.bfloat16 if DType.bfloat16 in dtypes else DType.float16  # either holds a float8
     dtypes = {half if dtype.is_float8 else dtype for dtype in dtypes}
-    if accumulator is DType.int32:  # Triton has no dot of unsigned bytes, but float16 holds them
-        return Arithmetic(
-            DType.float16 if DType.uint8 in dtypes else DType.int8, accumulator, "ieee"
-        )
     first, *rest = dtypes
     operand = first if first.is_float and not rest else accumulator
     if operand is not DType.float32:

@@ -64,10 +64,10 @@ def can_store_by_tma(view: View, hardware: Hardware) -> bool:
     return can_describe(view, hardware) and view.shape[-1] % vector_width(view) == 0
 
 
-def reaches_tma(view: View, reuse: int, hardware: Hardware) -> bool:
+def reaches_tma(view: View, reuse: int, hardware: Hardware, column_major: bool = False) -> bool:
     """Whether TMA can load what `in_fast_layout` gives, or its transpose."""
-    by_rows = view.transpose() if is_transposed(view) else view
-    if reuse >= _LEAST_REUSE_TO_COPY and not has_wide_rows(by_rows):
+    by_rows = view.transpose() if column_major or is_transposed(view) else view
+    if reuse >= _LEAST_REUSE_TO_COPY and (is_transposed(by_rows) or not has_wide_rows(by_rows)):
         padded = (*by_rows.shape[:-1], round_up(by_rows.shape[-1], vector_width(view)))
         by_rows = View.contiguous(0, view.dtype, padded)
     return can_describe(by_rows, hardware)

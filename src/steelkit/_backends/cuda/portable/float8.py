@@ -1,6 +1,6 @@
 """Conversions from and to float8, which kernels carry as bytes.
 
-Triton's own types need sm_89, and its conversion makes the largest float of an infinity.
+Triton's own types need sm_89.
 """
 
 import triton
@@ -27,26 +27,18 @@ def from_float8(bits, DTYPE: tl.constexpr):
 
 @triton.jit
 def to_float8(x, DTYPE: tl.constexpr):
-    if x.dtype == tl.float64:
-        x = _round_to_odd(x)
-    if architecture.has_capability(_HAS_FLOAT8):
-        bits = x.to(DTYPE).to(tl.uint8, bitcast=True)
-    else:
-        bits = _saturated(x, DTYPE)
-    # After the largest float comes e5m2's infinity, or e4m3's NaN.
-    return bits + (tl.abs(x) == float("inf")).to(tl.uint8)
-
-
-@triton.jit
-def _saturated(x, DTYPE: tl.constexpr):
+    """Without the instruction: see "Merged bytes" in versions.py."""
     KEPT: tl.constexpr = DTYPE.fp_mantissa_width
     BIAS: tl.constexpr = DTYPE.exponent_bias
+    if x.dtype == tl.float64:
+        x = _round_to_odd(x)
     size = tl.minimum(tl.abs(x), 57344.0 if DTYPE.is_fp8e5() else 448.0)
     wide = size.to(tl.int32, bitcast=True) - (127 - BIAS << 23)
     normal = wide + (1 << 22 - KEPT) - 1 + (wide >> 23 - KEPT & 1) >> 23 - KEPT
     # The last bit of this sum is worth as much as that of a subnormal.
     subnormal = (size + 2.0 ** (24 - BIAS - KEPT)).to(tl.int32, bitcast=True) & 0x7F
     bits = tl.where(size < 2.0 ** (1 - BIAS), subnormal, normal)
+    bits += (tl.abs(x) == float("inf")).to(tl.int32)  # e5m2's infinity, or e4m3's NaN
     return tl.where(x != x, 0x7F, bits | x.to(tl.int32, bitcast=True) >> 24 & 0x80).to(tl.uint8)
 
 

@@ -78,9 +78,11 @@ def multiply_add(a, b, accumulator, ARITHMETIC: Arithmetic, MIRRORED: tl.constex
     a, b = _convert(a, ARITHMETIC.operand), _convert(b, ARITHMETIC.operand)
     if ARITHMETIC.precision == "tf32x3":
         return _in_three_parts(a, b, MIRRORED) + accumulator
-    elif a.dtype.is_fp8():  # Hopper keeps some 14 bits of their sums, so each step's are added apart
+    elif (
+        a.dtype.is_fp8()
+    ):  # Hopper keeps some 14 bits of their sums, so each step's are added apart
         return tl.dot(a, b, accumulator, max_num_imprecise_acc=a.shape[1])
-    elif accumulator.dtype.is_int() and a.dtype.is_floating():
+    elif accumulator.dtype.is_int() != a.dtype.is_int():
         tl.static_assert(a.shape[1] * 255 * 255 < 1 << 24)  # so float32 holds a step's sums exactly
         return tl.dot(a, b).to(accumulator.dtype) + accumulator
     else:

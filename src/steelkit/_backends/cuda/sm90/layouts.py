@@ -18,8 +18,9 @@ class Corner(NamedTuple):
 
 
 @gluon.constexpr_function
-def accumulator_layout(columns):
-    return gl.NVMMADistributedLayout([3, 0], [WARPGROUP_WARPS.value, 1], [16, columns, 16])
+def accumulator_layout(columns, k=16):
+    """`k` is that of one instruction."""
+    return gl.NVMMADistributedLayout([3, 0], [WARPGROUP_WARPS.value, 1], [16, columns, k])
 
 
 @gluon.constexpr_function

@@ -34,6 +34,7 @@ class GemmTraits(NamedTuple):
     staged: int = 0  # slices of the result that each consumer can stage for TMA stores
     is_swapped: bool = False  # whether those stores transpose the result
     accumulates: bool = False  # whether they add it to what memory holds
+    requests_late: bool = False  # whether the mainloop leaves no registers for epilogue operands
 
 
 class AttentionTraits(NamedTuple):

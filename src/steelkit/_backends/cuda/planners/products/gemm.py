@@ -1,5 +1,6 @@
 """The choice of a GEMM kernel and its tiles, and the launch of the portable one."""
 
+import math
 from typing import Any, TypeAlias
 
 from steelkit._backends.cuda.hardware import WARPGROUP_ROWS, Hardware
@@ -14,7 +15,7 @@ from steelkit._backends.cuda.planners.products import (
     sm90_tiles,
     small_tiles,
 )
-from steelkit._backends.cuda.planners.products.loaders import portable_loader
+from steelkit._backends.cuda.planners.products.loaders import portable_loader, scales_argument
 from steelkit._backends.cuda.planners.products.sums import Destination, destination
 from steelkit._backends.cuda.portable.products.gemm import gemm
 from steelkit._backends.cuda.portable.products.live_blocks import LiveBlocks
@@ -27,10 +28,16 @@ from steelkit._sizes import at_most
 
 Tiling: TypeAlias = gemm_tiles.GemmTiling | sm90_tiles.Sm90Tiling | sm90_quantized.QuantizedTiling
 
+# Tensor cores decode faster than FMA units, but they need two more launches.
+_MOST_WEIGHTS_FOR_ONE_LAUNCH = 32 << 20
+
 
 def choose_tiling(problem: ProductProblem, hardware: Hardware) -> Tiling:
     if problem.b_format:
-        quantized = sm90_quantized.choose_tiling(problem, hardware)
+        one_row = gemm_tiles.choose_one_row_tiling(problem, hardware)
+        sm90 = sm90_quantized.choose_tiling(problem, hardware)
+        is_small = math.prod((*problem.batch_shape, *problem.sizes)) <= _MOST_WEIGHTS_FOR_ONE_LAUNCH
+        quantized = one_row or sm90 if is_small else sm90 or one_row
         return quantized or gemm_tiles.choose_quantized_tiling(problem, hardware)
     special = sm90_tiles.choose_tiling(problem, hardware) or small_tiles.choose_tiling(
         problem, hardware
@@ -63,7 +70,9 @@ def plan_gemm(
         arguments: dict[str, Any] = output_arguments(problem, target, tile[:2]) | {
             "a": portable_loader(a, None, (tiling.m, tiling.k), hardware, use_tma),
             "b": portable_loader(b, problem.b_format, (tiling.k, tiling.n), hardware, use_tma),
-            "schedule": Schedule(tiles, steps, live, segments, Constant(axis)),
+            "schedule": Schedule(
+                tiles, steps, live, segments, Constant(axis), scales_argument(problem)
+            ),
             "FOLD": target.fold,
             "TILE": ProductTile(*tile, gemm_tiles.swizzles_columns(problem), tiling.slices),
             "ARITHMETIC": tiling.arithmetic,

@@ -15,10 +15,12 @@ from steelkit._backends.cuda.planners.matrices import (
 from steelkit._backends.cuda.planners.operands import dtype_names, extent, largest, vector_width
 from steelkit._backends.cuda.planners.products.loaders import LEAST_DECODED, arithmetic_of
 from steelkit._backends.cuda.portable.matrices import Arithmetic
+from steelkit._backends.cuda.portable.products.packed import unit_codes
 from steelkit._backends.cuda.portable.products.tiles import Sizes
 from steelkit._integers import ceil_div, clamp, tile_side
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import ProductProblem
+from steelkit._ir.problems.products import SCALED_BLOCK
 from steelkit._ir.view import only_views
 from steelkit._sizes import at_least, at_most, recorded
 
@@ -50,6 +52,7 @@ _MASKED_STREAM_BYTES = 80 << 10  # a step of all the programs of one SM
 _UNPIPELINED_PROGRAMS = 6  # for each SM, to hide narrow loads
 _MAX_PIECE_ROWS = 128  # half a piece is wasted at the end of each segment
 
+_ONE_ROW_COLUMNS, _ONE_ROW_K = 4, 1024  # of a warp
 _FEW_ROWS = 32  # up to which decoding the weights takes longer than multiplying by them
 _DECODING_PROGRAMS = 16  # for each SM, with so few rows
 _LEAST_DECODED_STEPS_PER_SPLIT = 4
@@ -84,12 +87,18 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> GemmTiling:
     (m, n, k), limits = problem.sizes, tile_limits(problem)
     arithmetic = arithmetic_of(problem, hardware)
     converts_steps = arithmetic.operand.is_float != problem.accumulator.is_float
+    converts_steps |= arithmetic.operand.is_float8
     accumulators = 1 + (scales_blocks(problem) or converts_steps)
     itemsize = arithmetic.operand.itemsize
     use_tma = hardware.has_tma and is_large(problem, hardware, least_rows=LEAST_BLOCK)
     is_pipelined = has_wide_rows(largest([problem.a, problem.b]))
     # The largest tiles leave room for one program only, which must then hide its own epilogue.
-    may_persist = use_tma and problem.schedule is None and itemsize == 2 and not converts_steps
+    may_persist = (
+        use_tma
+        and not (problem.schedule or problem.scales)
+        and itemsize == 2
+        and not converts_steps
+    )
     may_persist &= hardware.shared_bytes > 200 << 10
     max_area = 128 * 256 if may_persist else _MAX_AREAS[itemsize] // accumulators
     tile = _fastest_tile(problem, hardware, limits, max_area)
@@ -135,6 +144,20 @@ def splits_to_fill(programs: int, tiles: int, steps: int) -> int:
     return clamp(programs // tiles, 1, steps) if steps >= _LEAST_STEPS_TO_SPLIT else 1
 
 
+def choose_one_row_tiling(problem: ProductProblem, hardware: Hardware) -> GemmTiling | None:
+    """For quantized weights, in one launch. Each program takes a few whole columns."""
+    (m, _, k), packed = problem.sizes, problem.b_format
+    if m > 1 or problem.schedule or not (packed and packed.along_k):
+        return None
+    if packed.encoding.group_size < unit_codes(packed.encoding.bits):
+        return None
+    # A lone warp waits at no barrier, but it takes many to keep the memory busy.
+    warps = 1 if count_tiles(problem, (1, _ONE_ROW_COLUMNS)) >= 4 * hardware.sm_count else 4
+    tile_k = tile_side(k, LEAST_DECODED, warps * _ONE_ROW_K)
+    arithmetic = Arithmetic(problem.accumulator, problem.accumulator, "ieee")
+    return GemmTiling(1, _ONE_ROW_COLUMNS, tile_k, arithmetic, 1, warps, 1, use_tma=False)
+
+
 def choose_quantized_tiling(problem: ProductProblem, hardware: Hardware) -> GemmTiling:
     """A block of `b` is decoded once for all the rows of its tile, so tiles are tall."""
     (m, n, k), (m_limit, n_limit, k_limit) = problem.sizes, tile_limits(problem)
@@ -164,7 +187,7 @@ def tile_limits(problem: ProductProblem) -> tuple[int, int, int]:
     """The longest sides that the schedule allows. A tile never spans blocks whose masks differ."""
     if (masks := problem.masks) is None:
         m_limit = _MAX_PIECE_ROWS if problem.segmented_axis == "m" else LONGEST_SIDE
-        return m_limit, LONGEST_SIDE, LONGEST_SIDE
+        return m_limit, LONGEST_SIDE, SCALED_BLOCK if problem.scales else LONGEST_SIDE
     by_row = any(mask.strides[-2] for mask in only_views([masks.out, masks.lhs]))
     by_column = any(mask.strides[-1] for mask in only_views([masks.out, masks.rhs]))
     block = masks.block_size
@@ -172,9 +195,9 @@ def tile_limits(problem: ProductProblem) -> tuple[int, int, int]:
 
 
 def scales_blocks(problem: ProductProblem) -> bool:
-    """Whether a mask holds numbers, by which each block's product is multiplied."""
+    """Whether each block's product is multiplied by a number: a scale, or one that a mask holds."""
     masks = [problem.masks.out, problem.masks.lhs, problem.masks.rhs] if problem.masks else []
-    return any(mask.dtype is not DType.bool for mask in only_views(masks))
+    return bool(problem.scales) or any(mask.dtype is not DType.bool for mask in only_views(masks))
 
 
 def may_split(problem: ProductProblem) -> bool:

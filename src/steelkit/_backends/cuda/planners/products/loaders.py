@@ -1,40 +1,34 @@
-"""The loader that a kernel gets for each operand. Only this planner looks inside a format."""
+"""The loader that a kernel gets for each operand. See also `sm90_weights`."""
 
-import math
 from dataclasses import replace
-from typing import Any, NamedTuple
 
-from steelkit._backends.cuda.hardware import WARPGROUP_ROWS, Hardware
-from steelkit._backends.cuda.plan import Constant, Descriptor, Launch, Plan
+from steelkit._backends.cuda.hardware import Hardware
+from steelkit._backends.cuda.plan import Constant
 from steelkit._backends.cuda.planners.arithmetic import choose_arithmetic
 from steelkit._backends.cuda.planners.matrices import (
-    can_describe,
     is_transposed,
     matrices_argument,
     pointer_matrices,
 )
 from steelkit._backends.cuda.planners.operands import strided
 from steelkit._backends.cuda.portable.matrices import Arithmetic
-from steelkit._backends.cuda.portable.products.affine import AffineLoader, unit_words
+from steelkit._backends.cuda.portable.products.block_scales import BlockScales
+from steelkit._backends.cuda.portable.products.packed import PackedLoader, unit_words
 from steelkit._backends.cuda.portable.products.plain import PlainLoader
-from steelkit._integers import ceil_div, power_of_two_above, tile_side
+from steelkit._integers import ceil_div
 from steelkit._ir.dtypes import DType
-from steelkit._ir.formats import WORD_BITS, Format
+from steelkit._ir.formats import Format
 from steelkit._ir.problems import ProductProblem
+from steelkit._ir.problems.products import SCALED_BLOCK
 from steelkit._ir.view import View
 
 LEAST_DECODED = 32  # of a block's sides: a whole number of words, for codes of any size
 
-_FETCHED_BYTES = 256  # of a row of words: 3% faster than one step's 128
-_SHUFFLED_AT_ONCE = 4096
-_LEAST_SHUFFLED_ROWS = 8
-
 
 def arithmetic_of(problem: ProductProblem, hardware: Hardware) -> Arithmetic:
-    views = [problem.a] if _decodes_like_a(problem) else [problem.a, problem.b]
-    k = problem.sizes[2]
     if _suits_float8_tensor_cores(problem, hardware):
         return Arithmetic(problem.a.dtype, problem.accumulator, "ieee")
+    views, k = [problem.a, replace(problem.b, dtype=decoded_dtype(problem))], problem.sizes[2]
     return choose_arithmetic(views, problem.accumulator, k, hardware, problem.allow_tf32)
 
 
@@ -44,74 +38,44 @@ def _suits_float8_tensor_cores(problem: ProductProblem, hardware: Hardware) -> b
     return are_float8 and hardware.has_float8 and problem.schedule is None
 
 
-def _decodes_like_a(problem: ProductProblem) -> bool:
-    """Whether weights are rounded to the dtype of `a`. Otherwise they are as wide as the sums."""
-    affine = problem.b_format
-    return affine is not None and problem.a.dtype is affine.scales.dtype is affine.biases.dtype
+def decoded_dtype(problem: ProductProblem) -> DType:
+    """Affine weights are rounded to the dtype of `a` if all have it. A half holds the others."""
+    packed, like = problem.b_format, problem.a.dtype
+    if packed is None:
+        return problem.b.dtype
+    if packed.encoding.is_affine:
+        return like if all(x.dtype is like for x in packed.arrays) else problem.accumulator
+    fits_float16 = like is DType.float16 and packed.encoding.scales == "e4m3"
+    return like if fits_float16 else DType.bfloat16
 
 
 def portable_loader(
-    view: View, affine: Format | None, block: tuple[int, int], hardware: Hardware, use_tma: bool
-) -> PlainLoader | AffineLoader:
-    if affine is None:
+    view: View, packed: Format | None, block: tuple[int, int], hardware: Hardware, use_tma: bool
+) -> PlainLoader | PackedLoader:
+    if packed is None:
         matrices = matrices_argument(view, block, hardware, use_tma=use_tma)
         float8 = Constant(view.dtype) if view.dtype.is_float8 else None
         return PlainLoader(matrices, Constant(is_transposed(view)), float8)
-    constants = map(Constant, (affine.bits, affine.group_size, affine.along_k))
-    if affine.along_k:
-        view, affine = view.transpose(), affine.transpose()
-    (*rows, (length, stride)), unit = view.axes(), unit_words(affine.bits)
+    constants = map(Constant, (*packed.encoding, packed.along_k))
+    if packed.along_k:
+        view, packed = view.transpose(), packed.transpose()
+    (*rows, (length, stride)), unit = view.axes(), unit_words(packed.encoding.bits)
     units = [*rows, (length // unit, stride * unit)]
     words = tuple(pointer_matrices(view.narrow(-1, x, 1).with_axes(units)) for x in range(unit))
-    return AffineLoader(words, *map(pointer_matrices, affine.arrays), *constants)
+    return PackedLoader(words, tuple(map(pointer_matrices, packed.arrays)), *constants)
 
 
-class Sm90Weights(NamedTuple):
-    """A quantized `b`, transposed, as the left operand of `sm90_gemm`."""
-
-    blocks: Descriptor  # for one consumer and one step, with a last batch axis for split-K
-    loader: Any
-    k: int  # of a step
-    name: str
-
-
-def sm90_weights(problem: ProductProblem, most_k: int, hardware: Hardware) -> Sm90Weights | None:
-    """None if that kernel cannot decode them."""
-    affine = problem.b_format
-    assert affine is not None
-    words, scales, biases = (x.transpose().insert_axis(-3) for x in (problem.b, *affine.arrays))
-    words = replace(words, dtype=DType.float32)  # TMA moves their bits as it would a float's
-    is_half = problem.a.dtype.is_half and _decodes_like_a(problem)
-    if not (hardware.has_gluon and affine.along_k and is_half and can_describe(words, hardware)):
+def scales_argument(problem: ProductProblem) -> BlockScales | None:
+    if (scales := problem.scales) is None:
         return None
-    from steelkit._backends.cuda.sm90.products import affine as sm90
-
-    k = min(most_k, sm90.QUARTERS.value * affine.group_size)
-    # With 3, 5 or 6 bits, a block reaches into the next step.
-    block = WARPGROUP_ROWS, power_of_two_above(k * affine.bits // WORD_BITS)
-    scale, bias = (strided(x, words.rank - 2, 1, 1, hints=False) for x in (scales, biases))
-    constants = Constant(affine.bits), Constant(affine.group_size)
-    loader = sm90.AffineLoader(scale, bias, scales.shape[-1], *constants)
-    return Sm90Weights(Descriptor(words, block, _FETCHED_BYTES), loader, k, f"q{affine.bits}")
+    views, rank = (scales.a, scales.b.transpose()), len(problem.batch_shape)
+    a, b = (strided(view, rank, 1, 1, hints=False) for view in views)
+    return BlockScales(
+        a, b, ceil_div(problem.sizes[2], SCALED_BLOCK), Constant(columns_of_scale(problem))
+    )
 
 
-def in_sm90_order(plan: Plan, a: View, weights: Sm90Weights) -> View:
-    """A copy of `a`, with K in the order in which the loader decodes the weights."""
-    from steelkit._backends.cuda.sm90.products.affine import shuffle_k
-
-    m, k = a.shape[-2:]
-    stored, steps = a.without_repeats().shape[:-2], ceil_div(k, weights.k)
-    out = plan.temporary((*stored, m, steps * weights.k), a.dtype)
-    rows = tile_side(m, _LEAST_SHUFFLED_ROWS, _SHUFFLED_AT_ONCE // weights.k)
-    arguments = {
-        "source": pointer_matrices(a),
-        "out": strided(out, len(stored), 1, 1),
-        "batch_shape": stored,
-        "steps": steps,
-        "BITS": weights.loader.bits.value,
-        "ROWS": rows,
-        "K": weights.k,
-    }
-    programs = math.prod(stored) * ceil_div(m, rows) * steps
-    plan.launches.append(Launch(shuffle_k, a.dtype.short_name, programs, arguments))
-    return out
+def columns_of_scale(problem: ProductProblem) -> int:
+    """How many columns of a product with block scales are sure to share one."""
+    assert problem.scales
+    return problem.scales.columns if problem.scales.b.strides[-1] else SCALED_BLOCK

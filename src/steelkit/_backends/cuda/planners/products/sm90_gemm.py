@@ -1,5 +1,6 @@
 """The launch of `sm90_gemm` for operands that have no format."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,8 @@ from steelkit._backends.cuda.planners.matrices import (
 )
 from steelkit._backends.cuda.planners.operands import all_strided, vector_width
 from steelkit._backends.cuda.planners.products import gemm_tiles, sm90_tiles
-from steelkit._backends.cuda.planners.products.sm90_tiles import TILE_K, Sm90Tiling
+from steelkit._backends.cuda.planners.products.loaders import scales_argument
+from steelkit._backends.cuda.planners.products.sm90_tiles import Sm90Tiling
 from steelkit._backends.cuda.planners.products.sums import destination
 from steelkit._backends.cuda.portable.products.live_blocks import LiveBlocks
 from steelkit._backends.cuda.portable.products.schedule import Schedule
@@ -31,6 +33,7 @@ def plan_launch(
     live: LiveBlocks | None,
     segments: SegmentList | None,
 ) -> None:
+    from steelkit._backends.cuda.sm90.products.float8 import Float8Loader
     from steelkit._backends.cuda.sm90.products.gemm import sm90_gemm
     from steelkit._backends.cuda.sm90.products.plain import PlainLoader
 
@@ -41,13 +44,15 @@ def plan_launch(
     is_large = tiling.consumers == 2 and tiling.m != tiling.n
     a_has_slack = is_large and (tiling.m < tiling.n or tiling.cluster_n == 2)
     b_has_slack = is_large and (tiling.n < tiling.m or tiling.cluster_m == 2)
-    a = in_fast_layout(plan, problem.a, n, use_tma=True, has_slack=a_has_slack)
-    b = in_fast_layout(plan, problem.b, b_reuse, use_tma=True, has_slack=b_has_slack)
+    is_float8, step = problem.a.dtype.is_float8, sm90_tiles.step_k(problem)
+    fast = functools.partial(in_fast_layout, plan, use_tma=True, column_major=is_float8)
+    a = fast(problem.a.transpose() if is_float8 else problem.a, n, has_slack=a_has_slack)
+    a, b = a.transpose() if is_float8 else a, fast(problem.b, b_reuse, has_slack=b_has_slack)
 
     tiles, rows = tiling.count_tiles(problem), tiling.m // tiling.consumers
     axis = problem.segmented_axis
     if axis == "k":
-        a, b = _windows_of_one(a.transpose(), TILE_K).transpose(), _windows_of_one(b, TILE_K)
+        a, b = _windows_of_one(a.transpose(), step).transpose(), _windows_of_one(b, step)
     buffers = sm90_tiles.choose_buffers(problem, tiling, hardware)
     operands: list[Any] = list(all_strided(problem.operands, len(problem.batch_shape), 1, 1))
     if (landing := sm90_tiles.landing_operand(problem, tiling, hardware)) is not None:
@@ -56,15 +61,17 @@ def plan_launch(
     sizes = gemm_tiles.sizes_argument(problem, tiling.span, Constant(1))
     if tiling.is_swapped:  # no vector is loaded along n, so its factors need not make variants
         sizes = sizes._replace(n=n)
-    tile = tiling.m, tiling.n, TILE_K
+    tile = tiling.m, tiling.n, step
     arguments: dict[str, Any] = {
-        "a": matrices_argument(a, (rows, TILE_K), hardware, use_tma=True),
-        "b": _b_descriptor(b, tiling),
+        "a": matrices_argument(a, (rows, step), hardware, use_tma=True),
+        "b": _b_descriptor(b, tiling, step),
         "operands": tuple(operands),
         "sizes": sizes,
-        "schedule": Schedule(tiles, ceil_div(k, TILE_K), live, segments, Constant(axis)),
+        "schedule": Schedule(tiles, ceil_div(k, step), live, segments, Constant(axis)),
         "width": tiling.width if tiling.width_step else Constant(tiling.n),
-        "loader": PlainLoader(),
+        "loader": Float8Loader(scales_argument(problem), Constant(a.dtype), Constant(b.dtype))
+        if is_float8
+        else PlainLoader(),
         "EPILOGUE": Function(problem.epilogue, 1 + len(problem.operands)),
         "TILE": ProductTile(*tile, gemm_tiles.swizzles_columns(problem)),
         "TRAITS": GemmTraits(
@@ -81,6 +88,7 @@ def plan_launch(
             stages=buffers.stages,
             staged=buffers.staged,
             accumulates=accumulates,
+            requests_late=is_float8,
         ),
     }
     name, programs = gemm_tiles.gemm_name(problem, *tile), at_most(tiles, hardware.sm_count)
@@ -110,11 +118,11 @@ def _out_descriptor(out: View, tiling: Sm90Tiling, axis: str, slice_bytes: int) 
     return Descriptor(out, (copied, rows) if tiling.is_swapped else (rows, copied))
 
 
-def _b_descriptor(b: View, tiling: Sm90Tiling) -> Descriptor:
+def _b_descriptor(b: View, tiling: Sm90Tiling, step: int) -> Descriptor:
     """One copy takes all a tile's columns if they are rows in memory, and otherwise a line."""
     if is_transposed(b):
-        return Descriptor(b.transpose(), (tiling.n, TILE_K), rows=tiling.width)
-    return Descriptor(b, (TILE_K, sm90_tiles.LINE if tiling.width_step else tiling.n))
+        return Descriptor(b.transpose(), (tiling.n, step), rows=tiling.width)
+    return Descriptor(b, (step, sm90_tiles.LINE if tiling.width_step else tiling.n))
 
 
 def _windows(matrices: View, height: int, unit: int = 1) -> View:

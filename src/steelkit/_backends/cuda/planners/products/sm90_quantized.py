@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from steelkit._backends.cuda.hardware import BARRIER_BYTES, WARPGROUP_ROWS, Hardware
 from steelkit._backends.cuda.plan import Constant, Descriptor, Function, Launch, Plan
 from steelkit._backends.cuda.planners.operands import all_strided
-from steelkit._backends.cuda.planners.products import gemm_tiles, loaders
+from steelkit._backends.cuda.planners.products import gemm_tiles, sm90_weights
 from steelkit._backends.cuda.planners.products.sums import destination
 from steelkit._backends.cuda.portable.products.schedule import Schedule
 from steelkit._backends.cuda.portable.products.segments import SegmentList
@@ -38,7 +38,7 @@ _MOST_TOKEN_TILES_IN_A_WAVE = 8
 class QuantizedTiling:
     m: int  # tokens
     n: int
-    weights: loaders.Sm90Weights
+    weights: sm90_weights.Sm90Weights
     splits: int
     residents: int  # programs on each SM
     cluster_size: int  # a cluster shares its tokens
@@ -51,7 +51,7 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> QuantizedTilin
     # An operand that varies with the token takes registers, as the sums do.
     by_token = any(view.strides[-2] for view in only_views(problem.operands))
     tokens = tile_side(m, _LEAST_TOKENS, limit // (1 + 3 * by_token))
-    weights = loaders.sm90_weights(problem, _MOST_K.get(tokens, _USUAL_MOST_K), hardware)
+    weights = sm90_weights.choose(problem, _MOST_K.get(tokens, _USUAL_MOST_K), hardware)
     if weights is None or problem.masks or problem.segmented_axis in ("n", "k"):
         return None
     residents = 2 if tokens * (1 + by_token) <= _FEW_TOKENS else 1
@@ -75,7 +75,7 @@ def plan_launch(
 
     (m, n, k), weights, cluster = problem.sizes, tiling.weights, tiling.cluster_size
     batch, tile = (*problem.batch_shape, tiling.splits), (tiling.n, tiling.m, weights.k)
-    tokens = loaders.in_sm90_order(plan, problem.a, weights).insert_axis(-3)
+    loader, tokens = sm90_weights.prepare(plan, problem, weights)
     tiles = gemm_tiles.count_tiles(problem, (tiling.m, tiling.n * cluster))
     tiles *= cluster * tiling.splits
     programs = at_most(tiles, plan.hardware.sm_count * tiling.residents)
@@ -91,13 +91,13 @@ def plan_launch(
         operands = [operand.transpose().insert_axis(-3) for operand in target.operands]
         arguments = {
             "a": weights.blocks,
-            "b": Descriptor(tokens, (tiling.m, weights.k)),
+            "b": Descriptor(tokens.insert_axis(-3), (tiling.m, weights.k)),
             "outputs": all_strided(outputs, len(batch), 1, 1),
             "operands": all_strided(operands, len(batch), 1, 1),
             "sizes": sizes,
             "schedule": Schedule(tiles, steps, None, segments, Constant(axis)),
             "width": Constant(tiling.m),
-            "loader": weights.loader,
+            "loader": loader,
             "EPILOGUE": Function(target.epilogue, 1 + len(operands)),
             "FOLD": None,
             "TILE": ProductTile(*tile),
@@ -113,6 +113,7 @@ def plan_launch(
                 splits_k=True,
             ),
         }
-        name = f"{weights.name}_{problem.a.dtype.short_name}_{'x'.join(map(str, tile))}"
+        codes = f"q{loader.bits.value}" if loader.codes.value == "unsigned" else loader.codes.value
+        name = f"{codes}_{problem.a.dtype.short_name}_{'x'.join(map(str, tile))}"
         registers = start_registers(tiling.residents)
         plan.launches.append(Launch(sm90_gemm, name, programs, arguments, registers=registers))

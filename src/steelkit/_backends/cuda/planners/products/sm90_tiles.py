@@ -14,14 +14,14 @@ from steelkit._backends.cuda.planners.matrices import (
     reaches_tma,
 )
 from steelkit._backends.cuda.planners.products import gemm_tiles
-from steelkit._backends.cuda.planners.products.gemm_tiles import LONGEST_SIDE, Tile
+from steelkit._backends.cuda.planners.products.gemm_tiles import LONGEST_SIDE, STEP_BYTES, Tile
+from steelkit._backends.cuda.planners.products.loaders import columns_of_scale
 from steelkit._backends.cuda.sm90.traits import WARPGROUP_THREADS, tile_widths
 from steelkit._integers import ceil_div, round_up
 from steelkit._ir.problems import ProductProblem
 from steelkit._ir.view import View, only_views
 from steelkit._sizes import recorded
 
-TILE_K = 64  # of a step: the widest swizzle, in halves
 LINE = 64  # halves in a cache line
 
 _WIDTH_STEP = 16
@@ -30,6 +30,7 @@ _MAX_SHORT_STAGES = 8
 _MAX_STAGES = 12
 _STAGING_BYTES = 32 << 10  # for each tile that is being worked on
 _DATA_REGISTERS = 180  # of a thread, for the accumulator and the epilogue's operands
+_LATE_REGISTERS = 16  # that the mainloop frees for operands that are loaded after it
 _LARGE_WEIGHT = 1 << 23  # elements, from which clusters pay even in a single wave
 _FEW_ROWS = 16  # up to which the portable kernel streams the weights faster
 _LEAST_STREAMED = 1 << 19  # elements of `b`: for fewer, descriptors cost more than they save
@@ -92,6 +93,12 @@ _FOR_A_LARGE_WEIGHT = (
     replace(_MEDIUM, is_swapped=True, cluster_n=2),
     replace(_LARGE, is_swapped=True, cluster_m=2),
 )
+_FOR_FLOAT8 = (
+    Sm90Tiling(64, 64),
+    _SMALL,
+    Sm90Tiling(128, 128, consumers=2, cluster_m=2),
+    Sm90Tiling(128, 256, consumers=2, cluster_m=2),
+)
 # For batches, masks and segments, each in any cluster that they allow.
 _FOR_MANY_MATRICES = (
     _LARGE,
@@ -116,12 +123,11 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> Sm90Tiling | N
     limits = gemm_tiles.tile_limits(problem)
     is_possible = (
         hardware.has_gluon
-        and a.dtype is b.dtype
-        and a.dtype.is_half
+        and ((a.dtype is b.dtype and a.dtype.is_half) or _suits_float8_loader(problem))
         and all(side >= WARPGROUP_ROWS for side in (n, *limits))
         and (m >= WARPGROUP_ROWS or _streams_a_weight(problem))
-        and reaches_tma(a, n, hardware)
-        and reaches_tma(b, gemm_tiles.reuse_of_b(problem), hardware)
+        and reaches_tma(a.transpose() if a.dtype.is_float8 else a, n, hardware, a.dtype.is_float8)
+        and reaches_tma(b, gemm_tiles.reuse_of_b(problem), hardware, b.dtype.is_float8)
         and (problem.totals or all(can_store_by_tma(x, hardware) for x in problem.outputs))
         and _can_follow_schedule(problem)
     )
@@ -137,8 +143,18 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> Sm90Tiling | N
     epilogue = _STORE_STEPS * stores + _STEPS_PER_NODE * (len(problem.epilogue.nodes) + nodes)
     search = _search(tilings, epilogue, problem.segmented_axis == "m", hardware.sm_count)
     sizes = math.prod(problem.batch_shape), round_up(m, _WIDTH_STEP), round_up(n, _WIDTH_STEP)
-    best, width = search(*sizes, ceil_div(k, TILE_K))
+    best, width = search(*sizes, ceil_div(k, step_k(problem)))
     return replace(tilings[best], width=width)
+
+
+def step_k(problem: ProductProblem) -> int:
+    return STEP_BYTES // problem.a.dtype.itemsize
+
+
+def _suits_float8_loader(problem: ProductProblem) -> bool:
+    are_float8 = problem.a.dtype.is_float8 and problem.b.dtype.is_float8
+    shares_scales = not problem.scales or columns_of_scale(problem) > 1
+    return are_float8 and shares_scales and not (problem.schedule or problem.totals)
 
 
 def as_stored(problem: ProductProblem) -> ProductProblem:
@@ -164,7 +180,9 @@ def _candidates(problem: ProductProblem, hardware: Hardware) -> Iterator[Sm90Til
     limits, clusters = gemm_tiles.tile_limits(problem), _clusters(problem, hardware)
     # An operand of the result's shape leaves no registers for a large tile, so needs ping-pong.
     loads_tiles = any(all(view.strides[-2:]) for view in only_views(problem.operands))
-    if _is_one_matrix(problem):
+    if problem.a.dtype.is_float8:
+        listed = [*_FOR_FLOAT8]
+    elif _is_one_matrix(problem):
         _, n, k = problem.sizes
         is_large = k > _SHORT_K and n * k >= _LARGE_WEIGHT and not loads_tiles
         listed = [*(_FOR_A_LARGE_WEIGHT if is_large else _FOR_A_SMALL_WEIGHT)]
@@ -229,7 +247,7 @@ def _search(
 
 def _can_follow_schedule(problem: ProductProblem) -> bool:
     if problem.segmented_axis != "k":
-        return not gemm_tiles.scales_blocks(problem)
+        return not (problem.masks and gemm_tiles.scales_blocks(problem))
     # TMA can cut a block short only between rows of memory, and the kernel writes every member.
     k_counts_rows = is_transposed(problem.a) and not is_transposed(problem.b)
     return k_counts_rows and not gemm_tiles.is_sparse(problem)
@@ -260,7 +278,7 @@ def _registers(problem: ProductProblem, tiling: Sm90Tiling, hardware: Hardware) 
 
     landing = landing_operand(problem, tiling, hardware)
     loaded = [operand for number, operand in enumerate(problem.operands) if number != landing]
-    return sums + sum(map(held, only_views(loaded)))
+    return sums + sum(map(held, only_views(loaded))) - _LATE_REGISTERS * problem.a.dtype.is_float8
 
 
 def _is_staged_whole(problem: ProductProblem, tiling: Sm90Tiling) -> bool:
@@ -284,10 +302,10 @@ def choose_buffers(problem: ProductProblem, tiling: Sm90Tiling, hardware: Hardwa
     fitting = _STAGING_BYTES // (least_staged * column_bytes)
     slice_width = min(tiling.n, fitting)
     slice_bytes = 0 if problem.totals else slice_width * column_bytes * tiling.turns
-    stage_bytes = (tiling.m + tiling.n) * TILE_K * problem.a.dtype.itemsize
+    stage_bytes = (tiling.m + tiling.n) * STEP_BYTES
     room = hardware.shared_bytes - BARRIER_BYTES
     stages = min((room - least_staged * slice_bytes) // stage_bytes, _MAX_STAGES)
-    if stages * TILE_K < k <= _SHORT_K:
+    if stages * step_k(problem) < k <= _SHORT_K:
         stages = min(stages, _MAX_SHORT_STAGES)
     if problem.totals:
         return Buffers(stages, 0, 0)

@@ -38,7 +38,7 @@ _MAX_OUTER_K = {False: 4, True: 8}
 
 def choose_tiling(problem: ProductProblem, hardware: Hardware) -> GemmTiling | None:
     (m, n, k), arithmetic = problem.sizes, arithmetic_of(problem, hardware)
-    if arithmetic.operand.itemsize <= 2 or problem.segments:
+    if arithmetic.operand.itemsize <= 2 or problem.segments or problem.scales:
         return None
     is_float32 = arithmetic.operand is DType.float32
     if is_float32 and arithmetic.precision == "ieee" and k < LEAST_TF32X3_K:

@@ -11,9 +11,11 @@ import triton
 import triton.language as tl
 
 from steelkit._backends.cuda.portable.matrices import Arithmetic, multiply_add
-from steelkit._backends.cuda.portable.operands import Positions, load_all, locate
+from steelkit._backends.cuda.portable.operands import Positions, along, load_all, locate
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
+from steelkit._backends.cuda.portable.products.block_scales import locate_scales
 from steelkit._backends.cuda.portable.products.live_blocks import share_of_list
+from steelkit._backends.cuda.portable.products.packed import add_products, unit_codes
 from steelkit._backends.cuda.portable.products.schedule import count_tiles, has_pieces, place_tile
 from steelkit._backends.cuda.portable.products.segments import read_entry
 from steelkit._backends.cuda.portable.products.tiles import (
@@ -85,6 +87,11 @@ def _work_tile(
         product = _sum_range(a, b, tile, start, stop, TILE, ARITHMETIC)
     elif schedule.live is not None:
         product = _sum_live_blocks(a, b, tile, schedule, split, sizes.splits, TILE, ARITHMETIC)
+    elif TILE.m == 1:
+        product = _sum_one_row(a, b, tile, split * steps, steps, TILE, ARITHMETIC)
+    elif schedule.scales is not None:
+        first = split * steps
+        product = _sum_scaled_steps(a, b, tile, first, steps, schedule, sizes, TILE, ARITHMETIC)
     else:
         product = _sum_steps(a, b, tile, split * steps, steps, TILE, ARITHMETIC)
     if FOLD is None:
@@ -100,6 +107,36 @@ def _sum_steps(a, b, tile, first, steps, TILE: ProductTile, ARITHMETIC: Arithmet
     product = tl.zeros((TILE.m, TILE.n), ARITHMETIC.accumulator)
     for step in range(steps):
         product = _add_step(product, a, b, tile, (first + step) * TILE.k, TILE, ARITHMETIC)
+    return product
+
+
+@triton.jit
+def _sum_one_row(a, b, tile, first, steps, TILE: ProductTile, ARITHMETIC: Arithmetic):
+    """On the FMA units, for quantized weights. A thread sums its own units of each column."""
+    batch, row, column = tile
+    sums = tl.zeros((TILE.n, TILE.k // unit_codes(b.bits)), ARITHMETIC.accumulator)
+    for step in range(first, first + steps):
+        values = a.load(a, batch, row, step * TILE.k, 1, TILE.k, ARITHMETIC).to(sums.dtype)
+        sums = add_products(b, sums, values, batch, column, step * TILE.k)
+    return tl.sum(sums, 1)[None, :]
+
+
+@triton.jit
+def _sum_scaled_steps(
+    a, b, tile, first, steps, schedule, sizes, TILE: ProductTile, ARITHMETIC: Arithmetic
+):
+    batch, row, column = tile
+    rows, columns = along(row, TILE.m, 0), along(column, TILE.n, 1)
+    COLUMNS: tl.constexpr = schedule.scales.columns
+    if TILE.n <= COLUMNS:
+        columns = column
+    product = tl.zeros((TILE.m, TILE.n), ARITHMETIC.accumulator)
+    for step in range(first, first + steps):
+        of_a, of_b = locate_scales(
+            schedule.scales, batch, rows, columns, step * TILE.k, sizes, COLUMNS
+        )
+        sums = _add_step(tl.zeros_like(product), a, b, tile, step * TILE.k, TILE, ARITHMETIC)
+        product += sums * tl.load(of_a) * tl.load(of_b)
     return product
 
 

@@ -23,6 +23,7 @@ class Schedule(NamedTuple):
     live: Any  # the LiveBlocks of a masked product
     segments: Any  # a SegmentList
     axis: Any  # a constant: "m", "n" or "k" with segments, and otherwise ""
+    scales: Any = None  # the BlockScales of a dense product
 
 
 @triton.constexpr_function

@@ -1,4 +1,4 @@
-"""outputs = epilogue(a @ b, *operands) for halves, by any Schedule, and with `a` in any format.
+"""outputs = epilogue(a @ b, *operands) for halves, float8 or a packed `a`, by any Schedule.
 
 Two consumer warpgroups cooperate on a large tile, and each takes half of its rows. They take small
 tiles in turn (ping-pong), so that one's epilogue overlaps the other's mainloop. The epilogue's
@@ -162,12 +162,15 @@ def _consume(
             tile, phase = Corner(place[2 : 2 + RANK], top, place[1]), iteration // TURNS & 1
             sizes = shared.sizes
             groups = accumulator_positions(tile, sizes, ROWS, TILE.n)
-            requests = [_request(operand, tile, groups, first, landed) for operand in operands]
+            if not TRAITS.requests_late:
+                requests = [_request(operand, tile, groups, first, landed) for operand in operands]
 
             sums = gl.zeros((ROWS, TILE.n), gl.float32, accumulator_layout(TILE.n))
             job = (tile, step, steps, phase)
             sums = loader.mainloop(loader, sums, shared, job, TILE, TRAITS, CONSUMER)
             sums = gl.convert_layout(sums, accumulator_layout(TILE.n), assert_trivial=True)
+            if TRAITS.requests_late:
+                requests = [_request(operand, tile, groups, first, landed) for operand in operands]
             values = [_receive(request, sums, landed, phase) for request in requests]
 
             if AXIS == "m":

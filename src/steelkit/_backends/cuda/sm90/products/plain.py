@@ -3,7 +3,7 @@
 TMA brings the blocks of `a` as they lie in memory. A loader is a tuple of whatever else their
 format needs, and of two functions, which each take the loader first:
 
-- `column(self, k)`, for the producer: the column of the array at which a step begins.
+- `corner(self, row, k)`, for the producer: the row and column of the array at which a block begins.
 - `mainloop(self, sums, ...)`, for a consumer: add a tile's products, and release its stages.
 """
 
@@ -21,8 +21,8 @@ from steelkit._backends.cuda.sm90.traits import GemmTraits
 
 
 @gluon.jit
-def _column(self, k):
-    return k
+def same_corner(self, row, k):
+    return row, k
 
 
 @gluon.jit
@@ -51,5 +51,5 @@ def _mainloop(
 
 
 class PlainLoader(NamedTuple):
-    column: Any = _column
+    corner: Any = same_corner
     mainloop: Any = _mainloop

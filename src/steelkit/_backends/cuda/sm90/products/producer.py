@@ -91,13 +91,14 @@ def _block_number(schedule, in_lists, entry, exists):
 def _load_step(shared, step, a, b, loader, tile, k, TILE: ProductTile, TRAITS: GemmTraits):
     B_COLUMNS: gl.constexpr = b.block_shape[len(b.block_shape) - 1 - TRAITS.b_transposed]
     A_BYTES: gl.constexpr = TRAITS.consumers_per_tile * a.block_type.nbytes
-    pipeline, column = shared.pipeline, loader.column(loader, k)
+    pipeline = shared.pipeline
     slot = pipelines.acquire(pipeline, step)
     expect(pipeline.full, slot, A_BYTES + shared.width * (b.block_type.nbytes // B_COLUMNS))
     full = pipeline.full.memory.index(slot)
     for consumer in gl.static_range(TRAITS.consumers_per_tile):
         top = tile.row + consumer * (TILE.m // TRAITS.consumers_per_tile)
-        place = pipelines.place_of(a, tile.batch, top, column, TRAITS.a_transposed)
+        row, column = loader.corner(loader, top, k)
+        place = pipelines.place_of(a, tile.batch, row, column, TRAITS.a_transposed)
         block = pipeline.buffers[1 + consumer].index(slot)
         clusters.multicast(TRAITS.cluster_n, step, a, place, full, block)
     whole = pipeline.buffers[0].index(slot)

@@ -1,9 +1,9 @@
-"""The sm90 loader of Affine weights. A consumer decodes them into the left operand's registers.
+"""The sm90 loader of quantized weights. A consumer decodes them into the left operand's registers.
 
 The tensor cores want each thread to hold two neighbours out of every eight columns. Instead, a
-thread takes a contiguous quarter of a step's words, which has one scale, and pairs each code in the
-first half of a unit with the same code in the second half. A weight then costs two instructions and
-no shuffle. The order of K does not matter, as long as `shuffle_k` gives the other operand the same.
+thread takes a contiguous quarter of a step's words, and pairs each code in the first half of a unit
+with the same code in the second half. An affine weight then costs two instructions and no shuffle.
+The order of K does not matter, as long as `shuffle_k` gives the other operand the same.
 """
 
 from typing import Any, NamedTuple
@@ -20,22 +20,23 @@ from steelkit._backends.cuda.portable import operands
 from steelkit._backends.cuda.portable.matrices import load_block
 from steelkit._backends.cuda.portable.operands import Positions, along, at, below, locate
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
-from steelkit._backends.cuda.portable.products.affine import WORD_BITS, unit_words
+from steelkit._backends.cuda.portable.products.packed import WORD_BITS, unit_codes, unit_words
 from steelkit._backends.cuda.portable.products.tiles import ProductTile
 from steelkit._backends.cuda.sm90 import pipelines
 from steelkit._backends.cuda.sm90.hints import recomputed
+from steelkit._backends.cuda.sm90.products.decoding import factors_of_slice, weights_of
 from steelkit._backends.cuda.sm90.products.producer import first_k
 from steelkit._backends.cuda.sm90.traits import GemmTraits
 
 QUARTERS = gl.constexpr(4)  # the threads that share a row
 _ROWS = gl.constexpr(WARPGROUP_ROWS)
 _SLICE = gl.constexpr(64)  # of K: one is decoded while the one before it is multiplied
-_STEPS_AHEAD = gl.constexpr(4)  # whose scales and biases are loaded together
+_STEPS_AHEAD = gl.constexpr(4)  # whose factors are loaded together
 
 
 @gluon.jit
-def _column(self, k):
-    return k // WORD_BITS * self.bits
+def _corner(self, row, k):
+    return row, k // WORD_BITS * self.bits
 
 
 @gluon.jit
@@ -51,20 +52,22 @@ def _mainloop(
         pending = _load_factors(self, tile, shared.sizes, k, TILE)
         # Counted from 0 and not from `first`: see "Loop bounds" in versions.py.
         for done in range(start, gl.minimum(start + _STEPS_AHEAD, steps)):
-            scale, bias = [_twice(queue.to(gl.int16)) for queue in queues]
+            factors = [queue.to(gl.int16) for queue in queues]
             queues = [queue >> 16 for queue in queues]
-            sums = _add_step(self, sums, shared.pipeline, first + done, scale, bias, CONSUMER, TILE)
+            sums = _add_step(self, sums, shared.pipeline, first + done, factors, CONSUMER, TILE)
             pipelines.release(shared.pipeline, first + done, True, TRAITS.cluster_size)
     return sums
 
 
-class AffineLoader(NamedTuple):
-    scales: Any  # Strided over the batch, the rows and the groups
-    biases: Any
-    groups: Any  # in a row
-    bits: Any  # this and the rest are constants
+class PackedLoader(NamedTuple):
+    factors: Any  # each is Strided over the batch, the rows and the spans
+    spans: Any  # in a row
+    span: Any  # of K, that has one of each factor. This and the rest are constants.
+    codes: Any  # these four are an Encoding's
+    bits: Any
     group_size: Any
-    column: Any = _column
+    scales: Any
+    corner: Any = _corner
     mainloop: Any = _mainloop
 
 
@@ -76,7 +79,7 @@ def shuffle_k(
 
     A program copies one step of some rows. Bound by memory bandwidth, or by the time of a launch.
     """
-    PAIRS: tl.constexpr = 16 * unit_words(BITS) // BITS  # of codes, in a unit
+    PAIRS: tl.constexpr = unit_codes(BITS) // 2  # of codes, in a unit
     gdc_launch_dependents()  # at once, as this copy is too short to hide the product's start
     follow_earlier_kernels()
     program = tl.program_id(0).to(steps.dtype)
@@ -90,7 +93,7 @@ def shuffle_k(
 
 
 @gluon.jit
-def _add_step(self, sums, pipeline, step, scale, bias, CONSUMER: gl.constexpr, TILE: ProductTile):
+def _add_step(self, sums, pipeline, step, factors, CONSUMER: gl.constexpr, TILE: ProductTile):
     SLICES: gl.constexpr = TILE.k // _SLICE
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, sums.type.layout, 2)
     WORDS: gl.constexpr = TILE.k * self.bits // WORD_BITS
@@ -98,7 +101,7 @@ def _add_step(self, sums, pipeline, step, scale, bias, CONSUMER: gl.constexpr, T
     words = _own_words(pipelines.block_of(pipeline, step, 1 + CONSUMER, False), WORDS)
     other = pipelines.block_of(pipeline, step, 0, False)
     for number in gl.static_range(SLICES):
-        weights = _weights(words, scale, bias, self.bits, other.dtype, number)
+        weights = _weights(self, words, factors, other.dtype, number)
         weights = gl.convert_layout(weights, OPERAND, assert_trivial=True)
         block = other.slice(number * _SLICE, _SLICE, 1).permute((1, 0))
         pending = hopper.warpgroup_mma(weights, block, sums, is_async=True)
@@ -109,16 +112,19 @@ def _add_step(self, sums, pipeline, step, scale, bias, CONSUMER: gl.constexpr, T
 
 @gluon.jit
 def _load_factors(self, tile, sizes, k, TILE: ProductTile):
-    """The scales and the biases of a few steps. They share a sector, which L1 would evict."""
+    """Each factor of a few steps. They share a sector, which L1 would evict."""
     top = recomputed(tile.row)  # or the rows' addresses would stay in registers
     row = gl.minimum(top + gl.arange(0, _ROWS, gl.SliceLayout(1, _QUARTERED)), sizes.m - 1)
-    scales, biases = (), ()
-    for step in gl.static_range(_STEPS_AHEAD):
-        group = gl.minimum((k + step * TILE.k) // self.group_size, self.groups - 1)
-        groups = (Positions(tile.batch, True), at(row[:, None]), at(group))
-        scales = scales + (gl.load(locate(self.scales, groups)),)
-        biases = biases + (gl.load(locate(self.biases, groups)),)
-    return scales, biases
+    found = ()
+    for number in gl.static_range(len(self.factors)):
+        halves = ()
+        for step in gl.static_range(_STEPS_AHEAD):
+            span = gl.minimum((k + step * TILE.k) // self.span, self.spans - 1)
+            groups = (Positions(tile.batch, True), at(row[:, None]), at(span))
+            value = gl.load(locate(self.factors[number], groups))
+            halves = halves + (value.to(gl.uint16) if value.dtype.is_int() else value,)
+        found = found + (halves,)
+    return found
 
 
 @gluon.jit
@@ -126,11 +132,6 @@ def _queue(halves):
     """Four halves in an int64, the first lowest."""
     CODE: gl.constexpr = "mov.b64 $0, {$1, $2, $3, $4};"
     return gl.inline_asm_elementwise(CODE, "=l,h,h,h,h", halves, gl.int64, True, 1)
-
-
-@gluon.jit
-def _twice(half):
-    return gl.inline_asm_elementwise("mov.b32 $0, {$1, $1};", "=r,h", [half], gl.int32, True, 1)
 
 
 @gluon.jit
@@ -170,17 +171,14 @@ def _unstack(words):
 
 
 @gluon.jit
-def _weights(words, scale, bias, BITS: gl.constexpr, HALF: gl.constexpr, NUMBER: gl.constexpr):
+def _weights(self, words, factors, HALF: gl.constexpr, NUMBER: gl.constexpr):
     """The weights of one slice of a step."""
     PAIRS: gl.constexpr = _SLICE // (2 * QUARTERS)
-    CODE: gl.constexpr = _pair_assembly(BITS, HALF.is_bf16())
-    codes = _pairs(words, BITS, NUMBER * PAIRS, 1, PAIRS).reshape(_ROWS, QUARTERS, PAIRS)
+    codes = _pairs(words, self.bits, NUMBER * PAIRS, 1, PAIRS).reshape(_ROWS, QUARTERS, PAIRS)
     BY_QUARTER: gl.constexpr = gl.SliceLayout(2, codes.type.layout)
-    scale = gl.convert_layout(scale, BY_QUARTER, assert_trivial=True)[:, :, None]
-    bias = gl.convert_layout(bias, BY_QUARTER, assert_trivial=True)[:, :, None]
-    lows, highs = gl.inline_asm_elementwise(
-        CODE, "=h,=h,r,r,r", [codes, scale, bias], (gl.int16, gl.int16), False, 1
-    )
+    own = factors_of_slice(self, factors, NUMBER * 2 * PAIRS)
+    own = [gl.convert_layout(x, BY_QUARTER, assert_trivial=True)[:, :, None] for x in own]
+    lows, highs = weights_of(self, codes, own, HALF)
     return gl.join(lows, highs).permute(0, 2, 1, 3).reshape(_ROWS, _SLICE).to(HALF, bitcast=True)
 
 
@@ -213,30 +211,6 @@ def _abreast(words, UNIT: gl.constexpr, NUMBER: gl.constexpr):
 @gluon.jit
 def _blend(inside, outside, MASK: gl.constexpr):
     return outside ^ ((inside ^ outside) & MASK)
-
-
-@gluon.constexpr_function
-def _pair_assembly(bits, is_bfloat16):
-    """A code is put in the mantissa of a power of two whose last bit is worth 1: 128 or 1024."""
-    pair, power = ("bf16x2", 0x43004300) if is_bfloat16 else ("f16x2", 0x64006400)
-    and_or = 0xEA
-    if is_bfloat16 and bits == 8:  # the top bit does not fit, so it turns a second 128 into 256
-        exact = f"""
-            lop3.b32 top, $2, 0x00800080, power, {and_or};
-            lop3.b32 codes, $2, 0x007F007F, power, {and_or};
-            mov.b32 power, 0x43804380;
-            sub.{pair} codes, codes, power;
-            add.{pair} codes, codes, top;"""
-    else:
-        exact = f"""
-            lop3.b32 codes, $2, {((1 << bits) - 1) * 0x10001}, power, {and_or};
-            sub.{pair} codes, codes, power;"""
-    return f"""{{
-        .reg .b32 codes, top, power;
-        mov.b32 power, {power};{exact}
-        fma.rn.{pair} codes, codes, $3, $4;
-        mov.b32 {{$0, $1}}, codes;
-    }}"""
 
 
 @gluon.constexpr_function

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import random
 import statistics
 import time
@@ -95,6 +96,9 @@ class Arena(ABC):
     def cast(self, array: Any, dtype: DType) -> Any: ...
 
     @abstractmethod
+    def bits_as(self, array: Any, dtype: DType) -> Any: ...
+
+    @abstractmethod
     def vendors(
         self, formula: Formula, gpu_name: str, dtype: DType = DType.float32
     ) -> dict[str, Contender]:
@@ -171,14 +175,15 @@ class CpuArena(Arena):
         threadpoolctl.threadpool_limits(threads)
 
     def timer(self, contender: Contender, inputs: Inputs, heats: bool) -> Timer:
-        call = functools.partial(contender.function, *contender.convert(*inputs[0]))
+        sets = (contender.convert(*arrays) for arrays in inputs)
+        calls = itertools.cycle([functools.partial(contender.function, *each) for each in sets])
 
         def stint() -> float:
             wait_for_idle_threads()
-            call()
+            next(calls)()
             times, stop = [], time.perf_counter() + self._stint_seconds
             while (start := time.perf_counter()) < stop:
-                call()
+                next(calls)()
                 times.append(time.perf_counter() - start)
             return statistics.median(times)
 
@@ -201,6 +206,9 @@ class CpuArena(Arena):
 
     def cast(self, array: Any, dtype: DType) -> Any:
         return np.asarray(array, dtype.numpy)
+
+    def bits_as(self, array: Any, dtype: DType) -> Any:
+        return array.view(dtype.numpy)
 
     def vendors(
         self, formula: Formula, gpu_name: str, dtype: DType = DType.float32

@@ -103,6 +103,9 @@ class CudaArena(Arena):
     def cast(self, array: Any, dtype: DType) -> Any:
         return array.to(getattr(self.module, dtype.name))
 
+    def bits_as(self, array: Any, dtype: DType) -> Any:
+        return array.view(getattr(self.module, dtype.name))
+
     def vendors(
         self, formula: Formula, gpu_name: str, dtype: DType = DType.float32
     ) -> dict[str, Contender]:

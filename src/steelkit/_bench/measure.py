@@ -16,6 +16,7 @@ from steelkit._ir.expr.trace import flatten
 _OURS = "steelkit"
 _CACHES_OF_INPUT = 3
 _MAX_INPUT_SETS = 128
+_COLD_BYTES = 200 << 20  # a few times the last cache that some cores of a server share
 
 # Relative to an element's size plus the typical one's: each rounding to a half, or float32's
 # rounding over sums of some thousands of terms.
@@ -39,10 +40,13 @@ def measure(arena: Arena, case: Case, trial: Trial) -> Row:
 
     on_host = case.family in ("host", "shapes")
     moving = trial.traffic / arena.roofline.bandwidth()
-    computing = trial.flops and trial.flops / arena.roofline.peak(parse_dtype(results[0].dtype))
+    dtype, multiple = trial.peak or (parse_dtype(results[0].dtype), 1)
+    computing = trial.flops and trial.flops / (multiple * arena.roofline.peak(dtype))
     cached = _CACHES_OF_INPUT * arena.cache_bytes
     while not on_host and len(inputs) < min(cached / trial.traffic, _MAX_INPUT_SETS):
         inputs.append(trial.make_inputs())
+    while trial.is_cold and len(inputs) < min(_COLD_BYTES / trial.traffic, _MAX_INPUT_SETS):
+        inputs.append([array.copy("K") for array in inputs[0]])
 
     def timer(contender: Contender) -> Any:
         if on_host:
@@ -92,5 +96,5 @@ def _agrees(arena: Arena, trial: Trial, result: Any, reference: Any) -> bool:
     of_kin = sum(squares.mean(axes, keepdims=True) for axes in trial.kin_axes)
     typical = (squares.mean() + squares.mean(-1)[..., None] + of_kin) ** 0.5
     tolerance = _TOLERANCES.get(dtype, 0) * (trial.half_roundings if dtype.is_half else 1)
-    allowed = tolerance * (abs(reference) + typical)
+    allowed = (trial.tolerance or tolerance) * (abs(reference) + typical)
     return result.shape == reference.shape and bool((abs(result - reference) <= allowed).all())

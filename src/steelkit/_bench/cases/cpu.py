@@ -5,6 +5,7 @@ from steelkit._bench.cases.groups import (
     F16,
     F32,
     F64,
+    FLOAT_MODES,
     LAYOUTS,
     cube,
     fold_groups,
@@ -13,7 +14,7 @@ from steelkit._bench.cases.groups import (
     shape_groups,
 )
 from steelkit._bench.contenders import is_installed
-from steelkit._bench.trials import folded, training, variants
+from steelkit._bench.trials import folded, from_memory, training, variants
 from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.experts import sorted_experts
 from steelkit._bench.trials.folds import along_axis, tiny_call
@@ -25,7 +26,7 @@ from steelkit._bench.trials.products import (
     product,
     tiny_product,
 )
-from steelkit._bench.trials.quantized import packed_product
+from steelkit._bench.trials.quantized import packed_product, rounded_product
 from steelkit._bench.trials.settings import beside_busy_process, between_torch_ops, new_process
 from steelkit._bench.trials.variants import ALIBI, RELATIVE, SOFTCAP
 from steelkit._ir.dtypes import DType
@@ -158,6 +159,20 @@ CASES = [
         "4-bit weights, many rows",
         packed_product,
         *((F32, (m, *sizes)) for m, sizes in zip((256, 251), _QUANTIZED, strict=True)),
+    ),
+    *group(
+        "quantized",
+        "Weights from memory",
+        from_memory(packed_product),
+        *((F32, (m, *_WEIGHTS), bits) for bits in (4, 8) for m in (1, 2, 4)),
+        *((F32, (1, *_WEIGHTS), mode) for mode in FLOAT_MODES),
+    ),
+    *group(
+        "quantized",
+        "Rounded to 8 bits",
+        rounded_product,
+        *(((m, *_WEIGHTS), bits) for bits in (4, 8) for m in (1, 4, 16, 512)),
+        *(((m, *_QUANTIZED[0]), bits) for bits in (4, 8) for m in (1, 64)),
     ),
     *group(
         "experts",

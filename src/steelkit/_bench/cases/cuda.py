@@ -8,6 +8,7 @@ from steelkit._bench.cases.groups import (
     F16,
     F32,
     F64,
+    FLOAT_MODES,
     LAYOUTS,
     cube,
     fold_groups,
@@ -23,6 +24,7 @@ from steelkit._bench.trials.products import (
     fused_product,
     masked_product,
     product,
+    scaled_product,
 )
 from steelkit._bench.trials.quantized import packed_product, quantized_experts
 from steelkit._bench.trials.variants import ALIBI, RELATIVE, SOFTCAP
@@ -69,6 +71,12 @@ CASES = [
     *group("gemm", "GEMM, float32", product, (F32, cube(4096))),
     *group(
         "gemm",
+        "GEMM, float8",
+        scaled_product,
+        *((cube(side), by) for side in (4096, 8192) for by in ("tensor", "rows", "blocks")),
+    ),
+    *group(
+        "gemm",
         "GEMM + epilogue",
         fused_product,
         *((BF16, _MLP_UP, name) for name in ("bias + GELU", "SwiGLU gate", "residual")),
@@ -105,6 +113,12 @@ CASES = [
     ),
     *group(
         "quantized",
+        "Small floats",
+        packed_product,
+        *((BF16, (m, 28672, 8192), mode) for mode in FLOAT_MODES for m in (1, 16)),
+    ),
+    *group(
+        "quantized",
         "Other packed weights",
         packed_product,
         *((BF16, (1, 28672, 8192), bits) for bits in (2, 3, 5, 6, 8)),
@@ -126,7 +140,7 @@ CASES = [
         "Quantized experts",
         quantized_experts,
         (BF16, (128, 8, 768, 2048)),
-        (BF16, (32, 32 * 512, 2048, 2048)),
+        *((BF16, (64, 64 * m, 2048, 2048), kind) for kind in (4, "mxfp4") for m in (1, 8, 512)),
     ),
     *group(
         "attention",

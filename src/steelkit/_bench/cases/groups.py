@@ -10,6 +10,7 @@ from steelkit._ir.dtypes import DType
 
 BF16, F16, F32, F64 = DType.bfloat16, DType.float16, DType.float32, DType.float64
 LAYOUTS = ("nt", "nn", "tn", "tt")
+FLOAT_MODES = ("mxfp4", "nvfp4", "mxfp8")
 
 
 class Case(NamedTuple):

@@ -21,6 +21,13 @@ class Trial(NamedTuple):
     # Each names axes along which elements have errors of one size, whatever their own sizes.
     kin_axes: tuple[tuple[int, ...], ...] = ()
     half_roundings: int = 2  # on the way to an element, if the result is a half
+    tolerance: float | None = None  # if not that of the result's dtype
+    peak: tuple[DType, int] | None = None  # its top rate, as a multiple of a dtype's
+    is_cold: bool = False  # whether even a CPU must read the inputs from memory
+
+
+def from_memory(trial: Callable[..., Trial]) -> Callable[..., Trial]:
+    return lambda *arguments: trial(*arguments)._replace(is_cold=True)
 
 
 def in_float64(arena: Arena, formula: Formula) -> Callable[..., Any]:

@@ -48,7 +48,37 @@ def product(arena: Arena, dtype: DType, sizes: Sequence[int], layout: str = "nt"
 def byte_product(arena: Arena, sizes: Sequence[int]) -> Trial:
     """Of int8 matrices, against PyTorch's one product that sums them in int32."""
     peer = arena.libraries["PyTorch"](lambda torch, a, b: torch._int_mm(a, b))
-    return product(arena, DType.int8, sizes)._replace(peers={"torch._int_mm": peer})
+    peak = (DType.bfloat16, 2) if isinstance(arena, CudaArena) else (DType.float32, 4)
+    return product(arena, DType.int8, sizes)._replace(peers={"torch._int_mm": peer}, peak=peak)
+
+
+def scaled_product(arena: Arena, sizes: Sequence[int], scaling: str) -> Trial:
+    """Of float8 on a GPU. `scaling` is "tensor", "rows" or "blocks"."""
+    (m, n, k), dtype, torch = sizes, DType.float8_e4m3fn, arena.module
+    shapes = {"tensor": [(1, 1)] * 2, "rows": [(m, 1), (1, n)]}
+    shapes["blocks"] = [(m, k // 128), (k // 128, n // 128)]
+
+    def make_inputs() -> list[Any]:
+        scales = [1 + arena.normal(DType.float32, *shape) / 8 for shape in shapes[scaling]]
+        if scaling == "blocks":  # cuBLAS takes only these layouts
+            scales = [x.T.contiguous().T for x in scales]
+        return [*_matrices(arena, dtype, sizes, "nt"), *scales]
+
+    def scaled(matrix: Any, scales: Any) -> Any:
+        for axis, size in enumerate(matrix.shape):
+            scales = scales.repeat_interleave(size // scales.shape[axis], axis)
+        return matrix.double() * scales
+
+    return Trial(
+        label(f"scaled_mm by {scaling}", dtype, *sizes),
+        make_inputs,
+        sk.scaled_mm,
+        {"torch._scaled_mm": Contender(lambda *x: torch._scaled_mm(*x, out_dtype=torch.bfloat16))},
+        lambda a, b, of_a, of_b: scaled(a, of_a) @ scaled(b, of_b),
+        traffic=m * k + k * n + 2 * m * n,
+        flops=2 * m * n * k,
+        peak=(DType.bfloat16, 2),
+    )
 
 
 def tiny_product(arena: Arena, dtype: DType, sizes: Sequence[int]) -> Trial:

@@ -14,7 +14,16 @@ from support.numerics import HALVES, is_float
 
 SCAN_FLAGS = {"reverse": False, "inclusive": True}
 OURS_ALONE = {"epilogue", "prologue", "operands", "dtype", "sinks", "window_size", "query_offset"}
-WITHOUT_PEERS = {"map", "rowwise", "rms_norm", "layer_norm", "log_softmax", "rope", "minmax"}
+WITHOUT_PEERS = {
+    "scaled_mm",
+    "map",
+    "rowwise",
+    "rms_norm",
+    "layer_norm",
+    "log_softmax",
+    "rope",
+    "minmax",
+}
 WITHOUT_PEERS |= {"cross_entropy", "linear_cross_entropy", "mean", "var", "std", "argmax", "argmin"}
 
 
@@ -97,7 +106,11 @@ def _mlx_agrees(name, arrays, arguments, options):
     """See docs/migrating.md. MLX also has narrower sums of integers, and little for float64."""
     if any(x.dtype == np.float64 or x.size == 0 for x in arrays):
         return False
-    if name in ("min", "max", "all", "any", "cummin", "cummax", "dequantize", "quantize"):
+    if options.get("group_size") in (16, 256) or options.get("bits") == 1:
+        return False
+    if name == "dequantize":  # MLX's `scale * code` overflows by itself
+        return not (abs(arrays[1]) > np.finfo(np.float32).max / 256).any()
+    if name in ("min", "max", "all", "any", "cummin", "cummax", "quantize"):
         return True
     if name == "scaled_dot_product_attention":
         q, k, *_ = arrays
@@ -142,6 +155,7 @@ def answers(call):
     if (
         call.name in WITHOUT_PEERS
         or call.options.keys() & OURS_ALONE
+        or call.options.get("precision") == "int8"
         or (is_exact_in_halves and has_halves)
     ):
         return {}

@@ -26,7 +26,7 @@ from fuzz.functions import Function, Grower, arguments_of
 TF32_ERROR = 2 * 2**-10  # each factor keeps ten bits
 
 
-def _sizes(draws, batch=()):
+def draw_sizes(draws, batch=()):
     return draws.sizes(
         3, (1 << 24) // max(math.prod(batch), 1), longest=draws.choose([263, 263, 1031])
     )
@@ -40,7 +40,7 @@ def _dtypes(draws):
 
 def draw_factors(draws, dtypes, flavours=None):
     batch = draws.batch()
-    m, n, k = _sizes(draws, batch)
+    m, n, k = draw_sizes(draws, batch)
     a = draws.array((*draws.broadcastable(batch), m, k), dtypes[0], flavours)
     return a, draws.array((*draws.broadcastable(batch), k, n), dtypes[1], flavours)
 
@@ -59,7 +59,7 @@ def _number(draws):
     return draws.vary(draws.choose([[0.5, -2.25, 0.1, 0.0, np.inf], [3, 0, 1, 100]]))
 
 
-def _with_epilogue(draws, product, dtype, options):
+def with_epilogue(draws, product, dtype, options):
     """The Estimate of what is stored. An epilogue, if one is drawn, goes into `options`."""
     if draws.chance():
         shape = product.value.shape
@@ -91,7 +91,7 @@ def matmul(draws):
         b = draws.array(b.shape[:1], b.dtype)
     options = _options(draws)
     product, dtype = _dense(draws, a, b, options)
-    expected = _with_epilogue(draws, product, options.get("dtype", dtype), options)
+    expected = with_epilogue(draws, product, options.get("dtype", dtype), options)
     return Call("matmul", (a, b), options, expected, takes_out=True)
 
 
@@ -147,7 +147,7 @@ def block_masked_mm(draws):
         is_open = large_a.any(-1, keepdims=True) | large_b.any(-2, keepdims=True)
         product = product._replace(error=open_where(is_open, product.error))
     product = _masked(product, factors["mask_out"])
-    expected = _with_epilogue(draws, product, options.get("dtype", dtype), options)
+    expected = with_epilogue(draws, product, options.get("dtype", dtype), options)
     return Call("block_masked_mm", (a, b, block_size), options, expected, takes_out=True)
 
 
@@ -192,7 +192,7 @@ def gather_mm(draws):
 
 def segmented_mm(draws):
     shape, dtypes = draws.choose([(3,), (8,), (2, 2), (), (0,)]), _dtypes(draws)
-    m, n, k = _sizes(draws, shape)
+    m, n, k = draw_sizes(draws, shape)
     a, b = draws.array((m, k), dtypes[0]), draws.array((k, n), dtypes[1])
     segments = _indices(draws, (*shape, 2), k + 1)
     segments = np.sort(segments) if draws.vary([True, True, False]) else segments
@@ -207,11 +207,15 @@ def segmented_mm(draws):
     return Call("segmented_mm", (a, b, segments), {}, expected)
 
 
-def _format(draws):
-    return {"group_size": draws.choose([64, 32, 128]), "bits": draws.choose([4, *packed.BITS])}
+def draw_format(draws):
+    bits = draws.choose([4, 4, 8, 1, *packed.BITS])
+    return {
+        "group_size": draws.choose([64, 32, 128, 256, 16 if bits % 2 == 0 else 32]),
+        "bits": bits,
+    }
 
 
-def _weights(draws, shape, dtype, group_size, bits, flavours):
+def draw_weights(draws, shape, dtype, group_size, bits, flavours):
     *rows, length = shape
     words = draws.array((*rows, length * bits // 32), np.uint32)
     groups = (*rows, length // group_size)
@@ -219,36 +223,36 @@ def _weights(draws, shape, dtype, group_size, bits, flavours):
 
 
 def quantized_matmul(draws):
-    batch, packing, transpose = draws.batch(1), _format(draws), not draws.chance(4)
-    m, rows, length = _sizes(draws, batch)
+    batch, packing, transpose = draws.batch(1), draw_format(draws), not draws.chance(4)
+    m, rows, length = draw_sizes(draws, batch)
     length = -(-length // packing["group_size"]) * packing["group_size"]
     dtype = draws.choose(COMMON_FLOATS)
     shape = (*(batch if draws.chance(4) else ()), rows, length)
-    weights = _weights(draws, shape, dtype, **packing, flavours=[normal, normal, few_values])
+    weights = draw_weights(draws, shape, dtype, **packing, flavours=[normal, normal, few_values])
     x_dtype = draws.choose([dtype, dtype, *FLOATS[:3]])
     x = draws.array((*batch, draws.choose([m, 1]), length if transpose else rows), x_dtype)
-    product, dtype = _quantized_product(draws, x, weights, transpose, packing)
+    product, dtype = quantized_product(draws, x, weights, transpose, packing)
     options = {"transpose": transpose, **packing}
-    expected = _with_epilogue(draws, product, dtype, options)
+    expected = with_epilogue(draws, product, dtype, options)
     return Call("quantized_matmul", (x, *weights), options, expected)
 
 
 def gather_qmm(draws):
-    packing, transpose = _format(draws), not draws.chance(4)
+    packing, transpose = draw_format(draws), not draws.chance(4)
     tokens, m, rows, length = draws.sizes(4, 1 << 20, longest=263)
     length = -(-length // packing["group_size"]) * packing["group_size"]
     batches, indices, is_sorted = _picks(draws, tokens)
     dtype, flavours = draws.choose(COMMON_FLOATS), [normal, normal, few_values]
-    weights = _weights(draws, (*batches[1], rows, length), dtype, **packing, flavours=flavours)
+    weights = draw_weights(draws, (*batches[1], rows, length), dtype, **packing, flavours=flavours)
     shape = (*batches[0], draws.choose([m, 1]), length if transpose else rows)
     x = draws.array(shape, draws.choose([dtype, dtype, *FLOATS[:3]]))
     factors = picked(x, indices[0]), [picked(part, indices[1]) for part in weights]
-    product, dtype = _quantized_product(draws, *factors, transpose, packing)
+    product, dtype = quantized_product(draws, *factors, transpose, packing)
     options = {"transpose": transpose, **packing, "sorted_indices": is_sorted}
     return Call("gather_qmm", (x, *weights, *indices), options, cast(product, dtype))
 
 
-def _quantized_product(draws, x, weights, transpose, packing):
+def quantized_product(draws, x, weights, transpose, packing):
     """As `_dense`."""
     dtype = draws.backend.promote(x.dtype, weights[1].dtype)
 
@@ -272,16 +276,17 @@ def _shape_of_weights(draws, group_size):
 
 
 def quantize(draws):
-    packing = _format(draws)
+    packing = draw_format(draws)
+    packing["bits"] = max(packing["bits"], 2)  # one bit has a rule of its own
     shape = _shape_of_weights(draws, packing["group_size"])
     w = draws.array(shape, draws.choose(FLOATS), FINITE_VALUES)
     return Call("quantize", (w,), packing, tuple(map(exact, packed.quantized(w, **packing))))
 
 
 def dequantize(draws):
-    packing = _format(draws)
+    packing = draw_format(draws)
     shape = _shape_of_weights(draws, packing["group_size"])
-    weights = _weights(draws, shape, draws.choose(FLOATS), **packing, flavours=None)
+    weights = draw_weights(draws, shape, draws.choose(FLOATS), **packing, flavours=None)
     return Call("dequantize", weights, packing, _dequantized(*weights, **packing))
 
 

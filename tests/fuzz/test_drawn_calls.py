@@ -10,7 +10,7 @@ from support.layouts import poisoned
 from support.numerics import SUM_EPSILONS, is_float
 
 import steelkit as sk
-from fuzz import attention, folds, peers, products, rows
+from fuzz import attention, folds, low_precision, peers, products, rows
 from fuzz.estimates import Estimate, assert_within, exact, open_where
 
 FAMILIES = [
@@ -18,6 +18,7 @@ FAMILIES = [
     *[products.matmul, products.addmm, products.complex_matmul, products.byte_matmul],
     *[products.gather_mm, products.gather_mm, products.gather_qmm, products.segmented_mm],
     *[products.quantize, products.dequantize],
+    *[low_precision.small_float_matmul, low_precision.rounded_matmul, low_precision.scaled_mm],
     *[attention.attention, folds.user_fold] * 4,
     *[folds.reduction, folds.scan] * 3,
     *[folds.softmax, rows.extremum, rows.moment, rows.norm, rows.cross_entropy, rows.rope],

@@ -1,21 +1,16 @@
 """The Python in the README and the docs runs, and what they name or link to exists."""
 
 import re
-from pathlib import Path
 
 import pytest
+from support.pages import ROOT, code_of, names_defined_in
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
 
 
 @pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
 def test_the_examples_run(page):
-    exec(compile(code_of(page), page, "exec"), {})
+    names_defined_in(page)
 
 
 def found_in_pages(pattern):

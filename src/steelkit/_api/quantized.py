@@ -105,7 +105,7 @@ def quantized_matmul(
 
     The weights are unpacked inside the kernel. Batches, a 1-D `x`, `epilogue` and `operands` are as
     in `matmul`. The result has the dtype of `x`, plus any float scales and biases.
-    `precision="int8"` lets a CPU round `x` to 8 bits, in groups, which is up to 3 times as fast.
+    `precision="int8"` lets a CPU round `x` to 8 bits, in groups, which is about twice as fast.
 
     >>> weights = sk.quantize(np.arange(128.0).reshape(2, 64) % 16)
     >>> sk.quantized_matmul(np.ones(64), *weights, epilogue=lambda y, c: y + c, operands=([0, 1],))

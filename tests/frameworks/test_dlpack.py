@@ -64,7 +64,7 @@ def test_a_producer_that_declines_is_left_to_numpy():
 
 
 def test_another_dtype_is_refused():
-    array = torch.ones(2).to(torch.float8_e5m2)
+    array = torch.ones(2).to(torch.float8_e5m2fnuz)
     with pytest.raises(ValueError, match=r"^sum: dtype .*width 8.* is not supported"):
         sk.sum(Producer(array))
 

@@ -14,16 +14,8 @@ from support.numerics import HALVES, is_float
 
 SCAN_FLAGS = {"reverse": False, "inclusive": True}
 OURS_ALONE = {"epilogue", "prologue", "operands", "dtype", "sinks", "window_size", "query_offset"}
-WITHOUT_PEERS = {
-    "scaled_mm",
-    "map",
-    "rowwise",
-    "rms_norm",
-    "layer_norm",
-    "log_softmax",
-    "rope",
-    "minmax",
-}
+WITHOUT_PEERS = {"map", "rowwise", "rms_norm", "layer_norm", "log_softmax", "rope", "minmax"}
+WITHOUT_PEERS |= {"scaled_mm"}
 WITHOUT_PEERS |= {"cross_entropy", "linear_cross_entropy", "mean", "var", "std", "argmax", "argmin"}
 
 
@@ -162,6 +154,9 @@ def answers(call):
 
     if call.name in ("prod", "cumprod") and _may_overflow_on_the_way(*call.arguments):
         return {}
+
+    if call.name == "matmul" and all(x.dtype.kind in "iu" for x in call.arguments):
+        return {}  # their sums wrap at 8 or 16 bits
 
     def plain(x):
         if not isinstance(x, np.ndarray):

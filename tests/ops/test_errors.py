@@ -7,7 +7,7 @@ import operator
 import numpy as np
 import pytest
 import torch
-from ml_dtypes import float8_e5m2
+from ml_dtypes import float8_e5m2fnuz
 from numpy.exceptions import AxisError
 from support.refusals import assert_refused, ones
 
@@ -47,7 +47,7 @@ def test_what_is_no_array(argument):
 
 @pytest.mark.parametrize(
     ("array", "name"),
-    [(ones(2, dtype=float8_e5m2), "float8"), (torch.ones(2).to(torch.float8_e5m2), "float8")],
+    [(ones(2, dtype=float8_e5m2fnuz), "fnuz"), (torch.ones(2).to(torch.float8_e5m2fnuz), "fnuz")],
 )
 def test_unsupported_dtypes(array, name):
     assert_refused(ValueError, [name, "float32"], sk.sum, array)

@@ -26,7 +26,7 @@ TARGETS = {
 VECTOR_FMA = re.compile(r"vfn?madd\d+p[sd]|fmla")
 VECTOR_SPILL = re.compile(r"(16|32|64)-byte (Folded )?(Spill|Reload)")
 
-X, MASK = np.empty((600, 640), np.float32), np.empty((10, 10), bool)
+X, MASK = np.zeros((600, 640), np.float32), np.empty((10, 10), bool)
 HALVES, DOUBLES, HEADS = X.astype(bfloat16), X.astype(np.float64), X.reshape(1, 10, 600, 64)
 
 # Each call, with the vector FMAs in its innermost loop, as a share of the vector registers.

@@ -54,11 +54,13 @@ class _Restated(torch.autograd.Function):
 
     @staticmethod
     def forward(context, x, forward, backward):
-        context.restate = backward
+        context.restate, context.precision = backward, x.precision
         return Bounded(*forward(x), x.precision)
 
     @staticmethod
     def backward(context, gradient):
+        if not isinstance(gradient, Bounded):  # autograd's own zeros, where nothing was used
+            gradient = Bounded(gradient, 0, context.precision)
         return Bounded(*context.restate(gradient), gradient.precision), None, None
 
 

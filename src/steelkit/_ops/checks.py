@@ -33,6 +33,13 @@ class errors_of:
             error.args = (f"{self._name}: {error}",)
 
 
+def allows(name: str, precision: Any, lower: str) -> bool:
+    """Whether `precision` is the call's one lower precision."""
+    if not isinstance(precision, str) or precision not in ("full", lower):
+        raise ValueError(f'{name}: precision must be "full" or "{lower}", got {precision!r}')
+    return precision == lower
+
+
 def integer(name: str, what: str, value: Any) -> int:
     if type(value) is int:
         return value

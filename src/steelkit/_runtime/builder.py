@@ -105,6 +105,10 @@ class Builder:
         self.copy(source, copy)
         return copy
 
+    def converted(self, view: View, dtype: DType) -> View:
+        """A copy, unless it has that dtype already."""
+        return view if view.dtype is dtype else self.copied(view, dtype)
+
     def flattened(self, view: View, count: int) -> View:
         """With its first `count` axes as one: a copy, where no stride can say that."""
         flat = view.flattened(count) or self.copied(view, view.dtype).flattened(count)

@@ -14,7 +14,7 @@ from steelkit._ops.op import Autocast, Broadcast, Equation, Op, Parsed, Shapes, 
 from steelkit._ops.products.complexes import lower_complex_product
 from steelkit._ops.products.epilogues import broadcast_operands
 from steelkit._ops.products.matrices import ProductShapes, with_batches_merged
-from steelkit._ops.products.ops import Product, allows_tf32
+from steelkit._ops.products.ops import Product
 from steelkit._runtime.builder import Builder
 
 
@@ -31,7 +31,7 @@ class MatmulReduce(Op, name="matmul_reduce"):
         a, b, operands, precision, *operator = given
         operands = checks.operand_tuple(cls.name, operands)
         monoid = trace_monoid(cls.name, 1 + len(operands) if operands else None, *operator)
-        return [a, b, *operands], (monoid, allows_tf32(cls.name, precision)), None
+        return [a, b, *operands], (monoid, checks.allows(cls.name, precision, "tf32")), None
 
     def lower(self, builder: Builder, arrays: Sequence[View], operands: Sequence[Operand]) -> None:
         (a, b), shapes = arrays, ProductShapes(*arrays)

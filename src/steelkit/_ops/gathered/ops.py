@@ -37,11 +37,7 @@ from steelkit._ops.products.matrices import (
 )
 from steelkit._ops.products.ops import Matmul
 from steelkit._ops.quantized.microscaled import GLOBAL_RANGE
-from steelkit._ops.quantized.ops import (
-    QuantizedMatmul,
-    QuantizedProduct,
-    allows_int8,
-)
+from steelkit._ops.quantized.ops import QuantizedMatmul, QuantizedProduct
 from steelkit._ops.quantized.weights import check_extras, parse_format
 from steelkit._ops.tape.tape import write
 from steelkit._runtime.builder import Builder, conversion, refuse_complex
@@ -177,7 +173,8 @@ class GatherQMM(QuantizedProduct, name="gather_qmm"):
         group_size, bits, mode = parse_format(name, *of_format)
         check_extras(name, mode, biases is not None, global_scale)
         traced = traced_epilogue(name, epilogue, operands)
-        options = bool(transpose), bool(sorted_indices), traced, mode, allows_int8(name, precision)
+        allow_int8 = checks.allows(name, precision, "int8")
+        options = bool(transpose), bool(sorted_indices), traced, mode, allow_int8
         return [x, w, scales, *map(optional, others), *operands], (group_size, bits, *options), None
 
     def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Operand]) -> None:

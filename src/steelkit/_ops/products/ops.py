@@ -63,7 +63,7 @@ class Matmul(Product, name="matmul"):
         if epilogue is None and operands is _NO_OPERANDS and precision is _FULL and dtype is None:
             return [a, b], (None, False, None), out  # checks would add a third to a call
         traced, dtype = parse_epilogue(cls.name, epilogue, operands, dtype, out)
-        return [a, b, *operands], (traced, allows_tf32(cls.name, precision), dtype), out
+        return [a, b, *operands], (traced, checks.allows(cls.name, precision, "tf32"), dtype), out
 
     def returns_tuple(self) -> bool:
         return gives_tuple(self.epilogue)
@@ -163,7 +163,7 @@ class AddMM(Product, name="addmm"):
         alpha, beta = checks.number(cls.name, "alpha", alpha), checks.number(cls.name, "beta", beta)
         options = (
             beta != 0,
-            allows_tf32(cls.name, precision),
+            checks.allows(cls.name, precision, "tf32"),
             checks.optional_dtype(cls.name, dtype),
         )
         return [a, b, c, alpha, beta], options, out
@@ -189,9 +189,3 @@ class AddMM(Product, name="addmm"):
 def longest_exact_sum(a: View, b: View) -> int:
     """Of products of their bytes, in int32."""
     return (2**31 - 1) // (_LARGEST_BYTES[a.dtype] * _LARGEST_BYTES[b.dtype])
-
-
-def allows_tf32(name: str, precision: Any) -> bool:
-    if not isinstance(precision, str) or precision not in ("full", "tf32"):
-        raise ValueError(f'{name}: precision must be "full" or "tf32", got {precision!r}')
-    return precision == "tf32"

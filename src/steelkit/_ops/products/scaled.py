@@ -58,7 +58,7 @@ class _Factor(NamedTuple):
             matrix, scales = builder.temporary_like(matrix, wide), builder.temporary((1, 1), wide)
             write(builder, [(matrix, scaled)])
             write(builder, [(scales, constant(1, wide))])
-        return _Factor(matrix, scales if scales.dtype is wide else builder.copied(scales, wide))
+        return _Factor(matrix, builder.converted(scales, wide))
 
 
 @dataclass(frozen=True)

@@ -200,7 +200,8 @@ class QuantizedMatmul(QuantizedProduct, name="quantized_matmul"):
         group_size, bits, mode = parse_format(name, *of_format)
         check_extras(name, mode, biases is not None, None)
         traced = traced_epilogue(name, epilogue, operands)
-        options = group_size, bits, bool(transpose), traced, mode, allows_int8(name, precision)
+        allow_int8 = checks.allows(name, precision, "int8")
+        options = group_size, bits, bool(transpose), traced, mode, allow_int8
         return [x, w, scales, optional(biases), *operands], options, None
 
     def lower(self, builder: Builder, arrays: Sequence[Any], operands: Sequence[Operand]) -> None:
@@ -252,9 +253,3 @@ class QuantizedMatmul(QuantizedProduct, name="quantized_matmul"):
 
     def returns_tuple(self) -> bool:
         return gives_tuple(self.epilogue)
-
-
-def allows_int8(name: str, precision: Any) -> bool:
-    if not isinstance(precision, str) or precision not in ("full", "int8"):
-        raise ValueError(f'{name}: precision must be "full" or "int8", got {precision!r}')
-    return precision == "int8"

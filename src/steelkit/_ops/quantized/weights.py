@@ -163,19 +163,15 @@ class Weights(NamedTuple):
         (*rows, length), size = self.shape, self.encoding.group_size
         if length % RUN:
             exact = self._replace(
-                factors=[_as(builder, x, wide) for x in self.floats] or self.factors
+                factors=[builder.converted(x, wide) for x in self.floats] or self.factors
             )
             exact.dequantize(builder, plain := builder.temporary(self.shape, wide), wide)
             return plain, None
-        factors = [_as(builder, x, x.dtype.as_result) for x in self.factors]
+        factors = [builder.converted(x, x.dtype.as_result) for x in self.factors]
         if size not in GROUP_SIZES or size == length:  # any groups can share a row's one scale
             size = math.gcd(size, 128)
             factors = [x.broadcast_to((*rows, length // size)) for x in factors]
         return self.words, Packed(self.encoding._replace(group_size=size), False, (*factors,))
-
-
-def _as(builder: Builder, view: View, dtype: DType) -> View:
-    return view if view.dtype is dtype else builder.copied(view, dtype)
 
 
 def find_codes(

@@ -118,8 +118,14 @@ class ProductProblem:
     scales: BlockScales | None = None
 
     @property
-    def can_transpose(self) -> bool:
+    def has_plain_factors(self) -> bool:
+        """Whether `a` and `b` hold their values as they are."""
         return self.b_format is None and self.scales is None
+
+    @property
+    def can_transpose(self) -> bool:
+        """Only `b` can have a format, and the two sides' scales differ in shape."""
+        return self.has_plain_factors
 
     @property
     def masks(self) -> BlockMasks | None:

@@ -23,7 +23,7 @@ _LEAST_FOLDED_AREA = 64 * 64  # for each SM
 
 
 def plan_dense_product(plan: Plan, problem: ProductProblem) -> None:
-    if problem.can_transpose:  # or else only a GEMM can load its factors
+    if problem.has_plain_factors:  # only a GEMM can load any others
         problem = _stack_vectors(problem.transpose() if problem.sizes[1] == 1 else problem)
         if _is_better_summed(problem, plan.hardware):
             plan_as_reduction(plan, problem)

@@ -63,6 +63,8 @@ def plan_gemm(
         by_columns = tiling.m >= WARPGROUP_ROWS and needs_column_major(tiling.arithmetic, hardware)
         reuse = gemm_tiles.reuse_of_b(problem)
         b = in_fast_layout(plan, b, reuse, use_tma=use_tma, column_major=by_columns)
+    elif tiling.m == 1:
+        a = gemm_tiles.in_spans(a, k, problem.b_format)
     tile, axis = (tiling.m, tiling.n, tiling.k), problem.segmented_axis
     tiles = gemm_tiles.count_tiles(problem, tile[:2]) * tiling.splits
     steps = ceil_div(k, tiling.k * tiling.splits)
@@ -78,13 +80,18 @@ def plan_gemm(
             "ARITHMETIC": tiling.arithmetic,
             "PERSISTENT": tiling.persistent,
         }
+        if tiling.m == 1:  # a program is so short that the divisions that place it would show
+            one = Constant(1)
+            arguments["sizes"] = arguments["sizes"]._replace(m=one, splits=one, swizzle=one)
         stores_whole_tiles = tiling.splits == 1 and axis not in ("m", "n") and not problem.totals
         if use_tma and stores_whole_tiles and can_store_by_tma(problem.out, hardware):
             out = Descriptor(problem.out, (tiling.m, tiling.n // tiling.slices))
             arguments["outputs"] = (out, *arguments["outputs"][1:])
         programs = at_most(tiles, hardware.sm_count) if tiling.persistent else tiles
         name = gemm_tiles.gemm_name(problem, *tile)
-        plan.launches.append(Launch(gemm, name, programs, arguments, tiling.warps, tiling.stages))
+        plan.launches.append(
+            Launch(gemm, name, programs, arguments, tiling.warps, tiling.stages, tiling.registers)
+        )
     return None
 
 

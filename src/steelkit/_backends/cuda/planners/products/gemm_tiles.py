@@ -1,10 +1,10 @@
 """The tile rules of the portable `gemm`, and what those of `sm90_gemm` share with them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from steelkit._backends.cuda.hardware import BARRIER_BYTES, WARPGROUP_ROWS, Hardware
+from steelkit._backends.cuda.hardware import BARRIER_BYTES, WARP_THREADS, WARPGROUP_ROWS, Hardware
 from steelkit._backends.cuda.plan import Constant
 from steelkit._backends.cuda.planners.matrices import (
     LEAST_BLOCK,
@@ -15,13 +15,14 @@ from steelkit._backends.cuda.planners.matrices import (
 from steelkit._backends.cuda.planners.operands import dtype_names, extent, largest, vector_width
 from steelkit._backends.cuda.planners.products.loaders import LEAST_DECODED, arithmetic_of
 from steelkit._backends.cuda.portable.matrices import Arithmetic
-from steelkit._backends.cuda.portable.products.packed import unit_codes
+from steelkit._backends.cuda.portable.products.one_row import span_of
 from steelkit._backends.cuda.portable.products.tiles import Sizes
 from steelkit._integers import ceil_div, clamp, tile_side
 from steelkit._ir.dtypes import DType
+from steelkit._ir.formats import Format
 from steelkit._ir.problems import ProductProblem
 from steelkit._ir.problems.products import SCALED_BLOCK
-from steelkit._ir.view import only_views
+from steelkit._ir.view import View, only_views
 from steelkit._sizes import at_least, at_most, recorded
 
 Tile: TypeAlias = tuple[int, int]
@@ -52,7 +53,8 @@ _MASKED_STREAM_BYTES = 80 << 10  # a step of all the programs of one SM
 _UNPIPELINED_PROGRAMS = 6  # for each SM, to hide narrow loads
 _MAX_PIECE_ROWS = 128  # half a piece is wasted at the end of each segment
 
-_ONE_ROW_COLUMNS, _ONE_ROW_K = 4, 1024  # of a warp
+_ONE_ROW_COLUMNS = 4
+_ONE_ROW_REGISTERS = 128  # ptxas would take fewer, and put off some loads
 _FEW_ROWS = 32  # up to which decoding the weights takes longer than multiplying by them
 _DECODING_PROGRAMS = 16  # for each SM, with so few rows
 _LEAST_DECODED_STEPS_PER_SPLIT = 4
@@ -74,6 +76,7 @@ class GemmTiling:
     use_tma: bool
     slices: int = 1
     persistent: bool = False
+    registers: int | None = None  # the most for each thread
 
 
 def is_large(problem: ProductProblem, hardware: Hardware, least_rows: int = 1) -> bool:
@@ -149,13 +152,23 @@ def choose_one_row_tiling(problem: ProductProblem, hardware: Hardware) -> GemmTi
     (m, _, k), packed = problem.sizes, problem.b_format
     if m > 1 or problem.schedule or not (packed and packed.along_k):
         return None
-    if packed.encoding.group_size < unit_codes(packed.encoding.bits):
-        return None
-    # A lone warp waits at no barrier, but it takes many to keep the memory busy.
-    warps = 1 if count_tiles(problem, (1, _ONE_ROW_COLUMNS)) >= 4 * hardware.sm_count else 4
-    tile_k = tile_side(k, LEAST_DECODED, warps * _ONE_ROW_K)
+    # Small programs spread evenly over the SMs, but it takes many to keep the memory busy.
+    warps = 2 if count_tiles(problem, (1, _ONE_ROW_COLUMNS)) >= 4 * hardware.sm_count else 4
+    of_warp = WARP_THREADS * _span(problem.a, packed)
+    tile_k = tile_side(k, LEAST_DECODED, warps * of_warp)
     arithmetic = Arithmetic(problem.accumulator, problem.accumulator, "ieee")
-    return GemmTiling(1, _ONE_ROW_COLUMNS, tile_k, arithmetic, 1, warps, 1, use_tma=False)
+    tiling = GemmTiling(1, _ONE_ROW_COLUMNS, tile_k, arithmetic, 1, warps, 1, use_tma=False)
+    return replace(tiling, warps=ceil_div(tile_k, of_warp), registers=_ONE_ROW_REGISTERS)
+
+
+def in_spans(row: View, k: int, packed: Format) -> View:
+    """As a matrix with a row for each thread's span of K, and none for any padding."""
+    (*batch, _, (_, stride)), span = row.axes(), _span(row, packed)
+    return row.with_axes([*batch, (k // span, span * stride), (span, stride)])
+
+
+def _span(row: View, packed: Format) -> int:
+    return int(span_of(packed.encoding.bits, 8 * row.dtype.itemsize))
 
 
 def choose_quantized_tiling(problem: ProductProblem, hardware: Hardware) -> GemmTiling:

@@ -15,7 +15,7 @@ from steelkit._backends.cuda.portable.operands import Positions, along, load_all
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
 from steelkit._backends.cuda.portable.products.block_scales import locate_scales
 from steelkit._backends.cuda.portable.products.live_blocks import share_of_list
-from steelkit._backends.cuda.portable.products.packed import add_products, unit_codes
+from steelkit._backends.cuda.portable.products.one_row import sum_one_row
 from steelkit._backends.cuda.portable.products.schedule import count_tiles, has_pieces, place_tile
 from steelkit._backends.cuda.portable.products.segments import read_entry
 from steelkit._backends.cuda.portable.products.tiles import (
@@ -41,7 +41,8 @@ def gemm(
     ARITHMETIC: Arithmetic,
     PERSISTENT: tl.constexpr,
 ):
-    follow_earlier_kernels()
+    if TILE.m > 1:  # `sum_one_row` does this later
+        follow_earlier_kernels()
     number = tl.program_id(0)
     if PERSISTENT:
         for each in tl.range(number, schedule.tiles, tl.num_programs(0), flatten=True):
@@ -88,7 +89,7 @@ def _work_tile(
     elif schedule.live is not None:
         product = _sum_live_blocks(a, b, tile, schedule, split, sizes.splits, TILE, ARITHMETIC)
     elif TILE.m == 1:
-        product = _sum_one_row(a, b, tile, split * steps, steps, TILE, ARITHMETIC)
+        product = sum_one_row(a, b, tile, steps, TILE, ARITHMETIC)
     elif schedule.scales is not None:
         first = split * steps
         product = _sum_scaled_steps(a, b, tile, first, steps, schedule, sizes, TILE, ARITHMETIC)
@@ -108,17 +109,6 @@ def _sum_steps(a, b, tile, first, steps, TILE: ProductTile, ARITHMETIC: Arithmet
     for step in range(steps):
         product = _add_step(product, a, b, tile, (first + step) * TILE.k, TILE, ARITHMETIC)
     return product
-
-
-@triton.jit
-def _sum_one_row(a, b, tile, first, steps, TILE: ProductTile, ARITHMETIC: Arithmetic):
-    """On the FMA units, for quantized weights. A thread sums its own units of each column."""
-    batch, row, column = tile
-    sums = tl.zeros((TILE.n, TILE.k // unit_codes(b.bits)), ARITHMETIC.accumulator)
-    for step in range(first, first + steps):
-        values = a.load(a, batch, row, step * TILE.k, 1, TILE.k, ARITHMETIC).to(sums.dtype)
-        sums = add_products(b, sums, values, batch, column, step * TILE.k)
-    return tl.sum(sums, 1)[None, :]
 
 
 @triton.jit

@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 
 from steelkit._backends.cuda.portable.float8 import from_float8
-from steelkit._backends.cuda.portable.functions import fused_multiply_add
 from steelkit._backends.cuda.portable.matrices import Arithmetic, load_block
 from steelkit._backends.cuda.versions import hide_origin
 from steelkit._ir import formats
@@ -44,59 +43,30 @@ def _decode(
     self, batch, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ARITHMETIC: Arithmetic
 ):
     """A block in which the codes run along the rows."""
-    words, factors = _read(self, batch, row, column, ROWS, COLUMNS, ARITHMETIC.accumulator)
-    GROUPS: tl.constexpr = factors[0].shape[1]
-    codes = _codes(self, words, 0, 1, unit_codes(self.bits))
-    weights = _weights(
-        codes.reshape(ROWS, GROUPS, COLUMNS // GROUPS), [x[:, :, None] for x in factors]
-    )
+    CODES: tl.constexpr = unit_codes(self.bits)
+    GROUPS: tl.constexpr = (COLUMNS + self.group_size - 1) // self.group_size
+    unit, group = column // CODES, column // self.group_size
+    words = [load_block(x, batch, row, unit, ROWS, COLUMNS // CODES, False) for x in self.words]
+    stored = [load_block(x, batch, row, group, ROWS, GROUPS, False) for x in self.factors]
+    factors = [factor_value(self, x).to(ARITHMETIC.accumulator)[:, :, None] for x in stored]
+    codes = codes_of(self, words, 0, 1, CODES)
+    weights = weights_of(codes.reshape(ROWS, GROUPS, COLUMNS // GROUPS), factors)
     return hide_origin(weights.to(ARITHMETIC.operand).reshape(ROWS, COLUMNS))
 
 
 @triton.jit
-def add_products(self, sums, values, batch, row, column):
-    """sums[i, unit] += that unit's weights in row i, times the `values` along the codes.
-
-    Each weight is used as soon as it is decoded, so that it holds no register. A group must be at
-    least a unit.
-    """
-    ROWS: tl.constexpr = sums.shape[0]
-    UNITS: tl.constexpr = sums.shape[1]
-    words, factors = _read(self, batch, row, column, ROWS, values.shape[1], sums.dtype)
-    GROUPS: tl.constexpr = factors[0].shape[1]
-    SHAPE: tl.constexpr = (ROWS, GROUPS, UNITS // GROUPS)
-    factors = [x[:, :, None].broadcast_to(SHAPE).reshape(ROWS, UNITS) for x in factors]
-    by_code = _unstack(values.reshape(1, UNITS, unit_codes(self.bits)))
-    for code in tl.static_range(len(by_code)):
-        weights = _weights(_codes(self, words, code, 1, 1), factors)
-        sums = fused_multiply_add(weights, by_code[code], sums)
-    return sums
-
-
-@triton.jit
-def _unstack(block):
+def unstack(block):
     """A tuple of the slices along the last of three axes."""
     if block.shape[2] == 1:
         return (block.reshape(block.shape[0], block.shape[1]),)
     else:
         by_half = block.reshape(block.shape[0], block.shape[1], 2, block.shape[2] // 2)
         first, second = by_half.permute(0, 1, 3, 2).split()
-        return _unstack(first) + _unstack(second)
+        return unstack(first) + unstack(second)
 
 
 @triton.jit
-def _read(self, batch, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WIDE: tl.constexpr):
-    """A block's words, by their place in a unit; and its scales and any biases, by group."""
-    CODES: tl.constexpr = unit_codes(self.bits)
-    GROUPS: tl.constexpr = (COLUMNS + self.group_size - 1) // self.group_size
-    unit, group = column // CODES, column // self.group_size
-    words = [load_block(x, batch, row, unit, ROWS, COLUMNS // CODES, False) for x in self.words]
-    factors = [load_block(x, batch, row, group, ROWS, GROUPS, False) for x in self.factors]
-    return words, [_factor_value(self, factor).to(WIDE) for factor in factors]
-
-
-@triton.jit
-def _factor_value(self, stored):
+def factor_value(self, stored):
     if self.scales == "float":
         return stored
     elif self.scales == "e4m3":
@@ -108,7 +78,7 @@ def _factor_value(self, stored):
 
 
 @triton.jit
-def _weights(codes, factors):
+def weights_of(codes, factors):
     """With an FMA, because the product alone may overflow where the weight does not."""
     if len(factors) == 2:
         return tl.fma(codes.to(factors[0].dtype), factors[0], factors[1])
@@ -117,13 +87,13 @@ def _weights(codes, factors):
 
 
 @triton.jit
-def _codes(self, words, FIRST: tl.constexpr, STEP: tl.constexpr, COUNT: tl.constexpr):
+def codes_of(self, words, FIRST: tl.constexpr, STEP: tl.constexpr, COUNT: tl.constexpr):
     """Every STEP-th code of each unit, along new axes, as float32."""
     WORD: tl.constexpr = FIRST * self.bits // WORD_BITS
     SHIFT: tl.constexpr = FIRST * self.bits % WORD_BITS
     if COUNT > 1:
-        evens = _codes(self, words, FIRST, 2 * STEP, COUNT // 2)
-        return tl.join(evens, _codes(self, words, FIRST + STEP, 2 * STEP, COUNT // 2))
+        evens = codes_of(self, words, FIRST, 2 * STEP, COUNT // 2)
+        return tl.join(evens, codes_of(self, words, FIRST + STEP, 2 * STEP, COUNT // 2))
     elif self.codes == "e4m3":
         return from_float8((words[WORD] >> SHIFT).to(tl.uint8), tl.float8e4nv).to(tl.float32)
     elif self.codes == "e2m1":  # one product moves the sign to the top, and the rest below 2^-124
@@ -132,8 +102,9 @@ def _codes(self, words, FIRST: tl.constexpr, STEP: tl.constexpr, COUNT: tl.const
         return bits.to(tl.float32, bitcast=True) * 2.0**126
     elif SHIFT + self.bits > WORD_BITS:
         return _in_place(words[WORD] >> SHIFT | words[WORD + 1] << WORD_BITS - SHIFT, 0, self.bits)
-    else:
-        return _in_place(words[WORD] >> SHIFT // 16 * 16, SHIFT % 16, self.bits)
+    else:  # one shift serves all the codes that lie above a mantissa
+        DOWN: tl.constexpr = 0 if SHIFT + self.bits <= 23 else 12
+        return _in_place(words[WORD] >> DOWN, SHIFT - DOWN, self.bits)
 
 
 @triton.jit

@@ -86,6 +86,17 @@ def test_a_kernel_that_starts_early_waits_for_its_input():
     assert torch.equal(y, x.roll(100, 1))
 
 
+def test_one_quantized_row_waits_for_its_input():
+    x = torch.randint(-9, 9, (1, 2048), device="cuda").bfloat16()
+    shift = sk.quantize(torch.eye(2048, device="cuda").roll(1, 0).bfloat16(), mode="mxfp4")
+    graph, y = torch.cuda.CUDAGraph(), x
+    with torch.cuda.graph(graph):
+        for _ in range(100):
+            y = sk.quantized_matmul(y, *shift, mode="mxfp4")
+    graph.replay()
+    assert torch.equal(y, x.roll(100, 1))
+
+
 @pytest.mark.parametrize("function", [sk.sum, sk.cumsum])
 def test_a_binary_is_not_reused_where_its_assumptions_fail(function):
     buffer = torch.randint(-9, 9, (1 << 16,), device="cuda").float()
@@ -121,6 +132,17 @@ def test_a_product_is_exact_under_contention(sizes, has_residual):
     want = a.double() @ b.double() + has_residual * old
     options = {"epilogue": operator.add, "operands": (old,)} if has_residual else {}
     for got in under_contention(lambda: sk.matmul(a, b, **options)):
+        assert torch.equal(got.double(), want)
+
+
+@pytest.mark.parametrize("m", [70, 4000])
+def test_block_scales_are_exact_under_contention(m):
+    a, b = (torch.randint(-2, 3, (rows, 2048), device="cuda") for rows in (m, 4096))
+    of_a, of_b = (torch.randint(1, 9, (rows, 16), device="cuda").float() for rows in (m, 32))
+    left = a.double() * of_a.repeat_interleave(128, 1)
+    want = left @ (b.double() * of_b.repeat_interleave(128, 0).repeat_interleave(128, 1)).T
+    a, b = (x.to(torch.float8_e4m3fn) for x in (a, b))
+    for got in under_contention(lambda: sk.scaled_mm(a, b.T, of_a, of_b.T, dtype=torch.float32)):
         assert torch.equal(got.double(), want)
 
 

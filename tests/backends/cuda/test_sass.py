@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 from support.backends import swept
-from support.cuda_plans import H100, bf16, plan_of, u32
+from support.cuda_plans import H100, bf16, e4m3, f32, plan_of, u32
 from triton import knobs
 
 import steelkit as sk
@@ -25,6 +25,15 @@ def test_a_few_tokens_times_4_bit_weights_do_not_spill(tmp_path):
     code = machine_code(launch, tmp_path)
     assert "HGMMA" in code
     assert "LDL" not in code
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("scales", [[(4096, 32), (32, 32)], [(4096, 1), (1, 4096)]], ids=str)
+def test_the_scales_of_float8_do_not_spill(tmp_path, scales):
+    """The sums and one part of them leave 40 registers."""
+    a, (of_a, of_b) = e4m3(4096, 4096), scales
+    [launch] = plan_of(H100, sk.scaled_mm, a, a.T, f32(*of_a), f32(*of_b)).launches
+    assert "LDL" not in machine_code(launch, tmp_path)
 
 
 def test_choosing_a_width_does_not_serialise_the_products(tmp_path):

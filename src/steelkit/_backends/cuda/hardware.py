@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from steelkit._backends.cuda import driver, versions
 
 MAX_TMA_RANK = 5
+WORD_BYTES = 4  # a register
 VECTOR_BYTES = 16  # the widest load of one thread, and the alignment that TMA asks for
 SECTOR_BYTES = 32  # the least that moves between the caches
 LINE_BYTES = 128  # a cache line

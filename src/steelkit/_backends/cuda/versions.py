@@ -80,6 +80,12 @@ def tma_copies() -> tuple[Any, Any]:
     return tma.async_copy_global_to_shared, tma.async_copy_shared_to_global
 
 
+def async_copy() -> Any:
+    """Gluon's `cp.async`, from pointers to shared memory."""
+    copies = gluon("language.nvidia.ampere.async_copy")
+    return getattr(copies, "async_load", copies.async_copy_global_to_shared)
+
+
 def reinterpret() -> Any:
     """The method that gives a block of shared memory another dtype, shape and layout."""
     memory = gluon("language").shared_memory_descriptor

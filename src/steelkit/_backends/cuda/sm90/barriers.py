@@ -43,6 +43,7 @@ _EXPECT = gl.constexpr("""{
     elect.sync _|arrives, -1;
     @arrives mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;
 }""")
+_EXPECT_COPIES = gl.constexpr("cp.async.mbarrier.arrive.shared::cta.b64 [$1];")
 _ARRIVE_IN_CLUSTER = gl.constexpr("""{
     .reg .pred arrives;
     .reg .u32 lane, barrier;
@@ -93,6 +94,12 @@ def arrive(barriers, number, wanted=True, PROGRAMS: gl.constexpr = 1):
 def expect(barriers, number, byte_count):
     """For a lone warp: arrive, and hold the phase open until TMA has brought so many bytes."""
     assembly(_EXPECT, (barriers.address + number * _BARRIER_BYTES, byte_count))
+
+
+@gluon.jit
+def expect_copies(barriers, number):
+    """Hold the phase open until each thread's `cp.async`s have landed. This is not an arrival."""
+    assembly(_EXPECT_COPIES, (barriers.address + number * _BARRIER_BYTES,))
 
 
 @gluon.jit

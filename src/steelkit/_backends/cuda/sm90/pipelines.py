@@ -43,8 +43,9 @@ def allocate_blocks(descriptor, COUNT: gl.constexpr):
 
 
 @gluon.jit
-def allocate_words(COUNT: gl.constexpr):
-    return gl.allocate_shared_memory(gl.int32, [COUNT, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+def allocate_words(COUNT: gl.constexpr, WORDS: gl.constexpr = 1):
+    LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    return gl.allocate_shared_memory(gl.int32, [COUNT, WORDS], LAYOUT)
 
 
 @gluon.jit

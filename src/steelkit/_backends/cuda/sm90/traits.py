@@ -35,6 +35,7 @@ class GemmTraits(NamedTuple):
     is_swapped: bool = False  # whether those stores transpose the result
     accumulates: bool = False  # whether they add it to what memory holds
     requests_late: bool = False  # whether the mainloop leaves no registers for epilogue operands
+    factor_words: tuple[int, ...] = ()  # in a stage, of each of the loader's factors
 
 
 class AttentionTraits(NamedTuple):

@@ -26,13 +26,13 @@ LEAST_DECODED = 32  # of a block's sides: a whole number of words, for codes of 
 
 
 def arithmetic_of(problem: ProductProblem, hardware: Hardware) -> Arithmetic:
-    if _suits_float8_tensor_cores(problem, hardware):
+    if suits_float8_tensor_cores(problem, hardware):
         return Arithmetic(problem.a.dtype, problem.accumulator, "ieee")
     views, k = [problem.a, replace(problem.b, dtype=decoded_dtype(problem))], problem.sizes[2]
     return choose_arithmetic(views, problem.accumulator, k, hardware, problem.allow_tf32)
 
 
-def _suits_float8_tensor_cores(problem: ProductProblem, hardware: Hardware) -> bool:
+def suits_float8_tensor_cores(problem: ProductProblem, hardware: Hardware) -> bool:
     """Triton cannot select between float8 blocks, as a segment's ragged end would need."""
     are_float8 = problem.a.dtype.is_float8 and problem.b.dtype.is_float8
     return are_float8 and hardware.has_float8 and problem.schedule is None

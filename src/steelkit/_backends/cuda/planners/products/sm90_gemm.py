@@ -89,6 +89,7 @@ def plan_launch(
             staged=buffers.staged,
             accumulates=accumulates,
             requests_late=is_float8,
+            factor_words=sm90_tiles.scale_words(problem, tiling),
         ),
     }
     name, programs = gemm_tiles.gemm_name(problem, *tile), at_most(tiles, hardware.sm_count)
@@ -112,9 +113,9 @@ def _out_descriptor(out: View, tiling: Sm90Tiling, axis: str, slice_bytes: int) 
     if axis == "m":
         out = _windows_of_one(out, rows)
     if tiling.width_step and tiling.is_swapped:
-        out = _windows(out, copied)
+        out = windows(out, copied)
     elif tiling.width_step:
-        out = _windows(out.transpose(), copied, vector_width(out)).transpose()
+        out = windows(out.transpose(), copied, vector_width(out)).transpose()
     return Descriptor(out, (copied, rows) if tiling.is_swapped else (rows, copied))
 
 
@@ -125,7 +126,7 @@ def _b_descriptor(b: View, tiling: Sm90Tiling, step: int) -> Descriptor:
     return Descriptor(b, (step, sm90_tiles.LINE if tiling.width_step else tiling.n))
 
 
-def _windows(matrices: View, height: int, unit: int = 1) -> View:
+def windows(matrices: View, height: int, unit: int = 1) -> View:
     """With a new batch axis, whose member w holds the rows before row `w * unit`.
 
     Rows before the first are never used.
@@ -137,4 +138,4 @@ def _windows(matrices: View, height: int, unit: int = 1) -> View:
 
 def _windows_of_one(shared: View, height: int) -> View:
     """Of a matrix that all segments share."""
-    return _windows(shared.with_axes(shared.axes()[1:]), height)
+    return windows(shared.with_axes(shared.axes()[1:]), height)

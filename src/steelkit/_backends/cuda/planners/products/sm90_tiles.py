@@ -6,7 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from steelkit._backends.cuda.hardware import BARRIER_BYTES, MAX_TMA_RANK, WARPGROUP_ROWS, Hardware
+from steelkit._backends.cuda.hardware import (
+    BARRIER_BYTES,
+    MAX_TMA_RANK,
+    WARPGROUP_ROWS,
+    WORD_BYTES,
+    Hardware,
+)
 from steelkit._backends.cuda.planners.matrices import (
     can_describe,
     can_store_by_tma,
@@ -15,10 +21,14 @@ from steelkit._backends.cuda.planners.matrices import (
 )
 from steelkit._backends.cuda.planners.products import gemm_tiles
 from steelkit._backends.cuda.planners.products.gemm_tiles import LONGEST_SIDE, STEP_BYTES, Tile
-from steelkit._backends.cuda.planners.products.loaders import columns_of_scale
+from steelkit._backends.cuda.planners.products.loaders import (
+    columns_of_scale,
+    suits_float8_tensor_cores,
+)
 from steelkit._backends.cuda.sm90.traits import WARPGROUP_THREADS, tile_widths
 from steelkit._integers import ceil_div, round_up
 from steelkit._ir.problems import ProductProblem
+from steelkit._ir.problems.products import SCALED_BLOCK
 from steelkit._ir.view import View, only_views
 from steelkit._sizes import recorded
 
@@ -123,7 +133,7 @@ def choose_tiling(problem: ProductProblem, hardware: Hardware) -> Sm90Tiling | N
     limits = gemm_tiles.tile_limits(problem)
     is_possible = (
         hardware.has_gluon
-        and ((a.dtype is b.dtype and a.dtype.is_half) or _suits_float8_loader(problem))
+        and ((a.dtype is b.dtype and a.dtype.is_half) or _suits_float8_loader(problem, hardware))
         and all(side >= WARPGROUP_ROWS for side in (n, *limits))
         and (m >= WARPGROUP_ROWS or _streams_a_weight(problem))
         and reaches_tma(a.transpose() if a.dtype.is_float8 else a, n, hardware, a.dtype.is_float8)
@@ -151,10 +161,9 @@ def step_k(problem: ProductProblem) -> int:
     return STEP_BYTES // problem.a.dtype.itemsize
 
 
-def _suits_float8_loader(problem: ProductProblem) -> bool:
-    are_float8 = problem.a.dtype.is_float8 and problem.b.dtype.is_float8
+def _suits_float8_loader(problem: ProductProblem, hardware: Hardware) -> bool:
     shares_scales = not problem.scales or columns_of_scale(problem) > 1
-    return are_float8 and shares_scales and not (problem.schedule or problem.totals)
+    return suits_float8_tensor_cores(problem, hardware) and shares_scales and not problem.totals
 
 
 def as_stored(problem: ProductProblem) -> ProductProblem:
@@ -295,6 +304,11 @@ def landing_operand(problem: ProductProblem, tiling: Sm90Tiling, hardware: Hardw
     return None
 
 
+def scale_words(problem: ProductProblem, tiling: Sm90Tiling) -> tuple[int, ...]:
+    """The block scales in a stage: those of a tile's rows, and those of its columns."""
+    return (tiling.m, ceil_div(tiling.n, SCALED_BLOCK)) if problem.scales else ()
+
+
 def choose_buffers(problem: ProductProblem, tiling: Sm90Tiling, hardware: Hardware) -> Buffers:
     """As many pipeline stages as help. The memory that is left over stages more of the result."""
     k, column_bytes = problem.sizes[2], tiling.m * problem.out.dtype.itemsize
@@ -303,6 +317,8 @@ def choose_buffers(problem: ProductProblem, tiling: Sm90Tiling, hardware: Hardwa
     slice_width = min(tiling.n, fitting)
     slice_bytes = 0 if problem.totals else slice_width * column_bytes * tiling.turns
     stage_bytes = (tiling.m + tiling.n) * STEP_BYTES
+    if problem.scales:  # those of the columns are few enough to count as barriers
+        stage_bytes += tiling.m * WORD_BYTES
     room = hardware.shared_bytes - BARRIER_BYTES
     stages = min((room - least_staged * slice_bytes) // stage_bytes, _MAX_STAGES)
     if stages * step_k(problem) < k <= _SHORT_K:

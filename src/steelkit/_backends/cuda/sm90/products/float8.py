@@ -14,7 +14,9 @@ from triton.experimental.gluon.language.nvidia import hopper
 from steelkit._backends.cuda.portable.products.block_scales import SCALED_BLOCK, locate_scales
 from steelkit._backends.cuda.portable.products.tiles import ProductTile
 from steelkit._backends.cuda.sm90 import pipelines
+from steelkit._backends.cuda.sm90.hints import pinned
 from steelkit._backends.cuda.sm90.layouts import accumulator_layout
+from steelkit._backends.cuda.sm90.products import factors
 from steelkit._backends.cuda.sm90.products.plain import same_corner
 from steelkit._backends.cuda.sm90.traits import GemmTraits
 from steelkit._backends.cuda.versions import reinterpret
@@ -30,20 +32,18 @@ def _mainloop(
     WIDTH: gl.constexpr = min(TILE.n, SCALED_BLOCK)
     PARTS: gl.constexpr = TILE.n // WIDTH
     LAYOUT: gl.constexpr = accumulator_layout(WIDTH, 32)
-    tile, first, steps, _ = job
+    _, first, steps, _ = job
     a = _as_float8(shared.pipeline.buffers[1 + CONSUMER], self.a_dtype)
     b = _as_float8(shared.pipeline.buffers[0], self.b_dtype)
-    rows = tile.row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
     part = gl.zeros((ROWS, WIDTH), gl.float32, LAYOUT)
     parts = (part,) * PARTS
-    pending = _load_scales(self, tile, rows, 0, shared.sizes, PARTS)
     # Counted from 0 and not from `first`: see "Loop bounds" in versions.py.
     for done in range(steps):
-        scales = pending
-        pending = _load_scales(self, tile, rows, (done + 1) * TILE.k, shared.sizes, PARTS)
         pipelines.wait_for(shared.pipeline, first + done)
         slot = pipelines.slot_of(shared.pipeline, first + done)
         left, right = pipelines.as_matrix(a.index(slot)), pipelines.as_matrix(b.index(slot))
+        if self.scales is not None:
+            scales = _read_scales(shared.pipeline, first + done, CONSUMER * ROWS, part, PARTS)
         added = ()
         for number in gl.static_range(PARTS):
             columns = right.slice(number * WIDTH, WIDTH, 0).permute((1, 0))
@@ -51,16 +51,21 @@ def _mainloop(
             part = hopper.warpgroup_mma_wait(0, (product,))
             if number == PARTS - 1:
                 pipelines.release(shared.pipeline, first + done, True, TRAITS.cluster_size)
-            if self.scales is None:
-                added = added + (parts[number] + part,)
-            else:
-                scale = scales[0] * scales[1 + number]
-                added = added + (parts[number] + part * scale[:, None],)
+            term = part if self.scales is None else part * scales[number]
+            added = added + (pinned(parts[number] + term),)  # or two parts would take registers
         parts = added
     if PARTS == 2:
         return gl.join(parts[0], parts[1]).permute(0, 2, 1).reshape(ROWS, TILE.n)
     else:
         return parts[0]
+
+
+@gluon.jit
+def _locate_factors(self, tile, k, sizes, TILE: ProductTile):
+    """The scales of the tile's rows, and those of its parts."""
+    rows = tile.row + factors.places(TILE.m)
+    columns = tile.column + factors.places(max(TILE.n // SCALED_BLOCK, 1)) * SCALED_BLOCK
+    return locate_scales(self.scales, tile.batch, rows, columns, k, sizes, SCALED_BLOCK)
 
 
 class Float8Loader(NamedTuple):
@@ -69,6 +74,7 @@ class Float8Loader(NamedTuple):
     b_dtype: Any
     corner: Any = same_corner
     mainloop: Any = _mainloop
+    locate_factors: Any = _locate_factors
 
 
 @gluon.jit
@@ -77,12 +83,13 @@ def _as_float8(blocks, DTYPE: gl.constexpr):
 
 
 @gluon.jit
-def _load_scales(self, tile, rows, k, sizes, PARTS: gl.constexpr):
-    """Those of the rows, and then that of each part."""
+def _read_scales(pipeline, step, TOP: gl.constexpr, like, PARTS: gl.constexpr):
+    """For each part, those of its rows. They are read at once, so the stage can be released."""
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, like.type.layout)
+    of_rows = factors.words_of(pipeline, step, 0, TOP, like.shape[0]).load(LAYOUT)
     found = ()
-    if self.scales is not None:
-        for number in gl.static_range(PARTS):
-            column = tile.column + number * SCALED_BLOCK
-            both = locate_scales(self.scales, tile.batch, rows, column, k, sizes, SCALED_BLOCK)
-            found = found + (both if number == 0 else both[1:])
-    return [gl.load(pointers) for pointers in found]
+    for number in gl.static_range(PARTS):
+        of_part = factors.words_of(pipeline, step, 1, number, 1).load(LAYOUT)
+        scales = of_rows.to(gl.float32, bitcast=True) * of_part.to(gl.float32, bitcast=True)
+        found = found + (pinned(scales)[:, None],)
+    return found

@@ -22,6 +22,7 @@ from steelkit._backends.cuda.portable.products.schedule import count_tiles, has_
 from steelkit._backends.cuda.portable.products.tiles import ProductTile, Sizes, store_carry
 from steelkit._backends.cuda.sm90 import pipelines, stores
 from steelkit._backends.cuda.sm90.barriers import assembly, keep, make_barriers
+from steelkit._backends.cuda.sm90.hints import recomputed
 from steelkit._backends.cuda.sm90.layouts import Corner, accumulator_layout, accumulator_positions
 from steelkit._backends.cuda.sm90.products import clusters
 from steelkit._backends.cuda.sm90.products.producer import produce
@@ -36,7 +37,7 @@ _ADDING_STORES = gl.constexpr(ptx.ADDING_STORES)
 class _Shared(NamedTuple):
     """What the producer and the consumers share."""
 
-    pipeline: Any  # with a buffer for `b`, and then one for each consumer's rows of `a`
+    pipeline: Any  # with buffers for `b`, for each consumer's rows of `a`, and for any factors
     queue: Any  # of work tiles: the steps, row, column and batch indices, and a piece's stop
     turns: Any  # a barrier for each consumer, for ping-pong
     landed: Any  # likewise: an operand of its epilogue has arrived by TMA
@@ -75,6 +76,8 @@ def sm90_gemm(
     buffers = (pipelines.allocate_wide_blocks(b, TRAITS.stages, TILE.n, TRAITS.b_transposed),)
     for _ in gl.static_range(TRAITS.consumers_per_tile):
         buffers = buffers + (pipelines.allocate_blocks(a, TRAITS.stages),)
+    for factor in gl.static_range(len(TRAITS.factor_words)):
+        buffers = buffers + (pipelines.allocate_words(TRAITS.stages, TRAITS.factor_words[factor]),)
     READING_WARPS: gl.constexpr = WARPGROUP_WARPS * TRAITS.consumers_per_tile * TRAITS.cluster_size
     shared = _Shared(
         pipelines.make_pipeline(buffers, READING_WARPS),
@@ -161,15 +164,17 @@ def _consume(
             top = place[0] + CONSUMER % TRAITS.consumers_per_tile * ROWS
             tile, phase = Corner(place[2 : 2 + RANK], top, place[1]), iteration // TURNS & 1
             sizes = shared.sizes
-            groups = accumulator_positions(tile, sizes, ROWS, TILE.n)
             if not TRAITS.requests_late:
+                groups = accumulator_positions(tile, sizes, ROWS, TILE.n)
                 requests = [_request(operand, tile, groups, first, landed) for operand in operands]
 
             sums = gl.zeros((ROWS, TILE.n), gl.float32, accumulator_layout(TILE.n))
             job = (tile, step, steps, phase)
             sums = loader.mainloop(loader, sums, shared, job, TILE, TRAITS, CONSUMER)
             sums = gl.convert_layout(sums, accumulator_layout(TILE.n), assert_trivial=True)
-            if TRAITS.requests_late:
+            if TRAITS.requests_late:  # the positions too, or they would spill
+                column = recomputed(tile.column // TILE.n) * TILE.n
+                groups = accumulator_positions(Corner(tile.batch, top, column), sizes, ROWS, TILE.n)
                 requests = [_request(operand, tile, groups, first, landed) for operand in operands]
             values = [_receive(request, sums, landed, phase) for request in requests]
 
@@ -186,21 +191,21 @@ def _consume(
                 # last is the cheapest in training, and its copy overlaps the others' arithmetic.
                 for each in gl.static_range(len(outputs) - 1, -1, -1):
                     result = gl.broadcast(EPILOGUE(sums, *values)[each], sums)[0]
-                    _store(result, outputs[each], first, tile, sizes, shared.width, TRAITS)
+                    _store(result, outputs[each], first, tile, sizes, shared.width, AXIS, TRAITS)
         step += steps
         iteration += 1
     stores.finish_stores()
 
 
 @gluon.jit
-def _store(result, out, first, tile, sizes, width, TRAITS: GemmTraits):
+def _store(result, out, first, tile, sizes, width, AXIS: gl.constexpr, TRAITS: GemmTraits):
     if TRAITS.staged == 0:
         stores.store_from_registers(result, out, tile, sizes)
     else:
         out = stores.share_exit(first, out)
         if TRAITS.accumulates:
             assembly(_ADDING_STORES, ())
-        if TRAITS.width_step > 0:
+        if TRAITS.width_step > 0 or AXIS == "n":
             stop = gl.minimum(tile.column + width, sizes.n)
             stores.store_tile(result, out, tile, stop, TRAITS.is_swapped)
         else:

@@ -5,6 +5,9 @@ format needs, and of two functions, which each take the loader first:
 
 - `corner(self, row, k)`, for the producer: the row and column of the array at which a block begins.
 - `mainloop(self, sums, ...)`, for a consumer: add a tile's products, and release its stages.
+
+If the traits have `factor_words`, a third gives the producer pointers to a step's factors:
+`locate_factors(self, tile, k, sizes, TILE)`.
 """
 
 from typing import Any, NamedTuple

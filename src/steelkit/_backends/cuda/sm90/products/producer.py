@@ -15,7 +15,7 @@ from steelkit._backends.cuda.portable.products.tiles import ProductTile
 from steelkit._backends.cuda.sm90 import pipelines
 from steelkit._backends.cuda.sm90.barriers import expect
 from steelkit._backends.cuda.sm90.layouts import Corner
-from steelkit._backends.cuda.sm90.products import clusters
+from steelkit._backends.cuda.sm90.products import clusters, factors
 from steelkit._backends.cuda.sm90.stores import window
 from steelkit._backends.cuda.sm90.tile_scheduler import post_work
 from steelkit._backends.cuda.sm90.traits import GemmTraits
@@ -93,6 +93,8 @@ def _load_step(shared, step, a, b, loader, tile, k, TILE: ProductTile, TRAITS: G
     A_BYTES: gl.constexpr = TRAITS.consumers_per_tile * a.block_type.nbytes
     pipeline = shared.pipeline
     slot = pipelines.acquire(pipeline, step)
+    if len(TRAITS.factor_words) > 0:
+        factors.fetch(pipeline, slot, loader.locate_factors(loader, tile, k, shared.sizes, TILE))
     expect(pipeline.full, slot, A_BYTES + shared.width * (b.block_type.nbytes // B_COLUMNS))
     full = pipeline.full.memory.index(slot)
     for consumer in gl.static_range(TRAITS.consumers_per_tile):

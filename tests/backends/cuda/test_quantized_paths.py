@@ -15,13 +15,18 @@ def draw(rng, m, n, k, dtype=bfloat16, batch=(), **packing):
     return sample(rng, (m, k), dtype), sample_weights(rng, (*batch, n, k), dtype, **packing)
 
 
+def on_sm90(tokens, bits=4):
+    """The launches for so many tokens in a tile. With many, 4 bits are decoded in order."""
+    return ["sm90_gemm"] if tokens > 64 and bits == 4 else ["shuffle_k", "sm90_gemm"]
+
+
 @on("sm90")
 @pytest.mark.parametrize("dtype", [bfloat16, np.float16])
 @pytest.mark.parametrize(
     ("bits", "group_size"),
     [(1, 32), (1, 64), (2, 64), (3, 64), (4, 32), (4, 128), (5, 32), (6, 128), (8, 64)],
 )
-@pytest.mark.parametrize("m", [5, 384])
+@pytest.mark.parametrize("m", [5, 100, 384])
 def test_each_code_meets_its_own_element_and_scale(
     backend, rng, launched, dtype, bits, group_size, m
 ):
@@ -31,13 +36,30 @@ def test_each_code_meets_its_own_element_and_scale(
     x = rng.permutation(np.eye(384, dtype=dtype))[:m]
     got = backend.run(sk.quantized_matmul, x, words, scales, -2 * scales, True, group_size, bits)
     assert_equal(got, wide(x) @ weights.T, dtype)
-    assert launched == ["shuffle_k", "sm90_gemm"]
+    assert launched == on_sm90(m, bits)
 
 
 @on("sm90")
 @pytest.mark.parametrize("m", [2, 13, 30, 61, 100, 530])
 def test_every_count_of_tokens_with_every_edge_ragged(backend, rng, launched, m):
     check_product(backend, *draw(rng, m, 1031, 1600))
+    assert launched == on_sm90(m)
+
+
+@on("sm90", "sm90-wide")
+@pytest.mark.parametrize(("m", "bits"), [(100, 4), (530, 4), (300, 8)])
+def test_many_tokens_are_stored_by_tma(backend, rng, launched, m, bits):
+    check_product(backend, *draw(rng, m, 328, 704, batch=(2,), bits=bits), bits=bits)
+    assert launched == on_sm90(m, bits)
+
+
+@on("sm90")
+@pytest.mark.parametrize(("n", "layout"), [(6200, contiguous), (72, shifted)])
+def test_many_tokens_are_shuffled_for_a_wide_weight_or_if_unaligned(
+    backend, rng, launched, n, layout
+):
+    x, weights = draw(rng, 130, n, 128)
+    check_product(backend, layout(x), weights)
     assert launched == ["shuffle_k", "sm90_gemm"]
 
 
@@ -72,7 +94,7 @@ def test_operands_meet_the_transposed_product(backend, rng, launched, m, shape):
     arguments = x, words, scales * 0 + 1, scales * 0 - 8
     got = backend.run(sk.quantized_matmul, *arguments, epilogue=np.subtract, operands=(operand,))
     assert_equal(got, wide(x) @ (wide(codes_of(words, 4)) - 8).T - operand, np.float16)
-    assert launched == ["shuffle_k", "sm90_gemm"]
+    assert launched == on_sm90(min(m, 64) if len(shape) > 1 else m)
 
 
 @on("sm90")
@@ -80,7 +102,7 @@ def test_operands_meet_the_transposed_product(backend, rng, launched, m, shape):
 @pytest.mark.parametrize("m", [2, 40, 100, 300])
 def test_float_modes_take_the_fast_kernel(backend, rng, launched, mode, m):
     check_product(backend, *draw(rng, m, 531, 1408, mode=mode), mode=mode)
-    assert launched == ["shuffle_k", "sm90_gemm"]
+    assert launched == on_sm90(m, FLOAT_MODES[mode][0])
 
 
 @on("sm90", "sm90-wide")
@@ -96,11 +118,11 @@ def test_float_modes_take_the_fast_kernel(backend, rng, launched, mode, m):
 def test_codes_that_run_across_k(backend, rng, launched, m, dtype, bits, group_size):
     packing = {"bits": bits, "group_size": group_size}
     x, weights = (
-        sample(rng, (2, m, 448), dtype),
-        sample_weights(rng, (2, 448, 640), dtype, **packing),
+        sample(rng, (2, m, 456), dtype),
+        sample_weights(rng, (2, 456, 640), dtype, **packing),
     )
     check_product(backend, x, weights, transpose=False, **packing)
-    assert launched == ["elementwise", "elementwise", "sm90_gemm"]
+    assert launched == ["elementwise", "sm90_gemm"]
 
 
 @on("sm90")
@@ -112,7 +134,9 @@ def test_codes_across_a_long_k_that_is_split(backend, rng, launched):
 
 @on("tma", "portable-wide")
 @pytest.mark.parametrize(
-    "packing", [{}, {"bits": 3}, {"bits": 8, "group_size": 16}, {"mode": "nvfp4"}], ids=str
+    "packing",
+    [{}, {"bits": 3, "group_size": 16}, {"bits": 8, "group_size": 16}, {"mode": "nvfp4"}],
+    ids=str,
 )
 def test_one_row_takes_one_launch(backend, rng, launched, packing):
     check_product(backend, *draw(rng, 1, 13, 4288, np.float32, (2,), **packing), **packing)
@@ -142,9 +166,11 @@ def check_experts(backend, rng, indices, count, n, k, transpose=True, in_order=T
     [[1, 0, 9, 2, 0], [40, 0, 1, 32, 7], [0, 64, 65, 3, 50], [700, 0, 1, 128, 129]],
     ids=["tiles of 8", "tiles of 32", "tiles of 64", "clusters"],
 )
-def test_quantized_experts_take_the_fast_kernel(backend, rng, launched, counts):
-    check_experts(backend, rng, np.repeat(range(5), counts), 5, 323, 704)
-    assert launched[-4:] == ["list_segments", "shuffle_k", "sm90_gemm", "poison"]
+@pytest.mark.parametrize("n", [323, 328])
+def test_quantized_experts_take_the_fast_kernel(backend, rng, launched, counts, n):
+    check_experts(backend, rng, np.repeat(range(5), counts), 5, n, 704)
+    expected = ["list_segments", *on_sm90(counts[0]), "poison"]
+    assert launched[-len(expected) :] == expected
 
 
 @on("sm90", "tma")

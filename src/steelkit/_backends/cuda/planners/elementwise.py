@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from steelkit._backends.cuda.hardware import VECTOR_BYTES, WARP_THREADS
@@ -41,6 +42,14 @@ def plan_zeros(plan: Plan, shape: Shape, dtype: DType) -> View:
     return zeros
 
 
+def plan_copies(plan: Plan, views: Sequence[View], shape: Shape, dtype: DType) -> list[View]:
+    """Row-major copies of the first `shape` elements of each View, in one launch."""
+    copies = [plan.temporary(shape, dtype) for _ in views]
+    graph = to_graph([value.to(dtype) for value in parameters([view.dtype for view in views])])
+    plan_map(plan, MapProblem.arranged(graph, [replace(x, shape=shape) for x in views], copies))
+    return copies
+
+
 def without_float8(plan: Plan, problem: Any, kept: Sequence[Operand] = ()) -> Any:
     """With bfloat16 copies of its float8 inputs, which only Graphs and loaders can read.
 
@@ -50,9 +59,7 @@ def without_float8(plan: Plan, problem: Any, kept: Sequence[Operand] = ()) -> An
     def readable(view: View) -> View:
         if not view.dtype.is_float8 or any(view is x for x in kept):
             return view
-        stored = view.without_repeats()
-        copy, [value] = plan.temporary(stored.shape, DType.bfloat16), parameters([view.dtype])
-        plan_map(plan, MapProblem.arranged(to_graph([value.to(copy.dtype)]), [stored], [copy]))
+        [copy] = plan_copies(plan, [view], view.without_repeats().shape, DType.bfloat16)
         return copy.broadcast_to(view.shape)
 
     return with_operands(problem, readable)

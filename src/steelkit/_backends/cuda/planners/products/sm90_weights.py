@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from steelkit._backends.cuda.hardware import WARPGROUP_ROWS, Hardware
 from steelkit._backends.cuda.plan import Constant, Descriptor, Launch, Plan
-from steelkit._backends.cuda.planners.elementwise import plan_map
+from steelkit._backends.cuda.planners.elementwise import plan_copies
 from steelkit._backends.cuda.planners.matrices import (
     can_describe,
     pointer_matrices,
@@ -16,15 +16,17 @@ from steelkit._backends.cuda.planners.operands import strided
 from steelkit._backends.cuda.planners.products.loaders import decoded_dtype
 from steelkit._integers import ceil_div, power_of_two_above, tile_side
 from steelkit._ir.dtypes import DType
-from steelkit._ir.expr.graph import identity_graph
 from steelkit._ir.formats import RUN, WORD_BITS, Encoding
-from steelkit._ir.problems import MapProblem, ProductProblem
+from steelkit._ir.problems import ProductProblem
 from steelkit._ir.view import View
+from steelkit._sizes import at_least
 
 _FETCHED_BYTES = 256  # of a row of words: 3% faster than one step's 128
 _SHUFFLED_AT_ONCE = 4096
 _LEAST_SHUFFLED_ROWS = 8
-_STEP_ACROSS = 64
+_BITS_ACROSS = 512  # of a column in a step: with more, fewer than three stages would fit
+# Columns of `b`. Decoding in order takes 6% longer, and a copy of `a` as long as 400 columns.
+_MOST_IN_ORDER = 6144
 _LEAST_WORDS = 8  # in a row of a block: the narrowest swizzle
 
 
@@ -34,10 +36,14 @@ class Sm90Weights(NamedTuple):
     blocks: Descriptor  # for one consumer and one step
     factors: Sequence[View]
     k: int  # of a step
+    is_in_order: bool  # whether the loader keeps the order of K, so that `a` needs no copy
+    factor_words: tuple[int, ...] = ()  # for one consumer, of those that pass through the pipeline
 
 
-def choose(problem: ProductProblem, most_k: int, hardware: Hardware) -> Sm90Weights | None:
-    """None if that kernel cannot decode them."""
+def choose(
+    problem: ProductProblem, most_k: int, has_slack: bool, hardware: Hardware
+) -> Sm90Weights | None:
+    """None if that kernel cannot decode them. A tile `has_slack` if its products outlast that."""
     packed, half = problem.b_format, problem.a.dtype
     assert packed is not None
     (_, bits, group_size, _), is_affine = packed.encoding, packed.encoding.is_affine
@@ -48,10 +54,12 @@ def choose(problem: ProductProblem, most_k: int, hardware: Hardware) -> Sm90Weig
     can_load = hardware.has_gluon and can_describe(words, hardware)
     if not (can_load and can_decode and half is decoded_dtype(problem)):
         return None
+    can_load_a = can_describe(problem.a.insert_axis(-3), hardware)
     if not packed.along_k:
-        block = _STEP_ACROSS, WARPGROUP_ROWS * bits // WORD_BITS
-        weights = Sm90Weights(Descriptor(words, block), factors, _STEP_ACROSS)
-        return weights if _suits_across(problem, packed.encoding, hardware) else None
+        k = _BITS_ACROSS // bits
+        blocks = Descriptor(words, (k, WARPGROUP_ROWS * bits // WORD_BITS))
+        weights = Sm90Weights(blocks, factors, k, True, (k // 2,) * len(factors))
+        return weights if can_load_a and _suits_across(problem, packed.encoding) else None
     from steelkit._backends.cuda.sm90.products.packed import QUARTERS
 
     k = min(most_k, QUARTERS.value * group_size) if is_affine else most_k
@@ -59,14 +67,15 @@ def choose(problem: ProductProblem, most_k: int, hardware: Hardware) -> Sm90Weig
         return None
     # With 1, 3, 5 or 6 bits, a block may reach into the next step.
     block = WARPGROUP_ROWS, max(power_of_two_above(k * bits // WORD_BITS), _LEAST_WORDS)
-    return Sm90Weights(Descriptor(words, block, _FETCHED_BYTES), factors, k)
+    is_in_order = has_slack and bits == 4 and can_load_a and problem.sizes[1] <= _MOST_IN_ORDER
+    return Sm90Weights(Descriptor(words, block, _FETCHED_BYTES), factors, k, is_in_order)
 
 
-def _suits_across(problem: ProductProblem, encoding: Encoding, hardware: Hardware) -> bool:
+def _suits_across(problem: ProductProblem, encoding: Encoding) -> bool:
     """A consumer's rows must share a group, and have at least _LEAST_WORDS."""
     suits = encoding.is_affine and encoding.bits in (4, 8) and encoding.group_size >= WARPGROUP_ROWS
-    has_whole_steps = problem.sizes[2] % _STEP_ACROSS == 0
-    return suits and has_whole_steps and can_describe(problem.a.insert_axis(-3), hardware)
+    has_whole_pairs = problem.sizes[2] % 2 == 0
+    return suits and has_whole_pairs
 
 
 def prepare(plan: Plan, problem: ProductProblem, weights: Sm90Weights) -> tuple[Any, View]:
@@ -78,23 +87,23 @@ def prepare(plan: Plan, problem: ProductProblem, weights: Sm90Weights) -> tuple[
     encoding, rank = problem.b_format.encoding, len(problem.batch_shape) + 1
     constants, (groups, spans) = map(Constant, encoding), weights.factors[0].shape[-2:]
     if not problem.b_format.along_k:
-        pairs = (_pairs_along_k(plan, factor) for factor in weights.factors)
-        arrays = tuple(strided(x, rank, 1, 1) for x in pairs)
-        return PackedAcrossLoader(arrays, groups, problem.sizes[2], *constants), problem.a
+        arrays = tuple(strided(x, rank, 1, 1) for x in _pairs_along_k(plan, weights.factors))
+        return PackedAcrossLoader(arrays, groups, problem.sizes[2] // 2, *constants), problem.a
     arrays = tuple(strided(x, rank, 1, 1, hints=False) for x in weights.factors)
     span = Constant(max(weights.k // QUARTERS.value, encoding.group_size))
-    tokens = _in_order_of_codes(plan, problem.a, encoding.bits, weights.k)
-    return PackedLoader(arrays, spans, span, *constants), tokens
+    loader = PackedLoader(arrays, spans, span, Constant(weights.is_in_order), *constants)
+    if weights.is_in_order:
+        return loader, problem.a
+    return loader, _in_order_of_codes(plan, problem.a, encoding.bits, weights.k)
 
 
-def _pairs_along_k(plan: Plan, factor: View) -> View:
-    """A row-major copy, with two halves in each word."""
-    *outer, k = factor.without_repeats().shape[:-1] + factor.shape[-1:]
-    copy = plan.temporary((*outer, k), factor.dtype)
-    source = factor.with_axes([*zip(copy.shape, factor.strides, strict=True)])
-    plan_map(plan, MapProblem.arranged(identity_graph([copy.dtype]), [source], [copy]))
-    words = View.contiguous(copy.slot, DType.uint32, (*outer, k // 2))
-    return words.broadcast_to((*factor.shape[:-1], k // 2))
+def _pairs_along_k(plan: Plan, factors: Sequence[View]) -> list[View]:
+    """Row-major copies, with two halves in each word."""
+    (*whole, k), stored = factors[0].shape, (x.without_repeats().shape[:-1] for x in factors)
+    outer = [at_least(*sizes) for sizes in zip(*stored, strict=True)]
+    copies = plan_copies(plan, factors, (*outer, k), factors[0].dtype)
+    words = (View.contiguous(copy.slot, DType.uint32, (*outer, k // 2)) for copy in copies)
+    return [x.broadcast_to((*whole, k // 2)) for x in words]
 
 
 def _in_pairs(scales: View, count: int) -> list[View]:

@@ -1,6 +1,7 @@
-"""From pairs of codes to pairs of weights, in halves. A code is at the low end of each, below junk.
+"""From pairs of codes to pairs of weights, in halves. Each half of a word has a code, amid junk.
 
 A step's *factors* are 16 bits each: an affine scale and bias, or else two bytes that are scales.
+Small floats are decoded only to bfloat16.
 """
 
 from triton.experimental import gluon
@@ -8,44 +9,85 @@ from triton.experimental.gluon import language as gl
 
 _BOTH = gl.constexpr(0x10001)  # times a half's bits
 
+# An e2m1 code's bits, put in a bfloat16, are its value times 2^-126. An e4m3 scale has room for all
+# of that factor but 2^7, which is left for the sums.
+_E2M1_EXPONENT, _LEFT_EXPONENT = gl.constexpr(126), gl.constexpr(7)
+
 
 @gluon.jit
-def factors_of_slice(loader, factors, FIRST: gl.constexpr):
-    """Those of a thread's codes from FIRST on, each in both halves of a word."""
+def factors_of(loader, factors, CODE: gl.constexpr):
+    """Those of a thread's CODE-th code, each in both halves of a word."""
     if loader.scales == "float":
         return [_twice(factor) for factor in factors]
     else:
-        BYTE: gl.constexpr = FIRST // loader.group_size
-        byte = factors[BYTE // 2].to(gl.uint32) >> 8 * (BYTE % 2) & 0xFF
+        BYTE: gl.constexpr = CODE // loader.group_size
+        both = factors[BYTE // 2]
         if loader.scales == "e4m3":
-            return (_times(_from_e4m3(byte * _BOTH), _power(120)),)
+            scale = _from_e4m3(both, BYTE % 2) * 2.0 ** (_E2M1_EXPONENT - _LEFT_EXPONENT)
+            return (_upper_halves(scale, scale),)
         else:  # the mantissa's top bit makes 2^-127 of the lowest exponent, and NaN of the highest
+            byte = both.to(gl.uint32) >> 8 * (BYTE % 2) & 0xFF
             return (gl.where(byte + 1 & 0xFE == 0, byte << 7 | 0x40, byte << 7) * _BOTH,)
 
 
 @gluon.jit
-def weights_of(loader, codes, factors, HALF: gl.constexpr):
-    """Each pair's two halves. Small floats are decoded only to bfloat16."""
+def weights_of(loader, codes, SHIFT: gl.constexpr, factors, HALF: gl.constexpr):
+    """The codes start at bit SHIFT of their halves. The sums must go through `rescaled`."""
     if loader.codes == "unsigned":
         CODE: gl.constexpr = _affine_assembly(loader.bits, HALF.is_bf16())
-        pairs = gl.inline_asm_elementwise(
-            CODE, "=r,r,r,r", [codes, factors[0], factors[1]], gl.uint32, False, 1
-        )
-    elif loader.codes == "e2m1":  # one product shifts the sign by 12, and the rest by 6
-        pairs = _times(
-            _times((codes & 0xF * _BOTH) * 0x1040 & 0x81C0 * _BOTH, _power(126)), factors[0]
-        )
+        arguments = [codes >> SHIFT, factors[0], factors[1]]
+        return gl.inline_asm_elementwise(CODE, "=r,r,r,r", arguments, gl.uint32, False, 1)
+    elif loader.codes == "e2m1":  # one product moves the sign to bit 15, and the rest to bit 6
+        nibbles = codes >> SHIFT // 8 * 8 & (0xF << SHIFT % 8) * _BOTH
+        tiny = nibbles * (0x1040 >> SHIFT % 8) & 0x81C0 * _BOTH
+        if loader.scales == "e4m3":
+            return _times(tiny, factors[0])
+        else:
+            return _times(_times(tiny, (127 + _E2M1_EXPONENT << 7) * _BOTH), factors[0])
     else:
-        pairs = _times(_times(_from_e4m3(codes), _power(120)), factors[0])
-    SPLIT: gl.constexpr = "mov.b32 {$0, $1}, $2;"
-    return gl.inline_asm_elementwise(SPLIT, "=h,=h,r", [pairs], (gl.int16, gl.int16), True, 1)
+        low = _from_e4m3(codes.to(gl.int16), SHIFT // 8)
+        high = _from_e4m3((codes >> 16).to(gl.int16), SHIFT // 8)
+        return _times(_upper_halves(low, high), factors[0])
 
 
 @gluon.jit
-def _from_e4m3(codes):
-    """Times 2^-120. Only a NaN carries into the next bit, which then fills the exponent."""
-    sizes = codes << 4 & 0x07F0 * _BOTH
-    return (sizes + 0x10 * _BOTH & 0x0800 * _BOTH) * 15 + sizes | codes << 8 & 0x8000 * _BOTH
+def rescaled(loader, sums):
+    return sums * 2.0**_LEFT_EXPONENT if loader.scales == "e4m3" else sums
+
+
+@gluon.jit
+def halves_of(pairs, HALF: gl.constexpr):
+    """Along a new axis."""
+    SPLIT: gl.constexpr = "mov.b32 {$0, $1}, $2;"
+    low, high = gl.inline_asm_elementwise(SPLIT, "=h,=h,r", [pairs], (gl.int16, gl.int16), True, 1)
+    return gl.join(low, high).to(HALF, bitcast=True)
+
+
+@gluon.jit
+def byte_of_each(low, high, number):
+    """The same byte of two words, at the low end of each half."""
+    return _permute(low, high, number * 0x101 + 0x400)
+
+
+@gluon.jit
+def _upper_halves(low, high):
+    """Of two float32s that bfloat16 holds exactly."""
+    return _permute(low.to(gl.uint32, bitcast=True), high.to(gl.uint32, bitcast=True), 0x7632)
+
+
+@gluon.jit
+def _permute(low, high, selector):
+    arguments = [low, high, gl.cast(selector, gl.uint32)]
+    CODE: gl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+    return gl.inline_asm_elementwise(CODE, "=r,r,r,r", arguments, gl.uint32, True, 1)
+
+
+@gluon.jit
+def _from_e4m3(both, NUMBER: gl.constexpr):
+    """One of two bytes, as a float32."""
+    CODE: gl.constexpr = "{ .reg .b32 pair; cvt.rn.f16x2.e4m3x2 pair, $2; mov.b32 {$0, $1}, pair; }"
+    halves = gl.inline_asm_elementwise(CODE, "=h,=h,h", [both], (gl.float16, gl.float16), True, 1)
+    return halves[NUMBER].to(gl.float32)
 
 
 @gluon.jit
@@ -59,11 +101,6 @@ def _times(x, y):
 @gluon.jit
 def _twice(half):
     return gl.inline_asm_elementwise("mov.b32 $0, {$1, $1};", "=r,h", [half], gl.int32, True, 1)
-
-
-@gluon.constexpr_function
-def _power(exponent):
-    return (127 + exponent << 7) * _BOTH.value
 
 
 @gluon.constexpr_function

@@ -4,6 +4,9 @@ The tensor cores want each thread to hold two neighbours out of every eight colu
 thread takes a contiguous quarter of a step's words, and pairs each code in the first half of a unit
 with the same code in the second half. An affine weight then costs two instructions and no shuffle.
 The order of K does not matter, as long as `shuffle_k` gives the other operand the same.
+
+For many tokens that copy can cost more than it saves. So 4 bits can also be decoded in order: a
+thread takes one byte of every word, and gets the factors from the threads that loaded them.
 """
 
 from typing import Any, NamedTuple
@@ -20,11 +23,22 @@ from steelkit._backends.cuda.portable import operands
 from steelkit._backends.cuda.portable.matrices import load_block
 from steelkit._backends.cuda.portable.operands import Positions, along, at, below, locate
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
-from steelkit._backends.cuda.portable.products.packed import WORD_BITS, unit_codes, unit_words
+from steelkit._backends.cuda.portable.products.packed import (
+    WORD_BITS,
+    unit_codes,
+    unit_words,
+    unstack,
+)
 from steelkit._backends.cuda.portable.products.tiles import ProductTile
 from steelkit._backends.cuda.sm90 import pipelines
 from steelkit._backends.cuda.sm90.hints import recomputed
-from steelkit._backends.cuda.sm90.products.decoding import factors_of_slice, weights_of
+from steelkit._backends.cuda.sm90.products.decoding import (
+    byte_of_each,
+    factors_of,
+    halves_of,
+    rescaled,
+    weights_of,
+)
 from steelkit._backends.cuda.sm90.products.producer import first_k
 from steelkit._backends.cuda.sm90.traits import GemmTraits
 
@@ -56,13 +70,14 @@ def _mainloop(
             queues = [queue >> 16 for queue in queues]
             sums = _add_step(self, sums, shared.pipeline, first + done, factors, CONSUMER, TILE)
             pipelines.release(shared.pipeline, first + done, True, TRAITS.cluster_size)
-    return sums
+    return rescaled(self, sums)
 
 
 class PackedLoader(NamedTuple):
     factors: Any  # each is Strided over the batch, the rows and the spans
     spans: Any  # in a row
     span: Any  # of K, that has one of each factor. This and the rest are constants.
+    is_in_order: Any  # whether K keeps its order
     codes: Any  # these four are an Encoding's
     bits: Any
     group_size: Any
@@ -98,10 +113,10 @@ def _add_step(self, sums, pipeline, step, factors, CONSUMER: gl.constexpr, TILE:
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, sums.type.layout, 2)
     WORDS: gl.constexpr = TILE.k * self.bits // WORD_BITS
     pipelines.wait_for(pipeline, step)
-    words = _own_words(pipelines.block_of(pipeline, step, 1 + CONSUMER, False), WORDS)
+    words = _own_words(self, pipelines.block_of(pipeline, step, 1 + CONSUMER, False), WORDS)
     other = pipelines.block_of(pipeline, step, 0, False)
     for number in gl.static_range(SLICES):
-        weights = _weights(self, words, factors, other.dtype, number)
+        weights = _slice(self, words, factors, other.dtype, number)
         weights = gl.convert_layout(weights, OPERAND, assert_trivial=True)
         block = other.slice(number * _SLICE, _SLICE, 1).permute((1, 0))
         pending = hopper.warpgroup_mma(weights, block, sums, is_async=True)
@@ -140,15 +155,16 @@ def _quarter():
 
 
 @gluon.jit
-def _own_words(block, WORDS: gl.constexpr):
-    """A tuple of the words in a quarter. Each is a tensor over the rows and the quarters."""
+def _own_words(self, block, WORDS: gl.constexpr):
+    """A tuple of those that hold a thread's codes. Each is a tensor over the rows and quarters."""
     OWN: gl.constexpr = WORDS // QUARTERS
-    if block.shape[1] == WORDS:
-        return _unstack(block.load(_words_layout(WORDS, OWN)).reshape(_ROWS, QUARTERS, OWN))
+    if self.is_in_order:
+        return _load_words(block, 0)
+    elif block.shape[1] == WORDS:
+        return _load_words(block, OWN)
     else:
         # A layout can only split by powers of two, so each thread reads the whole row and selects.
-        whole = block.load(_words_layout(block.shape[1], 0))
-        row = _unstack(whole.reshape(_ROWS, 1, block.shape[1]))
+        row = _load_words(block, 0)
         words = ()
         for number in gl.static_range(OWN):
             word = row[number]
@@ -159,42 +175,64 @@ def _own_words(block, WORDS: gl.constexpr):
 
 
 @gluon.jit
-def _unstack(words):
-    """A tuple of the slices along the last of three axes."""
-    if words.shape[2] == 1:
-        word = words.reshape(_ROWS, words.shape[1]).to(gl.uint32, bitcast=True)
-        return (gl.convert_layout(word, _QUARTERED, assert_trivial=True),)
-    else:
-        by_half = words.reshape(_ROWS, words.shape[1], 2, words.shape[2] // 2)
-        first, second = by_half.permute(0, 1, 3, 2).split()
-        return _unstack(first) + _unstack(second)
+def _load_words(block, APART: gl.constexpr):
+    """With an APART of 0, all the threads of a row get all its words."""
+    EACH: gl.constexpr = APART if APART > 0 else block.shape[1]
+    words = block.load(_words_layout(block.shape[1], APART)).to(gl.uint32, bitcast=True)
+    by_word = unstack(words.reshape(_ROWS, block.shape[1] // EACH, EACH))
+    return [gl.convert_layout(word, _QUARTERED, assert_trivial=True) for word in by_word]
 
 
 @gluon.jit
-def _weights(self, words, factors, HALF: gl.constexpr, NUMBER: gl.constexpr):
+def _slice(self, words, factors, HALF: gl.constexpr, NUMBER: gl.constexpr):
     """The weights of one slice of a step."""
     PAIRS: gl.constexpr = _SLICE // (2 * QUARTERS)
-    codes = _pairs(words, self.bits, NUMBER * PAIRS, 1, PAIRS).reshape(_ROWS, QUARTERS, PAIRS)
-    BY_QUARTER: gl.constexpr = gl.SliceLayout(2, codes.type.layout)
-    own = factors_of_slice(self, factors, NUMBER * 2 * PAIRS)
-    own = [gl.convert_layout(x, BY_QUARTER, assert_trivial=True)[:, :, None] for x in own]
-    lows, highs = weights_of(self, codes, own, HALF)
-    return gl.join(lows, highs).permute(0, 2, 1, 3).reshape(_ROWS, _SLICE).to(HALF, bitcast=True)
+    pairs = _pairs(self, words, factors, HALF, NUMBER * PAIRS, 1, PAIRS)
+    weights = halves_of(pairs.reshape(_ROWS, QUARTERS, PAIRS), HALF)
+    return weights.permute(0, 2, 1, 3).reshape(_ROWS, _SLICE)
 
 
 @gluon.jit
-def _pairs(words, BITS: gl.constexpr, FIRST: gl.constexpr, STEP: gl.constexpr, COUNT: gl.constexpr):
-    """Every STEP-th pair, along new axes. A code is at the low end of each half, below junk."""
+def _pairs(
+    self,
+    words,
+    factors,
+    HALF: gl.constexpr,
+    FIRST: gl.constexpr,
+    STEP: gl.constexpr,
+    COUNT: gl.constexpr,
+):
+    """Every STEP-th of a thread's pairs of weights, along new axes."""
     if COUNT > 1:
-        evens = _pairs(words, BITS, FIRST, 2 * STEP, COUNT // 2)
-        return gl.join(evens, _pairs(words, BITS, FIRST + STEP, 2 * STEP, COUNT // 2))
+        evens = _pairs(self, words, factors, HALF, FIRST, 2 * STEP, COUNT // 2)
+        odds = _pairs(self, words, factors, HALF, FIRST + STEP, 2 * STEP, COUNT // 2)
+        return gl.join(evens, odds)
+    elif self.is_in_order:
+        CODES: gl.constexpr = unit_codes(self.bits)
+        OWN: gl.constexpr = len(words) // QUARTERS
+        own = factors_of(self, factors, FIRST % OWN * CODES)
+        shared = ()
+        for number in gl.static_range(len(own)):
+            shared = shared + (_of_quarter(own[number], FIRST // OWN),)
+        codes = byte_of_each(words[FIRST], words[FIRST] >> self.bits, _quarter())
+        return weights_of(self, codes, 0, shared, HALF)
     else:
-        SHIFT: gl.constexpr = FIRST * BITS % 16
-        codes = _abreast(words, unit_words(BITS), FIRST * BITS // 16) >> SHIFT
-        if SHIFT + BITS > 16:
-            rest = _abreast(words, unit_words(BITS), FIRST * BITS // 16 + 1) << (16 - SHIFT)
-            codes = _blend(codes, rest, (0xFFFF >> SHIFT) * 0x10001)
-        return codes
+        SHIFT: gl.constexpr = FIRST * self.bits % 16
+        UNIT: gl.constexpr = unit_words(self.bits)
+        own = factors_of(self, factors, 2 * FIRST)
+        codes = _abreast(words, UNIT, FIRST * self.bits // 16)
+        if SHIFT + self.bits > 16:
+            rest = _abreast(words, UNIT, FIRST * self.bits // 16 + 1) << (16 - SHIFT)
+            codes = _blend(codes >> SHIFT, rest, (0xFFFF >> SHIFT) * 0x10001)
+        return weights_of(self, codes, SHIFT if SHIFT + self.bits <= 16 else 0, own, HALF)
+
+
+@gluon.jit
+def _of_quarter(word, QUARTER: gl.constexpr):
+    """The word that another thread of the same row holds."""
+    CODE: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 0x1C1F, -1;"  # within each four lanes
+    arguments = [word, gl.cast(QUARTER, gl.int32)]
+    return gl.inline_asm_elementwise(CODE, "=r,r,r", arguments, word.dtype, True, 1)
 
 
 @gluon.jit

@@ -9,7 +9,7 @@ if _sys.platform == "win32":
     )
 
 from steelkit import math
-from steelkit._api.attention import scaled_dot_product_attention
+from steelkit._api.attention import scaled_dot_product_attention, varlen_attn
 from steelkit._api.gathered import gather_mm, gather_qmm, segmented_mm
 from steelkit._api.products import (
     addmm,
@@ -75,4 +75,5 @@ __all__ = [
     "std",
     "sum",
     "var",
+    "varlen_attn",
 ]

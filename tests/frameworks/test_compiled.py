@@ -294,7 +294,7 @@ def test_a_function_that_the_compiler_cannot_follow_is_never_misread(matrix, for
         (lambda x: sk.matmul(x, x), r"matmul: cannot multiply shapes \(20, 16\) and \(20, 16\)"),
         (lambda x: sk.sum(x, 2), r"sum of shape \(20, 16\): axis 2 is out of bounds"),
         (lambda x: sk.sum(x, dtype=torch.complex32), "sum: dtype complex32 is not supported"),
-        (lambda x: attend(x, mask="casual"), 'mask must be "causal"'),
+        (lambda x: attend(x, mask="casual"), 'the only mask with a name is "causal"'),
         (lambda x: attend(x, score_mod=lambda s, *_: max(s, 0)), "neither true nor false"),
         (lambda x: sk.matmul(x.T, x, epilogue=BIASED_GELU), "in epilogue: .* missing 1 required"),
     ],

@@ -91,7 +91,10 @@ def test_any_axis_nesting_and_jacobians(xs):
     assert_near(attend(sk.scaled_dot_product_attention), attend(theirs))
 
 
-@pytest.mark.parametrize("name", sorted(CALLS.keys() - {"score functions", "linear_cross_entropy"}))
+REPEATED = {"score functions", "key lengths", "ragged", "linear_cross_entropy"}
+
+
+@pytest.mark.parametrize("name", sorted(CALLS.keys() - REPEATED))
 def test_the_work_is_not_repeated_for_each_member(monkeypatch, name):
     counts = []
 

@@ -160,8 +160,8 @@ def test_block_masks(options, phrases):
 @pytest.mark.parametrize(
     ("q", "k", "v", "reason"),
     [
-        ((4, 5, 8), (4, 6, 8), (4, 6, 8), "4 axes"),
-        ((2, 4, 5, 8), (1, 4, 6, 8), (1, 4, 6, 8), "same batch size"),
+        ((5, 8), (6, 8), (6, 8), "3 axes"),
+        ((2, 4, 5, 8), (3, 4, 6, 8), (1, 4, 6, 8), "batch sizes must be equal or 1"),
         ((2, 4, 5, 8), (2, 4, 6, 8), (2, 4, 7, 8), "heads and length"),
         ((2, 4, 5, 8), (2, 2, 6, 8), (2, 4, 6, 8), "heads and length"),
         ((2, 4, 5, 8), (2, 4, 6, 9), (2, 4, 6, 8), "same head size"),

@@ -39,6 +39,10 @@ def test_every_function_names_its_own_keywords(name):
         ("scaled_dot_product_attention", "bias", "use mask="),
         ("scaled_dot_product_attention", "local_window_size", "use window_size="),
         ("scaled_dot_product_attention", "enable_gqa", "leave it out"),
+        ("scaled_dot_product_attention", "dropout", "use dropout_p="),
+        ("scaled_dot_product_attention", "cache_seqlens", "use key_lengths="),
+        ("varlen_attn", "cache_seqlens", "use seqused_k="),
+        ("varlen_attn", "is_causal", 'use mask="causal"'),
         ("matmul", "bias", "epilogue="),
         ("matmul", "preferred_element_type", "use dtype="),
         ("cumsum", "include_initial", "inclusive=False"),
@@ -72,6 +76,7 @@ NOT_IN_MLX = [
     "matmul_reduce",
     "scaled_mm",
     "linear_cross_entropy",
+    "varlen_attn",
 ]
 
 

@@ -44,7 +44,13 @@ SIGNATURES = {
     "scaled_mm": "a, b, /, scale_a, scale_b, *, epilogue=None, operands=(), dtype=None, out=None",
     "scaled_dot_product_attention": (
         "q, k, v, *, scale=None, mask=None, window_size=-1, sinks=None, query_offset=None, "
-        "score_mod=None, operands=(), return_lse=False, force_fused=False"
+        "score_mod=None, operands=(), return_lse=False, force_fused=False, key_lengths=None, "
+        "dropout_p=0.0, seed=None"
+    ),
+    "varlen_attn": (
+        "query, key, value, cu_seq_q, cu_seq_k=None, max_q=None, max_k=None, *, seqused_k=None, "
+        "block_table=None, scale=None, mask=None, window_size=-1, sinks=None, score_mod=None, "
+        "operands=(), return_lse=False, dropout_p=0.0, seed=None"
     ),
     "sum prod": "a, /, axis=None, keepdims=False, *, dtype=None, out=None",
     "min max all any logsumexp": "a, /, axis=None, keepdims=False, *, out=None",
@@ -111,7 +117,8 @@ def test_every_function_has_types_and_an_example_that_runs(path):
 
 
 @pytest.mark.parametrize(
-    "function", [sk.reduce, sk.scan, sk.scaled_dot_product_attention, sk.map, sk.rowwise]
+    "function",
+    [sk.reduce, sk.scan, sk.scaled_dot_product_attention, sk.varlen_attn, sk.map, sk.rowwise],
 )
 def test_overloads_take_every_keyword(function):
     overloads = typing.get_overloads(function)

@@ -22,6 +22,7 @@ from support.references import (
     EXP_EPSILONS,
     Clamped,
     attention,
+    dropout_factors,
     function_inputs,
 )
 
@@ -72,9 +73,8 @@ class _Watched:
         return wide(self.array).ravel()[places] + nudge
 
 
-def _derivatives(scores, score_mod, offset, operands, numbers):
+def _derivatives(scores, score_mod, inputs, operands, numbers):
     """The slope, and for each operand in `numbers` the places and weights of its readings."""
-    inputs = function_inputs(scores.shape, offset, operands)
 
     def derivative(scores, number=None, operand=None):
         arguments = (operand if at - 4 == number else x for at, x in enumerate(inputs))
@@ -134,11 +134,14 @@ def gradients(q, k, v, d_out, d_lse, uses_triton, **options):
     relative = 2 * score_error + (np.sqrt(keys) + 2 * EXP_EPSILONS + 2 * np.log1p(keys)) * eps
     p = Bounded(exact, relative * exact + np.where(is_seen, eps**3, 0))  # less may count as 0
 
-    out = as_factor(p).dot(v, eps).rounded(dtype)
+    factors = dropout_factors(exact.shape, **options)
+    factors = Bounded(factors, 2 * eps * factors * (factors != 1))
+    spared = as_factor(p).times(factors)
+    out = spared.dot(v, eps).rounded(dtype)
     delta = out.map(lambda x: x[..., None, :]).dot(wide(d_out)[..., None], eps)
     delta = delta.map(lambda x: x[..., 0])
     delta = Bounded(delta.value - d_lse[..., None], delta.error).rounded(widened(dtype))
-    d_p = Bounded(wide(d_out)).dot(v.swapaxes(2, 3), eps)
+    d_p = Bounded(wide(d_out)).dot(v.swapaxes(2, 3), eps).times(factors)
     d_score = p.times(Bounded(d_p.value - delta.value, d_p.error + delta.error))
 
     def weighted(weight):
@@ -150,7 +153,8 @@ def gradients(q, k, v, d_out, d_lse, uses_triton, **options):
         offset = keys - queries if options.get("query_offset") is None else options["query_offset"]
         numbers = [number for number, x in enumerate(operands) if _is_float_array(x)]
         scores = scale * q @ k.swapaxes(2, 3)
-        slope, readings = _derivatives(scores, score_mod, offset, operands, numbers)
+        inputs = function_inputs(scores.shape, offset, operands, options.get("first_batch", 0))
+        slope, readings = _derivatives(scores, score_mod, inputs, operands, numbers)
         d_product = weighted(slope)
         for number in numbers:
             terms = [(places, weighted(weight)) for places, weight in readings[number]]
@@ -170,7 +174,7 @@ def gradients(q, k, v, d_out, d_lse, uses_triton, **options):
     return found | {
         "q": d_product.dot(scale * k, eps),
         "k": by_key_head(d_product.map(flip).dot(scale * q, eps)),
-        "v": by_key_head(as_factor(p).map(flip).dot(wide(d_out), eps)),
+        "v": by_key_head(spared.map(flip).dot(wide(d_out), eps)),
     }
 
 

@@ -47,6 +47,8 @@ WITH_OUT = {
 CALLS = WITH_OUT | {
     "prefill": lambda x: _attention(x[:150], x),
     "decode": lambda x: _attention(x[:1], x),
+    "key lengths": lambda x: _attention(x[:1], x, key_lengths=sk.argmax(x[None, :20, 0], 1) + 1),
+    "ragged": lambda x: sk.varlen_attn(*[x[:150, None]] * 3, sk.cummax(sk.argmax(x[:3, :9], 1))),
     "score functions": _attention_with_functions,
     "reduce": lambda x: sk.reduce(operator.add, x, 0, 1, prologue=np.square),
     "map": lambda x: sk.map(lambda x, y: x * sk.math.tanh(y), x, x[0]),

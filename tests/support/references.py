@@ -81,11 +81,31 @@ class Clamped:
         return self.array[tuple(map(clamped, indices, self.array.shape))]
 
 
-def function_inputs(shape, query_offset, operands):
+def dropout_factors(shape, dropout_p=0.0, seed=None, query_offset=None, first_batch=0, **_):
+    """What each weight is multiplied by. This pins the draws, on which a saved seed relies."""
+    if not dropout_p:
+        return np.ones((1, 1, 1, 1))
+
+    def scrambled(bits):
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+            bits = (bits ^ bits >> shift) * np.uint32(factor)
+        return bits
+
+    offset = shape[3] - shape[2] if query_offset is None else query_offset
+    positions = function_inputs(shape, offset, (), first_batch)
+    b, h, i, j = (x.astype(np.uint32) * np.uint32(0x9E3779B9) for x in positions)
+    high, low = map(np.uint32, divmod(int(np.ravel(seed)[0]) % 2**64, 2**32))
+    sequence = scrambled(low + b) ^ high
+    draws = (scrambled(scrambled(~sequence + h) ^ i) | 1) * (scrambled(sequence + j) | 1)
+    is_spared = draws.view(np.int32) >= np.float64(round(dropout_p * 2**32) - 2**31)
+    return is_spared / (1 - dropout_p or 1)
+
+
+def function_inputs(shape, query_offset, operands, first_batch=0):
     """b, h, i, j and the operands, for all scores at once."""
     b, h, i, j = np.indices(shape, np.int32, sparse=True)
     return (
-        b,
+        b + first_batch,
         h,
         i + query_offset,
         j,
@@ -104,10 +124,13 @@ def attention(
     query_offset=None,
     score_mod=None,
     operands=(),
+    first_batch=0,
+    dropout_p=0.0,
+    seed=None,
 ):
-    """The probabilities, the lse, and the magnitude of what was summed for each row's scores.
+    """The probabilities before dropout, the lse, and the magnitude of each row's summed scores.
 
-    A score_mod must not enlarge the error of a score.
+    A score_mod must not enlarge the error of a score. b counts from `first_batch`.
     """
     queries, keys = q.shape[2], k.shape[2]
     scale = q.shape[3] ** -0.5 if scale is None else scale
@@ -115,12 +138,14 @@ def attention(
     scores, magnitudes = scale * (q @ k), abs(scale) * (abs(q) @ abs(k))
 
     offset = keys - queries if query_offset is None else query_offset
+    if score_mod is not None or callable(mask):
+        inputs = function_inputs(scores.shape, offset, operands, first_batch)
     if score_mod is not None:
-        changed = score_mod(scores, *function_inputs(scores.shape, offset, operands))
+        changed = score_mod(scores, *inputs)
         scores = np.broadcast_to(wide(np.asarray(changed)), scores.shape)
         magnitudes = magnitudes + abs(scores)
     if callable(mask):
-        mask = np.asarray(mask(*function_inputs(scores.shape, offset, operands)), bool)
+        mask = np.asarray(mask(*inputs), bool)
 
     i, j = np.arange(queries)[:, None] + offset, np.arange(keys)
     kept = scores != -np.inf
@@ -152,13 +177,21 @@ def _weighted_sums(probabilities, values):
     return sums
 
 
-@np.errstate(invalid="ignore", over="ignore")
 def check_attention(backend, q, k, v, return_lse=False, **options):
-    """Scores that are off by d move the lse by at most d, and each probability by 2d of itself."""
     dtype = functools.reduce(backend.promote, (q.dtype, k.dtype, v.dtype))
     got = backend.run(sk.scaled_dot_product_attention, q, k, v, return_lse=return_lse, **options)
+    assert_attention(backend, got if return_lse else [got], dtype, q, k, v, **options)
+    return got
 
+
+@np.errstate(invalid="ignore", over="ignore")
+def assert_attention(backend, got, dtype, q, k, v, **options):
+    """Scores that are off by d move the lse by at most d, and each probability by 2d of itself.
+
+    `got` has the result, and perhaps the lse.
+    """
     probabilities, lse, magnitudes = attention(q, k, v, **options)
+    probabilities = probabilities * dropout_factors(probabilities.shape, **options)
     values = wide(v).repeat(q.shape[1] // v.shape[1], axis=1)
     score_error = (np.sqrt(q.shape[3]) + 4) * epsilon(dtype) * magnitudes
     if backend.uses_triton and dtype in HALVES and options.get("score_mod"):
@@ -169,12 +202,10 @@ def check_attention(backend, q, k, v, return_lse=False, **options):
         spacing = np.maximum(probabilities * float(finfo(dtype).eps), _subnormal(dtype))
         error += _weighted_sums(np.where(probabilities > 0, spacing / 2, 0), abs(values))
 
-    out = got[0] if return_lse else got
-    assert_close(out, _weighted_sums(probabilities, values), error, dtype)
-    if return_lse:
+    assert_close(got[0], _weighted_sums(probabilities, values), error, dtype)
+    if len(got) > 1:
         lse_error = score_error + sum_error + 2 * epsilon(dtype) * abs(lse)
         assert_close(got[1], lse, lse_error, widened(dtype))
-    return got
 
 
 def _subnormal(dtype):

@@ -54,6 +54,15 @@ def run(call: Call) -> Any:
     return framework(call)
 
 
+def draw_seed(first: Any, *others: Any) -> Any:
+    """From the generator of these inputs' library, or None if it has no global one."""
+    if library_name(type(first)) != "PyTorch":
+        return None
+    from steelkit._frameworks.pytorch import seeds
+
+    return seeds.draw_seed(first, *others)
+
+
 @functools.cache
 def _load(library: str) -> Callable[[Call], Any]:
     """A library's module registers its adapter, and has a function `run` if it has transforms."""

@@ -124,6 +124,8 @@ class View(Layout):
 
     def flattened(self, count: int) -> Self | None:
         """With its first `count` axes as one; None if no stride can say that."""
+        if count == 0:
+            return self.insert_axis(0)
         [merged] = merge_axes([self], 0, count)
         return merged if merged.rank == self.rank - count + 1 else None
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from steelkit._ops.attention.ops import MAX_HEAD_DIM
+from steelkit._ops.attention.attending import MAX_HEAD_DIM
 
 _HALVES = (torch.bfloat16, torch.float16)
 _FLOATS = (torch.float32, *_HALVES)

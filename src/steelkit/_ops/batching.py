@@ -141,12 +141,14 @@ class _Batch:
     def _attention(
         self, problem: ir.AttentionProblem | ir.AttentionGradientProblem
     ) -> ir.Problem | None:
-        """The members join its batch, unless they have their own tables or its functions read b."""
+        """The members join its batch, unless they have own tables or lengths, or b is read."""
         forward = problem if isinstance(problem, ir.AttentionProblem) else problem.forward
         tables = only_views([forward.sinks, *forward.operands])
         functions = [x for x in (forward.mask_function, forward.score_mod) if x]
         if (
-            any(x.slot in self._steps for x in tables)
+            forward.sequences
+            or forward.dropout
+            or any(x.slot in self._steps for x in tables)
             or any(function.reads(BATCH) for function in functions)
             or (isinstance(problem, ir.AttentionGradientProblem) and problem.scatters)
             or not all(self.with_axis(x).flattened(2) for x in problem.outputs)
@@ -159,8 +161,6 @@ class _Batch:
             whole = self.with_axis(x)
             if x.rank == 3 and x.slot not in self._steps:  # statistics must be row-major
                 whole = self._builder.copied(whole, x.dtype)
-            stored = whole.with_axes([*whole.axes()[:2], *whole.without_repeats().axes()[2:]])
-            flat = self._builder.flattened(stored, 2)
-            return flat.broadcast_to((flat.shape[0], *x.shape[1:]))
+            return self._builder.with_first_axes_as_one(whole, 2)
 
         return ir.with_operands(problem, joined)  # type: ignore[no-any-return]

@@ -57,6 +57,13 @@ def is_number(value: Any) -> bool:
     return is_known and not is_complex(value)
 
 
+def is_array(value: Any) -> bool:
+    """Where an integer may be given too. An array of no axes may be on a GPU, so is not read."""
+    if value is None or type(value) is int or isinstance(value, np.generic):
+        return False
+    return hasattr(value, "shape") or hasattr(value, "__dlpack__") or isinstance(value, Sequence)
+
+
 def is_complex(value: Any) -> bool:
     return isinstance(value, (complex, np.complexfloating))
 

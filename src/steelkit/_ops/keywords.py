@@ -33,7 +33,11 @@ _ADVICE: tuple[tuple[str, str | None, str], ...] = (
         "align the first with the first, as PyTorch and JAX do; the two differ unless there are as "
         "many queries as keys",
     ),
-    ("causal", "mask", 'use mask="causal", which aligns the last query with the last key'),
+    (
+        "causal is_causal",
+        "mask",
+        'use mask="causal", which aligns the last query with the last key',
+    ),
     ("attn_mask attention_mask attn_bias bias", "mask", "use mask=: True keeps, floats are added"),
     (
         "block_mask mask_mod",
@@ -41,10 +45,15 @@ _ADVICE: tuple[tuple[str, str | None, str], ...] = (
         "pass the mask function as mask=, and query_offset=0 to count queries from 0",
     ),
     (
-        "query_seq_lengths key_value_seq_lengths",
+        "query_seq_lengths",
         "mask",
         "pass the lengths in operands=, and compare positions with them in a function, mask=",
     ),
+    ("key_value_seq_lengths cache_seqlens", "key_lengths", "use key_lengths="),
+    ("cache_seqlens", "seqused_k", "use seqused_k="),
+    ("cu_seqlens_q cu_seqlens_k", "cu_seq_q", "use cu_seq_q= and cu_seq_k="),
+    ("max_seqlen_q max_seqlen_k", "max_q", "leave it out: the lengths are read on the device"),
+    ("page_table block_tables", "block_table", "use block_table="),
     ("softmax_scale sm_scale", "scale", "use scale="),
     (
         "local_window_size sliding_window",
@@ -54,7 +63,7 @@ _ADVICE: tuple[tuple[str, str | None, str], ...] = (
     ("return_residual return_aux", "return_lse", "use return_lse="),
     ("softcap alibi_slopes", "score_mod", "change the scores with a function, score_mod="),
     ("enable_gqa", "mask", "leave it out: k and v may always have fewer heads than q"),
-    ("dropout_p dropout", "mask", "leave it out: there is no dropout"),
+    ("dropout", "dropout_p", "use dropout_p="),
     ("stream device", None, "leave it out: a call runs on its arrays' device and current stream"),
 )
 

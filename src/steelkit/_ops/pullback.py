@@ -15,7 +15,7 @@ from steelkit._ops import rules
 from steelkit._ops.op import Call, Op
 from steelkit._ops.tape.layouts import is_one_to_one
 from steelkit._ops.tape.liveness import drop_needless
-from steelkit._ops.tape.tape import Tape
+from steelkit._ops.tape.tape import NotDifferentiable, Tape
 from steelkit._runtime.builder import Builder
 from steelkit._sizes import deferred
 
@@ -105,7 +105,7 @@ class _Passes:
         given = [*candidates, *candidates]
         given = [View(count + at, x.dtype, x.shape, x.strides) for at, x in enumerate(given)]
         trial, used = Builder(self.name, library, count + len(given), None), set[int]()
-        with contextlib.suppress(rules.NotDifferentiable):  # until backward is really called
+        with contextlib.suppress(NotDifferentiable):  # until backward is really called
             used = self._lower_on_all(trial, call, given)
         self.kept = [x for x in self.kept if x < self.result_count or count + x in used]
         self.outputs = tuple((candidates[x].dtype, candidates[x].rank) for x in self.kept)

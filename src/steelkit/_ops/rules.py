@@ -7,7 +7,7 @@ from steelkit._ir import problems as ir
 from steelkit._ir.formats import Packed
 from steelkit._ir.view import View, only_views
 from steelkit._ops.attention import gradients as attention
-from steelkit._ops.attention.ops import with_statistics
+from steelkit._ops.attention.attending import with_statistics
 from steelkit._ops.folded import gradients as folded
 from steelkit._ops.folded import losses
 from steelkit._ops.folds.gradients import reductions, scans
@@ -16,12 +16,8 @@ from steelkit._ops.products import gradients as products
 from steelkit._ops.quantized import gradients as quantized
 from steelkit._ops.rows import gradients as rows
 from steelkit._ops.tape.liveness import slots_in
-from steelkit._ops.tape.tape import Tape
+from steelkit._ops.tape.tape import NotDifferentiable, Tape
 from steelkit._runtime.builder import Builder
-
-
-class NotDifferentiable(ValueError):
-    pass
 
 
 class Simplified(NamedTuple):

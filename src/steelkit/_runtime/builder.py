@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from steelkit._ir.dtypes import DType
-from steelkit._ir.expr.expressions import constant, parameters, to_graph
+from steelkit._ir.expr.expressions import parameters, to_graph
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.expr.trace import Structure
 from steelkit._ir.library import Library
@@ -38,9 +38,14 @@ class Builder:
         """With the model's shape, and its axes in the same order in memory."""
         if model.size == 0:  # its strides tell no order
             return self.temporary(model.shape, dtype)
-        order = by_falling_stride(range(model.rank), [model])
-        view = self.temporary(model.permute(order).shape, dtype)
-        return view.permute(map(order.index, range(model.rank)))
+        return self.temporary_in_order(
+            model.shape, dtype, by_falling_stride(range(model.rank), [model])
+        )
+
+    def temporary_in_order(self, shape: Shape, dtype: DType, order: Sequence[int]) -> View:
+        """`order` has the axes, from the outermost in memory to the innermost."""
+        view = self.temporary(tuple(shape[axis] for axis in order), dtype)
+        return view.permute(map(order.index, range(len(shape))))
 
     def placeholder(self, operand: _Stored) -> _Stored:
         """The same layout in a slot that holds nothing, for an operand that will not be read."""
@@ -97,7 +102,8 @@ class Builder:
         self.map(conversion(source.dtype, target.dtype), [source], [target])
 
     def clear(self, target: View) -> None:
-        self.map(to_graph([constant(0, part) for part in target.dtype.parts]), [], [target])
+        if target.size:
+            self.problems.append(MapProblem.zeros(target))
 
     def copied(self, source: View, dtype: DType) -> View:
         """As a new row-major array."""
@@ -114,6 +120,12 @@ class Builder:
         flat = view.flattened(count) or self.copied(view, view.dtype).flattened(count)
         assert flat is not None
         return replace(flat, is_weak=view.is_weak)
+
+    def with_first_axes_as_one(self, view: View, count: int) -> View:
+        """Like `flattened`, but a copy leaves out the repeats along the other axes."""
+        stored = view.with_axes([*view.axes()[:count], *view.without_repeats().axes()[count:]])
+        flat = self.flattened(stored, count)
+        return flat.broadcast_to((flat.shape[0], *view.shape[count:]))
 
 
 def conversion(source: DType, target: DType) -> Graph:

@@ -57,6 +57,15 @@ def decode(q, keys, **options):
     return attend(q, keys, keys, **options)
 
 
+def in_pages(tokens, page_size=16, make=bf16, **options):
+    pages, lists = make(512, page_size, 8, 128), {"seqused_k": u32(64), "block_table": u32(64, 99)}
+    return sk.varlen_attn(bf16(tokens, 32, 128), pages, pages, u32(65), **lists, **options)
+
+
+def latent(keys):
+    return attend(bf16(32, 128, 1, 576), keys, keys[..., :512])
+
+
 def packed(make, m, n, k, bits=4, transpose=True):
     lines, length = (n, k) if transpose else (k, n)
     weights = u32(lines, length * bits // 32), *[make(lines, length // 64)] * 2
@@ -160,6 +169,10 @@ TENSOR_CORES = {
     ),
     "attention-float32": lambda: self_attention(f32(1, 8, 1024, 128)),
     "attention-deep": lambda: decode(f64(1, 8, 40, 576), f32(1, 1, 200, 576), mask=flags(200)),
+    "ragged": lambda: sk.varlen_attn(*[f16(9000, 8, 64)] * 3, u32(33), dropout_p=0.1, seed=1),
+    "paged": lambda: in_pages(2111, mask="causal"),
+    "paged-float8": lambda: in_pages(64, 1, e4m3, mask=lambda b, h, i, j: (i - j) % 3 > 0),
+    "latent": lambda: latent(bf16(32, 1, 8192, 576)),
 }
 # The rest are left to --sweep. The RTX 4090 has the A100's instructions and less shared memory.
 ON_A100 = ("sum-ragged", "softmax", "scan-rows", "gemv", "gemm", "gemm-odd", "masked", "causal")
@@ -168,7 +181,7 @@ ON_RTX_4090 = ("gemm", "gemm-float64", "masked", "causal")
 SLOWEST = ("window", "bias", "functions", "attention-float32", "attention-deep", "gemm-epilogue")
 SLOWEST += ("packed-many-rows", "packed-float32", "segments")
 SLOWEST += ("mxfp8", "nvfp4-float16", "float8", "float8-few-rows", "int8-blocks", "packed-one-bit")
-SLOWEST += ("quantized-experts-prefill", "quantized-experts-float32")
+SLOWEST += ("quantized-experts-prefill", "quantized-experts-float32", "ragged", "paged-float8")
 
 
 def case(name, gpu, suffix):

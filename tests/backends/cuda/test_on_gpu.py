@@ -66,6 +66,25 @@ def test_a_call_can_be_captured_and_replayed(call):
         assert torch.equal(got, call(x))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_one_graph_serves_every_step_of_serving(dtype):
+    q, k, v = randn(700, 8, 128, dtype=dtype), *randn(2, 999, 16, 2, 128, dtype=dtype)
+    bounds, lengths, table = (randn(*shape).int().zero_() for shape in [(10,), (9,), (9, 200)])
+
+    def step():
+        return sk.varlen_attn(q, k, v, bounds, seqused_k=lengths, block_table=table, mask="causal")
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = step()
+    for most_queries in (1, 77, 3):
+        bounds[1:] = torch.randint_like(lengths, most_queries + 1).cumsum(0)
+        lengths.random_(3201), table.random_(999)
+        graph.replay()
+        assert torch.equal(got, step())
+        assert got[: bounds[-1]].abs().amax((1, 2)).count_nonzero() > 0
+
+
 @each_resident_call
 def test_a_new_thread_can_repeat_a_call(call):
     x = randn(20000, 32)

@@ -249,8 +249,28 @@ def test_decoding_folds_the_heads_and_splits_the_keys(gpu):
     keys = bf16(1, 8, 32768, 128)
     plan = plan_of(gpu, attend, bf16(1, 32, 1, 128), keys, keys)
     assert kernel_names(plan) == ["attention", "merge_splits"]
-    assert plan.launches[0].arguments["packs"] == 8
+    assert plan.launches[0].arguments["layout"].packs == 8
     assert plan.launches[0].programs >= 0.9 * gpu.sm_count
+
+
+@pytest.mark.parametrize(
+    ("gpu", "tokens", "page_size", "kernels"),
+    [
+        (H100, 64, 1, ["sm90_gather_attention"]),
+        (H100, 2111, 16, ["sm90_gather_attention", "sm90_attention"]),
+        (H100, 2111, 5, ["sm90_gather_attention", "attention"]),
+        (A100, 2111, 16, ["attention", "attention"]),
+    ],
+)
+def test_a_ragged_batch_streams_its_short_sequences(gpu, tokens, page_size, kernels):
+    q, pages = bf16(tokens, 32, 128), bf16(512, page_size, 8, 128)
+    plan = plan_of(
+        gpu, sk.varlen_attn, q, pages, pages, i8(65), seqused_k=i8(64), block_table=i8(64, 9)
+    )
+    launches = [launch for launch in plan.launches if "attention" in launch.name]
+    assert [launch.kernel.__name__ for launch in launches] == kernels
+    assert launches[0].arguments["stream"]
+    assert launches[0].programs >= 0.9 * gpu.sm_count
 
 
 @each_gpu

@@ -1,5 +1,6 @@
 """Attention, sharded along each of its axes."""
 
+import functools
 import math
 
 import pytest
@@ -166,3 +167,49 @@ def test_an_operand_must_hold_the_global_positions(line, given):
     q, k, v, slopes = (place(line, x, words) for x, words in arrays)
     with pytest.raises(ValueError, match="indexed by h, which runs from 0 to 11"):
         attention(q, k, v, score_mod=lambda s, b, h, i, j, x: s * x[h], operands=(slopes,))
+
+
+def assert_sharding_changes_nothing(line, function, arrays, given):
+    placed = [
+        place(line, x, words).requires_grad_(x.is_floating_point())
+        for x, words in zip(arrays, given.split(), strict=True)
+    ]
+    leaves = [x.clone().requires_grad_(x.is_floating_point()) for x in arrays]
+    got, want = function(*placed), function(*leaves)
+    assert_matches(got, want)
+    found, wanted = (
+        torch.autograd.grad(out.square().sum(), inputs[:3])
+        for out, inputs in ((got, placed), (want, leaves))
+    )
+    for pair in zip(found, wanted, strict=True):
+        assert_matches(*pair)
+
+
+@pytest.mark.parametrize("given", ["1 1 1 R R", "0 0 0 R R"])
+def test_packed_sequences_with_dropout(line, given):
+    def ragged(q, k, v, bounds, seed):
+        return sk.varlen_attn(q, k, v, bounds, mask="causal", dropout_p=0.3, seed=seed)
+
+    arrays = normal(N, 12, 16), *normal(2, N, 3, 16), torch.tensor([0, 9, N]), torch.tensor([5])
+    assert_sharding_changes_nothing(line, ragged, arrays, given)
+
+
+@pytest.mark.parametrize("given", ["0 0 0 0", "2 2 2 R"])
+def test_key_lengths_with_dropout(line, given):
+    def padded(q, k, v, lengths):
+        return attention(q, k, v, mask="causal", key_lengths=lengths, dropout_p=0.3, seed=5)
+
+    arrays = *normal(3, 3, 2, N, 16), torch.tensor([N, 0, 11])
+    assert_sharding_changes_nothing(line, padded, arrays, given)
+
+
+@pytest.mark.parametrize("given", ["R 2 2", "2 R R"])
+def test_dropout_sees_global_positions(line, given):
+    dropping = functools.partial(attention, dropout_p=0.3, seed=5)
+    assert_sharding_changes_nothing(line, dropping, normal(3, 1, 2, N, 16), given)
+
+
+@pytest.mark.parametrize(("batch", "given"), [((), "0 0 0"), ((), "1 1 1"), ((2, 3), "1 2 3")])
+def test_any_number_of_batch_axes(line, batch, given):
+    causal = functools.partial(attention, mask="causal")
+    assert_sharding_changes_nothing(line, causal, normal(3, *batch, 4, N, 16), given)

@@ -347,3 +347,17 @@ def test_force_fused_changes_nothing(backend, rng):
     inputs = qkv(rng, 70, 83)
     forced = backend.run(sk.scaled_dot_product_attention, *inputs, force_fused=True)
     assert_same_bits(forced, backend.run(sk.scaled_dot_product_attention, *inputs))
+
+
+@pytest.mark.parametrize(
+    ("of_q", "of_keys"), [((), ()), ((), (2,)), ((2, 3), (3,)), ((2, 1, 2), (3, 1))], ids=str
+)
+@pytest.mark.sweep(of_keys=[(2,), (3, 1)])
+def test_leading_axes_broadcast_and_b_counts_through_them(backend, rng, of_q, of_keys):
+    batch = np.broadcast_shapes(of_q, of_keys)
+    inputs = [sample(rng, (*of_q, 2, 5, 8)), *sample(rng, (2, *of_keys, 1, 20, 8))]
+    options = {"mask": lambda b, h, i, j: j <= i - b, "return_lse": True}
+    got = backend.run(sk.scaled_dot_product_attention, *inputs, **options)
+    flat = (np.broadcast_to(x, batch + x.shape[-3:]).reshape(-1, *x.shape[-3:]) for x in inputs)
+    for own, want in zip(got, check_attention(backend, *flat, **options), strict=True):
+        assert_equal(own, want.reshape(*batch, *want.shape[1:]))

@@ -17,7 +17,7 @@ from steelkit._ir.dtypes import DType
 Adjustment: TypeAlias = Callable[[Value], Value]
 
 _PANEL_GAP = 5  # rows, which keep neighbouring panels in different cache sets
-_PREFETCH_ROWS_AHEAD = 4  # since a hardware prefetcher cannot foresee where rows start
+PREFETCH_ROWS_AHEAD = 4  # since a hardware prefetcher cannot foresee where rows start
 
 
 def padded(columns: int, dtype: DType) -> int:
@@ -85,7 +85,7 @@ def stage(
         return
     for row in loop(0, rows):
         for column, lanes in vectors(0, columns, width):
-            source[row + _PREFETCH_ROWS_AHEAD, column].prefetch()
+            source[row + PREFETCH_ROWS_AHEAD, column].prefetch()
             target[row, column].store(adjust(source[row, column].load(lanes).to(target.dtype)))
 
 
@@ -109,7 +109,7 @@ def _stage_words(
         return adjust(groups.to(group).bits_as(source.dtype).to(factor)).bits_as(target.dtype)
 
     def bits(row: Value, column: Index, lanes: Lanes) -> Value:
-        source[row + depth * _PREFETCH_ROWS_AHEAD, column].prefetch()
+        source[row + depth * PREFETCH_ROWS_AHEAD, column].prefetch()
         values = adjust(source[smaller(row, rows - 1), column].load(lanes).to(factor))
         unsigned = values.bits_as(DType.uint8 if factor.bits == 8 else DType.uint16)
         return where(row < rows, unsigned.to(DType.uint32), 0)

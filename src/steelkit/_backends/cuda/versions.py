@@ -6,6 +6,8 @@ Some bugs of Triton 3.6 can be avoided only by how a kernel is written. Comments
   those are nested. So a Strided carries the lengths of its tuples as constants.
 - *Lost constants*: a nested tuple loses its constants when it is assigned to a name. So tuples that
   hold constants, such as loaders, are only ever passed as arguments, and whole.
+- *Nones*: `is None` fails on a tuple that holds a None. So an optional field of an optional tuple
+  is a tuple itself, of one value or none.
 - *Field names*: a tuple loses them on the way to a generated function, which must use positions.
 - *Broadcasts*: `tl.fma` does not take all shapes that broadcast, so `fused_multiply_add` does it.
 - *Loop bounds*: a consumer warpgroup drops a value whose only use is to bound an inner loop.

@@ -52,6 +52,16 @@ def when(condition: Value | bool) -> Iterator[None]:
     function.statement(f"br label %{done}\n{done}:")
 
 
+def either(condition: Value | bool) -> Iterator[bool]:
+    """The body is emitted for each truth that the condition may have; one of those runs."""
+    if isinstance(condition, bool):
+        yield condition
+        return
+    for truth in (True, False):
+        with when(condition == truth):
+            yield truth
+
+
 def switch(value: Value, cases: Iterable[Case]) -> Iterator[Case]:
     """The body is emitted once for each case, and runs for the one that equals the value."""
     function = current()
@@ -79,10 +89,15 @@ def unravel(flat: Value, shape: Sequence[Value]) -> tuple[Value, ...]:
     """The row-major position of item number `flat`."""
     position: list[Value] = []
     for size in reversed(shape[1:]):
-        # Most axes have size 1 or hold all that is left, and a division takes tens of cycles.
-        outer = Variable(where(size == 1, flat, 0))
-        with when((size != 1) & (flat >= size)):
-            outer.value = flat // size
-        position.append(flat - outer.value * size)
-        flat = outer.value
+        flat, index = split_off(flat, size)
+        position.append(index)
     return (flat, *reversed(position)) if shape else ()
+
+
+def split_off(flat: Value, size: Value) -> tuple[Value, Value]:
+    """The quotient and the remainder."""
+    # Most axes have size 1 or hold all that is left, and a division takes tens of cycles.
+    outer = Variable(where(size == 1, flat, 0))
+    with when((size != 1) & (flat >= size)):
+        outer.value = flat // size
+    return outer.value, flat - outer.value * size

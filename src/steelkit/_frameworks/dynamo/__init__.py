@@ -30,9 +30,9 @@ def has_stand_in(function: Function) -> Function:
 
 
 for _function in (
-    *(dispatch.call, elementwise.interpret, elementwise.needs_a_kernel),
+    *(dispatch.call, dispatch.draw_seed, elementwise.interpret, elementwise.needs_a_kernel),
     *(score_functions.kinds_of, tracing.trace_monoid),
-    *(checks.number, checks.optional_dtype, checks.real, checks.traced),
+    *(checks.is_array, checks.number, checks.optional_dtype, checks.real, checks.traced),
     *(dtypes.parse_dtype, symbols.constant_step, trace.trace),
 ):
     has_stand_in(_function)

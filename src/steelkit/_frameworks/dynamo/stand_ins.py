@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from steelkit._frameworks import dispatch, elementwise
 from steelkit._frameworks.dynamo.functions import trace_plain
 from steelkit._frameworks.outs import axes_interleave, refuse_overlap
-from steelkit._frameworks.pytorch import autocast, autograd
+from steelkit._frameworks.pytorch import autocast, autograd, seeds
 from steelkit._frameworks.pytorch.compiled import recording
 from steelkit._ir import dtypes
 from steelkit._ir.expr import symbols
@@ -92,6 +92,10 @@ def call(op: type[Op], given: Sequence[Any], unknown: Collection[str] = ()) -> A
     return recording.record(autocast.recast(whole))
 
 
+def draw_seed(first: Any, *others: Any) -> Any:
+    return seeds.draw_seed(first, *others) if isinstance(first, torch.Tensor) else None
+
+
 def traced(name: str, role: str, function: Callable[..., Any], structures: Parameters) -> Trace:
     if isinstance(function, FrozenFunction):  # taking its id ties the graph to it
         return Trace(*_parts_of_trace(name, role, id(function), structures))
@@ -126,6 +130,11 @@ def needs_a_kernel(array: Any) -> bool:
 
 def optional_dtype(name: str, dtype: Any) -> dtypes.DType | None:
     return None if dtype is None else _optional_dtype(name, dtype)
+
+
+def is_array(value: Any) -> bool:
+    is_numpy_array = isinstance(value, np.ndarray) and value.ndim > 0
+    return is_numpy_array or isinstance(value, (torch.Tensor, list, tuple))
 
 
 def real(name: str, what: str, value: Any) -> float:

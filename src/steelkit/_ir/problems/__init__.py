@@ -9,7 +9,13 @@ from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeAlias
 
 from steelkit._ir.expr.graph import Graph
-from steelkit._ir.problems.attention import AttentionGradientProblem, AttentionProblem, Scatter
+from steelkit._ir.problems.attention import (
+    AttentionGradientProblem,
+    AttentionProblem,
+    Dropout,
+    Scatter,
+    Sequences,
+)
 from steelkit._ir.problems.folds import Fold, ReduceProblem, ScanProblem
 from steelkit._ir.problems.indexing import GroupProblem, Groups, TakeProblem, TargetProblem
 from steelkit._ir.problems.losses import LossGradientProblem, LossProblem
@@ -23,6 +29,7 @@ __all__ = [
     "AttentionProblem",
     "BlockMasks",
     "BlockScales",
+    "Dropout",
     "Fold",
     "GroupProblem",
     "Groups",
@@ -36,6 +43,7 @@ __all__ = [
     "ScanProblem",
     "Scatter",
     "Segments",
+    "Sequences",
     "TakeProblem",
     "TargetProblem",
     "Totals",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from steelkit._ir.expr.graph import Graph
+from steelkit._ir.expr.graph import Graph, Node
 from steelkit._ir.view import Operand, Shape, View, by_falling_stride, merge_axes, only_views
 
 
@@ -28,6 +28,11 @@ class MapProblem:
         operands = [item.broadcast_to(first.shape).permute(order) for item in (*inputs, *outputs)]
         merged = merge_axes(operands, 0, first.rank)
         return cls(function, tuple(merged[: len(inputs)]), only_views(merged[len(inputs) :]))
+
+    @classmethod
+    def zeros(cls, target: View) -> "MapProblem":
+        function = Graph((Node("constant", target.dtype.component),), (0,) * len(target.parts))
+        return cls.arranged(function, [], target.parts)
 
     @property
     def shape(self) -> Shape:

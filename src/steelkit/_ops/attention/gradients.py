@@ -23,11 +23,13 @@ from steelkit._ir.expr.expressions import (
 from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import AttentionGradientProblem, AttentionProblem, Scatter
 from steelkit._ir.view import View, only_views
-from steelkit._ops.tape.tape import Tape, write, write_sum
+from steelkit._ops.tape.tape import NotDifferentiable, Tape, write, write_sum
 
 
 def pull_back_attention(tape: Tape, problem: AttentionProblem) -> None:
     """`row_max` counts as a constant, and so `log_sum` has the derivatives of the lse."""
+    if problem.pages and (tape.wants(problem.k) or tape.wants(problem.v)):
+        raise NotDifferentiable("pages get no gradients; detach key and value, or pass cu_seq_k")
     out, row_max, log_sum, origin = map(tape.value, (problem.out, *problem.statistics))
     d_out = tape.gradient(problem.out) if tape.is_reached(problem.out) else _zeros(tape, out)
     delta = _delta(tape, problem, d_out)
@@ -37,7 +39,8 @@ def pull_back_attention(tape: Tape, problem: AttentionProblem) -> None:
         below_max = where(sink.equals(read(row_max)), 0, sink - read(row_max))  # both may be +inf
         # A sink is a key without a value.
         d_sink = -apply("exp", below_max - read(log_sum)) * read(delta)
-        tape.add([sinks], [where(sink.equals(-math.inf), 0, d_sink)])
+        has_none = sink.equals(-math.inf) | read(row_max).equals(-math.inf)  # or is in no sequence
+        tape.add([sinks], [where(has_none, 0, d_sink)])
 
     afterwards: list[tuple[View, View]] = []
 

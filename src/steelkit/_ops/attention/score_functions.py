@@ -5,6 +5,7 @@ import inspect
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from steelkit._ir.dtypes import DType
@@ -13,19 +14,21 @@ from steelkit._ir.expr.graph import Graph
 from steelkit._ir.expr.trace import Indexed, Trace
 from steelkit._ir.expr.typing import GraphBuilder, Term, Type, type_of
 from steelkit._ir.problems import AttentionProblem
+from steelkit._ir.problems.attention import MAX_POSITION
 from steelkit._ir.view import Operand, View
 from steelkit._ops import checks
 from steelkit._ops.op import Label, Labels, Shapes
 from steelkit._runtime.dlpack import rank_of
-from steelkit._sizes import at_least
+from steelkit._sizes import at_least, at_most
 
 MASK_TAKES, SCORE_MOD_TAKES = ("b", "h", "i", "j"), ("score", "b", "h", "i", "j")
-_MAX_INT32 = (1 << 31) - 1
+TAKEN = MASK_TAKES, SCORE_MOD_TAKES, MASK_TAKES  # by each of the Traces
 
 
 class Traces(NamedTuple):
     mask: Trace | None
     score_mod: Trace | None
+    draw: Trace | None = None  # dropout's, if it is not the usual one; it takes what a mask does
 
 
 def trace_both(name: str, mask: Any, score_mod: Any, operands: Sequence[Any]) -> Traces:
@@ -85,12 +88,16 @@ def specialise_both(
     traces: Traces | None, operands: Sequence[Operand], accumulator: DType
 ) -> tuple[Graph | None, Graph | None]:
     """The mask function and the score_mod of an AttentionProblem."""
-    mask, score_mod = traces or (None, None)
-    types = [*[Type(DType.int32)] * FIRST_OPERAND, *map(type_of, operands)]
+    (mask, score_mod, _), types = traces or Traces(None, None), input_types(operands)
     return (
         None if mask is None else _mask(mask, types, accumulator),
         None if score_mod is None else _score_mod(score_mod, types, accumulator),
     )
+
+
+def input_types(operands: Sequence[Operand]) -> list[Type]:
+    """Of a mask function."""
+    return [*[Type(DType.int32)] * FIRST_OPERAND, *map(type_of, operands)]
 
 
 def _mask(function: Trace, types: Sequence[Type], accumulator: DType) -> Graph:
@@ -128,35 +135,44 @@ def _call(builder: GraphBuilder, role: str, function: Trace, inputs: Sequence[Te
 def check_ranges(problem: AttentionProblem) -> None:
     """Positions and indices are int32, and an index needs an element to be clamped to."""
     graphs = [graph for graph in (problem.mask_function, problem.score_mod) if graph]
-    batch, heads, queries, _ = problem.q.shape
+    _, heads, queries, _ = problem.q.shape
     offset = problem.query_offset
-    positions = batch, heads, offset, offset + queries
-    if graphs and not all(-_MAX_INT32 - 1 <= x <= _MAX_INT32 for x in positions):
+    positions = problem.batch, heads, offset, offset + queries
+    takes_positions = graphs or problem.dropout
+    if takes_positions and not all(-MAX_POSITION - 1 <= x <= MAX_POSITION for x in positions):
         raise ValueError(
             f"with q {problem.q.shape} and query_offset {offset}, the positions that a mask "
-            "function or score_mod takes do not fit int32"
+            "function, score_mod or dropout takes do not fit int32"
         )
     for number, operand in enumerate(problem.operands):
         is_read = any(graph.reads(FIRST_OPERAND + number) for graph in graphs)
         shape = operand.shape if is_read and isinstance(operand, View) else ()
-        if not all(0 < size <= _MAX_INT32 for size in shape):
+        if not all(0 < size <= MAX_POSITION for size in shape):
             raise ValueError(
                 f"operands[{number}] has shape {shape}, but to be indexed each axis needs from 1 "
-                f"to {_MAX_INT32:,} elements"
+                f"to {MAX_POSITION:,} elements"
             )
 
 
-def check_positions(problem: AttentionProblem, functions: Traces) -> None:
-    """An axis that a bare b, h, i or j indexes must hold all of them, or have length 1."""
-    (batch, heads, queries, _), offset = problem.q.shape, problem.query_offset
-    spans = (0, batch), (0, heads), (offset, offset + queries), (0, problem.k.shape[2])
+def with_positions_checked(problem: AttentionProblem, functions: Traces) -> AttentionProblem:
+    """An axis that a bare b, h, i or j indexes must hold all of them, or have length 1.
+
+    Where arrays give the lengths, only a back end can check i and j. It is told their limits.
+    """
+    (_, heads, queries, _), offset = problem.q.shape, problem.query_offset
+    spans = (0, problem.batch), (0, heads), (offset, offset + queries), (0, problem.most_keys)
+    limits = dict.fromkeys("ij", MAX_POSITION) if problem.sequences else {}
     for (number, axis), names in indices_of(functions).items():
         operand = problem.operands[number]
         assert isinstance(operand, View)
         size = operand.shape[axis]
         for name, (start, stop) in zip(MASK_TAKES, spans, strict=True):
             needed = at_least(stop, -start)  # a negative i counts from the end
-            if name in names and 1 < size < needed:
+            if name not in names or size <= 1:
+                continue
+            if name in limits:
+                limits[name] = at_most(limits[name], size)
+            elif size < needed:
                 remedy = f"give that axis at least {needed} elements, or 1 to share among all"
                 if name == "i" and offset:
                     remedy += f"; or subtract query_offset, which is {offset}, from i"
@@ -164,13 +180,17 @@ def check_positions(problem: AttentionProblem, functions: Traces) -> None:
                     f"operands[{number}] has shape {operand.shape}, but its axis {axis} is indexed "
                     f"by {name}, which runs from {start} to {stop - 1}; {remedy}"
                 )
+    if problem.sequences is None:
+        return problem
+    sequences = replace(problem.sequences, position_limits=(limits["i"], limits["j"]))
+    return replace(problem, sequences=sequences)
 
 
 @functools.lru_cache(maxsize=256)
 def indices_of(functions: Traces) -> Mapping[tuple[int, int], set[str | None]]:
     """For each axis of each operand, the positions that index it, and None for anything else."""
     found = defaultdict(set)
-    for function, leading in zip(functions, (MASK_TAKES, SCORE_MOD_TAKES), strict=True):
+    for function, leading in zip(functions[:2], TAKEN, strict=False):
         steps = function.steps if function else ()
         inputs = {at: step[1] for at, step in enumerate(steps) if step[0] == "input"}
         names = {at: leading[number] for at, number in inputs.items() if number < len(leading)}

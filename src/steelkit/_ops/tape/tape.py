@@ -22,6 +22,10 @@ from steelkit._runtime.builder import Builder
 Assignments: TypeAlias = Sequence[tuple[View, Expression]]
 
 
+class NotDifferentiable(ValueError):
+    pass
+
+
 def write(builder: Builder, assignments: Iterable[tuple[View, Expression]]) -> None:
     """Store Expressions in arrays of one shape, in one pass."""
     pairs = list(assignments)

@@ -12,12 +12,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from steelkit._backends.cpu.attention import softmax
+from steelkit._backends.cpu.attention import pieces, softmax
 from steelkit._backends.cpu.attention.score_matrix import RowIndices, ScoreMatrix
 from steelkit._backends.cpu.attention.traits import KEY_TILE, Functions
 from steelkit._backends.cpu.plan import Plan
 from steelkit._backends.cpu.runtime.launch import kernel
-from steelkit._backends.simd.control import Lanes, loop, unravel, vectors, when
+from steelkit._backends.simd.control import Lanes, loop, split_off, vectors, when
 from steelkit._backends.simd.graphs import Partial, apply
 from steelkit._backends.simd.memory import Tensor, scratch
 from steelkit._backends.simd.values import Value, Variable, constant, larger, smaller, where
@@ -36,39 +36,69 @@ _MAX_ITEM_ROWS = 64
 READ_AT_ONCE = 32  # each row of the block mask is padded to a multiple of this, with any bytes
 
 
-def add_to(plan: Plan, problem: AttentionProblem, tile_rows: int) -> View | None:
-    """The block mask, by batch, key head, row tile and key tile, if the Problem has a mask.
+class BlockMask:
+    """The rows for one ScoreMatrix."""
 
-    Only the tiles in the diagonal range are filled in.
+    def __init__(self, arguments: Sequence[Any], matrix: ScoreMatrix) -> None:
+        array, self._columns = arguments
+        self._rows = matrix.layout.of_strips(array, matrix.key_head)
+        self._may_lack_columns = matrix.layout.is_listed
+
+    def kinds(self, strip: Value, tile: Value, count: int) -> Value:
+        """Of a run of tiles, which starts at a multiple of their `count`."""
+        if not self._may_lack_columns:
+            return self._rows[strip, tile].load(Lanes(count))  # type: ignore[no-any-return]
+        is_there = tile < self._columns
+        return where(
+            is_there, self._rows[strip, where(is_there, tile, 0)].load(Lanes(count)), PARTIAL
+        )
+
+
+def add_to(
+    plan: Plan, problem: AttentionProblem, table: View | None, tile_rows: int
+) -> tuple[View, int] | None:
+    """If the Problem has a mask: the block mask, and its number of columns.
+
+    Its axes are the batch, key head, row tile and key tile. Only the tiles in the diagonal range
+    are filled in.
     """
     if not problem.has_mask:
         return None
-    *outer, row_tiles, key_tiles = problem.block_mask_shape(problem.group, tile_rows, KEY_TILE)
-    out = plan.temporary((*outer, row_tiles, round_up(key_tiles, READ_AT_ONCE)), DType.int8)
+    batch, heads, row_tiles, columns = problem.block_mask_shape(problem.group, tile_rows, KEY_TILE)
+    columns = round_up(columns, READ_AT_ONCE)
+    out = plan.temporary((batch, heads, row_tiles, columns), DType.int8)
     item_rows = at_most(ceil_div(row_tiles, 4 * plan.hardware.cores), _MAX_ITEM_ROWS)
-    grid = (*outer, ceil_div(row_tiles, item_rows), ceil_div(key_tiles, _ITEM_COLUMNS))
+    key_tiles = ceil_div(problem.mean_lengths[1], KEY_TILE)
+    # Listed sequences may have any length, so there an item goes through all the columns.
+    sharers = 1 if table else ceil_div(key_tiles, _ITEM_COLUMNS)
+    work = item_rows * at_most(key_tiles, _ITEM_COLUMNS) * KEY_TILE
+    if table:
+        blocks = pieces.in_blocks(plan, problem, table, item_rows * tile_rows, heads=heads)
+    else:
+        blocks = pieces.Pieces.alike(batch, heads, ceil_div(row_tiles, item_rows), sharers)
     diagonals = problem.block_mask_diagonals(row_tiles)
     operands = problem.operands if problem.mask_function else ()
+    only_masked = replace(problem, diagonals=diagonals, operands=operands, dropout=None)
     launch = block_mask(
-        math.prod(grid),
-        plan.grain(math.prod(grid), item_rows * at_most(key_tiles, _ITEM_COLUMNS) * KEY_TILE),
-        grid,
-        item_rows,
-        ScoreMatrix.arguments(replace(problem, diagonals=diagonals, operands=operands)),
+        blocks.items,
+        blocks.grain(plan, work),
+        blocks.argument,
+        (item_rows, sharers, columns),
+        ScoreMatrix.arguments(only_masked, table),
         out,
         function=problem.mask_function,
         tile_rows=tile_rows,
         width=plan.hardware.lanes(DType.float32),
     )
     plan.launches.append(launch)
-    return out
+    return out, columns
 
 
 @kernel
 def block_mask(
     item: Value,
-    grid: Sequence[Value],
-    item_rows: Value,
+    blocks: Sequence[Any],
+    sizes: Sequence[Value],
     score_matrix: Sequence[Any],
     out: Tensor,
     *,
@@ -76,27 +106,35 @@ def block_mask(
     tile_rows: int,
     width: int,
 ) -> None:
-    batch, key_head, item_row, item_column = unravel(item, grid)
+    item_rows, sharers, columns = sizes
+    number, share = split_off(item, sharers)
+    batch, key_head, item_row, *_ = pieces.locate(number, blocks)
     matrix = ScoreMatrix(score_matrix, Functions(function, None), batch, key_head)
-    top, left, keys = item_row * item_rows, item_column * _ITEM_COLUMNS, matrix.layout.keys
-    right = smaller(left + _ITEM_COLUMNS, ceil_div(keys, KEY_TILE))
-    mask: _ArrayMask | _FunctionMask
-    if function is None:
-        mask = _ArrayMask(matrix, width)
-    else:
+    top, keys = item_row * item_rows, matrix.layout.keys
+    bottom = smaller(top + item_rows, ceil_div(matrix.rows, tile_rows))
+    rows, columns = (
+        matrix.layout.of_strips(out, key_head),
+        smaller(ceil_div(keys, KEY_TILE), columns),
+    )
+    mask: _ArrayMask | _FunctionMask = _ArrayMask(matrix, width)
+    if function is not None:
         mask = _FunctionMask(function, matrix, tile_rows, width)
-        mask.bound_keys(left, right, keys)
 
-    for row_tile in loop(top, smaller(top + item_rows, ceil_div(matrix.rows, tile_rows))):
-        first_row, kinds = row_tile * tile_rows, out[batch, key_head, row_tile]
-        height = smaller(tile_rows, matrix.rows - first_row)
-        mask.bound(first_row, height, kinds[left:], right - left)
-        start, stop = matrix.seen_by_any(first_row, first_row + height - 1)
-        for tile in loop(larger(start // KEY_TILE, left), smaller(ceil_div(stop, KEY_TILE), right)):
-            with when(kinds[tile].load() == PARTIAL):
-                found, start = _Found(width), tile * KEY_TILE
-                mask.search(found, first_row, height, start, smaller(start + KEY_TILE, keys))
-                kinds[tile].store(found.kind())
+    for left in loop(share * _ITEM_COLUMNS, columns, sharers * _ITEM_COLUMNS):
+        right = smaller(left + _ITEM_COLUMNS, columns)
+        if isinstance(mask, _FunctionMask):
+            mask.bound_keys(left, right, keys)
+        for row_tile in loop(top, bottom):
+            first_row, kinds = row_tile * tile_rows, rows[row_tile]
+            height = smaller(tile_rows, matrix.rows - first_row)
+            mask.bound(first_row, height, kinds[left:], right - left)
+            start, stop = matrix.seen_by_any(first_row, first_row + height - 1)
+            reach = larger(start // KEY_TILE, left), smaller(ceil_div(stop, KEY_TILE), right)
+            for tile in loop(*reach):
+                with when(kinds[tile].load() == PARTIAL):
+                    found, start = _Found(width), tile * KEY_TILE
+                    mask.search(found, first_row, height, start, smaller(start + KEY_TILE, keys))
+                    kinds[tile].store(found.kind())
 
 
 class _Found:

@@ -5,23 +5,28 @@ along the keys in the softmax between them. Keys and values are read once, in pl
 heads of a group. To give many threads work, an item takes one split of the keys (split-KV), and
 `merge_splits` follows. There is no block mask: with so few rows, evaluating the mask is as cheap.
 
+An item takes a *run* of register tiles, which go through each tile of keys in turn. They may be of
+several heads: where a token's heads lie side by side, as in pages, one head's rows are too short
+for memory to stream.
+
 Bound by memory bandwidth.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from steelkit._backends.cpu import tiles
 from steelkit._backends.cpu.attention import softmax
 from steelkit._backends.cpu.attention.epilogue import Epilogue
 from steelkit._backends.cpu.attention.kv_layout import KVTile
 from steelkit._backends.cpu.attention.non_finite import Detector
+from steelkit._backends.cpu.attention.pieces import locate, seen_keys
 from steelkit._backends.cpu.attention.score_matrix import RowIndices, ScoreMatrix
 from steelkit._backends.cpu.attention.traits import KEY_TILE, Functions, Traits
 from steelkit._backends.cpu.runtime.launch import kernel
 from steelkit._backends.cpu.transposes import sum_each
-from steelkit._backends.simd.control import Lanes, loop, unravel, vectors, when
+from steelkit._backends.simd.control import Lanes, either, loop, vectors, when
 from steelkit._backends.simd.graphs import Partial
 from steelkit._backends.simd.memory import Tensor, scratch
 from steelkit._backends.simd.values import (
@@ -40,68 +45,136 @@ from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.graph import Graph
 
 
+class Run(NamedTuple):
+    """Its *members* are each register tile of rows of each head."""
+
+    row_tiles: int
+    heads: int = 1
+    keys: int = KEY_TILE  # of a tile
+
+
 @kernel
 def decode(
     item: Value,
-    grid: Sequence[Value],
-    split_keys: Value,
+    pieces: Sequence[Any],
     score_matrix: Sequence[Any],
     scale: Value,
     inputs: Sequence[Tensor],
     partials: Tensor | None,
-    outputs: Sequence[Any],
+    outputs: Sequence[Any] | None,
     *,
     functions: Functions,
     traits: Traits,
+    run: Run,
 ) -> None:
-    """An item has as many rows as the register tile. With one split, there are no `partials`."""
-    (batch, key_head, split, row_tile), (q, k, v) = unravel(item, grid), inputs
+    """A sequence with several splits stores `partials`, and one with a single split `outputs`."""
+    (batch, run_number, split, splits, first_split), (q, k, v) = locate(item, pieces), inputs
     dtype, width, _, value_dim, tile_rows, _ = traits
-    matrix = ScoreMatrix(score_matrix, functions, batch, key_head)
-    layout, first_row = matrix.layout, row_tile * tile_rows
-    height = smaller(tile_rows, matrix.rows - first_row)
-    start = larger(layout.diagonals[0], 0) + split * split_keys
-    stop = smaller(start + split_keys, matrix.seen_by_any(first_row, first_row + height - 1)[1])
-    state = _OnlineSoftmax(traits, matrix)
+    kept, first_head = _Rows.allocate(traits, run.heads * run.row_tiles), run_number * run.heads
+    first_matrix = ScoreMatrix(score_matrix, functions, batch, first_head)
+    layout, rows = first_matrix.layout, first_matrix.rows
+    first_seen, seen = seen_keys(layout)
+    split_keys = round_up(ceil_div(seen, splits), KEY_TILE)
+    start = first_seen + split * split_keys
 
-    with when(height > 0):
-        state.indices.fill(matrix, first_row, height)
-        state.begin(layout.of_queries(q), scale.to(dtype))
-        for first_key in loop(start, stop, KEY_TILE):
-            count = state.find_biases(first_key, smaller(KEY_TILE, stop - first_key))
-            with when(count > 0):
-                k_tile, v_tile = layout.tiles(key_head, first_key, count, k, v)
-                state.multiply(k_tile)
-                state.find_weights(first_key, count)
-                state.add_values(v_tile)
-    for i in loop(0, height):
-        index = state.indices[i]
-        if partials is not None:
-            state.save(i, layout.of_queries(partials)[*index, split])
-        else:
-            only_split = scratch(dtype, 1, value_dim + 2)
-            state.save(i, only_split[0])
-            Epilogue(outputs, layout, value_dim, width).merge(index, only_split, 1)
+    def members(top: Value) -> Iterator[tuple[Value, _OnlineSoftmax]]:
+        for member in loop(0, run.heads * run.row_tiles):
+            first_row = top + member % run.row_tiles * tile_rows
+            with when(first_row < rows):
+                head = first_head + member // run.row_tiles
+                matrix = ScoreMatrix(score_matrix, functions, batch, head)
+                own = _Rows(*(x[member] for x in kept))
+                yield member, _OnlineSoftmax(traits, matrix, first_row, own)
+
+    # Only a ragged batch may have more rows than one round takes.
+    for top in loop(0, rows, run.row_tiles * tile_rows):
+        last_row = smaller(top + run.row_tiles * tile_rows, rows) - 1
+        stop = smaller(start + split_keys, first_matrix.seen_by_any(top, last_row)[1])
+        for _, state in members(top):
+            state.begin(layout.of_queries(q), scale.to(dtype))
+        for first_key in loop(start, stop, run.keys):
+            in_tile = smaller(run.keys, stop - first_key)
+            k_tile, v_tile = layout.tiles(first_head, first_key, in_tile, k, v, most=run.keys)
+            for member, state in members(top):
+                count = state.find_biases(first_key, in_tile)
+                with when(count > 0):
+                    state.multiply(_Streamed(k_tile, k.strides[1], member, run, count))
+                    state.find_weights(first_key, count)
+                    state.add_values(_Streamed(v_tile, v.strides[1], member, run, count))
+        for _, state in members(top):
+            for i in loop(0, state.height):
+                for is_split in either(splits > 1 if partials and outputs else not outputs):
+                    if is_split and partials:
+                        state.save(i, partials[first_split + split, *state.indices[i]])
+                    elif outputs:
+                        only_split = scratch(dtype, 1, value_dim + 2)
+                        state.save(i, only_split[0])
+                        epilogue = Epilogue(outputs, layout, value_dim, width)
+                        epilogue.merge(state.indices[i], only_split, 1)
+
+
+class _Streamed(NamedTuple):
+    """One member's keys or values in a tile."""
+
+    first_tile: KVTile  # of the run's first head
+    head_stride: Index
+    member: Value
+    run: Run
+    length: Value
+
+    def row(self, key: Index) -> Tensor:
+        return self._of_head(self.member // self.run.row_tiles, key)
+
+    def ahead(self, key: Index) -> Tensor:
+        """What to prefetch beside a row: the members go through the next tile in memory's order."""
+        row_tiles, heads, keys = self.run
+        place = (self.member * keys + key) // row_tiles
+        return self._of_head(place % heads, keys + place // heads)
+
+    def _of_head(self, head: Value, key: Index) -> Tensor:
+        row = self.first_tile.row(key)
+        offset = head * self.head_stride if self.run.heads > 1 else 0
+        return Tensor(row.pointer.advanced(offset, row.dtype), row.dtype, row.strides)
+
+
+class _Rows(NamedTuple):
+    """What a member keeps from one tile of keys to the next."""
+
+    indices: Tensor
+    q: Tensor
+    out: Tensor
+    row_max: Tensor
+    row_sum: Tensor
+
+    @staticmethod
+    def allocate(traits: Traits, members: int) -> "_Rows":
+        dtype, width, head_dim, value_dim, rows, _ = traits
+        return _Rows(
+            scratch(DType.int32, members, 2, rows),
+            *(scratch(dtype, members, rows, round_up(x, width)) for x in (head_dim, value_dim)),
+            *(scratch(dtype, members, rows) for _ in range(2)),
+        )
 
 
 class _OnlineSoftmax:
-    """For an item's rows."""
+    """For one register tile of rows."""
 
-    def __init__(self, traits: Traits, matrix: ScoreMatrix) -> None:
-        dtype, width, head_dim, value_dim, rows, _ = traits
-        self._traits, self._lanes = traits, Lanes(width)
+    def __init__(self, traits: Traits, matrix: ScoreMatrix, first_row: Value, kept: _Rows) -> None:
+        dtype, width, _, _, rows, _ = traits
+        self._traits, self._lanes, self._matrix = traits, Lanes(width), matrix
         self._variant, self._diagonals = matrix.variant, matrix.layout.diagonals
-        self.indices = RowIndices(scratch(DType.int32, 2, rows), rows)
-        self._q = scratch(dtype, rows, round_up(head_dim, width))
+        self._first_row, self.height = first_row, smaller(rows, matrix.rows - first_row)
+        self.indices = RowIndices(kept.indices, rows)
+        self._q, self._out, self._row_max, self._row_sum = kept[1:]
         self._products = scratch(dtype, rows, KEY_TILE, width)  # a score is the sum of the lanes
         self._biases, self._scores, self._weights = (
             scratch(dtype, rows, KEY_TILE) for _ in range(3)
         )
-        self._out = scratch(dtype, rows, round_up(value_dim, width))
-        self._row_max, self._row_sum, self._corrections = (scratch(dtype, rows) for _ in range(3))
+        self._corrections = scratch(dtype, rows)
 
     def begin(self, q: Tensor, scale: Value) -> None:
         dtype, width, head_dim, value_dim, rows, _ = self._traits
+        self.indices.fill(self._matrix, self._first_row, self.height)
         for i in loop(0, rows):
             query = q[self.indices[i]]
             for column, lanes in vectors(0, head_dim, width):
@@ -137,13 +210,16 @@ class _OnlineSoftmax:
                 ends.value = larger(where(bias != -math.inf, keys + 1, 0), ends.value)
         return ends.value.across(larger).to(DType.int64)
 
-    def multiply(self, k: KVTile) -> None:
+    def multiply(self, k: _Streamed) -> None:
         """Each column of the register tile reads its own run of the keys, as one stream."""
         dtype, width, head_dim, _, rows, columns = self._traits
         run = ceil_div(k.length, columns)
         for first in loop(0, run):
             keys = [smaller(first + j * run, k.length - 1) for j in range(columns)]
-            lines, ahead = ([k.row(key + lead) for key in keys] for lead in (0, KEY_TILE))
+            lines, ahead = (
+                [*map(k.row, keys)],
+                [k.ahead(first * columns + j) for j in range(columns)],
+            )
             tile = tiles.zero_tile(rows, columns, dtype, width)
             for at, lanes in vectors(0, head_dim, width):
                 for line in ahead:
@@ -159,6 +235,7 @@ class _OnlineSoftmax:
         (dtype, width, _, _, rows, _), variant = self._traits, self._variant
         for i in loop(0, rows):
             score_mod = variant.score_mod and self._given_row(variant.score_mod, i)
+            draw = variant.draw and self._given_row(variant.draw, i)
             old_max = self._row_max[i].load()
             maxima, sums = Variable(old_max.spread(width)), Variable(constant(0, dtype, width))
             for key in loop(0, count, width):
@@ -174,14 +251,17 @@ class _OnlineSoftmax:
             row_max = maxima.value.across(larger)
             for key in loop(0, count, width):
                 weight = softmax.weight(self._scores[i, key].load(self._lanes), row_max)
-                self._weights[i, key].store(weight)
                 sums.value += weight
+                if draw:
+                    [draws] = draw.results(variant.keys(first_key + key, width), width)
+                    weight = where(variant.is_spared(draws), weight, 0)
+                self._weights[i, key].store(weight)
             correction = softmax.weight(old_max, row_max)
             self._row_max[i].store(row_max)
             self._corrections[i].store(correction)
             self._row_sum[i].store(fma(self._row_sum[i].load(), correction, sums.value.sum()))
 
-    def add_values(self, v: KVTile) -> None:
+    def add_values(self, v: _Streamed) -> None:
         _, width, _, value_dim, _, columns = self._traits
         whole = value_dim - value_dim % (columns * width)
         for left in loop(0, whole, columns * width):
@@ -201,7 +281,7 @@ class _OnlineSoftmax:
     def _given_row(self, function: Graph, i: Value) -> Partial:
         return self._variant.begin(function).given(self._variant.rows(*self.indices[i]))
 
-    def _add_columns(self, v: KVTile, first: Index, columns: Sequence[Lanes]) -> None:
+    def _add_columns(self, v: _Streamed, first: Index, columns: Sequence[Lanes]) -> None:
         """A sum that is not finite is redone without the masked keys, as 0 times NaN is NaN."""
         dtype, width, _, _, rows, _ = self._traits
 
@@ -215,7 +295,7 @@ class _OnlineSoftmax:
 
         tile = tiles.zero_tile(rows, len(columns), dtype, width)
         for key in loop(0, v.length):
-            v.row(key + KEY_TILE)[first].prefetch(level=2, width=len(columns) * width)
+            v.ahead(key)[first].prefetch(level=2, width=len(columns) * width)
             right, left = load(key), [self._weights[i, key].load() for i in range(rows)]
             tiles.add_outer_product(tile, left, right)
         # A NaN or an infinity in v reaches its column in every row, so checking one row is enough.

@@ -10,10 +10,11 @@ from typing import Any
 
 from steelkit._backends.cpu.attention import softmax
 from steelkit._backends.cpu.attention.kv_layout import KVLayout
+from steelkit._backends.cpu.attention.pieces import locate
 from steelkit._backends.cpu.attention.score_matrix import RowIndex
 from steelkit._backends.cpu.plan import ENOUGH_ITEMS
 from steelkit._backends.cpu.runtime.launch import kernel
-from steelkit._backends.simd.control import loop, unravel, vectors, when
+from steelkit._backends.simd.control import loop, vectors
 from steelkit._backends.simd.elementary import log
 from steelkit._backends.simd.memory import Tensor, scratch
 from steelkit._backends.simd.values import Index, Value, Variable, constant, fma, larger, where
@@ -26,12 +27,13 @@ class Epilogue:
 
     @staticmethod
     def arguments(problem: AttentionProblem) -> tuple[Any, ...]:
-        return problem.sinks, problem.out, problem.lse, *problem.statistics
+        gain = problem.dropout and problem.dropout.gain
+        return problem.sinks, gain, problem.out, problem.lse, *problem.statistics
 
     def __init__(
         self, arguments: Sequence[Any], layout: KVLayout, value_dim: Index, width: int
     ) -> None:
-        self._sinks, *outputs = arguments
+        self._sinks, self._gain, *outputs = arguments
         self._out, *self._statistics = (x and layout.of_queries(x) for x in outputs)
         self._value_dim, self._width = value_dim, width
 
@@ -40,6 +42,8 @@ class Epilogue:
 
     def store(self, index: RowIndex, unnormalised: Tensor, row_max: Value, row_sum: Value) -> None:
         factor = where(row_sum == 0, 0, 1 / row_sum)
+        if self._gain is not None:
+            factor *= self._gain.to(factor.dtype)
         for column, lanes in vectors(0, self._value_dim, self._width):
             self._out[*index, column].store(unnormalised[column].load(lanes) * factor, lanes)
         if any(self._statistics):
@@ -73,17 +77,18 @@ class Epilogue:
 @kernel
 def merge_splits(
     item: Value,
-    grid: Sequence[Value],
-    sizes: Sequence[Value],
+    pieces: Sequence[Any],
+    sizes: Sequence[Any],
     kv_layout: Sequence[Any],
     partials: Tensor,
     outputs: Sequence[Any],
     *,
     width: int,
 ) -> None:
-    """An item is one query of one head."""
-    (batch, head, position), (splits, value_dim) = unravel(item, grid), sizes
+    """An item is one query head of a sequence. Listed splits have one each; the first merges."""
+    (batch, head, number, listed, first), (splits, value_dim) = locate(item, pieces), sizes
+    splits, first = (listed, first) if splits is None else (splits, batch * splits)
     layout = KVLayout(kv_layout, batch)
-    with when(position < layout.queries):
-        own = layout.of_queries(partials)[head, position]
+    for position in loop(0, where(number == 0, layout.queries, 0)):
+        own = partials[first:, head, position]
         Epilogue(outputs, layout, value_dim, width).merge((head, position), own, splits)

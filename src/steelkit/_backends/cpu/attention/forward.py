@@ -17,12 +17,13 @@ from steelkit._backends.cpu.attention import softmax
 from steelkit._backends.cpu.attention.epilogue import Epilogue
 from steelkit._backends.cpu.attention.kv_layout import KVTile
 from steelkit._backends.cpu.attention.non_finite import Detector, finite_part, non_finite_part
+from steelkit._backends.cpu.attention.pieces import locate
 from steelkit._backends.cpu.attention.score_matrix import ScoreMatrix
 from steelkit._backends.cpu.attention.strips import MAX_STRIPS, Block, KeyRange, Strip
 from steelkit._backends.cpu.attention.traits import KEY_TILE, Functions, Traits
 from steelkit._backends.cpu.panels import padded
 from steelkit._backends.cpu.runtime.launch import kernel
-from steelkit._backends.simd.control import loop, unravel, vectors, when
+from steelkit._backends.simd.control import loop, vectors, when
 from steelkit._backends.simd.memory import Tensor, scratch
 from steelkit._backends.simd.values import (
     Value,
@@ -40,7 +41,7 @@ from steelkit._ir.dtypes import DType
 @kernel
 def attention(
     item: Value,
-    grid: Sequence[Value],
+    pieces: Sequence[Any],
     block_rows: Value,
     score_matrix: Sequence[Any],
     scale: Value,
@@ -50,12 +51,12 @@ def attention(
     functions: Functions,
     traits: Traits,
 ) -> None:
-    (batch, key_head, number), (q, k, v, block_mask) = unravel(item, grid), inputs
+    (batch, key_head, number, blocks, _), (q, k, v, block_mask) = locate(item, pieces), inputs
     dtype, width, head_dim, value_dim, tile_rows, _ = traits
     matrix = ScoreMatrix(score_matrix, functions, batch, key_head)
     layout, epilogue = matrix.layout, Epilogue(outputs, matrix.layout, value_dim, width)
     # The last rows come first, since under a causal mask they are the longest tasks.
-    first_row = (grid[-1] - 1 - number) * block_rows
+    first_row = (blocks - 1 - number) * block_rows
     stop_row = smaller(first_row + block_rows, matrix.rows)
     block = Block(traits, matrix, block_mask, first_row, stop_row, traits.strip_rows)
     states = _State.allocate(traits)
@@ -163,9 +164,10 @@ class _OnlineSoftmax:
         for _, offset, score in strip.each(scores, keys):
             row_max[offset].value = larger(score, row_max[offset].value)
         tile_sum = {offset: Variable(constant(0, dtype, width)) for offset in strip.offsets}
+        drop = strip.dropout(keys)
         for key, offset, score in strip.each(scores, keys):
             weight = softmax.weight(score, row_max[offset].value)
-            scores[key, offset].store(weight)
+            scores[key, offset].store(*drop(key, offset, weight))
             tile_sum[offset].value += weight
 
         corrections = [softmax.correction(old_max[at], row_max[at].value) for at in strip.offsets]

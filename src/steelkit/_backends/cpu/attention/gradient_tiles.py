@@ -12,7 +12,6 @@ q and k need not be added, since they have already made a NaN of every score tha
 Bound by the FMA units; the exponentials add about 4 / head_dim to their work.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -26,7 +25,7 @@ from steelkit._backends.cpu.attention.scatters import Accumulator
 from steelkit._backends.cpu.attention.strips import MAX_STRIPS, KeyRange, Strip
 from steelkit._backends.cpu.attention.traits import KEY_TILE, Traits
 from steelkit._backends.cpu.panels import Adjustment, padded, stage
-from steelkit._backends.simd.control import loop, vectors, when
+from steelkit._backends.simd.control import either, loop, vectors, when
 from steelkit._backends.simd.elementary import softmax_weight
 from steelkit._backends.simd.memory import Tensor, scratch
 from steelkit._backends.simd.target import Target
@@ -141,14 +140,22 @@ class StripGradients:
             tiles.clear(state.dq, round_up(rows, tiles.MAX_ROWS), round_up(head_dim, width), width)
 
     def visit(
-        self, in_range: KeyRange, kv: StagedKeys, scatters: Sequence[Accumulator], was_decoded: bool
+        self,
+        in_range: KeyRange,
+        kv: StagedKeys,
+        scatters: Sequence[Accumulator],
+        was_decoded: Value | bool,
     ) -> None:
         strip, mask = self._strip, self._strip.variant.mask_array
         products, d_scores = strip.new_tile(), strip.new_tile()
         p, *slopes = [strip.new_tile(), strip.new_tile()] if strip.variant.score_mod else [products]
         factors = kv.k, self._state.q_transposed, self._traits.head_dim
-        multiply = self._multiply_like_decode if was_decoded else strip.multiply
-        find_products = functools.partial(multiply, products, *factors)
+
+        def find_products(keys: KeyRange) -> None:
+            for like_decode in either(was_decoded):
+                multiply = self._multiply_like_decode if like_decode else strip.multiply
+                multiply(products, *factors, keys)
+
         for keys in strip.score(in_range, find_products, products, p, *slopes):
             self._to_probabilities(p, keys)
             if slopes or (mask and mask.dtype.is_float):
@@ -175,7 +182,7 @@ class StripGradients:
     ) -> None:
         """`Strip.multiply` with the roundings of `decode`: one sum for each lane, added pairwise.
 
-        All the rows of a Problem that `decode` takes fit in the strip's first vector.
+        All the rows of a sequence that `decode` takes fit in the strip's first vector.
         """
         (dtype, width, *_), strip = self._traits, self._strip
         for key in loop(keys.start, keys.stop):
@@ -204,12 +211,16 @@ class StripGradients:
             scores[key, offset].store(where(score < least[offset], 0, p))
 
     def _find_d_scores(self, d_scores: Tensor, p: Tensor, v: Tensor, keys: KeyRange) -> None:
+        """This also applies dropout to p, which is then only needed for dv."""
         strip, state = self._strip, self._state
         strip.multiply(d_scores, v, state.d_out_transposed, self._traits.value_dim, keys)
-        delta = strip.load(state.delta)
+        delta, drop = strip.load(state.delta), strip.dropout(keys)
         for key, offset, weight in strip.each(p, keys):
-            d_weight = d_scores[key, offset].load(strip.lanes) - delta[offset]
-            d_scores[key, offset].store(where(weight == 0, 0, weight * d_weight))
+            d_weight = d_scores[key, offset].load(strip.lanes)
+            if strip.variant.draw is not None:
+                d_weight, spared = map(strip.variant.with_gain, drop(key, offset, d_weight, weight))
+                p[key, offset].store(spared)
+            d_scores[key, offset].store(where(weight == 0, 0, weight * (d_weight - delta[offset])))
 
     def _add_products(self, p: Tensor, d_scores: Tensor, kv: StagedKeys, keys: KeyRange) -> None:
         (_, width, head_dim, value_dim, *_), state = self._traits, self._state

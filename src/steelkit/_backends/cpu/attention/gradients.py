@@ -42,8 +42,9 @@ def attention_gradients(
     functions: Functions,
     reads: tuple[tuple[Graph, ...], ...],
     traits: Traits,
-    was_decoded: bool,
+    was_decoded: bool | None,
 ) -> None:
+    """If `was_decoded` is None, that depends on each sequence's number of rows."""
     first_batch, first_head, row_part = task = unravel(item, grid)
     (batches, key_heads), (k, v, block_mask), (dq, dk, dv) = sizes, key_inputs, outputs
     parts, size = grid[-1], traits.strip_rows
@@ -56,6 +57,7 @@ def attention_gradients(
     def run_head(batch: Value, key_head: Value) -> None:
         matrix = ScoreMatrix(score_matrix, functions, batch, key_head)
         layout, inputs = matrix.layout, [*map(matrix.layout.of_queries, row_inputs)]
+        has_few_rows = matrix.rows <= traits.width if was_decoded is None else was_decoded
         if staged.needs_dk:
             uncleared = where(ring_step == 0, layout.keys, 0)
             for first_key in loop(key_part * KEY_TILE, uncleared, parts * KEY_TILE):
@@ -76,7 +78,7 @@ def attention_gradients(
                         keys = strip.keys_in_range(first_key, count)
                         with when(keys.start < keys.stop):
                             own.stage(scale)
-                            own.visit(keys, staged, scatters, was_decoded)
+                            own.visit(keys, staged, scatters, has_few_rows)
                     if staged.needs_dk:
                         staged.add_to(*layout.tiles(key_head, first_key, count, dk, dv))
             for strip in block.strips() if staged.needs_dq else ():

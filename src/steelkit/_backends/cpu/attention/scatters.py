@@ -61,8 +61,7 @@ class Destination:
             sums = self._target.with_axes([(size, 1)])
         else:
             sums = plan.temporary((copies.size * size,), DType.float64)
-        zero = Graph((Node("constant", sums.dtype),), (0,))
-        elementwise.add_to(plan, MapProblem(zero, (), (sums,)))
+        elementwise.add_to(plan, MapProblem.zeros(sums))
         return sums, tuple(size * step for step in copies.strides), self._target.strides
 
     def close(self, plan: Plan, sums: View) -> None:
@@ -87,7 +86,7 @@ class Destination:
 
 def _keeps_apart(scatter: Scatter, problem: AttentionProblem, position: int) -> bool:
     """Whether some index of the target is a one-to-one function of b, h, i or j alone."""
-    count = (*problem.q.shape[:3], problem.k.shape[2])[position]
+    count = (problem.batch, *problem.q.shape[1:3], problem.most_keys)[position]
     row_input = FIRST_OPERAND + len(problem.operands) + 1
     known = (QUERY, row_input) if position == QUERY else (position,)
     offset = problem.query_offset if position == QUERY else 0
@@ -98,6 +97,8 @@ def _keeps_apart(scatter: Scatter, problem: AttentionProblem, position: int) -> 
             continue
         if len({*indices}) == len(indices[0].nodes) == 1:  # the bare position
             return True
+        if problem.sequences and position in (QUERY, KEY):  # their ranges are not known here
+            continue
         sizes = [_size(x, node, problem) for x in indices for node in x.nodes if node.op == "size"]
         if _is_one_to_one(indices, known, count, offset, *sizes)[0]:
             return True

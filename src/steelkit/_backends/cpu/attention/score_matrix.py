@@ -15,14 +15,16 @@ from steelkit._backends.simd.memory import Tensor
 from steelkit._backends.simd.values import Index, Value, larger, smaller
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import AttentionProblem
+from steelkit._ir.view import View
 
 RowIndex: TypeAlias = tuple[Value, Value]  # a head, and a position in the sequence
 
 
 class ScoreMatrix:
     @staticmethod
-    def arguments(problem: AttentionProblem) -> tuple[Any, ...]:
-        return problem.group, KVLayout.arguments(problem), AttentionVariant.arguments(problem)
+    def arguments(problem: AttentionProblem, table: View | None) -> tuple[Any, ...]:
+        layout = KVLayout.arguments(problem, table)
+        return problem.group, layout, AttentionVariant.arguments(problem)
 
     def __init__(
         self, arguments: Sequence[Any], functions: Functions, batch: Value, key_head: Value

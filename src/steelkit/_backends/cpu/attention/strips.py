@@ -9,12 +9,12 @@ applies the mask only to partial ones.
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from steelkit._backends.cpu import tiles
 from steelkit._backends.cpu.attention import softmax
-from steelkit._backends.cpu.attention.block_mask import READ_AT_ONCE
+from steelkit._backends.cpu.attention.block_mask import READ_AT_ONCE, BlockMask
 from steelkit._backends.cpu.attention.score_matrix import RowIndices, ScoreMatrix
 from steelkit._backends.cpu.attention.traits import KEY_TILE, Traits
 from steelkit._backends.cpu.panels import Adjustment, stage_transposed
@@ -45,13 +45,13 @@ class Block:
         self,
         traits: Traits,
         matrix: ScoreMatrix,
-        block_mask: Tensor | None,
+        block_mask: Sequence[Any] | None,
         first: Value,
         stop: Value,
         step: Index,
     ) -> None:
         self.traits, self.matrix = traits, matrix
-        self.block_mask = block_mask and block_mask[matrix.layout.batch, matrix.key_head]
+        self.block_mask = BlockMask(block_mask, matrix) if block_mask else None
         self._first, self._stop, self._step = first, stop, step
         self._count = (stop - first + (step - 1)) // step
         self._indices = scratch(DType.int32, MAX_STRIPS, 2, traits.strip_rows)
@@ -115,9 +115,8 @@ class Strip:
     def tile_kind(self, first_key: Value, tile_count: int = 1) -> Value:
         if self._block.block_mask is None:
             return constant(FULL, DType.int8)
-        place = self._block.block_mask[self.top // self.traits.strip_rows, first_key // KEY_TILE]
-        kind: Value = place.load(Lanes(tile_count))
-        return kind
+        strip = self.top // self.traits.strip_rows
+        return self._block.block_mask.kinds(strip, first_key // KEY_TILE, tile_count)
 
     def keys_in_range(self, first_key: Value, count: Value) -> KeyRange:
         """Those of a tile's keys that are in the diagonal range; none, if the tile is empty."""
@@ -186,6 +185,19 @@ class Strip:
         for key, offset, score in self.each(products, keys):
             inputs = self.variant.keys(keys.first_key + key) | self.variant.scores(score)
             yield key, offset, by_offset[offset].results(inputs, self.traits.width)
+
+    def dropout(self, keys: KeyRange) -> Callable[..., Sequence[Value]]:
+        """A function of a key, an offset and some vectors, which gives 0 in their dropped lanes."""
+        if self.variant.draw is None:
+            return lambda key, offset, *values: values
+        by_offset = self._given_rows(self.variant.draw)
+
+        def drop(key: Value, offset: int, *values: Value) -> list[Value]:
+            position = self.variant.keys(keys.first_key + key)
+            [draws] = by_offset[offset].results(position, self.traits.width)
+            return [where(self.variant.is_spared(draws), value, 0) for value in values]
+
+        return drop
 
     def trimmed(self, keys: KeyRange, tile: Tensor, nothing: float) -> KeyRange:
         """`keys`, without those at either end whose entries in `tile` all equal `nothing`."""

@@ -13,6 +13,12 @@ KEY_TILE = 64
 class Functions(NamedTuple):
     mask: Graph | None
     score_mod: Graph | None
+    draw: Graph | None = None  # dropout's
+
+    @staticmethod
+    def of(problem: AttentionProblem) -> "Functions":
+        draw = problem.dropout.draw if problem.dropout else None
+        return Functions(problem.mask_function, problem.score_mod, draw)
 
 
 class Traits(NamedTuple):

@@ -1,4 +1,4 @@
-"""The attention variant: the mask array, mask function and score_mod, as kernels call them.
+"""The attention variant: the mask, the score_mod and dropout, as kernels call them.
 
 A function gets its inputs in stages, so that each part is computed outside the loops that do not
 affect it. After `begin`, `rows`, `keys` and `scores` make the inputs of the later stages.
@@ -22,12 +22,14 @@ from steelkit._ir.view import View
 class AttentionVariant:
     @staticmethod
     def arguments(problem: AttentionProblem) -> tuple[Any, ...]:
-        return problem.mask, *((x, x.shape) if isinstance(x, View) else x for x in problem.operands)
+        operands = ((x, x.shape) if isinstance(x, View) else x for x in problem.operands)
+        dropout = problem.dropout and (problem.dropout.threshold, problem.dropout.gain)
+        return problem.mask, dropout, *operands
 
     def __init__(self, arguments: Sequence[Any], functions: Functions, layout: KVLayout) -> None:
-        mask, *operands = arguments
+        mask, self._dropout, *operands = arguments
         self.mask_array = None if mask is None else layout.of_queries(mask)
-        self.mask_function, self.score_mod = functions
+        self.mask_function, self.score_mod, self.draw = functions
         self.operands = [Table(*x) if isinstance(x, tuple) else x.load() for x in operands]
         self._batch = layout.batch.to(DType.int32)
         self._query_offset = layout.query_offset.to(DType.int32)
@@ -49,6 +51,13 @@ class AttentionVariant:
         if width > 1:
             keys += lane_numbers(width)
         return {KEY: keys if last is None else smaller(keys, last.to(DType.int32))}
+
+    def is_spared(self, draws: Value) -> Value:
+        return draws >= self._dropout[0].to(DType.int32)  # type: ignore[no-any-return]
+
+    def with_gain(self, values: Value) -> Value:
+        """What dropout makes of those that it spares."""
+        return values * self._dropout[1].to(values.dtype)  # type: ignore[no-any-return]
 
     def scores(self, scores: Value) -> dict[int, Value]:
         return {self._score_input: scores}

@@ -92,7 +92,7 @@ def _add_to(plan: Plan, problem: Problem) -> None:
         case TakeProblem():
             plan_take(plan, without_float8(plan, problem))
         case AttentionProblem():
-            plan_attention(plan, without_float8(plan, problem, problem.operands))
+            plan_attention(plan, problem)
         case AttentionGradientProblem():
             plan_attention_gradients(plan, without_float8(plan, problem, problem.forward.operands))
         case _:

@@ -21,7 +21,7 @@ from steelkit._backends.cuda.portable.elementwise import elementwise
 from steelkit._integers import ceil_div, power_of_two_below, tile_side
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.expressions import parameters, to_graph
-from steelkit._ir.expr.graph import Graph, Node
+from steelkit._ir.expr.graph import Graph
 from steelkit._ir.problems import MapProblem, with_operands
 from steelkit._ir.view import Operand, Shape, View, only_views
 
@@ -37,8 +37,7 @@ def elements_per_thread(wanted: int, *graphs: Graph) -> int:
 
 def plan_zeros(plan: Plan, shape: Shape, dtype: DType) -> View:
     zeros = plan.temporary(shape, dtype)
-    zero = Graph((Node("constant", dtype),), (0,))
-    plan_map(plan, MapProblem(zero, (), (zeros.with_axes([(zeros.size, 1)]),)))
+    plan_map(plan, MapProblem.zeros(zeros))
     return zeros
 
 

@@ -118,6 +118,17 @@ def padded_copy(plan: Plan, view: View, use_tma: bool) -> View:
     return readable.broadcast_to((*view.shape[:-1], readable.shape[-1]))
 
 
+def windows(matrices: View, height: int, unit: int = 1) -> View:
+    """With a new batch axis, whose member w holds the rows before row `w * unit`.
+
+    Rows before the first are never used. It is only for stores: a load that is out of bounds faults
+    if the address that the descriptor starts at is not mapped.
+    """
+    *batch, (rows, stride), columns = matrices.axes()
+    axes = [*batch, (rows // unit + 1, stride * unit), (height, stride), columns]
+    return replace(matrices.with_axes(axes), offset=matrices.offset - height * stride)
+
+
 def matrices_argument(
     view: View, block: tuple[int, int], hardware: Hardware, *, use_tma: bool
 ) -> Descriptor | Matrices:

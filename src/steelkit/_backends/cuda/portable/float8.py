@@ -26,6 +26,12 @@ def from_float8(bits, DTYPE: tl.constexpr):
 
 
 @triton.jit
+def as_numbers(loaded, FLOAT8: tl.constexpr):
+    """FLOAT8 is None for what was not loaded as bytes."""
+    return loaded if FLOAT8 is None else from_float8(loaded, FLOAT8)
+
+
+@triton.jit
 def to_float8(x, DTYPE: tl.constexpr):
     """Without the instruction: see "Merged bytes" in versions.py."""
     KEPT: tl.constexpr = DTYPE.fp_mantissa_width

@@ -72,6 +72,11 @@ def any_of(flags):
 
 
 @triton.jit
+def clamp(value, least, greatest):
+    return tl.minimum(tl.maximum(value, least), greatest)
+
+
+@triton.jit
 def offset(indices, strides):
     total = indices[0] * strides[0]
     for axis in tl.static_range(1, len(strides)):

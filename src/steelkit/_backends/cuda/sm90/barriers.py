@@ -44,6 +44,7 @@ _EXPECT = gl.constexpr("""{
     @arrives mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;
 }""")
 _EXPECT_COPIES = gl.constexpr("cp.async.mbarrier.arrive.shared::cta.b64 [$1];")
+_MEET = gl.constexpr("bar.warp.sync -1;")
 _ARRIVE_IN_CLUSTER = gl.constexpr("""{
     .reg .pred arrives;
     .reg .u32 lane, barrier;
@@ -88,6 +89,12 @@ def arrive(barriers, number, wanted=True, PROGRAMS: gl.constexpr = 1):
     """Each warp arrives once. If PROGRAMS is 2, it does so in both programs of the cluster."""
     arguments = (barriers.address + number * _BARRIER_BYTES, gl.where(wanted, PROGRAMS, 0))
     assembly(_ARRIVE if PROGRAMS == 1 else _ARRIVE_IN_CLUSTER, arguments)
+
+
+@gluon.jit
+def meet():
+    """The warp's threads wait for one another, so that one can arrive for the stores of all."""
+    assembly(_MEET, ())
 
 
 @gluon.jit

@@ -25,9 +25,9 @@ class Pipeline(NamedTuple):
 
 
 @gluon.jit
-def make_pipeline(buffers, READING_WARPS: gl.constexpr):
+def make_pipeline(buffers, READING_WARPS: gl.constexpr, WRITERS: gl.constexpr = 1):
     STAGES: gl.constexpr = buffers[0].shape[0]
-    return Pipeline(buffers, make_barriers(STAGES, 1), make_barriers(STAGES, READING_WARPS))
+    return Pipeline(buffers, make_barriers(STAGES, WRITERS), make_barriers(STAGES, READING_WARPS))
 
 
 @gluon.jit
@@ -39,6 +39,13 @@ def keep_pipeline(pipeline):
 @gluon.jit
 def allocate_blocks(descriptor, COUNT: gl.constexpr):
     shape: gl.constexpr = [COUNT] + descriptor.block_type.shape
+    return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
+
+
+@gluon.jit
+def allocate_matrices(descriptor, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
+    """Blocks that may be larger than the descriptor's."""
+    shape: gl.constexpr = _resized(COUNT, descriptor.block_type, ROWS, COLUMNS)
     return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
 
 
@@ -154,6 +161,17 @@ def _widened(count, block_type, columns, transposed):
     shape = [count, *block_type.shape]
     shape[-1 - transposed] = columns
     return shape
+
+
+@gluon.constexpr_function
+def _resized(count, block_type, rows, columns):
+    return [count, *block_type.shape[:-2], rows, columns]
+
+
+@gluon.constexpr_function
+def slot_bytes(buffers):
+    """Of one block in each."""
+    return sum(x.numel // x.shape[0] * x.dtype.primitive_bitwidth // 8 for x in buffers)
 
 
 @gluon.constexpr_function

@@ -22,11 +22,11 @@ _STAGES = gl.constexpr(4)
 
 
 @gluon.jit
-def make_work_queue(FIELDS: gl.constexpr, READING_WARPS: gl.constexpr):
+def make_work_queue(FIELDS: gl.constexpr, READING_WARPS: gl.constexpr, WRITERS: gl.constexpr = 1):
     fields = ()
     for _ in gl.static_range(FIELDS):
         fields = fields + (allocate_words(_STAGES),)
-    return make_pipeline(fields, READING_WARPS)
+    return make_pipeline(fields, READING_WARPS, WRITERS)
 
 
 @gluon.jit

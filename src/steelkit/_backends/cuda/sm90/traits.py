@@ -13,6 +13,7 @@ from steelkit._backends.cuda.hardware import REGISTER_FILE, WARP_THREADS
 WARPGROUP_WARPS = tl.constexpr(4)
 WARPGROUP_THREADS: int = WARPGROUP_WARPS.value * WARP_THREADS
 PRODUCER_REGISTERS = tl.constexpr(40)  # of each thread in the producer's warpgroup
+SLAB_COLUMNS = tl.constexpr(64)  # halves in a cache line
 
 _WARPGROUPS = 3  # two consumers and the producer's
 _REGISTER_STEP = 8
@@ -44,6 +45,19 @@ class AttentionTraits(NamedTuple):
     staged: int  # slices of the result that each consumer can stage for TMA stores
 
 
+class GatherTraits(NamedTuple):
+    keys: int  # of a block
+    key_slabs: int
+    value_slabs: int
+    query_stages: int
+    stages: int  # of keys and values together
+    float8: object  # their dtype, if they must be converted
+    float8_stages: int
+    adders: int
+    registers: tuple[int, ...]  # of the producer, adders and converter; the scorer has the rest
+    may_share: bool  # whether the values are the keys' first columns, if they start at one address
+
+
 class GradientTraits(NamedTuple):
     swept_stages: int
     staged: int  # slices of its results that a consumer can stage for TMA stores
@@ -56,9 +70,9 @@ def tile_widths(widest, step):
 
 
 @triton.constexpr_function
-def start_registers(residents=1):
+def start_registers(residents=1, warpgroups=_WARPGROUPS):
     """Of each thread: the register file, shared out evenly among the programs on an SM."""
-    even = REGISTER_FILE // (residents * _WARPGROUPS * WARPGROUP_THREADS)
+    even = REGISTER_FILE // (residents * warpgroups * WARPGROUP_THREADS)
     return even // _REGISTER_STEP * _REGISTER_STEP
 
 

@@ -19,7 +19,7 @@ from steelkit._runtime.cache import MAX_SIGNATURES
 
 # Graphs outlive a release in caches and exported programs. Raise FORMAT if a Call's result
 # types or residuals change, so that caches miss. The texts of every release must stay readable.
-FORMAT, _OLDEST_FORMAT = 5, 2
+FORMAT, _OLDEST_FORMAT = 6, 2
 
 
 class Hole(Enum):

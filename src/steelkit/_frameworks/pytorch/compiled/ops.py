@@ -43,6 +43,7 @@ class _Manifest(NamedTuple):
     wanted: list[int]  # the places that need gradients
     saved: list[int]  # those of the tensors that the backward pass reads
     kept: Sequence[int] = ()  # the outputs' numbers in `Op.shapes`, if not 0, 1 and so on
+    orders: Sequence[tuple[int, list[int]]] = ()  # results that are not row-major, and their axes
 
     def shapes(self, call: Call) -> list[Any]:
         """Of the outputs."""
@@ -124,9 +125,15 @@ def _make_manifest(text: str, tensors: list[Tensor], integers: list[Any]) -> _Ma
             longer = _on_views(text, map(_lengthened, views), map(_example, integers))
             read.update(Pullback.of(longer, TORCH, tuple(wanted)).saved)
         saved = [at for at in sorted(read) if at in places or at >= len(call.inputs)]
-    inputs = [(x.slot, x.dtype.name, by_falling_stride(range(x.rank), [x])) for x in views]
+    inputs = [(x.slot, x.dtype.name, _axes_by_stride(x)) for x in views]
     kinds = [(dtype.name, rank) for dtype, rank in outputs]
-    return _Manifest(inputs, kinds, len(builder.results), wanted, saved, kept)
+    results = enumerate(builder.results)
+    orders = [(at, _axes_by_stride(x)) for at, x in results if builder.axis_order(x.slot)]
+    return _Manifest(inputs, kinds, len(builder.results), wanted, saved, kept, orders)
+
+
+def _axes_by_stride(view: View) -> list[int]:
+    return by_falling_stride(range(view.rank), [view])
 
 
 def _call(text: str, tensors: list[Tensor], integers: list[Any], floats: list[Tensor]) -> Any:
@@ -192,6 +199,8 @@ def _forward(
     for at in range(len(outputs), len(manifest.outputs)):
         dtype = torch_dtype(DType[manifest.outputs[at][0]])
         outputs.append(outputs[0].new_full(manifest.shapes(given)[at], math.nan, dtype=dtype))
+    for at, order in manifest.orders:
+        outputs[at] = _in_order(outputs[at], order)
     return outputs
 
 
@@ -199,10 +208,13 @@ def _fake_forward(
     text: str, tensors: list[Tensor], integers: list[Any], floats: list[Tensor], manifest_text: str
 ) -> list[Tensor]:
     call, manifest = filled(text, tensors, integers, floats), _read(manifest_text)
-    return [
+    outputs = [
         tensors[0].new_empty(shape, dtype=torch_dtype(DType[dtype]))
         for (dtype, _), shape in zip(manifest.outputs, manifest.shapes(call), strict=True)
     ]
+    for at, order in manifest.orders:
+        outputs[at] = _empty_in_order(outputs[at], order)
+    return outputs
 
 
 def _backward(
@@ -247,12 +259,13 @@ def _pullback(text: str, op: Op, manifest_text: str, layouts: tuple[int, ...]) -
     return plain.pullback_on_views(call, TORCH, tuple(manifest.wanted))
 
 
-def _in_order(gradient: Tensor, order: list[int]) -> Tensor:
-    """As the graph was promised. A gradient lies like its input, so it seldom needs the copy."""
-    if gradient.permute(order).is_contiguous():
-        return gradient
-    shape, dtype, device = gradient.shape, gradient.dtype, gradient.device
-    return torch.empty_permuted(shape, order, dtype=dtype, device=device).copy_(gradient)
+def _in_order(x: Tensor, order: list[int]) -> Tensor:
+    """As the graph was promised. That follows an input's layout, so it seldom needs the copy."""
+    return x if x.permute(order).is_contiguous() else _empty_in_order(x, order).copy_(x)
+
+
+def _empty_in_order(like: Tensor, order: list[int]) -> Tensor:
+    return torch.empty_permuted(like.shape, order, dtype=like.dtype, device=like.device)
 
 
 def _fake_backward(

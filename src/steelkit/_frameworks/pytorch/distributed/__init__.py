@@ -11,6 +11,7 @@ from steelkit._frameworks.pytorch.distributed.arguments import checked
 from steelkit._frameworks.pytorch.distributed.shards import forward_versions
 from steelkit._ir.expr.trace import restructure
 from steelkit._ops.attention.ops import Attention
+from steelkit._ops.attention.varlen import VarlenAttention
 from steelkit._ops.folds.extrema import MinMax
 from steelkit._ops.folds.reductions import BuiltInReduction, Reduce
 from steelkit._ops.folds.scans import Scanning
@@ -27,6 +28,8 @@ def distribute(call: Call) -> Any:
             results = products.multiply(on_mesh, builder, equation)
         case Attention():
             results = attention.attend(on_mesh, builder, equation)
+        case VarlenAttention():
+            results = attention.attend_ragged(on_mesh, builder, equation)
         case Reduce() | BuiltInReduction() | MinMax():
             results = reductions.reduce(on_mesh, builder, equation)
         case Softmax() if type(call.op) is Softmax:

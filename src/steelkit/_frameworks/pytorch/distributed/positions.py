@@ -6,7 +6,7 @@ from typing import Any
 
 from steelkit._ir.expr.symbols import apply, as_symbols
 from steelkit._ir.expr.trace import Trace, trace
-from steelkit._ops.attention.score_functions import MASK_TAKES, SCORE_MOD_TAKES, Traces
+from steelkit._ops.attention.score_functions import TAKEN, Traces
 from steelkit._ops.op import Label, Labels
 
 
@@ -16,7 +16,7 @@ def made_global(functions: Traces, moved: Sequence[str], indexed: Sequence[Label
 
     Being run-time numbers, they let all ranks and all lengths share a kernel.
     """
-    pairs = zip(functions, (MASK_TAKES, SCORE_MOD_TAKES), strict=True)
+    pairs = zip(functions, TAKEN, strict=True)
     return Traces(*(x and _made_global(x, leading, moved, indexed) for x, leading in pairs))
 
 

@@ -3,8 +3,8 @@
 from steelkit._backends.cuda.hardware import Hardware
 from steelkit._backends.cuda.plan import Function
 from steelkit._backends.cuda.planners.arithmetic import choose_arithmetic
-from steelkit._backends.cuda.planners.operands import divisor, extent, strided, table, vector_width
-from steelkit._backends.cuda.portable.attention.kv_layout import KVLayout
+from steelkit._backends.cuda.planners.operands import strided, table
+from steelkit._backends.cuda.portable.attention.kv_layout import HAS_BAD_PAGE, IS_BAD, KVLayout
 from steelkit._backends.cuda.portable.attention.scores import Rules, ScoreFunctions
 from steelkit._backends.cuda.portable.attention.softmax import Extras
 from steelkit._backends.cuda.portable.matrices import Arithmetic
@@ -14,6 +14,7 @@ from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.bounds import FIRST_OPERAND
 from steelkit._ir.expr.expressions import call, parameters, to_graph
 from steelkit._ir.problems import AttentionProblem
+from steelkit._ir.problems.attention import OPEN
 from steelkit._ir.view import View, only_views
 from steelkit._sizes import at_most
 
@@ -27,7 +28,18 @@ _FOLDABLE_SCALES = (1e-30, 1e30)
 
 
 class Mirrored(AttentionProblem):
-    """Attention with queries and keys exchanged, for dk and dv. Only the shape of its q is read."""
+    """Attention with queries and keys exchanged, for dk and dv. Only the shape of its q is read.
+
+    Its Sequences are not exchanged: `list_sequences` does that.
+    """
+
+    @property
+    def most_keys(self) -> int:
+        return self.k.shape[2]
+
+    @property
+    def query_bounds(self) -> View | None:
+        return self.sequences.key_bounds if self.sequences else None
 
 
 def arithmetic(problem: AttentionProblem, hardware: Hardware) -> Arithmetic:
@@ -44,28 +56,37 @@ def exponent_scale(problem: AttentionProblem) -> float | None:
     return float(problem.scale) if is_foldable else None
 
 
+def unit(problem: AttentionProblem) -> float:
+    """What a difference of scores is multiplied by in the exponent."""
+    return exponent_scale(problem) or 1.0
+
+
 def rules(problem: AttentionProblem) -> Rules:
     return Rules(
         None if exponent_scale(problem) else float(problem.scale),
         problem.mask and strided(problem.mask, ROW_AXES, 1),
         tuple(map(table, problem.operands)),
+        problem.dropout and (problem.dropout.threshold, problem.dropout.gain),
     )
 
 
 def functions(problem: AttentionProblem) -> ScoreFunctions:
     arity = FIRST_OPERAND + len(problem.operands)
     mask = problem.mask_function and Function(problem.mask_function, arity)
+    draw = problem.dropout and Function(problem.dropout.draw, arity)
     if problem.score_mod is None:
-        return ScoreFunctions(mask, None)
+        return ScoreFunctions(mask, None, draw)
     # It takes the product and the scale apart, so that their multiplication can join an FMA.
     dtypes = [*[DType.int32] * FIRST_OPERAND, *(operand.dtype for operand in problem.operands)]
     *others, product, scale = parameters([*dtypes, problem.accumulator, problem.accumulator])
     graph = to_graph(call(problem.score_mod, [*others, product * scale]))
-    return ScoreFunctions(mask, Function(graph, arity + 2, arity, problem.out.dtype.is_half))
+    return ScoreFunctions(mask, Function(graph, arity + 2, arity, problem.out.dtype.is_half), draw)
 
 
 def hides_keys(problem: AttentionProblem) -> bool:
     """Whether the diagonal range or a mask may hide some key from some query."""
+    if problem.sequences:
+        return problem.has_mask or problem.sequences.diagonals != (-OPEN, OPEN)
     lowest, highest = problem.diagonals
     return problem.has_mask or lowest > 1 - problem.q.shape[2] or highest < problem.k.shape[2] - 1
 
@@ -73,34 +94,26 @@ def hides_keys(problem: AttentionProblem) -> bool:
 def keys_reached(problem: AttentionProblem) -> int:
     """An upper bound on the number of keys that the diagonal range lets the queries see."""
     lowest, highest = problem.diagonals
-    return at_most(problem.k.shape[2], highest - lowest + problem.q.shape[2])
+    return at_most(problem.most_keys, highest - lowest + problem.q.shape[2])
+
+
+def keys_in_l2(problem: AttentionProblem) -> int:
+    """How many keys stay in L2 together with their values."""
+    return _CACHED_BYTES // sum(x.shape[3] * x.dtype.itemsize for x in (problem.k, problem.v))
 
 
 def heads_in_l2(problem: AttentionProblem) -> int:
-    """How many heads have keys and values that stay in L2 together."""
-    key_head_bytes = sum(x.shape[2] * x.shape[3] * x.dtype.itemsize for x in (problem.k, problem.v))
-    return ceil_div(_CACHED_BYTES, key_head_bytes) * problem.group
+    return ceil_div(keys_in_l2(problem), problem.k.shape[2]) * problem.group
 
 
-def kv_layout(problem: AttentionProblem, packed_heads: int) -> KVLayout:
-    _, heads, queries, head_dim = problem.q.shape
-    keys, value_dim = problem.v.shape[2:]
-    return KVLayout(
-        heads // packed_heads,
-        divisor(problem.group // packed_heads),
-        divisor(packed_heads),
-        queries * packed_heads,
-        extent(keys, vector_width(problem.mask) if problem.mask else 1),
-        extent(head_dim, vector_width(problem.q)),
-        extent(value_dim, vector_width(problem.out)),
-        problem.diagonals,
-        (0, problem.query_offset) if isinstance(problem, Mirrored) else (problem.query_offset, 0),
-    )
-
-
-def extras(problem: AttentionProblem) -> Extras:
+def extras(problem: AttentionProblem, layout: KVLayout) -> Extras:
     sinks = problem.sinks and problem.sinks.insert_axis(0).insert_axis(-1)
-    return Extras(by_row(problem.lse), by_row(*problem.statistics), by_row(sinks))
+    fields = [IS_BAD] * bool(layout.table) + [HAS_BAD_PAGE] * bool(layout.pages)
+    faults = [layout.table.base.narrow(0, x.value, 1).transpose().insert_axis(-1) for x in fields]
+    gain = (problem.dropout.gain,) if problem.dropout else ()
+    arrays = [problem.lse], problem.statistics, [sinks], faults
+    lse, statistics, sink, flags = (by_row(*each) for each in arrays)
+    return Extras(lse, statistics, sink, flags, gain)
 
 
 def by_row(*views: View | None) -> tuple[Strided, ...]:

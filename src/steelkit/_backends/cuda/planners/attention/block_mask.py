@@ -12,6 +12,7 @@ from steelkit._backends.cuda.portable.attention.block_mask import (
     nonempty_spans,
 )
 from steelkit._backends.cuda.portable.attention.key_tiles import LOOKAHEAD, BlockMask
+from steelkit._backends.cuda.portable.attention.kv_layout import KVLayout
 from steelkit._integers import ceil_div, clamp
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.bounds import FIRST_OPERAND, bounds_of
@@ -25,17 +26,16 @@ _FEW_COLUMNS, _MANY_COLUMNS = 2, 32
 
 
 def plan_block_mask(
-    plan: Plan, problem: AttentionProblem, packed_heads: int, rows: int, keys: int
+    plan: Plan, problem: AttentionProblem, layout: KVLayout, packed_heads: int, rows: int, keys: int
 ) -> BlockMask | None:
     if not problem.has_mask:
         return None
     *outer, row_tiles, key_tiles = shape = problem.block_mask_shape(packed_heads, rows, keys)
     kinds = plan.temporary(shape, DType.int8)
     spans = plan.temporary((*outer, row_tiles, 2), DType.int32)
-    has_spans = int(key_tiles > LOOKAHEAD.value)
-    block_mask = BlockMask(
-        strided(kinds, 3, hints=False), strided(spans, 3, hints=False), has_spans
-    )
+    has_spans = int(not layout.table and key_tiles > LOOKAHEAD.value)
+    arrays = (strided(array, 3, hints=False) for array in (kinds, spans))
+    block_mask = BlockMask(*arrays, has_spans, (key_tiles,) if layout.table else ())  # type: ignore[call-arg]
 
     resident = _RESIDENT_PROGRAMS * plan.hardware.sm_count
     if problem.mask_function is None:
@@ -44,16 +44,20 @@ def plan_block_mask(
         columns = _FEW_COLUMNS if kinds.size <= _FEW_COLUMNS * resident else _MANY_COLUMNS
         blocks = math.prod(outer) * ceil_div(key_tiles, columns)
         row_blocks = clamp(ceil_div(resident, blocks), 1, row_tiles)
-    grid = (*outer, row_blocks, ceil_div(key_tiles, columns))
+    column_blocks = ceil_div(key_tiles, columns)
+    if layout.table:  # a program takes one row of tiles, and as many columns as it has to
+        row_blocks = row_tiles
+        column_blocks = clamp(resident // (math.prod(outer) * row_tiles), 1, column_blocks)
+    grid = (*outer, row_blocks, column_blocks)
     diagonals = problem.block_mask_diagonals(row_tiles)
     arguments = {
-        "kinds": block_mask.kinds,
-        "rules": shared.rules(problem)._replace(scale=None),
-        "layout": shared.kv_layout(problem, packed_heads)._replace(diagonals=diagonals),
+        "block_mask": block_mask,
+        "rules": shared.rules(problem)._replace(scale=None, dropout=None),
+        "layout": layout._replace(diagonals=diagonals),
         "grid": grid,
         "row_tiles": row_tiles,
         "TILE": BlockMaskTile(rows, keys, columns, min(rows, _EXAMINED_ROWS)),
-        "FUNCTIONS": shared.functions(problem)._replace(score_mod=None),
+        "FUNCTIONS": shared.functions(problem)._replace(score_mod=None, draw=None),
         "BOUNDS": _bound_functions(problem),
     }
     traits, programs = f"{rows}x{keys}", math.prod(grid)

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from steelkit._backends.cuda.hardware import BARRIER_BYTES, WARPGROUP_ROWS, Hardware
 from steelkit._backends.cuda.planners.attention.arguments import keys_reached
+from steelkit._backends.cuda.planners.attention.merges import MAX_SPLITS
+from steelkit._backends.cuda.planners.attention.sequences import Selection
 from steelkit._backends.cuda.planners.matrices import LEAST_BLOCK
 from steelkit._backends.cuda.portable.matrices import Arithmetic
 from steelkit._integers import ceil_div, clamp, power_of_two_above, tile_side
 from steelkit._ir.problems import AttentionProblem
 from steelkit._sizes import recorded
-
-MAX_SPLITS = 128
 
 MAX_HEAD_BYTES = 512  # of one row of a block of queries, keys or values
 SLICE_BYTES = 128  # of a head in each step, if the head is larger than that
@@ -18,6 +18,9 @@ _LEAST_UNPACKED_QUERIES = 256  # these fill tiles by themselves, which TMA can t
 _STREAMED_STEP_BYTES = 64 << 10
 _MOST_STREAMING_WAVES = 5
 _LONG_STREAM_BYTES = 128 << 10  # for each SM: for less, descriptors cost more than they save
+
+# Triton spends two stages on each load that depends on another, so five stages are two buffers.
+_GATHERED_KEYS, _GATHERED_STAGES, _GATHERED_BUFFERS = 64, 5, 2
 
 # Costs, in units of one step through the keys.
 _STEPS_PER_START = 1
@@ -35,6 +38,7 @@ class AttentionTiling:
     stages: int
     splits: int
     use_tma: bool
+    resident: int  # programs that the GPU runs at once
 
 
 def _best_tile(itemsize: int, head: int, hardware: Hardware) -> tuple[int, int, int]:
@@ -50,10 +54,10 @@ def _best_tile(itemsize: int, head: int, hardware: Hardware) -> tuple[int, int, 
 
 
 def choose_tiling(
-    problem: AttentionProblem, arithmetic: Arithmetic, hardware: Hardware
+    problem: AttentionProblem, selection: Selection, arithmetic: Arithmetic, hardware: Hardware
 ) -> AttentionTiling:
-    batch, heads, queries, head_dim = problem.q.shape
-    value_dim = problem.v.shape[3]
+    (batch, heads, _, head_dim), value_dim = problem.q.shape, problem.v.shape[3]
+    queries, is_listed = selection.usual_queries, problem.sequences is not None
     packed_heads = problem.group if queries < _LEAST_UNPACKED_QUERIES else 1
     packs, rows = batch * heads // packed_heads, queries * packed_heads
     itemsize: int = arithmetic.operand.itemsize
@@ -69,7 +73,10 @@ def choose_tiling(
     )
     tile_rows = tile_side(rows, LEAST_BLOCK, min(most_rows, longest))
     is_streaming = tile_rows < WARPGROUP_ROWS and itemsize == 2 and hardware.has_tma
-    if is_streaming:  # one program on each SM, with long runs of keys in flight
+    is_gathering = problem.pages is not None and tile_rows < WARPGROUP_ROWS and itemsize == 2
+    if is_gathering:
+        tile_keys, stages = _GATHERED_KEYS, _GATHERED_STAGES
+    elif is_streaming:  # one program on each SM, with long runs of keys in flight
         step_keys = _STREAMED_STEP_BYTES // (2 * max(tile_head_dim, tile_value_dim) * itemsize)
         tile_keys, stages = min(step_keys, 128), 3
     if problem.mask is not None:
@@ -77,7 +84,8 @@ def choose_tiling(
     tile_keys = min(tile_keys, longest)
 
     def shared_bytes() -> int:
-        pipeline = stages * tile_keys * (tile_head_dim + tile_value_dim)
+        buffers = _GATHERED_BUFFERS if is_gathering else stages
+        pipeline = buffers * tile_keys * (tile_head_dim + tile_value_dim)
         return (tile_rows * tile_head_dim + pipeline) * itemsize
 
     while shared_bytes() > hardware.shared_bytes - BARRIER_BYTES:
@@ -92,10 +100,11 @@ def choose_tiling(
     reached = keys_reached(problem)
     is_alone = tile_rows == 128 or 2 * shared_bytes() > hardware.shared_bytes
     resident = hardware.sm_count * (1 if is_alone else 2)
-    [splits] = _choose_splits(programs, resident, ceil_div(reached, tile_keys), is_streaming)
+    steps = ceil_div(reached, tile_keys)
+    [splits] = (1,) if is_listed else _choose_splits(programs, resident, steps, is_streaming)
     streamed_bytes = programs * reached * (tile_head_dim + tile_value_dim) * itemsize
     is_long = is_streaming and streamed_bytes >= hardware.sm_count * _LONG_STREAM_BYTES
-    use_tma = tile_rows >= WARPGROUP_ROWS or is_long
+    use_tma = not is_listed and (tile_rows >= WARPGROUP_ROWS or is_long)
     warps = 8 if tile_rows == 128 else 4
     return AttentionTiling(
         packed_heads,
@@ -107,6 +116,7 @@ def choose_tiling(
         stages,
         splits,
         use_tma,
+        resident,
     )
 
 

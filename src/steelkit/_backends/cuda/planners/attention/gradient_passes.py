@@ -6,14 +6,18 @@ from typing import Any
 from steelkit._backends.cuda.hardware import Hardware
 from steelkit._backends.cuda.plan import Plan
 from steelkit._backends.cuda.planners.attention import arguments as shared
+from steelkit._backends.cuda.planners.attention import sequences
 from steelkit._backends.cuda.planners.attention.arguments import Mirrored
 from steelkit._backends.cuda.planners.attention.block_mask import plan_block_mask
+from steelkit._backends.cuda.planners.attention.sequences import Selection
+from steelkit._backends.cuda.planners.elementwise import plan_map
 from steelkit._backends.cuda.planners.operands import divisor
+from steelkit._backends.cuda.portable.attention.schedule import TileOrder
 from steelkit._backends.cuda.portable.attention.score_gradients import GradientTile, Sharing
 from steelkit._integers import ceil_div
 from steelkit._ir.expr.bounds import KEY, QUERY
 from steelkit._ir.expr.graph import Graph
-from steelkit._ir.problems import AttentionGradientProblem, AttentionProblem
+from steelkit._ir.problems import AttentionGradientProblem, AttentionProblem, MapProblem
 from steelkit._ir.view import View
 from steelkit._sizes import at_least
 
@@ -53,11 +57,13 @@ class Pass:
     def row_tiles(self, rows: int) -> int:
         return ceil_div(self.own[0].shape[2], rows)
 
-    def packs_in_l2(self, rows: int, hardware: Hardware) -> int:
-        """As many as fit in L2, but enough that short tiles fill the gaps beside long ones."""
+    def tile_order(self, rows: int, hardware: Hardware) -> TileOrder:
+        """As many packs go together as fit in L2, but enough that short tiles fill the gaps."""
         cached = ceil_div(shared.heads_in_l2(self.attention), self.summed)
         least = ceil_div(least_tiles(hardware), self.row_tiles(rows))
-        return ceil_div(self.packs, at_least(self.packs // at_least(cached, least), 1))
+        in_l2 = ceil_div(self.packs, at_least(self.packs // at_least(cached, least), 1))
+        everything, packs = Selection.of_all(self.attention), self.heads // self.summed
+        return sequences.tile_order(self.attention, everything, packs, 1, rows, in_l2)
 
 
 def least_tiles(hardware: Hardware) -> int:
@@ -86,6 +92,7 @@ def by_keys(problem: AttentionGradientProblem, results: tuple[View, ...]) -> Pas
         mask=forward.mask and forward.mask.transpose(),
         mask_function=forward.mask_function and _mirrored(forward.mask_function),
         score_mod=forward.score_mod and _mirrored(forward.score_mod),
+        dropout=forward.dropout and replace(forward.dropout, draw=_mirrored(forward.dropout.draw)),
     )
     return Pass(mirrored, plain.swept, plain.own, problem, results)
 
@@ -100,15 +107,21 @@ def _mirrored(graph: Graph) -> Graph:
 
 
 def common_arguments(plan: Plan, each: Pass, rows: int, keys: int) -> dict[str, Any]:
-    """The arguments of either kernel. This also adds the block mask's launches to the Plan."""
+    """The arguments of either kernel. This also adds the launches that must come first."""
     attention, problem = each.attention, each.problem
+    unused = [(result, 0.0) for result in each.results]
+    if each.mirrored and attention.sequences and attention.sequences.key_lengths:
+        while unused:  # there may be gaps between the sequences too
+            plan_map(plan, MapProblem.zeros(unused.pop()[0]))
+    selection = Selection.of_all(attention)._replace(unused=unused)
+    layout = sequences.plan_layout(plan, attention, selection, 1, rows, keys)
     return {
         "statistics": shared.by_row(*problem.forward.statistics, problem.delta),
-        "block_mask": plan_block_mask(plan, attention, 1, rows, keys),
-        "layout": shared.kv_layout(attention, packed_heads=1),
+        "block_mask": plan_block_mask(plan, attention, layout, 1, rows, keys),
+        "layout": layout,
         "sharing": Sharing(divisor(each.heads // each.own[0].shape[1]), divisor(each.summed)),
         "rules": shared.rules(attention),
         "scale": float(attention.scale),
-        "unit": shared.exponent_scale(attention) or 1.0,
+        "unit": shared.unit(attention),
         "TILE": GradientTile(rows, keys, each.mirrored),
     }

@@ -46,7 +46,8 @@ def _in_fast_layouts(
         return columns.transpose()
 
     q, d_out = (by_rows(view, forward.k.shape[2]) for view in (forward.q, problem.d_out))
-    k, v = (by_rows(view, forward.q.shape[2] * forward.group) for view in (forward.k, forward.v))
+    reuse = 0 if forward.pages else forward.q.shape[2] * forward.group  # few pages may be read
+    k, v = (by_rows(view, reuse) for view in (forward.k, forward.v))
     return replace(problem, forward=replace(forward, q=q, k=k, v=v), d_out=d_out)
 
 

@@ -42,14 +42,14 @@ def launch_of(plan: Plan, each: Pass) -> Launch:
     tiling = _choose_tiling(each, arithmetic.operand.itemsize, plan.hardware)
     widths = zip(each.results, tiling.widths.columns, strict=True)
     column_tiles = max((ceil_div(x.shape[3], columns) for x, columns in widths), default=1)
+    order = each.tile_order(tiling.rows, plan.hardware)
     arguments: dict[str, Any] = {
         **gradient_passes.common_arguments(plan, each, tiling.rows, tiling.keys),
         "own": tuple(map(pointer_matrices, each.own)),
         "swept": tuple(map(pointer_matrices, each.swept)),
         "results": tuple(strided(result, ROW_AXES, 1) for result in each.results),
         "scatters": (),
-        "packs": each.packs,
-        "packs_in_l2": each.packs_in_l2(tiling.rows, plan.hardware),
+        "order": order,
         "column_tiles": divisor(column_tiles),
         "result_dims": tuple(extent(x.shape[3], vector_width(x)) for x in each.results),
         "WIDTHS": tiling.widths,
@@ -58,7 +58,7 @@ def launch_of(plan: Plan, each: Pass) -> Launch:
         "READS": (),
     }
     traits = f"{each.name}_{dtype_names(each.own + each.swept)}_{tiling.rows}x{tiling.keys}"
-    programs = each.packs * each.row_tiles(tiling.rows) * column_tiles
+    programs = order.tiles * column_tiles
     return Launch(
         attention_gradients,
         traits,

@@ -52,7 +52,7 @@ def choose_limbs(terms: int, dtype: DType) -> tuple[int, int]:
 def _most_terms(attention: AttentionProblem, read: Graph) -> int:
     """How many terms can fall on one element. A position that is an index is fixed there."""
     batch, heads, queries, _ = attention.q.shape
-    sizes = {BATCH: batch, HEAD: heads, QUERY: queries, KEY: attention.k.shape[2]}
+    sizes = {BATCH: batch, HEAD: heads, QUERY: queries, KEY: attention.most_keys}
     indices = {node.value for at in read.outputs[1:] if (node := read.nodes[at]).op == "input"}
     if _row_input(attention) in indices:
         indices.add(QUERY)

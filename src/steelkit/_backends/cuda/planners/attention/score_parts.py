@@ -11,6 +11,7 @@ from steelkit._ir.expr.primitives import FLOATING
 DISTANCE = -1  # as the source of `i - j` or `j - i`, in place of both
 
 _COSTLY = {"lookup", "quotient", *FLOATING}  # more so than passing a value between threads
+_HASHING = {"multiply"}
 _MAX_DISTANCE_BYTES = 4  # for each value: shared memory has no room for more
 
 
@@ -22,11 +23,13 @@ def cut_parts(
     mask, mask_by_key = _cut(functions.mask, KEY, score)
     score_mod, score_by_key = _cut(functions.score_mod, KEY, score)
     score_mod, score_by_distance = _cut(score_mod, DISTANCE, score)
-    return ScoreFunctions(mask, score_mod), [mask_by_key, score_by_key, score_by_distance]
+    draw, draw_by_key = _cut(functions.draw, KEY, score, _HASHING)
+    parts = [mask_by_key, score_by_key, score_by_distance, draw_by_key]
+    return ScoreFunctions(mask, score_mod, draw), parts
 
 
 def _cut(
-    function: Function | None, line: int, score: int
+    function: Function | None, line: int, score: int, costly_ops: set[str] = _COSTLY
 ) -> tuple[Function | None, Function | None]:
     """Splits off the costly part that varies only with `line` within a block, if there is one."""
     if function is None:
@@ -36,7 +39,7 @@ def _cut(
     costly: set[int] = set()
     sources = sources_with_distance(graph)
     for position, (node, read) in enumerate(zip(graph.nodes, sources, strict=True)):
-        is_costly = node.op in _COSTLY or costly.intersection(node.arguments)
+        is_costly = node.op in costly_ops or costly.intersection(node.arguments)
         if is_costly and read & varying == {line}:
             costly.add(position)
     others = (node for position, node in enumerate(graph.nodes) if position not in costly)

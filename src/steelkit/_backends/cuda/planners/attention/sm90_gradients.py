@@ -9,6 +9,7 @@ from steelkit._backends.cuda.planners.attention.sm90_forward import (
     ROWS,
     block_dim,
     plan_counter,
+    result_argument,
     slice_width,
 )
 from steelkit._backends.cuda.planners.matrices import can_store_by_tma
@@ -31,6 +32,7 @@ def can_take(problem: AttentionGradientProblem, hardware: Hardware) -> bool:
     return (
         hardware.has_gluon
         and forward.q.dtype.is_half
+        and forward.pages is None
         and all(view.dtype is forward.q.dtype for view in inputs)
         and all(view.shape[2] >= _LEAST_LENGTH for view in inputs)
         and all(x.shape[3] <= _MAX_HEAD_DIM and x.shape[3] % vector_width(x) == 0 for x in inputs)
@@ -56,23 +58,25 @@ def plan_pass(plan: Plan, each: Pass) -> None:
     from steelkit._backends.cuda.sm90.attention.scores import Parts
 
     attention, hardware = each.attention, plan.hardware
-    tiles = each.packs * each.row_tiles(ROWS)
-    together = each.packs_in_l2(ROWS, hardware)
+    order = each.tile_order(ROWS, hardware)
+    tiles = order.tiles
     functions, parts = cut_parts(shared.functions(attention), len(attention.operands))
     keys, traits = _choose_tiling(each, any(parts))
-    schedule = Schedule(each.packs, together, tiles, plan_counter(plan, attention, tiles))
-    marks_by_head = each.row_tiles(ROWS) * _CONSUMERS * WARPGROUP_WARPS.value
-    marks = plan.temporary((*each.results[0].shape[:2], marks_by_head), DType.int8)
+    schedule = Schedule(order, plan_counter(plan, attention, tiles))
+    batch = 1 if attention.sequences else attention.batch  # listed tiles are all on one axis
+    row_tiles = tiles // (batch * order.packs)
+    marks_by_head = row_tiles * _CONSUMERS * WARPGROUP_WARPS.value
+    marks = plan.temporary((batch, order.packs, marks_by_head), DType.int8)
     arguments = {
         **common_arguments(plan, each, ROWS, keys),
         "own": tuple(Descriptor(view, (WARPGROUP_ROWS, block_dim(view))) for view in each.own),
         "swept": tuple(Descriptor(view, (keys, block_dim(view))) for view in each.swept),
-        "results": tuple(Descriptor(x, (WARPGROUP_ROWS, slice_width(x))) for x in each.results),
+        "results": tuple(result_argument(attention, x, slice_width(x)) for x in each.results),
         "FUNCTIONS": functions,
         "PARTS": Parts(*parts),
     }
     fast = arguments | {"marks": shared.by_row(marks)[0], "schedule": schedule, "TRAITS": traits}
-    careful = arguments | {"marks": marks, "tiles": tiles * _CONSUMERS}
+    careful = arguments | {"marks": marks, "row_tiles": row_tiles, "tiles": tiles * _CONSUMERS}
     name = f"{each.name}_{dtype_names(each.own)}_{ROWS}x{keys}x{block_dim(each.own[0])}"
     programs, registers = at_most(tiles, hardware.sm_count), start_registers()
     plan.launches += [

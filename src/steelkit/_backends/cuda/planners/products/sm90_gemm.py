@@ -1,7 +1,6 @@
 """The launch of `sm90_gemm` for operands that have no format."""
 
 import functools
-from dataclasses import replace
 from typing import Any
 
 from steelkit._backends.cuda.plan import Constant, Descriptor, Function, Launch, Plan
@@ -9,6 +8,7 @@ from steelkit._backends.cuda.planners.matrices import (
     in_fast_layout,
     is_transposed,
     matrices_argument,
+    windows,
 )
 from steelkit._backends.cuda.planners.operands import all_strided, vector_width
 from steelkit._backends.cuda.planners.products import gemm_tiles, sm90_tiles
@@ -124,16 +124,6 @@ def _b_descriptor(b: View, tiling: Sm90Tiling, step: int) -> Descriptor:
     if is_transposed(b):
         return Descriptor(b.transpose(), (tiling.n, step), rows=tiling.width)
     return Descriptor(b, (step, sm90_tiles.LINE if tiling.width_step else tiling.n))
-
-
-def windows(matrices: View, height: int, unit: int = 1) -> View:
-    """With a new batch axis, whose member w holds the rows before row `w * unit`.
-
-    Rows before the first are never used.
-    """
-    *batch, (rows, stride), columns = matrices.axes()
-    axes = [*batch, (rows // unit + 1, stride * unit), (height, stride), columns]
-    return replace(matrices.with_axes(axes), offset=matrices.offset - height * stride)
 
 
 def _windows_of_one(shared: View, height: int) -> View:

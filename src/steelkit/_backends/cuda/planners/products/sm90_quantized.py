@@ -9,10 +9,9 @@ from dataclasses import dataclass
 
 from steelkit._backends.cuda.hardware import BARRIER_BYTES, WARPGROUP_ROWS, WORD_BYTES, Hardware
 from steelkit._backends.cuda.plan import Constant, Descriptor, Function, Launch, Plan
-from steelkit._backends.cuda.planners.matrices import can_store_by_tma
+from steelkit._backends.cuda.planners.matrices import can_store_by_tma, windows
 from steelkit._backends.cuda.planners.operands import all_strided
 from steelkit._backends.cuda.planners.products import gemm_tiles, sm90_weights
-from steelkit._backends.cuda.planners.products.sm90_gemm import windows
 from steelkit._backends.cuda.planners.products.sums import destination
 from steelkit._backends.cuda.portable.products.schedule import Schedule
 from steelkit._backends.cuda.portable.products.segments import SegmentList

@@ -12,14 +12,27 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from steelkit._backends.cuda.portable.attention.key_tiles import EMPTY, FULL, PARTIAL, reach_of_rows
-from steelkit._backends.cuda.portable.attention.kv_layout import rows_of_pack, sequence_of
+from steelkit._backends.cuda.portable.attention.key_tiles import (
+    EMPTY,
+    FULL,
+    PARTIAL,
+    kinds_of,
+    place_in_block_mask,
+    reach_of_rows,
+)
+from steelkit._backends.cuda.portable.attention.kv_layout import (
+    FIRST_TILE,
+    read_field,
+    rows_of_pack,
+    sequence_of,
+)
+from steelkit._backends.cuda.portable.attention.schedule import SEARCHED_AT_ONCE, numbered_tile
 from steelkit._backends.cuda.portable.attention.scores import (
     ScoreFunctions,
     mask_values,
     positions_of,
 )
-from steelkit._backends.cuda.portable.operands import Positions, along, any_of, locate, unravel
+from steelkit._backends.cuda.portable.operands import along, any_of, unravel
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
 
 _SPAN_STEP = tl.constexpr(1024)
@@ -42,7 +55,7 @@ class BoundFunctions(NamedTuple):
 
 @triton.jit
 def classify_tiles(
-    kinds,
+    block_mask,
     rules,
     layout,
     grid,
@@ -53,6 +66,32 @@ def classify_tiles(
 ):
     follow_earlier_kernels()
     batch, pack, top, block = unravel(tl.program_id(0).to(row_tiles.dtype), grid)
+    if layout.table is None:
+        rows = (top, row_tiles, grid[2])
+        _classify(block_mask, rules, layout, batch, pack, rows, block, TILE, FUNCTIONS, BOUNDS)
+    elif top < read_field(layout, FIRST_TILE, layout.table.count):  # one row, of any length
+        batch, top = numbered_tile(layout, top, tl.arange(0, SEARCHED_AT_ONCE))[:2]
+        reach, rows = reach_of_rows(layout, batch, top, TILE.rows, TILE.keys), (top, top + 1, 1)
+        stop = tl.cdiv(tl.minimum(reach.stop, block_mask.columns[0]), TILE.columns)
+        for each in range(reach.first // TILE.columns + block, stop, grid[3]):
+            _classify(block_mask, rules, layout, batch, pack, rows, each, TILE, FUNCTIONS, BOUNDS)
+
+
+@triton.jit
+def _classify(
+    block_mask,
+    rules,
+    layout,
+    batch,
+    pack,
+    row_tiles,
+    block,
+    TILE: BlockMaskTile,
+    FUNCTIONS: ScoreFunctions,
+    BOUNDS: BoundFunctions,
+):
+    """`row_tiles` are the start, stop and step of a range."""
+    top, bottom, step = row_tiles
     tiles = block * TILE.columns + tl.arange(0, TILE.columns)
     if FUNCTIONS.mask is not None:
         key = tl.minimum(
@@ -62,7 +101,7 @@ def classify_tiles(
         by_key = BOUNDS.by_key(*positions_of(layout, any_row, key), *rules.operands)
         key_ends = _ends(by_key, key, 1)
 
-    for row_tile in range(top, row_tiles, grid[2]):
+    for row_tile in range(top, bottom, step):
         is_open = True
         found = tl.full((TILE.columns,), PARTIAL, tl.int32)
         if FUNCTIONS.mask is not None:
@@ -80,8 +119,11 @@ def classify_tiles(
             kind = _examine(rules, batch, pack, row_tile, tile, layout, TILE, FUNCTIONS)
             found = tl.where(tiles == tile, kind, found)
             tile = tl.min(tl.where(open_tiles > tile, open_tiles, reach.stop))
-        own = locate(kinds, (Positions((batch, pack, row_tile), True),))
-        tl.store(own + tiles, found, tiles < tl.cdiv(layout.max_keys, TILE.keys))
+        own = kinds_of(block_mask, place_in_block_mask(layout, batch, pack, row_tile))
+        columns = (
+            tl.cdiv(layout.max_keys, TILE.keys) if layout.table is None else block_mask.columns[0]
+        )
+        tl.store(own + tiles, found, tiles < columns)
 
 
 @triton.jit

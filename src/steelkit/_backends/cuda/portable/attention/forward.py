@@ -1,8 +1,9 @@
 """out = softmax(mask(score_mod(scale * q @ k.T))) @ v, online: no score leaves the registers.
 
-A program takes a tile of rows through one split of the keys in its diagonal range. Empty tiles are
-never loaded, and full tiles skip all masking. With several splits, as in decoding, each stores its
-Softmax for `merge_splits`. A tile whose sums are not finite is computed again: see `unseen`.
+A program takes a tile of rows through one split of the keys in its diagonal range, or takes the
+pieces of a share of a stream: see `schedule`. Empty tiles are never loaded, and full tiles skip all
+masking. With several splits, as in decoding, each stores its Softmax for `merge_splits`. A tile
+whose sums are not finite is computed again: see `unseen`.
 
 A head too large for shared memory is multiplied a slice at a time. Values too wide for the
 registers are shared among programs, each of which computes the scores anew.
@@ -16,9 +17,27 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from steelkit._backends.cuda.portable.attention.key_tiles import reach_of_rows, sweep
-from steelkit._backends.cuda.portable.attention.kv_layout import locate_keys, rows_of_pack
-from steelkit._backends.cuda.portable.attention.scores import ScoreFunctions, hide_unseen, modified
+from steelkit._backends.cuda.portable.attention.key_tiles import place_in_block_mask, sweep
+from steelkit._backends.cuda.portable.attention.kv_layout import (
+    in_memory,
+    load_rows,
+    locate_keys,
+    rows_of_pack,
+)
+from steelkit._backends.cuda.portable.attention.schedule import (
+    SEARCHED_AT_ONCE,
+    WHOLE,
+    piece_at,
+    rows_in_slot,
+    span_of_program,
+)
+from steelkit._backends.cuda.portable.attention.scores import (
+    ScoreFunctions,
+    dropped,
+    hide_unseen,
+    is_spared,
+    modified,
+)
 from steelkit._backends.cuda.portable.attention.softmax import (
     LOG2_E,
     Softmax,
@@ -31,13 +50,13 @@ from steelkit._backends.cuda.portable.attention.unseen import (
     is_seen,
     needs_redo,
 )
+from steelkit._backends.cuda.portable.float8 import as_numbers
 from steelkit._backends.cuda.portable.functions import fast_exp2
 from steelkit._backends.cuda.portable.matrices import (
     Arithmetic,
     load_block,
     multiply_add,
     scale_and_add,
-    swizzled,
 )
 from steelkit._backends.cuda.portable.operands import (
     Positions,
@@ -61,6 +80,21 @@ class AttentionTile(NamedTuple):
     k_transposed: bool
     v_transposed: bool
     hides_keys: bool = True  # else no tile needs the careful path
+    k_float8: object = None  # its dtype, if it is one: those are loaded as bytes
+    v_float8: object = None
+
+
+class _Call(NamedTuple):
+    q: object
+    k: object
+    v: object
+    block_mask: object
+    out: object
+    extras: object
+    partial: object
+    layout: object
+    rules: object
+    unit: object
 
 
 class _Work(NamedTuple):
@@ -89,57 +123,88 @@ def attention(
     layout,
     rules,
     unit,
-    packs,
-    packs_in_l2,
+    order,
+    stream,
     splits,
     column_tiles,
     TILE: AttentionTile,
     ARITHMETIC: Arithmetic,
     FUNCTIONS: ScoreFunctions,
 ):
-    # The last rows go first, because in causal attention they have the most keys.
-    row_tiles = tl.cdiv(layout.max_rows, TILE.rows)
-    program = tl.program_id(0).to(packs.dtype)
+    program = tl.program_id(0).to(layout.packs.dtype)
     number, split, column_tile = digits(program, (splits, column_tiles))
-    flat_pack, tiles_from_end = swizzled(number, packs, row_tiles, packs_in_l2)
-    batch, pack = digits(flat_pack, (layout.packs,))
-    row_tile = row_tiles - 1 - tiles_from_end
-    first_row = row_tile * TILE.rows
-    rows = rows_of_pack(layout, batch, pack, along(first_row, TILE.rows, 0))
-    reach = reach_of_rows(layout, batch, row_tile, TILE.rows, TILE.keys)
-    # Always true. It keeps ptxas from hoisting the wait, so that the divisions above run while the
-    # kernel before this one ends. That is a microsecond, which shows in decoding.
-    if (batch | pack | reach.stop) >= 0:
+    lanes = tl.arange(0, SEARCHED_AT_ONCE)
+    call = _Call(q, k, v, block_mask, out, extras, partial, layout, rules, unit)
+    if layout.table is None:
+        piece = piece_at(layout, order, stream, number, number, lanes, TILE.rows, TILE.keys)
+        # Always true. It keeps ptxas from hoisting the wait, so that the divisions above run while
+        # the kernel before this one ends. That is a microsecond, which shows in decoding.
+        if (piece.batch | piece.pack | piece.reach.stop) >= 0:
+            follow_earlier_kernels()
+        _take_piece(call, piece, (split, splits), column_tile, TILE, ARITHMETIC, FUNCTIONS)
+    else:
         follow_earlier_kernels()
+        position, stop = span_of_program(layout, order, stream, number)
+        while position < stop:
+            piece = piece_at(layout, order, stream, number, position, lanes, TILE.rows, TILE.keys)
+            _take_piece(call, piece, (split, splits), column_tile, TILE, ARITHMETIC, FUNCTIONS)
+            position = piece.stop
 
-    if isinstance(q, tl.tensor_descriptor):
-        queries = load_block(q, (batch, pack), first_row, 0, TILE.rows, TILE.head_dim, False)
+
+@triton.jit
+def _take_piece(
+    call,
+    piece,
+    share,
+    column_tile,
+    TILE: AttentionTile,
+    ARITHMETIC: Arithmetic,
+    FUNCTIONS: ScoreFunctions,
+):
+    layout, pack, first_row = call.layout, (piece.batch, piece.pack), piece.row_tile * TILE.rows
+    rows = rows_of_pack(layout, *pack, along(first_row, TILE.rows, 0))
+    if isinstance(call.q, tl.tensor_descriptor):
+        queries = load_block(call.q, pack, first_row, 0, TILE.rows, TILE.head_dim, False)
     elif TILE.whole_head:
-        queries = _load_queries(q, rows, 0, layout, TILE)
+        queries = _load_queries(call.q, rows, 0, layout, TILE)
     else:
-        queries = q
-    first_column = column_tile * TILE.value_dim
-    unit = unit.to(ARITHMETIC.accumulator)
-    work = _Work(queries, k, v, rows, (batch, pack), first_column, layout, rules, unit)
-    route = ((batch, pack, row_tile), reach, (split, splits))
-    softmax = _sweep(work, block_mask, route, TILE, ARITHMETIC, FUNCTIONS, False)
-
-    columns = below(along(first_column, TILE.value_dim, 1), layout.value_dim)
-    row_max, row_sum = softmax.row_max[:, None], softmax.row_sum[:, None]
-    if partial is None:
-        factor = conclude(extras, rows, column_tile == 0, row_max, row_sum, unit)
-        target, place = out, (rows, columns)
-    else:
-        once = Positions((split,), column_tile == 0)
-        store(partial.row_max, (rows, once), row_max)
-        store(partial.row_sum, (rows, once), row_sum)
-        factor = 1.0
-        target, place = partial.weighted, (rows, at(split), columns)
-    store(target, place, softmax.weighted * factor)
+        queries = call.q
+    first_column, unit = column_tile * TILE.value_dim, call.unit.to(ARITHMETIC.accumulator)
+    work = _Work(queries, call.k, call.v, rows, pack, first_column, layout, call.rules, unit)
+    route = (place_in_block_mask(layout, *pack, piece.row_tile), piece.reach, share)
+    softmax = _sweep(work, call.block_mask, route, TILE, ARITHMETIC, FUNCTIONS, False)
+    _store(call, work, softmax, piece.slot, share[0], TILE)
     # This comes last, so that the usual path need not jump over it to uncached instructions.
     if TILE.hides_keys and needs_redo(softmax.weighted, rows):
-        softmax = _sweep(work, block_mask, route, TILE, ARITHMETIC, FUNCTIONS, True)
-        store(target, place, softmax.weighted * factor)
+        # The first sweep's row sums are right, and this one may add them in another order.
+        weighted = _sweep(work, call.block_mask, route, TILE, ARITHMETIC, FUNCTIONS, True).weighted
+        mended = Softmax(softmax.row_max, softmax.row_sum, weighted)
+        _store(call, work, mended, piece.slot, share[0], TILE)
+
+
+@triton.jit
+def _store(call, work, softmax, slot, split, TILE: AttentionTile):
+    """A dense batch has partial results for all its splits or none, and a stream in some slots."""
+    columns = below(along(work.first_column, TILE.value_dim, 1), call.layout.value_dim)
+    softmax = Softmax(softmax.row_max[:, None], softmax.row_sum[:, None], softmax.weighted)
+    is_first = work.first_column == 0
+    if call.out is None:
+        _store_partial(call.partial, work.rows, split, columns, is_first, softmax)
+    elif call.partial is None or slot == WHOLE:
+        rows = in_memory(call.layout, work.rows)
+        factor = conclude(call.extras, rows, is_first, softmax.row_max, softmax.row_sum, work.unit)
+        store(call.out, (rows, columns), softmax.weighted * factor)
+    else:
+        in_slot = rows_in_slot(work.pack[1], along(0, TILE.rows, 0), work.rows.inside)
+        _store_partial(call.partial, in_slot, slot, columns, is_first, softmax)
+
+
+@triton.jit
+def _store_partial(partial, rows, split, columns, is_first, softmax):
+    once = Positions((split,), is_first)
+    store(partial.row_max, (rows, once), softmax.row_max)
+    store(partial.row_sum, (rows, once), softmax.row_sum)
+    store(partial.weighted, (rows, at(split), columns), softmax.weighted)
 
 
 @triton.jit
@@ -177,7 +242,7 @@ def _attend(
     """Take one more tile of keys into the softmax."""
     first_key = tile * TILE.keys
     key = along(first_key, TILE.keys, 1)
-    place = locate_keys(work.layout, *work.pack, first_key)
+    place = locate_keys(work.layout, *work.pack, first_key, TILE.keys)
     scores = _scores(work, place, TILE, ARITHMETIC)
     scores = modified(scores, work.rules, work.layout, work.rows, key, (), FUNCTIONS)[0]
     if MASKED:
@@ -192,7 +257,8 @@ def _attend(
     values = _values(work, place, TILE)
     if CAREFUL:
         values = finite_part(values)
-    weighted = scale_and_add(softmax.weighted, shrink[:, None], weights, values, ARITHMETIC)
+    left = dropped(weights, is_spared(work.rules, work.layout, work.rows, key, (), FUNCTIONS))
+    weighted = scale_and_add(softmax.weighted, shrink[:, None], left, values, ARITHMETIC)
     if CAREFUL:
         weighted = add_non_finite(weighted, is_seen(scores), _values, (work, place, TILE))
     return Softmax(row_max, softmax.row_sum * shrink + tl.sum(weights, 1), weighted)
@@ -200,29 +266,34 @@ def _attend(
 
 @triton.jit
 def _scores(work, place, TILE: AttentionTile, ARITHMETIC: Arithmetic):
-    matrix, first_key = place
     scores = tl.zeros((TILE.rows, TILE.keys), ARITHMETIC.accumulator)
     if TILE.whole_head:
-        keys = load_block(work.k, matrix, 0, first_key, TILE.head_dim, TILE.keys, TILE.k_transposed)
-        scores = multiply_add(work.queries, keys, scores, ARITHMETIC)
+        scores = multiply_add(work.queries, _keys(work, place, 0, TILE), scores, ARITHMETIC)
     else:
         for first in range(0, work.layout.head_dim, TILE.head_dim):
             queries = _load_queries(work.queries, work.rows, first, work.layout, TILE)
-            keys = load_block(
-                work.k, matrix, first, first_key, TILE.head_dim, TILE.keys, TILE.k_transposed
-            )
-            scores = multiply_add(queries, keys, scores, ARITHMETIC)
+            scores = multiply_add(queries, _keys(work, place, first, TILE), scores, ARITHMETIC)
     return scores
 
 
 @triton.jit
-def _values(work, place, TILE: AttentionTile):
-    return load_block(
-        work.v, *place, work.first_column, TILE.keys, TILE.value_dim, TILE.v_transposed
+def _keys(work, place, first, TILE: AttentionTile):
+    """Transposed."""
+    block = load_rows(
+        work.layout, work.k, place, first, TILE.keys, TILE.head_dim, not TILE.k_transposed
     )
+    return tl.trans(as_numbers(block, TILE.k_float8))
+
+
+@triton.jit
+def _values(work, place, TILE: AttentionTile):
+    block = load_rows(
+        work.layout, work.v, place, work.first_column, TILE.keys, TILE.value_dim, TILE.v_transposed
+    )
+    return as_numbers(block, TILE.v_float8)
 
 
 @triton.jit
 def _load_queries(q, rows, first, layout, TILE: AttentionTile):
     dims = below(along(first, TILE.head_dim, 1), layout.head_dim)
-    return tl.where(rows.inside & dims.inside, load(q, (rows, dims)), 0)
+    return tl.where(rows.inside & dims.inside, load(q, (in_memory(layout, rows), dims)), 0)

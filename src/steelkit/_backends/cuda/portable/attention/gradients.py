@@ -16,16 +16,40 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from steelkit._backends.cuda.portable.attention.key_tiles import reach_of_rows, sweep
-from steelkit._backends.cuda.portable.attention.kv_layout import locate_keys, sequence_of
+from steelkit._backends.cuda.portable.attention.key_tiles import (
+    place_in_block_mask,
+    reach_of_rows,
+    sweep,
+)
+from steelkit._backends.cuda.portable.attention.kv_layout import (
+    in_memory,
+    keys_in_memory,
+    load_rows,
+    locate_keys,
+    locate_rows,
+    sequence_of,
+)
 from steelkit._backends.cuda.portable.attention.scatters import scatter_tile
+from steelkit._backends.cuda.portable.attention.schedule import (
+    SEARCHED_AT_ONCE,
+    count_tiles,
+    locate_tile,
+)
 from steelkit._backends.cuda.portable.attention.score_gradients import (
     GradientTile,
+    excess_of,
     load_statistics,
     weighed,
     weights_of,
 )
-from steelkit._backends.cuda.portable.attention.scores import ScoreFunctions, hide_unseen, modified
+from steelkit._backends.cuda.portable.attention.scores import (
+    ScoreFunctions,
+    dropped,
+    hide_unseen,
+    is_spared,
+    modified,
+    with_gain,
+)
 from steelkit._backends.cuda.portable.attention.unseen import (
     add_non_finite,
     finite_part,
@@ -34,9 +58,7 @@ from steelkit._backends.cuda.portable.attention.unseen import (
 )
 from steelkit._backends.cuda.portable.matrices import (
     Arithmetic,
-    load_block,
     multiply_add,
-    swizzled,
 )
 from steelkit._backends.cuda.portable.operands import Positions, along, below, digits, store
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
@@ -56,7 +78,7 @@ class _Work(NamedTuple):
     """What stays the same while a program sweeps its heads."""
 
     own: object  # blocks, or the whole arrays if the head dimension is sliced
-    own_head: object
+    own_place: object
     swept: object
     statistics: object  # of the rows, or if mirrored the whole arrays
     scatters: object
@@ -81,8 +103,7 @@ def attention_gradients(
     rules,
     scale,
     unit,
-    packs,
-    packs_in_l2,
+    order,
     column_tiles,
     result_dims,
     TILE: GradientTile,
@@ -92,28 +113,29 @@ def attention_gradients(
     READS: tl.constexpr,
 ):
     follow_earlier_kernels()
-    row_tiles = tl.cdiv(layout.max_rows, TILE.rows)
-    number, column_tile = digits(tl.program_id(0).to(packs.dtype), (column_tiles,))
-    flat_pack, row_tile = swizzled(number, packs, row_tiles, packs_in_l2)
-    if not TILE.mirrored:  # if causal, the last queries and the first keys take longest
-        row_tile = row_tiles - 1 - row_tile
-    batch, pack = digits(flat_pack, (layout.packs // sharing.summed,))
+    number, column_tile = digits(tl.program_id(0).to(order.tiles.dtype), (column_tiles,))
+    if layout.table is not None and number >= count_tiles(layout, order):
+        return
+    lanes = tl.arange(0, SEARCHED_AT_ONCE)
+    batch, pack, row_tile = locate_tile(layout, order, number, lanes, TILE.rows, not TILE.mirrored)
     first_row = row_tile * TILE.rows
     row = along(first_row, TILE.rows, 0)
     rows = Positions((batch, pack, row), row < sequence_of(layout, batch).rows)
     scale, unit = scale.to(ARITHMETIC.accumulator), unit.to(ARITHMETIC.accumulator)
 
-    own_head = (batch, pack * sharing.summed // sharing.own)
+    own_place = locate_rows(
+        layout, batch, pack * sharing.summed // sharing.own, first_row, TILE.rows
+    )
     if WIDTHS.whole_head:
         own = (
-            load_block(own[0], own_head, first_row, 0, TILE.rows, WIDTHS.dims[0], False),
-            load_block(own[1], own_head, first_row, 0, TILE.rows, WIDTHS.dims[1], False),
+            load_rows(layout, own[0], own_place, 0, TILE.rows, WIDTHS.dims[0]),
+            load_rows(layout, own[1], own_place, 0, TILE.rows, WIDTHS.dims[1]),
         )
     if not TILE.mirrored:
-        statistics = load_statistics(statistics, rows, unit, 0)
+        statistics = load_statistics(statistics, in_memory(layout, rows), unit, 0)
     work = _Work(
         own,
-        own_head,
+        own_place,
         swept,
         statistics,
         scatters,
@@ -139,8 +161,8 @@ def attention_gradients(
 
     for result in tl.static_range(len(results)):
         column = along(column_tile * WIDTHS.columns[result], WIDTHS.columns[result], 1)
-        total = sums[result] * scale if result == 0 else sums[result]
-        store(results[result], (rows, below(column, result_dims[result])), total)
+        total = sums[result] * scale if result == 0 else with_gain(rules, sums[result])
+        store(results[result], (in_memory(layout, rows), below(column, result_dims[result])), total)
 
 
 @triton.jit
@@ -171,7 +193,7 @@ def _sweep(
             sums,
             (work, rows, TILE, WIDTHS, ARITHMETIC, FUNCTIONS, READS),
             block_mask,
-            (batch, head, row_tile),
+            place_in_block_mask(work.layout, batch, head, row_tile),
             reach,
             (0, 1),
             CAREFUL,
@@ -199,10 +221,10 @@ def _visit(
     first_key = tile * TILE.keys
     key = along(first_key, TILE.keys, 1)
     batch, head, _ = rows.indices
-    place = locate_keys(work.layout, batch, head, first_key)
+    place = locate_keys(work.layout, batch, head, first_key, TILE.keys)
     statistics = work.statistics
     if TILE.mirrored:
-        queries = Positions((batch, head, key), key < sequence_of(work.layout, batch).keys)
+        queries = keys_in_memory(work.layout, batch, head, key)
         statistics = load_statistics(statistics, queries, work.unit, 0)
 
     products, first = _products(work, place, 0, TILE, WIDTHS, ARITHMETIC)
@@ -217,7 +239,8 @@ def _visit(
         weights = tl.where(is_seen(scores), weights, 0.0)
     weights = hide_origin(weights)
     d_weights, second = _products(work, place, 1, TILE, WIDTHS, ARITHMETIC)
-    excess = d_weights - statistics.delta
+    spared = is_spared(rules, work.layout, rows, key, (), FUNCTIONS)
+    excess = excess_of(rules, d_weights, spared, statistics)
 
     if len(sums) == 0:
         scatter_tile(work, rows, first_key, products, weights, excess, READS)
@@ -234,7 +257,7 @@ def _visit(
                 second = _d_out(work, place, TILE, WIDTHS)
             if CAREFUL:
                 second = finite_part(second)
-            dv = multiply_add(weights, second, sums[1], ARITHMETIC)
+            dv = multiply_add(dropped(weights, spared), second, sums[1], ARITHMETIC)
             if CAREFUL:
                 dv = add_non_finite(dv, is_seen(scores), _d_out, (work, place, TILE, WIDTHS))
             updated = updated + (dv,)
@@ -252,16 +275,15 @@ def _products(
 ):
     """Of the rows of one array of each side; and the swept block, if it is whole."""
     HEAD_DIM: tl.constexpr = WIDTHS.dims[WHICH]
-    swept_head, first_key = place
     own, swept = work.own[WHICH], work.swept[WHICH]
     products = tl.zeros((TILE.rows, TILE.keys), ARITHMETIC.accumulator)
     if WIDTHS.whole_head:
-        block = load_block(swept, swept_head, first_key, 0, TILE.keys, HEAD_DIM, False)
+        block = load_rows(work.layout, swept, place, 0, TILE.keys, HEAD_DIM)
         return multiply_add(own, tl.trans(block), products, ARITHMETIC, TILE.mirrored), block
     else:
         for first in range(0, swept.columns, HEAD_DIM):
-            left = load_block(own, work.own_head, work.first_row, first, TILE.rows, HEAD_DIM, False)
-            right = load_block(swept, swept_head, first, first_key, HEAD_DIM, TILE.keys, True)
+            left = load_rows(work.layout, own, work.own_place, first, TILE.rows, HEAD_DIM)
+            right = tl.trans(load_rows(work.layout, swept, place, first, TILE.keys, HEAD_DIM))
             products = multiply_add(left, right, products, ARITHMETIC, TILE.mirrored)
         return products, ()
 
@@ -271,7 +293,7 @@ def _columns(work, place, WHICH: tl.constexpr, TILE: GradientTile, WIDTHS: Width
     """The program's share of the swept block with this head and first row."""
     COLUMNS: tl.constexpr = WIDTHS.columns[WHICH]
     first = work.column_tile * COLUMNS
-    return load_block(work.swept[WHICH], *place, first, TILE.keys, COLUMNS, False)
+    return load_rows(work.layout, work.swept[WHICH], place, first, TILE.keys, COLUMNS)
 
 
 @triton.jit

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from steelkit._backends.cuda.portable.attention.kv_layout import sequence_of
-from steelkit._backends.cuda.portable.operands import Positions, locate
+from steelkit._backends.cuda.portable.attention.kv_layout import among_all_tiles, sequence_of
+from steelkit._backends.cuda.portable.operands import Positions, clamp, locate
 from steelkit._ir.expr import bounds
 
 EMPTY, PARTIAL, FULL = map(tl.constexpr, (bounds.EMPTY, bounds.PARTIAL, bounds.FULL))
@@ -28,7 +28,8 @@ class BlockMask(NamedTuple):
 
     kinds: Any  # EMPTY, PARTIAL or FULL, for each tile of keys
     spans: Any  # the first tile that is not empty, and the one after the last
-    has_spans: Any  # only if a row is longer than LOOKAHEAD
+    has_spans: Any  # only if a row of a dense batch is longer than LOOKAHEAD
+    columns: Any  # their number, if it may lack some: the tiles past the last are partial
 
 
 @triton.jit
@@ -37,11 +38,11 @@ def reach_of_rows(layout, batch, row_tile, ROWS: tl.constexpr, KEYS: tl.constexp
     first_query = row_tile * ROWS // layout.packed_heads
     last_query = (tl.minimum((row_tile + 1) * ROWS, sequence.rows) - 1) // layout.packed_heads
     lowest, highest = sequence.diagonals
-    first = _clamp(first_query + lowest, 0, sequence.keys) // KEYS
-    first_full = tl.cdiv(_clamp(last_query + lowest, 0, sequence.keys), KEYS)
-    stop_full = _clamp(first_query + highest + 1, 0, sequence.keys) // KEYS
-    stop = tl.cdiv(_clamp(last_query + highest + 1, 0, sequence.keys), KEYS)
-    return _within(Reach(first, first_full, stop_full, stop), first, stop)
+    first = clamp(first_query + lowest, 0, sequence.keys) // KEYS
+    first_full = tl.cdiv(clamp(last_query + lowest, 0, sequence.keys), KEYS)
+    stop_full = clamp(first_query + highest + 1, 0, sequence.keys) // KEYS
+    stop = tl.cdiv(clamp(last_query + highest + 1, 0, sequence.keys), KEYS)
+    return within(Reach(first, first_full, stop_full, stop), first, stop)
 
 
 @triton.jit
@@ -81,7 +82,7 @@ def sweep(
         kinds, reach = live_range(block_mask, place, reach)
         first = reach.first + split  # splits take tiles in turn, as the live ones may lie together
         while first < reach.stop:
-            kind, end = _run_of_tiles(kinds, first, splits, reach)
+            kind, end = _run_of_tiles(block_mask, kinds, first, splits, reach)
             if MASKS_ALL:
                 kind = tl.where(kind == FULL, PARTIAL, kind)
             else:
@@ -96,20 +97,42 @@ def sweep(
 
 
 @triton.jit
-def _run_of_tiles(kinds, first, step, reach):
+def _run_of_tiles(block_mask, kinds, first, step, reach):
     """The kind of tile `first`, and where the run of that kind ends."""
     tile = first + tl.arange(0, LOOKAHEAD) * step
-    found = tl.load(kinds + tile, tile < reach.stop, other=-1).to(tl.int32)
-    is_whole = (tile >= reach.first_full) & (tile < reach.stop_full)
-    found = tl.minimum(found, tl.where(is_whole, FULL, PARTIAL))
+    found = tl.where(tile < reach.stop, kinds_in_reach(block_mask, kinds, tile, reach), -1)
     kind = tl.sum(tl.where(tile == first, found, 0))
     return kind, tl.min(tl.where(found == kind, first + LOOKAHEAD * step, tile))
 
 
 @triton.jit
+def read_kinds(block_mask, kinds, tile, inside):
+    """EMPTY for a tile that is not inside."""
+    if len(block_mask.columns) == 0:
+        return tl.load(kinds + tile, inside, other=EMPTY)
+    else:
+        found = tl.load(kinds + tile, inside & (tile < block_mask.columns[0]), other=PARTIAL)
+        return tl.where(inside, found, EMPTY)
+
+
+@triton.jit
+def kinds_in_reach(block_mask, kinds, tile, reach):
+    """A tile that the diagonal range cuts is not full."""
+    kind = tl.where((tile >= reach.first_full) & (tile < reach.stop_full), FULL, PARTIAL)
+    if block_mask is not None:
+        kind = tl.minimum(kind, read_kinds(block_mask, kinds, tile, tile < reach.stop))
+    return kind
+
+
+@triton.jit
 def _share_of_reach(reach, split, splits):
     share = tl.cdiv(reach.stop - reach.first, splits)
-    return _within(reach, reach.first + split * share, reach.first + (split + 1) * share)
+    return within(reach, reach.first + split * share, reach.first + (split + 1) * share)
+
+
+@triton.jit
+def place_in_block_mask(layout, batch, pack, row_tile):
+    return batch, pack, among_all_tiles(layout, batch, row_tile)
 
 
 @triton.jit
@@ -117,7 +140,7 @@ def live_range(block_mask, place, reach):
     """The kinds of one row of tiles, and its reach without the empty tiles at either end."""
     span = locate(block_mask.spans, (Positions(place, True),))
     if block_mask.has_spans != 0:
-        reach = _within(reach, tl.load(span), tl.load(span + 1))
+        reach = within(reach, tl.load(span), tl.load(span + 1))
     return kinds_of(block_mask, place), reach
 
 
@@ -127,13 +150,8 @@ def kinds_of(block_mask, place):
 
 
 @triton.jit
-def _within(reach, first, stop):
+def within(reach, first, stop):
     first = tl.maximum(first, reach.first)
     stop = tl.maximum(tl.minimum(stop, reach.stop), first)
-    first_full = _clamp(reach.first_full, first, stop)
-    return Reach(first, first_full, _clamp(reach.stop_full, first_full, stop), stop)
-
-
-@triton.jit
-def _clamp(value, least, greatest):
-    return tl.minimum(tl.maximum(value, least), greatest)
+    first_full = clamp(reach.first_full, first, stop)
+    return Reach(first, first_full, clamp(reach.stop_full, first_full, stop), stop)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from steelkit._backends.cuda.portable.attention.scores import dropped
 from steelkit._backends.cuda.portable.attention.softmax import LOG2_E, less_max
 from steelkit._backends.cuda.portable.functions import fast_exp2, fused_multiply_add
 from steelkit._backends.cuda.portable.operands import load_all
@@ -54,6 +55,16 @@ def load_statistics(arrays, queries, unit, LARGEST_FOLDED: tl.constexpr):
 @triton.jit
 def weights_of(shifted_scores, origin, unit):
     return fast_exp2(fused_multiply_add(shifted_scores, unit * LOG2_E, origin * -1.0))
+
+
+@triton.jit
+def excess_of(rules, d_weights, spared, statistics):
+    """What a weight is multiplied by, to give its score's gradient."""
+    if len(spared) > 0:
+        gain = rules.dropout[1].to(d_weights.dtype)
+        return fused_multiply_add(dropped(d_weights, spared), gain, statistics.delta * -1.0)
+    else:
+        return d_weights - statistics.delta
 
 
 @triton.jit

@@ -17,12 +17,14 @@ from steelkit._backends.cuda.portable.operands import below, load
 class ScoreFunctions(NamedTuple):
     mask: Any  # or None
     score_mod: Any  # likewise
+    draw: Any = None  # dropout's
 
 
 class Rules(NamedTuple):
     scale: Any  # None if it is left to the exponent
     mask: Any  # an array, or None
     operands: Any
+    dropout: Any = None  # the threshold and the gain
 
 
 @triton.jit
@@ -65,6 +67,33 @@ def mask_values(rules, rows, key, parts, layout, FUNCTIONS: ScoreFunctions):
         return FUNCTIONS.mask(*positions_of(layout, rows, key), *rules.operands, *parts)[0]
     else:
         return load(rules.mask, (rows, below(key, sequence_of(layout, rows.indices[0]).keys)))
+
+
+@triton.jit
+def draws_of(rules, layout, rows, key, parts, FUNCTIONS: ScoreFunctions):
+    """Dropout's draws, and the least that it spares."""
+    draws = FUNCTIONS.draw(*positions_of(layout, rows, key), *rules.operands, *parts)[0]
+    return draws, rules.dropout[0].to(tl.int32)
+
+
+@triton.jit
+def is_spared(rules, layout, rows, key, parts, FUNCTIONS: ScoreFunctions):
+    """A tuple with the flags of the weights that dropout spares; empty without dropout."""
+    if FUNCTIONS.draw is None:
+        return ()
+    else:
+        draws, threshold = draws_of(rules, layout, rows, key, parts, FUNCTIONS)
+        return (draws >= threshold,)
+
+
+@triton.jit
+def dropped(values, spared):
+    return tl.where(spared[0], values, 0.0) if len(spared) > 0 else values
+
+
+@triton.jit
+def with_gain(rules, values):
+    return values if rules.dropout is None else values * rules.dropout[1].to(values.dtype)
 
 
 @triton.jit

@@ -22,6 +22,8 @@ class Extras(NamedTuple):
     lse: Any  # one array or none
     statistics: Any  # the greatest logit, log_sum and the unscaled row_max; or none
     sinks: Any  # one array or none
+    faults: Any  # arrays that flag a row's sequence as bad
+    gain: Any  # dropout's, or none
 
 
 @triton.jit
@@ -32,7 +34,10 @@ def finite_max(row_max):
 
 @triton.jit
 def conclude(extras, rows, writes_extras, row_max, row_sum, unit):
-    """What to multiply the rows' weighted sums by. Stores their statistics, if any are wanted."""
+    """What to multiply the rows' weighted sums by. Stores their statistics, if any are wanted.
+
+    The rows are those `in_memory`.
+    """
     logit_max = row_max * unit
     share = 1.0
     if len(extras.sinks) > 0:
@@ -40,6 +45,10 @@ def conclude(extras, rows, writes_extras, row_max, row_sum, unit):
         logit_max = tl.maximum(of_keys, sink, tl.PropagateNan.ALL)
         share = tl.exp(less_max(of_keys, logit_max))
         row_sum = row_sum * share + tl.exp(less_max(sink, logit_max))
+    for number in tl.static_range(len(extras.faults)):
+        row_sum = tl.where(load(extras.faults[number], (rows,)) != 0, float("nan"), row_sum)
+    if len(extras.gain) > 0:
+        share = share * extras.gain[0].to(row_sum.dtype)
     log_sum = tl.log(row_sum)
     once = (Positions(rows.indices, rows.inside & writes_extras),)
     store_all(extras.lse, once, (logit_max + log_sum,))

@@ -16,20 +16,26 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from steelkit._backends.cuda.portable.attention.forward import AttentionTile
-from steelkit._backends.cuda.portable.attention.kv_layout import locate_keys
+from steelkit._backends.cuda.portable.attention.kv_layout import in_memory
 from steelkit._backends.cuda.portable.attention.scores import ScoreFunctions
 from steelkit._backends.cuda.portable.attention.unseen import is_seen
 from steelkit._backends.cuda.portable.operands import Positions
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
+from steelkit._backends.cuda.sm90.attention.blocks import (
+    corner_of_result,
+    places_of_keys,
+    places_of_rows,
+)
 from steelkit._backends.cuda.sm90.attention.producers import (
     CONSUMER_ROWS,
     CONSUMERS,
     WORK_FIELDS,
+    find_tile,
     keep_barriers,
-    locate_tile,
     pass_turn,
     previous_block,
-    produce,
+    produce_keys,
+    produce_values,
     read_info,
     read_tile,
     schedule_tiles,
@@ -46,6 +52,7 @@ from steelkit._backends.cuda.sm90.attention.redo_forward import (
 )
 from steelkit._backends.cuda.sm90.attention.scores import (
     Parts,
+    apply_dropout,
     apply_rules,
     prepare_keys,
     query_numbers,
@@ -65,13 +72,13 @@ from steelkit._backends.cuda.sm90.attention.unseen import (
     reload,
 )
 from steelkit._backends.cuda.sm90.barriers import keep, make_barriers
-from steelkit._backends.cuda.sm90.layouts import Corner, accumulator_layout
+from steelkit._backends.cuda.sm90.layouts import accumulator_layout
 from steelkit._backends.cuda.sm90.pipelines import (
     allocate_blocks,
+    allocate_matrices,
     allocate_words,
     block_of,
     make_pipeline,
-    place_of,
     release,
     wait_for,
 )
@@ -86,7 +93,7 @@ from steelkit._backends.cuda.sm90.traits import (
 
 
 class _Work(NamedTuple):
-    """What the tile scheduler, the producer and the consumers share."""
+    """What the tile scheduler, the producers and the consumers share."""
 
     q: Any  # three pipelines; this one's slots go to the consumers in turn
     k: Any
@@ -120,13 +127,13 @@ def sm90_attention(
     PARTS: Parts,
 ):
     infos = () if block_mask is None else (allocate_words(TRAITS.key_stages),)
+    keys = _allocate_keys(k, TRAITS.key_stages, TILE.keys, TILE.head_dim, not TILE.k_transposed)
+    values = _allocate_keys(v, TRAITS.key_stages, TILE.keys, TILE.value_dim, TILE.v_transposed)
     work = _Work(
         make_pipeline((allocate_blocks(q, TRAITS.query_stages * CONSUMERS),), WARPGROUP_WARPS),
-        make_pipeline(
-            (allocate_blocks(k, TRAITS.key_stages),) + infos, CONSUMERS * WARPGROUP_WARPS
-        ),
-        make_pipeline((allocate_blocks(v, TRAITS.key_stages),), CONSUMERS * WARPGROUP_WARPS),
-        make_work_queue(WORK_FIELDS, CONSUMERS * WARPGROUP_WARPS + 1),
+        make_pipeline((keys,) + infos, CONSUMERS * WARPGROUP_WARPS),
+        make_pipeline((values,), CONSUMERS * WARPGROUP_WARPS),
+        make_work_queue(WORK_FIELDS, CONSUMERS * WARPGROUP_WARPS + 2),
         make_barriers(1, 1),
         make_barriers(CONSUMERS, WARPGROUP_WARPS),
         make_report(),
@@ -146,15 +153,35 @@ def sm90_attention(
                 (work, first, (q, k, v), block_mask, schedule, TILE, FUNCTIONS, PARTS),
             ),
             (_second_consumer, (work, second, TILE, FUNCTIONS, PARTS)),
-            (produce, (work, k, v, block_mask, TILE)),
+            (produce_keys, (work, k, block_mask, TILE)),
+            (produce_values, (work, v, block_mask, TILE)),
             (schedule_tiles, (work, q, block_mask, schedule, TILE)),
         ],
-        worker_num_warps=[4, 1, 1],
-        worker_num_regs=[consumer_registers(), PRODUCER_REGISTERS, PRODUCER_REGISTERS],
+        worker_num_warps=[4, 1, 1, 1],
+        worker_num_regs=[
+            consumer_registers(),
+            PRODUCER_REGISTERS,
+            PRODUCER_REGISTERS,
+            PRODUCER_REGISTERS,
+        ],
     )
     keep_barriers(work)
     keep(work.report.full)
     keep(work.reloads)
+
+
+@gluon.jit
+def _allocate_keys(
+    descriptor,
+    STAGES: gl.constexpr,
+    KEYS: gl.constexpr,
+    DIM: gl.constexpr,
+    TRANSPOSED: gl.constexpr,
+):
+    if TRANSPOSED:
+        return allocate_matrices(descriptor, STAGES, DIM, KEYS)
+    else:
+        return allocate_matrices(descriptor, STAGES, KEYS, DIM)
 
 
 @gluon.jit
@@ -193,8 +220,8 @@ def _attend(
     iteration = 0
     marks = 0
     tile = read_tile(work, iteration, CONSUMER)
-    wait_for(work.q, CONSUMER)
-    scores = hopper.warpgroup_mma_wait(0, (_start_scores(work, CONSUMER, 0, True, TILE),))
+    wait_for(work.q, CONSUMER, tile.steps > 0)
+    scores = hopper.warpgroup_mma_wait(0, (_start_scores(work, CONSUMER, 0, tile.steps > 0, TILE),))
     step = 0
     while tile.steps > 0:
         own = iteration * CONSUMERS + CONSUMER
@@ -202,6 +229,7 @@ def _attend(
         release(work.k, step)
         scores = apply_rules(work, scores, tile, keys, FUNCTIONS)
         rows = begin(scores, work.unit, TILE.value_dim, work.v.buffers[0].dtype)
+        rows = _with_dropout(work, rows, tile, keys, FUNCTIONS)
         step += 1
         for done in range(1, tile.steps):
             take_turn(work, step, CONSUMER)
@@ -214,7 +242,9 @@ def _attend(
             scores = apply_rules(work, scores, tile, keys, FUNCTIONS)
             sums, _, scores = hopper.warpgroup_mma_wait(0, (pending_sums, rows.weights, scores))
             release(work.v, step - 1)
-            rows = take_in(rows, sums, scores, work.unit)
+            rows = _with_dropout(
+                work, take_in(rows, sums, scores, work.unit), tile, keys, FUNCTIONS
+            )
             step += 1
         release(work.q, own)
 
@@ -230,7 +260,7 @@ def _attend(
         pass_turn(work, CONSUMER)
         sums = hopper.warpgroup_mma_wait(1, (pending_sums, rows.weights))[0]
         release(work.v, step - 1)
-        _store(out, tile, sums, factor)
+        _store(work, out, tile, sums, factor)
         marks = mark_if_not_finite(marks, iteration - 1, sums)
         tile = following
         scores = hopper.warpgroup_mma_wait(0, (pending_scores,))
@@ -253,30 +283,28 @@ def _redo(
 ):
     q, k, v = arrays
     queries, keys, values = work.q.buffers[0], work.k.buffers[0], work.v.buffers[0]
-    batch, head, row_tile = locate_tile(work, schedule, number, TILE)
+    batch, head, row_tile = find_tile(work, schedule, number, TILE.rows, True)
     tile = work_tile(work, work_fields(work, block_mask, batch, head, row_tile, TILE), consumer)
-    place = place_of(q, tile.head, tile.first_row, 0, False)
-    reloads = reload(work, reloads, (q,), (place,), (queries,))
+    places = places_of_rows(q, work.layout, batch, head, tile.first_row)
+    reloads = reload(work, reloads, (q,), (places,), (queries,))
 
     rows = empty_rows(TILE.keys, TILE.value_dim, values.dtype)
     block = tile.last + 1
     for _ in range(tile.steps):
         info = previous_block(work, block_mask, tile, block, TILE)
         block = info.block
-        matrix, row = locate_keys(work.layout, batch, head, block * TILE.keys)
-        places = (
-            place_of(k, matrix, 0, row, TILE.k_transposed),
-            place_of(v, matrix, row, 0, TILE.v_transposed),
-        )
-        reloads = reload(work, reloads, (k, v), places, (keys, values))
+        first = (batch, head, block * TILE.keys)
+        of_keys = places_of_keys(k, work.layout, *first, TILE.keys, not TILE.k_transposed)
+        of_values = places_of_keys(v, work.layout, *first, TILE.keys, TILE.v_transposed)
+        reloads = reload(work, reloads, (k, v), (of_keys, of_values), (keys, values))
         scores = product(first_block(queries, False), first_block(keys, TILE.k_transposed))
-        scores = apply_rules(
-            work, scores, tile, prepare_keys(work, tile, info, TILE.keys, PARTS), FUNCTIONS
-        )
+        prepared = prepare_keys(work, tile, info, TILE.keys, PARTS)
+        scores = apply_rules(work, scores, tile, prepared, FUNCTIONS)
         rows = take_in(rows, rows.sums, scores, work.unit)
+        rows = _with_dropout(work, rows, tile, prepared, FUNCTIONS)
         sums = add_finite(rows.weights, is_seen(scores), values, rows.sums, TILE.v_transposed, True)
         rows = Rows(rows.row_max, rows.row_sum, sums, rows.weights)
-    _store(out, tile, rows.sums, _conclude(work, tile, rows))
+    _store(work, out, tile, rows.sums, _conclude(work, tile, rows))
     return reloads
 
 
@@ -297,13 +325,21 @@ def _start_sums(work, rows, step, TILE: AttentionTile):
 
 
 @gluon.jit
-def _conclude(work, tile, rows):
-    query = query_numbers(tile, rows.weights.shape[1])
-    positions = Positions(tile.head + (query,), query < sequence_of_tile(work, tile).rows)
-    return normaliser(rows, positions, work.extras, work.unit)
+def _with_dropout(work, rows, tile, keys, FUNCTIONS: ScoreFunctions):
+    weights = apply_dropout(work, rows.weights, tile, keys, FUNCTIONS)
+    return Rows(rows.row_max, rows.row_sum, rows.sums, weights)
 
 
 @gluon.jit
-def _store(out, tile, sums, factor):
+def _conclude(work, tile, rows):
+    query = query_numbers(tile, rows.weights.shape[1])
+    positions = Positions(tile.head + (query,), query < sequence_of_tile(work, tile).rows)
+    return normaliser(rows, in_memory(work.layout, positions), work.extras, work.unit)
+
+
+@gluon.jit
+def _store(work, out, tile, sums, factor):
     result = (sums * as_column(factor, sums)).to(out.staging.dtype)
-    store_tile(result, out, Corner(tile.head, tile.first_row, 0))
+    store_tile(
+        result, out, corner_of_result(work.layout, *tile.head, tile.first_row, CONSUMER_ROWS)
+    )

@@ -8,31 +8,33 @@ add to the same rows get consecutive work tiles.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from steelkit._backends.cuda.portable.attention.kv_layout import locate_keys, sequence_of
+from steelkit._backends.cuda.portable.attention.kv_layout import (
+    in_memory,
+    keys_in_memory,
+    rows_of_pack,
+)
 from steelkit._backends.cuda.portable.attention.score_gradients import (
     GradientTile,
     Statistics,
     load_statistics,
 )
-from steelkit._backends.cuda.portable.matrices import swizzled
-from steelkit._backends.cuda.portable.operands import Positions, digits
+from steelkit._backends.cuda.sm90.attention.blocks import copy_block, places_of_keys, places_of_rows
 from steelkit._backends.cuda.sm90.attention.producers import (
     CONSUMER_ROWS,
     CONSUMERS,
+    find_tile,
+    first_tile,
     next_block,
     read_tile,
-    sequence_of_tile,
     work_fields,
 )
 from steelkit._backends.cuda.sm90.attention.softmax import any_in_warp
-from steelkit._backends.cuda.sm90.barriers import assembly, wait
+from steelkit._backends.cuda.sm90.barriers import meet, wait
 from steelkit._backends.cuda.sm90.layouts import one_to_a_thread
 from steelkit._backends.cuda.sm90.pipelines import (
     acquire,
     acquire_for_loads,
-    place_of,
     slot_of,
-    tma_load,
 )
 from steelkit._backends.cuda.sm90.tile_scheduler import next_tile, post_work
 
@@ -41,21 +43,17 @@ from steelkit._backends.cuda.sm90.tile_scheduler import next_tile, post_work
 LARGEST_FOLDED = gl.constexpr(2.0**9)
 
 _STATISTICS = gl.constexpr(len(Statistics._fields))
-_WARP_MEETS = gl.constexpr("bar.warp.sync -1;")
 
 
 @gluon.jit
 def schedule_tiles(work, own, statistics, block_mask, schedule, TILE: GradientTile):
     layout, sharing = work.layout, work.sharing
-    row_tiles = gl.cdiv(layout.max_rows, TILE.rows)
-    number = gl.program_id(0).to(row_tiles.dtype)
+    number, tiles = first_tile(work, schedule)
     iteration = 0
-    while number < schedule.tiles:
-        pack, row_tile = swizzled(number, schedule.packs, row_tiles, schedule.packs_in_l2)
-        if not TILE.mirrored:  # if causal, the last rows take longest
-            row_tile = row_tiles - 1 - row_tile
+    while number < tiles:
+        batch, pack, row_tile = find_tile(work, schedule, number, TILE.rows, not TILE.mirrored)
         for member in range(sharing.summed):
-            batch, head = digits(pack * sharing.summed + member, (layout.packs,))
+            head = pack * sharing.summed + member
             post_work(
                 work.queue, iteration, work_fields(work, block_mask, batch, head, row_tile, TILE)
             )
@@ -63,16 +61,10 @@ def schedule_tiles(work, own, statistics, block_mask, schedule, TILE: GradientTi
                 row = row_tile * TILE.rows + consumer * CONSUMER_ROWS
                 lines = ()
                 if not TILE.mirrored:
-                    queries = sequence_of(layout, batch).rows
-                    lines = _lines(work, statistics, (batch, head), row, queries, CONSUMER_ROWS)
-                _fill(
-                    work.q,
-                    iteration * CONSUMERS + consumer,
-                    own,
-                    (batch, head // sharing.own),
-                    row,
-                    lines,
-                )
+                    rows = rows_of_pack(layout, batch, head, row + _lanes(CONSUMER_ROWS))
+                    lines = _lines(work, statistics, in_memory(layout, rows))
+                places = [places_of_rows(x, layout, batch, head // sharing.own, row) for x in own]
+                _fill(work.q, iteration * CONSUMERS + consumer, own, places, lines)
             wait(work.requests, 0, iteration & 1)
             iteration += 1
         number = next_tile(number, schedule.counter)
@@ -88,13 +80,17 @@ def produce(work, swept, statistics, block_mask, TILE: GradientTile):
         block = tile.last + 1
         for done in range(tile.steps):
             block = next_block(work, block_mask, tile, block, done, step, TILE)
-            head, row = locate_keys(work.layout, *tile.head, block * TILE.keys)
+            first_key = block * TILE.keys
             lines = ()
             if TILE.mirrored:
-                queries = sequence_of_tile(work, tile).keys
-                lines = _lines(work, statistics, tile.head, block * TILE.keys, queries, TILE.keys)
-            _fill(work.k, step, swept[:1], head, row, ())
-            _fill(work.v, step, swept[1:], head, row, lines)
+                queries = keys_in_memory(work.layout, *tile.head, first_key + _lanes(TILE.keys))
+                lines = _lines(work, statistics, queries)
+            places = [
+                places_of_keys(x, work.layout, *tile.head, first_key, TILE.keys, False)
+                for x in swept
+            ]
+            _fill(work.k, step, swept[:1], places[:1], ())
+            _fill(work.v, step, swept[1:], places[1:], lines)
             step += 1
         iteration += 1
         tile = read_tile(work, iteration, 0)
@@ -127,22 +123,23 @@ def has_shifts(pipeline, step):
 
 
 @gluon.jit
-def _lines(work, statistics, head, first, queries, COUNT: gl.constexpr):
-    """The Statistics of some queries. TMA cannot load them, since they may have any alignment."""
-    query = first + gl.arange(0, COUNT, one_to_a_thread(1))
-    return load_statistics(
-        statistics, Positions(head + (query,), query < queries), work.unit, LARGEST_FOLDED
-    )
+def _lanes(COUNT: gl.constexpr):
+    return gl.arange(0, COUNT, one_to_a_thread(1))
 
 
 @gluon.jit
-def _fill(pipeline, step, descriptors, head, row, lines):
+def _lines(work, statistics, queries):
+    """The Statistics of some queries. TMA cannot load them, since they may have any alignment."""
+    return load_statistics(statistics, queries, work.unit, LARGEST_FOLDED)
+
+
+@gluon.jit
+def _fill(pipeline, step, descriptors, places, lines):
     if len(lines) > 0:
         slot = acquire(pipeline, step)
         for line in gl.static_range(len(lines)):
             pipeline.buffers[len(descriptors) + line].index(slot).store(lines[line])
-        assembly(_WARP_MEETS, ())  # one thread arrives for all
+        meet()
     slot, full = acquire_for_loads(pipeline, step, descriptors)
     for block in gl.static_range(len(descriptors)):
-        place = place_of(descriptors[block], head, row, 0, False)
-        tma_load(descriptors[block], place, full, pipeline.buffers[block].index(slot))
+        copy_block(descriptors[block], places[block], full, pipeline.buffers[block].index(slot))

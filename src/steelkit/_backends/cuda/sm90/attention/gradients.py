@@ -15,15 +15,17 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from steelkit._backends.cuda.portable.attention.kv_layout import sequence_of
+from steelkit._backends.cuda.portable.attention.kv_layout import among_all_tiles, sequence_of
 from steelkit._backends.cuda.portable.attention.score_gradients import (
     GradientTile,
+    excess_of,
     weighed,
     weights_of,
 )
-from steelkit._backends.cuda.portable.attention.scores import ScoreFunctions
-from steelkit._backends.cuda.portable.operands import Positions, store
+from steelkit._backends.cuda.portable.attention.scores import ScoreFunctions, dropped, with_gain
+from steelkit._backends.cuda.portable.operands import Positions, digits, store
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
+from steelkit._backends.cuda.sm90.attention.blocks import corner_of_result
 from steelkit._backends.cuda.sm90.attention.gradient_producers import (
     allocate_statistics,
     has_shifts,
@@ -47,6 +49,7 @@ from steelkit._backends.cuda.sm90.attention.scores import (
     apply_masks,
     apply_score_mod,
     prepare_keys,
+    spared_by_dropout,
 )
 from steelkit._backends.cuda.sm90.attention.softmax import any_in_warp
 from steelkit._backends.cuda.sm90.attention.unseen import (
@@ -147,8 +150,10 @@ def sm90_attention_gradients(
         unit.to(gl.float32),
     )
     first, second = make_exits(results, TRAITS.staged), make_exits(results, TRAITS.staged)
-    # With both dk and dv, a score_mod needs every register that the producers can spare.
-    IS_TIGHT: gl.constexpr = TILE.mirrored and FUNCTIONS.score_mod is not None
+    # With both dk and dv, a score_mod or dropout needs every register that the producers can spare.
+    IS_TIGHT: gl.constexpr = TILE.mirrored and (
+        FUNCTIONS.score_mod is not None or FUNCTIONS.draw is not None
+    )
     OF_PRODUCER: gl.constexpr = _LEAST_REGISTERS if IS_TIGHT else PRODUCER_REGISTERS
     follow_earlier_kernels()
     gl.warp_specialize(
@@ -183,9 +188,9 @@ def _sweep(
 ):
     LAYOUT: gl.constexpr = accumulator_layout(TILE.keys)
     # The first step multiplies whatever shared memory holds, and its sums are dropped.
-    sums = (_zeros(work.k.buffers[0].shape[4]),)
+    sums = (zeros_for(work.k.buffers[0]),)
     if TILE.mirrored:
-        sums = sums + (_zeros(work.v.buffers[0].shape[4]),)
+        sums = sums + (zeros_for(work.v.buffers[0]),)
     terms = _Terms(_factors(work, _zeros(TILE.keys), _zeros(TILE.keys), TILE), False)
     iteration = 0
     step = 0
@@ -227,8 +232,9 @@ def _sweep(
                 statistics = statistics_of(work.v, step, LAYOUT, 1)
             changed = apply_score_mod(work, products, tile, keys, FUNCTIONS)
             if len(changed) > 1:  # the slopes are used up at once, for want of registers
-                excess = _excess(work, pending_d_weights, statistics, step, TILE) * changed[1]
-                excess = pinned(excess)
+                spared = spared_by_dropout(work, tile, keys, TILE.keys, FUNCTIONS)
+                excess = _excess(work, pending_d_weights, spared, statistics, step, TILE)
+                excess = pinned(excess * changed[1])
             scores = apply_masks(work, changed[0], tile, keys, FUNCTIONS)
             if not TILE.mirrored:
                 scores = subtract_if(is_shifted, scores, statistics.shift)
@@ -236,14 +242,20 @@ def _sweep(
                 scores -= statistics_of(work.v, step, LAYOUT, 1).shift
             weights = weights_of(scores, statistics.origin, work.unit)
             if len(changed) > 1:
-                d_products = weighed(weights, excess)
+                d_products, kept = weighed(weights, excess), dropped(weights, spared)
             else:
-                d_products = weights * _excess(work, pending_d_weights, statistics, step, TILE)
+                spared = spared_by_dropout(work, tile, keys, TILE.keys, FUNCTIONS)
+                kept = dropped(weights, spared)
+                if TILE.mirrored and len(spared) > 0:  # to hold the flags would cost more
+                    kept = pinned(kept)
+                    spared = (kept != 0,)
+                excess = _excess(work, pending_d_weights, spared, statistics, step, TILE)
+                d_products = weights * excess
             if not TRAITS.holds_rows:
                 release(work.q, own, done == tile.steps - 1)
 
             begins = (done == 0) & (tile.head[1] % work.sharing.summed == 0)
-            terms = _Terms(_factors(work, d_products, weights, TILE), ~begins)
+            terms = _Terms(_factors(work, d_products, kept, TILE), ~begins)
             if begins & (step > 0):
                 _store(work, exits, corner, sums)
             step += 1
@@ -255,7 +267,8 @@ def _sweep(
     pending_sums = _start_sums(work, terms, sums, step - 1)
     sums = hopper.warpgroup_mma_wait(0, pending_sums)[: len(sums)]
     pass_turn(work, CONSUMER)
-    _store(work, exits, corner, sums)
+    if step > 0:
+        _store(work, exits, corner, sums)
     finish_stores()
 
 
@@ -270,6 +283,12 @@ def _zeros(COLUMNS: gl.constexpr):
 
 
 @gluon.jit
+def zeros_for(buffer):
+    """Sums that are as wide as its blocks."""
+    return _zeros(buffer.shape[len(buffer.shape) - 1])
+
+
+@gluon.jit
 def _start_product(rows, pipeline, step, TILE: GradientTile):
     wait_for(pipeline, step)
     block = block_of(pipeline, step, 0, True)
@@ -277,11 +296,11 @@ def _start_product(rows, pipeline, step, TILE: GradientTile):
 
 
 @gluon.jit
-def _excess(work, pending_d_weights, statistics, step, TILE: GradientTile):
+def _excess(work, pending_d_weights, spared, statistics, step, TILE: GradientTile):
     d_weights = hopper.warpgroup_mma_wait(0, (pending_d_weights,))
     if not TILE.mirrored:
         release(work.v, step)
-    return d_weights - statistics.delta
+    return excess_of(work.rules, d_weights, spared, statistics)
 
 
 @gluon.jit
@@ -326,14 +345,18 @@ def _store(work, exits, corner, sums):
     is_marked = False
     for which in gl.static_range(len(sums)):
         is_marked |= needs_redo_in_warp(sums[which], rows_left)
-    store_results(exits, corner, sums, work.scale)
+    store_results(work, exits, corner, sums)
     thread = gl.arange(0, WARPGROUP_WARPS * 32, one_to_a_thread(WARPGROUP_WARPS))
-    warp = corner.row // CONSUMER_ROWS * WARPGROUP_WARPS + thread // 32
+    row_tile, consumer = digits(corner.row // CONSUMER_ROWS, (CONSUMERS,))
+    row_tile = among_all_tiles(work.layout, corner.batch[0], row_tile)
+    warp = (row_tile * CONSUMERS + consumer) * WARPGROUP_WARPS + thread // 32
     store(work.marks, (Positions(corner.batch + (warp,), thread % 32 == 0),), is_marked)
 
 
 @gluon.jit
-def store_results(exits, corner, sums, scale):
+def store_results(work, exits, corner, sums):
+    """The corner's row counts within its sequence."""
+    corner = corner_of_result(work.layout, *corner.batch, corner.row, CONSUMER_ROWS)
     for which in gl.static_range(len(sums)):
-        total = sums[which] * scale if which == 0 else sums[which]
+        total = sums[which] * work.scale if which == 0 else with_gain(work.rules, sums[which])
         store_tile(total.to(exits[which].staging.dtype), exits[which], corner)

@@ -1,11 +1,11 @@
-"""The two warps that supply attention's consumers: a tile scheduler and a producer.
+"""The warps that supply attention's consumers: a tile scheduler and two producers.
 
-The tile scheduler picks a work tile and loads its queries, which takes several trips to memory. The
-producer loads the keys and values. It requests the next work tile only four key blocks ahead.
-Requesting earlier would take tiles from idle SMs.
+The tile scheduler picks a work tile and loads its queries, which takes several trips to memory. One
+producer loads the keys and one the values, since a block in small pages takes many copies. The
+first requests the next work tile only four key blocks ahead: earlier would take it from an idle SM.
 
-Under a mask the producer skips empty blocks of keys. It sends a KeyBlockInfo with each other block,
-as one word in the second buffer of the keys' pipeline.
+Under a mask the producers skip empty blocks of keys. The first sends a KeyBlockInfo with each other
+block, as one word in the second buffer of the keys' pipeline.
 """
 
 from typing import Any, NamedTuple
@@ -21,19 +21,21 @@ from steelkit._backends.cuda.portable.attention.key_tiles import (
     PARTIAL,
     kinds_of,
     live_range,
+    place_in_block_mask,
     reach_of_rows,
+    read_kinds,
 )
-from steelkit._backends.cuda.portable.attention.kv_layout import locate_keys, sequence_of
-from steelkit._backends.cuda.portable.matrices import swizzled
-from steelkit._backends.cuda.portable.operands import digits
-from steelkit._backends.cuda.sm90.barriers import arrive, keep, wait
+from steelkit._backends.cuda.portable.attention.kv_layout import sequence_of
+from steelkit._backends.cuda.portable.attention.schedule import count_tiles, locate_tile
+from steelkit._backends.cuda.sm90.attention.blocks import copy_block, places_of_keys, places_of_rows
+from steelkit._backends.cuda.sm90.barriers import arrive, expect, keep, wait
 from steelkit._backends.cuda.sm90.layouts import one_to_a_thread
 from steelkit._backends.cuda.sm90.pipelines import (
     acquire,
     fill,
     keep_pipeline,
-    place_of,
     set_word,
+    slot_bytes,
     word_of,
 )
 from steelkit._backends.cuda.sm90.tile_scheduler import next_tile, post_work, read_work
@@ -43,12 +45,11 @@ CONSUMER_ROWS = gl.constexpr(WARPGROUP_ROWS)
 WORK_FIELDS = gl.constexpr(5)
 
 _STEPS_OF_NOTICE = gl.constexpr(4)
+_SEARCHED_AT_ONCE = gl.constexpr(32)
 
 
 class Schedule(NamedTuple):
-    packs: Any  # of all batches
-    packs_in_l2: Any  # whose keys stay in L2 while their tiles are taken
-    tiles: Any
+    order: Any
     counter: Any
     links: Any = ()  # forward, with a counter: for each tile, the one that its program drew next
 
@@ -68,15 +69,14 @@ class KeyBlockInfo(NamedTuple):
 
 @gluon.jit
 def schedule_tiles(work, q, block_mask, schedule, TILE: AttentionTile):
-    number = gl.program_id(0).to(schedule.tiles.dtype)
+    number, tiles = first_tile(work, schedule)
     iteration = 0
-    while number < schedule.tiles:
-        batch, head, row_tile = locate_tile(work, schedule, number, TILE)
+    while number < tiles:
+        batch, head, row_tile = find_tile(work, schedule, number, TILE.rows, True)
         post_work(work.queue, iteration, work_fields(work, block_mask, batch, head, row_tile, TILE))
         for consumer in gl.static_range(CONSUMERS):
-            place = place_of(
-                q, (batch, head), row_tile * TILE.rows + consumer * CONSUMER_ROWS, 0, False
-            )
+            row = row_tile * TILE.rows + consumer * CONSUMER_ROWS
+            place = places_of_rows(q, work.layout, batch, head, row)[0]
             fill(work.q, iteration * CONSUMERS + consumer, q, place)
         wait(work.requests, 0, iteration & 1)
         number = draw_tile(number, schedule)
@@ -85,34 +85,60 @@ def schedule_tiles(work, q, block_mask, schedule, TILE: AttentionTile):
 
 
 @gluon.jit
-def produce(work, k, v, block_mask, TILE: AttentionTile):
-    """Keys go a step ahead of their values, in the order in which the consumers ask for them."""
+def produce_keys(work, k, block_mask, TILE: AttentionTile):
+    _produce(work, work.k, k, block_mask, TILE, not TILE.k_transposed, True)
+
+
+@gluon.jit
+def produce_values(work, v, block_mask, TILE: AttentionTile):
+    _produce(work, work.v, v, block_mask, TILE, TILE.v_transposed, False)
+
+
+@gluon.jit
+def _produce(
+    work,
+    pipeline,
+    descriptor,
+    block_mask,
+    TILE: AttentionTile,
+    TRANSPOSED: gl.constexpr,
+    LEADS: gl.constexpr,
+):
     iteration = 0
     step = 0
-    v_place = place_of(v, (0, 0), 0, 0, TILE.v_transposed)
     tile = read_tile(work, iteration, 0)
     while tile.steps > 0:
         block = tile.last + 1
         for done in range(tile.steps):
-            block = next_block(work, block_mask, tile, block, done, step, TILE)
-            matrix, row = locate_keys(work.layout, *tile.head, block * TILE.keys)
-            fill(work.k, step, k, place_of(k, matrix, 0, row, TILE.k_transposed))
-            if step > 0:
-                fill(work.v, step - 1, v, v_place)
-            v_place = place_of(v, matrix, row, 0, TILE.v_transposed)
+            if LEADS:
+                block = next_block(work, block_mask, tile, block, done, step, TILE)
+            else:
+                block = previous_block(work, block_mask, tile, block, TILE).block
+            first = tile.head + (block * TILE.keys,)
+            places = places_of_keys(descriptor, work.layout, *first, TILE.keys, TRANSPOSED)
+            slot = acquire(pipeline, step)
+            expect(pipeline.full, slot, slot_bytes(pipeline.buffers[:1]))
+            full = pipeline.full.memory.index(slot)
+            copy_block(descriptor, places, full, pipeline.buffers[0].index(slot))
             step += 1
         iteration += 1
         tile = read_tile(work, iteration, 0)
-    fill(work.v, step - 1, v, v_place)
 
 
 @gluon.jit
-def locate_tile(work, schedule, number, TILE: AttentionTile):
-    """A tile's batch, head and row tile. The last rows go first: if causal, they take longest."""
-    row_tiles = gl.cdiv(work.layout.max_rows, TILE.rows)
-    flat_head, from_end = swizzled(number, schedule.packs, row_tiles, schedule.packs_in_l2)
-    batch, head = digits(flat_head, (work.layout.packs,))
-    return batch, head, row_tiles - 1 - from_end
+def first_tile(work, schedule):
+    """The program's, and the number of all tiles. Of listed sequences, it may get none."""
+    return gl.program_id(0).to(schedule.order.tiles.dtype), count_tiles(work.layout, schedule.order)
+
+
+@gluon.jit
+def search_lanes():
+    return gl.arange(0, _SEARCHED_AT_ONCE, one_to_a_thread(gl.num_warps()))
+
+
+@gluon.jit
+def find_tile(work, schedule, number, ROWS: gl.constexpr, LAST_FIRST: gl.constexpr):
+    return locate_tile(work.layout, schedule.order, number, search_lanes(), ROWS, LAST_FIRST)
 
 
 @gluon.jit
@@ -138,8 +164,9 @@ def work_fields(work, block_mask, batch, head, row_tile, TILE: gl.constexpr):
         steps = reach.stop - reach.first
         stop = reach.stop
     else:
-        kinds, reach = live_range(block_mask, (batch, head, row_tile), reach)
-        steps, stop = _count_live(kinds, reach)
+        place = place_in_block_mask(work.layout, batch, head, row_tile)
+        kinds, reach = live_range(block_mask, place, reach)
+        steps, stop = _count_live(block_mask, kinds, reach)
     # Rows that see no key take a step too, with a block that lies past the end.
     last = gl.where(steps > 0, stop - 1, gl.cdiv(sequence_of(work.layout, batch).keys, TILE.keys))
     return gl.maximum(steps, 1), last, row_tile * TILE.rows, batch, head
@@ -162,10 +189,9 @@ def previous_block(work, block_mask, tile, block, TILE: gl.constexpr):
     if block_mask is None:
         return KeyBlockInfo(block - 1, False, True)
     else:
-        kinds = kinds_of(block_mask, tile.head + (tile.first_row // TILE.rows,))
-        block, is_partial = _live_before(
-            kinds, block, gl.cdiv(sequence_of_tile(work, tile).keys, TILE.keys)
-        )
+        place = place_in_block_mask(work.layout, *tile.head, tile.first_row // TILE.rows)
+        blocks = gl.cdiv(sequence_of_tile(work, tile).keys, TILE.keys)
+        block, is_partial = _live_before(block_mask, kinds_of(block_mask, place), block, blocks)
         early, late = cuts_of_diagonals(work, tile, block * TILE.keys, TILE.rows, TILE.keys)
         return KeyBlockInfo(block, is_partial, is_partial | early | late)
 
@@ -233,25 +259,25 @@ def _packed(block, is_partial, is_edge):
 
 
 @gluon.jit
-def _count_live(kinds, reach):
+def _count_live(block_mask, kinds, reach):
     """How many blocks are not empty, and where the last of those ends."""
     counts = gl.zeros([LOOKAHEAD], reach.stop.dtype, one_to_a_thread(gl.num_warps()))
     stops = gl.zeros_like(counts)
     for first in range(reach.first, reach.stop, LOOKAHEAD):
         block = first + gl.arange(0, LOOKAHEAD, counts.type.layout)
-        is_live = gl.load(kinds + block, block < reach.stop, other=EMPTY) != EMPTY
+        is_live = read_kinds(block_mask, kinds, block, block < reach.stop) != EMPTY
         counts += is_live.to(gl.int32)
         stops = gl.where(is_live, block + 1, stops)
     return gl.sum(counts, 0), gl.max(stops, 0)
 
 
 @gluon.jit
-def _live_before(kinds, stop, blocks):
+def _live_before(block_mask, kinds, stop, blocks):
     """The last block before `stop` that is not empty, and whether it is partial."""
     found = gl.where(stop > blocks, 2 * blocks, -1)  # the block past the end counts as full
     while found < 0:
         stop -= LOOKAHEAD
         block = stop + gl.arange(0, LOOKAHEAD, one_to_a_thread(gl.num_warps()))
-        kind = gl.load(kinds + block, block >= 0, other=EMPTY)
+        kind = read_kinds(block_mask, kinds, block, block >= 0)
         found = gl.max(gl.where(kind == EMPTY, -1, 2 * block + (kind == PARTIAL).to(gl.int32)), 0)
     return found >> 1, (found & 1) != 0

@@ -15,6 +15,7 @@ from steelkit._backends.cuda.portable.attention.unseen import is_finite
 from steelkit._backends.cuda.sm90.attention.producers import (
     CONSUMER_ROWS,
     CONSUMERS,
+    first_tile,
     tile_drawn_after,
 )
 from steelkit._backends.cuda.sm90.attention.softmax import any_in_warp, sum_by_thread
@@ -71,9 +72,9 @@ def redo_marked(REDO: gl.constexpr, arguments, work, schedule):
         marks = word_of(work.report, consumer, 0)
         if marks != 0:
             wait_for(work.report, CONSUMERS - 1)
-            number = gl.program_id(0).to(schedule.tiles.dtype)
+            number, tiles = first_tile(work, schedule)
             iteration = 0
-            while number < schedule.tiles:
+            while number < tiles:
                 if (marks >> (iteration & 31)) & 1 != 0:
                     reloads = REDO(*arguments, number, consumer, reloads)
                 number = tile_drawn_after(number, schedule)

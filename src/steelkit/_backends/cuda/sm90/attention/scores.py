@@ -1,4 +1,4 @@
-"""The scale, score_mod, mask and diagonal range, applied to a consumer's block of scores.
+"""The scale, score_mod, mask, diagonal range and dropout, applied to a consumer's block of scores.
 
 A thread holds 64 scores, yet a block has only 128 keys, and 191 distances between query and key. So
 a value that depends on the key or the distance alone, such as `doc[j]` or `bias[i - j]`, is cut out
@@ -13,6 +13,8 @@ from triton.experimental.gluon import language as gl
 
 from steelkit._backends.cuda.portable.attention.scores import (
     ScoreFunctions,
+    draws_of,
+    is_spared,
     mask_values,
     masked,
     modified,
@@ -32,6 +34,17 @@ _LOWER_ROW_BIT = gl.constexpr(8)  # tells a thread's two rows apart
 _DISTANCES = gl.constexpr(256)
 _ONE_TO_A_THREAD = gl.constexpr(one_to_a_thread(WARPGROUP_WARPS.value))
 
+_DROP = gl.constexpr("""{
+    .reg .pred low, high;
+    .reg .b32 pair;
+    setp.lt.s32 low, $2, $4;
+    setp.lt.s32 high, $3, $4;
+    mov.b32 pair, $1;
+    @low and.b32 pair, pair, 0xFFFF0000;
+    @high and.b32 pair, pair, 0x0000FFFF;
+    mov.b32 $0, pair;
+}""")
+
 
 class Parts(NamedTuple):
     """Each takes a mask's arguments, or is None. Its results are further arguments of the rest."""
@@ -39,6 +52,7 @@ class Parts(NamedTuple):
     mask_by_key: Any
     score_by_key: Any
     score_by_distance: Any
+    draw_by_key: Any
 
 
 class KeyBlock(NamedTuple):
@@ -58,6 +72,7 @@ def prepare_keys(work, tile, info, KEYS: gl.constexpr, PARTS: Parts):
         _results(work, last_row, key, PARTS.mask_by_key),
         _results(work, last_row, key, PARTS.score_by_key),
         _results(work, last_row, further, PARTS.score_by_distance),
+        _results(work, last_row, key, PARTS.draw_by_key),
     )
     return KeyBlock(first, info, results)
 
@@ -72,7 +87,7 @@ def apply_rules(work, scores, tile, keys, FUNCTIONS: ScoreFunctions):
 def apply_score_mod(work, scores, tile, keys, FUNCTIONS: ScoreFunctions):
     """With the scale. Gives a tuple, as `modified` does."""
     rows, column, own_first, offset = _places(work, tile, keys, scores.shape[1])
-    _, score_by_key, score_by_distance = keys.parts
+    _, score_by_key, score_by_distance, _ = keys.parts
     parts = ()
     for number in gl.static_range(len(score_by_key)):
         parts = parts + (_across(score_by_key[number], scores.shape[1]),)
@@ -104,6 +119,30 @@ def apply_masks(work, scores, tile, keys, FUNCTIONS: ScoreFunctions):
         if early:
             scores = masked(scores, offset >= query + lowest - own_first)
     return scores
+
+
+@gluon.jit
+def spared_by_dropout(work, tile, keys, KEYS: gl.constexpr, FUNCTIONS: ScoreFunctions):
+    """As `is_spared`."""
+    rows, _, own_first, offset = _places(work, tile, keys, KEYS)
+    parts = [_across(part, KEYS) for part in keys.parts[3]]
+    return is_spared(work.rules, work.layout, rows, own_first + offset, parts, FUNCTIONS)
+
+
+@gluon.jit
+def apply_dropout(work, weights, tile, keys, FUNCTIONS: ScoreFunctions):
+    """To halves as the tensor cores take them. Triton would take each pair apart to select."""
+    if FUNCTIONS.draw is not None:
+        KEYS: gl.constexpr = weights.shape[1]
+        rows, _, own_first, offset = _places(work, tile, keys, KEYS)
+        parts = [_across(part, KEYS) for part in keys.parts[3]]
+        draws, least = draws_of(work.rules, work.layout, rows, own_first + offset, parts, FUNCTIONS)
+        draws = gl.convert_layout(draws, weights.type.layout, assert_trivial=True)
+        arguments = [weights, draws, least]
+        weights = gl.inline_asm_elementwise(
+            _DROP, "=r,r,r,r,r,r", arguments, weights.dtype, True, 2
+        )
+    return weights
 
 
 @gluon.jit

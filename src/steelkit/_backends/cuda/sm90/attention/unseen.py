@@ -14,6 +14,7 @@ from steelkit._backends.cuda.portable.attention.unseen import (
     reaches_infinity,
     with_infinity,
 )
+from steelkit._backends.cuda.sm90.attention.blocks import copy_block
 from steelkit._backends.cuda.sm90.attention.producers import CONSUMER_ROWS
 from steelkit._backends.cuda.sm90.attention.softmax import any_in_warp, as_factor, sum_by_thread
 from steelkit._backends.cuda.sm90.barriers import wait
@@ -21,8 +22,7 @@ from steelkit._backends.cuda.sm90.hints import recomputed
 from steelkit._backends.cuda.sm90.layouts import accumulator_layout, halves
 from steelkit._backends.cuda.sm90.pipelines import (
     as_matrix,
-    tma_load,
-    total_bytes,
+    slot_bytes,
 )
 from steelkit._backends.cuda.sm90.traits import WARPGROUP_THREADS, WARPGROUP_WARPS
 from steelkit._backends.cuda.versions import reinterpret, warpgroup_barrier
@@ -32,6 +32,7 @@ _warpgroup_barrier, _reinterpret = warpgroup_barrier(), reinterpret()
 _CHUNK = gl.constexpr(WARPGROUP_THREADS * 16)  # halves that the consumer rewrites at once
 _COUNTED_COLUMNS = gl.constexpr(64)
 _IN_VECTORS = gl.constexpr(gl.BlockedLayout([8], [32], [WARPGROUP_WARPS.value], [0]))
+_IN_WORDS = gl.constexpr(gl.BlockedLayout([4], [32], [WARPGROUP_WARPS.value], [0]))
 _UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
@@ -48,9 +49,9 @@ def reload(work, reloads, descriptors, places, buffers):
     """Loads a block into the first slot of each buffer, and counts one more of `reloads`."""
     barrier = work.reloads.memory.index(0)
     _warpgroup_barrier()
-    hopper.mbarrier.expect(barrier, total_bytes(descriptors))
+    hopper.mbarrier.expect(barrier, slot_bytes(buffers))
     for which in gl.static_range(len(descriptors)):
-        tma_load(descriptors[which], places[which], barrier, buffers[which].index(0))
+        copy_block(descriptors[which], places[which], barrier, buffers[which].index(0))
     wait(work.reloads, 0, reloads & 1)
     return reloads + 1
 
@@ -91,10 +92,32 @@ def add_finite(factor, seen, buffer, sums, TRANSPOSED: gl.constexpr, RESTORES: g
                     chunks.index(COUNT + chunk).store(mark.to(buffer.dtype, bitcast=True))
                 _publish()
                 sums = _restore(sums, left, first_block(marks, TRANSPOSED, 1), sign)
-        for chunk in range(COUNT):
-            chunks.index(chunk).store(finite_part(chunks.index(chunk).load(_IN_VECTORS)))
-        _publish()
+        keep_finite_parts((buffer.index(0),))
     return hopper.warpgroup_mma(factor, first_block(buffer, TRANSPOSED), sums)
+
+
+@gluon.jit
+def has_non_finite(blocks):
+    """Whether any element of these blocks of halves in shared memory is.
+
+    One more in an exponent that is all ones carries into the sign. Each word has two.
+    """
+    DTYPE: gl.constexpr = blocks[0].dtype
+    ONES: gl.constexpr = 0x00010001 << DTYPE.fp_mantissa_width
+    carries = gl.zeros((blocks[0].numel // 2,), gl.uint32, _IN_WORDS)
+    for number in gl.static_range(len(blocks)):
+        words = _reinterpret(blocks[number], gl.uint32, carries.shape, _UNSWIZZLED).load(_IN_WORDS)
+        carries |= (words & (0x80008000 - ONES)) + ONES
+    return gl.max(carries & 0x80008000, 0) != 0
+
+
+@gluon.jit
+def keep_finite_parts(blocks):
+    for number in gl.static_range(len(blocks)):
+        chunks = _in_chunks(blocks[number])
+        for chunk in range(chunks.shape[0]):
+            chunks.index(chunk).store(finite_part(chunks.index(chunk).load(_IN_VECTORS)))
+    _publish()
 
 
 @gluon.jit

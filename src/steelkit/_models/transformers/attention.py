@@ -57,7 +57,7 @@ def attention_forward(
     variant = Variant(
         pattern, bias, options.get("s_aux"), options.get("scaling"), options.get("softcap")
     )
-    variant = variants.with_dropout(variant, options.get("dropout") or 0.0, query.device)
+    variant = variants.with_dropout(variant, options.get("dropout") or 0.0, query, key, value)
     return variants.attend(query, key, value, variant).transpose(1, 2).contiguous(), None
 
 

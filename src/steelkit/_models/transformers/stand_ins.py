@@ -55,7 +55,7 @@ class StandIn:
         if mask is not None and mask.is_floating_point():
             mask = _as_added(mask, self.convention.is_sdpa)
         variant = self.convention.read(layer, q, k, mask, options)
-        variant = variants.with_dropout(variant, options.get("dropout") or 0.0, q.device)
+        variant = variants.with_dropout(variant, options.get("dropout") or 0.0, q, k, v)
         out = variants.attend(q, k, v, variant)
         if out.requires_grad and not torch.compiler.is_compiling():
             out = _Backward.apply(out, variant, q, k, v, variant.bias, variant.sinks)  # type: ignore[no-untyped-call]

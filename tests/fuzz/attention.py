@@ -5,7 +5,7 @@ import operator
 import numpy as np
 from ml_dtypes import finfo
 from support.numerics import FLOATS, HALVES, epsilon, widened
-from support.references import EXP_EPSILONS, function_inputs
+from support.references import EXP_EPSILONS, dropout_factors, function_inputs
 
 import steelkit as sk
 from fuzz.draws import (
@@ -85,7 +85,7 @@ def _peaked(draws, shape, dtype):
     return np.asarray(normal(draws, shape, float) * min(1e9, float(finfo(dtype).max) / 8), dtype)
 
 
-def _with_a_bad_row(draws, shape, dtype):
+def with_a_bad_row(draws, shape, dtype):
     """Values, of which one row spoils just the queries that see its key."""
     x = normal(draws, shape, dtype)
     row = draws.vary([slice(-1, None), slice(shape[2] // 2, shape[2] // 2 + 1), slice(1)])
@@ -115,7 +115,7 @@ def attention(draws):
     q = draws.array((batch, heads, queries, head_dim), dtype, [*mostly_finite, _zeros, _peaked])
     k = draws.array((batch, key_heads, keys, head_dim), key_dtype, mostly_finite)
     v = draws.array(
-        (batch, key_heads, keys, width), key_dtype, [*FINITE_VALUES * 2, _with_a_bad_row]
+        (batch, key_heads, keys, width), key_dtype, [*FINITE_VALUES * 2, with_a_bad_row]
     )
     dtype, shape = draws.backend.promote(dtype, key_dtype), (batch, heads, queries, keys)
 
@@ -133,11 +133,11 @@ def attention(draws):
         options["mask"] = mask(draws, shape) if callable(mask) else mask
     modifies_scores = draws.chance(4)
     if modifies_scores or mask is Function:
-        _add_functions(draws, shape, dtype, options, modifies_scores, mask is Function)
+        add_functions(draws, shape, dtype, options, modifies_scores, mask is Function)
     elif draws.chance(20) and heads > 2 and queries * keys:
         return _with_too_few_slopes(draws, q, k, v, options)
 
-    expected = _expected(draws.backend, q, k, v, dtype, **options)
+    expected = expected_of(draws.backend, q, k, v, dtype, **options)
     is_unseen = unseen_keys(shape, key_heads, dtype, options)
     k, v = (_with_garbage(draws, x, is_unseen) for x in (k, v))
     return Call("scaled_dot_product_attention", (q, k, v), options, expected)
@@ -149,7 +149,7 @@ def _with_too_few_slopes(draws, q, k, v, options):
     return Call("scaled_dot_product_attention", (q, k, v), options, ValueError)
 
 
-def _add_functions(draws, shape, dtype, options, modifies_scores, masks):
+def add_functions(draws, shape, dtype, options, modifies_scores, masks):
     _, heads, queries, keys = shape
     offset = options.get("query_offset", keys - queries)
     shapes = (abs(offset) + queries + 17,), (keys + 1,), (heads, 37)
@@ -181,7 +181,9 @@ def _add_functions(draws, shape, dtype, options, modifies_scores, masks):
 def positions(shape, options):
     """b, h, i, j and the operands."""
     offset = options.get("query_offset", shape[3] - shape[2])
-    return function_inputs(shape, offset, options.get("operands", ()))
+    return function_inputs(
+        shape, offset, options.get("operands", ()), options.get("first_batch", 0)
+    )
 
 
 def kept_scores(shape, dtype, options):
@@ -223,7 +225,7 @@ def _scores(backend, q, k, dtype, in_halves, **options):
     return Estimate(value, np.where(kept.value, scores.error, 0) + kept.error, scores.dtype)
 
 
-def _expected(backend, q, k, v, dtype, return_lse, sinks=None, **options):
+def expected_of(backend, q, k, v, dtype, return_lse, sinks=None, **options):
     """Each probability lies between what the least and the greatest scores would give it."""
     in_halves = backend.uses_triton and dtype in HALVES
     scores = _scores(backend, q, k, dtype, in_halves, **options)
@@ -248,6 +250,8 @@ def _expected(backend, q, k, v, dtype, return_lse, sinks=None, **options):
     if in_halves:  # the probabilities are rounded to the half
         doubt += np.maximum(greatest, float(finfo(dtype).tiny)) * float(finfo(dtype).eps) / 2
 
+    factors = dropout_factors(probabilities.shape, **options)
+    probabilities, doubt = probabilities * factors, doubt * factors
     values = precise(v, dtype).repeat(q.shape[1] // v.shape[1], axis=1)
     error = magnitude(doubt) @ magnitude(values) + k.shape[2] * tiny(dtype)
     is_spoiled = (scores.value != -np.inf).astype(np.float32) @ ~np.isfinite(values) > 0

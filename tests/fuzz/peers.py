@@ -14,8 +14,9 @@ from support.numerics import HALVES, is_float
 
 SCAN_FLAGS = {"reverse": False, "inclusive": True}
 OURS_ALONE = {"epilogue", "prologue", "operands", "dtype", "sinks", "window_size", "query_offset"}
+OURS_ALONE |= {"key_lengths"}
 WITHOUT_PEERS = {"map", "rowwise", "rms_norm", "layer_norm", "log_softmax", "rope", "minmax"}
-WITHOUT_PEERS |= {"scaled_mm"}
+WITHOUT_PEERS |= {"scaled_mm", "varlen_attn"}
 WITHOUT_PEERS |= {"cross_entropy", "linear_cross_entropy", "mean", "var", "std", "argmax", "argmin"}
 
 

@@ -10,7 +10,7 @@ from support.layouts import poisoned
 from support.numerics import SUM_EPSILONS, is_float
 
 import steelkit as sk
-from fuzz import attention, folds, low_precision, peers, products, rows
+from fuzz import attention, folds, low_precision, peers, products, rows, sequences
 from fuzz.estimates import Estimate, assert_within, exact, open_where
 
 FAMILIES = [
@@ -20,6 +20,7 @@ FAMILIES = [
     *[products.quantize, products.dequantize],
     *[low_precision.small_float_matmul, low_precision.rounded_matmul, low_precision.scaled_mm],
     *[attention.attention, folds.user_fold] * 4,
+    *[sequences.uneven_attention] * 2,
     *[folds.reduction, folds.scan] * 3,
     *[folds.softmax, rows.extremum, rows.moment, rows.norm, rows.cross_entropy, rows.rope],
     *[rows.map_, rows.rowwise, rows.rowwise, rows.matmul_reduce, rows.linear_cross_entropy],

@@ -19,6 +19,7 @@ FAMILIES = (
     "rows",
     "folded",
     "training",
+    "serving",
     "shapes",
     "host",
 )

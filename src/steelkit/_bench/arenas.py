@@ -96,6 +96,9 @@ class Arena(ABC):
     def cast(self, array: Any, dtype: DType) -> Any: ...
 
     @abstractmethod
+    def from_numpy(self, array: np.ndarray) -> Any: ...
+
+    @abstractmethod
     def bits_as(self, array: Any, dtype: DType) -> Any: ...
 
     @abstractmethod
@@ -206,6 +209,9 @@ class CpuArena(Arena):
 
     def cast(self, array: Any, dtype: DType) -> Any:
         return np.asarray(array, dtype.numpy)
+
+    def from_numpy(self, array: np.ndarray) -> Any:
+        return array
 
     def bits_as(self, array: Any, dtype: DType) -> Any:
         return array.view(dtype.numpy)

@@ -103,6 +103,9 @@ class CudaArena(Arena):
     def cast(self, array: Any, dtype: DType) -> Any:
         return array.to(getattr(self.module, dtype.name))
 
+    def from_numpy(self, array: Any) -> Any:
+        return self.module.from_numpy(array).cuda()
+
     def bits_as(self, array: Any, dtype: DType) -> Any:
         return array.view(getattr(self.module, dtype.name))
 

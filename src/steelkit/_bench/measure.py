@@ -45,7 +45,11 @@ def measure(arena: Arena, case: Case, trial: Trial) -> Row:
     cached = _CACHES_OF_INPUT * arena.cache_bytes
     while not on_host and len(inputs) < min(cached / trial.traffic, _MAX_INPUT_SETS):
         inputs.append(trial.make_inputs())
-    while trial.is_cold and len(inputs) < min(_COLD_BYTES / trial.traffic, _MAX_INPUT_SETS):
+    while (
+        trial.is_cold
+        and not cached
+        and len(inputs) < min(_COLD_BYTES / trial.traffic, _MAX_INPUT_SETS)
+    ):
         inputs.append([array.copy("K") for array in inputs[0]])
 
     def timer(contender: Contender) -> Any:

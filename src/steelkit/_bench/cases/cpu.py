@@ -14,7 +14,7 @@ from steelkit._bench.cases.groups import (
     shape_groups,
 )
 from steelkit._bench.contenders import is_installed
-from steelkit._bench.trials import folded, from_memory, training, variants
+from steelkit._bench.trials import folded, from_memory, serving, training, variants
 from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.experts import sorted_experts
 from steelkit._bench.trials.folds import along_axis, tiny_call
@@ -45,6 +45,7 @@ _HAS_TORCH = is_installed("torch")
 _KERNELS = ("sum", "cumsum", "GEMV", "GEMM", "attention", "attention variant")
 
 _LAYERS = [(m, 4096, k) for k in (4096, 14336) for m in (16, 64, 512)] + [(2048, *_WEIGHTS)]
+_RAGGED = (F32, (16, 16, 1024), 8, 64), (F32, (129, 5, 100), 7, 80)
 
 _WITH_TORCH = [
     *group("gemm", "Layers, bfloat16", product, *((BF16, sizes) for sizes in _LAYERS)),
@@ -58,6 +59,9 @@ _WITH_TORCH = [
         *((F32, shape, True) for shape in ((1, 8, 1024, 64), (1, 7, 1111, 80))),
         (F32, (1, 4, 1024, 128), False),
     ),
+    *group("serving", "Ragged", serving.ragged, *_RAGGED),
+    *group("serving", "Ragged, both passes", serving.ragged_training, *_RAGGED),
+    *group("training", "Dropout, both passes", serving.dropout_training, (F32, (1, 8, 1024, 64))),
     *group("training", "Variants, both passes", training.variant, (F32, (1, 8, 1024, 64), ALIBI)),
     *group(
         "training",
@@ -214,6 +218,13 @@ CASES = [
         variants.against_tenths,
         *((F32, (1, 8, length, 64), variants.window(256)) for length in (10240, 40960)),
     ),
+    *group(
+        "serving",
+        "Pages of 16",
+        serving.paged_decoding,
+        *((dtype, *cache, 16) for dtype in (F32, BF16) for cache in ((1, 8192), (16, 20011))),
+    ),
+    *group("serving", "MLA", serving.latent_decoding, *((F32, 4, x, 4096) for x in (128, 16))),
     *fold_groups(4096, (4, 1024, 256), [DType.int8, F16], _NARROW),
     *group(
         "folded", "matmul_reduce", folded.row_maxima, (F32, cube(1024)), (F32, (4001, 5003, 96))

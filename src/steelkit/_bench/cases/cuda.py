@@ -16,7 +16,7 @@ from steelkit._bench.cases.groups import (
     row_groups,
     shape_groups,
 )
-from steelkit._bench.trials import folded, training, variants
+from steelkit._bench.trials import folded, serving, training, variants
 from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.experts import sorted_experts
 from steelkit._bench.trials.folds import small_sum
@@ -41,6 +41,9 @@ def _prefills(*shapes: Sequence[int]) -> list[tuple[Any, ...]]:
 def _matrices(*lengths: int) -> list[tuple[int, int]]:
     return [((1 << 27) // length, length) for length in lengths]
 
+
+_RAGGED = (BF16, (32, 64, 4096), 16, 128), (BF16, (257, 10, 500), 12, 64)
+_CACHES = (1, 51200), (7, 100_003), (64, 262144), (256, 51200)  # sequences, and all their keys
 
 CASES = [
     *group(
@@ -181,6 +184,35 @@ CASES = [
         "Ten times the length",
         variants.against_tenths,
         (BF16, (1, 16, 163840, 128), variants.window(256)),
+    ),
+    *group("attention", "Attention, head_dim 512", prefill, (BF16, (1, 16, 4096, 512), True)),
+    *group("serving", "Ragged", serving.ragged, *_RAGGED),
+    *group("serving", "Ragged, both passes", serving.ragged_training, *_RAGGED),
+    *(
+        case
+        for page in (16, 1)
+        for case in group(
+            "serving",
+            f"Pages of {page}",
+            serving.paged_decoding,
+            *((BF16, *x, page) for x in _CACHES),
+        )
+    ),
+    *group(
+        "serving",
+        "Pages of float8",
+        serving.paged_decoding,
+        *((BF16, *x, 16, DType.float8_e4m3fn) for x in _CACHES),
+    ),
+    *group(
+        "serving", "A chunk beside decoding", serving.chunk_beside_decoding, (BF16, 2048, 63, 8192)
+    ),
+    *group("serving", "MLA", serving.latent_decoding, *((BF16, 32, x, 8192) for x in (128, 16))),
+    *group(
+        "training",
+        "Dropout, both passes",
+        serving.dropout_training,
+        *((BF16, x) for x in ((2, 16, 4096, 128), (2, 32, 4096, 64))),
     ),
     *fold_groups(
         8192,

@@ -13,6 +13,8 @@ from steelkit._bench.cuda_arena import CudaArena
 from steelkit._bench.trials import Trial, in_float64, label
 from steelkit._ir.dtypes import DType
 
+_MOST_FUSED_HEAD_DIM = 256  # of cuDNN and FlashAttention
+
 
 def plain_attention(module: Any, q: Any, k: Any, v: Any, causal: bool) -> Any:
     result = module.empty_like(q)
@@ -27,7 +29,9 @@ def plain_attention(module: Any, q: Any, k: Any, v: Any, causal: bool) -> Any:
     return result
 
 
-def _peers(arena: Arena, dtype: DType, causal: bool, fold: int = 1) -> dict[str, Contender]:
+def _peers(
+    arena: Arena, dtype: DType, size: int, causal: bool, fold: int = 1
+) -> dict[str, Contender]:
     """With `fold` heads as the queries of one."""
 
     def formula(module: Any, q: Any, k: Any, v: Any) -> Any:
@@ -41,7 +45,7 @@ def _peers(arena: Arena, dtype: DType, causal: bool, fold: int = 1) -> dict[str,
 
     if not isinstance(arena, CudaArena):
         return arena.peers(formula, dtype)
-    if not dtype.is_half:
+    if not dtype.is_half or size > _MOST_FUSED_HEAD_DIM:
         return arena.vendors(formula, "PyTorch")
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -56,7 +60,7 @@ def prefill(arena: Arena, dtype: DType, shape: Sequence[int], causal: bool) -> T
         label("causal" if causal else "full", dtype, *shape),
         lambda: [arena.normal(dtype, *shape) for _ in range(3)],
         functools.partial(sk.scaled_dot_product_attention, mask="causal" if causal else None),
-        _peers(arena, dtype, causal),
+        _peers(arena, dtype, shape[3], causal),
         in_float64(arena, functools.partial(plain_attention, causal=causal)),
         traffic=4 * math.prod(shape) * dtype.itemsize,
         flops=(2 if causal else 4) * math.prod(shape) * shape[2],
@@ -77,7 +81,7 @@ def decoding(arena: Arena, dtype: DType, key_shape: Sequence[int], group: int) -
         label(f"decoding, groups of {group},", dtype, *key_shape),
         lambda: [arena.normal(dtype, *shape) for shape in (query_shape, key_shape, key_shape)],
         sk.scaled_dot_product_attention,
-        _peers(arena, dtype, causal=False, fold=1 if isinstance(arena, CudaArena) else group),
+        _peers(arena, dtype, head_dim, False, fold=1 if isinstance(arena, CudaArena) else group),
         in_float64(arena, answer),
         traffic=2 * math.prod(key_shape) * dtype.itemsize,
     )

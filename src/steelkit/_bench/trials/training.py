@@ -98,29 +98,32 @@ def _by_batch(answer: Formula) -> Formula:
     return recomputing
 
 
-def _of_attention(arena: Arena, forward: Trial, answer: Formula, left_out: str | None) -> Trial:
+def of_attention(
+    arena: Arena, forward: Trial, answer: Formula, left_out: str | None = None, rank: int = 4
+) -> Trial:
     peers = {name: peer for name, peer in forward.peers.items() if name.split()[0] != left_out}
-    trial = both_passes(arena, forward, 3, _by_batch(answer), peers)
+    trial = both_passes(arena, forward, 3, answer, peers)
     # Where one key has nearly all the weight, a row of dq cancels to far less than its terms. Other
     # rows at that position, or of that head, show the size of those.
     return trial._replace(
         traffic=3 * forward.traffic,
         flops=_ATTENTION_WORK * forward.flops,
-        kin_axes=((0, 1, 3), (0, 2, 3)),
+        kin_axes=((0, 1, 3), (0, 2, 3)) if rank == 4 else ((1, 2), (0, 2)),
         half_roundings=4,  # the result, the weights, the scores' gradient, and the gradient itself
     )
 
 
 def attention(arena: Arena, dtype: DType, shape: Sequence[int], causal: bool) -> Trial:
     answer = functools.partial(plain_attention, causal=causal)
-    return _of_attention(arena, prefill(arena, dtype, shape, causal), answer, "NumPy")
+    return of_attention(arena, prefill(arena, dtype, shape, causal), _by_batch(answer), "NumPy")
 
 
 def variant(arena: Arena, dtype: DType, shape: Sequence[int], variant: variants.Variant) -> Trial:
     """FlexAttention has no backward pass on a CPU."""
     forward = variants.against_pytorch(arena, dtype, shape, variant)
     left_out = None if isinstance(arena, CudaArena) else "FlexAttention"
-    return _of_attention(arena, forward, functools.partial(variants.answer, variant), left_out)
+    answer = functools.partial(variants.answer, variant)
+    return of_attention(arena, forward, _by_batch(answer), left_out)
 
 
 def _by_stacking(torch: Any, a: Any, b: Any) -> Any:

@@ -119,13 +119,10 @@ class ProductProblem:
 
     @property
     def has_plain_factors(self) -> bool:
-        """Whether `a` and `b` hold their values as they are."""
+        """Whether `a` and `b` hold their values as they are. Only then can they be exchanged:
+        a format is `b`'s alone, and the two sides' scales differ in shape.
+        """
         return self.b_format is None and self.scales is None
-
-    @property
-    def can_transpose(self) -> bool:
-        """Only `b` can have a format, and the two sides' scales differ in shape."""
-        return self.has_plain_factors
 
     @property
     def masks(self) -> BlockMasks | None:
@@ -162,7 +159,7 @@ class ProductProblem:
 
     def transpose(self) -> "ProductProblem":
         """The same work, stated as out.T = b.T @ a.T."""
-        assert self.can_transpose and self.totals is None
+        assert self.has_plain_factors and self.totals is None
         return replace(
             self.with_each_like_out(lambda x: x.transpose()),
             a=self.b.transpose(),

@@ -38,7 +38,7 @@ class _Costs(NamedTuple):
 
 
 def add_to(plan: Plan, schedule: Schedule) -> None:
-    if schedule.problem.can_transpose and _is_better_transposed(schedule, plan.hardware):
+    if schedule.problem.has_plain_factors and _is_better_transposed(schedule, plan.hardware):
         schedule = schedule.transpose()
     m, n, _ = schedule.sizes
     squares = ceil_div(m, _MIN_SIDE) * ceil_div(n, _MIN_SIDE)

@@ -22,11 +22,11 @@ _MAX_CUTS = 4  # a work tile can be cut to a quarter of its columns before it ge
 
 def suits(schedule: Schedule) -> bool:
     m, n, _ = schedule.sizes
-    return m <= gemv.MAX_ROWS or (schedule.problem.can_transpose and n <= gemv.MAX_ROWS)
+    return m <= gemv.MAX_ROWS or (schedule.problem.has_plain_factors and n <= gemv.MAX_ROWS)
 
 
 def add_to(plan: Plan, schedule: Schedule) -> None:
-    if schedule.problem.can_transpose and schedule.sizes[0] > schedule.sizes[1]:
+    if schedule.problem.has_plain_factors and schedule.sizes[0] > schedule.sizes[1]:
         schedule = schedule.transpose()
     m, n, k = schedule.sizes
     mr = int(ceil_div(m, ceil_div(m, plan.hardware.vector_registers // 4)))

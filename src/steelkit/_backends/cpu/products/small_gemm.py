@@ -32,7 +32,7 @@ _MAX_EPILOGUE_OPERATIONS = 4  # each register of a tile has its own copy of the 
 
 
 def suits(problem: ProductProblem) -> bool:
-    if not problem.can_transpose or problem.schedule or problem.accumulates:
+    if not problem.has_plain_factors or problem.schedule or problem.accumulates:
         return False
     m, n, k = _along_out(problem).sizes
     side = at_most(m, n)

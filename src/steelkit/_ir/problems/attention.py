@@ -1,5 +1,6 @@
 """Attention, forward and backward."""
 
+import math
 from dataclasses import dataclass
 
 from steelkit._integers import ceil_div, clamp
@@ -126,6 +127,11 @@ class AttentionProblem:
     @property
     def query_bounds(self) -> View | None:
         return self.sequences.query_bounds if self.sequences else None
+
+    @property
+    def fill_values(self) -> list[tuple[View, float]]:
+        """Each output, with what it holds in rows of no sequence."""
+        return [(x, 0.0 if x is self.out else -math.inf) for x in self.outputs]
 
     @property
     def pages(self) -> View | None:

@@ -3,8 +3,6 @@
 A ragged batch may have both kinds. A kernel is then compiled only once some sequence needs it.
 """
 
-import math
-
 from steelkit._backends.cpu.attention import block_mask, pieces, sequences
 from steelkit._backends.cpu.attention.decoding import Run, decode
 from steelkit._backends.cpu.attention.epilogue import Epilogue, merge_splits
@@ -36,8 +34,7 @@ def add_to(plan: Plan, problem: AttentionProblem) -> None:
         most_decoded_queries(problem, plan.hardware),
     )
     table = sequences.add_table(plan, problem, traits.strip_rows)
-    for output in problem.outputs if problem.sequences else ():
-        value = 0.0 if output is problem.out else -math.inf
+    for output, value in problem.fill_values:
         sequences.add_filling(plan, problem.query_bounds, output, value)
     all_have_few = problem.q.shape[2] <= few
     if all_have_few or (problem.query_bounds and few > 0):

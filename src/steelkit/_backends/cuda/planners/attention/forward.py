@@ -1,6 +1,5 @@
 """Plans for an AttentionProblem: which kernel takes which of its sequences."""
 
-import math
 from collections.abc import Iterator
 
 from steelkit._backends.cuda.hardware import Hardware
@@ -18,7 +17,7 @@ _LEAST_QUERIES_TO_WIDEN = 96  # for fewer, copying float8 keys to halves costs m
 
 
 def plan_attention(plan: Plan, problem: AttentionProblem) -> None:
-    unused = [(x, 0.0 if x is problem.out else -math.inf) for x in problem.outputs]
+    unused = problem.fill_values
     for selection in _selections(problem, plan.hardware):
         selection, unused = selection._replace(unused=unused), []
         # Pages are never copied, since a call may read few of them.

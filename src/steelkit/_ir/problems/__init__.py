@@ -19,7 +19,7 @@ from steelkit._ir.problems.attention import (
 from steelkit._ir.problems.folds import Fold, ReduceProblem, ScanProblem
 from steelkit._ir.problems.indexing import GroupProblem, Groups, TakeProblem, TargetProblem
 from steelkit._ir.problems.losses import LossGradientProblem, LossProblem
-from steelkit._ir.problems.maps import MapProblem
+from steelkit._ir.problems.maps import MapProblem, Placement
 from steelkit._ir.problems.products import BlockMasks, BlockScales, ProductProblem, Segments, Totals
 from steelkit._ir.problems.rows import RowProblem
 from steelkit._ir.view import Iota, Scalar, View
@@ -36,6 +36,7 @@ __all__ = [
     "LossGradientProblem",
     "LossProblem",
     "MapProblem",
+    "Placement",
     "Problem",
     "ProductProblem",
     "ReduceProblem",

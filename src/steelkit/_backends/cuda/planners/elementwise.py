@@ -65,6 +65,7 @@ def without_float8(plan: Plan, problem: Any, kept: Sequence[Operand] = ()) -> An
 
 
 def plan_map(plan: Plan, problem: MapProblem) -> None:
+    assert problem.placement is None
     views = only_views([*problem.outputs, *problem.inputs])
     source = largest(only_views(problem.inputs) or views)
     *outer, last = range(source.rank)

@@ -1,7 +1,8 @@
 """Elementwise work."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from steelkit._ir.expr.graph import Graph, Node
 from steelkit._ir.view import Operand, Shape, View, by_falling_stride, merge_axes, only_views
@@ -64,3 +65,9 @@ class MapProblem:
     @property
     def shape(self) -> Shape:
         return self.outputs[0].shape
+
+    def with_each_like_out(self, change: Callable[[Any], Any]) -> "MapProblem":
+        """With `change` applied to the inputs, the outputs and a placement's rows."""
+        inputs, outputs = tuple(map(change, self.inputs)), tuple(map(change, self.outputs))
+        placement = self.placement and replace(self.placement, rows=change(self.placement.rows))
+        return MapProblem(self.function, inputs, outputs, placement)

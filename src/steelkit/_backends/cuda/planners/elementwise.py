@@ -15,6 +15,7 @@ from steelkit._backends.cuda.planners.operands import (
     extents,
     is_ragged,
     largest,
+    strided,
     vector_width,
 )
 from steelkit._backends.cuda.portable.elementwise import elementwise
@@ -64,8 +65,18 @@ def without_float8(plan: Plan, problem: Any, kept: Sequence[Operand] = ()) -> An
     return with_operands(problem, readable)
 
 
+def map_arguments(problem: MapProblem) -> dict[str, Any]:
+    """Its arrays, in two groups: the last axis, and the others. A placement's rows are a third."""
+    ranks, placement = (len(problem.shape) - 1, 1), problem.placement
+    inputs = all_strided(problem.inputs, *ranks)
+    if placement is None:
+        return {"inputs": inputs, "outputs": all_strided(problem.outputs, *ranks), "places": None}
+    targets = [x.with_axes([*x.axes(), placement.target.axes()[0]]) for x in problem.outputs]
+    places = strided(placement.rows, ranks[0])
+    return {"inputs": inputs, "outputs": all_strided(targets, *ranks, 1), "places": places}
+
+
 def plan_map(plan: Plan, problem: MapProblem) -> None:
-    assert problem.placement is None
     views = only_views([*problem.outputs, *problem.inputs])
     source = largest(only_views(problem.inputs) or views)
     *outer, last = range(source.rank)
@@ -74,12 +85,10 @@ def plan_map(plan: Plan, problem: MapProblem) -> None:
     transposes = nearest != last and source.strides[last] != 0
     if transposes:
         outer.sort(key=lambda axis: axis == nearest)
-    inputs = [operand.permute([*outer, last]) for operand in problem.inputs]
-    outputs = [output.permute([*outer, last]) for output in problem.outputs]
+    tiled = problem.with_each_like_out(lambda x: x.permute([*outer, last]))
     if not outer:
-        inputs = [operand.insert_axis(0) for operand in inputs]
-        outputs = [output.insert_axis(0) for output in outputs]
-    row_shape, columns = outputs[0].shape[:-1], outputs[0].shape[-1]
+        tiled = tiled.with_each_like_out(lambda x: x.insert_axis(0))
+    row_shape, columns = tiled.shape[:-1], tiled.shape[-1]
     rows = math.prod(row_shape)
 
     streams = [view for view in views if view.strides[last]] or views
@@ -93,13 +102,11 @@ def plan_map(plan: Plan, problem: MapProblem) -> None:
     tile_rows = elements // tile_columns
 
     width = vector_width(*views)
-    arguments = {
-        "inputs": all_strided(inputs, len(row_shape), 1),
-        "outputs": all_strided(outputs, len(row_shape), 1),
+    arguments = map_arguments(tiled) | {
         "row_shape": extents(row_shape, width),
         "rows": extent(rows, width if transposes else 1),
         "columns": extent(columns, width),
-        "FUNCTION": Function(problem.function, len(inputs)),
+        "FUNCTION": Function(problem.function, len(problem.inputs)),
         "ROWS": tile_rows,
         "COLUMNS": tile_columns,
         "RAGGED": columns > tile_columns and is_ragged(views),

@@ -15,6 +15,7 @@ from steelkit._backends.cuda.portable.operands import (
     load_all,
     store_all,
     unravel,
+    with_places,
 )
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
 
@@ -23,6 +24,7 @@ from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
 def elementwise(
     inputs,
     outputs,
+    places,
     row_shape,
     rows,
     columns,
@@ -40,11 +42,11 @@ def elementwise(
     column = along(first, COLUMNS, 1)
     # A bound that may fall inside a vector makes every load narrow, so whole tiles skip the check.
     if RAGGED and first + COLUMNS <= columns:
-        _apply(inputs, outputs, (row_group, at(column)), FUNCTION)
+        _apply(inputs, outputs, places, (row_group, at(column)), FUNCTION)
     else:
-        _apply(inputs, outputs, (row_group, below(column, columns)), FUNCTION)
+        _apply(inputs, outputs, places, (row_group, below(column, columns)), FUNCTION)
 
 
 @triton.jit
-def _apply(inputs, outputs, groups, FUNCTION: tl.constexpr):
-    store_all(outputs, groups, FUNCTION(*load_all(inputs, groups)))
+def _apply(inputs, outputs, places, groups, FUNCTION: tl.constexpr):
+    store_all(outputs, with_places(groups, places), FUNCTION(*load_all(inputs, groups)))

@@ -114,6 +114,16 @@ def load_all(operands, groups):
 
 
 @triton.jit
+def with_places(groups, places):
+    """For a write by index, there is one more group: the rows of the target. Row -1 is skipped."""
+    if places is None:
+        return groups
+    else:
+        row = load(places, groups)
+        return groups + (Positions((row,), row >= 0),)
+
+
+@triton.jit
 def store(output, groups, value):
     inside = True
     for group in tl.static_range(len(groups)):

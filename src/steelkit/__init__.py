@@ -10,6 +10,7 @@ if _sys.platform == "win32":
 
 from steelkit import math
 from steelkit._api.attention import scaled_dot_product_attention, varlen_attn
+from steelkit._api.compiling import compile
 from steelkit._api.gathered import gather_mm, gather_qmm, segmented_mm
 from steelkit._api.products import (
     addmm,
@@ -35,6 +36,7 @@ __all__ = [
     "argmax",
     "argmin",
     "block_masked_mm",
+    "compile",
     "cross_entropy",
     "cummax",
     "cummin",

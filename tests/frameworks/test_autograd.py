@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import steelkit as sk
 from steelkit._ir.dtypes import DType
+from steelkit._ir.layouts import is_one_to_one, relocate
 from steelkit._ir.view import View
-from steelkit._ops.tape.layouts import is_one_to_one, relocate
 
 
 def leaf(*shape):

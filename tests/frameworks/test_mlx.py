@@ -11,6 +11,7 @@ from support.numerics import sample
 from support.other_backends import OTHER_BACKENDS
 
 import steelkit as sk
+from steelkit._frameworks.mlx import tracers
 from steelkit._frameworks.mlx import transforms as interop
 
 
@@ -72,7 +73,7 @@ def test_the_backward_pass_reads_what_the_forward_one_did():
 
 @pytest.mark.parametrize("tracers_show", [True, False])
 def test_only_what_is_traced_costs_a_gradient_if_mlx_tells(monkeypatch, tracers_show):
-    assert interop._tracers_show()
+    assert tracers._tracers_show()
     wanted, pullback_of = [], interop.pullback_of
 
     def spy(call, places):
@@ -80,7 +81,7 @@ def test_only_what_is_traced_costs_a_gradient_if_mlx_tells(monkeypatch, tracers_
         return pullback_of(call, places)
 
     monkeypatch.setattr(interop, "pullback_of", spy)
-    monkeypatch.setattr(interop, "_tracers_show", lambda: tracers_show)
+    monkeypatch.setattr(tracers, "_tracers_show", lambda: tracers_show)
     weights = mx.array([1.0, 2.0])
     assert mx.grad(lambda x: sk.matmul(x, weights))(mx.ones(2)).tolist() == [1, 2]
     assert wanted[0] == ((0,) if tracers_show else (0, 1))

@@ -156,10 +156,11 @@ def _between_guards(problem, whole_spans):
     return run
 
 
-def _prepare_guarded(prepare, problems, temporaries, library, device):
+def _prepare_guarded(prepare, problems, temporaries, library, device, **options):
     """The guarded runs are planned on ints, so they also check the script that a class gives."""
     stated = for_each_shape(tuple(problems))
-    return deferred(_guarded, prepare(problems, temporaries, library, device), stated, library)
+    step = prepare(problems, temporaries, library, device, **options)
+    return deferred(_guarded, step, stated, library)
 
 
 def _guarded(step, problems, library):

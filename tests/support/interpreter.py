@@ -53,6 +53,7 @@ def install():
         return prepare_natively(problems, temporaries, library, back_end)
 
     _backends.prepare = prepare
+    _backends.prepare_program = lambda *given: prepare(*given[:4])
 
 
 def _load(plan, compiled, library, device):

@@ -26,3 +26,23 @@ def prepare(
     from steelkit._backends import cpu
 
     return cpu.prepare(problems, temporaries, library, device)
+
+
+def prepare_program(
+    problems: Sequence[Problem],
+    temporaries: Sequence[View],
+    library: Library,
+    device: Device,
+    captured: frozenset[int],
+    aliased: frozenset[int],
+) -> Step:
+    """Like `prepare`, for a compiled program. It has no Sizes, and may write to its arguments.
+
+    The arrays in the `captured` slots seldom move. Only the `aliased` may overlap one that is
+    written.
+    """
+    if device.kind == "cuda":
+        return prepare(problems, temporaries, library, device)
+    from steelkit._backends import cpu
+
+    return cpu.prepare(problems, temporaries, library, device, can_restart=False)

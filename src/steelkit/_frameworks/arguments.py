@@ -2,7 +2,7 @@
 
 import array
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,11 @@ _adapters: dict[str | None, Library] = {NUMPY.name: NUMPY}
 
 def register(adapter: Library) -> None:
     _adapters[adapter.name] = adapter
+
+
+def modes() -> tuple[Hashable, ...]:
+    """Of all the libraries that have been met."""
+    return tuple([adapter.mode() for adapter in [*_adapters.values()]])
 
 
 def _find_library_name(kind: type) -> str | None:

@@ -83,7 +83,7 @@ class CuPyLibrary(NumPyLibrary):
     def stream(self, ordinal: int) -> int:
         return cupy.cuda.get_current_stream(ordinal).ptr  # type: ignore[no-any-return]
 
-    def begin_write(self, array: Array) -> None:
+    def begin_write(self, name: str, *arrays: Array) -> None:
         """No CuPy array is read-only."""
 
     def assign(self, target: Array, source: Array) -> None:

@@ -2,17 +2,26 @@
 
 import functools
 import importlib
+import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from steelkit._extras import require
 from steelkit._frameworks import plain
-from steelkit._frameworks.arguments import is_foreign_on_gpu, library_name
+from steelkit._frameworks.arguments import is_foreign_on_gpu, library_name, library_of
 from steelkit._frameworks.signatures import signer
+from steelkit._ir.library import Array, Library
 from steelkit._ops.checks import errors_of
 from steelkit._ops.keywords import refusal
 from steelkit._ops.op import Call, Op, call_of
 from steelkit._runtime import program
+
+
+class _Thread(threading.local):
+    tracer: Any = None  # takes every call, while a compiled function's own code runs
+
+
+thread = _Thread()
 
 
 def call(op: type[Op], given: Sequence[Any], unknown: Collection[str] = ()) -> Any:
@@ -20,6 +29,8 @@ def call(op: type[Op], given: Sequence[Any], unknown: Collection[str] = ()) -> A
     if unknown:
         raise refusal(op.name, unknown)
     inputs, options, out = parsed = op.parse(given)
+    if thread.tracer is not None:
+        return thread.tracer.call(call_of(op, parsed))
     arguments = inputs if out is None else [*inputs, out]
     # `plain.known_for`, written out: making the Op or calling a function would slow a small call.
     # It finds only the Programs of plain arrays that no framework is watching.
@@ -54,7 +65,18 @@ def run(call: Call) -> Any:
     return framework(call)
 
 
+def adapter_of(array: Array) -> Library:
+    _load(library_name(type(array)))
+    library = library_of(type(array))
+    assert library is not None
+    return library
+
+
 def draw_seed(first: Any, *others: Any) -> Any:
+    return (seed_for if thread.tracer is None else thread.tracer.draw_seed)(first, *others)
+
+
+def seed_for(first: Any, *others: Any) -> Any:
     """From the generator of these inputs' library, or None if it has no global one."""
     if library_name(type(first)) != "PyTorch":
         return None

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from steelkit._frameworks.arguments import as_array, describe, library_name
-from steelkit._frameworks.dispatch import call
+from steelkit._frameworks.dispatch import call, thread
 from steelkit._frameworks.numpy import NUMPY
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.evaluate import evaluate
@@ -44,6 +44,8 @@ def elementwise(function: Function) -> Function:
 
 
 def needs_a_kernel(array: Any) -> bool:
+    if thread.tracer is not None:  # even a captured array is to be read at each call
+        return hasattr(array, "shape") and not isinstance(array, np.generic)
     return library_name(type(array)) not in (None, NUMPY.name)
 
 

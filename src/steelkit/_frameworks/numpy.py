@@ -63,9 +63,10 @@ class NumPyLibrary(Library):
     def allocator(self, shape: Shape, dtype: DType, device: Device) -> Callable[[], Array]:
         return deferred(functools.partial, np.empty, shape, dtype.numpy)
 
-    def begin_write(self, array: Array) -> None:
-        if not array.flags.writeable:
-            raise ValueError("out is read-only; pass a writable array")
+    def begin_write(self, name: str, *arrays: Array) -> None:
+        for array in arrays:
+            if not array.flags.writeable:
+                raise ValueError(f"{name} is read-only; pass a writable array")
 
     def promote(self, first: DType, second: DType) -> DType:
         return parse_dtype(np.add.resolve_dtypes((first.numpy, second.numpy, None))[-1])

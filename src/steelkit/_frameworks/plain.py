@@ -45,7 +45,7 @@ def run(call: Call) -> Any:
 def can_write_in_place(name: str, kept: Program, arguments: list[Any], out: Any) -> bool:
     """Whether kernels may write straight into `out`. Its library is told that it will change."""
     with errors_of(name):
-        kept.library.begin_write(out)
+        kept.library.begin_write("out", out)
     return arguments[-1] is out and not kept.out_may_overlap(arguments)
 
 

@@ -99,7 +99,22 @@ class Library(ABC):
     @abstractmethod
     def from_numpy(self, array: np.ndarray, device: Device) -> Array: ...
 
+    # Telling when a compiled function must run call by call.
+
+    hides_watching = False  # whether a signature may be the same while a framework is watching
+
+    def is_watched(self, array: Array) -> bool:
+        return False
+
+    def mode(self) -> Hashable:
+        """This thread's settings that decide whether an array is watched."""
+        return None
+
     # The dtypes of results.
+
+    def dtype(self, dtype: DType) -> Any:
+        """As its arrays give it."""
+        return dtype.numpy
 
     @abstractmethod
     def promote(self, first: DType, second: DType) -> DType:
@@ -147,6 +162,10 @@ class Library(ABC):
         """The same memory, with the axes in another order."""
         return array.transpose(order)
 
+    def subscript(self, array: Array, key: tuple[Any, ...]) -> Array:
+        """NumPy's basic indexing. The key has one Ellipsis."""
+        return array[key]
+
     def openmp(self) -> OpenMP | None:
         return None
 
@@ -154,15 +173,23 @@ class Library(ABC):
         """The CUDA stream that this thread's work on a GPU goes to, and its new arrays are for."""
         raise NotImplementedError
 
-    # Taking `out`.
+    # Writing in place.
 
     is_mutable = True
 
     def byte_strides(self, array: Array) -> Shape:
         return tuple(array.strides)
 
-    def begin_write(self, array: Array) -> None:  # noqa: B027
-        """Raise if the array is read-only; else tell its library that it is about to change."""
+    def begin_write(self, name: str, *arrays: Array) -> None:  # noqa: B027
+        """Raise if one is read-only, calling it `name`; else tell the library that they change."""
 
     def assign(self, target: Array, source: Array) -> None:
         target[...] = source
+
+    def can_view(self, array: Array, shape: Shape) -> bool:
+        """Whether `reshape` needs no copy. This and `put` are only for watched arrays."""
+        raise NotImplementedError
+
+    def put(self, target: Array, rows: Array, source: Array) -> None:
+        """`target[rows] = source`, but for rows of -1. The others are distinct and in range."""
+        raise NotImplementedError

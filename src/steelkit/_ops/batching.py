@@ -14,8 +14,8 @@ from steelkit._ir.expr.bounds import BATCH
 from steelkit._ir.view import View, only_views
 from steelkit._ops.op import Call, Op
 from steelkit._ops.products.matrices import with_batches_merged
-from steelkit._ops.tape.liveness import slots_in
 from steelkit._runtime.builder import Builder
+from steelkit._runtime.liveness import slots_in
 
 
 def batched(call: Call, mapped: Iterable[bool]) -> Call:

@@ -127,18 +127,18 @@ def traced(name: str, role: str, function: Callable[..., Any], structures: Param
     except RecursionError as error:
         raise ValueError(
             f"{name}: {role} recurses deeper than Python allows; write a loop of fixed length"
-            f"{_line_of_user(error)}"
+            f"{line_of_user(error)}"
         ) from None
     except (AttributeError, IndexError, TypeError, ValueError) as error:
         if type(error) in (AttributeError, IndexError, TypeError, ValueError):
-            error.args = (f"{name}: in {role}: {error}{_line_of_user(error)}",)
+            error.args = (f"{name}: in {role}: {error}{line_of_user(error)}",)
         raise
     if len(found.outputs) > MAX_WIDTH:
         raise too_wide(f"{name}: {role} returns", len(found.outputs))
     return found
 
 
-def _line_of_user(error: Exception) -> str:
+def line_of_user(error: Exception) -> str:
     """The last line before the error that is no part of steelkit or of an array library."""
     frames = [
         (frame, line)

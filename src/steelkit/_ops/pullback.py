@@ -8,15 +8,15 @@ from typing import Any, NamedTuple, Self
 
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.trace import restructure
+from steelkit._ir.layouts import is_one_to_one
 from steelkit._ir.library import Library
 from steelkit._ir.problems import Problem
 from steelkit._ir.view import View, only_views
 from steelkit._ops import rules
 from steelkit._ops.op import Call, Op
-from steelkit._ops.tape.layouts import is_one_to_one
-from steelkit._ops.tape.liveness import drop_needless
 from steelkit._ops.tape.tape import NotDifferentiable, Tape
 from steelkit._runtime.builder import Builder
+from steelkit._runtime.liveness import drop_needless
 from steelkit._sizes import deferred
 
 

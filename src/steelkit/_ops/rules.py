@@ -15,9 +15,9 @@ from steelkit._ops.gathered import gradients as gathered
 from steelkit._ops.products import gradients as products
 from steelkit._ops.quantized import gradients as quantized
 from steelkit._ops.rows import gradients as rows
-from steelkit._ops.tape.liveness import slots_in
 from steelkit._ops.tape.tape import NotDifferentiable, Tape
 from steelkit._runtime.builder import Builder
+from steelkit._runtime.liveness import slots_in
 
 
 class Simplified(NamedTuple):

@@ -19,13 +19,18 @@ from steelkit._ir.view import View
 
 
 def prepare(
-    problems: Sequence[ir.Problem], temporaries: Sequence[View], library: Library, device: Device
+    problems: Sequence[ir.Problem],
+    temporaries: Sequence[View],
+    library: Library,
+    device: Device,
+    can_restart: bool = True,
 ) -> Step:
+    """A run `can_restart` if no Problem writes an input."""
     plan = Plan(target.host(), [*temporaries])
     for problem in problems:
         add_to(plan, problem)
     _debug.log(_debug.PLANS, plan)
-    return load(plan, library)
+    return load(plan, library, can_restart)
 
 
 def add_to(plan: Plan, problem: ir.Problem) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from steelkit._frameworks import dispatch, elementwise
+from steelkit._frameworks.compiler import function as compiled
 from steelkit._ir import dtypes
 from steelkit._ir.expr import symbols, trace
 from steelkit._ops import checks
@@ -30,7 +31,8 @@ def has_stand_in(function: Function) -> Function:
 
 
 for _function in (
-    *(dispatch.call, dispatch.draw_seed, elementwise.interpret, elementwise.needs_a_kernel),
+    *(dispatch.call, dispatch.run, dispatch.seed_for, compiled.run_compiled),
+    *(elementwise.interpret, elementwise.needs_a_kernel),
     *(score_functions.kinds_of, tracing.trace_monoid),
     *(checks.is_array, checks.number, checks.optional_dtype, checks.real, checks.traced),
     *(dtypes.parse_dtype, symbols.constant_step, trace.trace),

@@ -12,9 +12,15 @@ from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_co
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from steelkit._frameworks import dispatch, elementwise
+from steelkit._frameworks.compiler import call_by_call
+from steelkit._frameworks.compiler.function import inlined
+from steelkit._frameworks.compiler.function import run_compiled as _run_compiled
+from steelkit._frameworks.compiler.stand_in import StandIn
+from steelkit._frameworks.compiler.trees import leaves_of
 from steelkit._frameworks.dynamo.functions import trace_plain
 from steelkit._frameworks.outs import axes_interleave, refuse_overlap
 from steelkit._frameworks.pytorch import autocast, autograd, seeds
+from steelkit._frameworks.pytorch.arrays import TORCH
 from steelkit._frameworks.pytorch.compiled import recording
 from steelkit._ir import dtypes
 from steelkit._ir.expr import symbols
@@ -22,15 +28,16 @@ from steelkit._ir.expr.trace import FrozenFunction, Indexed, Parameters, Trace
 from steelkit._ops import checks
 from steelkit._ops.folds import tracing
 from steelkit._ops.keywords import refusal
-from steelkit._ops.op import Op, call_of
+from steelkit._ops.op import Call, Op, call_of
 
 # Where tracing gives up, the call runs eagerly. The compiler must not then start again inside it.
 _SKIP_WITH_CALLEES = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
-for _entry in (dispatch.call, elementwise.interpret, autograd.Recorded.backward):
+for _entry in (dispatch.call, _run_compiled, elementwise.interpret, autograd.Recorded.backward):
     set_code_exec_strategy(_entry.__code__, _SKIP_WITH_CALLEES)
 
 _disable: Any = torch.compiler.disable
 _run_eagerly = _disable(dispatch.run, reason=recording.ONLY_TENSORS)
+_run_compiled_eagerly = _disable(_run_compiled, reason=recording.ONLY_TENSORS)
 _interpret_eagerly = _disable(elementwise.interpret, reason="sk.math on NumPy is not compiled")
 
 
@@ -82,17 +89,29 @@ trace_monoid = tracing.trace_afresh
 def call(op: type[Op], given: Sequence[Any], unknown: Collection[str] = ()) -> Any:
     if unknown:
         raise refusal(op.name, unknown)
-    whole = call_of(op, op.parse(given))
+    whole, tracer = call_of(op, op.parse(given)), dispatch.thread.tracer
+    return run(whole) if tracer is None else tracer.call(whole)
+
+
+def run(whole: Call) -> Any:
     out = whole.out
     if not recording.can_record(whole):
         return _run_eagerly(whole)
     if out is not None and axes_interleave(out.shape, out.stride(), 1):
         layout = [tuple([guard_scalar(x) for x in each]) for each in (out.shape, out.stride())]
-        _refuse_overlap(op.name, *layout)
+        _refuse_overlap(whole.op.name, *layout)
     return recording.record(autocast.recast(whole))
 
 
-def draw_seed(first: Any, *others: Any) -> Any:
+def run_compiled(compiled: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    if dispatch.thread.tracer is not None:
+        return inlined(dispatch.thread.tracer, compiled.function, arguments, keywords)
+    if any(isinstance(x, np.ndarray) for x in leaves_of((arguments, keywords))):
+        return _run_compiled_eagerly(compiled, arguments, keywords)
+    return call_by_call.run(TORCH, compiled.function, arguments, keywords)
+
+
+def seed_for(first: Any, *others: Any) -> Any:
     return seeds.draw_seed(first, *others) if isinstance(first, torch.Tensor) else None
 
 
@@ -125,7 +144,7 @@ def interpret(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
 
 
 def needs_a_kernel(array: Any) -> bool:
-    return isinstance(array, torch.Tensor)
+    return isinstance(array, (torch.Tensor, StandIn))
 
 
 def optional_dtype(name: str, dtype: Any) -> dtypes.DType | None:
@@ -134,7 +153,7 @@ def optional_dtype(name: str, dtype: Any) -> dtypes.DType | None:
 
 def is_array(value: Any) -> bool:
     is_numpy_array = isinstance(value, np.ndarray) and value.ndim > 0
-    return is_numpy_array or isinstance(value, (torch.Tensor, list, tuple))
+    return is_numpy_array or isinstance(value, (torch.Tensor, StandIn, list, tuple))
 
 
 def real(name: str, what: str, value: Any) -> float:

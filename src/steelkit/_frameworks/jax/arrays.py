@@ -42,6 +42,10 @@ class JaxLibrary(Library):
         kind = self, array.dtype, array.weak_type, _count_devices(array), jax.enable_x64.value
         return kind, array.shape, ()
 
+    def is_watched(self, array: Array) -> bool:
+        """Only XLA can run kernels on its arrays."""
+        return True
+
     def check(self, array: Array) -> None:
         parse_dtype(array.dtype)
         if (count := _count_devices(array)) > 1:

@@ -7,11 +7,13 @@ also gives the host's address of an array that is on Apple's GPU, where DLPack w
 import ctypes
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from steelkit._frameworks.arguments import register
+from steelkit._frameworks.mlx.tracers import may_have_tracer
 from steelkit._ir.dtypes import DType, parse_dtype
 from steelkit._ir.library import CPU, UNCACHED, Array, ArraySignature, Device, Library
 from steelkit._ir.view import Shape, View
@@ -40,7 +42,7 @@ def _empty(shape: Shape, element: np.dtype, dtype: mx.Dtype) -> Array:
 
 class MlxLibrary(Library):
     name = "MLX"
-    is_mutable = False
+    is_mutable, hides_watching = False, True
 
     def signature(self, array: Array) -> ArraySignature:
         try:
@@ -48,6 +50,12 @@ class MlxLibrary(Library):
         except ValueError:
             return UNCACHED
         return array.dtype, array.shape, memoryview(array).strides or ()
+
+    def is_watched(self, array: Array) -> bool:
+        return may_have_tracer([array])
+
+    def dtype(self, dtype: DType) -> Any:
+        return _mlx_dtype(dtype)
 
     def check(self, array: Array) -> None:
         parse_dtype(array.dtype)

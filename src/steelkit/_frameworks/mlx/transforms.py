@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import mlx.core as mx
 
 from steelkit._frameworks.arguments import without_arrays
+from steelkit._frameworks.mlx.tracers import may_have_tracer
 from steelkit._frameworks.plain import kept_for, program_for, pullback_of
 from steelkit._frameworks.runner import Runner
 from steelkit._ops.op import Call
@@ -24,39 +25,15 @@ class _Runner(Runner):
 
     def traced_among(self, inputs: list[Any]) -> tuple[int, ...]:
         """MLX asks for the gradients of all inputs, and counts on laziness to drop the needless."""
-        if not _tracers_show():
-            return self._floats
-        if not self._floats or not _has_tracer([inputs[at] for at in self._floats]):
+        if not self._floats or not may_have_tracer([inputs[at] for at in self._floats]):
             return ()
-        return tuple(at for at in self._floats if _has_tracer([inputs[at]]))
+        return tuple(at for at in self._floats if may_have_tracer([inputs[at]]))
 
     def record(self, call: Call, traced: tuple[int, ...]) -> Any:
         return _record(call, traced)
 
     def prepare(self, call: Call) -> Callable[[list[Any]], Any]:
         return program_for(call).run
-
-
-def _has_tracer(arrays: Sequence[mx.array]) -> bool:
-    """MLX has no way to ask, but refuses to evaluate a tracer in the background."""
-    try:
-        mx.async_eval([mx.stop_gradient(array, stream=mx.cpu) for array in arrays])
-    except ValueError:
-        return True
-    return False
-
-
-@functools.cache
-def _tracers_show() -> bool:
-    """That refusal is no promise, and without it every gradient would silently be zero."""
-    seen = []
-
-    def look(x: mx.array) -> mx.array:
-        seen.append(_has_tracer([x]))
-        return x
-
-    mx.grad(look)(mx.array(0.0))
-    return all(seen)
 
 
 def _record(call: Call, wanted: tuple[int, ...]) -> Any:

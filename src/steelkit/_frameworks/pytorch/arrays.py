@@ -6,7 +6,7 @@ import math
 import mmap
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 
 from steelkit import _threads
 from steelkit._frameworks.arguments import register
+from steelkit._frameworks.pytorch import indexing
 from steelkit._ir.dtypes import DType, parse_dtype
 from steelkit._ir.library import (
     CPU,
@@ -191,6 +192,16 @@ class TorchLibrary(Library):
         kind = array.dtype, array.device, address % 16, is_lazy, is_recorded
         return kind, shape, array.stride()
 
+    def is_watched(self, array: Array) -> bool:
+        is_recorded = array.requires_grad and _is_grad_enabled()
+        return is_recorded or is_transforming() or self.signature(array) is UNCACHED
+
+    def mode(self) -> Hashable:
+        return _is_grad_enabled(), is_transforming()
+
+    def dtype(self, dtype: DType) -> Any:
+        return _DTYPES[dtype]
+
     def exchange(self, kind: type) -> Exchange | None:
         if kind not in _USUAL_TYPES:
             return None
@@ -257,16 +268,25 @@ class TorchLibrary(Library):
     def permute(self, array: Array, order: Shape) -> Array:
         return array.permute(order)
 
-    def begin_write(self, array: Array) -> None:
-        if array.is_inference() and not torch.is_inference_mode_enabled():
+    def subscript(self, array: Array, key: tuple[Any, ...]) -> Array:
+        return indexing.subscript(array, key)
+
+    def can_view(self, array: Array, shape: Shape) -> bool:
+        return indexing.can_view(array, shape)
+
+    def put(self, target: Array, rows: Array, source: Array) -> None:
+        indexing.put(target, rows, source)
+
+    def begin_write(self, name: str, *arrays: Array) -> None:
+        if not torch.is_inference_mode_enabled() and any(map(torch.Tensor.is_inference, arrays)):
             raise ValueError(
-                "out is an inference tensor, which cannot be written outside torch.inference_mode; "
-                "make the call inside it, or pass a clone"
+                f"{name} is an inference tensor, which cannot be written outside "
+                "torch.inference_mode; make the call inside it, or pass a clone"
             )
-        if array._is_zerotensor():
-            raise ValueError("out is a ZeroTensor, which is read-only; pass a clone")
+        if any(map(torch.Tensor._is_zerotensor, arrays)):
+            raise ValueError(f"{name} is a ZeroTensor, which is read-only; pass a clone")
         # So that autograd notices if it had saved the old values.
-        torch.autograd.graph.increment_version(array)
+        torch.autograd.graph.increment_version(arrays)
 
     def assign(self, target: Array, source: Array) -> None:
         target.copy_(source)

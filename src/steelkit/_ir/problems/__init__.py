@@ -4,8 +4,9 @@ No axis of a Problem is empty, and no output overlaps itself or an input. A Grap
 values in the dtypes of the Views it is paired with, so a kernel only loads, applies it, and stores.
 """
 
+import functools
 from collections.abc import Callable, Iterator
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import fields, is_dataclass
 from typing import Any, TypeAlias
 
 from steelkit._ir.expr.graph import Graph
@@ -22,7 +23,7 @@ from steelkit._ir.problems.losses import LossGradientProblem, LossProblem
 from steelkit._ir.problems.maps import MapProblem, Placement
 from steelkit._ir.problems.products import BlockMasks, BlockScales, ProductProblem, Segments, Totals
 from steelkit._ir.problems.rows import RowProblem
-from steelkit._ir.view import Iota, Scalar, View
+from steelkit._ir.view import Iota, Layout, Scalar, View
 
 __all__ = [
     "AttentionGradientProblem",
@@ -68,16 +69,24 @@ Problem: TypeAlias = (
 )
 
 
-def with_operands(item: Any, change: Callable[[Any], Any]) -> Any:
-    """A Problem with `change` applied to each of its Views and Iotas."""
-    if isinstance(item, View | Iota):
+def with_operands(item: Any, change: Callable[[Any], Any], kinds: Any = Layout) -> Any:
+    """A Problem with `change` applied to each operand of some kinds: by default not Scalars."""
+    if isinstance(item, kinds):
         return change(item)
     if type(item) is tuple:
-        return tuple(with_operands(part, change) for part in item)
-    if is_dataclass(item) and not isinstance(item, Graph | Fold | type):
-        parts = {x.name: with_operands(getattr(item, x.name), change) for x in fields(item)}
-        return replace(item, **parts)
+        return tuple([with_operands(part, change, kinds) for part in item])
+    if names := _fields_of(type(item)):
+        return type(item)(*[with_operands(getattr(item, name), change, kinds) for name in names])
     return item
+
+
+def _find_fields(kind: type) -> tuple[str, ...]:
+    """Of a Problem or one of its parts. Nothing for a type that holds no operands."""
+    holds_operands = is_dataclass(kind) and kind not in (Graph, Fold, View, Iota, Scalar)
+    return tuple(field.name for field in fields(kind)) if holds_operands else ()
+
+
+_fields_of: Callable[[type], tuple[str, ...]] = functools.cache(_find_fields)
 
 
 def operands_in(item: Any) -> Iterator[View | Scalar]:
@@ -87,5 +96,6 @@ def operands_in(item: Any) -> Iterator[View | Scalar]:
     elif isinstance(item, tuple):
         for part in item:
             yield from operands_in(part)
-    elif is_dataclass(item) and not isinstance(item, Graph):
-        yield from operands_in(tuple(getattr(item, field.name) for field in fields(item)))
+    else:
+        for name in _fields_of(type(item)):
+            yield from operands_in(getattr(item, name))

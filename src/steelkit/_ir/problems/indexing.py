@@ -71,13 +71,15 @@ class TakeProblem:
 class TargetProblem:
     """On the CPU, a ValueError unless each target is below `classes`, or is the ignored one.
 
+    With none to ignore, the targets are indices, and may also count back from the end.
+
     A GPU cannot raise without waiting, so it does nothing. The loss is NaN for such a target.
     """
 
     what: str  # in the error
     targets: View  # of one axis
     classes: int
-    ignored: Scalar
+    ignored: Scalar | None
 
     @property
     def outputs(self) -> tuple[View, ...]:

@@ -53,7 +53,7 @@ class MapProblem:
         if placement:
             if only_views(merged)[-1].strides[-1]:
                 merged = [item.insert_axis(-1) for item in merged]
-            placement = Placement(*only_views([merged.pop()]), placement.target)
+            placement = Placement(only_views([merged.pop()])[0], placement.target)
         views = only_views(merged[len(inputs) :])
         return cls(function, tuple(merged[: len(inputs)]), views, placement)
 

@@ -14,9 +14,9 @@ from steelkit._ir.expr.arrays import as_function, read
 from steelkit._ir.expr.derivatives import has_gate, pull_back, zero_like
 from steelkit._ir.expr.expressions import Expression, constant
 from steelkit._ir.expr.graph import Graph
+from steelkit._ir.layouts import are_apart, relocate
 from steelkit._ir.problems import Fold, Problem, ReduceProblem, RowProblem
 from steelkit._ir.view import AnyOperand, Operand, View
-from steelkit._ops.tape.layouts import are_apart, relocate
 from steelkit._runtime.builder import Builder
 
 Assignments: TypeAlias = Sequence[tuple[View, Expression]]

@@ -1,4 +1,4 @@
-"""The check of a loss's targets."""
+"""The check of a loss's targets, and of the indices of a stand-in."""
 
 from dataclasses import replace
 
@@ -13,7 +13,8 @@ from steelkit._ir.problems import TargetProblem
 
 
 def add_to(plan: Plan, problem: TargetProblem) -> None:
-    error = f"{problem.what} has {{}} at position {{}}, but must be from 0 to {{}}, or ignore_index"
+    allowed = "0 to {2}, or ignore_index" if problem.ignored else "-{3} to {2}"
+    error = f"{problem.what} has {{0}} at position {{1}}, but must be from {allowed}"
     launch = check_targets(
         1, 1, problem.targets.size, problem.classes, problem.targets, problem.ignored
     )
@@ -22,11 +23,12 @@ def add_to(plan: Plan, problem: TargetProblem) -> None:
 
 @kernel
 def check_targets(
-    item: Value, size: Value, classes: Value, targets: Tensor, ignored: Uniform
+    item: Value, size: Value, classes: Value, targets: Tensor, ignored: Uniform | None
 ) -> None:
     for position in loop(0, size):
         target = targets[position].load()
         wide = target.to(DType.int64)
-        is_ignored = (wide == ignored.load()) & ((wide >= 0) | target.dtype.is_signed)
-        with when((target.to(DType.uint64) >= classes.to(DType.uint64)) & ~is_ignored):
-            fail(0, target, position, classes - 1)
+        is_allowed = (wide < 0) & (wide >= -classes) if ignored is None else wide == ignored.load()
+        is_allowed &= (wide >= 0) | target.dtype.is_signed
+        with when((target.to(DType.uint64) >= classes.to(DType.uint64)) & ~is_allowed):
+            fail(0, target, position, classes - 1, classes)

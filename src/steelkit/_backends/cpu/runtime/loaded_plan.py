@@ -27,14 +27,14 @@ from steelkit._sizes import at_least, deferred, packed
 _MAX_KEPT_ARENA = 64 << 20
 
 
-def load(plan: Plan, library: Library) -> Step:
+def load(plan: Plan, library: Library, can_restart: bool = True) -> Step:
     """Deferred, if the Plan has Sizes."""
     arena, operands = plan.arena(), {x.slot: x for each in plan.launches for x in each.operands()}
     readings = [reading_of(operand, arena, library) for operand in operands.values()]
     positions = {slot: at for at, slot in enumerate(operands)}
     jobs = [launch.job(positions) for launch in plan.launches]
     words, starts = entry.script_words(readings, jobs, arena.size)
-    loaded = LoadedPlan(plan, library, starts)
+    loaded = LoadedPlan(plan, library, starts, can_restart)
     loaded.fill_in(words)
     spare_items = functools.reduce(at_least, (x.items - x.grain for x in plan.launches), 0)
     return deferred(functools.partial, loaded.run, packed(words), spare_items, arena.size)
@@ -43,13 +43,14 @@ def load(plan: Plan, library: Library) -> Step:
 class LoadedPlan:
     """What the scripts of one class of shapes share. It reads no size from the launches."""
 
-    def __init__(self, plan: Plan, library: Library, starts: list[int]) -> None:
+    def __init__(self, plan: Plan, library: Library, starts: list[int], can_restart: bool) -> None:
         self.launches, self._target, self._library = plan.launches, plan.hardware, library
         self._enter, self._address = built_in(entry.follow_script), library.address
         self._starts = starts  # of the jobs, in words
         # A launch whose items are counted at run time may never have any, so its compile waits.
+        # The run that needs it stops, and starts again.
         self._compiled = [
-            launch.compile(self._target) if launch.count is None else launch.loaded(self._target)
+            (launch.loaded if launch.count and can_restart else launch.compile)(self._target)
             for launch in plan.launches
         ]
         self._has_late_compiles = None in self._compiled
@@ -59,7 +60,6 @@ class LoadedPlan:
         script = self._updated(script) if self._has_late_compiles else script
         pool = pool_for(self._library) if spare_items else None
         threads, block = pool.address if pool else 0, _memory.block
-        # No Problem writes its inputs, so a run that stops for a compile can simply start again.
         while outcome := self._enter(script, slots, self._address, block, threads):
             if isinstance(outcome, bytes):
                 self._compile_or_raise(outcome)

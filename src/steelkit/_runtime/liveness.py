@@ -26,17 +26,24 @@ def slots_in(item: Any) -> Iterator[int]:
 
 def drop_needless(builder: Builder) -> set[int]:
     """Returns the slots that are still in use."""
-    live, needed = {result.slot for result in builder.results}, []
-    for problem in reversed(builder.problems):
-        kept = [number for number, view in enumerate(problem.outputs) if view.slot in live]
-        if kept or isinstance(problem, TargetProblem):
-            needed.append(_with_outputs(problem, kept))
-            live.update(slots_in(needed[-1]))
-    builder.problems = needed[::-1]
+    live = {result.slot for result in builder.results}
+    builder.problems = [*needed_problems(builder.problems, live).values()]
     builder.allocations = {
         x: view if x in live else None for x, view in builder.allocations.items()
     }
     return live
+
+
+def needed_problems(problems: Sequence[Problem], live: set[int]) -> dict[int, Problem]:
+    """By position, those that the slots in `live` depend on. That gains the slots that they use."""
+    needed = {}
+    for at, problem in reversed([*enumerate(problems)]):
+        kept = [number for number, view in enumerate(problem.outputs) if view.slot in live]
+        if kept or isinstance(problem, TargetProblem):
+            is_whole = len(kept) == len(problem.outputs)
+            needed[at] = problem if is_whole else _with_outputs(problem, kept)
+            live.update(slots_in(needed[at]))
+    return dict(reversed(needed.items()))
 
 
 def _with_outputs(problem: Problem, kept: Sequence[int]) -> Problem:

@@ -1,0 +1,119 @@
+"""A recorded function, run on the arrays of a call."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from steelkit import _backends
+from steelkit._backends.plan import Step
+from steelkit._frameworks.compiler.recorder import Recorder, Result
+from steelkit._frameworks.compiler.trees import map_leaves
+from steelkit._frameworks.signatures import signer
+from steelkit._ir.library import Array
+from steelkit._runtime.fusion import Memory, Node, fuse
+from steelkit._runtime.liveness import needed_problems
+
+_MAX_OVERLAPS = 8  # patterns of overlap among the arrays, each with its own Step
+_WRITTEN = "compile: an array that the function writes to"
+_APART = frozenset[int]()
+
+
+@dataclass(frozen=True)
+class Returned:
+    """In the tree of results, the place of an array."""
+
+    slot: int
+
+
+class Replay:
+    """It holds the captured arrays, but no argument."""
+
+    def __init__(self, recorder: Recorder, count: int, returned: Callable[[list[Any]], Any]):
+        """There are `count` arguments. `returned` picks the results from the slots."""
+        self._library, self._device = recorder.library, recorder.device
+        self._returned, self._rest = returned, recorder.slots[count:]
+        self._given, self._temporaries = frozenset(recorder.given), recorder.temporaries
+        self._captured_slots = frozenset(slot for slot in self._given if slot >= count)
+        self._captured = [recorder.slots[slot] for slot in sorted(self._captured_slots)]
+        self._signature = self._sign()
+        self._allocators = [(x.slot, self._allocator(x)) for x in recorder.results]
+        self._results = frozenset(result.slot for result in recorder.results)
+
+        live = {*self._given, *self._results}
+        problems = needed_problems([node.problem for node in recorder.nodes], live)
+        self._nodes = [Node(x, recorder.nodes[at].calls) for at, x in problems.items()]
+        self._written = sorted(self._given & {x for node in self._nodes for x in node.writes})
+        self._not_plain = recorder.not_plain
+        self.watchers: list[Any] = []  # weak references, whose callbacks drop it
+        self._steps: dict[frozenset[int], Step] = {}
+        if self._written:
+            from steelkit._frameworks.compiler.overlaps import finder  # which loads LLVM
+
+            self._overlapping = finder(recorder.given, self._written, self._library)
+
+    def is_current(self, arguments: list[Array]) -> bool:
+        """Whether the captured arrays are still as they were traced, and none is being watched."""
+        if self._library.hides_watching and any(
+            map(self._library.is_watched, arguments + self._captured)
+        ):
+            return False
+        return not self._captured or self._sign() == self._signature
+
+    def __call__(self, arguments: list[Array]) -> Any:
+        slots, library, aliased = arguments + self._rest, self._library, _APART
+        if self._written:
+            library.begin_write(_WRITTEN, *map(slots.__getitem__, self._written))
+        originals = self._make_plain(slots) if self._not_plain else ()
+        if self._written:
+            aliased = self._overlapping(slots)
+        step = self._steps.get(aliased) or self._prepare(aliased)
+        try:
+            for slot, allocate in self._allocators:
+                slots[slot] = allocate()
+            step(slots)
+        except RuntimeError as error:
+            library.raise_if_out_of_memory(error)
+            raise
+        for slot, original in originals:
+            library.assign(original, slots[slot])
+        return self._returned(slots)
+
+    def _sign(self) -> Any:
+        return signer()(None, None, None, (), self._captured)
+
+    def _make_plain(self, slots: list[Any]) -> list[tuple[int, Array]]:
+        """Returns the arrays that their copies must be written back to."""
+        written = [(slot, slots[slot]) for slot in self._not_plain if slot in self._written]
+        for slot in self._not_plain:
+            slots[slot] = self._library.plain_copy(slots[slot])
+        return written
+
+    def _prepare(self, aliased: frozenset[int]) -> Step:
+        nodes = fuse(self._nodes, Memory(self._given, aliased, self._results))
+        used = {slot for node in nodes for slot in node.reads | node.writes} - self._results
+        temporaries = [view for slot, view in self._temporaries.items() if slot in used]
+        step = _backends.prepare_program(
+            [node.problem for node in nodes],
+            temporaries,
+            self._library,
+            self._device,
+            self._captured_slots,
+            aliased,
+        )
+        if len(self._steps) >= _MAX_OVERLAPS:
+            self._steps.clear()
+        self._steps[aliased] = step
+        return step
+
+    def _allocator(self, result: Result) -> Callable[[], Array]:
+        library, dtype = self._library, self._temporaries[result.slot].dtype
+        allocate, order = library.allocator(result.shape, dtype, self._device), result.order
+        return allocate if order is None else lambda: library.permute(allocate(), order)
+
+
+def picker(tree: Any) -> Callable[[list[Any]], Any]:
+    """A function from a call's slots to a tree of results, whose arrays are Returned."""
+    if isinstance(tree, Returned):
+        return operator.itemgetter(tree.slot)
+    return lambda slots: map_leaves(lambda x: slots[x.slot] if type(x) is Returned else x, tree)

@@ -17,6 +17,7 @@ from steelkit._frameworks.compiler.function import inlined
 from steelkit._frameworks.compiler.function import run_compiled as _run_compiled
 from steelkit._frameworks.compiler.stand_in import StandIn
 from steelkit._frameworks.compiler.trees import leaves_of
+from steelkit._frameworks.dynamo import matmul
 from steelkit._frameworks.dynamo.functions import trace_plain
 from steelkit._frameworks.outs import axes_interleave, refuse_overlap
 from steelkit._frameworks.pytorch import autocast, autograd, seeds
@@ -34,6 +35,7 @@ from steelkit._ops.op import Call, Op, call_of
 _SKIP_WITH_CALLEES = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
 for _entry in (dispatch.call, _run_compiled, elementwise.interpret, autograd.Recorded.backward):
     set_code_exec_strategy(_entry.__code__, _SKIP_WITH_CALLEES)
+matmul.register()
 
 _disable: Any = torch.compiler.disable
 _run_eagerly = _disable(dispatch.run, reason=recording.ONLY_TENSORS)

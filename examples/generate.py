@@ -1,16 +1,17 @@
-"""Generate text with SmolLM2-135M-Instruct, on steelkit's kernels.
+"""Generate text with a Llama- or Qwen-shaped model, as one compiled steelkit program.
 
     pip install ".[examples]"
-    python examples/generate.py --prompt "Why is the sky blue?"
+    python examples/generate.py --prompt "Why is the sky blue?" --prompt "Name a bird."
 
-The bfloat16 weights are multiplied as they are stored, with float32 activations. With `--bits 4`,
-each matrix is quantized as it is loaded. The same code runs on NumPy arrays and, with
-`--device cuda`, on PyTorch's CUDA tensors.
+`Model.forward` is the whole model. It runs on NumPy arrays and, with `--device cuda`, on PyTorch's
+CUDA tensors. All the prompts share each step, and a paged cache.
 """
 
 import argparse
 import importlib
+import itertools
 import json
+import math
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,6 +20,8 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 that safetensors asks it for)
 import numpy as np
 from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from safetensors import safe_open
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -28,189 +31,271 @@ import steelkit as sk
 Array = Any
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHAT = (
-    "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
-    "<|im_end|>\n<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
-)
+ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 BITS = (2, 3, 4, 5, 6, 8)
-BLOCK_SIZE = 32
+BLOCK_SIZE = 32  # of the blocks that --sparsity drops
+PAGE = 16  # tokens
 TOP_P = 0.9
 
-add = sk.op(lambda x, y: x + y)
-square = sk.op(lambda x: x * x)
-gated = sk.op(lambda up, gate: up * sk.math.silu(gate))
 
+class Checkpoint:
+    """A model's files, in a folder or on the Hugging Face Hub."""
 
-def load_config() -> dict[str, Any]:
-    return json.loads(Path(hf_hub_download(REPOSITORY, "config.json")).read_text())
+    def __init__(self, name: str = REPOSITORY) -> None:
+        self.name, self.config = name, {}
+        self.config = config = self.read("config.json")
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        self.rope = {"rope_theta": config.get("rope_theta", 1e4), "type": "default"} | rope
+        self.rope.setdefault("rope_type", self.rope["type"])
+        for what, found, known in [
+            ("model_type", config.get("model_type"), ARCHITECTURES),
+            ("hidden_act", config.get("hidden_act", "silu"), ("silu",)),
+            ("rope_type", self.rope["rope_type"], ("default", "linear", "llama3")),
+            (
+                "quantization",
+                config.get("quantization_config") or config.get("quantization"),
+                (None,),
+            ),
+        ]:
+            if found not in known:
+                raise ValueError(f"{name} has {what} {found!r}, but this example runs only {known}")
 
+    def path(self, file: str, is_needed: bool = True) -> Path | None:
+        try:
+            is_local = Path(self.name).is_dir()
+            found = Path(self.name, file) if is_local else Path(hf_hub_download(self.name, file))
+            return found.resolve(strict=True)
+        except (EntryNotFoundError, HfHubHTTPError, HFValidationError, OSError) as error:
+            if is_needed:
+                raise ValueError(f"cannot get {file} of {self.name}: {error}") from None
+            return None
 
-def read_weights(xp: Any, device: str) -> Iterator[tuple[str, Array]]:
-    path = hf_hub_download(REPOSITORY, "model.safetensors")
-    with safe_open(path, "numpy" if xp is np else "pt", device) as file:
-        for key in file.offset_keys():
-            name = key.removeprefix("model.").removesuffix(".weight")
-            # Small products are mostly overhead, so the three that read the same input become one.
-            if name.endswith("q_proj"):
-                parts = [file.get_tensor(key.replace("q_proj", f"{part}_proj")) for part in "qkv"]
-                yield name.replace("q_proj", "qkv_proj"), xp.concatenate(parts)
-            elif not name.endswith(("k_proj", "v_proj")):
-                yield name, file.get_tensor(key)
+    def read(self, file: str, is_needed: bool = True) -> dict[str, Any]:
+        path = self.path(file, is_needed)
+        return json.loads(path.read_bytes()) if path else {}
+
+    def weights(self, device: str) -> Iterator[tuple[str, Array]]:
+        shards = self.read("model.safetensors.index.json", False).get("weight_map", {})
+        for file in sorted({*shards.values()}) or ["model.safetensors"]:
+            with safe_open(
+                self.path(file), "numpy" if device == "cpu" else "pt", device
+            ) as tensors:
+                for key in tensors.offset_keys():
+                    yield (
+                        key.removeprefix("model.").removesuffix(".weight"),
+                        tensors.get_tensor(key),
+                    )
+
+    def periods(self, size: int) -> np.ndarray:
+        """Of the rotary embedding's pairs, in tokens for each radian."""
+        periods, rope = self.rope["rope_theta"] ** (np.arange(0, size, 2) / size), self.rope
+        if rope["rope_type"] == "llama3":  # which stretches only the long ones
+            turns = rope["original_max_position_embeddings"] / (2 * math.pi * periods)
+            limits = rope["low_freq_factor"], rope["high_freq_factor"]
+            return periods / np.interp(turns, limits, (1 / rope["factor"], 1))
+        return periods * (rope["factor"] if rope["rope_type"] == "linear" else 1)
+
+    def window(self, layer: int) -> int:
+        config = self.config
+        slides = config["model_type"] == "mistral" or config.get("use_sliding_window")
+        slides = slides and layer >= config.get("max_window_layers", 0)
+        if kinds := config.get("layer_types"):
+            slides = kinds[layer] == "sliding_attention"
+        return (slides and config.get("sliding_window")) or -1
+
+    def encode(self, tokenizer: Tokenizer, prompt: str) -> list[int]:
+        """As a user's turn in a chat, if the model has a template for one."""
+        settings, path = self.read("tokenizer_config.json", False), None
+        if not isinstance(template := settings.get("chat_template"), str):
+            path = self.path("chat_template.jinja", False)
+            template = path and path.read_text("utf-8")
+        if not template:
+            return tokenizer.encode(prompt).ids
+        special = {
+            x: y["content"] if isinstance(y, dict) else y
+            for x, y in settings.items()
+            if x.endswith("_token")
+        }
+        chat = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+        text = chat.from_string(template).render(
+            messages=[{"role": "user", "content": prompt}], add_generation_prompt=True, **special
+        )
+        return tokenizer.encode(text, add_special_tokens=False).ids
+
+    def last_tokens(self) -> set[int]:
+        configs = self.config, self.read("generation_config.json", False)
+        return {int(x) for each in configs for x in np.ravel(each.get("eos_token_id") or [])}
 
 
 class Model:
-    """A Llama-style decoder, with a cache of keys and values for `capacity` tokens."""
+    """On the CPU the activations are float32, whatever the weights are stored in."""
 
     def __init__(
         self,
-        config: dict[str, Any],
-        capacity: int,
+        checkpoint: Checkpoint,
         device: str = "cpu",
         sparsity: float = 0,
         bits: int | None = None,
     ) -> None:
-        self.xp = xp = np if device == "cpu" else importlib.import_module("torch")
-        self.float32, self.bits = {"dtype": xp.float32, "device": device}, bits
-        self.weights = {name: self.stored(weight) for name, weight in read_weights(xp, device)}
-        self.masks = {
-            name: self.strongest_blocks(weight, sparsity)
-            for name, weight in self.weights.items()
-            if sparsity and ".mlp." in name
-        }
+        self.checkpoint, self.device, config = checkpoint, device, checkpoint.config
+        self.xp = np if device == "cpu" else importlib.import_module("torch")
+        self.weights, self.bits, self.masks = {}, {}, {}
+        for name, weight in checkpoint.weights(device):
+            if name == "norm":
+                self.dtype = np.float32 if device == "cpu" else weight.dtype
+            if weight.ndim == 2 and bits:
+                self.bits[name] = bits if name.startswith("layers") else 8
+                weight = sk.quantize(weight, bits=self.bits[name])
+            elif weight.ndim == 2 and sparsity and ".mlp." in name:
+                self.masks[name] = self.strongest_blocks(weight, sparsity)
+            self.weights[name] = weight
+        self.head = "embed_tokens" if config.get("tie_word_embeddings") else "lm_head"
+        self.size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+        self.periods = self.array(checkpoint.periods(self.size))
+        self.step = sk.compile(self.forward)
 
-        width, epsilon = config["hidden_size"], config["rms_norm_eps"]
-        self.inverse_rms = sk.op(lambda squares: sk.math.rsqrt(squares / width + epsilon))
-        self.head_size = width // config["num_attention_heads"]
+    def forward(
+        self,
+        embeddings: Array,
+        keys: Array,
+        values: Array,
+        table: Array,
+        tokens: Array,
+        batch: Array,
+        every: bool,
+    ) -> Array:
+        """The logits after each sequence's last token, or after `every` one."""
+        count, sequences = len(tokens), len(table)
+        positions, slots = batch[: 2 * count].reshape(2, count)
+        lengths, bounds = batch[2 * count : -sequences - 1], batch[-sequences - 1 :]
+        if self.bits:
+            x = sk.dequantize(*(part[tokens] for part in embeddings), bits=8, dtype=self.dtype)
+        else:
+            x = embeddings[tokens].astype(self.dtype)
+        for number, (k, v) in enumerate(zip(keys, values, strict=True)):
+            layer = f"layers.{number}"
+            h = self.norm(f"{layer}.input_layernorm", x)
+            q, new_k, new_v = (self.heads(f"{layer}.self_attn.{y}", h, positions) for y in "qkv")
+            k.reshape(-1, *k.shape[2:])[slots] = new_k
+            v.reshape(-1, *v.shape[2:])[slots] = new_v
+            h = sk.varlen_attn(
+                q, k, v, bounds, seqused_k=lengths, block_table=table,
+                mask="causal", window_size=self.checkpoint.window(number),
+            )  # fmt: skip
+            x = x + self.linear(f"{layer}.self_attn.o_proj", h.reshape(count, -1))
+            if number == len(keys) - 1 and count > sequences and not every:
+                x = x[bounds[1:] - 1]
+            h = self.norm(f"{layer}.post_attention_layernorm", x)
+            gate, up = (self.linear(f"{layer}.mlp.{y}_proj", h) for y in ("gate", "up"))
+            x = x + self.linear(f"{layer}.mlp.down_proj", sk.math.silu(gate).astype(x.dtype) * up)
+        return self.linear(self.head, self.norm("norm", x))
 
-        frequencies = config["rope_theta"] ** -np.linspace(
-            0, 1, self.head_size // 2, endpoint=False
-        )
-        angles = np.arange(capacity)[:, None, None] * np.tile(frequencies, 2)
-        signs = np.repeat([-1, 1], self.head_size // 2)
-        self.cos = xp.asarray(np.cos(angles), **self.float32)
-        self.sin = xp.asarray(np.sin(angles) * signs, **self.float32)
+    def heads(self, name: str, x: Array, positions: Array) -> Array:
+        x = self.linear(f"{name}_proj", x).reshape(len(x), -1, 1, self.size)
+        if f"{name}_norm" in self.weights:
+            x = self.norm(f"{name}_norm", x)
+        if not name.endswith("v"):
+            x = sk.rope(x, self.size, freqs=self.periods, offset=positions)
+        return x[:, :, 0]
 
-        shape = (
-            config["num_hidden_layers"],
-            capacity,
-            config["num_key_value_heads"],
-            self.head_size,
-        )
-        self.keys, self.values = (xp.empty(shape, **self.float32) for _ in range(2))
-        self.length = 0
+    def norm(self, name: str, x: Array) -> Array:
+        return sk.rms_norm(x, self.weights[name], self.checkpoint.config["rms_norm_eps"])
 
-    def stored(self, weight: Array) -> Array | tuple[Array, Array, Array]:
-        if weight.ndim == 1:
-            return self.xp.asarray(weight, **self.float32)
-        return sk.quantize(weight, bits=self.bits) if self.bits else weight
+    def linear(self, name: str, x: Array) -> Array:
+        weight, bias = self.weights[name], self.weights.get(f"{name}.bias")
+        if name in self.bits:
+            y = sk.quantized_matmul(x, *weight, bits=self.bits[name], precision="int8")
+        elif name in self.masks:
+            y = sk.block_masked_mm(x, weight.T, BLOCK_SIZE, mask_rhs=self.masks[name])
+        else:
+            y = x @ weight.T
+        return y if bias is None else y + bias
+
+    def strongest_blocks(self, weight: Array, sparsity: float) -> Array:
+        """A block mask for `weight.T` that drops the blocks of least norm."""
+        blocks = weight.reshape(len(weight) // BLOCK_SIZE, BLOCK_SIZE, -1, BLOCK_SIZE)
+        norms = sk.reduce(np.add, blocks, 0, axis=(1, 3), prologue=np.square, dtype=np.float32)
+        return (norms > self.xp.quantile(norms, sparsity)).T
+
+    def array(self, values: Any) -> Array:
+        array = self.xp.asarray(values)
+        return array if self.device == "cpu" else array.to(self.device, non_blocking=True)
+
+    def start(self, capacities: Sequence[int]) -> None:
+        """Begin a sequence for each of `capacities`, with pages for that many tokens."""
+        config, counts = self.checkpoint.config, [math.ceil(x / PAGE) for x in capacities]
+        free, self.lengths = itertools.count(), [0] * len(counts)
+        self.pages = [[next(free) for _ in range(count)] for count in counts]
+        self.table = self.array([own + [0] * (max(counts) - len(own)) for own in self.pages])
+        heads = config.get("num_key_value_heads") or config["num_attention_heads"]
+        shape = config["num_hidden_layers"], sum(counts), PAGE, heads, self.size
+        dtype = np.float16 if self.bits and self.device == "cpu" else self.dtype
+        self.cache = [self.xp.empty(shape, dtype=dtype, device=self.device) for _ in "kv"]
+
+    def __call__(self, tokens: Array, counts: Sequence[int], every: bool = False) -> Array:
+        """Append `counts[n]` of the tokens to sequence n, and give the logits of the next."""
+        places = [(n, self.lengths[n] + at) for n, new in enumerate(counts) for at in range(new)]
+        slots = [self.pages[n][at // PAGE] * PAGE + at % PAGE for n, at in places]
+        self.lengths = [old + new for old, new in zip(self.lengths, counts, strict=True)]
+        batch = [*(at for _, at in places), *slots, *self.lengths, 0, *itertools.accumulate(counts)]
+        embeddings = self.weights["embed_tokens"]
+        return self.step(embeddings, *self.cache, self.table, tokens, self.array(batch), every)
 
     def weight_bytes(self) -> int:
         groups = (x if isinstance(x, tuple) else (x,) for x in self.weights.values())
         return sum(array.nbytes for group in groups for array in group)
 
-    def strongest_blocks(self, weight: Array, sparsity: float) -> Array:
-        """A block mask for `weight.T` that drops the blocks of least norm."""
-        blocks = weight.reshape(len(weight) // BLOCK_SIZE, BLOCK_SIZE, -1, BLOCK_SIZE)
-        norms = sk.reduce(add, blocks, 0, axis=(1, 3), prologue=square, dtype=np.float32)
-        return (norms > self.xp.quantile(norms, sparsity)).T
-
-    def __call__(self, tokens: Sequence[int]) -> Array:
-        """Append tokens to the sequence, and return the logits of the next one."""
-        return self.logits(self.append(tokens)[-1])
-
-    def append(self, tokens: Sequence[int]) -> Array:
-        """The last layer's output for each of the new tokens."""
-        x = self.xp.asarray(self.embed(list(tokens)), **self.float32)
-        for layer in range(len(self.keys)):
-            x = self.mlp(layer, self.attention(layer, x))
-        self.length += len(tokens)
-        return x
-
-    def embed(self, tokens: list[int]) -> Array:
-        if not self.bits:
-            return self.weights["embed_tokens"][tokens]
-        words, scales, biases = self.weights["embed_tokens"]
-        rows = words.view(self.xp.int32)[tokens].view(words.dtype)  # PyTorch does little on uint32
-        return sk.dequantize(rows, scales[tokens], biases[tokens], bits=self.bits)
-
-    def logits(self, x: Array) -> Array:
-        return self.linear("embed_tokens", self.normalise("norm", x))
-
-    def normalise(self, name: str, x: Array) -> Array:
-        scale = sk.reduce(add, x, 0, -1, keepdims=True, prologue=square, epilogue=self.inverse_rms)
-        return x * scale * self.weights[name]
-
-    def linear(self, name: str, x: Array, **options: Any) -> Array:
-        if self.bits:
-            return sk.quantized_matmul(x, *self.weights[name], bits=self.bits, **options)
-        weight = self.weights[name].T
-        if name in self.masks:
-            return sk.block_masked_mm(x, weight, BLOCK_SIZE, mask_rhs=self.masks[name], **options)
-        return sk.matmul(x, weight, **options)
-
-    def attention(self, layer: int, x: Array) -> Array:
-        name, count = f"layers.{layer}", len(x)
-        new, seen = slice(self.length, self.length + count), slice(self.length + count)
-        normalised = self.normalise(f"{name}.input_layernorm", x)
-        heads = self.linear(f"{name}.self_attn.qkv_proj", normalised)
-        heads, key_heads = heads.reshape(count, -1, self.head_size), self.keys.shape[2]
-        rotated = self.rotate(heads[:, :-key_heads], new)
-        self.keys[layer, new] = rotated[:, -key_heads:]
-        self.values[layer, new] = heads[:, -key_heads:]
-
-        by_position = (rotated[:, :-key_heads], self.keys[layer, seen], self.values[layer, seen])
-        by_head = (array.swapaxes(0, 1)[None] for array in by_position)
-        mixed = sk.scaled_dot_product_attention(*by_head, mask="causal")
-        mixed = mixed[0].swapaxes(0, 1).reshape(count, -1)
-        return self.linear(f"{name}.self_attn.o_proj", mixed, epilogue=add, operands=(x,))
-
-    def rotate(self, x: Array, positions: slice) -> Array:
-        """The rotary position embedding."""
-        half = self.head_size // 2
-        swapped = self.xp.concatenate((x[..., half:], x[..., :half]), -1)
-        return x * self.cos[positions] + swapped * self.sin[positions]
-
-    def mlp(self, layer: int, x: Array) -> Array:
-        name = f"layers.{layer}"
-        normalised = self.normalise(f"{name}.post_attention_layernorm", x)
-        gate = self.linear(f"{name}.mlp.gate_proj", normalised)
-        hidden = self.linear(f"{name}.mlp.up_proj", normalised, epilogue=gated, operands=(gate,))
-        return self.linear(f"{name}.mlp.down_proj", hidden, epilogue=add, operands=(x,))
-
 
 def sample(xp: Any, logits: Array, temperature: float, rng: np.random.Generator) -> int:
     """A draw from the likeliest tokens that together hold TOP_P of the probability."""
-    if temperature == 0:
-        return int(logits.argmax())
-    chances = sk.softmax((logits - sk.max(logits)) / temperature)
+    logits = xp.asarray(logits, dtype=xp.float32)
+    chances = xp.exp((logits - logits.max()) / temperature)
+    chances /= chances.sum()
     # Rarer tokens cannot hold 1 - TOP_P between them, so they need not be sorted.
     [candidates] = xp.where(chances >= (1 - TOP_P) / len(chances))
     ranked = candidates[xp.argsort(-chances[candidates])]
-    mass = sk.cumsum(chances[ranked])
-    kept_mass = mass[int(sk.sum(mass < TOP_P))]
-    return int(ranked[int(sk.sum(mass < kept_mass * rng.random()))])
+    mass = chances[ranked].cumsum(0)
+    kept_mass = mass[int((mass < TOP_P).sum())]
+    return int(ranked[int((mass < kept_mass * rng.random()).sum())])
 
 
 def generate(
-    model: Model, prompt: Sequence[int], steps: int, temperature: float, seed: int | None = None
-) -> Iterator[int]:
-    rng = np.random.default_rng(seed)
-    tokens = prompt
-    for _ in range(steps):
-        tokens = [sample(model.xp, model(tokens), temperature, rng)]
-        yield tokens[0]
+    model: Model,
+    prompts: Sequence[Sequence[int]],
+    steps: int,
+    temperature: float,
+    seed: int | None = None,
+) -> Iterator[list[int]]:
+    """At each step, a token for each prompt."""
+    rng, counts, queued = np.random.default_rng(seed), [*map(len, prompts)], []
+    model.start([count + steps for count in counts])
+    tokens = model.array([token for prompt in prompts for token in prompt])
+    for step in range(steps):
+        logits, counts = model(tokens, counts), [1] * len(prompts)
+        if temperature:
+            tokens = model.array([sample(model.xp, row, temperature, rng) for row in logits])
+        else:
+            tokens = logits.argmax(-1)
+        queued.append(tokens)
+        # Reading a token waits for the GPU, so it is given a few steps at a time.
+        if model.device == "cpu" or step % 16 == 0 or step == steps - 1:
+            yield from (each.tolist() for each in queued)
+            queued.clear()
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--prompt", required=True)
+    parser.add_argument(
+        "--prompt", required=True, action="extend", nargs="+", help="may be repeated"
+    )
+    parser.add_argument("--model", default=REPOSITORY, help="a name on the Hub, or a folder")
     parser.add_argument(
         "--temperature", type=float, default=0.2, help="0 picks the likeliest token"
     )
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     smaller = parser.add_mutually_exclusive_group()
     smaller.add_argument("--sparsity", type=float, default=0, help="share of MLP blocks to drop")
-    smaller.add_argument("--bits", type=int, choices=BITS, help="quantize the weights to this many")
+    smaller.add_argument("--bits", type=int, choices=BITS, help="quantize the layers to this many")
     parser.add_argument("--max-tokens", type=int, default=256)
     parser.add_argument("--seed", type=int)
     options = parser.parse_args()
@@ -223,29 +308,43 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
-def main() -> None:
-    options = parse_arguments()
-    config = load_config()
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    prompt = tokenizer.encode(CHAT.format(prompt=options.prompt)).ids
-    capacity, limit = len(prompt) + options.max_tokens, config["max_position_embeddings"]
-    if capacity > limit:
-        raise SystemExit(f"the prompt and --max-tokens make {capacity} tokens, but {limit} fit")
-    model = Model(config, capacity, options.device, options.sparsity, options.bits)
+def main(options: argparse.Namespace) -> None:
+    checkpoint = Checkpoint(options.model)
+    tokenizer, last_tokens = (
+        Tokenizer.from_file(str(checkpoint.path("tokenizer.json"))),
+        checkpoint.last_tokens(),
+    )
+    prompts = [checkpoint.encode(tokenizer, prompt) for prompt in options.prompt]
+    capacity = max(map(len, prompts)) + options.max_tokens
+    if capacity > (limit := checkpoint.config["max_position_embeddings"]):
+        raise ValueError(f"a prompt and --max-tokens make {capacity} tokens, but {limit} fit")
+    if not all(prompts):
+        raise ValueError("a prompt has no tokens")
+    model = Model(checkpoint, options.device, options.sparsity, options.bits)
 
+    # The first answer is shown as it comes, and the others at the end.
+    answers, unfinished = [[] for _ in prompts], set(range(len(prompts)))
     stream, times = DecodeStream(skip_special_tokens=True), [time.perf_counter()]
-    for token in generate(model, prompt, options.max_tokens, options.temperature, options.seed):
+    for tokens in generate(model, prompts, options.max_tokens, options.temperature, options.seed):
         times.append(time.perf_counter())
-        print(stream.step(tokenizer, token) or "", end="", flush=True)
-        if token == config["eos_token_id"]:
+        unfinished -= {number for number in unfinished if tokens[number] in last_tokens}
+        for number in unfinished:
+            answers[number].append(tokens[number])
+        if 0 in unfinished:
+            print(stream.step(tokenizer, tokens[0]) or "", end="", flush=True)
+        if not unfinished:
             break
+    print(*(f"\n\n{tokenizer.decode(answer)}" for answer in answers[1:]), sep="")
 
-    first, *later = np.diff(times)
-    print(f"\n\n{model.weight_bytes() / 1e6:.0f} MB of weights")
-    print(f"{len(prompt)} prompt tokens in {first:.2f} s, with any compiling")
-    if later:
-        print(f"{len(later)} more at {1 / np.median(later):.1f} tokens a second (median)")
+    print(f"\n{model.weight_bytes() / 1e6:.0f} MB of weights")
+    print(f"{sum(map(len, prompts))} prompt tokens in {times[1] - times[0]:.2f} s, with compiling")
+    if len(times) > 3:  # the second step compiles too
+        rate = len(prompts) * (len(times) - 3) / (times[-1] - times[2])
+        print(f"{len(times) - 2} more steps at {rate:.1f} tokens a second")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main(parse_arguments())
+    except ValueError as error:
+        raise SystemExit(str(error)) from None

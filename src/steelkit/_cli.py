@@ -9,6 +9,7 @@ from steelkit import __version__, _cache, _info, _threads
 from steelkit._extras import require
 
 FAMILIES = (
+    "model",
     "gemm",
     "masked",
     "quantized",

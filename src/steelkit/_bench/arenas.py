@@ -26,6 +26,7 @@ Timer: TypeAlias = Callable[[], float]  # runs a stint of calls, and gives the s
 
 _INTEGER_SPREAD = 20
 _HOPELESS_FACTOR = 5
+_FEWEST_ROUNDS, _LONG_RACE_SECONDS = 3, 120
 _IDLE_CHECK_SECONDS, _IDLE_CHECKS = 0.01, 50
 _HOST_CALLS = 300  # too few to fill a GPU's queue
 
@@ -41,7 +42,7 @@ class Arena(ABC):
     COPY_BYTES: int
 
     def __init__(self, quick: bool) -> None:
-        self.is_quick, self._rounds = quick, 3 if quick else self._FULL_ROUNDS
+        self.is_quick, self._rounds = quick, _FEWEST_ROUNDS if quick else self._FULL_ROUNDS
         self.roofline = Roofline(self)
 
     def normal(self, dtype: DType, *shape: int) -> Any:
@@ -61,8 +62,10 @@ class Arena(ABC):
 
     def race(self, timers: Mapping[str, Timer]) -> dict[str, list[float]]:
         """Each call's seconds in each round. The order is shuffled, as each affects the next."""
-        samples = defaultdict(list)
-        for _ in range(self._rounds):
+        samples, stop = defaultdict(list), time.perf_counter() + _LONG_RACE_SECONDS
+        for number in range(self._rounds):
+            if number >= _FEWEST_ROUNDS and time.perf_counter() > stop:
+                break
             for name in random.sample(list(timers), len(timers)):
                 samples[name].append(timers[name]())
             # A peer far behind another cannot matter, and may take minutes.

@@ -14,7 +14,8 @@ from steelkit._bench.cases.groups import (
     shape_groups,
 )
 from steelkit._bench.contenders import is_installed
-from steelkit._bench.trials import folded, from_memory, serving, training, variants
+from steelkit._bench.decoder import LLAMA_1B, SMOLLM2
+from steelkit._bench.trials import folded, from_memory, models, serving, training, variants
 from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.experts import sorted_experts
 from steelkit._bench.trials.folds import along_axis, tiny_call
@@ -72,7 +73,11 @@ _WITH_TORCH = [
     *group("training", "Layer, both passes", training.layer, (F32, (1024, 1024, 1024))),
 ]
 
+_MODELS = [(sizes, bits) for sizes in (SMOLLM2, LLAMA_1B) for bits in (None, 8, 4)]
+
 CASES = [
+    *group("model", "Decoding a model", models.decoding, *_MODELS),
+    *group("model", "A model's prompt", models.prompt, *((*model, 512) for model in _MODELS)),
     *group(
         "gemm",
         "GEMM, float32",
@@ -240,6 +245,7 @@ CASES = [
     *(_WITH_TORCH + shape_groups(F32) if _HAS_TORCH else ()),
     *group("host", "16 elements", tiny_call, *((F32, 16, x) for x in ("sum", "max", "cumsum"))),
     *group("host", "16 elements", tiny_product, (F32, cube(4))),
+    *group("host", "Compiled calls", models.overhead, (1,), (48,)),
     *group("host", "Beside a busy process", beside_busy_process, *_CROWDED),
     *group(
         "host",

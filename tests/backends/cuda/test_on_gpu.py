@@ -188,6 +188,15 @@ def test_attentions_gradients_have_the_same_bits_under_contention(mask):
         assert all(map(torch.equal, got, first))
 
 
+def test_ragged_gradients_have_the_same_bits_under_contention():
+    inputs = randn(4, 20000, 12, 128, dtype=torch.bfloat16)
+    bounds = torch.randint(20001, (41,), device="cuda").sort().values
+    options = {"attend": sk.varlen_attn, "cu_seq_q": bounds, "mask": "causal"}
+    first = attention_gradients(*inputs, **options)
+    for got in under_contention(lambda: attention_gradients(*inputs, **options)):
+        assert all(map(torch.equal, got, first))
+
+
 @pytest.mark.parametrize(
     ("shape", "gibibytes"),
     [((65537, 1, 4, 16), 1), ((1, 65537, 4, 16), 1), ((4100, 32, 128, 128), 40)],

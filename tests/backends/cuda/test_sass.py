@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 from support.backends import swept
-from support.cuda_plans import H100, bf16, e4m3, f32, plan_of, u32
+from support.cuda_plans import H100, backward_plan_of, bf16, e4m3, f32, plan_of, u32
 from triton import knobs
 
 import steelkit as sk
@@ -53,3 +53,14 @@ def test_the_careful_path_does_not_slow_the_mainloop(tmp_path, head_dim):
     assert 0 < 2 * code.count("WARPGROUP.DEPBAR") < code.count("HGMMA")
     # Once ptxas has given up uniform registers, it copies every address to one before each use.
     assert code.count("R2UR") < 200
+
+
+def test_attentions_backward_does_not_serialise_its_products(tmp_path):
+    """With heads of 128, both passes use nearly every register."""
+    q = bf16(4, 16, 4096, 128)
+    launches = backward_plan_of(H100, q, q, q, mask="causal").launches
+    by_queries, by_keys = (x for x in launches if x.kernel.__name__ == "sm90_attention_gradients")
+    assert by_queries.arguments["TRAITS"].holds_rows
+    for launch in (by_queries, by_keys):
+        code = machine_code(launch, tmp_path)
+        assert 0 < 2 * code.count("WARPGROUP.DEPBAR") < code.count("HGMMA")

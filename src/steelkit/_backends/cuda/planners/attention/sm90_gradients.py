@@ -48,7 +48,12 @@ def _choose_tiling(each: Pass, has_parts: bool) -> tuple[int, GradientTraits]:
         stages = 4 if each.mirrored else 3
         return keys, GradientTraits(swept_stages=stages, staged=1, holds_rows=True)
     stages, staged = 3 if each.mirrored else 4, 1 if has_parts else 2
-    return keys, GradientTraits(swept_stages=stages, staged=staged, holds_rows=False)
+    # dq's products are bound by reads of shared memory, so it holds its rows if nothing else needs
+    # those registers.
+    attention = each.attention
+    is_plain = not (attention.has_mask or attention.score_mod or attention.dropout)
+    holds_rows = is_plain and not each.mirrored
+    return keys, GradientTraits(swept_stages=stages, staged=staged, holds_rows=holds_rows)
 
 
 def plan_pass(plan: Plan, each: Pass) -> None:

@@ -89,7 +89,9 @@ def locate_tile(layout, order, number, lanes, ROWS: tl.constexpr, LAST_FIRST: tl
         sequence = sequence_of(layout, batch)
         row_tiles = (sequence.rows + (ROWS - 1)) // ROWS
         own = number - read_field(layout, FIRST_TILE, batch).to(number.dtype) * order.packs
-        together = tl.minimum(order.in_l2 // (sequence.keys + 1) + 1, order.packs)
+        fitting = tl.minimum(order.in_l2 // (sequence.keys + 1) + 1, order.packs)
+        # Groups are equal, since a small last one would start its longest tiles too late.
+        together = tl.cdiv(order.packs, order.packs // fitting)
         pack, row_tile = swizzled(own, order.packs, row_tiles, together)
     return batch, pack, row_tiles - 1 - row_tile if LAST_FIRST else row_tile
 

@@ -187,6 +187,9 @@ def _sweep(
     CONSUMER: gl.constexpr,
 ):
     LAYOUT: gl.constexpr = accumulator_layout(TILE.keys)
+    # The own rows' slot is free only after a tile's last step. The first sums of the next tile
+    # need no rows, so they run while those arrive. With dropout, that would make the loop spill.
+    WAITS_LATE: gl.constexpr = TILE.mirrored and not TRAITS.holds_rows and FUNCTIONS.draw is None
     # The first step multiplies whatever shared memory holds, and its sums are dropped.
     sums = (zeros_for(work.k.buffers[0]),)
     if TILE.mirrored:
@@ -199,7 +202,8 @@ def _sweep(
     corner = Corner((zero, zero), zero, 0)  # of the sums
     while tile.steps > 0:
         own = iteration * CONSUMERS + CONSUMER
-        wait_for(work.q, own)
+        if not WAITS_LATE:
+            wait_for(work.q, own)
         if not TILE.mirrored:
             statistics = statistics_of(work.q, own, LAYOUT, 0)
             is_shifted = any_in_warp(gl.max((statistics.shift != 0).to(gl.int32), 1))
@@ -215,6 +219,8 @@ def _sweep(
                 rows = _rows(work, recomputed(own))
             take_turn(work, step + 1, CONSUMER)
             pending_sums = _start_sums(work, terms, sums, step - 1)
+            if WAITS_LATE:
+                wait_for(work.q, recomputed(own), done == 0)
             pending_scores = _start_product(rows[0], work.k, step, TILE)
             # The factors' registers are needed for the second product.
             sums = hopper.warpgroup_mma_wait(1, pending_sums)[: len(sums)]

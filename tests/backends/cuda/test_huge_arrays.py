@@ -4,6 +4,7 @@ Results are held to float64 on both sides of each offset at which 32 bits would 
 and scans are of small integers, so nothing is rounded but the result.
 """
 
+import bisect
 import dataclasses
 import gc
 import operator
@@ -341,6 +342,67 @@ def test_the_gradients_for_very_many_queries():
 def test_the_gradients_for_very_many_keys():
     x = normal(beyond(4 * 1024 * 128, 5), 4, 1024, 128)
     check_attention_gradients(normal(len(x) - 1, 4, 64, 128), x[:-1], x[1:, ..., :64])
+
+
+def ragged_bounds(tokens, row, usual):
+    """A sequence of `usual` tokens lies across each mark, and others of one token beside it."""
+    edges = {0, tokens, *range(0, tokens, usual)}
+    for mark in MARKS:
+        first = mark // row - usual // 2
+        edges -= set(range(first, first + usual))
+        edges |= {first - 1, first, first + usual, first + usual + 1}
+    return sorted(edge for edge in edges if edge <= tokens)
+
+
+def sequences_near_marks(bounds, row):
+    numbers = {bisect.bisect(bounds, token) - 1 for token in near_marks(bounds[-1], row)}
+    numbers |= {number - 1 for number in numbers if number}
+    return [slice(*bounds[number : number + 2]) for number in sorted(numbers)]
+
+
+def causal_sequence(*arrays):
+    """Each is (tokens, heads, head size), with one key head."""
+    q, k, v = (x.swapaxes(0, 1) for x in arrays)
+    seen = torch.ones(q.shape[1], k.shape[1], dtype=bool, device=DEVICE)
+    return plain_attention(q, k, v, seen.tril(k.shape[1] - q.shape[1])).swapaxes(0, 1)
+
+
+@on_both
+def test_very_many_packed_sequences():
+    q = normal(beyond(8 * 128, 500), 8, 128)
+    k, v, bounds = q[:, :1], q[:, 1:2], ragged_bounds(len(q), 8 * 128, 150)
+    got = sk.varlen_attn(q, k, v, torch.tensor(bounds, device=DEVICE), mask="causal")
+    for rows in sequences_near_marks(bounds, 8 * 128):
+        assert_near(got[rows], causal_sequence(q[rows], k[rows], v[rows]))
+
+
+@on_both
+def test_the_gradients_of_very_many_packed_sequences():
+    """The result is its own cotangent, to save memory."""
+    tokens = beyond(32 * 128, 500)
+    inputs = normal(tokens, 32, 128), normal(tokens, 1, 128), normal(tokens, 1, 64)
+    bounds = ragged_bounds(tokens, 32 * 128, 150)
+    leaves = [x.requires_grad_() for x in inputs]
+    out = sk.varlen_attn(*leaves, torch.tensor(bounds, device=DEVICE), mask="causal")
+    got = torch.autograd.grad(out, leaves, out.detach())
+    for rows in sequences_near_marks(bounds, 32 * 128):
+        if rows.stop - rows.start > 1:  # else dq and dk are 0, which gives the error no scale
+            small = [x[rows].detach().double().requires_grad_() for x in inputs]
+            want = torch.autograd.grad(causal_sequence(*small), small, out[rows].detach().double())
+            for gradient, exact in zip(got, want, strict=True):
+                assert_near(gradient[rows], exact)
+
+
+@on_both
+@pytest.mark.parametrize("queries", [1, 100])
+def test_very_many_pages(queries):
+    pool = normal(beyond(16 * 128), 16, 1, 128)
+    q, k, v = normal(queries, 4, 128), pool[:-1], pool[1:]
+    pages = near_marks(len(k), 16 * 128)
+    table = torch.tensor([pages], device=DEVICE)
+    bounds, lengths = table.new_tensor([0, queries]), table.new_tensor([16 * len(pages)])
+    got = sk.varlen_attn(q, k, v, bounds, seqused_k=lengths, block_table=table, mask="causal")
+    assert_near(got, causal_sequence(q, *(pick(x, 0, pages).flatten(0, 1) for x in (k, v))))
 
 
 def pieces(line):

@@ -98,7 +98,7 @@ def _add_decode(
 
     run = _run_of(problem.k, int(ceil_div(rows, tile_rows)))
     runs = problem.k.shape[1] // run.heads
-    splits, merges = pieces.in_splits(plan, problem, table, most_queries, runs)
+    splits, merges = pieces.in_splits(plan, problem, table, most_queries, runs, run.heads)
     partials = merges and plan.temporary(
         (merges.most, heads, most_queries, value_dim + 2), traits.dtype
     )
@@ -110,11 +110,14 @@ def _add_decode(
         * run.row_tiles
         * (head_dim + value_dim)
     )
-    outputs = Epilogue.arguments(problem)
+    outputs, most_items = (
+        Epilogue.arguments(problem),
+        ENOUGH_ITEMS if table else batch * runs * splits.most,
+    )
     launch = decode(
         splits.items,
         # Splits are about equal, and each prefetches the start of the next.
-        plan.grain(ENOUGH_ITEMS if table else batch * runs * splits.most, work),
+        1 if table and work >= MIN_TASK_WORK else plan.grain(most_items, work),
         splits.argument,
         ScoreMatrix.arguments(problem, table),
         problem.scale,

@@ -20,7 +20,7 @@ from steelkit._ir.problems import AttentionProblem
 from steelkit._ir.view import View
 from steelkit._sizes import at_least, at_most
 
-_MIN_SPLIT_KEYS = 256
+_MIN_SPLIT_KEYS = 256  # of all the heads of a run together
 _FIELDS = 3  # of an entry of a list: the sequence, the entry of its first piece, and their count
 
 
@@ -98,6 +98,7 @@ def in_splits(
     table: View | None,
     most_queries: int,
     runs: int,
+    run_heads: int,
 ) -> tuple[Pieces, Pieces | None]:
     """The splits of sequences that have up to `most_queries`, with an item for each of the `runs`.
 
@@ -105,11 +106,12 @@ def in_splits(
     splits depend on the arguments alone, so the bits do not depend on the thread count.
     """
     batch, heads = problem.batch, problem.q.shape[1]
+    least = round_up(ceil_div(_MIN_SPLIT_KEYS, run_heads), KEY_TILE)
     if table is None:
         (lowest, highest), queries = problem.diagonals, problem.q.shape[2]
         seen = at_least(at_most(highest + queries, problem.most_keys) - at_least(lowest, 0), 1)
         wanted = ceil_div(ENOUGH_ITEMS, batch * runs)
-        keys = round_up(at_least(ceil_div(seen, wanted), _MIN_SPLIT_KEYS), KEY_TILE)
+        keys = round_up(at_least(ceil_div(seen, wanted), least), KEY_TILE)
         splits = Pieces.alike(batch, runs, ceil_div(seen, keys))
         merges = Pieces(batch * heads, (None, (batch, heads, 1)), batch * splits.most)
         return splits, merges if splits.most > 1 else None
@@ -118,7 +120,7 @@ def in_splits(
     most, most_merged = batch + wanted, 2 * wanted
     shapes = (most, _FIELDS), (1,), (1,)
     entries, items, merged = (plan.temporary(shape, DType.int64) for shape in shapes)
-    sizes = batch, most_queries, wanted, runs, heads
+    sizes = batch, most_queries, wanted, least, runs, heads
     layout = KVLayout.arguments(problem, table)
     plan.launches.append(list_splits(1, 1, sizes, layout, entries, (items, merged)))
     return (
@@ -143,7 +145,7 @@ def list_splits(
     counts: Sequence[Tensor],
 ) -> None:
     """A split has an equal share of all the live keys. Sequences that have several come first."""
-    batch, most_queries, wanted, items_for_each, merges_for_each = sizes
+    batch, most_queries, wanted, least, items_for_each, merges_for_each = sizes
 
     def live_keys(number: Value) -> Value:
         """0 only for a sequence that is left out."""
@@ -154,7 +156,7 @@ def list_splits(
     total, listed = Variable(0), Variable(0)
     for number in loop(0, batch):
         total.value += live_keys(number)
-    split_keys = larger(ceil_div(total.value, wanted), _MIN_SPLIT_KEYS)
+    split_keys = larger(ceil_div(total.value, wanted), least)
     for takes_long in (True, False):
         for number in loop(0, batch):
             keys = live_keys(number)

@@ -8,7 +8,7 @@ shapes is planned, the sizes and strides are Sizes, which act as the ints that t
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
 from steelkit._ir.dtypes import DType
 
@@ -42,8 +42,14 @@ class Layout:
         return list(zip(self.shape, self.strides, strict=True))
 
     def with_axes(self, axes: Sequence[tuple[int, int]]) -> Self:
-        shape, strides = zip(*axes, strict=True) if axes else ((), ())
-        return replace(self, shape=shape, strides=strides)  # type: ignore[type-var]
+        strides = tuple([0 if size == 1 else step for size, step in axes])
+        return self._with(shape=tuple([size for size, _ in axes]), strides=strides)
+
+    def _with(self, **fields: Any) -> Self:
+        """`dataclasses.replace` takes five times as long, and planners make many Views."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **fields)
+        return copy
 
     def permute(self, order: Iterable[int]) -> Self:
         axes = self.axes()
@@ -115,7 +121,11 @@ class View(Layout):
         axes, skipped = self.axes(), start * self.strides[axis]
         axes[axis] = size, self.strides[axis]
         aligned = self.aligned and skipped * self.dtype.itemsize % 16 == 0
-        return replace(self.with_axes(axes), aligned=aligned, offset=self.offset + skipped)
+        return self.with_axes(axes)._with(aligned=aligned, offset=self.offset + skipped)
+
+    def in_slot(self, slot: int, skipped: int = 0) -> Self:
+        """The same layout in another array, some elements further on."""
+        return self._with(slot=slot, offset=self.offset + skipped)
 
     def in_groups(self, size: int) -> Self:
         """With the last axis split in two, of which the inner has `size` elements."""

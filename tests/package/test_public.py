@@ -72,7 +72,7 @@ SIGNATURES = {
     "precision='full', dtype=None",
     "linear_cross_entropy": "input, linear_weight, target, *, linear_bias=None, reduction='mean', "
     "ignore_index=-100, label_smoothing=0.0, softcap=None",
-    "op": "function",
+    "compile op": "function",
     "set_num_threads": "n",
     "get_num_threads": "",
 }

@@ -96,8 +96,11 @@ def test_dropout_draws_a_seed_at_each_call():
     attend = sk.compile(lambda x: sk.scaled_dot_product_attention(x, x, x, dropout_p=0.5))
     x = torch.randn(1, 8, 8)
     assert not torch.equal(attend(x), attend(x))
+    with pytest.raises(ValueError, match="seed"):
+        attend(x.numpy())
 
 
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
 def test_tensors_meet_stand_ins():
     captured, x = torch.ones(2, 2), torch.ones(2, 2)
     assert sk.compile(lambda x: captured @ (captured - x * 3))(x).tolist() == [[-4, -4]] * 2

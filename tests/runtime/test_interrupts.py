@@ -156,3 +156,21 @@ def test_a_pool_that_is_interrupted_as_it_starts_leaves_no_thread(monkeypatch):
     [thread] = started
     thread.join(60)
     assert not thread.is_alive()
+
+
+def test_a_compiled_program_stops_between_its_kernels_and_runs_again(convert):
+    @sk.compile
+    def function(x, steps):
+        for _ in range(len(steps)):
+            steps += sk.logsumexp(x + steps[0] * 0)
+
+    row = convert(np.zeros(1 << 14, np.float32))
+    x, steps = repeated(row, 1 << 11, len(row)), convert(np.zeros(40, np.float32))
+    function(x, steps)
+    whole, steps[:] = float(steps[0]), 0
+    with pytest.raises(Interrupted), signalled(interrupt, delay=0.05):
+        function(x, steps)
+    assert steps[0] < whole
+    steps[:] = 0
+    function(x, steps)
+    assert steps[0] == whole

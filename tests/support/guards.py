@@ -173,6 +173,7 @@ def _guarded(step, problems, library):
 
     if max(sizes, default=0) > _MAX_GUARDED_BYTES:
         return run_in_a_new_arena
+    written = {view.slot for problem in problems for view in problem.outputs}
     guarded_steps = [_between_guards(problem, spans) for problem in problems]
 
     def run_on_copies(slots, originals, end):
@@ -192,6 +193,10 @@ def _guarded(step, problems, library):
             slot: _bytes_at(library.address(slots[slot]) + spans[slot].start, len(spans[slot]))
             for slot in given
         }
+        pairs = itertools.product(written.intersection(given), given)
+        if any(x != y and np.shares_memory(originals[x], originals[y]) for x, y in pairs):
+            step(slots)  # as copies would not overlap
+            return
         try:
             runs = [run_on_copies(slots, originals, end) for end in ("low", "high")]
         except ValueError:

@@ -16,11 +16,11 @@ def compile(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
     views, operators and indexing, but no values. Captured arrays are read in place at each call.
 
     >>> weight = np.eye(2, dtype=np.float32)
-    >>> @sk.compile
-    ... def step(cache, position, x):
+    >>> def step(cache, position, x):
     ...     cache[position] = sk.math.relu(x @ weight) + 1
     ...     return sk.sum(cache, axis=0)
-    >>> step(np.zeros((3, 2), np.float32), np.array([1]), np.array([[4, -4]], np.float32))
+    >>> cache, x = np.zeros((3, 2), np.float32), np.array([[4, -4]], np.float32)
+    >>> sk.compile(step)(cache, np.array([1]), x)
     array([5., 1.], dtype=float32)
     """
     if not callable(function):

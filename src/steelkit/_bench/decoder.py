@@ -102,7 +102,7 @@ class Decoder:
             h = sk.varlen_attn(
                 rotated(q), k, v, bounds, seqused_k=lengths, block_table=table, mask="causal"
             )
-            x = x + _linear(h.astype(x.dtype).reshape(len(x), -1), w["attn_output"])
+            x = x + _linear(h.reshape(len(x), -1), w["attn_output"])
             if w is self.layers[-1]:
                 x = x[self.new - 1 :: self.new]
             h = sk.rms_norm(x, w["ffn_norm"], EPSILON)

@@ -102,8 +102,10 @@ class Library(ABC):
     # Telling when a compiled function must run call by call.
 
     hides_watching = False  # whether a signature may be the same while a framework is watching
+    has_generator = False  # a global one, from which dropout draws its seeds
 
-    def is_watched(self, array: Array) -> bool:
+    def is_watched(self, *arrays: Array) -> bool:
+        """Whether any of them is."""
         return False
 
     def mode(self) -> Hashable:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -117,8 +117,10 @@ class Recorder(Tracer):
             self._latest[x.value.view.slot] = self._temporary(whole).slot
         self._copy(source, self._view(x), "x[...] = y")
 
-    def draw_seed(self, first: Any, *others: Any) -> NoReturn:
-        raise Watched  # the generator must be asked at each call
+    def draw_seed(self, first: Any, *others: Any) -> None:
+        self.own(first)
+        if self.library.has_generator:  # which must be asked at each call
+            raise Watched
 
     def result(self, x: Any) -> int:
         """The slot of a new array that holds it when the program ends."""
@@ -142,7 +144,7 @@ class Recorder(Tracer):
 
     def _view(self, x: StandIn) -> View:
         view: View = x.value.view
-        return replace(view, slot=self._latest[view.slot]) if view.slot in self._latest else view
+        return view.in_slot(self._latest[view.slot]) if view.slot in self._latest else view
 
     def _input(self, call: Call, at: int, x: Any) -> Any:
         if x is OMITTED:
@@ -210,8 +212,8 @@ class Recorder(Tracer):
             if isinstance(x, Iota):
                 return x
             base = bases[x.slot]
-            if isinstance(x, View) and isinstance(base, View) and base.offset:
-                x = replace(x, offset=x.offset + base.offset_bytes // x.dtype.itemsize)
+            if isinstance(x, View) and isinstance(base, View):
+                return x.in_slot(base.slot, base.offset_bytes // x.dtype.itemsize)
             return replace(x, slot=base.slot)
 
         for problem in builder.problems:
@@ -258,4 +260,4 @@ def _is_array(x: Any) -> bool:
 
 def _in_own_slot(x: View | Scalar, slot: int) -> View | Scalar:
     """As a call outside a program would see it."""
-    return replace(x, slot=slot, offset=0) if isinstance(x, View) else replace(x, slot=slot)
+    return x.in_slot(slot, -x.offset) if isinstance(x, View) else replace(x, slot=slot)

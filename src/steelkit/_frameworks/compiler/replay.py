@@ -54,9 +54,7 @@ class Replay:
 
     def is_current(self, arguments: list[Array]) -> bool:
         """Whether the captured arrays are still as they were traced, and none is being watched."""
-        if self._library.hides_watching and any(
-            map(self._library.is_watched, arguments + self._captured)
-        ):
+        if self._library.hides_watching and self._library.is_watched(*arguments, *self._captured):
             return False
         return not self._captured or self._sign() == self._signature
 

@@ -42,7 +42,7 @@ class JaxLibrary(Library):
         kind = self, array.dtype, array.weak_type, _count_devices(array), jax.enable_x64.value
         return kind, array.shape, ()
 
-    def is_watched(self, array: Array) -> bool:
+    def is_watched(self, *arrays: Array) -> bool:
         """Only XLA can run kernels on its arrays."""
         return True
 

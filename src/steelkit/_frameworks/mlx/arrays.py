@@ -51,8 +51,8 @@ class MlxLibrary(Library):
             return UNCACHED
         return array.dtype, array.shape, memoryview(array).strides or ()
 
-    def is_watched(self, array: Array) -> bool:
-        return may_have_tracer([array])
+    def is_watched(self, *arrays: Array) -> bool:
+        return may_have_tracer(arrays)
 
     def dtype(self, dtype: DType) -> Any:
         return _mlx_dtype(dtype)

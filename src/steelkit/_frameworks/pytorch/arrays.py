@@ -161,7 +161,7 @@ class OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
 
 class TorchLibrary(Library):
     name = "PyTorch"
-    counts_strides_in_bytes = False
+    counts_strides_in_bytes, has_generator = False, True
 
     def raise_if_out_of_memory(self, error: RuntimeError) -> None:
         if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
@@ -192,9 +192,10 @@ class TorchLibrary(Library):
         kind = array.dtype, array.device, address % 16, is_lazy, is_recorded
         return kind, shape, array.stride()
 
-    def is_watched(self, array: Array) -> bool:
-        is_recorded = array.requires_grad and _is_grad_enabled()
-        return is_recorded or is_transforming() or self.signature(array) is UNCACHED
+    def is_watched(self, *arrays: Array) -> bool:
+        if is_transforming() or (_is_grad_enabled() and any(x.requires_grad for x in arrays)):
+            return True
+        return any(self.signature(array) is UNCACHED for array in arrays)
 
     def mode(self) -> Hashable:
         return _is_grad_enabled(), is_transforming()

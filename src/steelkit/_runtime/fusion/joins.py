@@ -4,6 +4,7 @@ The two are *linked* by an array that one writes and the other reads. Through th
 guest's operands is restated along the host's axes. Its Graph then goes into the host's.
 """
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -21,7 +22,7 @@ from steelkit._ir.problems import (
     RowProblem,
     with_operands,
 )
-from steelkit._ir.view import Layout, Operand, View, only_views
+from steelkit._ir.view import Iota, Layout, Operand, View, only_views
 
 Stores: TypeAlias = list[tuple[View, Expression]]
 Move: TypeAlias = Callable[[Any], Any]  # from an operand of the guest, to the host's axes or None
@@ -48,6 +49,8 @@ def _with_map_after(
     """An attempt for each input of the guest that could be the link."""
     written = {view.slot for view in given.outputs}
     for link in (x for x in only_views(guest.inputs) if x.slot in written):
+        if link.broadcast_axes and not isinstance(given, RowProblem):
+            continue
         host = _split_like(given, link) if isinstance(given, MapProblem) else given
         if (stores := _stores_of(host)) is None:
             return
@@ -132,10 +135,10 @@ def _move(host: Problem, view: View, link: View) -> Move | None:
             own = iter(axis for axis in x.axes() if axis[0] > 1)
             return x.with_axes([next(own) if at in axes else (1, 0) for at in range(view.rank)])
 
-    elif is_one_to_one(stored) and is_one_to_one(link) and relocate(stored, link, link):
+    elif is_one_to_one(stored) and is_one_to_one(link) and _relocated(stored, link, link):
 
         def along_host(x: Any) -> Any:
-            found = relocate(stored, link, x)
+            found = _relocated(stored, link, x)
             return found and found.broadcast_to(view.shape)
 
     else:
@@ -149,6 +152,17 @@ def _move(host: Problem, view: View, link: View) -> Move | None:
         return moved if is_fast else None
 
     return move
+
+
+def _relocated(view: View, link: View, operand: View | Iota) -> Any:
+    """Every layer of a model asks the same, of other slots."""
+    if isinstance(operand, Iota):
+        return relocate(view, link, operand)
+    found = _relocate_once(view.in_slot(0), link.in_slot(0), operand.in_slot(0))
+    return found and found.in_slot(operand.slot)
+
+
+_relocate_once = functools.lru_cache(maxsize=128)(relocate)
 
 
 def _streams_with(operand: Any, view: View) -> bool:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import replace
 from typing import Any
 
 from steelkit._ir.problems import Problem, with_operands
@@ -42,6 +41,4 @@ def _slots_of_twin(node: Node, other: Node) -> dict[int, int] | None:
 
 
 def _in_slots(problem: Problem, slots: dict[int, int]) -> Any:
-    return with_operands(
-        problem, lambda x: replace(x, slot=slots[x.slot]) if x.slot in slots else x
-    )
+    return with_operands(problem, lambda x: x.in_slot(slots[x.slot]) if x.slot in slots else x)

@@ -169,7 +169,10 @@ class Model:
         positions, slots = batch[: 2 * count].reshape(2, count)
         lengths, bounds = batch[2 * count : -sequences - 1], batch[-sequences - 1 :]
         if self.bits:
-            x = sk.dequantize(*(part[tokens] for part in embeddings), bits=8, dtype=self.dtype)
+            words, *factors = (part[tokens] for part in embeddings)
+            x = sk.dequantize(
+                words, *(y.astype("float32") for y in factors), bits=8, dtype=self.dtype
+            )
         else:
             x = embeddings[tokens].astype(self.dtype)
         for number, (k, v) in enumerate(zip(keys, values, strict=True)):

@@ -14,8 +14,9 @@ from steelkit import _cli
 from steelkit._bench import arenas, cases, contenders
 from steelkit._bench.cases.groups import BF16, F32, group
 from steelkit._bench.cuda_arena import CudaArena
+from steelkit._bench.decoder import Architecture
 from steelkit._bench.report import Report, Row, _duration
-from steelkit._bench.trials import folded, rows, settings, shapes, training, variants
+from steelkit._bench.trials import folded, models, rows, settings, shapes, training, variants
 from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.experts import sorted_experts
 from steelkit._bench.trials.folds import along_axis, recurrence, small_sum, tiny_call
@@ -44,6 +45,7 @@ SMALL = [
         ("reduce", "Sums", along_axis, (F32, SHAPE, "sum", 1), (DType.int8, SHAPE, "sum", 0)),
         ("reduce", "Others", along_axis, (F32, (1500,), "max", 0), (F32, SHAPE, "softmax", 1)),
         ("reduce", "Others", along_axis, (F32, SHAPE, "logsumexp", 1)),
+        ("host", "Host", models.overhead, (3,)),
         ("host", "Host", small_sum, (F32, SHAPE, 1)),
     ]
     for case in group(family, name, trial, *each)
@@ -69,6 +71,15 @@ def test_every_kind_of_case_is_checked_and_timed(capsys, device):
     rows = [line for line in capsys.readouterr().out.splitlines() if " ok " in line]
     assert len(rows) == len(SMALL)
     assert all(re.search(r"\d [µm]s .* [\d.]+x .*\d [µm]s", row) for row in rows)
+
+
+def test_whole_models_agree_with_float64(capsys, monkeypatch):
+    tiny = Architecture("tiny", 2, 64, 128, 4, 2, 100, False)
+    kinds = [(models.decoding, (tiny, None, 2)), (models.prompt, (tiny, 4, 3))]
+    every = [case for trial, each in kinds for case in group("model", "Models", trial, each)]
+    monkeypatch.setitem(cases.CASES, "cpu", every)
+    assert _cli.main(["bench", "--family", "model", "--device", "cpu"]) == 0
+    assert capsys.readouterr().out.count(" ok ") == len(every)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

@@ -56,8 +56,10 @@ class Decoder:
         self.count, self.cached, self.new = count, cached, new
         is_wide = bits and isinstance(arena, CpuArena)
         self.dtype = DType.float32 if is_wide else DType.bfloat16
+        # Together the layers add about as much as an embedding holds, so errors do not grow.
+        gains = dict.fromkeys(("attn_output", "ffn_down"), (sizes.width * sizes.layers) ** -0.5)
         self.layers = [
-            {name: self._matrix(shape, bits) for name, shape in sizes.matrices().items()}
+            {x: self._matrix(shape, bits, gains.get(x, 1)) for x, shape in sizes.matrices().items()}
             | {name: self._gain() for name in ("attn_norm", "ffn_norm")}
             for _ in range(sizes.layers)
         ]
@@ -86,8 +88,7 @@ class Decoder:
         tokens, positions, slots, bounds, lengths, table = batch
         size = self.sizes.head_dim
         if self.bits:
-            words, scales, biases = (part[tokens] for part in embeddings)
-            x = sk.dequantize(words, scales, biases, bits=_OUTER_BITS, dtype=self.dtype)
+            x = _dequantized(*(part[tokens] for part in embeddings)).astype(self.dtype)
         else:
             x = embeddings[tokens]
 
@@ -165,8 +166,8 @@ class Decoder:
         per_sequence = last + sizes.vocabulary * sizes.width
         return 2 * (tokens * (every - last + scores) + self.count * per_sequence)
 
-    def _matrix(self, shape: tuple[int, int], bits: int | None) -> Any:
-        values = self._arena.normal(DType.float32, *shape) / math.sqrt(shape[1])
+    def _matrix(self, shape: tuple[int, int], bits: int | None, gain: float = 1) -> Any:
+        values = self._arena.normal(DType.float32, *shape) * (gain / math.sqrt(shape[1]))
         weight = self._arena.cast(values, DType.bfloat16)
         return sk.quantize(weight, bits=bits) if bits else weight
 

@@ -13,10 +13,8 @@ from steelkit._ir.dtypes import DType
 
 CONTEXT = 512  # tokens that are cached before a step of decoding
 
-# What a layer's roundings add, over the size of an activation. It has a dozen to bfloat16, of 2^-10
-# each, or four to a 254th of a group's range, of 2^-7.5 each.
-_BFLOAT16_ERROR, _INT8_ERROR = 2**-8, 2**-6.5
-_DEVIATIONS = 4  # which the check multiplies by 1.4 or more
+_BFLOAT16_ERROR, _INT8_ERROR = 0.0017, 0.006  # of one rounding, over a value's typical size
+_DEVIATIONS = 5  # which some of a million logits reach
 
 
 def decoding(arena: Arena, sizes: Architecture, bits: int | None, count: int = 1) -> Trial:
@@ -29,7 +27,7 @@ def prompt(arena: Arena, sizes: Architecture, bits: int | None, tokens: int) -> 
 
 
 def _step(arena: Arena, what: str, decoder: Decoder) -> Trial:
-    peers, error = {}, _INT8_ERROR if decoder.dtype is DType.float32 else _BFLOAT16_ERROR
+    peers = {}
     if isinstance(arena, CpuArena) and is_installed("llama_cpp") and is_installed("gguf"):
         peers = llama_cpp_peer.contenders(decoder)
     return Trial(
@@ -40,8 +38,15 @@ def _step(arena: Arena, what: str, decoder: Decoder) -> Trial:
         decoder.in_float64,
         decoder.traffic(),
         decoder.flops(),
-        tolerance=_DEVIATIONS * error * math.sqrt(decoder.sizes.layers),  # they add at random
+        tolerance=_DEVIATIONS * _error_of_logits(decoder),
     )
+
+
+def _error_of_logits(decoder: Decoder) -> float:
+    """Roundings add at random. In bfloat16, each layer rounds the residual stream twice."""
+    if decoder.dtype is DType.float32:
+        return _INT8_ERROR * math.sqrt(3)
+    return _BFLOAT16_ERROR * math.sqrt(10 + 2 * decoder.sizes.layers)
 
 
 def overhead(arena: Arena, count: int) -> Trial:

@@ -45,7 +45,6 @@ SMALL = [
         ("reduce", "Sums", along_axis, (F32, SHAPE, "sum", 1), (DType.int8, SHAPE, "sum", 0)),
         ("reduce", "Others", along_axis, (F32, (1500,), "max", 0), (F32, SHAPE, "softmax", 1)),
         ("reduce", "Others", along_axis, (F32, SHAPE, "logsumexp", 1)),
-        ("host", "Host", models.overhead, (3,)),
         ("host", "Host", small_sum, (F32, SHAPE, 1)),
     ]
     for case in group(family, name, trial, *each)
@@ -76,6 +75,7 @@ def test_every_kind_of_case_is_checked_and_timed(capsys, device):
 def test_whole_models_agree_with_float64(capsys, monkeypatch):
     tiny = Architecture("tiny", 2, 64, 128, 4, 2, 100, False)
     kinds = [(models.decoding, (tiny, None, 2)), (models.prompt, (tiny, 4, 3))]
+    kinds.append((models.overhead, (3,)))
     every = [case for trial, each in kinds for case in group("model", "Models", trial, each)]
     monkeypatch.setitem(cases.CASES, "cpu", every)
     assert _cli.main(["bench", "--family", "model", "--device", "cpu"]) == 0

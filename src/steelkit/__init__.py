@@ -21,6 +21,7 @@ from steelkit._api.products import (
     scaled_mm,
 )
 from steelkit._api.quantized import dequantize, qqmm, quantize, quantized_matmul
+from steelkit._api.recurrences import gated_delta_update, recurrence
 from steelkit._api.reductions import all, any, logsumexp, max, min, prod, reduce, softmax, sum
 from steelkit._api.rows import cross_entropy, layer_norm, log_softmax, map, rms_norm, rope, rowwise
 from steelkit._api.runtime import get_num_threads, op, set_num_threads
@@ -43,6 +44,7 @@ __all__ = [
     "cumprod",
     "cumsum",
     "dequantize",
+    "gated_delta_update",
     "gather_mm",
     "gather_qmm",
     "get_num_threads",
@@ -64,6 +66,7 @@ __all__ = [
     "qqmm",
     "quantize",
     "quantized_matmul",
+    "recurrence",
     "reduce",
     "rms_norm",
     "rope",

@@ -92,6 +92,10 @@ CALLS = {
         sk.linear_cross_entropy(x, x, sk.argmax(x, 1), label_smoothing=0.1, softcap=5.0),
     ),
     "float8": lambda x: sk.matmul(x, sk.map(np.positive, x.detach(), dtype=torch.float8_e5m2).T),
+    "recurrences": lambda x: (
+        *sk.recurrence(lambda h, x: (h * x + 1, sk.math.sum(h)), x, x[0], 0, row_axis=1),
+        *sk.gated_delta_update(*[x[None, :, None] / 9] * 3, x[None, :, :1].sigmoid(), None),
+    ),
     "scans": lambda x: (
         sk.cumsum(x.T),
         sk.cumprod(x, 1, inclusive=False),

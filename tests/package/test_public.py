@@ -59,6 +59,9 @@ SIGNATURES = {
     "cumsum cumprod": f"a, /, axis=None, *, {_DIRECTION}, dtype=None, out=None",
     "cummin cummax logcumsumexp": f"a, /, axis=None, *, {_DIRECTION}, out=None",
     "scan": f"combine, xs, identity, axis, *, {_DIRECTION}, initial=None, {_STAGES}",
+    "recurrence": "step, xs, initial, axis, *, row_axis=None, reverse=False, dtype=None",
+    "gated_delta_update": "q, k, v, gamma, beta, initial_state=None, mask=None, *, "
+    "log_gamma=False, cu_seqlens=None",
     "map": "function, *xs, dtype=None, out=None",
     "rowwise": "function, *xs, axis=-1, keepdims=False, dtype=None, out=None",
     "mean argmax argmin minmax": "a, /, axis=None, keepdims=False",

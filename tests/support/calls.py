@@ -29,6 +29,11 @@ def _attention_with_functions(x):
     )
 
 
+def _recurrent(h, x, y):
+    h = sk.math.tanh(h * y + x)
+    return h, sk.math.sum(h)
+
+
 # Each takes a matrix of at most 576 columns. Those with **options also take `out`.
 WITH_OUT = {
     "matmul": lambda x, **options: sk.matmul(x.T, x, **options),
@@ -60,5 +65,11 @@ CALLS = WITH_OUT | {
     "two results": lambda x: sk.matmul(x.T, x, epilogue=lambda y: (y + 1, abs(y)))[1],
     "matmul_reduce": lambda x: sk.matmul_reduce(x, x[:300].T, np.add, 0, prologue=abs),
     "linear_cross_entropy": lambda x: sk.linear_cross_entropy(x, x[:300], sk.argmin(x[:, :3], 1)),
+    "recurrence": lambda x: sk.recurrence(
+        _recurrent, (x[:, :, None], x[:, None, :3]), 0, 0, row_axis=2
+    )[0],
+    "gated delta": lambda x: sk.gated_delta_update(
+        *[x[None, :, None, :16]] * 3, sk.softmax(x, 1)[None, :, :1], None
+    )[0],
     "scan": lambda x: sk.scan(operator.add, x, 0, 0, initial=x[0]),
 }

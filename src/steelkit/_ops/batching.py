@@ -128,11 +128,14 @@ class _Batch:
                 )
             case ir.ScanProblem():
                 return problem.arranged(problem.outputs[0].rank - 1)
+            case ir.RecurrenceProblem(sequences=()):
+                # A backward pass must read its checkpoints along the axes that they were made for.
+                return problem if problem.checkpoints else problem.arranged()
             case ir.ProductProblem(segments=None, scales=None, out=out):
                 if problem.totals:
                     problem = replace(problem, out=View.contiguous(out.slot, out.dtype, out.shape))
                 return with_batches_merged(problem)
-            case ir.TargetProblem():
+            case ir.TargetProblem(are_bounds=False):
                 return replace(problem, targets=self._builder.flattened(problem.targets, 2))
             case ir.AttentionProblem() | ir.AttentionGradientProblem():
                 return self._attention(member)  # type: ignore[arg-type]

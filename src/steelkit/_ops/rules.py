@@ -14,6 +14,7 @@ from steelkit._ops.folds.gradients import reductions, scans
 from steelkit._ops.gathered import gradients as gathered
 from steelkit._ops.products import gradients as products
 from steelkit._ops.quantized import gradients as quantized
+from steelkit._ops.recurrences import gradients as recurrences
 from steelkit._ops.rows import gradients as rows
 from steelkit._ops.tape.tape import NotDifferentiable, Tape
 from steelkit._runtime.builder import Builder
@@ -99,6 +100,8 @@ def _apply_rule(tape: Tape, problem: ir.Problem, groupings: Sequence[ir.GroupPro
             rows.pull_back_rows(tape, problem)
         case ir.ScanProblem():
             scans.pull_back_scan(tape, problem)
+        case ir.RecurrenceProblem():
+            recurrences.pull_back_recurrence(tape, problem)
         case ir.ProductProblem(totals=ir.Totals()):
             folded.pull_back_in_chunks(tape, problem, _differentiate)
         case ir.LossProblem():

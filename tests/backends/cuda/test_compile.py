@@ -36,7 +36,7 @@ from steelkit._backends.cuda.planners import plan_for
 from steelkit._backends.cuda.variants import variant_of
 from steelkit._ir.expr.primitives import FLOATING
 from steelkit._ir.formats import MODES
-from steelkit._ir.problems import ScanProblem
+from steelkit._ir.problems import RecurrenceProblem, ScanProblem
 
 attend, masked = sk.scaled_dot_product_attention, sk.block_masked_mm
 
@@ -260,6 +260,20 @@ def test_a_scans_backward_compiles_and_fits(gpu):
     [launch] = plans[ScanProblem].launches
     assert launch.arguments["STAGES"] > 1
     assert compiled(launch, gpu).binary.shared_bytes <= gpu.shared_bytes
+
+
+@pytest.mark.parametrize("gpu", [H100, swept(RTX_4090)], ids=["H100", "sm_89"])
+@pytest.mark.parametrize("bounds", [u32(9), swept(None)], ids=["packed", "dense"])
+def test_both_passes_of_a_recurrence_compile_and_fit(gpu, bounds):
+    xs = [*(bf16(1, 999, 4, 128) for _ in range(3)), f32(1, 999, 4), bf16(1, 999, 4)]
+    with recorded_problems() as problems:
+        out, _ = sk.gated_delta_update(*(x.requires_grad_() for x in xs), cu_seqlens=bounds)
+        torch.autograd.grad(out, xs, torch.empty_like(out))
+    plans = [plan_for(x, gpu) for x in problems if isinstance(x, RecurrenceProblem)]
+    launches = [x for plan in plans for x in plan.launches if "recurrence" in x.name]
+    assert len(launches) == 3  # the forward pass, that for the checkpoints, and the backward pass
+    for launch in launches:
+        assert compiled(launch, gpu).binary.shared_bytes <= gpu.shared_bytes
 
 
 def learned_bias(make):

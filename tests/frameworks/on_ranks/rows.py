@@ -45,3 +45,18 @@ def test_an_epilogue_with_two_results(line, given, result):
         return sk.matmul(a, b, epilogue=lambda y: (sk.math.tanh(y), y))
 
     check(line, layer, layer, (normal(N, N), normal(N, N)), given, result)
+
+
+@pytest.mark.parametrize(("given", "result", "sends"), [("0 R", "0", ""), ("1 0", "R", None)])
+def test_a_recurrence(line, given, result, sends):
+    def filtered(x, gain):
+        return sk.recurrence(lambda h, x, gain: (sk.math.tanh(h * gain + x), h), (x, gain), 0, 1)
+
+    check(line, filtered, filtered, (normal(N, N), normal(N)), given, result, sends)
+
+
+def test_the_delta_rule_keeps_its_batch_sharded(line):
+    def layer(x, gamma):
+        return sk.gated_delta_update(x / 4, x / 4, x, gamma / 4, gamma / 4)
+
+    check(line, layer, layer, (normal(N, 5, 2, 3), normal(N, 5, 2)), "0 0", "0", "")

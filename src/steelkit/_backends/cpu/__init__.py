@@ -10,6 +10,7 @@ from steelkit._backends.cpu.folds import reduce_planner, rows_planner, scan_plan
 from steelkit._backends.cpu.indexing import indices, take, targets
 from steelkit._backends.cpu.plan import Plan
 from steelkit._backends.cpu.products import planner as product_planner
+from steelkit._backends.cpu.recurrences import planner as recurrence_planner
 from steelkit._backends.cpu.runtime.loaded_plan import load
 from steelkit._backends.plan import Step
 from steelkit._backends.simd import target
@@ -43,6 +44,8 @@ def add_to(plan: Plan, problem: ir.Problem) -> None:
             rows_planner.add_to(plan, problem)
         case ir.ScanProblem():
             scan_planner.add_to(plan, problem)
+        case ir.RecurrenceProblem():
+            recurrence_planner.add_to(plan, problem)
         case ir.ProductProblem():
             product_planner.add_to(plan, problem)
         case ir.LossProblem() | ir.LossGradientProblem():

@@ -22,7 +22,7 @@ from triton.compiler import make_backend
 from steelkit._backends.cuda import ptx, versions
 from steelkit._backends.cuda.codegen import triton_dtype, triton_function
 from steelkit._backends.cuda.hardware import MAX_THREADS, REGISTER_FILE, WARP_THREADS, Hardware
-from steelkit._backends.cuda.plan import FoldFunctions, Function, RowFunctions
+from steelkit._backends.cuda.plan import FoldFunctions, Function, RowFunctions, StepFunctions
 from steelkit._backends.cuda.variants import Variant
 from steelkit._ir.dtypes import DType
 
@@ -139,7 +139,7 @@ def constant_value(value: Any, for_gluon: bool = False) -> Any:
     """What a kernel sees of a Constant's value."""
     if isinstance(value, Function):
         return triton_function(value, for_gluon)
-    if isinstance(value, FoldFunctions | RowFunctions):
+    if isinstance(value, FoldFunctions | RowFunctions | StepFunctions):
         return type(value)(*(constant_value(x, for_gluon) for x in vars(value).values()))
     return triton_dtype(value) if isinstance(value, DType) else value
 

@@ -73,6 +73,14 @@ class RowFunctions:
 
 
 @dataclass(frozen=True)
+class StepFunctions:
+    """A recurrence's step, cut at its reductions."""
+
+    folds: Any  # RowFunctions, or None
+    function: Any
+
+
+@dataclass(frozen=True)
 class Descriptor:
     """A TMA descriptor, for blocks of the last two axes of a View."""
 

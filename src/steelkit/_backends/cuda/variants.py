@@ -22,6 +22,7 @@ from steelkit._backends.cuda.plan import (
     Multiple,
     Path,
     RowFunctions,
+    StepFunctions,
     carrier_of,
     leaves,
 )
@@ -130,7 +131,7 @@ def _parameters_in(arguments: tuple[Any, ...]) -> list[Any]:
 
 def _needs_unfused(value: Any) -> bool:
     match value:
-        case Constant() | FoldFunctions() | RowFunctions():
+        case Constant() | FoldFunctions() | RowFunctions() | StepFunctions():
             return any(_needs_unfused(leaf) for _, leaf in leaves(tuple(vars(value).values())))
         case Function(graph):
             return any(node.op in versions.NEEDS_UNFUSED for node in graph.nodes)

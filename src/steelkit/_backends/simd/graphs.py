@@ -8,7 +8,8 @@ from typing import Any
 
 from steelkit._backends.simd import elementary
 from steelkit._backends.simd.function import Function, current
-from steelkit._backends.simd.values import Value, constant, intrinsic, larger, smaller, where
+from steelkit._backends.simd.values import Value, constant, fma, intrinsic, larger, smaller, where
+from steelkit._ir.expr.expressions import Expression, to_graph
 from steelkit._ir.expr.graph import Graph, Node
 from steelkit._ir.expr.primitives import FLOATING
 
@@ -40,6 +41,7 @@ _RULES: dict[str, Callable[..., Value]] = {
     "shift_left": operator.lshift,
     "shift_right": operator.rshift,
     "where": where,
+    "fma": fma,
     "times": lambda x, y: where((x == 0) | (y == 0), 0, x * y),
     "exp": elementary.exp,
     "exp2": elementary.exp2,
@@ -62,6 +64,26 @@ _MAX_INLINED = 64
 def apply(graph: Graph, inputs: Sequence[Any], width: int) -> list[Value]:
     """The graph's outputs as vectors. What depends on scalars alone is computed on scalars."""
     return Partial(graph).results(dict(enumerate(inputs)), width)
+
+
+@functools.lru_cache(maxsize=256)
+def contracted(graph: Graph) -> Graph:
+    """With an FMA for each sum or difference of a product. Only this module can emit the result."""
+    values: list[Expression] = []
+    for op, dtype, arguments, value in graph.nodes:
+        given = [values[at] for at in arguments]
+        if op in ("add", "subtract") and dtype.is_float and "multiply" in (x.op for x in given):
+            first, second = given
+            if second.op == "multiply":
+                x, y = second.arguments
+                op, given = "fma", [_negated(x) if op == "subtract" else x, y, first]
+            else:
+                op, given = (
+                    "fma",
+                    [*first.arguments, _negated(second) if op == "subtract" else second],
+                )
+        values.append(Expression(op, dtype, given, value))
+    return to_graph([values[at] for at in graph.outputs])
 
 
 class Partial:
@@ -88,6 +110,10 @@ class Partial:
     def results(self, last_inputs: Mapping[int, Any], width: int) -> list[Value]:
         values = self.given(last_inputs)._values
         return [values[output].spread(width) for output in self.graph.outputs]
+
+
+def _negated(x: Expression) -> Expression:
+    return Expression("negative", x.dtype, [x])
 
 
 def _emit(node: Node, arguments: list[Any]) -> Any:

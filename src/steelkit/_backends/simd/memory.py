@@ -246,5 +246,15 @@ def load_only_after(vectors: Sequence[Value]) -> None:
 
 def scratch(dtype: DType, *shape: int) -> Tensor:
     """Uninitialised row-major memory that belongs to the running thread."""
-    pointer = Pointer(current().reserve_scratch(math.prod(shape) * dtype.itemsize))
+    return _row_major(current().reserve_scratch(math.prod(shape) * dtype.itemsize), dtype, shape)
+
+
+def on_stack(dtype: DType, *shape: int) -> Tensor:
+    """Like `scratch`, but LLVM keeps it in registers if it is only indexed by constants."""
+    kind = llvm_type(_stored_as(dtype), math.prod(shape))
+    return _row_major(current().stack_slot(kind), dtype, shape)
+
+
+def _row_major(name: str, dtype: DType, shape: Sequence[int]) -> Tensor:
+    pointer = Pointer(name)
     return Tensor(pointer, dtype, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])

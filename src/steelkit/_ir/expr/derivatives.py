@@ -128,6 +128,10 @@ def has_gate(graph: Graph) -> bool:
     return any(node.op in _GATES and node.dtype.is_float for node in graph.nodes)
 
 
+def has_choice(graph: Graph) -> bool:
+    return any(node.op in _CHOICES and node.dtype.is_float for node in graph.nodes)
+
+
 def gradients_of_nodes(
     graph: Graph,
     values: Sequence[Expression],

@@ -23,7 +23,17 @@ class Indexed(NamedTuple):
     rank: int
 
 
-Parameters: TypeAlias = tuple[Structure | Indexed, ...]
+class Carried(NamedTuple):
+    """In place of the first Structure: it is a state, which the function returns with an output.
+
+    The Trace then gives the state first, and has the output's structure.
+    """
+
+    structure: Structure
+    is_carried: bool = True  # so that it never equals an Indexed
+
+
+Parameters: TypeAlias = tuple[Structure | Indexed | Carried, ...]
 
 
 @dataclass(frozen=True)
@@ -107,20 +117,38 @@ def run_on_symbols(function: Callable[..., Any], structures: Parameters) -> Trac
     recording = Recording()
     numbers = itertools.count()
 
-    def argument(structure: "Structure | Indexed") -> Any:
+    def argument(structure: "Structure | Indexed | Carried") -> Any:
+        if isinstance(structure, Carried):
+            return argument(structure.structure)
         if isinstance(structure, int):
             return tuple(argument(None) for _ in range(structure))
         symbol = recording.record(("input", next(numbers)))
         return symbol if structure is None else Table(symbol, structure.rank)[()]
 
-    result = function(*map(argument, structures))
-    if isinstance(result, list):
-        result = tuple(result)
-    outputs = tuple(recording.position(value) for value in flatten([result]))
-    if not outputs:
+    result, state = _as_tuple(function(*map(argument, structures))), ()
+    if structures and isinstance(structures[0], Carried):
+        state, result = _state_and_output(result, structures[0].structure)
+    if structure_of(result) == 0:
         raise ValueError("a traced function must return at least one value")
+    outputs = tuple(recording.position(value) for value in flatten([state, result]))
     code = getattr(function, "__code__", None)
     return Trace(tuple(recording.steps), outputs, structure_of(result), code)
+
+
+def _as_tuple(result: Any) -> Any:
+    return tuple(result) if isinstance(result, list) else result
+
+
+def _state_and_output(result: Any, wanted: Structure) -> tuple[Any, Any]:
+    if structure_of(result) != 2:
+        raise ValueError("it must return two things, the new state and the output, as in (h, h)")
+    state, output = _as_tuple(result[0]), _as_tuple(result[1])
+    if structure_of(state) != wanted:
+        got, like = (
+            "one value" if n is None else f"a tuple of {n}" for n in (structure_of(state), wanted)
+        )
+        raise ValueError(f"it returns {got} as the state, but initial is {like}")
+    return state, output
 
 
 def structure_of(value: Any) -> Structure:

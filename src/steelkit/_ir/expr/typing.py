@@ -248,7 +248,7 @@ class GraphBuilder:
         if self.row_length is None:
             raise TypeError(
                 "sk.math's sum, mean, max, min and logsumexp reduce along a row, so only the "
-                "function of sk.rowwise can call them"
+                "function of sk.rowwise can call them, or a recurrence's step with row_axis="
             )
         if op in ("row_mean", "row_centre"):
             total = self._along_row("row_sum" if op == "row_mean" else "row_pivot", value)

@@ -22,6 +22,7 @@ from steelkit._ir.problems.indexing import GroupProblem, Groups, TakeProblem, Ta
 from steelkit._ir.problems.losses import LossGradientProblem, LossProblem
 from steelkit._ir.problems.maps import MapProblem, Placement
 from steelkit._ir.problems.products import BlockMasks, BlockScales, ProductProblem, Segments, Totals
+from steelkit._ir.problems.recurrences import DeltaRule, RecurrenceProblem
 from steelkit._ir.problems.rows import RowProblem
 from steelkit._ir.view import Iota, Layout, Scalar, View
 
@@ -30,6 +31,7 @@ __all__ = [
     "AttentionProblem",
     "BlockMasks",
     "BlockScales",
+    "DeltaRule",
     "Dropout",
     "Fold",
     "GroupProblem",
@@ -40,6 +42,7 @@ __all__ = [
     "Placement",
     "Problem",
     "ProductProblem",
+    "RecurrenceProblem",
     "ReduceProblem",
     "RowProblem",
     "ScanProblem",
@@ -58,6 +61,7 @@ Problem: TypeAlias = (
     | ReduceProblem
     | RowProblem
     | ScanProblem
+    | RecurrenceProblem
     | ProductProblem
     | LossProblem
     | LossGradientProblem

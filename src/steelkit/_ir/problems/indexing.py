@@ -71,7 +71,8 @@ class TakeProblem:
 class TargetProblem:
     """On the CPU, a ValueError unless each target is below `classes`, or is the ignored one.
 
-    With none to ignore, the targets are indices, and may also count back from the end.
+    With none to ignore, the targets are indices, and may also count back from the end. If they
+    `are_bounds`, they may not, and none may be less than the one before.
 
     A GPU cannot raise without waiting, so it does nothing. The loss is NaN for such a target.
     """
@@ -80,6 +81,7 @@ class TargetProblem:
     targets: View  # of one axis
     classes: int
     ignored: Scalar | None
+    are_bounds: bool = False
 
     @property
     def outputs(self) -> tuple[View, ...]:

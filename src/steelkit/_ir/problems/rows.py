@@ -122,11 +122,8 @@ class RowProblem:
 
         For an input that is the same along a row, it is that of the whole row.
         """
-        graph, per_row = self.function, set[int]()
-        for at, node in enumerate(graph.nodes):
-            varies = node.op == "input" and self.varies_along_rows(self.inputs[int(node.value)])
-            if node.op in ALONG_ROWS or (not varies and per_row.issuperset(node.arguments)):
-                per_row.add(at)
+        graph = self.function
+        per_row = nodes_per_row(graph, [*map(self.varies_along_rows, self.inputs)])
         _, totals, _ = self.split_outputs(range(len(self.outputs)))
         of_nodes = gradients_of_nodes(graph, values, gradients, are_gated, per_row, totals)
         found = {int(x.value): of_nodes[at] for at, x in enumerate(graph.nodes) if x.op == "input"}
@@ -200,6 +197,16 @@ class RowProblem:
         operands = tuple(x for x in meanings(totals) if not isinstance(x, int))
         fold = replace(fold, epilogue=to_graph(totals, [*parts, *operands]))
         return ReduceProblem(fold, inputs, self.totals, self.kept_rank, operands)
+
+
+def nodes_per_row(graph: Graph, varies: Sequence[bool]) -> set[int]:
+    """Those that are the same along a row, given for each input whether it varies."""
+    found = set[int]()
+    for at, node in enumerate(graph.nodes):
+        is_varying = node.op == "input" and varies[int(node.value)]
+        if node.op in ALONG_ROWS or (not is_varying and found.issuperset(node.arguments)):
+            found.add(at)
+    return found
 
 
 def summed(

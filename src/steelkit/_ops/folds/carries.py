@@ -90,7 +90,7 @@ def least_float_of(
 
 def stored_dtype(kind: Type, inputs: Sequence[Type], library: Library, least_float: DType) -> DType:
     """A float32 goes back to a half if all floating inputs were that half."""
-    dtype, floats = library.storable(_settled(kind, least_float).dtype), _floats_among(inputs)
+    dtype, floats = library.storable(settled(kind, least_float).dtype), _floats_among(inputs)
     return next((only for only in floats if floats == {only} and only.widened is dtype), dtype)
 
 
@@ -115,7 +115,7 @@ def _carry_types(
         if isinstance(number, float) and math.isfinite(number) and number % 1:
             carry[part] = join(carry[part], Type(DType.float64, weak=True))
     # A weak part, like the 0 of `(x, 0)`, first takes the type that `combine` gives it.
-    carry = closed([_settled(kind, least_float) for kind in closed(carry)])
+    carry = closed([settled(kind, least_float) for kind in closed(carry)])
 
     wanted = list(carry)
     if monoid.epilogue == trace(UNCHANGED, (monoid.prologue.structure,)) and any(monoid.dtypes):
@@ -128,7 +128,7 @@ def _carry_types(
     return carry if wanted == carry else closed(wanted)
 
 
-def _settled(kind: Type, least_float: DType) -> Type:
+def settled(kind: Type, least_float: DType) -> Type:
     return Type(least_float if kind.weak and kind.dtype.is_float else kind.dtype)
 
 

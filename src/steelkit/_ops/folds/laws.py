@@ -38,7 +38,8 @@ its steps. For h = gain * h + x:
     def compose(earlier, later):
         return earlier[0] * later[0], earlier[1] * later[0] + later[1]
     h = sk.scan(compose, (gain, x), (1, 0), axis)[1]
-If only the element is to be transformed, as in h + x * x, do that in prologue="""
+If only the element is to be transformed, as in h + x * x, do that in prologue=. \
+Any other step can run in order, with sk.recurrence."""
 
 _NEIGHBOURS = slice(0, -2), slice(1, -1), slice(2, None)
 _ASSOCIATIVE = "combine(combine(a, b), c)", "combine(a, combine(b, c))"

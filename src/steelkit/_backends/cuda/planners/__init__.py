@@ -24,6 +24,7 @@ from steelkit._backends.cuda.planners.products.dense import (
 )
 from steelkit._backends.cuda.planners.products.masked import plan_masked_product
 from steelkit._backends.cuda.planners.products.segmented import plan_segmented_product
+from steelkit._backends.cuda.planners.recurrence import plan_recurrence
 from steelkit._integers import ceil_div
 from steelkit._ir.problems import (
     AttentionGradientProblem,
@@ -35,6 +36,7 @@ from steelkit._ir.problems import (
     MapProblem,
     Problem,
     ProductProblem,
+    RecurrenceProblem,
     ReduceProblem,
     RowProblem,
     ScanProblem,
@@ -68,6 +70,8 @@ def _add_to(plan: Plan, problem: Problem) -> None:
             plan_rows(plan, problem)
         case ScanProblem():
             plan_scan(plan, problem)
+        case RecurrenceProblem():
+            plan_recurrence(plan, problem)
         case LossProblem() | LossGradientProblem():
             for each in problem.in_passes(plan.temporary):
                 _add_to(plan, each)

@@ -105,7 +105,7 @@ def _plan_launch(
         "outputs": (all_strided(problem.elements, *ranks), totals),
         "partials": all_strided(partials, 1, ranks[1]),
         "rows": Rows._make([*sizes, divisor(pieces), piece_length, turns, *exchange]),
-        "FOLDS": _linked(folds, len(problem.inputs)),
+        "FOLDS": linked_folds(folds, len(problem.inputs)),
         "FUNCTION": Function(function, arity, coarse=tuple(coarse)),
         "TILE": tile,
         "STAGES": tiling.stages,
@@ -116,10 +116,10 @@ def _plan_launch(
         plan_reduction(plan, last_pass)
 
 
-def _linked(folds: tuple[Fold, ...], arity: int) -> RowFunctions | None:
+def linked_folds(folds: tuple[Fold, ...], arity: int) -> RowFunctions | None:
     if not folds:
         return None
     fold, parts = folds[0], len(folds[0].carry)
     functions = Function(fold.prologue, arity), Function(fold.combine, 2 * parts)
-    later = _linked(folds[1:], arity + parts)
+    later = linked_folds(folds[1:], arity + parts)
     return RowFunctions(*functions, Function(fold.identity, 0), carry_words(fold), later)

@@ -1,0 +1,163 @@
+"""A RecurrenceProblem. A program takes a tile of columns by a whole row through all their steps.
+
+The state stays in registers. A backward pass first computes a chunk's states again, into a
+`history` of its own, which stays in L2. Bound by the latency of a step.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from steelkit._backends.cuda.portable.folds.carries import select, spread
+from steelkit._backends.cuda.portable.operands import (
+    Positions,
+    along,
+    at,
+    below,
+    digits,
+    load_all,
+    store,
+    unravel,
+)
+from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
+from steelkit._ir.problems import recurrences
+
+CHUNK = tl.constexpr(recurrences.CHUNK)
+_STAGES = tl.constexpr(3)
+
+
+class Arrays(NamedTuple):
+    """Their groups of axes are the outer ones, the columns, time, and the row if they have one."""
+
+    inputs: Any
+    results: Any
+    sums: Any  # which have a tile's sum in place of its columns
+
+
+@triton.jit
+def recurrence(
+    arrays,
+    initial,
+    final,
+    checkpoints,
+    history,
+    sequences,
+    outer_shape,
+    sizes,
+    SEED: tl.constexpr,
+    STEP: tl.constexpr,
+    REPLAY: tl.constexpr,
+    REVERSE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ROW: tl.constexpr,
+):
+    follow_earlier_kernels()
+    columns, steps, length = sizes
+    program = tl.program_id(0).to(steps.dtype)
+    member, tile = digits(program, (tl.cdiv(columns, COLUMNS),))
+    outer = Positions(unravel(member, outer_shape), True)
+    own, row = below(along(tile * COLUMNS, COLUMNS, 0), columns), below(along(0, ROW, 1), length)
+    start, first_chunk = steps * 0, steps * 0
+    if len(sequences) > 0:
+        bounds = load_all(sequences, (outer,))
+        start, first_chunk = bounds[0].to(steps.dtype), bounds[2].to(steps.dtype)
+        steps = bounds[1].to(steps.dtype) - start
+
+    ends, place = (outer, own, at(start), row), (outer, own, row, tile)
+    seed, state = SEED(*load_all(initial, ends)), ()
+    for part in tl.static_range(len(final)):
+        like = own.inside & row.inside if len(final[part].strides) == 4 else own.inside
+        state = state + (tl.broadcast(seed[part], like)[0],)
+
+    if len(checkpoints) == 0:
+        state = _run(state, arrays, (), place, start, steps, STEP, REVERSE)
+    else:
+        cells = program * (CHUNK * COLUMNS * ROW) + along(0, COLUMNS, 0) * ROW + along(0, ROW, 1)
+        past = [each + cells for each in history]
+        chunks = tl.cdiv(steps, CHUNK)
+        for number in range(chunks):
+            chunk = chunks - 1 - number if REVERSE else number
+            first, count = start + chunk * CHUNK, tl.minimum(steps - chunk * CHUNK, CHUNK)
+            kept = (outer, own, at(first_chunk + chunk), row)
+            if REPLAY is None:
+                _store(checkpoints, kept, state)
+            else:
+                earlier = spread(load_all(checkpoints, kept), cells)
+                _replay(earlier, arrays.inputs, past, place, first, count, REPLAY, not REVERSE)
+            state = _run(state, arrays, past, place, first, count, STEP, REVERSE)
+    _store(final, ends, state)
+
+
+@triton.jit
+def _run(state, arrays, past, place, first, count, STEP: tl.constexpr, REVERSE: tl.constexpr):
+    outer, own, row, tile = place
+    for number in tl.range(count, num_stages=_STAGES):
+        time = at(first + (count - 1 - number if REVERSE else number))
+        groups, back = (outer, own, time, row), count - 1 - number
+        replayed = [tl.load(each + back * each.numel) for each in past]
+        found = _step(
+            _joined(_joined(state, replayed), load_all(arrays.inputs, groups)), groups, STEP
+        )
+        _store(arrays.results, groups, found[len(state) :])
+        for each in tl.static_range(len(arrays.sums)):
+            terms = tl.where(own.inside, found[len(state) + len(arrays.results) + each], 0)
+            total = tl.sum(terms, 0, keep_dims=True)
+            _store(
+                (arrays.sums[each],),
+                (outer, below(along(tile, 1, 0), tile + 1), time, row),
+                (total,),
+            )
+        state = _like(found, state)
+    return state
+
+
+@triton.jit
+def _replay(state, inputs, past, place, first, count, STEP: tl.constexpr, REVERSE: tl.constexpr):
+    """Stores the state before each step. Other threads may read it, or still read the last."""
+    outer, own, row, _ = place
+    tl.debug_barrier()
+    for number in tl.range(count, num_stages=_STAGES):
+        for part in tl.static_range(len(past)):
+            tl.store(past[part] + number * past[part].numel, state[part])
+        groups = (outer, own, at(first + (count - 1 - number if REVERSE else number)), row)
+        state = _like(_step(_joined(state, load_all(inputs, groups)), groups, STEP), state)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _step(values, groups, STEP: tl.constexpr):
+    FOLDS: tl.constexpr = STEP.folds
+    return STEP.function(*_with_carries(values, groups, FOLDS))
+
+
+@triton.jit
+def _with_carries(values, groups, FOLDS: tl.constexpr):
+    if FOLDS is None:
+        return values
+    else:
+        carry = select(groups[3].inside, FOLDS.prologue(*values), FOLDS.identity())
+        carry = spread(carry, groups[1].inside & groups[3].inside)
+        LATER: tl.constexpr = FOLDS.later
+        return _with_carries(values + tl.reduce(carry, 1, FOLDS.combine, True), groups, LATER)
+
+
+@triton.jit
+def _joined(values, others):
+    for each in tl.static_range(len(others)):
+        values = values + (others[each],)
+    return values
+
+
+@triton.jit
+def _like(values, state):
+    new = ()
+    for part in tl.static_range(len(state)):
+        new = new + (tl.broadcast(values[part], state[part])[0],)
+    return new
+
+
+@triton.jit
+def _store(outputs, groups, values):
+    for each in tl.static_range(len(outputs)):
+        store(outputs[each], groups[: len(outputs[each].strides)], values[each])

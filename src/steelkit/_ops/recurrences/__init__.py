@@ -1,0 +1,1 @@
+"""recurrence and gated_delta_update, as RecurrenceProblems."""

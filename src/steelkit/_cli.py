@@ -16,6 +16,7 @@ FAMILIES = (
     "experts",
     "attention",
     "scan",
+    "recurrent",
     "reduce",
     "rows",
     "folded",
@@ -48,8 +49,13 @@ def _prepare_bench(options: argparse.Namespace) -> None:
         raise ValueError(f"--drawn needs at least 1 case, got {options.drawn}")
     if options.seed is not None and not options.drawn:
         raise ValueError("--seed needs --drawn")
-    if options.drawn and {*(options.family or FAMILIES)} <= {"model", "shapes", "host"}:
-        raise ValueError("--drawn has no cases in the families model, shapes and host")
+    if options.drawn and {*(options.family or FAMILIES)} <= {
+        "model",
+        "recurrent",
+        "shapes",
+        "host",
+    }:
+        raise ValueError("--drawn has no cases in the families model, recurrent, shapes and host")
     if options.plot:
         require("bench", "matplotlib")
     if options.device != "cpu":

@@ -15,7 +15,15 @@ from steelkit._bench.cases.groups import (
 )
 from steelkit._bench.contenders import is_installed
 from steelkit._bench.decoder import LLAMA_1B, SMOLLM2
-from steelkit._bench.trials import folded, from_memory, models, serving, training, variants
+from steelkit._bench.trials import (
+    folded,
+    from_memory,
+    models,
+    recurrent,
+    serving,
+    training,
+    variants,
+)
 from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.experts import sorted_experts
 from steelkit._bench.trials.folds import along_axis, tiny_call
@@ -49,6 +57,13 @@ _LAYERS = [(m, 4096, k) for k in (4096, 14336) for m in (16, 64, 512)] + [(2048,
 _RAGGED = (F32, (16, 16, 1024), 8, 64), (F32, (129, 5, 100), 7, 80)
 
 _WITH_TORCH = [
+    *group(
+        "recurrent",
+        "Gated delta rule",
+        recurrent.gated_delta,
+        *((F32, x, y) for x in ((1, 1024, 16, 128), (3, 333, 5, 80)) for y in (False, True)),
+    ),
+    *group("recurrent", "Mamba, both passes", recurrent.mamba, (F32, (2, 1024, 256, 16))),
     *group("gemm", "Layers, bfloat16", product, *((BF16, sizes) for sizes in _LAYERS)),
     *group("gemm", "Layers, int8", byte_product, *((x,) for x in [(1, *_WEIGHTS), *_LAYERS])),
     *row_groups(F32, "Maps and rows", [(512, 768), (2048, 4096), (150, 50257)]),
@@ -235,6 +250,10 @@ CASES = [
         "folded", "matmul_reduce", folded.row_maxima, (F32, cube(1024)), (F32, (4001, 5003, 96))
     ),
     *group("folded", "Nearest centres", folded.nearest_centres, (F32, (100_000, 1024, 64))),
+    *group(
+        "recurrent", "A second-order filter", recurrent.biquad, (F32, 64, 48000), (F64, 64, 48000)
+    ),
+    *group("recurrent", "An HMM of 8 states", recurrent.hidden_markov, (F32, 64, 4096)),
     *group("scan", "cumprod", along_axis, *((F32, (4096, 4096), "cumprod", x) for x in (1, 0))),
     *group(
         "gemm",

@@ -39,7 +39,7 @@ def _with_autograd(function: Callable[..., Any], count: int) -> Callable[..., An
     return function_and_gradients
 
 
-def _with_jax(formula: Formula) -> Formula:
+def with_jax(formula: Formula) -> Formula:
     def function_and_gradients(module: Any, *arrays: Any) -> Any:
         function = functools.partial(formula, module)
         result, pull_back = importlib.import_module("jax").vjp(function, *arrays[:-1])
@@ -140,9 +140,9 @@ def recurrence(arena: Arena, dtype: DType, shape: Sequence[int]) -> Trial:
     peers = {"PyTorch loop": arena.libraries["PyTorch"](_by_stacking)}
     trial = both_passes(arena, folds.recurrence(arena, dtype, shape), 2, _by_stacking, peers)
     if "JAX" in arena.libraries:
-        trial.peers["JAX"] = arena.libraries["JAX"](_with_jax(folds.by_scan))
+        trial.peers["JAX"] = arena.libraries["JAX"](with_jax(folds.by_scan))
     elif not isinstance(arena, CudaArena) and is_installed("jax"):
-        trial.peers["jax.lax.scan"] = cpu_jax(_with_jax(folds.by_lax_scan))
+        trial.peers["jax.lax.scan"] = cpu_jax(with_jax(folds.by_lax_scan))
     return trial._replace(traffic=8 * math.prod(shape) * dtype.itemsize)
 
 

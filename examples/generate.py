@@ -12,6 +12,7 @@ import importlib
 import itertools
 import json
 import math
+import re
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,8 +22,9 @@ import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 that safetensors asks 
 import numpy as np
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
+from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
@@ -42,8 +44,10 @@ class Checkpoint:
     """A model's files, in a folder or on the Hugging Face Hub."""
 
     def __init__(self, name: str = REPOSITORY) -> None:
-        self.name, self.config = name, {}
-        self.config = config = self.read("config.json")
+        self.name = name
+        self.config = config = {"rms_norm_eps": 1e-6} | self.read("config.json")
+        if config.get("model_type") == "mistral":
+            config |= {"use_sliding_window": True, "max_window_layers": 0}
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         self.rope = {"rope_theta": config.get("rope_theta", 1e4), "type": "default"} | rope
         self.rope.setdefault("rope_type", self.rope["type"])
@@ -72,7 +76,10 @@ class Checkpoint:
 
     def read(self, file: str, is_needed: bool = True) -> dict[str, Any]:
         path = self.path(file, is_needed)
-        return json.loads(path.read_bytes()) if path else {}
+        try:
+            return json.loads(path.read_bytes()) if path else {}
+        except ValueError as error:
+            raise ValueError(f"{path} is not JSON: {error}") from None
 
     def weights(self, device: str) -> Iterator[tuple[str, Array]]:
         shards = self.read("model.safetensors.index.json", False).get("weight_map", {})
@@ -97,18 +104,18 @@ class Checkpoint:
 
     def window(self, layer: int) -> int:
         config = self.config
-        slides = config["model_type"] == "mistral" or config.get("use_sliding_window")
-        slides = slides and layer >= config.get("max_window_layers", 0)
+        slides = config.get("use_sliding_window") and layer >= config.get("max_window_layers", 28)
         if kinds := config.get("layer_types"):
             slides = kinds[layer] == "sliding_attention"
-        return (slides and config.get("sliding_window")) or -1
+        return (slides and config.get("sliding_window", 4096)) or -1
 
     def encode(self, tokenizer: Tokenizer, prompt: str) -> list[int]:
         """As a user's turn in a chat, if the model has a template for one."""
-        settings, path = self.read("tokenizer_config.json", False), None
-        if not isinstance(template := settings.get("chat_template"), str):
-            path = self.path("chat_template.jinja", False)
-            template = path and path.read_text("utf-8")
+        settings = self.read("tokenizer_config.json", False)
+        path = self.path("chat_template.jinja", False)
+        template = path.read_text("utf-8") if path else settings.get("chat_template")
+        if isinstance(template, list):
+            template = {each["name"]: each["template"] for each in template}["default"]
         if not template:
             return tokenizer.encode(prompt).ids
         special = {
@@ -116,15 +123,20 @@ class Checkpoint:
             for x, y in settings.items()
             if x.endswith("_token")
         }
-        chat = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-        text = chat.from_string(template).render(
+        chat = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        template = re.sub(r"(?<=[-%] )(end)?generation(?= -?%})", r"\1with", template)  # a mark
+        text = chat.from_string(template, {"strftime_now": time.strftime}).render(
             messages=[{"role": "user", "content": prompt}], add_generation_prompt=True, **special
         )
         return tokenizer.encode(text, add_special_tokens=False).ids
 
     def last_tokens(self) -> set[int]:
         configs = self.config, self.read("generation_config.json", False)
-        return {int(x) for each in configs for x in np.ravel(each.get("eos_token_id") or [])}
+        return {
+            int(x) for each in configs for x in np.ravel(each.get("eos_token_id")) if x is not None
+        }
 
 
 class Model:
@@ -140,16 +152,19 @@ class Model:
         self.checkpoint, self.device, config = checkpoint, device, checkpoint.config
         self.xp = np if device == "cpu" else importlib.import_module("torch")
         self.weights, self.bits, self.masks = {}, {}, {}
+        self.group = 32 if (config["hidden_size"] | config["intermediate_size"]) % 64 else 64
         for name, weight in checkpoint.weights(device):
             if name == "norm":
                 self.dtype = np.float32 if device == "cpu" else weight.dtype
             if weight.ndim == 2 and bits:
                 self.bits[name] = bits if name.startswith("layers") else 8
-                weight = sk.quantize(weight, bits=self.bits[name])
+                weight = sk.quantize(weight, self.group, self.bits[name])
             elif weight.ndim == 2 and sparsity and ".mlp." in name:
                 self.masks[name] = self.strongest_blocks(weight, sparsity)
             self.weights[name] = weight
-        self.head = "embed_tokens" if config.get("tie_word_embeddings") else "lm_head"
+        self.head = "lm_head" if "lm_head" in self.weights else "embed_tokens"
+        if self.head != "lm_head" and not config.get("tie_word_embeddings"):
+            raise KeyError("lm_head")
         self.size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
         self.periods = self.array(checkpoint.periods(self.size))
         self.step = sk.compile(self.forward)
@@ -170,9 +185,8 @@ class Model:
         lengths, bounds = batch[2 * count : -sequences - 1], batch[-sequences - 1 :]
         if self.bits:
             words, *factors = (part[tokens] for part in embeddings)
-            x = sk.dequantize(
-                words, *(y.astype("float32") for y in factors), bits=8, dtype=self.dtype
-            )
+            scales, biases = (y.astype("float32") for y in factors)
+            x = sk.dequantize(words, scales, biases, self.group, 8, dtype=self.dtype)
         else:
             x = embeddings[tokens].astype(self.dtype)
         for number, (k, v) in enumerate(zip(keys, values, strict=True)):
@@ -207,7 +221,8 @@ class Model:
     def linear(self, name: str, x: Array) -> Array:
         weight, bias = self.weights[name], self.weights.get(f"{name}.bias")
         if name in self.bits:
-            y = sk.quantized_matmul(x, *weight, bits=self.bits[name], precision="int8")
+            bits = self.bits[name]
+            y = sk.quantized_matmul(x, *weight, group_size=self.group, bits=bits, precision="int8")
         elif name in self.masks:
             y = sk.block_masked_mm(x, weight.T, BLOCK_SIZE, mask_rhs=self.masks[name])
         else:
@@ -216,6 +231,8 @@ class Model:
 
     def strongest_blocks(self, weight: Array, sparsity: float) -> Array:
         """A block mask for `weight.T` that drops the blocks of least norm."""
+        if (weight.shape[0] | weight.shape[1]) % BLOCK_SIZE:
+            raise ValueError(f"--sparsity needs widths that {BLOCK_SIZE} divides")
         blocks = weight.reshape(len(weight) // BLOCK_SIZE, BLOCK_SIZE, -1, BLOCK_SIZE)
         norms = sk.reduce(np.add, blocks, 0, axis=(1, 3), prologue=np.square, dtype=np.float32)
         return (norms > self.xp.quantile(norms, sparsity)).T
@@ -252,7 +269,7 @@ class Model:
 def sample(xp: Any, logits: Array, temperature: float, rng: np.random.Generator) -> int:
     """A draw from the likeliest tokens that together hold TOP_P of the probability."""
     logits = xp.asarray(logits, dtype=xp.float32)
-    chances = xp.exp((logits - logits.max()) / temperature)
+    chances = xp.exp((logits - logits.max()) / max(temperature, 1e-30))
     chances /= chances.sum()
     # Rarer tokens cannot hold 1 - TOP_P between them, so they need not be sorted.
     [candidates] = xp.where(chances >= (1 - TOP_P) / len(chances))
@@ -308,6 +325,10 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--temperature must not be negative")
     if options.max_tokens < 1:
         parser.error("--max-tokens must be at least 1")
+    if (options.seed or 0) < 0:
+        parser.error("--seed must not be negative")
+    if options.device == "cuda" and not importlib.import_module("torch").cuda.is_available():
+        parser.error("--device cuda needs an NVIDIA GPU, and PyTorch sees none")
     return options
 
 
@@ -319,7 +340,7 @@ def main(options: argparse.Namespace) -> None:
     )
     prompts = [checkpoint.encode(tokenizer, prompt) for prompt in options.prompt]
     capacity = max(map(len, prompts)) + options.max_tokens
-    if capacity > (limit := checkpoint.config["max_position_embeddings"]):
+    if capacity > (limit := checkpoint.config.get("max_position_embeddings", capacity)):
         raise ValueError(f"a prompt and --max-tokens make {capacity} tokens, but {limit} fit")
     if not all(prompts):
         raise ValueError("a prompt has no tokens")
@@ -349,5 +370,7 @@ def main(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     try:
         main(parse_arguments())
-    except ValueError as error:
+    except KeyError as error:
+        raise SystemExit(f"the checkpoint has no {error}") from None
+    except (ValueError, SafetensorError, TemplateError) as error:
         raise SystemExit(str(error)) from None

@@ -13,6 +13,8 @@ import transformers
 from generate import REPOSITORY, Checkpoint, Model
 from support.backends import has_gpu
 from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
 
 import steelkit as sk
 
@@ -184,3 +186,23 @@ def test_the_command_answers_without_pytorch(checkpoint, bits):
     command = [sys.executable, "-c", without_torch, generate.__file__, *arguments]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert printed.index("Paris") < printed.index("Rome") < printed.index("tokens a second")
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        [{"name": "default", "template": "w2 {{ messages[0].content }}"}],
+        "w{{ strftime_now('%Y')[0] }} {% for x in messages %}{{x.content}}{% break %}{% endfor %}",
+        "{% generation %}w2 {% endgeneration %}{{ messages[0].content }}",
+    ],
+)
+def test_spellings_of_a_checkpoint(tmp_path, template):
+    config = {"model_type": "mistral", "eos_token_id": 0}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    tokenizer = Tokenizer(WordLevel({f"w{n}": n for n in range(4)}, "w0"))
+    tokenizer.pre_tokenizer = Whitespace()
+    checkpoint = Checkpoint(str(tmp_path))
+    assert checkpoint.encode(tokenizer, "w3") == [2, 3]
+    assert checkpoint.last_tokens() == {0}
+    assert checkpoint.window(0) == transformers.MistralConfig().sliding_window

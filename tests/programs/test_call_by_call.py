@@ -104,7 +104,7 @@ def test_dropout_draws_a_seed_at_each_call():
 def test_tensors_meet_stand_ins():
     captured, x = torch.ones(2, 2), torch.ones(2, 2)
     assert sk.compile(lambda x: captured @ (captured - x * 3))(x).tolist() == [[-4, -4]] * 2
-    with pytest.raises(TypeError, match="pass an array that is indexed as an argument"):
+    with pytest.raises(TypeError, match="pass an array that is indexed or written as an argument"):
         sk.compile(lambda at: captured[at])(torch.tensor([0]))
     with pytest.raises(ValueError, match="to change a tensor in place, pass it as an argument"):
         sk.compile(lambda x: captured.__iadd__(x))(x)
@@ -125,3 +125,68 @@ def test_gradients_of_other_libraries(library):
         np.testing.assert_allclose(np.asarray(ours), theirs.detach(), atol=1e-5)
     with pytest.raises(ValueError, match="arrays cannot be written in place"):
         compiled(*given, array(np.ones((5, 4), np.float32)))
+
+
+@pytest.mark.parametrize("made", [lambda w: w.T, lambda w: 1 + w], ids=["view", "sum"])
+def test_the_tensor_behind_a_captured_one_is_followed(made):
+    w, x = torch.ones(2, 2), torch.ones(2)
+    function = sk.compile(lambda x: x @ made(w))
+    function(x)
+    w.data = torch.eye(2)
+    assert torch.equal(function(x), x @ made(w))
+    w.requires_grad_()
+    assert torch.autograd.grad(function(x).sum(), w)[0].tolist() == [[1, 1]] * 2
+
+
+def test_mlx_modules_get_gradients_after_a_compiled_call():
+    mx, nn = pytest.importorskip("mlx.core"), pytest.importorskip("mlx.nn")
+    module, x = nn.Linear(2, 1, bias=False), mx.array([[2.0, 3.0]])
+    loss = sk.compile(lambda x: sk.sum(x @ module.weight.T))
+    loss(x)
+    assert nn.value_and_grad(module, loss)(x)[1]["weight"].tolist() == [[2, 3]]
+    with pytest.raises(TypeError, match="MLX's own functions and operators cannot take"):
+        sk.compile(lambda y: x == y)(x)
+
+
+def test_autocast_inside_the_function():
+    def function(x):
+        with torch.autocast("cpu"):
+            return x @ x
+
+    assert sk.compile(function)(torch.ones(2, 2)).dtype is torch.bfloat16
+
+
+def test_writes_and_views_act_as_in_a_program():
+    def function(x, w):
+        y = x + 1
+        backward = y[::-1].reshape(2, 1)
+        y *= w
+        y *= y
+        return backward
+
+    x, w = torch.tensor([1.0, 2.0]), torch.tensor([2.0, 3.0])
+    assert sk.compile(function)(x, w).tolist() == [[81], [16]]
+    found = sk.compile(function)(x, w.requires_grad_())
+    assert found.tolist() == [[81], [16]]
+    assert torch.autograd.grad(found.sum(), w)[0].tolist() == [16, 54]
+
+
+@pytest.mark.parametrize(
+    ("view", "message"),
+    [(lambda x: x[::-1].reshape(4), "negative step"), (lambda x: x.T.reshape(4), "would be lost")],
+)
+def test_out_is_never_a_copy(view, message):
+    function = sk.compile(lambda x, out, _: sk.map(abs, x, out=view(out)))
+    with pytest.raises(ValueError, match=message):
+        function(torch.ones(4), torch.ones(2, 2), torch.ones(1, requires_grad=True))
+
+
+def test_torch_compile_leaves_numpy_arrays_to_the_program():
+    inner = sk.compile(lambda x: x * 2)
+    outer = torch.compile(lambda x: sk.math.relu(inner(x)) + sk.sum(x), backend="eager")
+    assert outer(np.float32([-1, 2])).tolist() == [1, 5]
+
+
+def test_jax_does_not_clamp_an_index():
+    with pytest.raises(IndexError, match="out of bounds"):
+        sk.compile(lambda x: x[9])(pytest.importorskip("jax.numpy").ones(2))

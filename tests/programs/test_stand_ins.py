@@ -1,5 +1,9 @@
 """What a compiled function can do with its arrays, against NumPy doing the same."""
 
+import collections
+import copy
+import dataclasses
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -185,7 +189,11 @@ REFUSED = [
     (_if, TypeError, r"has no values yet(.|\n)*if x\[0, 0\] > 0"),
     (lambda x: int(x[0, 0]), TypeError, r"has no values yet(.|\n)*int\(x\[0, 0\]\)"),
     (lambda x: np.asarray(x), TypeError, r"has no values yet(.|\n)*np.asarray"),
-    (lambda x: TABLE[x.astype(int)], TypeError, "pass an array that is indexed as an argument"),
+    (
+        lambda x: TABLE[x.astype(int)],
+        TypeError,
+        "pass an array that is indexed or written as an argument",
+    ),
     (lambda x: x[x > 0], ValueError, "must be integers; for a mask"),
     (lambda x: x[:, x.astype(int)], IndexError, "an array only for the first axis"),
     (lambda x: x[3], IndexError, "out of bounds"),
@@ -193,6 +201,7 @@ REFUSED = [
     (lambda x: x.T.reshape(-1).__setitem__(0, 1), ValueError, "a write would be lost"),
     (lambda x: x.__setitem__(0, x), ValueError, r"shape \(3, 3\) cannot be written to \(3,\)"),
     (lambda x: x.__setitem__(0, x[0] * 1j), ValueError, "complex"),
+    (lambda x: x.sum(), AttributeError, r"has no `sum`.*sk\.sum"),
     (_add_half, TypeError, "cannot go back into int32"),
     (lambda x: sk.matmul(x, x[:2]), ValueError, "matmul: cannot multiply"),
 ]
@@ -226,3 +235,50 @@ def test_arrays_that_cannot_be_written():
         clear(frozen)
     with pytest.raises(ValueError, match="elements that share memory"):
         clear(np.lib.stride_tricks.as_strided(np.ones(2), (2, 2), (8, 0)))
+
+
+@pytest.mark.parametrize("change", [_rebind, lambda xs: xs.update(b=xs.pop(0))])
+def test_so_is_one_by_a_compiled_function_within_another(change):
+    with pytest.raises(TypeError, match="changed a list or dict"):
+        sk.compile(lambda x: sk.compile(change)({0: x}))(np.ones(2))
+
+
+def test_numpy_elements_are_values():
+    def function(x):
+        x[0], x[1] = x[1], x[0]
+        first = total = x[2] * 1
+        total += x[3]
+        view, copied = x[3, ...], copy.copy(x)
+        view += 10
+        return first, total, copied
+
+    ours, theirs = np.arange(4.0), np.arange(4.0)
+    np.testing.assert_equal((sk.compile(function)(ours), ours), (function(theirs), theirs))
+
+
+def test_a_complex_number_is_written_whole():
+    x = np.zeros(2, np.complex128)
+    sk.compile(lambda x, at: x.__setitem__(at, 0.1 + 0.2j))(x, np.array([1]))
+    assert x.tolist() == [0, 0.1 + 0.2j]
+
+
+def test_a_write_to_an_overlapping_array_that_is_not_plain_is_refused():
+    x, function = np.zeros(4, ">f4"), sk.compile(lambda x, y: x.__setitem__(..., y + 1))
+    function(x[:2], x[2:])
+    with pytest.raises(ValueError, match="overlap"):
+        function(x[:2], x[1:3])
+    assert x.tolist() == [1, 1, 0, 0]
+
+
+def test_containers_keep_their_kind():
+    @dataclasses.dataclass(frozen=True)
+    class Held:
+        value: object
+
+    x = np.ones(1, np.int8)
+    found = sk.compile(lambda x: collections.OrderedDict(y=x))(x)
+    assert type(found) is collections.OrderedDict
+    scaled = sk.compile(lambda x, by: x * by.value)
+    assert [scaled(x, Held(by)).dtype for by in (1, 1.0)] == [np.int8, np.float32]
+    with pytest.raises(TypeError, match="returned arrays in a Held"):
+        sk.compile(Held)(x)

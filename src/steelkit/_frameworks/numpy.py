@@ -29,7 +29,7 @@ def refuse_mask(array: Array) -> None:
 
 class NumPyLibrary(Library):
     name = "NumPy"
-    has_numpy_abi = True
+    has_numpy_abi = has_scalars = True
 
     def signature(self, array: Array) -> ArraySignature:
         return (array.__class__, array.dtype), array.shape, array.strides

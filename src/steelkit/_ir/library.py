@@ -1,7 +1,8 @@
 """What steelkit needs to know about an array library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -86,6 +87,8 @@ class Library(ABC):
         """One of its arrays, in a message."""
         return f"a {self.name} array on {device}"
 
+    has_scalars = False  # whether an element, or an operator's result with no axes, is immutable
+
     def is_plain(self, array: Array) -> bool:
         return True
 
@@ -105,8 +108,12 @@ class Library(ABC):
     has_generator = False  # a global one, from which dropout draws its seeds
 
     def is_watched(self, *arrays: Array) -> bool:
-        """Whether any of them is."""
+        """Whether any of them is. With none, whether every array would be."""
         return False
+
+    def sources(self) -> AbstractContextManager[Mapping[int, Array]]:
+        """It gathers the arrays from which the library makes others, if they can change kind."""
+        return nullcontext({})
 
     def mode(self) -> Hashable:
         """This thread's settings that decide whether an array is watched."""
@@ -166,6 +173,7 @@ class Library(ABC):
 
     def subscript(self, array: Array, key: tuple[Any, ...]) -> Array:
         """NumPy's basic indexing. The key has one Ellipsis."""
+        np.broadcast_to(False, array.shape)[key]  # it raises where JAX would clamp
         return array[key]
 
     def openmp(self) -> OpenMP | None:

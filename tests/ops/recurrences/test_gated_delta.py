@@ -127,7 +127,7 @@ def test_bad_bounds(backend, rng, bounds, bad):
         return sk.gated_delta_update(*arrays[:5], cu_seqlens=arrays[5])
 
     if not backend.uses_triton:
-        error = RuntimeError if backend.library == "jax" else ValueError
+        error = Exception if backend.library == "jax.numpy" else ValueError
         with pytest.raises(error, match=f"cu_seqlens has {bad} at position 2, but must rise"):
             backend.run(ours, *inputs)
         return

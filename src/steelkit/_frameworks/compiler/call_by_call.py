@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from steelkit._frameworks import dispatch
-from steelkit._frameworks.compiler.stand_in import LOST_WRITE, StandIn, Tracer, check_untouched
+from steelkit._frameworks.compiler.stand_in import LOST_WRITE, StandIn, Tracer, run_user_code
 from steelkit._frameworks.compiler.trees import is_array, leaves_of, map_leaves
 from steelkit._ir.library import Array, Library
 from steelkit._ir.view import Shape
@@ -17,10 +17,9 @@ from steelkit._ops.op import Call
 def run(library: Library, function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
     tracer = CallByCall(library)
     given = map_leaves(lambda x: tracer.stand_in(x) if is_array(x) else x, (arguments, keywords))
-    leaves, dispatch.thread.tracer = leaves_of(given), tracer
+    dispatch.thread.tracer = tracer
     try:
-        found = function(*given[0], **given[1])
-        check_untouched(given, leaves)
+        found = run_user_code(function, given)
         return map_leaves(lambda x: tracer.result(x) if is_array(x) else x, found)
     finally:
         dispatch.thread.tracer = None
@@ -29,7 +28,8 @@ def run(library: Library, function: Callable[..., Any], arguments: Any, keywords
 class _Value(NamedTuple):
     array: Array
     reshapes: tuple[tuple[Array, Shape], ...] = ()  # on the way here. Any of them may have copied.
-    is_reversed: bool = False  # which PyTorch does by a copy
+    # PyTorch reverses by a copy, which is made again at each use so that it shows later writes.
+    reversal: tuple[Array, tuple[tuple[str, Any], ...]] | None = None  # an array, and the steps
 
 
 class CallByCall(Tracer):
@@ -41,7 +41,7 @@ class CallByCall(Tracer):
         return self._wrap(_Value(array))
 
     def call(self, call: Call) -> Any:
-        out = self._array(call.out)
+        out = self._target(call.out) if isinstance(call.out, StandIn) else call.out
         given = call.with_inputs([self._array(x) for x in [*call.arrays, *call.operands]])
         dispatch.thread.tracer = None  # a framework may make calls of its own
         try:
@@ -55,31 +55,27 @@ class CallByCall(Tracer):
         return results
 
     def subscript(self, x: StandIn, key: tuple[Any, ...]) -> StandIn:
-        array, reshapes, is_reversed = x.value
-        is_reversed = is_reversed or any(isinstance(y, slice) and (y.step or 1) < 0 for y in key)
-        return self._wrap(_Value(self.library.subscript(array, key), reshapes, is_reversed))
+        array, reshapes, reversal = x.value
+        if reversal is None and any(isinstance(y, slice) and (y.step or 1) < 0 for y in key):
+            reversal = array, ()
+        return self._viewed(_Value(array, reshapes, reversal), "subscript", key)
 
     def reshape(self, x: StandIn, shape: Shape) -> StandIn:
-        array, reshapes, is_reversed = x.value
-        return self._wrap(_Value(array.reshape(shape), (*reshapes, (array, shape)), is_reversed))
+        array, reshapes, reversal = x.value
+        return self._viewed(_Value(array, (*reshapes, (array, shape)), reversal), "reshape", shape)
 
     def permute(self, x: StandIn, order: Shape) -> StandIn:
-        array, reshapes, is_reversed = x.value
-        return self._wrap(_Value(self.library.permute(array, order), reshapes, is_reversed))
+        return self._viewed(x.value, "permute", order)
 
     def assign(self, x: StandIn, y: StandIn, rows: StandIn | None = None) -> None:
-        target, reshapes, is_reversed = x.value
-        if is_reversed:
-            raise ValueError(
-                "compile: under a framework's transform, a slice with a negative step cannot be "
-                "written to; reverse what is written instead"
-            )
-        if not all(self.library.can_view(array, shape) for array, shape in reshapes):
-            raise ValueError(LOST_WRITE)
         if rows is None:
-            self.library.assign(target, y.value.array)
+            self.library.assign(self._target(x), y.value.array)
         else:
-            self.library.put(target, rows.value.array, y.value.array)
+            self.library.put(self._target(x), rows.value.array, y.value.array)
+
+    def before_write(self, x: StandIn) -> StandIn:
+        """Autograd may save the old values."""
+        return x.astype(x.dtype) if self.library.is_mutable else x
 
     def draw_seed(self, first: Any, *others: Any) -> Any:
         return dispatch.seed_for(*[self._array(x) for x in (first, *others)])
@@ -94,5 +90,34 @@ class CallByCall(Tracer):
     def _wrap(self, value: _Value) -> StandIn:
         return StandIn(self, value, tuple(value.array.shape), value.array.dtype)
 
+    def _viewed(self, value: _Value, how: str, argument: Any) -> StandIn:
+        array, reshapes, reversal = value
+        if reversal is not None:
+            reversal = reversal[0], (*reversal[1], (how, argument))
+        return self._wrap(_Value(self._step(array, how, argument), reshapes, reversal))
+
+    def _step(self, array: Array, how: str, argument: Any) -> Array:
+        if how == "reshape":
+            return array.reshape(argument)
+        return getattr(self.library, how)(array, argument)
+
     def _array(self, x: Any) -> Any:
-        return self.own(x).value.array if isinstance(x, StandIn) else x
+        if not isinstance(x, StandIn):
+            return x
+        array, steps = self.own(x).value.reversal or (x.value.array, ())
+        for how, argument in steps:
+            array = self._step(array, how, argument)
+        return array
+
+    def _target(self, x: StandIn) -> Array:
+        array, reshapes, reversal = self.own(x).value
+        if not self.library.is_mutable:  # which the call refuses
+            return array
+        if reversal is not None:
+            raise ValueError(
+                "compile: under a framework's transform, a slice with a negative step cannot be "
+                "written to; reverse what is written instead"
+            )
+        if not all(self.library.can_view(whole, shape) for whole, shape in reshapes):
+            raise ValueError(LOST_WRITE)
+        return array

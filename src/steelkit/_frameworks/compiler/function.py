@@ -14,8 +14,8 @@ from steelkit._frameworks.arguments import modes
 from steelkit._frameworks.compiler import call_by_call
 from steelkit._frameworks.compiler.recorder import Recorder, Watched
 from steelkit._frameworks.compiler.replay import Replay, Returned, picker
-from steelkit._frameworks.compiler.stand_in import Tracer, check_untouched
-from steelkit._frameworks.compiler.trees import flatten, is_array, leaves_of, map_leaves
+from steelkit._frameworks.compiler.stand_in import Tracer, run_user_code
+from steelkit._frameworks.compiler.trees import flatten, is_array, map_leaves
 from steelkit._frameworks.signatures import signer
 from steelkit._ir.library import Array, Library
 from steelkit._ops.checks import errors_of, line_of_user
@@ -69,7 +69,7 @@ def run_compiled(compiled: Compiled, arguments: tuple[Any, ...], keywords: dict[
 def inlined(tracer: Tracer, function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
     """Within another compiled function. Fusion removes most of the copies of its results."""
     given = map_leaves(lambda x: tracer.own(x) if is_array(x) else x, (arguments, keywords))
-    found = function(*given[0], **given[1])
+    found = run_user_code(function, given)
     return map_leaves(lambda x: tracer.own(x).astype(x.dtype) if is_array(x) else x, found)
 
 
@@ -95,10 +95,10 @@ def _record(function: Callable[..., Any], arrays: list[Array], tree: Any) -> Rep
     with errors_of("compile"):
         stand_ins = iter([*map(recorder.argument, arrays)])
     given = map_leaves(lambda x: next(stand_ins) if is_array(x) else x, tree)
-    leaves, dispatch.thread.tracer = leaves_of(given), recorder
+    dispatch.thread.tracer = recorder
     try:
-        found = function(*given[0], **given[1])
-        check_untouched(given, leaves)
+        with recorder.library.sources() as sources:
+            found = run_user_code(function, given)
         results = map_leaves(lambda x: Returned(recorder.result(x)) if is_array(x) else x, found)
     except Watched as watched:
         array = watched.array
@@ -109,7 +109,7 @@ def _record(function: Callable[..., Any], arrays: list[Array], tree: Any) -> Rep
         raise
     finally:
         dispatch.thread.tracer = None
-    return Replay(recorder, len(arrays), picker(results))
+    return Replay(recorder, len(arrays), picker(results), [*sources.values()])
 
 
 def _keep(

@@ -66,6 +66,8 @@ class Recorder(Tracer):
 
     def call(self, call: Call) -> Any:
         op, count = call.op, len(call.arrays)
+        if self.library.is_watched():  # the function has begun a transform or autocast itself
+            raise Watched
         with errors_of(op.name):
             # Arrays go first, since they say in which library a list or a number is to be put.
             for x in call.arguments:

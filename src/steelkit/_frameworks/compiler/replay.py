@@ -10,12 +10,16 @@ from steelkit._backends.plan import Step
 from steelkit._frameworks.compiler.recorder import Recorder, Result
 from steelkit._frameworks.compiler.trees import map_leaves
 from steelkit._frameworks.signatures import signer
-from steelkit._ir.library import Array
+from steelkit._ir.library import Array, Library
 from steelkit._runtime.fusion import Memory, Node, fuse
 from steelkit._runtime.liveness import needed_problems
 
 _MAX_OVERLAPS = 8  # patterns of overlap among the arrays, each with its own Step
 _WRITTEN = "compile: an array that the function writes to"
+_COPY_OVERLAPS = (
+    "compile: two arrays overlap, one is written, and one is byte-swapped, packed, or lazily "
+    "negated or conjugated; pass a plain copy of that one"
+)
 _APART = frozenset[int]()
 
 
@@ -29,13 +33,23 @@ class Returned:
 class Replay:
     """It holds the captured arrays, but no argument."""
 
-    def __init__(self, recorder: Recorder, count: int, returned: Callable[[list[Any]], Any]):
-        """There are `count` arguments. `returned` picks the results from the slots."""
+    def __init__(
+        self,
+        recorder: Recorder,
+        count: int,
+        returned: Callable[[list[Any]], Any],
+        sources: list[Array],
+    ) -> None:
+        """There are `count` arguments. `returned` picks the results from the slots.
+
+        The `sources` are the arrays from which their own library made captured ones.
+        """
         self._library, self._device = recorder.library, recorder.device
         self._returned, self._rest = returned, recorder.slots[count:]
         self._given, self._temporaries = frozenset(recorder.given), recorder.temporaries
         self._captured_slots = frozenset(slot for slot in self._given if slot >= count)
-        self._captured = [recorder.slots[slot] for slot in sorted(self._captured_slots)]
+        self._sources = sources
+        self._captured = [*(recorder.slots[x] for x in sorted(self._captured_slots)), *sources]
         self._signature = self._sign()
         self._allocators = [(x.slot, self._allocator(x)) for x in recorder.results]
         self._results = frozenset(result.slot for result in recorder.results)
@@ -78,11 +92,16 @@ class Replay:
         return self._returned(slots)
 
     def _sign(self) -> Any:
-        return signer()(None, None, None, (), self._captured)
+        addresses = [*map(self._library.address, self._sources)] if self._sources else None
+        return signer()(None, None, None, (), self._captured), addresses
 
     def _make_plain(self, slots: list[Any]) -> list[tuple[int, Array]]:
         """Returns the arrays that their copies must be written back to."""
         written = [(slot, slots[slot]) for slot in self._not_plain if slot in self._written]
+        for slot in self._not_plain if self._written else ():
+            others = self._given if slot in self._written else self._written
+            if any(_overlap(slots[slot], slots[x], self._library) for x in others if x != slot):
+                raise ValueError(_COPY_OVERLAPS)
         for slot in self._not_plain:
             slots[slot] = self._library.plain_copy(slots[slot])
         return written
@@ -108,6 +127,17 @@ class Replay:
         library, dtype = self._library, self._temporaries[result.slot].dtype
         allocate, order = library.allocator(result.shape, dtype, self._device), result.order
         return allocate if order is None else lambda: library.permute(allocate(), order)
+
+
+def _overlap(first: Array, second: Array, library: Library) -> bool:
+    def span(array: Array) -> tuple[int, int]:
+        axes = zip(array.shape, library.byte_strides(array), strict=True)
+        reaches, start = [(size - 1) * step for size, step in axes], library.address(array)
+        low, high = (start + sum(end(x, 0) for x in reaches) for end in (min, max))
+        return (low, high + array.itemsize) if 0 not in array.shape else (0, 0)
+
+    (low, high), (other_low, other_high) = span(first), span(second)
+    return low < other_high and other_low < high
 
 
 def picker(tree: Any) -> Callable[[list[Any]], Any]:

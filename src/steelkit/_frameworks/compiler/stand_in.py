@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from steelkit._frameworks import dispatch
-from steelkit._frameworks.compiler.trees import is_array, leaves_of
+from steelkit._frameworks.compiler.trees import are_same, is_array, leaves_of, map_leaves
 from steelkit._ir.dtypes import DType, parse_dtype
 from steelkit._ir.expr.symbols import as_symbols
 from steelkit._ir.library import Library
@@ -24,7 +24,7 @@ _NUMBERS = (bool, int, float, complex)
 _NO_VALUES = (
     "compile: a stand-in has no values yet, so it cannot steer `if`, become a number, go to "
     "another library's functions, or index a captured array; use steelkit's functions, such as "
-    "sk.math.where, and pass an array that is indexed as an argument"
+    "sk.math.where, and pass an array that is indexed or written as an argument"
 )
 LOST_WRITE = (
     "compile: a write would be lost, as it goes to a copy that `reshape` had to make; write to the "
@@ -62,6 +62,10 @@ class Tracer(ABC):
     @abstractmethod
     def draw_seed(self, first: Any, *others: Any) -> Any: ...
 
+    def before_write(self, x: "StandIn") -> "StandIn":
+        """Its values, for an operator whose result then takes their place."""
+        return x
+
     def own(self, x: Any) -> "StandIn":
         if not isinstance(x, StandIn):
             return self.stand_in(x)
@@ -83,14 +87,23 @@ def _refuse_kept() -> NoReturn:
     )
 
 
-def check_untouched(arguments: Any, leaves: list[Any]) -> None:
-    """The function has only copies of its caller's lists and dicts."""
-    now = leaves_of(arguments)
-    if len(now) != len(leaves) or any(x is not y for x, y in zip(now, leaves, strict=True)):
+def run_user_code(function: Callable[..., Any], given: Any) -> Any:
+    """`given` is the arguments and the keywords, with copies of the caller's lists and dicts."""
+    before = map_leaves(_unchanged, given)
+    found = function(*given[0], **given[1])
+    for leaf in leaves_of(found):
+        fields = () if is_array(leaf) else getattr(leaf, "__dict__", {}).values()
+        if any(isinstance(x, StandIn) for x in fields):
+            raise TypeError(
+                f"compile: the function returned arrays in a {type(leaf).__name__}; return them in "
+                "tuples, lists and dicts"
+            )
+    if not are_same(given, before):
         raise TypeError(
             "compile: the function changed a list or dict among its arguments, which its caller "
             "would not see; return the new arrays, or write into the old ones with x[...] = y"
         )
+    return found
 
 
 def mapped(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
@@ -105,23 +118,35 @@ def mapped(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     return dispatch.call(Map, (on_symbols, arrays, None, None, True))
 
 
+def _operated(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    result = mapped(function, arguments)
+    for x in leaves_of(result):
+        x.is_scalar = x.ndim == 0 and x.tracer.library.has_scalars
+    return result
+
+
+def _in_place(operate: Callable[[Any, Any], Any], x: "StandIn", other: Any) -> Any:
+    old = _tracer_of(x).before_write(x)
+    return _updated(x, operate(old, old if other is x else other))
+
+
 def _operators(function: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], ...]:
     """The forward, the reflected and the in-place one."""
 
     def forward(self: "StandIn", other: Any) -> Any:
-        return mapped(function, (self, other))
+        return _operated(function, (self, other))
 
     def reflected(self: "StandIn", other: Any) -> Any:
-        return mapped(function, (other, self))
+        return _operated(function, (other, self))
 
     def in_place(self: "StandIn", other: Any) -> Any:
-        return _updated(self, forward(self, other))
+        return _in_place(forward, self, other)
 
     return forward, reflected, in_place
 
 
 def _updated(x: "StandIn", result: "StandIn") -> "StandIn":
-    if not x.tracer.library.is_mutable:
+    if x.is_scalar or not x.tracer.library.is_mutable:
         return result
     if _rank(parse_dtype(result.dtype)) > _rank(parse_dtype(x.dtype)):
         raise TypeError(
@@ -137,7 +162,7 @@ def _rank(dtype: DType) -> int:
 
 
 def _unary(function: Callable[[Any], Any]) -> Callable[["StandIn"], Any]:
-    return lambda self: mapped(function, (self,))
+    return lambda self: _operated(function, (self,))
 
 
 def _unchanged(x: Any) -> Any:
@@ -150,6 +175,8 @@ def _second(_: Any, y: Any) -> Any:
 
 class StandIn:
     """An array of a compiled function. It has a shape and a dtype, but no values to read."""
+
+    is_scalar = False  # as NumPy's, for which `x += y` makes a new one
 
     def __init__(self, tracer: Tracer, value: Any, shape: Shape, dtype: Any) -> None:
         self.tracer, self.value, self.shape, self.dtype = tracer, value, shape, dtype
@@ -195,12 +222,22 @@ class StandIn:
         """Always a copy, as in NumPy."""
         return dispatch.call(Map, (_unchanged, [self], dtype, None, True))  # type: ignore[no-any-return]
 
+    def __copy__(self, *_: Any) -> "StandIn":
+        return self.astype(self.dtype)
+
+    __deepcopy__ = __copy__
+
     # Indexing.
 
     def __getitem__(self, key: Any) -> "StandIn":
         indices, basic = _split_key(key)
         x = _tracer_of(self).subscript(self, basic)
-        return x if indices is None else dispatch.call(Take, (x, indices))
+        x = x if indices is None else dispatch.call(Take, (x, indices))
+        has_ellipsis = any(part is Ellipsis for part in leaves_of(key))
+        if x.tracer.library.has_scalars and x.ndim == 0 and not has_ellipsis:
+            x = x.astype(x.dtype)  # NumPy copies an element, so `x[0], x[1] = x[1], x[0]` swaps
+            x.is_scalar = True
+        return x
 
     def __setitem__(self, key: Any, y: Any) -> None:
         tracer, (indices, basic) = _tracer_of(self), _split_key(key)
@@ -218,6 +255,7 @@ class StandIn:
             shape = (*rows.shape, *shape[1:])
         if not is_array(y):  # a number or a list, which a call puts beside one of its arrays
             beside = x if rows is None else rows.reshape(*rows.shape, *[1] * (x.ndim - 1))
+            y = [y] if isinstance(y, complex) else y  # alone, it would get the indices' precision
             y = dispatch.call(Map, (_second, [beside, y], x.dtype, None, True))
         y = tracer.own(y)
         while y.ndim > len(shape) and y.shape[0] == 1:
@@ -257,14 +295,14 @@ class StandIn:
         return _matmul(other, self)
 
     def __imatmul__(self, other: Any) -> Any:
-        return _updated(self, _matmul(self, other))
+        return _in_place(_matmul, self, other)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         """NumPy's operators come here too. `captured += x` has an `out`."""
         [out] = options.pop("out", [None])[:1]
         if method != "__call__" or options:
             self._refuse_reading()
-        result = _matmul(*inputs) if ufunc is np.matmul else mapped(ufunc, inputs)
+        result = _matmul(*inputs) if ufunc is np.matmul else _operated(ufunc, inputs)
         if out is None:
             return result
         _updated(_tracer_of(self).own(out), result)
@@ -278,6 +316,19 @@ class StandIn:
 
     __bool__ = __int__ = __float__ = __complex__ = __index__ = __array__ = _refuse_reading
     item = tolist = _refuse_reading
+
+    def __mlx_array__(self) -> NoReturn:
+        """Without it, MLX would find `w == x` false."""
+        raise TypeError(
+            "compile: MLX's own functions and operators cannot take a stand-in; pass the other "
+            "array as an argument, or use steelkit's functions"
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"a stand-in of sk.compile has no `{name}`; it has a shape, a dtype, views, operators "
+            "and `astype`, and goes into steelkit's functions, as in sk.sum(x)"
+        )
 
     @classmethod
     def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:

@@ -1,5 +1,7 @@
 """Arguments and results, which may be nested in tuples, lists and dicts."""
 
+import copy
+import dataclasses
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -15,7 +17,10 @@ _SIMPLE = frozenset([type(None), bool, int, str, bytes, type])
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, dict):
-        return {name: map_leaves(function, item) for name, item in tree.items()}
+        found = {} if type(tree) is dict else copy.copy(tree)
+        for name, item in tree.items():
+            found[name] = map_leaves(function, item)
+        return found
     if not isinstance(tree, (tuple, list)):
         return function(tree)
     items = [map_leaves(function, item) for item in tree]
@@ -28,6 +33,16 @@ def leaves_of(tree: Any) -> list[Any]:
     leaves: list[Any] = []
     map_leaves(leaves.append, tree)
     return leaves
+
+
+def are_same(first: Any, second: Any) -> bool:
+    """Whether two trees have the very same leaves in the same places."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return [*first] == [*second] and are_same([*first.values()], [*second.values()])
+    if isinstance(first, (tuple, list)) and isinstance(second, (tuple, list)):
+        pairs = zip(first, second, strict=False)
+        return len(first) == len(second) and all(are_same(x, y) for x, y in pairs)
+    return first is second
 
 
 def is_array(leaf: Any) -> bool:
@@ -55,7 +70,7 @@ def flatten(items: Iterable[Any], arrays: list[Any], outline: list[Any]) -> None
             outline += kind, len(item)
             flatten(item, arrays, outline)
         elif isinstance(item, dict):
-            outline += dict, len(item)
+            outline += kind, len(item)
             flatten(item, arrays, outline)
             flatten(item.values(), arrays, outline)
         elif _is_array_type(kind):
@@ -85,4 +100,5 @@ def _value_of(item: Any) -> Hashable:
             f"compile: an argument is a {type(item).__name__}, which cannot be hashed; pass "
             "arrays in tuples, lists and dicts, and anything else as a value that cannot change"
         ) from None
-    return item  # type: ignore[no-any-return]
+    # Fields of 1 and of 1.0 are equal, but give different dtypes.
+    return (item, repr(item)) if dataclasses.is_dataclass(kind) else item

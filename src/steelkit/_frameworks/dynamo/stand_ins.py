@@ -37,10 +37,15 @@ for _entry in (dispatch.call, _run_compiled, elementwise.interpret, autograd.Rec
     set_code_exec_strategy(_entry.__code__, _SKIP_WITH_CALLEES)
 matmul.register()
 
-_disable: Any = torch.compiler.disable
-_run_eagerly = _disable(dispatch.run, reason=recording.ONLY_TENSORS)
-_run_compiled_eagerly = _disable(_run_compiled, reason=recording.ONLY_TENSORS)
-_interpret_eagerly = _disable(elementwise.interpret, reason="sk.math on NumPy is not compiled")
+
+def _eager(function: Callable[..., Any], reason: str) -> Any:
+    """Disabling `function` itself would copy its mark, and so lead back to its stand-in."""
+    return torch.compiler.disable(lambda *given: function(*given), reason=reason)  # type: ignore[no-untyped-call]
+
+
+_run_eagerly = _eager(dispatch.run, recording.ONLY_TENSORS)
+_run_compiled_eagerly = _eager(_run_compiled, recording.ONLY_TENSORS)
+_interpret_eagerly = _eager(elementwise.interpret, "sk.math on NumPy is not compiled")
 
 
 def _constant(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ import mlx.core as mx
 import numpy as np
 
 from steelkit._frameworks.arguments import register
-from steelkit._frameworks.mlx.tracers import may_have_tracer
+from steelkit._frameworks.mlx.tracers import may_be_transforming
 from steelkit._ir.dtypes import DType, parse_dtype
 from steelkit._ir.library import CPU, UNCACHED, Array, ArraySignature, Device, Library
 from steelkit._ir.view import Shape, View
@@ -52,7 +52,7 @@ class MlxLibrary(Library):
         return array.dtype, array.shape, memoryview(array).strides or ()
 
     def is_watched(self, *arrays: Array) -> bool:
-        return may_have_tracer(arrays)
+        return may_be_transforming()  # which may have put tracers in place of captured arrays
 
     def dtype(self, dtype: DType) -> Any:
         return _mlx_dtype(dtype)

@@ -1,5 +1,6 @@
 """Whether one of MLX's transforms is following an array."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 
@@ -8,6 +9,12 @@ import mlx.core as mx
 
 def may_have_tracer(arrays: Sequence[mx.array]) -> bool:
     return not _tracers_show() or _has_tracer(arrays)
+
+
+def may_be_transforming() -> bool:
+    """Whether a transform may be running, whatever arrays it follows."""
+    leaked = _leaked_tracer()
+    return not leaked or _has_tracer(leaked)
 
 
 def _has_tracer(arrays: Sequence[mx.array]) -> bool:
@@ -30,3 +37,22 @@ def _tracers_show() -> bool:
 
     mx.grad(look)(mx.array(0.0))
     return all(seen)
+
+
+@functools.cache
+def _leaked_tracer() -> list[mx.array]:
+    """An array whose transform failed. It counts as a tracer again within any other, or is none."""
+    leaked, seen = [], []
+
+    def leak(x: mx.array) -> mx.array:
+        leaked.append(x)
+        raise InterruptedError
+
+    def look(x: mx.array) -> mx.array:
+        seen.append(_has_tracer(leaked))
+        return x
+
+    with contextlib.suppress(InterruptedError):
+        mx.grad(leak)(mx.array(0.0))
+    mx.grad(look)(mx.array(0.0))
+    return leaked if all(seen) else []

@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 
 from steelkit import _threads
 from steelkit._frameworks.arguments import register
-from steelkit._frameworks.pytorch import indexing
+from steelkit._frameworks.pytorch import indexing, sources
 from steelkit._ir.dtypes import DType, parse_dtype
 from steelkit._ir.library import (
     CPU,
@@ -193,9 +193,13 @@ class TorchLibrary(Library):
         return kind, shape, array.stride()
 
     def is_watched(self, *arrays: Array) -> bool:
-        if is_transforming() or (_is_grad_enabled() and any(x.requires_grad for x in arrays)):
+        if is_transforming() or _is_autocasting():
+            return True
+        if _is_grad_enabled() and any(x.requires_grad for x in arrays):
             return True
         return any(self.signature(array) is UNCACHED for array in arrays)
+
+    sources = staticmethod(sources.gathered)
 
     def mode(self) -> Hashable:
         return _is_grad_enabled(), is_transforming()

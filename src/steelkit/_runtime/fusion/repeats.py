@@ -11,7 +11,7 @@ from steelkit._runtime.fusion.nodes import Memory, Node
 def without_repeats(nodes: list[Node], memory: Memory) -> list[Node]:
     writers, visible = Counter(slot for node in nodes for slot in node.writes), memory.visible
     versions = Counter[int]()  # how often each array has been written so far
-    earlier: dict[tuple[type, Hashable], list[Node]] = {}
+    earlier: dict[Hashable, list[int]] = {}  # the slots that each piece of work has written
     renamed: dict[int, int] = {}
     kept = []
     for node in nodes:
@@ -20,24 +20,16 @@ def without_repeats(nodes: list[Node], memory: Memory) -> list[Node]:
         # An array that is written again later cannot stand for another.
         if all(writers[slot] == 1 and slot not in visible for slot in node.writes):
             state = frozenset((slot, versions[slot]) for slot in node.reads)
-            alike = earlier.setdefault((type(node.problem), state), [])
-            twins = (slots for other in alike if (slots := _slots_of_twin(node, other)) is not None)
-            if (found := next(twins, None)) is not None:
-                renamed |= found
+            own = [view.slot for view in node.problem.outputs]
+            work = _in_slots(node.problem, {slot: ~own.index(slot) for slot in own})
+            if (first := earlier.setdefault((work, state), own)) is not own:
+                renamed.update(zip(own, first, strict=True))
                 continue
-            alike.append(node)
         versions.update(node.writes)
         if not memory.aliased.isdisjoint(node.writes):
             versions.update(memory.aliased)
         kept.append(node)
     return kept
-
-
-def _slots_of_twin(node: Node, other: Node) -> dict[int, int] | None:
-    """If the two differ only in where they write: the other's slot for each of the first's."""
-    pairs = zip(node.problem.outputs, other.problem.outputs, strict=False)
-    slots = {own.slot: its.slot for own, its in pairs}
-    return slots if _in_slots(node.problem, slots) == other.problem else None
 
 
 def _in_slots(problem: Problem, slots: dict[int, int]) -> Any:

@@ -152,7 +152,8 @@ class Model:
         self.checkpoint, self.device, config = checkpoint, device, checkpoint.config
         self.xp = np if device == "cpu" else importlib.import_module("torch")
         self.weights, self.bits, self.masks = {}, {}, {}
-        self.group = 32 if (config["hidden_size"] | config["intermediate_size"]) % 64 else 64
+        widths = (config.get(name, 0) for name in ("hidden_size", "intermediate_size"))
+        self.group = 32 if any(width % 64 for width in widths) else 64
         for name, weight in checkpoint.weights(device):
             if name == "norm":
                 self.dtype = np.float32 if device == "cpu" else weight.dtype

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import steelkit as sk
+from steelkit import _backends
+from steelkit._backends import cuda
 from steelkit._backends.cuda.hardware import Hardware
 from steelkit._backends.cuda.planners import plan_for
 from steelkit._backends.cuda.planners.products import sm90_tiles
@@ -14,6 +16,7 @@ from steelkit._backends.cuda.sm90.traits import tile_widths
 from steelkit._integers import round_up
 from steelkit._ir.problems import AttentionGradientProblem
 from steelkit._runtime import program
+from support import layers
 from support.problems import recorded_problems
 
 A100 = Hardware(capability=80, sm_count=108, shared_bytes=163 << 10)
@@ -92,3 +95,35 @@ def kernel_names(plan):
 
 def scratch_bytes(plan):
     return sum(len(view.span) for view in plan.temporaries)
+
+
+def program_plan_of(hardware, function, *arguments):
+    """Of the function under `sk.compile`."""
+    plans = []
+
+    def prepare(problems, temporaries, library, device, captured, aliased):
+        cuda.prepare_program(problems, temporaries, library, device, aliased)
+        return lambda slots: None
+
+    with (
+        mock.patch.object(_backends, "prepare_program", prepare),
+        mock.patch.object(cuda.hardware, "describe", lambda ordinal: hardware),
+        mock.patch.object(cuda, "binaries_for", lambda launches, gpu: launches),
+        mock.patch.object(cuda.graphs, "load", lambda plan, *rest: plans.append(plan)),
+    ):
+        sk.compile(function)(*arguments)
+    return plans[0]
+
+
+def decoder_plan(hardware, count=1, is_joined=False, is_packed=False, width=1024):
+    """Of two layers, for a token in each of `count` sequences."""
+
+    def matrix(n, k):
+        return (u32(n, k // 8), bf16(n, k // 64), bf16(n, k // 64)) if is_packed else bf16(n, k)
+
+    shapes = layers.shapes_of(width, 2 * width, 128, is_joined)
+    weights = [[matrix(*shape) for shape in shapes] for _ in range(2)]
+    caches = [[bf16(64, 16, 2, 128) for _ in "kv"] for _ in range(2)]
+    lists = [torch.zeros(size, dtype=torch.int32) for size in (count, count, count + 1, count)]
+    given = bf16(count, width), bf16(width), weights, caches, *lists, u32(count, 8)
+    return program_plan_of(hardware, layers.decode, *given)

@@ -19,10 +19,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from steelkit import _backends
 from steelkit._backends import cuda
-from steelkit._backends.cuda import compiler, hardware, launch, variants
+from steelkit._backends.cuda import compiler, graphs, hardware, launch, variants
 from steelkit._backends.cuda.hardware import Hardware
 from steelkit._backends.cuda.plan import Descriptor, Multiple, carrier_of
 from steelkit._backends.cuda.portable import architecture, matrices
+from steelkit._backends.cuda.portable.products import spans
 from steelkit._frameworks.pytorch.arrays import torch_dtype
 from steelkit._ir.expr.primitives import FLOATING
 from steelkit._ir.library import Device
@@ -45,15 +46,14 @@ def install():
     _complete_interpreter()
     hardware.describe = lambda ordinal: HARDWARE
     cuda.binaries_for = lambda launches, gpu: [*map(variants.variant_of, launches)]
-    launch.load = _load
-    prepare_natively = _backends.prepare
+    launch.load = graphs.load = _load
+    _backends.prepare = functools.partial(_prepare, _backends.prepare)
+    _backends.prepare_program = functools.partial(_prepare, _backends.prepare_program)
 
-    def prepare(problems, temporaries, library, device):
-        back_end = Device("cuda", 0) if library.name == "PyTorch" else device
-        return prepare_natively(problems, temporaries, library, back_end)
 
-    _backends.prepare = prepare
-    _backends.prepare_program = lambda *given: prepare(*given[:4])
+def _prepare(natively, problems, temporaries, library, device, *others):
+    back_end = Device("cuda", 0) if library.name == "PyTorch" else device
+    return natively(problems, temporaries, library, back_end, *others)
 
 
 def _load(plan, compiled, library, device):
@@ -169,8 +169,14 @@ def _known_assembly(assembly, constraints, arguments, *details):
         bits = arguments[0].to(tl.int32, bitcast=True)
         has_room = (bits & 0x7FFFFFFF) < 0x7F7FF000
         return (tl.where(has_room, bits + 0x1000, bits) & -0x2000).to(tl.float32, bitcast=True)
+    if assembly is spans.WIDEN_PAIR:
+        return arguments[0].to(tl.float32)
     if assembly.startswith("ex2."):
         return tl.exp2(*arguments)
+    if assembly.startswith("cvt.rn.bf16x2"):
+        return arguments[0].to(tl.bfloat16).to(tl.float32)
+    if assembly.startswith("mov.b32 $0, $2"):
+        return arguments
     if assembly.startswith("rcp."):
         return 1 / arguments[0]
     if assembly.startswith("tanh."):

@@ -42,7 +42,10 @@ def prepare_program(
     written.
     """
     if device.kind == "cuda":
-        return prepare(problems, temporaries, library, device)
+        require("cuda", "cuda.bindings", "triton")
+        from steelkit._backends import cuda
+
+        return cuda.prepare_program(problems, temporaries, library, device, aliased)
     from steelkit._backends import cpu
 
     return cpu.prepare(problems, temporaries, library, device, can_restart=False)

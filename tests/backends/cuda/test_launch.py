@@ -19,7 +19,7 @@ from triton.tools import disasm
 
 import steelkit as sk
 from steelkit._backends import cuda as _cuda
-from steelkit._backends.cuda import binaries, driver, hardware, launch
+from steelkit._backends.cuda import binaries, driver, graphs, hardware, launch, modules
 from steelkit._backends.cuda.binaries import binaries_for
 from steelkit._backends.cuda.compiler import Binary, DescriptorLayout
 from steelkit._frameworks.pytorch.arrays import TorchLibrary
@@ -59,7 +59,7 @@ def cuda(monkeypatch):
     A context is the number of its device, and `contexts` is the stack of the current ones.
     """
     fake = SimpleNamespace(launches=[], encoded=[], contexts=[0], names=[], parameter_counts={})
-    fake.failures = {}
+    fake.failures, fake.nodes, fake.set_nodes, fake.is_capturing = {}, [], [], False
 
     def get_device(device):
         if fake.contexts:
@@ -89,6 +89,17 @@ def cuda(monkeypatch):
         )
         return fake.failures.get("launch", 0)
 
+    def set_node(executable, node, address):
+        given = cu.CUDA_KERNEL_NODE_PARAMS(_ptr=address)
+        pointers = _array_at(given.kernelParams, fake.parameter_counts[fake.names[int(given.func)]])
+        assert (given.gridDimX, given.blockDimX, given.sharedMemBytes) == fake.nodes[node]
+        fake.set_nodes.append((node, [_array_at(pointer, 1)[0] for pointer in pointers]))
+        return 0
+
+    def add_node(graph, dependencies, count, given):
+        fake.nodes.append((given.gridDimX, given.blockDimX, given.sharedMemBytes))
+        return SUCCESS, cu.CUgraphNode(len(fake.nodes) - 1)
+
     def encode(words, dtype, rank, base, sizes, strides, box, steps, *settings):
         _array_at(words, 2)[:] = base, -1
         boxes = (_array_at(x, rank, ctypes.c_uint)[:] for x in (box, steps))
@@ -114,19 +125,29 @@ def cuda(monkeypatch):
         "cuCtxGetDevice": lambda: (SUCCESS, fake.contexts[-1]) if fake.contexts else no_context,
         "cuCtxPushCurrent": lambda context: (SUCCESS, fake.contexts.append(context)),
         "cuCtxPopCurrent": lambda: (SUCCESS, fake.contexts.pop()),
+        "cuStreamIsCapturing": lambda stream: (SUCCESS, fake.is_capturing),
+        "cuThreadExchangeStreamCaptureMode": lambda mode: (SUCCESS, mode),
+        "cuGraphCreate": lambda flags: (SUCCESS, 1),
+        "cuGraphAddKernelNode": add_node,
+        "cuGraphAddDependencies": lambda *edge: (SUCCESS,),
+        "cuGraphInstantiate": lambda graph, flags: (SUCCESS, 2),
+        "cuGraphLaunch": lambda executable, stream: (SUCCESS,),
+        "cuGraphDestroy": lambda graph: (SUCCESS,),
+        "cuGraphExecDestroy": lambda executable: (SUCCESS,),
     }
     for name, function in functions.items():
         setattr(fake, name, mock.Mock(side_effect=function, __name__=name))
         monkeypatch.setattr(cu, name, getattr(fake, name))
     fake.native = [
         ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * count)(function)
-        for function, count in ((get_device, 1), (encode, 12), (note_launch, 4))
+        for function, count in ((get_device, 1), (encode, 12), (note_launch, 4), (set_node, 3))
     ]
     addresses = [ctypes.cast(each, ctypes.c_void_p).value for each in fake.native]
     parameter_words = launch._parameter_words
     monkeypatch.setattr(launch, "_parameter_words", count_parameters)
-    monkeypatch.setattr(launch, "_driver_addresses", lambda: addresses)
-    monkeypatch.setattr(launch, "_function", functools.cache(launch._function.__wrapped__))
+    names = "cuCtxGetDevice", "cuTensorMapEncodeTiled", launch.LAUNCH, launch.SET_NODE
+    monkeypatch.setattr(launch, "_driver_address", dict(zip(names, addresses, strict=True)).get)
+    monkeypatch.setattr(modules, "_modules", {})
     monkeypatch.setattr(driver, "_primary_context", lambda ordinal: ordinal)
     return fake
 
@@ -335,3 +356,29 @@ def test_no_memory_for_a_kernel_is_a_memory_error(cuda):
     cuda.cuModuleLoadData.side_effect = [(cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None)]
     with pytest.raises(MemoryError, match="CUDA error 2 in cuModuleLoadData: its text"):
         loaded(plan_of(H100, sk.sum, f32(1_000_003)), HostLibrary())
+
+
+def test_a_graph_sets_only_the_nodes_whose_addresses_have_changed(cuda):
+    library, plan = HostLibrary(), plan_of(H100, sk.sum, f32(1_000_003))
+    run = graphs.load(plan, binaries_for(plan.launches, H100), library, CPU)
+    x, first, second = f32(1_000_003), f32(), f32()
+
+    def nodes_set_by(*slots):
+        cuda.set_nodes.clear()
+        run([*slots])
+        return dict(cuda.set_nodes)
+
+    assert [*nodes_set_by(x, first)] == [0, 1]
+    assert not nodes_set_by(x, first)
+    [(node, values)] = nodes_set_by(x, second).items()
+    assert node == 1 and {second.data_ptr(), library.newest_address} <= {*values}
+    assert (cuda.cuGraphLaunch.call_count, library.allocations, cuda.launches) == (3, 1, [])
+
+    library.current_stream = 7
+    assert [*nodes_set_by(x, second)] == [2, 3]
+    cuda.is_capturing = True
+    assert not nodes_set_by(x, first)
+    assert len(cuda.launches) == 2
+
+    run = None
+    assert cuda.cuGraphDestroy.call_count == cuda.cuGraphExecDestroy.call_count == 2

@@ -165,6 +165,8 @@ def _expression(graph: Graph, node: Node, approximations: dict[str, str]) -> str
         array, *indices = arguments
         steps = [f"{index} * {array}[{_STRIDES}][{axis}]" for axis, index in enumerate(indices)]
         return f"tl.load({' + '.join([f'{array}[{_BASE}]', *steps])})"
+    if node.op == "cast" and (wide := _before_bfloat16(graph, node)) is not None:
+        return f"rounded_to_bfloat16(v{wide})"
     if node.op == "cast":
         return _cast(arguments[0], graph.nodes[node.arguments[0]].dtype, node.dtype)
     if node.op == "reinterpret":
@@ -180,6 +182,15 @@ def _expression(graph: Graph, node: Node, approximations: dict[str, str]) -> str
     # libdevice does not broadcast a scalar against a tile.
     broadcast = f"*tl.broadcast({', '.join(arguments)})" if len(arguments) == 2 else arguments[0]
     return template.format(*arguments, all=broadcast)
+
+
+def _before_bfloat16(graph: Graph, cast: Node) -> int | None:
+    """The float32 that this widens again, after a rounding. Fused calls leave such pairs."""
+    rounding = graph.nodes[cast.arguments[0]]
+    if rounding.op != "cast" or rounding.dtype is not DType.bfloat16:
+        return None
+    [wide] = rounding.arguments
+    return wide if graph.nodes[wide].dtype is cast.dtype is DType.float32 else None
 
 
 def _is_one_plus_exponential(graph: Graph, position: int) -> bool:

@@ -106,6 +106,7 @@ def compile_variant(variant: Variant, hardware: Hardware) -> Compiled:
         )
 
     text = listings["ptx"] = ptx.amend(listings["ptx"])
+    text = ptx.with_early_trigger(text) if variant.triggers_at_start else text
     uses_scratch = metadata["global_scratch_size"] or metadata["profile_scratch_size"]
     # Triton does not promise how a binary takes its arguments, so a change must not go unseen.
     if ptx.count_parameters(text) != variant.parameter_count or uses_scratch:

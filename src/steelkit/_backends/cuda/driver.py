@@ -67,6 +67,21 @@ def on_device(ordinal: int) -> Iterator[None]:
         call(cu.cuCtxPopCurrent)
 
 
+def ensure_device(ordinal: int) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if is_current(ordinal) else on_device(ordinal)
+
+
+@contextlib.contextmanager
+def despite_captures() -> Iterator[None]:
+    """While any stream is capturing, the driver refuses some calls, and that spoils the capture."""
+    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    mode = call(cu.cuThreadExchangeStreamCaptureMode, relaxed)
+    try:
+        yield
+    finally:
+        call(cu.cuThreadExchangeStreamCaptureMode, mode)
+
+
 @functools.cache
 def _primary_context(ordinal: int) -> Any:
     return call(cu.cuDevicePrimaryCtxRetain, ordinal)

@@ -1,9 +1,10 @@
-"""The step from Python into the driver: a built-in function that queues a Plan's launches.
+"""The step from Python into the driver: built-in functions that hand it a Plan's launches.
 
-It follows a *script* of int64 words, and keeps nothing between calls. A script is a Header, and
+They follow a *script* of int64 words, and keep nothing between calls. A script is a Header, and
 for each launch a Config and its parameters. A parameter is a Parameter, and perhaps a tensor map.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from steelkit._backends import slots
@@ -25,7 +26,7 @@ WRONG_CONTEXT, ENCODING, LAUNCHING, STEPS = 1, 2, 3, 4
 class Header(NamedTuple):
     get_device: Any  # the addresses of cuCtxGetDevice,
     encode: Any  # cuTensorMapEncodeTiled
-    launch: Any  # and cuLaunchKernelEx
+    launch: Any  # and the function that takes a launch
     ordinal: Any
     most_parameters: Any  # of any launch
     most_maps: Any
@@ -66,18 +67,51 @@ MAP_ARRAYS = MAX_TMA_RANK, MAX_TMA_RANK - 1, 3, 3
 
 def follow_cuda_script(unused: Value, arguments: Value, unused_count: Value) -> Value:
     """It takes the script, the slots, `Library.address`, the arena's address and the stream."""
-    text, given, address_of, *addresses = Cursor(arguments).take(5)
-    arena, stream = (api("PyLong_AsUnsignedLongLongMask", x) for x in addresses)
+    [stream] = _numbers(arguments, 1)
+    config, attribute = stack_words(7), stack_words(_ATTRIBUTE_WORDS)
+    _fill(attribute, _PROGRAMMATIC_STREAM_SERIALIZATION, 1, *[0] * (_ATTRIBUTE_WORDS - 2))
+    for launch, each, pointers in _launches(arguments):
+        _fill(config, *_sides(each), stream, attribute, each.starts_early)  # a CUlaunchConfig
+        thread = api("PyEval_SaveThread")  # a launch waits if the queue is full
+        status = call_address(launch, config, each.function, pointers, 0)
+        api("PyEval_RestoreThread", thread)
+        _check(status, LAUNCHING)
+    return api("PyLong_FromLong", 0)
+
+
+def set_cuda_node(unused: Value, arguments: Value, unused_count: Value) -> Value:
+    """For a script of one launch. In the stream's place, it takes a graph and one of its nodes."""
+    executable, node = _numbers(arguments, 2)
+    given = stack_words(9)  # a CUDA_KERNEL_NODE_PARAMS_v2
+    for set_parameters, each, pointers in _launches(arguments):
+        _fill(given, each.function, *_sides(each), pointers, 0, 0, 0)
+        _check(call_address(set_parameters, executable, node, given), LAUNCHING)
+    return api("PyLong_FromLong", 0)
+
+
+def _numbers(arguments: Value, count: int) -> list[Value]:
+    """The arguments after the four that `_launches` reads."""
+    return [api("PyLong_AsUnsignedLongLongMask", x) for x in Cursor(arguments).take(4 + count)[4:]]
+
+
+def _sides(each: Config) -> tuple[Index, ...]:
+    """The grid, the block and the shared memory, as seven 32-bit ints."""
+    return each.programs | 1 << 32, 1 | each.threads << 32, 1 | 1 << 32, each.shared_bytes
+
+
+def _launches(arguments: Value) -> Iterator[tuple[Value, Config, Value]]:
+    """A loop that gives the driver's function, and a launch with the pointers to its parameters."""
+    text, given, address_of, arena = Cursor(arguments).take(4)
+    arena = api("PyLong_AsUnsignedLongLongMask", arena)
     script = Cursor(api("PyBytes_AsString", text))
     header = script.take_record(Header)
     values, pointers = (words_at(stack_words(header.most_parameters)) for _ in range(2))
     maps = (stack_words((header.most_maps + 1) * (_MAP_BYTES // 8)) + _MAP_BYTES - 1) & -_MAP_BYTES
-    config, attribute = stack_words(7), stack_words(_ATTRIBUTE_WORDS)
-    _fill(attribute, _PROGRAMMATIC_STREAM_SERIALIZATION, 1, *[0] * (_ATTRIBUTE_WORDS - 2))
 
-    _fill(config, -1)  # in which the driver writes 32 bits, unless this thread has no context
-    call_address(header.get_device, config)
-    with when(words_at(config)[0].load().to(DType.int32).to(DType.int64) != header.ordinal):
+    device = stack_words(1)
+    _fill(device, -1)  # in which the driver writes 32 bits, unless this thread has no context
+    call_address(header.get_device, device)
+    with when(words_at(device)[0].load().to(DType.int32).to(DType.int64) != header.ordinal):
         give(api("PyLong_FromLong", WRONG_CONTEXT))
 
     for _ in loop(0, header.launches):
@@ -91,14 +125,7 @@ def follow_cuda_script(unused: Value, arguments: Value, unused_count: Value) -> 
                 _encode(header.encode, next_map.value, word, script)
                 pointers[at].store(next_map.value)
                 next_map.value += _MAP_BYTES
-        # A CUlaunchConfig: the grid, the block and the shared memory are seven 32-bit ints.
-        sides = each.programs | 1 << 32, 1 | each.threads << 32, 1 | 1 << 32, each.shared_bytes
-        _fill(config, *sides, stream, attribute, each.starts_early)
-        thread = api("PyEval_SaveThread")  # a launch waits if the queue is full
-        status = call_address(header.launch, config, each.function, pointers.pointer.address(), 0)
-        api("PyEval_RestoreThread", thread)
-        _check(status, LAUNCHING)
-    return api("PyLong_FromLong", 0)
+        yield header.launch, each, pointers.pointer.address()
 
 
 def _encode(function: Value, tensor_map: Value, base: Value, script: Cursor) -> None:

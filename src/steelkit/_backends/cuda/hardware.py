@@ -32,6 +32,11 @@ class Hardware:
         return self.capability >= 90
 
     @property
+    def starts_kernels_early(self) -> bool:
+        """Whether it has programmatic dependent launch."""
+        return self.capability >= 90
+
+    @property
     def has_float8(self) -> bool:
         return self.capability >= FLOAT8_CAPABILITY
 

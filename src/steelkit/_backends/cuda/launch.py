@@ -4,15 +4,14 @@ Triton's own launcher builds every argument and TMA descriptor in Python, which 
 small kernel runs. Here a Plan is written as a script, which the `entry` follows natively.
 """
 
-import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cu
 
-from steelkit._backends.cuda import driver, entry, tensor_maps
+from steelkit._backends.cuda import driver, entry, modules, tensor_maps
 from steelkit._backends.cuda.compiler import Binary
 from steelkit._backends.cuda.entry import Config, Header, Parameter
 from steelkit._backends.cuda.hardware import WARP_THREADS
@@ -26,26 +25,60 @@ from steelkit._ir.library import Device, Library
 from steelkit._ir.view import Scalar, View
 from steelkit._sizes import deferred, packed
 
-_SHARED_BYTES = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-_DRIVER_FUNCTIONS = "cuCtxGetDevice", "cuTensorMapEncodeTiled", "cuLaunchKernelEx"  # by step
+LAUNCH, SET_NODE = "cuLaunchKernelEx", "cuGraphExecKernelNodeSetParams_v2"
+_EARLIER_STEPS = "cuCtxGetDevice", "cuTensorMapEncodeTiled"
+
+
+class Record(NamedTuple):
+    """A launch's part of a script."""
+
+    config: Config
+    parameters: list[float]
+    maps: int
 
 
 def load(plan: Plan, binaries: Sequence[Binary], library: Library, device: Device) -> Step:
     """Deferred, if the Plan has Sizes."""
-    arena, parameters = plan.arena(), [*map(parameters_of, plan.launches)]
-    most = max(map(len, parameters), default=0)
-    most_maps = max((len(binary.descriptor_layouts) for binary in binaries), default=0)
-    get_device, encode, start = _driver_addresses()
-    words = [*Header(get_device, encode, start, device.ordinal, most, most_maps, len(binaries))]
-    for launch, binary, given in zip(plan.launches, binaries, parameters, strict=True):
-        function, threads = _function(binary, device.ordinal), binary.warps * WARP_THREADS
-        words += Config(
-            function, launch.programs, threads, binary.shared_bytes, binary.starts_early, len(given)
+    arena, functions = plan.arena(), [modules.load(x, device.ordinal).function for x in binaries]
+    return step_of(records_of(plan, binaries, functions, arena, library), arena, library, device)
+
+
+def records_of(
+    plan: Plan, binaries: Sequence[Binary], functions: Sequence[int], arena: Arena, library: Library
+) -> list[Record]:
+    records = []
+    for launch, binary, function in zip(plan.launches, binaries, functions, strict=True):
+        given, threads = parameters_of(launch), binary.warps * WARP_THREADS
+        is_early = binary.starts_early and launch.starts_early
+        config = Config(
+            function, launch.programs, threads, binary.shared_bytes, is_early, len(given)
         )
-        words += _parameter_words(given, binary, arena, library)
+        words = [*_parameter_words(given, binary, arena, library)]
+        records.append(Record(config, words, len(binary.descriptor_layouts)))
+    return records
+
+
+def script_of(records: Sequence[Record], ordinal: int, taker: str) -> bytes:
+    """`taker` is the driver's function for each launch."""
+    most = max((record.config.parameters for record in records), default=0)
+    most_maps = max((record.maps for record in records), default=0)
+    get_device, encode, take = map(_driver_address, (*_EARLIER_STEPS, taker))
+    words = [*Header(get_device, encode, take, ordinal, most, most_maps, len(records))]
+    return packed(words + [word for x in records for word in (*x.config, *x.parameters)])
+
+
+def step_of(records: Sequence[Record], arena: Arena, library: Library, device: Device) -> Step:
     allocate = library.allocator((arena.size,), DType.uint8, device) if arena.offsets else None
-    run = _Launcher(library, device.ordinal).run
-    return deferred(functools.partial, run, packed(words), allocate)
+    run, script = _Launcher(library, device.ordinal).run, script_of(records, device.ordinal, LAUNCH)
+    return deferred(functools.partial, run, script, allocate)
+
+
+def check(outcome: int, taker: str) -> None:
+    """Raises if the entry has failed."""
+    if outcome:
+        status, step = divmod(outcome, entry.STEPS)
+        invalid = cu.CUresult.CUDA_ERROR_INVALID_CONTEXT
+        driver.check(status or invalid, (*_EARLIER_STEPS, taker)[step - 1])
 
 
 def _parameter_words(
@@ -78,21 +111,9 @@ class _Launcher:
             with driver.on_device(self._ordinal):
                 outcome = self._enter(script, slots, self._address, address, stream)
         if outcome:
-            status, step = divmod(outcome, entry.STEPS)
-            invalid = cu.CUresult.CUDA_ERROR_INVALID_CONTEXT
-            driver.check(status or invalid, _DRIVER_FUNCTIONS[step - 1])
+            check(outcome, LAUNCH)
 
 
 @functools.cache
-def _driver_addresses() -> list[Any]:
-    library = ctypes.CDLL("libcuda.so.1")
-    return [ctypes.cast(library[name], ctypes.c_void_p).value for name in _DRIVER_FUNCTIONS]
-
-
-@functools.cache
-def _function(binary: Binary, ordinal: int) -> int:
-    with contextlib.nullcontext() if driver.is_current(ordinal) else driver.on_device(ordinal):
-        module = driver.call(cu.cuModuleLoadData, binary.cubin)
-        function = driver.call(cu.cuModuleGetFunction, module, binary.name.encode())
-        driver.call(cu.cuFuncSetAttribute, function, _SHARED_BYTES, binary.shared_bytes)
-    return int(function)
+def _driver_address(name: str) -> int | None:
+    return ctypes.cast(ctypes.CDLL("libcuda.so.1")[name], ctypes.c_void_p).value

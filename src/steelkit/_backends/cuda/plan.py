@@ -106,6 +106,13 @@ class Launch:
     stages: int = 1  # of the software pipeline
     registers: int | None = None  # the most for each thread
     contracts: bool = True  # whether the compiler may join a multiply and an add into an FMA
+    # The rest is for compiled programs.
+    can_join: bool = False  # whether it may be a part of `side_by_side`
+    makes: int | None = None  # the slot of a temporary, if that is all it writes, and only it does
+    in_parts: tuple["Launch", ...] = ()  # the same work, where one part may be left out
+    triggers_at_start: bool = False  # whether the next kernel may start before this one's wait
+    reads_early: tuple[int, ...] = ()  # slots that it reads while the kernel before still runs
+    starts_early: bool = True  # false if that kernel writes one of them, or is not the program's
 
     def __post_init__(self) -> None:
         if self.programs > _MAX_PROGRAMS:  # the driver would be given only the low 32 bits

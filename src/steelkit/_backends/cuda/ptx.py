@@ -57,6 +57,11 @@ def amend(ptx: str) -> str:
     return _prefetch_descriptors(amended)
 
 
+def with_early_trigger(ptx: str) -> str:
+    heading, entry, rest = ptx.partition(".entry")
+    return heading + entry + rest.replace(_BODY, f"{_BODY}griddepcontrol.launch_dependents;\n", 1)
+
+
 def count_parameters(ptx: str) -> int:
     return ptx.partition(".entry")[2].partition(")")[0].count(".param")
 

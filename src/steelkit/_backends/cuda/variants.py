@@ -52,6 +52,7 @@ class Variant:
     stages: int
     registers: int | None
     contracts: bool
+    triggers_at_start: bool
 
     @cached_property
     def text(self) -> str:
@@ -111,6 +112,7 @@ def variant_of(launch: Launch) -> Variant:
         int(launch.stages),
         _pinned(launch.registers),
         launch.contracts and not any(_needs_unfused(leaf) for _, leaf in found),
+        launch.triggers_at_start,
     )
 
 

@@ -5,7 +5,7 @@ The tile rules come from sweeps on an H100, and `docs/gpu.md` gives their reason
 """
 
 from collections.abc import Sequence
-from typing import assert_never
+from typing import TypeAlias, assert_never
 
 from steelkit._backends.cuda.hardware import Hardware
 from steelkit._backends.cuda.plan import Plan
@@ -22,6 +22,8 @@ from steelkit._backends.cuda.planners.products.dense import (
     plan_dense_product,
     plan_folded_product,
 )
+from steelkit._backends.cuda.planners.products.few_rows import FewRowsProblem, plan_few_rows
+from steelkit._backends.cuda.planners.products.gemv import GemvProblem, plan_gemv
 from steelkit._backends.cuda.planners.products.masked import plan_masked_product
 from steelkit._backends.cuda.planners.products.segmented import plan_segmented_product
 from steelkit._backends.cuda.planners.recurrence import plan_recurrence
@@ -47,20 +49,22 @@ from steelkit._ir.problems import (
 )
 from steelkit._ir.view import View
 
+AnyProblem: TypeAlias = Problem | GemvProblem | FewRowsProblem
+
 # A GEMM unrolls its epilogue for a hundred elements in each thread, so a long one would take Triton
 # minutes to compile. Past these limits it becomes a map, which unrolls only what it can afford.
 _MAX_FUSED_NODES = 128
 _MAX_FUSED_OPERANDS = 16
 
 
-def plan_for(problem: Problem, hardware: Hardware, temporaries: Sequence[View] = ()) -> Plan:
+def plan_for(problem: AnyProblem, hardware: Hardware, temporaries: Sequence[View] = ()) -> Plan:
     """The launches for one Problem. Its temporaries are added to those that are given."""
     plan = Plan(hardware, [*temporaries])
     _add_to(plan, problem)
     return plan
 
 
-def _add_to(plan: Plan, problem: Problem) -> None:
+def _add_to(plan: Plan, problem: AnyProblem) -> None:
     match problem:
         case MapProblem():
             plan_map(plan, problem)
@@ -76,12 +80,12 @@ def _add_to(plan: Plan, problem: Problem) -> None:
             for each in problem.in_passes(plan.temporary):
                 _add_to(plan, each)
         case ProductProblem(totals=Totals()):
-            is_fused = _is_short(problem) and can_fold_in_gemm(problem, plan.hardware)
+            is_fused = has_short_epilogue(problem) and can_fold_in_gemm(problem, plan.hardware)
             for chunk in problem.chunks(
                 ceil_div(problem.sizes[1], LEAST_FOLDED_SIDE if is_fused else 1)
             ):
                 (plan_folded_product if is_fused else _add_unfused)(plan, problem.narrow(*chunk))
-        case ProductProblem() if not _is_short(problem):
+        case ProductProblem() if not has_short_epilogue(problem):
             _add_unfused(plan, problem)
         case ProductProblem(schedule=BlockMasks()):
             plan_masked_product(plan, problem)
@@ -89,6 +93,10 @@ def _add_to(plan: Plan, problem: Problem) -> None:
             plan_segmented_product(plan, problem)
         case ProductProblem():
             plan_dense_product(plan, problem)
+        case GemvProblem():
+            plan_gemv(plan, problem)
+        case FewRowsProblem():
+            plan_few_rows(plan, problem)
         case GroupProblem():
             plan_group(plan, problem)
         case TargetProblem():
@@ -103,7 +111,7 @@ def _add_to(plan: Plan, problem: Problem) -> None:
             assert_never(problem)
 
 
-def _is_short(problem: ProductProblem) -> bool:
+def has_short_epilogue(problem: ProductProblem) -> bool:
     graphs = [problem.epilogue, *([problem.totals.fold.combine] if problem.totals else [])]
     nodes, arrays = sum(len(x.nodes) for x in graphs), len(problem.operands) + len(problem.others)
     return nodes <= _MAX_FUSED_NODES and arrays <= _MAX_FUSED_OPERANDS

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from steelkit._backends.cuda.hardware import VECTOR_BYTES, WARP_THREADS
-from steelkit._backends.cuda.plan import Function, Launch, Plan
+from steelkit._backends.cuda.plan import Constant, Function, Launch, Plan
 from steelkit._backends.cuda.planners.operands import (
     all_strided,
     distance,
@@ -103,6 +103,7 @@ def plan_map(plan: Plan, problem: MapProblem) -> None:
 
     width = vector_width(*views)
     arguments = map_arguments(tiled) | {
+        "first_program": Constant(0),
         "row_shape": extents(row_shape, width),
         "rows": extent(rows, width if transposes else 1),
         "columns": extent(columns, width),
@@ -113,4 +114,4 @@ def plan_map(plan: Plan, problem: MapProblem) -> None:
     }
     name = f"{dtype_names(reversed(views))}_{tile_rows}x{tile_columns}"
     programs = ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)
-    plan.launches.append(Launch(elementwise, name, programs, arguments, _WARPS))
+    plan.launches.append(Launch(elementwise, name, programs, arguments, _WARPS, can_join=True))

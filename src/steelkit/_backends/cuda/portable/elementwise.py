@@ -12,16 +12,18 @@ from steelkit._backends.cuda.portable.operands import (
     along,
     at,
     below,
+    in_place,
+    load,
     load_all,
     store_all,
     unravel,
-    with_places,
 )
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
 
 
 @triton.jit
 def elementwise(
+    first_program,
     inputs,
     outputs,
     places,
@@ -34,7 +36,7 @@ def elementwise(
     RAGGED: tl.constexpr,
 ):
     follow_earlier_kernels()
-    program = tl.program_id(0).to(rows.dtype)
+    program = (tl.program_id(0) - first_program).to(rows.dtype)
     across = tl.cdiv(columns, COLUMNS)
     row = along(program // across * ROWS, ROWS, 0)
     row_group = Positions(unravel(row, row_shape), row < rows)
@@ -49,4 +51,5 @@ def elementwise(
 
 @triton.jit
 def _apply(inputs, outputs, places, groups, FUNCTION: tl.constexpr):
-    store_all(outputs, with_places(groups, places), FUNCTION(*load_all(inputs, groups)))
+    row = None if places is None else load(places, groups)
+    store_all(outputs, in_place(groups, row), FUNCTION(*load_all(inputs, groups)))

@@ -30,6 +30,20 @@ def fused_multiply_add(x, y, z):
 
 
 @triton.jit
+def rounded_to_bfloat16(x):
+    """From and to float32. Converting one value is four times as slow as converting a pair."""
+    CODE: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
+    return tl.inline_asm_elementwise(CODE, "=r,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def together(x, y):
+    """Two blocks of halves, of which the compiler can use neither before it has both."""
+    CODE: tl.constexpr = "mov.b32 $0, $2; mov.b32 $1, $3;"
+    return tl.inline_asm_elementwise(CODE, "=r,=r,r,r", (x, y), (x.dtype, y.dtype), False, 2)
+
+
+@triton.jit
 def fast_exp2(x):
     """In float32 this is one instruction, because it flushes subnormal results."""
     if x.dtype == tl.float32:

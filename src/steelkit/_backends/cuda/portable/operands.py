@@ -114,13 +114,12 @@ def load_all(operands, groups):
 
 
 @triton.jit
-def with_places(groups, places):
+def in_place(groups, row):
     """For a write by index, there is one more group: the rows of the target. Row -1 is skipped."""
-    if places is None:
+    if row is None:
         return groups
     else:
-        row = load(places, groups)
-        return groups + (Positions((row,), row >= 0),)
+        return groups[0], groups[1], Positions((row,), row >= 0)
 
 
 @triton.jit

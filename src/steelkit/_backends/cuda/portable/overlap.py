@@ -11,7 +11,14 @@ def follow_earlier_kernels():
     """Wait until they have ended. Every kernel must call this before it touches global memory.
 
     That includes loads and prefetches of temporaries, whose memory an earlier kernel may still use.
+    The only exception is what its Launch says that it `reads_early`.
     """
     if architecture.has_capability(90):
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def issue_loads():
+    """ptxas puts off a load until its use, but moves none past a wait. A second wait is free."""
+    follow_earlier_kernels()

@@ -56,6 +56,7 @@ class GatherTraits(NamedTuple):
     adders: int
     registers: tuple[int, ...]  # of the producer, adders and converter; the scorer has the rest
     may_share: bool  # whether the values are the keys' first columns, if they start at one address
+    waits_late: bool = False  # whether only the producer waits, once it has found its first rows
 
 
 class GradientTraits(NamedTuple):

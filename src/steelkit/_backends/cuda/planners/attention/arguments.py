@@ -42,6 +42,21 @@ class Mirrored(AttentionProblem):
         return self.sequences.key_bounds if self.sequences else None
 
 
+class InProgram(AttentionProblem):
+    """Attention in a compiled program, where the sequence table is written long before its use."""
+
+
+def may_wait_late(problem: AttentionProblem) -> bool:
+    """Whether a kernel may follow its schedule while the one before it still runs."""
+    reads_more = problem.has_mask or problem.score_mod or problem.dropout
+    return isinstance(problem, InProgram) and not reads_more
+
+
+def slots_of(layout: KVLayout) -> tuple[int, ...]:
+    """Those that such a kernel then reads."""
+    return layout.table.base.slot, *([layout.pages.entries.slot] if layout.pages else [])
+
+
 def arithmetic(problem: AttentionProblem, hardware: Hardware) -> Arithmetic:
     """The weights are an operand too, and have the result's precision."""
     views = [problem.q, problem.k, problem.v, problem.out]

@@ -24,7 +24,9 @@ def plan_attention(plan: Plan, problem: AttentionProblem) -> None:
         widens = selection.usual_queries >= _LEAST_QUERIES_TO_WIDEN and not problem.pages
         kept = problem.operands if widens else (*problem.operands, problem.k, problem.v)
         readable = without_float8(plan, problem, kept)
-        if sm90_gather.can_take(readable, selection, plan.hardware):
+        if portable_forward.is_short(readable, selection, plan.hardware):
+            portable_forward.plan_attention(plan, readable, selection)
+        elif sm90_gather.can_take(readable, selection, plan.hardware):
             sm90_gather.plan_attention(plan, readable, selection)
         elif tiling := sm90_forward.choose_tiling(readable, selection, plan.hardware):
             sm90_forward.plan_attention(plan, readable, selection, tiling)

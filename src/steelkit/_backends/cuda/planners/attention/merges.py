@@ -1,6 +1,7 @@
 """Plans the partial results of splits and of pieces, and the launches that merge them."""
 
 import math
+from dataclasses import replace
 
 from steelkit._backends.cuda.plan import Launch, Plan
 from steelkit._backends.cuda.planners.attention import arguments as shared
@@ -68,6 +69,7 @@ def plan_merge_of_pieces(
     stream: Stream,
     tile_rows: int,
     usual_rows: int,
+    triggers_at_start: bool = False,
 ) -> None:
     tiles = problem.most_row_tiles(problem.q.shape[1] // layout.packs, tile_rows)
     pieces = _FEW_PIECES if stream.shares < _FEW_PIECES * problem.batch else _MANY_PIECES
@@ -86,7 +88,9 @@ def plan_merge_of_pieces(
     sharers = layout.packs * row_sharers * ceil_div(problem.out.shape[3], columns)
     programs = at_most(tiles, stream.shares) * sharers
     traits = problem.out.dtype.short_name
-    plan.launches.append(Launch(merge_pieces, traits, programs, arguments, contracts=False))
+    launch = Launch(merge_pieces, traits, programs, arguments, contracts=False)
+    early = (layout.table.base.slot,)
+    plan.launches.append(replace(launch, reads_early=early, triggers_at_start=triggers_at_start))
 
 
 def _common_arguments(

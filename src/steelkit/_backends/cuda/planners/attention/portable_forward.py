@@ -1,5 +1,8 @@
 """Plans for the attention that the portable kernel takes."""
 
+from dataclasses import replace
+
+from steelkit._backends.cuda.hardware import Hardware
 from steelkit._backends.cuda.plan import Descriptor, Launch, Plan
 from steelkit._backends.cuda.planners.arithmetic import needs_column_major
 from steelkit._backends.cuda.planners.attention import arguments as shared
@@ -9,6 +12,7 @@ from steelkit._backends.cuda.planners.attention.block_mask import plan_block_mas
 from steelkit._backends.cuda.planners.attention.forward_tiles import AttentionTiling
 from steelkit._backends.cuda.planners.attention.sequences import Selection
 from steelkit._backends.cuda.planners.matrices import (
+    LEAST_BLOCK,
     can_describe,
     in_fast_layout,
     is_transposed,
@@ -23,10 +27,36 @@ from steelkit._ir.problems import AttentionProblem
 from steelkit._ir.view import View
 from steelkit._sizes import at_most
 
+# Up to these, a step of decoding is bound by latency: each program has a block of keys, or a few.
+_MOST_SHORT_BYTES, _MOST_SHORT_PACKS = 36 << 20, 64
+_SHORT_HEADS = range(32, 257)
+_SHORT_KEYS, _SHORT_PROGRAMS_PER_SM = 64, 2
+
+
+def is_short(problem: AttentionProblem, selection: Selection, hardware: Hardware) -> bool:
+    """Whether it is a compiled program's decoding on a small cache, which waits late."""
+    q, k, v = problem.q, problem.k, problem.v
+    packs = problem.batch * k.shape[1]
+    key_bytes = (k.shape[3] + v.shape[3]) * k.dtype.itemsize
+    return (
+        shared.may_wait_late(problem)
+        and hardware.starts_kernels_early
+        and selection.is_streamed
+        and selection.most_queries == q.shape[2]
+        and selection.usual_queries * problem.group <= LEAST_BLOCK
+        and all(x.dtype.is_half and x.shape[3] in _SHORT_HEADS for x in (q, k, v))
+        and packs <= _MOST_SHORT_PACKS
+        and packs * problem.mean_lengths[1] * key_bytes <= _MOST_SHORT_BYTES
+    )
+
 
 def plan_attention(plan: Plan, problem: AttentionProblem, selection: Selection) -> None:
     arithmetic = shared.arithmetic(problem, plan.hardware)
     tiling = forward_tiles.choose_tiling(problem, selection, arithmetic, plan.hardware)
+    if waits_late := is_short(problem, selection, plan.hardware):
+        resident = _SHORT_PROGRAMS_PER_SM * plan.hardware.sm_count
+        tiling = replace(tiling, keys=min(tiling.keys, _SHORT_KEYS), stages=1, resident=resident)
+        selection = selection._replace(start_keys=0, least_share_keys=tiling.keys)
     q, splits, packed_heads = problem.q, tiling.splits, tiling.packed_heads
     packs, column_tiles = q.shape[1] // packed_heads, ceil_div(problem.v.shape[3], tiling.value_dim)
     layout = sequences.plan_layout(plan, problem, selection, packed_heads, tiling.rows, tiling.keys)
@@ -81,6 +111,7 @@ def plan_attention(plan: Plan, problem: AttentionProblem, selection: Selection) 
             whole_head,
             *transposed,
             shared.hides_keys(problem) or problem.score_mod is not None,
+            waits_late,
             *(x.dtype if x.dtype.is_float8 else None for x in (problem.k, problem.v)),
         ),
         "ARITHMETIC": arithmetic,
@@ -89,12 +120,15 @@ def plan_attention(plan: Plan, problem: AttentionProblem, selection: Selection) 
     programs = (stream.shares * packs if stream else order.tiles * splits) * column_tiles
     names = dtype_names([q, problem.k, problem.v])
     traits = f"{names}_{tiling.rows}x{tiling.keys}x{tiling.head_dim}"
-    plan.launches.append(
-        Launch(attention, traits, programs, arguments, tiling.warps, tiling.stages, contracts=False)
-    )
+    warps, stages = tiling.warps, tiling.stages
+    launch = Launch(attention, traits, programs, arguments, warps, stages, contracts=False)
+    if waits_late:
+        early = shared.slots_of(layout)
+        launch = replace(launch, reads_early=early, triggers_at_start=True)
+    plan.launches.append(launch)
     if stream and partial:
-        usual_rows = selection.usual_queries * packed_heads
-        merges.plan_merge_of_pieces(plan, problem, partial, layout, stream, tiling.rows, usual_rows)
+        rows = tiling.rows, selection.usual_queries * packed_heads
+        merges.plan_merge_of_pieces(plan, problem, partial, layout, stream, *rows, waits_late)
     elif partial:
         merges.plan_merge_of_splits(plan, problem, partial, layout, splits)
 

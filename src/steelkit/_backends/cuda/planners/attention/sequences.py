@@ -15,14 +15,18 @@ from steelkit._backends.cuda.portable.attention.kv_layout import (
     SequenceTable,
 )
 from steelkit._backends.cuda.portable.attention.schedule import Stream, TileOrder
-from steelkit._backends.cuda.portable.attention.sequences import Ends, Given, Tiling, list_sequences
+from steelkit._backends.cuda.portable.attention.sequences import (
+    Ends,
+    Given,
+    Tiling,
+    fill_ends,
+    list_sequences,
+)
 from steelkit._integers import ceil_div
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import AttentionProblem, Sequences
 from steelkit._ir.view import Iota, View
 from steelkit._sizes import at_least, at_most
-
-_LEAST_SHARE_KEYS = 256
 
 
 class Selection(NamedTuple):
@@ -34,6 +38,7 @@ class Selection(NamedTuple):
     is_streamed: bool = False
     unused: Sequence[tuple[View, float]] = ()  # outputs, with the value for rows of no sequence
     start_keys: int = 128  # in a stream, beginning a tile counts for so many keys
+    least_share_keys: int = 256
 
     @staticmethod
     def of_all(problem: AttentionProblem) -> "Selection":
@@ -99,8 +104,17 @@ def plan_layout(
     }
     fillers = at_most(queries, plan.hardware.sm_count) if ends else 0
     programs = 1 + (count if pages else 0) + fillers
-    plan.launches.append(Launch(list_sequences, f"{rows}x{keys}", programs, arguments, warps=8))
+    whole = Launch(list_sequences, f"{rows}x{keys}", programs, arguments, warps=8)
+    # In a compiled program the layers share one table, but each has results of its own to fill.
+    alone = replace(whole, programs=programs - fillers, arguments=arguments | {"ends": ()})
+    parts = replace(alone, makes=table.base.slot), *([_fill(ends, count, fillers)] if ends else [])
+    plan.launches.append(replace(whole, in_parts=parts))
     return layout._replace(table=table, pages=pages, page_size=page_size)
+
+
+def _fill(ends: Sequence[Ends], count: int, shares: int) -> Launch:
+    arguments = {"first_program": Constant(0), "ends": (*ends,), "count": count, "shares": shares}
+    return Launch(fill_ends, ends[0].array.base.dtype.short_name, shares, arguments, can_join=True)
 
 
 def _ends(bounds: View, array: View, value: float) -> Ends:
@@ -132,5 +146,7 @@ def tile_order(
 def stream_of(selection: Selection, shares: int, keys: int) -> Stream:
     """For tiles of so many keys."""
     return Stream(
-        at_least(shares, 1), ceil_div(_LEAST_SHARE_KEYS, keys), ceil_div(selection.start_keys, keys)
+        at_least(shares, 1),
+        ceil_div(selection.least_share_keys, keys),
+        ceil_div(selection.start_keys, keys),
     )

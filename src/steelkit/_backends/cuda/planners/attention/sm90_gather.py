@@ -86,6 +86,9 @@ def plan_attention(plan: Plan, problem: AttentionProblem, selection: Selection) 
     has_few_tiles = order.tiles < (_LEAST_WAVES if is_even else 1) * sm_count
     is_streamed = selection.is_streamed or (problem.sequences is None and has_few_tiles)
     (traits, residents), stream, partial = _traits(problem, plan.hardware), None, None
+    if selection.is_streamed and shared.may_wait_late(problem):
+        traits = traits._replace(waits_late=True)
+        selection = selection._replace(least_share_keys=traits.keys)
     if is_streamed:
         shares = residents * sm_count // packs
         if problem.sequences is None:
@@ -120,6 +123,7 @@ def plan_attention(plan: Plan, problem: AttentionProblem, selection: Selection) 
                 start_registers(residents, 1 + len(traits.registers)), _MOST_START_REGISTERS
             ),
             contracts=False,
+            reads_early=shared.slots_of(layout) if traits.waits_late else (),
         )
     )
     if stream and partial:

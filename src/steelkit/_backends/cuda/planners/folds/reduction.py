@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from steelkit._backends.cuda.hardware import LINE_BYTES, SECTOR_BYTES, WARP_THREADS, Hardware
-from steelkit._backends.cuda.plan import Launch, Plan
+from steelkit._backends.cuda.plan import Constant, Launch, Plan
 from steelkit._backends.cuda.planners.elementwise import elements_per_thread
 from steelkit._backends.cuda.planners.folds.arguments import (
     fold_arguments,
@@ -156,6 +156,7 @@ def _launch(
 ) -> Launch:
     kept_rank, tile, views = problem.kept_rank, tiling.tile, only_views(problem.inputs) or outputs
     arguments = fold_arguments(problem, kept_rank, tile, views) | {
+        "first_program": Constant(0),
         "operands": all_strided(problem.operands, kept_rank),
         "outputs": all_strided(outputs, kept_rank, 1),
         "iterations": tiling.iterations,
@@ -165,4 +166,4 @@ def _launch(
     }
     traits = f"{fold_traits([*problem.inputs, *outputs], tile)}x{tiling.unroll}"
     programs = ceil_div(math.prod(problem.kept_shape), tile.kept) * splits
-    return Launch(reduce, traits, programs, arguments, tiling.warps)
+    return Launch(reduce, traits, programs, arguments, tiling.warps, can_join=True)

@@ -101,6 +101,7 @@ def _plan_launch(
     exchange = Constant(cluster), Constant(sum(map(carry_words, folds)))
     totals = all_strided(of_pieces, rank, 1) or all_strided(problem.totals, rank)
     arguments = {
+        "first_program": Constant(0),
         "inputs": axes["inputs"],
         "outputs": (all_strided(problem.elements, *ranks), totals),
         "partials": all_strided(partials, 1, ranks[1]),
@@ -111,7 +112,9 @@ def _plan_launch(
         "STAGES": tiling.stages,
     }
     traits = fold_traits([*views, *problem.outputs], tile)
-    plan.launches.append(Launch(rowwise, traits, groups * pieces, arguments, tiling.warps))
+    plan.launches.append(
+        Launch(rowwise, traits, groups * pieces, arguments, tiling.warps, can_join=cluster == 1)
+    )
     if last_pass:
         plan_reduction(plan, last_pass)
 

@@ -70,6 +70,7 @@ def plan_gemm(
     steps = ceil_div(k, tiling.k * tiling.splits)
     with destination(plan, problem, tiling.splits, tiling.n) as target:
         arguments: dict[str, Any] = output_arguments(problem, target, tile[:2]) | {
+            "first_program": Constant(0),
             "a": portable_loader(a, None, (tiling.m, tiling.k), hardware, use_tma),
             "b": portable_loader(b, problem.b_format, (tiling.k, tiling.n), hardware, use_tma),
             "schedule": Schedule(
@@ -89,9 +90,9 @@ def plan_gemm(
             arguments["outputs"] = (out, *arguments["outputs"][1:])
         programs = at_most(tiles, hardware.sm_count) if tiling.persistent else tiles
         name = gemm_tiles.gemm_name(problem, *tile)
-        plan.launches.append(
-            Launch(gemm, name, programs, arguments, tiling.warps, tiling.stages, tiling.registers)
-        )
+        resources = tiling.warps, tiling.stages, tiling.registers
+        can_join = not (tiling.persistent or problem.schedule)
+        plan.launches.append(Launch(gemm, name, programs, arguments, *resources, can_join=can_join))
     return None
 
 

@@ -88,7 +88,7 @@ def plan_launch(
             stages=buffers.stages,
             staged=buffers.staged,
             accumulates=accumulates,
-            requests_late=is_float8,
+            requests_late=is_float8 or tiling.requests_late,
             factor_words=sm90_tiles.scale_words(problem, tiling),
         ),
     }

@@ -42,6 +42,7 @@ _STAGING_BYTES = 32 << 10  # for each tile that is being worked on
 _DATA_REGISTERS = 180  # of a thread, for the accumulator and the epilogue's operands
 _LATE_REGISTERS = 16  # that the mainloop frees for operands that are loaded after it
 _LARGE_WEIGHT = 1 << 23  # elements, from which clusters pay even in a single wave
+_LATE_WAVES, _LATE_NODES = 3, 8  # at least, and at most, for a residual that is loaded late
 _FEW_ROWS = 16  # up to which the portable kernel streams the weights faster
 _LEAST_STREAMED = 1 << 19  # elements of `b`: for fewer, descriptors cost more than they save
 
@@ -67,6 +68,7 @@ class Sm90Tiling:
     is_swapped: bool = False  # whether the kernel computes the result's transpose
     width_step: int = 0  # or 0 if a tile has all `n` columns
     width: int = 0
+    requests_late: bool = False  # whether operands are loaded only after the mainloop
 
     def view_of(self, problem: ProductProblem) -> ProductProblem:
         return problem.transpose() if self.is_swapped else problem
@@ -84,6 +86,7 @@ class Sm90Tiling:
 _SMALL = Sm90Tiling(64, 128)
 _MEDIUM, _LARGE = (Sm90Tiling(128, n, consumers=2, width_step=_WIDTH_STEP) for n in (128, 256))
 _PING_PONG = Sm90Tiling(128, 128, turns=2)
+_FOR_A_LATE_RESIDUAL = Sm90Tiling(128, 256, consumers=2, cluster_m=2, requests_late=True)
 
 # A weight meets only one of these lists, whatever the rows of `a`, so that it needs few kernels.
 # Swapped tiles fit their width to those rows, and the others to the weight's columns.
@@ -201,6 +204,8 @@ def _candidates(problem: ProductProblem, hardware: Hardware) -> Iterator[Sm90Til
             for tiling in _FOR_MANY_MATRICES
             for down, across in clusters
         ]
+    if loads_tiles and (2, 1) in clusters and _may_load_late(problem, hardware):
+        yield _FOR_A_LATE_RESIDUAL
     can_swap = not (loads_tiles or problem.totals) and is_transposed(problem.a.transpose())
     for tiling in listed:
         if (tiling.cluster_m, tiling.cluster_n) not in clusters:
@@ -210,6 +215,23 @@ def _candidates(problem: ProductProblem, hardware: Hardware) -> Iterator[Sm90Til
         stays_in_blocks = _divides(tiling.m, limits[0]) and _divides(tiling.n, limits[1])
         if stays_in_blocks and _registers(seen, tiling, hardware) <= _DATA_REGISTERS:
             yield replace(tiling, width_step=_width_step(seen, tiling, hardware))
+
+
+def _may_load_late(problem: ProductProblem, hardware: Hardware) -> bool:
+    """After a long mainloop, waiting for a residual costs less than smaller tiles would."""
+    (_, _, k), (residual, *others) = problem.sizes, problem.operands
+    return (
+        _is_one_matrix(problem)
+        and is_transposed(problem.b)
+        and not is_transposed(problem.a)
+        and not (others or problem.others or problem.totals)
+        and all(x.dtype.is_half for x in (problem.a, problem.out, residual))
+        and isinstance(residual, View)
+        and can_describe(residual, hardware)
+        and len(problem.epilogue.nodes) <= _LATE_NODES
+        and k > _SHORT_K
+        and gemm_tiles.count_tiles(problem, (128, 256)) >= _LATE_WAVES * hardware.sm_count
+    )
 
 
 def _width_step(problem: ProductProblem, tiling: Sm90Tiling, hardware: Hardware) -> int:

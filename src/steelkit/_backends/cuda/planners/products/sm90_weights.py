@@ -137,5 +137,7 @@ def _in_order_of_codes(plan: Plan, a: View, bits: int, step: int) -> View:
         "K": step,
     }
     programs = math.prod(stored) * ceil_div(m, rows) * steps
-    plan.launches.append(Launch(shuffle_k, a.dtype.short_name, programs, arguments))
+    launch = Launch(shuffle_k, a.dtype.short_name, programs, arguments, makes=out.slot)
+    # This copy is too short to hide the product's start.
+    plan.launches.append(replace(launch, triggers_at_start=True))
     return out

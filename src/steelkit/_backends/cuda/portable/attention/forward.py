@@ -51,7 +51,7 @@ from steelkit._backends.cuda.portable.attention.unseen import (
     needs_redo,
 )
 from steelkit._backends.cuda.portable.float8 import as_numbers
-from steelkit._backends.cuda.portable.functions import fast_exp2
+from steelkit._backends.cuda.portable.functions import fast_exp2, together
 from steelkit._backends.cuda.portable.matrices import (
     Arithmetic,
     load_block,
@@ -65,6 +65,7 @@ from steelkit._backends.cuda.portable.operands import (
     below,
     digits,
     load,
+    locate,
     store,
 )
 from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
@@ -80,6 +81,9 @@ class AttentionTile(NamedTuple):
     k_transposed: bool
     v_transposed: bool
     hides_keys: bool = True  # else no tile needs the careful path
+    # For a stream of halves with few keys, which is bound by latency. It finds its rows before it
+    # waits for the kernel before, and then loads the queries, keys and values of a step together.
+    waits_late: bool = False
     k_float8: object = None  # its dtype, if it is one: those are loaded as bytes
     v_float8: object = None
 
@@ -100,7 +104,7 @@ class _Call(NamedTuple):
 class _Work(NamedTuple):
     """What stays the same while a program sweeps its keys."""
 
-    queries: object  # a block, or the whole array if the head dimension is sliced
+    queries: object  # a block; its pointers and mask if the tile waits late; or a sliced array
     k: object
     v: object
     rows: object
@@ -143,12 +147,15 @@ def attention(
             follow_earlier_kernels()
         _take_piece(call, piece, (split, splits), column_tile, TILE, ARITHMETIC, FUNCTIONS)
     else:
-        follow_earlier_kernels()
+        if not TILE.waits_late:
+            follow_earlier_kernels()
         position, stop = span_of_program(layout, order, stream, number)
         while position < stop:
             piece = piece_at(layout, order, stream, number, position, lanes, TILE.rows, TILE.keys)
             _take_piece(call, piece, (split, splits), column_tile, TILE, ARITHMETIC, FUNCTIONS)
             position = piece.stop
+        if TILE.waits_late and program == 0:  # in case no program has any work
+            follow_earlier_kernels()
 
 
 @triton.jit
@@ -165,6 +172,8 @@ def _take_piece(
     rows = rows_of_pack(layout, *pack, along(first_row, TILE.rows, 0))
     if isinstance(call.q, tl.tensor_descriptor):
         queries = load_block(call.q, pack, first_row, 0, TILE.rows, TILE.head_dim, False)
+    elif TILE.waits_late:
+        queries = _locate_queries(call.q, rows, layout, TILE)
     elif TILE.whole_head:
         queries = _load_queries(call.q, rows, 0, layout, TILE)
     else:
@@ -173,6 +182,8 @@ def _take_piece(
     work = _Work(queries, call.k, call.v, rows, pack, first_column, layout, call.rules, unit)
     route = (place_in_block_mask(layout, *pack, piece.row_tile), piece.reach, share)
     softmax = _sweep(work, call.block_mask, route, TILE, ARITHMETIC, FUNCTIONS, False)
+    if TILE.waits_late:  # in case the piece has no keys
+        follow_earlier_kernels()
     _store(call, work, softmax, piece.slot, share[0], TILE)
     # This comes last, so that the usual path need not jump over it to uncached instructions.
     if TILE.hides_keys and needs_redo(softmax.weighted, rows):
@@ -222,7 +233,8 @@ def _sweep(
         tl.zeros((TILE.rows,), ARITHMETIC.accumulator),
         tl.zeros((TILE.rows, TILE.value_dim), ARITHMETIC.accumulator),
     )
-    MASKS_ALL: tl.constexpr = CAREFUL and FUNCTIONS.score_mod is not None  # it may give -inf
+    # A score_mod may give -inf. And for a single step, one loop is less code to fetch than two.
+    MASKS_ALL: tl.constexpr = (CAREFUL and FUNCTIONS.score_mod is not None) or TILE.waits_late
     return sweep(
         _attend, empty, (work, TILE, ARITHMETIC, FUNCTIONS), block_mask, *route, CAREFUL, MASKS_ALL
     )
@@ -243,9 +255,17 @@ def _attend(
     first_key = tile * TILE.keys
     key = along(first_key, TILE.keys, 1)
     place = locate_keys(work.layout, *work.pack, first_key, TILE.keys)
-    scores = _scores(work, place, TILE, ARITHMETIC)
+    if TILE.waits_late:
+        zeros = tl.zeros((TILE.rows, TILE.keys), ARITHMETIC.accumulator)
+        seen = is_seen(hide_unseen(zeros, work.rules, work.rows, key, work.layout, FUNCTIONS))
+        queries, keys, values = _load_step(work, place, TILE)
+        scores = multiply_add(queries, tl.trans(keys), zeros, ARITHMETIC)
+    else:
+        scores = _scores(work, place, TILE, ARITHMETIC)
     scores = modified(scores, work.rules, work.layout, work.rows, key, (), FUNCTIONS)[0]
-    if MASKED:
+    if TILE.waits_late:
+        scores = tl.where(seen, scores, float("-inf"))
+    elif MASKED:
         scores = hide_unseen(scores, work.rules, work.rows, key, work.layout, FUNCTIONS)
     scores = hide_origin(scores)
 
@@ -254,7 +274,8 @@ def _attend(
     # The maximum is subtracted before scaling, so that its weight is 1 however large it is.
     weights = fast_exp2((scores - origin[:, None]) * (work.unit * LOG2_E))
     shrink = fast_exp2((softmax.row_max - origin) * (work.unit * LOG2_E))
-    values = _values(work, place, TILE)
+    if not TILE.waits_late:
+        values = _values(work, place, TILE)
     if CAREFUL:
         values = finite_part(values)
     left = dropped(weights, is_spared(work.rules, work.layout, work.rows, key, (), FUNCTIONS))
@@ -274,6 +295,23 @@ def _scores(work, place, TILE: AttentionTile, ARITHMETIC: Arithmetic):
             queries = _load_queries(work.queries, work.rows, first, work.layout, TILE)
             scores = multiply_add(queries, _keys(work, place, first, TILE), scores, ARITHMETIC)
     return scores
+
+
+@triton.jit
+def _load_step(work, place, TILE: AttentionTile):
+    follow_earlier_kernels()
+    queries = tl.load(*work.queries, 0)
+    keys = load_rows(work.layout, work.k, place, 0, TILE.keys, TILE.head_dim)
+    values = _values(work, place, TILE)
+    if TILE.head_dim == TILE.value_dim:  # or Triton would load the values only after a barrier
+        keys, values = together(keys, values)
+    return queries, keys, values
+
+
+@triton.jit
+def _locate_queries(q, rows, layout, TILE: AttentionTile):
+    dims = below(along(0, TILE.head_dim, 1), layout.head_dim)
+    return tl.broadcast(locate(q, (in_memory(layout, rows), dims)), rows.inside & dims.inside)
 
 
 @triton.jit

@@ -88,7 +88,7 @@ def merge_pieces(
     program = tl.program_id(0).to(row_sharers.dtype)
     radices = (layout.packs, row_sharers, tl.cdiv(layout.value_dim, COLUMNS))
     number, pack, row_sharer, column_tile = digits(program, radices)
-    # The table may be read before the wait: the kernel before this one has waited for it.
+    # The table is read before the wait. Whatever wrote it has ended: see `reads_early`.
     share, lanes = share_of(layout, stream, number), tl.arange(0, SEARCHED_AT_ONCE)
     if BY_SHARE:
         tile = tile_at(layout, tl.maximum(share.stop - 1, 0), lanes)

@@ -93,6 +93,14 @@ def list_sequences(
 
 
 @triton.jit
+def fill_ends(first_program, ends, count, shares):
+    """That part of `list_sequences` alone."""
+    follow_earlier_kernels()
+    for number in tl.static_range(len(ends)):
+        _fill(ends[number], count, (tl.program_id(0) - first_program).to(tl.int64), shares)
+
+
+@triton.jit
 def _write_table(
     given, table, tiling, ROWS: tl.constexpr, KEYS: tl.constexpr, MIRRORED: tl.constexpr
 ):

@@ -33,6 +33,7 @@ from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
 
 @triton.jit
 def reduce(
+    first_program,
     inputs,
     operands,
     outputs,
@@ -50,7 +51,7 @@ def reduce(
     """If PEELED, whole iterations skip the bounds check, which is slow and can narrow loads."""
     follow_earlier_kernels()
     # Neighbouring programs read neighbouring memory.
-    program = tl.program_id(0).to(length.dtype)
+    program = (tl.program_id(0) - first_program).to(length.dtype)
     STEP: tl.constexpr = TILE.span * UNROLL
     split_length = iterations * STEP
     if TILE.axis == 1:

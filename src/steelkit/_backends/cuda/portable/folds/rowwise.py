@@ -51,6 +51,7 @@ class Rows(NamedTuple):
 
 @triton.jit
 def rowwise(
+    first_program,
     inputs,
     outputs,
     partials,
@@ -64,7 +65,8 @@ def rowwise(
     if rows.cluster > 1:
         open_mailboxes(rows.cluster, rows.words)
     follow_earlier_kernels()
-    group, piece = digits(tl.program_id(0).to(rows.length.dtype), (rows.pieces,))
+    program = (tl.program_id(0) - first_program).to(rows.length.dtype)
+    group, piece = digits(program, (rows.pieces,))
     start = piece * rows.piece_length
     steps = (
         start + tl.arange(0, TILE.span) if TILE.kept == 1 else along(start, TILE.span, TILE.axis)

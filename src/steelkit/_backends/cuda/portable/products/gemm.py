@@ -29,6 +29,7 @@ from steelkit._backends.cuda.portable.products.tiles import (
 
 @triton.jit
 def gemm(
+    first_program,
     a,
     b,
     outputs,
@@ -43,7 +44,7 @@ def gemm(
 ):
     if TILE.m > 1:  # `sum_one_row` does this later
         follow_earlier_kernels()
-    number = tl.program_id(0)
+    number = tl.program_id(0) - first_program
     if PERSISTENT:
         for each in tl.range(number, schedule.tiles, tl.num_programs(0), flatten=True):
             _work_tile(

@@ -81,7 +81,8 @@ def sm90_gather_attention(
         rules,
         unit.to(gl.float32),
     )
-    follow_earlier_kernels()
+    if not TRAITS.waits_late:
+        follow_earlier_kernels()
     if CONVERTS or TRAITS.adders > 1:
         gl.warp_specialize(
             [

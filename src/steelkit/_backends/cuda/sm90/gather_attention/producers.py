@@ -19,6 +19,7 @@ from steelkit._backends.cuda.portable.attention.schedule import (
 )
 from steelkit._backends.cuda.portable.float8 import from_float8
 from steelkit._backends.cuda.portable.operands import at, locate
+from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
 from steelkit._backends.cuda.sm90.barriers import arrive, expect_copies, meet
 from steelkit._backends.cuda.sm90.gather_attention.work import (
     ROWS,
@@ -56,6 +57,8 @@ def produce(work, block_mask, order, stream, TRAITS: GatherTraits):
         piece = piece_at(work.layout, order, stream, program, position, lanes, ROWS, TRAITS.keys)
         post_piece(work, iteration, piece)
         rows = in_memory(work.layout, rows_of(work, piece, _row_numbers(work.q)))
+        if TRAITS.waits_late:  # the other warps store nothing before they have these queries
+            follow_earlier_kernels()
         _copy(work.q, iteration, work.arrays[0], rows, TRAITS.key_slabs)
         head = kv_head_of(work.layout, piece.pack)
         for block in range(piece.reach.first, piece.reach.stop):
@@ -68,6 +71,8 @@ def produce(work, block_mask, order, stream, TRAITS: GatherTraits):
                 step += work.steps_for_block
         position = piece.stop
         iteration += 1
+    if TRAITS.waits_late:  # in case no program has any work
+        follow_earlier_kernels()
     post_end(work, iteration)
     async_copy.commit_group()
     async_copy.wait_group(0)

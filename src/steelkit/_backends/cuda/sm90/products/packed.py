@@ -16,7 +16,6 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.language.extra.cuda import gdc_launch_dependents
 
 from steelkit._backends.cuda.hardware import WARPGROUP_ROWS
 from steelkit._backends.cuda.portable import operands
@@ -95,7 +94,6 @@ def shuffle_k(
     A program copies one step of some rows. Bound by memory bandwidth, or by the time of a launch.
     """
     PAIRS: tl.constexpr = unit_codes(BITS) // 2  # of codes, in a unit
-    gdc_launch_dependents()  # at once, as this copy is too short to hide the product's start
     follow_earlier_kernels()
     program = tl.program_id(0).to(steps.dtype)
     matrix, down, step = operands.digits(program, (tl.cdiv(source.rows, ROWS), steps))

@@ -4,6 +4,7 @@
 `measure` checks the answer, has the device's arena time them all, and makes a row of the `report`.
 """
 
+import gc
 from collections.abc import Sequence
 
 from rich.console import Console
@@ -42,4 +43,6 @@ def _measure_all(arena: Arena, cases: Sequence[Case]) -> Report:
             if not progress.console.is_terminal:
                 progress.console.print(f"measuring {trial.label}", highlight=False)
             rows.append(measure(arena, case, trial))
+            del trial
+            gc.collect()  # a model and its compiled step refer to each other, and fill the memory
     return Report(arena.machine, arena.versions, arena.roofline.measured(), rows)

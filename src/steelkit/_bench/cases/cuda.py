@@ -16,7 +16,8 @@ from steelkit._bench.cases.groups import (
     row_groups,
     shape_groups,
 )
-from steelkit._bench.trials import folded, serving, training, variants
+from steelkit._bench.decoder import LLAMA_1B, LLAMA_8B
+from steelkit._bench.trials import folded, models, serving, training, variants
 from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.experts import sorted_experts
 from steelkit._bench.trials.folds import small_sum
@@ -45,7 +46,11 @@ def _matrices(*lengths: int) -> list[tuple[int, int]]:
 _RAGGED = (BF16, (32, 64, 4096), 16, 128), (BF16, (257, 10, 500), 12, 64)
 _CACHES = (1, 51200), (7, 100_003), (64, 262144), (256, 51200)  # sequences, and all their keys
 
+_MODELS = [(LLAMA_1B, None), (LLAMA_8B, None), (LLAMA_8B, 4), (LLAMA_8B, None, 32)]
+
 CASES = [
+    *group("model", "Decoding a model", models.decoding, *_MODELS),
+    *group("model", "A model's prompt", models.prompt, (LLAMA_8B, None, 4096)),
     *group(
         "gemm",
         "GEMM, large",
@@ -255,4 +260,5 @@ CASES = [
     *group("host", "Host time", product, (F32, cube(16))),
     *group("host", "Host time", small_sum, (F32, (1 << 20,), 0)),
     *group("host", "Host time", product, (BF16, cube(512))),
+    *group("host", "Compiled calls", models.overhead, (1,), (48,)),
 ]

@@ -30,6 +30,10 @@ def _step(arena: Arena, what: str, decoder: Decoder) -> Trial:
     peers = {}
     if isinstance(arena, CpuArena) and is_installed("llama_cpp") and is_installed("gguf"):
         peers = llama_cpp_peer.contenders(decoder)
+    elif not (isinstance(arena, CpuArena) or decoder.bits):
+        from steelkit._bench import torch_decoder_peer
+
+        peers = torch_decoder_peer.contenders(decoder)
     return Trial(
         f"{decoder.sizes.name}, {what}, {f'{decoder.bits} bits' if decoder.bits else 'bf16'}",
         list,

@@ -98,9 +98,13 @@ def _settings(kind, retry, special):
     return settings | special
 
 
-def _build(name, retry, attention=None):
+def tiny_config(name, retry=None, **changes):
     kind = transformers.CONFIG_MAPPING[name]
-    config = kind(**_settings(kind, retry, _SPECIAL.get(name, {})))
+    return kind(**_settings(kind, retry or {}, _SPECIAL.get(name, {}) | changes))
+
+
+def _build(name, retry, attention=None):
+    config = tiny_config(name, retry)
     torch.manual_seed(0)
     options = {"attn_implementation": attention, "dtype": torch.float32}
     return transformers.AutoModelForCausalLM.from_config(config, **options).eval()

@@ -157,7 +157,7 @@ def test_embeddings_and_the_output_layer_get_eight_bits_and_stay_tied():
     model = quantize(tiny("gpt2"))
     for change in (model.tie_weights, model.double, lambda: model.to("meta")):
         assert model.lm_head.words is model.transformer.wte.words
-        assert model.lm_head.scales is model.transformer.wte.scales
+        assert model.lm_head.weight is model.transformer.wte.weight
         change()
 
 

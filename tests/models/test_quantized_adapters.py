@@ -67,7 +67,8 @@ def test_adapters_stay_float_even_if_frozen():
 
 def test_an_adapter_on_experts_keeps_them_float():
     options = {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"], "r": 4}
-    model = quantize(with_lora(builder("mixtral")(), **options))
+    with pytest.warns(UserWarning, match="an adapter adds to it as floats"):
+        model = quantize(with_lora(builder("mixtral")(), **options))
     assert not any("experts" in name for name in formats(model))
     assert all(x.any() for x in gradients(model).values())
 

@@ -115,6 +115,32 @@ def test_float_models_are_saved_and_loaded_as_before(saved):
         assert torch.equal(logits(from_pretrained(saved / "float")), logits(each))
 
 
+def test_a_model_that_was_quantized_through_a_part_is_refused(tmp_path):
+    model = tiny("llama")
+    sharing = type(model)(model.config).eval()
+    quantize(model.model)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="Call quantize on the whole model"):
+        type(model).from_pretrained(tmp_path)
+    for each in (sharing, quantize(model, skip="lm_head")):
+        each.save_pretrained(tmp_path)
+        assert torch.equal(logits(type(model).from_pretrained(tmp_path)), logits(each))
+
+
+def test_positions_that_are_never_saved_are_computed_again(tmp_path):
+    config = architectures.tiny_config("marian", is_decoder=False, decoder_vocab_size=128)
+    model = transformers.MarianMTModel(config)
+    want = model.model.encoder.embed_positions.weight
+    quantize(model).save_pretrained(tmp_path)
+    assert torch.equal(model.from_pretrained(tmp_path).model.encoder.embed_positions.weight, want)
+
+
+def test_a_file_loads_as_a_state_dict(saved):
+    model = quantize(tiny("llama", initializer_range=1.0))
+    model.load_state_dict(load_file(saved / "model.safetensors"))
+    assert torch.equal(logits(model), logits(from_pretrained(saved)))
+
+
 LOADERS = [from_pretrained, transformers.AutoModelForCausalLM.from_pretrained]
 
 

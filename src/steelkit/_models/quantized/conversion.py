@@ -73,6 +73,8 @@ def quantize(model: nn.Module, format: Format, precision: str, skip: Any, kind_o
     """Nothing is changed until all has been checked. Each float weight is freed before the next."""
     checks.allows("quantize", precision, "int8")
     plan = _plan(model, format, _patterns(skip), kind_of)
+    # The largest come last, when the others have made room for their codes.
+    plan.sort(key=lambda step: sum(weight.numel() for weight in step[0][0].weights))
     with torch.inference_mode(False):  # or no adapter could be trained over the arrays
         for group, formats in plan:
             packed = _packed(group[0], formats)
@@ -112,7 +114,7 @@ def _plan(
     model: nn.Module, format: Format, patterns: Sequence[str], kind_of: KindOf
 ) -> list[tuple[list[Member], dict[str, Format]]]:
     groups = _tied_groups(model, kind_of)
-    kept = _within(_matching(model, patterns), _SKIPPED) | _being_trained(model, groups)
+    kept = _being_trained(model, groups) | _within(_matching(model, patterns), _SKIPPED)
     holders = Counter(id(x) for module in model.modules() for x in module._parameters.values())
     outputs = _within(_output_layers(model), "")
     group_size = format.group_size if format.mode == "affine" else MODES["affine"].group_size
@@ -182,12 +184,12 @@ def _output_layers(model: nn.Module) -> list[nn.Module]:
 
 def _being_trained(model: nn.Module, groups: Sequence[Sequence[Member]]) -> dict[nn.Module, str]:
     """peft's adapters, and whatever is trainable in a model whose products are mostly frozen."""
-    adapters = []
+    adapters, adapted = [], []
     for wrapper in model.modules():
-        parts = [*getattr(type(wrapper), "adapter_layer_names", ())]
-        if "parameter_name" in vars(wrapper):  # it adds its update to the float parameter
-            parts.append("base_layer")
+        parts = getattr(type(wrapper), "adapter_layer_names", ())
         adapters += [x for name in parts if isinstance(x := getattr(wrapper, name, 0), nn.Module)]
+        if parts and "parameter_name" in vars(wrapper):
+            adapted.append(wrapper)
 
     trainable, balance = [], 0
     for group in groups:
@@ -196,8 +198,11 @@ def _being_trained(model: nn.Module, groups: Sequence[Sequence[Member]]) -> dict
             trainable.append(group[0].module)
         if all(x.kind is not QuantizedEmbedding for x in group):
             balance += sum(x.numel() if x.requires_grad else -x.numel() for x in weights)
-    being_trained = dict.fromkeys(trainable if balance < 0 else (), _FINE_TUNED)
-    return being_trained | _within(adapters, _ADAPTER)
+    return (
+        dict.fromkeys(trainable if balance < 0 else (), _FINE_TUNED)
+        | _within(adapted, "an adapter adds to it as floats")
+        | _within(adapters, _ADAPTER)
+    )
 
 
 def _obstacle(group: Sequence[Member], weights: Sequence[Any], holders: Counter[int]) -> str | None:

@@ -162,6 +162,12 @@ class QuantizedLayer(Matrices, QuantizedModule):
         else:
             raise TypeError(f"a layer's weight must be an nn.Parameter, got {type(value).__name__}")
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """A checkpoint has the words as its `weight`, and Trainer resumes from one this way."""
+        if getattr(state.get(f"{prefix}weight"), "dtype", None) == torch.uint32:
+            state[f"{prefix}words"] = state.pop(f"{prefix}weight").view(torch.int32)
+        super()._load_from_state_dict(state, prefix, *others)  # type: ignore[no-untyped-call]
+
     def dequantize(self) -> Self:
         with torch.no_grad():
             self._become_float(nn.Parameter(self.weight.contiguous().clone(), False))

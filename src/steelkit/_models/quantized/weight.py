@@ -7,6 +7,7 @@ dequantizes them, for that use alone. A write would be lost, so it is refused, t
 """
 
 from typing import Any, NoReturn, Self
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -95,12 +96,19 @@ class QuantizedWeight(Tensor):
         return f"QuantizedWeight({self.dequantize()!r})"
 
 
+# So that `a.weight is b.weight` still tells whether two layers are tied.
+_in_use: WeakValueDictionary[Any, QuantizedWeight] = WeakValueDictionary()
+
+
 def weight_of(packed: Packed) -> Tensor:
     if torch.compiler.is_compiling():  # which drops it if only its dtype is read
         return packed.dequantized()
     if torch.is_grad_enabled() and any(array.requires_grad for array in packed.arrays):
         return _Recorded.apply(packed, packed.scales, packed.biases)  # type: ignore[no-untyped-call, no-any-return]
-    return QuantizedWeight(packed)
+    key = *map(id, packed.arrays), packed.dtype, packed.words.device
+    if (weight := _in_use.get(key)) is None:
+        weight = _in_use[key] = QuantizedWeight(packed)
+    return weight
 
 
 class _Recorded(torch.autograd.Function):

@@ -51,6 +51,16 @@ def read_headers(files: Sequence[str]) -> dict[str, Header]:
     return headers
 
 
+def refuse_quantized(files: Sequence[str]) -> None:
+    """For a checkpoint that was written without our hooks."""
+    if any(name.endswith(".words") for name in read_headers(files)):
+        raise ValueError(
+            f"from_pretrained: {Path(files[0]).parent} was saved by a model of which quantize had "
+            "been given only a part, so it records no formats. Call quantize on the whole model, "
+            "with skip= for the other parts, and save it again"
+        )
+
+
 class Checkpoint:
     def __init__(self, files: Sequence[str], quantization: Any) -> None:
         self.folder, self.headers = Path(files[0]).parent, read_headers(files)

@@ -57,11 +57,15 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             raise ValueError(
                 "from_pretrained: a quantized model loads only from a name or a folder"
             )
-        # The config of a model's text part inherits only `quantization_config`.
-        quantization = getattr(model.config, "quantization", self.quantization_config.to_dict())
-        stored = loading.Checkpoint(checkpoint_files, quantization)
         self._tied = model.all_tied_weights_keys
-        self._converters = loading.fit(model, stored, self.quantization_config.precision)
+        # The config of a model's text part inherits only `quantization_config`.
+        settings = self.quantization_config.to_dict()
+        quantization = getattr(model.config, "quantization", settings)
+        if quantization is settings and settings.keys() == Settings().to_dict().keys():
+            loading.refuse_quantized(checkpoint_files)
+        else:
+            stored = loading.Checkpoint(checkpoint_files, quantization)
+            self._converters = loading.fit(model, stored, settings["precision"])
 
     def update_weight_conversions(self, conversions: Any, *unused: Any) -> Any:
         """Ours replace the model's, but not for an adapter that is loaded later."""
@@ -70,18 +74,22 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def _process_model_after_weight_loading(self, model: Any, **unused: Any) -> None:
         model.all_tied_weights_keys = self.__dict__.pop("_tied")
         model.is_quantized = False  # or transformers would refuse `half` and `float`
-        for module in model.modules():
-            if isinstance(module, Matrices):
-                for array in module.packed:
-                    if isinstance(array, Tensor):
-                        array.requires_grad_(False)
-        attach(model)
+        held = [
+            x for module in model.modules() if isinstance(module, Matrices) for x in module.packed
+        ]
+        for array in held:
+            if isinstance(array, Tensor):
+                array.requires_grad_(False)
+        if held:
+            attach(model)
+        else:
+            self.dequantize(model)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
             return None, {}
         tensors, quantization = saving.checkpoint_of(model)
-        if not isinstance(getattr(model.config, "quantization_config", None), Settings):
+        if not hasattr(model.config, "quantization"):
             _unshare_config(model)
         precisions = {x.precision for x in model.modules() if isinstance(x, Matrices)}
         settings = Settings("int8" if precisions == {"int8"} else "full", **quantization)
@@ -95,8 +103,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         conversion.dequantize(model)
         for part in _pretrained_parts(model):
             self.remove_quantization_config(part)
-            vars(part.config).pop("quantization", None)
-            vars(part.config).pop("_is_quantized", None)
+            for name in ("quantization", "_is_quantized", "rope_scaling"):
+                vars(part.config).pop(name, None)
         return model if dtype is None else model.to(dtype)
 
 
@@ -106,6 +114,10 @@ def attach(model: nn.Module) -> None:
         if any(isinstance(module, Matrices) for module in part.modules()):
             part.hf_quantizer = Quantizer(Settings())
             part._weight_conversions = []  # or it would rename our tensors
+            # With no head, it may be part of a model whose `save_pretrained` knows nothing of us.
+            # That writes this config, so that loading can refuse the folder.
+            if part is model and part.base_model is part:
+                vars(part.config).setdefault("quantization_config", Settings())
 
 
 def _pretrained_parts(model: nn.Module) -> list[Any]:

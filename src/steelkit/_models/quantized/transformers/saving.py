@@ -13,7 +13,9 @@ from steelkit._models.quantized.transformers.placements import ARRAYS, Namer, pl
 def checkpoint_of(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Its tensors, and the `quantization` of its config."""
     state = model.state_dict(keep_vars=True)
-    left_out = _tied_copies(model, state) | {*(model._keys_to_ignore_on_save or ())}
+    left_out = _tied_copies(model, state)
+    for key in model._keys_to_ignore_on_save or ():
+        left_out |= {key, *(f"{stem(key)}.{array}" for array in ARRAYS)}
     tensors: dict[str, Tensor] = {}
     formats, sizes, seen = {}, Counter[Format](), set()
     for key, placement in placements(model, Namer(model)).items():

@@ -166,7 +166,7 @@ class QuantizedLayer(Matrices, QuantizedModule):
         """A checkpoint has the words as its `weight`, and Trainer resumes from one this way."""
         if getattr(state.get(f"{prefix}weight"), "dtype", None) == torch.uint32:
             state[f"{prefix}words"] = state.pop(f"{prefix}weight").view(torch.int32)
-        super()._load_from_state_dict(state, prefix, *others)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state, prefix, *others)
 
     def dequantize(self) -> Self:
         with torch.no_grad():

@@ -205,7 +205,7 @@ class Model:
                 x = x[bounds[1:] - 1]
             h = self.norm(f"{layer}.post_attention_layernorm", x)
             gate, up = (self.linear(f"{layer}.mlp.{y}_proj", h) for y in ("gate", "up"))
-            x = x + self.linear(f"{layer}.mlp.down_proj", sk.math.silu(gate).astype(x.dtype) * up)
+            x = x + self.linear(f"{layer}.mlp.down_proj", sk.math.silu(gate) * up)
         return self.linear(self.head, self.norm("norm", x))
 
     def heads(self, name: str, x: Array, positions: Array) -> Array:

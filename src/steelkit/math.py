@@ -1,7 +1,8 @@
 """Functions for maps, row functions, epilogues, prologues and combines.
 
-Each also works on any library's arrays, with the same types and edge cases, so a user function can
-be its own reference. Halves are widened to float32, and so are integers where a float is needed.
+Each also works on any library's arrays, as a `map`, so a user function can be its own reference.
+Halves are widened to float32, and so are integers where a float is needed. The result of halves is
+rounded back, except by `cast` and on NumPy's arrays.
 """
 
 import math as _math
@@ -60,7 +61,7 @@ def cast(x: _Value, dtype: _DTypeLike) -> _Any:
     >>> sk.math.cast([1.9, -1.9, 300.0], np.int8)
     array([  1,  -1, 127], dtype=int8)
     """
-    return _elementwise(lambda value: _symbols.cast(value, _parse_dtype(dtype)))(x)
+    return _elementwise(lambda value: _symbols.cast(value, _parse_dtype(dtype)), False)(x)
 
 
 @_elementwise

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from steelkit._frameworks.arguments import as_array, describe, library_name
+from steelkit._frameworks.compiler.stand_in import StandIn
 from steelkit._frameworks.dispatch import call, thread
 from steelkit._frameworks.numpy import NUMPY
 from steelkit._ir.dtypes import DType
@@ -24,10 +25,11 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _CONSTANTS = (bool, int, float, complex, type(None))
 
 
-def elementwise(function: Function) -> Function:
+def elementwise(function: Function, rounds: bool = True) -> Function:
     """Without a Symbol among its arguments, `function` is a map.
 
     On NumPy's arrays it is interpreted, which needs no compile and is independent of the kernels.
+    `rounds` is whether a float32 goes back to the half that it was made from.
     """
 
     @functools.wraps(function)
@@ -37,7 +39,7 @@ def elementwise(function: Function) -> Function:
         if any(isinstance(argument, Symbol) for argument in arguments):
             return function(*as_symbols(arguments))
         if any(type(x) not in _CONSTANTS and needs_a_kernel(x) for x in arguments):
-            return _mapped(function, arguments)
+            return _mapped(function, arguments, rounds)
         return interpret(function, arguments)
 
     return cast(Function, dispatch)
@@ -49,7 +51,7 @@ def needs_a_kernel(array: Any) -> bool:
     return library_name(type(array)) not in (None, NUMPY.name)
 
 
-def _mapped(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _mapped(function: Callable[..., Any], arguments: tuple[Any, ...], rounds: bool) -> Any:
     """Numbers are constants, as in a traced function, so that the result has the same type."""
     arrays = [x for x in arguments if type(x) not in _CONSTANTS]
 
@@ -58,7 +60,13 @@ def _mapped(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         values = [x if type(x) in _CONSTANTS else remaining.pop(0) for x in arguments]
         return function(*as_symbols(values))
 
-    return call(Map, (on_symbols, arrays, None, None, False))
+    return call(Map, (on_symbols, arrays, None, None, rounds and _keeps_halves(arrays)))
+
+
+def _keeps_halves(arrays: list[Any]) -> bool:
+    """NumPy's stay float32, as the interpreter gives them."""
+    others = [x for x in arrays if not isinstance(x, (np.ndarray, np.generic, list, tuple))]
+    return any(type(x) is not StandIn or x.tracer.library is not NUMPY for x in others)
 
 
 def along_rows(function: Function) -> Function:
@@ -68,7 +76,7 @@ def along_rows(function: Function) -> Function:
     def dispatch(x: Any) -> Any:
         if isinstance(x, Symbol):
             return function(x)
-        return call(Rowwise, (function, [x], -1, True, None, None, False))
+        return call(Rowwise, (function, [x], -1, True, None, None, _keeps_halves([x])))
 
     return cast(Function, dispatch)
 

@@ -102,4 +102,7 @@ def test_a_function_is_its_own_reference_on_any_array(backend, rng):
 
     x, gain = sample(rng, (4, 30)), np.float32(rng.choice([-2, 0.5, 4], 30))  # so no FMA shows
     assert_equal(backend.run(function, x, gain), backend.run(sk.rowwise, function, x, gain))
-    assert backend.run(sk.math.relu, x.astype(np.float16)).dtype == np.float32
+    half, is_widened = x.astype(np.float16), backend.library == "numpy"
+    for function in (sk.math.relu, sk.math.mean, sk.compile(sk.math.relu)):
+        assert backend.run(function, half).dtype == (np.float32 if is_widened else np.float16)
+    assert backend.run(lambda x: sk.math.cast(x, np.float32), half).dtype == np.float32

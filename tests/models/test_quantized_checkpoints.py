@@ -84,6 +84,17 @@ def test_gains_that_are_stored_shifted_lose_nothing_in_a_half(tmp_path):
     torch.testing.assert_close(
         from_pretrained(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0
     )
+    assert torch.equal(
+        transformers.AutoModel.from_pretrained(tmp_path).norm.weight, model.model.norm.weight
+    )
+
+
+def test_a_float_layer_that_was_tied_to_a_quantized_one_is_saved(tmp_path):
+    model = quantize(tiny("llama", tie_word_embeddings=True))
+    model.lm_head = torch.nn.Linear(64, 96, bias=False)
+    model.tie_weights()
+    model.save_pretrained(tmp_path)
+    assert_agree(logits(from_pretrained(tmp_path)), logits(model))
 
 
 def test_options_reach_the_model(tmp_path):
@@ -225,6 +236,22 @@ SETTINGS = {
         "rope_parameters": {"sliding_attention": _ROPE, "full_attention": _SCALED},
     },
     "gpt2": {"n_inner": 256},
+    "llama4_text": {
+        "num_experts_per_tok": 1,
+        "num_hidden_layers": 4,
+        "layer_types": None,
+        "attention_chunk_size": 64,
+    },
+    "gptj": {"n_inner": 256},
+    "gemma4_text": {
+        "global_head_dim": 32,
+        "hidden_size_per_layer_input": 64,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 64,
+        "sliding_window": 64,
+    },
     "gpt_neox": _WIDE | {"hidden_act": "gelu_pytorch_tanh"},
     "gpt_oss": {"rope_parameters": _ROPE},
     "mamba2": {"intermediate_size": 128, "num_heads": 8},
@@ -237,7 +264,18 @@ SETTINGS = {
 SAMPLE = ["llama", "gpt2", "gpt_oss", "qwen3_moe", "mamba"]
 SHARED = [
     *("afmoe", "cohere", "cohere2", "dots1", "falcon_mamba", "gemma2", "gemma3_text"),
-    *("glm4", "glm4_moe", "gpt_neox", "granite", "granitemoe", "laguna", "lfm2_moe", "mamba2"),
+    *(
+        "gemma4_text",
+        "gptj",
+        "glm4",
+        "glm4_moe",
+        "gpt_neox",
+        "granite",
+        "granitemoe",
+        "laguna",
+        "lfm2_moe",
+        "mamba2",
+    ),
     *("ministral3", "mistral", "mixtral", "nemotron_h", "olmo2", "olmo3", "olmoe", "phi", "phi3"),
     *("qwen2", "qwen2_moe", "qwen3", "qwen3_next", "smollm3", "stablelm", "starcoder2"),
 ]
@@ -344,7 +382,9 @@ def test_the_tensors_say_the_dtype_of_a_folder_of_mlx_lm(mlx_lm, moe_config, tmp
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", ["deepseek_v3", "gemma3", "qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    "name", ["deepseek_v3", "gemma3", "gemma4", "llama4", "qwen3_5", "qwen3_5_moe"]
+)
 def test_folders_that_mlx_lm_rearranged_load(name, mlx_lm, tmp_path):
     """It takes latent attention's projection apart, and keeps only a model's text part."""
     text_name = name if name == "deepseek_v3" else f"{name}_text"

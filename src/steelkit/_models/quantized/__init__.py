@@ -1,5 +1,5 @@
 """Models with quantized weights. Only the subpackage needs transformers.
 
 A module is quantized by giving it a subclass, so its hooks, its name and `isinstance` stay as they
-are. Pickles name the classes and functions of `layers` and `experts`, so those must not move.
+are. Pickles name these subclasses, `_blank` and the quantizer, so those must not move.
 """

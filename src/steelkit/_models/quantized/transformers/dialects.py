@@ -36,6 +36,10 @@ _DIALECTS = {
         {r"\.w1\.": ".gate_proj.", r"\.w2\.": ".down_proj.", r"\.w3\.": ".up_proj."}
     ),
 }
+_PERIODS = {
+    "sliding_attention": "sliding_window_pattern",
+    "linear_attention": "full_attention_interval",
+}
 
 
 def dialect_of(config: Any) -> Dialect:
@@ -47,6 +51,13 @@ def older_settings(config: Any) -> dict[str, Any]:
 
     Without `rope_theta`, for one, it would take a default and say nothing.
     """
+    found = _rope_settings(config) | _layer_settings(config)
+    known = vars(config) | found
+    aliases = config.attribute_map | dict(dialect_of(config).aliases)
+    return found | {alias: known[name] for alias, name in aliases.items() if name in known}
+
+
+def _rope_settings(config: Any) -> dict[str, Any]:
     found = {}
     rope = getattr(config, "rope_parameters", None) or {}
     if config.model_type == "gemma3_text":
@@ -56,14 +67,18 @@ def older_settings(config: Any) -> dict[str, Any]:
     if "rope_theta" in rope:
         found |= {x: rope[x] for x in ("rope_theta", "partial_rotary_factor") if x in rope}
         found["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
-    if "full_attention" in (kinds := [*(getattr(config, "layer_types", None) or ())]):
-        period = kinds.index("full_attention") + 1
-        periods = {
-            "sliding_attention": "sliding_window_pattern",
-            "linear_attention": "full_attention_interval",
-        }
-        if kinds[0] in periods and getattr(config, periods[kinds[0]], None) is None:
-            found[periods[kinds[0]]] = period
-    known = vars(config) | found
-    aliases = config.attribute_map | dict(dialect_of(config).aliases)
-    return found | {alias: known[name] for alias, name in aliases.items() if name in known}
+    return found
+
+
+def _layer_settings(config: Any) -> dict[str, Any]:
+    """Of a model in which only some layers have full attention."""
+    kinds = [*(getattr(config, "layer_types", None) or ())]
+    if "full_attention" not in kinds:
+        return {}
+    found, first = {}, kinds.index("full_attention")
+    if (period := _PERIODS.get(kinds[0])) and getattr(config, period, None) is None:
+        found[period] = first + 1
+    if config.model_type == "gemma4_text" and hasattr(config, "per_layer_config"):
+        found["global_head_dim"] = config.per_layer_config[first].head_dim
+        found["num_global_key_value_heads"] = config.per_layer_config[first].num_key_value_heads
+    return found

@@ -1,5 +1,7 @@
 """The modules of transformers that can be quantized."""
 
+import inspect
+
 from torch import Tensor, nn
 from transformers.integrations import moe
 from transformers.pytorch_utils import Conv1D
@@ -7,6 +9,8 @@ from transformers.pytorch_utils import Conv1D
 from steelkit._models.quantized import conversion
 from steelkit._models.quantized.experts import QuantizedDenseExperts, QuantizedExperts
 from steelkit._models.quantized.layers import QuantizedLayer, linear, stock_class
+
+_LLAMA4 = "transformers", "Llama4TextExperts"
 
 
 class QuantizedConv1D(QuantizedLayer, Conv1D):  # type: ignore[misc]
@@ -25,11 +29,8 @@ def kind_of(module: nn.Module) -> conversion.Kind | None:
     stock = stock_class(module)
     if "forward" not in vars(module) and not vars(module).get("_is_expert_parallel"):
         # The decorator promises that any implementation of experts may replace the class's own.
-        if getattr(stock.forward, "__globals__", None) is vars(moe):
+        if getattr(inspect.getattr_static(stock, "forward"), "__globals__", None) is vars(moe):
             return QuantizedExperts
         if (stock.__module__.partition(".")[0], stock.__name__) == _LLAMA4:
             return QuantizedDenseExperts
     return conversion.kind_of(module)
-
-
-_LLAMA4 = "transformers", "Llama4TextExperts"

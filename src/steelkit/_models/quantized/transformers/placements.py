@@ -91,7 +91,7 @@ def _placement(model: Any, key: str, name: Namer) -> Placement:
         # In MLX the inputs are the last axis.
         axis = 0 if isinstance(module, Conv1D) else 1
         return Placement(names, lambda x: [x.movedim(axis, -1)], lambda x: x.movedim(-1, axis))
-    if re.search(name.dialect.shifted_norms, key):
+    if re.search(name.dialect.shifted_norms, names[0]):
         return Placement(names, lambda x: [_widened(x) + 1], lambda x: x - 1, is_wider=True)
     return Placement(names)
 

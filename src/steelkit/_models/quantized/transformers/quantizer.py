@@ -1,8 +1,10 @@
 """The hooks by which transformers saves and loads a quantized model."""
 
 import copy
+import functools
 import json
-from collections import Counter
+import statistics
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -158,13 +160,10 @@ def from_pretrained(name: Any, options: dict[str, Any]) -> Any:
 
 def _stored_dtype(name: Any, hub: dict[str, Any]) -> Any:
     """mlx-lm casts a model and leaves the config's dtype as it was."""
-    index = cached_file(
-        name, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False, **hub
-    )
-    if index is None:
+    find = functools.partial(cached_file, name, _raise_exceptions_for_missing_entries=False, **hub)
+    if not (index := find(SAFE_WEIGHTS_INDEX_NAME)):
         return "auto"
-    with open(index) as file:
-        first = min(json.load(file)["weight_map"].values())
-    headers = loading.read_headers([cached_file(name, first, **hub)]).values()
-    counts = Counter(loading.FLOATS[x.dtype] for x in headers if x.dtype in loading.FLOATS)
-    return max(counts, key=counts.__getitem__, default="auto")
+    if not (shard := find(min(json.loads(Path(index).read_text())["weight_map"].values()))):
+        return "auto"
+    stored = [loading.FLOATS.get(x.dtype) for x in loading.read_headers([shard]).values()]
+    return statistics.mode([*filter(None, stored)] or ["auto"])

@@ -1,13 +1,13 @@
 """What `save_pretrained` writes for a quantized model."""
 
-from collections import Counter
+import statistics
 from typing import Any
 
 from torch import Tensor
 
-from steelkit._ir.formats import MODES
 from steelkit._models.quantized.packed import Format
 from steelkit._models.quantized.transformers.placements import ARRAYS, Namer, placements, stem
+from steelkit._models.quantized.weight import QuantizedWeight
 
 
 def checkpoint_of(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -17,25 +17,22 @@ def checkpoint_of(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
     for key in model._keys_to_ignore_on_save or ():
         left_out |= {key, *(f"{stem(key)}.{array}" for array in ARRAYS)}
     tensors: dict[str, Tensor] = {}
-    formats, sizes, seen = {}, Counter[Format](), set()
+    formats, seen = {}, set()
     for key, placement in placements(model, Namer(model)).items():
         if key in left_out:
             continue
-        # safetensors refuses tensors that share their memory.
+        # safetensors needs each tensor to have memory of its own.
         is_shared = id(state[key]) in seen or len(placement.names) > 1
+        is_shared |= isinstance(state[key], QuantizedWeight)  # in a float layer that was tied to it
         seen.add(id(state[key]))
         for name, part in zip(placement.names, placement.split(state[key].detach()), strict=True):
             assert name not in tensors, name
             tensors[name] = part.clone() if is_shared else part.contiguous()
         path, _, leaf = key.rpartition(".")
         if leaf == "words":
-            formats[stem(placement.names[0])] = format = model.get_submodule(path).format
-            sizes[format] += 1
+            formats[stem(placement.names[0])] = model.get_submodule(path).format
 
-    affine = MODES["affine"]
-    usual = max(
-        sizes, key=sizes.__getitem__, default=Format(affine.group_size, affine.bits, "affine")
-    )
+    usual = statistics.mode([*formats.values()] or [Format(64, 4, "affine")])
     others = {name: format._asdict() for name, format in formats.items() if format != usual}
     return tensors, usual._asdict() | others
 

@@ -4,6 +4,7 @@ import contextlib
 import math
 import numbers
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 MAX_THREADS = 1024
@@ -13,6 +14,7 @@ _QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]) 
 
 _count: int | None = None
 is_forked = False
+listeners: list[Callable[[], None]] = []  # called after the count is set
 
 
 def _note_fork() -> None:
@@ -34,6 +36,8 @@ def count() -> int:
 def set_count(threads: int) -> None:
     global _count
     _count = _checked("set_num_threads", threads)
+    for listener in listeners:
+        listener()
 
 
 def _checked(source: str, threads: object) -> int:

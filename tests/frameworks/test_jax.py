@@ -1,8 +1,6 @@
 """JAX: its transforms, its rules without 64-bit types, and its threads."""
 
 import operator
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -109,7 +107,7 @@ def attention_loss(x):
         (jax.hessian(loss), "forward-mode"),
         (lambda x: jax.linear_transpose(sk.sum, x)(1.0), "(?i)transpose"),
         (jax.grad(lambda x: (jax.grad(attention_loss)(x) ** 2).sum()), "second derivative"),
-        (jax.export.export(jax.jit(loss)), "host_callbacks"),
+        (jax.export.export(jax.jit(loss)), "^matmul: jax.export is not supported"),
     ],
     ids=["jvp", "jacfwd", "hessian", "linear_transpose", "attention twice", "export"],
 )
@@ -221,14 +219,3 @@ def test_a_value_that_is_still_being_computed_is_waited_for():
     ones = jnp.ones((512, 512))
     totals = [sk.max(jnp.matmul(sk.matmul(ones * factor, ones), ones)) for factor in range(8)]
     assert [np.from_dlpack(total) for total in totals] == [factor << 18 for factor in range(8)]
-
-
-def test_queued_callbacks_hang_neither_a_plain_call_nor_the_exit():
-    script = """if True:
-        import jax, steelkit as sk
-        x, step = jax.numpy.ones((2048, 1024)), jax.jit(lambda x: sk.cummax(x, 0))
-        sk.cummax(step(x), 0).unsafe_buffer_pointer()  # which waits, and keeps the GIL
-        for _ in range(30):
-            x = step(x)
-    """
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=100)

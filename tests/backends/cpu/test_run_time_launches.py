@@ -88,7 +88,7 @@ def test_an_error_names_the_bad_segments(rng, bounds, message):
 @pytest.mark.parametrize("is_kept", [True, False])
 def test_only_a_small_arena_is_kept_between_calls(monkeypatch, rng, is_kept):
     monkeypatch.setattr(loaded_plan, "_memory", loaded_plan._Memory())
-    monkeypatch.setattr(loaded_plan, "_MAX_KEPT_ARENA", 1 << 20 if is_kept else 1000)
+    monkeypatch.setattr(loaded_plan, "MAX_KEPT_ARENA", 1 << 20 if is_kept else 1000)
     arguments = sample(rng, (50, 1, 45)), sample(rng, (5, 45, 83)), None, np.arange(50) % 5
     check_gathered(NUMPY, *arguments)
     with mock.patch.object(loaded_plan, "_new_block", wraps=loaded_plan._new_block) as new_block:

@@ -27,11 +27,15 @@ def prepare(
     can_restart: bool = True,
 ) -> Step:
     """A run `can_restart` if no Problem writes an input."""
+    return load(plan_of(problems, temporaries), library, can_restart)
+
+
+def plan_of(problems: Sequence[ir.Problem], temporaries: Sequence[View]) -> Plan:
     plan = Plan(target.host(), [*temporaries])
     for problem in problems:
         add_to(plan, problem)
     _debug.log(_debug.PLANS, plan)
-    return load(plan, library, can_restart)
+    return plan
 
 
 def add_to(plan: Plan, problem: ir.Problem) -> None:

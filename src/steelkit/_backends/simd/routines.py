@@ -41,6 +41,21 @@ def stack_words(count: Index) -> Value:
     return Pointer(current().instruction(f"alloca i64, {as_index(count)}")).address()
 
 
+def record(*words: Index) -> Value:
+    """The address of these words, on the stack."""
+    address = Pointer(current().stack_slot(f"[{len(words)} x i64]")).address()
+    for at, word in enumerate(words):
+        words_at(address)[at].store(as_index(word))
+    return address
+
+
+def c_string(text: str) -> Value:
+    name, encoded = current().label("@text"), text.encode() + b"\0"
+    escaped = "".join(f"\\{byte:02X}" for byte in encoded)
+    current().declarations.add(f'{name} = private constant [{len(encoded)} x i8] c"{escaped}"')
+    return Pointer(name).address()
+
+
 def give(result: Index) -> None:
     """Return from the routine here."""
     current().statement(f"ret {as_index(result)}\n{current().label('never')}:")

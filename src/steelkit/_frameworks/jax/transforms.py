@@ -11,7 +11,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from steelkit._frameworks.arguments import library_name, without_arrays
 from steelkit._frameworks.jax.arrays import JAX
-from steelkit._frameworks.jax.callbacks import Callback
+from steelkit._frameworks.jax.custom_calls import CustomCall
 from steelkit._frameworks.jax.weak_types import without_weak_types
 from steelkit._frameworks.plain import kept_for, on_views, pullback_of
 from steelkit._frameworks.runner import Runner
@@ -36,7 +36,7 @@ class _Runner(Runner):
 
     def prepare(self, call: Call) -> Callable[[list[Any]], Any]:
         with errors_of(call.op.name):
-            return Callback(on_views(call, JAX))
+            return CustomCall(on_views(call, JAX))
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ the slots, then each thread's scratch, and then the arena.
 """
 
 import enum
-from collections.abc import MutableSequence, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from typing import Any
 
 from steelkit._backends import slots
@@ -57,24 +57,18 @@ def follow_script(unused_module: Value, arguments: Value, unused_count: Value) -
     """
     text, given, address_of, block, address = Cursor(arguments).take(5)
     script, pool = api("PyBytes_AsString", text), api("PyLong_AsVoidPtr", address)
-    memory = (field_of(block, 0) + (PAGE_BYTES - 1)) & -PAGE_BYTES
-    header, threads, result = words_at(script), Variable(1), Variable(0)
-    with when(pool != 0):
-        threads.value = words_at(pool)[State.THREADS].load()
-    arena = (
-        header[_Header.WORDS_BYTES].load() + threads.value * header[_Header.SCRATCH_BYTES].load()
-    )
-    needed = arena + header[_Header.ARENA_BYTES].load()
+    memory, result = first_page(field_of(block, 0)), Variable(0)
+    arena, needed = lay_out(script, pool)
     fits = needed <= words_at(memory)[Run.BYTES].load()
     with when(~fits):
         result.value = api("PyLong_FromLong", needed)
     with when(fits):
-        readings = Cursor(script + 8 * _Header.READINGS)
-        for number in loop(0, header[_Header.WORD_COUNT].load()):
-            reading, slot = readings.take(2)
-            word = slots.read(reading, slot, given, memory + arena, address_of)
-            words_at(memory)[Run.SLOTS + number].store(word)
-        _run_jobs(script, memory, pool)
+        read_slots(
+            script, memory, lambda how, at: slots.read(how, at, given, memory + arena, address_of)
+        )
+        thread = api("PyEval_SaveThread")
+        run_jobs(script, memory, pool)
+        api("PyEval_RestoreThread", thread)
         # After a signal the result stays null, which raises the handler's exception.
         stop = words_at(memory)[Run.STOP].load()
         with when(stop == Stop.NONE):
@@ -84,12 +78,34 @@ def follow_script(unused_module: Value, arguments: Value, unused_count: Value) -
     return result.value
 
 
-def _run_jobs(script: Value, memory: Value, pool: Value) -> None:
+def first_page(address: Value) -> Value:
+    return (address + (PAGE_BYTES - 1)) & -PAGE_BYTES
+
+
+def lay_out(script: Value, pool: Value) -> tuple[Value, Value]:
+    """Where the arena starts in the memory, and where it ends."""
+    header, threads = words_at(script), Variable(1)
+    with when(pool != 0):
+        threads.value = words_at(pool)[State.THREADS].load()
+    arena = (
+        header[_Header.WORDS_BYTES].load() + threads.value * header[_Header.SCRATCH_BYTES].load()
+    )
+    return arena, arena + header[_Header.ARENA_BYTES].load()
+
+
+def read_slots(script: Value, memory: Value, read: Callable[[Value, Value], Value]) -> None:
+    """`read` gives the word for a Reading and its slot."""
+    readings = Cursor(script + 8 * _Header.READINGS)
+    for number in loop(0, words_at(script)[_Header.WORD_COUNT].load()):
+        word = read(*readings.take(2))
+        words_at(memory)[Run.SLOTS + number].store(word)
+
+
+def run_jobs(script: Value, memory: Value, pool: Value) -> None:
     size, word_count, words_bytes, scratch_bytes = (words_at(script)[x].load() for x in range(4))
     run, scratch, end = words_at(memory), memory + words_bytes, script + size
     job, number = Variable(script + 8 * _Header.READINGS + 16 * word_count), Variable(0)
     interrupts.begin(memory)
-    thread = api("PyEval_SaveThread")
     for _ in loop_while(lambda: (job.value < end) & ~interrupts.is_stopped(memory)):
         words = words_at(job.value)
         items, count = Variable(words[Job.ITEMS].load()), words[Job.COUNT].load()
@@ -109,4 +125,3 @@ def _run_jobs(script: Value, memory: Value, pool: Value) -> None:
         job.value, number.value = job.value + words[Job.BYTES].load(), number.value + 1
         with when(job.value < end):
             interrupts.check_signals(memory)
-    api("PyEval_RestoreThread", thread)

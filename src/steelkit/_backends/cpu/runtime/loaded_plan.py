@@ -15,7 +15,7 @@ from steelkit._backends.cpu.runtime import entry
 from steelkit._backends.cpu.runtime.entry import PAGE_BYTES
 from steelkit._backends.cpu.runtime.interrupts import Run, Stop
 from steelkit._backends.cpu.runtime.pool import pool_for
-from steelkit._backends.plan import Step
+from steelkit._backends.plan import Arena, Step
 from steelkit._backends.simd import compiler
 from steelkit._backends.simd.python import built_in
 from steelkit._backends.slots import reading_of
@@ -24,20 +24,25 @@ from steelkit._sizes import at_least, deferred, packed
 
 # A thread keeps its arena up to this size, so repeated calls take no page faults. glibc's malloc
 # keeps as much. A larger arena is allocated for each call.
-_MAX_KEPT_ARENA = 64 << 20
+MAX_KEPT_ARENA = 64 << 20
 
 
 def load(plan: Plan, library: Library, can_restart: bool = True) -> Step:
     """Deferred, if the Plan has Sizes."""
-    arena, operands = plan.arena(), {x.slot: x for each in plan.launches for x in each.operands()}
-    readings = [reading_of(operand, arena, library) for operand in operands.values()]
-    positions = {slot: at for at, slot in enumerate(operands)}
-    jobs = [launch.job(positions) for launch in plan.launches]
-    words, starts = entry.script_words(readings, jobs, arena.size)
+    arena = plan.arena()
+    words, starts = script_of(plan, arena, library)
     loaded = LoadedPlan(plan, library, starts, can_restart)
     loaded.fill_in(words)
     spare_items = functools.reduce(at_least, (x.items - x.grain for x in plan.launches), 0)
     return deferred(functools.partial, loaded.run, packed(words), spare_items, arena.size)
+
+
+def script_of(plan: Plan, arena: Arena, library: Library) -> tuple[list[float], list[int]]:
+    """Its words, with no kernels yet, and the place of each job among them."""
+    operands = {x.slot: x for launch in plan.launches for x in launch.operands()}
+    readings = [reading_of(operand, arena, library) for operand in operands.values()]
+    positions = {slot: at for at, slot in enumerate(operands)}
+    return entry.script_words(readings, [x.job(positions) for x in plan.launches], arena.size)
 
 
 class LoadedPlan:
@@ -66,7 +71,7 @@ class LoadedPlan:
                 script = self._updated(script)
                 continue
             block = _new_block(outcome)
-            if arena_bytes <= _MAX_KEPT_ARENA:
+            if arena_bytes <= MAX_KEPT_ARENA:
                 _memory.block = block
 
     def fill_in(self, words: MutableSequence[Any]) -> None:

@@ -11,8 +11,10 @@ from support.numerics import sample
 from support.other_backends import OTHER_BACKENDS
 
 import steelkit as sk
-from steelkit._frameworks.mlx import tracers
+from steelkit._frameworks.mlx import memory, probe, tracers
 from steelkit._frameworks.mlx import transforms as interop
+from steelkit._frameworks.mlx.arrays import MLX
+from steelkit._ir.dtypes import DType
 
 
 @pytest.fixture
@@ -137,3 +139,53 @@ def test_a_value_that_is_still_being_computed_is_waited_for():
     for factor in range(8):
         mx.async_eval(product := (ones * factor) @ ones @ ones)
         assert sk.max(product).item() == factor << 16
+
+
+@pytest.mark.parametrize("dtype", [x for x in DType if not x.is_float8 and x.name != "complex128"])
+def test_a_large_result_is_new_dense_memory_of_its_dtype(dtype):
+    wanted = MLX.dtype(dtype)
+    allocate = memory.allocator((3, 1 << 21), dtype, wanted)
+    first, second = allocate(), allocate()
+    assert (first.dtype, first.shape) == (wanted, (3, 1 << 21))
+    assert memoryview(first).strides == (dtype.itemsize << 21, dtype.itemsize)
+    assert abs(MLX.address(first) - MLX.address(second)) >= first.nbytes
+
+
+def test_a_large_result_is_written_whole_also_under_grad():
+    def total(x):
+        return sk.cumsum(x, 1).sum()
+
+    x, counts = mx.ones((1024, 1024)), mx.arange(1.0, 1025.0)
+    assert (sk.cumsum(x, 1) == counts).all()
+    assert (mx.grad(total)(x) == counts[::-1]).all()
+
+
+@pytest.mark.parametrize("switch", [mx.enable_compile, mx.disable_compile])
+def test_the_probe_sees_every_transform(switch):
+    seen = []
+
+    def look(x):
+        seen.append(probe.is_transforming())
+        return x
+
+    x = mx.ones(1)
+    try:
+        switch()
+        for function in (look, mx.grad(lambda x: look(x)[0]), look, mx.vmap(look), look):
+            function(x)
+        mx.jvp(look, [x], [x])
+    finally:
+        mx.enable_compile()
+    mx.compile(look)(x)
+    assert seen == [False, True, False, True, False, True, True]
+
+
+def test_a_result_that_memory_cannot_hold_is_a_memory_error():
+    with pytest.raises(MemoryError):
+        sk.cumsum(mx.broadcast_to(mx.ones(1), (1 << 24, 1 << 24)), 1)
+
+
+def test_the_probe_spares_a_plain_call_the_slow_question(monkeypatch):
+    probe.is_transforming()
+    monkeypatch.setattr(tracers, "may_be_transforming", pytest.fail)
+    assert not probe.is_transforming()

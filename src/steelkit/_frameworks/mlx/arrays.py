@@ -1,11 +1,5 @@
-"""The adapter for MLX.
+"""The adapter for MLX."""
 
-Its memory is reached through the buffer protocol, which evaluates an array and waits for it. That
-also gives the host's address of an array that is on Apple's GPU, where DLPack would give a handle.
-"""
-
-import ctypes
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,18 +7,12 @@ import mlx.core as mx
 import numpy as np
 
 from steelkit._frameworks.arguments import register
+from steelkit._frameworks.mlx import memory
 from steelkit._frameworks.mlx.tracers import may_be_transforming
 from steelkit._ir.dtypes import DType, parse_dtype
 from steelkit._ir.library import CPU, UNCACHED, Array, ArraySignature, Device, Library
 from steelkit._ir.view import Shape, View
 from steelkit._sizes import deferred
-
-_PYBUF_RECORDS_RO = 0x1C
-_PyBuffer = ctypes.c_size_t * 10  # a Py_buffer of the stable ABI, whose first word is the address
-_get_buffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)(
-    ("PyObject_GetBuffer", ctypes.pythonapi)
-)
-_release_buffer = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyBuffer_Release", ctypes.pythonapi))
 
 
 def _mlx_dtype(dtype: DType) -> mx.Dtype:
@@ -33,11 +21,6 @@ def _mlx_dtype(dtype: DType) -> mx.Dtype:
     if dtype.is_float8:
         raise ValueError(f"an MLX array cannot have dtype {dtype}; use bfloat16")
     return getattr(mx, "bool_" if dtype is DType.bool else dtype.name)  # type: ignore[no-any-return]
-
-
-def _empty(shape: Shape, element: np.dtype, dtype: mx.Dtype) -> Array:
-    """MLX copies what it imports. That is its one way to a dense array that no graph computes."""
-    return mx.array(np.empty(shape, element), dtype)
 
 
 class MlxLibrary(Library):
@@ -101,15 +84,10 @@ class MlxLibrary(Library):
     def storable(self, dtype: DType) -> DType:
         return DType.complex64 if dtype is DType.complex128 else dtype
 
-    def address(self, array: Array) -> int:
-        buffer = _PyBuffer()
-        _get_buffer(array, buffer, _PYBUF_RECORDS_RO)
-        address: int = buffer[0]
-        _release_buffer(buffer)
-        return address
+    address = staticmethod(memory.address_of)
 
     def allocator(self, shape: Shape, dtype: DType, device: Device) -> Callable[[], Array]:
-        return deferred(functools.partial, _empty, shape, dtype.numpy, _mlx_dtype(dtype))
+        return deferred(memory.allocator, shape, dtype, _mlx_dtype(dtype))
 
 
 MLX = MlxLibrary()

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import mlx.core as mx
 
 from steelkit._frameworks.arguments import without_arrays
+from steelkit._frameworks.mlx.probe import is_transforming
 from steelkit._frameworks.mlx.tracers import may_have_tracer
 from steelkit._frameworks.plain import kept_for, program_for, pullback_of
 from steelkit._frameworks.runner import Runner
@@ -25,7 +26,7 @@ class _Runner(Runner):
 
     def traced_among(self, inputs: list[Any]) -> tuple[int, ...]:
         """MLX asks for the gradients of all inputs, and counts on laziness to drop the needless."""
-        if not self._floats or not may_have_tracer([inputs[at] for at in self._floats]):
+        if not self._floats or not is_transforming():
             return ()
         return tuple(at for at in self._floats if may_have_tracer([inputs[at]]))
 

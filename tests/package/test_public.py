@@ -97,9 +97,10 @@ def parameters_of(function):
 
 
 def test_nothing_else_is_public():
-    assert public(dir(sk)) - {"torch"} == set(sk.__all__) == {*FUNCTIONS, "math"}
+    assert public(dir(sk)) - {"mlx", "torch"} == set(sk.__all__) == {*FUNCTIONS, "math"}
     assert public(dir(sk.math)) == set(sk.math.__all__) == MATH
-    assert public(module.name for module in pkgutil.iter_modules(sk.__path__)) == {"math", "torch"}
+    modules = public(module.name for module in pkgutil.iter_modules(sk.__path__))
+    assert modules == {"math", "mlx", "torch"}
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -16,7 +16,17 @@ from steelkit._bench.cases.groups import BF16, F32, group
 from steelkit._bench.cuda_arena import CudaArena
 from steelkit._bench.decoder import Architecture
 from steelkit._bench.report import Report, Row, _duration
-from steelkit._bench.trials import folded, models, rows, settings, shapes, training, variants
+from steelkit._bench.trials import (
+    folded,
+    frameworks,
+    mlx_lm,
+    models,
+    rows,
+    settings,
+    shapes,
+    training,
+    variants,
+)
 from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.experts import sorted_experts
 from steelkit._bench.trials.folds import along_axis, recurrence, small_sum, tiny_call
@@ -80,6 +90,18 @@ def test_whole_models_agree_with_float64(capsys, monkeypatch):
     monkeypatch.setitem(cases.CASES, "cpu", every)
     assert _cli.main(["bench", "--family", "model", "--device", "cpu"]) == 0
     assert capsys.readouterr().out.count(" ok ") == len(every)
+
+
+def test_the_races_of_jax_and_mlx_agree_with_float64(capsys, monkeypatch):
+    tiny = Architecture("tiny", 2, 256, 256, 4, 2, 200, True)
+    kinds = [(mlx_lm.prompt, (tiny, 4, 3)), (mlx_lm.decoding, (tiny, 4, 3))]
+    kinds += [(frameworks.cumsum, ("JAX under jit", SHAPE)), (frameworks.small_sum, ("MLX", 16))]
+    every = [case for trial, each in kinds for case in group("host", "All", trial, each, quick=1)]
+    monkeypatch.setitem(cases.CASES, "cpu", every)
+    monkeypatch.setattr(mlx_lm, "_DECODED", 2)
+    assert _cli.main(ON_CPU) == 0
+    output = capsys.readouterr().out
+    assert (output.count(" ok "), "could not run" in output) == (len(every), False)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

@@ -1,5 +1,7 @@
 """The cases for a CPU."""
 
+import sys
+
 from steelkit._bench.cases.groups import (
     BF16,
     F16,
@@ -17,7 +19,9 @@ from steelkit._bench.contenders import is_installed
 from steelkit._bench.decoder import LLAMA_1B, SMOLLM2
 from steelkit._bench.trials import (
     folded,
+    frameworks,
     from_memory,
+    mlx_lm,
     models,
     recurrent,
     serving,
@@ -89,6 +93,12 @@ _WITH_TORCH = [
 ]
 
 _MODELS = [(sizes, bits) for sizes in (SMOLLM2, LLAMA_1B) for bits in (None, 8, 4)]
+
+_MLX_LM = [
+    *group("model", "mlx-lm", mlx_lm.prompt, (SMOLLM2, 4, 128)),
+    *group("model", "mlx-lm", mlx_lm.decoding, (SMOLLM2, 4, 128)),
+]
+_ARRAYS = [x for x in frameworks.KINDS if is_installed(frameworks.KINDS[x])]
 
 CASES = [
     *group("model", "Decoding a model", models.decoding, *_MODELS),
@@ -264,6 +274,9 @@ CASES = [
     *(_WITH_TORCH + shape_groups(F32) if _HAS_TORCH else ()),
     *group("host", "16 elements", tiny_call, *((F32, 16, x) for x in ("sum", "max", "cumsum"))),
     *group("host", "16 elements", tiny_product, (F32, cube(4))),
+    *(_MLX_LM if is_installed("mlx_lm") and sys.platform == "linux" else ()),
+    *group("scan", "Other arrays", frameworks.cumsum, *((x, (4096, 4096)) for x in _ARRAYS)),
+    *group("host", "Other arrays", frameworks.small_sum, *((x, 16) for x in _ARRAYS)),
     *group("host", "Compiled calls", models.overhead, (1,), (48,)),
     *group("host", "Beside a busy process", beside_busy_process, *_CROWDED),
     *group(

@@ -9,7 +9,6 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from steelkit._frameworks.arguments import as_array, describe, library_name
-from steelkit._frameworks.compiler.stand_in import StandIn
 from steelkit._frameworks.dispatch import call, thread
 from steelkit._frameworks.numpy import NUMPY
 from steelkit._ir.dtypes import DType
@@ -65,8 +64,9 @@ def _mapped(function: Callable[..., Any], arguments: tuple[Any, ...], rounds: bo
 
 def _keeps_halves(arrays: list[Any]) -> bool:
     """NumPy's stay float32, as the interpreter gives them."""
-    others = [x for x in arrays if not isinstance(x, (np.ndarray, np.generic, list, tuple))]
-    return any(type(x) is not StandIn or x.tracer.library is not NUMPY for x in others)
+    if thread.tracer is None:
+        return any(needs_a_kernel(x) for x in arrays)
+    return thread.tracer.library is not NUMPY
 
 
 def along_rows(function: Function) -> Function:

@@ -136,6 +136,14 @@ def test_bad_bounds(backend, rng, bounds, bad):
     assert np.isnan(states[1]).all() and np.isnan(out[:, 3:]).all()
 
 
+def test_the_threads_keep_their_subnormals(rng):
+    """The CPU's chunks flush them."""
+    sk.gated_delta_update(*delta_inputs(rng, (1, 64, 2, 2, 16, 16))[:5])
+    least = np.full(1 << 20, 1e-45, np.float32)
+    assert (least * np.float32(2)).view(np.int32).min() == 2
+    assert sk.map(np.add, least, least).view(np.int32).min() == 2
+
+
 def test_a_later_nan_spoils_no_earlier_output(backend, rng):
     inputs = delta_inputs(rng, (1, 20, 1, 1, 16, 16))
     clean, _ = backend.run(sk.gated_delta_update, *inputs)

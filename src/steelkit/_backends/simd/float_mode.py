@@ -16,6 +16,7 @@ from steelkit._ir.dtypes import DType
 # The bits that flush subnormals and that choose the rounding, in MXCSR and in FPCR.
 _UNUSUAL_ON_X86 = 0xE040
 _UNUSUAL_ON_ARM = 0x3C80003
+_FLUSH_ON_X86, _FLUSH_ON_ARM = 0x8040, 0x1000000
 
 
 @contextlib.contextmanager
@@ -27,6 +28,15 @@ def default_float_mode() -> Iterator[None]:
     yield
     with when(unusual != 0):
         _write(found)
+
+
+@contextlib.contextmanager
+def flushing_subnormals() -> Iterator[None]:
+    """For a kernel that would make many. Intel's cores take a hundred cycles over each."""
+    found = _read()
+    _write(found | (_FLUSH_ON_X86 if current().target.is_x86 else _FLUSH_ON_ARM))
+    yield
+    _write(found)
 
 
 def _read() -> Value:

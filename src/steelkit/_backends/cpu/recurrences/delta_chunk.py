@@ -224,18 +224,15 @@ class Chunk:
         return staged
 
     def _find_decays(self) -> None:
-        """By running products, so none is divided by. Subnormal ones would slow the products."""
+        """By running products, so none is divided by."""
         dtype = self.sizes.dtype
         self.prefixes, self.decays = scratch(dtype, CHUNK), matrix(dtype, CHUNK, CHUNK)
         prefix, row = Variable(constant(1, dtype)), Variable(constant(0, dtype, CHUNK))
 
-        def flushed(x: Value) -> Value:
-            return where(abs(x) < float(dtype.finfo.tiny), 0, x)
-
         for i in loop(0, CHUNK):
             gamma, tokens = self.gamma[i].load(), lane_numbers(CHUNK) - i.to(DType.int32)
-            prefix.value = flushed(prefix.value * gamma)
-            row.value = where(tokens < 0, flushed(row.value * gamma), (tokens == 0).to(dtype))
+            prefix.value *= gamma
+            row.value = where(tokens < 0, row.value * gamma, (tokens == 0).to(dtype))
             self.prefixes[i].store(prefix.value)
             self.decays[i, 0].store(row.value)
 

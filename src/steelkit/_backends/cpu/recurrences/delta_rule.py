@@ -15,6 +15,7 @@ from steelkit._backends.cpu.recurrences.state import chunks_of, load_state, step
 from steelkit._backends.cpu.recurrences.step import Line
 from steelkit._backends.cpu.runtime.launch import kernel
 from steelkit._backends.simd.control import Lanes, loop, unravel, when
+from steelkit._backends.simd.float_mode import flushing_subnormals
 from steelkit._backends.simd.function import current
 from steelkit._backends.simd.memory import Tensor, scratch
 from steelkit._backends.simd.values import Value, as_index
@@ -61,9 +62,7 @@ def delta_rule(
         own = [Line(state[:, left:], True, Lanes(width))]
         return [x[*outer, :, left:] for x in arrays], own, as_index(key), Lanes(width)
 
-    for left in loop(0, value, width):
-        load_state(seed, *parts(ends[0], left))
-    for number, count in chunks_of(steps, reverse=gradients is not None):
+    def take_chunk(number: Value, count: Value) -> None:
         first, place = number * CHUNK, number % _CHUNKS_TO_CHECKPOINT
         kept = [x[*outer, :, first_chunk + number // _CHUNKS_TO_CHECKPOINT] for x in checkpoints]
         if gradients is None:
@@ -75,7 +74,7 @@ def delta_rule(
             if out is not None:
                 chunk.store_outputs(out[first:])
             chunk.update(state, state, rows_from(first + CHUNK))
-            continue
+            return
         history = scratch(dtype, _CHUNKS_TO_CHECKPOINT, key, padded(value, dtype))
         with when((place == _CHUNKS_TO_CHECKPOINT - 1) | (first + CHUNK >= steps)):
             copy_rows(kept[0], history[0], key, value)
@@ -90,5 +89,11 @@ def delta_rule(
         ChunkGradients(
             chunk, history[place], state, out and out[first:], rows_from(first - CHUNK)
         ).store(targets.from_step(first), count)
+
+    for left in loop(0, value, width):
+        load_state(seed, *parts(ends[0], left))
+    for number, count in chunks_of(steps, reverse=gradients is not None):
+        with flushing_subnormals():  # which the strong decays of real models make in every chunk
+            take_chunk(number, count)
     for left in loop(0, value, width):
         store_state(*parts(ends[1], left))

@@ -26,9 +26,10 @@ _Model = TypeVar("_Model", bound=nn.Module)
 def accelerate(model: _Model) -> _Model:
     """Have `model` run on steelkit's kernels wherever they are faster, and return it.
 
-    This changes, in place, its `nn.Linear` layers, and transformers' `Conv1D` and attention layers.
-    No weight or config is altered, so the model trains, generates and is saved as before. Each call
-    of a layer keeps the layer's own code if that is faster, or if a mode or transform is active.
+    This changes, in place, its `nn.Linear` layers, and transformers' attention, norms, MLPs,
+    experts, recurrences and loss. No weight or config is altered, so the model trains, generates
+    and is saved as before. Each call of a layer keeps the layer's own code if that is faster, or if
+    a mode or transform is active.
 
     >>> import torch, steelkit.torch
     >>> model = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.ReLU()).bfloat16()

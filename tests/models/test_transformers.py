@@ -227,6 +227,8 @@ def test_the_names_in_a_pickled_model_stay_where_they_are():
         "steelkit._models.linear.AcceleratedLinear",
         "steelkit._models.transformers.conv1d.AcceleratedConv1D",
         "steelkit._models.transformers.layers.blank_layer",
+        "steelkit._models.transformers.loss.causal_lm_loss",
+        "steelkit._models.transformers.loss.note_labels",
     }
 
 

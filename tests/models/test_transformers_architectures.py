@@ -21,6 +21,7 @@ MAINSTREAM = (
 )
 # The last three compare the implementation's name, in some release.
 SAMPLE = ["llama", "gemma2", "gpt_oss", "gpt2", "falcon", "deepseek_v32", "minimax_m3_vl_text"]
+ILL_CONDITIONED = ("hrm_text", "lara_mini")  # at these sizes
 CASES = [name if name in SAMPLE else swept(name) for name in sorted({*CAUSAL_LMS, *SAMPLE})]
 
 
@@ -56,6 +57,14 @@ def results(model, checks):
     return {check: result for check, result in found.items() if result.isfinite().all()}
 
 
+def sensitivity(model, check, want):
+    """How far the result moves when each weight does by one rounding."""
+    moved = copy.deepcopy(model)
+    for weight in moved.parameters():
+        weight.data *= 1 + torch.finfo(torch.float32).eps * torch.randn_like(weight)
+    return float((check(moved) - want).abs().max())
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_an_accelerated_model_gives_stock_results(name, monkeypatch, record_property):
     take_every_call(monkeypatch)
@@ -70,7 +79,9 @@ def test_an_accelerated_model_gives_stock_results(name, monkeypatch, record_prop
         for check, want in wanted.items():
             torch.manual_seed(0)
             with counted_attention() as calls:
-                assert_agree(check(ours), want, f"{check.__name__} with {attention}")
+                got = check(ours)
+            slack = 4 * sensitivity(stock, check, want) if name in ILL_CONDITIONED else 0
+            assert_agree(got, want, f"{check.__name__} with {attention}", slack)
             record_property(f"{attention} {check.__name__}", len(calls))
             assert calls or name not in MAINSTREAM
 

@@ -153,7 +153,8 @@ F32, BF16 = torch.float32, torch.bfloat16
         (PLAIN_X86, F32, 576, 1, "inference", True),
         (PLAIN_X86, F32, 64, 512, "inference", False),
         (PLAIN_X86, torch.float64, 576, 512, "inference", False),
-        (PLAIN_X86, F32, 576, 4096, "inference", False),
+        (PLAIN_X86, F32, 576, 4096, "inference", True),
+        (PLAIN_X86, F32, 1024, 4096, "training", False),
         (PLAIN_X86, BF16, 576, 4096, "inference", True),
         (PLAIN_X86, F32, 576, 64, "training", False),
         (PLAIN_X86, F32, 1024, 64, "training", True),
@@ -229,7 +230,7 @@ def test_docstring_examples_and_bad_arguments(function):
 
 
 def test_nothing_else_is_public():
-    assert steelkit.torch.__all__ == ["accelerate", "restore"]
+    assert steelkit.torch.__all__ == ["accelerate", "from_pretrained", "quantize", "restore"]
 
 
 def test_an_old_transformers_is_left_alone_with_a_warning(monkeypatch):

@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
 
-from steelkit._models import linear, speed
+from steelkit._models import linear, replacement, speed
 from steelkit._models.transformers import conv1d, variants
 from steelkit._models.transformers.stand_ins import StandIn
 from steelkit._runtime import program
@@ -68,9 +68,9 @@ def generated_logits(model, inputs, **options):
     return torch.stack(output.logits)
 
 
-def assert_agree(got, want, what=""):
+def assert_agree(got, want, what="", slack=0):
     """A model has a few hundred steps, and each may round by an epsilon of its largest value."""
-    bound = 300 * torch.finfo(torch.float32).eps * float(want.detach().abs().max())
+    bound = 300 * torch.finfo(torch.float32).eps * float(want.detach().abs().max()) + slack
     torch.testing.assert_close(got, want, rtol=0, atol=bound, msg=lambda text: f"{what} {text}")
 
 
@@ -78,6 +78,7 @@ def take_every_call(monkeypatch):
     """Have an accelerated model run on steelkit whatever the size, and the processor."""
     monkeypatch.setattr(program, "_programs", Cache())
     monkeypatch.setattr(speed, "RIVAL", speed.Rival(max_float32_rows=math.inf))
+    monkeypatch.setattr(replacement, "_judged", {})
     for name in vars(speed):
         if name.startswith("_MIN_"):
             monkeypatch.setattr(speed, name, 0)
@@ -100,6 +101,21 @@ def no_stock_code():
         patch.setattr(linear, "_FORWARD", torch.nn.Linear.forward)
         patch.setattr(conv1d, "_FORWARD", Conv1D.forward)
         yield
+
+
+@contextlib.contextmanager
+def counted_pieces():
+    """A set that gets the name of each Formula that runs with a gradient."""
+    names, judged = set(), replacement._run_watched
+
+    def run(formula, *others):
+        names.add(type(formula).__name__.lstrip("_"))
+        return judged(formula, *others)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(replacement, "_judged", {})
+        patch.setattr(replacement, "_run_watched", run)
+        yield names
 
 
 @contextlib.contextmanager

@@ -3,9 +3,11 @@
 import importlib.metadata
 import importlib.util
 import warnings
+from collections import Counter
 
 from torch import nn
 
+from steelkit import _debug
 from steelkit._models.linear import AcceleratedLinear
 
 _OLDEST_TRANSFORMERS = (5, 4)  # earlier ones describe their masks in other terms
@@ -45,6 +47,20 @@ def accelerate(model: nn.Module) -> None:
     if _HAS_TRANSFORMERS:
         attention.restore_names(model)
         layers.accelerate(model)
+    if _debug.enabled(_debug.PLANS):
+        for (name, verdict), count in Counter(map(_verdict, model.modules())).items():
+            _debug.log(_debug.PLANS, f"accelerate: {count} {name}: {verdict}")
+
+
+def _verdict(module: nn.Module) -> tuple[str, str]:
+    name = type(module).__name__
+    if type(module) in _ACCELERATED.values() or (_HAS_TRANSFORMERS and layers.is_taken(module)):
+        return name, "taken, for the calls that agree in a trial and are faster"
+    if "forward" in vars(module):
+        return name, "left alone, as it was given a forward of its own"
+    if isinstance(module, tuple(_ACCELERATED)):
+        return name, "left alone, as a subclass may compute anything"
+    return name, "left alone, as its own code is of no known form"
 
 
 def restore(model: nn.Module) -> None:

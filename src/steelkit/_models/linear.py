@@ -7,7 +7,8 @@ So a layer is an Op that reads the weight as it is stored, and is judged once fo
 
 import inspect
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,17 +39,49 @@ class AcceleratedLinear(nn.Linear):
             # TorchScript compiles only this branch.
             return functional.linear(input, self.weight, self.bias)
         else:  # noqa: RET505
-            # Parametrizing or sharding a layer derives a class from it, which `restore` would miss.
-            is_intact = type(self) is AcceleratedLinear and nn.Linear.forward is _FORWARD
-            out = apply(self, input, True) if is_intact else None
+            out = apply(self, input, True) if is_intact(self) else None
             return nn.Linear.forward(self, input) if out is None else out
+
+
+def is_intact(layer: nn.Module) -> bool:
+    """Parametrizing or sharding a layer derives a class from it, which `restore` would miss."""
+    is_patched = nn.Linear.forward is not _FORWARD or functional.linear is not _LINEAR
+    return type(layer) is AcceleratedLinear and not is_patched
+
+
+class _Deferred(threading.local):
+    layer: Any = None  # its id
+    instead: Any = None
+
+
+_deferred = _Deferred()
+
+
+def defer_next_call(layer: nn.Module, instead: Callable[[nn.Module, Tensor], Any]) -> None:
+    """On this thread. `instead` may give None, and leave it to the layer after all."""
+    _deferred.layer, _deferred.instead = id(layer), instead
+
+
+def is_ours(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
+    """Whether we win the product of this weight with as many rows as `x` has."""
+    tensors = [y for y in (x, weight, bias) if y is not None]
+    if weight is None or not _has_our_kinds(tensors):
+        return False
+    return speed.wins_product(x, weight, math.prod(x.shape[:-1]), weight.numel())
 
 
 def apply(layer: nn.Module, x: Tensor, is_transposed: bool) -> Tensor | None:
     """The layer's result, or None if its own code should make it."""
     # A mode would see even the questions that we ask of a tensor, so it is looked for first.
     is_patched = functional.linear is not _LINEAR
-    if type(x) is not Tensor or observers.is_observed(layer, is_patched) or not x.is_cpu:
+    if type(x) is not Tensor or observers.is_observed(layer, is_patched):
+        return None
+    is_compiling = torch.compiler.is_dynamo_compiling()
+    if not is_compiling and is_transposed and _deferred.layer == id(layer):
+        _deferred.layer = None
+        if (out := _deferred.instead(layer, x)) is not None:
+            return out  # type: ignore[no-any-return]
+    if not x.is_cpu:
         return None
     try:
         weight, bias = layer._parameters["weight"], layer._parameters["bias"]
@@ -56,7 +89,7 @@ def apply(layer: nn.Module, x: Tensor, is_transposed: bool) -> Tensor | None:
         return None
     if weight is None:
         return None
-    if torch.compiler.is_dynamo_compiling():
+    if is_compiling:
         return _apply_watched(x, weight, bias, is_transposed)
 
     arguments = [x, weight] if bias is None else [x, weight, bias]

@@ -3,7 +3,9 @@
 Modes, tracers and transforms work on those operations, so under them a layer runs its own code.
 """
 
+import contextlib
 import weakref
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +13,7 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _disable_current_modes
 
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _is_jit_tracing = torch._C._is_tracing
@@ -52,6 +55,17 @@ def is_plain_backward(gradient: Tensor) -> bool:
     if torch.is_grad_enabled() or _count_dispatch_modes() or _is_transformed():
         return False
     return is_plain(gradient) and not _functorch.is_legacy_batchedtensor(gradient)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For a trial, which is no part of the user's program."""
+    with (
+        torch._C.DisableTorchFunction(),
+        _disable_current_modes(),
+        torch.autocast("cpu", enabled=False),
+    ):
+        yield
 
 
 def _is_transformed() -> bool:

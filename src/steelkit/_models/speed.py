@@ -1,7 +1,7 @@
 """Which calls of an accelerated model are ours: those in which its own code is slower.
 
 Each call is judged anew, as a model may since have been moved, cast or set to train.
-docs/transformers.md has the figures behind these rules.
+The limits are where the two took equally long, on a Zen 3, a Zen 5, a Skylake and an Ice Lake.
 """
 
 import importlib.util
@@ -23,7 +23,7 @@ class Rival(NamedTuple):
 
     fast_products: tuple[torch.dtype, ...] = ()  # but for a few rows, which memory bounds
     fast_attention: tuple[torch.dtype, ...] = ()
-    max_float32_rows: float = 1023  # with more, BLAS is at the roofline too
+    max_float32_rows: float = 1023  # if watched. With more, BLAS is at the roofline too
 
 
 PLAIN_X86 = Rival()
@@ -53,6 +53,13 @@ _MIN_WORK = 1 << 18
 _MIN_WATCHED_WORK = 1 << 21
 _MIN_HALF_DECODING_WORK = 1 << 15
 
+# The fewer of PyTorch's operations a kernel replaces, the more elements pay for its Python.
+_MIN_WATCHED_NORM = 1 << 12
+_MIN_ELEMENTS = 1 << 16  # of a rotation, a gate or a loss
+_MIN_WATCHED_GATE = 1 << 19
+_MIN_LOGITS = 1 << 22  # that are not stored
+_MAX_STEP_TOKENS = 8
+
 _GPU_HEAD_DIMS = (64, 128, 256)
 _MIN_GPU_QUERIES = 1024
 _MIN_GPU_QUERIES_OVER_SDPA = 4096  # from here the lead over cuDNN pays for transposing the result
@@ -71,12 +78,65 @@ def wins_product(x: Tensor, weight: Tensor, rows: int, weights: int) -> bool:
     dtype, is_watched = working_dtype(weight), _is_watched(x, weight)
     if dtype in RIVAL.fast_products and (rows > _FEW_ROWS or is_watched):
         return False
-    if dtype == torch.float32 and rows > RIVAL.max_float32_rows:
+    if dtype == torch.float32 and rows > RIVAL.max_float32_rows and is_watched:
         return False
     if dtype != weight.dtype and rows < _MIN_AUTOCAST_ROWS:
         return False
     is_costly = dtype == torch.float32 and is_watched
     return weights >= (_MIN_WATCHED_WEIGHTS if is_costly else _MIN_WEIGHTS)
+
+
+def can_win(*tensors: Tensor | None) -> bool:
+    """In work other than products. Those that are integers are indices."""
+    x, *others = (each for each in tensors if each is not None)
+    if not all(y.device == x.device and y.dtype in (*_FLOATS, torch.int64) for y in others):
+        return False
+    return x.dtype in _FLOATS and (RIVAL is not None if x.is_cpu else _is_hopper(x))
+
+
+def wins_norm(x: Tensor, *others: Tensor | None) -> bool:
+    return x.numel() >= _MIN_WATCHED_NORM or not _is_watched(x, *others)
+
+
+def wins_rotation(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    if _is_watched(cos, sin):  # for which ours has no gradient
+        return False
+    return q.numel() >= _MIN_ELEMENTS or (is_step(len(q) * q.shape[2]) and not _is_watched(q, k))
+
+
+def wins_gate(gate: Tensor, value: Tensor) -> bool:
+    return gate.numel() >= (_MIN_WATCHED_GATE if _is_watched(gate, value) else _MIN_ELEMENTS)
+
+
+def wins_loss(logits: Tensor) -> bool:
+    return can_win(logits) and logits.numel() >= _MIN_ELEMENTS
+
+
+def wins_recurrence(x: Tensor, *others: Tensor | None) -> bool:
+    """On a GPU the model's own code may be a package's tuned kernel."""
+    return x.is_cpu
+
+
+def wins_experts(x: Tensor, up: Tensor, down: Tensor, rows: int) -> bool:
+    """`rows` counts a token once for each of its experts."""
+    if not can_win_product(x, up, down):
+        return False
+    return wins_product(x, up, math.ceil(rows / len(up)), up.numel())
+
+
+def wins_fused_loss(x: Tensor, weight: Tensor) -> bool:
+    """It copies the weight, so the logits must be larger."""
+    rows, dtype = math.prod(x.shape[:-1]), working_dtype(x)
+    if not can_win(x, weight) or working_dtype(weight) != dtype:
+        return False
+    if RIVAL and x.is_cpu and dtype in RIVAL.fast_products:
+        return False
+    return rows * len(weight) >= max(_MIN_LOGITS, weight.numel())
+
+
+def is_step(tokens: int) -> bool:
+    """Whether a call is of decoding, whose few shapes are each worth a compiled program."""
+    return tokens <= _MAX_STEP_TOKENS
 
 
 def wins_attention(
@@ -118,6 +178,7 @@ def working_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if is_cast else x.dtype
 
 
-def _is_watched(*tensors: Tensor) -> bool:
-    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+def _is_watched(*tensors: Tensor | None) -> bool:
+    given = (x for x in tensors if x is not None)
+    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in given)
     return needs_gradient or torch.compiler.is_compiling()

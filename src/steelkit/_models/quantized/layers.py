@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from steelkit._frameworks.signatures import signer
 from steelkit._ir.expr.trace import trace
+from steelkit._models.classes import stock_class
 from steelkit._models.quantized.packed import Format, Packed, add_bias
 from steelkit._models.quantized.weight import QuantizedWeight, weight_of
 from steelkit._ops.op import OMITTED
@@ -100,11 +101,6 @@ class QuantizedModule(nn.Module):
         """A class that is made at run time has no name to be found by."""
         kind = vars(type(self)).get("_kind", type(self))
         return _blank, (kind, self.stock), self.__getstate__()  # type: ignore[no-untyped-call]
-
-
-def stock_class(module: nn.Module) -> Any:
-    """Its class, or the one that it had before it was accelerated."""
-    return next(x for x in type(module).__mro__ if not x.__module__.startswith("steelkit."))
 
 
 @functools.cache

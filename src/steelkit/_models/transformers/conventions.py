@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from steelkit._models import observers
 from steelkit._models.transformers import variants
 from steelkit._models.transformers.masks import Pattern
 from steelkit._models.transformers.variants import Variant
@@ -79,11 +79,7 @@ def _skippable(mask: Tensor) -> Tensor:
 def find(function: Callable[..., Any], is_sdpa: bool) -> Convention | None:
     """None if it computes something that we do not."""
     convention = Convention(is_sdpa, "sinks" in function.__code__.co_names)
-    with (
-        torch._C.DisableTorchFunction(),
-        _disable_current_modes(),
-        torch.autocast("cpu", enabled=False),
-    ):
+    with observers.unobserved():
         trial = _Trial(function, convention)
         usual: dict[str, Any] = {"dropout": 0.0, "scaling": 0.3}
         if not trial.agrees(usual) or not trial.agrees(usual | {"is_causal": False}):

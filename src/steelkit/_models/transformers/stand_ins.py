@@ -6,17 +6,20 @@ calls that function for whatever it does not fully understand, or would be slowe
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 
+import steelkit as sk
+from steelkit._frameworks.signatures import signer
 from steelkit._models import observers, speed
+from steelkit._models.fallback import with_fallback
+from steelkit._models.tape import Proxy, Untraceable
 from steelkit._models.transformers import conventions, variants
 from steelkit._models.transformers.conventions import Convention, is_set
 from steelkit._models.transformers.lazy import LazyTensor
+from steelkit._models.transformers.twins import is_stock
 from steelkit._models.transformers.variants import Variant
 
 RETURNS_WEIGHTS = "_steelkit_returns_weights"  # an attribute of an accelerated layer's class
@@ -26,12 +29,9 @@ _stand_ins: dict[Callable[..., Any], "StandIn"] = {}
 
 
 def add(function: Any, is_sdpa: bool) -> None:
-    """A user's own function gets none: it may record or count, which no trial would show."""
-    code = getattr(function, "__code__", None)
-    if function in _stand_ins or code is None:
+    if function in _stand_ins or not is_stock(function):
         return
-    is_stock = Path(code.co_filename).is_relative_to(Path(transformers.__file__).parent)
-    if is_stock and (convention := conventions.find(function, is_sdpa)):
+    if convention := conventions.find(function, is_sdpa):
         _stand_ins[function] = StandIn(function, convention)
 
 
@@ -48,6 +48,8 @@ class StandIn:
         """From heads of (B, H, L, D) and a mask to a result of (B, L, H, D) and the weights."""
         if len(args) == 3 and "attention_mask" in options:
             args = *args, options.pop("attention_mask")
+        if len(args) == 4 and type(args[0]) is Proxy:
+            return self.record(layer, args, options)
         if len(args) != 4 or not self.takes(layer, *args, options):
             return self.run_stock(layer, args, options)
 
@@ -58,12 +60,20 @@ class StandIn:
         variant = variants.with_dropout(variant, options.get("dropout") or 0.0, q, k, v)
         out = variants.attend(q, k, v, variant)
         if out.requires_grad and not torch.compiler.is_compiling():
-            out = _Backward.apply(out, variant, q, k, v, variant.bias, variant.sinks)  # type: ignore[no-untyped-call]
+            out = _with_fallback(out, variant, q, k, v)
             # Always a copy, which the model may write to without spoiling the backward pass.
             out = out.transpose(1, 2).clone(memory_format=torch.contiguous_format)
         else:
             out = out.transpose(1, 2).contiguous()
         return out, None if self.convention.is_sdpa else self.weights(layer, args, options)
+
+    def record(self, layer: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """On a tape, after the cache's update."""
+        q, tape = args[0], args[0]._tape
+        if not isinstance(head_dim := tape.hint(args[2]), int):
+            raise Untraceable("its values come from no cache")
+        out = tape.read(q).new_zeros(q.shape[0], q.shape[2], q.shape[1], head_dim)
+        return tape.keep(_Decoding(self), (layer, *args), options, (out, None))
 
     def run_stock(self, layer: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         return self.stock(layer, *args, **options)
@@ -113,6 +123,27 @@ class StandIn:
         weights = LazyTensor.blank((*q.shape[:3], k.shape[2]), q.dtype, q.device)
         weights.make = make
         return weights
+
+
+class _Decoding:
+    """A StandIn on a tape, where only the keys change. It judges a call with no mask just once."""
+
+    def __init__(self, stand_in: StandIn) -> None:
+        self._stand_in = stand_in
+        self._family: Any = None  # the kinds of the tensors of a call that was taken
+
+    def __call__(self, layer: nn.Module, /, *args: Any, **options: Any) -> Any:
+        (q, k, v, mask), convention = args, self._stand_in.convention
+        if mask is not None or not convention.is_sdpa or _is_sdpa_patched():
+            return self._stand_in(layer, *args, **options)
+        if (family := signer()(None, None, None, (), [k, v])[0]) == self._family:
+            out = sk.scaled_dot_product_attention(q, k, v, scale=options.get("scaling"))
+            return out.transpose(1, 2), None
+        if q.shape[2] == 1 and self._stand_in.takes(layer, q, k, v, mask, options):
+            variant = convention.read(layer, q, k, None, options)
+            extras = variant.bias, variant.sinks, variant.softcap, options.get("dropout") or None
+            self._family = family if all(x is None for x in extras) else None
+        return self._stand_in(layer, *args, **options)
 
 
 def _as_added(mask: Tensor, is_sdpa: bool) -> Tensor:
@@ -174,31 +205,11 @@ def _is_mask(mask: Any, q: Tensor, k: Tensor, may_be_bools: bool) -> bool:
     return may_be_bools if mask.dtype == torch.bool else mask.dtype in (q.dtype, torch.float32)
 
 
-class _Backward(torch.autograd.Function):
-    """Passes `out` through, and its gradient back to our kernels if they can take it.
+def _with_fallback(out: Tensor, variant: Variant, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    bare = variant._replace(bias=None, sinks=None)
 
-    They have no derivative and no batching rule, and only the backward pass shows that it needs
-    one. Then the gradients come from the same attention in PyTorch's operations.
-    """
+    def reference(q: Tensor, k: Tensor, v: Tensor, bias: Any, sinks: Any) -> list[Tensor]:
+        with torch.autocast(q.device.type, enabled=False):
+            return [variants.reference(q, k, v, bare._replace(bias=bias, sinks=sinks))]
 
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, variant: Variant, *inputs: Tensor | None) -> Tensor:
-        ctx.save_for_backward(*inputs)
-        ctx.variant = variant._replace(bias=None, sinks=None)
-        ctx.set_materialize_grads(False)
-        return out.detach()
-
-    @staticmethod
-    def backward(ctx: Any, dout: Tensor | None) -> tuple[Tensor | None, ...]:
-        needs = ctx.needs_input_grad[2:]
-        if dout is None or observers.is_plain_backward(dout):
-            return dout, None, *(None for _ in needs)
-        with torch.enable_grad():
-            # Views, so that inputs that are one tensor, or depend on each other, count once each.
-            inputs: list[Any] = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
-            q, k, v, bias, sinks = inputs
-            out = variants.reference(q, k, v, ctx.variant._replace(bias=bias, sinks=sinks))
-            out = out.to(dout.dtype)
-        wanted = [x for x, is_needed in zip(inputs, needs, strict=True) if is_needed]
-        found = iter(torch.autograd.grad(out, wanted, dout, create_graph=torch.is_grad_enabled()))
-        return None, None, *(next(found) if is_needed else None for is_needed in needs)
+    return with_fallback([out], reference, (q, k, v, variant.bias, variant.sinks))[0]

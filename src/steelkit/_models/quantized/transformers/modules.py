@@ -6,9 +6,10 @@ from torch import Tensor, nn
 from transformers.integrations import moe
 from transformers.pytorch_utils import Conv1D
 
+from steelkit._models.classes import stock_class
 from steelkit._models.quantized import conversion
 from steelkit._models.quantized.experts import QuantizedDenseExperts, QuantizedExperts
-from steelkit._models.quantized.layers import QuantizedLayer, linear, stock_class
+from steelkit._models.quantized.layers import QuantizedLayer, linear
 
 _LLAMA4 = "transformers", "Llama4TextExperts"
 

@@ -38,7 +38,7 @@ def mlx(options: dict[str, Any]) -> Contender:
 
 def onnx_runtime_int8(bits: int, group_size: int) -> Contender:
     """MatMulNBits, on weights that it has repacked. Their biases must centre the codes on 0."""
-    onnx, runtime = importlib.import_module("onnx"), _onnx_runtime()
+    onnx = importlib.import_module("onnx")
 
     def convert(x: Any, words: Any, scales: Any, biases: Any) -> tuple[Any, Any]:
         sizes = {"N": len(words), "K": x.shape[-1], "bits": bits, "block_size": group_size}
@@ -55,11 +55,15 @@ def onnx_runtime_int8(bits: int, group_size: int) -> Contender:
         )
         versions = [onnx.helper.make_opsetid(*x) for x in [("", 21), ("com.microsoft", 1)]]
         model = onnx.helper.make_model(graph, opset_imports=versions, ir_version=10)
-        options = runtime.SessionOptions()
-        options.use_per_session_threads = False  # or each one's would spin through the next's turn
-        return runtime.InferenceSession(model.SerializeToString(), options), {"x": x}
+        return onnx_session(model.SerializeToString()), {"x": x}
 
     return Contender(lambda session, inputs: session.run(None, inputs)[0], convert)
+
+
+def onnx_session(model: bytes) -> Any:
+    options = _onnx_runtime().SessionOptions()
+    options.use_per_session_threads = False  # or each one's would spin through the next's turn
+    return _onnx_runtime().InferenceSession(model, options)
 
 
 @functools.cache

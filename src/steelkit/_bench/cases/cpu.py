@@ -18,6 +18,7 @@ from steelkit._bench.cases.groups import (
 from steelkit._bench.contenders import is_installed
 from steelkit._bench.decoder import LLAMA_1B, SMOLLM2
 from steelkit._bench.trials import (
+    accelerated,
     folded,
     frameworks,
     from_memory,
@@ -93,6 +94,35 @@ _WITH_TORCH = [
 ]
 
 _MODELS = [(sizes, bits) for sizes in (SMOLLM2, LLAMA_1B) for bits in (None, 8, 4)]
+_SMOL_WORK = [("a prompt",), ("decoding",), ("decoding", 4), ("training on 1x1024",)]
+_ENCODERS = [
+    *((accelerated.MINILM, *sizes) for sizes in ((1, 13), (32, 128))),
+    *((accelerated.BERT, *sizes) for sizes in ((1, 27), (8, 128))),
+    *((accelerated.VIT, batch) for batch in (1, 4)),
+    (accelerated.WHISPER, 1),
+]
+_ACCELERATED = [
+    *group(
+        "model",
+        "Accelerated: SmolLM2",
+        accelerated.language,
+        *((accelerated.SMOLLM2, *work) for work in _SMOL_WORK),
+    ),
+    *group(
+        "model",
+        "Accelerated: encoders",
+        accelerated.encoder,
+        *((name, dtype, *sizes) for dtype in (F32, BF16) for name, *sizes in _ENCODERS),
+    ),
+    *group(
+        "model",
+        "Accelerated: layers",
+        accelerated.layer,
+        *((name, F32, 1, 512, False) for name in accelerated.LAYERS),
+        ("Qwen3-Next's gated delta", F32, 1, 512, True),
+        ("Qwen3-MoE's experts", BF16, 1, 512, False),
+    ),
+]
 
 _MLX_LM = [
     *group("model", "mlx-lm", mlx_lm.prompt, (SMOLLM2, 4, 128)),
@@ -103,6 +133,7 @@ _ARRAYS = [x for x in frameworks.KINDS if is_installed(frameworks.KINDS[x])]
 CASES = [
     *group("model", "Decoding a model", models.decoding, *_MODELS),
     *group("model", "A model's prompt", models.prompt, *((*model, 512) for model in _MODELS)),
+    *(_ACCELERATED if is_installed("transformers") else []),
     *group(
         "gemm",
         "GEMM, float32",

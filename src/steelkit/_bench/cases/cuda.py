@@ -16,8 +16,9 @@ from steelkit._bench.cases.groups import (
     row_groups,
     shape_groups,
 )
+from steelkit._bench.contenders import is_installed
 from steelkit._bench.decoder import LLAMA_1B, LLAMA_8B
-from steelkit._bench.trials import folded, models, serving, training, variants
+from steelkit._bench.trials import accelerated, folded, models, serving, training, variants
 from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.experts import sorted_experts
 from steelkit._bench.trials.folds import small_sum
@@ -47,10 +48,25 @@ _RAGGED = (BF16, (32, 64, 4096), 16, 128), (BF16, (257, 10, 500), 12, 64)
 _CACHES = (1, 51200), (7, 100_003), (64, 262144), (256, 51200)  # sequences, and all their keys
 
 _MODELS = [(LLAMA_1B, None), (LLAMA_8B, None), (LLAMA_8B, 4), (LLAMA_8B, None, 32)]
+_ACCELERATED = [
+    *group(
+        "model",
+        "Accelerated: a language model",
+        accelerated.language,
+        *((LLAMA_1B, work) for work in ("training on 2x4096", "generate")),
+    ),
+    *group(
+        "model",
+        "Accelerated: layers",
+        accelerated.layer,
+        *((name, BF16, 2, 4096, True) for name in accelerated.LAYERS if name != "Mamba"),
+    ),
+]
 
 CASES = [
     *group("model", "Decoding a model", models.decoding, *_MODELS),
     *group("model", "A model's prompt", models.prompt, (LLAMA_8B, None, 4096)),
+    *(_ACCELERATED if is_installed("transformers") else []),
     *group(
         "gemm",
         "GEMM, large",

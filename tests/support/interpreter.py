@@ -24,6 +24,7 @@ from steelkit._backends.cuda.hardware import Hardware
 from steelkit._backends.cuda.plan import Descriptor, Multiple, carrier_of
 from steelkit._backends.cuda.portable import architecture, matrices
 from steelkit._backends.cuda.portable.products import spans
+from steelkit._backends.cuda.portable.recurrences import vector_decays
 from steelkit._frameworks.pytorch.arrays import torch_dtype
 from steelkit._ir.expr.primitives import FLOATING
 from steelkit._ir.library import Device
@@ -171,12 +172,17 @@ def _known_assembly(assembly, constraints, arguments, *details):
         return (tl.where(has_room, bits + 0x1000, bits) & -0x2000).to(tl.float32, bitcast=True)
     if assembly is spans.WIDEN_PAIR:
         return arguments[0].to(tl.float32)
+    if assembly is vector_decays.WITHIN:
+        value, x, middle, radius = arguments
+        return tl.where(tl.abs(x - middle) < radius, value, tl.zeros_like(value))
     if assembly.startswith("ex2."):
         return tl.exp2(*arguments)
     if assembly.startswith("cvt.rn.bf16x2"):
         return arguments[0].to(tl.bfloat16).to(tl.float32)
     if assembly.startswith("mov.b32 $0, $2"):
         return arguments
+    if assembly.startswith("lg2."):
+        return tl.log2(*arguments)
     if assembly.startswith("rcp."):
         return 1 / arguments[0]
     if assembly.startswith("tanh."):

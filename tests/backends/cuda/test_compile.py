@@ -12,6 +12,7 @@ import triton.language as tl
 from support.backends import swept
 from support.cuda_plans import (
     A100,
+    B200,
     H100,
     RTX_4090,
     backward_plan_of,
@@ -32,8 +33,9 @@ from triton.compiler import code_generator
 
 import steelkit as sk
 from steelkit._backends.cuda import compiler, ptx
+from steelkit._backends.cuda.plan import Descriptor
 from steelkit._backends.cuda.planners import plan_for
-from steelkit._backends.cuda.variants import variant_of
+from steelkit._backends.cuda.variants import parameters_of, variant_of
 from steelkit._ir.expr.primitives import FLOATING
 from steelkit._ir.formats import MODES
 from steelkit._ir.problems import RecurrenceProblem, ScanProblem
@@ -265,7 +267,7 @@ def test_a_scans_backward_compiles_and_fits(gpu):
 @pytest.mark.parametrize("gpu", [H100, swept(RTX_4090)], ids=["H100", "sm_89"])
 @pytest.mark.parametrize("bounds", [u32(9), swept(None)], ids=["packed", "dense"])
 def test_both_passes_of_a_recurrence_compile_and_fit(gpu, bounds):
-    xs = [*(bf16(1, 999, 4, 128) for _ in range(3)), f32(1, 999, 4), bf16(1, 999, 4)]
+    xs = [*(bf16(1, 999, 4, 8) for _ in range(3)), f32(1, 999, 4), bf16(1, 999, 4)]
     with recorded_problems() as problems:
         out, _ = sk.gated_delta_update(*(x.requires_grad_() for x in xs), cu_seqlens=bounds)
         torch.autograd.grad(out, xs, torch.empty_like(out))
@@ -274,6 +276,53 @@ def test_both_passes_of_a_recurrence_compile_and_fit(gpu, bounds):
     assert len(launches) == 3  # the forward pass, that for the checkpoints, and the backward pass
     for launch in launches:
         assert compiled(launch, gpu).binary.shared_bytes <= gpu.shared_bytes
+
+
+def delta_launches(gpu, make=bf16, sizes=(1, 32, 128), by_column=False, has_beta=True, **options):
+    """Of both passes. `sizes` are the batch, the heads and their size."""
+    shape = sizes[0], 999, *sizes[1:]
+    xs = [make(*shape), make(*shape), make(*shape), f32(*shape[: 3 + by_column]), make(*shape[:3])]
+    xs = [x.requires_grad_() for x in xs[: 4 + has_beta]]
+    with recorded_problems() as problems:
+        out, _ = sk.gated_delta_update(*xs, *[None] * (not has_beta), **options)
+        torch.autograd.grad(out, xs, torch.empty_like(out))
+    plans = [plan_for(x, gpu) for x in problems if isinstance(x, RecurrenceProblem)]
+    return [
+        x for plan in plans for x in plan.launches if x.name.startswith(("delta", "recurrence"))
+    ]
+
+
+DELTA_RULES = {
+    "dense": (H100, {}),
+    "wide": (H100, {"sizes": (4, 32, 128)}),
+    "packed": (H100, {"cu_seqlens": u32(9), "mask": flags(1, 999)}),
+    "no-beta": (H100, {"has_beta": False, "make": f16}),
+    "vectors": (H100, {"by_column": True}),
+    "packed-vectors": (H100, {"by_column": True, "cu_seqlens": u32(9), "mask": flags(1, 999)}),
+    "short-heads": (H100, {"sizes": (2, 3, 24)}),
+    "long-heads": (H100, {"sizes": (2, 3, 256)}),
+    "float32": (H100, {"make": f32}),
+    "no-beta-vectors": (H100, {"by_column": True, "has_beta": False, "sizes": (4, 32, 96)}),
+    "A100": (A100, {}),
+    "B200": (B200, {}),
+    "sm_89": (RTX_4090, {"by_column": True}),
+}
+
+
+@pytest.mark.parametrize("name", ["dense", *map(swept, [*DELTA_RULES][1:])])
+def test_the_delta_rule_compiles_and_fits_with_no_race(name):
+    """See "Shared blocks" in versions.py."""
+    gpu, options = DELTA_RULES[name]
+    launches = delta_launches(gpu, **options)
+    assert len(launches) == 6
+    for launch in launches:
+        binary, listings = compiled(launch, gpu)
+        assert binary.shared_bytes <= gpu.shared_bytes
+        described = [x for x in parameters_of(launch) if isinstance(x, Descriptor)]
+        assert len(binary.descriptor_layouts) == len(described)
+        for loop in listings["ttgir"].split("scf.for")[1:]:
+            body = loop.partition("scf.yield")[0]
+            assert not (re.search("dot_wait.*pendings = [1-9]", body) and "local_load" in body)
 
 
 def learned_bias(make):

@@ -46,7 +46,10 @@ def test_values(backend, rng, sizes, by_column, has_beta, dtype):
     )
     if not has_beta:
         inputs, ours, loop = (*inputs[:4], inputs[5]), without_beta(ours), without_beta(loop)
-    assert_like_the_loop(backend.run(ours, *inputs), loop, inputs, delta_roundings(sizes))
+    count = delta_roundings(sizes)
+    if dtype is bfloat16 and backend.uses_triton:  # the tensor cores' operands are rounded
+        count += 2 << 16
+    assert_like_the_loop(backend.run(ours, *inputs), loop, inputs, count)
 
 
 @pytest.mark.gradients
@@ -149,7 +152,10 @@ def test_a_later_nan_spoils_no_earlier_output(backend, rng):
     clean, _ = backend.run(sk.gated_delta_update, *inputs)
     for array in inputs[:5]:
         array[:, 9] = np.nan
-    assert_equal(backend.run(sk.gated_delta_update, *inputs)[0][:, :9], clean[:, :9])
+    out, _ = backend.run(sk.gated_delta_update, *inputs)
+    # A GPU then takes the sequence step by step, and so rounds otherwise.
+    np.testing.assert_allclose(out[:, :9], clean[:, :9], rtol=0, atol=1e-6 * backend.uses_triton)
+    assert np.isnan(out[:, 9:]).all()
 
 
 @pytest.mark.gradients

@@ -5,12 +5,15 @@ Some bugs of Triton 3.6 can be avoided only by how a kernel is written. Comments
 - *Nesting*: two calls of a function share its code if their arguments have the same leaves, however
   those are nested. So a Strided carries the lengths of its tuples as constants.
 - *Lost constants*: a nested tuple loses its constants when it is assigned to a name. So tuples that
-  hold constants, such as loaders, are only ever passed as arguments, and whole.
+  hold constants, such as loaders, are only ever passed as arguments, and whole. In a loop or a
+  branch it also loses those after its last None, so a tuple with optional fields ends in one.
 - *Nones*: `is None` fails on a tuple that holds a None. So an optional field of an optional tuple
   is a tuple itself, of one value or none.
 - *Field names*: a tuple loses them on the way to a generated function, which must use positions.
 - *Broadcasts*: `tl.fma` does not take all shapes that broadcast, so `fused_multiply_add` does it.
 - *Loop bounds*: a consumer warpgroup drops a value whose only use is to bound an inner loop.
+- *Shared blocks*: in a pipelined loop, a loaded block that both a wgmma and other arithmetic read
+  gets one buffer too few, and is overwritten while the wgmma still runs.
 - *Merged bytes*: ptxas may read a pair of float8s before the conversion that makes it, if integer
   arithmetic follows. So `to_float8` rounds with integers.
 """

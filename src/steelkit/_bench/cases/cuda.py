@@ -18,7 +18,15 @@ from steelkit._bench.cases.groups import (
 )
 from steelkit._bench.contenders import is_installed
 from steelkit._bench.decoder import LLAMA_1B, LLAMA_8B
-from steelkit._bench.trials import accelerated, folded, models, serving, training, variants
+from steelkit._bench.trials import (
+    accelerated,
+    folded,
+    models,
+    recurrent,
+    serving,
+    training,
+    variants,
+)
 from steelkit._bench.trials.attention import decoding, prefill
 from steelkit._bench.trials.experts import sorted_experts
 from steelkit._bench.trials.folds import small_sum
@@ -34,6 +42,7 @@ from steelkit._ir.dtypes import DType
 
 _MLP_UP = (16384, 3072, 768)
 _TRANSFORMER_PRODUCTS = [_MLP_UP, (16384, 768, 3072), (8192, 14336, 4096), (8192, 4096, 14336)]
+_DELTA_SHAPES = (1, 8192, 32, 128), (4, 8192, 32, 128), (3, 2001, 20, 96)
 
 
 def _prefills(*shapes: Sequence[int]) -> list[tuple[Any, ...]]:
@@ -251,6 +260,28 @@ CASES = [
         (F32, (8192, 8192, 1024)),
     ),
     *group("folded", "linear_cross_entropy", folded.vocabulary_loss, (BF16, (8192, 128256, 4096))),
+    *(
+        case
+        for name, rule in (
+            ("Gated delta rule", recurrent.GATED_DELTA),
+            ("The delta rule without beta", recurrent.WITHOUT_BETA),
+            ("The delta rule with vector decays", recurrent.KDA),
+        )
+        for case in group(
+            "recurrent",
+            name,
+            recurrent.gated_delta,
+            *((BF16, x, trains, rule) for x in _DELTA_SHAPES for trains in (False, True)),
+        )
+    ),
+    *group(
+        "recurrent",
+        "The delta rule, decoding",
+        recurrent.delta_decoding,
+        (BF16, 64, 32, 128),
+        (BF16, 99, 20, 96),
+    ),
+    *group("recurrent", "Mamba, both passes", recurrent.mamba, (F32, (8, 4096, 2048, 16))),
     *group(
         "training",
         "Attention, both passes",

@@ -32,7 +32,7 @@ class Partials(NamedTuple):
 class DeltaRule:
     """Says that a step is the gated delta rule's, so that a back end may take a chunk at once.
 
-    These are the Problem's own arrays, or None. Checkpoints may then be kept in any way.
+    These are the Problem's own arrays, or None. Checkpoints may then be kept in any way, or none.
     """
 
     inputs: tuple[View | None, ...]  # q, k, v, gamma, beta and the mask
@@ -48,8 +48,9 @@ class RecurrenceProblem:
     time and a row. `step` may hold ALONG_ROWS nodes. An output with stride 0 along the row is given
     a value that is the same along it, and so is a part of the state whose `final` has.
 
-    With `replay` it is the backward pass of another recurrence, which ran the other way. That one's
-    states are computed again from its checkpoints, and `step` takes them before the inputs.
+    With `forward` it is the backward pass of that recurrence, which runs the other way and stores
+    only checkpoints. A back end runs it first. Its states are computed again from the checkpoints,
+    and `step` takes them before the inputs.
     """
 
     step: Graph
@@ -63,7 +64,7 @@ class RecurrenceProblem:
     # The state before each CHUNK of steps, in the order that they are taken. Their time axis counts
     # the chunks, from the start of a sequence.
     checkpoints: tuple[View, ...] = ()
-    replay: Graph | None = None  # the other's step, giving only its state
+    forward: "RecurrenceProblem | None" = None
     # Nothing, or trusted int64s: each sequence's first step, its end, and its first checkpoint. The
     # sequences are a kept axis other than the columns, along which only the state's arrays differ.
     sequences: tuple[View, ...] = ()
@@ -75,7 +76,12 @@ class RecurrenceProblem:
 
     @property
     def outputs(self) -> tuple[View, ...]:
-        return *self.results, *self.sums, *self.final, *(() if self.replay else self.checkpoints)
+        kept = self.forward.outputs if self.forward else self.checkpoints
+        return *self.results, *self.sums, *self.final, *kept
+
+    @property
+    def replay(self) -> Graph | None:
+        return self.forward.step if self.forward else None
 
     @property
     def state_dtypes(self) -> tuple[DType, ...]:

@@ -72,7 +72,7 @@ def pull_back_recurrence(tape: Tape, problem: RecurrenceProblem) -> None:
         not problem.reverse,
         tuple(view for view, _ in sums),
         saved.checkpoints,
-        saved.step,
+        saved,
         saved.sequences,
         _backward_rule(tape, problem.delta_rule, targets),
     )
@@ -89,14 +89,14 @@ def pull_back_recurrence(tape: Tape, problem: RecurrenceProblem) -> None:
 
 
 def _with_checkpoints(tape: Tape, problem: RecurrenceProblem) -> RecurrenceProblem:
-    """Emits the forward pass again, for its checkpoints alone."""
+    """The forward pass again, for its checkpoints alone."""
     builder, shape, step = tape.builder, problem.shape, problem.step
     state = state_leaves(problem.state_dtypes)
     values = nodes_of(step, [*state, *tape.read(problem.inputs)])
     graph, inputs = step_function([values[at] for at in step.outputs[: len(state)]], len(state))
     rule = problem.delta_rule
     problem = replace(problem, delta_rule=rule and DeltaRule(rule.inputs, None))
-    saved = replace(
+    return replace(
         problem.with_each(tape.value),
         step=graph,
         inputs=inputs,
@@ -104,8 +104,6 @@ def _with_checkpoints(tape: Tape, problem: RecurrenceProblem) -> RecurrenceProbl
         final=tuple(_state_array(builder, shape, x, True).broadcast_to(shape) for x in state),
         checkpoints=problem.new_checkpoints(builder.temporary),
     )
-    tape.emit(saved)
-    return saved
 
 
 def _backward_rule(

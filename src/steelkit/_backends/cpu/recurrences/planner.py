@@ -23,6 +23,8 @@ _MOST_CHUNKED_SIDE = 256  # of a state, three of which should stay in L2
 
 
 def add_to(plan: Plan, given: RecurrenceProblem) -> None:
+    if given.forward:
+        add_to(plan, given.forward)
     *_, columns, _, length = given.shape
     capacity = 1 if length == 1 else tile_side(length, _LEAST_CAPACITY, 1 << 30)
     rule = _rule_for_chunks(given)

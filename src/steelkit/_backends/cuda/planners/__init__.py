@@ -26,7 +26,8 @@ from steelkit._backends.cuda.planners.products.few_rows import FewRowsProblem, p
 from steelkit._backends.cuda.planners.products.gemv import GemvProblem, plan_gemv
 from steelkit._backends.cuda.planners.products.masked import plan_masked_product
 from steelkit._backends.cuda.planners.products.segmented import plan_segmented_product
-from steelkit._backends.cuda.planners.recurrence import plan_recurrence
+from steelkit._backends.cuda.planners.recurrences.delta_rule import plan_in_chunks, suits_chunks
+from steelkit._backends.cuda.planners.recurrences.steps import plan_steps
 from steelkit._integers import ceil_div
 from steelkit._ir.problems import (
     AttentionGradientProblem,
@@ -74,8 +75,10 @@ def _add_to(plan: Plan, problem: AnyProblem) -> None:
             plan_rows(plan, problem)
         case ScanProblem():
             plan_scan(plan, problem)
+        case RecurrenceProblem() if suits_chunks(problem, plan.hardware):
+            plan_in_chunks(plan, problem)
         case RecurrenceProblem():
-            plan_recurrence(plan, problem)
+            plan_steps(plan, problem)
         case LossProblem() | LossGradientProblem():
             for each in problem.in_passes(plan.temporary):
                 _add_to(plan, each)

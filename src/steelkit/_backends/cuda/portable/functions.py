@@ -54,6 +54,12 @@ def fast_exp2(x):
 
 
 @triton.jit
+def fast_log2(x):
+    """Of a float32. Near 1 it is within 2^-22, and a subnormal counts as 0."""
+    return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1)
+
+
+@triton.jit
 def fast_tanh(x):
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1)
 

@@ -13,9 +13,11 @@ from steelkit._backends.cuda.portable.folds.carries import select, spread
 from steelkit._backends.cuda.portable.operands import (
     Positions,
     along,
+    any_of,
     at,
     below,
     digits,
+    load,
     load_all,
     store,
     unravel,
@@ -24,7 +26,14 @@ from steelkit._backends.cuda.portable.overlap import follow_earlier_kernels
 from steelkit._ir.problems import recurrences
 
 CHUNK = tl.constexpr(recurrences.CHUNK)
-_STAGES = tl.constexpr(3)
+
+
+class StepTile(NamedTuple):
+    columns: int
+    row: int
+    is_whole: bool  # no tile reaches past the last column, or the row's end
+    stages: int
+    early: int  # a bit for each input that is too narrow for Triton's pipeline
 
 
 class Arrays(NamedTuple):
@@ -43,21 +52,30 @@ def recurrence(
     checkpoints,
     history,
     sequences,
+    only,
     outer_shape,
     sizes,
     SEED: tl.constexpr,
     STEP: tl.constexpr,
     REPLAY: tl.constexpr,
     REVERSE: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    ROW: tl.constexpr,
+    TILE: tl.constexpr,
 ):
     follow_earlier_kernels()
+    COLUMNS: tl.constexpr = TILE.columns
+    ROW: tl.constexpr = TILE.row
     columns, steps, length = sizes
     program = tl.program_id(0).to(steps.dtype)
     member, tile = digits(program, (tl.cdiv(columns, COLUMNS),))
     outer = Positions(unravel(member, outer_shape), True)
     own, row = below(along(tile * COLUMNS, COLUMNS, 0), columns), below(along(0, ROW, 1), length)
+    if TILE.is_whole:
+        own = Positions(own.indices, tl.full((COLUMNS, 1), True, tl.int1))
+        row = Positions(row.indices, tl.full((1, ROW), True, tl.int1))
+    if only is not None:
+        own = Positions(own.indices, load(only, (outer, own)) != 0)
+        if not any_of(own.inside):
+            return
     start, first_chunk = steps * 0, steps * 0
     if len(sequences) > 0:
         bounds = load_all(sequences, (outer,))
@@ -71,7 +89,7 @@ def recurrence(
         state = state + (tl.broadcast(seed[part], like)[0],)
 
     if len(checkpoints) == 0:
-        state = _run(state, arrays, (), place, start, steps, STEP, REVERSE)
+        state = _run(state, arrays, (), place, start, steps, STEP, REVERSE, TILE)
     else:
         cells = program * (CHUNK * COLUMNS * ROW) + along(0, COLUMNS, 0) * ROW + along(0, ROW, 1)
         past = [each + cells for each in history]
@@ -84,21 +102,34 @@ def recurrence(
                 _store(checkpoints, kept, state)
             else:
                 earlier = spread(load_all(checkpoints, kept), cells)
-                _replay(earlier, arrays.inputs, past, place, first, count, REPLAY, not REVERSE)
-            state = _run(state, arrays, past, place, first, count, STEP, REVERSE)
+                _replay(
+                    earlier, arrays.inputs, past, place, first, count, REPLAY, not REVERSE, TILE
+                )
+            state = _run(state, arrays, past, place, first, count, STEP, REVERSE, TILE)
     _store(final, ends, state)
 
 
 @triton.jit
-def _run(state, arrays, past, place, first, count, STEP: tl.constexpr, REVERSE: tl.constexpr):
+def _run(
+    state,
+    arrays,
+    past,
+    place,
+    first,
+    count,
+    STEP: tl.constexpr,
+    REVERSE: tl.constexpr,
+    TILE: tl.constexpr,
+):
     outer, own, row, tile = place
-    for number in tl.range(count, num_stages=_STAGES):
+    early = _load_early(arrays.inputs, place, first, count, 0, REVERSE, TILE)
+    for number in tl.range(count, num_stages=TILE.stages):
         time = at(first + (count - 1 - number if REVERSE else number))
         groups, back = (outer, own, time, row), count - 1 - number
+        elements = _elements(arrays.inputs, groups, early, TILE)
+        early = _load_early(arrays.inputs, place, first, count, number + 1, REVERSE, TILE)
         replayed = [tl.load(each + back * each.numel) for each in past]
-        found = _step(
-            _joined(_joined(state, replayed), load_all(arrays.inputs, groups)), groups, STEP
-        )
+        found = _step(_joined(_joined(state, replayed), elements), groups, STEP)
         _store(arrays.results, groups, found[len(state) :])
         for each in tl.static_range(len(arrays.sums)):
             terms = tl.where(own.inside, found[len(state) + len(arrays.results) + each], 0)
@@ -113,16 +144,53 @@ def _run(state, arrays, past, place, first, count, STEP: tl.constexpr, REVERSE: 
 
 
 @triton.jit
-def _replay(state, inputs, past, place, first, count, STEP: tl.constexpr, REVERSE: tl.constexpr):
+def _replay(
+    state,
+    inputs,
+    past,
+    place,
+    first,
+    count,
+    STEP: tl.constexpr,
+    REVERSE: tl.constexpr,
+    TILE: tl.constexpr,
+):
     """Stores the state before each step. Other threads may read it, or still read the last."""
     outer, own, row, _ = place
     tl.debug_barrier()
-    for number in tl.range(count, num_stages=_STAGES):
+    early = _load_early(inputs, place, first, count, 0, REVERSE, TILE)
+    for number in tl.range(count, num_stages=TILE.stages):
         for part in tl.static_range(len(past)):
             tl.store(past[part] + number * past[part].numel, state[part])
         groups = (outer, own, at(first + (count - 1 - number if REVERSE else number)), row)
-        state = _like(_step(_joined(state, load_all(inputs, groups)), groups, STEP), state)
+        elements = _elements(inputs, groups, early, TILE)
+        early = _load_early(inputs, place, first, count, number + 1, REVERSE, TILE)
+        state = _like(_step(_joined(state, elements), groups, STEP), state)
     tl.debug_barrier()
+
+
+@triton.jit
+def _load_early(inputs, place, first, count, number, REVERSE: tl.constexpr, TILE: tl.constexpr):
+    """They wait in registers for one step."""
+    time = Positions((first + (count - 1 - number if REVERSE else number),), number < count)
+    early = ()
+    for each in tl.static_range(len(inputs)):
+        if (TILE.early >> each) & 1:
+            early = early + (load(inputs[each], (place[0], place[1], time, place[2])),)
+        else:
+            early = early + (count,)  # keeps the place
+    return early
+
+
+@triton.jit
+def _elements(inputs, groups, early, TILE: tl.constexpr):
+    elements = ()
+    for each in tl.static_range(len(inputs)):
+        if (TILE.early >> each) & 1:
+            elements = elements + (early[each],)
+        else:
+            elements = elements + (load(inputs[each], groups),)
+    return elements
 
 
 @triton.jit

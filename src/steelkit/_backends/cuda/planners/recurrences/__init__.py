@@ -1,0 +1,1 @@
+"""Plans for a RecurrenceProblem: step by step, or in chunks."""

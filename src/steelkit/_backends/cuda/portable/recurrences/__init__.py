@@ -1,0 +1,1 @@
+"""Recurrences: any step in order, and the gated delta rule in chunks."""

@@ -2,7 +2,7 @@
 
 from steelkit._extras import require
 
-require("mlx", "mlx.core")
+require("mlx", "mlx")
 
 from steelkit import _mlx  # noqa: E402
 

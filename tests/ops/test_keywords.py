@@ -9,7 +9,8 @@ import torch
 
 import steelkit as sk
 
-ON_ARRAYS = sorted(set(sk.__all__) - {"math", "op", "get_num_threads", "set_num_threads"})
+NOT_ON_ARRAYS = {"math", "op", "compile", "batch_invariant", "get_num_threads", "set_num_threads"}
+ON_ARRAYS = sorted(set(sk.__all__) - NOT_ON_ARRAYS)
 
 
 def call_with(name, **keywords):
@@ -77,6 +78,7 @@ NOT_IN_MLX = [
     "scaled_mm",
     "linear_cross_entropy",
     "varlen_attn",
+    "recurrence",
 ]
 
 
@@ -87,9 +89,11 @@ def test_mlxs_arguments_have_their_names_and_places(name):
         assert not hasattr(mx, name)
         return
     header = (getattr(mx, name, None) or getattr(mx.fast, name)).__doc__.partition("\n")[0]
-    by_position, by_name = (re.findall(r"(\w+): ", part) for part in header.split("*"))
+    by_position, _, by_name = (re.findall(r"(\w+): ", part) for part in header.partition("*"))
     ours = inspect.signature(getattr(sk, name)).parameters
-    assert [x.name for x in ours.values() if x.kind < x.KEYWORD_ONLY] == by_position
+    assert [x.name for x in ours.values() if x.kind < x.KEYWORD_ONLY] == [
+        x for x in by_position if x != "stream"
+    ]
     assert set(by_name) - {"stream", "correction"} <= ours.keys()
 
 

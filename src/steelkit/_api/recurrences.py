@@ -5,7 +5,7 @@ from typing import Any, Unpack
 from steelkit._api.hints import ArrayLike, ArrayLikes, DTypeLike, Function, Kind
 from steelkit._frameworks.dispatch import call
 from steelkit._ir.expr.trace import flatten, restructure, structure_of
-from steelkit._ops.keywords import NoKeywords, public
+from steelkit._ops.keywords import NoKeywords, public, refusal
 from steelkit._ops.recurrences.gated_delta import GatedDelta
 from steelkit._ops.recurrences.ops import Recurrence
 
@@ -34,8 +34,10 @@ def recurrence(
     >>> sk.recurrence(smooth, [1.0, 2.0, 3.0], 0, axis=0)
     (array([1.  , 2.5 , 4.25]), array(4.25))
     """
+    if unknown:  # before `step` is traced
+        raise refusal(Recurrence.name, unknown)
     traced = Recurrence.traced(step, xs, initial)
-    found = call(Recurrence, (traced, xs, initial, axis, row_axis, reverse, dtype), unknown)
+    found = call(Recurrence, (traced, xs, initial, axis, row_axis, reverse, dtype))
     count = len(found) - len(flatten([initial]))
     outputs = restructure(found[:count], traced.structure)
     return outputs, restructure(found[count:], structure_of(initial))

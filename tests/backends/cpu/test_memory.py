@@ -61,7 +61,7 @@ def test_unused_experts_take_no_memory(monkeypatch, in_order):
         sizes = []
         monkeypatch.setattr(program, "_programs", Cache())
 
-        def load(plan, library):
+        def load(plan, *_):
             sizes.append(int(plan.arena().size))
             return lambda slots: None
 

@@ -8,6 +8,7 @@ CUDA tensors. All the prompts share each step, and a paged cache.
 """
 
 import argparse
+import contextlib
 import importlib
 import itertools
 import json
@@ -319,6 +320,9 @@ def parse_arguments() -> argparse.Namespace:
     smaller.add_argument("--bits", type=int, choices=BITS, help="quantize the layers to this many")
     parser.add_argument("--max-tokens", type=int, default=256)
     parser.add_argument("--seed", type=int)
+    parser.add_argument(
+        "--batch-invariant", action="store_true", help="a prompt's logits ignore the other prompts"
+    )
     options = parser.parse_args()
     if not 0 <= options.sparsity < 1:
         parser.error("--sparsity must be at least 0 and below 1")
@@ -370,7 +374,9 @@ def main(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     try:
-        main(parse_arguments())
+        given = parse_arguments()
+        with sk.batch_invariant() if given.batch_invariant else contextlib.nullcontext():
+            main(given)
     except KeyError as error:
         raise SystemExit(f"the checkpoint has no {error}") from None
     except (ValueError, SafetensorError, TemplateError) as error:

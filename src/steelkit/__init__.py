@@ -24,7 +24,7 @@ from steelkit._api.quantized import dequantize, qqmm, quantize, quantized_matmul
 from steelkit._api.recurrences import gated_delta_update, recurrence
 from steelkit._api.reductions import all, any, logsumexp, max, min, prod, reduce, softmax, sum
 from steelkit._api.rows import cross_entropy, layer_norm, log_softmax, map, rms_norm, rope, rowwise
-from steelkit._api.runtime import get_num_threads, op, set_num_threads
+from steelkit._api.runtime import batch_invariant, get_num_threads, op, set_num_threads
 from steelkit._api.scans import cummax, cummin, cumprod, cumsum, logcumsumexp, scan
 from steelkit._api.statistics import argmax, argmin, mean, minmax, std, var
 
@@ -36,6 +36,7 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "batch_invariant",
     "block_masked_mm",
     "compile",
     "cross_entropy",

@@ -113,6 +113,11 @@ def test_every_kernel_runs_between_guard_pages(cpu, monkeypatch, rng):
     inside_a_group = in_segments("k"), np.array([[3, 9]])
     weights = Weights.sample(rng, ("k", 4, 32), 1, 32, 9)
     stated_product(cpu, sample(rng, (1, 1, 32)), weights, (1, 1, 9), 1, *inside_a_group)
+    heads, gates = sample(rng, (1, 3, 1, 4)), sample(rng, (1, 3, 1))
+    cpu.run(sk.gated_delta_update, *[heads] * 3, gates, gates, cu_seqlens=np.array([0, 1, 3]))
+    with sk.batch_invariant():
+        cpu.run(sk.matmul, X[:1], X.T)
+        cpu.run(CALLS["decode"], sample(rng, (700, 24)))
     cpu.gradients(CALLS["prefill"], [X], X[None, None])
 
     sources = "".join(path.read_text() for path in Path(_cpu.__file__).parent.rglob("*.py"))

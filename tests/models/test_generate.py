@@ -206,3 +206,16 @@ def test_spellings_of_a_checkpoint(tmp_path, template):
     assert checkpoint.encode(tokenizer, "w3") == [2, 3]
     assert checkpoint.last_tokens() == {0}
     assert checkpoint.window(0) == transformers.MistralConfig().sliding_window
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_batch_invariant_logits(tmp_path, rng, bits):
+    saved(tmp_path, "qwen3")
+    model, prompt = Model(Checkpoint(str(tmp_path)), bits=bits), rng.integers(96, size=300).tolist()
+    others = [rng.integers(96, size=size).tolist() for size in rng.integers(1, 40, 31)]
+    with sk.batch_invariant():
+        alone = logits_of(model, [prompt])[0, 0]
+        among = logits_of(model, [*others[:9], prompt, *others[9:]])[0, 9]
+        chunked = logits_of(model, [prompt[:71]], [prompt[71:]])[-1, 0]
+        by_token = logits_of(model, *([[token]] for token in prompt))[-1, 0]
+    assert alone.tobytes() == among.tobytes() == chunked.tobytes() == by_token.tobytes()

@@ -24,6 +24,7 @@ from torch.nn.utils import parametrize
 from transformers.models.llama import modeling_llama
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
+import steelkit as sk
 from steelkit._models.transformers import decoding
 from steelkit._models.transformers.loss import LazyLogits
 from steelkit.torch import accelerate, quantize, restore
@@ -263,6 +264,20 @@ def test_a_tape_keeps_nothing_alive():
     del ours, layer
     gc.collect()
     assert whole() is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text"])
+@torch.no_grad()
+def test_batch_invariance(name, dtype, monkeypatch):
+    monkeypatch.undo()  # the setting itself must have every call taken
+    model, tokens = pair(name)[1].to(dtype), batch(padded=False)["input_ids"][:, :5].repeat(4, 1)
+    with sk.batch_invariant():
+        among, alone = model(tokens).logits[:1], model(tokens[:1]).logits
+        options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+        decoded = model.generate(tokens[:1, :3], min_new_tokens=2, pad_token_id=0, **options)
+        assert torch.equal(among, alone)
+        assert torch.equal(model(decoded.sequences).logits[:, 3].float(), decoded.logits[1])
 
 
 def test_copies_and_restoring():

@@ -77,7 +77,7 @@ SIGNATURES = {
     "ignore_index=-100, label_smoothing=0.0, softcap=None",
     "compile op": "function",
     "set_num_threads": "n",
-    "get_num_threads": "",
+    "get_num_threads batch_invariant": "",
 }
 FUNCTIONS = {name: text for names, text in SIGNATURES.items() for name in names.split()}
 MATH = {

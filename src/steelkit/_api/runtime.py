@@ -1,9 +1,10 @@
-"""User functions and threads."""
+"""User functions, threads and batch invariance."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import ParamSpec, TypeVar, cast
 
-from steelkit import _threads
+from steelkit import _invariance, _threads
 from steelkit._frameworks.dynamo import has_stand_in
 from steelkit._ir.expr.trace import FrozenFunction
 
@@ -24,6 +25,17 @@ def op(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     if not callable(function):
         raise TypeError(f"op: expected a function, got {type(function).__name__}")
     return cast("Callable[Parameters, Result]", FrozenFunction(function))
+
+
+def batch_invariant() -> AbstractContextManager[None]:
+    """Within it, on this thread, a token's results have the same bits whatever else is in its call.
+
+    >>> x, w = np.random.default_rng(0).standard_normal((2, 99, 99), np.float32)
+    >>> with sk.batch_invariant():
+    ...     np.array_equal(sk.matmul(x, w)[7], sk.matmul(x[7], w))
+    True
+    """
+    return _invariance.turned_on()
 
 
 def set_num_threads(n: int) -> None:

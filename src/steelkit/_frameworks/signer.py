@@ -6,12 +6,14 @@ the argument's sizes, which are its shape and then its strides.
 
 import ctypes
 import functools
+import sys
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from numpy import ndarray
 
+from steelkit import _invariance
 from steelkit._backends.simd.control import loop, when
 from steelkit._backends.simd.python import (
     api,
@@ -41,18 +43,22 @@ def function_for(readers: Mapping[type, Any]) -> Callable[..., tuple[Any, bytes]
     """It takes the three items of the head, a tuple of more sizes, and the list of arguments.
 
     By an argument's type, `readers` has an Exchange, a function like `Library.signature`, or None
-    if the type itself says all.
+    if the type itself says all. Batch invariance is added to the purpose.
     """
-    return types.MethodType(built_in(sign), (readers, ndarray, Exchange, None, True))
+    known = readers, ndarray, Exchange, None, True, _invariance.thread, sys.intern("is_on")
+    return types.MethodType(built_in(sign), known)
 
 
 def sign(unused: Value, given: Value, unused_count: Value) -> Value:
     known, *head, numbers, arguments = Cursor(given).take(_HEAD + 3)
-    readers, numpy_type, exchange_type, none, true = items(known, 5)
+    readers, numpy_type, exchange_type, none, true, setting, is_on = items(known, 7)
     count = api("PyList_Size", arguments)
     signature = _Signature(api("PyTuple_Size", numbers), count, none, true)
-    for place, item in enumerate(head):
-        api("PyTuple_SetItem", signature.family, place, new_reference(item))
+    *others, purpose = (Variable(new_reference(item)) for item in head)
+    with when(signature.ask("PyObject_GetAttr", setting, is_on) == true):
+        purpose.value = pair(purpose.value, new_reference(setting))
+    for place, item in enumerate([*others, purpose]):
+        api("PyTuple_SetItem", signature.family, place, item.value)
     signature.add_tuple(numbers)
 
     for at in loop(0, count):
@@ -173,9 +179,12 @@ class _Signature:
             self.end(new_reference(is_odd), details)  # which stands for the library
 
     def _ask(self, function: Value, *argument: Value) -> Value:
-        """For an answer that something else keeps alive."""
         name = "PyObject_CallOneArg" if argument else "PyObject_CallNoArgs"
-        release(answer := self.checked(api(name, function, *argument)))
+        return self.ask(name, function, *argument)
+
+    def ask(self, name: str, *arguments: Value) -> Value:
+        """For an answer that something else keeps alive."""
+        release(answer := self.checked(api(name, *arguments)))
         return answer
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from steelkit import _debug
+from steelkit import _debug, _invariance
 from steelkit._frameworks import dispatch
 from steelkit._frameworks.mlx.probe import is_transforming
 from steelkit._mlx.rules import Rule
@@ -43,14 +43,15 @@ def replacement(own: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
             stream = options.pop("stream")
         arrays: list[Any] = []
         signature = _signature((*arguments, *options.values()), arrays)
-        verdict = signature is not None and verdicts.get(key := (signature, *options), True)
+        key = signature, _invariance.thread.is_on, *options
+        verdict = signature is not None and verdicts.get(key, True)
         if verdict is False or not can_compute(stream):
             return own(*arguments, **keywords)
         if verdict is True:
             lazy = own(*arguments, **keywords)
             if len(verdicts) >= _MAX_SIGNATURES:
                 verdicts.clear()
-            if not (isinstance(lazy, mx.array | list) and rule.wins(lazy, arrays)):
+            if not (isinstance(lazy, mx.array | list) and (key[1] or rule.wins(lazy, arrays))):
                 verdicts[key] = False
                 return lazy
             verdict = verdicts[key] = _Taken(_signature([lazy], []))

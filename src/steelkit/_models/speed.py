@@ -1,5 +1,6 @@
 """Which calls of an accelerated model are ours: those in which its own code is slower.
 
+Under batch invariance all that can be are ours, or a size would decide whose bits a token gets.
 Each call is judged anew, as a model may since have been moved, cast or set to train.
 The limits are where the two took equally long, on a Zen 3, a Zen 5, a Skylake and an Ice Lake.
 """
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from steelkit import _invariance
 from steelkit._ops.attention.attending import MAX_HEAD_DIM
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -69,11 +71,13 @@ def can_win_product(*tensors: Tensor) -> bool:
     """At some sizes. On the H100 a plain product is only as fast as cuBLAS's."""
     dtype = working_dtype(tensors[0])
     is_uniform = all(x.is_cpu and working_dtype(x) == dtype for x in tensors)
-    return RIVAL is not None and is_uniform and dtype in _FLOATS
+    return (RIVAL is not None or _invariance.is_on()) and is_uniform and dtype in _FLOATS
 
 
 def wins_product(x: Tensor, weight: Tensor, rows: int, weights: int) -> bool:
     """Of one that we can win. The tensors' sizes are given apart, since they may be Sizes."""
+    if _invariance.is_on():
+        return True
     assert RIVAL is not None
     dtype, is_watched = working_dtype(weight), _is_watched(x, weight)
     if dtype in RIVAL.fast_products and (rows > _FEW_ROWS or is_watched):
@@ -91,25 +95,31 @@ def can_win(*tensors: Tensor | None) -> bool:
     x, *others = (each for each in tensors if each is not None)
     if not all(y.device == x.device and y.dtype in (*_FLOATS, torch.int64) for y in others):
         return False
+    if _invariance.is_on():
+        return x.dtype in _FLOATS and x.is_cpu
     return x.dtype in _FLOATS and (RIVAL is not None if x.is_cpu else _is_hopper(x))
 
 
+def _has(x: Tensor, elements: int) -> bool:
+    return _invariance.is_on() or x.numel() >= elements
+
+
 def wins_norm(x: Tensor, *others: Tensor | None) -> bool:
-    return x.numel() >= _MIN_WATCHED_NORM or not _is_watched(x, *others)
+    return _has(x, _MIN_WATCHED_NORM) or not _is_watched(x, *others)
 
 
 def wins_rotation(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
     if _is_watched(cos, sin):  # for which ours has no gradient
         return False
-    return q.numel() >= _MIN_ELEMENTS or (is_step(len(q) * q.shape[2]) and not _is_watched(q, k))
+    return _has(q, _MIN_ELEMENTS) or (is_step(len(q) * q.shape[2]) and not _is_watched(q, k))
 
 
 def wins_gate(gate: Tensor, value: Tensor) -> bool:
-    return gate.numel() >= (_MIN_WATCHED_GATE if _is_watched(gate, value) else _MIN_ELEMENTS)
+    return _has(gate, _MIN_WATCHED_GATE if _is_watched(gate, value) else _MIN_ELEMENTS)
 
 
 def wins_loss(logits: Tensor) -> bool:
-    return can_win(logits) and logits.numel() >= _MIN_ELEMENTS
+    return can_win(logits) and _has(logits, _MIN_ELEMENTS)
 
 
 def wins_recurrence(x: Tensor, *others: Tensor | None) -> bool:
@@ -146,6 +156,8 @@ def wins_attention(
     dtype, (_, _, queries, head_dim) = working_dtype(q), q.shape
     if max(head_dim, v.shape[3]) > MAX_HEAD_DIM:
         return False
+    if q.is_cpu and _invariance.is_on():
+        return dtype in _FLOATS
     if q.is_cpu:
         if not RIVAL or dtype not in _FLOATS:
             return False

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
+from steelkit import _invariance
 from steelkit._ir.dtypes import DType
 from steelkit._ir.expr.trace import restructure
 from steelkit._ir.layouts import is_one_to_one
@@ -95,6 +96,7 @@ class _Passes:
     ) -> None:
         self._call, self.name, self.wanted = call, call.op.name, wanted
         self._number_count = number_count  # of the sizes that come from options
+        self._is_invariant = _invariance.is_on()  # the backward pass may come after the `with`
         count = len(call.inputs)
         builder = Builder(self.name, library, count, None)
         _, candidates = _simplified(builder, call)
@@ -145,7 +147,8 @@ class _Passes:
             inputs.append(saved.get(at) or (operand and builder.placeholder(operand)))
         outputs = [saved.get(len(inputs) + at) for at in range(len(self.outputs))]
         others = [*outputs, *given[len(saved) :]]
-        used = self._lower_on_all(builder, self._with(numbers, inputs), others)
+        with _invariance.as_it_was(self._is_invariant):
+            used = self._lower_on_all(builder, self._with(numbers, inputs), others)
         assert not any(x.slot in used for at, x in enumerate(inputs) if x and at not in saved)
 
     def _lower_on_all(self, builder: Builder, call: Call, others: Sequence[Any]) -> set[int]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from steelkit import _invariance
 from steelkit._frameworks import dispatch
 from steelkit._frameworks.arguments import as_array, as_operand, describe, library_name
 from steelkit._frameworks.compiler.stand_in import LOST_WRITE, StandIn, Tracer
@@ -54,6 +55,7 @@ class Recorder(Tracer):
         self.temporaries: dict[int, View] = {}
         self.results: list[Result] = []
         self.nodes: list[Node] = []
+        self.is_invariant = False  # if any call was made under that setting
         self._known: dict[Hashable, Any] = {}  # the operands for captured arrays and numbers
         self._latest: dict[int, int] = {}  # the new slot of a temporary that was overwritten whole
         self._lowered: dict[Hashable, Builder] = {}  # a model's layers all make the same calls
@@ -68,6 +70,7 @@ class Recorder(Tracer):
         op, count = call.op, len(call.arrays)
         if self.library.is_watched():  # the function has begun a transform or autocast itself
             raise Watched
+        self.is_invariant |= _invariance.is_on()
         with errors_of(op.name):
             # Arrays go first, since they say in which library a list or a number is to be put.
             for x in call.arguments:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from steelkit import _backends
+from steelkit import _backends, _invariance
 from steelkit._backends.plan import Step
 from steelkit._frameworks.compiler.recorder import Recorder, Result
 from steelkit._frameworks.compiler.trees import map_leaves
@@ -58,7 +58,7 @@ class Replay:
         problems = needed_problems([node.problem for node in recorder.nodes], live)
         self._nodes = [Node(x, recorder.nodes[at].calls) for at, x in problems.items()]
         self._written = sorted(self._given & {x for node in self._nodes for x in node.writes})
-        self._not_plain = recorder.not_plain
+        self._not_plain, self._is_invariant = recorder.not_plain, recorder.is_invariant
         self.watchers: list[Any] = []  # weak references, whose callbacks drop it
         self._steps: dict[frozenset[int], Step] = {}
         if self._written:
@@ -79,7 +79,9 @@ class Replay:
         originals = self._make_plain(slots) if self._not_plain else ()
         if self._written:
             aliased = self._overlapping(slots)
-        step = self._steps.get(aliased) or self._prepare(aliased)
+        if (step := self._steps.get(aliased)) is None:
+            with _invariance.as_it_was(self._is_invariant):
+                step = self._prepare(aliased)
         try:
             for slot, allocate in self._allocators:
                 slots[slot] = allocate()

@@ -19,7 +19,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import mlir, xla
 
-from steelkit import _backends
+from steelkit import _backends, _invariance
 from steelkit._backends import cpu
 from steelkit._backends.cpu.runtime.standalone import StandalonePlan
 from steelkit._backends.plan import Step
@@ -37,12 +37,14 @@ from steelkit._runtime import dlpack
 
 _BAD_VALUE = "INVALID_ARGUMENT: "  # as XLA starts the message
 
+_invariance.graph_keys.append(jax.make_user_context(False))  # so that jax.jit traces again
+
 
 class CustomCall:
     """For the calls that have the signature of one, which is given on Views."""
 
     def __init__(self, call: Call) -> None:
-        self._call = call
+        self._call, self._is_invariant = call, _invariance.is_on()
         self._batched = functools.cache(self._for_batch)
         scalars = [x for x in call.inputs if isinstance(x, Scalar)]
         self._builder = builder = lower_for_backend(call, JAX)
@@ -103,7 +105,8 @@ class CustomCall:
         for at in slots:
             whole = View.contiguous(at, inputs[at].dtype, (count, *inputs[at].shape))
             inputs[at] = inputs[at].with_axes(whole.axes())
-        return CustomCall(batched(self._call.with_inputs(inputs), flags))
+        with _invariance.as_it_was(self._is_invariant):
+            return CustomCall(batched(self._call.with_inputs(inputs), flags))
 
     def _stage_one(self, numbers: bytes, *arrays: Any) -> Any:
         outputs = _primitive.bind(*arrays, call=self, numbers=numbers)
@@ -128,7 +131,7 @@ class CustomCall:
     @functools.cached_property
     def _target(self) -> ffi.Target:
         builder = self._builder
-        with errors_of(builder.name):
+        with errors_of(builder.name), _invariance.as_it_was(self._is_invariant):
             plan = StandalonePlan(cpu.plan_of(builder.problems, builder.temporaries), JAX)
         results = [(x.slot, x.size * x.dtype.itemsize) for x in builder.allocated_results]
         slots = ffi.Slots(self._slot_count, self._array_slots, self._number_slots, results)
@@ -165,7 +168,8 @@ class CustomCall:
                 slots[slot] = number
             if device not in self._steps:
                 problems, temporaries = self._builder.problems, self._builder.temporaries
-                self._steps[device] = _backends.prepare(problems, temporaries, TORCH, device)
+                with _invariance.as_it_was(self._is_invariant):
+                    self._steps[device] = _backends.prepare(problems, temporaries, TORCH, device)
             self._steps[device](slots)
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.core import Tracer
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
+from steelkit import _invariance
 from steelkit._frameworks.arguments import library_name, without_arrays
 from steelkit._frameworks.jax.arrays import JAX
 from steelkit._frameworks.jax.custom_calls import CustomCall
@@ -32,7 +33,9 @@ class _Runner(Runner):
     def record(self, call: Call, traced: tuple[int, ...]) -> Any:
         arrays = [_unsharded(x) if library_name(type(x)) else None for x in call.inputs]
         # Under shard_map, this cast sums the gradient of what the devices share.
-        return _differentiable(_Outline(without_arrays(call)), _varying_like(arrays, arrays))
+        return _differentiable(
+            _Outline(without_arrays(call), _invariance.is_on()), _varying_like(arrays, arrays)
+        )
 
     def prepare(self, call: Call) -> Callable[[list[Any]], Any]:
         with errors_of(call.op.name):
@@ -44,6 +47,7 @@ class _Outline:
     """The inputs of a Call that JAX does not see. It sees the arrays, with None for the others."""
 
     call: Call
+    is_invariant: bool  # JAX may ask for the forward pass after the `with` has ended
 
     def filled(self, arrays: Sequence[Any]) -> Call:
         pairs = zip(self.call.inputs, arrays, strict=True)
@@ -66,8 +70,9 @@ def _primal(outline: _Outline, arrays: Sequence[Any]) -> Any:
 def _forward(outline: _Outline, primals: Sequence[CustomVJPPrimal | None]) -> tuple[Any, Any]:
     call = outline.filled([primal and primal.value for primal in primals])
     wanted = tuple(at for at, x in enumerate(primals) if x and x.perturbed and _is_inexact(x.value))
-    pullback = pullback_of(call, wanted)
-    outputs = run(pullback.forward(call.inputs))
+    with _invariance.as_it_was(outline.is_invariant):
+        pullback = pullback_of(call, wanted)
+        outputs = run(pullback.forward(call.inputs))
     values = [*call.inputs, *outputs]
     saved = {at: values[at] for at in pullback.saved if library_name(type(values[at]))}
     return pullback.results(outputs), (_Static(pullback), saved)

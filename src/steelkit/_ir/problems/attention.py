@@ -99,6 +99,7 @@ class AttentionProblem:
     row_max: View | None = None  # the row's greatest score or sink, or any value near that
     log_sum: View | None = None
     origin: View | None = None  # what the kernel subtracted from the scores, in its own units
+    is_invariant: bool = False  # whether every row must get the bits that it would in a prompt
 
     @property
     def statistics(self) -> list[View]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from steelkit import _invariance
 from steelkit._integers import clamp
 from steelkit._ir.expr.trace import trace
 from steelkit._ir.expr.typing import specialise, type_of
@@ -100,7 +101,18 @@ class Attending(Op):
         diagonals = clamp(diagonals[0], -queries, keys), clamp(diagonals[1], -queries, keys)
         given = (tuple(operands), offset) if functions or dropping else ((), 0)
         rules = scale, diagonals, mask, sinks, *graphs, *given
-        problem = AttentionProblem(q, k, v, out, lse, accumulator, *rules, sequences, dropping)
+        problem = AttentionProblem(
+            q,
+            k,
+            v,
+            out,
+            lse,
+            accumulator,
+            *rules,
+            sequences,
+            dropping,
+            is_invariant=_invariance.is_on(),
+        )
         score_functions.check_ranges(problem)
         if functions:
             problem = score_functions.with_positions_checked(problem, functions)

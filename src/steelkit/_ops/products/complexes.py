@@ -8,6 +8,7 @@ way the larger factor is read in place, and a complex term takes four multiplica
 
 from collections.abc import Sequence
 
+from steelkit import _invariance
 from steelkit._ir.dtypes import DType, complex_of
 from steelkit._ir.expr.expressions import Expression, call, constant, parameters, to_graph
 from steelkit._ir.expr.graph import identity_graph
@@ -23,7 +24,9 @@ def lower_complex_product(builder: Builder, problem: ProductProblem) -> None:
     a, b, out = problem.a, problem.b, problem.out
     accumulator, epilogue = problem.accumulator, problem.epilogue
     dtype = complex_of(accumulator)
-    if _elements(a) >= _elements(b):
+    if _invariance.is_on():
+        pass  # the sums over k must not combine the parts for some shapes alone
+    elif _elements(a) >= _elements(b):
         a, b = _with_parts_along_k(builder, a, b, dtype)
     else:
         b, a = _with_parts_along_k(builder, b.transpose(), a.transpose(), dtype)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from steelkit import _invariance
 from steelkit._ir.expr.arrays import as_function, read
 from steelkit._ir.expr.expressions import Expression, call, leaf, meanings, to_graph
 from steelkit._ir.expr.graph import Graph
@@ -36,11 +37,24 @@ def joined(producer: Problem, consumer: Problem, dead: Collection[int]) -> Probl
     """`dead` has the slots of the producer's outputs that only the consumer reads."""
     if isinstance(producer, MapProblem) and producer.placement:
         return None
+    if _invariance.is_on() and _may_change_bits(producer, consumer):
+        return None
     if isinstance(consumer, MapProblem):
         return next(filter(None, _with_map_after(producer, consumer, dead)), None)
     if isinstance(producer, MapProblem) and isinstance(consumer, RowProblem | ReduceProblem):
         return _with_map_before(producer, consumer, dead)
     return None
+
+
+def _may_change_bits(producer: Problem, consumer: Problem) -> bool:
+    """Whether two can be joined depends on their shapes. It may make an FMA, or reorder a sum."""
+    if not (isinstance(consumer, MapProblem) and isinstance(producer, MapProblem | ProductProblem)):
+        return True
+    first = producer.function if isinstance(producer, MapProblem) else producer.epilogue
+    nodes = consumer.function.nodes
+    terms = (at for x in nodes if x.op in ("add", "subtract") for at in x.arguments)
+    gives_product = any(first.nodes[at].op == "multiply" for at in first.outputs)
+    return gives_product and any(nodes[at].op == "input" for at in terms)
 
 
 def _with_map_after(

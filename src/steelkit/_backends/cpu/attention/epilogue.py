@@ -12,12 +12,11 @@ from steelkit._backends.cpu.attention import softmax
 from steelkit._backends.cpu.attention.kv_layout import KVLayout
 from steelkit._backends.cpu.attention.pieces import locate
 from steelkit._backends.cpu.attention.score_matrix import RowIndex
-from steelkit._backends.cpu.plan import ENOUGH_ITEMS
 from steelkit._backends.cpu.runtime.launch import kernel
 from steelkit._backends.simd.control import loop, vectors
 from steelkit._backends.simd.elementary import log
-from steelkit._backends.simd.memory import Tensor, scratch
-from steelkit._backends.simd.values import Index, Value, Variable, constant, fma, larger, where
+from steelkit._backends.simd.memory import Tensor
+from steelkit._backends.simd.values import Index, Value, Variable, constant, where
 from steelkit._ir.dtypes import DType
 from steelkit._ir.problems import AttentionProblem
 
@@ -54,23 +53,16 @@ class Epilogue:
                     target[index].store(value)
 
     def merge(self, index: RowIndex, partials: Tensor, splits: Index) -> None:
-        """Merge a row's partials, at most ENOUGH_ITEMS, in order into the first, and store it."""
-        dtype, maxima = partials.dtype, partials.T[self._value_dim]
-        sums, sink = partials.T[self._value_dim + 1], self.sink(index[0], dtype)
-        row_max, corrections = Variable(sink), scratch(dtype, ENOUGH_ITEMS)
+        """Merge a row's partials, in order, into the first, and store it."""
+        maxima, sums = partials.T[self._value_dim], partials.T[self._value_dim + 1]
+        sink = self.sink(index[0], partials.dtype)
+        row_max, row_sum = Variable(sink), Variable(softmax.sink_weight(sink, sink))
         for split in loop(0, splits):
-            row_max.value = larger(maxima[split].load(), row_max.value)
-        row_sum = Variable(softmax.sink_weight(sink, row_max.value))
-        for split in loop(0, splits):
-            correction = softmax.weight(maxima[split].load(), row_max.value)
-            corrections[split].store(correction)
-            row_sum.value = fma(sums[split].load(), correction, row_sum.value)
-        for column, lanes in vectors(0, self._value_dim, self._width):
-            total = Variable(constant(0, dtype, self._width))
-            for split in loop(0, splits):
-                term = partials[split, column].load(lanes)
-                total.value = fma(term, corrections[split].load(), total.value)
-            partials[0, column].store(total.value, lanes)
+            row_max.value, add = softmax.joined(row_max.value, maxima[split].load())
+            row_sum.value = add(row_sum.value, sums[split].load())
+            for column, lanes in vectors(0, self._value_dim, self._width):
+                total = where(split > 0, partials[0, column].load(lanes), 0)
+                partials[0, column].store(add(total, partials[split, column].load(lanes)), lanes)
         self.store(index, partials[0], row_max.value, row_sum.value)
 
 

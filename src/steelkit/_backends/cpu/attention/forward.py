@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from steelkit._backends.cpu import tiles
-from steelkit._backends.cpu.attention import softmax
+from steelkit._backends.cpu.attention import cuts, softmax
 from steelkit._backends.cpu.attention.epilogue import Epilogue
 from steelkit._backends.cpu.attention.kv_layout import KVTile
 from steelkit._backends.cpu.attention.non_finite import Detector, finite_part, non_finite_part
@@ -24,7 +24,7 @@ from steelkit._backends.cpu.attention.traits import KEY_TILE, Functions, Traits
 from steelkit._backends.cpu.panels import padded
 from steelkit._backends.cpu.runtime.launch import kernel
 from steelkit._backends.simd.control import loop, vectors, when
-from steelkit._backends.simd.memory import Tensor, scratch
+from steelkit._backends.simd.memory import Place, Tensor, scratch
 from steelkit._backends.simd.values import (
     Value,
     Variable,
@@ -50,7 +50,9 @@ def attention(
     *,
     functions: Functions,
     traits: Traits,
+    has_cuts: bool,
 ) -> None:
+    """If it `has_cuts`, it splits the keys where `decode` does, and joins the splits in order."""
     (batch, key_head, number, blocks, _), (q, k, v, block_mask) = locate(item, pieces), inputs
     dtype, width, head_dim, value_dim, tile_rows, _ = traits
     matrix = ScoreMatrix(score_matrix, functions, batch, key_head)
@@ -59,20 +61,26 @@ def attention(
     first_row = (blocks - 1 - number) * block_rows
     stop_row = smaller(first_row + block_rows, matrix.rows)
     block = Block(traits, matrix, block_mask, first_row, stop_row, traits.strip_rows)
-    states = _State.allocate(traits)
+    states, split = _State.allocate(traits), Variable(1)  # the next
+    totals = _State.allocate(traits) if has_cuts else None
     staged_k = scratch(dtype, KEY_TILE + tile_rows, padded(head_dim, dtype))
 
     for strip in block.strips():
-        _OnlineSoftmax(strip, states).begin(layout.of_queries(q), scale.to(dtype), epilogue)
+        _OnlineSoftmax(strip, states, totals).begin(layout.of_queries(q), scale.to(dtype), epilogue)
     for first_key, count in block.key_tiles():
+        if has_cuts:
+            with when(first_key >= cuts.start_of(split.value)):
+                split.value = cuts.count_for(first_key + 1)
+                for strip in block.strips():
+                    _OnlineSoftmax(strip, states, totals).end_split()
         k_tile, v_tile = layout.tiles(key_head, first_key, count, k, v)
         k_tile.stage(staged_k, head_dim, width)
         staged_v = _StagedValues(traits, v_tile)
         for strip in block.strips():
             keys = strip.keys_in_range(first_key, count)
-            _OnlineSoftmax(strip, states).attend(keys, staged_k, staged_v)
+            _OnlineSoftmax(strip, states, totals).attend(keys, staged_k, staged_v)
     for strip in block.strips():
-        _OnlineSoftmax(strip, states).finish(epilogue)
+        _OnlineSoftmax(strip, states, totals).finish(epilogue)
 
 
 class _State(NamedTuple):
@@ -121,12 +129,14 @@ class _StagedValues:
 class _OnlineSoftmax:
     """For one strip."""
 
-    def __init__(self, strip: Strip, states: _State) -> None:
+    def __init__(self, strip: Strip, states: _State, totals: _State | None) -> None:
+        """Any `totals` are of the splits that have ended."""
         self._strip, self._state = strip, _State(*(array[strip.number] for array in states))
+        self._totals = _State(*(x[strip.number] for x in totals)) if totals else self._state
 
     def begin(self, q: Tensor, scale: Value, epilogue: Epilogue) -> None:
         """A sink is the row's first score, of a key with no value."""
-        strip, state = self._strip, self._state
+        strip, state = self._strip, self._totals
         dtype, width, head_dim, value_dim, tile_rows, _ = strip.traits
         strip.locate()
         for lane in loop(0, strip.traits.strip_rows):
@@ -135,7 +145,30 @@ class _OnlineSoftmax:
             state.row_sum[offset].store(softmax.sink_weight(sink, sink))
             for column in loop(0, round_up(value_dim, tile_rows)):
                 state.out[column, offset].store(constant(0, dtype, width))
-        strip.stage_rows(state.q, q, head_dim, lambda query: query * scale)
+        if state is not self._state:
+            self._begin_split()
+        strip.stage_rows(self._state.q, q, head_dim, lambda query: query * scale)
+
+    def end_split(self) -> None:
+        strip, state, totals = self._strip, self._state, self._totals
+        for at, split_max in strip.load(state.row_max).items():
+            row_max, add = softmax.joined(totals.row_max[at].load(strip.lanes), split_max)
+            totals.row_max[at].store(row_max)
+
+            def join(total: Place, term: Place, add: Any = add) -> None:
+                total.store(add(total.load(strip.lanes), term.load(strip.lanes)))
+
+            join(totals.row_sum[at], state.row_sum[at])
+            for column in loop(0, strip.traits.value_dim):
+                join(totals.out[column, at], state.out[column, at])
+        self._begin_split()
+
+    def _begin_split(self) -> None:
+        state, (dtype, width, _, value_dim, tile_rows, _) = self._state, self._strip.traits
+        for offset in self._strip.offsets:
+            state.row_max[offset].store(constant(-math.inf, dtype, width))
+            state.row_sum[offset].store(constant(0, dtype, width))
+        tiles.clear(state.out, round_up(value_dim, tile_rows), self._strip.traits.strip_rows, width)
 
     def attend(self, in_range: KeyRange, k: Tensor, v: _StagedValues) -> None:
         strip, state = self._strip, self._state
@@ -151,7 +184,9 @@ class _OnlineSoftmax:
                 v.add_non_finite(state.out, strip, saved_scores, keys)
 
     def finish(self, epilogue: Epilogue) -> None:
-        strip, state = self._strip, self._state
+        strip, state = self._strip, self._totals
+        if state is not self._state:
+            self.end_split()
         for lane in loop(0, strip.height):
             statistics = state.row_max[lane].load(), state.row_sum[lane].load()
             epilogue.store(strip.indices[lane], state.out.T[lane], *statistics)

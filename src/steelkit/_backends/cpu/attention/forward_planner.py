@@ -4,7 +4,8 @@ A ragged batch may have both kinds. A kernel is then compiled only once some seq
 """
 
 from steelkit._backends.cpu.attention import block_mask, pieces, sequences
-from steelkit._backends.cpu.attention.decoding import Run, decode
+from steelkit._backends.cpu.attention.decoding import decode
+from steelkit._backends.cpu.attention.decoding_rows import Run
 from steelkit._backends.cpu.attention.epilogue import Epilogue, merge_splits
 from steelkit._backends.cpu.attention.forward import attention
 from steelkit._backends.cpu.attention.kv_layout import KVLayout
@@ -69,19 +70,23 @@ def _add_prefill(
         Epilogue.arguments(problem),
         functions=Functions.of(problem),
         traits=traits,
+        has_cuts=problem.is_invariant,
     )
     plan.launches.append(launch)
 
 
-def _run_of(k: View, row_tiles: int) -> Run:
+def _run_of(k: View, row_tiles: int, in_order: bool) -> Run:
     _, key_heads, _, size = k.shape
+    single = Run(row_tiles, in_order=in_order)
     if k.strides[1] != size:
-        return Run(row_tiles)
+        return single
     fitting = _RUN_TILE_BYTES // (int(size) * k.dtype.itemsize)
     most = min(fitting // _LEAST_RUN_KEYS, _MOST_RUN_HEADS)
     heads = next((count for count in range(most, 1, -1) if key_heads % count == 0), 1)
+    if single.in_order:  # which has whole tiles
+        return single._replace(heads=heads)
     keys = clamp(fitting // heads // _LEAST_RUN_KEYS * _LEAST_RUN_KEYS, _LEAST_RUN_KEYS, KEY_TILE)
-    return Run(row_tiles, heads, keys) if heads > 1 else Run(row_tiles)
+    return Run(row_tiles, heads, keys) if heads > 1 else single
 
 
 def _add_decode(
@@ -96,7 +101,7 @@ def _add_decode(
     tile_columns = 4 if (tile_rows + 1) * 4 < registers else 2
     traits = Traits.of(problem, plan.hardware, tile_rows, tile_columns)
 
-    run = _run_of(problem.k, int(ceil_div(rows, tile_rows)))
+    run = _run_of(problem.k, int(ceil_div(rows, tile_rows)), problem.is_invariant)
     runs = problem.k.shape[1] // run.heads
     splits, merges = pieces.in_splits(plan, problem, table, most_queries, runs, run.heads)
     partials = merges and plan.temporary(

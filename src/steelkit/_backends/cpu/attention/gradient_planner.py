@@ -35,6 +35,7 @@ def add_to(plan: Plan, problem: AttentionGradientProblem) -> None:
         forward_planner.most_decoded_queries(forward, plan.hardware),
     )
     was_decoded = forward.q.shape[2] <= few or (None if forward.query_bounds and few > 0 else False)
+    was_decoded = False if forward.is_invariant else was_decoded  # in the order of `decode`
     destinations = [Destination(scatter, forward) for scatter in problem.scatters]
     grid = _grid(forward, ceil_div(rows, traits.strip_rows), destinations)
     table = sequences.add_table(plan, forward, traits.strip_rows)

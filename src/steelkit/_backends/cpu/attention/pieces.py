@@ -7,6 +7,7 @@ pieces. Otherwise a launch lists them, and so decides how many items the next la
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from steelkit._backends.cpu.attention import cuts
 from steelkit._backends.cpu.attention.kv_layout import KVLayout
 from steelkit._backends.cpu.attention.traits import KEY_TILE
 from steelkit._backends.cpu.plan import ENOUGH_ITEMS, MIN_TASK_WORK, Plan
@@ -106,23 +107,25 @@ def in_splits(
     splits depend on the arguments alone, so the bits do not depend on the thread count.
     """
     batch, heads = problem.batch, problem.q.shape[1]
+    fixed = cuts.most_for(problem.most_keys) if problem.is_invariant else None
     least = round_up(ceil_div(_MIN_SPLIT_KEYS, run_heads), KEY_TILE)
     if table is None:
         (lowest, highest), queries = problem.diagonals, problem.q.shape[2]
         seen = at_least(at_most(highest + queries, problem.most_keys) - at_least(lowest, 0), 1)
         wanted = ceil_div(ENOUGH_ITEMS, batch * runs)
         keys = round_up(at_least(ceil_div(seen, wanted), least), KEY_TILE)
-        splits = Pieces.alike(batch, runs, ceil_div(seen, keys))
+        splits = Pieces.alike(batch, runs, fixed or ceil_div(seen, keys))
         merges = Pieces(batch * heads, (None, (batch, heads, 1)), batch * splits.most)
         return splits, merges if splits.most > 1 else None
 
     wanted = ceil_div(ENOUGH_ITEMS, runs)
-    most, most_merged = batch + wanted, 2 * wanted
+    most, most_merged = (batch * fixed,) * 2 if fixed else (batch + wanted, 2 * wanted)
     shapes = (most, _FIELDS), (1,), (1,)
     entries, items, merged = (plan.temporary(shape, DType.int64) for shape in shapes)
     sizes = batch, most_queries, wanted, least, runs, heads
     layout = KVLayout.arguments(problem, table)
-    plan.launches.append(list_splits(1, 1, sizes, layout, entries, (items, merged)))
+    counts = items, merged
+    plan.launches.append(list_splits(1, 1, sizes, layout, entries, counts, is_fixed=bool(fixed)))
     return (
         Pieces(RunTimeCount(items, most * runs), (entries, runs), most),
         Pieces(RunTimeCount(merged, most_merged * heads), (entries, heads), most_merged),
@@ -143,8 +146,13 @@ def list_splits(
     kv_layout: Sequence[Any],
     entries: Tensor,
     counts: Sequence[Tensor],
+    *,
+    is_fixed: bool,
 ) -> None:
-    """A split has an equal share of all the live keys. Sequences that have several come first."""
+    """A split has an equal share of all the live keys, or else lies between fixed `cuts`.
+
+    Sequences that have several come first.
+    """
     batch, most_queries, wanted, least, items_for_each, merges_for_each = sizes
 
     def live_keys(number: Value) -> Value:
@@ -159,9 +167,12 @@ def list_splits(
     split_keys = larger(ceil_div(total.value, wanted), least)
     for takes_long in (True, False):
         for number in loop(0, batch):
-            keys = live_keys(number)
-            with when((keys > split_keys) == takes_long):
-                _append(entries, listed, number, ceil_div(keys, split_keys))
+            count = ceil_div(live_keys(number), split_keys)
+            if is_fixed:
+                first, seen = seen_keys(KVLayout(kv_layout, number))
+                count = where(count > 0, cuts.count_for(where(seen > 0, first + seen, 0)), 0)
+            with when((count > 1) == takes_long):
+                _append(entries, listed, number, count)
         counts[takes_long][0].store(
             listed.value * (merges_for_each if takes_long else items_for_each)
         )

@@ -1,9 +1,10 @@
 """The arithmetic of masking and of the online softmax, which all attention kernels share."""
 
 import math
+from collections.abc import Callable
 
 from steelkit._backends.simd.elementary import softmax_weight
-from steelkit._backends.simd.values import Value, constant, where
+from steelkit._backends.simd.values import Value, constant, fma, larger, where
 from steelkit._ir.dtypes import DType
 
 
@@ -27,6 +28,13 @@ def weight(score: Value, row_max: Value) -> Value:
 def correction(old_max: Value, new_max: Value) -> Value:
     """The factor that rescales sums when row_max grows. A sink may make both +inf."""
     return softmax_weight(where(old_max == new_max, 0, old_max - new_max))
+
+
+def joined(row_max: Value, split_max: Value) -> tuple[Value, Callable[[Value, Value], Value]]:
+    """The next row_max, and a function that adds a split's sum to that of all before it."""
+    new_max = larger(split_max, row_max)
+    earlier, own = correction(row_max, new_max), weight(split_max, new_max)
+    return new_max, lambda total, term: fma(term, own, total * earlier)
 
 
 def sink_weight(sink: Value, row_max: Value) -> Value:

@@ -6,6 +6,7 @@ kept axis, and a *strip* is some adjacent columns.
 
 from collections.abc import Sequence
 
+from steelkit import _invariance
 from steelkit._backends.cpu.plan import count_operations
 from steelkit._integers import ceil_div, round_up
 from steelkit._ir.problems import Fold
@@ -25,6 +26,8 @@ def runs_along_rows(operands: Sequence[Operand], length: int, columns: int, kept
         strides = [abs(view.strides[axis]) for view in operands if isinstance(view, View)]
         return sum(stride > 1 for stride in strides), max(strides, default=0)
 
+    if _invariance.is_on():  # as for a single row
+        return True
     if length < _SHORT_ROW and length < columns:
         return False
     return columns == 1 or gather_cost(-1) <= gather_cost(kept_axis)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from steelkit import _invariance
 from steelkit._backends.cpu import elementwise
 from steelkit._backends.cpu.complex_parts import as_complex
 from steelkit._backends.cpu.elements import vector_width
@@ -52,7 +53,7 @@ class _Layout(NamedTuple):
         fold, inputs, rank = problem.fold, problem.inputs, problem.kept_rank
         shape, width = problem.outputs[0].shape, vector_width(target, fold.carry)
         (*kept, columns), (*outer, length) = shape[:rank], shape[rank:]
-        can_group = interleaves(inputs, -1, rank - 1)
+        can_group = not _invariance.is_on() and interleaves(inputs, -1, rank - 1)
         group = int(columns) if can_group else 1
         by_rows = can_group or runs_along_rows(inputs, length, columns, rank - 1)
         if by_rows:
@@ -63,7 +64,8 @@ class _Layout(NamedTuple):
             strip = at_most(columns, strip_columns(fold, width))
             leaf_length, min_leaves = LEAF_ROWS, _MIN_SPLIT_ROWS // LEAF_ROWS
         leaf_grid = (*outer, ceil_div(length, leaf_length))
-        wanted = ceil_div(ENOUGH_ITEMS, math.prod(kept) * ceil_div(columns, strip))
+        strips = 1 if _invariance.is_on() else math.prod(kept) * ceil_div(columns, strip)
+        wanted = ceil_div(ENOUGH_ITEMS, strips)
         worthwhile = ceil_div(_MIN_SPLIT_WORK, strip * at_most(length, leaf_length))
         split_leaves = at_least(
             ceil_div(math.prod(leaf_grid), wanted), at_least(worthwhile, min_leaves)

@@ -2,6 +2,7 @@
 
 import math
 
+from steelkit import _invariance
 from steelkit._backends.cpu import elementwise
 from steelkit._backends.cpu.complex_parts import as_complex
 from steelkit._backends.cpu.elements import vector_width
@@ -41,7 +42,8 @@ def add_to(plan: Plan, problem: RowProblem) -> None:
     # A map would compute what is the same along a row again for each vector.
     hoists = by_rows and not folds and length >= _HOISTING_LENGTH and any(problem.elements)
     is_one_pass = not (problem.sums or hoists) and len(folds) + bool(problem.elements) <= 1
-    is_long = length >= _MAX_CACHED_LENGTH or (length >= _LONG_ROW and rows < _FEW_ROWS)
+    are_few = not _invariance.is_on() and rows < _FEW_ROWS
+    is_long = length >= _MAX_CACHED_LENGTH or (length >= _LONG_ROW and are_few)
     if not by_rows:
         is_long = length * at_most(columns, 64) >= _MAX_CACHED_LENGTH
     if is_one_pass or is_long or (problem.sums and not by_rows):

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from steelkit import _invariance
 from steelkit._backends.cpu.loaders.plain_dots import choose_dot
 from steelkit._backends.cpu.loaders.rounding import Rounding
 from steelkit._backends.cpu.products.masks import BLOCK_UNIT
@@ -41,7 +42,8 @@ class Tiling(NamedTuple):
         # A staged block of `b` takes just over half of L2. Each block costs a pass over the sums
         # and one over `a`. Reading `a` is the cheaper pass, unless `a` has to be transposed.
         elements = target.l2_bytes * 9 // 16 // dtype.itemsize
-        kc = math.isqrt(elements * 2 if a.strides[-1] == 1 else elements // 2)
+        is_streamed = _invariance.is_on() or a.strides[-1] == 1  # the chunks fix the order
+        kc = math.isqrt(elements * 2 if is_streamed else elements // 2)
         # Rounding `a` costs more than a pass, so then more columns share it.
         kc = unit if rounding else max(round(kc / unit), 1) * unit
         columns = max(elements // kc // width * width, unit)

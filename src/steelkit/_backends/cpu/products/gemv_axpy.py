@@ -20,12 +20,12 @@ from steelkit._backends.cpu.runtime.launch import kernel
 from steelkit._backends.simd.control import Lanes, loop, vectors, when
 from steelkit._backends.simd.function import current
 from steelkit._backends.simd.memory import Tensor, scratch
-from steelkit._backends.simd.values import Value, smaller
+from steelkit._backends.simd.values import Index, Value, smaller
 from steelkit._integers import round_up
 
 MAX_AXPY_COLUMNS = 4096  # of a work tile
 _STREAMS = 8
-_CHUNK_K = 1024
+CHUNK_K = 1024
 
 
 @kernel
@@ -34,35 +34,40 @@ def gemv_axpy(
     grid: Sequence[Value],
     shape: Sequence[Value],
     arguments: Sequence[Any],
+    chunk_k: Value | None,
     *,
     traits: Traits,
     mr: int,
 ) -> None:
-    work = WorkTile(item, grid, shape, arguments, traits)
-    sums = _Sums(work, mr)
-    for start in loop(0, work.k, _CHUNK_K):
-        sums.add_chunk(start)
+    """Given the `chunk_k` of `gemm`, it adds in that kernel's order."""
+    work, length = (
+        WorkTile(item, grid, shape, arguments, traits),
+        CHUNK_K if chunk_k is None else chunk_k,
+    )
+    sums = _Sums(work, mr, in_order=chunk_k is not None)
+    for start in loop(0, work.k, length):
+        sums.add_chunk(start, length)
     sums.finish()
 
 
 class _Sums:
     """A work tile's totals, and a chunk's sums. The sums are in the loader's order of lanes."""
 
-    def __init__(self, work: WorkTile, mr: int) -> None:
-        self._work, self._traits, self._mr = work, work.traits, mr
+    def __init__(self, work: WorkTile, mr: int, in_order: bool) -> None:
+        self._work, self._traits, self._mr, self._in_order = work, work.traits, mr, in_order
         dtype, width, *_ = work.traits
         self._b = work.b
         max_rows, row_length = round_up(gemv.MAX_ROWS, mr), padded(MAX_AXPY_COLUMNS, dtype)
         self._sums, self._totals = (scratch(dtype, max_rows, row_length) for _ in range(2))
-        self._staged_a = scratch(dtype, max_rows, padded(_CHUNK_K, dtype))
+        self._staged_a = scratch(dtype, max_rows, padded(CHUNK_K, dtype))
         self._columns = round_up(work.columns, 2 * width)
         gemv.fill_with_zeros(self._totals, work.rows, self._columns, width)
 
-    def add_chunk(self, start: Value) -> None:
+    def add_chunk(self, start: Value, length: Index) -> None:
         work, sums, width = self._work, self._sums, self._traits.width
-        block_k = self._traits.block_size or _CHUNK_K
+        block_k = self._traits.block_size or length
         gemv.fill_with_zeros(sums, round_up(work.rows, self._mr), self._columns, width)
-        for first in loop(start, smaller(start + _CHUNK_K, work.k), block_k):
+        for first in loop(start, smaller(start + length, work.k), block_k):
             with when(work.a_flags(0, first).is_live):
                 self._add_block(first, smaller(first + block_k, work.k))
         for row in loop(0, work.rows):
@@ -104,9 +109,15 @@ class _Sums:
             flags = work.a_flags(0, first) + work.b_flags(first, start)
             for step in self._b.steps(start, stop, step_vectors):
                 tile = tiles.zero_tile(rows, step.lanes.width // width, dtype, width)
+                cells = tiles.cells(tile, sums[:, step.position :])
+                for place, cell in cells if self._in_order else ():
+                    cell.value = place.load(Lanes(width))
                 for k in loop(0, count):
                     b_rows.prefetch(k + _STREAMS, step, level=2)
                     right = [flags.scale(half) for half in b_rows.load(k, step)]
                     left = (a[i, k].load() for i in range(rows))
                     tiles.add_outer_product(tile, left, right)
-                tiles.add_to(sums[:, step.position :], tile)
+                for place, cell in cells:
+                    place.store(
+                        cell.value if self._in_order else place.load(Lanes(width)) + cell.value
+                    )

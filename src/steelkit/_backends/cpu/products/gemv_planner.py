@@ -31,7 +31,7 @@ def add_to(plan: Plan, schedule: Schedule) -> None:
     m, n, k = schedule.sizes
     mr = int(ceil_div(m, ceil_div(m, plan.hardware.vector_registers // 4)))
     by_dots = schedule.loader.streams_along_k(schedule.problem.b, n, k)
-    (_add_dots if by_dots else _add_axpy)(plan, schedule, mr)
+    (_add_dots if by_dots else add_axpy)(plan, schedule, mr)
 
 
 def _add_dots(plan: Plan, schedule: Schedule, mr: int) -> None:
@@ -48,24 +48,24 @@ def _add_dots(plan: Plan, schedule: Schedule, mr: int) -> None:
     )
     with splitting(plan, schedule, ceil_div(_MAX_CUTS * n, columns), _MIN_DOT_SPLIT) as splits:
         if not splits.traits.block_size:
-            columns = round_up(_columns_for_cores(plan, splits, n, columns), _DOT_COLUMN_UNIT)
+            columns = round_up(columns_for_cores(plan, splits, n, columns), _DOT_COLUMN_UNIT)
         tiles, arguments = splits.deal(plan, (m, columns), at_most(columns, n) * splits.k)
         constants = {"traits": splits.traits, "mr": mr, "streams": streams, "fast": fast}
         plan.launches.append(gemv_dot(*tiles, arguments, chunk_k, **constants))
 
 
-def _add_axpy(plan: Plan, schedule: Schedule, mr: int) -> None:
-    """Long rows stream best, so K is split before N is."""
+def add_axpy(plan: Plan, schedule: Schedule, mr: int, chunk_k: int | None = None) -> None:
+    """Long rows stream best, so K is split before N is. A `chunk_k` asks for `gemm`'s order."""
     m, n, _ = schedule.sizes
     columns = round_up(ceil_div(n, ceil_div(n, MAX_AXPY_COLUMNS)), schedule.unit)
     min_k = at_least(_MIN_AXPY_SPLIT, 2 * MIN_TASK_WORK // n)
     with splitting(plan, schedule, ceil_div(_MAX_CUTS * n, columns), min_k) as splits:
-        columns = round_up(_columns_for_cores(plan, splits, n, columns), schedule.unit)
+        columns = round_up(columns_for_cores(plan, splits, n, columns), schedule.unit)
         tiles, arguments = splits.deal(plan, (m, columns), at_most(columns, n) * splits.k)
-        plan.launches.append(gemv_axpy(*tiles, arguments, traits=splits.traits, mr=mr))
+        plan.launches.append(gemv_axpy(*tiles, arguments, chunk_k, traits=splits.traits, mr=mr))
 
 
-def _columns_for_cores(plan: Plan, splits: Splits, n: int, most: int) -> int:
+def columns_for_cores(plan: Plan, splits: Splits, n: int, most: int) -> int:
     """The widest work tiles that give each core the same number. Long streams are fastest."""
     sharers = ceil_div(plan.hardware.cores, math.prod(splits.batch_shape))
     return ceil_div(n, round_up(ceil_div(n, most), sharers))

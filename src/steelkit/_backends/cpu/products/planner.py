@@ -3,10 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from steelkit import _invariance
 from steelkit._backends.cpu import elementwise
 from steelkit._backends.cpu.folds import reduce_planner
 from steelkit._backends.cpu.plan import Plan
-from steelkit._backends.cpu.products import expand, gemm_planner, gemv_planner, segments, small_gemm
+from steelkit._backends.cpu.products import (
+    expand,
+    gemm_planner,
+    gemv_planner,
+    invariant_planner,
+    segments,
+    small_gemm,
+)
 from steelkit._backends.cpu.products.schedules import MaskedSchedule, Schedule
 from steelkit._integers import ceil_div
 from steelkit._ir.dtypes import DType
@@ -25,11 +33,15 @@ def add_to(plan: Plan, problem: ProductProblem) -> None:
         return
     if problem.scales:
         problem = _with_a_scaled(plan, problem, problem.scales)
-    if small_gemm.suits(problem):
+    in_order = _invariance.is_on() and problem.accumulator.is_inexact
+    if small_gemm.suits(problem) and not in_order:
         small_gemm.add_to(plan, problem)
         return
     for schedule in _schedules(plan, problem):
-        (gemv_planner if gemv_planner.suits(schedule) else gemm_planner).add_to(plan, schedule)
+        if in_order:
+            invariant_planner.add_to(plan, schedule)
+        else:
+            (gemv_planner if gemv_planner.suits(schedule) else gemm_planner).add_to(plan, schedule)
 
 
 def _with_a_scaled(plan: Plan, problem: ProductProblem, scales: BlockScales) -> ProductProblem:
@@ -53,6 +65,7 @@ def _add_folded(plan: Plan, problem: ProductProblem) -> None:
     """A product with a short side is no larger than its factors, and is stored."""
     m, n, _ = problem.sizes
     is_fused = at_most(m, n) >= _LEAST_FOLDED_SIDE and problem.out.size >= _LEAST_FOLDED_SIZE
+    is_fused = is_fused and not _invariance.is_on()  # its tiles of columns follow the rows
     for place in problem.chunks(ceil_div(n, _LEAST_FOLDED_SIDE) if is_fused else n):
         chunk = problem.narrow(*place)
         if is_fused:

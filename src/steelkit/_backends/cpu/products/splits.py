@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from steelkit import _invariance
 from steelkit._backends.cpu.plan import ENOUGH_ITEMS, Plan
 from steelkit._backends.cpu.products.schedules import Schedule
 from steelkit._backends.cpu.products.work_tiles import Traits, store_result
@@ -43,7 +44,8 @@ def splitting(plan: Plan, schedule: Schedule, items: int, min_k: int) -> Iterato
     """Surrounds the planning of a kernel that can make `items` from each matrix and split."""
     problem, (m, n, k), batch_shape = schedule.problem, schedule.sizes, schedule.batch_shape
     wanted = clamp(k // min_k, 1, ceil_div(ENOUGH_ITEMS, items * math.prod(batch_shape)))
-    split_k = round_up(ceil_div(k, wanted if schedule.can_split_k else 1), schedule.unit)
+    can_split = schedule.can_split_k and not _invariance.is_on()
+    split_k = round_up(ceil_div(k, wanted if can_split else 1), schedule.unit)
     count, dtype = ceil_div(k, split_k), problem.accumulator
     if count == 1:
         yield whole_k(plan, schedule, tuple(x.insert_axis(-3) for x in problem.outputs))

@@ -37,7 +37,7 @@ class Traits(NamedTuple):
 
     @property
     def k_alignment(self) -> int:
-        return max(self.block_size, self.width, self.loader.alignment("k"))
+        return max(self.block_size, 2 * self.width, self.loader.alignment("k"))
 
 
 def store_result(

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from steelkit import _invariance
 from steelkit._backends.cpu import elementwise
 from steelkit._backends.cpu.elements import vector_width
 from steelkit._backends.cpu.folds import reduce_planner
@@ -45,7 +46,8 @@ def add_to(plan: Plan, given: RecurrenceProblem) -> None:
 def _rule_for_chunks(problem: RecurrenceProblem) -> DeltaRule | None:
     """If it has one decay for each head, the columns are a value's, and the sizes suit."""
     (*outer, columns, steps, length), rule = problem.shape, problem.delta_rule
-    if rule is None or steps < CHUNK * math.prod(outer[x] for x in problem.sequence_axes):
+    sequences = math.prod(outer[x] for x in problem.sequence_axes)
+    if rule is None or (not _invariance.is_on() and steps < CHUNK * sequences):
         return None
     q, k, v, gamma, *others = rule.inputs
     if not (v and v.strides[COLUMNS]) or any(

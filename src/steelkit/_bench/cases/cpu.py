@@ -133,6 +133,13 @@ _ARRAYS = [x for x in frameworks.KINDS if is_installed(frameworks.KINDS[x])]
 CASES = [
     *group("model", "Decoding a model", models.decoding, *_MODELS),
     *group("model", "A model's prompt", models.prompt, *((*model, 512) for model in _MODELS)),
+    *group(
+        "model",
+        "Batch invariance",
+        models.invariant,
+        *((models.decoding, SMOLLM2, bits) for bits in (None, 4)),
+        *((models.prompt, SMOLLM2, bits, 512) for bits in (None, 4)),
+    ),
     *(_ACCELERATED if is_installed("transformers") else []),
     *group(
         "gemm",

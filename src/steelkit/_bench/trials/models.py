@@ -1,6 +1,7 @@
 """Trials of whole models, as compiled programs."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import steelkit as sk
@@ -24,6 +25,18 @@ def decoding(arena: Arena, sizes: Architecture, bits: int | None, count: int = 1
 
 def prompt(arena: Arena, sizes: Architecture, bits: int | None, tokens: int) -> Trial:
     return _step(arena, f"a prompt of {tokens}", Decoder(arena, sizes, bits, 1, 0, tokens))
+
+
+def invariant(arena: Arena, trial: Callable[..., Trial], *arguments: Any) -> Trial:
+    """Another trial under batch invariance, beside itself without."""
+    usual = trial(arena, *arguments)
+
+    def ours(*arrays: Any) -> Any:
+        with sk.batch_invariant():
+            return usual.ours(*arrays)
+
+    peers = {"the default": Contender(usual.ours, usual.convert)}
+    return usual._replace(label=f"{usual.label}, invariant", ours=ours, peers=peers)
 
 
 def _step(arena: Arena, what: str, decoder: Decoder) -> Trial:
